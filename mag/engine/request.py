@@ -1,0 +1,97 @@
+"""What goes into the engine, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+FinishReason = Literal["stop", "stop_string", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """`None` means the model's own default; with no seed, the engine draws one."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+
+class Constraint(Protocol):
+    """Limits what may be drawn. Called on the engine's thread, once a token."""
+
+    def mask(self) -> npt.NDArray[np.int32] | None:
+        """Bit `token % 32` of word `token // 32` allows a token; missing words allow none."""
+
+    def accept(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str  # a `ServedModel.id`
+    prompt: Sequence[int]
+    max_tokens: int | None = None  # clamped to the room left in the context
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    stop_strings: tuple[str, ...] = ()
+    constraint: Constraint | None = None
+    logprobs: int | None = None  # the number of alternatives to report with each token
+    agent: str = ""
+    session: str = ""  # requests with the same agent and session are turns of one conversation
+    message_starts: tuple[int, ...] = ()  # where each message begins, the reply's header last
+    resume_points: tuple[int, ...] = ()  # prompt lengths at which a later prompt may branch off
+    reuse_prefix: bool = True  # False: take nothing from the cache and leave nothing in it
+    feed_seed: int | None = None  # for benchmarks: sample, but feed random tokens and never stop
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int  # a stop token counts
+
+
+@dataclass(frozen=True)
+class Started:
+    """The request has left the queue."""
+
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Token:
+    """`text` has only whole characters and no part of a stop string, so it may lag or be empty.
+
+    Control tokens come as their text, except the one that ends the reply.
+    """
+
+    id: int
+    text: str
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last event of every request."""
+
+    reason: FinishReason
+    usage: Usage
+    text: str = ""  # what was still held back
+    stop_string: str | None = None
+    error: str | None = None
+    prefill_seconds: float = 0.0  # from leaving the queue to the first token
+    decode_seconds: float = 0.0  # from the first token to the last
+
+
+Event = Started | Token | Finished
+Sink = Callable[[Sequence[Event]], None]  # called on the engine's thread, and must not block

@@ -1,0 +1,9 @@
+"""Failures that a user can act on."""
+
+
+class MagError(Exception):
+    """Its message is one line that names the cause and, where there is one, the mend."""
+
+
+class OutOfMemoryError(MagError):
+    """The device or the operating system refused an allocation."""

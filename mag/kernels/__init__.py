@@ -1,0 +1,1 @@
+"""Ops, their reference, the backends that run them, and the tuner."""

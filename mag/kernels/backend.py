@@ -1,0 +1,100 @@
+"""What a backend provides, and the addresses that it is given to do so."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+
+from mag.kernels.graph import Shape
+from mag.kernels.ops import Attention, Delta, Filter, Op, Value
+from mag.kernels.pool import Arena
+from mag.kernels.tables import Tables
+from mag.kernels.weights import KvType, Weight
+
+Activations = Literal["auto", "f16"]  # `auto` lets kernels round activations to 8 bits
+Config = Mapping[str, int]  # one point of a kernel's search space
+Program = Callable[[], None]  # queues a whole list of launches, with no Python for each
+Launch = TypeVar("Launch")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where everything is, for steps of one shape. Addresses are multiples of 256."""
+
+    shape: Shape
+    kv: KvType
+    tables: Tables
+    values: Mapping[Value, int]  # dense [rows, width]; an op's outputs never overlap its inputs
+    weights: Mapping[Weight, torch.Tensor]  # matrices as `pack` left them; the rest float32
+    pages: Mapping[Attention, int]  # the op's part of page 0
+    page_bytes: int
+    states: Mapping[Delta | Filter, int]  # its part of slot 0's state
+    state_bytes: int
+    temporary: Callable[[int], int]  # the address of so many bytes, for the current op alone
+
+
+class Backend(ABC, Generic[Launch]):
+    """Turns ops into launches, and lists of launches into programs."""
+
+    name: str  # "triton" or "cpu"
+    device: torch.device
+    half: torch.dtype  # how a `half` value is held
+    session_buckets: tuple[int, ...]  # sizes of decode steps, ascending
+    token_buckets: tuple[int, ...]  # sizes of prefill steps, ascending
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Device, toolchain and kernel source: what tuning results are valid for."""
+
+    @abstractmethod
+    def arena(self, size: int) -> Arena: ...
+
+    @abstractmethod
+    def pack(self, weight: Weight) -> torch.Tensor:
+        """A matrix, or a stack of them, rearranged without loss for this backend's kernels."""
+
+    @abstractmethod
+    def page_bytes(self, op: Attention, kv: KvType) -> int:
+        """The op's part of one page."""
+
+    @abstractmethod
+    def candidates(self, op: Op, shape: Shape) -> Sequence[Config]:
+        """Ways to run the op: the default, then the others, most promising first."""
+
+    @abstractmethod
+    def lower(self, op: Op, frame: Frame, config: Config) -> list[Launch]: ...
+
+    @abstractmethod
+    def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
+        """Start compiling, off this thread, whatever these launches still need."""
+
+    @abstractmethod
+    def program(self, launches: Sequence[Launch]) -> Program:
+        """Waits for compilation, and runs nothing."""
+
+    def fence(self) -> Fence:
+        """A mark behind everything queued so far."""
+        return Fence()
+
+    def idle(self) -> None:
+        """Let go of helpers, such as compiler processes, that the next use can start again."""
+
+    def close(self) -> None:
+        """Give back all threads and memory."""
+        self.idle()
+
+
+class Fence:
+    """As it is, for a backend whose programs have finished when they return."""
+
+    def passed(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        """Returns once `passed`, without holding the GIL meanwhile."""

@@ -1,0 +1,79 @@
+"""The tables through which the host steers a step. They are int32 and live on the device.
+
+The host writes `plan` and `tokens`. `Begin` turns them into `batch`, which every other kernel
+reads. `Sample` writes `drawn` and advances `sessions`, so the next step can be queued before this
+one's tokens are known. A session that draws a stop token, or reaches its limit, halts: steps
+already queued then have a count of 0 for it and leave its pages and state alone.
+
+    plan       [row, PlanField]
+    tokens     [row * q + i]            a token, or PREVIOUS for the session's last drawn one
+    batch      [row, BatchField]        rows at and past COUNT are padding and hold anything
+    sessions   [slot, SESSION_FIELDS]   SessionField, then stop tokens padded with -1
+    pages      [slot, position // PAGE_TOKENS]
+    seen       [slot, token]            2 * times drawn + (1 if in the prompt)
+    bias       [slot, token]            float32
+    masks      [row, token // 32]       bit token % 32 allows the token
+    drawn      [row]                    the token, or NOTHING
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+PAGE_TOKENS = 64
+PREVIOUS = -1
+NOTHING = -1
+ROW_FIELDS = 4
+SESSION_FIELDS = 32
+MAX_STOPS = 16
+
+
+class PlanField(IntEnum):
+    SLOT = 0
+    COUNT = 1
+    DRAW = 2  # 0 in the middle of a prompt
+    MASKED = 3
+
+
+class BatchField(IntEnum):
+    SLOT = 0
+    COUNT = 1  # the tokens accepted into KV and recurrent state; 0 for a halted session
+    START = 2  # position of the row's first token
+
+
+class SessionField(IntEnum):
+    LENGTH = 0  # tokens in KV
+    TOKEN = 1  # the last drawn, not yet in KV
+    HALTED = 2
+    LIMIT = 3  # halt on drawing a token when LENGTH has reached this
+    SEED_LOW = 4
+    SEED_HIGH = 5
+    TOP_K = 6
+    ADJUSTED = 7  # whether `seen` and `bias` apply
+    TEMPERATURE = 8  # from here on, float32 bits
+    TOP_P = 9
+    MIN_P = 10
+    REPETITION = 11
+    PRESENCE = 12
+    FREQUENCY = 13
+    STOPS = 16
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in this order: penalties, bias, mask, temperature, top-k, top-p, min-p."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on the prompt and the reply
+    presence_penalty: float = 0.0  # on the reply
+    frequency_penalty: float = 0.0  # on the reply
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+
+    @property
+    def adjusts(self) -> bool:
+        penalties = (self.repetition_penalty - 1, self.presence_penalty, self.frequency_penalty)
+        return any(penalties) or bool(self.logit_bias)

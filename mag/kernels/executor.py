@@ -1,0 +1,306 @@
+"""A graph on a device: its weights, pools and tables, and a program for each size of step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from mag.kernels import ops
+from mag.kernels.backend import Backend, Config, Fence, Frame, Program
+from mag.kernels.control import PAGE_TOKENS, PREVIOUS, ROW_FIELDS, PlanField
+from mag.kernels.fusion import FUSIONS, fuse, without_last
+from mag.kernels.graph import Graph, Shape
+from mag.kernels.pool import Pool
+from mag.kernels.scratch import Scratch, aligned
+from mag.kernels.tables import Tables, upload
+from mag.kernels.weights import KvType, Weight
+
+Weights = Mapping[Weight, torch.Tensor]
+_SCRATCH_ADDRESSES = 16 << 30
+_SCRATCH_ITEM = 2 << 20
+
+
+class Row(NamedTuple):
+    """One session's part in a step."""
+
+    slot: int
+    tokens: Sequence[int] = (PREVIOUS,)
+    draw: bool = True  # False in the middle of a prompt
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """The tokens of a queued step."""
+
+    fence: Fence
+    _tokens: torch.Tensor
+
+    def result(self) -> list[int]:
+        """Waits for the step. One token a row; `NOTHING` if it drew none or had halted."""
+        self.fence.wait()
+        return self._tokens.tolist()
+
+
+def load_weights(
+    backend: Backend[Any], graph: Graph, progress: Callable[[int], None] = lambda done: None
+) -> Weights:
+    """Put every weight on the device. `progress` gets the bytes done, and may raise to give up."""
+    taps = {f.weight for op in graph.ops for f in op.find(ops.Filter)}
+    loaded, done = {}, 0
+    for weight in graph.weights:
+        if len(weight.shape) > 1 and weight not in taps:
+            loaded[weight] = backend.pack(weight)
+        else:
+            planes = weight.read(0, weight.shape[0], backend.device)
+            loaded[weight] = planes.dequantise().clone(memory_format=torch.contiguous_format)
+        done += weight.nbytes
+        progress(done)
+    return loaded
+
+
+def task_key(op: ops.Op, shape: Shape, kv: KvType) -> str:
+    """What a tuning result applies to."""
+    suffix = f" {kv}" if isinstance(op, ops.Attention) else ""
+    return f"{shape.sessions}x{shape.tokens} {ops.describe(op)}{suffix}"
+
+
+class Executor:
+    """Queues steps. A step is `forward` and then `sample`; both return before the device is done.
+
+    The caller holds the pages that a step will write, and state item `slot` for each open
+    session. State items from `slots` on are the caller's to copy checkpoints into.
+    """
+
+    def __init__(
+        self,
+        backend: Backend[Any],
+        graph: Graph,
+        weights: Weights,
+        *,
+        kv: KvType,
+        context: int,
+        slots: int,
+        pages: int | None = None,
+        checkpoints: int = 0,
+    ) -> None:
+        """`pages` and `checkpoints` reserve addresses only; by default, a full context a slot."""
+        self.backend, self.graph, self.weights, self.kv = backend, graph, weights, kv
+        self.context, self.slots = context, slots
+        self.session_buckets = _buckets(backend.session_buckets, slots)
+        self.token_buckets = _buckets(backend.token_buckets, context)
+        rows = self.session_buckets[-1] * self.token_buckets[-1]
+        self.tables = Tables(
+            backend.device, self.session_buckets[-1], rows, context, graph.vocabulary
+        )
+        self.configs: dict[str, Config] = {}  # by `task_key`; call `forget` after a change
+        self.fusions: dict[Shape, frozenset[str]] = {}  # where not all are wanted; likewise
+
+        attention = [op for op in graph.ops if isinstance(op, ops.Attention)]
+        self._page_at, size = _offsets({op: backend.page_bytes(op, kv) for op in attention})
+        self.pages = self._pool(size, pages or slots * -(-context // PAGE_TOKENS))
+        self._state_at, size = _offsets(_state_sizes(graph))
+        self.states = self._pool(size, slots + checkpoints)
+        self._scratch = self._pool(_SCRATCH_ITEM, _SCRATCH_ADDRESSES // _SCRATCH_ITEM)
+
+        self._programs: dict[Shape, tuple[Program, Program]] = {}
+        self._fused: dict[tuple[frozenset[str], bool], tuple[ops.Op, ...]] = {}
+        self._shape = Shape(0, 0)
+        self._rows: Sequence[Row] = ()
+        self._plan = np.zeros((0, ROW_FIELDS), np.int32)
+        self._tokens = np.zeros(0, np.int32)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.weights.values())
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Grows to what the largest step built so far needs."""
+        return self._scratch.backed_bytes + self.tables.nbytes
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Every decode step and every one-session prefill step."""
+        decode = [Shape(sessions, 1) for sessions in self.session_buckets]
+        return decode + [Shape(1, tokens) for tokens in self.token_buckets]
+
+    def shape_for(self, sessions: int, tokens: int, every_token: bool = False) -> Shape:
+        return Shape(
+            next(n for n in self.session_buckets if n >= sessions),
+            next(n for n in (1, *self.token_buckets) if n >= tokens),
+            every_token,
+        )
+
+    def compile(self, shape: Shape) -> list[Future[Any]]:
+        """Start compiling in the background. Once all are done, `build` is quick."""
+        forward, sample, _ = self._lower_step(shape)
+        return self.backend.compile([*forward, *sample])
+
+    def build(self, shape: Shape) -> None:
+        """Make a shape ready to run, as its first `forward` otherwise does."""
+        if shape not in self._programs:
+            forward, sample, size = self._lower_step(shape)
+            self.reserve_scratch(size)
+            self.backend.compile([*forward, *sample])
+            self._programs[shape] = self.backend.program(forward), self.backend.program(sample)
+
+    def built(self, shape: Shape) -> bool:
+        return shape in self._programs
+
+    def forget(self, shape: Shape) -> None:
+        self.backend.fence().wait()
+        self._programs.pop(shape, None)
+
+    def forward(self, rows: Sequence[Row], *, every_token: bool = False) -> None:
+        shape = self.shape_for(len(rows), max(len(row.tokens) for row in rows), every_token)
+        self.build(shape)
+        self.set_rows(rows, shape)
+        self._programs[shape][0]()
+
+    def sample(self, masks: Mapping[int, npt.NDArray[np.int32]] | None = None) -> Drawn:
+        """Draw and commit. `masks` holds the allowed tokens' bits, by row of the step.
+
+        After a step with `every_token`, no row may draw.
+        """
+        if masks:
+            plan = self._plan.copy()
+            for row, mask in masks.items():
+                upload(self.tables.masks[row], mask)
+                plan[row, PlanField.MASKED] = 1
+            self._set_plan(plan)
+        self._programs[self._shape][1]()
+        drawn = self.tables.drawn[: len(self._rows)].to("cpu", non_blocking=True, copy=True)
+        return Drawn(self.backend.fence(), drawn)
+
+    def logits(self) -> torch.Tensor:
+        """The last `forward`'s, float32 [sessions, 1 or tokens, vocabulary], until the next one."""
+        shape, logits = self._shape, self.graph.logits
+        values = self.view(self._scratch.address, logits, shape)
+        return values.view(shape.sessions, -1, logits.width)[: len(self._rows)]
+
+    def close(self) -> None:
+        """Give back the pools. The weights go with their last reference."""
+        self.backend.fence().wait()
+        self._programs.clear()
+        for pool in (self.pages, self.states, self._scratch):
+            pool.clear()
+
+    def ops_for(self, shape: Shape, fusions: frozenset[str] | None = None) -> tuple[ops.Op, ...]:
+        if fusions is None:
+            fusions = self.fusions.get(shape, frozenset(FUSIONS))
+        key = fusions, shape.tokens == 1 or shape.every_token
+        if key not in self._fused:
+            graph = without_last(self.graph) if key[1] else self.graph
+            self._fused[key] = fuse(graph, fusions).ops
+        return self._fused[key]
+
+    def set_rows(self, rows: Sequence[Row], shape: Shape) -> None:
+        """Write `plan` and `tokens`, unless they are as the last step left them."""
+        plan = np.zeros((shape.sessions, ROW_FIELDS), np.int32)
+        tokens = np.zeros((shape.sessions, shape.tokens), np.int32)
+        for i, row in enumerate(rows):
+            plan[i, : PlanField.MASKED] = row.slot, len(row.tokens), row.draw
+            tokens[i, : len(row.tokens)] = row.tokens
+        self._shape, self._rows = shape, rows
+        self._set_plan(plan)
+        if not np.array_equal(tokens.ravel(), self._tokens):
+            self._tokens = tokens.ravel()
+            upload(self.tables.tokens[: tokens.size], self._tokens)
+
+    def lower(
+        self,
+        steps: Sequence[ops.Op],
+        shape: Shape,
+        kept: Sequence[ops.Value],
+        config: Config | None = None,
+    ) -> tuple[list[list[Any]], Scratch]:
+        """Each op's launches, and where the values are. `config` overrides the tuned ones."""
+        scratch = Scratch(self._scratch.address, steps, lambda v: self._size(v, shape), kept)
+        pages = {op: self.pages.address + at for op, at in self._page_at.items()}
+        states: dict[Any, int] = {k: self.states.address + at for k, at in self._state_at.items()}
+        for op in steps:
+            if isinstance(op, ops.Delta):
+                states[op] = states[op.decay]
+        frame = Frame(
+            shape,
+            self.kv,
+            self.tables,
+            scratch.addresses,
+            self.weights,
+            pages,
+            self.pages.item_bytes,
+            states,
+            self.states.item_bytes,
+            scratch.temporary,
+        )
+        chosen: dict[str, Config] = {}
+        launches = []
+        for op in steps:
+            scratch.enter(op)
+            key = task_key(op, shape, self.kv)
+            if key not in chosen:
+                tuned = self.configs.get(key) if config is None or not op.outputs else config
+                chosen[key] = self.backend.candidates(op, shape)[0] if tuned is None else tuned
+            launches.append(self.backend.lower(op, frame, chosen[key]))
+        return launches, scratch
+
+    def reserve_scratch(self, size: int) -> None:
+        self._scratch.hold(range(-(-size // _SCRATCH_ITEM)))
+
+    def view(self, address: int, value: ops.Value, shape: Shape) -> torch.Tensor:
+        """A value in the scratch, as a tensor."""
+        start = address - self._scratch.address
+        data = self._scratch.view(0, self._scratch.capacity)
+        typed = data[start : start + self._size(value, shape)].view(self._dtype(value))
+        return typed.view(-1, value.width)
+
+    def _lower_step(self, shape: Shape) -> tuple[list[Any], list[Any], int]:
+        logits = self.graph.logits
+        steps = (ops.Begin(), *self.ops_for(shape), ops.Sample(logits))
+        launches, scratch = self.lower(steps, shape, [logits])
+        return [launch for op in launches[:-1] for launch in op], launches[-1], scratch.size
+
+    def _set_plan(self, plan: npt.NDArray[np.int32]) -> None:
+        if not np.array_equal(plan, self._plan):
+            self._plan = plan
+            upload(self.tables.plan[: len(plan)], plan)
+
+    def _dtype(self, value: ops.Value) -> torch.dtype:
+        return {"half": self.backend.half, "float": torch.float32, "index": torch.int32}[value.kind]
+
+    def _size(self, value: ops.Value, shape: Shape) -> int:
+        return shape.rows_of(value) * value.width * self._dtype(value).itemsize
+
+    def _pool(self, item_bytes: int, capacity: int) -> Pool:
+        return Pool(self.backend.arena(max(1, item_bytes * capacity)), item_bytes, capacity)
+
+
+def _buckets(sizes: Iterable[int], most: int) -> tuple[int, ...]:
+    """Those below `most`, and the first that covers it."""
+    sizes = tuple(sizes)
+    return sizes[: sum(size < most for size in sizes) + 1]
+
+
+def _offsets(sizes: Mapping[Any, int]) -> tuple[dict[Any, int], int]:
+    offsets, total = {}, 0
+    for key, size in sizes.items():
+        offsets[key] = total
+        total += aligned(size)
+    return offsets, total
+
+
+def _state_sizes(graph: Graph) -> dict[object, int]:
+    """By filter, and by a delta rule's `decay`, which stays the same object under fusion."""
+    sizes: dict[object, int] = {}
+    for op in graph.ops:
+        for filter in op.find(ops.Filter):
+            sizes[filter] = 4 * ops.CONV_RING * filter.weight.shape[0]
+        if isinstance(op, ops.Delta):
+            sizes[op.decay] = 4 * op.heads * op.key_dim * op.value_dim
+    return sizes

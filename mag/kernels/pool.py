@@ -1,0 +1,114 @@
+"""Equal-sized items in one reserved address range that is backed only where it is used."""
+
+from __future__ import annotations
+
+import mmap
+from collections import Counter
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+
+from mag.errors import OutOfMemoryError
+
+
+class Arena(Protocol):
+    """An address range that never moves, so compiled steps stay valid as memory comes and goes."""
+
+    granule: int  # bytes backed or released at a time
+    data: torch.Tensor  # uint8, the whole range
+
+    def back(self, index: int) -> None:
+        """Put memory behind a granule, or raise `OutOfMemoryError`."""
+
+    def release(self, indexes: list[int]) -> None:
+        """Give granules back, after any queued work has finished with them."""
+
+
+class HostArena:
+    granule = 1 << 16
+
+    def __init__(self, size: int) -> None:
+        size = -(-size // self.granule) * self.granule
+        no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPULATE") else 0)
+        try:
+            self._map = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+        except OSError as error:
+            raise OutOfMemoryError(f"cannot reserve {size} bytes of addresses: {error}") from error
+        self.data = torch.frombuffer(self._map, dtype=torch.uint8)
+
+    def back(self, index: int) -> None:
+        """The operating system backs a page when it is first written."""
+
+    def release(self, indexes: list[int]) -> None:
+        for index in indexes:
+            self._map.madvise(mmap.MADV_DONTNEED, index * self.granule, self.granule)
+
+
+class Pool:
+    """The caller chooses indexes. A newly held item's content is undefined."""
+
+    def __init__(self, arena: Arena, item_bytes: int, capacity: int) -> None:
+        self.item_bytes = item_bytes
+        self.capacity = capacity
+        self._arena = arena
+        self._held: set[int] = set()
+        self._users: Counter[int] = Counter()  # held items in each granule
+
+    @property
+    def address(self) -> int:
+        return self._arena.data.data_ptr()
+
+    @property
+    def backed_bytes(self) -> int:
+        return len(self._users) * self._arena.granule
+
+    def cost(self, items: Iterable[int]) -> int:
+        """The bytes by which holding `items` would raise `backed_bytes`."""
+        needed = {granule for item in items for granule in self._granules(item)}
+        return sum(granule not in self._users for granule in needed) * self._arena.granule
+
+    def hold(self, items: Iterable[int]) -> None:
+        """Back all of `items`, or none of them."""
+        new = set(items) - self._held
+        if new and not (min(new) >= 0 and max(new) < self.capacity):
+            raise IndexError(f"the pool has {self.capacity} items")
+        uses = Counter(granule for item in new for granule in self._granules(item))
+        backed: list[int] = []
+        try:
+            for granule in sorted(g for g in uses if g not in self._users):
+                self._arena.back(granule)
+                backed.append(granule)
+        except OutOfMemoryError:
+            self._arena.release(backed)
+            raise
+        self._users.update(uses)
+        self._held |= new
+
+    def drop(self, items: Iterable[int]) -> None:
+        empty = []
+        for item in self._held.intersection(items):
+            self._held.remove(item)
+            for granule in self._granules(item):
+                self._users[granule] -= 1
+                if not self._users[granule]:
+                    del self._users[granule]
+                    empty.append(granule)
+        if empty:
+            self._arena.release(empty)
+
+    def clear(self) -> None:
+        self.drop(list(self._held))
+
+    def view(self, item: int, count: int = 1) -> torch.Tensor:
+        """Adjacent held items as bytes on the device. Copies are ordered with queued steps."""
+        return self._arena.data[item * self.item_bytes : (item + count) * self.item_bytes]
+
+    def copy(self, source: int, target: int) -> None:
+        self.view(target).copy_(self.view(source))
+
+    def _granules(self, item: int) -> range:
+        if not self.item_bytes:
+            return range(0)
+        start, granule = item * self.item_bytes, self._arena.granule
+        return range(start // granule, (start + self.item_bytes - 1) // granule + 1)

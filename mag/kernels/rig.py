@@ -1,0 +1,149 @@
+"""Runs ops of one kind on random inputs, to check them against the reference or to time them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mag.kernels import ops, reference
+from mag.kernels.backend import Backend, Config, Program
+from mag.kernels.control import PAGE_TOKENS, Sampling
+from mag.kernels.executor import Executor, Row, Weights
+from mag.kernels.graph import Graph, Shape
+from mag.kernels.weights import KvType
+
+
+class Rig:
+    """`twins` differ only in their weights: the first is checked, and all take turns when timed."""
+
+    def __init__(
+        self,
+        backend: Backend[Any],
+        twins: Sequence[ops.Op],
+        weights: Weights,
+        shape: Shape,
+        *,
+        kv: KvType,
+        context: int,
+    ) -> None:
+        self.op, self.shape = twins[0], shape
+        shared = self.op.find(ops.Value)
+        self._twins = [self.op] + [
+            ops.substitute(twin, dict(zip(twin.find(ops.Value), shared, strict=True)))
+            for twin in twins[1:]
+        ]
+        self._kept = list(dict.fromkeys(shared))
+        graph = Graph(tuple(self._twins), ops.Value(32, "float"))
+        self._executor = Executor(
+            backend, graph, weights, kv=kv, context=context, slots=shape.sessions
+        )
+        self._random = torch.Generator(backend.device).manual_seed(0)
+        self._pages_each = -(-context // PAGE_TOKENS)
+        self._executor.states.hold(range(shape.sessions))
+        self._executor.pages.hold(range(shape.sessions * self._pages_each))
+        self._addresses: dict[ops.Value, int] = {}
+        self._script: list[tuple[list[Row], list[reference.Values]]] = []
+
+    def launches(self, config: Config, *, timed: bool = False) -> list[Any]:
+        steps = [ops.Begin(), *(self._twins if timed else [self.op])]
+        launches, scratch = self._executor.lower(steps, self.shape, self._kept, config)
+        self._executor.reserve_scratch(scratch.size)
+        self._addresses = scratch.addresses
+        return [launch for op in launches for launch in op]
+
+    def expect(self, counts: Sequence[Sequence[int]]) -> None:
+        """Work out the reference's results for some steps, each given as its tokens per session."""
+        executor = self._executor
+        oracles = [reference.Session(executor.kv, executor.backend.device) for _ in counts[0]]
+        self._script = []
+        for step in counts:
+            rows = [Row(self._slot(i), self._tokens(n), False) for i, n in enumerate(step)]
+            results = [
+                oracle.step([self.op], self._inputs(len(row.tokens)), row.tokens)
+                if row.tokens
+                else {}
+                for oracle, row in zip(oracles, rows, strict=True)
+            ]
+            self._script.append((rows, results))
+
+    def error(self, config: Config) -> float:
+        """The worst relative RMS error of any output over the expected steps; NaN counts as inf."""
+        executor = self._executor
+        program = executor.backend.program(self.launches(config))
+        for pool, count in ((executor.pages, self._pages_each), (executor.states, 1)):
+            pool.view(0, count * self.shape.sessions).fill_(0xFF)  # NaNs: nothing may leak in
+        lengths, worst = [0] * self.shape.sessions, 0.0
+        for rows, results in self._script:
+            self._open(lengths, scattered=True)
+            for value in self._kept:
+                self._rows(value).fill_(-1 if value.kind == "index" else torch.nan)
+            for i, result in enumerate(results):
+                for value in self.op.inputs if result else ():
+                    given = self._as_held(value, result)
+                    self._rows(value)[i, : len(given)] = given
+            executor.set_rows(rows, self.shape)
+            program()
+            for value in self.op.outputs:
+                pairs = [(i, self._as_held(value, r)) for i, r in enumerate(results) if r]
+                got = torch.cat([self._rows(value)[i, : len(want)] for i, want in pairs]).float()
+                want = torch.cat([want for _, want in pairs]).float()
+                error = (got - want).norm() / want.norm().clamp_min(1e-30)
+                worst = max(worst, float(error.nan_to_num(torch.inf)))
+            for i, row in enumerate(rows):
+                lengths[i] += len(row.tokens)
+        return worst
+
+    def fill(self, depth: int) -> None:
+        """Set up full steps at `depth` for timing. Call `launches` once first."""
+        executor = self._executor
+        for pool, count in ((executor.pages, self._pages_each), (executor.states, 1)):
+            # Whether read as codes, scales or floats, these bytes are small finite numbers.
+            pool.view(0, count * self.shape.sessions).random_(0x10, 0x30, generator=self._random)
+        self._open([depth] * self.shape.sessions, scattered=False)
+        for value, given in self._inputs(self.shape.rows).items():
+            target = self._rows(value).flatten(0, 1)
+            target.copy_(given[: len(target)])
+        sessions = range(self.shape.sessions)
+        rows = [Row(self._slot(i), self._tokens(self.shape.tokens), False) for i in sessions]
+        executor.set_rows(rows, self.shape)
+
+    def timed(self, config: Config) -> tuple[Program, int]:
+        """A program that runs every twin once, and their number."""
+        return self._executor.backend.program(self.launches(config, timed=True)), len(self._twins)
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _slot(self, row: int) -> int:
+        return self.shape.sessions - 1 - row
+
+    def _open(self, lengths: Sequence[int], *, scattered: bool) -> None:
+        for i, length in enumerate(lengths):
+            pages = range(i * self._pages_each, (i + 1) * self._pages_each)
+            self._executor.tables.open(self._slot(i), length, Sampling())
+            self._executor.tables.map_pages(self._slot(i), 0, pages[::-1] if scattered else pages)
+
+    def _rows(self, value: ops.Value) -> torch.Tensor:
+        rows = self._executor.view(self._addresses[value], value, self.shape)
+        return rows.view(self.shape.sessions, -1, value.width)
+
+    def _as_held(self, value: ops.Value, result: reference.Values) -> torch.Tensor:
+        last_only = value.per_session and not self.shape.every_token
+        return result[value][-1:] if last_only else result[value]
+
+    def _tokens(self, count: int) -> list[int]:
+        top = self.op.table.shape[0] if isinstance(self.op, ops.Embed) else 1
+        device = self._random.device
+        return torch.randint(top, (count,), generator=self._random, device=device).tolist()
+
+    def _inputs(self, rows: int) -> reference.Values:
+        def normal(width: int) -> torch.Tensor:
+            return torch.randn(rows, width, generator=self._random, device=self._random.device)
+
+        inputs = {value: normal(value.width).half().float() for value in self.op.inputs}
+        if isinstance(self.op, ops.Experts):
+            best = normal(self.op.gate.shape[0]).topk(self.op.ids.width)
+            inputs |= {self.op.ids: best.indices.int(), self.op.weights: best.values.softmax(-1)}
+        return inputs

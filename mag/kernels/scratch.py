@@ -1,0 +1,50 @@
+"""Places a step's activations in one buffer, reusing the room of those no longer needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from mag.kernels.ops import Op, Value
+
+ALIGNMENT = 256
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Scratch:
+    """Call `enter` for each op in turn; `temporary` then gives room that lasts for that op."""
+
+    def __init__(
+        self, base: int, ops: Sequence[Op], size_of: Callable[[Value], int], kept: Collection[Value]
+    ) -> None:
+        """`kept` values come first, in order, and stay in place from before the step to after."""
+        self.addresses: dict[Value, int] = {}
+        self.size = 0
+        self._base, self._size_of = base, size_of
+        self._live: list[tuple[int, int, int]] = []  # start, end, index of the last op to use it
+        self._now = -1
+        self._last_use = {value: i for i, op in enumerate(ops) for value in op.find(Value)}
+        for value in kept:
+            self.addresses[value] = self._place(size_of(value), len(ops))
+
+    def enter(self, op: Op) -> None:
+        self._now += 1
+        self._live = [block for block in self._live if block[2] >= self._now]
+        for value in op.outputs:
+            if value not in self.addresses:
+                self.addresses[value] = self._place(self._size_of(value), self._last_use[value])
+
+    def temporary(self, size: int) -> int:
+        return self._place(size, self._now)
+
+    def _place(self, size: int, until: int) -> int:
+        size, start = aligned(size), 0
+        for begin, end, _ in sorted(self._live):
+            if begin - start >= size:
+                break
+            start = end
+        self._live.append((start, start + size, until))
+        self.size = max(self.size, start + size)
+        return self._base + start

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def mag_home(tmp_path_factory):
+    """Keeps tests away from the user's settings, tuning and caches."""
+    for name in [name for name in os.environ if name.startswith("MAG_")]:
+        if not name.startswith("MAG_TEST_"):
+            del os.environ[name]
+    home = tmp_path_factory.mktemp("home")
+    os.environ["MAG_HOME"] = str(home)
+    return home
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
