@@ -1,0 +1,36 @@
+"""Runs requests on loaded models. Importing this package does not import torch."""
+
+from mag.engine.commands import Command
+from mag.engine.engine import Engine, Handle
+from mag.engine.errors import (
+    EngineStoppedError,
+    InvalidRequestError,
+    PromptTooLongError,
+    QueueFullError,
+    UnknownModelError,
+)
+from mag.engine.options import EngineOptions
+from mag.engine.request import Event, Finished, Request, SamplingOptions, Started, Token, Usage
+from mag.engine.served import ServedModel
+from mag.engine.snapshot import Snapshot
+
+__all__ = [
+    "Command",
+    "Engine",
+    "EngineOptions",
+    "EngineStoppedError",
+    "Event",
+    "Finished",
+    "Handle",
+    "InvalidRequestError",
+    "PromptTooLongError",
+    "QueueFullError",
+    "Request",
+    "SamplingOptions",
+    "ServedModel",
+    "Snapshot",
+    "Started",
+    "Token",
+    "UnknownModelError",
+    "Usage",
+]

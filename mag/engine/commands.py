@@ -1,0 +1,91 @@
+"""What the workbench and the control routes can ask of the engine.
+
+A `model` of `None` means the default model, except in `Unload`.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from mag.engine.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+
+@dataclass(frozen=True)
+class Load:
+    """Load a served model, or else find it by path or hub id, downloading it if need be."""
+
+    model: str | None = None
+    default: bool = True  # make it the default model
+    kind: Literal["load"] = "load"
+
+
+@dataclass(frozen=True)
+class Unload:
+    """Unload once running replies have ended, or give up a download or a load."""
+
+    model: str | None = None  # None: all of them
+    kind: Literal["unload"] = "unload"
+
+
+@dataclass(frozen=True)
+class Pause:
+    session: str  # a `SessionStatus.id`
+    kind: Literal["pause"] = "pause"
+
+
+@dataclass(frozen=True)
+class Resume:
+    session: str
+    kind: Literal["resume"] = "resume"
+
+
+@dataclass(frozen=True)
+class Cancel:
+    session: str
+    kind: Literal["cancel"] = "cancel"
+
+
+@dataclass(frozen=True)
+class Tune:
+    """`start` loads the model if need be; `redo` begins again with a fresh budget."""
+
+    action: Literal["start", "stop", "redo"] = "start"
+    model: str | None = None
+    seconds: float | None = None  # None: the usual budget
+    kind: Literal["tune"] = "tune"
+
+
+@dataclass(frozen=True)
+class Release:
+    """Move every cached prefix that no request is using off the compute device."""
+
+    kind: Literal["release"] = "release"
+
+
+Command = Load | Unload | Pause | Resume | Cancel | Tune | Release
+
+
+def command_to_json(command: Command) -> dict[str, Any]:
+    return dict(_adapter().dump_python(command, mode="json"))
+
+
+def command_from_json(data: object) -> Command:
+    """`data` is parsed JSON, such as `{"kind": "pause", "session": "3"}`."""
+    from pydantic import ValidationError
+
+    try:
+        return _adapter().validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "kind"
+        raise InvalidRequestError(f"bad command: {where}: {first['msg']}") from None
+
+
+@cache
+def _adapter() -> "TypeAdapter[Command]":
+    from pydantic import Field, TypeAdapter  # slow to import, and `mag --help` comes this way
+
+    return TypeAdapter(Annotated[Command, Field(discriminator="kind")])

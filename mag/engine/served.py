@@ -1,0 +1,33 @@
+"""A model that the engine answers for, loaded or not."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mag.formats import Checkpoint
+    from mag.formats.tokenizer import Tokenizer
+    from mag.kernels.graph import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class ServedModel:
+    id: str
+    path: Path
+    context: int  # prompt and reply together, so a prompt has at most one token less
+    family: str
+    quant: str
+    checkpoint: Checkpoint = field(repr=False)
+    graph: Graph = field(repr=False)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Built at first use."""
+        return self.checkpoint.tokenizer
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of logits, which may exceed the tokenizer's."""
+        return self.graph.vocabulary
