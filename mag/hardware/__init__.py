@@ -1,0 +1,22 @@
+"""Devices, topology and sensors. Nothing here imports torch or changes a setting of a device."""
+
+from mag.hardware.cpu import Cpu, vector_units
+from mag.hardware.gpu import Gpu, number_gpus_by_bus
+from mag.hardware.limits import available_memory, memory_limit, usable_threads
+from mag.hardware.machine import Machine, describe
+from mag.hardware.sensors import Reading, Readings, Sensors
+
+__all__ = [
+    "Cpu",
+    "Gpu",
+    "Machine",
+    "Reading",
+    "Readings",
+    "Sensors",
+    "available_memory",
+    "describe",
+    "memory_limit",
+    "number_gpus_by_bus",
+    "usable_threads",
+    "vector_units",
+]

@@ -1,0 +1,33 @@
+"""The whole machine, as plain data."""
+
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+from mag.hardware import limits
+from mag.hardware.cpu import Cpu, describe_cpu
+from mag.hardware.gpu import Gpu, describe_gpus
+from mag.hardware.nvml import Nvml, system_nvml
+from mag.hardware.sysfs import ROOT
+
+
+@dataclass(frozen=True)
+class Machine:
+    system: str
+    cpu: Cpu
+    memory_bytes: int  # installed
+    memory_limit_bytes: int  # what the cgroup leaves of it
+    gpus: tuple[Gpu, ...]
+    gpu_driver: str | None
+
+
+def describe(root: Path = ROOT, nvml: Nvml | None = None) -> Machine:
+    nvml = nvml or system_nvml()
+    return Machine(
+        system=f"{platform.system()} {platform.release()}",
+        cpu=describe_cpu(root),
+        memory_bytes=limits.host_memory(root)[0],
+        memory_limit_bytes=limits.memory_limit(root),
+        gpus=describe_gpus(nvml, root),
+        gpu_driver=nvml.ask("SystemGetDriverVersion"),
+    )
