@@ -1,0 +1,28 @@
+"""Model files of every format, as one `Checkpoint`. Opening one reads its headers only."""
+
+from pathlib import Path
+
+from mag.errors import MagError
+from mag.formats.checkpoint import QUANTIZE, Checkpoint, Quantize
+from mag.formats.gguf_checkpoint import open_gguf
+from mag.formats.hf_checkpoint import open_folder
+
+__all__ = ["Checkpoint", "Quantize", "open_checkpoint"]
+
+
+def open_checkpoint(path: Path | str, quantize: Quantize = "q8") -> Checkpoint:
+    """Open a GGUF file (any shard of a split one) or a Hugging Face folder.
+
+    `quantize` applies to safetensors. A GGUF file keeps the types that it was written with.
+    """
+    if quantize not in QUANTIZE:
+        raise MagError(f"unknown quantisation {quantize!r}: use {', '.join(QUANTIZE)}")
+    path = Path(path)
+    try:
+        if path.is_dir():
+            return open_folder(path, quantize)
+        if path.suffix == ".safetensors" and path.exists():
+            return open_folder(path.parent, quantize)
+        return open_gguf(path, quantize)
+    except OSError as error:
+        raise MagError(f"cannot read {error.filename or path}: {error.strerror}") from error

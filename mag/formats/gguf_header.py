@@ -1,0 +1,190 @@
+"""One GGUF file's header. Nothing that it declares is believed before it is checked.
+
+The `gguf` package's reader makes an array of every string, which takes seconds on a large
+vocabulary, and it trusts the counts. Here lists of strings are stepped over and decoded on demand.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mag.errors import MagError
+from mag.formats.files import damaged, map_file, quoted
+from mag.formats.tensor import ENCODINGS, Encoding, Tensor
+
+_TENSOR_TYPES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 6: "Q5_0", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K",
+    30: "BF16",
+}  # fmt: skip
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+
+# Far above any real file. They bound the time spent on a large file of nonsense.
+_MOST_ENTRIES = 1 << 17  # settings, or tensors
+_MOST_ITEMS = 1 << 22  # in all lists together
+_MOST_TEXT = 1 << 26  # bytes in one string
+_DEEPEST = 4
+
+
+@dataclass(frozen=True, repr=False)
+class Strings:
+    """A list of strings that is still in the file."""
+
+    _data: mmap.mmap
+    _start: int
+    _count: int
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        return f"{self._count} strings"
+
+    def read(self) -> list[str]:
+        data, at, length, strings = self._data, self._start, _LENGTH.unpack_from, []
+        for _ in range(self._count):
+            start = at + 8
+            at = start + length(data, at)[0]
+            strings.append(data[start:at].decode(errors="replace"))
+        return strings
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+def read_header(path: Path) -> Header:
+    reader = _Reader(path)
+    if reader.data[:4] != b"GGUF":
+        raise MagError(f"{path} is not a GGUF file: name a .gguf file or a folder of safetensors")
+    reader.skip(4)
+    version = reader.scalar("I")
+    if version not in (2, 3):
+        kind = "big-endian" if version and not version & 0xFFFF else f"version {version}"
+        raise MagError(f"{path} is {kind} GGUF: only little-endian versions 2 and 3 can be read")
+    tensor_count = reader.count("tensors", 32, _MOST_ENTRIES)
+    metadata: dict[str, Any] = {}
+    for _ in range(reader.count("settings", 13, _MOST_ENTRIES)):
+        key = reader.string()
+        if key in metadata:
+            raise damaged(path, f"it sets {quoted(key)} twice")
+        metadata[key] = reader.value(reader.scalar("I"))
+    entries = [reader.tensor_entry() for _ in range(tensor_count)]
+    return Header(metadata, _placed(reader, entries, metadata.get("general.alignment", 32)))
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    shape: tuple[int, ...]
+    encoding: Encoding
+    offset: int
+
+
+def _placed(reader: _Reader, entries: list[_Entry], alignment: object) -> dict[str, Tensor]:
+    path, data = reader.path, reader.data
+    if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+        raise damaged(path, f"its alignment, {quoted(alignment)}, is not a power of two")
+    base = end = -(-reader.at // alignment) * alignment
+    tensors = {}
+    for entry in sorted(entries, key=lambda entry: entry.offset):
+        name, start = quoted(entry.name), base + entry.offset
+        if entry.name in tensors:
+            raise damaged(path, f"it holds tensor {name} twice")
+        if entry.offset % alignment or start < end:
+            raise damaged(path, f"tensor {name} is misaligned or overlaps another")
+        end = start + math.prod(entry.shape[:-1]) * entry.encoding.row_bytes(entry.shape[-1])
+        if end > len(data):
+            raise damaged(path, f"it is cut short at {len(data):,} bytes, within tensor {name}")
+        tensors[entry.name] = Tensor.mapped(entry.name, entry.shape, entry.encoding, data, start)
+    return tensors
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path, self.data, self.at = path, map_file(path), 0
+        self._items_left = _MOST_ITEMS
+
+    def skip(self, size: int) -> int:
+        """Returns where the skipped bytes start."""
+        start, self.at = self.at, self.at + size
+        if self.at > len(self.data):
+            raise self._cut_short()
+        return start
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack_from("<" + code, self.data, self.skip(struct.calcsize("<" + code)))[0]
+
+    def count(self, what: str, least_bytes: int, most: int) -> int:
+        count: int = self.scalar("Q")
+        if count > most or count * least_bytes > len(self.data) - self.at:
+            problem = f"it declares {count:,} {what} in a file of {len(self.data):,} bytes"
+            raise damaged(self.path, problem)
+        return count
+
+    def string(self) -> str:
+        start = self.skip(self.count("bytes of text", 1, _MOST_TEXT))
+        return self.data[start : self.at].decode(errors="replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _SCALARS:
+            return self.scalar(_SCALARS[kind])
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            raise damaged(self.path, f"a setting has the unknown type {kind}")
+        if depth == _DEEPEST:
+            raise damaged(self.path, "its lists are nested too deeply")
+        kind, count = self.scalar("I"), self.count("list items", 1, self._items_left)
+        self._items_left -= count
+        if kind in _SCALARS:
+            item = np.dtype("<" + _SCALARS[kind])
+            return np.frombuffer(self.data, item, count, self.skip(count * item.itemsize)).tolist()
+        if kind == _STRING:
+            return self._strings(count)
+        return [self.value(kind, depth + 1) for _ in range(count)]
+
+    def tensor_entry(self) -> _Entry:
+        name, rank = self.string(), self.scalar("I")
+        if not 1 <= rank <= 4:
+            raise damaged(self.path, f"tensor {quoted(name)} has {rank} dimensions")
+        shape = tuple(reversed([self.scalar("Q") for _ in range(rank)]))
+        kind = self.scalar("I")
+        if kind not in _TENSOR_TYPES:
+            raise MagError(
+                f"{self.path} holds tensor {quoted(name)} of type {_type_name(kind)}, which is not "
+                f"supported: choose a file with only {', '.join(ENCODINGS)}"
+            )
+        encoding = ENCODINGS[_TENSOR_TYPES[kind]]
+        if 0 in shape or shape[-1] % encoding.weights:
+            problem = f"tensor {quoted(name)} cannot be {encoding.name} of shape {list(shape)}"
+            raise damaged(self.path, problem)
+        return _Entry(name, shape, encoding, self.scalar("Q"))
+
+    def _strings(self, count: int) -> Strings:
+        data, at, length = self.data, self.at, _LENGTH.unpack_from
+        try:
+            for _ in range(count):
+                at += 8 + length(data, at)[0]
+        except (struct.error, OverflowError):
+            raise self._cut_short() from None
+        return Strings(data, self.skip(at - self.at), count)
+
+    def _cut_short(self) -> MagError:
+        return damaged(self.path, f"it is cut short at {len(self.data):,} bytes, within its header")
+
+
+def _type_name(kind: int) -> str:
+    from gguf import GGMLQuantizationType  # slow to import, and needed only for this message
+
+    return next((str(known.name) for known in GGMLQuantizationType if known == kind), str(kind))

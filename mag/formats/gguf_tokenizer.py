@@ -1,0 +1,146 @@
+"""Builds the tokenizer that a GGUF file describes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from mag.errors import MagError
+from mag.formats.config import Config
+from mag.formats.files import damaged, quoted
+from mag.formats.gguf_header import Strings
+from mag.formats.tokenizer import Tokenizer
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # token types
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words(letters: str, digits: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    """How text is cut up before merging. The file gives only a name for it."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False  # a piece that is in the vocabulary skips merging
+    add_bos: bool = False  # unless the file says
+
+
+_DIGITS_FIRST = _Splitting((r"\p{N}", _GPT2))
+_LLAMA3 = _Splitting((_words(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True, add_bos=True)
+_SPLITTINGS = {
+    "gpt-2": _Splitting((_GPT2,)),
+    "smollm": _DIGITS_FIRST,
+    "refact": _DIGITS_FIRST,
+    "starcoder": _DIGITS_FIRST,
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "qwen2": _Splitting((_words(r"\p{L}", r"\p{N}"),)),
+    "qwen35": _Splitting((_words(r"\p{L}\p{M}", r"\p{N}"),)),
+}
+
+
+def gguf_tokenizer(file: Config) -> Tokenizer:
+    file.expect("tokenizer.ggml.model", "gpt2", "llama")
+    byte_level = file.text("tokenizer.ggml.model") == "gpt2"
+    tokens = _strings(file, "tokenizer.ggml.tokens")
+    types = _numbers(file, "tokenizer.ggml.token_type", len(tokens))
+    vocabulary = {token: i for i, token in enumerate(tokens)}
+    if len(vocabulary) < len(tokens):
+        raise damaged(file.path, "its vocabulary holds a token twice")
+    if byte_level:
+        splitting = _splitting(file)
+        backend, add_bos = _byte_level(file, vocabulary, splitting), splitting.add_bos
+    else:
+        backend, add_bos = _sentence_piece(file, vocabulary), True
+    backend.add_tokens(
+        [
+            AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, types, strict=True)
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+    )
+
+    def token_id(role: str) -> int | None:
+        value = file.get(f"tokenizer.ggml.{role}_token_id")
+        return value if type(value) is int and 0 <= value < len(tokens) else None
+
+    stated = file.get("tokenizer.ggml.add_bos_token")
+    return Tokenizer(
+        backend,
+        byte_level=byte_level,
+        bos_id=token_id("bos"),
+        eos_id=token_id("eos"),
+        stop_ids=[i for i in map(token_id, ("eot", "eom")) if i is not None],
+        add_bos=add_bos if stated is None else bool(stated),
+        chat_template=file.text("tokenizer.chat_template", default="") or None,
+    )
+
+
+def _splitting(file: Config) -> _Splitting:
+    name = file.text("tokenizer.ggml.pre")
+    if name not in _SPLITTINGS:
+        raise MagError(
+            f"{file.path} needs the pre-tokenizer {quoted(name)}, which is not supported: "
+            "use the model's safetensors release"
+        )
+    return _SPLITTINGS[name]
+
+
+def _byte_level(
+    file: Config, vocabulary: dict[str, int], splitting: _Splitting
+) -> tokenizers.Tokenizer:
+    merges = []
+    for merge in _strings(file, "tokenizer.ggml.merges"):
+        left, _, right = merge.partition(" ")
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise damaged(file.path, f"its merge {quoted(merge)} is not in its vocabulary")
+        merges.append((left, right))
+    model = models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words)
+    backend = tokenizers.Tokenizer(model)
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentence_piece(file: Config, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+    """SentencePiece joins the pair that makes the best-scored token, so scores rank the merges."""
+    scores = _numbers(file, "tokenizer.ggml.scores", len(vocabulary))
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
+        for cut in range(1, min(len(token), 256))
+        if token[:cut] in vocabulary and token[cut:] in vocabulary
+    ]
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    steps = [normalizers.Replace(" ", "\u2581")]
+    if file.get("tokenizer.ggml.add_space_prefix") is not False:
+        steps.append(normalizers.Prepend("\u2581"))
+    backend.normalizer = normalizers.Sequence(steps)
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    return backend
+
+
+def _strings(file: Config, key: str) -> list[str]:
+    value = file.get(key)
+    if not isinstance(value, Strings):
+        raise damaged(file.path, f"it has no list {key}")
+    return value.read()
+
+
+def _numbers(file: Config, key: str, count: int) -> list[float]:
+    value = file.get(key)
+    if not isinstance(value, list) or len(value) != count or list in map(type, value[:1]):
+        raise damaged(file.path, f"{key} does not have a number for each token")
+    return value

@@ -1,0 +1,128 @@
+"""A Hugging Face folder as a checkpoint: config.json, and safetensors in one file or in shards.
+
+The `safetensors` package hands out tensors but not where they lie, so the header is read here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mag.errors import MagError
+from mag.formats.checkpoint import Checkpoint, Quantize, usable_sampling
+from mag.formats.config import Config
+from mag.formats.files import damaged, fingerprint, map_file, parse_object, quoted, read_object
+from mag.formats.gguf_checkpoint import commonest_encoding
+from mag.formats.hf_tokenizer import hf_tokenizer
+from mag.formats.tensor import ENCODINGS, Tensor
+
+INDEX = "model.safetensors.index.json"
+_FLOATS = ("F32", "F16", "BF16")
+_LARGEST_HEADER = 100_000_000  # bytes; the format's own limit
+
+
+def read_config(folder: Path) -> Config:
+    """config.json, with the text model's settings brought to the top."""
+    path = folder / "config.json"
+    if not path.exists():
+        raise MagError(f"{folder} has no config.json: name a model's folder or a .gguf file")
+    values = read_object(path)
+    if isinstance(text := values.pop("text_config", None), dict):
+        values = values | text | {"model_type": values.get("model_type")}
+    nested = {
+        f"{key}.{inner}": value
+        for key, group in values.items()
+        if isinstance(group, dict)
+        for inner, value in group.items()
+    }
+    return Config(path, values | nested)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that should hold the weights, whether they are there or not."""
+    if not (folder / INDEX).exists() or (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    places = read_object(folder / INDEX).get("weight_map")
+    if not places or not isinstance(places, dict):
+        raise damaged(folder / INDEX, "it has no weight_map")
+    for name in places.values():
+        if not isinstance(name, str) or Path(name).name != name or not name.isprintable():
+            raise damaged(folder / INDEX, f"{quoted(name)} is not the name of a file beside it")
+    return [folder / name for name in sorted(set(places.values()))]
+
+
+def check_unquantised(config: Config) -> None:
+    if config.get("quantization_config", "quantization"):
+        method = config.get("quantization_config.quant_method") or "MLX"
+        raise MagError(
+            f"{config.path.parent} is quantised with {quoted(method)}, which is not supported: "
+            "use the model's 16-bit or GGUF release"
+        )
+
+
+def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
+    config = read_config(folder)
+    check_unquantised(config)
+    paths = weight_files(folder)
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        if not path.exists():
+            raise MagError(f"{path} is missing: the weights must be there, as safetensors")
+        found = _read_safetensors(path)
+        if repeated := tensors.keys() & found:
+            raise damaged(path, f"another shard also holds tensor {quoted(min(repeated))}")
+        tensors |= found
+    generation = read_object(folder / "generation_config.json")
+    greedy = {"temperature": 0} if generation.get("do_sample") is False else {}
+    return Checkpoint(
+        path=folder,
+        format="hf",
+        architecture=config.text("model_type"),
+        config=config,
+        tensors=tensors,
+        quantize=quantize,
+        quant=commonest_encoding(tensors) if quantize == "none" else quantize,
+        identity=fingerprint([config.path, *paths], quantize),
+        sampling_defaults=usable_sampling(generation | greedy),
+        load_tokenizer=partial(hf_tokenizer, folder, config, generation),
+    )
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    data = map_file(path)
+    base = 8 + int.from_bytes(data[:8], "little")
+    if base > min(len(data), _LARGEST_HEADER):
+        raise damaged(path, f"it declares a header of {base:,} bytes in a file of {len(data):,}")
+    entries = parse_object(path, data[8:base])
+    entries.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in entries.items():
+        if not _well_formed(entry):
+            raise damaged(path, f"its entry for tensor {quoted(name)} is malformed")
+        if entry.get("dtype") not in _FLOATS:
+            raise MagError(
+                f"{path} holds tensor {quoted(name)} of type {quoted(entry.get('dtype'))}, which "
+                "is not supported: use the model's 16-bit or GGUF release"
+            )
+        encoding, shape = ENCODINGS[entry["dtype"]], tuple(entry["shape"]) or (1,)
+        start, stop = entry["data_offsets"]
+        if stop - start != math.prod(shape) * encoding.size:
+            raise damaged(path, f"the size of tensor {quoted(name)} does not fit its shape")
+        if base + stop > len(data):
+            problem = f"it is cut short at {len(data):,} bytes, within tensor {quoted(name)}"
+            raise damaged(path, problem)
+        tensors[name] = Tensor.mapped(name, shape, encoding, data, base + start)
+    return tensors
+
+
+def _well_formed(entry: Any) -> bool:
+    if not isinstance(entry, Mapping):
+        return False
+    shape, offsets = entry.get("shape"), entry.get("data_offsets")
+    if not (isinstance(shape, list) and isinstance(offsets, list)):
+        return False
+    sizes = shape + offsets
+    return len(offsets) == 2 and len(shape) <= 8 and all(type(n) is int and n >= 0 for n in sizes)

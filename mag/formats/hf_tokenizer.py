@@ -1,0 +1,71 @@
+"""The tokenizer of a Hugging Face folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from mag.errors import MagError
+from mag.formats.config import Config
+from mag.formats.files import damaged, map_file, quoted, read_object
+from mag.formats.tokenizer import Tokenizer
+
+
+def hf_tokenizer(folder: Path, config: Config, generation: Mapping[str, Any]) -> Tokenizer:
+    try:
+        backend = _backend(folder / "tokenizer.json")
+        settings = read_object(folder / "tokenizer_config.json")
+        template = _template(folder, settings)
+    except OSError as error:
+        raise MagError(f"cannot read {error.filename or folder}: {error.strerror}") from error
+    size = config.integer("vocab_size")
+
+    def token_ids(role: str) -> list[int]:
+        """The tokenizer's own choice first: config.json often names the base model's."""
+        named = settings.get(f"{role}_token")
+        text = named.get("content") if isinstance(named, dict) else named
+        found = [backend.token_to_id(text) if isinstance(text, str) else None]
+        for value in (generation.get(f"{role}_token_id"), config.get(f"{role}_token_id")):
+            found += value if isinstance(value, list) else [value]
+        return [i for i in found if type(i) is int and 0 <= i < size]
+
+    bos, ends = next(iter(token_ids("bos")), None), token_ids("eos")
+    tokenizer = Tokenizer(
+        backend,
+        byte_level="ByteLevel" in f"{backend.decoder}{backend.pre_tokenizer}",
+        bos_id=bos,
+        eos_id=next(iter(ends), None),
+        stop_ids=ends,
+        add_bos=bool(settings.get("add_bos_token")) or backend.encode("").ids[:1] == [bos],
+        chat_template=template,
+    )
+    if tokenizer.vocab_size > size:
+        raise MagError(
+            f"{folder} has a tokenizer of {tokenizer.vocab_size:,} tokens for a model of {size:,}: "
+            "use the model's own tokenizer.json"
+        )
+    return tokenizer
+
+
+def _backend(path: Path) -> tokenizers.Tokenizer:
+    text = map_file(path)[:]
+    try:
+        backend = tokenizers.Tokenizer.from_buffer(text)
+    except ValueError as error:
+        raise damaged(path, quoted(str(error))) from error
+    backend.no_padding()
+    return backend
+
+
+def _template(folder: Path, settings: Mapping[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text("utf-8", errors="replace")
+    template = settings.get("chat_template")
+    if isinstance(template, list):  # several, by name
+        named = (t for t in template if isinstance(t, dict) and t.get("name") == "default")
+        template = next(named, {}).get("template")
+    template = template or read_object(folder / "chat_template.json").get("chat_template")
+    return template if isinstance(template, str) else None

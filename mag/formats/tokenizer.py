@@ -1,0 +1,95 @@
+"""Text to tokens and back, the same for every format."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+import tokenizers
+
+# Files name one end token, and often not the one that ends a turn of chat.
+_STOP_TEXTS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = sorted(set(range(256)) - set(printable))
+    codes = [*printable, *range(256, 256 + len(others))]
+    return {chr(code): bytes([b]) for code, b in zip(codes, printable + others, strict=True)}
+
+
+_BYTES = _byte_alphabet()
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding does not hold the GIL."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        byte_level: bool,
+        bos_id: int | None = None,
+        eos_id: int | None = None,
+        stop_ids: Collection[int] = (),
+        add_bos: bool = False,
+        chat_template: str | None = None,
+    ) -> None:
+        """Without `byte_level`, tokens are spelt as SentencePiece spells them."""
+        backend.no_padding()
+        backend.no_truncation()
+        added = backend.get_added_tokens_decoder()
+        self.backend = backend
+        self.vocab_size: int = max(backend.get_vocab_size(False), max(added, default=0) + 1)
+        self.special: Mapping[str, int] = {token.content: i for i, token in added.items()}
+        self.control_ids: frozenset[int] = frozenset(i for i, t in added.items() if t.special)
+        self.bos_id, self.eos_id = bos_id, eos_id
+        stops = (eos_id, *stop_ids, *map(self.special.get, _STOP_TEXTS))
+        self.stop_ids = frozenset(i for i in stops if i is not None)
+        self.add_bos = add_bos and bos_id is not None
+        self.chat_template = chat_template
+
+        self._byte_level = byte_level
+        self._special_ids = frozenset(added)
+        self._bytes: dict[int, bytes] = {i: text.encode() for text, i in self.special.items()}
+        self._plain = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
+        self._plain.normalizer = backend.normalizer
+        self._plain.pre_tokenizer = backend.pre_tokenizer
+
+    def encode(self, text: str, *, special: bool) -> list[int]:
+        """Without `special`, the text of a special token stays plain text. Never adds BOS."""
+        if not text.isascii():
+            text = _SURROGATE.sub("\ufffd", text)  # JSON can carry halves of pairs; UTF-8 cannot
+        backend = self.backend if special else self._plain
+        ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        if special or self._special_ids.isdisjoint(ids):
+            return ids
+        return [part for token in ids for part in self._unmerged(token)]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for the ids with which a model pads its vocabulary."""
+        if token not in self._bytes:
+            if not 0 <= token < self.vocab_size:
+                return b""
+            self._bytes[token] = self._spelt(self.backend.id_to_token(token) or "")
+        return self._bytes[token]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+
+    def _spelt(self, piece: str) -> bytes:
+        if self._byte_level:
+            return b"".join(_BYTES.get(letter) or letter.encode() for letter in piece)
+        if match := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        return piece.replace("\u2581", " ").encode()
+
+    def _unmerged(self, token: int) -> list[int]:
+        """A special token that the merges happen to reach goes back to its letters."""
+        if token not in self._special_ids:
+            return [token]
+        model = self._plain.model
+        return [part.id for letter in model.id_to_token(token) for part in model.tokenize(letter)]
