@@ -1,0 +1,51 @@
+"""Model families: each traces a checkpoint into a graph of ops, without reading a weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mag.errors import MagError
+from mag.formats import Checkpoint
+from mag.formats.files import quoted
+from mag.kernels.graph import Graph
+from mag.models import granite, llama, qwen35
+
+__all__ = ["FAMILIES", "Model", "check_architecture", "trace"]
+
+FAMILIES: dict[str, tuple[str, Callable[[Checkpoint], Graph]]] = {
+    architecture: (family, module.trace)
+    for module in (llama, granite, qwen35)
+    for architecture, family in module.ARCHITECTURES.items()
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Graph
+    context: int  # the length that it was trained for
+    family: str
+    quant: str
+
+
+def check_architecture(architecture: str, model: object) -> None:
+    if architecture not in FAMILIES:
+        known = ", ".join(sorted({family for family, _ in FAMILIES.values()}))
+        raise MagError(
+            f"{model} has the architecture {quoted(architecture)}, which is not supported: "
+            f"mag runs {known}"
+        )
+
+
+def trace(checkpoint: Checkpoint) -> Model:
+    """Refuses a checkpoint that lacks something, or has something that would go unused."""
+    check_architecture(checkpoint.architecture, checkpoint.path)
+    family, trace_family = FAMILIES[checkpoint.architecture]
+    config = checkpoint.config
+    for key in ("attention_bias", "mlp_bias"):
+        config.expect(key, False)
+    config.expect("hidden_act", "silu")
+    context = config.integer("context_length", "max_position_embeddings")
+    for key in ("attention.sliding_window", "sliding_window"):  # within it, attention is full
+        context = min(context, config.integer(key, default=0, least=0) or context)
+    return Model(trace_family(checkpoint), context, family, checkpoint.quant)

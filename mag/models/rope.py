@@ -1,0 +1,63 @@
+"""The frequencies of rotary position embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mag.formats.config import Config
+from mag.formats.files import quoted
+from mag.formats.tensor import Floats, computed
+from mag.kernels.weights import Weight
+from mag.models.parts import Parts
+
+
+def frequencies(p: Parts, head_dim: int, *, share: float = 1.0) -> Weight:
+    """Radians per position for each pair. `share` of a head rotates, unless the file says."""
+    c = p.config
+    share = c.number(*_hf("partial_rotary_factor"), "partial_rotary_factor", default=share)
+    rotated = c.integer("rope.dimension_count", default=int(head_dim * share))
+    if rotated % 2 or rotated > head_dim:
+        raise p.error(f"rotates {rotated} dimensions of heads that have {head_dim}")
+    base = c.number("rope.freq_base", *_hf("rope_theta"), "rope_theta", default=10000.0)
+    stretch = _stretch(p, rotated // 2)
+
+    def compute() -> Floats:
+        plain: Floats = base ** -(np.arange(0, rotated, 2) / rotated)
+        return plain / stretch(plain)
+
+    return computed("rope frequencies", (rotated // 2,), compute)
+
+
+def _hf(key: str) -> tuple[str, str]:
+    return f"rope_parameters.{key}", f"rope_scaling.{key}"
+
+
+def _stretch(p: Parts, pairs: int) -> Callable[[Floats], Floats | float]:
+    """From the plain frequencies to what each is divided by."""
+    c = p.config
+    kind = c.text("rope.scaling.type", *_hf("rope_type"), *_hf("type"), default="default")
+    if kind == "llama3":
+        return _llama3(c)
+    if kind not in ("default", "none", "linear"):
+        raise p.error(f"uses {quoted(kind)} RoPE scaling, which is not supported")
+    factor = c.number("rope.scaling.factor", *_hf("factor")) if kind == "linear" else 1.0
+    if p.has("rope_freqs"):  # GGUF's form of Llama 3 scaling
+        divisors = p.floats("rope_freqs", pairs)
+        return lambda _: factor * divisors.floats()
+    return lambda _: factor
+
+
+def _llama3(c: Config) -> Callable[[Floats], Floats]:
+    """Slow pairs are slowed by `factor`, fast ones are left alone, and the rest are blended."""
+    factor = c.number(*_hf("factor"))
+    low, high = c.number(*_hf("low_freq_factor")), c.number(*_hf("high_freq_factor"))
+    trained = c.integer(*_hf("original_max_position_embeddings"))
+
+    def stretch(plain: Floats) -> Floats:
+        turns = plain * trained / (2 * np.pi)
+        speed: Floats = np.interp(turns, (low, high), (1 / factor, 1))
+        return 1 / speed
+
+    return stretch
