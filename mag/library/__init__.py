@@ -1,0 +1,46 @@
+"""Models on this machine, and fetching those that are not."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from mag.errors import MagError
+from mag.formats.files import quoted
+from mag.library import cache
+from mag.library.download import Progress, fetch
+from mag.library.local import LocalModel, at_path, problem_with
+
+__all__ = ["STARTER", "LocalModel", "installed", "resolve"]
+
+STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{1,96}))?", re.ASCII)
+
+
+def resolve(name: str, *, download: bool = True, progress: Progress | None = None) -> LocalModel:
+    """Find a file, a folder, `repo` or `repo:quant`. What is already here needs no network.
+
+    `progress` gets the bytes done and the bytes in all, and may raise to give up.
+    """
+    path = os.path.expanduser(name)  # noqa: PTH111 (unlike Path's, these never raise)
+    if name and os.path.exists(path):  # noqa: PTH110
+        return at_path(Path(path).absolute())
+    match = _HUB_NAME.fullmatch(name)
+    if not match or (name.endswith((".gguf", ".safetensors")) and not match[2]):
+        raise MagError(
+            f"there is no model {quoted(name)}: name a GGUF file, a folder, "
+            f"or a Hugging Face repository such as {STARTER}"
+        )
+    repo, quant = match.groups()
+    if found := cache.find(repo, quant):
+        return found
+    if not download:
+        raise MagError(f"{name} has not been downloaded: `mag serve {name}` fetches it")
+    return fetch(repo, quant, progress or (lambda done, total: None))
+
+
+def installed() -> list[LocalModel]:
+    """What the Hugging Face cache holds whole, undamaged and of a supported family."""
+    models = (model for repo in cache.repositories() for model in cache.models(repo))
+    return [model for model in models if not problem_with(model.path)]

@@ -1,0 +1,65 @@
+"""What the Hugging Face cache holds. Nothing here uses the network.
+
+A file appears in a snapshot only once it is whole, so a model is here if all its files are.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from mag.errors import MagError
+from mag.formats.hf_checkpoint import weight_files
+from mag.library.local import LocalModel
+from mag.library.variants import Variant, choose, variants
+
+
+def repositories() -> list[str]:
+    folders = Path(constants.HF_HUB_CACHE).glob("models--*--*")
+    return sorted(folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders)
+
+
+def models(repo: str) -> list[LocalModel]:
+    """Each once, from the newest snapshot that has it."""
+    found: dict[str, Path] = {}
+    for snapshot in _snapshots(repo):
+        if _has_safetensors(snapshot):
+            found.setdefault(repo, snapshot)
+        for variant in _whole_variants(snapshot):
+            found.setdefault(f"{repo}:{variant.quant}", snapshot / variant.files[0])
+    return [LocalModel(name, path) for name, path in found.items()]
+
+
+def find(repo: str, quant: str | None) -> LocalModel | None:
+    for snapshot in _snapshots(repo):
+        if quant is None and _has_safetensors(snapshot):
+            return LocalModel(repo, snapshot)
+        if variant := choose(_whole_variants(snapshot), quant):
+            return LocalModel(f"{repo}:{variant.quant}", snapshot / variant.files[0])
+    return None
+
+
+def _snapshots(repo: str) -> list[Path]:
+    """The main branch's, and then the others from new to old."""
+    folder = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    try:
+        main = folder / "refs" / "main"
+        commit = main.read_text(errors="replace").strip() if main.exists() else None
+        snapshots = folder.glob("snapshots/*")
+        return sorted(snapshots, key=lambda s: (s.name != commit, -s.stat().st_mtime))
+    except OSError:
+        return []
+
+
+def _has_safetensors(snapshot: Path) -> bool:
+    try:
+        needed = [snapshot / "config.json", snapshot / "tokenizer.json", *weight_files(snapshot)]
+        return all(path.exists() for path in needed)
+    except (MagError, OSError):
+        return False
+
+
+def _whole_variants(snapshot: Path) -> list[Variant]:
+    names = (path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf"))
+    return [v for v in variants(names) if all((snapshot / name).exists() for name in v.files)]

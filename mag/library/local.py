@@ -1,0 +1,43 @@
+"""Models at a path."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mag.errors import MagError
+from mag.formats import open_checkpoint
+from mag.formats.gguf_checkpoint import model_name
+from mag.library.variants import variants
+from mag.models import check_architecture
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    id: str  # the name that the API knows it by
+    path: Path  # a GGUF file (the first shard of a split one), or a folder of safetensors
+
+
+def problem_with(path: Path) -> MagError | None:
+    """Going by headers, so that a projector or an unknown family never counts as a model."""
+    try:
+        check_architecture(open_checkpoint(path).architecture, path)
+    except MagError as error:
+        return error
+    return None
+
+
+def at_path(path: Path) -> LocalModel:
+    """A folder stands for its safetensors, or for the one GGUF model in it."""
+    if path.suffix == ".safetensors" and not path.is_dir():
+        path = path.parent
+    if not path.is_dir():
+        return LocalModel(model_name(path), path)
+    found = [path / v.files[0] for v in variants(file.name for file in path.glob("*.gguf"))]
+    if not found or any(path.glob("*.safetensors")):
+        return LocalModel(path.resolve().name, path)
+    usable = [file for file in found if not problem_with(file)] if len(found) > 1 else found
+    if len(usable) > 1:
+        names = ", ".join(file.name for file in usable)
+        raise MagError(f"{path} holds several models: name one of {names}")
+    return at_path((usable or found)[0])
