@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
+from mag.hardware import available_memory
 from mag.kernels.graph import Shape
 from mag.kernels.ops import Attention, Delta, Filter, Op, Value
 from mag.kernels.pool import Arena
@@ -77,6 +79,20 @@ class Backend(ABC, Generic[Launch]):
     @abstractmethod
     def program(self, launches: Sequence[Launch]) -> Program:
         """Waits for compilation, and runs nothing."""
+
+    def free_bytes(self) -> int:
+        """What the device could still give, to mag or to another program."""
+        return available_memory()
+
+    def overhead_bytes(self) -> int:
+        """What mag holds on the device beyond weights, tables and pools, such as a CUDA context."""
+        return 0
+
+    def seconds(self, program: Program) -> float:
+        """Run a program once and time it."""
+        start = time.perf_counter()
+        program()
+        return time.perf_counter() - start
 
     def fence(self) -> Fence:
         """A mark behind everything queued so far."""

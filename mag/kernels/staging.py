@@ -1,0 +1,73 @@
+"""Bulk copies between host memory and a device, through a few pinned buffers."""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from mag.hardware import usable_threads
+
+Bytes = npt.NDArray[np.uint8]
+_PIECE = 4 << 20
+_local = threading.local()
+
+
+def to_device(source: Bytes, device: torch.device) -> torch.Tensor:
+    """A copy of `source`, which may be a read-only view of a mapped file."""
+    if device.type == "cpu" or source.nbytes < _PIECE:
+        return torch.from_numpy(np.array(source, order="C")).to(device)
+    target = torch.empty(source.shape, dtype=torch.uint8, device=device)
+    write(target.view(-1), np.ascontiguousarray(source).reshape(-1))
+    return target
+
+
+def write(target: torch.Tensor, source: Bytes) -> None:
+    """Copy flat bytes to a device, after the work queued there. Returns when they have arrived."""
+    if target.is_cuda:
+        _exchange(target, source, to_host=False)
+    else:
+        target.numpy()[:] = source
+
+
+def read(source: torch.Tensor, target: Bytes) -> None:
+    """Copy flat bytes from a device, after the work queued there."""
+    if source.is_cuda:
+        _exchange(source, target, to_host=True)
+    else:
+        target[:] = source.numpy()
+
+
+def _exchange(device: torch.Tensor, host: Bytes, *, to_host: bool) -> None:
+    """One thread cannot fault pages in and copy them as fast as the link moves them."""
+
+    def move(start: int) -> None:
+        there, here = device[start : start + _PIECE], host[start : start + _PIECE]
+        if not hasattr(_local, "buffer"):
+            with torch.cuda.device(device.device):
+                _local.buffer = torch.empty(_PIECE, dtype=torch.uint8, pin_memory=True)
+        buffer = _local.buffer[: len(here)]
+        with torch.cuda.stream(_stream(device.device)):
+            if to_host:
+                buffer.copy_(there)
+                np.copyto(here, buffer.numpy())
+            else:
+                np.copyto(buffer.numpy(), here)
+                there.copy_(buffer)
+
+    torch.cuda.current_stream(device.device).synchronize()
+    list(_movers().map(move, range(0, len(host), _PIECE)))
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+@cache
+def _movers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(8, usable_threads()), thread_name_prefix="mag-copy")
