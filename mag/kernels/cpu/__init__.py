@@ -1,0 +1,1 @@
+"""Vectorised C kernels, compiled on this machine and run by a native thread pool."""

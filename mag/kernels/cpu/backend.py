@@ -1,0 +1,96 @@
+"""The CPU backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from mag.errors import MagError
+from mag.hardware import usable_threads
+from mag.kernels import ops
+from mag.kernels.backend import Activations, Backend, Config, Frame, Program
+from mag.kernels.cpu import packing
+from mag.kernels.cpu.build import INSTRUCTION_SETS, runnable
+from mag.kernels.cpu.lower import Lowering
+from mag.kernels.cpu.native import Native
+from mag.kernels.cpu.records import Record
+from mag.kernels.graph import Shape
+from mag.kernels.pool import Arena, HostArena
+from mag.kernels.weights import KvType, Weight
+
+
+class CpuBackend(Backend[Record]):
+    """Kernels skip padding rows, so a few sizes of step serve for all."""
+
+    name = "cpu"
+    device = torch.device("cpu")
+    half = torch.float32
+    session_buckets = (1, 4, 16, 64)
+    token_buckets = (16, 64, 256)
+
+    def __init__(
+        self,
+        activations: Activations = "auto",
+        *,
+        instruction_set: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        """By default, this CPU's fastest instruction set and all the threads that mag may use."""
+        offered = runnable()
+        if instruction_set and instruction_set not in offered:
+            raise MagError(f"this CPU runs {', '.join(offered)}, but not {instruction_set!r}")
+        self.activations = activations
+        self._native = Native(
+            INSTRUCTION_SETS[instruction_set or offered[0]], threads or usable_threads()
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        native = self._native
+        return f"{native.path.stem} {native.threads} threads {self.activations}"
+
+    def arena(self, size: int) -> Arena:
+        return HostArena(size)
+
+    def pack(self, weight: Weight) -> torch.Tensor:
+        return packing.pack(weight, self._native)
+
+    def page_bytes(self, op: ops.Attention, kv: KvType) -> int:
+        return op.kv_heads * sum(packing.head_bytes(op, kv))
+
+    def candidates(self, op: ops.Op, shape: Shape) -> Sequence[Config]:
+        """Points of `Tiling` in c/launch.h."""
+        decode = shape.tokens == 1
+        if isinstance(op, ops.Attention):
+            if decode:
+                return _around(block=[1], pieces=[4, 2, 8, 16])
+            return _around(block=[128, 64, 256], pieces=[4])
+        if isinstance(op, ops.Linear | ops.Experts):
+            if decode or op.outputs[0].per_session:
+                return _around(block=[64], ahead=[4096, 2048, 8192, 1024], pieces=[4, 2, 8, 1])
+            return _around(block=[32, 64, 16], ahead=[4096], pieces=[8, 4, 16])
+        return [{}]
+
+    def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[Record]:
+        native, rounds = self._native, self.activations != "f16"
+        return Lowering(op, frame, config, native.isa, native.threads, rounds).launches()
+
+    def compile(self, launches: Iterable[Record]) -> list[Future[Any]]:
+        """One library holds every kernel, and it is loaded already."""
+        return []
+
+    def program(self, launches: Sequence[Record]) -> Program:
+        return self._native.program(launches)
+
+    def close(self) -> None:
+        self._native.stop()
+
+
+def _around(**choices: list[int]) -> list[Config]:
+    """The first choice of each, and then that with one of them changed."""
+    default = {name: values[0] for name, values in choices.items()}
+    changes = [(i, name, v) for name, values in choices.items() for i, v in enumerate(values) if i]
+    return [default, *(default | {name: value} for _, name, value in sorted(changes))]

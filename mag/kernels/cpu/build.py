@@ -1,0 +1,153 @@
+"""Compiles the C kernels for one instruction set, and keeps the result in the cache."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from mag import paths
+from mag.errors import MagError
+from mag.hardware import vector_units
+from mag.kernels import control
+from mag.kernels.ops import CONV_RING
+from mag.kernels.weights import SUPER_GROUP, WEIGHT_LAYOUTS
+
+SOURCES = Path(__file__).with_name("c")
+_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing")
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni")
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    unit: str | None  # what `vector_units` must list
+    lanes: int  # floats to a vector
+    flags: tuple[str, ...]
+
+    @property
+    def panel(self) -> int:
+        """Rows of a matrix that are packed side by side."""
+        return 2 * self.lanes
+
+
+INSTRUCTION_SETS = {  # fastest first
+    isa.name: isa
+    for isa in (
+        InstructionSet("avx512", "avx512_vnni", 16, ("-DUSE_AVX512", *_AVX512)),
+        InstructionSet("avx2", "avx2", 8, ("-DUSE_AVX2", *_AVX2)),
+        InstructionSet("dotprod", "dotprod", 4, ("-DUSE_NEON", "-march=armv8.2-a+dotprod")),
+        InstructionSet("neon", "neon", 4, ("-DUSE_NEON",)),
+        InstructionSet("plain", None, 4, ()),
+    )
+}
+
+
+def runnable() -> list[str]:
+    """The instruction sets that this CPU has, fastest first."""
+    units = (*vector_units(), None)
+    return [name for name, isa in INSTRUCTION_SETS.items() if isa.unit in units]
+
+
+def flags(isa: InstructionSet) -> list[str]:
+    """The compiler's options, which also give C the constants that Python defines."""
+    shared = ("PAGE_TOKENS", "PREVIOUS", "NOTHING", "ROW_FIELDS", "SESSION_FIELDS", "MAX_STOPS")
+    constants: dict[str, object] = {name: getattr(control, name) for name in shared}
+    constants |= {"CONV_RING": CONV_RING, "SUPER_GROUP": SUPER_GROUP}
+    for fields in (control.PlanField, control.BatchField, control.SessionField):
+        prefix = fields.__name__.removesuffix("Field").upper()
+        constants |= {f"{prefix}_{field.name}": field.value for field in fields}
+    constants["QUANTISED_LAYOUTS"] = "".join(
+        f"X({number},{it.bits},{it.group},{it.zero},{it.has_minimum:d},{it.two_level:d})"
+        for number, it in enumerate(WEIGHT_LAYOUTS)
+        if it.quantised
+    )
+    return [*_FLAGS, *isa.flags, *(f"-D{name}={value}" for name, value in constants.items())]
+
+
+def build(isa: InstructionSet, *, afresh: bool = False) -> Path:
+    """The shared library. Its name stands for the source, the options and the compiler."""
+    compiler, version = _compiler()
+    options = flags(isa)
+    if "ziglang" in compiler:  # which builds for this very CPU unless told, and has its own names
+        options = [option for option in options if not option.startswith("-march")]
+        options.append("-mcpu=baseline" + "+dotprod" * (isa.name == "dotprod"))
+    digest = hashlib.sha256(repr((version, options, platform.machine(), sys.platform)).encode())
+    for source in sorted(SOURCES.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    library = paths.cache_dir() / "kernels" / f"cpu-{isa.name}-{digest.hexdigest()[:16]}.so"
+    if library.exists() and not afresh:
+        return library
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if afresh or not library.exists():
+                _compile([*compiler, *options], library)
+    except OSError as error:
+        raise MagError(
+            f"cannot write compiled kernels to {library.parent}: {error.strerror}; "
+            "set MAG_HOME to a folder that you can write"
+        ) from error
+    return library
+
+
+def _compile(command: list[str], library: Path) -> None:
+    partial, log = library.with_suffix(".partial"), library.with_suffix(".log")
+    linking = ["-shared", "-fPIC", "-pthread", "-o", str(partial), "-lm"]
+    result = _run([*command, str(SOURCES / "library.c"), *linking])
+    if result.returncode or not partial.exists():
+        partial.unlink(missing_ok=True)
+        log.write_text(f"{shlex.join(result.args)}\n{result.stdout}")
+        lines = result.stdout.splitlines()
+        cause = next((line for line in lines if "error" in line), f"status {result.returncode}")
+        raise MagError(
+            f"{command[0]} could not compile the CPU kernels ({cause.strip()[-160:]}): "
+            f"see {log}, or set CC to GCC 9 or Clang 10 or later"
+        )
+    partial.replace(library)
+
+
+def _compiler() -> tuple[list[str], str]:
+    """Its command, and what it says of its version."""
+    if chosen := os.environ.get("CC", "").strip():
+        try:
+            command = shlex.split(chosen)
+        except ValueError:
+            command = [chosen]
+        if not shutil.which(command[0]):
+            raise MagError(f"CC is {chosen!r}, which is not a program: name a C compiler there")
+    elif found := next(filter(shutil.which, ("cc", "gcc", "clang")), None):
+        command = [found]
+    elif importlib.util.find_spec("ziglang"):
+        command = [sys.executable, "-m", "ziglang", "cc"]
+    else:
+        raise MagError(
+            "the CPU kernels need a C compiler: install gcc or clang, "
+            "or run `pip install 'mag-engine[zig]'`"
+        )
+    return command, _run([*command, "--version"]).stdout
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+    except OSError as error:
+        raise MagError(f"cannot run the C compiler {command[0]}: {error.strerror}") from error

@@ -1,0 +1,114 @@
+// Routed experts. Choices are sorted by expert, so each expert's weights are read once a step.
+//
+// A choice is row * active + rank. The place of a choice in `order` is its row in `hidden`.
+
+typedef struct {
+    int32_t expert, first, end;  // its choices, in `order`
+} Chosen;
+
+typedef struct {
+    const Experts *op;
+    const int32_t *live;
+    const Chosen *chosen;
+    int64_t rows, count, items;
+} ExpertsJob;
+
+// Fills `order` and `chosen`, and returns the number of experts that have work.
+static int64_t sort_choices(const Experts *op, const int32_t *live, int64_t rows, Chosen *chosen) {
+    int32_t next[op->experts];
+    memset(next, 0, sizeof next);
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t rank = 0; rank < op->active; rank++) next[op->ids[live[r] * op->active + rank]]++;
+    int64_t count = 0;
+    for (int32_t expert = 0, first = 0; expert < op->experts; expert++) {
+        int32_t end = first + next[expert];
+        if (end > first) chosen[count++] = (Chosen){expert, first, end};
+        next[expert] = first;
+        first = end;
+    }
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t choice = live[r] * op->active; choice < (live[r] + 1) * op->active; choice++)
+            op->order[next[op->ids[choice]]++] = choice;
+    return count;
+}
+
+// Groups `from` to `to` of one expert's hidden rows.
+static void fill_hidden(const Experts *op, Chosen chosen, int64_t from, int64_t to) {
+    int64_t inner = op->gate.rows, ahead = op->tiling.ahead;
+    int64_t block = even_block(chosen.end - chosen.first, op->tiling.block);
+    for (int64_t first = chosen.first; first < chosen.end; first += block) {
+        Inputs inputs;
+        Sums sums[MAX_BLOCK];
+        inputs.count = 0;
+        for (int64_t i = first; i < least(chosen.end, first + block); i++)
+            add_input(&inputs, op->x, op->blocks, op->order[i] / op->active, op->gate.columns);
+        for (int64_t group = from; group < to; group++) {
+            for (int64_t panel = group * GROUP / PANEL; panel < (group + 1) * GROUP / PANEL; panel++) {
+                multiply(&op->gate, panel_of(&op->gate, chosen.expert, panel), ahead, &inputs, sums);
+                times_up(&op->up, panel_of(&op->up, chosen.expert, panel), ahead, &inputs, sums);
+                for (int64_t r = 0; r < inputs.count; r++)
+                    memcpy(op->hidden + (first + r) * inner + panel * PANEL, sums[r], sizeof(Sums));
+            }
+            for (int64_t r = 0; op->down.rounded && r < inputs.count; r++) {
+                int64_t at = (first + r) * inner + group * GROUP;
+                round_to_blocks((Block *)op->hidden_blocks + at / GROUP, op->hidden + at, GROUP);
+            }
+        }
+    }
+}
+
+static void hidden_item(const void *context, int64_t item, int thread) {
+    const ExpertsJob *job = context;
+    int64_t groups = job->op->gate.rows / GROUP, all = job->count * groups;
+    int64_t first = share(all, item, job->items), end = share(all, item + 1, job->items);
+    for (int64_t i = first / groups; i * groups < end; i++)
+        fill_hidden(job->op, job->chosen[i], most(first - i * groups, 0), least(end - i * groups, groups));
+}
+
+// An item owns some outputs of every row and adds the experts in order, so no sum is shared.
+static void down_item(const void *context, int64_t item, int thread) {
+    const ExpertsJob *job = context;
+    const Experts *op = job->op;
+    int64_t width = op->down.rows, panels = width / PANEL;
+    int64_t from = share(panels, item, job->items), to = share(panels, item + 1, job->items);
+    for (int64_t r = 0; r < job->rows; r++) {
+        int64_t at = job->live[r] * width + from * PANEL, bytes = (to - from) * sizeof(Sums);
+        if (op->residual) memcpy(op->out + at, op->residual + at, bytes);
+        else memset(op->out + at, 0, bytes);
+    }
+    for (const Chosen *chosen = job->chosen; chosen < job->chosen + job->count; chosen++) {
+        int64_t block = even_block(chosen->end - chosen->first, op->tiling.block);
+        for (int64_t first = chosen->first; first < chosen->end; first += block) {
+            Inputs inputs;
+            Sums sums[MAX_BLOCK];
+            float *outs[MAX_BLOCK], scales[MAX_BLOCK];
+            inputs.count = 0;
+            for (int64_t i = first; i < least(chosen->end, first + block); i++) {
+                outs[inputs.count] = op->out + op->order[i] / op->active * width;
+                scales[inputs.count] = op->weights[op->order[i]] * (float)op->scale;
+                add_input(&inputs, op->hidden, op->hidden_blocks, i, op->down.columns);
+            }
+            for (int64_t panel = from; panel < to; panel++) {
+                const uint8_t *data = panel_of(&op->down, chosen->expert, panel);
+                multiply(&op->down, data, op->tiling.ahead, &inputs, sums);
+                for (int64_t r = 0; r < inputs.count; r++) {
+                    float *out = outs[r] + panel * PANEL;
+                    store_panel(out, out, sums[r], scales[r], PANEL);
+                }
+            }
+        }
+    }
+}
+
+static void run_Experts(Pool *pool, const Experts *op) {
+    int32_t live[rows_at_most(&op->rows)];
+    Chosen chosen[op->experts];
+    ExpertsJob job = {op, live, chosen, find_live(&op->rows, live)};
+    if (!job.rows) return;
+    job.count = sort_choices(op, live, job.rows, chosen);
+    int64_t wanted = pool->threads * op->tiling.pieces;
+    job.items = least(job.count * op->gate.rows / GROUP, wanted);
+    parallel(pool, job.items, hidden_item, &job);
+    job.items = least(op->down.rows / PANEL, wanted);
+    parallel(pool, job.items, down_item, &job);
+}

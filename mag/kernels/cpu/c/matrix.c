@@ -1,0 +1,198 @@
+// Packed matrices: how they are laid out, written, and multiplied.
+//
+// A matrix is a run of panels of PANEL rows, padded with zeros, and a product reads a panel once
+// from start to end. Float panels are as in panel.c. A quantised panel holds, for each GROUP
+// columns and then each side (LANES rows):
+//
+//     codes      `bits` vectors. A lane has four columns of its row, as `dot` wants them. Below 8
+//                bits, vector j < 4 has the low nibbles of quads j and j + 4, and the rest have
+//                the higher bits of all eight quads
+//     scales     [GROUP / group][LANES], float16, or int8 if two-level
+//     minimums   likewise, if the layout has them
+//
+// Two-level layouts put float16 [scales, minimums][PANEL] before every SUPER_GROUP columns.
+#define MAX_BLOCK 64  // input rows to one pass over a panel
+
+typedef struct {
+    int bits, group, zero;
+    bool has_minimum, two_level;
+} Layout;
+
+// The command line defines QUANTISED_LAYOUTS as X(number, the fields above) for each of them.
+// Float layouts have the numbers of their `Format`.
+#define X(number, ...) [number] = {__VA_ARGS__},
+static const Layout layouts[] = {[FLOATS] = {32}, [HALVES] = {16}, [BFLOATS] = {16}, QUANTISED_LAYOUTS};
+#undef X
+
+INLINE int scale_bytes(Layout layout) { return layout.two_level ? LANES : 2 * LANES; }
+INLINE int header_bytes(Layout layout) { return layout.two_level * (1 + layout.has_minimum) * 2 * PANEL; }
+
+INLINE int side_bytes(Layout layout) {
+    int scales = GROUP / layout.group * (1 + layout.has_minimum);
+    return layout.bits * sizeof(vu) + scales * scale_bytes(layout);
+}
+
+INLINE int64_t header_at(Layout layout, int64_t group) {
+    const int each = SUPER_GROUP / GROUP;
+    return (uint64_t)group / each * (header_bytes(layout) + each * 2 * side_bytes(layout));
+}
+
+INLINE int64_t side_at(Layout layout, int64_t group, int side) {
+    int64_t headers = (uint64_t)group / (SUPER_GROUP / GROUP) + 1;
+    return headers * header_bytes(layout) + (2 * group + side) * side_bytes(layout);
+}
+
+INLINE uint8_t *panel_of(const Matrix *matrix, int64_t expert, int64_t panel) {
+    return matrix->data + (expert * ceil_div(matrix->rows, PANEL) + panel) * matrix->panel_bytes;
+}
+
+// Where the bits above a quad's low nibble are: in which vector, and how far up in each byte.
+INLINE int high_vector(Layout layout, int quad) { return 4 + quad * (layout.bits - 4) / 8; }
+INLINE int high_shift(Layout layout, int quad) { return quad * (layout.bits - 4) % 8; }
+
+// One side of one group: weight = code * scale - offset, with a scale for each part of the group.
+typedef struct {
+    vu codes[GROUP / 4];
+    vf scales[2], offsets[2];
+} Unpacked;
+
+INLINE void unpack(Layout layout, const uint8_t *panel, int64_t group, int side, Unpacked *out) {
+    const uint8_t *data = panel + side_at(layout, group, side);
+    UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
+        if (layout.bits == 8) {
+            out->codes[quad] = READ(vu, data + quad * sizeof(vu));
+            continue;
+        }
+        vu codes = READ(vu, data + quad % 4 * sizeof(vu)) >> (quad & 4) & 0x0F0F0F0F;
+        if (layout.bits > 4) {
+            vu high = READ(vu, data + high_vector(layout, quad) * sizeof(vu));
+            int shift = high_shift(layout, quad);
+            high = shift < 4 ? high << (4 - shift) : high >> (shift - 4);
+            codes |= high & (layout.bits == 5 ? 0x10101010 : 0x30303030);
+        }
+        out->codes[quad] = codes;
+    }
+
+    const uint8_t *lower = data + layout.bits * sizeof(vu);
+    const uint8_t *upper = panel + header_at(layout, group) + side * 2 * LANES;
+    const int parts = GROUP / layout.group, zero = layout.bits == 8 ? BYTE_ZERO : layout.zero;
+    UNROLL for (int part = 0; part < parts; part++) {
+        vf factors[2];  // the scale and the minimum
+        UNROLL for (int kind = 0; kind <= layout.has_minimum; kind++) {
+            const uint8_t *at = lower + (kind * parts + part) * scale_bytes(layout);
+            factors[kind] = layout.two_level ? to_floats(from_i8(at)) * from_f16(upper + kind * 2 * PANEL)
+                                             : from_f16(at);
+        }
+        out->scales[part] = factors[0];
+        out->offsets[part] = layout.has_minimum ? factors[1] : factors[0] * (float)zero;
+    }
+}
+
+INLINE void multiply_blocks_as(Layout layout, const uint8_t *panel, int64_t groups, int64_t ahead,
+                               const Block *const *x, int64_t rows, Sums *restrict sums) {
+    const int parts = GROUP / layout.group, quads = layout.group / 4;
+    const bool offset = layout.bits < 8 || BYTE_ZERO;
+    for (int64_t r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (vf){0};
+    for (int64_t group = 0; group < groups; group++) {
+        UNROLL for (int line = 0; line < 2 * side_bytes(layout) + header_bytes(layout) / 8; line += 64)
+            __builtin_prefetch(panel + side_at(layout, group, 0) + ahead + line);
+        Unpacked w[2];
+        UNROLL for (int side = 0; side < 2; side++) unpack(layout, panel, group, side, &w[side]);
+        for (int64_t r = 0; r < rows; r++) {
+            const Block *block = x[r] + group;
+            Sums sum = {sums[r][0], sums[r][1]};
+            UNROLL for (int side = 0; side < 2; side++) {
+                vf scaled = {0};
+                UNROLL for (int part = 0; part < parts; part++) {
+                    const int8_t *codes = block->codes + part * layout.group;
+                    vf whole = to_floats(dot(w[side].codes + part * quads, codes, quads, layout.bits));
+                    scaled = part ? scaled + whole * w[side].scales[part] : whole * w[side].scales[0];
+                    float x_sum = parts == 1 ? block->sum : block->half_sums[part];
+                    if (offset) sum[side] -= w[side].offsets[part] * x_sum;
+                }
+                sum[side] += scaled * block->scale;
+            }
+            sums[r][0] = sum[0], sums[r][1] = sum[1];
+        }
+    }
+}
+
+INLINE void multiply_blocks(Layout layout, const uint8_t *panel, int64_t groups, int64_t ahead,
+                            const Block *const *x, int64_t rows, Sums *sums) {
+    if (rows > 1) {
+        multiply_blocks_as(layout, panel, groups, ahead, x, rows, sums);
+        return;
+    }
+    Sums own;  // stays in registers
+    multiply_blocks_as(layout, panel, groups, ahead, x, 1, &own);
+    sums[0][0] = own[0], sums[0][1] = own[1];
+}
+
+INLINE void expand_as(Layout layout, const uint8_t *panel, int64_t group, Sums *out) {
+    for (int side = 0; side < 2; side++) {
+        Unpacked w;
+        unpack(layout, panel, group, side, &w);
+        for (int quad = 0; quad < GROUP / 4; quad++) {
+            int part = 4 * quad / layout.group;
+            UNROLL for (int byte = 0; byte < 4; byte++) {
+                vu top = w.codes[quad] << (24 - 8 * byte);
+                vi codes = layout.bits == 8 && !BYTE_ZERO ? (vi)top >> 24 : (vi)(top >> 24);
+                out[4 * quad + byte][side] = to_floats(codes) * w.scales[part] - w.offsets[part];
+            }
+        }
+    }
+}
+
+// One group of a panel, as FLOATS.
+static void expand(const Matrix *matrix, const uint8_t *panel, int64_t group, Sums out[GROUP]) {
+    switch (matrix->layout) {
+#define X(number, ...) case number: expand_as((Layout){__VA_ARGS__}, panel, group, out); return;
+        QUANTISED_LAYOUTS
+#undef X
+    }
+    for (int i = 0; i < GROUP; i++) {
+        const uint8_t *step = panel + (group * GROUP + i) * step_bytes(matrix->layout);
+        for (int side = 0; side < 2; side++) out[i][side] = widen(matrix->layout, step, side);
+    }
+}
+
+// Input rows, wherever they lie, in both forms.
+typedef struct {
+    int64_t count;
+    const float *floats[MAX_BLOCK];
+    const Block *blocks[MAX_BLOCK];
+} Inputs;
+
+INLINE void add_input(Inputs *inputs, const float *x, const Block *blocks, int64_t row, int64_t width) {
+    inputs->floats[inputs->count] = x + row * width;
+    inputs->blocks[inputs->count++] = blocks ? blocks + row * (width / GROUP) : NULL;
+}
+
+// sums[r] = the panel times input r.
+static void multiply(const Matrix *matrix, const uint8_t *panel, int64_t ahead, const Inputs *x, Sums *sums) {
+    int64_t groups = matrix->columns / GROUP;
+    if (matrix->rounded) {
+        switch (matrix->layout) {
+#define X(number, ...) \
+    case number: multiply_blocks((Layout){__VA_ARGS__}, panel, groups, ahead, x->blocks, x->count, sums); break;
+            QUANTISED_LAYOUTS
+#undef X
+        }
+    } else if (!layouts[matrix->layout].group) {
+        const int64_t depth = 4 * GROUP;  // stays in the first cache while the rows take turns
+        for (int64_t column = 0; column < matrix->columns; column += depth) {
+            const uint8_t *data = panel + column * step_bytes(matrix->layout);
+            Strip strip = {data, least(depth, matrix->columns - column), column, ahead};
+            multiply_strip(matrix->layout, &strip, x->floats, x->count, sums, column > 0);
+        }
+    } else {
+        Sums floats[GROUP];
+        for (int64_t group = 0, bytes = matrix->panel_bytes / groups; group < groups; group++) {
+            for (int64_t line = 0; line < bytes; line += 64)
+                __builtin_prefetch(panel + group * bytes + ahead + line);
+            expand(matrix, panel, group, floats);
+            Strip strip = {(const uint8_t *)floats, GROUP, group * GROUP, 0};
+            multiply_strip(FLOATS, &strip, x->floats, x->count, sums, group > 0);
+        }
+    }
+}

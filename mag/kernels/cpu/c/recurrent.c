@@ -1,0 +1,92 @@
+// The causal convolution and the gated delta rule.
+#define CONV_ITEM 256  // channels
+
+static void conv_item(const void *context, int64_t item, int thread) {
+    const Conv *op = context;
+    int64_t width = op->width, each = ceil_div(width, CONV_ITEM), from = item % each * CONV_ITEM;
+    Session session = session_of(&op->rows, item / each);
+    if (!session.count) return;
+    for (int64_t channel = from; channel < least(width, from + CONV_ITEM); channel += LANES) {
+        int64_t some = least(LANES, width - channel), at = item / each * op->rows.tokens * width + channel;
+        float *ring = op->state + session.slot * op->state_floats + channel;
+        vf taps[CONV_RING] = {0}, window[CONV_RING] = {0};  // by age: 0 is the newest
+        for (int64_t age = 0; age < op->taps; age++) {
+            for (int i = 0; i < some; i++) taps[age][i] = op->weight[(channel + i + 1) * op->taps - 1 - age];
+            if (age < session.start && age + 1 < op->taps)
+                window[age] = load_some(ring + (session.start - 1 - age) % CONV_RING * width, some);
+        }
+        for (int64_t token = 0; token < session.count; token++, at += width) {
+            UNROLL for (int age = CONV_RING - 1; age > 0; age--) window[age] = window[age - 1];
+            window[0] = load_some(op->x + at, some);
+            vf sum = {0};
+            UNROLL for (int age = 0; age < CONV_RING; age++) sum += window[age] * taps[age];
+            store_some(op->out + at, silu(sum), some);
+            if (token + CONV_RING >= session.count)
+                store_some(ring + (session.start + token) % CONV_RING * width, window[0], some);
+        }
+    }
+}
+
+static void run_Conv(Pool *pool, const Conv *op) {
+    parallel(pool, op->rows.sessions * ceil_div(op->width, CONV_ITEM), conv_item, op);
+}
+
+typedef struct {
+    float decay, strength, q_factor, k_factor;  // the factors normalise q and k
+} Gates;
+
+// One token on LANES columns of the state, which are [key_dim] vectors. Returns their outputs.
+INLINE vf delta_step(vf *state, int64_t key_dim, const float *q, const float *k, vf value, Gates gates) {
+    vf recalled[4] = {0}, out[4] = {0};
+    for (int64_t i = 0; i < key_dim; i += 4)
+        UNROLL for (int j = 0; j < 4; j++) recalled[j] += state[i + j] * k[i + j];
+    vf known = ((recalled[0] + recalled[1]) + (recalled[2] + recalled[3])) * (gates.decay * gates.k_factor);
+    vf change = (value - known) * (gates.strength * gates.k_factor);
+    for (int64_t i = 0; i < key_dim; i += 4)
+        UNROLL for (int j = 0; j < 4; j++) {
+            vf updated = state[i + j] * gates.decay + change * k[i + j];
+            out[j] += updated * q[i + j];
+            state[i + j] = updated;
+        }
+    return ((out[0] + out[1]) + (out[2] + out[3])) * gates.q_factor;
+}
+
+// A head's state is [value_dim / LANES][key_dim][LANES]. Columns do not affect each other, so each
+// vector of them runs through all the tokens while it is in the first cache.
+static void delta_item(const void *context, int64_t item, int thread) {
+    const Delta *op = context;
+    int64_t head = item % op->heads, row = item / op->heads * op->rows.tokens;
+    Session session = session_of(&op->rows, item / op->heads);
+    if (!session.count) return;
+    int64_t key_dim = op->key_dim, value_dim = op->value_dim, keys = op->key_heads * key_dim;
+    int64_t values = op->heads * value_dim, width = 2 * keys + values;
+    int64_t key_head = op->tiled ? head % op->key_heads : head / (op->heads / op->key_heads);
+    const float *q = op->qkv + row * width + key_head * key_dim, *k = q + keys;
+    const float *v = op->qkv + row * width + 2 * keys + head * value_dim;
+    const float *z = op->z + row * values + head * value_dim;
+    float *out = op->out + row * values + head * value_dim;
+    float *state = op->state + session.slot * op->state_floats + head * key_dim * value_dim;
+    if (!session.start) memset(state, 0, key_dim * value_dim * sizeof(float));
+
+    Gates gates[session.count];
+    for (int64_t t = 0; t < session.count; t++) {
+        int64_t at = (row + t) * op->heads + head;
+        float alpha = op->alpha[at] + op->bias[head], softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
+        gates[t] = (Gates){
+            expf(op->decay[head] * softplus),
+            1 / (1 + expf(-op->beta[at])),
+            1 / sqrtf((sum_of_squares(q + t * width, key_dim) + 1e-6f) * key_dim),
+            1 / sqrtf(sum_of_squares(k + t * width, key_dim) + 1e-6f),
+        };
+    }
+    for (int64_t i = 0; i < value_dim; i += LANES)
+        for (int64_t t = 0; t < session.count; t++)
+            store(out + t * values + i, delta_step((vf *)(state + i * key_dim), key_dim, q + t * width,
+                                                   k + t * width, load(v + t * width + i), gates[t]));
+    for (int64_t t = 0; t < session.count; t++, out += values, z += values) {
+        normalise(out, out, &op->scaling);
+        for (int64_t i = 0; i < value_dim; i += LANES) store(out + i, load(out + i) * silu(load(z + i)));
+    }
+}
+
+static void run_Delta(Pool *pool, const Delta *op) { parallel(pool, op->rows.sessions * op->heads, delta_item, op); }

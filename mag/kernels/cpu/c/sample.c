@@ -1,0 +1,155 @@
+// Opening and closing a step, as `control.py` and `reference.sample` describe them.
+#define NEGLIGIBLE 40  // a score this far below the best can neither win nor move a cut-off
+#define RADIX_BITS 11
+
+static void run_Begin(Pool *pool, const Begin *op) {
+    for (int64_t row = 0; row < op->rows; row++) {
+        const int32_t *plan = op->plan + row * ROW_FIELDS;
+        const int32_t *session = op->sessions + plan[PLAN_SLOT] * SESSION_FIELDS;
+        int32_t *batch = op->batch + row * ROW_FIELDS;
+        batch[BATCH_SLOT] = plan[PLAN_SLOT];
+        batch[BATCH_COUNT] = session[SESSION_HALTED] ? 0 : plan[PLAN_COUNT];
+        batch[BATCH_START] = session[SESSION_LENGTH];
+    }
+}
+
+INLINE float setting(const int32_t *session, int field) { return READ(float, session + field); }
+
+// Penalties, bias, mask and temperature. `seen` and `mask` may be null. Returns the best score.
+static float adjust(float *scores, const float *logits, int64_t count, const int32_t *session,
+                    const int32_t *seen, const float *bias, const int32_t *mask) {
+    float temperature = setting(session, SESSION_TEMPERATURE);
+    float repetition = setting(session, SESSION_REPETITION);
+    float presence = setting(session, SESSION_PRESENCE), frequency = setting(session, SESSION_FREQUENCY);
+    vf top = splat(-INFINITY);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vf x = load_some(logits + i, count - i);
+        if (seen) {
+            vi times = (vi)load_some((const float *)seen + i, count - i);
+            x = choose(times > 0, choose(x > 0, x / repetition, x * repetition), x);
+            x -= choose(times > 1, presence + to_floats(times >> 1) * frequency, splat(0));
+            x += load_some(bias + i, count - i);
+        }
+        if (temperature) x /= temperature;
+        vi allowed = (lane_numbers() < (int32_t)(count - i)) & (x == x);
+        if (mask) allowed &= ((mask[i / 32] >> i % 32) >> lane_numbers() & 1) != 0;
+        x = choose(allowed, x, splat(-INFINITY));
+        top = larger(top, x);
+        store_some(scores + i, x, count - i);
+    }
+    return largest(top);
+}
+
+// The tokens still in the running, in order, and their scores.
+typedef struct {
+    int32_t *tokens;
+    float *scores, top;
+    int64_t count;
+} Field;
+
+// An integer that grows as the score falls.
+INLINE uint32_t rank_of(float score) {
+    score += 0.f;  // minus zero ranks with zero
+    uint32_t bits = READ(uint32_t, &score);
+    return bits >> 31 ? bits : ~bits & 0x7FFFFFFF;
+}
+
+// Keeps the fewest best tokens, and their ties, whose weights reach `goal`: a number of tokens,
+// or with `by_share` a share of the probability. A radix selection, so nothing is sorted.
+static void keep_best(Field *field, bool by_share, double goal) {
+    uint32_t cut = 0, known = 0;  // the last kept rank, and which of its bits are found
+    for (int shift = 32 - RADIX_BITS; ~known; shift = most(0, shift - RADIX_BITS)) {
+        const uint32_t digits = (1 << RADIX_BITS) - 1;
+        double weights[1 << RADIX_BITS] = {0}, all = 0;
+        for (int64_t i = 0; i < field->count; i++) {
+            uint32_t rank = rank_of(field->scores[i]);
+            if ((rank & known) != cut) continue;
+            double weight = by_share ? expf(field->scores[i] - field->top) : 1;
+            weights[rank >> shift & digits] += weight;
+            all += weight;
+        }
+        if (by_share && !known) goal *= all;
+        uint32_t last = 0;
+        double before = 0;
+        for (uint32_t digit = 0; digit <= digits; digit++) {
+            if (!weights[digit]) continue;
+            goal -= before;
+            before = weights[last = digit];
+            if (before >= goal) break;
+        }
+        cut |= last << shift;
+        known |= digits << shift;
+    }
+    int64_t kept = 0;
+    for (int64_t i = 0; i < field->count; i++) {
+        field->tokens[kept] = field->tokens[i];
+        field->scores[kept] = field->scores[i];
+        kept += rank_of(field->scores[i]) <= cut;
+    }
+    field->count = kept;
+}
+
+INLINE uint32_t mix(uint32_t h) {
+    h = (h ^ h >> 16) * 0x85EBCA6B;
+    h = (h ^ h >> 13) * 0xC2B2AE35;
+    return h ^ h >> 16;
+}
+
+static int32_t draw(Field field, const int32_t *session) {
+    int64_t vocabulary = field.count;
+    if (!setting(session, SESSION_TEMPERATURE) || isinf(field.top)) {
+        int32_t token = 0;
+        while (field.scores[token] != field.top) token++;
+        return token;
+    }
+    field.count = 0;
+    for (int64_t token = 0; token < vocabulary; token++) {
+        float score = field.scores[token];
+        field.tokens[field.count] = token;
+        field.scores[field.count] = score;
+        field.count += score >= field.top - NEGLIGIBLE;
+    }
+    if (session[SESSION_TOP_K] > 0 && session[SESSION_TOP_K] < field.count)
+        keep_best(&field, false, session[SESSION_TOP_K]);
+    if (setting(session, SESSION_TOP_P) < 1) keep_best(&field, true, setting(session, SESSION_TOP_P));
+
+    uint32_t seed = mix(session[SESSION_SEED_LOW] ^ mix(session[SESSION_SEED_HIGH]));
+    uint32_t key = mix(seed + session[SESSION_LENGTH]);
+    float best = -INFINITY, min_p = setting(session, SESSION_MIN_P);
+    int32_t winner = 0;
+    for (int64_t i = 0; i < field.count; i++) {
+        uint32_t bits = mix(mix(field.tokens[i] + 0x9E3779B9) ^ key);
+        // The noise is under -log(1 - u), which u's leading ones bound: few tokens need logarithms.
+        if (field.scores[i] + 0.7f * (__builtin_clz(~bits | 1) + 2) < best) continue;
+        if (expf(field.scores[i] - field.top) < min_p) continue;
+        float score = field.scores[i] - logf(-logf(((bits >> 9) + 0.5f) * 0x1p-23f));
+        if (score > best) best = score, winner = field.tokens[i];
+    }
+    return winner;
+}
+
+static void sample_item(const void *context, int64_t row, int thread) {
+    const Sample *op = context;
+    const int32_t *plan = op->plan + row * ROW_FIELDS;
+    Session batch = session_of(&op->rows, row);
+    op->drawn[row] = NOTHING;
+    if (!batch.count) return;
+    int32_t *session = op->sessions + batch.slot * SESSION_FIELDS;
+    session[SESSION_LENGTH] += batch.count;
+    if (!plan[PLAN_DRAW]) return;
+
+    int64_t count = op->vocabulary, last = op->rows.per_session ? row : row * op->rows.tokens + batch.count - 1;
+    int32_t *seen = session[SESSION_ADJUSTED] ? op->seen + batch.slot * count : NULL;
+    const int32_t *mask = plan[PLAN_MASKED] ? op->masks + row * ceil_div(count, 32) : NULL;
+    Field field = {op->candidates + row * count, op->scores + row * count, .count = count};
+    field.top = adjust(field.scores, op->logits + last * count, count, session, seen,
+                       op->bias + batch.slot * count, mask);
+    int32_t token = op->drawn[row] = session[SESSION_TOKEN] = draw(field, session);
+
+    if (seen) seen[token] += 2;
+    bool halts = session[SESSION_LENGTH] >= session[SESSION_LIMIT];
+    for (int i = 0; i < MAX_STOPS; i++) halts |= session[SESSION_STOPS + i] == token;
+    session[SESSION_HALTED] = halts;
+}
+
+static void run_Sample(Pool *pool, const Sample *op) { parallel(pool, op->rows.sessions, sample_item, op); }

@@ -1,0 +1,90 @@
+// The vector layer: all that differs between instruction sets. Arithmetic is the compiler's own.
+//
+// Each set gives LANES, TILE_ROWS (rows of a product whose sums fit the registers), loads that
+// widen LANES numbers, and `dot`. Lane i of `codes[j]` holds columns 4j..4j+3 of row i, and `dot`
+// sums `quads` of those against the same columns of `x`. Codes of 8 bits count from BYTE_ZERO.
+#pragma once
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(USE_AVX512)
+#define LANES 16
+#elif defined(USE_AVX2)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t half;
+
+#define READ(type, address) ({ type read_; memcpy(&read_, address, sizeof read_); read_; })
+
+INLINE vf splat(float x) { return x - (vf){0}; }
+INLINE vf load(const float *p) { return READ(vf, p); }
+INLINE void store(float *p, vf x) { memcpy(p, &x, sizeof x); }
+INLINE vf to_floats(vi x) { return __builtin_convertvector(x, vf); }
+INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+
+#if defined(USE_AVX512)
+#include "vector_avx512.h"
+#elif defined(USE_AVX2)
+#include "vector_avx2.h"
+#elif defined(USE_NEON)
+#include "vector_neon.h"
+#else
+#include "vector_plain.h"
+#endif
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// For a row's ragged end: only the first `count` floats exist, if that is less than LANES.
+INLINE vf load_some(const float *p, int64_t count) {
+    if (count >= LANES) return load(p);
+    float some[LANES] = {0};
+    memcpy(some, p, count * sizeof(float));
+    return load(some);
+}
+
+INLINE void store_some(float *p, vf x, int64_t count) {
+    if (count >= LANES) {
+        store(p, x);
+    } else {
+        float some[LANES];
+        store(some, x);
+        memcpy(p, some, count * sizeof(float));
+    }
+}
+
+INLINE vi lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return READ(vi, numbers);
+}
+
+INLINE vf magnitude(vf x) { return (vf)((vi)x & 0x7FFFFFFF); }
+
+// To the nearest integer, ties to even, for |x| < 2^22: the sum has no bits for a fraction.
+INLINE vi nearest(vf x) { return (vi)(x + 0x1.8p23f) - 0x4B400000; }
+
+// e^x = 2^n e^r with |r| <= ln(2) / 2. Relative error under 3e-7; exactly 0 below -87.7.
+INLINE vf exponential(vf x) {
+    x = smaller(splat(88), larger(splat(-88), x));
+    vi n = nearest(x * 1.44269504f);
+    vf whole = to_floats(n), r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    vf series = r * (1.f / 720) + 1.f / 120;
+    series = ((((series * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
+    return series * (vf)((n + 127) << 23);
+}
+
+INLINE vf sigmoid(vf x) { return 1 / (1 + exponential(-x)); }
+INLINE vf silu(vf x) { return x / (1 + exponential(-x)); }

@@ -1,0 +1,34 @@
+// AVX-512 with VNNI. See vector.h.
+#include <immintrin.h>
+
+#define TILE_ROWS 8
+#define BYTE_ZERO 128
+
+INLINE vf from_f16(const void *p) { return _mm512_cvtph_ps(READ(__m256i, p)); }
+INLINE vf from_bf16(const void *p) { return (vf)((vu)_mm512_cvtepu16_epi32(READ(__m256i, p)) << 16); }
+INLINE vi from_u8(const void *p) { return (vi)_mm512_cvtepu8_epi32(READ(__m128i, p)); }
+INLINE vi from_i8(const void *p) { return (vi)_mm512_cvtepi8_epi32(READ(__m128i, p)); }
+INLINE half to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE float from_half(half x) { return _cvtsh_ss(x); }
+
+INLINE void store_bytes(void *p, vi x) { _mm_storeu_si128(p, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+// The low four bits of each lane. A permutation ignores the others.
+INLINE vf from_nibble(vi x) {
+    const vf table = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return _mm512_permutexvar_ps((__m512i)x, table);
+}
+
+INLINE vf larger(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vf smaller(vf a, vf b) { return _mm512_min_ps(a, b); }
+INLINE float largest(vf x) { return _mm512_reduce_max_ps(x); }
+INLINE float total(vf x) { return _mm512_reduce_add_ps(x); }
+INLINE bool any_above(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+
+INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
+    (void)bits;
+    __m512i sum = _mm512_setzero_si512();
+    UNROLL for (int j = 0; j < quads; j++)
+        sum = _mm512_dpbusd_epi32(sum, (__m512i)codes[j], _mm512_set1_epi32(READ(int, x + 4 * j)));
+    return (vi)sum;
+}

@@ -1,0 +1,54 @@
+// 64-bit NEON, with the dot product extension where there is one. See vector.h.
+#include <arm_neon.h>
+
+#define TILE_ROWS 8
+#define BYTE_ZERO 0
+
+INLINE vf from_f16(const void *p) { return (vf)vcvt_f32_f16(READ(float16x4_t, p)); }
+INLINE vf from_bf16(const void *p) { return (vf)vshll_n_u16(READ(uint16x4_t, p), 16); }
+INLINE vf from_nibble(vi x) { return to_floats(x & 15); }
+INLINE half to_half(float x) { __fp16 rounded = x; return READ(half, &rounded); }
+INLINE float from_half(half x) { return READ(__fp16, &x); }
+
+INLINE vi from_u8(const void *p) {
+    return (vi)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32(READ(uint32_t, p)))));
+}
+
+INLINE vi from_i8(const void *p) {
+    return (vi)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(READ(uint32_t, p)))));
+}
+
+INLINE void store_bytes(void *p, vi x) {
+    int16x4_t words = vmovn_s32((int32x4_t)x);
+    int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
+    memcpy(p, &bytes, LANES);
+}
+
+INLINE vf larger(vf a, vf b) { return (vf)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE vf smaller(vf a, vf b) { return (vf)vminq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE float largest(vf x) { return vmaxvq_f32((float32x4_t)x); }
+INLINE float total(vf x) { return vaddvq_f32((float32x4_t)x); }
+INLINE bool any_above(vf a, vf b) { return vmaxvq_u32((uint32x4_t)(a > b)); }
+
+INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
+    (void)bits;
+#ifdef __ARM_FEATURE_DOTPROD
+    int32x4_t sum = vdupq_n_s32(0);
+    UNROLL for (int j = 0; j < quads; j += 4) {
+        int8x16_t columns = vld1q_s8(x + 4 * j);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)codes[j], columns, 0);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)codes[j + 1], columns, 1);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)codes[j + 2], columns, 2);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)codes[j + 3], columns, 3);
+    }
+    return (vi)sum;
+#else
+    int32x4_t low = vdupq_n_s32(0), high = low;  // two lanes to a row
+    UNROLL for (int j = 0; j < quads; j++) {
+        int8x16_t w = (int8x16_t)codes[j], quad = (int8x16_t)vdupq_n_s32(READ(int32_t, x + 4 * j));
+        low = vpadalq_s16(low, vmull_s8(vget_low_s8(w), vget_low_s8(quad)));
+        high = vpadalq_s16(high, vmull_high_s8(w, quad));
+    }
+    return (vi)vpaddq_s32(low, high);
+#endif
+}

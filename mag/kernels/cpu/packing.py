@@ -1,0 +1,85 @@
+"""The sizes of what `c/matrix.c` and `c/pages.c` lay out, and packing a weight."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from operator import itemgetter
+
+import torch
+
+from mag.errors import OutOfMemoryError
+from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.cpu.native import Native
+from mag.kernels.cpu.records import Record, record
+from mag.kernels.ops import Attention
+from mag.kernels.planes import Planes
+from mag.kernels.weights import KV_LAYOUTS, WEIGHT_LAYOUTS, KvType, Weight
+
+_PACK_AT_ONCE = 1 << 22  # weights; bounds the memory that packing takes
+_HUGE_PAGE = 2 << 20
+_PLANES = ("codes", "scales", "minimums", "super_scales", "super_minimums")
+
+
+def head_bytes(op: Attention, kv: KvType) -> tuple[int, int]:
+    """One head's keys, and its values, in a page."""
+    keys, values = (int(PAGE_TOKENS * op.head_dim * it.bits_per_weight) for it in KV_LAYOUTS[kv])
+    return keys // 8, values // 8
+
+
+def matrix(weight: Weight, packed: torch.Tensor, panel: int, *, rounded: bool = False) -> Record:
+    return record(
+        "Matrix",
+        data=packed.data_ptr(),
+        layout=WEIGHT_LAYOUTS.index(weight.layout),
+        rows=weight.shape[-2],
+        columns=weight.shape[-1],
+        panel_bytes=panel * _row_bytes(weight),
+        rounded=rounded,
+    )
+
+
+def pack(weight: Weight, native: Native) -> torch.Tensor:
+    """Bytes, or [experts, bytes] for a stack. Each matrix is padded to whole panels."""
+    *experts, rows, _ = weight.shape
+    panel = native.isa.panel
+    padded = -(-rows // panel) * panel
+    packed = _allocate(math.prod(experts) * padded * _row_bytes(weight), weight.name)
+    target = matrix(weight, packed, panel)
+
+    def write(planes: Planes, first: int) -> None:
+        planes = planes.map(torch.Tensor.contiguous)
+        sources = {n: p.data_ptr() for n in _PLANES if (p := getattr(planes, n)) is not None}
+        launch = record("Pack", matrix=target, first=first, count=len(planes.codes), **sources)
+        native.program([launch])()
+
+    unit = 1 if experts else panel  # of the first axis
+    step = unit * max(1, _PACK_AT_ONCE // (unit * math.prod(weight.shape[1:])))
+    for start in range(0, weight.shape[0], step):
+        planes = weight.read(start, min(start + step, weight.shape[0]), packed.device)
+        if not experts:
+            write(planes, start)
+        for i in range(len(planes.codes) if experts else 0):
+            write(planes.map(itemgetter(i)), (start + i) * padded)
+    return packed.view(*experts, -1)
+
+
+def _row_bytes(weight: Weight) -> int:
+    return int(weight.shape[-1] * weight.layout.bits_per_weight) // 8
+
+
+def _allocate(size: int, name: str) -> torch.Tensor:
+    """Large weights get a mapping of their own, in huge pages: streaming them misses no TLB."""
+    if size < _HUGE_PAGE:
+        return torch.empty(size, dtype=torch.uint8)
+    try:
+        memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise OutOfMemoryError(f"no memory for the {size} bytes of {name}: {error}") from error
+    data = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -data.data_ptr() % _HUGE_PAGE
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # the system may have none
+            memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return data[start : start + size]

@@ -1,0 +1,39 @@
+"""Every kernel against its reference, on each instruction set that this CPU has."""
+
+import pytest
+
+from mag.kernels import ops
+from mag.kernels.cpu.build import runnable
+from mag.kernels.weights import Weight
+from tests.support.kernels import CASES, rig_for, scripts
+
+
+def rounds_activations(op):
+    quantised = any(weight.layout.quantised for weight in op.find(Weight))
+    return quantised and isinstance(op, ops.Linear | ops.Experts)
+
+
+def worst_error(backend, case, every_candidate):
+    errors = []
+    for shape, counts in scripts(backend, case):
+        rig = rig_for(backend, case, shape, counts)
+        configs = backend.candidates(case.op, shape)
+        errors += [rig.error(config) for config in (configs if every_candidate else configs[:1])]
+        rig.close()
+    return max(errors)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("instruction_set", runnable())
+def test_a_kernel_matches_its_reference(backends, instruction_set, name):
+    case = CASES[name]
+    # A key that is off by one bit may round to the next code in its page.
+    exact = 3e-4 if isinstance(case.op, ops.Attention) else 1e-5
+    error = worst_error(backends(instruction_set), case, instruction_set == runnable()[0])
+    assert error < (0.02 if rounds_activations(case.op) else exact)
+
+
+@pytest.mark.parametrize("name", [n for n, case in CASES.items() if rounds_activations(case.op)])
+@pytest.mark.parametrize("instruction_set", runnable())
+def test_f16_activations_are_never_rounded_to_8_bits(backends, instruction_set, name):
+    assert worst_error(backends(instruction_set, "f16"), CASES[name], False) < 1e-5
