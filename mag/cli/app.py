@@ -1,0 +1,82 @@
+"""The table of commands, and the one place where failures become a line and an exit status."""
+
+import logging
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from mag import __version__
+from mag.cli import bench, hardware, run, serve, status, tune
+from mag.cli.console import log_file, note, start_log
+from mag.errors import MagError
+
+_DEFAULT = "workbench"
+
+
+class _Commands(TyperGroup):
+    """A command line that starts with no command belongs to the workbench."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not args or args[0] not in (*self.commands, "--help", "-h", "--version"):
+            args = [_DEFAULT, *args]
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(
+    cls=_Commands,
+    add_completion=False,
+    rich_markup_mode=None,
+    subcommand_metavar="[MODEL | COMMAND] [ARGS]...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command(_DEFAULT)(serve.workbench)
+app.command()(serve.serve)
+app.command()(run.run)
+app.command()(status.status)
+app.command()(status.stop)
+app.command()(hardware.hardware)
+app.command()(tune.tune)
+app.command()(bench.bench)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"mag {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """A local inference engine for coding agents.
+
+    `mag [MODEL]` opens the workbench. MODEL is a Hugging Face id (repo or repo:quant), a GGUF
+    file or a folder; without one, mag takes the last that it served, or one that is installed.
+    """
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, typer.TyperException):
+        return f"{error.format_message().rstrip('.')}; see --help"
+    if isinstance(error, MagError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    logging.getLogger("mag").error("unexpected failure", exc_info=error)
+    return f"{type(error).__name__}: {error} (details are in {log_file()})"
+
+
+def main() -> None:
+    start_log()
+    try:
+        sys.exit(app(prog_name="mag", standalone_mode=False))
+    except typer.Abort:
+        sys.exit(130)
+    except Exception as error:
+        note(f"mag: {_explain(error)}")
+        sys.exit(getattr(error, "exit_code", 1))

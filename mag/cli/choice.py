@@ -1,0 +1,76 @@
+"""Which model a command means."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from mag import library, paths
+from mag.cli.console import Meter
+from mag.engine import Engine, ServedModel
+from mag.errors import MagError
+from mag.library import LocalModel
+
+_VERSION = 1
+
+
+class _NotHereError(Exception):
+    """Breaks off a download before its first weights."""
+
+
+def _record() -> Path:
+    return paths.state_dir() / "last-model.json"
+
+
+def remember(model: ServedModel) -> None:
+    record = {"version": _VERSION, "id": model.id, "path": str(model.path.absolute())}
+    with contextlib.suppress(OSError):  # a convenience, and no reason to stop serving
+        paths.write_atomically(_record(), json.dumps(record).encode())
+
+
+def _candidates() -> Iterator[LocalModel]:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads(_record().read_bytes())
+        if record["version"] == _VERSION:
+            yield LocalModel(str(record["id"]), Path(record["path"]))
+    yield from sorted(library.installed(), key=lambda model: model.id != library.STARTER)
+
+
+def add_usual(engine: Engine) -> ServedModel | None:
+    """Serve the last model served, or else the first installed one that mag can read."""
+    for local in _candidates():
+        with contextlib.suppress(MagError, OSError):
+            return engine.add_model(local)
+    return None
+
+
+def add_named(engine: Engine, name: str) -> ServedModel:
+    with Meter() as meter:
+        return engine.add_model(library.resolve(name, progress=partial(meter.downloading, name)))
+
+
+def add_if_here(engine: Engine, name: str) -> ServedModel | None:
+    """`None` if the model exists and has yet to be downloaded. A wrong name still fails here."""
+
+    def give_up(done: int, total: int) -> None:
+        raise _NotHereError
+
+    try:
+        return engine.add_model(library.resolve(name, progress=give_up))
+    except _NotHereError:
+        return None
+
+
+def add(engine: Engine, name: str | None) -> ServedModel:
+    model = add_usual(engine) if name is None else add_named(engine, name)
+    if model is None:
+        raise MagError(f"no model is installed: name one, such as {library.STARTER}")
+    return model
+
+
+def load(engine: Engine, model: ServedModel) -> None:
+    with Meter() as meter:
+        engine.load(model.id, meter.loading)

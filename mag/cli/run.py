@@ -1,0 +1,100 @@
+"""`mag run`."""
+
+import math
+import queue
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mag.cli.console import note
+from mag.cli.options import ENGINE, Model, as_options, with_settings
+from mag.errors import MagError
+from mag.settings import Settings
+from mag.tui import text
+
+if TYPE_CHECKING:
+    from mag.chat.events import Delta
+    from mag.engine import Engine, Event, Finished, Request
+
+
+@with_settings(*ENGINE)
+def run(
+    settings: Settings,
+    model: Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The message; - reads stdin.")],
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The longest reply.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, metavar="T", help="Default: the model's own.")
+    ] = None,
+) -> None:
+    """Print one reply. Reasoning and figures go to stderr."""
+    if temperature is not None and not math.isfinite(temperature):
+        raise MagError(f"--temperature must be a number from 0, not {temperature}")
+    content = sys.stdin.buffer.read() if prompt == "-" else prompt.encode(errors="surrogateescape")
+    message = content.decode("utf-8-sig", "replace")
+    if not message.strip():
+        raise MagError("the prompt is empty")
+
+    from mag.chat import ChatFormat, Conversation, Message
+    from mag.cli import choice
+    from mag.engine import Engine, EngineOptions, Finished, Request, SamplingOptions, Token
+
+    engine = Engine(as_options(EngineOptions, settings, tune=False))
+    served = choice.add(engine, model)
+    chat, conversation = ChatFormat(served.tokenizer), Conversation((Message("user", message),))
+    rendered = chat.prompt(conversation, served.context - 1)
+    parser = chat.parser(conversation, rendered)
+    sampling = SamplingOptions(temperature=temperature)
+    # A reply that nobody will follow up is not worth a place in the disk cache.
+    request = Request(served.id, rendered.tokens, max_tokens, sampling, reuse_prefix=False)
+    with engine:
+        choice.load(engine, served)
+        for event in _events(engine, request):
+            if isinstance(event, Token):
+                _write(parser.feed(event.text))
+            elif isinstance(event, Finished):
+                _write(parser.finish(event.text, whole=event.reason == "stop"))
+                print(flush=True)
+                _conclude(event)
+
+
+def _events(engine: "Engine", request: "Request") -> Iterator["Event"]:
+    """Ends with `Finished`."""
+    from mag.engine import Finished
+
+    batches: queue.SimpleQueue[Sequence[Event]] = queue.SimpleQueue()
+    engine.submit(request, batches.put)
+    while True:
+        for event in batches.get():
+            yield event
+            if isinstance(event, Finished):
+                return
+
+
+def _write(deltas: Iterable["Delta"]) -> None:
+    from mag.chat.events import Reasoning, Text
+
+    for delta in deltas:
+        if isinstance(delta, Text | Reasoning):
+            stream = sys.stdout if isinstance(delta, Text) else sys.stderr
+            part = text.plain(delta.text) if stream.isatty() else delta.text
+            stream.buffer.write(part.encode(stream.encoding, "replace"))
+            stream.flush()
+
+
+def _conclude(end: "Finished") -> None:
+    if end.reason in ("error", "cancelled"):
+        raise MagError(end.error or "the reply was cancelled")
+    usage = end.usage
+    decoded = usage.output_tokens - 1  # the first token comes from the prefill
+    note(
+        text.joined(
+            f"{usage.prompt_tokens:,} tokens in, {usage.output_tokens:,} out",
+            f"{text.rate(decoded / end.decode_seconds)} tok/s" if end.decode_seconds else None,
+            "cut off at the token limit" if end.reason == "length" else None,
+        )
+    )

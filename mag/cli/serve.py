@@ -1,0 +1,105 @@
+"""`mag` and `mag serve`."""
+
+import difflib
+import os
+import signal
+import sys
+from pathlib import Path
+
+import typer
+
+from mag.cli.console import log_file, note, open_log
+from mag.cli.options import CLIENT, ENGINE, SERVER, OptionalModel, with_settings
+from mag.errors import MagError
+from mag.settings import Settings, flag
+
+
+@with_settings(*ENGINE, *SERVER)
+def serve(settings: Settings, model: OptionalModel = None) -> None:
+    """Serve the API without a screen."""
+    _serve(settings, model)
+
+
+@with_settings(*ENGINE, *SERVER)
+def workbench(settings: Settings, context_: typer.Context, model: OptionalModel = None) -> None:
+    """Serve with a screen, or attach to the server (the default)."""
+    from mag.cli import running
+
+    if model is not None:
+        _refuse_misspelt_command(context_, model)
+    if (
+        not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
+        or os.environ.get("TERM") == "dumb"
+    ):
+        _serve(settings, model)
+    elif running.listening(settings):
+        _attach(settings, model, context_)
+    else:
+        _show(settings, model)
+
+
+def _refuse_misspelt_command(context: typer.Context, word: str) -> None:
+    commands = getattr(context.find_root().command, "commands", ())
+    if not Path(word).exists() and (near := difflib.get_close_matches(word, commands, 1, 0.75)):
+        raise MagError(f"{word!r} is no command and no model: did you mean `mag {near[0]}`?")
+
+
+def _serve(settings: Settings, name: str | None) -> None:
+    from mag.cli import choice, running
+
+    if record := running.find(settings.port):
+        raise MagError(
+            f"mag is already serving on port {record.port}: "
+            "end it with `mag stop`, or choose another --port"
+        )
+    from mag.cli.service import Service
+    from mag.library import STARTER
+
+    with Service(settings) as service:
+        if name is not None:
+            choice.add_named(service.engine, name)
+        elif choice.add_usual(service.engine) is None:
+            note(f"no model is installed, so mag fetches its starter, {STARTER}")
+            choice.add_named(service.engine, STARTER)
+        service.start()
+        service.serve()
+
+
+def _show(settings: Settings, name: str | None) -> None:
+    from mag.cli import choice
+    from mag.cli.service import Service
+    from mag.engine.commands import Load
+
+    with Service(settings) as service:
+        if name is None:
+            load = Load() if choice.add_usual(service.engine) else None
+        else:  # the engine downloads what is not here, and the screen shows how far it is
+            load = Load() if choice.add_if_here(service.engine, name) else Load(name)
+        service.start()
+        service.show(load)
+
+
+def _attach(settings: Settings, name: str | None, context: typer.Context) -> None:
+    from mag.cli import running
+    from mag.engine.commands import Load
+    from mag.tui.source import HttpSource
+    from mag.tui.terminal import Session
+
+    client = running.connect(settings)
+    client.status()
+    for setting in (*ENGINE, *SERVER):
+        if setting not in (*CLIENT, "host") and context.params[setting] is not None:
+            raise MagError(
+                f"{flag(setting)} cannot change the server that is running on port "
+                f"{settings.port}: end it with `mag stop`, or choose another --port"
+            )
+    if name is not None:  # the server has its own working directory
+        path = Path(name).expanduser()
+        client.send(Load(str(path.absolute()) if path.exists() else name))
+    with open_log() as log:
+        screen = Session(HttpSource(client), log)
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            signal.signal(number, lambda *_: screen.close())
+        screen.run()
+    if screen.crashed:
+        raise MagError(f"the workbench failed, and the server runs on: see {log_file()}")

@@ -1,0 +1,147 @@
+"""The life of a serving process. The main thread owns the signals, and outlives the screen."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from mag.cli import choice, running
+from mag.cli.console import Meter, log_file, note, open_log
+from mag.cli.options import as_options
+from mag.engine import Engine, EngineOptions, Snapshot
+from mag.engine.commands import Load
+from mag.errors import MagError
+from mag.server import ServerOptions, ServerThread
+from mag.settings import Settings
+
+if TYPE_CHECKING:
+    from mag.tui.terminal import Session
+
+_TICK_SECONDS = 0.1
+_STALL_SECONDS = 1.0  # how long a stop waits for a screen whose terminal has stopped reading
+_SWITCH_SECONDS = 0.0005  # the engine waits at most this long for the GIL after a step
+_TERMINALS = [
+    descriptor for descriptor in (0, 1, 2) if os.isatty(descriptor)
+]  # a lost one denies it
+
+
+class _StopError(Exception):
+    """Breaks off a wait, because a signal asked for a stop."""
+
+
+def _let_go_of_terminal() -> None:
+    """Point what was the terminal at nothing, so that no later write fails or blocks."""
+    with Path(os.devnull).open("r+b") as nothing:
+        for descriptor in _TERMINALS:
+            os.dup2(nothing.fileno(), descriptor)
+
+
+class Service:
+    """An engine and its server. Leaving the context stops both, and saves live prefixes."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.engine = Engine(as_options(EngineOptions, settings))
+        self._server = ServerThread(self.engine, as_options(ServerOptions, settings))
+        self._cleanup = contextlib.ExitStack()
+        self._closing = threading.Lock()
+        self._screen: Session | None = None
+        self._stopping = self._hung_up = False  # plain flags: signal handlers set them
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        with self._closing:
+            self._cleanup.close()
+
+    def start(self) -> None:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        signal.signal(signal.SIGTERM, self._on_stop)
+        signal.signal(signal.SIGINT, self._on_stop)
+        signal.signal(signal.SIGHUP, self._on_hang_up)
+        self._server.start()
+        self._cleanup.callback(self._server.stop)
+        self._cleanup.enter_context(running.recorded(self._server.url))
+        self.engine.start()
+        self._cleanup.callback(self.engine.stop)  # first, so that open streams end with a reason
+        self._cleanup.callback(self._remember)
+        self._remember()
+
+    def _remember(self) -> None:
+        if model := self.engine.model():
+            choice.remember(model)
+
+    def _on_stop(self, number: int, frame: object) -> None:
+        self._stopping = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second ^C does not wait
+        if self._screen is not None:
+            self._screen.close()
+            threading.Thread(target=self._stop_past_screen, daemon=True).start()
+
+    def _stop_past_screen(self) -> None:
+        time.sleep(_STALL_SECONDS)
+        if self._screen is not None:
+            self._close()
+            if self._screen is not None:
+                os._exit(0)  # the main thread is stuck in a write that may never return
+
+    def _on_hang_up(self, number: int, frame: object) -> None:
+        self._hung_up = True
+        if self._screen is not None:
+            self._screen.close()
+        else:
+            _let_go_of_terminal()
+
+    def serve(self) -> None:
+        """Load the default model, then serve until a signal. A first load that fails is fatal."""
+        note(f"listening on {self._server.url}/v1")
+
+        def watch(snapshot: Snapshot) -> None:
+            if self._stopping:
+                raise _StopError
+            meter.loading(snapshot)
+
+        with contextlib.suppress(_StopError):
+            with Meter() as meter:
+                self.engine.load(None, watch)
+            snapshot = self.engine.snapshot
+            note(f"serving {snapshot.models[0].id} on {snapshot.device} at {self._server.url}/v1")
+        self._wait()
+
+    def show(self, load: Load | None) -> None:
+        """Run the workbench. If it closes without the user's word, serve on without it."""
+        from mag.tui.source import LocalSource
+        from mag.tui.terminal import Session
+
+        source = LocalSource(self.engine, self._server.url, bool(self._settings.api_key))
+        with open_log() as log:
+            # Loading imports torch, which would hold up the first frame.
+            screen = self._screen = Session(source, log, load)
+            if self._stopping or self._hung_up:
+                screen.close()
+            try:
+                quit = screen.run()
+            finally:
+                self._screen = None
+        if quit or self._stopping:
+            return
+        if self._hung_up or not os.isatty(1):
+            _let_go_of_terminal()
+        note(f"the workbench failed (see {log_file()}); still serving at {self._server.url}/v1")
+        self._wait()
+
+    def _wait(self) -> None:
+        while not self._stopping:
+            if (snapshot := self.engine.snapshot).health == "failed":
+                raise MagError(f"the engine failed: {snapshot.error}")
+            time.sleep(_TICK_SECONDS)

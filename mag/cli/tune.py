@@ -1,0 +1,73 @@
+"""`mag tune`."""
+
+import math
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mag.cli.console import Meter, print_json, print_table
+from mag.cli.options import ENGINE, Json, OptionalModel, as_options, with_settings
+from mag.errors import MagError
+from mag.settings import Settings
+
+if TYPE_CHECKING:
+    from mag.engine import Engine
+    from mag.kernels.progress import TuningProgress
+
+_TITLES = ("KERNEL", "STEP", "SHARE", "TRIED", "DEFAULT", "BEST", "GAIN", "LIMIT")
+
+
+@with_settings(*ENGINE)
+def tune(
+    settings: Settings,
+    model: OptionalModel = None,
+    seconds: Annotated[float, typer.Option(metavar="N", help="The time budget.")] = 60,
+    json: Json = False,
+) -> None:
+    """Find and save the fastest kernels for this machine."""
+    if not (math.isfinite(seconds) and seconds > 0):
+        raise MagError(f"--seconds must be more than 0, not {seconds:g}")
+    from mag.cli import choice
+    from mag.engine import Engine, EngineOptions
+    from mag.engine.commands import Tune
+    from mag.tui import text, wording
+
+    engine = Engine(as_options(EngineOptions, settings, tune=False, idle=0.0))
+    served = choice.add(engine, model)
+    with engine:
+        choice.load(engine, served)
+        engine.command(Tune("redo", served.id, seconds))
+        progress = _follow(engine, served.id)
+        device = engine.snapshot.device
+    if json:
+        print_json({"model": served.id, "device": device, **asdict(progress)})
+        return
+    if progress.tasks:
+        print_table(_TITLES, map(wording.task_cells, progress.tasks))
+        print()
+    faster = sum((task.best_us or math.inf) < (task.default_us or 0) for task in progress.tasks)
+    print(
+        f"Tuned {progress.done} of {text.counted(progress.total, 'kernel')} on {device} "
+        f"in {progress.seconds_used:.0f} s; {faster} beat the default."
+    )
+
+
+def _follow(engine: "Engine", model_id: str) -> "TuningProgress":
+    with Meter() as meter:
+        while True:
+            snapshot = engine.snapshot
+            model = snapshot.model(model_id)
+            if model is None or model.error or snapshot.error:
+                raise MagError(f"tuning failed: {(model and model.error) or snapshot.error}")
+            if tuning := model.tuning:
+                if tuning.state == "done":
+                    return tuning
+                spent = tuning.seconds_used / tuning.seconds_budget if tuning.seconds_budget else 0
+                meter.show(
+                    f"tuning {model_id}",
+                    max(spent, tuning.done / max(1, tuning.total)),
+                    f"{tuning.done}/{tuning.total} kernels, {tuning.seconds_used:.0f} s",
+                )
+            time.sleep(0.2)

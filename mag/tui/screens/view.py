@@ -1,0 +1,84 @@
+"""What the numbered screens share: the banner, the footer, and the flow of frames."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.message import Message
+from textual.screen import Screen
+from textual.widget import Widget
+from textual.widgets import Footer, Static
+
+from mag.engine import Command
+from mag.tui.source import Frame
+from mag.tui.widgets.banner import Banner
+from mag.tui.widgets.pane import Drawing, ScrollPane
+
+_SMALLEST = (60, 18)  # columns and rows
+_PAGE = 10  # lines
+
+
+@dataclass
+class Send(Message):
+    command: Command
+
+
+class View(Screen[None]):
+    NAME: ClassVar[str]
+    LEGEND: ClassVar[Sequence[tuple[str, str]]] = ()  # terms that the help explains
+    AUTO_FOCUS = ""
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down,j", "move(1)", "move", key_display="↑↓"),
+        Binding("up,k", "move(-1)", "up", show=False),
+        Binding("pagedown", f"move({_PAGE})", "page down", show=False),
+        Binding("pageup", f"move({-_PAGE})", "page up", show=False),
+    ]
+
+    def __init__(self, frame: Frame, tabs: Sequence[str]) -> None:
+        super().__init__()
+        self.frame, self._tabs = frame, tabs
+        self._offered: frozenset[str] = frozenset()
+
+    def panes(self) -> Iterable[Widget]:
+        raise NotImplementedError
+
+    def actions(self) -> set[str]:
+        """Which of this screen's actions would do something now."""
+        return {"move"} if self.query_one(ScrollPane).position else set()
+
+    def compose(self) -> ComposeResult:
+        yield Banner(self.frame, self._tabs, self.NAME)
+        yield from self.panes()
+        message = "This terminal is too small.\nmag needs {} x {}.".format(*_SMALLEST)
+        yield Static(message, id="too-small")
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_resize(self) -> None:
+        width, height = self.app.size
+        self.set_class(width < _SMALLEST[0] or height < _SMALLEST[1], "too-small")
+        self.show(self.frame)
+
+    def show(self, frame: Frame) -> None:
+        self.frame = frame
+        if not self.is_mounted:
+            return
+        self.update(frame)
+        if (offered := frozenset(self.actions())) != self._offered:
+            self._offered = offered
+            self.refresh_bindings()  # rebuilds the footer, so not on every frame
+
+    def update(self, frame: Frame) -> None:
+        for drawing in self.query(Drawing):
+            drawing.show(frame)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action in self._offered
+
+    def action_move(self, lines: int) -> None:
+        self.query_one(ScrollPane).move(lines)
+        self.show(self.frame)
+
+    def send(self, command: Command) -> None:
+        self.post_message(Send(command))

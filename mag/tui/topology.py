@@ -1,0 +1,87 @@
+"""The machine as a tree of short lines."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from mag.hardware import Cpu, Gpu, Machine
+from mag.tui import text
+
+
+@dataclass(frozen=True)
+class _Node:
+    label: str
+    detail: str
+    children: Sequence["_Node"] = ()
+
+
+def pcie(gpu: Gpu) -> str | None:
+    if gpu.pcie_generation and gpu.pcie_width:
+        return f"PCIe {gpu.pcie_generation} x{gpu.pcie_width}"
+    return None
+
+
+def _cpu(cpu: Cpu) -> _Node:
+    sockets = [
+        _Node(
+            f"socket {socket.index}",
+            text.joined(text.counted(socket.cores, "core"), text.counted(socket.threads, "thread")),
+            [_Node(c.name, f"{c.count} x {text.size(c.size_bytes)}") for c in socket.caches],
+        )
+        for socket in cpu.sockets
+    ]
+    usable = text.joined(
+        text.counted(cpu.usable_threads, "compute thread"),
+        None if cpu.quota is None else f"the cgroup allows {cpu.quota:g} CPUs",
+    )
+    units = _Node("vector units", " ".join(cpu.vector_units) or "none")
+    return _Node("CPU", cpu.name, [_Node("mag uses", usable), units, *sockets])
+
+
+def _memory(machine: Machine) -> _Node:
+    limit = machine.memory_limit_bytes
+    detail = text.joined(
+        text.size(machine.memory_bytes),
+        f"the cgroup allows {text.size(limit)}" if limit < machine.memory_bytes else None,
+    )
+    nodes = [
+        _Node(
+            f"NUMA node {node.index}",
+            text.joined(text.size(node.memory_bytes), node.cpus and f"CPUs {node.cpus}"),
+        )
+        for node in machine.cpu.numa_nodes
+    ]
+    return _Node("RAM", detail, nodes)
+
+
+def _gpu(gpu: Gpu, machine: Machine) -> _Node:
+    memory = "shared with the CPU" if gpu.unified_memory else text.size(gpu.memory_bytes)
+    node = None if gpu.numa_node is None else f"NUMA node {gpu.numa_node}"
+    power = text.MISSING if gpu.power_limit_watts is None else f"{gpu.power_limit_watts:.0f} W"
+    peers = {other.pci_address: f"GPU{other.index}" for other in machine.gpus}
+    children = [
+        _Node("memory", text.joined(memory, "a MIG slice" if gpu.mig else None)),
+        _Node("power limit", power),
+        _Node("link", text.joined(pcie(gpu), gpu.pci_address, node) or text.MISSING),
+        *(_Node("NVLink", f"x{n.lanes} to {peers.get(n.peer, n.peer)}") for n in gpu.nvlinks),
+    ]
+    driver = machine.gpu_driver and f"driver {machine.gpu_driver}"
+    detail = text.joined(gpu.name, f"cuda:{gpu.index}", gpu.capability, driver)
+    return _Node(f"GPU{gpu.index}", detail, children)
+
+
+def _walk(nodes: Sequence[_Node], indent: str) -> Iterator[tuple[str, str, str]]:
+    for node in nodes:
+        branch, stem = ("└─ ", "   ") if node is nodes[-1] else ("├─ ", "│  ")
+        yield indent + branch, node.label, text.one_line(node.detail)
+        yield from _walk(node.children, indent + stem)
+
+
+def tree(machine: Machine) -> list[tuple[str, str, str]]:
+    """Each line's guides, label and detail. Labels are padded so that details line up."""
+    gpus = [_gpu(gpu, machine) for gpu in machine.gpus] or [_Node("GPU", "none visible")]
+    lines = [
+        ("", "Machine", text.joined(machine.system, machine.cpu.architecture)),
+        *_walk([_cpu(machine.cpu), _memory(machine), *gpus], ""),
+    ]
+    width = max(len(guides + label) for guides, label, _ in lines) + 2
+    return [(guides, label.ljust(width - len(guides)), detail) for guides, label, detail in lines]

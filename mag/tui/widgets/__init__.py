@@ -1,0 +1,1 @@
+"""Panes that take a frame and draw it."""

@@ -1,0 +1,72 @@
+"""A line of live sensors for each device."""
+
+from textual.content import Content
+
+from mag.hardware import Reading
+from mag.tui import text, topology
+from mag.tui.source import Frame
+from mag.tui.widgets.pane import MUTED, Column, Pane, bar, row, spare
+
+_ROOMY = 28  # rows of terminal from which the CPU shows beside GPUs
+
+
+def _cells(reading: Reading, power_limit: float | None, bar_width: int) -> list[Content]:
+    heat = text.MISSING if reading.celsius is None else f"{reading.celsius:.0f}°C"
+    limit = f"/{power_limit:.0f}" if power_limit else ""
+    power = text.MISSING if reading.watts is None else f"{reading.watts:.0f}{limit} W"
+    memory = text.size_of(reading.memory_used_bytes, reading.memory_total_bytes)
+    return [
+        Content.assemble(bar(reading.busy, bar_width), f" {text.percent(reading.busy):>4}"),
+        Content.assemble(("mem ", MUTED), memory),
+        Content.assemble(("temp " if reading.celsius is None else "", MUTED), heat),
+        Content.assemble(("power " if reading.watts is None else "", MUTED), power),
+    ]
+
+
+class Devices(Pane):
+    """Shows the GPUs in use, unless it has the class `all`."""
+
+    def _gpus(self) -> list[int]:
+        indices = list(range(len(self.frame.machine.gpus)))
+        used = [n for n in indices if f"cuda:{n}" in self.frame.snapshot.device.split(",")]
+        return indices if self.has_class("all") else used or indices[:2]
+
+    def _shows_cpu(self) -> bool:
+        on_cpu = not self._gpus() or self.frame.snapshot.device == "cpu"
+        return on_cpu or self.has_class("all") or self.app.size.height >= _ROOMY
+
+    def show(self, frame: Frame) -> None:
+        self.frame = frame
+        self.styles.height = 1 + len(self._gpus()) + self._shows_cpu()
+        self.redraw()
+
+    def caption(self) -> tuple[str, str]:
+        hidden = len(self.frame.machine.gpus) - len(self._gpus())
+        return "Devices", f"{text.counted(hidden, 'more GPU')} under Hardware" if hidden else ""
+
+    def lines(self, width: int, height: int) -> list[Content]:
+        machine, readings = self.frame.machine, self.frame.readings
+        bar_width, link_width = (10, 11) if width >= 94 else (6, 0)
+        figures = [Column("", bar_width + 5), Column("", 17, "left"), Column("", 8), Column("", 9)]
+        name_width = min(34, spare(width, 4, link_width, *(column.width for column in figures)))
+        columns = [
+            Column("", 4, "left"),
+            Column("", name_width, "left"),
+            *figures,
+            Column("", link_width, "left"),
+        ]
+        lines = []
+        for index in self._gpus():
+            gpu = machine.gpus[index]
+            reading = readings.gpus[index] if index < len(readings.gpus) else Reading()
+            name = text.one_line(gpu.name).removeprefix("NVIDIA ").removeprefix("GeForce ")
+            cells = _cells(reading, gpu.power_limit_watts, bar_width)
+            if gpu.unified_memory and self._shows_cpu():
+                cells[1] = Content.styled("mem is the CPU's", MUTED)
+            link = Content.styled(topology.pcie(gpu) or "", MUTED)
+            lines.append(row(columns, [f"GPU{index}", name, *cells, link]))
+        if self._shows_cpu():
+            cells = _cells(readings.cpu, None, bar_width)
+            threads = Content.styled(text.counted(machine.cpu.usable_threads, "thread"), MUTED)
+            lines.append(row(columns, ["CPU", text.one_line(machine.cpu.name), *cells, threads]))
+        return lines

@@ -1,0 +1,60 @@
+"""What the sessions pane says while it has no session: what is happening, and what to do next."""
+
+from textual.content import Content
+
+from mag.tui import text, wording
+from mag.tui.source import Frame
+from mag.tui.widgets.pane import ACCENT, ERROR, MUTED, Line, bar, wrap
+
+
+def _press(key: str, purpose: str) -> Content:
+    return Content.assemble("Press ", (key, f"bold {ACCENT}"), f" to {purpose}.")
+
+
+def _offer(starter: str) -> list[Line]:
+    return [
+        _press("d", f"download {starter}"),
+        Content.styled("It is small enough for any machine. For another model, run", MUTED),
+        Content.styled("`mag MODEL` with a Hugging Face id, a GGUF file or a folder.", MUTED),
+    ]
+
+
+def empty_state(frame: Frame, starter: str, width: int) -> list[Line]:
+    snapshot = frame.snapshot
+    model = wording.busy_model(snapshot) or wording.default_model(snapshot)
+    if snapshot.health == "failed":
+        return [*wrap(f"✗ The engine failed: {text.one_line(snapshot.error or '')}", width, ERROR)]
+    if model is None:
+        return [
+            Content.styled("There is no model on this machine yet.", "bold"),
+            "",
+            *_offer(starter),
+        ]
+    name = text.one_line(model.id)
+    if model.state == "failed":
+        error = wrap(f"✗ {text.one_line(model.error or name)}", width, ERROR)
+        return [*error, "", _press("l", f"try {name} again")]
+    if model.state in wording.BUSY_STATES:
+        share = wording.fraction(model.progress)
+        figures = text.joined(text.percent(share) if share else None, wording.progress(model))
+        return [
+            Content.styled(f"{model.state.capitalize()} {name}", "bold"),
+            "",
+            Content.assemble(bar(share, min(48, width // 2)), "  ", figures),
+        ]
+    key = ' -H "Authorization: Bearer $MAG_API_KEY"' if frame.needs_key else ""
+    curl = [
+        f"curl {frame.endpoint}/chat/completions \\",
+        f'  -H "Content-Type: application/json"{key} \\',
+        """  -d '{"messages": [{"role": "user", "content": "Hello"}]}'""",
+    ]
+    lines: list[Line] = [
+        Content.assemble(
+            "No sessions yet. Point an agent at ", (frame.endpoint, ACCENT), ", or try:"
+        ),
+        "",
+        *(Content.styled(f"  {line}", MUTED) for line in curl),
+    ]
+    if model.state == "unloaded":
+        lines += ["", _press("l", "load the model now; a request loads it too")]
+    return lines

@@ -1,0 +1,135 @@
+"""A framed block of lines, with its title and totals in the border. Stacked panes share a frame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from textual.content import Content
+from textual.widget import Widget
+
+from mag.tui.source import Frame
+
+ACCENT, MUTED, FAINT = "$text-primary", "$foreground 65%", "$foreground 30%"
+WARNING, ERROR = "$text-warning", "$text-error"
+
+Line = Content | str  # a string is literal text, never markup
+
+
+def fit(line: Line, width: int, align: Literal["left", "right"] = "left") -> Content:
+    content = Content(line) if isinstance(line, str) else line
+    content = content.truncate(width, ellipsis=True) if width > 0 else Content()
+    gap = width - content.cell_length
+    return content.pad_right(gap) if align == "left" else content.pad_left(gap)
+
+
+def spread(left: Content, right: Content, width: int) -> Content:
+    """`left` gives way if both do not fit."""
+    return fit(left, width - right.cell_length - 1) + " " + right
+
+
+def wrap(paragraphs: str, width: int, style: str = "") -> list[Content]:
+    lines = Content(paragraphs.expandtabs(4)).wrap(max(width, 1))
+    return [Content.styled(line.plain.rstrip(), style) for line in lines]
+
+
+def bar(share: float | None, width: int) -> Content:
+    filled = round(width * min(1.0, max(0.0, share or 0.0)))
+    return Content.assemble(("█" * filled, ACCENT), ("░" * (width - filled), FAINT))
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    width: int
+    align: Literal["left", "right"] = "right"
+
+
+def row(columns: Sequence[Column], cells: Sequence[Line]) -> Content:
+    """A column of no width is left out."""
+    pairs = zip(columns, cells, strict=True)
+    return Content("  ").join(fit(cell, c.width, c.align) for c, cell in pairs if c.width > 0)
+
+
+def heading(columns: Sequence[Column]) -> Content:
+    return row(columns, [column.title for column in columns]).stylize(MUTED)
+
+
+def spare(width: int, *widths: int) -> int:
+    """What is left of `width` for one more column."""
+    return width - sum(each + 2 for each in widths if each > 0)
+
+
+class Drawing(Widget):
+    """Draws the latest frame, and repaints only if that changed what it shows."""
+
+    ALLOW_SELECT = False
+
+    def __init__(self, frame: Frame, classes: str = "") -> None:
+        super().__init__(classes=classes)
+        self.frame = frame
+        self._picture = Content()
+
+    def draw(self, width: int, height: int) -> Sequence[Content]:
+        raise NotImplementedError
+
+    def show(self, frame: Frame) -> None:
+        self.frame = frame
+        self.redraw()
+
+    def redraw(self) -> None:
+        if self.size.area:
+            picture = Content("\n").join(self.draw(*self.size))
+            if not picture.is_same(self._picture):
+                self._picture = picture
+                self.refresh()
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def render(self) -> Content:
+        return self._picture
+
+
+class Pane(Drawing):
+    """The class `first` opens the frame above, and `last` closes it below."""
+
+    def caption(self) -> tuple[str, str]:
+        """The title, and the totals. Asked for after `lines`."""
+        raise NotImplementedError
+
+    def lines(self, width: int, height: int) -> Sequence[Line]:
+        raise NotImplementedError
+
+    def draw(self, width: int, height: int) -> list[Content]:
+        last = self.has_class("last")
+        inner, rows = width - 4, max(0, height - 1 - last)
+        lines = [*self.lines(inner, rows), *[""] * rows][:rows]
+        body = [Content.assemble(("│ ", FAINT), fit(line, inner), (" │", FAINT)) for line in lines]
+        bottom = [Content.styled(f"╰{'─' * (width - 2)}╯", FAINT)] if last else []
+        return [self._rule(width), *body, *bottom]
+
+    def _rule(self, width: int) -> Content:
+        title, totals = self.caption()
+        left = Content.styled(f" {title} ", "bold").truncate(max(1, width - 4), ellipsis=True)
+        right = Content.styled(f" {totals} " if totals else "", MUTED)
+        if left.cell_length + right.cell_length > width - 4:
+            right = Content()
+        start, end = ("╭─", "─╮") if self.has_class("first") else ("├─", "─┤")
+        rule = "─" * (width - 4 - left.cell_length - right.cell_length)
+        return Content.assemble((start, FAINT), left, (rule, FAINT), right, (end, FAINT))
+
+
+class ScrollPane(Pane):
+    """A pane with more lines than may fit."""
+
+    top = 0
+    position = ""  # such as `1-18 of 40`, or empty if all lines show
+
+    def window(self, count: int, height: int) -> slice:
+        self.top = max(0, min(self.top, count - height))
+        self.position = f"{self.top + 1}-{self.top + height} of {count}" if count > height else ""
+        return slice(self.top, self.top + height)
+
+    def move(self, lines: int) -> None:
+        self.top += lines
+        self.redraw()

@@ -1,0 +1,85 @@
+"""What a snapshot means, in the words that the workbench and the command line both use."""
+
+from mag.engine.snapshot import ModelStatus, Progress, SessionStatus, Snapshot
+from mag.kernels.progress import TaskProgress
+from mag.tui import text
+
+BUSY_STATES = ("downloading", "waiting", "loading", "compiling", "unloading")
+
+
+def default_model(snapshot: Snapshot) -> ModelStatus | None:
+    return next((m for m in snapshot.models if m.default), next(iter(snapshot.models), None))
+
+
+def busy_model(snapshot: Snapshot) -> ModelStatus | None:
+    return next((m for m in snapshot.models if m.state in BUSY_STATES), None)
+
+
+def running(snapshot: Snapshot) -> list[SessionStatus]:
+    """Sessions with a request that has not ended."""
+    return [session for session in snapshot.sessions if session.state != "resting"]
+
+
+def fraction(progress: Progress | None) -> float | None:
+    return min(1.0, progress.done / progress.total) if progress and progress.total else None
+
+
+def progress(model: ModelStatus) -> str:
+    """The count and the time left: `312/690 MiB · 12s left`."""
+    if model.state == "waiting":
+        return "for another model's replies to end"
+    if model.progress is None or not model.progress.total:
+        return ""
+    done, total, seconds = model.progress.done, model.progress.total, model.progress.seconds
+    count = f"{done}/{total}" if model.state == "compiling" else text.size_of(done, total)
+    left = seconds * (total - done) / done if done and seconds >= 1 else 0
+    return text.joined(count, f"{text.duration(left)} left" if left >= 1 else None)
+
+
+def tuning(model: ModelStatus) -> str:
+    if model.tuning is None:
+        return "" if model.tuning_enabled or model.state != "ready" else "tuning is off"
+    state = model.tuning
+    count = f"{state.done}/{state.total} kernels" if state.total else ""
+    if state.state == "done":
+        return f"tuned {count}".strip()
+    if not model.tuning_enabled:
+        return text.joined(count and f"tuned {count}", "tuning is stopped")
+    if state.state == "waiting":
+        return text.joined(count and f"tuned {count}", "tunes when idle")
+    left = text.duration(state.seconds_budget - state.seconds_used)
+    return text.joined(f"tuning {count}".strip(), f"at most {left} left")
+
+
+def task_cells(task: TaskProgress) -> list[str]:
+    """Kernel, step, share, tried, default, best, gain, and share of the bandwidth."""
+    return [
+        text.one_line(task.name),
+        text.one_line(task.shape),
+        text.percent(task.share),
+        f"{task.tried}/{task.candidates}",
+        text.microseconds(task.default_us),
+        text.microseconds(task.best_us),
+        f"{task.default_us / task.best_us:.2f}x" if task.default_us and task.best_us else "-",
+        "-" if task.limit_share is None else text.percent(task.limit_share),
+    ]
+
+
+def session_name(session: SessionStatus) -> str:
+    return text.one_line(session.agent or session.name) or f"#{text.one_line(session.id)}"
+
+
+def session_counts(snapshot: Snapshot) -> str:
+    states = [session.state for session in snapshot.sessions]
+    paused = states.count("paused")
+    return text.joined(
+        f"{states.count('prefill') + states.count('decode')} running",
+        f"{states.count('queued')} queued",
+        f"{paused} paused" if paused else None,
+        f"{states.count('resting')} resting",
+    )
+
+
+def cached_share(session: SessionStatus) -> str:
+    """Rounded down, so that 100% means that nothing was new."""
+    return f"{100 * session.cached_tokens // max(1, session.prompt_tokens)}%"
