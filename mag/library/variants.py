@@ -25,11 +25,8 @@ class Variant:
 
 def variants(names: Iterable[str]) -> list[Variant]:
     """The preferred first. Projectors, drafters and importance matrices are left out."""
-    models = {
-        tuple(shard_paths(path))
-        for path in map(Path, names)
-        if path.suffix == ".gguf" and not _companion(path.name.lower())
-    }
+    paths = (path for path in map(Path, names) if path.suffix == ".gguf")
+    models = {tuple(shard_paths(path)) for path in paths if not _companion(path.name.lower())}
     quants = [named_quant(shards[0]) for shards in models]
     found = []
     for shards, quant in zip(models, quants, strict=True):

@@ -46,7 +46,7 @@ def trace(checkpoint: Checkpoint) -> Graph:
     blocks = c.integer("block_count", "num_hidden_layers")
     layers = blocks - c.integer("nextn_predict_layers", default=0, least=0)
     embedding, head = model.embedding_and_head()
-    frequencies = rope.frequencies(model, Heads.of(model).dim, share=0.25)
+    frequencies = rope.frequencies(model, c.integer("attention.key_length", "head_dim"), share=0.25)
 
     x = t.embed(embedding)
     for index in range(layers):

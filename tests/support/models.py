@@ -39,6 +39,10 @@ def shared_file(name):
     return path
 
 
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
 def tiny_model(
     folder,
     family="llama",

@@ -1,0 +1,68 @@
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mag.errors import MagError
+from mag.formats import open_checkpoint
+from mag.formats.tokenizer import Tokenizer
+from tests.support.models import CHATML, CONTROL, USER_DEFINED, VOCABULARY, tiny_model
+
+
+@pytest.fixture(scope="module", params=["gguf", "hf"])
+def tokenizer(request, tmp_path_factory):
+    path = tiny_model(tmp_path_factory.mktemp("model"), format=request.param)
+    return open_checkpoint(path).tokenizer
+
+
+def test_it_knows_its_special_tokens(tokenizer):
+    ids = tokenizer.special
+    assert ids.keys() == {*CONTROL, *USER_DEFINED}
+    assert tokenizer.control_ids == {ids[token] for token in CONTROL}
+    assert tokenizer.eos_id == ids["<|im_end|>"]
+    assert tokenizer.stop_ids == {ids["<|im_end|>"], ids["<|endoftext|>"]}
+    assert (tokenizer.vocab_size, tokenizer.add_bos) == (VOCABULARY, False)
+    assert tokenizer.chat_template == CHATML
+
+
+@pytest.mark.parametrize("token", CONTROL + USER_DEFINED)
+def test_special_tokens_are_matched_only_on_request(tokenizer, token):
+    assert tokenizer.encode(f"a{token}b", special=True) == [97, tokenizer.special[token], 98]
+    assert tokenizer.encode(f"a{token}b", special=False) == list(f"a{token}b".encode())
+
+
+@settings(deadline=None, database=None)
+@given(text=st.lists(st.text() | st.sampled_from(CONTROL)).map("".join), special=st.booleans())
+def test_text_survives_a_round_trip(tokenizer, text, special):
+    assert tokenizer.decode(tokenizer.encode(text, special=special)) == text
+
+
+def test_a_token_is_its_bytes(tokenizer):
+    assert b"".join(map(tokenizer.token_bytes, range(256))) == bytes(range(256))
+    assert tokenizer.token_bytes(VOCABULARY) == tokenizer.token_bytes(-1) == b""
+
+
+def test_half_a_surrogate_pair_is_replaced(tokenizer):
+    assert tokenizer.decode(tokenizer.encode("a\ud83d", special=False)) == "a\ufffd"
+
+
+def test_merges_cannot_reach_a_control_token():
+    model = tokenizers.models.BPE({"<": 0, ">": 1, "<>": 2}, [("<", ">")])
+    backend = tokenizers.Tokenizer(model)
+    backend.add_special_tokens(["<>"])
+    assert Tokenizer(backend, byte_level=True).encode("<>", special=False) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("pre", "novel", "pre-tokenizer 'novel'"),
+        ("model", "bert", "'bert', which is not supported"),
+        ("merges", ["no such"], "merge 'no such'"),
+        ("token_type", [1], "token_type does not have a number for each token"),
+    ],
+)
+def test_a_tokenizer_that_would_go_wrong_is_refused(tmp_path, key, value, cause):
+    path = tiny_model(tmp_path, edit=lambda data, _: data.update({f"tokenizer.ggml.{key}": value}))
+    with pytest.raises(MagError, match=cause):
+        open_checkpoint(path).tokenizer.decode([])

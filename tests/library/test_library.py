@@ -1,0 +1,146 @@
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+from mag import library
+from mag.errors import MagError
+from mag.formats import open_checkpoint
+from tests.support.convert import write_gguf
+from tests.support.hub import Hub
+from tests.support.models import CHATML, edit_json, tiny_model
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    with Hub() as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1 << 14)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+def projector(path):
+    return write_gguf(path, {"general.architecture": "clip"})
+
+
+@pytest.fixture
+def quants(tmp_path, hub):
+    folder = tmp_path / "quants"
+    tiny_model(folder, seed=1).rename(folder / "m-UD-Q4_K_XL.gguf")
+    tiny_model(folder, seed=2).rename(folder / "m-Q6_K.gguf")
+    tiny_model(folder / "Q8_0", shard_tensors=12)
+    for shard in list((folder / "Q8_0").iterdir()):
+        shard.rename(shard.with_name(shard.name.replace("tiny-llama", "m-Q8_0")))
+    tiny_model(folder, seed=3).rename(folder / "mtp-m-Q4_K_M.gguf")
+    projector(folder / "mmproj-F16.gguf")
+    hub.publish("org/m-GGUF", folder)
+
+
+def test_safetensors_download_with_progress_and_then_need_no_network(tmp_path, hub, capfd):
+    folder = tiny_model(tmp_path, format="hf")
+    (folder / "pytorch_model.bin").write_bytes(b"not wanted")
+    hub.publish("org/tiny", folder)
+    reports = []
+    model = library.resolve("org/tiny", progress=lambda *report: reports.append(report))
+    assert model.id == "org/tiny" and open_checkpoint(model.path).tokenizer.chat_template == CHATML
+    assert "pytorch_model.bin" not in hub.downloads
+    assert len(reports) > 10 and reports == sorted(reports) and reports[-1][0] == reports[0][1]
+    assert capfd.readouterr() == ("", "")
+    hub.requests.clear()
+    assert [library.resolve("org/tiny")] == [model] == library.installed()
+    assert not hub.requests
+
+
+def test_an_abandoned_download_is_not_installed_and_can_be_finished(tmp_path, hub):
+    def give_up(done, total):
+        if done > 0.6 * total:
+            raise InterruptedError
+
+    hub.publish("org/tiny", tiny_model(tmp_path, format="hf"))
+    with pytest.raises(InterruptedError):
+        library.resolve("org/tiny", progress=give_up)
+    assert library.installed() == []
+    with pytest.raises(MagError, match="has not been downloaded"):
+        library.resolve("org/tiny", download=False)
+    assert [library.resolve("org/tiny")] == library.installed()
+
+
+def test_an_unknown_family_is_refused_before_its_weights_are_fetched(tmp_path, hub):
+    edit_json((folder := tiny_model(tmp_path, format="hf")) / "config.json", model_type="bert")
+    hub.publish("org/bert", folder)
+    with pytest.raises(MagError, match="org/bert has the architecture 'bert'"):
+        library.resolve("org/bert")
+    assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "quant", "files"),
+    [
+        ("", "UD-Q4_K_XL", 1),
+        (":q4_k_xl", "UD-Q4_K_XL", 1),
+        (":Q6_K", "Q6_K", 1),
+        (":Q8_0", "Q8_0", 3),
+    ],
+)
+def test_one_quant_is_fetched_with_all_its_shards(hub, quants, asked, quant, files):
+    model = library.resolve(f"org/m-GGUF{asked}")
+    assert model.id == f"org/m-GGUF:{quant}" and open_checkpoint(model.path).quant == quant
+    assert len(hub.downloads) == files
+    assert [library.resolve(model.id, download=False)] == [model] == library.installed()
+
+
+@pytest.mark.parametrize("quant", ["F16", "Q4_K_M"])
+def test_a_projector_or_a_drafter_is_no_variant(quants, quant):
+    with pytest.raises(MagError, match=f"no {quant}: it has UD-Q4_K_XL, Q6_K, Q8_0$"):
+        library.resolve(f"org/m-GGUF:{quant}")
+
+
+def test_bad_files_hide_no_other_model(quants):
+    good, cut, split = (library.resolve(f"org/m-GGUF:{q}") for q in ("Q6_K", "Q4_K_XL", "Q8_0"))
+    cut.path.unlink()
+    cut.path.write_bytes(good.path.read_bytes()[:5000])
+    next(split.path.parent.glob("*00002-of*")).unlink()
+    projector(good.path.with_name("vision-F16.gguf"))
+    assert library.installed() == [good]
+
+
+def test_hub_refusals_are_explained(hub, quants, monkeypatch):
+    with pytest.raises(MagError, match="no repository org/absent"):
+        library.resolve("org/absent")
+    hub.gated.add("org/m-GGUF")
+    with pytest.raises(MagError, match="is gated"):
+        library.resolve("org/m-GGUF")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(MagError, match=r"cannot download org/m-GGUF: .*offline"):
+        library.resolve("org/m-GGUF")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["", "word", "models/absent.gguf", "/no/such", "../absent", "a\0b", "~no one/x", "x" * 999],
+)
+def test_a_name_that_cannot_be_a_repository_is_not_looked_up(hub, name):
+    with pytest.raises(MagError, match="there is no model"):
+        library.resolve(name)
+    assert not hub.requests
+
+
+def test_paths(tmp_path):
+    folder = tiny_model(tmp_path, format="hf")
+    assert library.resolve(str(folder)) == library.LocalModel("tiny-llama", folder)
+    assert library.resolve(str(folder / "model.safetensors")).path == folder
+    first = tiny_model(tmp_path / "files", shard_tensors=12)
+    projector(first.with_name("another-f16.gguf"))
+    assert library.resolve(str(first.parent)) == library.LocalModel("tiny-llama", first)
+    tiny_model(first.parent, "qwen35")
+    with pytest.raises(MagError, match=r"several models.*tiny-qwen35\.gguf"):
+        library.resolve(str(first.parent))

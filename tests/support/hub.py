@@ -1,0 +1,58 @@
+"""A Hugging Face hub on loopback, for the real client to download from."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0" * 20
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # name -> {file: bytes}
+        self.gated = set()
+        self.requests = []
+        self.downloads = []
+
+    def publish(self, name, folder):
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self.repositories[name] = {p.relative_to(folder).as_posix(): p.read_bytes() for p in files}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(tree|resolve)/\w+/?(.*)", path)
+        if not match or match[1] not in hub.repositories:
+            return self._reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        repository, verb, name = match.groups()
+        files = hub.repositories[repository]
+        if verb == "tree":
+            tree = [
+                {"type": "file", "path": n, "size": len(d), "oid": "0"} for n, d in files.items()
+            ]
+            return self._reply(200, json.dumps(tree).encode(), {})
+        if repository in hub.gated:
+            return self._reply(403, b"", {"X-Error-Code": "GatedRepo"})
+        if self.command == "GET":
+            hub.downloads.append(name)
+        etag = hashlib.sha256(files[name]).hexdigest()
+        return self._reply(200, files[name], {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+    def _reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

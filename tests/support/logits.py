@@ -1,0 +1,84 @@
+"""A model's logits from the real executor, and ways to compare them."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from mag.formats import open_checkpoint
+from mag.kernels.control import PAGE_TOKENS, Sampling
+from mag.kernels.executor import Executor, Row, load_weights
+from mag.kernels.reference import Session
+from mag.kernels.select import open_backend
+from mag.models import trace
+
+DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
+PROSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+
+
+def prose_tokens(path, count):
+    tokens = open_checkpoint(path).tokenizer.encode(PROSE, special=False)
+    assert len(tokens) >= count
+    return tokens[:count]
+
+
+def reference_logits(path, tokens, quantize="none"):
+    return Session().forward(trace(open_checkpoint(path, quantize)).graph, tokens)
+
+
+def mean_kl(expected, actual):
+    """In nats a token, from logits [tokens, vocabulary]."""
+    assert expected.shape == actual.shape
+    total = 0.0
+    for p, q in zip(expected.split(64), actual.split(64), strict=True):
+        p, q = p.double().log_softmax(-1), q.double().log_softmax(-1)
+        total += float((p.exp() * (p - q)).sum())
+    return total / len(expected)
+
+
+class Loaded:
+    def __init__(self, backend, graph):
+        self.backend, self.graph, self.weights = backend, graph, load_weights(backend, graph)
+
+    def logits(self, tokens, *, kv="f16", chunk=128):
+        return self.batch_logits([tokens], kv=kv, chunks=[chunk])[0]
+
+    def batch_logits(self, prompts, *, chunks, kv="f16"):
+        """Each step gives each unfinished prompt its own number of tokens. Pages interleave."""
+        context, slots = max(map(len, prompts)), len(prompts)
+        executor = Executor(
+            self.backend, self.graph, self.weights, kv=kv, context=context, slots=slots
+        )
+        try:
+            executor.states.hold(range(slots))
+            for slot, prompt in enumerate(prompts):
+                pages = [n * slots + slot for n in range(-(-len(prompt) // PAGE_TOKENS))]
+                executor.pages.hold(pages)
+                executor.tables.open(slot, 0, Sampling())
+                executor.tables.map_pages(slot, 0, pages)
+            return self._run(executor, prompts, chunks)
+        finally:
+            executor.close()
+
+    def _run(self, executor, prompts, chunks):
+        parts = [[] for _ in prompts]
+        while rows := [
+            Row(slot, tokens, draw=False)
+            for slot, (prompt, chunk) in enumerate(zip(prompts, chunks, strict=True))
+            if (tokens := prompt[len(parts[slot]) * chunk :][:chunk])
+        ]:
+            executor.forward(rows, every_token=True)
+            for row, logits in zip(rows, executor.logits(), strict=True):
+                parts[row.slot].append(logits[: len(row.tokens)].to("cpu", copy=True))
+            executor.sample().result()
+        return [torch.cat(part) for part in parts]
+
+
+@contextmanager
+def loaded(path, device="cpu", quantize="none", activations="f16"):
+    backend = open_backend(device, activations)
+    try:
+        yield Loaded(backend, trace(open_checkpoint(path, quantize)).graph)
+    finally:
+        backend.close()
