@@ -96,7 +96,7 @@ class Workbench(App[bool]):
             except MagError as error:
                 self._complain(str(error))
 
-        self.run_worker(send())
+        self.run_worker(send(), group="send")
 
     def _complain(self, message: str) -> None:
         self.notify(text.one_line(message), severity="error", timeout=10, markup=False)

@@ -35,7 +35,7 @@ class SessionsScreen(View):
         Binding("d", "starter", "download", tooltip="Download and serve the starter model"),
         Binding("l", "load", "load", tooltip="Load the model"),
         Binding("enter", "zoom", "zoom", key_display="enter", tooltip="Zoom the output"),
-        Binding("slash", "filter", "filter", tooltip="Filter by agent, model or state"),
+        Binding("slash", "filter", "filter", tooltip="Filter by agent or model"),
         Binding("p", "pause", "pause", tooltip="Pause the selected request"),
         Binding("p", "resume", "resume", tooltip="Resume the selected request"),
         Binding("x", "cancel", "cancel", tooltip="Cancel the selected request"),
@@ -47,7 +47,7 @@ class SessionsScreen(View):
         self._table = SessionTable(self.frame, STARTER)
         self._memory = Memory(self.frame)
         self._output = Output(self.frame, "last")
-        self._filter = Input(placeholder="filter by agent, model or state", compact=True)
+        self._filter = Input(placeholder="filter by agent or model", compact=True)
         overview = Vertical(Devices(self.frame, "first"), self._table, self._memory, id="overview")
         yield Container(overview, self._output, id="body")
         yield self._filter

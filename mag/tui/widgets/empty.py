@@ -14,7 +14,7 @@ def _press(key: str, purpose: str) -> Content:
 def _offer(starter: str) -> list[Line]:
     return [
         _press("d", f"download {starter}"),
-        Content.styled("It is small enough for any machine. For another model, run", MUTED),
+        Content.styled("It is a small one to start with. For another model, run", MUTED),
         Content.styled("`mag MODEL` with a Hugging Face id, a GGUF file or a folder.", MUTED),
     ]
 

@@ -85,8 +85,7 @@ class SessionTable(ScrollPane):
         return [
             session
             for session in self.frame.snapshot.sessions
-            if wanted
-            in f"{session.agent} {session.name} {session.model} {session.state}".casefold()
+            if wanted in f"{session.agent} {session.name} {session.model}".casefold()
         ]
 
     @property

@@ -1,0 +1,108 @@
+"""Fixed frames for the workbench, and its screen as text."""
+
+from dataclasses import replace
+
+from mag.engine.snapshot import MemoryStatus, ModelStatus, Progress, SessionStatus, Snapshot
+from mag.hardware import Cpu, Gpu, Machine, Reading, Readings
+from mag.hardware.cpu import Cache, NumaNode, Socket
+from mag.kernels.progress import TaskProgress, TuningProgress
+from mag.tui.source import Frame
+
+MIB, GIB, NOW = 1 << 20, 1 << 30, 10_000.0
+
+CPU = Cpu(
+    "Example CPU 9000",
+    "x86_64",
+    ("avx512_vnni", "avx2"),
+    16,
+    None,
+    (Socket(0, 16, 32, (Cache("L2", MIB, 16), Cache("L3", 32 * MIB, 2))),),
+    (NumaNode(0, "0-31", 64 * GIB),),
+)
+GPU = Gpu(
+    0, "NVIDIA GeForce RTX 5090", "GPU-0", "0000:01:00.0", "sm_120", 32 * GIB,
+    False, False, 575.0, 5, 16, (), 0,
+)  # fmt: skip
+MACHINE = Machine("Linux 6.8", CPU, 64 * GIB, 64 * GIB, (GPU,), "590.44")
+READINGS = Readings(
+    Reading(0.09, 11 * GIB, 64 * GIB, None, None), (Reading(0.79, 29000 * MIB, 32 * GIB, 74, 412),)
+)
+TUNING = TuningProgress(
+    "running",
+    done=1,
+    total=3,
+    seconds_used=21.0,
+    seconds_budget=60.0,
+    tasks=(
+        TaskProgress("experts 2048x512 q4", "1x1", 0.41, 12, 12, 31.5, 22.4, 0.83),
+        TaskProgress("linear 8192x2048 q4", "1x512", 0.22, 3, 16, 1410.0, 1395.0, 0.12),
+        TaskProgress("attention k8v4", "4x1", 0.08, 0, 9),
+    ),
+)
+MODEL = ModelStatus("example/Coder-35B", "ready", True, quant="Q4_K_M", tuning_enabled=True)
+
+
+def session(id, agent, state, prompt, cached, **more):
+    tokens = {"prompt_tokens": prompt, "cached_tokens": cached, "prefilled_tokens": prompt}
+    usual = {"since": NOW - 8, "context_tokens": prompt + 212, "own_bytes": 650 * MIB}
+    return SessionStatus(str(id), agent, state=state, **tokens | usual | more)
+
+
+SESSIONS = (
+    session(
+        1, "coder", "decode", 91_288, 90_375,
+        turn=37, output_tokens=212, shared_bytes=412 * MIB, own_bytes=1495 * MIB,
+        time_to_first_token=0.18, tokens_per_second=138.0,
+        speeds=(120, 140, 141, 0, 0, 0, 139, 141, 120, 118, 119, 138),
+        output="The retry test fails only when the clock moves between the two reads, so the "
+        "deadline has to be computed once.\n\n    deadline = time.monotonic() + timeout",
+    ),
+    session(2, "reviewer", "prefill", 36_000, 18_000, prefilled_tokens=23_040),
+    session(3, "tests", "paused", 22_400, 21_500, time_to_first_token=12.2, speeds=(70, 60, 0, 0)),
+    session(4, "docs", "resting", 9_100, 0, since=NOW - 250, time_to_first_token=1.1),
+)  # fmt: skip
+MEMORY = MemoryStatus(
+    weights=21000 * MIB,
+    own=2600 * MIB,
+    shared=412 * MIB,
+    evictable=2900 * MIB,
+    scratch=1200 * MIB,
+    held=28112 * MIB,
+    limit=30 * GIB,
+)
+
+
+def frame(*models, **changes):
+    usual = Snapshot(NOW, NOW - 8040, "ok", None, "triton", "cuda:0", "k8v4", models)
+    return Frame(replace(usual, **changes), MACHINE, READINGS, "http://127.0.0.1:10100/v1")
+
+
+FRAMES = {
+    "no_model": frame(backend="", device=""),
+    "downloading": frame(
+        replace(MODEL, state="downloading", progress=Progress(5 * GIB, 20 * GIB, 40))
+    ),
+    "failed": frame(replace(MODEL, state="failed", error="it needs 20.6 GiB, and 8 GiB are free")),
+    "ready": frame(MODEL),
+    "busy": frame(
+        replace(MODEL, tuning=TUNING), sessions=SESSIONS, memory=MEMORY, tokens_per_second=138.0
+    ),
+}
+
+
+class FixedSource:
+    owns_server = True
+
+    def __init__(self, frame):
+        self.frame, self.sent = frame, []
+
+    def read(self):
+        return self.frame
+
+    def send(self, command):
+        self.sent.append(command)
+
+
+def screen_text(app):
+    strips = app.screen._compositor.render_strips()
+    return "\n".join(strip.text.rstrip() for strip in strips) + "\n"
