@@ -19,7 +19,7 @@ def unpack(encoding: Encoding, rows: Tensor) -> Planes:
     """`rows` is uint8 [..., bytes of a row]."""
     if not encoding.layout.quantised:
         return Planes(encoding.layout, rows.view(FLOAT_TYPES[encoding.layout]))
-    planes = _UNPACKERS[encoding.name](rows.unflatten(-1, (-1, encoding.size)))
+    planes = _UNPACKERS[encoding.name](torch.unflatten(rows, -1, (-1, encoding.size)))
     return planes.map(lambda plane: plane.flatten(-2).contiguous())
 
 
@@ -30,7 +30,7 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     """For each `run` of bytes: their lowest `bits`, then their next `bits`, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
-    fields = packed.unflatten(-1, (-1, 1, run)) >> shifts
+    fields = torch.unflatten(packed, -1, (-1, 1, run)) >> shifts
     return fields.bitwise_and_(2**bits - 1).flatten(-3)
 
 

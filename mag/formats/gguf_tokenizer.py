@@ -122,7 +122,7 @@ def _sentence_piece(file: Config, vocabulary: dict[str, int]) -> tokenizers.Toke
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
-    steps = [normalizers.Replace(" ", "\u2581")]
+    steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", "\u2581")]
     if file.get("tokenizer.ggml.add_space_prefix") is not False:
         steps.append(normalizers.Prepend("\u2581"))
     backend.normalizer = normalizers.Sequence(steps)

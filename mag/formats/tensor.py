@@ -100,7 +100,8 @@ class Tensor:
         """The rows of a matrix that `order` names."""
 
         def fetch(start: int, stop: int) -> Bytes:
-            return self.fetch(0, self.shape[0])[order[start:stop]]
+            rows: Bytes = self.fetch(0, self.shape[0])[order[start:stop]]
+            return rows
 
         return replace(self, shape=(len(order), self.shape[1]), fetch=fetch)
 
