@@ -243,7 +243,7 @@ def _parse(name: str, value: object, origin: str) -> Any:
 
 def _from_config(path: Path) -> dict[str, Any]:
     table = _read_toml(path)
-    if (version := table.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise SettingError(f"{path} has version {version!r}, and this mag reads {CONFIG_VERSION}")
     values: dict[str, Any] = {}
     for key, value in table.items():
@@ -271,9 +271,10 @@ def _read_toml(path: Path) -> dict[str, Any]:
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
     try:
         text = content.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text)
+        # Lines pasted from a web page come with no-break spaces, which no value has a use for.
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text).replace("\xa0", " "))
     except UnicodeDecodeError:
         raise SettingError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        hint = 'text and sizes need quotes, as in memory = "8GiB"'
+        hint = 'each line is like memory = "8GiB", and text and sizes need quotes'
         raise SettingError(f"{path} is not valid TOML: {error}; {hint}") from None

@@ -11,6 +11,7 @@ from mag import __version__
 from mag.cli import bench, hardware, run, serve, status, tune
 from mag.cli.console import log_file, note, start_log
 from mag.errors import MagError
+from mag.hardware import number_gpus_by_bus
 
 _DEFAULT = "workbench"
 
@@ -73,6 +74,7 @@ def _explain(error: BaseException) -> str:
 
 def main() -> None:
     start_log()
+    number_gpus_by_bus()
     try:
         sys.exit(app(prog_name="mag", standalone_mode=False))
     except typer.Abort:

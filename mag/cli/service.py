@@ -69,11 +69,10 @@ class Service:
         signal.signal(signal.SIGTERM, self._on_stop)
         signal.signal(signal.SIGINT, self._on_stop)
         signal.signal(signal.SIGHUP, self._on_hang_up)
-        self._server.start()
-        self._cleanup.callback(self._server.stop)
-        self._cleanup.enter_context(running.recorded(self._server.url))
-        self.engine.start()
-        self._cleanup.callback(self.engine.stop)  # first, so that open streams end with a reason
+        record = self._cleanup.enter_context(contextlib.ExitStack())  # the last thing to go
+        self._cleanup.enter_context(self.engine)
+        self._cleanup.enter_context(self._server)
+        record.enter_context(running.recorded(self._server.url))
         self._cleanup.callback(self._remember)
         self._remember()
 
