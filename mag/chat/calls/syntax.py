@@ -1,0 +1,103 @@
+"""What all call syntaxes have in common."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mag.chat.conversation import Tool
+from mag.chat.events import Delta
+from mag.chat.lark import Lark
+from mag.chat.reader import MismatchError, Reader, Waiting
+
+Emit = Callable[[Delta], object]
+Calls = Sequence[tuple[str, Mapping[str, Any]]]  # names and arguments
+
+_NAME = re.compile(r"[\w.:/@$-]*")
+_PLAIN = re.compile(r"[^\s\"'\[\]{}(),]*")
+
+
+class CallSyntax(ABC):
+    opener: str
+    closer: str = ""
+    listed = False  # one opener is followed by a list of calls
+    gap = ""  # between one block and the next
+    instruction = ""  # teaches the syntax, for templates that do not
+
+    @abstractmethod
+    def parse(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[None]:
+        """Read from after the opener to the end of the block, or raise `MismatchError`."""
+
+    @abstractmethod
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        """The grammar of one call to `tool`."""
+
+    @abstractmethod
+    def block_rule(self, lark: Lark, call: str, *, several: bool) -> str:
+        """The grammar from after the opener to the end of the block."""
+
+    def write(self, text: str, calls: Calls, own: Callable[[str], str]) -> str:
+        """A past reply as content, for a template that drops calls. `own` marks markup."""
+        lines = [own("<tool_call>\n") + as_json(*call) + own("\n</tool_call>") for call in calls]
+        return "\n".join([text, *lines] if text else lines)
+
+    def close(self, reader: Reader) -> Waiting[None]:
+        """Consume the closer, which a model may leave out."""
+        yield from reader.space()
+        if not (yield from reader.accept(self.closer)):
+            rest = reader.text[reader.at : reader.at + len(self.closer)]
+            if reader.ended and self.closer.startswith(rest):
+                reader.at += len(rest)
+
+
+def as_json(name: str, arguments: Mapping[str, Any]) -> str:
+    return dumps({"name": name, "arguments": arguments})
+
+
+def dumps(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def escaped(text: str) -> str:
+    """As it stands inside a JSON string."""
+    return dumps(text)[1:-1]
+
+
+def read_name(reader: Reader) -> Waiting[str]:
+    yield from reader.space()
+    if not (name := (yield from reader.run(_NAME))):
+        raise MismatchError
+    return name
+
+
+def read_value(reader: Reader, take: Callable[[str], object], quotes: str = '"') -> Waiting[None]:
+    """Pass on one value of JSON or Python as it is written, up to where its brackets balance."""
+    yield from reader.space()
+    depth = 0
+    while True:
+        if plain := (yield from reader.run(_PLAIN)):
+            take(plain)
+            if not depth:
+                return
+        character = yield from reader.next()
+        if not depth and character not in "[{(" + quotes:
+            raise MismatchError
+        take(character)
+        depth += (character in "[{(") - (character in "]})")
+        if character in quotes:
+            yield from _read_string(reader, take, character)
+        if not depth:
+            return
+
+
+def _read_string(reader: Reader, take: Callable[[str], object], quote: str) -> Waiting[None]:
+    while True:
+        marker = yield from reader.until((quote, "\\", "\n", "\t", "\r"), take)
+        if not marker:
+            raise MismatchError
+        take(escaped(marker) if marker.isspace() else marker)
+        if marker == quote:
+            return
+        if marker == "\\":
+            take((yield from reader.next()))

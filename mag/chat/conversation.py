@@ -1,0 +1,53 @@
+"""What a client asks for, in no API's terms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+Schema = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Schema = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text, which may be cut off or no object at all
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # of a tool's result: the call that it answers
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    allowed_tools: tuple[str, ...] | None = None  # the prompt still shows all, to keep its prefix
+    parallel_calls: bool = True
+    schema: Schema | None = None  # the answer is JSON that fits this
+    thinking: bool | None = None  # None: as the template has it
+    thinking_budget: int | None = None  # tokens
+    effort: str | None = None
+    reply_start: str = ""  # text that the reply goes on from
+    variables: Mapping[str, Any] = field(default_factory=dict)  # further ones for the template
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        if self.tool_choice == "none":
+            return ()
+        allowed = self.allowed_tools
+        return tuple(tool for tool in self.tools if allowed is None or tool.name in allowed)

@@ -1,0 +1,176 @@
+"""One model's way of chatting: conversations to prompts, and replies back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain, takewhile
+from typing import Any
+
+from mag.chat.constraint import ReplyConstraint
+from mag.chat.conversation import Conversation, Message
+from mag.chat.grammars import Grammars
+from mag.chat.history import template_inputs
+from mag.chat.parser import ReplyParser
+from mag.chat.template import Segment, Template
+from mag.chat.tokens import Encoder
+from mag.chat.traits import EFFORTS, find_traits
+from mag.engine import InvalidRequestError
+from mag.formats.tokenizer import Tokenizer
+
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    message_starts: tuple[int, ...] = ()
+    resume_points: tuple[int, ...] = ()
+    thinking: bool = False  # it ends inside an open thinking block
+    key: bytes = b""  # names all of it but `last_segment`
+    last_segment: Sequence[int] = ()
+
+
+class ChatFormat:
+    """Keep one for each model, since it remembers tokens. Any thread may use it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        source = tokenizer.chat_template
+        if not source and "<|im_start|>" not in tokenizer.special:
+            raise InvalidRequestError("this model has no chat template: use /v1/completions")
+        self.tokenizer = tokenizer
+        self.template = Template(source or _CHATML, tokenizer)
+        self.traits = find_traits(self.template, tokenizer)
+        self.encoder = Encoder(tokenizer)
+        self._grammars = Grammars(tokenizer, self.traits.syntax)
+
+    def prompt(self, conversation: Conversation, limit: int | None = None) -> Prompt:
+        """Raises `PromptTooLongError` early for a prompt that is far over `limit` tokens."""
+        text = self._render(conversation)
+        thinking = self.traits.thinking
+        opened = thinking is not None and (
+            self.template.plain(text[-64:]).rstrip().endswith(thinking.opener.rstrip())
+        )
+        if conversation.reply_start:
+            closing = self.template.own(thinking.closer) if thinking and opened else ""
+            text, opened = text + closing + self.template.foreign(conversation.reply_start), False
+        segments = self.template.segments(text)
+        bos = self.tokenizer.bos_id
+        if self.tokenizer.add_bos and bos is not None and segments[:1] != [bos]:
+            segments.insert(0, bos)
+        if limit is not None:
+            self.encoder.refuse_far_too_long(segments, limit)
+        pieces, key = self.encoder.encode(segments)
+        offsets = list(accumulate(map(len, pieces), initial=0))
+        turns = [i for i, segment in enumerate(segments) if segment == self.traits.turn_token]
+        points = {offsets[i] for i in self._branches(conversation, segments, turns)} - {0}
+        return Prompt(
+            tokens=list(chain.from_iterable(pieces)),
+            message_starts=tuple(offsets[i] for i in turns),
+            resume_points=tuple(sorted(points)),
+            thinking=opened,
+            key=key,
+            last_segment=pieces[-1] if pieces else (),
+        )
+
+    def parser(self, conversation: Conversation, prompt: Prompt) -> ReplyParser:
+        thinking = None if conversation.reply_start else self.traits.thinking
+        tools = conversation.callable_tools
+        return ReplyParser(self.traits.syntax, tools, thinking, opened=prompt.thinking)
+
+    def constraint(self, conversation: Conversation, prompt: Prompt) -> ReplyConstraint | None:
+        """`None` where the whole reply is free."""
+        declared = {tool.name for tool in conversation.tools}
+        for name in conversation.allowed_tools or ():
+            if name not in declared:
+                raise InvalidRequestError(f"tool_choice names {name!r}, which is not in tools")
+        if conversation.tool_choice == "required" and not conversation.callable_tools:
+            raise InvalidRequestError("tool_choice requires a call, but there are no tools")
+        switchless = "enable_thinking" not in self.template.source
+        rationed = self.traits.thinking is not None and (
+            conversation.thinking_budget is not None
+            or (conversation.thinking is False and switchless)
+        )
+        if not (conversation.tools or conversation.schema is not None or rationed):
+            return None
+        return ReplyConstraint(
+            conversation, self.tokenizer, self.traits, self._grammars, opened=prompt.thinking
+        )
+
+    def remember(self, prompt: Prompt, reply: Sequence[int]) -> None:
+        """When this reply comes back in a later prompt, it will have these very tokens."""
+        if reply and reply[-1] in self.tokenizer.stop_ids:
+            reply = reply[:-1]
+        if reply:
+            self.encoder.replies.add(prompt.key, [*prompt.last_segment, *reply])
+
+    def next_opening(self, conversation: Conversation, reply: Message) -> Prompt:
+        """What the next prompt will begin with, whatever the user or the tools then say."""
+        answers: list[Prompt] = []
+        for filler in ("a", "b"):
+            results = [Message("tool", filler, call_id=call.id) for call in reply.calls]
+            messages = (*conversation.messages, reply, *(results or [Message("user", filler)]))
+            answers.append(self.prompt(replace(conversation, messages=messages, reply_start="")))
+        first, second = answers
+        shared = common_length(first.tokens, second.tokens)
+        # The token before the filler may merge with the real text, so end at a special one.
+        special = set(self.tokenizer.special.values())
+        end = next((i for i in range(shared - 1, 0, -1) if first.tokens[i] in special), 0)
+        starts = tuple(start for start in first.message_starts if start <= end)
+        end = starts[-1] if starts and shared - starts[-1] <= 32 else end
+        return Prompt(first.tokens[:end], starts[:-1] if end in starts else starts)
+
+    def _render(self, conversation: Conversation) -> str:
+        variables: dict[str, Any] = self.template.foreign(conversation.variables)
+        for name in (*_RESERVED, "self"):
+            variables.pop(name, None)
+        if conversation.reply_start:
+            variables["enable_thinking"] = False
+        elif conversation.thinking is not None:
+            variables["enable_thinking"] = conversation.thinking
+        if conversation.effort in EFFORTS and self.traits.efforts:
+            wanted = EFFORTS.index(conversation.effort)
+            variables["reasoning_effort"] = min(
+                reversed(self.traits.efforts), key=lambda one: abs(EFFORTS.index(one) - wanted)
+            )
+        inputs = template_inputs(conversation, self.template, self.traits)
+        return self.template.render(**variables, **inputs, add_generation_prompt=True)
+
+    def _branches(
+        self, conversation: Conversation, segments: list[Segment], turns: list[int]
+    ) -> list[int]:
+        """The turns, as indexes into `segments`, at which a later prompt may differ."""
+
+        def with_header(header: str) -> list[int]:
+            following = ((i, segments[i + 1]) for i in turns if i + 1 < len(segments))
+            return [i for i, text in following if isinstance(text, str) and text.startswith(header)]
+
+        # After system text and tools, for sibling agents; and before the reply, which the
+        # template may write differently next time.
+        branches = with_header(self.traits.user_header)[:1] + turns[-1:]
+        messages = conversation.messages
+        if messages and messages[-1].role != "tool":
+            branches += turns[-2:-1]  # some agents end each request with a note that they then move
+        if self.traits.thinking:  # a tool loop loses its reasoning at the user's next message
+            loop = takewhile(lambda message: message.role != "user", reversed(messages))
+            replies = sum(message.role == "assistant" for message in loop)
+            branches += with_header(self.traits.reply_header)[-replies - 1 :][:1]
+        return branches
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    length, step = 0, 1 << 12
+    while step:
+        part = first[length : length + step]
+        if len(part) == step and part == second[length : length + step]:
+            length += step
+        else:
+            step //= 2
+    return length
+
+
+def user_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The prompt for a reply to one message from the user."""
+    return ChatFormat(tokenizer).prompt(Conversation((Message("user", text),))).tokens

@@ -1,0 +1,117 @@
+"""Compiled grammars for one model: its tool calls, and answers that fit a JSON schema."""
+
+import json
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from mag.chat import schemas
+from mag.chat.calls import CallSyntax
+from mag.chat.conversation import Schema, Tool
+from mag.chat.lark import Lark
+from mag.engine import InvalidRequestError
+from mag.formats.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_KEPT = 32
+
+
+class _Vocabulary:
+    """A tokenizer in the shape that llguidance asks for."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)]
+        self.special_token_ids = sorted({*tokenizer.special.values(), *tokenizer.stop_ids})
+        self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), tokenizer.bos_id
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode(text.decode(), special=False)
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, syntax: CallSyntax) -> None:
+        self._tokenizer, self._syntax = tokenizer, syntax
+        self._matchers: OrderedDict[str, LLMatcher] = OrderedDict()
+        self._lock = threading.Lock()
+
+    @cached_property
+    def vocabulary(self) -> LLTokenizer:
+        if not (stops := sorted(self._tokenizer.stop_ids)):
+            raise InvalidRequestError("this model has no stop token, so it cannot be constrained")
+        return LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer)), eos_token=stops)
+
+    def call(self, tools: Sequence[Tool], *, several: bool) -> LLMatcher:
+        """From after the opener to the end of the block."""
+        return self._kept(
+            ("call", several), tools, lambda lark, tools: self._block(lark, tools, several)
+        )
+
+    def answer(self, schema: Schema | None, tools: Sequence[Tool], *, several: bool) -> LLMatcher:
+        """A whole answer: JSON that fits `schema`, or calls to `tools`."""
+
+        def start(lark: Lark, tools: Sequence[Tool]) -> str:
+            syntax = self._syntax
+            forms = [lark.json(schema, schema)] if schema is not None else []
+            if tools:
+                block = f"{lark.literal(syntax.opener)} {self._block(lark, tools, several)}"
+                more = f"({lark.text(syntax.gap)} {block})*" if several else ""
+                forms.append(f"{block} {'' if syntax.listed else more}")
+            return f"{lark.SPACE} ({' | '.join(forms)})"
+
+        return self._kept(("answer", schema, several), tools, start)
+
+    def _block(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+        call = lark.rule(" | ".join(lark.rule(self._syntax.call_rule(lark, t)) for t in tools))
+        return lark.rule(self._syntax.block_rule(lark, call, several=several))
+
+    def _kept(
+        self, kind: object, tools: Sequence[Tool], start: Callable[[Lark, Sequence[Tool]], str]
+    ) -> LLMatcher:
+        """A matcher in its first state, which callers copy before they advance it."""
+        key = json.dumps([kind, [(tool.name, tool.parameters) for tool in tools]])
+        with self._lock:
+            if key in self._matchers:
+                self._matchers.move_to_end(key)
+                return self._matchers[key]
+        matcher = self._compile(lambda lark: start(lark, tools))
+        if isinstance(matcher, str):
+            usable = [self._usable(tool) for tool in tools]
+            matcher = self._compile(lambda lark: start(lark, usable))
+        if isinstance(matcher, str):
+            raise InvalidRequestError(f"the JSON schema cannot be enforced: {matcher}")
+        with self._lock:
+            self._matchers[key] = matcher
+            if len(self._matchers) > _KEPT:
+                self._matchers.popitem(last=False)
+        return matcher
+
+    def _usable(self, tool: Tool) -> Tool:
+        """One odd schema must not end a session, so it is loosened to its types, or to nothing."""
+        root = tool.parameters
+        kinds = {key: schemas.kinds(one, root) for key, one in schemas.properties(root).items()}
+        typed = {key: {} if "any" in k else {"type": sorted(k)} for key, k in kinds.items()}
+        loose = replace(tool, parameters={"properties": typed, "required": root.get("required")})
+        for candidate in (tool, loose):
+            error = self._compile(lambda lark, t=candidate: self._block(lark, [t], False))  # type: ignore[misc]
+            if not isinstance(error, str):
+                return candidate
+            log.warning("the schema of tool %r is enforced only in part: %s", tool.name, error)
+        return replace(tool, parameters={})
+
+    def _compile(self, start: Callable[[Lark], str]) -> LLMatcher | str:
+        """The matcher, or why there is none."""
+        syntax = self._syntax
+        lark = Lark(self._tokenizer.special, (syntax.opener, syntax.closer, '<|"|>'))
+        try:
+            grammar = lark.grammar(start(lark))
+            matcher = LLMatcher(self.vocabulary, grammar, log_level=0)
+        except (TypeError, ValueError, RecursionError) as error:
+            return f"it is malformed ({error})"
+        return matcher.get_error().partition("\n")[0] if matcher.is_error() else matcher

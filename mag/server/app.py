@@ -1,0 +1,102 @@
+"""The routes."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from mag.engine import Engine
+from mag.errors import MagError
+from mag.server import control
+from mag.server.body import parse_object, read_body
+from mag.server.chat_completions import ChatCompletions
+from mag.server.completions import Completions
+from mag.server.dialect import Dialect
+from mag.server.errors import ApiError, error_response, json_response
+from mag.server.guards import Guards
+from mag.server.messages import Messages
+from mag.server.options import ServerOptions
+from mag.server.responses import Responses
+from mag.server.service import Service
+from mag.server.stream import ReplyResponse
+from mag.server.upstream import Upstream
+
+log = logging.getLogger(__name__)
+
+# The longer ones are Magnitude's, so that an agent set up for it works unchanged.
+PREFIXES = ("", "/inference", "/inference/anthropic", "/inference/anthropic/proxies/claude-code")
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def create_app(engine: Engine, options: ServerOptions | None = None) -> Starlette:
+    options = options or ServerOptions()
+    service = Service(engine)
+    upstream = Upstream(options.upstream, options.api_key) if options.upstream else None
+
+    def inference(path: str, kind: type[Dialect], *, counting: bool = False) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            content = await read_body(request)
+            body = await asyncio.to_thread(parse_object, content)
+            if upstream and service.lacks(body.get("model")):
+                return upstream.relay(request, path, content)
+            if counting:
+                tokens = await asyncio.to_thread(lambda: service.count(kind(body).ask))
+                return json_response({"input_tokens": tokens})
+            dialect = await asyncio.to_thread(kind, body)
+            turn = await asyncio.to_thread(service.prepare, dialect.ask, request.headers)
+            return ReplyResponse(service.start(turn), dialect, options.keep_alive)
+
+        return endpoint
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        yield
+        service.close()
+        if upstream:
+            await upstream.close()
+
+    dialects: dict[str, type[Dialect]] = {
+        "/v1/chat/completions": ChatCompletions,
+        "/v1/completions": Completions,
+        "/v1/responses": Responses,
+        "/v1/messages": Messages,
+    }
+    posts = {path: inference(path, kind) for path, kind in dialects.items()}
+    count = "/v1/messages/count_tokens"
+    posts[count] = inference(count, Messages, counting=True)
+    routes = [
+        Route("/health", control.health),
+        Route("/mag/status", control.status),
+        Route("/mag/commands", control.command, methods=["POST"]),
+        Route("/mag/unload", control.unload, methods=["POST"]),
+    ]
+    for prefix in PREFIXES:
+        routes += [Route(prefix + path, post, methods=["POST"]) for path, post in posts.items()]
+        routes.append(Route(f"{prefix}/v1/models", control.models))
+        routes.append(Route(f"{prefix}/v1/models/{{name:path}}", control.model))
+    app = Starlette(
+        routes=routes,
+        middleware=[Middleware(Guards, options)],
+        exception_handlers=dict.fromkeys(
+            (MagError, HTTPException, ClientDisconnect, Exception), _refuse
+        ),
+        lifespan=lifespan,
+    )
+    app.state.service = service
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError(400, "the request's body ended early")
+    return error_response(request.scope, ApiError.of(error))

@@ -1,0 +1,66 @@
+"""Reads a request's JSON within limits."""
+
+import json
+import math
+from typing import NoReturn, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+
+from mag.chat.schemas import MAX_DEPTH, too_deep
+from mag.server.errors import ApiError, Json
+
+MAX_BYTES = 32 << 20
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"the request's body is over the limit of {MAX_BYTES >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+        raise too_large
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise ApiError(415, f"a body in {encoding} is not supported: send it uncompressed")
+    content = bytearray()
+    async for chunk in request.stream():
+        content += chunk
+        if len(content) > MAX_BYTES:
+            raise too_large
+    return bytes(content)
+
+
+def parse_object(content: bytes) -> Json:
+    """Invalid UTF-8 and raw control characters pass, as they may be in a history for good."""
+    deep = ApiError(400, f"the request's JSON is nested over {MAX_DEPTH} deep")
+    try:
+        text = content.decode("utf-8-sig", errors="replace")
+        body = json.loads(text, strict=False, parse_constant=_no_number, parse_float=_finite)
+    except RecursionError:
+        raise deep from None
+    except ValueError as error:
+        raise ApiError(400, f"the request's body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "the request's body must be a JSON object")
+    if too_deep(body):
+        raise deep
+    return body
+
+
+def validate(model: type[Model], body: Json) -> Model:
+    """A null field counts as a missing one, and unknown fields are ignored."""
+    try:
+        return model.model_validate({k: value for k, value in body.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = str(first["loc"][0]) if first["loc"] else "body"
+        place = [str(part) for part in first["loc"][1:] if "[" not in str(part)]
+        raise ApiError(400, f"{'.'.join([field, *place])}: {first['msg']}", field) from None
+
+
+def _no_number(text: str) -> NoReturn:
+    raise ValueError(f"{text[:20]} is not a finite number")
+
+
+def _finite(text: str) -> float:
+    value = float(text)
+    return value if math.isfinite(value) else _no_number(text)

@@ -1,0 +1,78 @@
+"""The routes that describe or steer the engine."""
+
+import asyncio
+from datetime import UTC, datetime
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mag.engine import Engine, ServedModel
+from mag.engine.commands import command_from_json
+from mag.server.body import parse_object, read_body
+from mag.server.errors import ApiError, Json, json_response
+from mag.server.service import Service
+
+
+async def health(request: Request) -> Response:
+    """Open to all, so it says nothing more."""
+    state = _engine(request).snapshot.health
+    up = state in ("starting", "ok")
+    return json_response({"status": "ok" if up else state}, 200 if up else 503)
+
+
+async def status(request: Request) -> Response:
+    return json_response(_engine(request).snapshot.to_json())
+
+
+async def command(request: Request) -> Response:
+    return await _obey(request, parse_object(await read_body(request)))
+
+
+async def unload(request: Request) -> Response:
+    body = parse_object((await read_body(request)).strip() or b"{}")
+    return await _obey(request, {"kind": "unload", "model": body.get("model")})
+
+
+async def models(request: Request) -> Response:
+    """One list that both OpenAI's and Anthropic's clients read."""
+    engine = _engine(request)
+    data = [_describe(engine, served) for served in engine.models()]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    return json_response(
+        {"object": "list", "data": data, "has_more": False, "first_id": first, "last_id": last}
+    )
+
+
+async def model(request: Request) -> Response:
+    service: Service = request.app.state.service
+    name = request.path_params["name"]
+    if service.lacks(name):
+        raise ApiError(404, f"no model is named {name!r}: see /v1/models")
+    return json_response(_describe(service.engine, service.model(name)))
+
+
+def _engine(request: Request) -> Engine:
+    service: Service = request.app.state.service
+    return service.engine
+
+
+async def _obey(request: Request, body: Json) -> Response:
+    await asyncio.to_thread(_engine(request).command, command_from_json(body))
+    return json_response({"accepted": True})
+
+
+def _describe(engine: Engine, served: ServedModel) -> Json:
+    created = int(engine.snapshot.started)
+    return {
+        "id": served.id,
+        "object": "model",
+        "type": "model",
+        "display_name": served.id,
+        "created": created,
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+        "owned_by": "mag",
+        # Agents decide when to compact from this, and each looks under another name.
+        "context_length": served.context,
+        "max_model_len": served.context,
+        "max_input_tokens": served.context,
+    }

@@ -1,0 +1,13 @@
+"""The server's settings."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 10100  # 0: any free one
+    api_key: str | None = field(default=None, repr=False)
+    upstream: str | None = None  # where to relay requests for models that mag lacks
+    allowed_hosts: tuple[str, ...] = ()  # further names for `Host` and `Origin`
+    keep_alive: float = 5.0  # seconds of silence in a stream before an event that says nothing

@@ -1,0 +1,80 @@
+"""Runs the server on a thread of its own."""
+
+import errno
+import ipaddress
+import socket
+import threading
+from typing import Self
+
+import uvicorn
+
+from mag.engine import Engine
+from mag.errors import MagError
+from mag.server.app import create_app
+from mag.server.options import ServerOptions
+
+
+class ServerThread:
+    def __init__(self, engine: Engine, options: ServerOptions | None = None) -> None:
+        self.options = options or ServerOptions()
+        self.port = self.options.port
+        self._app = create_app(engine, self.options)
+        self._server = uvicorn.Server(
+            uvicorn.Config(
+                self._app,
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                proxy_headers=False,
+                ws="none",
+                timeout_keep_alive=75,  # above clients' own, so that it is they who close
+                timeout_graceful_shutdown=2,
+            )
+        )
+        self._thread: threading.Thread | None = None
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine finds the server, without `/v1`."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.options.host, self.options.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    def start(self) -> None:
+        """Listens before it returns."""
+        listener = _listen(self.options)
+        self.port = listener.getsockname()[1]
+        self._thread = threading.Thread(
+            target=self._server.run, args=([listener],), name="mag-server", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self) -> None:
+        """End running replies with an error, and wait for the thread."""
+        if self._thread:
+            self._app.state.service.cancel_all()
+            self._server.should_exit = True
+            self._thread.join()
+            self._thread = None
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+
+def _listen(options: ServerOptions) -> socket.socket:
+    host, port = options.host, options.port
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        if not options.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+            raise MagError(f"other machines can reach {host}, so it needs a key: add --api-key")
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except (OSError, OverflowError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise MagError(f"port {port} is in use: choose another with --port") from None
+        raise MagError(f"cannot listen on {host}, port {port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener

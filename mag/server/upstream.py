@@ -1,0 +1,72 @@
+"""Relays requests for models that mag lacks, and their answers, byte for byte."""
+
+import httpx
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from mag.errors import MagError
+from mag.server.errors import ApiError, error_response
+from mag.server.guards import is_key
+from mag.server.stream import until_disconnect
+
+_OF_ONE_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization te trailer "
+    b"transfer-encoding upgrade expect host date server".split()
+)
+
+
+class Upstream:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        try:
+            parsed = httpx.URL(url)
+        except httpx.InvalidURL:
+            parsed = httpx.URL()
+        if parsed.scheme not in ("http", "https") or not parsed.host:
+            raise MagError(f"--upstream needs a URL that starts with http or https, not {url!r}")
+        self._base, self._key = url.rstrip("/").removesuffix("/v1"), api_key
+        self._client = httpx.AsyncClient(
+            timeout=httpx.Timeout(None, connect=10), limits=httpx.Limits(max_connections=None)
+        )
+
+    def relay(self, request: Request, path: str, content: bytes) -> Response:
+        """The client's own credentials go along, and mag's key does not."""
+        headers = [
+            (name, value)
+            for name, value in request.headers.raw
+            if name not in _OF_ONE_HOP
+            and not (self._key and is_key(name.decode(), value.decode("latin-1"), self._key))
+        ]
+        url = self._base + path + (f"?{request.url.query}" if request.url.query else "")
+        return _Relayed(self._client, httpx.Request("POST", url, headers=headers, content=content))
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+
+class _Relayed(Response):
+    def __init__(self, client: httpx.AsyncClient, request: httpx.Request) -> None:
+        self._client, self._request = client, request
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await until_disconnect(self._relay(scope, receive, send), receive)
+
+    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            answer = await self._client.send(self._request, stream=True)
+        except httpx.HTTPError as error:
+            cause = str(error) or type(error).__name__
+            failure = ApiError(502, f"the upstream {self._request.url.host} failed: {cause}")
+            return await error_response(scope, failure)(scope, receive, send)
+        try:
+            raw = ((name.lower(), value) for name, value in answer.headers.raw)
+            headers = [(name, value) for name, value in raw if name not in _OF_ONE_HOP]
+            status = answer.status_code
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            async for chunk in answer.aiter_raw():
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send({"type": "http.response.body"})
+        except httpx.HTTPError:
+            return None  # left unfinished, the connection closes and the client sees the break
+        finally:
+            await answer.aclose()
