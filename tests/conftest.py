@@ -1,6 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
+
+if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
 
 
 @pytest.fixture(scope="session", autouse=True)

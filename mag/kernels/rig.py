@@ -47,7 +47,8 @@ class Rig:
         self._script: list[tuple[list[Row], list[reference.Values]]] = []
 
     def launches(self, config: Config, *, timed: bool = False) -> list[Any]:
-        steps = [ops.Begin(), *(self._twins if timed else [self.op])]
+        # As in a model, the op does not directly follow the first `Begin`, which it may overlap.
+        steps = [ops.Begin(), ops.Begin(), *(self._twins if timed else [self.op])]
         launches, scratch = self._executor.lower(steps, self.shape, self._kept, config)
         self._executor.reserve_scratch(scratch.size)
         self._addresses = scratch.addresses
@@ -61,7 +62,7 @@ class Rig:
         for step in counts:
             rows = [Row(self._slot(i), self._tokens(n), False) for i, n in enumerate(step)]
             results = [
-                oracle.step([self.op], self._inputs(len(row.tokens)), row.tokens)
+                oracle.step([self.op], self._inputs(len(row.tokens), few_experts=True), row.tokens)
                 if row.tokens
                 else {}
                 for oracle, row in zip(oracles, rows, strict=True)
@@ -109,9 +110,9 @@ class Rig:
         rows = [Row(self._slot(i), self._tokens(self.shape.tokens), False) for i in sessions]
         executor.set_rows(rows, self.shape)
 
-    def timed(self, config: Config) -> tuple[Program, int]:
-        """A program that runs every twin once, and their number."""
-        return self._executor.backend.program(self.launches(config, timed=True)), len(self._twins)
+    def timed(self, config: Config) -> Program:
+        """A program that runs every twin once."""
+        return self._executor.backend.program(self.launches(config, timed=True))
 
     def close(self) -> None:
         self._executor.close()
@@ -138,12 +139,15 @@ class Rig:
         device = self._random.device
         return torch.randint(top, (count,), generator=self._random, device=device).tolist()
 
-    def _inputs(self, rows: int) -> reference.Values:
+    def _inputs(self, rows: int, *, few_experts: bool = False) -> reference.Values:
         def normal(width: int) -> torch.Tensor:
             return torch.randn(rows, width, generator=self._random, device=self._random.device)
 
         inputs = {value: normal(value.width).half().float() for value in self.op.inputs}
         if isinstance(self.op, ops.Experts):
-            best = normal(self.op.gate.shape[0]).topk(self.op.ids.width)
+            scores = normal(self.op.gate.shape[0])
+            if few_experts:  # the reference reads each routed expert from the file
+                scores[:, :: max(scores.shape[1] // (2 * self.op.ids.width), 1)] += 100
+            best = scores.topk(self.op.ids.width)
             inputs |= {self.op.ids: best.indices.int(), self.op.weights: best.values.softmax(-1)}
         return inputs

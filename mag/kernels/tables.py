@@ -30,7 +30,7 @@ class Tables:
         self.tokens = table(rows)
         self.batch = table(slots, ROW_FIELDS)
         self.sessions = table(slots, SESSION_FIELDS)
-        self.pages = table(slots, -(-context // PAGE_TOKENS))
+        self.pages = table(slots, -(-context // (16 * PAGE_TOKENS)) * 16)  # rows stay aligned
         self.seen = table(slots, vocabulary)
         self.bias = table(slots, vocabulary, dtype=torch.float32)
         self.masks = table(slots, -(-vocabulary // 32))

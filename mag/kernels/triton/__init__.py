@@ -1,0 +1,1 @@
+"""The GPU backend. A kernel file holds one operation: kernels, search space and lowering."""

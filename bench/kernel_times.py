@@ -1,0 +1,112 @@
+"""Where a step's time goes on a GPU: each kind of op alone, against its limit, and the whole step.
+
+python bench/kernel_times.py MODEL --step 1x1@4096 1x4096@32768 [--candidates]
+"""
+
+import argparse
+import time
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mag.errors import MagError
+from mag.formats import open_checkpoint
+from mag.kernels import ops
+from mag.kernels.backend import Backend, Program
+from mag.kernels.control import PAGE_TOKENS, Sampling
+from mag.kernels.cost import op_cost
+from mag.kernels.executor import Executor, Row, load_weights, task_key
+from mag.kernels.graph import Shape
+from mag.kernels.rig import Rig
+from mag.kernels.select import open_backend
+from mag.kernels.tuner import Tuner
+from mag.kernels.tuner.tasks import name_of
+from mag.models import trace
+
+
+def best_of(backend: Backend[Any], program: Program) -> float:
+    return min(backend.seconds(program) for _ in range(3))
+
+
+def whole_step(executor: Executor, shape: Shape, depth: int) -> float:
+    """Seconds for a forward and a sample, over pages filled with noise."""
+    each, repeats = -(-(depth + shape.tokens + 64) // PAGE_TOKENS), 40 if shape.tokens == 1 else 1
+    for pool, count in ((executor.pages, each), (executor.states, 1)):
+        pool.hold(range(count * shape.sessions))
+        pool.view(0, count * shape.sessions).random_(0x10, 0x30)
+    tokens = torch.randint(executor.graph.vocabulary, (repeats, shape.sessions, shape.tokens))
+    steps = [[Row(slot, row) for slot, row in enumerate(step)] for step in tokens.tolist()]
+
+    def run() -> None:
+        for slot in range(shape.sessions):
+            executor.tables.open(slot, depth, Sampling(top_k=20, top_p=0.95))
+            executor.tables.map_pages(slot, 0, range(slot * each, (slot + 1) * each))
+        for rows in steps:
+            executor.forward(rows)
+            executor.sample()
+
+    return best_of(executor.backend, run) / repeats
+
+
+def by_op(executor: Executor, shape: Shape, depth: int, every_candidate: bool) -> None:
+    backend, kv = executor.backend, executor.kv
+    groups: dict[str, list[ops.Op]] = defaultdict(list)
+    for op in executor.ops_for(shape):
+        groups[task_key(op, shape, kv)].append(op)
+    for key, twins in groups.items():
+        candidates = backend.candidates(twins[0], shape)
+        configs = candidates if every_candidate else [executor.configs.get(key, candidates[0])]
+        timed = twins if shape.tokens == 1 else twins[:2]
+        rig = Rig(backend, timed, executor.weights, shape, kv=kv, context=depth + shape.tokens)
+        with closing(rig):
+            for config in configs:
+                backend.compile(rig.launches(config))
+            rig.fill(depth)
+            cost = op_cost(twins[0], shape, depth, kv)
+            for config in configs:
+                try:
+                    each = best_of(backend, rig.timed(config)) / len(timed)
+                except MagError as error:
+                    print(f"  {name_of(twins[0]):28} {config}: {error}")
+                    continue
+                print(
+                    f"  {name_of(twins[0]):28} {len(twins):2} x {each * 1e6:7.1f} us"
+                    f" {cost.bytes / each / 1e9:5.0f} GB/s {cost.flops / each / 1e12:4.0f} TFLOP/s ",
+                    *(f"{name}={value}" for name, value in config.items()),
+                    flush=True,
+                )
+
+
+def load(path: Path) -> Executor:
+    graph, backend, start = trace(open_checkpoint(path)).graph, open_backend("cuda"), time.time()
+    weights = load_weights(backend, graph)
+    print(f"{backend.fingerprint}; weights loaded in {time.time() - start:.1f} s")
+    return Executor(backend, graph, weights, kv="k8v4", context=262144, slots=8)
+
+
+def parse_step(text: str) -> tuple[Shape, int]:
+    size, depth = text.split("@")
+    sessions, tokens = size.split("x")
+    return Shape(int(sessions), int(tokens)), int(depth)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--step", nargs="+", type=parse_step, help="SESSIONSxTOKENS@DEPTH")
+    parser.add_argument("--candidates", action="store_true", help="time all, not the chosen one")
+    args = parser.parse_args()
+    executor = load(args.model)
+    Tuner(executor)  # applies saved results
+    for shape, depth in args.step or [parse_step("1x1@4096")]:
+        seconds = whole_step(executor, shape, depth)
+        print(f"{shape} at {depth}: {seconds * 1e3:.3f} ms, {shape.rows / seconds:.0f} tok/s")
+        by_op(executor, shape, depth, args.candidates)
+    executor.backend.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""Runs ops on an NVIDIA GPU: each program is a CUDA graph of Triton kernels."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import triton
+
+from mag.errors import MagError, OutOfMemoryError
+from mag.hardware import usable_threads
+from mag.hardware.nvml import system_nvml
+from mag.kernels import ops
+from mag.kernels.backend import Backend, Config, Fence, Frame, Program
+from mag.kernels.graph import Shape
+from mag.kernels.planes import FLOAT_TYPES
+from mag.kernels.pool import Arena
+from mag.kernels.triton import lowering, pages
+from mag.kernels.triton.compiler import Compiler, compile_variant
+from mag.kernels.triton.driver import DeviceArena
+from mag.kernels.triton.launch import Card, Launch, Site, Variant, packing_of
+from mag.kernels.triton.packing import pack_into
+from mag.kernels.weights import KvType, Weight
+
+_PACKED_AT_ONCE = 1 << 27  # weights; bounds the memory that loading takes beyond the model's
+
+
+class TritonKernels(Backend[Launch]):
+    """The part of the backend that needs no GPU: packing and lowering for a described card."""
+
+    name = "triton"
+    half = torch.float16
+    session_buckets: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    token_buckets: tuple[int, ...] = (32, 256, 1024, 4096)
+
+    def __init__(self, device: torch.device, card: Card, *, ptx: bool) -> None:
+        """Without `ptx`, kernels use their portable forms."""
+        self.device, self.card, self._ptx = device, card, ptx
+
+    def pack(self, weight: Weight) -> torch.Tensor:
+        count, size = weight.shape[0], (*weight.shape[:-1], packing_of(weight).stride)
+        step = max(1, _PACKED_AT_ONCE // math.prod(weight.shape[1:]))
+        try:
+            dtype = FLOAT_TYPES.get(weight.layout, torch.int32)
+            packed = torch.empty(size, dtype=dtype, device=self.device)
+            for start in range(0, count, step):
+                stop = min(start + step, count)
+                pack_into(packed[start:stop], weight.read(start, stop, self.device))
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(f"the GPU has no room left for {weight.name}") from error
+        return packed
+
+    def page_bytes(self, op: ops.Attention, kv: KvType) -> int:
+        return pages.page_bytes(op, kv)
+
+    def candidates(self, op: ops.Op, shape: Shape) -> Sequence[Config]:
+        return lowering.candidates(op, shape, self.card)
+
+    def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[Launch]:
+        site = Site(frame, self.card, config, ptx=self._ptx)
+        lowering.lower(op, site)
+        return site.launches
+
+
+class TritonBackend(TritonKernels):
+    """Use it from one thread, the one that made it."""
+
+    def __init__(self, index: int) -> None:
+        device = torch.device("cuda", index)
+        self._gpu = gpu = torch.cuda.get_device_properties(device)
+        if gpu.major < 8:
+            raise MagError(f"{gpu.name} is older than Ampere, which mag needs: use --device cpu")
+        capability = gpu.major * 10 + gpu.minor
+        card = Card(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+        super().__init__(device, card, ptx=True)
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize(device)  # makes the context, which driver calls need
+        self._capturing = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._arenas: WeakSet[DeviceArena] = WeakSet()
+        self._compiler = Compiler(capability, min(usable_threads(), 16), self._load)
+        triton.runtime.driver.active.get_current_target()  # its first use is not thread-safe
+
+    @cached_property
+    def fingerprint(self) -> str:
+        source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        digest = hashlib.sha256(source).hexdigest()[:12]
+        return f"{self._gpu.name}, Triton {triton.__version__}, kernels {digest}"
+
+    def arena(self, size: int) -> Arena:
+        arena = DeviceArena(self.device, size)
+        self._arenas.add(arena)
+        return arena
+
+    def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
+        variants = dict.fromkeys(launch.variant for launch in launches)
+        return [self._compiler.submit(variant) for variant in variants]
+
+    def program(self, launches: Sequence[Launch]) -> Program:
+        futures = [self._compiler.submit(launch.variant) for launch in launches]
+        kernels = [future.result() for future in futures]
+        graph, stream = torch.cuda.CUDAGraph(), self._capturing
+        with torch.cuda.stream(stream):
+            graph.capture_begin(capture_error_mode="relaxed")
+            try:
+                for kernel, launch in zip(kernels, launches, strict=True):
+                    arguments = launch.values(lambda pointer: pointer.address)
+                    kernel[launch.grid](*arguments, stream=stream.cuda_stream)
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    def seconds(self, program: Program) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        program()  # keeps the device busy while the timed run is queued
+        start.record()
+        program()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+    def fence(self) -> Fence:
+        return _EventFence()
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def overhead_bytes(self) -> int:
+        """Where the driver does not list this process, as in some containers, only torch's slack."""
+        nvml = system_nvml()
+        card = nvml.ask("DeviceGetHandleByUUID", f"GPU-{self._gpu.uuid}")
+        users = card and nvml.ask("DeviceGetComputeRunningProcesses", card)
+        used = sum(user.usedGpuMemory or 0 for user in users or () if user.pid == os.getpid())
+        unpooled = used - sum(arena.backed_bytes for arena in self._arenas)
+        reserved = torch.cuda.memory_reserved(self.device)
+        return max(unpooled, reserved) - torch.cuda.memory_allocated(self.device)
+
+    def idle(self) -> None:
+        self._compiler.rest()
+        torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        self._compiler.close()
+        torch.cuda.empty_cache()
+
+    def _load(self, variant: Variant, shared_bytes: int) -> Any:
+        if shared_bytes > self.card.shared_bytes:
+            raise MagError(
+                f"kernel {variant.name} needs {shared_bytes} bytes of shared memory, and "
+                f"{self._gpu.name} has {self.card.shared_bytes}"
+            )
+        torch.cuda.set_device(self.device)
+        kernel = compile_variant(variant, self.card.capability)
+        kernel[1, 1, 1]  # loads the module and builds its launcher
+        return kernel
+
+
+class _EventFence(Fence):
+    def __init__(self) -> None:
+        self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._event.record()
+
+    def passed(self) -> bool:
+        return bool(self._event.query())
+
+    def wait(self) -> None:
+        self._event.synchronize()

@@ -1,0 +1,101 @@
+"""Pieces of device code that several kernels use."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from mag.kernels import control
+
+ROW_FIELDS = tl.constexpr(control.ROW_FIELDS)
+SESSION_FIELDS = tl.constexpr(control.SESSION_FIELDS)
+PAGE_TOKENS = tl.constexpr(control.PAGE_TOKENS)
+SLOT = tl.constexpr(int(control.BatchField.SLOT))
+COUNT = tl.constexpr(int(control.BatchField.COUNT))
+START = tl.constexpr(int(control.BatchField.START))
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """With EARLY, a kernel starts before those ahead of it end, and must call this in every program.
+
+    Above the call it may read only weights, `batch` and state from earlier steps, and write
+    nothing. 1 lets the next kernel start at once, and 2 only when this one's inputs are ready.
+    """
+    if EARLY == 1:
+        gdc_launch_dependents()
+    if EARLY != 0:
+        gdc_wait()
+    if EARLY == 2:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def session_of(batch: tl.tensor, row: tl.tensor) -> tl.tuple:
+    """The slot, token count and first position of a row of the step."""
+    entry = batch + row * ROW_FIELDS
+    return tl.load(entry + SLOT), tl.load(entry + COUNT), tl.load(entry + START)
+
+
+@triton.jit
+def is_real(batch: tl.tensor, row: tl.tensor, step_tokens: tl.tensor) -> tl.tensor:
+    return row % step_tokens < tl.load(batch + row // step_tokens * ROW_FIELDS + COUNT)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(-tl.maximum(x, -80.0)))
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * sigmoid(x)
+
+
+@triton.jit
+def load_float(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointer, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_float(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """A float16 target saturates instead of overflowing."""
+    if pointer.dtype.element_ty == tl.float16:
+        value = tl.minimum(tl.maximum(value, -65504.0), 65504.0)
+    tl.store(pointer, value.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def addends(
+    residual: tl.tensor,
+    gate: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """What `store_sum` reads, for kernels that ask for it ahead of their work."""
+    base = 0.0 if residual is None else load_float(residual + row * WIDTH + column, mask)
+    return base, 1.0 if gate is None else sigmoid(tl.load(gate + row).to(tl.float32))
+
+
+@triton.jit
+def store_sum(
+    out: tl.tensor,
+    y: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """out = residual + y * sigmoid(gate), where either may be None."""
+    base, factor = addends(residual, gate, row, column, mask, WIDTH)
+    store_float(out + row * WIDTH + column, base + y * factor, mask)
+
+
+@triton.jit
+def ordered(x: tl.tensor) -> tl.tensor:
+    """int32 keys that sort as the floats do."""
+    bits = x.to(tl.int32, bitcast=True)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)

@@ -1,0 +1,129 @@
+"""Compiles kernels in other processes, which open no CUDA context and fill Triton's disk cache."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mag import paths
+from mag.errors import MagError
+from mag.kernels.triton.launch import Variant
+
+
+def compile_variant(variant: Variant, capability: int) -> Any:
+    kernel = getattr(importlib.import_module(variant.module), variant.name)
+    hints = {path: [["tt.divisibility", 16]] for path in variant.aligned}
+    source = triton.compiler.ASTSource(
+        kernel, dict(variant.signature), dict(variant.constants), hints
+    )
+    return triton.compile(source, GPUTarget("cuda", capability, 32), dict(variant.options))
+
+
+class Compiler:
+    def __init__(
+        self, capability: int, workers: int, finish: Callable[[Variant, int], Any]
+    ) -> None:
+        """Once a variant is on disk, `finish` gets it and its shared memory, on a helper thread."""
+        self._cache = os.environ.setdefault("TRITON_CACHE_DIR", str(paths.cache_dir() / "triton"))
+        self._capability, self._finish = capability, finish
+        self._threads = ThreadPoolExecutor(workers, thread_name_prefix="mag-compile")
+        self._resting: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
+        self._futures: dict[Variant, Future[Any]] = {}
+
+    def submit(self, variant: Variant) -> Future[Any]:
+        if variant not in self._futures or self._futures[variant].cancelled():
+            self._futures[variant] = self._threads.submit(self._compile, variant)
+        return self._futures[variant]
+
+    def rest(self) -> None:
+        """Drop work that has not begun, and end the processes once they are free."""
+        busy = [f for f in self._futures.values() if not f.cancel() and not f.done()]
+        for future in busy:
+            future.add_done_callback(lambda _: self._end_resting())
+        self._end_resting()
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._end_resting()
+        self._futures.clear()
+
+    def _end_resting(self) -> None:
+        with suppress(Empty):
+            while True:
+                _end(self._resting.get_nowait())
+
+    def _compile(self, variant: Variant) -> Any:
+        try:
+            worker = self._resting.get_nowait()
+        except Empty:
+            worker = self._start()
+        assert worker.stdin and worker.stdout
+        try:
+            pickle.dump((variant, self._capability), worker.stdin)
+            worker.stdin.flush()
+            result = pickle.load(worker.stdout)
+        except (EOFError, BrokenPipeError):
+            result = "the compiler crashed"
+            _end(worker)
+        else:
+            self._resting.put(worker)
+        if isinstance(result, str):
+            raise MagError(
+                f"kernel {variant.name} failed to compile for sm_{self._capability} with Triton "
+                f"{triton.__version__}: {result}"
+            )
+        return self._finish(variant, result)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "TRITON_CACHE_DIR": self._cache,
+            "TRITON_INTERPRET": "0",
+        }
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,  # it ends with its input, not with the terminal
+        )
+
+
+def _end(worker: subprocess.Popen[bytes]) -> None:
+    worker.kill()
+    worker.communicate()
+
+
+def _serve() -> None:
+    """Answer each request with the kernel's shared memory, or with the reason that it failed."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # compilers print
+    with suppress(EOFError):
+        while True:
+            request = pickle.load(sys.stdin.buffer)
+            result: int | str
+            try:
+                result = compile_variant(*request).metadata.shared
+            except Exception as error:
+                cause: BaseException = error
+                while cause.__cause__:
+                    cause = cause.__cause__
+                result = " ".join(str(cause).split())[-300:]
+            pickle.dump(result, replies)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()

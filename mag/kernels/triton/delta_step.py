@@ -1,0 +1,148 @@
+"""The gated delta rule for one token a session, with its convolution and its norm.
+
+A program holds one head's state [key_dim, value_dim] in registers. Bound by latency.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from mag.kernels import ops
+from mag.kernels.triton.common import (
+    await_inputs,
+    load_float,
+    session_of,
+    sigmoid,
+    silu,
+    store_float,
+)
+from mag.kernels.triton.conv import RING, from_ring
+from mag.kernels.triton.launch import Pointer, Site, around, covering
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The sizes of a delta op. Blocks are dimensions rounded up for tiles."""
+
+    count: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    key_block: int
+    value_block: int
+    width: int  # of qkv
+    tiled: bool
+
+    def __repr__(self) -> str:
+        return f"{self.count}_{self.key_heads}_{self.key_dim}_{self.value_dim}_{self.tiled}"
+
+
+def heads_of(op: ops.Delta) -> Heads:
+    dims = op.key_dim, op.value_dim
+    blocks = (max(covering(dim), 16) for dim in dims)
+    return Heads(op.heads, op.key_heads, *dims, next(blocks), next(blocks), op.qkv.width, op.tiled)
+
+
+@triton.jit
+def channels_of(head: tl.tensor, H: tl.constexpr) -> tl.tuple:
+    """Where a head's query, key and value begin in a row of qkv."""
+    source = head % H.key_heads if H.tiled else head // (H.count // H.key_heads)
+    keys_width: tl.constexpr = H.key_heads * H.key_dim
+    return source * H.key_dim, keys_width + source * H.key_dim, 2 * keys_width + head * H.value_dim
+
+
+@triton.jit
+def log_decay(alpha: tl.tensor, decay: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    x = alpha + bias
+    small = tl.exp(-tl.abs(x))
+    log1p = tl.where(small < 1e-2, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+    return decay * (tl.maximum(x, 0.0) + log1p)
+
+
+@triton.jit
+def delta_step(
+    out: tl.tensor,
+    qkv: tl.tensor,
+    z: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    decay: tl.tensor,
+    bias: tl.tensor,
+    gain: tl.tensor,
+    taps: tl.tensor,
+    rings: tl.tensor,
+    states: tl.tensor,
+    batch: tl.tensor,
+    state_stride: tl.tensor,
+    eps: tl.tensor,
+    H: tl.constexpr,
+    TAPS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    head, row = tl.program_id(0), tl.program_id(1)
+    slot, count, position = session_of(batch, row)
+    BLOCK: tl.constexpr = max(H.key_block, H.value_block)
+    i, own = tl.arange(0, BLOCK), slot.to(tl.int64) * state_stride
+    in_key, in_value = (i < H.key_dim) & (count > 0), (i < H.value_dim) & (count > 0)
+    cells = states + own + (head * H.key_dim + i[:, None]) * H.value_dim + i[None, :]
+    in_state = in_key[:, None] & in_value[None, :]
+    state = load_float(cells, in_state & (position > 0))
+
+    # The query, key and value go through the filter as one vector [BLOCK, 4], the last unused.
+    q_at, k_at, v_at = channels_of(head, H)
+    part, d = tl.arange(0, 4 * BLOCK) % 4, tl.arange(0, 4 * BLOCK) // 4
+    channel = tl.where(part == 0, q_at, tl.where(part == 2, k_at, v_at)) + d
+    used = (d < tl.where(part == 1, H.value_dim, H.key_dim)) & (part < 3) & (count > 0)
+    if taps is not None:
+        history, tap = from_ring(rings + own, taps, channel, used, position, H.width, TAPS)
+    rate, offset = tl.load(decay + head), tl.load(bias + head)
+    gains = load_float(gain + i, in_value)
+    await_inputs(EARLY)
+
+    at = (row * H.count + head) * H.value_dim + i
+    x, gates = load_float(qkv + row * H.width + channel, used), load_float(z + at, in_value)
+    kept = tl.exp(log_decay(tl.load(alpha + row * H.count + head).to(tl.float32), rate, offset))
+    strength = sigmoid(tl.load(beta + row * H.count + head).to(tl.float32))
+    if taps is not None:
+        # Heads that share a key head write the same inputs, to a row that no head reads now.
+        tl.store(rings + own + position % RING * H.width + channel, x, used)
+        x = silu(history + tap * x)
+    qk, values = tl.split(tl.reshape(x, BLOCK, 2, 2))
+    q, k = tl.split(qk * tl.rsqrt(tl.sum(qk * qk, 0) + 1e-6)[None, :])
+    v, _ = tl.split(values)
+    state *= kept
+    state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * strength)[None, :]
+    y = tl.sum(state * q[:, None], 0) * H.key_dim**-0.5
+    y *= tl.rsqrt(tl.sum(y * y, 0) / H.value_dim + eps) * gains * silu(gates)
+    store_float(out + at, y, in_value)
+    tl.store(cells, state, in_state)
+
+
+def candidates() -> list[Mapping[str, int]]:
+    return around({"warps": 8}, {"warps": 4}, {"warps": 16})
+
+
+def lower(op: ops.Delta, site: Site) -> None:
+    frame, filter = site.frame, op.filter
+    site.launch(
+        delta_step,
+        (op.heads, site.shape.sessions),
+        warps=site.config["warps"],
+        out=op.out,
+        qkv=op.qkv,
+        z=op.z,
+        alpha=op.alpha,
+        beta=op.beta,
+        decay=op.decay,
+        bias=op.bias,
+        gain=op.scaling.weight,
+        taps=filter.weight if filter else None,
+        rings=Pointer(frame.states[filter], "fp32") if filter else None,
+        states=Pointer(frame.states[op], "fp32"),
+        state_stride=frame.state_bytes // 4,
+        eps=float(op.scaling.eps),
+        H=heads_of(op),
+        TAPS=filter.weight.shape[1] if filter else 0,
+    )

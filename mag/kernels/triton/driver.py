@@ -1,0 +1,80 @@
+"""The CUDA driver calls that torch does not offer: address ranges that are backed on demand."""
+
+from __future__ import annotations
+
+import weakref
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from mag.errors import MagError, OutOfMemoryError
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError("the GPU is out of memory")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise MagError(f"the CUDA driver failed: {status.name}")
+    return values[0] if values else None
+
+
+class DeviceArena:
+    """An `Arena` in the GPU's address space."""
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        self._device = device
+        self._properties = driver.CUmemAllocationProp()
+        self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._access = driver.CUmemAccessDesc()
+        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for place in (self._properties.location, self._access.location):
+            place.type, place.id = (
+                driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE,
+                device.index,
+            )
+        least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        self.granule: int = _checked(driver.cuMemGetAllocationGranularity(self._properties, least))
+        size = -(-size // self.granule) * self.granule
+        self._address = int(_checked(driver.cuMemAddressReserve(size, 0, 0, 0)))
+        self._backed: set[int] = set()
+        weakref.finalize(
+            self, _free, self._address, size, self.granule, self._backed
+        ).atexit = False
+
+        self.back(0)  # torch asks the driver which device an address is on
+        layout = {"shape": (size,), "typestr": "|u1", "data": (self._address, False), "version": 2}
+        self.data = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=device)
+        self.release([0])
+
+    @property
+    def backed_bytes(self) -> int:
+        return len(self._backed) * self.granule
+
+    def back(self, index: int) -> None:
+        address = self._address + index * self.granule
+        handle = _checked(driver.cuMemCreate(self.granule, self._properties, 0))
+        try:
+            _checked(driver.cuMemMap(address, self.granule, 0, handle, 0))
+        finally:
+            driver.cuMemRelease(handle)  # the memory now lasts as long as the mapping
+        self._backed.add(index)
+        try:
+            _checked(driver.cuMemSetAccess(address, self.granule, [self._access], 1))
+        except MagError:
+            self.release([index])
+            raise
+
+    def release(self, indexes: list[int]) -> None:
+        torch.cuda.synchronize(self._device)
+        for index in indexes:
+            _checked(driver.cuMemUnmap(self._address + index * self.granule, self.granule))
+            self._backed.remove(index)
+
+
+def _free(address: int, size: int, granule: int, backed: set[int]) -> None:
+    for index in backed:
+        driver.cuMemUnmap(address + index * granule, granule)
+    driver.cuMemAddressFree(address, size)

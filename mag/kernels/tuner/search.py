@@ -1,0 +1,131 @@
+"""Spends the budget on the tasks by their worth, a short slice at a time."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import time
+from collections.abc import Generator
+
+import torch
+
+from mag.errors import OutOfMemoryError
+from mag.kernels.executor import Executor
+from mag.kernels.progress import TaskProgress, TuningProgress
+from mag.kernels.tuner import trial
+from mag.kernels.tuner.store import Result, Store
+from mag.kernels.tuner.tasks import Task, tasks_of
+
+_COMPILED_AHEAD = 6  # tasks
+_WIND_UP = 0.04  # of the budget, kept for the slice under way and for saving
+log = logging.getLogger(__name__)
+
+
+class Tuner:
+    def __init__(self, executor: Executor, seconds: float = 60.0) -> None:
+        """Applies saved results. Only the time spent in `step` counts against `seconds`."""
+        self._executor = executor
+        self._store = Store(executor.backend.fingerprint)
+        self._tasks = tasks_of(executor)
+        keys = "\n".join(sorted(task.key for task in self._tasks))
+        self._digest = hashlib.sha256(keys.encode()).hexdigest()[:16]
+        self._budget, self._used, self._slice_start = seconds, 0.0, 0.0
+        self._results: dict[Task, Result] = {}
+        saved = self._store.load()
+        for task in self._tasks:
+            result = saved.tasks.get(task.key)
+            if result and result.config in task.candidates:
+                self._results[task] = result
+                self._apply(task)
+        self._settled = set(self._results)
+        self._work = None if self._digest in saved.finished else self._search()
+
+    @property
+    def progress(self) -> TuningProgress:
+        def of(task: Task) -> TaskProgress:
+            r = self._results.get(task)
+            shape = f"{task.shape.sessions}x{task.shape.tokens}"
+            known = (r.default_us, r.best_us, r.limit_share) if r else (None, None, None)
+            tried = r.tried if r else 0
+            return TaskProgress(task.name, shape, task.share, tried, len(task.candidates), *known)
+
+        return TuningProgress(
+            "done" if self._work is None else "running" if self._used else "waiting",
+            len(self._settled),
+            len(self._tasks),
+            self._used,
+            self._budget,
+            tuple(map(of, self._tasks)),
+        )
+
+    def step(self) -> bool:
+        """Do a little, while no step is queued. False once there is nothing left to do."""
+        if self._work is None:
+            return False
+        self._slice_start = time.monotonic()
+        going = next(self._work, False) is None
+        self._used = self._spent()
+        if not going or self._used >= self._budget * (1 - _WIND_UP):
+            self.close()
+            self._store.add({}, finished=self._digest)
+        return self._work is not None
+
+    def restart(self, seconds: float = 60.0) -> None:
+        """Measure everything again. Earlier results stay in use until they are replaced."""
+        self.close()
+        self._budget, self._used, self._settled = seconds, 0.0, set()
+        self._work = self._search()
+
+    def close(self) -> None:
+        if self._work is not None:
+            self._work.close()
+            self._work = None
+            self._executor.backend.idle()
+
+    def _spent(self) -> float:
+        return self._used + time.monotonic() - self._slice_start
+
+    def _search(self) -> Generator[None, None, None]:
+        waiting = [task for task in self._tasks if task not in self._settled]
+        bandwidth, compiled = self._bandwidth(), 0
+        for i, task in enumerate(waiting):
+            while compiled < min(i + _COMPILED_AHEAD, len(waiting)):
+                trial.compile_ahead(self._executor, waiting[compiled])
+                compiled += 1
+                yield
+            # The worthiest may overdraw their part, since most tasks leave some of theirs.
+            part = min(3 * task.worth / sum(rest.worth for rest in waiting[i:]), 0.5)
+            until = self._spent() + part * (self._budget - self._spent())
+            try:
+                for best in trial.run(self._executor, task, lambda t=until: self._spent() < t):  # type: ignore[misc]
+                    if best:
+                        share = bandwidth and task.cost.bytes / bandwidth / (best.best_us / 1e6)
+                        self._results[task] = best.model_copy(update={"limit_share": share})
+                    yield
+            except OutOfMemoryError:
+                log.info("%s was not tuned, for lack of memory", task.name)
+            self._settled.add(task)
+            if task in self._results:
+                self._store.add({task.key: self._results[task]})
+                self._apply(task)
+
+    def _apply(self, task: Task) -> None:
+        executor, config = self._executor, self._results[task].config
+        changed = config != executor.configs.get(task.key, task.candidates[0])
+        executor.configs[task.key] = config
+        if changed and executor.built(task.shape):
+            executor.forget(task.shape)
+            executor.build(task.shape)
+
+    def _bandwidth(self) -> float | None:
+        """Bytes a second that the device reads, where there is room to measure it."""
+        backend = self._executor.backend
+        size = 256 << 20 if backend.device.type == "cpu" else 1 << 30
+        if backend.free_bytes() < 2 * size:
+            return None
+        data = torch.ones(size // 4, device=backend.device)
+
+        def read() -> None:
+            data.sum()
+
+        return size / min(backend.seconds(read) for _ in range(3))

@@ -1,0 +1,91 @@
+"""Checks and times one task's candidates. Its generators yield wherever a request may cut in."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import wait
+from contextlib import closing
+
+from mag.errors import MagError, OutOfMemoryError
+from mag.kernels.backend import Config, Program
+from mag.kernels.executor import Executor
+from mag.kernels.rig import Rig
+from mag.kernels.tuner.store import Result
+from mag.kernels.tuner.tasks import Task
+
+TOLERANCE = 0.03  # relative RMS error; 8-bit activations give about 0.01
+_LEAST_GAIN = 0.02
+_ROUNDS = 5
+log = logging.getLogger(__name__)
+
+
+def compile_ahead(executor: Executor, task: Task) -> None:
+    op = task.twins[0]
+    for config in task.candidates:
+        launches, _ = executor.lower([op], task.shape, op.inputs, config)
+        executor.backend.compile(launches[0])
+
+
+def run(executor: Executor, task: Task, in_time: Callable[[], bool]) -> Iterator[Result | None]:
+    """Yields the best so far, or None while the default is still being timed."""
+    shape = task.shape
+    twins = task.twins if shape.tokens == 1 else task.twins[:2]  # enough to outgrow the caches
+    counts = [[min(shape.tokens, n)] * shape.sessions for n in (70, 3)]
+    context = max(task.depth + shape.tokens, 80)
+    rig = Rig(executor.backend, twins, executor.weights, shape, kv=executor.kv, context=context)
+    with closing(rig):
+        yield None
+        rig.expect(counts)
+        best: Result | None = None
+        leader: Program | None = None
+        for tried, config in enumerate(task.candidates, 1):
+            if best and not in_time():
+                return
+            compiling = executor.backend.compile(rig.launches(config))
+            while wait(compiling, timeout=0.02).not_done:
+                yield best
+            program = _checked(rig, task, config)
+            yield best
+            if program and best and leader:
+                ratio = yield from _ratio(executor, program, leader, best)
+                if ratio < 1 - _LEAST_GAIN:
+                    changes = {"config": dict(config), "best_us": best.best_us * ratio}
+                    best, leader = best.model_copy(update=changes), program
+            elif program:
+                seconds = min(executor.backend.seconds(program) for _ in range(3))
+                micros = seconds / len(twins) * 1e6
+                best = Result(config=dict(config), default_us=micros, best_us=micros, tried=0)
+                leader = program
+            best = best and best.model_copy(update={"tried": tried})
+            yield best
+
+
+def _checked(rig: Rig, task: Task, config: Config) -> Program | None:
+    """The candidate's timing program, if it compiles and agrees with the reference."""
+    try:
+        error = rig.error(config)
+    except OutOfMemoryError:
+        raise
+    except MagError as failure:
+        log.debug("%s: %s was left out: %s", task.name, config, failure)
+        return None
+    if error > TOLERANCE:
+        log.warning("%s: %s is off by %.3f, and was left out", task.name, config, error)
+        return None
+    rig.fill(task.depth)
+    return rig.timed(config)
+
+
+def _ratio(
+    executor: Executor, program: Program, leader: Program, best: Result
+) -> Generator[Result, None, float]:
+    """Time over the leader's, from runs in turn; 1 unless it wins nearly all of them."""
+    ratios: list[float] = []
+    for _ in range(_ROUNDS):
+        ratios.append(executor.backend.seconds(program) / executor.backend.seconds(leader))
+        if min(ratios) > 1.3 or sum(ratio >= 1 for ratio in ratios) > 1:
+            return 1.0
+        yield best
+    return statistics.median(ratios)

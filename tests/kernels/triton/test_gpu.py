@@ -1,0 +1,69 @@
+"""The kernels for real, every candidate of them."""
+
+import pytest
+import torch
+
+from mag.kernels import reference
+from mag.kernels.graph import Shape
+from mag.kernels.pool import Pool
+from tests.support import sampler, steps
+from tests.support.kernels import CASES, rig_for, scripts
+from tests.support.triton import bound_for
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_candidate_matches_the_reference(gpu, name):
+    case = CASES[name]
+    larger = [(Shape(16, 1), [[1] * 13] * 2), (Shape(1, 1024), [[700], [333]])]
+    trials = []
+    for shape, counts in scripts(gpu, case) + larger:
+        rig = rig_for(gpu, case, shape, counts)
+        trials += [(rig, config) for config in gpu.candidates(case.op, shape)]
+    for rig, config in trials:
+        gpu.compile(rig.launches(config))
+    errors = [(rig.error(config), rig.shape, config) for rig, config in trials]
+    assert [trial for trial in errors if not trial[0] < bound_for(case)] == []
+
+
+@pytest.mark.parametrize("name", sampler.SETTINGS)
+def test_draws_match_the_reference(gpu, name):
+    sampler.check_draws(gpu, name)
+
+
+@pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_still_give_a_token(gpu, fill):
+    sampler.check_broken_logits(gpu, fill)
+
+
+@pytest.mark.parametrize(("kv", "bound"), [("f16", 5e-3), ("k8v4", 2e-2)])
+@pytest.mark.parametrize("chunk", [1, 20, 300])
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_model_matches_the_reference(gpu, kv, bound, chunk, fused):
+    executor = steps.executor_on(gpu, kv)
+    if not fused:
+        executor.fusions[executor.shape_for(1, chunk, True)] = frozenset()
+    got = steps.read(executor, steps.TEXT[:600], chunk)
+    want = reference.Session(kv).forward(steps.GRAPH, steps.TEXT[:600])
+    # The median, since rounding may send a token to another expert.
+    assert got.isfinite().all() and steps.errors(got, want).median() < bound
+
+
+def test_decoding_feeds_each_drawn_token_back(gpu):
+    steps.check_feedback(gpu)
+
+
+@pytest.mark.parametrize("cause", ["stop", "limit"])
+def test_a_halted_session_is_left_alone(gpu, cause):
+    steps.check_halting(gpu, cause)
+
+
+def test_dropped_items_go_back_to_the_driver(gpu):
+    arena = gpu.arena(1 << 36)
+    pool = Pool(arena, 3 << 20, 1 << 14)
+    pool.hold(range(5000, 5100))
+    assert pool.view(5000, 100).fill_(7).eq(7).all()
+    holding = gpu.free_bytes()
+    pool.clear()
+    assert arena.backed_bytes == 0 and gpu.free_bytes() - holding >= 300 << 20
