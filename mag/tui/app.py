@@ -79,12 +79,12 @@ class Workbench(App[bool]):
             await self.poll_once()
 
     async def poll_once(self) -> None:
-        before = self.frame.snapshot.error
+        known = wording.faults(self.frame.snapshot)
         try:
             self.frame = await asyncio.to_thread(self.source.read)
         except MagError as error:
             self.frame = replace(self.frame, problem=str(error))
-        if (fault := self.frame.snapshot.error) and fault != before:
+        for fault in sorted(wording.faults(self.frame.snapshot) - known):
             self._complain(fault)
         if self.is_running and self.screen_stack:
             self.view.show(self.frame)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 MISSING = "n/a"
 
-_LEVELS = " ▁▂▃▄▅▆▇█"
+_LEVELS = " ▁▂▃▄▅▆▇"  # no full block, which would join the row above
 # Controls but tab and newline, the marks that reorder a line, and lone surrogates.
 _UNSAFE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -96,5 +96,5 @@ def joined(*parts: str | None) -> str:
 def sparkline(values: Sequence[float], top: float, width: int) -> str:
     """The latest values, from zero to `top`, so that rows compare and jitter stays small."""
     recent = values[-width:] if width > 0 else ()
-    levels = (min(8, max(1, round(8 * value / top))) if value > 0 else 0 for value in recent)
+    levels = (min(7, max(1, round(7 * value / top))) if value > 0 else 0 for value in recent)
     return "".join(_LEVELS[level] for level in levels).rjust(width)

@@ -20,6 +20,10 @@ def running(snapshot: Snapshot) -> list[SessionStatus]:
     return [session for session in snapshot.sessions if session.state != "resting"]
 
 
+def faults(snapshot: Snapshot) -> set[str]:
+    return {error for error in (snapshot.error, *(m.error for m in snapshot.models)) if error}
+
+
 def fraction(progress: Progress | None) -> float | None:
     return min(1.0, progress.done / progress.total) if progress and progress.total else None
 
@@ -38,7 +42,9 @@ def progress(model: ModelStatus) -> str:
 
 def tuning(model: ModelStatus) -> str:
     if model.tuning is None:
-        return "" if model.tuning_enabled or model.state != "ready" else "tuning is off"
+        if model.state != "ready":
+            return ""
+        return "tunes when idle" if model.tuning_enabled else "tuning is off"
     state = model.tuning
     count = f"{state.done}/{state.total} kernels" if state.total else ""
     if state.state == "done":

@@ -25,7 +25,7 @@ def test_a_short_size_fits_its_column(count):
 
 
 def test_sparklines_start_at_zero_so_that_jitter_is_flat():
-    assert text.sparkline([99, 100, 0, 1, 50], top=100, width=6) == " ██ ▁▄"
+    assert text.sparkline([99, 100, 0, 1, 50], top=100, width=6) == " ▇▇ ▁▄"
 
 
 @given(st.lists(st.integers(0, 1 << 40), min_size=6, max_size=6).filter(any), st.integers(40, 200))

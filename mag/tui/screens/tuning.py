@@ -27,6 +27,8 @@ class Summary(Pane):
         if (tuning := model.tuning) is None:
             if model.state in wording.BUSY_STATES:
                 return [f"The model is {model.state}."]
+            if model.state == "ready" and model.tuning_enabled:
+                return ["Tuning begins once no request is running."]
             return ["Nothing is being tuned. Press s to start."]
         share = 1.0 if tuning.state == "done" else tuning.done / max(1, tuning.total)
         return [Content.assemble(bar(share, width // 3), "  ", wording.tuning(model))]
@@ -84,7 +86,9 @@ class TuningScreen(View):
         if model is None or model.state in wording.BUSY_STATES:
             return actions
         if model.tuning is None:
-            return actions | {"start"}
+            return actions | {
+                "stop" if model.state == "ready" and model.tuning_enabled else "start"
+            }
         if model.tuning.state == "done":
             return actions | {"redo"}
         return actions | {"redo", "stop" if model.tuning_enabled else "start"}

@@ -66,4 +66,6 @@ class Banner(Drawing):
         if busy := wording.busy_model(snapshot):
             return Content.styled(f"{busy.state} {wording.progress(busy)}".strip(), MUTED)
         model = wording.default_model(snapshot)
+        if model and model.error and snapshot.sessions:  # or else their pane shows it
+            return Content.styled(text.one_line(model.error), ERROR)
         return Content.styled(wording.tuning(model) if model else "", MUTED)

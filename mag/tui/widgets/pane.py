@@ -34,7 +34,7 @@ def wrap(paragraphs: str, width: int, style: str = "") -> list[Content]:
 
 def bar(share: float | None, width: int) -> Content:
     filled = round(width * min(1.0, max(0.0, share or 0.0)))
-    return Content.assemble(("█" * filled, ACCENT), ("░" * (width - filled), FAINT))
+    return Content.assemble(("■" * filled, ACCENT), ("·" * (width - filled), FAINT))
 
 
 @dataclass(frozen=True)
