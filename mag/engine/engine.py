@@ -2,38 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol, Self
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Self
 
-from mag.engine.commands import Command
+from mag.engine.commands import Command, Load, Release, Tune, Unload
+from mag.engine.errors import EngineStoppedError, InvalidRequestError, UnknownModelError
+from mag.engine.job import Job, tickets
 from mag.engine.options import EngineOptions
 from mag.engine.request import Request, Sink
 from mag.engine.served import ServedModel
 from mag.engine.snapshot import Snapshot
+from mag.engine.worker import Worker
 
 if TYPE_CHECKING:
     from mag.library import LocalModel
 
+_WATCH_SECONDS = 0.1
 
-class Handle(Protocol):
+
+class Handle:
+    def __init__(self, worker: Worker, job: Job) -> None:
+        self._worker, self._job = worker, job
+
     def cancel(self) -> None:
         """The request ends within a step, with `Finished("cancelled")`. Harmless once it has."""
+        if self._job.phase != "done":
+            with contextlib.suppress(EngineStoppedError):
+                self._worker.post(lambda: self._worker.cancel(self._job))
 
 
 class Engine:
-    snapshot: Snapshot  # replaced about ten times a second, and at each change of state
-
     def __init__(self, options: EngineOptions | None = None) -> None:
         self.options = options or EngineOptions()
+        self._worker = Worker(self.options)
+        self._roster, self._board = self._worker.roster, self._worker.board
+        self._thread = threading.Thread(target=self._worker.run, name="mag-engine", daemon=True)
+        self._starting = threading.Lock()
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """Replaced about ten times a second, and at each change of state."""
+        return self._board.snapshot
 
     def start(self) -> None:
         """Returns at once. `with Engine(options) as engine` starts and stops."""
-        raise NotImplementedError
+        with self._starting:
+            if self._thread.ident is None:
+                self._thread.start()
 
     def stop(self) -> None:
         """Cancel requests, save live prefixes, unload, and wait for the thread."""
-        raise NotImplementedError
+        self._worker.stop()
+        self.start()  # even then, whatever was submitted gets its last event
+        self._thread.join()
 
     def __enter__(self) -> Self:
         self.start()
@@ -44,34 +69,114 @@ class Engine:
 
     def add_model(self, local: LocalModel, *, default: bool = True) -> ServedModel:
         """Read a model's headers and serve it. It loads at its first request, or at `Load`."""
-        raise NotImplementedError
+        model = self._roster.add(local, default=default)
+        self._board.list_models()
+        return model
 
     def models(self) -> list[ServedModel]:
         """The default comes first."""
-        raise NotImplementedError
+        return list(self._roster.models)
 
     def model(self, name: str | None = None) -> ServedModel | None:
         """An unknown name means the default model. `None` only if there is no model at all."""
-        raise NotImplementedError
+        return self._roster.find(name) or self._roster.find(None)
 
     def submit(self, request: Request, sink: Sink) -> Handle:
         """Queue a request, or raise one of `errors.py` at once."""
-        raise NotImplementedError
+        return self.submit_together([(request, sink)])[0]
+
+    def submit_together(self, requests: Sequence[tuple[Request, Sink]]) -> list[Handle]:
+        """Queue all or none. Those that fit in memory together begin to decode together."""
+        jobs = [Job(request, self._served(request.model), sink) for request, sink in requests]
+        for job in jobs:
+            job.group = [other for other in jobs if other is not job]
+        self._worker.post(lambda: self._worker.enqueue(*jobs), requests=len(jobs))
+        return [Handle(self._worker, job) for job in jobs]
 
     def prewarm(self, request: Request) -> None:
         """Prefill all of `request.prompt` into the cache in idle time, if its model is loaded."""
-        raise NotImplementedError
+        with contextlib.suppress(InvalidRequestError, EngineStoppedError):
+            job = Job(request, self._served(request.model), None)
+            if request.reuse_prefix:
+                self._worker.post(lambda: self._worker.enqueue(job))
 
     def command(self, command: Command) -> None:
         """Returns at once, and the outcome shows in the snapshot. Raises on an unknown name."""
-        raise NotImplementedError
+        worker = self._worker
+        if isinstance(command, Load):
+            self._load(command)
+        elif isinstance(command, Unload):
+            self._unload(command.model)
+        elif isinstance(command, Tune):
+            model = self._served(command.model)
+            if command.seconds is not None and not 0 < command.seconds < math.inf:
+                raise InvalidRequestError("tuning needs a number of seconds above 0")
+            if command.action != "stop":
+                self._ask_for(model)
+            worker.post(lambda: worker.upkeep.steer_tuning(worker.residency.of(model), command))
+        elif isinstance(command, Release):
+            worker.post(worker.upkeep.release)
+        elif any(session.id == command.session for session in self.snapshot.sessions):
+            worker.post(lambda: worker.steer(command))
+        else:
+            raise InvalidRequestError(f"there is no session {command.session[:80]!r}")
 
     def load(
         self, model_id: str | None = None, watch: Callable[[Snapshot], None] | None = None
     ) -> None:
         """Load a served model and wait, calling `watch` about ten times a second, or raise."""
-        raise NotImplementedError
+        self.start()
+        loaded = self._ask_for(self._served(model_id))
+        while not wait([loaded], _WATCH_SECONDS).done:
+            if watch:
+                watch(self.snapshot)
+        loaded.result()
 
-    def tuning_held(self) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def tuning_held(self) -> Iterator[None]:
         """No tuning runs inside this context."""
-        raise NotImplementedError
+        with self._roster.lock:
+            self._board.tuning_holds += 1
+        try:
+            yield
+        finally:
+            with self._roster.lock:
+                self._board.tuning_holds -= 1
+
+    def _served(self, name: str | None) -> ServedModel:
+        if model := self._roster.find(name):
+            return model
+        if name is None:
+            raise UnknownModelError("no model is being served: load one first")
+        raise UnknownModelError(f"the model {name[:200]!r} is not being served")
+
+    def _load(self, command: Load) -> None:
+        def serve(local: LocalModel) -> None:
+            self._ask_for(self.add_model(local, default=command.default))
+
+        if command.model is not None and not self._roster.find(command.model):
+            self._roster.fetch(command.model, serve)
+        else:
+            model = self._served(command.model)
+            if command.default:
+                self._roster.prefer(model)
+            self._ask_for(model)
+        self._board.list_models()
+
+    def _ask_for(self, model: ServedModel) -> Future[None]:
+        loaded: Future[None] = Future()
+        ticket = next(tickets)
+        self._worker.post(lambda: self._worker.residency.of(model).ask_load(ticket, loaded))
+        return loaded
+
+    def _unload(self, name: str | None) -> None:
+        if self._roster.abandon(name) and name is not None:
+            self._board.list_models()
+            return
+        models, ticket = self.models() if name is None else [self._served(name)], next(tickets)
+
+        def ask() -> None:
+            for model in models:
+                self._worker.residency.of(model).ask_unload(ticket)
+
+        self._worker.post(ask)

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mag.kernels.weights import KvType
+from mag.errors import MagError
+from mag.kernels.weights import KV_LAYOUTS, KvType
+
+MAX_SESSIONS = 32  # the largest decode step that every backend has
 
 
 @dataclass(frozen=True)
@@ -20,3 +23,21 @@ class EngineOptions:
     tune: bool = True  # tune kernels in idle time
     sessions: int = 16  # requests of one model that run together; the rest queue
     queue: int = 256  # requests accepted and not yet finished
+
+    def __post_init__(self) -> None:
+        if self.kv not in KV_LAYOUTS:
+            raise MagError(f"unknown KV type {self.kv!r}: use {', '.join(KV_LAYOUTS)}")
+        least = {
+            "context": 2,
+            "memory": 1,
+            "ram": 0,
+            "disk": 0,
+            "idle": 0,
+            "sessions": 1,
+            "queue": 1,
+        }
+        for name, bound in least.items():
+            if (value := getattr(self, name)) is not None and not value >= bound:
+                raise MagError(f"{name} must be at least {bound}, not {value}")
+        if self.sessions > MAX_SESSIONS:
+            raise MagError(f"at most {MAX_SESSIONS} sessions can run together, not {self.sessions}")

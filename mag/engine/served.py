@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,10 @@ class ServedModel:
     def tokenizer(self) -> Tokenizer:
         """Built at first use."""
         return self.checkpoint.tokenizer
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.graph.weights)
 
     @property
     def vocabulary(self) -> int:

@@ -1,0 +1,110 @@
+"""What mag holds on the compute device and in RAM, against what it may hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from mag.engine.options import EngineOptions
+from mag.errors import OutOfMemoryError
+from mag.hardware import available_memory, memory_limit
+
+if TYPE_CHECKING:
+    from mag.engine.cache.allocator import Allocator
+    from mag.engine.cache.prefixes import PrefixCache
+    from mag.kernels.backend import Backend
+
+_RAM_SHARE = 0.25  # of the host's memory, for prefixes beside a GPU
+_HOST_RESERVE, _GPU_RESERVE = 0.10, 0.03  # of what is within reach, left free for other programs
+
+
+class Budget:
+    """Cached prefixes stay out of the reserve. Only a running session may reach into it."""
+
+    def __init__(self, backend: Backend[Any], options: EngineOptions) -> None:
+        self.caches: list[PrefixCache] = []  # one for each loaded model
+        self.loading = 0  # bytes of a model that has no cache yet
+        self.on_host = backend.device.type == "cpu"
+        usual_ram = 0 if self.on_host else int(_RAM_SHARE * memory_limit())
+        self.ram_cap = min(usual_ram if options.ram is None else options.ram, memory_limit())
+        self.ram_limit = self.ram_cap
+        self.overhead = 0
+        self.limit = 0  # as things stand with other programs
+        self.soft_limit = 0  # less the reserve
+        self.highest_limit = 0  # what waiting for other programs might bring back
+        self._backend, self._cap = backend, options.memory
+        self.measure(overhead=True)
+
+    @property
+    def fixed(self) -> int:
+        models = sum(cache.weight_bytes + cache.scratch_bytes for cache in self.caches)
+        return models + self.loading + self.overhead
+
+    @property
+    def held(self) -> int:
+        return self.fixed + sum(cache.pooled_bytes for cache in self.caches)
+
+    @property
+    def ram_held(self) -> int:
+        return sum(cache.ram_bytes for cache in self.caches)
+
+    def unpinned(self) -> int:
+        """The bytes that sessions could have if every cached prefix went."""
+        return self.limit - self.fixed - sum(cache.pinned_bytes() for cache in self.caches)
+
+    def measure(self, *, overhead: bool = False) -> None:
+        """Ask what other programs have left. The overhead is slower to ask for, and steadier."""
+        if overhead:
+            self.overhead = max(0, self._backend.overhead_bytes())
+        reach = self.held + self._backend.free_bytes()
+        cap = reach if self._cap is None else self._cap
+        reserve = _HOST_RESERVE if self.on_host else _GPU_RESERVE
+        self.limit, self.soft_limit = min(cap, reach), min(cap, int(reach * (1 - reserve)))
+        self.highest_limit = max(self.highest_limit, self.limit)
+        if self.ram_cap:
+            spare = available_memory() - int(_HOST_RESERVE * memory_limit())
+            self.ram_limit = max(0, min(self.ram_cap, self.ram_held + spare))
+
+    def back(self, allocator: Allocator, items: Sequence[int], *, urgent: bool) -> None:
+        """Take `items`, evicting whatever must go for them, or raise `OutOfMemoryError`."""
+        while True:
+            cost = allocator.pool.cost(items)
+            excess = self.held + cost - self.soft_limit
+            if cost and excess > 0:
+                if self.free_some(excess):
+                    continue
+                if not urgent or self.held + cost > self.limit:
+                    raise OutOfMemoryError(f"no room for {size_text(cost)} more: {self.figures()}")
+            try:
+                return allocator.take(items)
+            except OutOfMemoryError:
+                self.measure()  # another program was quicker
+                if not self.free_some(cost):
+                    raise
+
+    def make_room(self, size: int = 0) -> bool:
+        """Evict until `size` more bytes would leave the reserve free, and say if that was done."""
+        while (excess := self.held + size - self.soft_limit) > 0:
+            if not self.free_some(excess):
+                return False
+        return True
+
+    def free_some(self, size: int) -> bool:
+        """Take the cheapest next step towards freeing `size` bytes, if one is left."""
+        if any(cache.trim() for cache in self.caches) or any(c.settle() for c in self.caches):
+            return True
+        ages = {cache: used for cache in self.caches if (used := cache.oldest()) is not None}
+        return bool(ages) and min(ages, key=ages.__getitem__).evict(size)
+
+    def figures(self) -> str:
+        source = "--memory allows" if self.limit == self._cap else "other programs leave"
+        return (
+            f"{source} {size_text(self.limit)}, "
+            f"and weights, scratch and the driver take {size_text(self.fixed)}"
+        )
+
+
+def size_text(size: float) -> str:
+    if size >= 1 << 30:
+        return f"{size / (1 << 30):.2f} GiB"
+    return f"{size / (1 << 20):.1f} MiB"

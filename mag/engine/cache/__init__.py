@@ -1,0 +1,1 @@
+"""Prefixes that sessions share, on the device, in RAM and on disk."""

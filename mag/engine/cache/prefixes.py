@@ -1,0 +1,299 @@
+"""One model's prefix cache: what a session can resume from, what it holds, and what must go."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mag.engine.budget import Budget
+from mag.engine.cache.tiers import Tiers
+from mag.engine.cache.tree import Kind, Node, Tokens, pages_for
+from mag.errors import OutOfMemoryError
+from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.executor import Executor
+
+DEVICE_CHECKPOINTS = 2  # of one conversation, where there is RAM for the others to wait in
+_RECENT_CHECKPOINTS, _OLDER_CHECKPOINTS = 4, 4  # of one conversation, in memory
+_LEAST_EVICTION = 32 << 20  # bytes; smaller pieces would only make many small files
+
+
+class Match(NamedTuple):
+    node: Node  # a session can resume at its end
+    known: int  # tokens whose KV is cached: beyond `node`, there is no state to go with them
+
+
+@dataclass(eq=False)
+class Lease:
+    """What a running session holds: a slot, a pinned path, and the pages that it is writing."""
+
+    slot: int
+    node: Node
+    owner: str
+    pages: list[int] = field(default_factory=list)  # from the one that holds position `node.end`
+    room: int = 0  # the positions below this have pages
+    ready: bool | None = None  # None while being restored, False if that failed
+
+
+class PrefixCache:
+    def __init__(self, executor: Executor, tiers: Tiers, budget: Budget) -> None:
+        self.tiers, self.tree, self.recurrent = tiers, tiers.tree, tiers.recurrent
+        self.pages, self.states = tiers.device
+        self.leases: dict[Lease, None] = {}
+        self.weight_bytes = executor.weight_bytes
+        self._executor, self._budget = executor, budget
+        self._slots = range(executor.slots)
+        self._checkpoints = range(executor.slots, executor.states.capacity)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._executor.scratch_bytes
+
+    @property
+    def pooled_bytes(self) -> int:
+        return self.pages.pool.backed_bytes + self.states.pool.backed_bytes
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.tiers.ram_bytes
+
+    def pinned_bytes(self) -> int:
+        pages = sum(node.device_pages() for node in self.tree.nodes if node.pins)
+        return self.bytes_for(pages) + sum(map(self.lease_bytes, self.leases))
+
+    def lease_bytes(self, lease: Lease) -> int:
+        """Its state, and those of its pages that are not in the tree."""
+        shared = bool(lease.pages) and lease.pages[:1] == lease.node.kv.device[-1:]
+        return self.bytes_for(len(lease.pages) - shared, 1)
+
+    def bytes_for(self, pages: int, states: int = 0) -> int:
+        return pages * self.pages.pool.item_bytes + states * self.states.pool.item_bytes
+
+    def match(self, tokens: Tokens) -> Match:
+        """The longest prefix of `tokens` that can be resumed from some tier."""
+        last, known, resumable = self.tree.root, 0, self.tree.root
+        for node, matched in self.tree.walk(tokens):
+            if not node.kv:
+                break
+            last, known = node, matched
+            if node.state and matched == node.end:
+                resumable = node
+        return Match(resumable if self.recurrent else self.tree.split(last, known), known)
+
+    def acquire(self, node: Node, owner: str) -> Lease | None:
+        """Begin a session at `node`, or raise `OutOfMemoryError`.
+
+        `None` if making room cost what it was to resume from, so that a new match is needed.
+        """
+        now = time.monotonic()
+        node.state.used = now
+        self.tree.pin(node, 1, now)
+        missing = [step for step in node.path() if not step.kv.device]
+        try:
+            slot = self._take_state(self._slots, urgent=True)
+        except OutOfMemoryError:
+            self.tree.pin(node, -1, now)
+            raise
+        lease, pages = Lease(slot, node, owner, room=node.end), []
+        self.leases[lease] = None
+        if missing:
+            above = missing[0].parent.kv.device if missing[0].parent else []
+            count = node.pages.stop - missing[0].pages.start
+            try:
+                pages = self._take_pages(count, above[-1] if above else None)
+            except OutOfMemoryError:
+                self.release(lease)
+                raise
+        needs_state = self.recurrent and node.end > 0
+        moved = any(step.kv.device or not step.kv for step in missing)
+        if moved or (needs_state and not node.state):
+            self.pages.release(pages)
+            self.release(lease)
+            return None
+        if node.state.device:
+            self.states.pool.copy(node.state.device[0], slot)
+            needs_state = False
+        if missing or needs_state:
+            self.tiers.restore(missing, pages, node if needs_state else None, slot, _report(lease))
+        else:
+            lease.ready = True
+        return lease
+
+    def open(self, lease: Lease) -> None:
+        """Point a ready lease's slot at its cached pages."""
+        self._map(lease, 0, _whole_pages(lease.node.path()))
+
+    def extend(self, lease: Lease, end: int) -> None:
+        """Give positions below `end` pages to be written in, or raise `OutOfMemoryError`."""
+        first = lease.node.end // PAGE_TOKENS + len(lease.pages)
+        count = pages_for(end) - first
+        if count <= 0:
+            return
+        last = next(reversed(lease.pages or lease.node.kv.device), None)
+        if lease.pages or lease.node.end % PAGE_TOKENS == 0 or last is None:
+            new = self._take_pages(count, last)
+        elif self.pages.users[last] == 1:  # nobody needs the rest of the cached page
+            new = self._take_pages(count - 1, last)
+            new[:0] = self.pages.share([last])
+        else:
+            new = self._take_pages(count, last)
+            self.pages.pool.copy(last, new[0])
+        self._map(lease, first, new)
+        lease.pages += new
+        lease.room = (first + count) * PAGE_TOKENS
+
+    def publish(self, lease: Lease, tokens: Tokens, *, checkpoint: bool) -> None:
+        """Put a session's KV for `tokens` in the tree, as queued steps will leave it.
+
+        With `checkpoint`, its state goes too, and must then have seen exactly these tokens.
+        """
+        now, before = time.monotonic(), lease.node
+        if len(tokens) > before.end:
+            node, first = self.tree.insert(tokens, before), before.end // PAGE_TOKENS
+            self.tree.pin(node, 1, now)
+            self.tree.pin(before, -1, now)
+            chain = [step for step in node.path() if step.end > before.end]
+            for step in chain:
+                if not step.kv.device:
+                    own = lease.pages[step.pages.start - first : step.pages.stop - first]
+                    step.kv.device = self.pages.share(own)
+            whole = _whole_pages(chain)
+            if whole != lease.pages[: len(whole)]:  # the tree had them: one copy is enough
+                self._map(lease, first, whole)
+            self.pages.release(lease.pages[: len(whole)])
+            lease.node, lease.pages = node, lease.pages[len(whole) :]
+        if checkpoint and self.recurrent and len(tokens) == lease.node.end > 0:
+            self._checkpoint(lease, now)
+
+    def release(self, lease: Lease) -> None:
+        del self.leases[lease]
+        self.pages.release(lease.pages)
+        self.states.release([lease.slot])
+        self.tree.pin(lease.node, -1, time.monotonic())
+        self.tree.prune(lease.node)
+
+    def oldest(self) -> float | None:
+        """When the next thing to be evicted was last used."""
+        victim = self._victim(Kind)
+        return victim[0].copies(victim[1]).used if victim else None
+
+    def evict(self, size: float = math.inf, kinds: Iterable[Kind] = Kind) -> bool:
+        """Move the least recently used thing down a tier, or about `size` bytes of its end."""
+        if not (victim := self._victim(kinds)):
+            return False
+        node, kind = victim
+        if node.state.device:
+            self.tiers.spill(node, Kind.STATE)
+        if kind is Kind.STATE:
+            return True
+        if self.recurrent and not (node.state or node.children):
+            self.tiers.drop(node, Kind.KV)  # nothing can resume from it
+            return True
+        surplus = len(node.pages) - max(size, _LEAST_EVICTION) / self.pages.pool.item_bytes
+        if surplus >= 1:
+            self.tree.split(node, (node.pages.start + int(surplus)) * PAGE_TOKENS)
+        self.tiers.spill(node, Kind.KV)
+        return True
+
+    def evict_unused_since(self, moment: float) -> None:
+        while (used := self.oldest()) is not None and used <= moment:
+            self.evict()
+
+    def trim(self) -> bool:
+        return self.pages.trim() | self.states.trim()
+
+    def settle(self) -> bool:
+        """Wait for a transfer to end, if any is under way."""
+        return self.tiers.lanes.wait_for_one()
+
+    def _victim(self, kinds: Iterable[Kind]) -> tuple[Node, Kind] | None:
+        found = []
+        for node in self.tree.nodes:
+            if node.state.device and Kind.STATE in kinds:
+                found.append((node, Kind.STATE))
+            free = node.kv.device and not node.pins and Kind.KV in kinds
+            if free and not any(child.kv.device for child in node.children.values()):
+                found.append((node, Kind.KV))
+        return min(found, key=lambda pair: pair[0].copies(pair[1]).used, default=None)
+
+    def _map(self, lease: Lease, first: int, pages: list[int]) -> None:
+        if pages:
+            self._executor.tables.map_pages(lease.slot, first, pages)
+
+    def _take_pages(self, count: int, after: int | None) -> list[int]:
+        while (items := self.pages.choose_run(count, after)) is None:
+            self._free_an_item(Kind.KV)
+        self._budget.back(self.pages, items, urgent=True)
+        return items
+
+    def _take_state(self, among: range, *, urgent: bool) -> int:
+        while (item := self.states.choose_one(among)) is None:
+            self._free_an_item(Kind.STATE)
+        self._budget.back(self.states, [item], urgent=urgent)
+        return item
+
+    def _free_an_item(self, kind: Kind) -> None:
+        if not (self.settle() or self.evict(0, [kind])):
+            raise OutOfMemoryError("the cache's addresses are used up")
+
+    def _checkpoint(self, lease: Lease, now: float) -> None:
+        node = lease.node
+        node.owner, node.state.used = lease.owner, now
+        if not node.state.device:
+            self._limit_checkpoints(node)
+            try:
+                item = self._take_state(self._checkpoints, urgent=False)
+            except OutOfMemoryError:  # straight down from the slot, which no step may touch yet
+                node.state.device = self.states.share([lease.slot])
+                self.tiers.spill(node, Kind.STATE)
+                while self.states.users[lease.slot] > 1:
+                    self.settle()
+            else:
+                self.states.pool.copy(lease.slot, item)
+                node.state.device = [item]
+            self.tree.version += 1
+
+    def _limit_checkpoints(self, new: Node) -> None:
+        """Thin out the conversation's older checkpoints, and keep only its latest on the device."""
+        related = self.tree.nodes if new.owner else new.upward()
+        others = [
+            node
+            for node in related
+            if node is not new and node.owner == new.owner and (node.state.device or node.state.ram)
+        ]
+        others.sort(key=lambda node: (-node.state.used, -node.end))
+        older = others[_RECENT_CHECKPOINTS - 1 :]
+        if len(older) > _OLDER_CHECKPOINTS:
+            on_path = set(new.upward())
+            least = min(older, key=lambda n: (n in on_path and _is_opening(n), _tokens_saved(n)))
+            self.tiers.drop(least, Kind.STATE)
+        if self._budget.ram_cap or not self._budget.on_host:
+            for node in [node for node in others if node.state.device][DEVICE_CHECKPOINTS - 1 :]:
+                self.tiers.spill(node, Kind.STATE)
+
+
+def _report(lease: Lease) -> Callable[[bool], None]:
+    def done(sound: bool) -> None:
+        lease.ready = sound
+
+    return done
+
+
+def _whole_pages(chain: Iterable[Node]) -> list[int]:
+    """The device's pages that a chain fills to their ends."""
+    pages = []
+    for node in chain:
+        pages += node.kv.device[: node.end // PAGE_TOKENS - node.pages.start]
+    return pages
+
+
+def _tokens_saved(node: Node) -> int:
+    """What would have to be read again without the node's checkpoint."""
+    return node.end - next((n.end for n in node.upward() if n is not node and n.state), 0)
+
+
+def _is_opening(node: Node) -> bool:
+    """Whether its checkpoint is the first on its path, where siblings are likeliest to branch."""
+    return _tokens_saved(node) == node.end

@@ -1,0 +1,291 @@
+"""Moves a tree's KV and checkpoints between the device, RAM and the disk."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+
+import torch
+
+from mag.engine.budget import Budget
+from mag.engine.cache.allocator import Allocator, runs
+from mag.engine.cache.lanes import Lanes
+from mag.engine.cache.store import Entry, Store, beside_steps
+from mag.engine.cache.tree import Copies, Kind, Node, Tree
+from mag.kernels import staging
+from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.executor import Executor
+from mag.kernels.pool import HostArena, Pool
+
+_RAM_TARGET = 0.85  # of the limit: writing ahead to disk keeps room for the next eviction
+Source = tuple[Allocator | Entry, list[int]]  # items of a pool, or of a file
+
+
+class _RamArena(HostArena):
+    granule = 1 << 20  # fewer calls to give a checkpoint back
+
+
+class Tiers:
+    """A copy on its way down is listed at once, and one on its way up only once it is sound."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        budget: Budget,
+        store: Store | None,
+        key: bytes,
+        wake: Callable[[], None],
+    ) -> None:
+        pools = executor.pages, executor.states
+        self.device = [Allocator(pool) for pool in pools]  # by kind
+        self.ram = [_ram_allocator(pool.item_bytes, budget.ram_cap) for pool in pools]
+        self.tree = Tree(self._share)
+        self.lanes = Lanes(executor.backend, wake)
+        self.recurrent = executor.graph.recurrent
+        self._budget, self._store, self._key = budget, store, key
+        self._deadline = math.inf
+        self._ram_leaving = 0  # bytes that will be free once written
+        if store:
+            self._graft(store)
+
+    @property
+    def ram_bytes(self) -> int:
+        return sum(allocator.used_bytes for allocator in self.ram)
+
+    @property
+    def has_lower(self) -> bool:
+        return bool(self._store or self._budget.ram_cap)
+
+    def spill(self, node: Node, kind: Kind) -> None:
+        """Take something off the device. Its memory is free once the lanes have moved it."""
+        copies, device = node.copies(kind), self.device[kind]
+        if not (copies.ram or copies.saved):
+            if items := self._take_ram(kind, len(copies.device)):
+                copies.ram = items
+                held = [(device, device.share(copies.device)), self._hold(self.ram[kind], items)]
+                work = partial(_copy, device.pool, copies.device, self.ram[kind].pool, items)
+                self.lanes.copy(work, lambda _: self._let_go(held))
+            else:
+                self._save(node, kind)
+        device.release(copies.device)
+        copies.device = []
+        self.tree.prune(node)
+
+    def drop(self, node: Node, kind: Kind) -> None:
+        """Forget something's copies in memory."""
+        copies = node.copies(kind)
+        self.device[kind].release(copies.device)
+        self.ram[kind].release(copies.ram)
+        copies.device, copies.ram = [], []
+        self.tree.prune(node)
+
+    def restore(
+        self,
+        missing: Sequence[Node],
+        pages: list[int],
+        state: Node | None,
+        slot: int,
+        done: Callable[[bool], None],
+    ) -> None:
+        """Bring a chain of pinned nodes into `pages`, and a node's checkpoint into `slot`.
+
+        The caller's use of `pages` passes to this.
+        """
+        moves: list[tuple[Kind, Source, list[int]]] = []
+        at = 0
+        for source in self._sources(missing, Kind.KV):
+            moves.append((Kind.KV, source, pages[at : at + len(source[1])]))
+            at += len(source[1])
+        if state:
+            moves.append((Kind.STATE, next(self._sources([state], Kind.STATE)), [slot]))
+        held = [self._hold(a, items) for _, (a, items), _ in moves if isinstance(a, Allocator)]
+        held.append((self.device[Kind.KV], pages))
+        last, start = (missing[-1], missing[0].start) if missing else (self.tree.root, 0)
+
+        def attach(sound: bool) -> None:
+            first = start // PAGE_TOKENS
+            for node in last.upward() if sound else ():  # the chain may have been split meanwhile
+                if node.start >= start and not node.kv.device:
+                    own = pages[node.pages.start - first : node.pages.stop - first]
+                    node.kv.device = self.device[Kind.KV].share(own)
+                    self.ram[Kind.KV].release(node.kv.ram)
+                    node.kv.ram = []
+            self._let_go(held)
+            done(sound)
+
+        self.lanes.copy(lambda: all(self._fetch(*move) for move in moves), attach)
+
+    def trim_ram(self) -> None:
+        """Keep below the limit, ahead of need."""
+        self._evict_ram(self._budget.ram_held - int(_RAM_TARGET * self._budget.ram_limit))
+        for allocator in self.ram:
+            allocator.trim()
+
+    def save_all(self, seconds: float) -> None:
+        """Begin to write what is in memory, latest conversation first, as far as there is time."""
+        if not self._store:
+            return
+        self._deadline = time.monotonic() + seconds
+        nodes = sorted(self.tree.nodes, key=lambda node: (-node.kv.used, -node.end))
+        wanted = []
+        for leaf in (node for node in nodes if not node.children):
+            path = leaf.path()
+            resumable = [i for i, node in enumerate(path) if node.state]
+            if self.recurrent:
+                path = path[: resumable[-1] + 1] if resumable else []
+            wanted += [(node, Kind.KV) for node in reversed(path)]
+            wanted += [(path[i], Kind.STATE) for i in resumable[-1:]]
+        wanted += [(node, Kind.STATE) for node in nodes if node.state]
+        room = self._store.cap  # past it, older prefixes would push the newer ones out
+        for node, kind in wanted:
+            if room > 0 and node.copies(kind) and not node.copies(kind).saved:
+                room -= self._save(node, kind, with_device=True, most=room)
+
+    def close(self) -> None:
+        self._deadline = 0
+        self.lanes.close()
+        for allocator in self.ram:
+            allocator.pool.clear()
+
+    def _graft(self, store: Store) -> None:
+        sizes = [allocator.pool.item_bytes for allocator in self.device]
+        for age, (entry, tokens) in enumerate(store.scan(self._key, sizes)):
+            if entry.kind is Kind.KV:
+                self.tree.insert(tokens[: entry.start])
+            for node in self.tree.insert(tokens).upward():
+                if node.end > entry.start:
+                    copies = node.copies(entry.kind)
+                    copies.entry, copies.used = entry, age - 1e9  # older than anything in memory
+
+    def _share(self, copies: Copies) -> None:
+        self.device[Kind.KV].share(copies.device)
+        self.ram[Kind.KV].share(copies.ram)
+
+    def _hold(self, allocator: Allocator, items: list[int]) -> tuple[Allocator, list[int]]:
+        return allocator, allocator.share(items)
+
+    def _let_go(self, held: Sequence[tuple[Allocator, list[int]]]) -> None:
+        for allocator, items in held:
+            allocator.release(items)
+        self.tree.version += 1
+
+    def _sources(self, chain: Sequence[Node], kind: Kind) -> Iterator[Source]:
+        """The nearest copy of each item. A page that several nodes touch comes from the last."""
+        parts: list[Source] = []
+        for node in chain:
+            copies, pages = node.copies(kind), node.pages
+            count = len(pages) if node is chain[-1] else node.end // PAGE_TOKENS - pages.start
+            if copies.device or copies.ram:
+                tier = self.device if copies.device else self.ram
+                parts.append((tier[kind], (copies.device or copies.ram)[:count]))
+            else:
+                assert copies.entry
+                first = pages.start - copies.entry.start // PAGE_TOKENS
+                items = list(range(first, first + count)) if kind is Kind.KV else [0]
+                parts.append((copies.entry, items))
+        for place, group in groupby((part for part in parts if part[1]), itemgetter(0)):
+            yield place, [item for _, items in group for item in items]
+
+    def _fetch(self, kind: Kind, source: Source, targets: list[int]) -> bool:
+        (place, items), pool = source, self.device[kind].pool
+        if isinstance(place, Allocator):
+            _copy(place.pool, items, pool, targets)
+            return True
+        assert self._store
+        sound = self._store.read(place, items[0], _views(pool, targets))
+        self._store.touch([place])
+        return sound
+
+    def _take_ram(self, kind: Kind, count: int) -> list[int] | None:
+        ram, budget = self.ram[kind], self._budget
+        size = count * ram.pool.item_bytes
+        if size > budget.ram_limit - (budget.ram_held - self.ram_bytes):
+            return None
+        while (excess := budget.ram_held + size - budget.ram_limit) > 0:
+            if not (self._evict_ram(excess) or (self._ram_leaving and self.lanes.wait_for_one())):
+                return None
+        ram.trim()
+        if items := ram.choose_run(count):
+            ram.take(items)
+        return items
+
+    def _evict_ram(self, size: int) -> bool:
+        """Begin to free `size` bytes, and say whether anything new was begun."""
+        size -= self._ram_leaving
+        if size <= 0:
+            return False
+        held = [(n, kind) for n in self.tree.nodes for kind in Kind if n.copies(kind).ram]
+        held.sort(key=lambda pair: (pair[0].copies(pair[1]).used, -pair[0].end))
+        for node, kind in held:
+            copies = node.copies(kind)
+            if not (copies.device or copies.saved):
+                self._save(node, kind)
+            size -= len(copies.ram) * self.ram[kind].pool.item_bytes
+            self.ram[kind].release(copies.ram)
+            copies.ram = []
+            self.tree.prune(node)
+            if size <= 0:
+                break
+        return bool(held)
+
+    def _save(
+        self, node: Node, kind: Kind, *, with_device: bool = False, most: float = math.inf
+    ) -> int:
+        """Queue one file and give its size. Unsaved ancestors join it: large files read faster."""
+        if not (store := self._store):
+            return 0
+        chain = [node]
+        for above in list(node.upward())[1:] if kind is Kind.KV else ():
+            if above.kv.saved or not (above.kv.ram or (with_device and above.kv.device)):
+                break
+            chain.append(above)
+        chain.reverse()
+        tokens, item_bytes = node.prefix(), self.device[kind].pool.item_bytes
+        start = chain[0].start if kind is Kind.KV else node.end - 1
+        entry = store.entry(self._key, kind, tokens, start, item_bytes)
+        if entry.size > most:
+            return 0
+        sources = self._sources(chain, kind)
+        held = [self._hold(a, items) for a, items in sources if isinstance(a, Allocator)]
+        leaving = item_bytes * sum(len(items) for a, items in held if a is self.ram[kind])
+        self._ram_leaving += leaving
+        for link in chain:
+            link.copies(kind).entry = entry
+        needed = list(dict.fromkeys(n.kv.entry for n in node.upward() if n.kv.entry))
+
+        def write() -> None:
+            store.touch(needed)  # a file is of no use without those above it, so they outlast it
+            payload = [view for allocator, items in held for view in _views(allocator.pool, items)]
+            store.write(entry, tokens, payload, lambda: self._deadline)
+            store.touch(needed)
+
+        def written(_: None) -> None:
+            self._ram_leaving -= leaving
+            self._let_go(held)
+
+        entry.written = self.lanes.write(write, written)
+        return entry.size
+
+
+def _ram_allocator(item_bytes: int, cap: int) -> Allocator:
+    capacity = 2 * cap // item_bytes if item_bytes else 0  # twice over, so that runs stay whole
+    return Allocator(Pool(_RamArena(max(1, capacity * item_bytes)), item_bytes, capacity))
+
+
+def _views(pool: Pool, items: Sequence[int]) -> list[torch.Tensor]:
+    return [pool.view(items[at], count) for at, count in runs(items)]
+
+
+def _copy(source: Pool, items: Sequence[int], target: Pool, targets: Sequence[int]) -> None:
+    for at, count in runs(items, targets):
+        here, there = source.view(items[at], count), target.view(targets[at], count)
+        if here.is_cuda:
+            with beside_steps(here):
+                staging.read(here, there.numpy())
+        else:
+            with beside_steps(there):
+                staging.write(there, here.numpy())

@@ -1,0 +1,137 @@
+"""A request inside the engine: its tokens, how far it has come, and the events that it owes."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from mag.engine import intake
+from mag.engine.cache.tree import Node, Tokens
+from mag.engine.request import Event, Finished, FinishReason, Request, Sink, Started, Token, Usage
+from mag.engine.served import ServedModel
+from mag.engine.text import TextStream
+
+if TYPE_CHECKING:
+    from mag.engine.cache.prefixes import Lease
+
+Phase = Literal["queued", "restoring", "prefill", "decode", "done"]
+OUTPUT_TAIL = 2000  # characters of a reply that the snapshot shows
+tickets = itertools.count()  # orders jobs and commands by arrival
+
+
+class Job:
+    """Made on the caller's thread, and from then on touched only by the engine's."""
+
+    def __init__(self, request: Request, model: ServedModel, sink: Sink | None) -> None:
+        """Without a sink it is a prewarm: it reads the prompt and draws nothing."""
+        prompt = intake.checked_prompt(request, model)
+        intake.check_limits(request)
+        defaults = model.checkpoint.sampling_defaults
+        self.sampling = intake.resolved_sampling(request.sampling, defaults, model.vocabulary)
+        self.request, self.model, self.sink = request, model, sink
+        self.prewarm = sink is None
+        self.number = next(tickets)
+        self.owner = f"{request.agent}\0{request.session}" if request.session else ""
+        self.group: Sequence[Job] = ()  # it decodes only once these have read their prompts
+
+        room = model.context - len(prompt)
+        reply = 0 if self.prewarm else min(request.max_tokens or room, room)
+        self.tokens: Tokens = np.empty(len(prompt) + reply, np.int32)
+        self.tokens[: len(prompt)] = prompt
+        self.forced = request.feed_seed is not None  # the reply's tokens are filled in already
+        if request.feed_seed is not None:
+            random = np.random.default_rng(request.feed_seed % 2**64)
+            self.tokens[len(prompt) :] = random.integers(model.vocabulary, size=reply)
+        self.prompt_tokens = len(prompt)
+        self.known = len(prompt)  # the tokens that the host has seen
+        self.fed = 0  # those in KV once all queued steps have run, unless it halts before
+        self.read = 0  # those in KV for certain
+        self.limit = len(self.tokens) - 1  # the last token drawn is never fed
+        self.goal = 0  # where prefill ends
+        self.marks: list[int] = []  # ascending positions at which to publish and checkpoint
+        self.overlap = 0  # up to here the tree has KV that prefill must compute again for the state
+        self.common: dict[int, int] = {}  # by job number: the opening shared with that job
+
+        self.phase: Phase = "queued"
+        self.shown: Phase | None = None  # in the last snapshot
+        self.lease: Lease | None = None
+        self.node: Node | None = None  # the end of what it left in the cache
+        self.paused = False  # by the user
+        self.starved_since: float | None = None  # paused for want of memory
+        self.cached_tokens: int | None = None
+        self.finish_reason: FinishReason | None = None
+        self.submitted = time.monotonic()
+        self.admitted: float | None = None
+        self.first_token: float | None = None
+        self.last_token = 0.0
+
+        self.events: list[Event] = []
+        self.output = ""
+        self._tokenizer = model.tokenizer
+        self.stops = frozenset() if self.forced else self._tokenizer.stop_ids
+        self._text = TextStream(() if self.forced else request.stop_strings)
+
+    @property
+    def output_tokens(self) -> int:
+        return self.known - self.prompt_tokens
+
+    @property
+    def prompt(self) -> Tokens:
+        return self.tokens[: self.prompt_tokens]
+
+    def start(self, cached: int) -> None:
+        """A job that was paused starts only once."""
+        if self.cached_tokens is None:
+            self.cached_tokens = cached
+            self.events.append(Started(cached))
+
+    def take(
+        self,
+        token: int,
+        now: float,
+        logprob: float | None = None,
+        alternatives: tuple[tuple[int, float], ...] = (),
+    ) -> FinishReason | None:
+        """Add a drawn token to the reply, and say why the reply ends, if it does."""
+        if not self.forced:
+            self.tokens[self.known] = token
+        self.known += 1
+        self.first_token, self.last_token = self.first_token or now, now
+        if token in self.stops:
+            self.events.append(Token(token, "", logprob, alternatives))
+            return "stop"
+        padding = token >= self._tokenizer.vocab_size
+        text = self._text.push(b"" if padding else self._tokenizer.token_bytes(token))
+        self.events.append(Token(token, text, logprob, alternatives))
+        self.output = (self.output + text)[-OUTPUT_TAIL:]
+        if self._text.stopped_by is not None:
+            return "stop_string"
+        return "length" if self.known == len(self.tokens) else None
+
+    def forget_caller(self) -> None:
+        """A finished job stays in the sessions table, and should not keep a client's objects."""
+        self.sink, self.request = None, replace(self.request, prompt=(), constraint=None)
+        self.tokens = self.tokens[: self.known].copy()
+
+    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        self.phase, self.finish_reason, self.group = "done", reason, ()
+        text = self._text.flush()
+        self.output += text
+        now = time.monotonic()
+        first = self.first_token or now
+        self.events.append(
+            Finished(
+                reason,
+                Usage(self.prompt_tokens, self.cached_tokens or 0, self.output_tokens),
+                text,
+                self._text.stopped_by,
+                error,
+                prefill_seconds=first - (self.admitted or first),
+                decode_seconds=max(0.0, self.last_token - first),
+            )
+        )

@@ -1,0 +1,258 @@
+"""Which models are loaded: on demand, together if they fit, and never at a reply's cost."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from mag.engine.accounts import Accounts
+from mag.engine.job import Job
+from mag.engine.options import EngineOptions
+from mag.engine.served import ServedModel
+from mag.engine.snapshot import ModelState, Progress
+from mag.errors import MagError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from mag.engine.loading import Device
+    from mag.engine.runner import Runner
+    from mag.kernels.tuner import Tuner
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 8.0  # for writing live prefixes at an unload or a stop
+_MOST_SCRATCH = 1 << 30
+
+
+class _AbandonedError(Exception):
+    """Breaks off a load that nobody wants any more."""
+
+
+@dataclass(eq=False)
+class Resident:
+    """A served model and its queue. Numbers are tickets, which say what was asked for first."""
+
+    model: ServedModel
+    tuning: bool
+    state: ModelState = "unloaded"
+    progress: Progress | None = None
+    error: str | None = None
+    waiting: list[Job] = field(default_factory=list)
+    runner: Runner | None = None
+    tuner: Tuner | None = None
+    accounts: Accounts | None = None
+    load_asked: float = math.inf
+    unload_asked: float = math.inf
+    loaded: list[Future[None]] = field(default_factory=list)  # of callers that wait for the load
+    used: float = 0.0  # when it last had work
+    alone: bool = False  # it has run out of memory while loading beside another model
+    tuning_asked: bool = False
+    tuning_seconds: float | None = None  # a fresh budget that the tuner has yet to get
+
+    @property
+    def ticket(self) -> float:
+        """That of the earliest thing that waits for it."""
+        jobs = (job.number for job in self.waiting if not (job.paused or job.prewarm))
+        return min(self.load_asked, next(jobs, math.inf))
+
+    def ask_load(self, ticket: int, loaded: Future[None]) -> None:
+        self.loaded.append(loaded)
+        self.unload_asked, self.used = math.inf, time.monotonic()
+        if self.state != "ready":
+            self.load_asked = min(self.load_asked, ticket)
+
+    def ask_unload(self, ticket: int) -> None:
+        self.load_asked, self.unload_asked = math.inf, min(self.unload_asked, ticket)
+
+
+class Residency:
+    def __init__(
+        self, options: EngineOptions, wake: Callable[[], None], serve: Callable[[], bool]
+    ) -> None:
+        """`serve` gives the other models a turn during a load, and says if they had work."""
+        self.residents: dict[str, Resident] = {}
+        self.device: Device | None = None
+        self.changed = False  # a model's state, since the last snapshot
+        self.stopping = False
+        self._options, self._wake, self._serve = options, wake, serve
+
+    def of(self, model: ServedModel) -> Resident:
+        if model.id not in self.residents:
+            self.residents[model.id] = Resident(model, self._options.tune)
+        return self.residents[model.id]
+
+    def advance(self) -> bool:
+        """Begin or finish one load or unload, if one is due."""
+        now, residents = time.monotonic(), self.residents.values()
+        claimant = min(filter(_lacks_room, residents), key=lambda r: r.ticket, default=None)
+        for resident in residents:
+            if self._advance_unload(resident, claimant, now):
+                return True
+        if claimant is None:
+            return False
+        others = [r for r in residents if r.runner and r is not claimant]
+        if claimant.runner is None and not (others and self._too_large(claimant)):
+            self._load(claimant, beside_others=bool(others))
+            return True
+        if claimant.runner is None:
+            self._set(claimant, "waiting")
+        if not any(other.state == "unloading" for other in others):
+            done = [other for other in others if _done_with(other, claimant.ticket)]
+            if done:
+                self._begin_unload(min(done, key=lambda other: other.used))
+                return True
+        return False
+
+    def fail(self, resident: Resident, error: BaseException) -> str:
+        """End all of a model's jobs. Its memory goes at the next `advance`."""
+        expected = isinstance(error, MagError)
+        lines = (str(error) if expected else f"{type(error).__name__}: {error}").splitlines()
+        message = resident.error = lines[0] if lines else type(error).__name__
+        log.error("%s failed: %s", resident.model.id, message, exc_info=not expected)
+        self._set(resident, "failed")
+        for job in [*(resident.runner.running if resident.runner else ()), *resident.waiting]:
+            if job.phase != "done":
+                job.finish("error", message)
+        resident.waiting.clear()
+        resident.load_asked = math.inf
+        return message
+
+    def look_again(self) -> None:
+        for resident in self.residents.values():
+            if resident.runner:
+                resident.runner.admission.short_of_memory = False
+                resident.runner.admission.due = True
+
+    def close(self) -> None:
+        """Save and unload everything. No job may be running."""
+        loaded = [resident for resident in self.residents.values() if resident.runner]
+        for resident in loaded:
+            if resident.state == "ready":
+                self._begin_unload(resident)
+        for resident in loaded:
+            while (
+                resident.state == "unloading" and resident.runner and resident.runner.cache.settle()
+            ):
+                pass
+            self._discard(resident)
+        if self.device:
+            self.device.backend.close()
+
+    def _advance_unload(self, resident: Resident, claimant: Resident | None, now: float) -> bool:
+        runner = resident.runner
+        if runner is None:
+            resident.unload_asked = math.inf
+            if resident.state == "waiting" and resident.ticket == math.inf:
+                self._set(resident, "unloaded")
+            return False
+        if resident.state != "ready":
+            if resident.state == "unloading" and not runner.idle:
+                return False
+            del runner
+            self._discard(resident)
+            return True
+        barrier = resident.unload_asked
+        if claimant and claimant is not resident:
+            barrier = min(barrier, claimant.ticket)
+        if barrier != runner.admission.barrier:
+            runner.admission.barrier, runner.admission.due = barrier, True
+        if runner.running or resident.ticket < math.inf:
+            resident.used = now
+        expired = 0 < self._options.idle < now - resident.used
+        if expired or (resident.unload_asked < math.inf and _done_with(resident, barrier)):
+            self._begin_unload(resident)
+            return True
+        return runner.admission.due and not runner.running
+
+    def _begin_unload(self, resident: Resident) -> None:
+        assert resident.runner
+        self._set(resident, "unloading")
+        resident.runner.admission.barrier, resident.runner.admission.cramped = -math.inf, None
+        for job in [job for job in resident.waiting if job.prewarm]:
+            resident.waiting.remove(job)
+            job.finish("cancelled")
+        resident.runner.cache.tiers.save_all(SAVE_SECONDS)
+
+    def _discard(self, resident: Resident) -> None:
+        """Free a model, or what a load that failed has left."""
+        if self.device and resident.runner and resident.tuner:
+            self.device.unload(resident.runner, resident.tuner)
+        resident.runner = resident.tuner = resident.accounts = resident.progress = None
+        resident.unload_asked = math.inf
+        if self.device:
+            self.device.give_back()
+        if resident.state == "unloading":
+            self._set(resident, "unloaded")
+        self.changed = True
+        self.look_again()
+
+    def _too_large(self, resident: Resident) -> bool:
+        """To load beside the others, with their cached prefixes evicted."""
+        assert self.device
+        weights = resident.model.weight_bytes
+        if resident.state == "waiting" and any(c.leases for c in self.device.budget.caches):
+            return True  # asked at every step, and no less true than before
+        return (
+            resident.alone or weights + min(_MOST_SCRATCH, weights) > self.device.budget.unpinned()
+        )
+
+    def _load(self, resident: Resident, *, beside_others: bool) -> None:
+        began = time.monotonic()
+
+        def report(state: ModelState, done: int, total: int) -> bool:
+            nonlocal began
+            if state != resident.state:
+                began = time.monotonic()
+                self._set(resident, state)
+            resident.progress = Progress(done, total, time.monotonic() - began)
+            busy = self._serve()
+            if self.stopping or resident.unload_asked < resident.ticket:
+                raise _AbandonedError
+            return busy
+
+        resident.error = None
+        try:
+            report("loading", 0, resident.model.weight_bytes)
+            if self.device is None:
+                from mag.engine.loading import Device
+
+                self.device = Device(self._options, self._wake)
+            self.device.budget.measure()
+            resident.runner, resident.tuner = self.device.load(
+                resident.model, resident.waiting, report
+            )
+        except _AbandonedError:
+            self._set(resident, "unloaded")
+        except Exception as error:
+            if beside_others and isinstance(error, OutOfMemoryError):
+                resident.alone = True
+                self._set(resident, "waiting")
+            else:
+                self.fail(resident, error)
+        if resident.runner is None:
+            self._discard(resident)
+            return
+        log.info("loaded %s", resident.model.id)
+        resident.accounts = Accounts(resident.runner.cache)
+        resident.load_asked, resident.progress, resident.used = math.inf, None, time.monotonic()
+        self._set(resident, "ready")
+
+    def _set(self, resident: Resident, state: ModelState) -> None:
+        self.changed |= state != resident.state
+        resident.state = state
+
+
+def _lacks_room(resident: Resident) -> bool:
+    if resident.runner:
+        cramped = resident.runner.admission.cramped
+        return cramped is not None and cramped.phase == "queued" and not cramped.paused
+    return resident.ticket < math.inf
+
+
+def _done_with(resident: Resident, ticket: float) -> bool:
+    """Whether a loaded model has served everything that came before a ticket."""
+    return resident.runner is not None and not resident.runner.running and resident.ticket > ticket

@@ -1,0 +1,122 @@
+"""The models that are served, and those on their way. Safe to use from any thread."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from mag.engine.options import EngineOptions
+from mag.engine.served import ServedModel
+from mag.engine.snapshot import ModelStatus, Progress
+from mag.errors import MagError
+
+if TYPE_CHECKING:
+    from mag.library import LocalModel
+
+log = logging.getLogger(__name__)
+
+
+class _AbandonedError(Exception):
+    """Breaks off a download."""
+
+
+class Roster:
+    def __init__(self, options: EngineOptions, wake: Callable[[], None]) -> None:
+        self.lock = threading.RLock()
+        self.models: tuple[ServedModel, ...] = ()  # the default first
+        self._fetches: dict[str, ModelStatus] = {}  # by the name asked for; failed ones stay
+        self._fetchers: dict[str, threading.Thread] = {}
+        self._options, self._wake = options, wake
+
+    def find(self, name: str | None) -> ServedModel | None:
+        return next((model for model in self.models if name in (None, model.id)), None)
+
+    def add(self, local: LocalModel, *, default: bool) -> ServedModel:
+        model = self._same(local) or self._open(local)
+        with self.lock:
+            model = self._same(local) or model
+            if model not in self.models:
+                self.models = (*self.models, model)
+            if default:
+                self.prefer(model)
+        return model
+
+    def prefer(self, model: ServedModel) -> None:
+        with self.lock:
+            self.models = (model, *(other for other in self.models if other is not model))
+
+    def fetches(self) -> list[ModelStatus]:
+        with self.lock:
+            return list(self._fetches.values())
+
+    def fetch(self, name: str, then: Callable[[LocalModel], None]) -> None:
+        """Find or download a model on a thread of its own, and call `then` there."""
+        with self.lock:
+            if name in self._fetchers:
+                return
+            self._fetches = {n: s for n, s in self._fetches.items() if s.state != "failed"}
+            self._fetches[name] = ModelStatus(name, "downloading")
+            thread = threading.Thread(
+                target=self._fetch, args=(name, then), name="mag-download", daemon=True
+            )
+            self._fetchers[name] = thread
+            thread.start()
+
+    def abandon(self, name: str | None) -> bool:
+        """Give up one download, or all, and say whether there was any."""
+        with self.lock:
+            names = [other for other in self._fetches if name in (None, other)]
+            for other in names:
+                del self._fetches[other]
+                self._fetchers.pop(other, None)
+            return bool(names)
+
+    def _fetch(self, name: str, then: Callable[[LocalModel], None]) -> None:
+        from mag import library
+
+        began, thread, error = time.monotonic(), threading.current_thread(), None
+
+        def progress(done: int, total: int) -> None:
+            with self.lock:
+                if self._fetchers.get(name) is not thread:
+                    raise _AbandonedError
+                shown = Progress(done, total, time.monotonic() - began)
+                self._fetches[name] = replace(self._fetches[name], progress=shown)
+
+        try:
+            local = library.resolve(name, progress=progress)
+            if self._fetchers.get(name) is thread:
+                then(local)
+        except _AbandonedError:
+            pass
+        except Exception as fault:  # the snapshot is the only place where it can show
+            expected = isinstance(fault, MagError)
+            error = str(fault) if expected else f"{type(fault).__name__}: {fault}"
+            log.error("a model could not be fetched: %s", error, exc_info=not expected)
+        with self.lock:
+            if self._fetchers.get(name) is thread:
+                self.abandon(name)
+                if error:
+                    self._fetches[name] = ModelStatus(name, "failed", error=error)
+        self._wake()
+
+    def _same(self, local: LocalModel) -> ServedModel | None:
+        model = self.find(local.id)
+        if model and model.path.resolve() != local.path.resolve():
+            raise MagError(f"{model.path} is already served as {local.id}: rename one of the two")
+        return model
+
+    def _open(self, local: LocalModel) -> ServedModel:
+        from mag.formats import open_checkpoint
+        from mag.models import trace
+
+        checkpoint = open_checkpoint(local.path, self._options.quantize)
+        traced = trace(checkpoint)
+        context = min(self._options.context or traced.context, traced.context)
+        return ServedModel(
+            local.id, local.path, context, traced.family, traced.quant, checkpoint, traced.graph
+        )

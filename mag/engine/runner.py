@@ -1,0 +1,275 @@
+"""Runs one loaded model's jobs, keeping the device a few steps ahead of the host.
+
+A decode step feeds each session the token that the step before drew, without the host having seen
+it. A session that draws a stop token halts on the device, so the steps queued after that leave it
+alone. Nothing here is linear in the length of a context.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from mag.engine.admission import Admission
+from mag.engine.budget import Budget
+from mag.engine.cache.prefixes import PrefixCache
+from mag.engine.job import Job
+from mag.engine.request import FinishReason
+from mag.engine.scheduler import Scheduler
+from mag.errors import MagError, OutOfMemoryError
+from mag.kernels.control import MAX_STOPS
+from mag.kernels.cost import step_cost
+from mag.kernels.executor import Drawn, Executor, Row
+from mag.kernels.graph import Shape
+
+log = logging.getLogger(__name__)
+
+STEPS_AHEAD, CHUNKS_AHEAD = 3, 2
+Scores = tuple[torch.Tensor, torch.Tensor]  # every token's log-probability, and the best tokens
+
+
+@dataclass(frozen=True)
+class _Step:
+    jobs: Sequence[Job]
+    chunk: int  # 0 in a decode step
+    draws: bool
+    drawn: Drawn
+    scores: dict[int, Scores]  # by row
+    queued_at: float
+
+
+class Runner:
+    def __init__(
+        self, executor: Executor, cache: PrefixCache, budget: Budget, waiting: list[Job]
+    ) -> None:
+        self.executor, self.cache = executor, cache
+        self.admission = Admission(executor, cache, budget, waiting)
+        self.running = self.admission.running
+        self._budget = budget
+        self._scheduler = Scheduler(executor.token_buckets, _doubling_depth(executor))
+        self._steps: deque[_Step] = deque()
+        self._last_retired = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return not (self.running or self._steps or self.cache.tiers.lanes.busy)
+
+    def step(self) -> bool:
+        """Queue a step or wait for one. False if there is nothing to do until something happens."""
+        admission, steps = self.admission, self._steps
+        if self.cache.tiers.lanes.poll():
+            admission.due = True
+        if admission.due:
+            self._yield_prewarm()
+            admission.admit()
+        queued = self._queue_step()
+        if steps and (not queued or len(steps) >= STEPS_AHEAD):
+            self._retire()
+            queued = True
+        while steps and steps[0].drawn.fence.passed():
+            self._retire()
+        return queued or admission.due
+
+    def end(self, job: Job, reason: FinishReason, error: str | None = None) -> None:
+        """Finish a running job, and leave in the cache what a later prompt can use."""
+        if job.phase == "restoring":
+            self._await_restore(job)
+        elif reason == "stop" and job.tokens[job.known - 1] in sorted(job.stops)[:MAX_STOPS]:
+            self._publish(job, job.known - 1, exact=True)  # it halted there
+        elif reason == "length" or not job.output_tokens:
+            self._publish(job, min(job.fed, job.known), exact=job.fed <= job.known)
+        else:  # the host stopped it, and queued steps may have carried its state past that
+            self._publish(job, min(job.fed, job.known - 1), exact=False)
+        self.admission.leave(job)
+        self.admission.short_of_memory = False
+        job.finish(reason, error)
+
+    def suspend(self, job: Job) -> None:
+        """Send a running job back to the queue. It resumes from the cache, like a new turn."""
+        self.drain()
+        if job.phase == "done":
+            return
+        if job.phase == "restoring":
+            self._await_restore(job)
+        else:
+            self._publish(job, job.fed, exact=True)
+        self.admission.leave(job)
+        self.admission.requeue(job)
+
+    def shed(self) -> None:
+        """Pause the latest session, so that its memory can be evicted."""
+        job = max(self.running, key=lambda job: job.number)
+        self.suspend(job)
+        if job.phase == "queued":
+            self.admission.ran_short(job)
+
+    def drain(self) -> None:
+        while self._steps:
+            self._retire()
+
+    def _yield_prewarm(self) -> None:
+        prewarm = next((job for job in self.running if job.prewarm), None)
+        if prewarm and any(not (job.prewarm or job.paused) for job in self.admission.waiting):
+            self.suspend(prewarm)
+
+    def _await_restore(self, job: Job) -> None:
+        while job.lease and job.lease.ready is None:
+            self.cache.settle()
+
+    def _publish(self, job: Job, length: int, *, exact: bool) -> None:
+        """`exact`: the slot's state has seen just `length` tokens, once queued steps have run."""
+        assert job.lease
+        if job.request.reuse_prefix and (exact or not self.cache.recurrent):
+            self.cache.publish(job.lease, job.tokens[:length], checkpoint=exact)
+
+    def _queue_step(self) -> bool:
+        readers = [job for job in self.running if job.phase == "prefill"]
+        decoders = [job for job in self.running if job.phase == "decode" and job.fed < job.limit]
+        if readers:
+            if sum(step.chunk > 0 for step in self._steps) >= CHUNKS_AHEAD:
+                return False
+            decoders = [job for job in decoders if not any(j.phase == "prefill" for j in job.group)]
+        elif not decoders:
+            return False
+        brief = any(job.prewarm for job in readers) or any(
+            cache.leases for cache in self._budget.caches if cache is not self.cache
+        )
+        if chunk := self._scheduler.plan(readers, decoding=bool(decoders), brief=brief):
+            self._prefill(*chunk)
+        else:
+            self._decode(decoders)
+        return True
+
+    def _prefill(self, job: Job, count: int) -> None:
+        assert job.lease
+        if count:
+            if not self._grow(job, job.fed + count):
+                return
+            draws = job.fed + count == job.goal and not job.prewarm
+            row = Row(job.lease.slot, job.tokens[job.fed : job.fed + count].tolist(), draws)
+            if draws:
+                job.phase, job.starved_since = "decode", None
+            self._queue([job], [row], count, draws)
+            self.admission.due |= bool(self.admission.waiting)
+        if job.phase == "done":
+            return
+        if job.prewarm and job.fed == job.goal:
+            self.end(job, "length")
+        elif job.marks[:1] == [job.fed]:
+            del job.marks[0]
+            self._publish(job, job.fed, exact=True)
+        elif job.fed <= job.overlap:  # trades the pages just written for the tree's
+            self.cache.publish(job.lease, job.tokens[: job.fed], checkpoint=False)
+        elif job.fed == job.goal:
+            self._publish(job, job.fed, exact=False)
+
+    def _decode(self, jobs: Sequence[Job]) -> None:
+        rows = []
+        for job in jobs:
+            lease = job.lease
+            assert lease
+            if job.fed >= lease.room and not self._grow(job, job.fed + 1):
+                return
+            rows.append(Row(lease.slot, (job.tokens[job.fed],)) if job.forced else Row(lease.slot))
+        self._queue(jobs, rows, 0, True)
+
+    def _grow(self, job: Job, end: int) -> bool:
+        """False if memory ran out, in which case the running jobs have changed."""
+        assert job.lease
+        try:
+            self.cache.extend(job.lease, end)
+        except OutOfMemoryError:
+            if self._steps:
+                self.drain()  # some of these may be the last of their replies
+            else:
+                self.shed()
+            return False
+        return True
+
+    def _queue(self, jobs: Sequence[Job], rows: Sequence[Row], chunk: int, draws: bool) -> None:
+        executor, queued_at = self.executor, time.monotonic()
+        executor.forward(rows)
+        scores, masks, faults = {}, {}, {}
+        for i, job in enumerate(jobs):
+            job.fed += chunk or 1
+            if draws and job.request.logprobs is not None:
+                scores[i] = _scores(executor.logits()[i, -1], job.request.logprobs)
+        for i, job in enumerate(jobs):
+            if draws and job.request.constraint:
+                self.drain()  # the mask depends on the last token; `forward` runs meanwhile
+                try:
+                    if job.phase != "done" and (mask := self._mask(job)) is not None:
+                        masks[i] = mask
+                except Exception as error:
+                    faults[job] = error
+        drawn = executor.sample(masks)
+        self._steps.append(_Step(jobs, chunk, draws, drawn, scores, queued_at))
+        for job, fault in faults.items():
+            self._fail(job, fault)
+
+    def _mask(self, job: Job) -> npt.NDArray[np.int32] | None:
+        assert job.request.constraint
+        if (given := job.request.constraint.mask()) is None:
+            return None
+        mask = np.zeros(self.executor.tables.masks.shape[1], np.int32)
+        mask[: len(given)] = given[: len(mask)]
+        if not mask.any():
+            raise MagError("it allows no token")
+        return mask
+
+    def _retire(self) -> None:
+        step = self._steps.popleft()
+        tokens, now = step.drawn.result(), time.monotonic()
+        seconds, self._last_retired = now - max(step.queued_at, self._last_retired), now
+        if step.chunk:
+            self._scheduler.prefilled(step.chunk, step.jobs[0].read, seconds)
+        else:
+            self._scheduler.decoded(seconds)
+        for i, (job, token) in enumerate(zip(step.jobs, tokens, strict=True)):
+            if job.phase == "done":
+                continue
+            job.read += step.chunk or 1
+            if not step.draws:
+                continue
+            if not 0 <= token < job.model.vocabulary:
+                raise MagError(f"{job.model.id} drew no token: its logits may not be finite")
+            if i in step.scores:
+                everything, best = step.scores[i]
+                ranked = tuple(zip(best.tolist(), everything[best].tolist(), strict=True))
+                reason = job.take(token, now, float(everything[token]), ranked)
+            else:
+                reason = job.take(token, now)
+            if reason:
+                self.end(job, reason)
+            elif job.request.constraint:
+                try:
+                    job.request.constraint.accept(token)
+                except Exception as error:
+                    self._fail(job, error)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        log.warning("a constraint failed: %s", type(error).__name__)
+        if job.phase != "done":
+            self.end(job, "error", f"the output constraint failed: {error}")
+
+
+def _doubling_depth(executor: Executor) -> float:
+    """The depth at which attention takes as much arithmetic as all the rest of a chunk."""
+    shape = Shape(1, executor.token_buckets[-1])
+    shallow, deep = (step_cost(executor.graph, shape, depth, executor.kv).flops for depth in (0, 1))
+    return shallow / (deep - shallow) if deep > shallow else math.inf
+
+
+def _scores(logits: torch.Tensor, count: int) -> Scores:
+    """Before penalties and temperature. They reach the host with the step's tokens."""
+    scores = logits.log_softmax(-1)
+    best = scores.topk(min(count, len(scores))).indices
+    return scores.to("cpu", non_blocking=True), best.to("cpu", non_blocking=True)

@@ -1,0 +1,94 @@
+"""What the engine does between steps and in idle time: watching memory, and tuning."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+
+from mag.engine.board import Board
+from mag.engine.commands import Tune
+from mag.engine.residency import Residency, Resident
+
+log = logging.getLogger(__name__)
+
+TUNING_SECONDS = 60.0
+_MEASURE_SECONDS = 1.0
+_QUIET_SECONDS = 0.5  # before tuning, since an agent's next request often follows at once
+_STALE_SECONDS = 600.0  # after which an unused prefix leaves the device, if it has a place to go
+
+
+class Upkeep:
+    def __init__(self, residency: Residency, board: Board) -> None:
+        self._residency, self._board = residency, board
+        self._measured = self._worked = 0.0
+
+    def advance(self) -> bool:
+        """True if it has more to do at once."""
+        now = time.monotonic()
+        runners = [r.runner for r in self._residency.residents.values() if r.runner]
+        idle = all(runner.idle for runner in runners)
+        if now - self._measured >= _MEASURE_SECONDS and self._residency.device:
+            self._measured = now
+            self._watch_memory(now, idle=idle)
+        if not idle or any(r.ticket < math.inf for r in self._residency.residents.values()):
+            self._worked = now
+            return False
+        for runner in runners:
+            self._residency.changed |= runner.cache.trim()
+        return any(self._tune(resident, now) for resident in self._residency.residents.values())
+
+    def release(self) -> None:
+        for resident in self._residency.residents.values():
+            if resident.runner:
+                resident.runner.cache.evict_unused_since(math.inf)
+
+    def steer_tuning(self, resident: Resident, command: Tune) -> None:
+        resident.tuning = command.action != "stop"
+        if resident.tuning:
+            resident.tuning_asked = True
+            if command.action == "redo" or command.seconds is not None:
+                resident.tuning_seconds = command.seconds or TUNING_SECONDS
+        elif self._residency.device:
+            self._residency.device.backend.idle()
+
+    def _watch_memory(self, now: float, *, idle: bool) -> None:
+        assert self._residency.device
+        budget = self._residency.device.budget
+        budget.measure(overhead=idle)
+        runners = [r.runner for r in self._residency.residents.values() if r.runner]
+        self._residency.look_again()
+        if not budget.make_room() and (crowded := [r for r in runners if len(r.running) > 1]):
+            crowded[0].shed()
+            budget.make_room()
+        for runner in runners:
+            cache = runner.cache
+            cache.tiers.trim_ram()
+            if not any(job.phase == "prefill" for job in runner.running):  # both can take a while
+                if cache.tiers.has_lower and not runner.running:
+                    cache.evict_unused_since(now - _STALE_SECONDS)
+                cache.trim()
+
+    def _tune(self, resident: Resident, now: float) -> bool:
+        tuner, device = resident.tuner, self._residency.device
+        if not (tuner and device and resident.tuning and resident.state == "ready"):
+            return False
+        if self._board.tuning_holds or now - self._worked < _QUIET_SECONDS:
+            return False
+        try:
+            if resident.tuning_seconds is not None:
+                tuner.restart(resident.tuning_seconds)
+                resident.tuning_seconds = None
+            elif tuner.progress.state == "done":
+                return False
+            if resident.tuning_asked:
+                resident.used = now  # it must not unload in the middle
+            if tuner.step():
+                return True
+        except Exception as error:  # the default kernels still serve
+            log.exception("tuning %s failed", resident.model.id)
+            self._board.error = f"tuning {resident.model.id} failed: {error}".splitlines()[0]
+            resident.tuning = False
+        self._residency.changed = True
+        device.backend.idle()
+        return False

@@ -1,0 +1,71 @@
+import contextlib
+import functools
+
+import pytest
+
+from mag.engine import Engine, EngineOptions
+from mag.kernels.backend import Fence
+from mag.kernels.cpu.backend import CpuBackend
+from mag.library import LocalModel
+from tests.support.engines import DEVICES
+from tests.support.models import tiny_model
+
+
+class _LateFence(Fence):
+    def __init__(self):
+        self._waited = False
+
+    def passed(self):
+        return self._waited
+
+    def wait(self):
+        self._waited = True
+
+
+@pytest.fixture(autouse=True)
+def late_fences(monkeypatch):
+    """The CPU reports a step only when waited for, so the runner queues ahead as on a GPU."""
+    monkeypatch.setattr(CpuBackend, "fence", lambda self: _LateFence())
+
+
+@pytest.fixture(autouse=True)
+def store_folder(tmp_path, monkeypatch):
+    """Each test has its own saved prefixes, and all share the compiled kernels."""
+    folder = tmp_path / "prefixes"
+    monkeypatch.setattr("mag.engine.loading.store_folder", lambda: folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def local_model(tmp_path_factory):
+    @functools.cache
+    def local_model(family, seed=0):
+        path = tiny_model(tmp_path_factory.mktemp("model"), family, seed=seed)
+        return LocalModel(f"{family}-{seed}", path)
+
+    return local_model
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["llama", "qwen35"])
+def family(request):
+    """One with attention alone, and a hybrid."""
+    return request.param
+
+
+@pytest.fixture
+def serve(local_model):
+    """Starts engines, and stops them after the test."""
+    with contextlib.ExitStack() as running:
+
+        def serve(family="llama", device="cpu", **options):
+            usual = {"tune": False, "activations": "f16", "sessions": 4}
+            engine = Engine(EngineOptions(device, **usual | options))
+            engine.add_model(local_model(family))
+            return running.enter_context(engine)
+
+        yield serve
