@@ -50,7 +50,7 @@ class ReplyParser:
         # Calls made while thinking count only if the turn ends with no other answer.
         self._thought_calls: list[Delta] = []
         self._thought_markup = ""  # their text, withheld while nothing else has followed
-        self._answered = False
+        self._answered = self._whole = False
         self.thought_characters = 0  # of the reply's text, markup included
         self._steps = self._reply()
 
@@ -62,7 +62,7 @@ class ReplyParser:
 
     def finish(self, text: str = "", *, whole: bool) -> list[Delta]:
         """`whole`: the model ended its turn, and no limit did."""
-        self._reader.ended = True
+        self._reader.ended, self._whole = True, whole
         self._out = self.feed(text)
         if whole and not self._answered:
             self._out += self._thought_calls
@@ -135,13 +135,14 @@ class ReplyParser:
             self._emit(delta)
 
         while marker := (yield from reader.until(self._openers, prose.write)):
-            start = reader.at
+            start, reader.starved = reader.at, False
             last.clear()
             try:
                 yield from self._syntax.parse(reader, self._tools, emit)
             except MismatchError:
-                cut_off = reader.ended and not reader.text[reader.at :].strip()
-                if not last and not (cut_off and reader.text[start:].strip()):
+                if reader.starved and not self._whole:
+                    break  # a limit fell inside the markup
+                if not last:
                     reader.at = start  # the marker was only mentioned
                     prose.write(marker)
                     continue

@@ -24,11 +24,13 @@ class Reader:
         self.text = ""
         self.at = 0  # a parser may set it back to any earlier value
         self.ended = False
+        self.starved = False  # more text might have changed an answer
 
     def peek(self) -> Waiting[str]:
         """The next character, or "" at the end."""
         while self.at == len(self.text) and not self.ended:
             yield
+        self.starved |= self.at == len(self.text)
         return self.text[self.at : self.at + 1]
 
     def next(self) -> Waiting[str]:
@@ -39,7 +41,10 @@ class Reader:
 
     def sees(self, literal: str) -> Waiting[bool]:
         while not self.text.startswith(literal, self.at):
-            if self.ended or not literal.startswith(self.text[self.at : self.at + len(literal)]):
+            if not literal.startswith(self.text[self.at : self.at + len(literal)]):
+                return False
+            if self.ended:
+                self.starved = True
                 return False
             yield
         return True
@@ -63,6 +68,7 @@ class Reader:
             if match := characters.match(self.text, self.at):
                 self.at = match.end()
             if self.at < len(self.text) or self.ended:
+                self.starved |= self.at == len(self.text)
                 return self.text[start : self.at]
             yield
 
@@ -83,6 +89,7 @@ class Reader:
                 take(self.text[self.at : end])
             self.at = found.end() if found else end
             if found or self.ended:
+                self.starved |= not found
                 return found[0] if found else ""
             yield
 

@@ -8,7 +8,6 @@ from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
 from mag.chat.lark import Lark
 from mag.chat.reader import MismatchError, Reader, Waiting
-from mag.chat.schemas import properties
 
 
 class JsonCalls(CallSyntax):
@@ -25,7 +24,7 @@ class JsonCalls(CallSyntax):
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         root = tool.parameters
-        if properties(root):
+        if "properties" in root:
             members = lark.members(
                 root,
                 lambda key, schema: (
