@@ -1,6 +1,7 @@
 """`mag` and `mag serve`."""
 
 import difflib
+import gc
 import os
 import signal
 import sys
@@ -66,10 +67,13 @@ def _serve(settings: Settings, name: str | None) -> None:
 
 
 def _show(settings: Settings, name: str | None) -> None:
+    gc.disable()  # imports make no garbage, and looking for some holds up the first frame
     from mag.cli import choice
     from mag.cli.service import Service
     from mag.engine.commands import Load
 
+    gc.freeze()
+    gc.enable()
     with Service(settings) as service:
         if name is None:
             load = Load() if choice.add_usual(service.engine) else None

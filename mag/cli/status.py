@@ -36,7 +36,7 @@ def _print_status(url: str, snapshot: "Snapshot") -> None:
     lines = [("server", text.joined(f"{url}/v1", snapshot.health, uptime, snapshot.device))]
     for model in snapshot.models:
         state = f"{model.state} {wording.progress(model)}"
-        details = (model.quant, state, wording.tuning(model), model.error)
+        details = (model.quant, state, wording.tuning(model, snapshot), model.error)
         lines.append(("model", text.joined(model.id, *details)))
     if memory.held:
         held = f"{text.size(memory.held)} of {text.size(memory.limit)}"

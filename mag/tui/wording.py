@@ -40,7 +40,7 @@ def progress(model: ModelStatus) -> str:
     return text.joined(count, f"{text.duration(left)} left" if left >= 1 else None)
 
 
-def tuning(model: ModelStatus) -> str:
+def tuning(model: ModelStatus, snapshot: Snapshot) -> str:
     if model.tuning is None:
         if model.state != "ready":
             return ""
@@ -51,8 +51,8 @@ def tuning(model: ModelStatus) -> str:
         return f"tuned {count}".strip()
     if not model.tuning_enabled:
         return text.joined(count and f"tuned {count}", "tuning is stopped")
-    if state.state == "waiting":
-        return text.joined(count and f"tuned {count}", "tunes when idle")
+    if state.state == "waiting" or running(snapshot):
+        return text.joined(count and f"tuned {count}", "goes on when idle")
     left = text.duration(state.seconds_budget - state.seconds_used)
     return text.joined(f"tuning {count}".strip(), f"at most {left} left")
 

@@ -20,6 +20,7 @@ from mag.tui.widgets.output import Output
 from mag.tui.widgets.sessions import SessionTable
 
 _WIDE = 140  # columns from which the output sits beside the table
+_FEWEST_ROWS, _EMPTY_ROWS = 7, 9  # of the table with its title, and of what stands in for it
 
 
 class SessionsScreen(View):
@@ -53,10 +54,15 @@ class SessionsScreen(View):
         yield self._filter
 
     def update(self, frame: Frame) -> None:
-        wide = self.app.size.width >= _WIDE
+        wide, height = self.app.size.width >= _WIDE, self.app.size.height
         self._memory.set_class(wide, "last")
         self._output.set_class(wide or self.has_class("zoomed"), "first")
         self._table.select(frame)
+        if wide:
+            self._table.styles.height = "1fr"
+        else:  # the output gets the rows that the table can spare
+            needed = len(frame.snapshot.sessions) + 2 if frame.snapshot.sessions else _EMPTY_ROWS
+            self._table.styles.height = min(max(needed, _FEWEST_ROWS), (height - 6) // 2)
         self._output.session = self._table.selected
         super().update(frame)
 

@@ -31,7 +31,8 @@ class Summary(Pane):
                 return ["Tuning begins once no request is running."]
             return ["Nothing is being tuned. Press s to start."]
         share = 1.0 if tuning.state == "done" else tuning.done / max(1, tuning.total)
-        return [Content.assemble(bar(share, width // 3), "  ", wording.tuning(model))]
+        words = wording.tuning(model, self.frame.snapshot)
+        return [Content.assemble(bar(share, width // 3), "  ", words)]
 
 
 class Kernels(ScrollPane):

@@ -68,4 +68,4 @@ class Banner(Drawing):
         model = wording.default_model(snapshot)
         if model and model.error and snapshot.sessions:  # or else their pane shows it
             return Content.styled(text.one_line(model.error), ERROR)
-        return Content.styled(wording.tuning(model) if model else "", MUTED)
+        return Content.styled(wording.tuning(model, snapshot) if model else "", MUTED)
