@@ -66,12 +66,12 @@ class CpuBackend(Backend[Record]):
         decode = shape.tokens == 1
         if isinstance(op, ops.Attention):
             if decode:
-                return _around(block=[1], pieces=[4, 2, 8, 16])
-            return _around(block=[128, 64, 256], pieces=[4])
+                return _around(block=[64], pieces=[4, 2, 8, 16])
+            return _around(block=[64, 32, 16], pieces=[4])
         if isinstance(op, ops.Linear | ops.Experts):
             if decode or op.outputs[0].per_session:
                 return _around(block=[64], ahead=[4096, 2048, 8192, 1024], pieces=[4, 2, 8, 1])
-            return _around(block=[32, 64, 16], ahead=[4096], pieces=[8, 4, 16])
+            return _around(block=[64, 32, 16], ahead=[4096], pieces=[8, 4, 16])
         return [{}]
 
     def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[Record]:

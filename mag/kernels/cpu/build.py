@@ -20,9 +20,10 @@ from mag.errors import MagError
 from mag.hardware import vector_units
 from mag.kernels import control
 from mag.kernels.ops import CONV_RING
-from mag.kernels.weights import SUPER_GROUP, WEIGHT_LAYOUTS
+from mag.kernels.weights import BF16, F16, F32, Q8_MIN, SUPER_GROUP, WEIGHT_LAYOUTS
 
 SOURCES = Path(__file__).with_name("c")
+LAYOUTS = tuple(dict.fromkeys((F32, F16, BF16, *WEIGHT_LAYOUTS, Q8_MIN)))  # as C numbers them
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni")
@@ -69,7 +70,7 @@ def flags(isa: InstructionSet) -> list[str]:
         constants |= {f"{prefix}_{field.name}": field.value for field in fields}
     constants["QUANTISED_LAYOUTS"] = "".join(
         f"X({number},{it.bits},{it.group},{it.zero},{it.has_minimum:d},{it.two_level:d})"
-        for number, it in enumerate(WEIGHT_LAYOUTS)
+        for number, it in enumerate(LAYOUTS)
         if it.quantised
     )
     return [*_FLAGS, *isa.flags, *(f"-D{name}={value}" for name, value in constants.items())]

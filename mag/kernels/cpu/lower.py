@@ -12,7 +12,7 @@ from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.cpu import packing
 from mag.kernels.cpu.build import InstructionSet
 from mag.kernels.cpu.records import Record, array, pointer, record
-from mag.kernels.weights import KV_LAYOUTS, Weight
+from mag.kernels.weights import KV_LAYOUTS, Layout, Weight
 
 _GROUP, _BLOCK_BYTES = 32, 48  # of `Block` in c/rows.c
 _SPLIT_TOKENS = 16  # steps up to this long may split attention over the context
@@ -25,7 +25,7 @@ class Lowering:
     config: Config
     isa: InstructionSet
     threads: int
-    rounds: bool  # whether quantised weights multiply activations rounded to 8 bits
+    rounds: bool  # whether quantised weights and keys multiply activations rounded to 8 bits
 
     def launches(self) -> list[Record]:
         op, tables = self.op, self.frame.tables
@@ -106,7 +106,7 @@ class Lowering:
             active=op.ids.width,
             order=self.frame.temporary(4 * choices),
             hidden=self.frame.temporary(4 * choices * inner),
-            hidden_blocks=self._blocks([op.down], choices * inner),
+            hidden_blocks=self._blocks([op.down.layout], choices * inner),
         )
         return [*before, launch]
 
@@ -121,7 +121,7 @@ class Lowering:
         size = self._row_count * x.width
         if scaling and not scaled:
             scaled = self.frame.temporary(4 * size)
-        blocks = self._blocks(weights, size)
+        blocks = self._blocks([weight.layout for weight in weights], size)
         out = scaled if scaling else None
         launch = self._launch(
             "Prepare", out=out, blocks=blocks, x=x, scaling=scaling, width=x.width
@@ -140,34 +140,32 @@ class Lowering:
             page_bytes=frame.page_bytes,
             heads=op.kv_heads,
             dim=dim,
-            key_bits=keys.bits,
+            keys=packing.matrix(keys, (PAGE_TOKENS, dim), self.isa.panel, None, self.rounds),
             value_bits=values.bits,
             key_bytes=key_bytes,
             value_bytes=value_bytes,
         )
-        queries = frame.temporary(4 * frame.shape.rows * op.q.width)
-        shared = {"pages": pages, "queries": queries, "heads": op.heads}
-        own = self._own("q k v frequencies q_scaling k_scaling scale")
-        append = self._launch("Append", **shared, **own, pairs=op.frequencies.size)
-
-        # The room for `open_flash`, in floats: an expanded panel, and so much for each query.
-        each = dim + 2 * PAGE_TOKENS + (dim // _GROUP + 1) * (self.isa.lanes + 1) + 8
-        block = max(self.config["block"], op.heads // op.kv_heads)
-        work = -(-(max(dim, PAGE_TOKENS) * self.isa.panel + block * each) // 64) * 64
-        splits = 1
+        rows = frame.shape.rows
+        shared = {
+            "pages": pages,
+            "heads": op.heads,
+            "queries": frame.temporary(4 * rows * op.q.width),
+            "blocks": self._blocks([keys], rows * op.q.width),
+        }
+        append = self._launch(
+            "Append",
+            **shared,
+            **self._own("q k v frequencies q_scaling k_scaling"),
+            keys=frame.temporary(4 * rows * op.k.width),
+            pairs=op.frequencies.size,
+        )
+        splits, partial = 1, None
         if frame.shape.tokens <= _SPLIT_TOKENS:
             splits = -(-self.threads * self.config["pieces"] // op.kv_heads)
+            partial = frame.temporary(4 * rows * op.heads * splits * (dim + 2))
+        own = self._own("out gate scale")
         attend = self._launch(
-            "Attend",
-            **shared,
-            **self._own("out gate"),
-            tiling=self._tiling,
-            splits=splits,
-            work_floats=work,
-            work=frame.temporary(4 * work * self.threads),
-            partial=frame.temporary(4 * frame.shape.rows * op.heads * splits * (dim + 2))
-            if splits > 1
-            else None,
+            "Attend", **shared, **own, tiling=self._tiling, splits=splits, partial=partial
         )
         return [append, attend]
 
@@ -236,11 +234,11 @@ class Lowering:
         return {"state": self.frame.states[owner], "state_floats": self.frame.state_bytes // 4}
 
     def _matrix(self, weight: Weight) -> Record:
-        rounded = self.rounds and weight.layout.quantised
-        return packing.matrix(weight, self.frame.weights[weight], self.isa.panel, rounded=rounded)
+        address = self.frame.weights[weight].data_ptr()
+        return packing.matrix(weight.layout, weight.shape, self.isa.panel, address, self.rounds)
 
-    def _blocks(self, weights: list[Weight], size: int) -> int | None:
-        """Room for `size` rounded activations, if any of `weights` wants them."""
-        if self.rounds and any(weight.layout.quantised for weight in weights):
+    def _blocks(self, layouts: list[Layout], size: int) -> int | None:
+        """Room for `size` rounded activations, if a matrix of any of `layouts` wants them."""
+        if self.rounds and any(layout.quantised for layout in layouts):
             return self.frame.temporary(size // _GROUP * _BLOCK_BYTES)
         return None

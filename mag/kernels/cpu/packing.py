@@ -11,11 +11,12 @@ import torch
 
 from mag.errors import OutOfMemoryError
 from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.cpu.build import LAYOUTS
 from mag.kernels.cpu.native import Native
 from mag.kernels.cpu.records import Record, record
 from mag.kernels.ops import Attention
 from mag.kernels.planes import Planes
-from mag.kernels.weights import KV_LAYOUTS, WEIGHT_LAYOUTS, KvType, Weight
+from mag.kernels.weights import KV_LAYOUTS, KvType, Layout, Weight
 
 _PACK_AT_ONCE = 1 << 22  # weights; bounds the memory that packing takes
 _HUGE_PAGE = 2 << 20
@@ -24,29 +25,32 @@ _PLANES = ("codes", "scales", "minimums", "super_scales", "super_minimums")
 
 def head_bytes(op: Attention, kv: KvType) -> tuple[int, int]:
     """One head's keys, and its values, in a page."""
-    keys, values = (int(PAGE_TOKENS * op.head_dim * it.bits_per_weight) for it in KV_LAYOUTS[kv])
-    return keys // 8, values // 8
+    keys, values = (_bytes(layout, PAGE_TOKENS * op.head_dim) for layout in KV_LAYOUTS[kv])
+    return keys, values
 
 
-def matrix(weight: Weight, packed: torch.Tensor, panel: int, *, rounded: bool = False) -> Record:
+def matrix(
+    layout: Layout, shape: tuple[int, ...], panel: int, address: int | None, rounds: bool
+) -> Record:
+    """With `rounds`, a quantised matrix multiplies activations that are rounded to 8 bits."""
     return record(
         "Matrix",
-        data=packed.data_ptr(),
-        layout=WEIGHT_LAYOUTS.index(weight.layout),
-        rows=weight.shape[-2],
-        columns=weight.shape[-1],
-        panel_bytes=panel * _row_bytes(weight),
-        rounded=rounded,
+        data=address,
+        layout=LAYOUTS.index(layout),
+        rows=shape[-2],
+        columns=shape[-1],
+        panel_bytes=_bytes(layout, panel * shape[-1]),
+        rounded=rounds and layout.quantised,
     )
 
 
 def pack(weight: Weight, native: Native) -> torch.Tensor:
     """Bytes, or [experts, bytes] for a stack. Each matrix is padded to whole panels."""
-    *experts, rows, _ = weight.shape
+    *experts, rows, columns = weight.shape
     panel = native.isa.panel
     padded = -(-rows // panel) * panel
-    packed = _allocate(math.prod(experts) * padded * _row_bytes(weight), weight.name)
-    target = matrix(weight, packed, panel)
+    packed = _allocate(_bytes(weight.layout, math.prod(experts) * padded * columns), weight.name)
+    target = matrix(weight.layout, weight.shape, panel, packed.data_ptr(), False)
 
     def write(planes: Planes, first: int) -> None:
         planes = planes.map(torch.Tensor.contiguous)
@@ -65,8 +69,8 @@ def pack(weight: Weight, native: Native) -> torch.Tensor:
     return packed.view(*experts, -1)
 
 
-def _row_bytes(weight: Weight) -> int:
-    return int(weight.shape[-1] * weight.layout.bits_per_weight) // 8
+def _bytes(layout: Layout, numbers: int) -> int:
+    return int(numbers * layout.bits_per_weight) // 8
 
 
 def _allocate(size: int, name: str) -> torch.Tensor:

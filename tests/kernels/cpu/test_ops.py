@@ -8,9 +8,16 @@ from mag.kernels.weights import Weight
 from tests.support.kernels import CASES, rig_for, scripts
 
 
-def rounds_activations(op):
-    quantised = any(weight.layout.quantised for weight in op.find(Weight))
-    return quantised and isinstance(op, ops.Linear | ops.Experts)
+def rounds_activations(case):
+    if isinstance(case.op, ops.Attention):
+        return case.kv != "f16"
+    quantised = any(weight.layout.quantised for weight in case.op.find(Weight))
+    return quantised and isinstance(case.op, ops.Linear | ops.Experts)
+
+
+def exact(case):
+    """Shares of values have 16 bits, and a key that is off by a bit may get the next code."""
+    return 3e-4 if isinstance(case.op, ops.Attention) else 1e-5
 
 
 def worst_error(backend, case, every_candidate):
@@ -27,13 +34,11 @@ def worst_error(backend, case, every_candidate):
 @pytest.mark.parametrize("instruction_set", runnable())
 def test_a_kernel_matches_its_reference(backends, instruction_set, name):
     case = CASES[name]
-    # A key that is off by one bit may round to the next code in its page.
-    exact = 3e-4 if isinstance(case.op, ops.Attention) else 1e-5
     error = worst_error(backends(instruction_set), case, instruction_set == runnable()[0])
-    assert error < (0.02 if rounds_activations(case.op) else exact)
+    assert error < (0.02 if rounds_activations(case) else exact(case))
 
 
-@pytest.mark.parametrize("name", [n for n, case in CASES.items() if rounds_activations(case.op)])
+@pytest.mark.parametrize("name", [n for n, case in CASES.items() if rounds_activations(case)])
 @pytest.mark.parametrize("instruction_set", runnable())
 def test_f16_activations_are_never_rounded_to_8_bits(backends, instruction_set, name):
-    assert worst_error(backends(instruction_set, "f16"), CASES[name], False) < 1e-5
+    assert worst_error(backends(instruction_set, "f16"), CASES[name], False) < exact(CASES[name])

@@ -121,32 +121,37 @@ typedef struct {
     void *hidden_blocks;
 } Experts;
 
-// One attention op's part of the pages. `table` has `table_width` page numbers to a slot.
+// One attention op's part of the pages. `table` has `table_width` page numbers to a slot, and
+// `keys` describes one head's keys in any page.
 typedef struct {
     uint8_t *data;
     const int32_t *table;
-    int64_t table_width, page_bytes, heads, dim, key_bits, value_bits, key_bytes, value_bytes;
+    Matrix keys;
+    int64_t table_width, page_bytes, heads, dim, value_bits, key_bytes, value_bytes;
 } Pages;
 
-// Stores k and v, and leaves q normalised, rotated and scaled in `queries`.
+// Normalises and rotates q and k into `queries` (rounded too, if there are `blocks`) and the
+// temporary `keys`, and then stores keys and values.
 typedef struct {
     Rows rows;
     Pages pages;
-    float *queries;
+    float *queries, *keys;
+    void *blocks;
     const float *q, *k, *v, *frequencies;
     Scaling q_scaling, k_scaling;
     int64_t heads, pairs;
-    double scale;
 } Append;
 
-// Temporary: `work` has `work_floats` to a thread; `partial` is [rows, heads, splits, dim + 2].
+// `partial` is temporary, [rows, heads, splits, dim + 2].
 typedef struct {
     Rows rows;
     Tiling tiling;
     Pages pages;
-    float *out, *work, *partial;
+    float *out, *partial;
     const float *queries, *gate;
-    int64_t heads, splits, work_floats;
+    const void *blocks;
+    int64_t heads, splits;
+    double scale;
 } Attend;
 
 typedef struct {

@@ -10,6 +10,7 @@
 #include "linear.c"
 #include "experts.c"
 #include "pages.c"
+#include "flash.c"
 #include "attention.c"
 #include "recurrent.c"
 #include "sample.c"

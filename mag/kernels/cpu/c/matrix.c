@@ -50,6 +50,9 @@ INLINE uint8_t *panel_of(const Matrix *matrix, int64_t expert, int64_t panel) {
 INLINE int high_vector(Layout layout, int quad) { return 4 + quad * (layout.bits - 4) / 8; }
 INLINE int high_shift(Layout layout, int quad) { return quad * (layout.bits - 4) % 8; }
 
+// The stored code that counts as zero. Codes of 8 bits are moved to suit `dot`.
+INLINE int zero_of(Layout layout) { return layout.bits == 8 ? layout.zero - 128 + BYTE_ZERO : layout.zero; }
+
 // One side of one group: weight = code * scale - offset, with a scale for each part of the group.
 typedef struct {
     vu codes[GROUP / 4];
@@ -75,7 +78,7 @@ INLINE void unpack(Layout layout, const uint8_t *panel, int64_t group, int side,
 
     const uint8_t *lower = data + layout.bits * sizeof(vu);
     const uint8_t *upper = panel + header_at(layout, group) + side * 2 * LANES;
-    const int parts = GROUP / layout.group, zero = layout.bits == 8 ? BYTE_ZERO : layout.zero;
+    const int parts = GROUP / layout.group;
     UNROLL for (int part = 0; part < parts; part++) {
         vf factors[2];  // the scale and the minimum
         UNROLL for (int kind = 0; kind <= layout.has_minimum; kind++) {
@@ -84,14 +87,15 @@ INLINE void unpack(Layout layout, const uint8_t *panel, int64_t group, int side,
                                              : from_f16(at);
         }
         out->scales[part] = factors[0];
-        out->offsets[part] = layout.has_minimum ? factors[1] : factors[0] * (float)zero;
+        out->offsets[part] = layout.has_minimum ? factors[1] : factors[0] * (float)zero_of(layout);
+        if (layout.has_minimum && zero_of(layout)) out->offsets[part] += factors[0] * (float)zero_of(layout);
     }
 }
 
 INLINE void multiply_blocks_as(Layout layout, const uint8_t *panel, int64_t groups, int64_t ahead,
                                const Block *const *x, int64_t rows, Sums *restrict sums) {
     const int parts = GROUP / layout.group, quads = layout.group / 4;
-    const bool offset = layout.bits < 8 || BYTE_ZERO;
+    const bool offset = layout.has_minimum || zero_of(layout);
     for (int64_t r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (vf){0};
     for (int64_t group = 0; group < groups; group++) {
         UNROLL for (int line = 0; line < 2 * side_bytes(layout) + header_bytes(layout) / 8; line += 64)

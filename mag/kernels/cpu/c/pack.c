@@ -40,21 +40,23 @@ INLINE void pack_floats(int size, const Pack *op, int64_t row, uint8_t *panel, i
         memcpy(panel + (i * PANEL + place) * size, source + i * size, size);
 }
 
+// Row `row` of the planes becomes row `place` of the panel.
+static void pack_row(const Pack *op, int64_t row, uint8_t *panel, int place) {
+    switch (op->matrix.layout) {
+#define X(number, ...) case number: pack_quantised((Layout){__VA_ARGS__}, op, row, panel, place); break;
+        QUANTISED_LAYOUTS
+#undef X
+    case FLOATS: pack_floats(4, op, row, panel, place); break;
+    default: pack_floats(2, op, row, panel, place);
+    }
+}
+
 static void pack_panel(const void *context, int64_t item, int thread) {
     const Pack *op = context;
     uint8_t *panel = panel_of(&op->matrix, 0, op->first / PANEL + item);
     int64_t rows = least(PANEL, op->count - item * PANEL);
     if (rows < PANEL) memset(panel, 0, op->matrix.panel_bytes);
-    for (int place = 0; place < rows; place++) {
-        int64_t row = item * PANEL + place;
-        switch (op->matrix.layout) {
-#define X(number, ...) case number: pack_quantised((Layout){__VA_ARGS__}, op, row, panel, place); break;
-            QUANTISED_LAYOUTS
-#undef X
-        case FLOATS: pack_floats(4, op, row, panel, place); break;
-        default: pack_floats(2, op, row, panel, place);
-        }
-    }
+    for (int place = 0; place < rows; place++) pack_row(op, item * PANEL + place, panel, place);
 }
 
 static void run_Pack(Pool *pool, const Pack *op) { parallel(pool, ceil_div(op->count, PANEL), pack_panel, op); }

@@ -1,62 +1,76 @@
-// The layout of keys and values, and writing them.
+// The layout of keys and values, and writing them. A page has each head's keys, then its values.
 //
-// A page has, for each head, its keys and then its values, both as panels (see panel.c):
-//
-//     keys     [PAGE_TOKENS / PANEL][dim][PANEL]    an output is a token's score
-//     values   [dim / PANEL][PAGE_TOKENS][PANEL]    an output is a place in the head
-//
-// Codes are followed by float16 [dim / GROUP][scales, minimums][PAGE_TOKENS].
-
-INLINE Format page_format(int64_t bits) { return bits == 16 ? HALVES : bits == 8 ? BYTES : NIBBLES; }
+// Keys are a matrix (see matrix.c) with a row for each token. Values are [dim / PANEL] panels in
+// which an output is a place in the head and the depth runs over tokens. In float16 those are as
+// in panel.c. Otherwise codes are signed, and a panel is HALF_PAGE steps, each with two sides:
+// these fill the bit fields of a run of vectors of words, from the low bits up. In each lane, the
+// low word has token `step` and the high word token HALF_PAGE + `step`, as `add_pairs` wants them.
+// After the panels come float16 [dim / GROUP][scales, minimums][PAGE_TOKENS].
+#define HALF_PAGE (PAGE_TOKENS / 2)
 
 INLINE uint8_t *keys_of(const Pages *pages, int64_t slot, int64_t page, int64_t head) {
     int64_t item = pages->table[slot * pages->table_width + page];
     return pages->data + item * pages->page_bytes + head * (pages->key_bytes + pages->value_bytes);
 }
 
+INLINE int64_t value_panel_at(int64_t bits, int64_t panel) { return panel * PAGE_TOKENS * PANEL * bits / 8; }
+
 // The minimums are PAGE_TOKENS further on.
-INLINE half *scales_of(const uint8_t *codes, int64_t bits, int64_t dim, int64_t group) {
-    return (half *)(codes + PAGE_TOKENS * dim * bits / 8) + group * 2 * PAGE_TOKENS;
+INLINE half *value_scales(const Pages *pages, const uint8_t *values, int64_t group) {
+    return (half *)(values + value_panel_at(pages->value_bits, pages->dim / PANEL)) + group * 2 * PAGE_TOKENS;
 }
 
 // One group, exactly as `planes.quantise` codes it.
-static void encode(const float *x, int64_t bits, uint8_t codes[GROUP], half *scale) {
+INLINE void encode(const float *x, int64_t bits, vi codes[GROUP / LANES], half *scale, half *minimum) {
     vf lows = load(x), highs = lows;
     for (int i = LANES; i < GROUP; i += LANES)
         lows = smaller(lows, load(x + i)), highs = larger(highs, load(x + i));
-    float minimum = largest(-lows), top = (1 << bits) - 1;
-    scale[0] = to_half((largest(highs) + minimum) / top);
-    scale[PAGE_TOKENS] = to_half(minimum);
-    float step = from_half(scale[0]);
-    for (int i = 0; i < GROUP; i += LANES) {
-        vf steps = (load(x + i) + from_half(scale[PAGE_TOKENS])) / (step > 1e-30f ? step : 1e-30f);
-        store_bytes(codes + i, nearest(smaller(splat(top), larger(splat(0), steps))));
+    float below = largest(-lows), top = (1 << bits) - 1;
+    *scale = to_half((largest(highs) + below) / top);
+    *minimum = to_half(below);
+    float step = from_half(*scale), lift = from_half(*minimum);
+    for (int i = 0; i < GROUP / LANES; i++) {
+        vf steps = (load(x + i * LANES) + lift) / (step > 1e-30f ? step : 1e-30f);
+        codes[i] = nearest(smaller(splat(top), larger(splat(0), steps)));
     }
 }
 
 static void store_key(const Pages *pages, uint8_t *keys, int64_t token, const float *x) {
-    int64_t dim = pages->dim, first = token / PANEL * dim * PANEL + token % PANEL;
-    if (pages->key_bits == 16) {
-        for (int64_t i = 0; i < dim; i++) ((half *)keys)[first + i * PANEL] = to_half(x[i]);
-        return;
+    int64_t dim = pages->dim;
+    half halves[dim], scales[dim / GROUP], minimums[dim / GROUP];
+    uint8_t bytes[dim];
+    Pack row = {pages->keys, bytes, (uint8_t *)scales, (uint8_t *)minimums};
+    if (pages->keys.layout == HALVES) {
+        for (int64_t i = 0; i < dim; i++) halves[i] = to_half(x[i]);
+        row.codes = (uint8_t *)halves;
+    } else {
+        for (int64_t group = 0; group < dim / GROUP; group++) {
+            vi codes[GROUP / LANES];
+            encode(x + group * GROUP, 8, codes, scales + group, minimums + group);
+            for (int i = 0; i < GROUP / LANES; i++) store_bytes(bytes + group * GROUP + i * LANES, codes[i]);
+        }
     }
-    for (int64_t at = 0; at < dim; at += GROUP) {
-        uint8_t codes[GROUP];
-        encode(x + at, 8, codes, scales_of(keys, 8, dim, at / GROUP) + token);
-        for (int i = 0; i < GROUP; i++) keys[first + (at + i) * PANEL] = codes[i];
-    }
+    pack_row(&row, 0, keys + token / PANEL * pages->keys.panel_bytes, token % PANEL);
 }
 
 static void store_value(const Pages *pages, uint8_t *values, int64_t token, const float *x) {
-    int64_t dim = pages->dim, bits = pages->value_bits;
-    for (int64_t at = 0; at < dim; at += GROUP) {
-        uint8_t codes[GROUP];
-        if (bits < 16) encode(x + at, bits, codes, scales_of(values, bits, dim, at / GROUP) + token);
-        for (int i = 0; i < GROUP; i += PANEL) {
-            uint8_t *step = values + ((at + i) * PAGE_TOKENS + token * PANEL) * bits / 8;
-            if (bits == 16) for (int j = 0; j < PANEL; j++) ((half *)step)[j] = to_half(x[at + i + j]);
-            else if (bits == 8) memcpy(step, codes + i, PANEL);
-            else store_bytes(step, from_u8(codes + i) | from_u8(codes + i + LANES) << 4);
+    int64_t bits = pages->value_bits;
+    if (bits == 16) {
+        for (int64_t panel = 0; panel < pages->dim / PANEL; panel++) {
+            half *step = (half *)(values + value_panel_at(bits, panel)) + token * PANEL;
+            for (int i = 0; i < PANEL; i++) step[i] = to_half(x[panel * PANEL + i]);
+        }
+        return;
+    }
+    uint32_t first_bit = token % HALF_PAGE * 2 * bits, mask = (1 << bits) - 1, sign = 1 << (bits - 1);
+    for (int64_t group = 0; group < pages->dim / GROUP; group++) {
+        vi codes[GROUP / LANES];
+        half *scale = value_scales(pages, values, group) + token;
+        encode(x + group * GROUP, bits, codes, scale, scale + PAGE_TOKENS);
+        for (int i = 0; i < GROUP / LANES; i++) {
+            vu *words = (vu *)(values + value_panel_at(bits, group * GROUP / PANEL + i / 2)) + first_bit / 16;
+            uint32_t shift = token / HALF_PAGE * 16 + first_bit % 16 + i % 2 * bits;
+            *words = (*words & ~(mask << shift)) | ((vu)codes[i] ^ sign) << shift;
         }
     }
 }
@@ -73,31 +87,43 @@ static void rotate(const Append *op, float *out, const float *x, const Scaling *
     }
 }
 
-static void append_row(const void *context, int64_t row) {
+static void rotate_row(const void *context, int64_t row) {
     const Append *op = context;
-    const Pages *pages = &op->pages;
-    Session session = session_of(&op->rows, row / op->rows.tokens);
-    int64_t position = session.start + row % op->rows.tokens, dim = pages->dim;
-    float turn[dim], key[dim];
+    int64_t position = session_of(&op->rows, row / op->rows.tokens).start + row % op->rows.tokens;
+    int64_t dim = op->pages.dim, width = op->heads * dim, key_width = op->pages.heads * dim;
+    float turn[dim];
     for (int64_t i = 0; i < op->pairs; i++) {
         float angle = position * op->frequencies[i];
         turn[i] = cosf(angle), turn[op->pairs + i] = sinf(angle);
     }
-    for (int64_t head = 0; head < op->heads; head++) {
-        int64_t at = (row * op->heads + head) * dim;
-        float *query = op->queries + at;
-        rotate(op, query, op->q + at, &op->q_scaling, turn);
-        for (int64_t i = 0; i < dim; i += LANES) store(query + i, load(query + i) * (float)op->scale);
-    }
-    for (int64_t head = 0; head < pages->heads; head++) {
-        int64_t at = (row * pages->heads + head) * dim;
-        uint8_t *keys = keys_of(pages, session.slot, position / PAGE_TOKENS, head);
-        rotate(op, key, op->k + at, &op->k_scaling, turn);
-        store_key(pages, keys, position % PAGE_TOKENS, key);
+    for (int64_t at = row * width; at < (row + 1) * width; at += dim)
+        rotate(op, op->queries + at, op->q + at, &op->q_scaling, turn);
+    for (int64_t at = row * key_width; at < (row + 1) * key_width; at += dim)
+        rotate(op, op->keys + at, op->k + at, &op->k_scaling, turn);
+    if (op->blocks)
+        round_to_blocks((Block *)op->blocks + row * width / GROUP, op->queries + row * width, width);
+}
+
+INLINE int64_t pages_touched(const Rows *rows) { return ceil_div(rows->tokens - 1, PAGE_TOKENS) + 1; }
+
+// Tokens share bytes, so an item is all that one head adds to one page.
+static void store_item(const void *context, int64_t item, int thread) {
+    const Append *op = context;
+    const Pages *pages = &op->pages;
+    int64_t head = item % pages->heads, index = item / pages->heads / pages_touched(&op->rows);
+    Session session = session_of(&op->rows, index);
+    int64_t page = session.start / PAGE_TOKENS + item / pages->heads % pages_touched(&op->rows);
+    int64_t end = least(session.start + session.count, (page + 1) * PAGE_TOKENS);
+    for (int64_t position = most(session.start, page * PAGE_TOKENS); position < end; position++) {
+        int64_t row = index * op->rows.tokens + position - session.start;
+        int64_t at = (row * pages->heads + head) * pages->dim;
+        uint8_t *keys = keys_of(pages, session.slot, page, head);
+        store_key(pages, keys, position % PAGE_TOKENS, op->keys + at);
         store_value(pages, keys + pages->key_bytes, position % PAGE_TOKENS, op->v + at);
     }
 }
 
 static void run_Append(Pool *pool, const Append *op) {
-    each_row(pool, op, 4 * op->heads * op->pages.dim, append_row);
+    each_row(pool, op, 2 * op->heads * op->pages.dim, rotate_row);
+    parallel(pool, op->rows.sessions * pages_touched(&op->rows) * op->pages.heads, store_item, op);
 }

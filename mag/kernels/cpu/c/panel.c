@@ -6,20 +6,15 @@
 
 typedef vf Sums[2];  // a panel's outputs for one input row
 
-// In NIBBLES, byte i holds output i in its low half and output LANES + i in its high half.
-typedef enum { FLOATS, HALVES, BFLOATS, BYTES, NIBBLES } Format;
+typedef enum { FLOATS, HALVES, BFLOATS } Format;
 
-INLINE int step_bytes(Format format) {
-    return format == FLOATS ? 4 * PANEL : format == BYTES ? PANEL : format == NIBBLES ? LANES : 2 * PANEL;
-}
+INLINE int step_bytes(Format format) { return format == FLOATS ? 4 * PANEL : 2 * PANEL; }
 
 INLINE vf widen(Format format, const uint8_t *step, int side) {
     switch (format) {
     case FLOATS: return READ(vf, step + side * 4 * LANES);
     case HALVES: return from_f16(step + side * 2 * LANES);
-    case BFLOATS: return from_bf16(step + side * 2 * LANES);
-    case BYTES: return to_floats(from_u8(step + side * LANES));
-    default: return from_nibble(from_u8(step) >> 4 * side);
+    default: return from_bf16(step + side * 2 * LANES);
     }
 }
 
@@ -82,7 +77,5 @@ static void multiply_strip(Format format, const Strip *strip, const float *const
     case FLOATS: tiles(FLOATS, *strip, x, rows, sums, add); break;
     case HALVES: tiles(HALVES, *strip, x, rows, sums, add); break;
     case BFLOATS: tiles(BFLOATS, *strip, x, rows, sums, add); break;
-    case BYTES: tiles(BYTES, *strip, x, rows, sums, add); break;
-    case NIBBLES: tiles(NIBBLES, *strip, x, rows, sums, add); break;
     }
 }

@@ -1,6 +1,7 @@
 // Opening and closing a step, as `control.py` and `reference.sample` describe them.
 #define NEGLIGIBLE 40  // a score this far below the best can neither win nor move a cut-off
 #define RADIX_BITS 11
+#define MAX_SETS 1024
 
 static void run_Begin(Pool *pool, const Begin *op) {
     for (int64_t row = 0; row < op->rows; row++) {
@@ -46,6 +47,34 @@ typedef struct {
     float *scores, top;
     int64_t count;
 } Field;
+
+// A score that at least `k` tokens reach: the least of the best scores in k or more separate sets.
+static float floor_of_best(const Field *field, int64_t k) {
+    int64_t sets = ceil_div(k, LANES) * LANES;
+    if (k <= 0 || sets > least(field->count, MAX_SETS)) return -INFINITY;
+    vf best[MAX_SETS / LANES], lowest = splat(INFINITY);
+    memcpy(best, field->scores, sets * sizeof(float));
+    for (int64_t first = sets; first + sets <= field->count; first += sets)
+        for (int64_t i = 0; i < sets / LANES; i++)
+            best[i] = larger(best[i], load(field->scores + first + i * LANES));
+    for (int64_t i = 0; i < sets / LANES; i++) lowest = smaller(lowest, best[i]);
+    return -largest(-lowest);
+}
+
+// Narrows the whole vocabulary down to the tokens that reach `floor`.
+static void gather(Field *field, float floor) {
+    int64_t kept = 0, count = field->count;
+    for (int64_t first = 0; first < count; first += LANES) {
+        vi reached = load_some(field->scores + first, count - first) >= floor;
+        if (!any_above(splat(0), to_floats(reached))) continue;
+        for (int64_t token = first; token < least(count, first + LANES); token++) {
+            field->tokens[kept] = token;
+            field->scores[kept] = field->scores[token];
+            kept += reached[token - first] & 1;
+        }
+    }
+    field->count = kept;
+}
 
 // An integer that grows as the score falls.
 INLINE uint32_t rank_of(float score) {
@@ -96,19 +125,11 @@ INLINE uint32_t mix(uint32_t h) {
 }
 
 static int32_t draw(Field field, const int32_t *session) {
-    int64_t vocabulary = field.count;
     if (!setting(session, SESSION_TEMPERATURE) || isinf(field.top)) {
-        int32_t token = 0;
-        while (field.scores[token] != field.top) token++;
-        return token;
+        gather(&field, field.top);
+        return field.tokens[0];
     }
-    field.count = 0;
-    for (int64_t token = 0; token < vocabulary; token++) {
-        float score = field.scores[token];
-        field.tokens[field.count] = token;
-        field.scores[field.count] = score;
-        field.count += score >= field.top - NEGLIGIBLE;
-    }
+    gather(&field, fmaxf(field.top - NEGLIGIBLE, floor_of_best(&field, session[SESSION_TOP_K])));
     if (session[SESSION_TOP_K] > 0 && session[SESSION_TOP_K] < field.count)
         keep_best(&field, false, session[SESSION_TOP_K]);
     if (setting(session, SESSION_TOP_P) < 1) keep_best(&field, true, setting(session, SESSION_TOP_P));

@@ -3,6 +3,7 @@
 // Each set gives LANES, TILE_ROWS (rows of a product whose sums fit the registers), loads that
 // widen LANES numbers, and `dot`. Lane i of `codes[j]` holds columns 4j..4j+3 of row i, and `dot`
 // sums `quads` of those against the same columns of `x`. Codes of 8 bits count from BYTE_ZERO.
+// `add_pairs` adds each lane's two words times the two of `pair`; PAIR_ROWS is its TILE_ROWS.
 #pragma once
 #include <math.h>
 #include <stdbool.h>
@@ -24,6 +25,7 @@
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef int16_t vw __attribute__((vector_size(4 * LANES)));  // two words to a lane
 typedef uint16_t half;
 
 #define READ(type, address) ({ type read_; memcpy(&read_, address, sizeof read_); read_; })

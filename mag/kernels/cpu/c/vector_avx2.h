@@ -6,9 +6,7 @@
 
 INLINE vf from_f16(const void *p) { return _mm256_cvtph_ps(READ(__m128i, p)); }
 INLINE vf from_bf16(const void *p) { return (vf)((vu)_mm256_cvtepu16_epi32(READ(__m128i, p)) << 16); }
-INLINE vi from_u8(const void *p) { return (vi)_mm256_cvtepu8_epi32(_mm_loadl_epi64(p)); }
 INLINE vi from_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
-INLINE vf from_nibble(vi x) { return to_floats(x & 15); }
 INLINE half to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE float from_half(half x) { return _cvtsh_ss(x); }
 
@@ -53,3 +51,12 @@ INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
     }
     return sum;
 }
+
+#define PAIR_ROWS 4
+typedef vi Pairs;
+
+INLINE Pairs add_pairs(Pairs sum, vw words, int32_t pair) {
+    return sum + (vi)_mm256_madd_epi16((__m256i)words, _mm256_set1_epi32(pair));
+}
+
+INLINE vf pairs_total(Pairs sum) { return to_floats(sum); }

@@ -6,18 +6,11 @@
 
 INLINE vf from_f16(const void *p) { return _mm512_cvtph_ps(READ(__m256i, p)); }
 INLINE vf from_bf16(const void *p) { return (vf)((vu)_mm512_cvtepu16_epi32(READ(__m256i, p)) << 16); }
-INLINE vi from_u8(const void *p) { return (vi)_mm512_cvtepu8_epi32(READ(__m128i, p)); }
 INLINE vi from_i8(const void *p) { return (vi)_mm512_cvtepi8_epi32(READ(__m128i, p)); }
 INLINE half to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE float from_half(half x) { return _cvtsh_ss(x); }
 
 INLINE void store_bytes(void *p, vi x) { _mm_storeu_si128(p, _mm512_cvtepi32_epi8((__m512i)x)); }
-
-// The low four bits of each lane. A permutation ignores the others.
-INLINE vf from_nibble(vi x) {
-    const vf table = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return _mm512_permutexvar_ps((__m512i)x, table);
-}
 
 INLINE vf larger(vf a, vf b) { return _mm512_max_ps(a, b); }
 INLINE vf smaller(vf a, vf b) { return _mm512_min_ps(a, b); }
@@ -32,3 +25,12 @@ INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
         sum = _mm512_dpbusd_epi32(sum, (__m512i)codes[j], _mm512_set1_epi32(READ(int, x + 4 * j)));
     return (vi)sum;
 }
+
+#define PAIR_ROWS 8
+typedef vi Pairs;
+
+INLINE Pairs add_pairs(Pairs sum, vw words, int32_t pair) {
+    return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)words, _mm512_set1_epi32(pair));
+}
+
+INLINE vf pairs_total(Pairs sum) { return to_floats(sum); }

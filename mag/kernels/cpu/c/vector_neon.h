@@ -6,13 +6,8 @@
 
 INLINE vf from_f16(const void *p) { return (vf)vcvt_f32_f16(READ(float16x4_t, p)); }
 INLINE vf from_bf16(const void *p) { return (vf)vshll_n_u16(READ(uint16x4_t, p), 16); }
-INLINE vf from_nibble(vi x) { return to_floats(x & 15); }
 INLINE half to_half(float x) { __fp16 rounded = x; return READ(half, &rounded); }
 INLINE float from_half(half x) { return READ(__fp16, &x); }
-
-INLINE vi from_u8(const void *p) {
-    return (vi)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32(READ(uint32_t, p)))));
-}
 
 INLINE vi from_i8(const void *p) {
     return (vi)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(READ(uint32_t, p)))));
@@ -52,3 +47,17 @@ INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
     return (vi)vpaddq_s32(low, high);
 #endif
 }
+
+#define PAIR_ROWS 4
+typedef struct {
+    int32x4_t low, high;  // two lanes to an output
+} Pairs;
+
+INLINE Pairs add_pairs(Pairs sum, vw words, int32_t pair) {
+    int16x8_t w = (int16x8_t)words, x = (int16x8_t)vdupq_n_s32(pair);
+    sum.low = vmlal_s16(sum.low, vget_low_s16(w), vget_low_s16(x));
+    sum.high = vmlal_high_s16(sum.high, w, x);
+    return sum;
+}
+
+INLINE vf pairs_total(Pairs sum) { return to_floats((vi)vpaddq_s32(sum.low, sum.high)); }

@@ -7,9 +7,7 @@
           READ(type, (const type *)p + 3)})
 
 INLINE vf from_bf16(const void *p) { return (vf)((vu)WIDEN(half, p) << 16); }
-INLINE vi from_u8(const void *p) { return WIDEN(uint8_t, p); }
 INLINE vi from_i8(const void *p) { return WIDEN(int8_t, p); }
-INLINE vf from_nibble(vi x) { return to_floats(x & 15); }
 
 INLINE vf from_f16(const void *p) {
     vi bits = WIDEN(half, p), size = bits & 0x7FFF;
@@ -48,14 +46,23 @@ INLINE bool any_above(vf a, vf b) {
 
 INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
     // Products in 16 bits, which nearly every vector unit has; two of them cannot overflow.
-    typedef int16_t words __attribute__((vector_size(4 * LANES)));
     (void)bits;
     vi sum = {0};
     UNROLL for (int j = 0; j < quads; j++) {
         vu quad = (vu){0} + READ(uint32_t, x + 4 * j);
-        words even = ((words)(codes[j] << 8) >> 8) * ((words)(quad << 8) >> 8);
-        vu pairs = (vu)(even + ((words)codes[j] >> 8) * ((words)quad >> 8));
+        vw even = ((vw)(codes[j] << 8) >> 8) * ((vw)(quad << 8) >> 8);
+        vu pairs = (vu)(even + ((vw)codes[j] >> 8) * ((vw)quad >> 8));
         sum += ((vi)(pairs << 16) >> 16) + ((vi)pairs >> 16);
     }
     return sum;
 }
+
+#define PAIR_ROWS 4
+typedef vf Pairs;
+
+INLINE Pairs add_pairs(Pairs sum, vw words, int32_t pair) {
+    vf low = to_floats((vi)((vu)words << 16) >> 16), high = to_floats((vi)words >> 16);
+    return sum + (low * (float)(int16_t)pair + high * (float)(pair >> 16));
+}
+
+INLINE vf pairs_total(Pairs sum) { return sum; }

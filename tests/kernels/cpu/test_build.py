@@ -1,0 +1,88 @@
+"""Finding a compiler, and the cache of what it made."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from mag.errors import MagError
+from mag.kernels.cpu import build
+from mag.kernels.cpu.backend import CpuBackend
+
+PLAIN = build.INSTRUCTION_SETS["plain"]
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    """An empty cache, and a CC that copies a real library. Gives a count of its runs."""
+    real, script, runs = build.build(PLAIN), tmp_path / "my cc", tmp_path / "runs"
+    script.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && exit\n'
+        f"echo >> {shlex.quote(str(runs))}\n"
+        'while [ "$1" != -o ]; do shift; done\n'
+        f'echo half > "$2"; sleep 0.3; cp {shlex.quote(str(real))} "$2"\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("MAG_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("CC", shlex.quote(str(script)))
+    return lambda: len(runs.read_text())
+
+
+def test_two_processes_compile_once(compiler):
+    code = (
+        "import ctypes; from mag.kernels.cpu.build import *;"
+        "ctypes.CDLL(build(INSTRUCTION_SETS['plain'])).mag_run"
+    )
+    root = build.SOURCES.parents[3]
+    processes = [subprocess.Popen([sys.executable, "-c", code], cwd=root) for _ in range(2)]
+    assert [process.wait() for process in processes] == [0, 0]
+    build.build(PLAIN)
+    assert compiler() == 1
+
+
+def test_a_damaged_library_is_built_again(compiler):
+    build.build(PLAIN).write_bytes(b"not a library")
+    CpuBackend(instruction_set="plain")
+    assert compiler() == 2
+
+
+def test_changed_source_is_not_served_from_the_cache(compiler, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "SOURCES", tmp_path)
+    (tmp_path / "vector.h").write_text("one")
+    first = build.build(PLAIN)
+    (tmp_path / "vector.h").write_text("two")
+    assert build.build(PLAIN) != first and compiler() == 2
+
+
+def test_no_compiler_is_a_clear_error(tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(MagError, match=r"need a C compiler.*mag-engine\[zig\]"):
+        CpuBackend()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [("no-such-cc", "CC is 'no-such-cc'"), ("cc --no-such-option", "could not compile.*error")],
+)
+def test_a_bad_compiler_is_a_one_line_error(tmp_path, monkeypatch, command, message):
+    monkeypatch.setenv("MAG_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", command)
+    with pytest.raises(MagError, match=message) as raised:
+        CpuBackend()
+    assert "\n" not in str(raised.value) and not list(tmp_path.rglob("*.so"))
+
+
+def test_a_cache_that_cannot_be_written_is_a_clear_error(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MAG_HOME", str(tmp_path / "file"))
+    with pytest.raises(MagError, match="cannot write compiled kernels"):
+        CpuBackend()
+
+
+def test_an_instruction_set_that_this_cpu_lacks_is_refused():
+    lacking = next(name for name in build.INSTRUCTION_SETS if name not in build.runnable())
+    with pytest.raises(MagError, match=f"but not '{lacking}'"):
+        CpuBackend(instruction_set=lacking)
