@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from safetensors import safe_open
 
-ARCHITECTURES = {"qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
+ARCHITECTURES = {"mistral": "llama", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
 SETTINGS = {
     "num_hidden_layers": "block_count",
     "max_position_embeddings": "context_length",
@@ -127,6 +127,8 @@ def _settings(config):
         "rope.freq_base": float(rope["rope_theta"]),
         "rope.dimension_count": int(dim * rope.get("partial_rotary_factor", 1)),
     }
+    if rope.get("rope_type") == "linear":
+        settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
     if heads := config.get("linear_num_value_heads"):
         settings["ssm.inner_size"] = heads * config["linear_value_head_dim"]
         settings["rope.dimension_sections"] = [*rope["mrope_section"], 0]

@@ -26,6 +26,13 @@ PLAIN_TOKENS = 257  # a token for each byte, whose id is the byte, and "~~"
 VOCABULARY = PLAIN_TOKENS + len(CONTROL) + len(USER_DEFINED)
 
 
+def realistic_routing(family):
+    """Eight experts a token, as real models have. With two, one tie that rounding turns the other
+    way changes half of a layer's output, and swamps what a comparison is looking for."""
+    key = {"granitemoe": "num_local_experts", "qwen35moe": "num_experts"}.get(family)
+    return {key: 16, "num_experts_per_tok": 8} if key else {}
+
+
 def real_model(hub_id):
     """The folder of a real model, downloaded if need be. For tests marked `weights`."""
     return library.resolve(hub_id).path
@@ -102,8 +109,6 @@ def _config(family):
     }
     llama = {"intermediate_size": 96, "rope_theta": 50000.0}
     granite = {
-        "num_local_experts": 4,
-        "num_experts_per_tok": 2,
         "embedding_multiplier": 2.0,
         "residual_multiplier": 0.5,
         "attention_multiplier": 0.125,
@@ -117,7 +122,8 @@ def _config(family):
     }
     own = {
         "llama": llama,
-        "granitemoe": llama | granite,
+        "granite": llama | granite,
+        "granitemoe": llama | granite | {"num_local_experts": 4, "num_experts_per_tok": 2},
         "qwen35": qwen | {"model_type": "qwen3_5", "intermediate_size": 96},
         "qwen35moe": qwen | experts | {"model_type": "qwen3_5_moe"},
     }

@@ -1,0 +1,32 @@
+"""Logits do not depend on how a prompt is cut up, or on what runs beside it."""
+
+import pytest
+
+from tests.support.logits import DEVICES, loaded, mean_kl, prose_tokens
+from tests.support.models import FAMILIES, SMOLLM, real_model, realistic_routing, tiny_model
+
+ROUNDING = 1e-4  # mean KL: a twentieth of what is allowed against transformers
+
+
+def worst_kl(model, tokens, chunks):
+    prompt, others = tokens[:150], [tokens[150:170], tokens[170:]]
+    whole = model.logits(prompt, chunk=128)
+    ways = [model.logits(prompt, chunk=chunk) for chunk in chunks]
+    ways.append(model.batch_logits([others[0], prompt, others[1]], chunks=[1, 13, 16])[1])
+    ways.append(model.batch_logits([others[0], others[0][:7], prompt[:24]], chunks=[1, 1, 1])[2])
+    return max(mean_kl(whole[: len(logits)], logits) for logits in ways)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_models(tmp_path, measured, family, device):
+    path = tiny_model(tmp_path, family, settings=realistic_routing(family))
+    with loaded(path, device) as model:
+        assert measured("KL", worst_kl(model, prose_tokens(path, 260), (1, 3, 67))) < ROUNDING
+
+
+@pytest.mark.weights
+def test_a_real_model(measured):
+    path = real_model(SMOLLM)
+    with loaded(path) as model:
+        assert measured("KL", worst_kl(model, prose_tokens(path, 200), (37,))) < ROUNDING
