@@ -1,6 +1,7 @@
 """`mag bench`."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import asdict
 from typing import Annotated
 
@@ -11,6 +12,8 @@ from mag.cli.options import ENGINE, Json, OptionalModel, as_options, with_settin
 from mag.errors import MagError
 from mag.settings import Settings
 from mag.tui import text
+
+_WATCH_SECONDS = 0.25
 
 
 def _depths(given: str) -> list[int]:
@@ -38,25 +41,19 @@ def bench(
     from mag.cli import choice
     from mag.engine import Engine, EngineOptions
 
-    engine = Engine(as_options(EngineOptions, settings, idle=0.0))
+    together = max(sessions, EngineOptions.sessions)
+    engine = Engine(as_options(EngineOptions, settings, tune=False, idle=0.0, sessions=together))
     served = choice.add(engine, model)
-    with engine, engine.tuning_held():
-        choice.load(engine, served)
-        with Meter() as meter:
-            results: list[speed.Result] = []
-
-            def announce() -> None:
-                if len(results) < len(depths):
-                    meter.show(
-                        f"measuring depth {depths[len(results)]}", len(results) / len(depths)
-                    )
-
-            def report(result: speed.Result) -> None:
-                results.append(result)
-                announce()
-
-            announce()
-            speed.run(engine, served.id, depths, sessions, tokens, report)
+    results: list[speed.Result] = []
+    with ThreadPoolExecutor(1) as pool, engine, Meter() as meter:
+        job = pool.submit(speed.run, engine, served.id, depths, sessions, tokens, results.append)
+        while not wait([job], _WATCH_SECONDS).done:
+            snapshot, done = engine.snapshot, len(results)
+            if snapshot.models[0].state != "ready":
+                meter.loading(snapshot)
+            elif done < len(depths):
+                meter.show(f"measuring depth {depths[done]}", done / len(depths))
+        job.result()
     if json:
         print_json([asdict(result) for result in results])
         return

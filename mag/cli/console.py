@@ -71,6 +71,17 @@ def start_log() -> None:
     logging.captureWarnings(True)
 
 
+class _Echo(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        fault = record.exc_info[1] if record.exc_info else None
+        note(f"{record.getMessage()}: {fault}" if fault else record.getMessage())
+
+
+def echo_log() -> None:
+    """Give each warning a line on stderr too. Tracebacks stay in the file."""
+    logging.getLogger().addHandler(_Echo())
+
+
 class Meter:
     """Progress on stderr: one bar that goes away on a terminal, and a few lines elsewhere."""
 

@@ -4,7 +4,7 @@ import math
 import queue
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
@@ -47,7 +47,7 @@ def run(
     served = choice.add(engine, model)
     chat, conversation = ChatFormat(served.tokenizer), Conversation((Message("user", message),))
     rendered = chat.prompt(conversation, served.context - 1)
-    parser = chat.parser(conversation, rendered)
+    parser, printer = chat.parser(conversation, rendered), _Printer()
     sampling = SamplingOptions(temperature=temperature)
     # A reply that nobody will follow up is not worth a place in the disk cache.
     request = Request(served.id, rendered.tokens, max_tokens, sampling, reuse_prefix=False)
@@ -55,10 +55,10 @@ def run(
         choice.load(engine, served)
         for event in _events(engine, request):
             if isinstance(event, Token):
-                _write(parser.feed(event.text))
+                printer.write(parser.feed(event.text))
             elif isinstance(event, Finished):
-                _write(parser.finish(event.text, whole=event.reason == "stop"))
-                print(flush=True)
+                printer.write(parser.finish(event.text, whole=event.reason == "stop"))
+                printer.end_line()
                 _conclude(event)
 
 
@@ -75,15 +75,28 @@ def _events(engine: "Engine", request: "Request") -> Iterator["Event"]:
                 return
 
 
-def _write(deltas: Iterable["Delta"]) -> None:
-    from mag.chat.events import Reasoning, Text
+class _Printer:
+    """Text to stdout and reasoning to stderr, each ending its line before the other begins."""
 
-    for delta in deltas:
-        if isinstance(delta, Text | Reasoning):
-            stream = sys.stdout if isinstance(delta, Text) else sys.stderr
-            part = text.plain(delta.text) if stream.isatty() else delta.text
-            stream.buffer.write(part.encode(stream.encoding, "replace"))
-            stream.flush()
+    def __init__(self) -> None:
+        self._stream: TextIO | None = None
+
+    def write(self, deltas: Iterable["Delta"]) -> None:
+        from mag.chat.events import Reasoning, Text
+
+        for delta in deltas:
+            if isinstance(delta, Text | Reasoning):
+                stream = sys.stdout if isinstance(delta, Text) else sys.stderr
+                if stream is not self._stream:
+                    self.end_line()
+                self._stream = stream
+                part = text.plain(delta.text) if stream.isatty() else delta.text
+                stream.buffer.write(part.encode(stream.encoding, "replace"))
+                stream.flush()
+
+    def end_line(self) -> None:
+        if self._stream is not None:
+            print(file=self._stream, flush=True)
 
 
 def _conclude(end: "Finished") -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from mag.cli import choice, running
-from mag.cli.console import Meter, log_file, note, open_log
+from mag.cli.console import Meter, echo_log, log_file, note, open_log
 from mag.cli.options import as_options
 from mag.engine import Engine, EngineOptions, Snapshot
 from mag.engine.commands import Load
@@ -136,10 +136,12 @@ class Service:
             return
         if self._hung_up or not os.isatty(1):
             _let_go_of_terminal()
-        note(f"the workbench failed (see {log_file()}); still serving at {self._server.url}/v1")
+        else:
+            note(f"the workbench failed (see {log_file()}); still serving at {self._server.url}/v1")
         self._wait()
 
     def _wait(self) -> None:
+        echo_log()
         while not self._stopping:
             if (snapshot := self.engine.snapshot).health == "failed":
                 raise MagError(f"the engine failed: {snapshot.error}")

@@ -36,7 +36,8 @@ def progress(model: ModelStatus) -> str:
         return ""
     done, total, seconds = model.progress.done, model.progress.total, model.progress.seconds
     count = f"{done}/{total}" if model.state == "compiling" else text.size_of(done, total)
-    left = seconds * (total - done) / done if done and seconds >= 1 else 0
+    telling = done >= total / 50 and seconds >= 1  # an earlier guess is wild
+    left = seconds * (total - done) / done if telling else 0
     return text.joined(count, f"{text.duration(left)} left" if left >= 1 else None)
 
 

@@ -72,6 +72,10 @@ def test_bench_prints_an_object_for_each_depth(model):
     assert all(row["prefill_tok_s"] > 0 and row["decode_tok_s"] > 0 for row in rows)
 
 
+def test_bench_refuses_a_depth_past_the_context_before_loading(model):
+    assert_one_line_failure(mag("bench", model, "--depth", 99_999), "depth 99999")
+
+
 def test_tune_compares_the_default_with_the_best(model):
     result = mag("tune", model, "--seconds", 2)
     assert result.returncode == 0, result.stderr
