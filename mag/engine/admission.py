@@ -141,7 +141,7 @@ class Admission:
             job.finish("cancelled")
             return True
         need = self._cache.bytes_for(pages_for(job.known), 1)
-        own = budget.overhead + self._cache.weight_bytes + self._cache.scratch_bytes
+        own = budget.overhead + self._cache.fixed_bytes
         if need <= budget.highest_limit - own:
             if self.running or len(budget.caches) > 1:
                 self.cramped = None if self.running else job

@@ -88,13 +88,13 @@ class Board:
         return (*models, *(status for status in fetches if not self._roster.find(status.id)))
 
     def _model(self, resident: Resident, *, default: bool) -> ModelStatus:
-        tuner = resident.tuner if self._options.tune or resident.tuning_asked else None
+        shown = (self._options.tune or resident.tuning_asked) and resident.tuning_seconds is None
         return replace(
             _unloaded(resident.model),
             state=resident.state,
             default=default,
             progress=resident.progress,
-            tuning=tuner.progress if tuner and resident.tuning_seconds is None else None,
+            tuning=resident.tuned if shown else None,
             tuning_enabled=resident.tuning and not self.tuning_holds,
             error=resident.error,
         )

@@ -37,7 +37,7 @@ class Budget:
 
     @property
     def fixed(self) -> int:
-        models = sum(cache.weight_bytes + cache.scratch_bytes for cache in self.caches)
+        models = sum(cache.fixed_bytes for cache in self.caches)
         return models + self.loading + self.overhead
 
     @property

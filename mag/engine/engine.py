@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from mag.engine.commands import Command, Load, Release, Tune, Unload
 from mag.engine.errors import EngineStoppedError, InvalidRequestError, UnknownModelError
+from mag.engine.intake import check_fit
 from mag.engine.job import Job, tickets
 from mag.engine.options import EngineOptions
 from mag.engine.request import Request, Sink
@@ -89,6 +90,8 @@ class Engine:
         """Queue all or none. Those that fit in memory together begin to decode together."""
         jobs = [Job(request, self._served(request.model), sink) for request, sink in requests]
         for job in jobs:
+            fixed = self._worker.residency.footprints.get(job.model, job.model.weight_bytes)
+            check_fit(job.prompt_tokens, job.model, self.options, fixed)
             job.group = [other for other in jobs if other is not job]
         self._worker.post(lambda: self._worker.enqueue(*jobs), requests=len(jobs))
         return [Handle(self._worker, job) for job in jobs]

@@ -13,6 +13,10 @@ class PromptTooLongError(InvalidRequestError):
         self.tokens, self.limit = tokens, limit
 
 
+class PromptTooLargeError(InvalidRequestError):
+    """Its cache alone would exceed `--memory`."""
+
+
 class UnknownModelError(MagError):
     """No model of that id is being served."""
 

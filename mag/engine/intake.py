@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from mag.engine.budget import size_text
 from mag.engine.cache.tree import Tokens
-from mag.engine.errors import InvalidRequestError, PromptTooLongError
+from mag.engine.errors import InvalidRequestError, PromptTooLargeError, PromptTooLongError
+from mag.engine.options import EngineOptions
 from mag.engine.request import Request, SamplingOptions
 from mag.engine.served import ServedModel
 from mag.kernels.control import Sampling
+from mag.kernels.cost import kv_bytes_per_token
+from mag.kernels.ops import Attention
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 20
 _LARGEST = 1e4  # of a temperature, penalty or bias, so that float32 logits stay finite
@@ -40,6 +44,20 @@ def checked_prompt(request: Request, model: ServedModel) -> Tokens:
     if prompt.dtype.kind not in "iu" or prompt.min() < 0 or prompt.max() >= model.vocabulary:
         raise InvalidRequestError(f"prompt tokens must be between 0 and {model.vocabulary - 1}")
     return prompt.astype(np.int32)
+
+
+def check_fit(tokens: int, model: ServedModel, options: EngineOptions, fixed: int) -> None:
+    """Refuse at once a prompt that cannot fit beside `fixed` bytes, whatever else is evicted."""
+    if options.memory is None or fixed >= options.memory:  # then it is the load that fails
+        return
+    attention = [op for op in model.graph.ops if isinstance(op, Attention)]
+    need = tokens * sum(kv_bytes_per_token(op, options.kv) for op in attention)
+    if fixed + need > options.memory:
+        raise PromptTooLargeError(
+            f"out of memory: {tokens} tokens need {size_text(need)} of cache, but --memory "
+            f"allows {size_text(options.memory)}, and {model.id} takes {size_text(fixed)}; "
+            "send fewer tokens or allow more memory"
+        )
 
 
 def check_limits(request: Request) -> None:

@@ -77,11 +77,11 @@ class Device:
         cache = PrefixCache(executor, Tiers(executor, budget, self.store, key, self._wake), budget)
         runner = Runner(executor, cache, budget, waiting)
         budget.caches.append(cache)
-        budget.measure(overhead=True)
+        self._trim()
         budget.make_room()
         if budget.held > budget.limit:
             self.unload(runner, tuner)
-            raise self._too_large(model, cache.weight_bytes + cache.scratch_bytes)
+            raise self._too_large(model, cache.fixed_bytes)
         gc.freeze()  # a full collection of torch's and the graph's objects would stall a reply
         return runner, tuner
 
@@ -93,9 +93,13 @@ class Device:
         runner.executor.close()
 
     def give_back(self) -> None:
-        """Return what Python, torch and the C library keep for later."""
+        """Free what is left of an unloaded model, or of a load that failed."""
         gc.unfreeze()
         gc.collect()
+        self._trim()
+
+    def _trim(self) -> None:
+        """Return what the backend and the C library keep for later."""
         self.backend.idle()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
@@ -114,7 +118,6 @@ class Device:
         for built, shape in enumerate(shapes):
             report("compiling", len(futures) + built, total)
             executor.build(shape)
-        self.give_back()
 
     def _too_large(self, model: ServedModel, size: int) -> OutOfMemoryError:
         return OutOfMemoryError(

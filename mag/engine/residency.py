@@ -16,6 +16,7 @@ from mag.engine.options import EngineOptions
 from mag.engine.served import ServedModel
 from mag.engine.snapshot import ModelState, Progress
 from mag.errors import MagError, OutOfMemoryError
+from mag.kernels.progress import TuningProgress
 
 if TYPE_CHECKING:
     from mag.engine.loading import Device
@@ -50,6 +51,7 @@ class Resident:
     loaded: list[Future[None]] = field(default_factory=list)  # of callers that wait for the load
     used: float = 0.0  # when it last had work
     alone: bool = False  # it has run out of memory while loading beside another model
+    tuned: TuningProgress | None = None  # as of the tuner's last slice
     tuning_asked: bool = False
     tuning_seconds: float | None = None  # a fresh budget that the tuner has yet to get
 
@@ -76,6 +78,7 @@ class Residency:
         """`serve` gives the other models a turn during a load, and says if they had work."""
         self.residents: dict[str, Resident] = {}
         self.device: Device | None = None
+        self.footprints: dict[ServedModel, int] = {}  # with one empty session; any thread may read
         self.changed = False  # a model's state, since the last snapshot
         self.stopping = False
         self._options, self._wake, self._serve = options, wake, serve
@@ -85,14 +88,23 @@ class Residency:
             self.residents[model.id] = Resident(model, self._options.tune)
         return self.residents[model.id]
 
+    def set_barriers(self) -> None:
+        """Hold back the jobs that came after an unload, or after another model's claim to room."""
+        claimant = self._claimant()
+        for resident in self.residents.values():
+            if resident.runner and resident.state == "ready":
+                admission, barrier = resident.runner.admission, resident.unload_asked
+                if claimant and claimant is not resident:
+                    barrier = min(barrier, claimant.ticket)
+                if barrier != admission.barrier:
+                    admission.barrier, admission.due = barrier, True
+
     def advance(self) -> bool:
         """Begin or finish one load or unload, if one is due."""
         now, residents = time.monotonic(), self.residents.values()
-        claimant = min(filter(_lacks_room, residents), key=lambda r: r.ticket, default=None)
-        for resident in residents:
-            if self._advance_unload(resident, claimant, now):
-                return True
-        if claimant is None:
+        if any(self._advance_unload(resident, now) for resident in residents):
+            return True
+        if not (claimant := self._claimant()):
             return False
         others = [r for r in residents if r.runner and r is not claimant]
         if claimant.runner is None and not (others and self._too_large(claimant)):
@@ -142,7 +154,11 @@ class Residency:
         if self.device:
             self.device.backend.close()
 
-    def _advance_unload(self, resident: Resident, claimant: Resident | None, now: float) -> bool:
+    def _claimant(self) -> Resident | None:
+        lacking = filter(_lacks_room, self.residents.values())
+        return min(lacking, key=lambda resident: resident.ticket, default=None)
+
+    def _advance_unload(self, resident: Resident, now: float) -> bool:
         runner = resident.runner
         if runner is None:
             resident.unload_asked = math.inf
@@ -155,18 +171,13 @@ class Residency:
             del runner
             self._discard(resident)
             return True
-        barrier = resident.unload_asked
-        if claimant and claimant is not resident:
-            barrier = min(barrier, claimant.ticket)
-        if barrier != runner.admission.barrier:
-            runner.admission.barrier, runner.admission.due = barrier, True
         if runner.running or resident.ticket < math.inf:
             resident.used = now
         expired = 0 < self._options.idle < now - resident.used
-        if expired or (resident.unload_asked < math.inf and _done_with(resident, barrier)):
+        if expired or _done_with(resident, resident.unload_asked):
             self._begin_unload(resident)
             return True
-        return runner.admission.due and not runner.running
+        return False
 
     def _begin_unload(self, resident: Resident) -> None:
         assert resident.runner
@@ -181,8 +192,8 @@ class Residency:
         """Free a model, or what a load that failed has left."""
         if self.device and resident.runner and resident.tuner:
             self.device.unload(resident.runner, resident.tuner)
-        resident.runner = resident.tuner = resident.accounts = resident.progress = None
-        resident.unload_asked = math.inf
+        resident.runner = resident.tuner = resident.accounts = None
+        resident.progress, resident.tuned, resident.unload_asked = None, None, math.inf
         if self.device:
             self.device.give_back()
         if resident.state == "unloading":
@@ -194,11 +205,10 @@ class Residency:
         """To load beside the others, with their cached prefixes evicted."""
         assert self.device
         weights = resident.model.weight_bytes
+        need = self.footprints.get(resident.model, weights + min(_MOST_SCRATCH, weights))
         if resident.state == "waiting" and any(c.leases for c in self.device.budget.caches):
             return True  # asked at every step, and no less true than before
-        return (
-            resident.alone or weights + min(_MOST_SCRATCH, weights) > self.device.budget.unpinned()
-        )
+        return resident.alone or need > self.device.budget.unpinned()
 
     def _load(self, resident: Resident, *, beside_others: bool) -> None:
         began = time.monotonic()
@@ -225,6 +235,7 @@ class Residency:
             resident.runner, resident.tuner = self.device.load(
                 resident.model, resident.waiting, report
             )
+            tuned = resident.tuner.progress
         except _AbandonedError:
             self._set(resident, "unloaded")
         except Exception as error:
@@ -237,7 +248,9 @@ class Residency:
             self._discard(resident)
             return
         log.info("loaded %s", resident.model.id)
-        resident.accounts = Accounts(resident.runner.cache)
+        cache = resident.runner.cache
+        self.footprints[resident.model] = cache.fixed_bytes + cache.bytes_for(0, 1)
+        resident.accounts, resident.tuned = Accounts(cache), tuned
         resident.load_asked, resident.progress, resident.used = math.inf, None, time.monotonic()
         self._set(resident, "ready")
 
@@ -250,7 +263,7 @@ def _lacks_room(resident: Resident) -> bool:
     if resident.runner:
         cramped = resident.runner.admission.cramped
         return cramped is not None and cramped.phase == "queued" and not cramped.paused
-    return resident.ticket < math.inf
+    return resident.ticket < math.inf and resident.state not in ("loading", "compiling")
 
 
 def _done_with(resident: Resident, ticket: float) -> bool:

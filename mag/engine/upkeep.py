@@ -13,6 +13,7 @@ from mag.engine.residency import Residency, Resident
 log = logging.getLogger(__name__)
 
 TUNING_SECONDS = 60.0
+_TUNING_ROOM = {False: 1 << 30, True: 256 << 20}  # bytes that trials take, on a GPU and on the host
 _MEASURE_SECONDS = 1.0
 _QUIET_SECONDS = 0.5  # before tuning, since an agent's next request often follows at once
 _STALE_SECONDS = 600.0  # after which an unused prefix leaves the device, if it has a place to go
@@ -75,15 +76,19 @@ class Upkeep:
             return False
         if self._board.tuning_holds or now - self._worked < _QUIET_SECONDS:
             return False
+        if resident.tuning_seconds is None and resident.tuned and resident.tuned.state == "done":
+            return False
+        budget = device.budget
+        if resident.tuning_asked:
+            resident.used = now  # it must not unload in the middle
+        elif budget.limit - budget.held < _TUNING_ROOM[budget.on_host]:
+            return False
         try:
             if resident.tuning_seconds is not None:
                 tuner.restart(resident.tuning_seconds)
-                resident.tuning_seconds = None
-            elif tuner.progress.state == "done":
-                return False
-            if resident.tuning_asked:
-                resident.used = now  # it must not unload in the middle
-            if tuner.step():
+            going = tuner.step()
+            resident.tuned, resident.tuning_seconds = tuner.progress, None
+            if going:
                 return True
         except Exception as error:  # the default kernels still serve
             log.exception("tuning %s failed", resident.model.id)

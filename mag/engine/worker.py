@@ -129,6 +129,7 @@ class Worker:
         """Take messages, give each loaded model a turn, and report. True if any had work."""
         while not self._inbox.empty():
             self._obey(self._inbox.get())
+        self.residency.set_barriers()
         busy = False
         for resident in list(self.residency.residents.values()):
             if resident.runner and resident.state != "failed":

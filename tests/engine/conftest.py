@@ -5,9 +5,11 @@ import pytest
 
 from mag.engine import Engine, EngineOptions
 from mag.kernels.backend import Fence
+from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.cpu.backend import CpuBackend
+from mag.kernels.pool import HostArena
 from mag.library import LocalModel
-from tests.support.engines import DEVICES
+from tests.support.engines import DEVICES, runner_of
 from tests.support.models import tiny_model
 
 
@@ -69,3 +71,19 @@ def serve(local_model):
             return running.enter_context(engine)
 
         yield serve
+
+
+@pytest.fixture
+def cramped(serve):
+    """Starts an engine whose `--memory` holds one session of so many tokens, and little more."""
+
+    def cramped(family, tokens, **options):
+        probe = serve(family, **options)
+        probe.load()
+        cache = runner_of(probe).cache
+        room = cache.bytes_for(tokens // PAGE_TOKENS + 1, 1) + 3 * HostArena.granule
+        memory = probe.snapshot.memory.held + room
+        probe.stop()
+        return serve(family, memory=memory, **options)
+
+    return cramped

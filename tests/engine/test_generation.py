@@ -1,15 +1,16 @@
 """Replies: what is drawn, how it is streamed, and how it ends."""
 
-import numpy as np
 import pytest
 
 from mag.engine import SamplingOptions, Started, Usage
 from mag.kernels import reference
 from mag.kernels.executor import Executor
 from tests.support.engines import (
+    Script,
     ask,
     assert_pages_add_up,
     assert_same_logits,
+    end_of_turn,
     inside,
     once_drawn,
     runner_of,
@@ -17,28 +18,6 @@ from tests.support.engines import (
     send_together,
     words,
 )
-
-
-class Script:
-    """A constraint that allows one token at a time, and then any."""
-
-    def __init__(self, tokens):
-        self.left = list(tokens)
-
-    def mask(self):
-        if not self.left:
-            return None
-        bits = np.zeros(self.left[0] // 32 + 1, np.uint32)
-        bits[-1] = 1 << self.left[0] % 32
-        return bits.view(np.int32)
-
-    def accept(self, token):
-        assert self.left[:1] in ([], [token])
-        del self.left[:1]
-
-
-def end_of_turn(engine):
-    return min(engine.model().tokenizer.stop_ids)
 
 
 def test_a_reply_follows_the_reference(serve, family, device):

@@ -73,6 +73,28 @@ class Reply:
         return "".join(token.text for token in self.wait().drawn) + self.finished.text
 
 
+class Script:
+    """A constraint that allows one token at a time, and then any."""
+
+    def __init__(self, tokens):
+        self.left = list(tokens)
+
+    def mask(self):
+        if not self.left:
+            return None
+        bits = np.zeros(self.left[0] // 32 + 1, np.uint32)
+        bits[-1] = 1 << self.left[0] % 32
+        return bits.view(np.int32)
+
+    def accept(self, token):
+        assert self.left[:1] in ([], [token])
+        del self.left[:1]
+
+
+def end_of_turn(engine):
+    return min(engine.model().tokenizer.stop_ids)
+
+
 def request(engine, prompt, max_tokens=8, sampling=GREEDY, model=None, **fields):
     return Request(model or engine.model().id, prompt, max_tokens, sampling, **fields)
 
@@ -135,6 +157,10 @@ def state_of(engine, model=None):
     return engine.snapshot.model(engine.model(model).id).state
 
 
+def _pools(runner):
+    return runner.cache.tiers.device
+
+
 def settle(engine):
     """Wait until nothing runs or moves, and a snapshot says so."""
 
@@ -143,7 +169,9 @@ def settle(engine):
         return all(
             r.state != "unloading"
             and all(job.paused for job in r.waiting)
-            and (r.runner is None or r.runner.idle)
+            and (
+                r.runner is None or (r.runner.idle and not any(a._spare for a in _pools(r.runner)))
+            )
             for r in residents
         )
 
@@ -163,6 +191,13 @@ def assert_same_logits(warm, cold):
             assert ours.id in [token for token, _ in theirs.alternatives[:3]]
             assert scores[1][0] - scores[1][1] < 0.1, "they differ, and not at a near tie"
             break
+
+
+def assert_as_cold(engine, prompt, warm=None, **fields):
+    """Send a prompt, unless it has its reply already, and compare with a run without the cache."""
+    warm = warm or ask(engine, prompt, logprobs=5, **fields)
+    assert_same_logits(warm, ask(engine, prompt, logprobs=5, reuse_prefix=False))
+    return warm
 
 
 def assert_pages_add_up(engine, model=None):

@@ -17,6 +17,7 @@ from mag.kernels.executor import Executor
 
 DEVICE_CHECKPOINTS = 2  # of one conversation, where there is RAM for the others to wait in
 _RECENT_CHECKPOINTS, _OLDER_CHECKPOINTS = 4, 4  # of one conversation, in memory
+_NEARLY_FREE = 16  # tokens that are quicker to read again than a checkpoint is to move
 _LEAST_EVICTION = 32 << 20  # bytes; smaller pieces would only make many small files
 
 
@@ -50,6 +51,10 @@ class PrefixCache:
     @property
     def scratch_bytes(self) -> int:
         return self._executor.scratch_bytes
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weight_bytes + self.scratch_bytes
 
     @property
     def pooled_bytes(self) -> int:
@@ -271,7 +276,10 @@ class PrefixCache:
             self.tiers.drop(least, Kind.STATE)
         if self._budget.ram_cap or not self._budget.on_host:
             for node in [node for node in others if node.state.device][DEVICE_CHECKPOINTS - 1 :]:
-                self.tiers.spill(node, Kind.STATE)
+                if _tokens_saved(node) > _NEARLY_FREE:
+                    self.tiers.spill(node, Kind.STATE)
+                else:
+                    self.tiers.drop(node, Kind.STATE)
 
 
 def _report(lease: Lease) -> Callable[[bool], None]:

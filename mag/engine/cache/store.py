@@ -300,4 +300,7 @@ def beside_steps(tensor: torch.Tensor) -> contextlib.AbstractContextManager[obje
     """Lets a copy go ahead of queued steps, once a fence has shown that they are not in its way."""
     if not tensor.is_cuda:
         return contextlib.nullcontext()
-    return torch.cuda.stream(torch.cuda.Stream(tensor.device))  # type: ignore[no-untyped-call]
+    torch.cuda.set_device(tensor.device)  # or a new thread would open a context on GPU 0
+    # Streams come from a pool for each priority, and graphs are captured on one of the usual.
+    stream = torch.cuda.Stream(tensor.device, priority=-1)  # type: ignore[no-untyped-call]
+    return torch.cuda.stream(stream)

@@ -1,0 +1,45 @@
+import pytest
+
+from mag.bench import speed
+from mag.engine import Engine, EngineOptions
+from mag.errors import MagError
+from mag.kernels.executor import Executor
+from mag.library import LocalModel
+from tests.support.models import tiny_model
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    path = tiny_model(tmp_path_factory.mktemp("model"), "qwen35moe", context=1024)
+    with Engine(EngineOptions("cpu", sessions=4, tune=False)) as engine:
+        engine.add_model(LocalModel("tiny", path))
+        yield engine
+
+
+def test_sessions_read_their_own_prompts_and_then_decode_random_tokens_together(
+    engine, monkeypatch
+):
+    steps, forward = [], Executor.forward
+
+    def noted(executor, rows):
+        steps.append([tuple(row.tokens) for row in rows])
+        forward(executor, rows)
+
+    monkeypatch.setattr(Executor, "forward", noted)
+    results = speed.run(engine, "tiny", [200, 200], sessions=3, tokens=20)
+    assert [(result.depth, result.sessions) for result in results] == [(200, 3)] * 2
+    assert all(result.prefill_tok_s > 0 and result.decode_tok_s > 0 for result in results)
+    prefill, decode = steps[-23:-20], steps[-20:]
+    assert len({rows[0] for rows in prefill if len(rows[0]) == 200}) == 3
+    assert {len(rows) for rows in decode} == {3}
+    assert len({row for rows in decode for row in rows}) > 40
+    assert steps[-46:-23] == steps[-23:] and engine.snapshot.totals.cached_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(([1000], 1), "depth 1000"), (([0], 1), "depth 0"), (([9], 5), "sessions")],
+)
+def test_what_cannot_be_measured_is_refused(engine, arguments, cause):
+    with pytest.raises(MagError, match=cause):
+        speed.run(engine, "tiny", *arguments)

@@ -1,0 +1,163 @@
+"""Bad requests are refused at once, and a fault fails requests without hanging any."""
+
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from mag.engine import (
+    Engine,
+    EngineOptions,
+    EngineStoppedError,
+    InvalidRequestError,
+    PromptTooLongError,
+    QueueFullError,
+    SamplingOptions,
+    UnknownModelError,
+)
+from mag.engine.board import Board
+from mag.engine.commands import Pause, Tune, Unload
+from mag.engine.intake import resolved_sampling
+from mag.errors import MagError
+from mag.kernels.executor import Executor
+from tests.support.engines import (
+    Script,
+    ask,
+    inside,
+    once_drawn,
+    send,
+    send_together,
+    settle,
+    state_of,
+    until,
+    words,
+)
+
+
+@pytest.fixture
+def unstarted(local_model):
+    engine = Engine(EngineOptions("cpu", context=100, queue=2))
+    engine.add_model(local_model("llama"))
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": []}, "empty"),
+        ({"prompt": [1, -1]}, "between 0 and"),
+        ({"prompt": [10**30]}, "between 0 and"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"stop_strings": ("x" * 2000,)}, "stop strings"),
+        ({"sampling": SamplingOptions(temperature=math.nan)}, "temperature"),
+        ({"sampling": SamplingOptions(top_p=1.5)}, "top_p"),
+        ({"sampling": SamplingOptions(repetition_penalty=0)}, "repetition_penalty"),
+        ({"sampling": SamplingOptions(logit_bias={10**6: 1})}, "logit_bias"),
+    ],
+)
+def test_a_bad_request_is_refused_by_its_cause(unstarted, fields, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        send(unstarted, **{"prompt": [1]} | fields)
+
+
+def test_limits_and_unknown_names_are_refused_at_once(unstarted):
+    for length, limit in ((100, 99), (5000, 100)):
+        with pytest.raises(PromptTooLongError) as refusal:
+            send(unstarted, words(length))
+        assert (refusal.value.tokens, refusal.value.limit) == (length, limit)
+    with pytest.raises(UnknownModelError):
+        send(unstarted, [1], model="other")
+    for command in (Pause("7"), Unload("other"), Tune(seconds=-1)):
+        with pytest.raises(MagError):
+            unstarted.command(command)
+    queued = [send(unstarted, words(99)), send(unstarted, [1])]
+    with pytest.raises(QueueFullError):
+        send(unstarted, [1])
+    unstarted.stop()
+    assert [reply.finished.reason for reply in queued] == ["cancelled"] * 2
+    with pytest.raises(EngineStoppedError):
+        send(unstarted, [1])
+
+
+def test_a_request_s_values_come_before_the_model_s_and_those_before_mag_s():
+    own = {"temperature": 0.6, "top_k": 20, "min_p": 7}
+    sampling = resolved_sampling(SamplingOptions(top_k=-1), own, 100)
+    assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p) == (
+        0.6,
+        0,
+        0.95,
+        0,
+    )
+    usual = resolved_sampling(SamplingOptions(), {}, 100)
+    assert (usual.temperature, usual.top_k) == (0.8, 40)
+
+
+def test_a_stop_cancels_running_and_waiting_requests(serve):
+    engine = serve(sessions=1)
+    replies = send_together(engine, [[1], [2]], 4000, on_events=lambda _: engine._worker.stop())
+    assert [reply.finished.reason for reply in replies] == ["cancelled"] * 2
+    engine.stop()
+    assert engine.snapshot.health == "stopped" and engine.snapshot.memory.held == 0
+
+
+def test_a_fault_in_a_step_fails_the_model_s_requests_and_the_next_one_works(serve, monkeypatch):
+    engine = serve(sessions=1)
+
+    def break_it(_):
+        monkeypatch.setattr(Executor, "sample", lambda *_: 1 / 0)
+
+    for reply in send_together(engine, [[1], [2]], 50, on_events=once_drawn(3, break_it)):
+        assert reply.finished.error == "ZeroDivisionError: division by zero"
+    snapshot = settle(engine)
+    assert (snapshot.health, snapshot.totals.errors, state_of(engine)) == ("ok", 2, "failed")
+    assert snapshot.error == snapshot.models[0].error == reply.finished.error
+    monkeypatch.undo()
+    assert ask(engine, [1]).finished.reason == "length"
+    assert engine.snapshot.models[0].error is None
+
+
+def test_a_fault_in_the_engine_itself_fails_everything_and_shows(serve, monkeypatch):
+    engine = serve(sessions=1)
+    break_it = once_drawn(3, lambda _: monkeypatch.setattr(Board, "publish", lambda *_: 1 / 0))
+    for reply in send_together(engine, [[1], [2], [3]], 50, on_events=break_it)[1:]:
+        assert "the engine failed: ZeroDivisionError" in reply.finished.error
+    assert engine.snapshot.health == "failed" and "ZeroDivisionError" in engine.snapshot.error
+    with pytest.raises(EngineStoppedError, match="failed"):
+        engine.load()
+
+
+def test_a_device_that_is_not_there_fails_the_load_by_name(serve):
+    engine = serve(device="abacus")
+    assert "unknown device 'abacus'" in ask(engine, [1]).finished.error
+    assert state_of(engine) == "failed"
+
+
+@pytest.mark.parametrize("method", ["mask", "accept", "nothing allowed"])
+def test_a_failing_constraint_ends_only_its_own_request(serve, method):
+    engine, broken = serve(), Script(b"abc")
+    if method == "nothing allowed":
+        broken.mask = lambda: np.zeros(1, np.int32)
+    else:
+        setattr(broken, method, lambda *_: 1 / 0)
+    bad, good = inside(engine, lambda: (send(engine, [1], constraint=broken), send(engine, [2])))
+    assert "the output constraint failed" in bad.finished.error
+    assert good.finished.reason == "length" and engine.snapshot.error is None
+
+
+def test_a_failing_sink_cancels_only_its_own_request(serve):
+    engine = serve()
+    send(engine, [1], 4000, on_events=lambda _: 1 / 0)
+    until(lambda: [s.finish_reason for s in engine.snapshot.sessions] == ["cancelled"])
+    assert ask(engine, [2]).finished.reason == "length"
+
+
+def test_serving_a_model_s_headers_does_not_import_torch(local_model):
+    script = (
+        "import sys, pathlib; from mag.engine import Engine; from mag.library import LocalModel\n"
+        "with Engine() as engine: engine.add_model(LocalModel('m', pathlib.Path(sys.argv[1])))\n"
+        "assert engine.snapshot.models and 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, local_model("llama").path], check=True)

@@ -1,0 +1,142 @@
+"""Short of memory: drop cached prefixes, then pause a session, and refuse only what cannot fit."""
+
+import pytest
+
+from mag.engine import InvalidRequestError
+from mag.errors import MagError, OutOfMemoryError
+from mag.kernels.cpu.backend import CpuBackend
+from mag.kernels.executor import Executor
+from mag.kernels.pool import HostArena
+from tests.support.engines import (
+    ask,
+    assert_as_cold,
+    assert_pages_add_up,
+    once_drawn,
+    runner_of,
+    send,
+    send_together,
+    settle,
+    until,
+    words,
+)
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """`held(engine)` gives a list of what that engine holds at each step from then on."""
+
+    def watch(engine):
+        figures, forward = [], Executor.forward
+
+        def noted(executor, rows):
+            figures.append(engine._worker.residency.device.budget.held)
+            forward(executor, rows)
+
+        monkeypatch.setattr(Executor, "forward", noted)
+        return figures
+
+    return watch
+
+
+def test_old_prefixes_make_way_for_new_ones(cramped, family, held):
+    engine = cramped(family, 3000)
+    figures = held(engine)
+    for seed in range(6):
+        assert ask(engine, [seed, *words(1500)]).finished.reason == "length"
+    assert assert_as_cold(engine, [0, *words(1500)]).cached == 1500
+    assert max(figures) <= engine.options.memory
+    assert_pages_add_up(engine)
+
+
+@pytest.mark.parametrize("disk", [0, 1 << 30])
+def test_sessions_that_outgrow_memory_take_turns(cramped, family, held, disk):
+    engine, paused = cramped(family, 1800, disk=disk), set()
+    figures, prompts = held(engine), [[seed, *words(50)] for seed in range(3)]
+
+    def look(_):
+        paused.update(s.id for s in engine.snapshot.sessions if s.state == "paused")
+
+    replies = send_together(engine, prompts, 1300, logprobs=5, on_events=look)
+    assert [len(reply.tokens) for reply in replies] == [1300] * 3
+    assert paused and max(figures) <= engine.options.memory
+    last = replies[-1]
+    cold = ask(engine, prompts[-1] + last.tokens[:-1], 1, logprobs=5, reuse_prefix=False)
+    assert cold.drawn[0].logprob == pytest.approx(last.drawn[-1].logprob, abs=0.1)
+    assert_pages_add_up(engine)
+
+
+def test_prompts_that_fit_only_one_at_a_time_wait_their_turn(cramped, family):
+    engine = cramped(family, 2000)
+    replies = send_together(engine, [[seed, *words(1900)] for seed in range(3)])
+    assert [reply.finished.reason for reply in replies] == ["length"] * 3
+
+
+def test_what_can_never_fit_is_refused_with_the_figures(cramped, family):
+    engine = cramped(family, 500)
+    refused = ask(engine, words(4000))  # only the load shows how little room there is
+    assert refused.events == [refused.finished] and refused.finished.reason == "error"
+    assert "4000 tokens need" in refused.finished.error
+    assert "--memory allows" in refused.finished.error
+    with pytest.raises(InvalidRequestError, match=r"4000 tokens need .* --memory allows"):
+        send(engine, words(4000))
+    outgrown = ask(engine, words(400), 3600)
+    assert outgrown.finished.reason == "error" and len(outgrown.tokens) >= 100
+    assert ask(engine, words(400, 1)).finished.reason == "length"
+    assert_pages_add_up(engine)
+
+
+@pytest.mark.parametrize("memory", [1000, 400_000])
+def test_a_model_that_does_not_fit_is_refused_with_the_figures(serve, memory):
+    engine = serve(memory=memory)
+    with pytest.raises(MagError, match=r"llama-0 needs .* --memory allows"):
+        engine.load()
+    assert "--memory allows" in ask(engine, words(5)).finished.error
+    assert settle(engine).memory.held == 0
+
+
+def test_after_the_device_refuses_memory_the_next_request_works(serve, family, monkeypatch):
+    engine = serve(family)
+    ask(engine, words(100))
+
+    def refuse(arena, index):
+        raise OutOfMemoryError("refused")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(HostArena, "back", refuse)
+        patch.setattr("mag.engine.admission.PATIENCE", 0)
+        assert "out of memory" in ask(engine, words(3000, 1)).finished.error
+    assert assert_as_cold(engine, words(3000, 1)).finished.reason == "length"
+    assert_pages_add_up(engine)
+
+
+def test_memory_is_left_to_other_programs_and_taken_up_again(serve, family, monkeypatch):
+    engine = serve(family)
+    ask(engine, words(3000))
+    memory, budget = settle(engine).memory, runner_of(engine)._budget
+    reach = memory.held - memory.evictable  # all that the others leave: the model itself
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "free_bytes", lambda self: reach - budget.held)
+        until(lambda: engine.snapshot.memory.evictable == 0)
+        reply = send(engine, words(3000), logprobs=5)
+        until(lambda: engine.snapshot.sessions[-1].paused_for_memory)
+    assert assert_as_cold(engine, words(3000), warm=reply).cached == 2999
+
+
+def test_a_session_is_paused_when_another_program_takes_its_memory(serve, monkeypatch):
+    engine, states = serve(), set()
+    engine.load()
+    budget = runner_of(engine)._budget
+
+    def squeeze(_):
+        reach = budget.held + 70_000
+        monkeypatch.setattr(CpuBackend, "free_bytes", lambda self: reach - budget.held)
+        engine._worker.upkeep._measured = 0
+
+    def look(reply):
+        squeeze_once(reply)
+        states.update((s.state, s.paused_for_memory) for s in engine.snapshot.sessions)
+
+    squeeze_once = once_drawn(5, squeeze)
+    replies = send_together(engine, [[1, *words(2000)], [2, *words(2000)]], 300, on_events=look)
+    assert [len(reply.tokens) for reply in replies] == [300, 300]
+    assert ("paused", True) in states
