@@ -61,9 +61,9 @@ class ReplyConstraint:
             self._answer = grammars.answer(schema, tools, several=self._several)
         elif tools:
             self._call = grammars.call(tools, several=self._several)
-        self._opener = _Marker(traits.syntax.opener, tokenizer)
-        barred = conversation.tools and not tools and self._opener.token is not None
-        self._in_prose = self._all_but(self._opener.tokens) if barred else None
+        self._openers = [_Marker(opener, tokenizer) for opener in traits.syntax.openers]
+        barred = [opener.token for opener in self._openers if opener.token is not None]
+        self._in_prose = self._all_but(barred) if conversation.tools and not tools else None
         # A reply that owes an answer may not end while it is thinking.
         self._in_thought = self._all_but(tokenizer.stop_ids) if self._answer else None
 
@@ -113,9 +113,10 @@ class ReplyConstraint:
         else:
             if self._state == "start" and not self._may_yet_think(token):
                 self._state = "answer"
-            if self._call and (rest := self._opener.ends(token)) is not None:
-                self._state = "answer"
-                self._begin(self._call, rest)
+            for opener in self._openers if self._call else ():
+                if (rest := opener.ends(token)) is not None:
+                    self._state = "answer"
+                    self._begin(self._call, rest)
 
     def _may_yet_think(self, token: int) -> bool:
         text = self._tokenizer.token_bytes(token).strip()

@@ -135,6 +135,9 @@ class ChatFormat:
             variables["reasoning_effort"] = min(
                 reversed(self.traits.efforts), key=lambda one: abs(EFFORTS.index(one) - wanted)
             )
+        can_bar = all(opener in self.tokenizer.special for opener in self.traits.syntax.openers)
+        if not conversation.callable_tools and not can_bar:
+            conversation = replace(conversation, tools=())  # or calls would come as text
         inputs = template_inputs(conversation, self.template, self.traits)
         return self.template.render(**variables, **inputs, add_generation_prompt=True)
 

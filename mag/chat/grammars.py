@@ -60,7 +60,8 @@ class Grammars:
             syntax = self._syntax
             forms = [lark.json(schema, schema)] if schema is not None else []
             if tools:
-                block = f"{lark.literal(syntax.opener)} {self._block(lark, tools, several)}"
+                opener = " | ".join(map(lark.literal, syntax.openers))
+                block = f"({opener}) {self._block(lark, tools, several)}"
                 more = f"({lark.text(syntax.gap)} {block})*" if several else ""
                 forms.append(f"{block} {'' if syntax.listed else more}")
             return f"{lark.SPACE} ({' | '.join(forms)})"
@@ -108,7 +109,7 @@ class Grammars:
     def _compile(self, start: Callable[[Lark], str]) -> LLMatcher | str:
         """The matcher, or why there is none."""
         syntax = self._syntax
-        lark = Lark(self._tokenizer.special, (syntax.opener, syntax.closer, '<|"|>'))
+        lark = Lark(self._tokenizer.special, (*syntax.openers, syntax.closer, '<|"|>'))
         try:
             grammar = lark.grammar(start(lark))
             matcher = LLMatcher(self.vocabulary, grammar, log_level=0)

@@ -43,7 +43,7 @@ class ReplyParser:
         """`opened`: the prompt ends inside the thinking block."""
         self._syntax, self._thinking, self._opened = syntax, thinking, opened
         self._tools = {tool.name: tool for tool in tools}
-        self._openers = (syntax.opener,) if tools else ()
+        self._openers = syntax.openers if tools else ()
         self._reader = Reader()
         self._out: list[Delta] = []
         self._reasoning = _Prose(lambda text: self._emit(Reasoning(text)), trim_start=True)

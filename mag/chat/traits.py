@@ -85,7 +85,7 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
     shows_tools = "probe_tool" in attempt(_USER, tools=[_TOOL])
     if syntax is None and shows_tools and "probe_call" not in called:
         # It drops past calls, so only its wording or its tokens tell what the model writes.
-        if JSON_LIST.opener in template.source:
+        if "<|tool_call|>" in template.source:
             syntax = JSON_LIST
         elif PYTHON.opener in tokenizer.special or "List of tools: [" in template.source:
             syntax = PYTHON

@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from mag import __version__
-from mag.cli import bench, hardware, run, serve, status, tune
+from mag.cli import agents, bench, hardware, run, serve, status, tune
 from mag.cli.console import log_file, note, start_log
 from mag.errors import MagError
 from mag.hardware import number_gpus_by_bus
@@ -40,6 +40,9 @@ app.command()(status.stop)
 app.command()(hardware.hardware)
 app.command()(tune.tune)
 app.command()(bench.bench)
+app.command()(agents.launch)
+app.command()(agents.connect)
+app.command()(agents.disconnect)
 
 
 def _print_version(wanted: bool) -> None:

@@ -11,3 +11,9 @@ class ServerOptions:
     upstream: str | None = None  # where to relay requests for models that mag lacks
     allowed_hosts: tuple[str, ...] = ()  # further names for `Host` and `Origin`
     keep_alive: float = 5.0  # seconds of silence in a stream before an event that says nothing
+
+
+def local_url(host: str, port: int) -> str:
+    """Where a client on this machine finds a server that listens there."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

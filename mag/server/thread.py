@@ -11,7 +11,7 @@ import uvicorn
 from mag.engine import Engine
 from mag.errors import MagError
 from mag.server.app import create_app
-from mag.server.options import ServerOptions
+from mag.server.options import ServerOptions, local_url
 
 
 class ServerThread:
@@ -36,8 +36,7 @@ class ServerThread:
     @property
     def url(self) -> str:
         """Where a client on this machine finds the server, without `/v1`."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.options.host, self.options.host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        return local_url(self.options.host, self.port)
 
     def start(self) -> None:
         """Listens before it returns."""

@@ -221,3 +221,9 @@ def test_real_templates_render_as_in_transformers(hub_id):
     chat = ChatFormat(open_checkpoint(folder).tokenizer)
     tokens = chat.prompt(Conversation(tuple(Message(*turn) for turn in turns))).tokens
     assert tokens == chat.tokenizer.encode(expected, special=True)
+
+
+def test_tools_that_may_not_be_called_are_hidden_only_where_no_token_bars_a_call(chat_format):
+    for markers in (True, False):
+        text = text_of(chat_format("plain", markers), LOOP[1], tools=(READ,), tool_choice="none")
+        assert ("Read a file." in text) is markers

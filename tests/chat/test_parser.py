@@ -17,7 +17,7 @@ WRITTEN = {
     XML: xml_call("read", path="a", line=7) + "\n" + xml_call("read", path="b"),
     JSON: '<tool_call>\n{"name": "read", "arguments": {"path": "a", "line": 7}}\n</tool_call>\n'
     '<tool_call>{"arguments": "{\\"path\\": \\"b\\"}", "name": "read"}</tool_call>',
-    JSON_LIST: '<|tool_call|>[{"name": "read", "arguments": {"path": "a", "line": 7}}, '
+    JSON_LIST: '<tool_call>[{"name": "read", "arguments": {"path": "a", "line": 7}}, '
     '{"name": "read", "arguments": {"path": "b"}}]',
     GEMMA: '<|tool_call>call:read{line:7,path:<|"|>a<|"|>}<tool_call|>'
     '<|tool_call>call:read{path:<|"|>b<|"|>}<tool_call|>',
@@ -151,3 +151,9 @@ def test_a_long_argument_is_sent_as_it_is_written(syntax):
     parser = ReplyParser(syntax, (READ,), None, opened=False)
     parser.feed(head)
     assert parser.feed("some words") == [Arguments("some words")]
+
+
+@pytest.mark.parametrize("opener", JSON_LIST.openers)
+def test_a_list_is_read_as_granite_really_writes_it(opener):
+    reply = opener + '[{"arguments": {"path": "b"}, "name": "read"}}]'
+    assert collect(parse(*reply, syntax=JSON_LIST)) == ("", "", TWO[1:])

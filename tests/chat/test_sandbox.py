@@ -23,7 +23,7 @@ def small_limits(monkeypatch):
         ("{% include 'other' %}", "no loader"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "ran"),
         (
-            "{% macro f(n) %}{% if n %}{{ f(n-1) }}{{ f(n-1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+            "{% macro f(n) %}{% if n %}{{ f(n-1) ~ f(n-1) }}{% endif %}{% endmacro %}{{ f(60) }}",
             "ran",
         ),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
@@ -35,7 +35,8 @@ def small_limits(monkeypatch):
         ("{{ ('a' * 99999).replace('a', 'a' * 99999) }}", "characters"),
         ("{{ range(99999) | join('a' * 99999) }}", "characters"),
         (
-            "{% set n = namespace(s='a') %}{% for i in range(64) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "{% set n = namespace(s='a') %}"
+            "{% for i in range(64) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
             "characters",
         ),
         ("{% for i in range(99999) %}{{ 'a' * 999 }}{% endfor %}", "characters"),

@@ -8,7 +8,9 @@ from tests.support.chat import EDIT, READ, xml_call
 from tests.support.serving import HELLO, function
 
 TOOLS = [{"type": "function", "function": function(tool)} for tool in (READ, EDIT)]
-CALLS = f"Plan.\n</think>\n\nReading é🙂.\n{xml_call('read', path='a')}\n{xml_call('read', path='b', line=7)}"
+CALLS = "Plan.\n</think>\n\nReading é🙂.\n" + "\n".join(
+    [xml_call("read", path="a"), xml_call("read", path="b", line=7)]
+)
 
 
 def complete(server, streamed, **fields):
@@ -147,6 +149,7 @@ def test_a_bad_field_is_named(serve, fields, param):
     assert caught.value.param == param and param in caught.value.message
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_a_raw_prompt_is_text_or_token_ids(serve):
     server = serve("<think>raw")
     create = server.openai.completions.create

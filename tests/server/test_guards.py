@@ -55,8 +55,15 @@ def test_only_this_machines_names_and_listed_ones_are_let_in(serve):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b'{"messages": [', b"[]", b'{"seed": NaN}', b'{"seed": 1e999}', b"[" * 100_000]
-    + [b'{"messages": ' + b"[" * 70 + b"]" * 70 + b"}"],
+    [
+        b"",
+        b'{"messages": [',
+        b"[]",
+        b'{"seed": NaN}',
+        b'{"seed": 1e999}',
+        b"[" * 100_000,
+        b'{"messages": ' + b"[" * 70 + b"]" * 70 + b"}",
+    ],
     ids=range(7),
 )
 def test_malformed_or_deep_json_gets_400(serve, content):

@@ -44,7 +44,10 @@ class JsonCalls(CallSyntax):
 
 
 class JsonListCalls(JsonCalls):
-    opener, closer, gap, listed = "<|tool_call|>", "", "", True
+    """Granite's template asks for `<|tool_call|>`, and Granite 3.1 then writes `<tool_call>`."""
+
+    opener, other_openers = "<tool_call>", ("<|tool_call|>",)
+    closer, gap, listed = "", "", True
     instruction = (
         "When a tool is needed to answer, respond with <|tool_call|> followed by a JSON list of "
         "the tools used."
@@ -54,6 +57,7 @@ class JsonListCalls(JsonCalls):
         yield from reader.expect("[")
         while True:
             yield from _read_call(reader, emit)
+            yield from reader.accept("}")  # it often closes one brace too many
             yield from reader.space()
             if not (yield from reader.accept(",")):
                 break

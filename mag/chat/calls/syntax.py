@@ -20,10 +20,15 @@ _PLAIN = re.compile(r"[^\s\"'\[\]{}(),]*")
 
 class CallSyntax(ABC):
     opener: str
+    other_openers: tuple[str, ...] = ()  # that models write in its place
     closer: str = ""
     listed = False  # one opener is followed by a list of calls
     gap = ""  # between one block and the next
     instruction = ""  # teaches the syntax, for templates that do not
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return self.opener, *self.other_openers
 
     @abstractmethod
     def parse(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[None]:

@@ -1,0 +1,134 @@
+"""Connects an agent for good, and undoes that.
+
+A record is saved before any file changes. With the backups beside it, it holds all that an undo
+needs, also after a crash half-way.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from mag import paths
+from mag.agents.description import Agent, Target
+from mag.agents.editing import with_entries, without_entries
+from mag.errors import MagError
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Change:
+    path: str
+    backup: str | None  # None: there was no file
+    mode: int
+    folders: list[str]  # those that mag made for it, innermost first
+    written: str  # the digest of what mag wrote
+    entries: list[tuple[list[str], Any]]
+
+    def undone(self) -> bytes | None:
+        """The file without mag's entries; `None` if there should be no file."""
+        path = Path(self.path)
+        original = Path(self.backup).read_bytes() if self.backup else None
+        if (content := read(path)) is None:
+            return None
+        if _digest(content) == self.written:
+            return original
+        entries = {tuple(keys): value for keys, value in self.entries}
+        return without_entries(path, content, original or b"", entries)
+
+
+def connect(agent: Agent, target: Target) -> list[Change]:
+    with _locked(agent) as folder:
+        earlier = {change.path: change for change in _load(folder)}
+        changes, contents = [], []
+        for file in agent.files(target):
+            path = file.path(agent.folder())
+            old = earlier.pop(str(path), None)
+            original = old.undone() if old else read(path)
+            content = with_entries(path, original or b"", file)
+            if path.exists() and not os.access(path, os.W_OK):
+                raise MagError(f"{path} is read-only: use `mag launch`, or --print")
+            backup = None if original is None else folder / f"{_digest(original)[:12]}-{path.name}"
+            usual = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o600
+            made = [str(parent) for parent in path.parents if not parent.exists()]
+            entries = [(list(keys), value) for keys, value in file.entries.items()]
+            mode, made = (old.mode, old.folders) if old else (usual, made)
+            change = Change(
+                str(path), backup and str(backup), mode, made, _digest(content), entries
+            )
+            changes.append(change)
+            contents.append((backup, original, content))
+        for backup, original, _ in contents:
+            if backup and original is not None:
+                paths.write_atomically(backup, original)
+        # Files that an earlier connect edited elsewhere stay on the record.
+        record = [asdict(change) for change in (*earlier.values(), *changes)]
+        saved = json.dumps({"version": _VERSION, "changes": record}, indent=1)
+        paths.write_atomically(folder / "record.json", saved.encode())
+        for change, (_, _, content) in zip(changes, contents, strict=True):
+            _write(Path(change.path), content, change.mode & (0o700 if target.api_key else 0o777))
+        return changes
+
+
+def disconnect(agent: Agent) -> list[Change]:
+    """The changes that were undone: none if the agent was not connected."""
+    with _locked(agent) as folder:
+        changes = _load(folder)
+        for change, content in [(change, change.undone()) for change in changes]:
+            if content is None:
+                Path(change.path).resolve().unlink(missing_ok=True)
+            else:
+                _write(Path(change.path), content, change.mode)
+        for made in (made for change in changes for made in change.folders):
+            with contextlib.suppress(OSError):  # the agent has put its own files there
+                Path(made).rmdir()
+        shutil.rmtree(folder, ignore_errors=True)
+        return changes
+
+
+def read(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None
+
+
+@contextlib.contextmanager
+def _locked(agent: Agent) -> Iterator[Path]:
+    folder = paths.state_dir() / "connections" / agent.name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        yield folder
+
+
+def _load(folder: Path) -> list[Change]:
+    path = folder / "record.json"
+    if (content := read(path)) is None:
+        return []
+    try:
+        record = json.loads(content)
+        if record["version"] != _VERSION:
+            raise MagError(f"{path} was written by another version of mag: use that one")
+        return [Change(**change) for change in record["changes"]]
+    except (ValueError, KeyError, TypeError):
+        raise MagError(f"{path} is damaged: restore the backups beside it, and remove it") from None
+
+
+def _write(path: Path, content: bytes, mode: int) -> None:
+    """Through a symbolic link, which a dotfiles manager may have put there."""
+    path = path.resolve()
+    paths.write_atomically(path, content)
+    path.chmod(mode)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,83 @@
+"""What mag needs to know about an agent."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mag.errors import MagError
+
+Keys = tuple[str, ...]
+Entries = Mapping[Keys, Any]  # a table is mag's as a whole; any other value is one setting
+
+# Agents expand these inside their settings, to a variable, a file or a command's output.
+_EXPANDED = re.compile(r"^[!$]|\$\{|\{(env|file):|[\x00-\x1f\x7f]")
+_MAX_OUTPUT = 16384
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model on a server."""
+
+    url: str  # without /v1
+    model: str
+    context: int
+    api_key: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        for name, text in (("URL", self.url), ("model's id", self.model), ("key", self.key)):
+            if found := _EXPANDED.search(text):
+                raise MagError(f"the {name} has {found[0]!r}, which agents do not take as text")
+
+    @property
+    def v1(self) -> str:
+        return f"{self.url}/v1"
+
+    @property
+    def key(self) -> str:
+        """Most agents insist on one."""
+        return self.api_key or "mag-needs-no-key"
+
+    @property
+    def output(self) -> int:
+        """Agents keep this much of the context free for a reply."""
+        return min(_MAX_OUTPUT, self.context // 4)
+
+
+@dataclass(frozen=True)
+class File:
+    names: tuple[str, ...]  # in the agent's folder: the first that exists, or else the last
+    entries: Entries
+    defaults: Entries = field(default_factory=dict)  # what a valid file needs, if it is missing
+
+    def path(self, folder: Path) -> Path:
+        paths = [folder / name for name in self.names]
+        return next((path for path in paths if path.exists()), paths[-1])
+
+
+@dataclass(frozen=True)
+class Launch:
+    arguments: tuple[str, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    command: str
+    install: str
+    home: str  # its folder, under the user's home
+    variable: str  # which moves that folder
+    files: Callable[[Target], list[File]]
+    # Given a private folder. If there is none, the agent runs on an edited view of its folder.
+    launch: Callable[[Target, Path], Launch] | None = None
+    within: str = ""  # the folder's name under `variable`
+    least_context: int = 16384  # its first request and a little work fit in this
+
+    def folder(self) -> Path:
+        moved = os.environ.get(self.variable)
+        return (
+            Path(moved).expanduser().absolute() / self.within if moved else Path.home() / self.home
+        )

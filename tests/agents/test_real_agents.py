@@ -1,0 +1,116 @@
+"""Installs the real agents, and runs each through a task that needs one tool call.
+
+    MAG_TEST_AGENTS=1 pytest -m agents tests/agents
+
+Installing needs npm's and PyPI's registries, and micromamba for Node and Bun. Installs are kept
+in MAG_TEST_AGENTS_DIR. Each task runs in a network namespace that has only loopback.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import platformdirs
+import pytest
+
+from mag.agents import AGENTS, find
+from tests.support.models import GRANITE, real_model
+
+pytestmark = [
+    pytest.mark.agents,
+    pytest.mark.timeout(3600),
+    pytest.mark.skipif(os.environ.get("MAG_TEST_AGENTS") != "1", reason="set MAG_TEST_AGENTS=1"),
+]
+
+PACKAGES = {
+    "claude-code": "@anthropic-ai/claude-code@2.1.358",
+    "codex": "@openai/codex@0.177.3",
+    "opencode": "opencode-ai@1.19.5",
+    "pi": "@mariozechner/pi-coding-agent@0.73.1",
+    "oh-my-pi": "@oh-my-pi/pi-coding-agent@18.2.3",
+    "cline": "cline@3.0.76",
+    "hermes": "hermes-agent==0.19.0",
+    "openclaw": "openclaw@2026.9.6",
+}
+RUNTIMES = {"node": "nodejs=24.14", "node26": "nodejs>=26.1", "bun": "bun>=1.3.14"}
+ROOT = Path(__file__).parents[2]
+INSTALLS = Path(
+    os.environ.get("MAG_TEST_AGENTS_DIR") or platformdirs.user_cache_path("mag-test-agents")
+)
+OUTSIDE = dict(os.environ)  # with the user's home, where installers find their settings
+
+
+def ensure(program, *commands, path=""):
+    if not program.exists():
+        for command in commands:
+            environment = OUTSIDE | {"PATH": path + OUTSIDE["PATH"]}
+            subprocess.run([str(part) for part in command], check=True, env=environment)
+    return program.parent
+
+
+def runtime(name):
+    create = ["micromamba", "create", "-yq", "-c", "conda-forge", "-p", INSTALLS / name]
+    return ensure(INSTALLS / name / "bin" / name.rstrip("26"), [*create, RUNTIMES[name]])
+
+
+def install(name):
+    """The folders for the agent's PATH."""
+    folder, command = INSTALLS / name, find(name).command
+    if name == "hermes":
+        pip = [folder / "bin/pip", "install", "-q", PACKAGES[name]]
+        return [ensure(folder / "bin" / command, [sys.executable, "-m", "venv", folder], pip)]
+    node = runtime("node26" if name == "openclaw" else "node")
+    npm = ["npm", "install", "--no-audit", "--no-fund", "--prefix", folder, PACKAGES[name]]
+    programs = ensure(folder / "node_modules/.bin" / command, npm, path=f"{node}:")
+    return [programs, node, *([runtime("bun")] if name == "oh-my-pi" else [])]
+
+
+def run_task(home, name, way, model=""):
+    if not shutil.which("unshare"):
+        pytest.skip("needs Linux's unshare")
+    environment = {
+        "HOME": str(home),
+        "PATH": ":".join([*map(str, install(name)), "/usr/bin", "/bin"]),
+        "LANG": "C.UTF-8",
+        "PYTHONPATH": str(ROOT),
+    }
+    task = [sys.executable, "-m", "tests.support.agent_task", name, way, str(model)]
+    (project := home.parent / "project").mkdir()
+    done = subprocess.run(
+        [
+            "unshare",
+            "--map-root-user",
+            "--net",
+            "--pid",
+            "--fork",
+            "--kill-child",
+            "--mount-proc",
+            *task,
+        ],
+        env=environment,
+        cwd=project,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("way", ["connect", "launch"])
+@pytest.mark.parametrize("name", [agent.name for agent in AGENTS])
+def test_an_agent_calls_a_tool_and_reports_its_result(home, name, way):
+    seen = run_task(home, name, way)
+    assert "The note says marigold" in seen["output"], seen
+    assert seen["status"] == 0 and seen["agents"] == [name]
+    first, second = seen["turns"][:2]
+    assert second["shared"] >= first["last_message"]
+
+
+def test_pi_reads_a_file_with_real_granite(home, monkeypatch):
+    monkeypatch.setenv("HOME", OUTSIDE["HOME"])
+    seen = run_task(home, "pi", "connect", real_model(GRANITE))
+    assert seen["status"] == 0 and "marigold" in seen["output"], seen
