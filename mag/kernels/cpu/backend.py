@@ -70,8 +70,8 @@ class CpuBackend(Backend[Record]):
             return _around(block=[64, 32, 16], pieces=[4])
         if isinstance(op, ops.Linear | ops.Experts):
             if decode or op.outputs[0].per_session:
-                return _around(block=[64], ahead=[4096, 2048, 8192, 1024], pieces=[4, 2, 8, 1])
-            return _around(block=[64, 32, 16], ahead=[4096], pieces=[8, 4, 16])
+                return _around(block=[64], ahead=[6144, 3072, 12288, 1024], pieces=[4, 2, 8, 1])
+            return _around(block=[64, 32, 16], ahead=[6144], pieces=[8, 4, 16])
         return [{}]
 
     def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[Record]:

@@ -59,9 +59,9 @@ class Native:
         return record("Launch", kernel=kernel, record=ctypes.addressof(launch))
 
     def _start(self) -> int:
-        self._pool = self._library.mag_open(self.threads)
-        if not self._pool:
+        pool: int | None = self._library.mag_open(self.threads)
+        if not pool:
             raise OutOfMemoryError("no memory is left for the CPU kernels' threads")
-        self._close = weakref.finalize(self, self._library.mag_close, self._pool)
+        self._pool, self._close = pool, weakref.finalize(self, self._library.mag_close, pool)
         self._close.atexit = False  # another thread may be in the middle of a step
-        return self._pool
+        return pool

@@ -14,7 +14,7 @@ Record = ctypes.Structure
 
 def record(kind: str, /, **fields: Any) -> Record:
     """A struct by its name in C. Fields left out are zero, and a pointer is an address or None."""
-    struct = _structs()[kind]
+    struct: type[Record] = _structs()[kind]
     if unknown := [name for name in fields if not hasattr(struct, name)]:
         raise TypeError(f"{kind} has no field {unknown[0]!r}")
     return struct(**fields)

@@ -61,7 +61,8 @@ static void attention(int value_bits, bool rounded) {
     static const int32_t table[] = {1, 0};
     int key_layout = value_bits == 16 ? HALVES : sizeof layouts / sizeof *layouts - 1;
     Matrix matrix = matrix_of(key_layout, NULL, PAGE_TOKENS, DIM, rounded);
-    Pages pages = {memory, table, matrix, 2, PAGE_BYTES, 1, DIM, value_bits, PAGE_BYTES / 2, PAGE_BYTES / 2};
+    Pages pages = {memory,     table,          matrix,        2, PAGE_BYTES, 1, DIM,
+                   value_bits, PAGE_BYTES / 2, PAGE_BYTES / 2};
     memset(memory, 0xFF, sizeof memory);
     RUN(Append, rows, pages, queries, keys, blocks, x, x + 1, x + 2, .heads = HEADS);
     RUN(Attend, rows, tiling, pages, out, NULL, queries, x, blocks, HEADS, 1, 0.5);
@@ -72,7 +73,8 @@ int main(void) {
     pool = mag_open(3);
     for (int i = 0; i < TOKENS * WIDTH; i++) x[i] = uniform();
     for (int rounded = 0; rounded < 2; rounded++) {
-        for (int number = 0; number < sizeof layouts / sizeof *layouts; number++) product(number, rounded);
+        for (int number = 0; number < sizeof layouts / sizeof *layouts; number++)
+            product(number, rounded);
         for (int bits = 4; bits <= 16; bits *= 2) attention(bits, rounded);
     }
     mag_close(pool);

@@ -42,7 +42,8 @@ static void attend_item(const void *context, int64_t item, int thread) {
     int64_t split = item % job->splits, key_head = item / job->splits % pages->heads;
     Span span = job->spans[item / job->splits / pages->heads];
     Session session = session_of(&op->rows, span.session);
-    int64_t splits = splits_for(job, session.start), count = span.end - span.first, dim = pages->dim;
+    int64_t splits = splits_for(job, session.start), count = span.end - span.first,
+            dim = pages->dim;
     if (split >= splits) return;
 
     Flash f;
@@ -52,17 +53,20 @@ static void attend_item(const void *context, int64_t item, int thread) {
     memset(offsets, 0, sizeof offsets);
     f.pages = pages, f.scale = op->scale, f.outs = outs, f.offsets = offsets, f.queries.count = 0;
     for (int64_t q = 0; q < count; q++) {
-        add_input(&f.queries, op->queries, op->blocks, head_of(job, span, key_head, span.first + q), dim);
+        add_input(&f.queries, op->queries, op->blocks, head_of(job, span, key_head, span.first + q),
+                  dim);
         f.ends[q] = session.start + (span.first + q) / job->sharing + 1;
         f.tops[q] = -1e30f;
         f.totals[q] = splat(0);
     }
 
     int64_t length = f.ends[count - 1], all = ceil_div(length, PAGE_TOKENS);
-    for (int64_t page = share(all, split, splits), end = share(all, split + 1, splits); page < end; page++) {
+    for (int64_t page = share(all, split, splits), end = share(all, split + 1, splits); page < end;
+         page++) {
         const uint8_t *keys = keys_of(pages, session.slot, page, key_head);
         int64_t position = page * PAGE_TOKENS, tokens = least(PAGE_TOKENS, length - position);
-        int64_t ahead = pages->key_bytes + pages->value_bytes;  // the next item is often the next head
+        int64_t ahead =
+            pages->key_bytes + pages->value_bytes;  // the next item is often the next head
         if (page + 1 < end) ahead = keys_of(pages, session.slot, page + 1, key_head) - keys;
         else if (splits == 1) ahead += keys_of(pages, session.slot, 0, key_head) - keys;
         take_page(&f, &(Page){keys, keys + pages->key_bytes, position, tokens, ahead});
@@ -72,7 +76,8 @@ static void attend_item(const void *context, int64_t item, int thread) {
         int64_t head = head_of(job, span, key_head, span.first + q);
         float sum = total(f.totals[q]), *partial = splits > 1 ? partial_of(op, head, split) : NULL;
         for (int64_t i = 0; i < dim; i += LANES) {
-            vf x = outs[i / PANEL * count + q][i / LANES % 2] - total(offsets[i / GROUP * count + q]);
+            vf x =
+                outs[i / PANEL * count + q][i / LANES % 2] - total(offsets[i / GROUP * count + q]);
             if (partial) store(partial + i, x);
             else store_head(op, head, i, x / sum);
         }
@@ -84,7 +89,8 @@ static void merge_item(const void *context, int64_t item, int thread) {
     const AttendJob *job = context;
     const Attend *op = job->op;
     Span span = job->spans[item / op->pages.heads];
-    int64_t splits = splits_for(job, session_of(&op->rows, span.session).start), dim = op->pages.dim;
+    int64_t splits = splits_for(job, session_of(&op->rows, span.session).start),
+            dim = op->pages.dim;
     for (int64_t query = span.first; splits > 1 && query < span.end; query++) {
         int64_t head = head_of(job, span, item % op->pages.heads, query);
         float top = -INFINITY, sum = 0, fades[splits];
@@ -106,13 +112,15 @@ static void run_Attend(Pool *pool, const Attend *op) {
     Span spans[op->rows.sessions * ceil_div(op->rows.tokens * sharing, block)];
     for (int64_t s = 0; s < op->rows.sessions; s++) {
         Session session = session_of(&op->rows, s);
-        for (int64_t i = ceil_div(session.count * sharing, block) - 1; i >= 0; i--) {  // longest first
+        for (int64_t i = ceil_div(session.count * sharing, block) - 1; i >= 0;
+             i--) {  // longest first
             spans[count++] = (Span){s, i * block, least(session.count * sharing, (i + 1) * block)};
             longest = most(longest, session.start);
         }
     }
     if (!count) return;
-    int64_t whole = count * op->pages.heads, wanted = ceil_div(pool->threads * op->tiling.pieces, whole);
+    int64_t whole = count * op->pages.heads,
+            wanted = ceil_div(pool->threads * op->tiling.pieces, whole);
     AttendJob job = {op, spans, sharing, least(op->splits, wanted)};
     job.splits = splits_for(&job, longest);
     parallel(pool, whole * job.splits, attend_item, &job);

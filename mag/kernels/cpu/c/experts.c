@@ -18,7 +18,8 @@ static int64_t sort_choices(const Experts *op, const int32_t *live, int64_t rows
     int32_t next[op->experts];
     memset(next, 0, sizeof next);
     for (int64_t r = 0; r < rows; r++)
-        for (int64_t rank = 0; rank < op->active; rank++) next[op->ids[live[r] * op->active + rank]]++;
+        for (int64_t rank = 0; rank < op->active; rank++)
+            next[op->ids[live[r] * op->active + rank]]++;
     int64_t count = 0;
     for (int32_t expert = 0, first = 0; expert < op->experts; expert++) {
         int32_t end = first + next[expert];
@@ -32,8 +33,9 @@ static int64_t sort_choices(const Experts *op, const int32_t *live, int64_t rows
     return count;
 }
 
-// Groups `from` to `to` of one expert's hidden rows.
-static void fill_hidden(const Experts *op, Chosen chosen, int64_t from, int64_t to) {
+// Groups `from` to `to` of one expert's hidden rows. `after` is the panel to be read next.
+static void fill_hidden(const Experts *op, Chosen chosen, int64_t from, int64_t to,
+                        const uint8_t *after) {
     int64_t inner = op->gate.rows, ahead = op->tiling.ahead;
     int64_t block = even_block(chosen.end - chosen.first, op->tiling.block);
     for (int64_t first = chosen.first; first < chosen.end; first += block) {
@@ -43,9 +45,11 @@ static void fill_hidden(const Experts *op, Chosen chosen, int64_t from, int64_t 
         for (int64_t i = first; i < least(chosen.end, first + block); i++)
             add_input(&inputs, op->x, op->blocks, op->order[i] / op->active, op->gate.columns);
         for (int64_t group = from; group < to; group++) {
-            for (int64_t panel = group * GROUP / PANEL; panel < (group + 1) * GROUP / PANEL; panel++) {
-                multiply(&op->gate, panel_of(&op->gate, chosen.expert, panel), ahead, &inputs, sums);
-                times_up(&op->up, panel_of(&op->up, chosen.expert, panel), ahead, &inputs, sums);
+            for (int64_t panel = group * GROUP / PANEL; panel < (group + 1) * GROUP / PANEL;
+                 panel++) {
+                const uint8_t *next = (panel + 1) * PANEL == inner ? after : NULL;
+                multiply_gated(&op->gate, &op->up, chosen.expert, panel, next, ahead, &inputs,
+                               sums);
                 for (int64_t r = 0; r < inputs.count; r++)
                     memcpy(op->hidden + (first + r) * inner + panel * PANEL, sums[r], sizeof(Sums));
             }
@@ -61,8 +65,12 @@ static void hidden_item(const void *context, int64_t item, int thread) {
     const ExpertsJob *job = context;
     int64_t groups = job->op->gate.rows / GROUP, all = job->count * groups;
     int64_t first = share(all, item, job->items), end = share(all, item + 1, job->items);
-    for (int64_t i = first / groups; i * groups < end; i++)
-        fill_hidden(job->op, job->chosen[i], most(first - i * groups, 0), least(end - i * groups, groups));
+    for (int64_t i = first / groups; i * groups < end; i++) {
+        const uint8_t *after =
+            panel_of(&job->op->gate, job->chosen[(i + 1) % job->count].expert, 0);
+        int64_t from = most(first - i * groups, 0), to = least(end - i * groups, groups);
+        fill_hidden(job->op, job->chosen[i], from, to, after);
+    }
 }
 
 // An item owns some outputs of every row and adds the experts in order, so no sum is shared.
@@ -78,6 +86,9 @@ static void down_item(const void *context, int64_t item, int thread) {
     }
     for (const Chosen *chosen = job->chosen; chosen < job->chosen + job->count; chosen++) {
         int64_t block = even_block(chosen->end - chosen->first, op->tiling.block);
+        const uint8_t *after = chosen + 1 < job->chosen + job->count
+                                   ? panel_of(&op->down, chosen[1].expert, from)
+                                   : panel_of(&op->down, job->chosen->expert, to);
         for (int64_t first = chosen->first; first < chosen->end; first += block) {
             Inputs inputs;
             Sums sums[MAX_BLOCK];
@@ -90,7 +101,8 @@ static void down_item(const void *context, int64_t item, int thread) {
             }
             for (int64_t panel = from; panel < to; panel++) {
                 const uint8_t *data = panel_of(&op->down, chosen->expert, panel);
-                multiply(&op->down, data, op->tiling.ahead, &inputs, sums);
+                multiply(&op->down, data, panel + 1 == to ? after : NULL, op->tiling.ahead, &inputs,
+                         sums);
                 for (int64_t r = 0; r < inputs.count; r++) {
                     float *out = outs[r] + panel * PANEL;
                     store_panel(out, out, sums[r], scales[r], PANEL);

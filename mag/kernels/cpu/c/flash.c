@@ -28,7 +28,8 @@ typedef struct {
 static void score(Flash *f, const Page *page) {
     const Matrix *keys = &f->pages->keys;
     for (int64_t panel = 0; panel * PANEL < page->tokens; panel++)
-        multiply(keys, page->keys + panel * keys->panel_bytes, page->ahead, &f->queries, f->scores[panel]);
+        multiply(keys, page->keys + panel * keys->panel_bytes, NULL, page->ahead, &f->queries,
+                 f->scores[panel]);
 }
 
 // Turns scores into shares, relative to the largest score so far.
@@ -39,7 +40,8 @@ static void soften(Flash *f, const Page *page) {
         UNROLL for (int i = 0; i < PAGE_VECTORS; i++) {
             scores[i] = f->scores[i / 2][q][i % 2] * f->scale;
             if (visible < PAGE_TOKENS)
-                scores[i] = choose(lane_numbers() + i * LANES < visible, scores[i], splat(-INFINITY));
+                scores[i] =
+                    choose(lane_numbers() + i * LANES < visible, scores[i], splat(-INFINITY));
             top = larger(top, scores[i]);
         }
         if (any_above(top, splat(f->tops[q]))) {
@@ -47,12 +49,14 @@ static void soften(Flash *f, const Page *page) {
             vf fade = exponential(splat(f->tops[q] - highest));
             f->tops[q] = highest;
             f->totals[q] *= fade;
-            for (int64_t group = 0; group < dim / GROUP; group++) f->offsets[group * count + q] *= fade;
+            for (int64_t group = 0; group < dim / GROUP; group++)
+                f->offsets[group * count + q] *= fade;
             for (int64_t panel = 0; panel < dim / PANEL; panel++)
                 for (int side = 0; side < 2; side++) f->outs[panel * count + q][side] *= fade;
         }
         top = splat(f->tops[q]);
-        UNROLL for (int i = 0; i < PAGE_VECTORS; i++) sum += f->shares[q][i] = exponential(scores[i] - top);
+        UNROLL for (int i = 0; i < PAGE_VECTORS; i++)
+            sum += f->shares[q][i] = exponential(scores[i] - top);
         f->totals[q] += sum;
     }
 }
@@ -73,7 +77,8 @@ typedef struct {
     float unit;
 } Rounded;
 
-INLINE void mix_tile(int bits, int rows, const vw *panel, int64_t ahead, const Rounded *shares, Sums *outs) {
+INLINE void mix_tile(int bits, int rows, const vw *panel, int64_t ahead, const Rounded *shares,
+                     Sums *outs) {
     const int chains = 2 * rows <= PAIR_ROWS ? 2 : 1;  // as in `tile`
     Pairs sums[PAIR_ROWS][2];
     UNROLL for (int r = 0; r < rows * chains; r++) sums[r][0] = sums[r][1] = (Pairs){0};
@@ -98,9 +103,11 @@ INLINE void mix_tile(int bits, int rows, const vw *panel, int64_t ahead, const R
         }
 }
 
-INLINE void mix_panel(int bits, const vw *panel, int64_t ahead, const Rounded *shares, int64_t rows, Sums *outs) {
+INLINE void mix_panel(int bits, const vw *panel, int64_t ahead, const Rounded *shares, int64_t rows,
+                      Sums *outs) {
     int64_t r = 0;
-    for (; r + PAIR_ROWS <= rows; r += PAIR_ROWS) mix_tile(bits, PAIR_ROWS, panel, ahead, shares + r, outs + r);
+    for (; r + PAIR_ROWS <= rows; r += PAIR_ROWS)
+        mix_tile(bits, PAIR_ROWS, panel, ahead, shares + r, outs + r);
     if (PAIR_ROWS > 4 && rows & 4) mix_tile(bits, 4, panel, ahead, shares + r, outs + r), r += 4;
     if (rows & 2) mix_tile(bits, 2, panel, ahead, shares + r, outs + r), r += 2;
     if (rows & 1) mix_tile(bits, 1, panel, ahead, shares + r, outs + r);
@@ -112,7 +119,7 @@ static void mix_codes(Flash *f, const Page *page) {
     vf scales[groups][PAGE_VECTORS], offsets[groups][PAGE_VECTORS], widest[PAGE_VECTORS] = {0};
     for (int64_t group = 0; group < groups; group++) {
         const half *stored = value_scales(pages, page->values, group);
-        UNROLL for (int i = 0; i < 2 * PAGE_TOKENS; i += 32) __builtin_prefetch((const char *)(stored + i) + page->ahead);
+        fetch((const char *)stored + page->ahead, 2 * PAGE_TOKENS * sizeof(half));
         UNROLL for (int i = 0; i < PAGE_VECTORS; i++) {
             vi written = lane_numbers() + i * LANES < (int32_t)page->tokens;
             vf scale = (vf)((vi)from_f16(stored + i * LANES) & written);
@@ -123,12 +130,14 @@ static void mix_codes(Flash *f, const Page *page) {
         }
     }
 
-    // The unit depends only on tokens that the query sees, so chunking does not change the rounding.
+    // The unit depends only on tokens that the query sees, so chunking does not change the
+    // rounding.
     Rounded rounded[MAX_BLOCK];
     float inverses[MAX_BLOCK];
     for (int64_t q = 0; q < count; q++) {
         vf top = splat(1e-30f);
-        UNROLL for (int i = 0; i < PAGE_VECTORS; i++) top = larger(top, f->shares[q][i] * widest[i]);
+        UNROLL for (int i = 0; i < PAGE_VECTORS; i++)
+            top = larger(top, f->shares[q][i] * widest[i]);
         rounded[q].unit = largest(top) * (1.f / 32760);
         inverses[q] = 1 / rounded[q].unit;
     }
@@ -146,7 +155,8 @@ static void mix_codes(Flash *f, const Page *page) {
         }
         for (int64_t panel = group * GROUP / PANEL; panel < (group + 1) * GROUP / PANEL; panel++) {
             const vw *codes = (const vw *)(page->values + value_panel_at(bits, panel));
-            if (bits == 4) mix_panel(4, codes, page->ahead, rounded, count, f->outs + panel * count);
+            if (bits == 4)
+                mix_panel(4, codes, page->ahead, rounded, count, f->outs + panel * count);
             else mix_panel(8, codes, page->ahead, rounded, count, f->outs + panel * count);
         }
     }

@@ -11,7 +11,7 @@ typedef struct {
     int64_t sessions, tokens, per_session;
 } Rows;
 
-// Tunable: items of work to a thread, rows to a pass over the weights, bytes to prefetch ahead.
+// Tunable: items of work to a thread, rows to a pass (MAX_BLOCK at most), bytes to prefetch ahead.
 typedef struct {
     int64_t pieces, block, ahead;
 } Tiling;

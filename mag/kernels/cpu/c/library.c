@@ -1,5 +1,4 @@
 // The kernels as one translation unit, and their entry points. Each file builds on those above.
-// clang-format off
 #include "vector.h"
 #include "launch.h"
 #include "threads.c"
@@ -14,11 +13,10 @@
 #include "attention.c"
 #include "recurrent.c"
 #include "sample.c"
-// clang-format on
 
-#define KERNELS                                                                                    \
-    X(Pack) X(Begin) X(Embed) X(Prepare) X(Swiglu) X(Add) X(Last) X(Linear) X(Route) X(Experts)    \
-    X(Append) X(Attend) X(Conv) X(Delta) X(Sample)
+#define KERNELS                                                                     \
+    X(Pack) X(Begin) X(Embed) X(Prepare) X(Swiglu) X(Add) X(Last) X(Linear) X(Route) \
+    X(Experts) X(Append) X(Attend) X(Conv) X(Delta) X(Sample)
 
 #define X(name) KERNEL_##name,
 enum { KERNELS };
@@ -32,7 +30,8 @@ void mag_run(Pool *pool, const Launch *launches, int64_t count) {
     uint32_t mode = flush_denormals();
     for (const Launch *launch = launches; launch < launches + count; launch++) {
         switch (launch->kernel) {
-#define X(name) case KERNEL_##name: run_##name(pool, launch->record); break;
+#define X(name) \
+    case KERNEL_##name: run_##name(pool, launch->record); break;
             KERNELS
 #undef X
         }

@@ -10,11 +10,14 @@ static void embed_row(const void *context, int64_t row) {
     for (int64_t group = 0; group < op->table.columns / GROUP; group++) {
         Sums floats[GROUP];
         expand(&op->table, panel, group, floats);
-        for (int i = 0; i < GROUP; i++) *out++ = floats[i][token % PANEL / LANES][token % LANES] * scale;
+        for (int i = 0; i < GROUP; i++)
+            *out++ = floats[i][token % PANEL / LANES][token % LANES] * scale;
     }
 }
 
-static void run_Embed(Pool *pool, const Embed *op) { each_row(pool, op, 4 * op->table.columns, embed_row); }
+static void run_Embed(Pool *pool, const Embed *op) {
+    each_row(pool, op, 4 * op->table.columns, embed_row);
+}
 
 // Item `item` of `items` takes the units from `share(units, item, items)` to the next item's.
 INLINE int64_t share(int64_t units, int64_t item, int64_t items) { return units * item / items; }
@@ -24,16 +27,20 @@ INLINE int64_t even_block(int64_t rows, int64_t limit) {
     return rows <= limit ? rows : ceil_div(rows, ceil_div(rows, limit));
 }
 
-// sums = silu(sums) * (the panel of `up` times the inputs)
-static void times_up(const Matrix *up, const uint8_t *panel, int64_t ahead, const Inputs *x, Sums *sums) {
+// sums = silu(gate x) * (up x), for one panel of each. `next` is as in `multiply`, after `gate`'s.
+static void multiply_gated(const Matrix *gate, const Matrix *up, int64_t expert, int64_t panel,
+                           const uint8_t *next, int64_t ahead, const Inputs *x, Sums *sums) {
     Sums ups[MAX_BLOCK];
-    multiply(up, panel, ahead, x, ups);
+    const uint8_t *up_panel = panel_of(up, expert, panel);
+    multiply(gate, panel_of(gate, expert, panel), up_panel, ahead, x, sums);
+    multiply(up, up_panel, next ? next : panel_of(gate, expert, panel + 1), ahead, x, ups);
     for (int64_t r = 0; r < x->count; r++)
         for (int side = 0; side < 2; side++) sums[r][side] = silu(sums[r][side]) * ups[r][side];
 }
 
 // out = base + sums * scale, for the first `count` outputs of a panel. `base` may be null.
-INLINE void store_panel(float *out, const float *base, const Sums sums, float scale, int64_t count) {
+INLINE void store_panel(float *out, const float *base, const Sums sums, float scale,
+                        int64_t count) {
     for (int side = 0, i = 0; side < 2 && i < count; side++, i += LANES) {
         vf y = sums[side] * scale;
         store_some(out + i, base ? y + load_some(base + i, count - i) : y, count - i);
@@ -50,25 +57,29 @@ static void product_panel(const LinearJob *job, const Product *product, int64_t 
     const Linear *op = job->op;
     const Matrix *weight = &product->weight, *up = &product->up;
     int64_t block = even_block(job->rows, op->tiling.block), ahead = op->tiling.ahead;
+    bool closes = (panel + 1) * PANEL >= weight->rows && product + 1 < op->products + op->count;
+    const uint8_t *next = closes ? product[1].weight.data : NULL;
     for (int64_t first = 0; first < job->rows; first += block) {
         Inputs inputs;
         Sums sums[MAX_BLOCK];
         inputs.count = 0;
         for (int64_t i = first; i < least(job->rows, first + block); i++)
             add_input(&inputs, op->x, op->blocks, job->live[i], weight->columns);
-        multiply(weight, panel_of(weight, 0, panel), ahead, &inputs, sums);
-        if (up->data) times_up(up, panel_of(up, 0, panel), ahead, &inputs, sums);
+        if (up->data) multiply_gated(weight, up, 0, panel, next, ahead, &inputs, sums);
+        else multiply(weight, panel_of(weight, 0, panel), next, ahead, &inputs, sums);
         for (int64_t r = 0; r < inputs.count; r++) {
             int64_t row = job->live[first + r], at = row * weight->rows + panel * PANEL;
-            store_panel(product->out + at, product->residual ? product->residual + at : NULL, sums[r],
-                        gated(product->scale, product->gate, row), weight->rows - panel * PANEL);
+            store_panel(product->out + at, product->residual ? product->residual + at : NULL,
+                        sums[r], gated(product->scale, product->gate, row),
+                        weight->rows - panel * PANEL);
         }
     }
 }
 
 static void linear_item(const void *context, int64_t item, int thread) {
     const LinearJob *job = context;
-    int64_t first = share(job->panels, item, job->items), end = share(job->panels, item + 1, job->items);
+    int64_t first = share(job->panels, item, job->items),
+            end = share(job->panels, item + 1, job->items);
     for (const Product *product = job->op->products; end > 0; product++) {
         int64_t panels = ceil_div(product->weight.rows, PANEL);
         for (int64_t panel = most(first, 0); panel < least(end, panels); panel++)
@@ -80,7 +91,8 @@ static void linear_item(const void *context, int64_t item, int thread) {
 static void run_Linear(Pool *pool, const Linear *op) {
     int32_t live[rows_at_most(&op->rows)];
     LinearJob job = {op, live, find_live(&op->rows, live)};
-    for (int64_t i = 0; i < op->count; i++) job.panels += ceil_div(op->products[i].weight.rows, PANEL);
+    for (int64_t i = 0; i < op->count; i++)
+        job.panels += ceil_div(op->products[i].weight.rows, PANEL);
     job.items = least(job.panels, pool->threads * op->tiling.pieces);
     if (job.rows) parallel(pool, job.items, linear_item, &job);
 }

@@ -21,11 +21,14 @@ typedef struct {
 // The command line defines QUANTISED_LAYOUTS as X(number, the fields above) for each of them.
 // Float layouts have the numbers of their `Format`.
 #define X(number, ...) [number] = {__VA_ARGS__},
-static const Layout layouts[] = {[FLOATS] = {32}, [HALVES] = {16}, [BFLOATS] = {16}, QUANTISED_LAYOUTS};
+static const Layout layouts[] = {
+    [FLOATS] = {32}, [HALVES] = {16}, [BFLOATS] = {16}, QUANTISED_LAYOUTS};
 #undef X
 
 INLINE int scale_bytes(Layout layout) { return layout.two_level ? LANES : 2 * LANES; }
-INLINE int header_bytes(Layout layout) { return layout.two_level * (1 + layout.has_minimum) * 2 * PANEL; }
+INLINE int header_bytes(Layout layout) {
+    return layout.two_level * (1 + layout.has_minimum) * 2 * PANEL;
+}
 
 INLINE int side_bytes(Layout layout) {
     int scales = GROUP / layout.group * (1 + layout.has_minimum);
@@ -51,7 +54,9 @@ INLINE int high_vector(Layout layout, int quad) { return 4 + quad * (layout.bits
 INLINE int high_shift(Layout layout, int quad) { return quad * (layout.bits - 4) % 8; }
 
 // The stored code that counts as zero. Codes of 8 bits are moved to suit `dot`.
-INLINE int zero_of(Layout layout) { return layout.bits == 8 ? layout.zero - 128 + BYTE_ZERO : layout.zero; }
+INLINE int zero_of(Layout layout) {
+    return layout.bits == 8 ? layout.zero - 128 + BYTE_ZERO : layout.zero;
+}
 
 // One side of one group: weight = code * scale - offset, with a scale for each part of the group.
 typedef struct {
@@ -59,8 +64,16 @@ typedef struct {
     vf scales[2], offsets[2];
 } Unpacked;
 
-INLINE void unpack(Layout layout, const uint8_t *panel, int64_t group, int side, Unpacked *out) {
-    const uint8_t *data = panel + side_at(layout, group, side);
+// The upper level of one side's scales and minimums, if there is one.
+INLINE void read_header(Layout layout, const uint8_t *header, int side, vf upper[2]) {
+    UNROLL for (int kind = 0; kind < 2; kind++) {
+        upper[kind] = splat(1);
+        if (layout.two_level && kind <= layout.has_minimum)
+            upper[kind] = from_f16(header + 2 * (kind * PANEL + side * LANES));
+    }
+}
+
+INLINE void unpack(Layout layout, const uint8_t *data, const vf upper[2], Unpacked *out) {
     UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
         if (layout.bits == 8) {
             out->codes[quad] = READ(vu, data + quad * sizeof(vu));
@@ -77,51 +90,71 @@ INLINE void unpack(Layout layout, const uint8_t *panel, int64_t group, int side,
     }
 
     const uint8_t *lower = data + layout.bits * sizeof(vu);
-    const uint8_t *upper = panel + header_at(layout, group) + side * 2 * LANES;
     const int parts = GROUP / layout.group;
     UNROLL for (int part = 0; part < parts; part++) {
         vf factors[2];  // the scale and the minimum
         UNROLL for (int kind = 0; kind <= layout.has_minimum; kind++) {
             const uint8_t *at = lower + (kind * parts + part) * scale_bytes(layout);
-            factors[kind] = layout.two_level ? to_floats(from_i8(at)) * from_f16(upper + kind * 2 * PANEL)
-                                             : from_f16(at);
+            factors[kind] = layout.two_level ? to_floats(from_i8(at)) * upper[kind] : from_f16(at);
         }
         out->scales[part] = factors[0];
         out->offsets[part] = layout.has_minimum ? factors[1] : factors[0] * (float)zero_of(layout);
-        if (layout.has_minimum && zero_of(layout)) out->offsets[part] += factors[0] * (float)zero_of(layout);
+        if (layout.has_minimum && zero_of(layout))
+            out->offsets[part] += factors[0] * (float)zero_of(layout);
     }
 }
 
-INLINE void multiply_blocks_as(Layout layout, const uint8_t *panel, int64_t groups, int64_t ahead,
-                               const Block *const *x, int64_t rows, Sums *restrict sums) {
+// What to prefetch while a panel is read: `distance` bytes on, where the panel's `end` is followed
+// by the `next` one to be read. Hardware prefetchers neither look so far nor follow the jumps.
+typedef struct {
+    int64_t distance;
+    const uint8_t *end, *next;
+} Ahead;
+
+INLINE int64_t distance_at(Ahead ahead, const uint8_t *data) {
+    return ahead.distance + (data + ahead.distance < ahead.end ? 0 : ahead.next - ahead.end);
+}
+
+// sums += both sides of a group, times a block.
+INLINE void add_group(Layout layout, const Unpacked w[2], const Block *block, Sums sums) {
     const int parts = GROUP / layout.group, quads = layout.group / 4;
-    const bool offset = layout.has_minimum || zero_of(layout);
+    Sums sum = {sums[0], sums[1]};
+    UNROLL for (int side = 0; side < 2; side++) {
+        vf scaled = {0};
+        UNROLL for (int part = 0; part < parts; part++) {
+            const int8_t *codes = block->codes + part * layout.group;
+            vf whole = to_floats(dot(w[side].codes + part * quads, codes, quads, layout.bits));
+            scaled = part ? scaled + whole * w[side].scales[part] : whole * w[side].scales[0];
+            if (layout.has_minimum || zero_of(layout))
+                sum[side] -=
+                    w[side].offsets[part] * (parts == 1 ? block->sum : block->half_sums[part]);
+        }
+        sum[side] += scaled * block->scale;
+    }
+    sums[0] = sum[0], sums[1] = sum[1];
+}
+
+// A group is unpacked once, into registers, and then meets every row.
+INLINE void multiply_blocks_as(Layout layout, const uint8_t *data, int64_t groups, Ahead ahead,
+                               const Block *const *x, int64_t rows, Sums *restrict sums) {
+    const int64_t run = layout.two_level ? SUPER_GROUP / GROUP : groups;
     for (int64_t r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (vf){0};
-    for (int64_t group = 0; group < groups; group++) {
-        UNROLL for (int line = 0; line < 2 * side_bytes(layout) + header_bytes(layout) / 8; line += 64)
-            __builtin_prefetch(panel + side_at(layout, group, 0) + ahead + line);
-        Unpacked w[2];
-        UNROLL for (int side = 0; side < 2; side++) unpack(layout, panel, group, side, &w[side]);
-        for (int64_t r = 0; r < rows; r++) {
-            const Block *block = x[r] + group;
-            Sums sum = {sums[r][0], sums[r][1]};
-            UNROLL for (int side = 0; side < 2; side++) {
-                vf scaled = {0};
-                UNROLL for (int part = 0; part < parts; part++) {
-                    const int8_t *codes = block->codes + part * layout.group;
-                    vf whole = to_floats(dot(w[side].codes + part * quads, codes, quads, layout.bits));
-                    scaled = part ? scaled + whole * w[side].scales[part] : whole * w[side].scales[0];
-                    float x_sum = parts == 1 ? block->sum : block->half_sums[part];
-                    if (offset) sum[side] -= w[side].offsets[part] * x_sum;
-                }
-                sum[side] += scaled * block->scale;
-            }
-            sums[r][0] = sum[0], sums[r][1] = sum[1];
+    for (int64_t first = 0; first < groups; first += run) {
+        vf upper[2][2];
+        UNROLL for (int side = 0; side < 2; side++) read_header(layout, data, side, upper[side]);
+        fetch(data + distance_at(ahead, data), header_bytes(layout));
+        data += header_bytes(layout);
+        for (int64_t group = first; group < first + run; group++) {
+            Unpacked w[2];
+            fetch(data + distance_at(ahead, data), 2 * side_bytes(layout));
+            UNROLL for (int side = 0; side < 2; side++, data += side_bytes(layout))
+                unpack(layout, data, upper[side], &w[side]);
+            for (int64_t r = 0; r < rows; r++) add_group(layout, w, x[r] + group, sums[r]);
         }
     }
 }
 
-INLINE void multiply_blocks(Layout layout, const uint8_t *panel, int64_t groups, int64_t ahead,
+INLINE void multiply_blocks(Layout layout, const uint8_t *panel, int64_t groups, Ahead ahead,
                             const Block *const *x, int64_t rows, Sums *sums) {
     if (rows > 1) {
         multiply_blocks_as(layout, panel, groups, ahead, x, rows, sums);
@@ -135,7 +168,9 @@ INLINE void multiply_blocks(Layout layout, const uint8_t *panel, int64_t groups,
 INLINE void expand_as(Layout layout, const uint8_t *panel, int64_t group, Sums *out) {
     for (int side = 0; side < 2; side++) {
         Unpacked w;
-        unpack(layout, panel, group, side, &w);
+        vf upper[2];
+        read_header(layout, panel + header_at(layout, group), side, upper);
+        unpack(layout, panel + side_at(layout, group, side), upper, &w);
         for (int quad = 0; quad < GROUP / 4; quad++) {
             int part = 4 * quad / layout.group;
             UNROLL for (int byte = 0; byte < 4; byte++) {
@@ -150,7 +185,8 @@ INLINE void expand_as(Layout layout, const uint8_t *panel, int64_t group, Sums *
 // One group of a panel, as FLOATS.
 static void expand(const Matrix *matrix, const uint8_t *panel, int64_t group, Sums out[GROUP]) {
     switch (matrix->layout) {
-#define X(number, ...) case number: expand_as((Layout){__VA_ARGS__}, panel, group, out); return;
+#define X(number, ...) \
+    case number: expand_as((Layout){__VA_ARGS__}, panel, group, out); return;
         QUANTISED_LAYOUTS
 #undef X
     }
@@ -167,18 +203,24 @@ typedef struct {
     const Block *blocks[MAX_BLOCK];
 } Inputs;
 
-INLINE void add_input(Inputs *inputs, const float *x, const Block *blocks, int64_t row, int64_t width) {
+INLINE void add_input(Inputs *inputs, const float *x, const Block *blocks, int64_t row,
+                      int64_t width) {
     inputs->floats[inputs->count] = x + row * width;
     inputs->blocks[inputs->count++] = blocks ? blocks + row * (width / GROUP) : NULL;
 }
 
-// sums[r] = the panel times input r.
-static void multiply(const Matrix *matrix, const uint8_t *panel, int64_t ahead, const Inputs *x, Sums *sums) {
+// sums[r] = the panel times input r. `next` is the panel to be read after it; null if adjacent.
+static void multiply(const Matrix *matrix, const uint8_t *panel, const uint8_t *next,
+                     int64_t distance, const Inputs *x, Sums *sums) {
+    const uint8_t *end = panel + matrix->panel_bytes;
+    Ahead ahead = {distance, end, next ? next : end};
     int64_t groups = matrix->columns / GROUP;
     if (matrix->rounded) {
         switch (matrix->layout) {
-#define X(number, ...) \
-    case number: multiply_blocks((Layout){__VA_ARGS__}, panel, groups, ahead, x->blocks, x->count, sums); break;
+#define X(number, ...)                                                                           \
+    case number:                                                                                 \
+        multiply_blocks((Layout){__VA_ARGS__}, panel, groups, ahead, x->blocks, x->count, sums); \
+        break;
             QUANTISED_LAYOUTS
 #undef X
         }
@@ -186,14 +228,15 @@ static void multiply(const Matrix *matrix, const uint8_t *panel, int64_t ahead, 
         const int64_t depth = 4 * GROUP;  // stays in the first cache while the rows take turns
         for (int64_t column = 0; column < matrix->columns; column += depth) {
             const uint8_t *data = panel + column * step_bytes(matrix->layout);
-            Strip strip = {data, least(depth, matrix->columns - column), column, ahead};
+            Strip strip = {data, least(depth, matrix->columns - column), column,
+                           distance_at(ahead, data)};
             multiply_strip(matrix->layout, &strip, x->floats, x->count, sums, column > 0);
         }
     } else {
         Sums floats[GROUP];
         for (int64_t group = 0, bytes = matrix->panel_bytes / groups; group < groups; group++) {
-            for (int64_t line = 0; line < bytes; line += 64)
-                __builtin_prefetch(panel + group * bytes + ahead + line);
+            const uint8_t *data = panel + group * bytes;
+            fetch(data + distance_at(ahead, data), bytes);
             expand(matrix, panel, group, floats);
             Strip strip = {(const uint8_t *)floats, GROUP, group * GROUP, 0};
             multiply_strip(FLOATS, &strip, x->floats, x->count, sums, group > 0);

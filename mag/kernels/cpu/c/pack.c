@@ -10,14 +10,17 @@ INLINE void pack_codes(Layout layout, const uint8_t *codes, uint8_t *lane) {
         }
         words[quad % 4] |= (four & 0x0F0F0F0F) << (quad & 4);
         if (layout.bits > 4)
-            words[high_vector(layout, quad)] |= (four >> 4 & 0x03030303) << high_shift(layout, quad);
+            words[high_vector(layout, quad)] |= (four >> 4 & 0x03030303)
+                                                << high_shift(layout, quad);
     }
     UNROLL for (int i = 0; i < layout.bits; i++) memcpy(lane + i * sizeof(vu), &words[i], 4);
 }
 
 INLINE void pack_quantised(Layout layout, const Pack *op, int64_t row, uint8_t *panel, int place) {
-    const int parts = GROUP / layout.group, size = scale_bytes(layout) / LANES, lane = place % LANES;
-    const uint8_t *lower[] = {op->scales, op->minimums}, *upper[] = {op->super_scales, op->super_minimums};
+    const int parts = GROUP / layout.group, size = scale_bytes(layout) / LANES,
+              lane = place % LANES;
+    const uint8_t *lower[] = {op->scales, op->minimums},
+                  *upper[] = {op->super_scales, op->super_minimums};
     for (int64_t group = 0; group < op->matrix.columns / GROUP; group++) {
         int64_t first = row * op->matrix.columns + group * GROUP;
         uint8_t *data = panel + side_at(layout, group, place / LANES);
@@ -28,7 +31,8 @@ INLINE void pack_quantised(Layout layout, const Pack *op, int64_t row, uint8_t *
                 memcpy(data, lower[kind] + (first / layout.group + part) * size, size);
             if (layout.two_level && first % SUPER_GROUP == 0) {
                 uint8_t *header = panel + header_at(layout, group);
-                memcpy(header + 2 * (kind * PANEL + place), upper[kind] + first / SUPER_GROUP * 2, 2);
+                memcpy(header + 2 * (kind * PANEL + place), upper[kind] + first / SUPER_GROUP * 2,
+                       2);
             }
         }
     }
@@ -43,7 +47,8 @@ INLINE void pack_floats(int size, const Pack *op, int64_t row, uint8_t *panel, i
 // Row `row` of the planes becomes row `place` of the panel.
 static void pack_row(const Pack *op, int64_t row, uint8_t *panel, int place) {
     switch (op->matrix.layout) {
-#define X(number, ...) case number: pack_quantised((Layout){__VA_ARGS__}, op, row, panel, place); break;
+#define X(number, ...) \
+    case number: pack_quantised((Layout){__VA_ARGS__}, op, row, panel, place); break;
         QUANTISED_LAYOUTS
 #undef X
     case FLOATS: pack_floats(4, op, row, panel, place); break;
@@ -59,4 +64,6 @@ static void pack_panel(const void *context, int64_t item, int thread) {
     for (int place = 0; place < rows; place++) pack_row(op, item * PANEL + place, panel, place);
 }
 
-static void run_Pack(Pool *pool, const Pack *op) { parallel(pool, ceil_div(op->count, PANEL), pack_panel, op); }
+static void run_Pack(Pool *pool, const Pack *op) {
+    parallel(pool, ceil_div(op->count, PANEL), pack_panel, op);
+}

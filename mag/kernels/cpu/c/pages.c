@@ -13,15 +13,19 @@ INLINE uint8_t *keys_of(const Pages *pages, int64_t slot, int64_t page, int64_t 
     return pages->data + item * pages->page_bytes + head * (pages->key_bytes + pages->value_bytes);
 }
 
-INLINE int64_t value_panel_at(int64_t bits, int64_t panel) { return panel * PAGE_TOKENS * PANEL * bits / 8; }
+INLINE int64_t value_panel_at(int64_t bits, int64_t panel) {
+    return panel * PAGE_TOKENS * PANEL * bits / 8;
+}
 
 // The minimums are PAGE_TOKENS further on.
 INLINE half *value_scales(const Pages *pages, const uint8_t *values, int64_t group) {
-    return (half *)(values + value_panel_at(pages->value_bits, pages->dim / PANEL)) + group * 2 * PAGE_TOKENS;
+    return (half *)(values + value_panel_at(pages->value_bits, pages->dim / PANEL)) +
+           group * 2 * PAGE_TOKENS;
 }
 
 // One group, exactly as `planes.quantise` codes it.
-INLINE void encode(const float *x, int64_t bits, vi codes[GROUP / LANES], half *scale, half *minimum) {
+INLINE void encode(const float *x, int64_t bits, vi codes[GROUP / LANES], half *scale,
+                   half *minimum) {
     vf lows = load(x), highs = lows;
     for (int i = LANES; i < GROUP; i += LANES)
         lows = smaller(lows, load(x + i)), highs = larger(highs, load(x + i));
@@ -47,7 +51,8 @@ static void store_key(const Pages *pages, uint8_t *keys, int64_t token, const fl
         for (int64_t group = 0; group < dim / GROUP; group++) {
             vi codes[GROUP / LANES];
             encode(x + group * GROUP, 8, codes, scales + group, minimums + group);
-            for (int i = 0; i < GROUP / LANES; i++) store_bytes(bytes + group * GROUP + i * LANES, codes[i]);
+            for (int i = 0; i < GROUP / LANES; i++)
+                store_bytes(bytes + group * GROUP + i * LANES, codes[i]);
         }
     }
     pack_row(&row, 0, keys + token / PANEL * pages->keys.panel_bytes, token % PANEL);
@@ -62,13 +67,15 @@ static void store_value(const Pages *pages, uint8_t *values, int64_t token, cons
         }
         return;
     }
-    uint32_t first_bit = token % HALF_PAGE * 2 * bits, mask = (1 << bits) - 1, sign = 1 << (bits - 1);
+    uint32_t first_bit = token % HALF_PAGE * 2 * bits, mask = (1 << bits) - 1,
+             sign = 1 << (bits - 1);
     for (int64_t group = 0; group < pages->dim / GROUP; group++) {
         vi codes[GROUP / LANES];
         half *scale = value_scales(pages, values, group) + token;
         encode(x + group * GROUP, bits, codes, scale, scale + PAGE_TOKENS);
         for (int i = 0; i < GROUP / LANES; i++) {
-            vu *words = (vu *)(values + value_panel_at(bits, group * GROUP / PANEL + i / 2)) + first_bit / 16;
+            vu *words = (vu *)(values + value_panel_at(bits, group * GROUP / PANEL + i / 2)) +
+                        first_bit / 16;
             uint32_t shift = token / HALF_PAGE * 16 + first_bit % 16 + i % 2 * bits;
             *words = (*words & ~(mask << shift)) | ((vu)codes[i] ^ sign) << shift;
         }
@@ -76,7 +83,8 @@ static void store_value(const Pages *pages, uint8_t *values, int64_t token, cons
 }
 
 // `turn` has the cosines and then the sines.
-static void rotate(const Append *op, float *out, const float *x, const Scaling *scaling, const float *turn) {
+static void rotate(const Append *op, float *out, const float *x, const Scaling *scaling,
+                   const float *turn) {
     if (scaling->weight) normalise(out, x, scaling);
     else memcpy(out, x, op->pages.dim * sizeof(float));
     for (int64_t i = 0, n = op->pairs; i < n; i += LANES) {
@@ -101,10 +109,13 @@ static void rotate_row(const void *context, int64_t row) {
     for (int64_t at = row * key_width; at < (row + 1) * key_width; at += dim)
         rotate(op, op->keys + at, op->k + at, &op->k_scaling, turn);
     if (op->blocks)
-        round_to_blocks((Block *)op->blocks + row * width / GROUP, op->queries + row * width, width);
+        round_to_blocks((Block *)op->blocks + row * width / GROUP, op->queries + row * width,
+                        width);
 }
 
-INLINE int64_t pages_touched(const Rows *rows) { return ceil_div(rows->tokens - 1, PAGE_TOKENS) + 1; }
+INLINE int64_t pages_touched(const Rows *rows) {
+    return ceil_div(rows->tokens - 1, PAGE_TOKENS) + 1;
+}
 
 // Tokens share bytes, so an item is all that one head adds to one page.
 static void store_item(const void *context, int64_t item, int thread) {

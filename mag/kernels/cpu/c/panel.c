@@ -25,34 +25,34 @@ typedef struct {
     int64_t depth, column, ahead;
 } Strip;
 
-INLINE void tile(Format format, int rows, Strip strip, const float *const *inputs, Sums *sums, bool add) {
+INLINE void tile(Format format, int rows, Strip strip, const float *const *inputs, Sums *sums,
+                 bool add) {
     // With few rows, alternate steps use sums of their own, or each would wait for the last.
     const int chains = 4 * rows <= TILE_ROWS ? 2 : 1, bytes = step_bytes(format);
     const float *x[TILE_ROWS];
     Sums own[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++) x[r] = inputs[r] + strip.column;
     UNROLL for (int r = 0; r < rows * chains; r++)
-        UNROLL for (int side = 0; side < 2; side++)
-            own[r][side] = splat(0);
+        UNROLL for (int side = 0; side < 2; side++) own[r][side] = splat(0);
     if (add) {
         UNROLL for (int r = 0; r < rows; r++) own[r][0] = sums[r][0], own[r][1] = sums[r][1];
     }
 
-#define STEP(at, chain)                                                              \
-    UNROLL for (int side = 0; side < 2; side++) {                                    \
-        vf w = widen(format, strip.data + (at) * bytes, side);                       \
+#define STEP(at, chain)                                                                      \
+    UNROLL for (int side = 0; side < 2; side++) {                                            \
+        vf w = widen(format, strip.data + (at) * bytes, side);                               \
         UNROLL for (int r = 0; r < rows; r++) own[(chain) * rows + r][side] += w * x[r][at]; \
     }
     int64_t i = 0;
     for (; i + 2 <= strip.depth; i += 2) {
-        if (rows < TILE_ROWS || format != FLOATS) {
-            UNROLL for (int line = 0; line < 2 * bytes; line += 64)
-                __builtin_prefetch(strip.data + i * bytes + line + strip.ahead);
-        }
+        if (rows < TILE_ROWS || format != FLOATS)
+            fetch(strip.data + i * bytes + strip.ahead, 2 * bytes);
         STEP(i, 0)
         STEP(i + 1, chains - 1)
     }
-    if (i < strip.depth) { STEP(i, 0) }
+    if (i < strip.depth) {
+        STEP(i, 0)
+    }
 #undef STEP
 
     UNROLL for (int r = 0; r < rows; r++)
@@ -62,9 +62,11 @@ INLINE void tile(Format format, int rows, Strip strip, const float *const *input
         }
 }
 
-INLINE void tiles(Format format, Strip strip, const float *const *x, int64_t rows, Sums *sums, bool add) {
+INLINE void tiles(Format format, Strip strip, const float *const *x, int64_t rows, Sums *sums,
+                  bool add) {
     int64_t r = 0;
-    for (; r + TILE_ROWS <= rows; r += TILE_ROWS) tile(format, TILE_ROWS, strip, x + r, sums + r, add);
+    for (; r + TILE_ROWS <= rows; r += TILE_ROWS)
+        tile(format, TILE_ROWS, strip, x + r, sums + r, add);
     if (TILE_ROWS > 4 && rows & 4) tile(format, 4, strip, x + r, sums + r, add), r += 4;
     if (rows & 2) tile(format, 2, strip, x + r, sums + r, add), r += 2;
     if (rows & 1) tile(format, 1, strip, x + r, sums + r, add);

@@ -7,11 +7,13 @@ static void conv_item(const void *context, int64_t item, int thread) {
     Session session = session_of(&op->rows, item / each);
     if (!session.count) return;
     for (int64_t channel = from; channel < least(width, from + CONV_ITEM); channel += LANES) {
-        int64_t some = least(LANES, width - channel), at = item / each * op->rows.tokens * width + channel;
+        int64_t some = least(LANES, width - channel),
+                at = item / each * op->rows.tokens * width + channel;
         float *ring = op->state + session.slot * op->state_floats + channel;
         vf taps[CONV_RING] = {0}, window[CONV_RING] = {0};  // by age: 0 is the newest
         for (int64_t age = 0; age < op->taps; age++) {
-            for (int i = 0; i < some; i++) taps[age][i] = op->weight[(channel + i + 1) * op->taps - 1 - age];
+            for (int i = 0; i < some; i++)
+                taps[age][i] = op->weight[(channel + i + 1) * op->taps - 1 - age];
             if (age < session.start && age + 1 < op->taps)
                 window[age] = load_some(ring + (session.start - 1 - age) % CONV_RING * width, some);
         }
@@ -36,11 +38,13 @@ typedef struct {
 } Gates;
 
 // One token on LANES columns of the state, which are [key_dim] vectors. Returns their outputs.
-INLINE vf delta_step(vf *state, int64_t key_dim, const float *q, const float *k, vf value, Gates gates) {
+INLINE vf delta_step(vf *state, int64_t key_dim, const float *q, const float *k, vf value,
+                     Gates gates) {
     vf recalled[4] = {0}, out[4] = {0};
     for (int64_t i = 0; i < key_dim; i += 4)
         UNROLL for (int j = 0; j < 4; j++) recalled[j] += state[i + j] * k[i + j];
-    vf known = ((recalled[0] + recalled[1]) + (recalled[2] + recalled[3])) * (gates.decay * gates.k_factor);
+    vf known = ((recalled[0] + recalled[1]) + (recalled[2] + recalled[3])) *
+               (gates.decay * gates.k_factor);
     vf change = (value - known) * (gates.strength * gates.k_factor);
     for (int64_t i = 0; i < key_dim; i += 4)
         UNROLL for (int j = 0; j < 4; j++) {
@@ -71,7 +75,8 @@ static void delta_item(const void *context, int64_t item, int thread) {
     Gates gates[session.count];
     for (int64_t t = 0; t < session.count; t++) {
         int64_t at = (row + t) * op->heads + head;
-        float alpha = op->alpha[at] + op->bias[head], softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
+        float alpha = op->alpha[at] + op->bias[head],
+              softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
         gates[t] = (Gates){
             expf(op->decay[head] * softplus),
             1 / (1 + expf(-op->beta[at])),
@@ -81,12 +86,16 @@ static void delta_item(const void *context, int64_t item, int thread) {
     }
     for (int64_t i = 0; i < value_dim; i += LANES)
         for (int64_t t = 0; t < session.count; t++)
-            store(out + t * values + i, delta_step((vf *)(state + i * key_dim), key_dim, q + t * width,
-                                                   k + t * width, load(v + t * width + i), gates[t]));
+            store(out + t * values + i,
+                  delta_step((vf *)(state + i * key_dim), key_dim, q + t * width, k + t * width,
+                             load(v + t * width + i), gates[t]));
     for (int64_t t = 0; t < session.count; t++, out += values, z += values) {
         normalise(out, out, &op->scaling);
-        for (int64_t i = 0; i < value_dim; i += LANES) store(out + i, load(out + i) * silu(load(z + i)));
+        for (int64_t i = 0; i < value_dim; i += LANES)
+            store(out + i, load(out + i) * silu(load(z + i)));
     }
 }
 
-static void run_Delta(Pool *pool, const Delta *op) { parallel(pool, op->rows.sessions * op->heads, delta_item, op); }
+static void run_Delta(Pool *pool, const Delta *op) {
+    parallel(pool, op->rows.sessions * op->heads, delta_item, op);
+}

@@ -1,5 +1,5 @@
 // Finding a step's real rows, and the ops that work on one row at a time.
-#define GROUP 32           // columns that share a scale, in activations and in pages
+#define GROUP 32              // columns that share a scale, in activations and in pages
 #define ROW_ITEM_FLOATS 8192  // less than this is not worth handing to another thread
 
 // GROUP activations rounded to 8 bits. The sums, of the rounded values, meet the weights' offsets.
@@ -146,8 +146,12 @@ static void route_row(const void *context, int64_t row) {
     for (int64_t i = 0; i < op->active; i++) best[i] /= sum;
 }
 
-static void run_Prepare(Pool *pool, const Prepare *op) { each_row(pool, op, op->width, prepare_row); }
+static void run_Prepare(Pool *pool, const Prepare *op) {
+    each_row(pool, op, op->width, prepare_row);
+}
 static void run_Swiglu(Pool *pool, const Swiglu *op) { each_row(pool, op, op->width, swiglu_row); }
 static void run_Add(Pool *pool, const Add *op) { each_row(pool, op, op->width, add_row); }
 static void run_Last(Pool *pool, const Last *op) { each_row(pool, op, op->width, last_row); }
-static void run_Route(Pool *pool, const Route *op) { each_row(pool, op, 16 * op->experts, route_row); }
+static void run_Route(Pool *pool, const Route *op) {
+    each_row(pool, op, 16 * op->experts, route_row);
+}

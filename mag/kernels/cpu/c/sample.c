@@ -21,7 +21,8 @@ static float adjust(float *scores, const float *logits, int64_t count, const int
                     const int32_t *seen, const float *bias, const int32_t *mask) {
     float temperature = setting(session, SESSION_TEMPERATURE);
     float repetition = setting(session, SESSION_REPETITION);
-    float presence = setting(session, SESSION_PRESENCE), frequency = setting(session, SESSION_FREQUENCY);
+    float presence = setting(session, SESSION_PRESENCE),
+          frequency = setting(session, SESSION_FREQUENCY);
     vf top = splat(-INFINITY);
     for (int64_t i = 0; i < count; i += LANES) {
         vf x = load_some(logits + i, count - i);
@@ -132,7 +133,8 @@ static int32_t draw(Field field, const int32_t *session) {
     gather(&field, fmaxf(field.top - NEGLIGIBLE, floor_of_best(&field, session[SESSION_TOP_K])));
     if (session[SESSION_TOP_K] > 0 && session[SESSION_TOP_K] < field.count)
         keep_best(&field, false, session[SESSION_TOP_K]);
-    if (setting(session, SESSION_TOP_P) < 1) keep_best(&field, true, setting(session, SESSION_TOP_P));
+    if (setting(session, SESSION_TOP_P) < 1)
+        keep_best(&field, true, setting(session, SESSION_TOP_P));
 
     uint32_t seed = mix(session[SESSION_SEED_LOW] ^ mix(session[SESSION_SEED_HIGH]));
     uint32_t key = mix(seed + session[SESSION_LENGTH]);
@@ -159,7 +161,8 @@ static void sample_item(const void *context, int64_t row, int thread) {
     session[SESSION_LENGTH] += batch.count;
     if (!plan[PLAN_DRAW]) return;
 
-    int64_t count = op->vocabulary, last = op->rows.per_session ? row : row * op->rows.tokens + batch.count - 1;
+    int64_t count = op->vocabulary,
+            last = op->rows.per_session ? row : row * op->rows.tokens + batch.count - 1;
     int32_t *seen = session[SESSION_ADJUSTED] ? op->seen + batch.slot * count : NULL;
     const int32_t *mask = plan[PLAN_MASKED] ? op->masks + row * ceil_div(count, 32) : NULL;
     Field field = {op->candidates + row * count, op->scores + row * count, .count = count};
@@ -173,4 +176,6 @@ static void sample_item(const void *context, int64_t row, int thread) {
     session[SESSION_HALTED] = halts;
 }
 
-static void run_Sample(Pool *pool, const Sample *op) { parallel(pool, op->rows.sessions, sample_item, op); }
+static void run_Sample(Pool *pool, const Sample *op) {
+    parallel(pool, op->rows.sessions, sample_item, op);
+}

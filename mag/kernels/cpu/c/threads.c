@@ -45,7 +45,9 @@ INLINE void relax(void) {
 
 // Denormals cost some x86 cores a hundred cycles each, and decaying state is full of them.
 #if defined(__x86_64__)
-INLINE void set_float_mode(uint32_t mode) { __asm__ volatile("ldmxcsr %0" : : "m"(mode) : "memory"); }
+INLINE void set_float_mode(uint32_t mode) {
+    __asm__ volatile("ldmxcsr %0" : : "m"(mode) : "memory");
+}
 INLINE uint32_t flush_denormals(void) {
     uint32_t mode;
     __asm__ volatile("stmxcsr %0" : "=m"(mode));
@@ -153,7 +155,8 @@ Pool *mag_open(int threads) {
 void mag_close(Pool *pool) {
     pool->closing = true;
     ring(pool, &pool->work);
-    for (int thread = 1; thread < pool->threads; thread++) pthread_join(pool->workers[thread], NULL);
+    for (int thread = 1; thread < pool->threads; thread++)
+        pthread_join(pool->workers[thread], NULL);
     pthread_cond_destroy(&pool->work.changed);
     pthread_cond_destroy(&pool->done.changed);
     pthread_mutex_destroy(&pool->lock);

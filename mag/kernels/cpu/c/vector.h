@@ -28,7 +28,12 @@ typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef int16_t vw __attribute__((vector_size(4 * LANES)));  // two words to a lane
 typedef uint16_t half;
 
-#define READ(type, address) ({ type read_; memcpy(&read_, address, sizeof read_); read_; })
+#define READ(type, address)                    \
+    ({                                         \
+        type read_;                            \
+        memcpy(&read_, address, sizeof read_); \
+        read_;                                 \
+    })
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vf load(const float *p) { return READ(vf, p); }
@@ -49,6 +54,11 @@ INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE void fetch(const void *start, int64_t bytes) {
+    UNROLL for (int64_t line = 0; line < bytes; line += 64)
+        __builtin_prefetch((const char *)start + line);
+}
 
 // For a row's ragged end: only the first `count` floats exist, if that is less than LANES.
 INLINE vf load_some(const float *p, int64_t count) {

@@ -5,7 +5,9 @@
 #define BYTE_ZERO 0
 
 INLINE vf from_f16(const void *p) { return _mm256_cvtph_ps(READ(__m128i, p)); }
-INLINE vf from_bf16(const void *p) { return (vf)((vu)_mm256_cvtepu16_epi32(READ(__m128i, p)) << 16); }
+INLINE vf from_bf16(const void *p) {
+    return (vf)((vu)_mm256_cvtepu16_epi32(READ(__m128i, p)) << 16);
+}
 INLINE vi from_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
 INLINE half to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE float from_half(half x) { return _cvtsh_ss(x); }

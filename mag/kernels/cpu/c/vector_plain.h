@@ -2,7 +2,7 @@
 #define TILE_ROWS 4
 #define BYTE_ZERO 0
 
-#define WIDEN(type, p) \
+#define WIDEN(type, p)                                                                     \
     ((vi){READ(type, p), READ(type, (const type *)p + 1), READ(type, (const type *)p + 2), \
           READ(type, (const type *)p + 3)})
 

@@ -1,0 +1,62 @@
+"""Packing loses nothing, however a weight is cut up on its way in."""
+
+import pytest
+import torch
+
+from mag.kernels import ops
+from mag.kernels.cpu import packing
+from mag.kernels.cpu.build import runnable
+from mag.kernels.executor import Executor, Row, load_weights
+from mag.kernels.graph import Graph
+from mag.kernels.planes import Planes, held
+from mag.kernels.weights import F32, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS
+from tests.support.kernels import matrix, wide
+
+
+def run(backend, *steps):
+    """The last op's result for every row of the first one's table."""
+    graph, count = Graph(steps, steps[-1].outputs[0]), steps[0].table.shape[0]
+    executor = Executor(
+        backend, graph, load_weights(backend, graph), kv="f16", context=256, slots=1
+    )
+    executor.forward([Row(0, range(count), False)], every_token=True)
+    return executor.logits()[0, :count].clone()
+
+
+def whole(weight):
+    return weight.read(0, weight.shape[0], torch.device("cpu")).dequantise()
+
+
+@pytest.mark.parametrize("layout", WEIGHT_LAYOUTS, ids=lambda layout: layout.name)
+@pytest.mark.parametrize("instruction_set", runnable())
+def test_every_weight_reads_back(backends, monkeypatch, instruction_set, layout):
+    monkeypatch.setattr(packing, "_PACK_AT_ONCE", 1)
+    table = matrix(layout, 75, 512)
+    got = run(backends(instruction_set), ops.Embed(wide(512), table))
+    torch.testing.assert_close(got, whole(table), rtol=0, atol=1e-7)
+
+
+def test_each_expert_is_one_blob_of_the_size_it_has_in_a_file(backends, monkeypatch):
+    monkeypatch.setattr(packing, "_PACK_AT_ONCE", 2 * 64 * 256)
+    stack = matrix(Q4_K, 5, 64, 256)
+    packed = backends().pack(stack)
+    assert packed.nbytes == stack.nbytes
+    planes = stack.read(4, 5, packed.device).map(lambda plane: plane[0])
+    assert packed[4].equal(backends().pack(held("expert", planes)))
+
+
+@pytest.mark.parametrize("layout", [Q4, Q5, Q6_K, Q8], ids=lambda layout: layout.name)
+@pytest.mark.parametrize("instruction_set", runnable())
+def test_the_largest_codes_do_not_overflow(backends, instruction_set, layout):
+    codes = torch.tensor([[0], [2**layout.bits - 1]], dtype=torch.uint8).expand(2, 256)
+    scales = torch.ones(
+        2, 256 // layout.group, dtype=torch.int8 if layout.two_level else torch.half
+    )
+    upper = torch.ones(2, 1, dtype=torch.half) if layout.two_level else None
+    weight = held("weight", Planes(layout, codes, scales, None, upper))
+    x = torch.tensor([[1.0], [-1.0]]).expand(2, 256)
+    embed = ops.Embed(wide(256), held("x", Planes(F32, x)))
+    got = run(
+        backends(instruction_set), embed, ops.Linear(embed.out, (ops.Product(wide(2), weight),))
+    )
+    torch.testing.assert_close(got, x @ whole(weight).T, rtol=1e-5, atol=0)
