@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from functools import cache
 from typing import Any
 
 import torch
 
 from mag.errors import MagError
 from mag.hardware import usable_threads
+from mag.hardware.cpu import describe_cpu
 from mag.kernels import ops
 from mag.kernels.backend import Activations, Backend, Config, Frame, Program
 from mag.kernels.cpu import packing
@@ -49,8 +51,8 @@ class CpuBackend(Backend[Record]):
 
     @property
     def fingerprint(self) -> str:
-        native = self._native
-        return f"{native.path.stem} {native.threads} threads {self.activations}"
+        kernels, threads = self._native.path.stem, self._native.threads
+        return f"{_cpu_name()}, {threads} threads, {kernels}, {self.activations} activations"
 
     def arena(self, size: int) -> Arena:
         return HostArena(size)
@@ -61,7 +63,7 @@ class CpuBackend(Backend[Record]):
     def page_bytes(self, op: ops.Attention, kv: KvType) -> int:
         return op.kv_heads * sum(packing.head_bytes(op, kv))
 
-    def candidates(self, op: ops.Op, shape: Shape) -> Sequence[Config]:
+    def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         """Points of `Tiling` in c/launch.h."""
         decode = shape.tokens == 1
         if isinstance(op, ops.Attention):
@@ -87,6 +89,11 @@ class CpuBackend(Backend[Record]):
 
     def close(self) -> None:
         self._native.stop()
+
+
+@cache
+def _cpu_name() -> str:
+    return describe_cpu().name
 
 
 def _around(**choices: list[int]) -> list[Config]:

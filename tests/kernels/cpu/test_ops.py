@@ -24,7 +24,7 @@ def worst_error(backend, case, every_candidate):
     errors = []
     for shape, counts in scripts(backend, case):
         rig = rig_for(backend, case, shape, counts)
-        configs = backend.candidates(case.op, shape)
+        configs = backend.candidates(case.op, shape, case.kv)
         errors += [rig.error(config) for config in (configs if every_candidate else configs[:1])]
         rig.close()
     return max(errors)
