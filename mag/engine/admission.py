@@ -41,11 +41,16 @@ class Admission:
         if self.short_of_memory:
             return
         self.cramped = None
-        eligible = [job for job in self.waiting if not job.paused and job.number < self.barrier]
-        wanted = [job for job in eligible if not job.prewarm]
-        for job in wanted or ([] if self.running else eligible[:1]):
+        jobs = [job for job in self.wanted() if job.number < self.barrier]
+        if not (jobs or self.running) and self.barrier == math.inf:
+            jobs = [job for job in self.waiting if job.prewarm][:1]
+        for job in jobs:
             if len(self.running) == self._executor.slots or not self._try(job):
                 break
+
+    def wanted(self) -> list[Job]:
+        """The waiting jobs that a client is waiting for."""
+        return [job for job in self.waiting if not (job.paused or job.prewarm)]
 
     def requeue(self, job: Job) -> None:
         job.phase = "queued"

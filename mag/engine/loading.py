@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import sys
 from collections.abc import Callable
 from concurrent.futures import wait
-from pathlib import Path
 from typing import Any
 
 import mag
@@ -32,8 +32,10 @@ Report = Callable[[ModelState, int, int], bool]  # may raise; True if it has oth
 _LEAST_PAGES, _CHECKPOINTS = 16384, 256  # addresses for the cache; memory comes only with use
 
 
-def store_folder() -> Path:
-    return paths.cache_dir() / "prefixes"
+@functools.cache
+def _freeze_imports() -> None:
+    """A full collection that had to visit all of torch's objects would stall a reply."""
+    gc.freeze()
 
 
 class Device:
@@ -43,8 +45,10 @@ class Device:
         self._options, self._wake = options, wake
         self._activations = "f16" if options.quantize == "none" else options.activations
         self.backend: Backend[Any] = select.open_backend(options.device, self._activations)
+        _freeze_imports()
         self.budget = Budget(self.backend, options)
-        self.store = Store(store_folder(), options.disk) if options.disk else None
+        folder = options.store or paths.cache_dir() / "prefixes"
+        self.store = Store(folder, options.disk) if options.disk else None
 
     def load(self, model: ServedModel, waiting: list[Job], report: Report) -> tuple[Runner, Tuner]:
         """Every size of step is built before this returns, so that no request waits for one."""
@@ -82,7 +86,6 @@ class Device:
         if budget.held > budget.limit:
             self.unload(runner, tuner)
             raise self._too_large(model, cache.fixed_bytes)
-        gc.freeze()  # a full collection of torch's and the graph's objects would stall a reply
         return runner, tuner
 
     def unload(self, runner: Runner, tuner: Tuner) -> None:
@@ -94,7 +97,6 @@ class Device:
 
     def give_back(self) -> None:
         """Free what is left of an unloaded model, or of a load that failed."""
-        gc.unfreeze()
         gc.collect()
         self._trim()
 

@@ -1,6 +1,7 @@
 """The engine's settings."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from mag.errors import MagError
@@ -19,6 +20,7 @@ class EngineOptions:
     memory: int | None = None  # bytes on the compute device; None: what is free
     ram: int | None = None  # bytes of host memory for prefixes beside a GPU; None: a share of it
     disk: int = 16 << 30  # bytes of saved prefixes; 0 saves and reads none
+    store: Path | None = None  # the folder for them; None: in mag's cache
     idle: float = 900.0  # seconds without a request before a model unloads; 0: never
     tune: bool = True  # tune kernels in idle time
     sessions: int = 16  # requests of one model that run together; the rest queue

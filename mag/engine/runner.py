@@ -117,7 +117,7 @@ class Runner:
 
     def _yield_prewarm(self) -> None:
         prewarm = next((job for job in self.running if job.prewarm), None)
-        if prewarm and any(not (job.prewarm or job.paused) for job in self.admission.waiting):
+        if prewarm and self.admission.wanted():
             self.suspend(prewarm)
 
     def _await_restore(self, job: Job) -> None:

@@ -30,12 +30,9 @@ def late_fences(monkeypatch):
     monkeypatch.setattr(CpuBackend, "fence", lambda self: _LateFence())
 
 
-@pytest.fixture(autouse=True)
-def store_folder(tmp_path, monkeypatch):
-    """Each test has its own saved prefixes, and all share the compiled kernels."""
-    folder = tmp_path / "prefixes"
-    monkeypatch.setattr("mag.engine.loading.store_folder", lambda: folder)
-    return folder
+@pytest.fixture
+def store_folder(tmp_path):
+    return tmp_path / "prefixes"
 
 
 @pytest.fixture(scope="session")
@@ -60,12 +57,12 @@ def family(request):
 
 
 @pytest.fixture
-def serve(local_model):
+def serve(local_model, store_folder):
     """Starts engines, and stops them after the test."""
     with contextlib.ExitStack() as running:
 
         def serve(family="llama", device="cpu", **options):
-            usual = {"tune": False, "activations": "f16", "sessions": 4}
+            usual = {"tune": False, "activations": "f16", "sessions": 4, "store": store_folder}
             engine = Engine(EngineOptions(device, **usual | options))
             engine.add_model(local_model(family))
             return running.enter_context(engine)
