@@ -57,7 +57,7 @@ def by_op(executor: Executor, shape: Shape, depth: int, every_candidate: bool) -
     for op in executor.ops_for(shape):
         groups[task_key(op, shape, kv)].append(op)
     for key, twins in groups.items():
-        candidates = backend.candidates(twins[0], shape)
+        candidates = backend.candidates(twins[0], shape, kv)
         configs = candidates if every_candidate else [executor.configs.get(key, candidates[0])]
         timed = twins if shape.tokens == 1 else twins[:2]
         rig = Rig(backend, timed, executor.weights, shape, kv=kv, context=depth + shape.tokens)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar
 
+import numpy as np
 import torch
 
-from mag.hardware import available_memory
+from mag.hardware import available_memory, usable_threads
 from mag.kernels.graph import Shape
 from mag.kernels.ops import Attention, Delta, Filter, Op, Value
 from mag.kernels.pool import Arena
@@ -66,7 +68,7 @@ class Backend(ABC, Generic[Launch]):
         """The op's part of one page."""
 
     @abstractmethod
-    def candidates(self, op: Op, shape: Shape) -> Sequence[Config]:
+    def candidates(self, op: Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         """Ways to run the op: the default, then the others, most promising first."""
 
     @abstractmethod
@@ -89,10 +91,25 @@ class Backend(ABC, Generic[Launch]):
         return 0
 
     def seconds(self, program: Program) -> float:
-        """Run a program once and time it."""
+        """Run a program once, with nothing of its own in the caches, and time it."""
+        self._filler.max()
         start = time.perf_counter()
         program()
         return time.perf_counter() - start
+
+    def bandwidth(self) -> float:
+        """Bytes a second that the device reads from its memory."""
+        parts = np.array_split(np.ones(1 << 25, np.uint64), usable_threads())
+        with ThreadPoolExecutor(len(parts)) as threads:
+
+            def read() -> None:
+                list(threads.map(np.ndarray.max, parts))
+
+            return (1 << 28) / min(self.seconds(read) for _ in range(3))
+
+    @cached_property
+    def _filler(self) -> Any:
+        return np.ones(1 << 23, np.uint64)
 
     def fence(self) -> Fence:
         """A mark behind everything queued so far."""
@@ -100,6 +117,7 @@ class Backend(ABC, Generic[Launch]):
 
     def idle(self) -> None:
         """Let go of helpers, such as compiler processes, that the next use can start again."""
+        vars(self).pop("_filler", None)
 
     def close(self) -> None:
         """Give back all threads and memory."""

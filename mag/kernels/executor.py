@@ -246,7 +246,7 @@ class Executor:
             key = task_key(op, shape, self.kv)
             if key not in chosen:
                 tuned = self.configs.get(key) if config is None or not op.outputs else config
-                chosen[key] = self.backend.candidates(op, shape)[0] if tuned is None else tuned
+                chosen[key] = tuned or self.backend.candidates(op, shape, self.kv)[0]
             launches.append(self.backend.lower(op, frame, chosen[key]))
         return launches, scratch
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from mag.kernels.backend import Backend, Config, Program
 from mag.kernels.control import PAGE_TOKENS, Sampling
 from mag.kernels.executor import Executor, Row, Weights
 from mag.kernels.graph import Graph, Shape
-from mag.kernels.weights import KvType
+from mag.kernels.weights import KvType, Weight
+
+_CHECKED_ROWS = 2048
 
 
 class Rig:
@@ -61,12 +64,13 @@ class Rig:
         self._script = []
         for step in counts:
             rows = [Row(self._slot(i), self._tokens(n), False) for i, n in enumerate(step)]
-            results = [
-                oracle.step([self.op], self._inputs(len(row.tokens), few_experts=True), row.tokens)
-                if row.tokens
-                else {}
-                for oracle, row in zip(oracles, rows, strict=True)
-            ]
+            inputs = self._inputs(sum(step), few_experts=True)
+            if isinstance(self.op, ops.Attention | ops.Conv | ops.Delta):
+                parts = zip(oracles, _split(inputs, step), rows, strict=True)
+                results = [o.step([self.op], x, r.tokens) if r.tokens else {} for o, x, r in parts]
+            else:  # all sessions at once, so that weights are read once
+                tokens = [token for row in rows for token in row.tokens]
+                results = _split(self._alone(oracles[0], inputs, tokens), step)
             self._script.append((rows, results))
 
     def error(self, config: Config) -> float:
@@ -90,7 +94,8 @@ class Rig:
                 pairs = [(i, self._as_held(value, r)) for i, r in enumerate(results) if r]
                 got = torch.cat([self._rows(value)[i, : len(want)] for i, want in pairs]).float()
                 want = torch.cat([want for _, want in pairs]).float()
-                error = (got - want).norm() / want.norm().clamp_min(1e-30)
+                error = (got[:, -want.shape[1] :] - want).norm() / want.norm().clamp_min(1e-30)
+                error = error if got.isfinite().all() else error * torch.nan
                 worst = max(worst, float(error.nan_to_num(torch.inf)))
             for i, row in enumerate(rows):
                 lengths[i] += len(row.tokens)
@@ -116,6 +121,15 @@ class Rig:
 
     def close(self) -> None:
         self._executor.close()
+
+    def _alone(
+        self, oracle: reference.Session, inputs: reference.Values, tokens: Sequence[int]
+    ) -> reference.Values:
+        """Of a very tall matrix, such as the head, only the last rows are worked out."""
+        op = self.op
+        if isinstance(op, ops.Linear):
+            op = replace(op, products=tuple(p if p.residual else _tail(p) for p in op.products))
+        return oracle.step([op], inputs, tokens)
 
     def _slot(self, row: int) -> int:
         return self.shape.sessions - 1 - row
@@ -151,3 +165,20 @@ class Rig:
             best = scores.topk(self.op.ids.width)
             inputs |= {self.op.ids: best.indices.int(), self.op.weights: best.values.softmax(-1)}
         return inputs
+
+
+def _split(values: reference.Values, counts: Sequence[int]) -> list[reference.Values]:
+    parts = {value: tensor.split(list(counts)) for value, tensor in values.items()}  # type: ignore[no-untyped-call]
+    return [{v: part[i] for v, part in parts.items() if n} for i, n in enumerate(counts)]
+
+
+def _tail(product: ops.Product) -> ops.Product:
+    def tail(weight: Weight) -> Weight:
+        skipped = max(weight.shape[0] - _CHECKED_ROWS, 0)
+        return replace(
+            weight,
+            shape=(weight.shape[0] - skipped, weight.shape[1]),
+            read=lambda start, stop, device: weight.read(start + skipped, stop + skipped, device),
+        )
+
+    return replace(product, weight=tail(product.weight), up=product.up and tail(product.up))

@@ -132,6 +132,7 @@ CASES = {
     "attention-k8v8": Case(attention(2, 2, 96, 32, True), "k8v8"),
     "attention-k8v4": Case(attention(8, 2, 64, 16, True), "k8v4"),
     "attention-wide": Case(attention(8, 1, 256, 64, True), "k8v4"),
+    "attention-128": Case(attention(6, 2, 128, 128, False), "k8v8"),
     "conv": Case(ops.Conv(Value(160), Value(160), ops.Filter(array(160, 4, spread=0.5)))),
     "delta-tiled": Case(delta(2, 6, 32, 32, True, True)),
     "delta-grouped": Case(delta(2, 4, 32, 64, False, False)),

@@ -5,14 +5,11 @@ of them. Where that leaves too few programs, as in decoding, the context is spli
 """
 
 import math
-from collections.abc import Mapping
 
 import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.graph import Shape
-from mag.kernels.triton.codes import read_tile
 from mag.kernels.triton.common import (
     PAGE_TOKENS,
     await_inputs,
@@ -21,29 +18,33 @@ from mag.kernels.triton.common import (
     sigmoid,
     store_float,
 )
-from mag.kernels.triton.launch import Card, Site, around, cdiv, covering
-from mag.kernels.triton.pages import launch_append, page_arguments
+from mag.kernels.triton.launch import Site, cdiv, covering
+from mag.kernels.triton.pages import launch_append, page_arguments, read_tokens
 
 _MOST_SPLITS = 256
 NEVER = tl.constexpr(-1e30)  # a score that gets no weight, and is finite so that it gives no NaN
 
 
 @triton.jit
-def _page_tile(
-    plane: tl.tensor, token: tl.tensor, BLOCK: tl.constexpr, PLANE: tl.constexpr, PTX: tl.constexpr
-) -> tl.tensor:
-    ROW: tl.constexpr = PLANE.row
-    scales = plane + PLANE.scales_at + token * PLANE.scale_stride
-    return read_tile(plane + token * PLANE.code_stride, scales, 0, BLOCK, ROW, PTX)
-
-
-@triton.jit
-def _store_gated(
+def store_gated(
     out: tl.tensor, gate: tl.tensor, at: tl.tensor, y: tl.tensor, mask: tl.tensor
 ) -> None:
     if gate is not None:
         y *= sigmoid(load_float(gate + at, mask))
     store_float(out + at, y, mask)
+
+
+@triton.jit
+def absorb(
+    scores: tl.tensor, visible: tl.tensor, scale: tl.tensor, top: tl.tensor, total: tl.tensor
+) -> tl.tuple:
+    """One step of the running softmax along the last axis: the new scores' shares, the factor for
+    what came before, and the new `top` and `total`.
+    """
+    scores = tl.where(visible, scores, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, -1) * scale)
+    shares, kept = tl.exp2(scores * scale - tl.expand_dims(new_top, -1)), tl.exp2(top - new_top)
+    return shares.to(tl.float16), kept, new_top, total * kept + tl.sum(shares, -1)
 
 
 @triton.jit
@@ -93,17 +94,16 @@ def attend(
             offset = page.to(tl.int64) * page_stride + kv_head * HEAD_STRIDE
             position = first + tl.arange(0, BN)
             written = (tl.minimum(position, end - 1) & (PAGE_TOKENS - 1))[:, None]
-            scores = tl.dot(q, tl.trans(_page_tile(keys + offset, written, BLOCK, KEYS, PTX)))
-            scores = tl.where(position[None, :] <= newest, scores, -float("inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-            shares, kept = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-            top, total = new_top, total * kept + tl.sum(shares, 1)
-            v = _page_tile(values + offset, written, BLOCK, VALUES, PTX)
-            y = tl.dot(shares.to(tl.float16), v, y * kept[:, None])
+            scores = tl.dot(q, tl.trans(read_tokens(keys + offset, written, BLOCK, KEYS, PTX)))
+            shares, kept, top, total = absorb(
+                scores, position[None, :] <= newest, scale, top, total
+            )
+            v = read_tokens(values + offset, written, BLOCK, VALUES, PTX)
+            y = tl.dot(shares, v, y * kept[:, None])
         total = tl.maximum(total, 1e-30)
         y *= (1.0 / total)[:, None]
         if log_sums is None:
-            _store_gated(out, gate, row[:, None] * DIM + d, y, mask)
+            store_gated(out, gate, row[:, None] * DIM + d, y, mask)
         else:
             tl.store(out + (row * splits + split)[:, None] * DIM + d, y, mask)
             tl.store(log_sums + row * splits + split, top + tl.log2(total), token < count)
@@ -136,48 +136,53 @@ def join_splits(
         y = load_float(parts + at[:, None] * DIM + d[None, :], used[:, None] & (d < DIM)[None, :])
         shares = tl.exp2(sums - tl.max(sums, 0))
         joined = tl.sum(y * shares[:, None], 0) / tl.sum(shares, 0)
-        _store_gated(out, gate, row * DIM + d, joined, d < DIM)
+        store_gated(out, gate, row * DIM + d, joined, d < DIM)
 
 
-def candidates(op: ops.Attention, shape: Shape, card: Card) -> list[Mapping[str, int]]:
-    wide = op.head_dim > 128
-    n = 32 if wide and not card.roomy else 64
-    if shape.tokens == 1:
-        return around(
-            {"m": 16, "n": n, "warps": 4, "stages": 3 if card.roomy else 2, "waves": 2},
-            {"n": 32, "waves": 4},
-            {"n": 32},
-            {"waves": 1, "warps": 8},
-            {"stages": 1},
-            {"n": 32, "warps": 2, "waves": 4},
+class Splits:
+    """Shares the context among enough programs to fill the card, and joins their results."""
+
+    def __init__(self, op: ops.Attention, site: Site, programs: int, least: int = 1) -> None:
+        self._op, self._site, self._rows = op, site, site.shape.rows * op.heads
+        wanted = site.config["waves"] * site.card.processors // programs
+        self.count = min(max(wanted, least), _MOST_SPLITS)
+        results = self._rows * self.count
+        self.parts = site.temporary("fp32", results * op.head_dim) if self.count > 1 else None
+        self.log_sums = site.temporary("fp32", results) if self.count > 1 else None
+
+    def join(self, tile: int) -> None:
+        op = self._op
+        block = min(max(2048 // covering(self.count), 32), covering(op.head_dim))
+        self._site.launch(
+            join_splits,
+            (self._rows, cdiv(op.head_dim, block)),
+            out=op.out,
+            parts=self.parts,
+            log_sums=self.log_sums,
+            gate=op.gate,
+            splits=self.count,
+            HEADS=op.heads,
+            DIM=op.head_dim,
+            BN=tile,
+            SPLITS=covering(self.count),
+            BLOCK=block,
         )
-    if not card.roomy:
-        return around({"m": 64, "n": n, "warps": 4, "stages": 1, "waves": 2}, {"stages": 2})
-    return around(
-        {"m": 128, "n": n, "warps": 8, "stages": 3, "waves": 1},
-        {"n": 32},
-        {"m": 64, "warps": 4, "n": 32, "waves": 2},
-        {"stages": 2},
-    )
 
 
 def lower(op: ops.Attention, site: Site) -> None:
     shape, config, group = site.shape, site.config, op.heads // op.kv_heads
     queries = launch_append(op, site)
     grid = cdiv(shape.tokens * group, config["m"]), shape.sessions * op.kv_heads
-    wanted = config["waves"] * site.card.processors // math.prod(grid)
-    splits, rows = min(max(wanted, 1), _MOST_SPLITS), shape.rows * op.heads
-    parts = site.temporary("fp32", rows * splits * op.head_dim) if splits > 1 else None
-    log_sums = site.temporary("fp32", rows * splits) if splits > 1 else None
+    splits = Splits(op, site, math.prod(grid))
     site.launch(
         attend,
-        (*grid, splits),
+        (*grid, splits.count),
         warps=config["warps"],
         stages=config["stages"],
-        out=parts or op.out,
-        log_sums=log_sums,
+        out=splits.parts or op.out,
+        log_sums=splits.log_sums,
         queries=queries,
-        gate=None if parts else op.gate,
+        gate=None if splits.parts else op.gate,
         scale=op.scale * math.log2(math.e),
         HEADS=op.heads,
         GROUP=group,
@@ -187,19 +192,5 @@ def lower(op: ops.Attention, site: Site) -> None:
         BN=config["n"],
         **page_arguments(op, site),
     )
-    if parts:
-        block = min(max(2048 // covering(splits), 32), covering(op.head_dim))
-        site.launch(
-            join_splits,
-            (rows, cdiv(op.head_dim, block)),
-            out=op.out,
-            parts=parts,
-            log_sums=log_sums,
-            gate=op.gate,
-            splits=splits,
-            HEADS=op.heads,
-            DIM=op.head_dim,
-            BN=config["n"],
-            SPLITS=covering(splits),
-            BLOCK=block,
-        )
+    if splits.parts:
+        splits.join(config["n"])

@@ -26,8 +26,8 @@ from mag.kernels.pool import Arena
 from mag.kernels.triton import lowering, pages
 from mag.kernels.triton.compiler import Compiler, compile_variant
 from mag.kernels.triton.driver import DeviceArena
-from mag.kernels.triton.launch import Card, Launch, Site, Variant, packing_of
-from mag.kernels.triton.packing import pack_into
+from mag.kernels.triton.launch import Card, Launch, Site, Variant, cdiv, packing_of
+from mag.kernels.triton.packing import BAND, pack
 from mag.kernels.weights import KvType, Weight
 
 _PACKED_AT_ONCE = 1 << 27  # weights; bounds the memory that loading takes beyond the model's
@@ -46,14 +46,17 @@ class TritonKernels(Backend[Launch]):
         self.device, self.card, self._ptx = device, card, ptx
 
     def pack(self, weight: Weight) -> torch.Tensor:
-        count, size = weight.shape[0], (*weight.shape[:-1], packing_of(weight).stride)
-        step = max(1, _PACKED_AT_ONCE // math.prod(weight.shape[1:]))
+        layout, (*stacked, rows, _) = packing_of(weight), weight.shape
+        count, step = weight.shape[0], max(1, _PACKED_AT_ONCE // math.prod(weight.shape[1:]))
+        step = step if stacked else cdiv(step, BAND) * BAND
         try:
             dtype = FLOAT_TYPES.get(weight.layout, torch.int32)
-            packed = torch.empty(size, dtype=dtype, device=self.device)
+            size = math.prod(stacked) * layout.size(rows)
+            packed, done = torch.empty(size, dtype=dtype, device=self.device), 0
             for start in range(0, count, step):
-                stop = min(start + step, count)
-                pack_into(packed[start:stop], weight.read(start, stop, self.device))
+                part = pack(weight.read(start, min(start + step, count), self.device))
+                packed[done : done + len(part)] = part
+                done += len(part)
         except torch.OutOfMemoryError as error:
             raise OutOfMemoryError(f"the GPU has no room left for {weight.name}") from error
         return packed
@@ -61,8 +64,8 @@ class TritonKernels(Backend[Launch]):
     def page_bytes(self, op: ops.Attention, kv: KvType) -> int:
         return pages.page_bytes(op, kv)
 
-    def candidates(self, op: ops.Op, shape: Shape) -> Sequence[Config]:
-        return lowering.candidates(op, shape, self.card)
+    def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
+        return lowering.candidates(op, shape, kv, self.card)
 
     def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[Launch]:
         site = Site(frame, self.card, config, ptx=self._ptx)
@@ -119,12 +122,25 @@ class TritonBackend(TritonKernels):
 
     def seconds(self, program: Program) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        program()  # keeps the device busy while the timed run is queued
+        for _ in range(4):  # also keeps the device busy while the timed run is queued
+            self._filler.sum()
         start.record()
         program()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000
+
+    def bandwidth(self) -> float:
+        data = torch.ones(min(1 << 28, self.free_bytes() // 8), device=self.device)
+
+        def read() -> None:
+            data.sum()
+
+        return data.nbytes / min(self.seconds(read) for _ in range(3))
+
+    @cached_property
+    def _filler(self) -> Any:
+        return torch.ones(self._gpu.L2_cache_size // 2, device=self.device)
 
     def fence(self) -> Fence:
         return _EventFence()
@@ -143,12 +159,13 @@ class TritonBackend(TritonKernels):
         return max(unpooled, reserved) - torch.cuda.memory_allocated(self.device)
 
     def idle(self) -> None:
+        super().idle()
         self._compiler.rest()
         torch.cuda.empty_cache()
 
     def close(self) -> None:
+        self.idle()
         self._compiler.close()
-        torch.cuda.empty_cache()
 
     def _load(self, variant: Variant, shared_bytes: int) -> Any:
         if shared_bytes > self.card.shared_bytes:

@@ -180,4 +180,4 @@ def lower(op: ops.Delta, site: Site) -> None:
         BV=columns,
         **{f"{name}_in": pointer for name, pointer in solved.items()},
     )
-    launch_norm(site, op.out, result, op.out, op.scaling, gate=op.z)
+    launch_norm(site, op.out, result, op.out.width, op.scaling, rows=shape.rows, gate=op.z)

@@ -121,7 +121,7 @@ def delta_step(
 
 
 def candidates() -> list[Mapping[str, int]]:
-    return around({"warps": 8}, {"warps": 4}, {"warps": 16})
+    return around({"warps": 4}, {"warps": 8})
 
 
 def lower(op: ops.Delta, site: Site) -> None:

@@ -1,4 +1,4 @@
-"""Routed experts for a few tokens: each token reads its own experts' rows. Bound by bandwidth."""
+"""Routed experts for a few tokens: each token reads its own experts' bands. Bound by bandwidth."""
 
 from collections.abc import Mapping
 
@@ -6,19 +6,20 @@ import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.triton import matvec
-from mag.kernels.triton.codes import fetch_rows, unit_dots
-from mag.kernels.triton.common import addends, await_inputs, load_float, silu, store_float
-from mag.kernels.triton.launch import Site, around, cdiv, covering, packing_of
-from mag.kernels.triton.packing import UNIT
+from mag.kernels.triton.common import addends, await_inputs, silu, store_float
+from mag.kernels.triton.launch import Site, around, cdiv, packing_of
+from mag.kernels.triton.matvec import spread
+from mag.kernels.triton.packing import BAND
+from mag.kernels.triton.tiles import band_dot, band_inputs, fetch, warp_tiles
 
 
 @triton.jit
 def expert_at(
     stack: tl.tensor, expert: tl.tensor, ROWS: tl.constexpr, P: tl.constexpr
 ) -> tl.tensor:
-    """Where an expert's rows begin. They are one contiguous blob."""
-    return stack + expert.to(tl.int64) * (ROWS * P.stride)
+    """Where an expert's matrix begins. It is one contiguous blob."""
+    SIZE: tl.constexpr = (ROWS + 15) // 16 * P.stride if P.quantised else ROWS * P.columns
+    return stack + expert.to(tl.int64) * SIZE
 
 
 @triton.jit
@@ -26,33 +27,38 @@ def experts_up(
     hidden: tl.tensor,
     x: tl.tensor,
     ids: tl.tensor,
+    weights: tl.tensor,
     gate: tl.tensor,
     up: tl.tensor,
     INNER: tl.constexpr,
     ACTIVE: tl.constexpr,
     GATE: tl.constexpr,
     UP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    UNITS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WARPS: tl.constexpr,
+    PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """Writes each pair's hidden row, times its routing weight."""
     await_inputs(2 if EARLY else 0)  # so that `experts_down` may read `ids` as soon as it starts
-    pair = tl.program_id(1)
-    expert = tl.load(ids + pair)
+    TILES: tl.constexpr = GATE.tiles
+    band, pair = tl.program_id(0), tl.program_id(1)
+    expert, share = tl.load(ids + pair), tl.load(weights + pair)
     if expert >= 0:
-        n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        source = tl.minimum(n, INNER - 1)[:, None]
-        lane = tl.arange(0, UNITS)[None, :]
-        unit, mask = tl.minimum(lane, GATE.units - 1), lane < GATE.units
-        raw_gate = fetch_rows(
-            expert_at(gate, expert, INNER, GATE) + source * GATE.stride, unit, GATE
-        )
-        raw_up = fetch_rows(expert_at(up, expert, INNER, UP) + source * UP.stride, unit, UP)
-        inputs = x + pair // ACTIVE * GATE.columns + unit * 16
-        gates, _ = unit_dots(raw_gate, unit, inputs, None, mask, GATE)
-        ups, _ = unit_dots(raw_up, unit, inputs, None, mask, UP)
-        gate_sum, up_sum = tl.split(tl.sum(tl.join(gates, ups), 1))
-        store_float(hidden + pair * INNER + n, silu(gate_sum) * up_sum, n < INNER)
+        gates = tl.zeros((WARPS, 16, 1), tl.float32)
+        ups = gates
+        for first in tl.static_range(0, TILES, DEPTH * WARPS):
+            tile = tl.minimum(first + warp_tiles(DEPTH, WARPS), GATE.tiles - 1)
+            raw_gate = fetch(expert_at(gate, expert, INNER, GATE) + band * GATE.stride, tile, GATE)
+            raw_up = fetch(expert_at(up, expert, INNER, UP) + band * UP.stride, tile, UP)
+            column = first * 64 + tl.arange(0, DEPTH * WARPS * 64)[None, :]
+            values = tl.load(x + pair // ACTIVE * GATE.columns + column, column < GATE.columns, 0.0)
+            inputs = band_inputs(values, WARPS)
+            gates = band_dot(raw_gate, inputs, gates, GATE, PTX)
+            ups = band_dot(raw_up, inputs, ups, UP, PTX)
+        gate_sum, up_sum = tl.split(tl.sum(tl.join(gates, ups), 0))
+        n = band * 16 + tl.arange(0, 16)[:, None]
+        store_float(hidden + pair * INNER + n, silu(gate_sum) * up_sum * share, n < INNER)
 
 
 @triton.jit
@@ -60,88 +66,89 @@ def experts_down(
     out: tl.tensor,
     hidden: tl.tensor,
     ids: tl.tensor,
-    weights: tl.tensor,
     down: tl.tensor,
     residual: tl.tensor,
     scale: tl.tensor,
     WIDTH: tl.constexpr,
     ACTIVE: tl.constexpr,
     P: tl.constexpr,
-    BLOCK: tl.constexpr,
-    UNITS: tl.constexpr,
-    RANKS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WARPS: tl.constexpr,
+    PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A token's experts side by side make one long row, so their sum needs no further pass."""
-    row = tl.program_id(1)
-    n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    lane = tl.arange(0, RANKS * UNITS)[None, :]
-    pair = row * ACTIVE + tl.minimum(lane // UNITS, ACTIVE - 1)
-    unit = tl.minimum(lane % UNITS, P.units - 1)
-    expert = tl.load(ids + pair)
-    mask = (lane // UNITS < ACTIVE) & (lane % UNITS < P.units) & (expert >= 0)
-    blob = expert_at(down, tl.maximum(expert, 0), WIDTH, P)
-    raw = fetch_rows(blob + tl.minimum(n, WIDTH - 1)[:, None] * P.stride, unit, P)
-    await_inputs(EARLY)
-    base, _gate = addends(residual, None, row, n, n < WIDTH, WIDTH)
-    dots, _ = unit_dots(raw, unit, hidden + pair * P.columns + unit * 16, None, mask, P)
-    y = tl.sum(dots * load_float(weights + pair, mask), 1) * scale
-    store_float(out + row * WIDTH + n, base + y, n < WIDTH)
+    """A token's experts side by side make one long band, so their sum needs no further pass."""
+    band, row = tl.program_id(0), tl.program_id(1)
+    n = band * 16 + tl.arange(0, 16)[:, None]
+    if tl.load(ids + row * ACTIVE) < 0:
+        await_inputs(EARLY)
+    else:
+        y = tl.zeros((WARPS, 16, 1), tl.float32)
+        for first in tl.static_range(0, ACTIVE * P.tiles, DEPTH * WARPS):
+            tile = tl.minimum(first + warp_tiles(DEPTH, WARPS), ACTIVE * P.tiles - 1)
+            blob = expert_at(down, tl.load(ids + row * ACTIVE + tile // P.tiles), WIDTH, P)
+            raw = fetch(blob + band * P.stride, tile % P.tiles, P)
+            if first == 0:
+                await_inputs(EARLY)
+                base, _ = addends(residual, None, row, n, n < WIDTH, WIDTH)
+            place = first * 64 + tl.arange(0, DEPTH * WARPS * 64)[None, :]
+            rank, column = place // (P.tiles * 64), place % (P.tiles * 64)
+            inside = (rank < ACTIVE) & (column < P.columns)
+            values = tl.load(hidden + (row * ACTIVE + rank) * P.columns + column, inside, 0.0)
+            y = band_dot(raw, band_inputs(values, WARPS), y, P, PTX)
+        store_float(out + row * WIDTH + n, base + tl.sum(y, 0) * scale, n < WIDTH)
+
+
+def suits(op: ops.Experts) -> bool:
+    return all(weight.layout.quantised for weight in (op.gate, op.up, op.down))
 
 
 def candidates() -> list[Mapping[str, int]]:
     return around(
-        {"load": 8, "spread": 1, "warps": 1, "down_load": 4, "down_spread": 1},
-        {"down_load": 8},
-        {"load": 16},
-        {"load": 16, "spread": 2},
-        {"down_load": 8, "down_spread": 2},
-        {"load": 16, "spread": 4},
-        {"load": 4},
-        {"down_load": 16, "down_spread": 4},
+        {"depth": 4, "down_depth": 4},
+        {"down_depth": 8},
+        {"depth": 2},
+        {"depth": 8},
+        {"depth": 8, "down_depth": 8},
     )
 
 
 def lower(op: ops.Experts, site: Site) -> None:
     _, inner, width = op.gate.shape
-    rows, active, config = site.shape.rows, op.ids.width, site.config
+    rows, active = site.shape.rows, op.ids.width
     hidden = site.temporary("fp16", rows * active * inner)
-    units = covering(width // UNIT)
-    block, warps = matvec.tile(config, units, op.gate, op.up)
+    warps, depth = spread(packing_of(op.gate).tiles, site.config["depth"])
     site.launch(
         experts_up,
-        (cdiv(inner, block), rows * active),
+        (cdiv(inner, BAND), rows * active),
         warps=warps,
         hidden=hidden,
         x=op.x,
         ids=op.ids,
+        weights=op.weights,
         gate=op.gate,
         up=op.up,
         INNER=inner,
         ACTIVE=active,
         GATE=packing_of(op.gate),
         UP=packing_of(op.up),
-        BLOCK=block,
-        UNITS=units,
+        DEPTH=depth,
+        WARPS=warps,
     )
-    units, ranks = covering(inner // UNIT), covering(active)
-    config = {**config, "load": config["down_load"], "spread": config["down_spread"]}
-    block, warps = matvec.tile(config, units * ranks, op.down)
+    warps, depth = spread(active * packing_of(op.down).tiles, site.config["down_depth"])
     site.launch(
         experts_down,
-        (cdiv(width, block), rows),
+        (cdiv(width, BAND), rows),
         warps=warps,
         out=op.out,
         hidden=hidden,
         ids=op.ids,
-        weights=op.weights,
         down=op.down,
         residual=op.residual,
         scale=float(op.scale),
         WIDTH=width,
         ACTIVE=active,
         P=packing_of(op.down),
-        BLOCK=block,
-        UNITS=units,
-        RANKS=ranks,
+        DEPTH=depth,
+        WARPS=warps,
     )

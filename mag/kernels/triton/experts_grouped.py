@@ -9,7 +9,7 @@ from mag.kernels import ops
 from mag.kernels.triton.common import is_real, load_float, store_float, store_sum
 from mag.kernels.triton.experts_direct import expert_at
 from mag.kernels.triton.launch import Card, Pointer, Site, around, cdiv, covering, packing_of
-from mag.kernels.triton.matmul import depth_tile, tile_product
+from mag.kernels.triton.matmul import tile_product
 from mag.kernels.weights import Weight
 
 
@@ -56,6 +56,36 @@ def list_tiles(
 
 
 @triton.jit
+def _multiply_pairs(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    up: tl.tensor,
+    expert: tl.tensor,
+    pairs: tl.tensor,
+    left: tl.tensor,
+    WIDTH: tl.constexpr,
+    SHARE: tl.constexpr,
+    P: tl.constexpr,
+    UP: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    m, first_row = tl.arange(0, BM), tl.program_id(0) * BN
+    pair = tl.load(pairs + tl.minimum(m, left - 1))[:, None]
+    inputs, blob = x + pair // SHARE * P.columns, expert_at(weight, expert, WIDTH, P)
+    if UP is None:
+        y = tile_product(inputs, blob, None, first_row, WIDTH, P, UP, BN, BK, PTX)
+    else:
+        up_blob = expert_at(up, expert, WIDTH, UP)
+        y = tile_product(inputs, blob, up_blob, first_row, WIDTH, P, UP, BN, BK, PTX)
+    n = first_row + tl.arange(0, BN)[None, :]
+    store_float(out + pair * WIDTH + n, tl.trans(y), (m < left)[:, None] & (n < WIDTH))
+
+
+@triton.jit
 def grouped_matmul(
     out: tl.tensor,
     x: tl.tensor,
@@ -65,7 +95,7 @@ def grouped_matmul(
     tiles: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    PAIRS_A_ROW: tl.constexpr,  # of x
+    SHARE: tl.constexpr,  # pairs that read one row of x
     P: tl.constexpr,
     UP: tl.constexpr,
     BM: tl.constexpr,
@@ -73,18 +103,20 @@ def grouped_matmul(
     BK: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
+    """An expert's last few pairs get a narrow tile."""
     tile = tiles + 4 * tl.program_id(1)
     expert, first, left = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    if left > 0:
-        m, n = tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
-        pair = tl.load(lists + expert * rows + first + tl.minimum(m, left - 1))[:, None]
-        inputs = x + pair // PAIRS_A_ROW * P.columns
-        source, blob = tl.minimum(n, WIDTH - 1)[:, None], expert_at(weight, expert, WIDTH, P)
-        if UP is None:
-            y = tile_product(inputs, blob, None, source, P, UP, BK, PTX)
-        else:
-            y = tile_product(inputs, blob, expert_at(up, expert, WIDTH, UP), source, P, UP, BK, PTX)
-        store_float(out + pair * WIDTH + n[None, :], y, (m < left)[:, None] & (n < WIDTH)[None, :])
+    pairs = lists + expert * rows + first
+    FEW: tl.constexpr = BM // 4 if BM >= 64 else 0
+    if left > FEW:
+        _multiply_pairs(
+            out, x, weight, up, expert, pairs, left, WIDTH, SHARE, P, UP, BM, BN, BK, PTX
+        )
+    elif FEW > 0:  # noqa: SIM102 (the outer test is decided when compiling)
+        if left > 0:
+            _multiply_pairs(
+                out, x, weight, up, expert, pairs, left, WIDTH, SHARE, P, UP, FEW, BN, BK, PTX
+            )
 
 
 @triton.jit
@@ -115,17 +147,24 @@ def candidates(op: ops.Experts, rows: int, card: Card) -> list[Mapping[str, int]
     each = rows * op.ids.width / op.gate.shape[0]
     if each <= 12:
         return around(
-            {"m": 16, "n": 64, "k": 128, "warps": 4, "stages": 3},
-            {"m": 64, "k": 64},
-            {"n": 128, "k": 64},
+            {"m": 16, "n": 128, "k": 64, "warps": 4, "stages": 3},
+            {"m": 32},
+            {"k": 128},
+            {"stages": 5},
+        )
+    if each <= 48 or not card.roomy:
+        return around(
+            {"m": 64, "n": 128, "k": 64, "warps": 4, "stages": 3 if card.roomy else 2},
+            {"n": 256, "warps": 8},
+            {"m": 32},
         )
     return around(
-        {"m": 64, "n": 128, "k": 64, "warps": 4, "stages": 3 if card.roomy else 2},
-        {"m": 128, "warps": 8},
-        {"m": 128},
-        {"m": 128, "n": 256, "warps": 8},
-        {"m": 256, "warps": 8},
-        {"k": 128, "stages": 2},
+        {"m": 128, "n": 128, "k": 64, "warps": 4, "stages": 3},
+        {"n": 256, "warps": 8, "stages": 4},
+        {"stages": 4},
+        {"m": 64},
+        {"n": 256, "k": 128, "warps": 8},
+        {"m": 64, "n": 256, "warps": 8, "stages": 4},
     )
 
 
@@ -139,9 +178,9 @@ def lower(op: ops.Experts, site: Site) -> None:
     results = site.temporary("fp16", rows * active * width)
 
     def multiply(
-        out: Pointer, x: ops.Value | Pointer, pairs_a_row: int, weight: Weight, up: Weight | None
+        out: Pointer, x: ops.Value | Pointer, share: int, weight: Weight, up: Weight | None
     ) -> None:
-        n = max(min(config["n"] // (2 if up else 1), covering(weight.shape[1])), 16)
+        n = config["n"] // (2 if up else 1)
         site.launch(
             grouped_matmul,
             (cdiv(weight.shape[1], n), most_tiles),
@@ -155,12 +194,12 @@ def lower(op: ops.Experts, site: Site) -> None:
             tiles=tiles,
             rows=rows,
             WIDTH=weight.shape[1],
-            PAIRS_A_ROW=pairs_a_row,
+            SHARE=share,
             P=packing_of(weight),
             UP=packing_of(up) if up else None,
             BM=config["m"],
             BN=n,
-            BK=depth_tile(config["k"], weight.shape[2]),
+            BK=config["k"],
         )
 
     site.launch(

@@ -113,7 +113,7 @@ class Site:
         self._common = {
             "batch": frame.tables.batch,
             "step_tokens": frame.shape.tokens,
-            "EARLY": config.get("early", 1) if early else 0,
+            "EARLY": config.get("early", 2) if early else 0,
             "PTX": ptx,
         }
 

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.triton.codes import read_tile
+from mag.kernels.triton.tiles import read_block, read_columns
 from mag.kernels.triton.common import await_inputs, is_real, silu, store_sum
-from mag.kernels.triton.launch import Card, Pointer, Site, around, cdiv, covering, packing_of
+from mag.kernels.triton.launch import Card, Pointer, Site, around, cdiv, packing_of
 from mag.kernels.triton.packing import Packing, packing
 from mag.kernels.triton.rowwise import launch_norm
 from mag.kernels.weights import F16, Weight
@@ -21,24 +21,24 @@ def tile_product(
     x: tl.tensor,
     weight: tl.tensor,
     up: tl.tensor,
-    n: tl.tensor,
+    first_row: tl.tensor,
+    WIDTH: tl.constexpr,
     P: tl.constexpr,
     UP: tl.constexpr,
+    BN: tl.constexpr,
     BK: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """Input rows at `x` [M, 1] times weight rows `n` [N, 1]; with `up`, silu of that times up's."""
-    y = tl.zeros((x.shape[0], n.shape[0]), tl.float32)
-    rows = weight + n * P.stride
-    if UP is not None:
-        y_up = tl.zeros_like(y)
-        up_rows = up + n * UP.stride
+    """BN weight rows times the input rows at `x` [M, 1], as [BN, M]; with `up`, silu of that
+    times up's. The weights come first because only that operand can stay in registers.
+    """
+    y = tl.zeros((BN, x.shape[0]), tl.float32)
+    y_up = y
     for first in range(0, P.columns, BK):
-        inputs = tl.load(x + first + tl.arange(0, BK)[None, :]).to(tl.float16)
-        y = tl.dot(inputs, tl.trans(read_tile(rows, rows + P.scales_at, first, BK, P, PTX)), y)
+        inputs = tl.trans(read_columns(x, first, BK, P.columns))
+        y = tl.dot(read_block(weight, first_row, first, WIDTH, BN, BK, P, PTX), inputs, y)
         if UP is not None:
-            w = read_tile(up_rows, up_rows + UP.scales_at, first, BK, UP, PTX)
-            y_up = tl.dot(inputs, tl.trans(w), y_up)
+            y_up = tl.dot(read_block(up, first_row, first, WIDTH, BN, BK, UP, PTX), inputs, y_up)
     if UP is not None:
         y = silu(y) * y_up
     return y
@@ -70,76 +70,64 @@ def matmul(
     needed = spans_sessions | is_real(batch, first, step_tokens)
     await_inputs(EARLY)
     if needed:
-        m, n = first + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
-        row = tl.minimum(m, rows - 1)[:, None]
-        source = tl.minimum(n, WIDTH - 1)[:, None]
-        y = tile_product(x + row * P.columns, weight, up, source, P, UP, BK, PTX) * scale
-        mask = (m < rows)[:, None] & (n < WIDTH)[None, :]
-        store_sum(out, y, residual, gate, row, n[None, :], mask, WIDTH)
+        m, first_row = first + tl.arange(0, BM), tl.program_id(1) * BN
+        row, n = tl.minimum(m, rows - 1)[:, None], first_row + tl.arange(0, BN)[None, :]
+        y = tile_product(x + row * P.columns, weight, up, first_row, WIDTH, P, UP, BN, BK, PTX)
+        mask = (m < rows)[:, None] & (n < WIDTH)
+        store_sum(out, tl.trans(y) * scale, residual, gate, row, n, mask, WIDTH)
 
 
 @triton.jit
 def expand(
     out: tl.tensor,
     weight: tl.tensor,
-    rows: tl.tensor,
+    ROWS: tl.constexpr,
     P: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     """A matrix in float16, for a step with so many rows that decoding it once is cheaper."""
-    n, first = tl.program_id(0) * BN + tl.arange(0, BN)[:, None], tl.program_id(1) * BK
-    source = weight + tl.minimum(n, rows - 1) * P.stride
-    column = first + tl.arange(0, BK)[None, :]
-    tile = read_tile(source, source + P.scales_at, first, BK, P, PTX)
-    tl.store(out + n * P.columns + column, tile, (n < rows) & (column < P.columns))
-
-
-def depth_tile(wanted: int, columns: int) -> int:
-    """The widest tile up to `wanted` that divides a row."""
-    return min(wanted, columns & -columns)
+    first_row, first = tl.program_id(0) * BN, tl.program_id(1) * BK
+    n, column = first_row + tl.arange(0, BN)[:, None], first + tl.arange(0, BK)[None, :]
+    block = read_block(weight, first_row, first, ROWS, BN, BK, P, PTX)
+    tl.store(out + n * P.columns + column, block, (n < ROWS) & (column < P.columns))
 
 
 def candidates(rows: int, card: Card) -> list[Mapping[str, int]]:
     if rows <= 32:
-        return around(
-            {"m": 16 if rows <= 16 else 32, "n": 32, "k": 128, "warps": 4, "stages": 3},
-            {"n": 16, "k": 256, "warps": 2},
-            {"n": 64},
-            {"k": 256},
-        )
+        return around({"m": max(rows, 16), "n": 64, "k": 64, "warps": 4, "stages": 3}, {"k": 128})
     if rows <= 512 or not card.roomy:
         return around(
             {"m": 64, "n": 64, "k": 64, "warps": 4, "stages": 3},
             {"m": 128},
             {"k": 128},
             {"m": 128, "n": 128, "warps": 8},
-            {"m": 128, "n": 128, "k": 32, "expand": 1},
         )
     return around(
         {"m": 128, "n": 128, "k": 64, "warps": 4, "stages": 3, "expand": 1},
-        {"n": 256, "warps": 8},
-        {"warps": 8, "stages": 4},
-        {"m": 256, "warps": 8, "expand": 0},
+        {"m": 256, "warps": 8, "stages": 4, "expand": 0},
+        {"m": 256, "warps": 8},
+        {"expand": 0},
+        {"warps": 8, "stages": 4, "expand": 0},
     )
 
 
 def lower(op: ops.Linear, site: Site) -> None:
-    like, config = op.products[0].out, site.config
-    rows = site.shape.rows_of(like)
+    rows, config = site.shape.rows_of(op.products[0].out), site.config
     x: ops.Value | Pointer = op.x
     if op.scaling:
         x = op.out_scaled or site.temporary("fp16", rows * op.x.width)
-        launch_norm(site, x, op.x, ops.Value(op.x.width, per_session=like.per_session), op.scaling)
+        launch_norm(site, x, op.x, op.x.width, op.scaling, rows=rows)
     for product in op.products:
         weight, layout = _operand(site, product.weight)
         up, up_layout = _operand(site, product.up) if product.up else (None, None)
         width = product.out.width
-        m, n, warps = config["m"], config["n"] // (2 if product.up else 1), config["warps"]
-        if rows > 32 and (width <= 512 or layout.name == "f32"):  # more, smaller programs
-            m, n, warps = 64, min(n, 64), 4
-        n = max(min(n, covering(width)), 16)
+        m, n, warps = config["m"], config["n"], config["warps"]
+        if width <= 512 or layout.name == "f32":  # more, smaller programs
+            m, n, warps = min(m, 128 if width > 256 else 64), 64, 4
+        elif product.up:
+            m = min(m, 64 * warps // 4)
         site.launch(
             matmul,
             (cdiv(rows, m), cdiv(width, n)),
@@ -159,7 +147,7 @@ def lower(op: ops.Linear, site: Site) -> None:
             UP=up_layout,
             BM=m,
             BN=n,
-            BK=depth_tile(config["k"], op.x.width),
+            BK=config["k"],
         )
 
 
@@ -168,8 +156,8 @@ def _operand(site: Site, weight: Weight) -> tuple[Weight | Pointer, Packing]:
         return weight, packing_of(weight)
     rows, columns = weight.shape
     copy = site.temporary("fp16", weight.size)
-    grid = cdiv(rows, 8), cdiv(columns, 512)
+    grid = cdiv(rows, 64), cdiv(columns, 128)
     site.launch(
-        expand, grid, out=copy, weight=weight, rows=rows, P=packing_of(weight), BN=8, BK=512
+        expand, grid, out=copy, weight=weight, ROWS=rows, P=packing_of(weight), BN=64, BK=128
     )
     return copy, packing(F16, columns)

@@ -1,7 +1,7 @@
 """Products with a few rows of input. Bound by bandwidth: each weight is read once.
 
-A program holds some whole weight rows in registers, and asks for them before its inputs exist.
-One launch serves all of a fused op's products, whatever their layouts.
+A program takes one band of a matrix, and asks for it before its inputs exist. One launch serves all
+of a fused op's products, whatever their layouts.
 """
 
 from collections.abc import Mapping
@@ -11,12 +11,11 @@ import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.triton.codes import fetch_rows, unit_dots
-from mag.kernels.triton.common import addends, await_inputs, silu, store_float
-from mag.kernels.triton.launch import Site, around, cdiv, covering, packing_of
-from mag.kernels.triton.packing import UNIT, Packing
-from mag.kernels.triton.rowwise import norm_rows
-from mag.kernels.weights import Weight
+from mag.kernels.triton.common import addends, await_inputs, load_float, silu, store_float
+from mag.kernels.triton.launch import Pointer, Site, around, cdiv, covering, packing_of
+from mag.kernels.triton.packing import BAND, Packing
+from mag.kernels.triton.rowwise import launch_norm, norm_rows
+from mag.kernels.triton.tiles import band_dot, band_inputs, fetch, warp_tiles
 
 
 @dataclass(frozen=True)
@@ -26,54 +25,101 @@ class Part:
     weight: Packing
     up: Packing | None
     width: int
-    block: int  # rows a program
+    block: int  # weight rows a program
+    depth: int  # tiles a warp at a time
     programs: int
     following: "Part | None"
 
     def __repr__(self) -> str:
-        return f"{self.weight}_{self.up}_{self.width}_{self.block}_{self.following}"
+        return f"{self.weight}_{self.up}_{self.width}_{self.block}_{self.depth}_{self.following}"
 
 
 @triton.jit
-def _product(
+def _normalised(x: tl.tensor, gains: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return x * gains * tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+
+
+@triton.jit
+def _quantised(
     program: tl.tensor,
     x: tl.tensor,
     gain: tl.tensor,
     product: tl.tuple,
-    rows: tl.tensor,
     eps: tl.tensor,
     PART: tl.constexpr,
-    UNITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WARPS: tl.constexpr,
+    PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """With a `gain`, the warps cover a whole row at once."""
     P: tl.constexpr = PART.weight
     UP: tl.constexpr = PART.up
-    n = program * PART.block + tl.arange(0, PART.block)
-    source = tl.minimum(n, PART.width - 1)[:, None]
-    lane = tl.arange(0, UNITS)[None, :]
-    unit, mask = tl.minimum(lane, P.units - 1), lane < P.units
-    raw = fetch_rows(product[0] + source * P.stride, unit, P)
-    if UP is not None:
-        raw_up = fetch_rows(product[1] + source * UP.stride, unit, UP)
-    await_inputs(EARLY)
-    for row in range(rows):
-        base, gated = addends(product[3], product[4], row, n, n < PART.width, PART.width)
-        inputs = x + row * P.columns + unit * 16
-        if gain is None:
-            dots, _ = unit_dots(raw, unit, inputs, None, mask, P)
-            factor = 1.0
-        else:
-            dots, squares = unit_dots(raw, unit, inputs, gain + unit * 16, mask, P)
-            factor = tl.rsqrt(tl.sum(squares, 1) / P.columns + eps)
-        y = tl.sum(dots, 1) * factor
+    SPAN: tl.constexpr = PART.depth * WARPS
+    TILES: tl.constexpr = P.tiles
+    row, n = tl.arange(0, ROWS), program * 16 + tl.arange(0, 16)[:, None]
+    mask = (n < PART.width) & (row < ROWS)[None, :]
+    y = tl.zeros((WARPS, 16, ROWS), tl.float32)
+    y_up = y
+    for first in tl.static_range(0, TILES, SPAN):
+        tile = tl.minimum(first + warp_tiles(PART.depth, WARPS), P.tiles - 1)
+        column = first * 64 + tl.arange(0, SPAN * 64)[None, :]
+        raw = fetch(product[0] + program * P.stride, tile, P)
         if UP is not None:
-            if gain is None:
-                dots, _ = unit_dots(raw_up, unit, inputs, None, mask, UP)
-            else:
-                dots, _ = unit_dots(raw_up, unit, inputs, gain + unit * 16, mask, UP)
-            y = silu(y) * tl.sum(dots, 1) * factor
-        y = base + y * product[5] * gated
-        store_float(product[2] + row * PART.width + n, y, n < PART.width)
+            raw_up = fetch(product[1] + program * UP.stride, tile, UP)
+        if gain is not None:
+            gains = load_float(gain + column, column < P.columns)
+        if first == 0:
+            await_inputs(EARLY)
+            base, gated = addends(product[3], product[4], row[None, :], n, mask, PART.width)
+        values = tl.load(x + row[:, None] * P.columns + column, column < P.columns, 0.0)
+        if gain is not None:
+            values = _normalised(values.to(tl.float32), gains, eps, P.columns)
+        inputs = band_inputs(values, WARPS)
+        y = band_dot(raw, inputs, y, P, PTX)
+        if UP is not None:
+            y_up = band_dot(raw_up, inputs, y_up, UP, PTX)
+    if UP is None:
+        result = tl.sum(y, 0)
+    else:
+        gate, up = tl.split(tl.sum(tl.join(y, y_up), 0))
+        result = silu(gate) * up
+    store_float(
+        product[2] + row[None, :] * PART.width + n, base + result * product[5] * gated, mask
+    )
+
+
+@triton.jit
+def _floats(
+    program: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    product: tl.tuple,
+    eps: tl.tensor,
+    PART: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """In float32. Neighbouring programs take the same weights, each for one row of input."""
+    COLUMNS: tl.constexpr = PART.weight.columns
+    row, n = program % ROWS, program // ROWS * PART.block + tl.arange(0, PART.block)
+    column = tl.arange(0, BLOCK)[None, :]
+    at, inside = tl.minimum(n, PART.width - 1)[:, None] * COLUMNS + column, column < COLUMNS
+    w = tl.load(product[0] + at, inside, 0.0)
+    if PART.up is not None:
+        up = tl.load(product[1] + at, inside, 0.0)
+    if gain is not None:
+        gains = load_float(gain + column, inside)
+    await_inputs(EARLY)
+    base, gated = addends(product[3], product[4], row, n, n < PART.width, PART.width)
+    values = load_float(x + row * COLUMNS + column, inside)
+    if gain is not None:
+        values = _normalised(values, gains, eps, COLUMNS)
+    y = tl.sum(w.to(tl.float32) * values, 1)
+    if PART.up is not None:
+        y = silu(y) * tl.sum(up.to(tl.float32) * values, 1)
+    store_float(product[2] + row * PART.width + n, base + y * product[5] * gated, n < PART.width)
 
 
 @triton.jit
@@ -82,19 +128,24 @@ def _dispatch(
     x: tl.tensor,
     gain: tl.tensor,
     products: tl.tuple,
-    rows: tl.tensor,
     eps: tl.tensor,
     INDEX: tl.constexpr,
     PART: tl.constexpr,
-    UNITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WARPS: tl.constexpr,
+    PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    FOLLOWING: tl.constexpr = PART.following
+    NEXT: tl.constexpr = PART.following
     if program < PART.programs:
-        _product(program, x, gain, products[INDEX], rows, eps, PART, UNITS, EARLY)
-    elif FOLLOWING is not None:
+        if PART.weight.quantised:
+            _quantised(program, x, gain, products[INDEX], eps, PART, ROWS, WARPS, PTX, EARLY)
+        else:
+            _floats(program, x, gain, products[INDEX], eps, PART, ROWS, BLOCK, EARLY)
+    elif NEXT is not None:
         rest = program - PART.programs
-        _dispatch(rest, x, gain, products, rows, eps, INDEX + 1, FOLLOWING, UNITS, EARLY)
+        _dispatch(rest, x, gain, products, eps, INDEX + 1, NEXT, ROWS, BLOCK, WARPS, PTX, EARLY)
 
 
 @triton.jit
@@ -103,69 +154,84 @@ def matvec(
     gain: tl.tensor,
     scaled: tl.tensor,
     products: tl.tuple,  # each: weight, up, out, residual, gate, scale
-    rows: tl.tensor,  # None for one
     eps: tl.tensor,
     PARTS: tl.constexpr,
-    UNITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WARPS: tl.constexpr,
+    PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
-    count = 1 if rows is None else rows
     if scaled is None:
-        _dispatch(program, x, gain, products, count, eps, 0, PARTS, UNITS, EARLY)
-    elif program == 0:
+        _dispatch(program, x, gain, products, eps, 0, PARTS, ROWS, BLOCK, WARPS, PTX, EARLY)
+    elif program < ROWS:
         await_inputs(EARLY)
         WIDTH: tl.constexpr = PARTS.weight.columns
-        for row in range(count):
-            norm_rows(scaled, x, gain, None, row, eps, WIDTH, WIDTH, 1, UNITS * 16)
+        norm_rows(scaled, x, gain, None, program, eps, WIDTH, WIDTH, 1, BLOCK)
     else:
-        _dispatch(program - 1, x, gain, products, count, eps, 0, PARTS, UNITS, EARLY)
+        _dispatch(program - ROWS, x, gain, products, eps, 0, PARTS, ROWS, BLOCK, WARPS, PTX, EARLY)
 
 
-def tile(config: Mapping[str, int], units: int, *weights: Weight) -> tuple[int, int]:
-    """Rows a program and warps, for rows of `units` lanes: `config["load"]` units a thread."""
-    warps = min(max(units // 32 // config["spread"], config["warps"]), 16)
-    bulk = sum(max(weight.layout.bits // 8, 1) for weight in weights)
-    return max(config["load"] * warps * 32 // (units * covering(bulk)), 1), warps
+def suits(op: ops.Linear) -> bool:
+    """A gate and its up matrix must both be quantised, or neither."""
+    return all(p.up.layout.quantised == p.weight.layout.quantised for p in op.products if p.up)
 
 
-def candidates(rows: int) -> list[Mapping[str, int]]:
-    load = 8 if rows == 1 else 4
+def spread(tiles: int, depth: int) -> tuple[int, int]:
+    """Warps, and tiles a warp, to cover a band with about `depth` tiles a warp."""
+    warps = min(max(covering(tiles) // depth, 1), 16)
+    return warps, min(covering(tiles) // warps, max(depth, 8))
+
+
+def candidates(op: ops.Linear, rows: int) -> list[Mapping[str, int]]:
+    fused = int(op.scaling is not None and rows == 1)
     return around(
-        {"load": load, "spread": 1, "warps": 1},
-        {"load": load // 2},
-        {"load": load * 2},
-        {"spread": 2},
-        {"spread": 2, "load": load * 2},
-        {"spread": 4, "load": load * 2},
-        {"load": load // 4},
+        {"depth": 4, "norm": fused},
+        {"depth": 8},
+        {"depth": 2},
+        {"norm": 0},
+        {"depth": 8, "norm": 0},
     )
 
 
 def lower(op: ops.Linear, site: Site) -> None:
-    rows, units = site.shape.rows_of(op.products[0].out), covering(op.x.width // UNIT)
+    rows, tiles = site.shape.rows_of(op.products[0].out), packing_of(op.products[0].weight).tiles
+    warps, depth = spread(tiles, site.config["depth"])
+    if rows > 4:  # the inputs pass through shared memory
+        depth = max(min(depth, 256 // (rows * warps)), 1)
+    x: ops.Value | Pointer = op.x
+    scaling, scaled, block = op.scaling, op.out_scaled, covering(op.x.width)
+    if scaling and not (site.config["norm"] and warps * depth >= tiles):
+        x = scaled or site.temporary("fp16", rows * op.x.width)
+        launch_norm(site, x, op.x, op.x.width, scaling, rows=rows)
+        scaling = scaled = None
     # Small products go first, so that they do not trail behind the large ones.
     products = sorted(op.products, key=lambda product: product.weight.size)
-    parts, programs = None, int(op.out_scaled is not None)
+    parts, programs = None, rows if scaled else 0
     for product in reversed(products):
-        width = product.out.width
-        block, warps = tile(site.config, units, *filter(None, (product.weight, product.up)))
-        block = min(block, covering(width))
+        width, weight = product.out.width, packing_of(product.weight)
+        each = BAND
+        if not weight.quantised:  # about 32 registers a thread
+            each = min(
+                max(warps * 32768 // (block * product.weight.layout.bits), 1), covering(width)
+            )
+        count = cdiv(width, each) * (1 if weight.quantised else rows)
         up = packing_of(product.up) if product.up else None
-        parts = Part(packing_of(product.weight), up, width, block, cdiv(width, block), parts)
-        programs += parts.programs
+        parts, programs = Part(weight, up, width, each, depth, count, parts), programs + count
     site.launch(
         matvec,
         (programs,),
         warps=warps,
-        x=op.x,
-        gain=op.scaling.weight if op.scaling else None,
-        scaled=op.out_scaled,
+        x=x,
+        gain=scaling.weight if scaling else None,
+        scaled=scaled,
         products=tuple(
             (p.weight, p.up, p.out, p.residual, p.gate, float(p.scale)) for p in products
         ),
-        rows=rows if rows > 1 else None,
-        eps=float(op.scaling.eps) if op.scaling else 0.0,
+        eps=float(scaling.eps) if scaling else 0.0,
         PARTS=parts,
-        UNITS=units,
+        ROWS=rows,
+        BLOCK=block,
+        WARPS=warps,
     )

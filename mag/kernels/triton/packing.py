@@ -1,8 +1,13 @@
-"""How a row is laid out on the GPU, in 32-bit words.
+"""How a matrix is laid out on the GPU: in the order in which the tensor cores take it.
 
-A row is [low codes | high codes | group scales | super scales]. A thread takes a *unit* of 16
-weights. Codes of 5 and 6 bits keep 4 in the low plane and the rest in the high one. In any plane,
-weights 2i and 2i + 1 of a word sit 16 bits apart, so one mask yields a pair of float16.
+A quantised matrix is padded to *tiles* of 16 rows by 64 columns. Lane 4g + t of a warp takes 16
+*pairs* of a tile: pair 8h + j is columns 8j + 2t and 8j + 2t + 1 of row g + 8h. So a warp's loads
+are contiguous, and what it decodes is an operand already. In a 32-bit word, the two codes of a pair
+sit 16 bits apart, so that one mask yields two float16. Codes of 5 and 6 bits keep 4 in the low
+plane and the rest in a high one.
+
+A *band* of 16 rows is [low codes | high codes | group scales | super scales], each tile by tile.
+Scales are ordered by (g, h). Float matrices are plain rows.
 """
 
 from __future__ import annotations
@@ -18,22 +23,24 @@ if TYPE_CHECKING:
 
     from mag.kernels.planes import Planes
 
-UNIT = 16
+BAND, TILE = 16, 64
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A kernel's compile-time view of a row. Float rows are plain, and counted in elements."""
+    """A kernel's compile-time view of a matrix. Offsets count words, or a float matrix's elements."""
 
     name: str
     columns: int
-    stride: int  # from row to row
+    tiles: int
+    stride: int  # from band to band
     quantised: bool = False
     low_bits: int = 0
     high_bits: int = 0
     zero: int = 0
     has_minimum: bool = False
     two_level: bool = False
+    scale_words: int = 0  # for each g of a tile
     high_at: int = 0
     scales_at: int = 0
     super_at: int = 0
@@ -41,71 +48,76 @@ class Packing:
     def __repr__(self) -> str:
         return f"{self.name}x{self.columns}"
 
-    @property
-    def units(self) -> int:
-        return self.columns // UNIT
-
-    @property
-    def element(self) -> str:
-        return {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}.get(self.name, "i32")
+    def size(self, rows: int) -> int:
+        return -(-rows // BAND) * self.stride if self.quantised else rows * self.columns
 
 
 @cache
 def packing(layout: Layout, columns: int) -> Packing:
+    tiles = -(-columns // TILE)
     if not layout.quantised:
-        return Packing(layout.name, columns, columns)
+        return Packing(layout.name, columns, tiles, BAND * columns)
     low_bits = 8 if layout.bits == 8 else 4
-    scale_bytes = (1 if layout.two_level else 2) * (1 + layout.has_minimum)
-    high_at = columns * low_bits // 32
-    scales_at = columns * layout.bits // 32
-    super_at = scales_at + -(-columns // layout.group * scale_bytes // 4)
-    end = super_at + columns // SUPER_GROUP * layout.two_level
-    unit_words = low_bits // 2
+    scale_words = 4 if layout.has_minimum and not layout.two_level else 2
+    scales_at = tiles * 32 * layout.bits
+    super_at = scales_at + tiles * 8 * scale_words
     return Packing(
-        layout.name,
-        columns,
-        -(-end // unit_words) * unit_words,
-        True,
-        low_bits,
-        layout.bits - low_bits,
-        layout.zero,
-        layout.has_minimum,
-        layout.two_level,
-        high_at,
-        scales_at,
-        super_at,
+        name=layout.name,
+        columns=columns,
+        tiles=tiles,
+        stride=super_at + 16 * (columns // SUPER_GROUP) * layout.two_level,
+        quantised=True,
+        low_bits=low_bits,
+        high_bits=layout.bits - low_bits,
+        zero=layout.zero,
+        has_minimum=layout.has_minimum,
+        two_level=layout.two_level,
+        scale_words=scale_words,
+        high_at=tiles * 32 * low_bits,
+        scales_at=scales_at,
+        super_at=super_at,
     )
 
 
-def pack_into(target: torch.Tensor, planes: Planes) -> None:
-    """Fill `target` [..., stride], which holds int32 for quantised rows."""
+def pack(planes: Planes) -> torch.Tensor:
+    """Whole matrices, or whole bands of one, as a flat tensor: int32 if quantised."""
     import torch
 
-    def put(at: int, *interleaved: torch.Tensor | None) -> None:
-        data = torch.stack([p for p in interleaved if p is not None], -1).flatten(-2)
-        row = target.view(data.dtype)
-        start = at * 4 // data.itemsize
-        row[..., start : start + data.shape[-1]] = data
+    layout = planes.layout
+    if planes.scales is None:
+        return planes.codes.flatten()
+
+    def tiled(plane: torch.Tensor, each: int) -> torch.Tensor:
+        """[band, tile, g, h, each]"""
+        rows, columns = plane.shape[-2:]
+        if rows % BAND or columns % each:
+            plane = torch.nn.functional.pad(plane, (0, -columns % each, 0, -rows % BAND))
+        return plane.reshape(-1, 2, 8, plane.shape[-1] // each, each).permute(0, 3, 2, 1, 4)
 
     def words(codes: torch.Tensor, bits: int) -> torch.Tensor:
-        # [word, byte of a half, place in the byte, half] -> bytes [word, half, byte of a half]
-        split = codes.unflatten(-1, (-1, 2, 8 // bits, 2))
+        """Runs of (pair, member) codes, as the bytes of words."""
+        split = codes.reshape(len(codes), -1, 2, 8 // bits, 2)  # word, byte, place, half
         merged = split[..., 0, :]
         for place in range(1, 8 // bits):
             merged = merged | split[..., place, :] << place * bits
-        return merged.transpose(-1, -2).flatten(-3)
+        return merged.transpose(-1, -2)
 
-    if not planes.layout.quantised:
-        target.copy_(planes.codes)
-        return
-    row = packing(planes.layout, planes.codes.shape[-1])
-    if row.high_bits:
-        put(0, words(planes.codes & 15, 4))
-        put(row.high_at, words(planes.codes >> 4, row.high_bits))
+    codes = tiled(planes.codes, TILE).unflatten(-1, (8, 4, 2))  # band, tile, g, h, j, t, member
+    if layout.bits == 8:  # a lane's two rows go to two runs of 16 bytes
+        parts = [words(codes.permute(0, 1, 3, 2, 5, 4, 6), 8)]
     else:
-        put(0, words(planes.codes, row.low_bits))
-    put(row.scales_at, planes.scales, planes.minimums)
-    if planes.super_scales is not None:
-        unused = planes.super_minimums is None
-        second = torch.zeros_like(planes.super_scales) if unused else planes.super_minimums
-        put(row.super_at, planes.super_scales, second)
+        codes = codes.permute(0, 1, 2, 5, 3, 4, 6).contiguous()
+        parts = [words(codes & 15, 4)]
+        parts += [words(codes >> 4, layout.bits - 4)] if layout.bits > 4 else []
+
+    scales = tiled(planes.scales, TILE // layout.group)
+    minimums = None if planes.minimums is None else tiled(planes.minimums, TILE // layout.group)
+    if planes.super_scales is None:
+        parts.append(scales if minimums is None else torch.stack([scales, -minimums], -1))
+    else:  # a word of pairs, (scale, minimum) or (scale, next scale), and the pair that they multiply
+        lower = scales if minimums is None else torch.stack([scales, minimums], -1).flatten(-2)
+        second = planes.super_scales if planes.super_minimums is None else -planes.super_minimums
+        parts.append(words(lower.contiguous().view(torch.uint8) ^ 128, 8))
+        parts.append(torch.cat([tiled(planes.super_scales, 1), tiled(second, 1)], -1))
+    flat = [part.contiguous().flatten(1).view(torch.int32) for part in parts]
+    return torch.cat(flat, 1).flatten()

@@ -1,7 +1,8 @@
-"""An attention op's part of a KV page, and the kernel that appends to it.
+"""An attention op's part of a KV page, and how it is written and read.
 
 For each KV head a page holds [key codes | key scales | value codes | value scales], each with a
-row a token, coded as in `packing.py`.
+row a token. In a word of codes, members 2i and 2i + 1 sit 16 bits apart. A word of scales is a
+group's float16 scale and minimum.
 """
 
 from dataclasses import dataclass
@@ -11,31 +12,33 @@ import triton.language as tl
 
 from mag.kernels import control, ops
 from mag.kernels.triton.common import PAGE_TOKENS, await_inputs, load_float, session_of, store_float
+from mag.kernels.triton.halves import decode, halves_of, load_runs, sixteen, words_of
 from mag.kernels.triton.launch import Pointer, Site, covering
-from mag.kernels.triton.packing import Packing, packing
+from mag.kernels.triton.tiles import read_columns
 from mag.kernels.weights import KV_LAYOUTS, KvType, Layout
 
 
 @dataclass(frozen=True)
 class Plane:
-    """Keys or values. All but `size` count elements of `row.element`."""
+    """Keys or values. Strides and offsets count words, or float16 elements."""
 
-    row: Packing
+    bits: int
+    dim: int
     code_stride: int
     scale_stride: int
     scales_at: int
     size: int  # bytes
 
     def __repr__(self) -> str:
-        return repr(self.row)
+        return f"{self.bits}x{self.dim}"
 
 
 def _plane(layout: Layout, dim: int) -> Plane:
-    row, tokens = packing(layout, dim), control.PAGE_TOKENS
+    tokens = control.PAGE_TOKENS
     if not layout.quantised:
-        return Plane(row, dim, 0, 0, tokens * dim * 2)
-    codes, scales = row.scales_at, dim // layout.group
-    return Plane(row, codes, scales, tokens * codes, tokens * (codes + scales) * 4)
+        return Plane(16, dim, dim, 0, 0, tokens * dim * 2)
+    codes, scales = dim * layout.bits // 32, dim // layout.group
+    return Plane(layout.bits, dim, codes, scales, tokens * codes, tokens * (codes + scales) * 4)
 
 
 def page_bytes(op: ops.Attention, kv: KvType) -> int:
@@ -46,10 +49,11 @@ def page_arguments(op: ops.Attention, site: Site) -> dict[str, object]:
     """What a kernel needs to find a token's keys and values."""
     frame = site.frame
     keys, values = (_plane(layout, op.head_dim) for layout in KV_LAYOUTS[frame.kv])
-    element_bytes = 4 if keys.row.quantised else 2
+    element_bytes = 2 if keys.bits == 16 else 4
+    element = "fp16" if keys.bits == 16 else "i32"
     return {
-        "keys": Pointer(frame.pages[op], keys.row.element),
-        "values": Pointer(frame.pages[op] + keys.size, values.row.element),
+        "keys": Pointer(frame.pages[op], element),
+        "values": Pointer(frame.pages[op] + keys.size, element),
         "page_table": frame.tables.pages,
         "table_stride": frame.tables.pages.shape[1],
         "page_stride": frame.page_bytes // element_bytes,
@@ -57,6 +61,42 @@ def page_arguments(op: ops.Attention, site: Site) -> dict[str, object]:
         "KEYS": keys,
         "VALUES": values,
     }
+
+
+@triton.jit
+def fetch_runs(
+    codes: tl.tensor, scales: tl.tensor, token: tl.tensor, run: tl.tensor, PLANE: tl.constexpr
+) -> tl.tuple:
+    """Runs of 16 codes in tokens' rows, and their scales."""
+    WORDS: tl.constexpr = PLANE.bits // 2
+    words = load_runs(codes + (token * PLANE.code_stride + run * WORDS), WORDS)
+    return words, load_runs(scales + (token * PLANE.scale_stride + run // 2), 1)
+
+
+@triton.jit
+def decode_runs(
+    codes: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    words = words_of(codes)
+    scale, minimum = halves_of(scales)
+    w = ()
+    for pair in tl.static_range(8):
+        w += decode(words, words, pair, PLANE.bits, 0, (scale, scale), -minimum, PTX)
+    return sixteen(w)
+
+
+@triton.jit
+def read_tokens(
+    plane: tl.tensor, token: tl.tensor, BLOCK: tl.constexpr, PLANE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """The rows of tokens [N, 1], as float16 [N, BLOCK]. Past the head's end come finite numbers."""
+    if PLANE.bits == 16:
+        rows = read_columns(plane + token * PLANE.code_stride, 0, BLOCK, PLANE.dim)
+    else:
+        run = tl.minimum(tl.arange(0, BLOCK // 16), PLANE.dim // 16 - 1)[None, :]
+        codes, scales = fetch_runs(plane, plane + PLANE.scales_at, token, run, PLANE)
+        rows = tl.reshape(decode_runs(codes, scales, PLANE, PTX), token.shape[0], BLOCK)
+    return rows
 
 
 @triton.jit
@@ -98,8 +138,8 @@ def _write(
     ROWS: tl.constexpr = x.shape[0]
     BLOCK: tl.constexpr = x.shape[1]
     row = heads + token * PLANE.code_stride
-    if PLANE.row.quantised:
-        BITS: tl.constexpr = PLANE.row.low_bits
+    if PLANE.bits != 16:
+        BITS: tl.constexpr = PLANE.bits
         TOP: tl.constexpr = (1 << BITS) - 1
         groups = tl.reshape(x, ROWS, BLOCK // 32, 32)
         low = tl.min(groups, 2)

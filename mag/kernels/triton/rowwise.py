@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from mag.kernels import control, ops
-from mag.kernels.triton.codes import read_tile
+from mag.kernels.triton.tiles import read_block
 from mag.kernels.triton.common import (
     SESSION_FIELDS,
     await_inputs,
@@ -30,6 +30,7 @@ def embed(
     batch: tl.tensor,
     step_tokens: tl.tensor,
     scale: tl.tensor,
+    ROWS: tl.constexpr,
     P: tl.constexpr,
     BLOCK: tl.constexpr,
     PTX: tl.constexpr,
@@ -39,12 +40,12 @@ def embed(
     if row % step_tokens < count:
         token = tl.load(tokens + row)
         token = tl.where(token < 0, tl.load(sessions + slot * SESSION_FIELDS + TOKEN), token)
-        source = table + token.to(tl.int64) * P.stride + tl.zeros((1, 1), tl.int32)
-        column = first + tl.arange(0, BLOCK)[None, :]
+        column = first + tl.arange(0, BLOCK)
         if P.quantised:
-            x = read_tile(source, source + P.scales_at, first, BLOCK, P, PTX).to(tl.float32)
+            band = read_block(table, token, first, ROWS, 16, BLOCK, P, PTX).to(tl.float32)
+            x = tl.sum(tl.where(tl.arange(0, 16)[:, None] == token % 16, band, 0.0), 0)
         else:
-            x = load_float(source + column, column < P.columns)
+            x = load_float(table + token.to(tl.int64) * P.columns + column, column < P.columns)
         tl.store(out + row * P.columns + column, x * scale, column < P.columns)
 
 
@@ -133,15 +134,15 @@ def lower_embed(op: ops.Embed, site: Site) -> None:
     tables = site.frame.tables
     site.launch(
         embed,
-        (site.shape.rows, cdiv(op.out.width, _BLOCK)),
-        warps=2,
+        (site.shape.rows, cdiv(op.out.width, 512)),
         out=op.out,
         table=op.table,
         tokens=tables.tokens,
         sessions=tables.sessions,
         scale=float(op.scale),
+        ROWS=op.table.shape[0],
         P=packing_of(op.table),
-        BLOCK=_BLOCK,
+        BLOCK=512,
     )
 
 
@@ -149,31 +150,32 @@ def launch_norm(
     site: Site,
     out: ops.Value | Pointer,
     x: ops.Value | Pointer,
-    like: ops.Value,
+    width: int,
     scaling: ops.Scaling,
+    *,
+    rows: int,
     gate: ops.Value | None = None,
 ) -> None:
-    """`like` gives the rows and the width."""
-    run, rows = scaling.weight.size, site.shape.rows_of(like)
+    run = scaling.weight.size
     site.launch(
         norm,
         (rows,),
-        warps=4 if like.width <= 2048 else 8,
+        warps=4 if width <= 2048 else 8,
         out=out,
         x=x,
         gain=scaling.weight,
         gate=gate,
         step_tokens=rows // site.shape.sessions,
         eps=float(scaling.eps),
-        WIDTH=like.width,
+        WIDTH=width,
         RUN=run,
-        RUNS=covering(like.width // run),
+        RUNS=covering(width // run),
         BLOCK=covering(run),
     )
 
 
 def lower_norm(op: ops.Norm, site: Site) -> None:
-    launch_norm(site, op.out, op.x, op.x, op.scaling)
+    launch_norm(site, op.out, op.x, op.x.width, op.scaling, rows=site.shape.rows_of(op.x))
 
 
 def lower_elementwise(op: ops.Swiglu | ops.Add, site: Site) -> None:

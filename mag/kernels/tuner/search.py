@@ -6,8 +6,9 @@ import hashlib
 import logging
 import time
 from collections.abc import Generator
+from functools import cache
 
-import torch
+from torch import OutOfMemoryError as TorchOutOfMemoryError
 
 from mag.errors import OutOfMemoryError
 from mag.kernels.executor import Executor
@@ -87,7 +88,7 @@ class Tuner:
 
     def _search(self) -> Generator[None, None, None]:
         waiting = [task for task in self._tasks if task not in self._settled]
-        bandwidth, compiled = self._bandwidth(), 0
+        bandwidth, compiled = cache(self._executor.backend.bandwidth), 0
         for i, task in enumerate(waiting):
             while compiled < min(i + _COMPILED_AHEAD, len(waiting)):
                 trial.compile_ahead(self._executor, waiting[compiled])
@@ -99,10 +100,10 @@ class Tuner:
             try:
                 for best in trial.run(self._executor, task, lambda t=until: self._spent() < t):  # type: ignore[misc]
                     if best:
-                        share = bandwidth and task.cost.bytes / bandwidth / (best.best_us / 1e6)
+                        share = task.cost.bytes / bandwidth() / (best.best_us / 1e6)
                         self._results[task] = best.model_copy(update={"limit_share": share})
                     yield
-            except OutOfMemoryError:
+            except (OutOfMemoryError, TorchOutOfMemoryError):
                 log.info("%s was not tuned, for lack of memory", task.name)
             self._settled.add(task)
             if task in self._results:
@@ -116,16 +117,3 @@ class Tuner:
         if changed and executor.built(task.shape):
             executor.forget(task.shape)
             executor.build(task.shape)
-
-    def _bandwidth(self) -> float | None:
-        """Bytes a second that the device reads, where there is room to measure it."""
-        backend = self._executor.backend
-        size = 256 << 20 if backend.device.type == "cpu" else 1 << 30
-        if backend.free_bytes() < 2 * size:
-            return None
-        data = torch.ones(size // 4, device=backend.device)
-
-        def read() -> None:
-            data.sum()
-
-        return size / min(backend.seconds(read) for _ in range(3))

@@ -63,7 +63,7 @@ def tasks_of(executor: Executor) -> list[Task]:
             for key, cost in costs.items()
         }
         for key, twins in groups.items():
-            candidates = executor.backend.candidates(twins[0], shape)
+            candidates = executor.backend.candidates(twins[0], shape, executor.kv)
             share = times[key] / sum(times.values())
             if len(candidates) > 1:
                 worth = share * _use(shape, executor)

@@ -20,11 +20,25 @@ def test_every_candidate_matches_the_reference(gpu, name):
     trials = []
     for shape, counts in scripts(gpu, case) + larger:
         rig = rig_for(gpu, case, shape, counts)
-        trials += [(rig, config) for config in gpu.candidates(case.op, shape)]
+        trials += [(rig, config) for config in gpu.candidates(case.op, shape, case.kv)]
     for rig, config in trials:
         gpu.compile(rig.launches(config))
     errors = [(rig.error(config), rig.shape, config) for rig, config in trials]
     assert [trial for trial in errors if not trial[0] < bound_for(case)] == []
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("attention")])
+def test_decoding_attends_over_many_pages(gpu, name):
+    case, shape = CASES[name], Shape(1, 1)
+    rig = rig_for(gpu, case, shape, [[1]] * 300)
+    config = {**gpu.candidates(case.op, shape, case.kv)[0], "waves": 0}  # so that a program loops
+    assert rig.error(config) < bound_for(case)
+
+
+def test_attention_carries_its_result_from_window_to_window(gpu):
+    case = CASES["attention-wide"]
+    config = {"m": 64, "n": 32, "warps": 4, "stages": 2, "window_kib": 256}
+    assert rig_for(gpu, case, Shape(1, 1024), [[700], [333]]).error(config) < bound_for(case)
 
 
 @pytest.mark.parametrize("name", sampler.SETTINGS)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mag.kernels import reference
+from mag.kernels.graph import Shape
 from tests.support import sampler, steps
 from tests.support.kernels import CASES, rig_for, scripts
 from tests.support.triton import bound_for
@@ -14,7 +15,19 @@ def test_a_kernel_matches_its_reference(interpreter, name):
     case = CASES[name]
     for shape, counts in scripts(interpreter, case):
         rig = rig_for(interpreter, case, shape, counts)
-        assert rig.error(interpreter.candidates(case.op, shape)[0]) < bound_for(case), shape
+        assert rig.error(interpreter.candidates(case.op, shape, case.kv)[0]) < bound_for(case), shape
+
+
+def test_attention_carries_its_result_from_window_to_window(interpreter):
+    case, shape = CASES["attention-k8v4"], Shape(1, 128)
+    config = {"m": 128, "n": 64, "warps": 4, "stages": 1, "window_kib": 32}  # a page a window
+    assert rig_for(interpreter, case, shape, [[70], [90]]).error(config) < bound_for(case)
+
+
+def test_decoding_attends_over_several_steps_and_splits(interpreter):
+    case = CASES["attention-wide"]
+    rig = rig_for(interpreter, case, Shape(1, 1), [[1]] * 35)
+    assert rig.error({"warps": 1, "waves": 0}) < bound_for(case)
 
 
 @pytest.mark.parametrize("name", sampler.SETTINGS)
