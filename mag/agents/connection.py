@@ -63,7 +63,7 @@ def connect(agent: Agent, target: Target) -> list[Change]:
             entries = [(list(keys), value) for keys, value in file.entries.items()]
             mode, made = (old.mode, old.folders) if old else (usual, made)
             change = Change(
-                str(path), backup and str(backup), mode, made, _digest(content), entries
+                str(path), str(backup) if backup else None, mode, made, _digest(content), entries
             )
             changes.append(change)
             contents.append((backup, original, content))

@@ -1,6 +1,7 @@
 """Where each value of a JSON or YAML file stands in its text, so that an edit touches only that."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ _GAP = re.compile(r"(?:\s+|//[^\n]*|/\*.*?\*/)*", re.DOTALL)
 _STRING = re.compile(r""""(?:[^"\\\n]|\\\r?.)*"|'(?:[^'\\\n]|\\\r?.)*'""", re.DOTALL)
 _WORD = re.compile(r"[\w$.+-]+")
 _ESCAPE = re.compile(r'\\(?:x[0-9a-fA-F]{2}|\r\n|.)|"', re.DOTALL)
-_CONSTANTS = {"true": True, "false": False, "null": None}
+_CONSTANTS = {"true": True, "false": False, "null": None, "NaN": math.nan}  # one NaN, to compare
 
 
 class Json5Reader:

@@ -13,7 +13,7 @@ from mag.chat.parser import ReplyParser
 from mag.chat.template import Segment, Template
 from mag.chat.tokens import Encoder
 from mag.chat.traits import EFFORTS, find_traits
-from mag.engine import InvalidRequestError
+from mag.engine import InvalidRequestError, PromptTooLongError
 from mag.formats.tokenizer import Tokenizer
 
 _CHATML = (
@@ -44,10 +44,13 @@ class ChatFormat:
         self.template = Template(source or _CHATML, tokenizer)
         self.traits = find_traits(self.template, tokenizer)
         self.encoder = Encoder(tokenizer)
-        self._grammars = Grammars(tokenizer, self.traits.syntax)
+        self.grammars = Grammars(tokenizer, self.traits.syntax)
 
     def prompt(self, conversation: Conversation, limit: int | None = None) -> Prompt:
         """Raises `PromptTooLongError` early for a prompt that is far over `limit` tokens."""
+        count = sum(bool(message.text) for message in conversation.messages)
+        if limit is not None and count > limit:  # rendering so many would take seconds
+            raise PromptTooLongError(count, limit)
         text = self._render(conversation)
         thinking = self.traits.thinking
         opened = thinking is not None and (
@@ -96,7 +99,7 @@ class ChatFormat:
         if not (conversation.tools or conversation.schema is not None or rationed):
             return None
         return ReplyConstraint(
-            conversation, self.tokenizer, self.traits, self._grammars, opened=prompt.thinking
+            conversation, self.tokenizer, self.traits, self.grammars, opened=prompt.thinking
         )
 
     def remember(self, prompt: Prompt, reply: Sequence[int]) -> None:

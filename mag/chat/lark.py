@@ -51,8 +51,11 @@ class Lark:
     def json(self, schema: object, root: Schema) -> str:
         """A JSON value. `schema` may refer to the definitions in `root`."""
         whole = dict(schema) if isinstance(schema, Mapping) else {}
-        if "$ref" in json.dumps(whole):
-            whole = {key: root[key] for key in ("$defs", "definitions") if key in root} | whole
+        if schema is not root and '"$ref": "#' in json.dumps(whole):
+            # It becomes a schema of its own, so what it refers to has to move in with it.
+            kept = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
+            moved = json.dumps(whole | {"$defs": {"root": kept}})
+            whole = json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         whole.pop("description", None)
         return self.rule(f"%json {json.dumps(whole | {'x-guidance': _JSON_OPTIONS})}")
 

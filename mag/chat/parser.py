@@ -76,7 +76,7 @@ class ReplyParser:
             self._release_thought()
         last = self._out[-1] if self._out else None
         if isinstance(delta, Reasoning | Text | Arguments) and type(last) is type(delta):
-            self._out[-1] = type(delta)(last.text + delta.text)  # type: ignore[union-attr]
+            self._out[-1] = type(delta)(last.text + delta.text)
         else:
             self._out.append(delta)
 

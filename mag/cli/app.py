@@ -40,7 +40,7 @@ app.command()(status.stop)
 app.command()(hardware.hardware)
 app.command()(tune.tune)
 app.command()(bench.bench)
-app.command()(agents.launch)
+app.command(context_settings={"ignore_unknown_options": True})(agents.launch)
 app.command()(agents.connect)
 app.command()(agents.disconnect)
 

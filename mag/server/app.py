@@ -58,7 +58,9 @@ def create_app(engine: Engine, options: ServerOptions | None = None) -> Starlett
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        following = asyncio.create_task(service.follow_loads())
         yield
+        following.cancel()
         service.close()
         if upstream:
             await upstream.close()

@@ -40,7 +40,7 @@ class _Fields(OpenAiFields):
 class ChatCompletions(Dialect):
     def __init__(self, body: Json) -> None:
         fields = validate(_Fields, body)
-        functions = [tool for tool in fields.tools if tool.get("type", "function") == "function"]
+        functions = [tool for tool in fields.tools if _is_shown(tool)]
         conversation = Conversation(
             messages=tuple(map(_message, content.items(fields.messages))),
             tools=tuple(
@@ -48,9 +48,8 @@ class ChatCompletions(Dialect):
                 for tool in functions
             ),
             schema=content.output_schema(fields.response_format, "response_format"),
-            **{"parallel_calls": fields.parallel_tool_calls}
-            | content.openai_tool_choice(fields.tool_choice)
-            | fields.thinking_options(fields.reasoning_effort, fields.enable_thinking),
+            **content.openai_tool_choice(fields.tool_choice, parallel=fields.parallel_tool_calls),
+            **fields.thinking_options(fields.reasoning_effort, fields.enable_thinking),
         )
         self._with_usage = bool(fields.stream_options.get("include_usage"))
         self.ask = fields.ask(
@@ -145,6 +144,13 @@ def finite(logprob: float | None) -> float:
 def _call(block: Block, arguments: str) -> Json:
     function = {"name": block.name, "arguments": arguments}
     return {"id": f"call_{block.id}", "type": "function", "function": function}
+
+
+def _is_shown(tool: Json) -> bool:
+    if tool.get("type") in (None, "function"):
+        return True
+    content.skip_tool(tool)
+    return False
 
 
 def _message(item: Json) -> Message:

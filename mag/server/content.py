@@ -93,27 +93,25 @@ def output_schema(form: Json, param: str) -> Schema | None:
     return schema
 
 
-def openai_tool_choice(choice: str | Json) -> Json:
+def openai_tool_choice(choice: str | Json, *, parallel: bool) -> Json:
     """A conversation's fields, from the choice as Chat or as Responses writes it."""
 
     def name(entry: Json) -> str:
-        entry = mapping(entry.get("function") or entry.get("custom")) or entry
-        return flat_name(entry)
+        return flat_name(mapping(entry.get("function") or entry.get("custom")) or entry)
 
+    names: tuple[str, ...] | None = None
     if choice in ("auto", "none", "required"):
-        return {"tool_choice": choice}
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        mode = choice
+    elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         allowed = mapping(choice.get("allowed_tools")) or choice
         names = tuple(filter(None, map(name, objects(allowed.get("tools")))))
         mode = "required" if allowed.get("mode") == "required" else "auto"
-        return {"tool_choice": mode, "allowed_tools": names}
-    if isinstance(choice, dict) and name(choice):
-        return {
-            "tool_choice": "required",
-            "allowed_tools": (name(choice),),
-            "parallel_calls": False,
-        }
-    raise ApiError(400, "tool_choice: use auto, none, required or a named function", "tool_choice")
+    elif isinstance(choice, dict) and name(choice):
+        mode, names, parallel = "required", (name(choice),), False
+    else:
+        message = "tool_choice: use auto, none, required or a named function"
+        raise ApiError(400, message, "tool_choice")
+    return {"tool_choice": mode, "allowed_tools": names, "parallel_calls": parallel}
 
 
 def flat_name(entry: Json) -> str:

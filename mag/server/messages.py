@@ -146,6 +146,8 @@ def _block(block: Block, text: str) -> Json:
 
 def _is_shown(tool: Json) -> bool:
     """Tools that Anthropic defines have a type and no schema."""
+    if tool.get("defer_loading") and tool.get("name") == "DeferredToolPlaceholder":
+        return False  # Claude Code's stand-in for tools that it has not loaded
     if "input_schema" in tool or tool.get("type") in (None, "custom"):
         return True
     content.skip_tool(tool)
@@ -159,8 +161,9 @@ def _messages(item: Json) -> Iterator[Message]:
         return
     plain: list[object] = []
     reasoning, calls, results = [], [], 0
-    for part in parts if isinstance(parts, list) else [parts]:
-        kind = content.mapping(part).get("type")
+    for given in parts if isinstance(parts, list) else [parts]:
+        part = content.mapping(given)
+        kind = part.get("type")
         if kind == "tool_result":
             results += 1
             text = content.text_of(part.get("content"))
@@ -172,7 +175,7 @@ def _messages(item: Json) -> Iterator[Message]:
             name, arguments = string(part.get("name")), string(part.get("input"))
             calls.append(ToolCall(string(part.get("id")), name, arguments))
         else:
-            plain.append(part)
+            plain.append(given)
     text = content.text_of(plain)
     if role == "assistant":
         yield Message(role, text, content.text_of(reasoning), tuple(calls))

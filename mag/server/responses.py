@@ -43,9 +43,8 @@ class Responses(Dialect):
             messages=(Message("system", content.system_text(fields.instructions)), *history),
             tools=tuple(declared.tool for declared in self._tools.values()),
             schema=content.output_schema(content.mapping(fields.text.get("format")), "text.format"),
-            **{"parallel_calls": fields.parallel_tool_calls}
-            | content.openai_tool_choice(fields.tool_choice)
-            | fields.thinking_options(fields.reasoning.get("effort")),
+            **content.openai_tool_choice(fields.tool_choice, parallel=fields.parallel_tool_calls),
+            **fields.thinking_options(fields.reasoning.get("effort")),
         )
         self.ask = fields.ask(conversation, fields.max_output_tokens)
         self._numbers = count()

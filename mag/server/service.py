@@ -1,5 +1,6 @@
 """Between the dialects and the engine: prepares a turn, starts it, and tidies up after it."""
 
+import asyncio
 import hashlib
 import logging
 import threading
@@ -21,6 +22,7 @@ from mag.server.sessions import agent_name, session_name
 
 log = logging.getLogger(__name__)
 
+_FOLLOW_SECONDS = 0.5
 _LOCAL = "anthropic-local/"  # how Magnitude names a local model to Claude Code
 
 
@@ -57,7 +59,9 @@ class Service:
         served = self.model(ask.model)
         prompt = self._prompt(served, ask)
         if len(prompt.tokens) >= served.context:
-            raise PromptTooLongError(len(prompt.tokens), served.context - 1)
+            # One position is the reply's, so a prompt that just fills the context is too long.
+            count = len(prompt.tokens)
+            raise PromptTooLongError(count, min(served.context, count - 1))
         conversation = ask.source if isinstance(ask.source, Conversation) else None
         request = Request(
             model=served.id,
@@ -83,6 +87,17 @@ class Service:
         self._running.add(generation)
         return generation
 
+    async def follow_loads(self) -> None:
+        """Index a model's vocabulary while it loads, or its first request would wait for that."""
+        seen: set[ServedModel] = set()
+        while True:
+            for served in self.engine.models():
+                status = self.engine.snapshot.model(served.id)
+                if served not in seen and status and status.state in ("compiling", "ready"):
+                    seen.add(served)
+                    self._afterwards.submit(lambda m: self._format(m).grammars.vocabulary, served)
+            await asyncio.sleep(_FOLLOW_SECONDS)
+
     def cancel_all(self) -> None:
         for generation in list(self._running):
             generation.cancel()
@@ -107,7 +122,7 @@ class Service:
         return self._formats[served]
 
     def _prompt(self, served: ServedModel, ask: Ask) -> Prompt:
-        source, limit = ask.source, served.context - 1
+        source, limit = ask.source, served.context
         if isinstance(source, Conversation):
             return self._format(served).prompt(source, limit)
         if isinstance(source, str):

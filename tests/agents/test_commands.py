@@ -91,9 +91,9 @@ def test_launch_starts_a_server_and_hands_over_to_the_agent(home, tmp_path, monk
         monkeypatch.setenv(name, str(value))
     flags = ("--model", tiny_model(tmp_path), "--context", 1024)
     try:
-        done = mag("launch", "opencode", *flags, "--", "run", "--flag", "a b", status=7)
+        done = mag("launch", "opencode", *flags, "run", "--flag", "--", "--model=a b", status=7)
     finally:
         mag("stop")
     settings, *arguments = done.stdout.splitlines()
     [model] = json.loads(settings)["provider"]["mag"]["models"].values()
-    assert model["limit"]["context"] == 1024 and arguments == ["run", "--flag", "a b"]
+    assert model["limit"]["context"] == 1024 and arguments == ["run", "--flag", "--model=a b"]

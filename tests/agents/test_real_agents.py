@@ -2,7 +2,7 @@
 
     MAG_TEST_AGENTS=1 pytest -m agents tests/agents
 
-Installing needs npm's and PyPI's registries, and micromamba for Node and Bun. Installs are kept
+Installing needs npm's and PyPI's registries, and micromamba for Node. Installs are kept
 in MAG_TEST_AGENTS_DIR. Each task runs in a network namespace that has only loopback.
 """
 
@@ -34,8 +34,9 @@ PACKAGES = {
     "cline": "cline@3.0.76",
     "hermes": "hermes-agent==0.19.0",
     "openclaw": "openclaw@2026.9.6",
+    "bun": "bun@1",  # which Oh My Pi runs on
 }
-RUNTIMES = {"node": "nodejs=24.14", "node26": "nodejs>=26.1", "bun": "bun>=1.3.14"}
+RUNTIMES = {"node": "nodejs=24.14", "node26": "nodejs>=26.1"}
 ROOT = Path(__file__).parents[2]
 INSTALLS = Path(
     os.environ.get("MAG_TEST_AGENTS_DIR") or platformdirs.user_cache_path("mag-test-agents")
@@ -53,19 +54,19 @@ def ensure(program, *commands, path=""):
 
 def runtime(name):
     create = ["micromamba", "create", "-yq", "-c", "conda-forge", "-p", INSTALLS / name]
-    return ensure(INSTALLS / name / "bin" / name.rstrip("26"), [*create, RUNTIMES[name]])
+    return ensure(INSTALLS / name / "bin/node", [*create, RUNTIMES[name]])
 
 
 def install(name):
     """The folders for the agent's PATH."""
-    folder, command = INSTALLS / name, find(name).command
+    folder, command = INSTALLS / name, name if name == "bun" else find(name).command
     if name == "hermes":
         pip = [folder / "bin/pip", "install", "-q", PACKAGES[name]]
         return [ensure(folder / "bin" / command, [sys.executable, "-m", "venv", folder], pip)]
     node = runtime("node26" if name == "openclaw" else "node")
     npm = ["npm", "install", "--no-audit", "--no-fund", "--prefix", folder, PACKAGES[name]]
     programs = ensure(folder / "node_modules/.bin" / command, npm, path=f"{node}:")
-    return [programs, node, *([runtime("bun")] if name == "oh-my-pi" else [])]
+    return [programs, node, *(install("bun") if name == "oh-my-pi" else [])]
 
 
 def run_task(home, name, way, model=""):
@@ -106,6 +107,7 @@ def test_an_agent_calls_a_tool_and_reports_its_result(home, name, way):
     seen = run_task(home, name, way)
     assert "The note says marigold" in seen["output"], seen
     assert seen["status"] == 0 and seen["agents"] == [name]
+    assert seen["warnings"] == []  # so each of its tools' schemas was enforced in full
     first, second = seen["turns"][:2]
     assert second["shared"] >= first["last_message"]
 

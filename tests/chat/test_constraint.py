@@ -191,3 +191,23 @@ def test_a_tool_with_an_odd_schema_can_still_be_called(chat_format, name):
 def test_what_cannot_be_enforced_is_refused(chat_format, options, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         start(chat_format("xml"), **options)
+
+
+def test_a_reference_to_another_parameter_is_enforced(chat_format):
+    chat, digit = chat_format("xml"), {"type": "integer", "maximum": 9}
+    tool = Tool(
+        "f",
+        parameters={
+            "properties": {"a": digit, "b": {"type": "array", "items": {"$ref": "#/properties/a"}}}
+        },
+    )
+    options = {"tools": (tool,), "thinking": False}
+    assert list(spell(chat.tokenizer, xml_call("f", b=[9]), start(chat, **options)[0]))
+    with pytest.raises(ValueError, match="forbids"):
+        list(spell(chat.tokenizer, xml_call("f", b=[10]), start(chat, **options)[0]))
+
+
+def test_json_cannot_be_padded_without_end(chat_format):
+    chat = chat_format("plain")
+    with pytest.raises(ValueError, match="forbids"):
+        list(spell(chat.tokenizer, "{" + " " * 200 + '"ok": true}', start(chat, schema=SCHEMA)[0]))

@@ -74,10 +74,10 @@ def test_a_prompt_that_is_too_long_is_refused_before_the_stream(serve, route):
     assert (response.status_code, error["type"]) == (400, "invalid_request_error")
     if route == "/v1/messages":
         assert error["message"].startswith("prompt is too long: ")
-        assert error["message"].endswith(" tokens > 63 maximum")
+        assert error["message"].endswith(" tokens > 64 maximum")
     else:
         assert error["code"] == "context_length_exceeded"
-        assert error["message"].startswith("This model's maximum context length is 63 tokens. How")
+        assert error["message"].startswith("This model's maximum context length is 64 tokens. How")
     assert not server.engine.requests
 
 

@@ -5,6 +5,7 @@
 
 import fcntl
 import json
+import logging.handlers
 import os
 import re
 import socket
@@ -60,6 +61,7 @@ def raise_loopback():
 
 def main(name, way, model):
     raise_loopback()
+    logging.getLogger("mag").addHandler(log := logging.handlers.BufferingHandler(100))
     NOTE.write_text("The secret word is marigold.\n")
     arguments, call = AGENTS[name]
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
@@ -92,6 +94,7 @@ def main(name, way, model):
     return {
         "status": done.returncode,
         "output": output.read_text(errors="replace")[-3000:],
+        "warnings": [record.getMessage() for record in log.buffer],
         "agents": sorted({request.agent for request in turns}),
         "turns": [
             {
