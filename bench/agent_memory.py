@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure what agents cost in memory and in waiting; print one JSON line a figure.
 
-    agent_memory.py MODEL.gguf [--depth 65536] [--shared 49152] [--loads 10] [--tokenizer MODEL]
+    agent_memory.py [MODEL.gguf] [--depth 65536] [--shared 49152] [--loads 10] [--tokenizer MODEL]
 
 Requests go through HTTP to a server in this process. Memory is the driver's figure on a GPU (the
 process's if NVML lists it, else the whole card's) and the anonymous resident set on a CPU.
@@ -301,9 +301,7 @@ def forget_cached_files(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def main(args: argparse.Namespace) -> None:
-    if args.tokenizer:
-        tokenising(args.tokenizer, args.depth)
+def agents(args: argparse.Namespace) -> None:
     gauge = open_gauge(args.device)
     before = gauge()
     with tempfile.TemporaryDirectory() as folder:
@@ -325,10 +323,16 @@ def main(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model")
+    parser.add_argument("model", nargs="?")
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--depth", type=int, default=65536, help="tokens of one agent")
     parser.add_argument("--shared", type=int, help="tokens that four agents share; default 3/4")
     parser.add_argument("--loads", type=int, default=1, help="unloads to measure at the end")
-    parser.add_argument("--tokenizer", metavar="MODEL", help="also time rendering with this one's")
-    main(parser.parse_args())
+    parser.add_argument("--tokenizer", metavar="MODEL", help="time rendering with its tokenizer")
+    given = parser.parse_args()
+    if not (given.model or given.tokenizer):
+        parser.error("name a model, a --tokenizer, or both")
+    if given.tokenizer:
+        tokenising(given.tokenizer, given.depth)
+    if given.model:
+        agents(given)

@@ -72,7 +72,7 @@ class Conversation:
         job, cached = self.job, self.job.cached_tokens or 0
         read = min(job.read, job.prompt_tokens)
         reading = (job.first_token or now) - (job.admitted or now)
-        stalled = job.first_token is None and self.state != "prefill"
+        stalled = job.first_token is None and job.phase not in ("prefill", "decode")
         missed = self.diverged if self.diverged is not None and cached <= self.diverged else None
         starts = job.request.message_starts
         return SessionStatus(
