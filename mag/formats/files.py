@@ -6,6 +6,7 @@ import hashlib
 import json
 import mmap
 import reprlib
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from mag.errors import MagError
 _LFS_POINTER = b"version https://git-lfs"
 _brief = reprlib.Repr()
 _brief.maxstring = 120
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def quoted(value: object) -> str:
@@ -37,7 +39,14 @@ def map_file(path: Path) -> mmap.mmap:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if data[: len(_LFS_POINTER)] == _LFS_POINTER:
         raise MagError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    _mappings.add(data)
     return data
+
+
+def release_mapped_pages() -> None:
+    """Take what has been read of mapped files out of the resident set. They stay readable."""
+    for data in list(_mappings):
+        data.madvise(mmap.MADV_DONTNEED)
 
 
 def parse_object(path: Path, text: bytes) -> dict[str, Any]:
