@@ -23,6 +23,7 @@ from mag.engine.runner import Runner
 from mag.engine.served import ServedModel
 from mag.engine.snapshot import ModelState
 from mag.errors import OutOfMemoryError
+from mag.formats.files import release_mapped_pages
 from mag.kernels import select
 from mag.kernels.backend import Backend
 from mag.kernels.executor import Executor, load_weights
@@ -101,7 +102,8 @@ class Device:
         self._trim()
 
     def _trim(self) -> None:
-        """Return what the backend and the C library keep for later."""
+        """Return what the backend, the model's files and the C library keep for later."""
+        release_mapped_pages()
         self.backend.idle()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)

@@ -179,6 +179,14 @@ def test_tuning_fills_idle_time_and_can_be_held_stopped_and_redone(serve, tmp_pa
     assert ask(engine, words(40)).tokens == expected and engine.snapshot.error is None
 
 
+@pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
+def test_a_model_s_file_does_not_stay_resident_beside_its_weights(serve):
+    engine = serve()
+    engine.load()
+    path = str(engine.model().path)
+    assert [m.rss for m in psutil.Process().memory_maps() if m.path == path] == [0]
+
+
 def test_ten_loads_and_unloads_leave_memory_level(tmp_path, device):
     sizes = {"hidden_size": 512, "intermediate_size": 4096}
     model = LocalModel("wide", tiny_model(tmp_path, "qwen35", settings=sizes))
