@@ -69,7 +69,7 @@ def install(name):
     return [programs, node, *(install("bun") if name == "oh-my-pi" else [])]
 
 
-def run_task(home, name, way, model=""):
+def run_task(home, name, way, word, model=""):
     if not shutil.which("unshare"):
         pytest.skip("needs Linux's unshare")
     environment = {
@@ -78,8 +78,8 @@ def run_task(home, name, way, model=""):
         "LANG": "C.UTF-8",
         "PYTHONPATH": str(ROOT),
     }
-    task = [sys.executable, "-m", "tests.support.agent_task", name, way, str(model)]
-    (project := home.parent / "project").mkdir()
+    task = [sys.executable, "-m", "tests.support.agent_task", name, way, word, str(model)]
+    (project := home.parent / "project").mkdir(exist_ok=True)
     done = subprocess.run(
         [
             "unshare",
@@ -101,18 +101,19 @@ def run_task(home, name, way, model=""):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("way", ["connect", "launch"])
 @pytest.mark.parametrize("name", [agent.name for agent in AGENTS])
-def test_an_agent_calls_a_tool_and_reports_its_result(home, name, way):
-    seen = run_task(home, name, way)
-    assert "The note says marigold" in seen["output"], seen
-    assert seen["status"] == 0 and seen["agents"] == [name]
-    assert seen["warnings"] == []  # so each of its tools' schemas was enforced in full
-    first, second = seen["turns"][:2]
-    assert second["shared"] >= first["last_message"]
+def test_an_agent_calls_a_tool_and_reports_its_result(home, name):
+    """It is launched second, so that its folder has what an earlier run leaves there."""
+    for way, word in (("connect", "marigold"), ("launch", "larkspur")):
+        seen = run_task(home, name, way, word)
+        assert f"The note says {word}" in seen["output"], seen
+        assert seen["status"] == 0 and seen["agents"] == [name]
+        assert seen["warnings"] == []  # so each of its tools' schemas was enforced in full
+        first, second = seen["turns"][:2]
+        assert second["shared"] >= first["last_message"]
 
 
 def test_pi_reads_a_file_with_real_granite(home, monkeypatch):
-    monkeypatch.setenv("HOME", OUTSIDE["HOME"])
-    seen = run_task(home, "pi", "connect", real_model(GRANITE))
+    monkeypatch.setenv("HOME", OUTSIDE["HOME"])  # for the cache of downloaded models
+    seen = run_task(home, "pi", "connect", "marigold", real_model(GRANITE))
     assert seen["status"] == 0 and "marigold" in seen["output"], seen

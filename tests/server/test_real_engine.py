@@ -19,7 +19,7 @@ SWITCH = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required
 @contextmanager
 def serving(path, **options):
     with ExitStack() as stack:
-        engine = stack.enter_context(Engine(EngineOptions(tune=False, disk=0, **options)))
+        engine = stack.enter_context(Engine(EngineOptions(**{"tune": False, "disk": 0} | options)))
         engine.add_model(LocalModel("mag-model", path))
         yield Served.start(engine, stack)
 
@@ -98,6 +98,19 @@ def test_a_random_model_answers_in_the_schema(server):
     fields = {"input": "Hi.", "text": {"format": form}, "reasoning": {"effort": "none"}}
     with server.openai.responses.stream(model="m", **fields) as stream:
         assert json.loads(stream.get_final_response().output_text)["on"] in (True, False)
+
+
+def test_a_reply_split_unlike_its_text_is_found_in_the_cache_even_after_a_restart(tmp_path):
+    path, messages, total = tiny_model(tmp_path, "qwen35", seed=11), list(HELLO), 0
+    fields = {"model": "m", "max_tokens": 300, "logit_bias": {str(ord("~")): 100}}
+    for _ in range(2):
+        with serving(path, disk=1 << 30) as server:
+            for _ in range(2):
+                result = server.openai.chat.completions.create(messages=messages, **fields)
+                assert result.usage.prompt_tokens_details.cached_tokens >= total - 1
+                total, text = result.usage.total_tokens, result.choices[0].message.content
+                assert len(server.engine.model().tokenizer.encode(text, special=False)) == 150
+                messages += [{"role": "assistant", "content": text}, *HELLO]
 
 
 @pytest.mark.weights

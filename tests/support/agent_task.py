@@ -7,7 +7,6 @@ import fcntl
 import json
 import logging.handlers
 import os
-import re
 import socket
 import struct
 import subprocess
@@ -40,13 +39,13 @@ AGENTS = {  # the arguments for one task, and the call that reads the note
 }
 
 
-def reply(call, prompt):
+def reply(call, word, prompt):
     thought = "I know what to do.\n</think>\n\n" if prompt.endswith("<think>\n") else ""
     if not prompt.startswith("<|im_start|>tools"):
         return f"{thought}A title"
-    if not (word := re.search(r"word is (marigold)", prompt)):
+    if f"word is {word}" not in prompt:
         return thought + call
-    answer = f"The note says {word[1]}, and nothing else."
+    answer = f"The note says {word}, and nothing else."
     if '"name": "submit_and_exit"' in prompt:  # Cline asks again until this is called
         return thought + xml_call("submit_and_exit", summary=answer, verified=True)
     return thought + answer
@@ -59,10 +58,10 @@ def raise_loopback():
         fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
-def main(name, way, model):
+def main(name, way, word, model):
     raise_loopback()
     logging.getLogger("mag").addHandler(log := logging.handlers.BufferingHandler(100))
-    NOTE.write_text("The secret word is marigold.\n")
+    NOTE.write_text(f"The secret word is {word}.\n")
     arguments, call = AGENTS[name]
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     with ExitStack() as stack:
@@ -70,7 +69,7 @@ def main(name, way, model):
             engine = stack.enter_context(Engine(EngineOptions(context=32768, tune=False, disk=0)))
             engine.add_model(LocalModel("granite", Path(model)))
         else:
-            engine = ScriptedEngine(lambda prompt: reply(call, prompt), context=131072)
+            engine = ScriptedEngine(lambda prompt: reply(call, word, prompt), context=131072)
         port = Served.start(engine, stack, api_key="a-key").url.rpartition(":")[2]
         command = [sys.executable, "-m", "mag", way, name, "--port", port, "--api-key", "a-key"]
         if way == "connect":
@@ -87,6 +86,7 @@ def main(name, way, model):
                 stderr=file,
                 timeout=1800 if model else 300,
             )
+    subprocess.run([sys.executable, "-m", "mag", "disconnect", name], check=True)
     requests = getattr(engine, "requests", [])
     turns = [
         r for i, r in enumerate(requests) if engine.prompt_text(i).startswith("<|im_start|>tools")
