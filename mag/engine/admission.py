@@ -153,6 +153,10 @@ class Admission:
                 job.starved_since = now
                 return False
             job.starved_since = job.starved_since or now
+            if not job.compacted:  # a prefix in scattered pages takes less when restored as one run
+                job.compacted = True
+                self._cache.evict_unused_since(math.inf)
+                return False
             if budget.limit < budget.highest_limit and now - job.starved_since < PATIENCE:
                 return False
         self.waiting.remove(job)

@@ -63,6 +63,7 @@ class Job:
         self.node: Node | None = None  # the end of what it left in the cache
         self.paused = False  # by the user
         self.starved_since: float | None = None  # paused for want of memory
+        self.compacted = False  # the device has been emptied for it once
         self.cached_tokens: int | None = None
         self.finish_reason: FinishReason | None = None
         self.submitted = time.monotonic()

@@ -1,8 +1,11 @@
 """Short of memory: drop cached prefixes, then pause a session, and refuse only what cannot fit."""
 
+from itertools import islice
+
 import pytest
 
 from mag.engine import InvalidRequestError
+from mag.engine.cache.allocator import Allocator
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.cpu.backend import CpuBackend
 from mag.kernels.executor import Executor
@@ -69,6 +72,14 @@ def test_prompts_that_fit_only_one_at_a_time_wait_their_turn(cramped, family):
     engine = cramped(family, 2000)
     replies = send_together(engine, [[seed, *words(1900)] for seed in range(3)])
     assert [reply.finished.reason for reply in replies] == ["length"] * 3
+
+
+def test_a_prefix_in_scattered_pages_is_gathered_rather_than_refused(cramped, monkeypatch):
+    engine, apart = cramped("llama", 1500), iter(range(0, 10_000, 100))
+    with monkeypatch.context() as patch:
+        patch.setattr(Allocator, "choose_run", lambda _, n, after=None: list(islice(apart, n)))
+        assert ask(engine, words(64 * 4), 1).finished.reason == "length"
+    assert assert_as_cold(engine, words(64 * 4) + words(1200, 1)).cached == 64 * 4
 
 
 def test_what_can_never_fit_is_refused_with_the_figures(cramped, family):
