@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from mag.bench import prose, text
+from mag.bench.client import AGENT, check_room, connect, decode_rate, prefill_rate
+from mag.bench.targets import Local, Remote, Target
+from mag.bench.watch import POLL_SECONDS, Watch
+from mag.bench.workloads import Parameters
 from mag.engine import Engine, Event, Finished, Request, SamplingOptions, ServedModel, Token
 from mag.errors import MagError
 
@@ -23,42 +28,61 @@ class Result:
     decode_tok_s: float  # all sessions together
 
 
+def measure(target: Target, parameters: Parameters, watch: Watch) -> None:
+    if isinstance(target, Remote):
+        watch.wait(_measure_server(target, parameters, watch))
+    else:
+        sizes = parameters.depth, parameters.sessions, parameters.tokens
+        run(target.engine, target.served.id, *sizes, watch)
+
+
 def run(
     engine: Engine,
     model_id: str,
     depths: Sequence[int],
     sessions: int = 1,
     tokens: int = 256,
-    report: Callable[[Result], None] = lambda result: None,
+    watch: Watch | None = None,
 ) -> list[Result]:
-    """Each session reads its own random prompt of `depth` tokens, then decodes `tokens` more.
-
-    `report` gets each result as soon as it is known.
-    """
-    model = engine.model(model_id)
-    if model is None:
-        raise MagError("there is no model to measure: name one")
-    if not 1 <= sessions <= engine.options.sessions:
-        raise MagError(f"--sessions must be between 1 and {engine.options.sessions}")
-    if tokens < 1:
-        raise MagError("the benchmark must decode at least one token")
-    deepest = model.context - tokens - 1
-    for depth in depths:
-        if not 1 <= depth <= deepest:
-            raise MagError(
-                f"depth {depth} is not between 1 and {deepest}: the context of {model.id} is "
-                f"{model.context}, and the benchmark decodes {tokens} tokens"
-            )
-    results = []
+    """Each session reads its own random prompt of `depth` tokens, then decodes `tokens` more."""
+    target, watch = Local(engine, model_id), watch or Watch()
+    if sessions < 1 or tokens < 1:
+        raise MagError("the benchmark needs at least one session, and one token to decode")
+    check_room(target, depths, tokens, sessions=sessions)
+    model, results = target.served, []
     with engine.tuning_held():
-        engine.load(model.id)
-        _measure(
-            engine, model, min(_WARM_UP_DEPTH, deepest), sessions, min(_WARM_UP_TOKENS, tokens)
-        )
+        target.load(watch)
+        watch.stage("warming up")
+        depth = min(_WARM_UP_DEPTH, model.context - tokens - 1)
+        _measure(engine, model, depth, sessions, min(_WARM_UP_TOKENS, tokens), watch)
         for depth in depths:
-            results.append(_measure(engine, model, depth, sessions, tokens))
-            report(results[-1])
+            watch.stage(f"measuring depth {depth}")
+            results.append(_measure(engine, model, depth, sessions, tokens, watch))
+            watch.add(asdict(results[-1]))
     return results
+
+
+async def _measure_server(target: Remote, parameters: Parameters, watch: Watch) -> None:
+    """A server cannot be fed tokens, so it gets the requests of `prose`."""
+    depths, sessions, tokens = parameters.depth, parameters.sessions, parameters.tokens
+    check_room(target, depths, tokens, least=prose.LEAST_DEPTH)
+    client = connect(target, watch)
+    await client.prepare()
+    ruler = await text.Ruler.measure(client, depths)
+    watch.note("A server reads prose and decodes its own reply, in place of random tokens.")
+    for depth in depths:
+        watch.stage(f"measuring depth {depth}")
+        done = await prose.one_round(client, ruler, depth, sessions, tokens + 1)
+        if (shortest := min(reply.output_tokens for reply in done.decode)) <= tokens // 2:
+            watch.note(f"At depth {depth} a reply ended after only {shortest} tokens.")
+        watch.add(
+            {
+                "depth": depth,
+                "sessions": sessions,
+                "prefill_tok_s": prefill_rate(done.prefill),
+                "decode_tok_s": decode_rate(done.decode),
+            }
+        )
 
 
 class _Stopwatch:
@@ -80,35 +104,38 @@ class _Stopwatch:
                 self.done.set()
 
 
-def _measure(engine: Engine, model: ServedModel, depth: int, sessions: int, tokens: int) -> Result:
+def _measure(
+    engine: Engine, model: ServedModel, depth: int, sessions: int, tokens: int, watch: Watch
+) -> Result:
     requests = [
         Request(
             model.id,
             np.random.default_rng([depth, i]).integers(model.vocabulary, size=depth).tolist(),
             max_tokens=tokens + 1,  # the first comes from the prefill
             sampling=SamplingOptions(1.0, 20, 0.95, 0.0, 1.0, 0.0, 0.0, seed=i),
-            agent="bench",
+            agent=AGENT,
             session=str(i + 1),
             reuse_prefix=False,
             feed_seed=depth * sessions + i,
         )
         for i in range(sessions)
     ]
-    watches = [_Stopwatch() for _ in requests]
+    clocks = [_Stopwatch() for _ in requests]
     start = time.perf_counter()
-    handles = engine.submit_together(list(zip(requests, watches, strict=True)))
+    handles = engine.submit_together(list(zip(requests, clocks, strict=True)))
     try:
-        for watch in watches:
-            watch.done.wait()
-            if watch.error:
-                raise MagError(watch.error)
+        for clock in clocks:
+            while not clock.done.wait(POLL_SECONDS):
+                watch.check()
+            if clock.error:
+                raise MagError(clock.error)
     finally:
         for handle in handles:
             handle.cancel()
-    prefilled = max(watch.times[0] for watch in watches)
-    if any(watch.times[1] < prefilled for watch in watches):
+    prefilled = max(clock.times[0] for clock in clocks)
+    if any(clock.times[1] < prefilled for clock in clocks):
         raise MagError(f"{sessions} sessions of {depth} tokens do not fit in memory together")
-    decoded = max(watch.times[-1] for watch in watches)
+    decoded = max(clock.times[-1] for clock in clocks)
     return Result(
         depth,
         sessions,

@@ -1,64 +1,138 @@
 """`mag bench`."""
 
-import re
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mag.cli.console import Meter, print_json, print_table
+from mag.cli.console import Meter, note, print_json, print_table
 from mag.cli.options import ENGINE, Json, OptionalModel, as_options, with_settings
 from mag.errors import MagError
-from mag.settings import Settings
-from mag.tui import text
+from mag.settings import Settings, flag
+
+if TYPE_CHECKING:
+    from mag.bench import Benchmark, Run
 
 _WATCH_SECONDS = 0.25
 
 
-def _depths(given: str) -> list[int]:
-    parts = given.replace(",", " ").split()
-    if not parts or not all(re.fullmatch(r"[1-9]\d{0,9}", part) for part in parts):
-        raise MagError(f"--depth must be token counts with commas, such as 512,4096, not {given!r}")
-    return [int(part) for part in parts]
+def _option(metavar: str, help: str) -> object:
+    return typer.Option(metavar=metavar, help=help)
 
 
 @with_settings(*ENGINE)
 def bench(
     settings: Settings,
+    context_: typer.Context,
     model: OptionalModel = None,
-    workload: Annotated[str, typer.Option(metavar="NAME", help="What to measure.")] = "speed",
-    depth: Annotated[str, typer.Option(metavar="N,N", help="Prompt lengths in tokens.")] = "512",
-    sessions: Annotated[int, typer.Option(min=1, metavar="N", help="Requests at once.")] = 1,
-    tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens to decode.")] = 256,
+    workload: Annotated[
+        str | None, _option("NAME", "speed (default), prose, agents, recall or quality.")
+    ] = None,
+    depth: Annotated[str | None, _option("N,N", "Prompt lengths in tokens.")] = None,
+    sessions: Annotated[str | None, _option("N", "Requests or agents at once.")] = None,
+    tokens: Annotated[str | None, _option("N", "Tokens to decode, or to score.")] = None,
+    questions: Annotated[str | None, _option("N", "For recall: facts to ask for.")] = None,
+    baseline: Annotated[
+        str | None, _option("MODEL", "For quality: the 16-bit model to compare with.")
+    ] = None,
+    url: Annotated[
+        str | None,
+        typer.Option("--url", metavar="URL", help="Measure an OpenAI-compatible server instead."),
+    ] = None,
+    api_key: Annotated[str | None, _option("KEY", "That server's key.")] = None,
+    history: Annotated[bool, typer.Option("--history", help="Show earlier runs.")] = False,
+    export: Annotated[Path | None, _option("FILE", "Also write a .json or .md report.")] = None,
     json: Json = False,
 ) -> None:
-    """Measure prefill and decode speed."""
-    if workload != "speed":
-        raise MagError(f"--workload must be speed, not {workload!r}")
-    depths = _depths(depth)
-    from mag.bench import speed
-    from mag.cli import choice
-    from mag.engine import Engine, EngineOptions
+    """Measure speed, memory or accuracy, of mag or of another server."""
+    from mag import bench
+    from mag.bench.report import check_name
 
-    together = max(sessions, EngineOptions.sessions)
-    engine = Engine(as_options(EngineOptions, settings, tune=False, idle=0.0, sessions=together))
-    served = choice.add(engine, model)
-    results: list[speed.Result] = []
-    with ThreadPoolExecutor(1) as pool, engine, Meter() as meter:
-        job = pool.submit(speed.run, engine, served.id, depths, sessions, tokens, results.append)
-        while not wait([job], _WATCH_SECONDS).done:
-            snapshot, done = engine.snapshot, len(results)
-            if snapshot.models[0].state != "ready":
-                meter.loading(snapshot)
-            elif done < len(depths):
-                meter.show(f"measuring depth {depths[done]}", done / len(depths))
-        job.result()
-    if json:
-        print_json([asdict(result) for result in results])
+    chosen = bench.find("speed" if workload is None else workload)
+    if export:
+        check_name(export)
+    if history:
+        runs = bench.history(workload)
+        _show_history(runs, json=json)
+        if export:
+            bench.export(runs, export)
         return
-    rows = (
-        (str(r.depth), str(r.sessions), text.rate(r.prefill_tok_s), text.rate(r.decode_tok_s))
-        for r in results
-    )
-    print_table(("DEPTH", "SESSIONS", "PREFILL TOK/S", "DECODE TOK/S"), rows, left=0)
+
+    typed = {"depth": depth, "sessions": sessions, "tokens": tokens, "questions": questions}
+    typed["baseline"] = baseline
+    if any(parameter.name == "kv" for parameter in chosen.parameters):
+        typed["kv"] = context_.params["kv"]  # only the flag narrows the comparison to one type
+    parameters = chosen.parse(typed)
+    with contextlib.ExitStack() as stack:
+        target: bench.Target
+        if url is not None:
+            for name in ENGINE:
+                if context_.params[name] is not None:
+                    raise MagError(f"{flag(name)} cannot change the server at --url: leave it out")
+            target = bench.Remote(url, model, api_key)
+        elif api_key is not None:
+            raise MagError("--api-key is for the server at --url: give both, or neither")
+        else:
+            from mag.cli import choice
+            from mag.engine import Engine, EngineOptions
+
+            together = max(parameters.sessions, EngineOptions.sessions)
+            changes = {"tune": False, "idle": 0.0, "disk": 0, "sessions": together}
+            engine = Engine(as_options(EngineOptions, settings, **changes))
+            target = bench.Local(engine, choice.add(engine, model).id)
+            stack.enter_context(engine)
+        run = _follow(bench.Benchmark(chosen, parameters, target))
+    if json:
+        print_json(run.rows)
+    else:
+        _show(run)
+    for line in run.notes:
+        note(line)
+    if export:
+        bench.export([run], export)
+
+
+def _follow(benchmark: Benchmark) -> Run:
+    with ThreadPoolExecutor(1) as pool, Meter() as meter:
+        job = pool.submit(benchmark.run)
+        try:
+            while not wait([job], _WATCH_SECONDS).done:
+                meter.show(benchmark.progress.stage, benchmark.progress.share)
+            return job.result()
+        except BaseException:
+            benchmark.cancel()
+            if benchmark.rows:
+                note("`mag bench --history` has the rows that were measured")
+            raise
+
+
+def _show(run: Run) -> None:
+    from mag.bench import cell
+
+    rows = ([cell(column, row) for column in run.columns] for row in run.rows)
+    words = sum(column.unit == "text" for column in run.columns)
+    print_table([column.title.upper() for column in run.columns], rows, left=words)
+
+
+def _show_history(runs: Sequence[Run], *, json: bool) -> None:
+    from mag.tui import text
+
+    if json:
+        print_json([run.to_json() for run in runs])
+        return
+    if not runs:
+        note("no run is stored yet")
+    for run in reversed(runs):  # the newest ends up beside the prompt
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))
+        state = run.state if run.state != "done" else None
+        setup = run.setup
+        facts = text.joined(when, run.workload, setup.model, setup.url or setup.device, state)
+        print(text.one_line(facts))
+        _show(run)
+        print()

@@ -1,0 +1,65 @@
+"""The hardware, versions and settings that go with a run's figures."""
+
+import contextlib
+import json
+import platform
+import sys
+from dataclasses import asdict, replace
+from importlib import metadata
+
+import mag
+from mag import hardware
+from mag.bench.results import Setup
+from mag.bench.targets import Local
+
+_SETTINGS = ("device", "kv", "activations", "memory")
+
+
+def with_client(setup: Setup) -> Setup:
+    """Adds this machine, without what would identify its cards."""
+    machine = hardware.describe()
+    described = json.loads(json.dumps(asdict(machine)))
+    for gpu in described["gpus"]:
+        del gpu["uuid"]
+    parts = (
+        f"{machine.cpu.name}, {machine.cpu.usable_threads} threads",
+        f"{machine.memory_limit_bytes / 2**30:.0f} GiB of RAM",
+        *(gpu.name for gpu in machine.gpus),
+        machine.system,
+    )
+    versions = {"mag": mag.__version__, "python": platform.python_version(), **setup.versions}
+    return replace(setup, hardware={"summary": "; ".join(parts), **described}, versions=versions)
+
+
+def local(target: Local) -> Setup:
+    served, options = target.served, target.engine.options
+    settings = {"weights": served.quant, "context": served.context}
+    settings |= {name: getattr(options, name) for name in _SETTINGS}
+    if options.quantize == "none":
+        settings["activations"] = "f16"
+    setup = with_client(Setup(served.id, settings=settings))
+    versions = dict(setup.versions)
+    for package in ("torch", "triton"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    if driver := setup.hardware["gpu_driver"]:
+        versions["driver"] = driver
+    return replace(setup, versions=versions)
+
+
+def after(target: Local, setup: Setup, *, compared_kv: bool) -> Setup:
+    """Adds what is known only once the model has run."""
+    settings, cuda = dict(setup.settings), sys.modules["torch"].cuda
+    if settings["device"] == "auto":
+        settings["device"] = "cuda:0" if cuda.is_available() else "cpu"
+    if compared_kv:
+        del settings["kv"]
+    cpu = setup.hardware["cpu"]
+    if settings["device"] == "cpu":
+        device = f"{cpu['name']}, {cpu['usable_threads']} threads"
+    else:
+        device = cuda.get_device_name(settings["device"])
+    status = target.engine.snapshot.model(setup.model)
+    if status and status.tuning and not compared_kv:
+        settings["tuned"] = f"{status.tuning.done} of {status.tuning.total} kernels"
+    return replace(setup, device=device, settings=settings)

@@ -1,0 +1,82 @@
+"""Chat requests to an engine in this process, rendered as the server renders them."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+
+from mag.bench.client import AGENT, Reply
+from mag.bench.targets import Local
+from mag.bench.watch import Watch
+from mag.chat import ChatFormat, Conversation, Message, Prompt
+from mag.engine import Event, Finished, Request, SamplingOptions, Snapshot, Token
+from mag.errors import MagError
+
+_GREEDY = SamplingOptions(0.0, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0)
+
+
+class LocalClient:
+    def __init__(self, target: Local, watch: Watch) -> None:
+        self._target, self._watch, self._model = target, watch, target.served
+        self._format = ChatFormat(self._model.tokenizer)
+
+    async def prepare(self) -> None:
+        await asyncio.to_thread(self._target.load, self._watch)
+        await self.chat([Message("user", "Count to ten.")], 8)
+
+    async def count(self, messages: Sequence[Message]) -> int:
+        return len(self._prompt(messages).tokens)
+
+    async def chat(
+        self, messages: Sequence[Message], tokens: int, session: str = "1", *, keep: bool = False
+    ) -> Reply:
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        received: list[tuple[float, Event]] = []
+
+        def sink(events: Sequence[Event]) -> None:
+            now = time.perf_counter()
+            received.extend((now, event) for event in events)
+            if events and isinstance(events[-1], Finished):
+                with contextlib.suppress(RuntimeError):  # cancelled, and the loop has closed
+                    loop.call_soon_threadsafe(ended.set)
+
+        sent = time.perf_counter()  # a client waits for the tokeniser too
+        prompt = self._prompt(messages)
+        request = Request(
+            self._model.id,
+            prompt.tokens,
+            max_tokens=tokens,
+            sampling=_GREEDY,
+            agent=AGENT,
+            session=session,
+            message_starts=prompt.message_starts,
+            resume_points=prompt.resume_points,
+            reuse_prefix=keep,
+        )
+        handle = self._target.engine.submit(request, sink)
+        try:
+            await ended.wait()
+        finally:
+            handle.cancel()
+        end = received[-1][1]
+        assert isinstance(end, Finished)
+        if end.reason in ("error", "cancelled"):
+            raise MagError(end.error or "a request of the benchmark was cancelled")
+        drawn = [(when, event) for when, event in received if isinstance(event, Token)]
+        if keep:
+            self._format.remember(prompt, [token.id for _, token in drawn])
+        return Reply(
+            "".join(token.text for _, token in drawn) + end.text,
+            end.usage.prompt_tokens,
+            end.usage.cached_tokens,
+            end.usage.output_tokens,
+            sent,
+            first=drawn[0][0],
+            last=drawn[-1][0],
+        )
+
+    async def snapshot(self) -> Snapshot:
+        return self._target.engine.snapshot
+
+    def _prompt(self, messages: Sequence[Message]) -> Prompt:
+        return self._format.prompt(Conversation(tuple(messages), thinking=False))

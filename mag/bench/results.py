@@ -1,0 +1,79 @@
+"""A run's figures with all that it takes to repeat them, and the folder of earlier runs."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from mag import paths
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+Row = dict[str, int | float | str | None]  # by `Column.key`; None: it could not be measured
+Unit = Literal["text", "count", "tok/s", "seconds", "bytes", "share", "nats", "ratio"]
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    title: str
+    unit: Unit
+    plotted: bool = False  # a headline figure, worth drawing against depth
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What was measured. Of a server, only what it tells is known."""
+
+    model: str
+    url: str | None = None
+    device: str = ""  # what the model ran on, in words
+    settings: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)  # where the benchmark itself ran
+
+
+@dataclass(frozen=True)
+class Run:
+    """Names that came from a server or a file are untrusted text."""
+
+    id: str  # sorts by time
+    workload: str
+    started: float  # seconds since the epoch
+    seconds: float
+    state: Literal["done", "cancelled", "failed"]
+    parameters: dict[str, Any]
+    setup: Setup
+    columns: tuple[Column, ...]
+    rows: tuple[Row, ...]
+    notes: tuple[str, ...] = ()  # what a reader of the figures must know
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": VERSION, **asdict(self)}
+
+
+def folder() -> Path:
+    return paths.data_dir() / "bench"
+
+
+def save(run: Run) -> None:
+    paths.write_atomically(folder() / f"{run.id}.json", json.dumps(run.to_json()).encode())
+
+
+def history(workload: str | None = None) -> list[Run]:
+    """Stored runs, newest first. A file that cannot be read is passed over, and left as it is."""
+    from pydantic import TypeAdapter  # slow to import, and `mag --help` comes this way
+
+    adapter, runs = TypeAdapter(Run), []
+    for path in folder().glob("*.json"):
+        try:
+            stored = json.loads(path.read_bytes())
+            if not isinstance(stored, dict) or stored.get("version") != VERSION:
+                raise ValueError(f"its format is not version {VERSION}")
+            runs.append(adapter.validate_python(stored))
+        except (OSError, ValueError) as error:
+            log.warning("%s was passed over: %s", path, str(error).partition("\n")[0])
+    runs.sort(key=lambda run: run.started, reverse=True)
+    return [run for run in runs if workload in (None, run.workload)]

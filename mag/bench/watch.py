@@ -1,0 +1,64 @@
+"""Between a workload and whoever waits for it: progress and rows one way, cancelling the other."""
+
+import threading
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from mag.bench.results import Row
+
+POLL_SECONDS = 0.1
+T = TypeVar("T")
+
+
+class CancelledError(Exception):
+    """Unwinds a workload."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str = "starting"
+    done: int = 0  # rows
+    total: int = 1
+
+    @property
+    def share(self) -> float:
+        return self.done / self.total
+
+
+class Watch:
+    """Its values are replaced and never changed, so any thread may read them."""
+
+    def __init__(self, total: int = 1) -> None:
+        self.progress = Progress(total=total)
+        self.rows: tuple[Row, ...] = ()
+        self.notes: tuple[str, ...] = ()
+        self.cancelled = threading.Event()
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise CancelledError
+
+    def stage(self, stage: str) -> None:
+        self.check()
+        self.progress = Progress(stage, len(self.rows), self.progress.total)
+
+    def add(self, row: Row) -> None:
+        self.rows += (row,)
+        self.progress = Progress(self.progress.stage, len(self.rows), self.progress.total)
+
+    def note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes += (note,)
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` to its end, or cancel it wherever it is waiting."""
+        import asyncio  # slow to import, and `mag --help` comes this way
+
+        async def guarded() -> T:
+            task = asyncio.create_task(work)
+            while not (await asyncio.wait([task], timeout=POLL_SECONDS))[0]:
+                self.check()  # `asyncio.run` cancels the tasks that are left
+            return task.result()
+
+        return asyncio.run(guarded())

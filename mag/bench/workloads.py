@@ -1,0 +1,127 @@
+"""What can be measured, what each workload can be told, and what it reports."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from mag.bench.results import Column
+from mag.engine.options import MAX_SESSIONS
+from mag.errors import MagError
+from mag.kernels.weights import KV_LAYOUTS, KvType
+
+_MOST_DEPTHS, _DEEPEST = 32, 1 << 22
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Made by `Workload.parse`. A workload reads only those that it lists."""
+
+    depth: tuple[int, ...]
+    sessions: int = 1
+    tokens: int = 1
+    questions: int = 1
+    kv: tuple[KvType, ...] = ()
+    baseline: str | None = None
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str  # a field of `Parameters`, and a flag of `mag bench`
+    default: str  # as a user would type it
+    help: str
+    read: Callable[[str], Any]  # raises ValueError with what the text should have been
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str  # also that of its module
+    summary: str
+    parameters: tuple[Parameter, ...]
+    columns: tuple[Column, ...]
+    remote: bool = True  # it can measure a server
+    reloads: bool = False  # it unloads a local engine's models, to load them with other settings
+
+    def parse(self, given: Mapping[str, object] | None = None) -> Parameters:
+        """`given` has values as typed, by name. One that is absent or `None` takes its default."""
+        typed = {name: str(value) for name, value in (given or {}).items() if value is not None}
+        values = {}
+        for parameter in self.parameters:
+            text = typed.pop(parameter.name, parameter.default).strip()
+            try:
+                values[parameter.name] = parameter.read(text)
+            except ValueError as error:
+                raise MagError(f"--{parameter.name} must be {error}, not {text[:80]!r}") from None
+        if typed:
+            raise MagError(f"the {self.name} workload takes no --{next(iter(typed))}")
+        return Parameters(**values)
+
+
+def _count(least: int, most: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (re.fullmatch(r"[0-9]{1,9}", text) and least <= int(text) <= most):
+            raise ValueError(f"between {least} and {most}")
+        return int(text)
+
+    return read
+
+
+def _depths(text: str) -> tuple[int, ...]:
+    parts = text.replace(",", " ").split()
+    if len(parts) > _MOST_DEPTHS:
+        raise ValueError(f"at most {_MOST_DEPTHS} depths")
+    if not parts or not all(re.fullmatch(r"[1-9][0-9]{0,9}", part) for part in parts):
+        raise ValueError("token counts with commas, such as 512,4096")
+    if max(map(int, parts)) > _DEEPEST:
+        raise ValueError(f"at most {_DEEPEST}")
+    return tuple(map(int, parts))
+
+
+def _kv_types(text: str) -> tuple[KvType, ...]:
+    names = tuple(dict.fromkeys(text.replace(",", " ").split()))
+    if not names or not set(names) <= set(KV_LAYOUTS):
+        raise ValueError(f"some of {', '.join(KV_LAYOUTS)}")
+    return cast(tuple[KvType, ...], names)
+
+
+_DEPTH = Parameter("depth", "512", "Prompt lengths in tokens, with commas.", _depths)
+_SESSIONS = Parameter("sessions", "1", "Requests at once.", _count(1, MAX_SESSIONS))
+_TOKENS = Parameter("tokens", "256", "Tokens to decode.", _count(1, 1 << 20))
+_KV = Parameter("kv", "f16,k8v8,k8v4", "KV types to compare, with commas.", _kv_types)
+
+_AT_DEPTH = Column("depth", "Depth", "count")
+_OF_SESSIONS = Column("sessions", "Sessions", "count")
+_OF_KV = Column("kv", "KV", "text")
+_PROMPT = Column("prompt_tokens", "Prompt", "count")
+_PREFILL = Column("prefill_tok_s", "Prefill tok/s", "tok/s", plotted=True)
+_DECODE = Column("decode_tok_s", "Decode tok/s", "tok/s", plotted=True)
+
+_ALL = (
+    Workload(
+        "speed",
+        "Prefill and decode speed by depth, with no cached prefix.",
+        (_DEPTH, _SESSIONS, _TOKENS),
+        (_AT_DEPTH, _OF_SESSIONS, _PREFILL, _DECODE),
+    ),
+    Workload(
+        "prose",
+        "Fills the context with a text, and has its last passage repeated.",
+        (replace(_DEPTH, default="4096"), _SESSIONS, _TOKENS),
+        (
+            _AT_DEPTH,
+            _OF_SESSIONS,
+            _PROMPT,
+            Column("output_tokens", "Reply", "count"),
+            _PREFILL,
+            _DECODE,
+            Column("copied", "Copied", "share"),
+        ),
+    ),
+)
+WORKLOADS: Mapping[str, Workload] = {workload.name: workload for workload in _ALL}
+
+
+def find(name: str) -> Workload:
+    if name not in WORKLOADS:
+        raise MagError(f"--workload must be one of {', '.join(WORKLOADS)}, not {name[:80]!r}")
+    return WORKLOADS[name]
