@@ -36,7 +36,7 @@ def whole_step(executor: Executor, shape: Shape, depth: int) -> float:
     each, repeats = -(-(depth + shape.tokens + 64) // PAGE_TOKENS), 40 if shape.tokens == 1 else 1
     for pool, count in ((executor.pages, each), (executor.states, 1)):
         pool.hold(range(count * shape.sessions))
-        pool.view(0, count * shape.sessions).random_(0x10, 0x30)
+        pool.fill_with_noise(count * shape.sessions)
     tokens = torch.randint(executor.graph.vocabulary, (repeats, shape.sessions, shape.tokens))
     steps = [[Row(slot, row) for slot, row in enumerate(step)] for step in tokens.tolist()]
 
@@ -74,7 +74,7 @@ def by_op(executor: Executor, shape: Shape, depth: int, every_candidate: bool) -
                     continue
                 print(
                     f"  {name_of(twins[0]):28} {len(twins):2} x {each * 1e6:7.1f} us"
-                    f" {cost.bytes / each / 1e9:5.0f} GB/s {cost.flops / each / 1e12:4.0f} TFLOP/s ",
+                    f" {cost.bytes / each / 1e9:5.0f} GB/s {cost.flops / each / 1e12:4.0f} TFLOP/s",
                     *(f"{name}={value}" for name, value in config.items()),
                     flush=True,
                 )

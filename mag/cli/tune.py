@@ -3,7 +3,8 @@
 import math
 import time
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -24,9 +25,32 @@ def tune(
     settings: Settings,
     model: OptionalModel = None,
     seconds: Annotated[float, typer.Option(metavar="N", help="The time budget.")] = 60,
+    export: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the saved results to a file.")
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--import", metavar="FILE", help="Add a file's results.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Find and save the fastest kernels for this machine."""
+    """Find and save the fastest kernels for this machine.
+
+    With --export or --import and no MODEL, nothing is measured.
+    """
+    from mag.kernels.tuner import store
+
+    moved = {"imported": store.import_from(source)} if source else {}
+    measuring = model is not None or not (export or source)
+    report = _measure(settings, model, seconds, json) if measuring else {}
+    moved |= {"exported": store.export_to(export)} if export else {}
+    if json:
+        print_json(report | moved)
+    else:
+        for verb, count in moved.items():
+            print(f"{verb.capitalize()} {count} results.")
+
+
+def _measure(settings: Settings, model: str | None, seconds: float, json: bool) -> dict[str, Any]:
     if not (math.isfinite(seconds) and seconds > 0):
         raise MagError(f"--seconds must be more than 0, not {seconds:g}")
     from mag.cli import choice
@@ -41,9 +65,9 @@ def tune(
         engine.command(Tune("redo", served.id, seconds))
         progress = _follow(engine, served.id)
         device = engine.snapshot.device
+    report = {"model": served.id, "device": device, **asdict(progress)}
     if json:
-        print_json({"model": served.id, "device": device, **asdict(progress)})
-        return
+        return report
     if progress.tasks:
         print_table(_TITLES, map(wording.task_cells, progress.tasks))
         print()
@@ -52,6 +76,7 @@ def tune(
         f"Tuned {progress.done} of {text.counted(progress.total, 'kernel')} on {device} "
         f"in {progress.seconds_used:.0f} s; {faster} beat the default."
     )
+    return report
 
 
 def _follow(engine: "Engine", model_id: str) -> "TuningProgress":

@@ -34,6 +34,7 @@ class Upkeep:
             self._watch_memory(now, idle=idle)
         if not idle or any(r.ticket < math.inf for r in self._residency.residents.values()):
             self._worked = now
+            self._pause_tuning()
             return False
         for runner in runners:
             self._residency.changed |= runner.cache.trim()
@@ -50,8 +51,13 @@ class Upkeep:
             resident.tuning_asked = True
             if command.action == "redo" or command.seconds is not None:
                 resident.tuning_seconds = command.seconds or TUNING_SECONDS
-        elif self._residency.device:
-            self._residency.device.backend.idle()
+        elif resident.tuner:
+            resident.tuner.pause()
+
+    def _pause_tuning(self) -> None:
+        for resident in self._residency.residents.values():
+            if resident.tuner:
+                resident.tuner.pause()
 
     def _watch_memory(self, now: float, *, idle: bool) -> None:
         assert self._residency.device

@@ -99,7 +99,7 @@ class Add(Op):
 
 @dataclass(frozen=True)
 class Product:
-    """y = weight @ x; y = silu(y) * (up @ x); then as `Add`: residual + y * scale * sigmoid(gate)."""
+    """y = weight @ x; y = silu(y) * (up @ x); out = residual + y * scale * sigmoid(gate)"""
 
     out: Value
     weight: Weight

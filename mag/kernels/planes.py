@@ -1,4 +1,4 @@
-"""The neutral form between a file's blocks and a backend's packing: one tensor per kind of number."""
+"""The neutral form between a file's blocks and a backend's packing: a tensor for each field."""
 
 from __future__ import annotations
 
@@ -34,7 +34,9 @@ class Planes:
         """The weights in float32."""
         if self.scales is None:
             return self.codes.float()
-        groups = self.codes.unflatten(-1, (-1, self.layout.group)).float() - self.layout.zero
+        groups: torch.Tensor = (
+            self.codes.unflatten(-1, (-1, self.layout.group)).float() - self.layout.zero
+        )
         groups *= self._per_group(self.scales, self.super_scales)
         if self.minimums is not None:
             groups -= self._per_group(self.minimums, self.super_minimums)

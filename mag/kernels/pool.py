@@ -107,6 +107,10 @@ class Pool:
     def copy(self, source: int, target: int) -> None:
         self.view(target).copy_(self.view(source))
 
+    def fill_with_noise(self, count: int) -> None:
+        """For timing: read as codes, scales or floats, the first items hold small numbers."""
+        self.view(0, count).random_(0x10, 0x30)
+
     def _granules(self, item: int) -> range:
         if not self.item_bytes:
             return range(0)

@@ -76,7 +76,7 @@ class Session:
     def _scaled(self, x: Tensor, scaling: ops.Scaling | None) -> Tensor:
         if scaling is None:
             return x
-        runs = x.unflatten(-1, (-1, scaling.weight.size))
+        runs: Tensor = x.unflatten(-1, (-1, scaling.weight.size))
         runs = runs * (runs.square().mean(-1, keepdim=True) + scaling.eps).rsqrt()
         return (runs * self._whole(scaling.weight)).flatten(-2)
 
@@ -99,7 +99,7 @@ class Session:
     def _experts(self, op: ops.Experts, v: Values) -> Tensor:
         x, ids = v[op.x], v[op.ids]
         out = torch.zeros_like(x)
-        for e in ids.flatten().unique().tolist():  # type: ignore[no-untyped-call]
+        for e in ids.flatten().unique().tolist():
             rows, ranks = torch.where(ids == e)
             gate, up, down = (
                 w.read(e, e + 1, self._device).dequantise()[0] for w in (op.gate, op.up, op.down)
@@ -216,4 +216,4 @@ def _mix(h: npt.NDArray[np.uint32]) -> npt.NDArray[np.uint32]:
     """MurmurHash3's finaliser."""
     h = (h ^ h >> 16) * np.uint32(0x85EBCA6B)
     h = (h ^ h >> 13) * np.uint32(0xC2B2AE35)
-    return h ^ h >> 16
+    return (h ^ h >> 16).astype(np.uint32)

@@ -104,9 +104,8 @@ class Rig:
     def fill(self, depth: int) -> None:
         """Set up full steps at `depth` for timing. Call `launches` once first."""
         executor = self._executor
-        for pool, count in ((executor.pages, self._pages_each), (executor.states, 1)):
-            # Whether read as codes, scales or floats, these bytes are small finite numbers.
-            pool.view(0, count * self.shape.sessions).random_(0x10, 0x30, generator=self._random)
+        executor.pages.fill_with_noise(self._pages_each * self.shape.sessions)
+        executor.states.fill_with_noise(self.shape.sessions)
         self._open([depth] * self.shape.sessions, scattered=False)
         for value, given in self._inputs(self.shape.rows).items():
             target = self._rows(value).flatten(0, 1)
@@ -168,7 +167,7 @@ class Rig:
 
 
 def _split(values: reference.Values, counts: Sequence[int]) -> list[reference.Values]:
-    parts = {value: tensor.split(list(counts)) for value, tensor in values.items()}  # type: ignore[no-untyped-call]
+    parts = {value: tensor.split(list(counts)) for value, tensor in values.items()}
     return [{v: part[i] for v, part in parts.items() if n} for i, n in enumerate(counts)]
 
 

@@ -20,7 +20,7 @@ def open_backend(device: str = "auto", activations: Activations = "auto") -> Bac
     if not match:
         raise MagError(f"unknown device {device!r}: use auto, cpu or cuda:N")
     index, count = int(match[1] or 0), torch.cuda.device_count()
-    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+    if not torch.backends.cuda.is_built():
         raise MagError(f"{device} needs a CUDA build of torch: install one, or use --device cpu")
     if index >= count:
         raise MagError(f"there is no {device}: {count} GPUs are visible; see `mag hardware`")

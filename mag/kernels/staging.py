@@ -65,7 +65,7 @@ def _exchange(device: torch.Tensor, host: Bytes, *, to_host: bool) -> None:
 
 @cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 @cache

@@ -302,5 +302,5 @@ def beside_steps(tensor: torch.Tensor) -> contextlib.AbstractContextManager[obje
         return contextlib.nullcontext()
     torch.cuda.set_device(tensor.device)  # or a new thread would open a context on GPU 0
     # Streams come from a pool for each priority, and graphs are captured on one of the usual.
-    stream = torch.cuda.Stream(tensor.device, priority=-1)  # type: ignore[no-untyped-call]
+    stream = torch.cuda.Stream(tensor.device, priority=-1)
     return torch.cuda.stream(stream)

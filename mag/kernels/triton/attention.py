@@ -139,6 +139,10 @@ def join_splits(
         store_gated(out, gate, row * DIM + d, joined, d < DIM)
 
 
+def head_block(op: ops.Attention) -> int:
+    return max(covering(op.head_dim), 64)  # narrower is miscompiled; see `delta_step.heads_of`
+
+
 class Splits:
     """Shares the context among enough programs to fill the card, and joins their results."""
 
@@ -187,7 +191,7 @@ def lower(op: ops.Attention, site: Site) -> None:
         HEADS=op.heads,
         GROUP=group,
         DIM=op.head_dim,
-        BLOCK=covering(op.head_dim),
+        BLOCK=head_block(op),
         BM=config["m"],
         BN=config["n"],
         **page_arguments(op, site),

@@ -5,14 +5,15 @@ far is carried from window to window.
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from mag.kernels import control, ops
-from mag.kernels.triton.attention import NEVER, absorb, store_gated
+from mag.kernels.triton.attention import NEVER, absorb, head_block, store_gated
 from mag.kernels.triton.common import PAGE_TOKENS, session_of
-from mag.kernels.triton.launch import Site, cdiv, covering
+from mag.kernels.triton.launch import Site, cdiv
 from mag.kernels.triton.pages import launch_append, page_arguments, read_tokens
 
 
@@ -103,12 +104,15 @@ def attend_window(
 
 def lower(op: ops.Attention, site: Site) -> None:
     """For steps of one session."""
-    rows, config, block = site.shape.rows * op.heads, site.config, covering(op.head_dim)
+    rows, config, block = site.shape.rows * op.heads, site.config, head_block(op)
     group, token_bytes = op.heads // op.kv_heads, 4 * op.kv_heads * block
     pages = max((config["window_kib"] << 10) // (token_bytes * control.PAGE_TOKENS), 1)
     tokens = pages * control.PAGE_TOKENS
     queries = launch_append(op, site)
-    shared = {"window": site.temporary("fp16", tokens * token_bytes // 2), "WINDOW": tokens}
+    shared: dict[str, Any] = {
+        "window": site.temporary("fp16", tokens * token_bytes // 2),
+        "WINDOW": tokens,
+    }
     carried, log_sums = site.temporary("fp32", rows * op.head_dim), site.temporary("fp32", rows)
     for begin in range(0, site.frame.tables.pages.shape[1] * control.PAGE_TOKENS, tokens):
         site.launch(

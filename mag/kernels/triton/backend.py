@@ -78,7 +78,8 @@ class TritonBackend(TritonKernels):
 
     def __init__(self, index: int) -> None:
         device = torch.device("cuda", index)
-        self._gpu = gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)
+        self._gpu = gpu
         if gpu.major < 8:
             raise MagError(f"{gpu.name} is older than Ampere, which mag needs: use --device cpu")
         capability = gpu.major * 10 + gpu.minor
@@ -86,7 +87,7 @@ class TritonBackend(TritonKernels):
         super().__init__(device, card, ptx=True)
         torch.cuda.set_device(device)
         torch.cuda.synchronize(device)  # makes the context, which driver calls need
-        self._capturing = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._capturing = torch.cuda.Stream(device)
         self._arenas: WeakSet[DeviceArena] = WeakSet()
         self._compiler = Compiler(capability, min(usable_threads(), 16), self._load)
         triton.runtime.driver.active.get_current_target()  # its first use is not thread-safe
@@ -121,7 +122,7 @@ class TritonBackend(TritonKernels):
         return graph.replay
 
     def seconds(self, program: Program) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         for _ in range(4):  # also keeps the device busy while the timed run is queued
             self._filler.sum()
         start.record()
@@ -149,7 +150,7 @@ class TritonBackend(TritonKernels):
         return torch.cuda.mem_get_info(self.device)[0]
 
     def overhead_bytes(self) -> int:
-        """Where the driver does not list this process, as in some containers, only torch's slack."""
+        """Where the driver does not list this process, as in containers, only torch's slack."""
         nvml = system_nvml()
         card = nvml.ask("DeviceGetHandleByUUID", f"GPU-{self._gpu.uuid}")
         users = card and nvml.ask("DeviceGetComputeRunningProcesses", card)
@@ -181,7 +182,7 @@ class TritonBackend(TritonKernels):
 
 class _EventFence(Fence):
     def __init__(self) -> None:
-        self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._event = torch.cuda.Event()
         self._event.record()
 
     def passed(self) -> bool:

@@ -16,7 +16,7 @@ START = tl.constexpr(int(control.BatchField.START))
 
 @triton.jit
 def await_inputs(EARLY: tl.constexpr) -> None:
-    """With EARLY, a kernel starts before those ahead of it end, and must call this in every program.
+    """With EARLY, a kernel starts before earlier ones end, and every program must call this.
 
     Above the call it may read only weights, `batch` and state from earlier steps, and write
     nothing. 1 lets the next kernel start at once, and 2 only when this one's inputs are ready.

@@ -7,6 +7,7 @@ j < i. `solve_chunks` inverts I + A for all chunks at once, which gives N = U - 
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -152,7 +153,9 @@ def lower(op: ops.Delta, site: Site) -> None:
     chunks = cdiv(shape.tokens, _CHUNK)
     items = shape.sessions * op.heads * chunks
     widths = dict.fromkeys("wqk", heads.key_block) | {"u": heads.value_block, "scores": _CHUNK}
-    solved = {name: site.temporary("fp16", items * _CHUNK * n) for name, n in widths.items()}
+    solved: dict[str, Any] = {
+        name: site.temporary("fp16", items * _CHUNK * n) for name, n in widths.items()
+    }
     solved["kept"] = site.temporary("fp32", items)
     site.launch(
         solve_chunks,

@@ -41,7 +41,8 @@ class Heads:
 
 def heads_of(op: ops.Delta) -> Heads:
     dims = op.key_dim, op.value_dim
-    blocks = (max(covering(dim), 16) for dim in dims)
+    # On Hopper, Triton 3.6 and 3.7 miscompile a chain of products over operands 32 wide.
+    blocks = (max(covering(dim), 64) for dim in dims)
     return Heads(op.heads, op.key_heads, *dims, next(blocks), next(blocks), op.qkv.width, op.tiled)
 
 

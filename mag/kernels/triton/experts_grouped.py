@@ -1,4 +1,4 @@
-"""Routed experts for many tokens: (token, rank) pairs are listed by expert, then multiplied in tiles."""
+"""Routed experts for many tokens: (token, rank) pairs are listed by expert, then tiled."""
 
 from collections.abc import Mapping
 

@@ -22,12 +22,12 @@ def words_of(runs: tl.tensor) -> tl.tuple:
         words = (runs,)
     elif runs.shape[1] == 2:
         a, b = tl.split(runs)
-        words = (a, b)
+        words = (a, b)  # type: ignore[assignment]
     else:
         even, odd = tl.split(tl.reshape(runs, runs.shape[0], 2, 2))
         a, c = tl.split(even)
         b, d = tl.split(odd)
-        words = (a, b, c, d)
+        words = (a, b, c, d)  # type: ignore[assignment]
     return words
 
 

@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.triton.tiles import read_block, read_columns
 from mag.kernels.triton.common import await_inputs, is_real, silu, store_sum
 from mag.kernels.triton.launch import Card, Pointer, Site, around, cdiv, packing_of
 from mag.kernels.triton.packing import Packing, packing
 from mag.kernels.triton.rowwise import launch_norm
+from mag.kernels.triton.tiles import read_block, read_columns
 from mag.kernels.weights import F16, Weight
 
 _EXPANDED_MOST = 1 << 27  # weights; bounds the scratch that a float16 copy takes

@@ -28,7 +28,7 @@ BAND, TILE = 16, 64
 
 @dataclass(frozen=True)
 class Packing:
-    """A kernel's compile-time view of a matrix. Offsets count words, or a float matrix's elements."""
+    """A kernel's compile-time view of a matrix. Offsets count words, or plain floats."""
 
     name: str
     columns: int
@@ -114,7 +114,7 @@ def pack(planes: Planes) -> torch.Tensor:
     minimums = None if planes.minimums is None else tiled(planes.minimums, TILE // layout.group)
     if planes.super_scales is None:
         parts.append(scales if minimums is None else torch.stack([scales, -minimums], -1))
-    else:  # a word of pairs, (scale, minimum) or (scale, next scale), and the pair that they multiply
+    else:  # pairs (scale, minimum) or (scale, next scale), and the pair that they multiply
         lower = scales if minimums is None else torch.stack([scales, minimums], -1).flatten(-2)
         second = planes.super_scales if planes.super_minimums is None else -planes.super_minimums
         parts.append(words(lower.contiguous().view(torch.uint8) ^ 128, 8))

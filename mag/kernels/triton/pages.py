@@ -6,6 +6,7 @@ group's float16 scale and minimum.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -45,7 +46,7 @@ def page_bytes(op: ops.Attention, kv: KvType) -> int:
     return op.kv_heads * sum(_plane(layout, op.head_dim).size for layout in KV_LAYOUTS[kv])
 
 
-def page_arguments(op: ops.Attention, site: Site) -> dict[str, object]:
+def page_arguments(op: ops.Attention, site: Site) -> dict[str, Any]:
     """What a kernel needs to find a token's keys and values."""
     frame = site.frame
     keys, values = (_plane(layout, op.head_dim) for layout in KV_LAYOUTS[frame.kv])

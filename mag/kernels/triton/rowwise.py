@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from mag.kernels import control, ops
-from mag.kernels.triton.tiles import read_block
 from mag.kernels.triton.common import (
     SESSION_FIELDS,
     await_inputs,
@@ -16,6 +15,7 @@ from mag.kernels.triton.common import (
     store_sum,
 )
 from mag.kernels.triton.launch import Pointer, Site, cdiv, covering, packing_of
+from mag.kernels.triton.tiles import read_block
 
 TOKEN = tl.constexpr(int(control.SessionField.TOKEN))
 _BLOCK = 1024
@@ -62,7 +62,7 @@ def norm_rows(
     RUNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One row, as up to RUNS runs of RUN. `gate` is None, or multiplies the result as silu(gate)."""
+    """One row, as up to RUNS runs of RUN. With a `gate`, the result is times silu(gate)."""
     run, i = tl.arange(0, RUNS)[:, None], tl.arange(0, BLOCK)[None, :]
     at, mask = row * WIDTH + run * RUN + i, (i < RUN) & (run < WIDTH // RUN)
     values = load_float(x + at, mask)

@@ -4,6 +4,8 @@
 below which no token is kept, so `draw` looks only at the few blocks that reach it.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -275,7 +277,7 @@ def lower_sample(op: ops.Sample, site: Site) -> None:
     tables, rows, vocabulary = site.frame.tables, site.shape.sessions, op.logits.width
     programs = cdiv(vocabulary, _BLOCK * _BLOCKS)
     lanes = covering(programs * _BLOCKS)
-    shared = {
+    shared: dict[str, Any] = {
         "adjusted": site.temporary("fp32", rows * lanes * _BLOCK),
         "tops": site.temporary("fp32", rows * lanes),
         "masses": site.temporary("fp32", rows * lanes),

@@ -13,17 +13,16 @@ def fetch(band: tl.tensor, tile: tl.tensor, P: tl.constexpr) -> tl.tuple:
     """
     lane = tl.arange(0, 32)[None, None, :]
     codes = band + tile * (32 * P.low_bits) + lane * 4
-    raw = (
-        load_runs(codes, 4),
-        load_runs(band + P.scales_at + (tile * 8 + lane // 4) * P.scale_words, P.scale_words),
-    )
+    low = load_runs(codes, 4)
+    scales = load_runs(band + P.scales_at + (tile * 8 + lane // 4) * P.scale_words, P.scale_words)
+    rest, upper = low, scales  # where the layout has none
     if P.low_bits == 8:
-        raw += (load_runs(codes + 128, 4),)
-    if P.high_bits != 0:
-        raw += (load_runs(band + P.high_at + (tile * 32 + lane) * P.high_bits, P.high_bits),)
+        rest = load_runs(codes + 128, 4)
+    elif P.high_bits != 0:
+        rest = load_runs(band + P.high_at + (tile * 32 + lane) * P.high_bits, P.high_bits)
     if P.two_level:
-        raw += (load_runs(band + P.super_at + (tile // 4 * 8 + lane // 4) * 2, 2),)
-    return raw
+        upper = load_runs(band + P.super_at + (tile // 4 * 8 + lane // 4) * 2, 2)
+    return low, scales, rest, upper
 
 
 @triton.jit
@@ -32,7 +31,7 @@ def _scales(raw: tl.tuple, H: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) 
     words = words_of(raw[1])
     none = tl.zeros(words[0].shape, tl.float16)
     if P.two_level:
-        upper = halves_of(words_of(raw[len(raw) - 1])[H])
+        upper = halves_of(words_of(raw[3])[H])
         a, b = decode(words, words, 2 * H, 8, 128, upper, none, PTX)
         c, d = decode(words, words, 2 * H + 1, 8, 128, upper, none, PTX)
     elif P.has_minimum:

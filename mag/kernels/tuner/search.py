@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import time
 from collections.abc import Generator
-from functools import cache
+from functools import cached_property
 
 from torch import OutOfMemoryError as TorchOutOfMemoryError
 
 from mag.errors import OutOfMemoryError
+from mag.kernels.backend import Config
 from mag.kernels.executor import Executor
 from mag.kernels.progress import TaskProgress, TuningProgress
 from mag.kernels.tuner import trial
+from mag.kernels.tuner.step_rig import chosen_fusions
 from mag.kernels.tuner.store import Result, Store
-from mag.kernels.tuner.tasks import Task, tasks_of
+from mag.kernels.tuner.tasks import Task, digest_of, tasks_of
 
 _COMPILED_AHEAD = 6  # tasks
 _WIND_UP = 0.04  # of the budget, kept for the slice under way and for saving
@@ -28,16 +29,17 @@ class Tuner:
         self._executor = executor
         self._store = Store(executor.backend.fingerprint)
         self._tasks = tasks_of(executor)
-        keys = "\n".join(sorted(task.key for task in self._tasks))
-        self._digest = hashlib.sha256(keys.encode()).hexdigest()[:16]
+        self._digest = digest_of(task.key for task in self._tasks)
         self._budget, self._used, self._slice_start = seconds, 0.0, 0.0
+        self._holding = False
         self._results: dict[Task, Result] = {}
-        saved = self._store.load()
+        saved, elsewhere = self._store.load(), self._store.starting_points()
         for task in self._tasks:
-            result = saved.tasks.get(task.key)
-            if result and result.config in task.candidates:
+            if (result := saved.tasks.get(task.key)) and result.config in task.candidates:
                 self._results[task] = result
-                self._apply(task)
+                self._apply(task, result.config)
+            elif (result := elsewhere.get(task.key)) and result.config in task.candidates:
+                self._apply(task, result.config)
         self._settled = set(self._results)
         self._work = None if self._digest in saved.finished else self._search()
 
@@ -63,13 +65,19 @@ class Tuner:
         """Do a little, while no step is queued. False once there is nothing left to do."""
         if self._work is None:
             return False
-        self._slice_start = time.monotonic()
+        self._slice_start, self._holding = time.monotonic(), True
         going = next(self._work, False) is None
         self._used = self._spent()
         if not going or self._used >= self._budget * (1 - _WIND_UP):
             self.close()
-            self._store.add({}, finished=self._digest)
+            self._save({}, self._digest)
         return self._work is not None
+
+    def pause(self) -> None:
+        """Give back what the trial under way holds. The next `step` begins that task again."""
+        if self._work is not None and self._holding:
+            self.close()
+            self._work = self._search()
 
     def restart(self, seconds: float = 60.0) -> None:
         """Measure everything again. Earlier results stay in use until they are replaced."""
@@ -80,15 +88,19 @@ class Tuner:
     def close(self) -> None:
         if self._work is not None:
             self._work.close()
-            self._work = None
+            self._work, self._holding = None, False
             self._executor.backend.idle()
+
+    @cached_property
+    def _bandwidth(self) -> float:
+        return self._executor.backend.bandwidth()
 
     def _spent(self) -> float:
         return self._used + time.monotonic() - self._slice_start
 
     def _search(self) -> Generator[None, None, None]:
         waiting = [task for task in self._tasks if task not in self._settled]
-        bandwidth, compiled = cache(self._executor.backend.bandwidth), 0
+        compiled = 0
         for i, task in enumerate(waiting):
             while compiled < min(i + _COMPILED_AHEAD, len(waiting)):
                 trial.compile_ahead(self._executor, waiting[compiled])
@@ -100,20 +112,28 @@ class Tuner:
             try:
                 for best in trial.run(self._executor, task, lambda t=until: self._spent() < t):  # type: ignore[misc]
                     if best:
-                        share = task.cost.bytes / bandwidth() / (best.best_us / 1e6)
+                        share = task.cost.bytes / self._bandwidth / (best.best_us / 1e6)
                         self._results[task] = best.model_copy(update={"limit_share": share})
                     yield
             except (OutOfMemoryError, TorchOutOfMemoryError):
                 log.info("%s was not tuned, for lack of memory", task.name)
             self._settled.add(task)
             if task in self._results:
-                self._store.add({task.key: self._results[task]})
-                self._apply(task)
+                self._save({task.key: self._results[task]})
+                self._apply(task, self._results[task].config)
 
-    def _apply(self, task: Task) -> None:
-        executor, config = self._executor, self._results[task].config
+    def _save(self, results: dict[str, Result], *finished: str) -> None:
+        try:
+            self._store.add(results, finished)
+        except OSError as error:  # it costs only the next start's idle time
+            log.warning("tuning results were not saved to %s: %s", self._store.path, error)
+
+    def _apply(self, task: Task, config: Config) -> None:
+        executor = self._executor
         changed = config != executor.configs.get(task.key, task.candidates[0])
         executor.configs[task.key] = config
+        if not task.twins:
+            executor.fusions[task.shape] = chosen_fusions(config)
         if changed and executor.built(task.shape):
             executor.forget(task.shape)
             executor.build(task.shape)

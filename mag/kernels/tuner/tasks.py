@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from mag.kernels import ops
 from mag.kernels.backend import Config
-from mag.kernels.cost import Cost, op_cost
+from mag.kernels.cost import Cost, op_cost, step_cost
 from mag.kernels.executor import Executor, task_key
+from mag.kernels.fusion import FUSIONS
 from mag.kernels.graph import Shape
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """Ops that run the same code, at one size of step."""
+    """Ops that run the same code, at one size of step; with no `twins`, that step's fusions."""
 
     key: str
     twins: Sequence[ops.Op]
@@ -28,7 +31,7 @@ class Task:
 
     @property
     def name(self) -> str:
-        return name_of(self.twins[0])
+        return name_of(self.twins[0]) if self.twins else "fusions"
 
 
 def name_of(op: ops.Op) -> str:
@@ -48,14 +51,14 @@ def name_of(op: ops.Op) -> str:
 
 
 def tasks_of(executor: Executor) -> list[Task]:
-    """Those with a choice to make, the worthiest first."""
+    """Those with a choice to make, the worthiest first. Fusions come after the main kernels."""
     on_cpu = executor.backend.device.type == "cpu"
     usual_depth, flops_a_byte = (2048, 20) if on_cpu else (32768, 150)
     tasks = []
     for shape in executor.shapes:
         depth = max(min(usual_depth // shape.sessions, executor.context - shape.tokens), 0)
         groups: dict[str, list[ops.Op]] = defaultdict(list)
-        for op in executor.ops_for(shape):
+        for op in executor.ops_for(shape, frozenset(FUSIONS)):
             groups[task_key(op, shape, executor.kv)].append(op)
         costs = {key: op_cost(twins[0], shape, depth, executor.kv) for key, twins in groups.items()}
         times = {
@@ -68,11 +71,28 @@ def tasks_of(executor: Executor) -> list[Task]:
             if len(candidates) > 1:
                 worth = share * _use(shape, executor)
                 tasks.append(Task(key, twins, shape, depth, candidates, costs[key], share, worth))
+        if shape.tokens == 1 and shape.sessions <= 4:
+            tasks.append(_fusions(executor, shape, min(depth, 512), times))
     return sorted(tasks, key=lambda task: -task.worth)
+
+
+def _fusions(executor: Executor, shape: Shape, depth: int, keys: Iterable[str]) -> Task:
+    """All of them, against all but each one that applies."""
+    everything = frozenset(FUSIONS)
+    fewest = len(executor.ops_for(shape, everything))
+    applying = [f for f in FUSIONS if len(executor.ops_for(shape, everything - {f})) > fewest]
+    candidates = [{name: int(name != left) for name in FUSIONS} for left in ("", *applying)]
+    key = f"{shape.sessions}x{shape.tokens} fusions {digest_of(keys)}"
+    cost = step_cost(executor.graph, shape, depth, executor.kv)
+    return Task(key, (), shape, depth, candidates, cost, 1.0, 0.02 * _use(shape, executor))
+
+
+def digest_of(keys: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(sorted(keys)).encode()).hexdigest()[:16]
 
 
 def _use(shape: Shape, executor: Executor) -> float:
     """Roughly how much of an agent's waiting is spent in steps of this size."""
     if shape.tokens == 1:
-        return shape.sessions**-1.25
+        return math.pow(shape.sessions, -1.25)
     return 0.6 if shape.tokens == executor.token_buckets[-1] else 0.08

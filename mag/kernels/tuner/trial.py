@@ -12,6 +12,7 @@ from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.backend import Config, Program
 from mag.kernels.executor import Executor
 from mag.kernels.rig import Rig
+from mag.kernels.tuner.step_rig import StepRig
 from mag.kernels.tuner.store import Result
 from mag.kernels.tuner.tasks import Task
 
@@ -22,19 +23,23 @@ log = logging.getLogger(__name__)
 
 
 def compile_ahead(executor: Executor, task: Task) -> None:
-    op = task.twins[0]
-    for config in task.candidates:
-        launches, _ = executor.lower([op], task.shape, op.inputs, config)
-        executor.backend.compile(launches[0])
+    for op in task.twins[:1]:
+        for config in task.candidates:
+            launches, _ = executor.lower([op], task.shape, op.inputs, config)
+            executor.backend.compile(launches[0])
 
 
 def run(executor: Executor, task: Task, in_time: Callable[[], bool]) -> Iterator[Result | None]:
     """Yields the best so far, or None while the default is still being timed."""
     shape = task.shape
-    twins = task.twins if shape.tokens == 1 else task.twins[:2]  # enough to outgrow the caches
+    twins = task.twins[: max(40 // shape.rows, 2)]  # enough to hide the cost of starting
     counts = [[min(shape.tokens, n)] * shape.sessions for n in (70, 3)]
     context = max(task.depth + shape.tokens, 80)
-    rig = Rig(executor.backend, twins, executor.weights, shape, kv=executor.kv, context=context)
+    rig = (
+        Rig(executor.backend, twins, executor.weights, shape, kv=executor.kv, context=context)
+        if twins
+        else StepRig(executor, shape, task.depth)
+    )
     with closing(rig):
         yield None
         rig.expect(counts)
@@ -55,14 +60,14 @@ def run(executor: Executor, task: Task, in_time: Callable[[], bool]) -> Iterator
                     best, leader = best.model_copy(update=changes), program
             elif program:
                 seconds = min(executor.backend.seconds(program) for _ in range(3))
-                micros = seconds / len(twins) * 1e6
+                micros = seconds / max(len(twins), 1) * 1e6
                 best = Result(config=dict(config), default_us=micros, best_us=micros, tried=0)
                 leader = program
             best = best and best.model_copy(update={"tried": tried})
             yield best
 
 
-def _checked(rig: Rig, task: Task, config: Config) -> Program | None:
+def _checked(rig: Rig | StepRig, task: Task, config: Config) -> Program | None:
     """The candidate's timing program, if it compiles and agrees with the reference."""
     try:
         error = rig.error(config)
@@ -71,8 +76,14 @@ def _checked(rig: Rig, task: Task, config: Config) -> Program | None:
     except MagError as failure:
         log.debug("%s: %s was left out: %s", task.name, config, failure)
         return None
-    if error > TOLERANCE:
-        log.warning("%s: %s is off by %.3f, and was left out", task.name, config, error)
+    if error > TOLERANCE:  # over a whole step, rounding alone can change a token's experts
+        log.log(
+            logging.WARNING if task.twins else logging.INFO,
+            "%s: %s is off by %.3f, and was left out",
+            task.name,
+            config,
+            error,
+        )
         return None
     rig.fill(task.depth)
     return rig.timed(config)

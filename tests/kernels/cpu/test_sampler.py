@@ -1,72 +1,18 @@
 """The sampler draws the very token that the reference does."""
 
-from dataclasses import replace
-
-import numpy as np
 import pytest
 import torch
 
-from mag.kernels import ops, reference
-from mag.kernels.control import Sampling
 from mag.kernels.cpu.build import runnable
-from mag.kernels.executor import Executor, Row
-from mag.kernels.graph import Graph
-
-VOCABULARY = 3001
-SETTINGS = {
-    "greedy": Sampling(temperature=0),
-    "plain": Sampling(),
-    "top-k": Sampling(temperature=3, top_k=7),
-    "top-k-1": Sampling(top_k=1),
-    "top-p": Sampling(temperature=1.5, top_p=0.6),
-    "top-p-0": Sampling(top_p=0),
-    "min-p": Sampling(temperature=2, min_p=0.2),
-    "cold": Sampling(temperature=0.01, top_k=50, top_p=0.9),
-    "all": Sampling(1.7, 40, 0.9, 0.02, 1.3, 0.5, 0.25, {3: 6.0, 3000: 7.0, 9: -100.0}),
-    "greedy-penalties": Sampling(0, repetition_penalty=2.0, frequency_penalty=0.7),
-}
+from tests.support import sampler
 
 
-def sampler(backend):
-    """An executor with no ops: the test writes the logits."""
-    graph = Graph((), ops.Value(VOCABULARY, "float", True))
-    return Executor(backend, graph, {}, kv="f16", context=64, slots=3)
-
-
-def bits(allowed):
-    padded = np.pad(allowed.numpy(), (0, -VOCABULARY % 32))
-    return np.packbits(padded, bitorder="little").view(np.int32)
-
-
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", sampler.SETTINGS)
 @pytest.mark.parametrize("instruction_set", runnable())
 def test_draws_match_the_reference(backends, instruction_set, name):
-    executor, random = sampler(backends(instruction_set)), torch.Generator().manual_seed(2)
-    settings = [replace(SETTINGS[name], seed=seed) for seed in (0, 12345, 2**63 + 2**40 + 5)]
-    prompt, slots = list(range(0, VOCABULARY, 3)), (2, 0, 1)
-    seen = torch.zeros(3, VOCABULARY, dtype=torch.int32)
-    seen[:, prompt] = 1
-    for row, slot in enumerate(slots):
-        executor.tables.open(slot, 10 * row, settings[row], prompt=prompt)
-    favourites = 3 * torch.randn(3, VOCABULARY, generator=random)  # so that tokens repeat
-    for turn in range(1, 21):
-        logits = favourites + torch.randn(3, VOCABULARY, generator=random)
-        logits[1] = logits[1].round()  # ties
-        allowed = {2: torch.rand(VOCABULARY, generator=random) < 0.1} if turn % 2 else {}
-        executor.forward([Row(slot, [0]) for slot in slots])
-        executor.logits()[:, 0] = logits
-        drawn = executor.sample({row: bits(mask) for row, mask in allowed.items()}).result()
-        assert drawn == [
-            reference.sample(logits[row], it, 10 * row + turn, seen[row], allowed.get(row))
-            for row, it in enumerate(settings)
-        ]
-        seen[range(3), drawn] += 2
+    sampler.check_draws(backends(instruction_set), name)
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
 def test_broken_logits_still_give_a_token_of_the_vocabulary(backends, fill):
-    executor = sampler(backends())
-    executor.tables.open(0, 0, SETTINGS["all"])
-    executor.forward([Row(0, [0])])
-    executor.logits().fill_(fill)
-    assert executor.sample().result()[0] in range(VOCABULARY)
+    sampler.check_broken_logits(backends(), fill)

@@ -1,7 +1,11 @@
 """Kernels compile for cards that are not here, and fit their shared memory."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+import mag.kernels.triton
 from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.kernels import ops
@@ -12,7 +16,17 @@ from tests.support.kernels import CASES, wide
 from tests.support.triton import CARDS, Interpreted
 
 NAMES = "embed-q4k norm swiglu add last route conv linear-q6k linear-merged experts-k"
-OPS = [CASES[name].op for name in [*NAMES.split(), "attention-wide", "delta-wide"]]
+OPS = [
+    CASES[name].op for name in [*NAMES.split(), "attention-k8v4", "attention-wide", "delta-wide"]
+]
+
+
+def kernel_names():
+    """Everything that the backend's source launches."""
+    sources = Path(mag.kernels.triton.__file__).parent.glob("*.py")
+    return {
+        name for path in sources for name in re.findall(r"\.launch\(\s*(\w+),", path.read_text())
+    }
 
 
 def variants(card):
@@ -34,7 +48,9 @@ def test_every_kernel_compiles_and_fits(target):
     futures = {variant: compiler.submit(variant) for variant in variants(card)}
     too_large = [v.name for v, future in futures.items() if future.result() > card.shared_bytes]
     compiler.close()
-    assert len({variant.name for variant in futures}) == 24 and too_large == []
+    assert too_large == []
+    missing = kernel_names() - {variant.name for variant in futures}
+    assert missing == (set() if card.roomy else {"expand", "expand_window", "attend_window"})
 
 
 def test_a_kernel_that_fails_to_compile_is_named():

@@ -15,7 +15,9 @@ def test_a_kernel_matches_its_reference(interpreter, name):
     case = CASES[name]
     for shape, counts in scripts(interpreter, case):
         rig = rig_for(interpreter, case, shape, counts)
-        assert rig.error(interpreter.candidates(case.op, shape, case.kv)[0]) < bound_for(case), shape
+        assert rig.error(interpreter.candidates(case.op, shape, case.kv)[0]) < bound_for(case), (
+            shape
+        )
 
 
 def test_attention_carries_its_result_from_window_to_window(interpreter):
