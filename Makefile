@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: run test test-agents lint
+
+# make run MODEL=repo:quant ARGS="--port 8000"
+run: .venv/.run
+	$(BIN)/mag $(MODEL) $(ARGS)
+
+test: .venv/.test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# Installs the real coding agents and runs each against mag. See docs/agents.md.
+test-agents: .venv/.test
+	MAG_TEST_AGENTS=1 $(BIN)/python -m pytest -m agents tests/agents $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check mag tests bench
+	$(BIN)/ruff format --check mag tests bench
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing mag into .venv; the first time takes a few minutes."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.test: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/.run
