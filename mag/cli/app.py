@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from mag import __version__
-from mag.cli import agents, bench, hardware, run, serve, status, tune
+from mag.cli import agents, bench, hardware, limit, run, serve, status, tune
 from mag.cli.console import log_file, note, start_log
 from mag.errors import MagError
 from mag.hardware import number_gpus_by_bus
@@ -37,6 +37,7 @@ app.command()(serve.serve)
 app.command()(run.run)
 app.command()(status.status)
 app.command()(status.stop)
+app.command()(limit.limit)
 app.command()(hardware.hardware)
 app.command()(tune.tune)
 app.command()(bench.bench)

@@ -63,4 +63,8 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 def as_options(kind: type[Options], given: Settings, **changes: object) -> Options:
     """`EngineOptions` or `ServerOptions`, from the settings that have their fields' names."""
     shared = {f.name: getattr(given, f.name) for f in dataclasses.fields(kind) if f.name in SPECS}
+    if hasattr(kind, "limits"):
+        from mag.engine.governor.limits import usual_file
+
+        shared["limits"] = usual_file()
     return kind(**shared | changes)

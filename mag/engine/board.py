@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from mag.engine.accounts import memory_status
 from mag.engine.conversations import Conversations
+from mag.engine.governor.governor import Governor
 from mag.engine.job import Job
 from mag.engine.options import EngineOptions
 from mag.engine.residency import Residency, Resident
@@ -16,13 +17,13 @@ from mag.engine.snapshot import Health, MemoryStatus, ModelStatus, Snapshot, Tot
 
 
 class Board:
-    def __init__(self, options: EngineOptions, roster: Roster) -> None:
-        self.snapshot = Snapshot(time.time(), time.time(), kv=options.kv)
+    def __init__(self, options: EngineOptions, roster: Roster, governor: Governor) -> None:
+        self.snapshot = Snapshot(time.time(), time.time(), kv=options.kv, limits=governor.limits)
         self.conversations = Conversations()
         self.health: Health = "starting"
         self.error: str | None = None
         self.tuning_holds = 0  # changed under the roster's lock
-        self._options, self._roster = options, roster
+        self._options, self._roster, self._governor = options, roster, governor
         self._totals = Totals()
 
     def count(self, job: Job) -> None:
@@ -45,6 +46,14 @@ class Board:
                 for i, model in enumerate(self._roster.models)
             ]
             self.snapshot = replace(old, models=self._with_fetches(models))
+
+    def show_limits(self) -> None:
+        """At once, from any thread."""
+        with self._roster.lock:
+            governor = self._governor
+            self.snapshot = replace(
+                self.snapshot, limits=governor.limits, governor=governor.status()
+            )
 
     def announce(self) -> None:
         """Show the health alone, when nothing else can be relied on."""
@@ -81,6 +90,7 @@ class Board:
                 memory=memory,
                 tokens_per_second=sum(session.tokens_per_second for session in sessions),
                 totals=self._totals,
+                governor=self._governor.status(),
             )
 
     def _with_fetches(self, models: list[ModelStatus]) -> tuple[ModelStatus, ...]:

@@ -52,6 +52,11 @@ class Budget:
         """The bytes that sessions could have if every cached prefix went."""
         return self.limit - self.fixed - sum(cache.pinned_bytes() for cache in self.caches)
 
+    def set_cap(self, cap: int | None) -> None:
+        self._cap, self.highest_limit = cap, 0
+        self.measure()
+        self.make_room()
+
     def measure(self, *, overhead: bool = False) -> None:
         """Ask what other programs have left. The overhead is slower to ask for, and steadier."""
         if overhead:

@@ -3,11 +3,13 @@
 A `model` of `None` means the default model, except in `Unload`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from mag.engine.errors import InvalidRequestError
+from mag.engine.governor import limits
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -65,7 +67,27 @@ class Release:
     kind: Literal["release"] = "release"
 
 
-Command = Load | Unload | Pause | Resume | Cancel | Tune | Release
+@dataclass(frozen=True)
+class Limit:
+    """Change the governor's limits. `None` leaves one as it is, and "off" lifts it."""
+
+    compute: float | str | None = None  # percent
+    temperature: float | str | None = None  # °C
+    power: float | str | None = None  # W
+    memory: int | str | None = None  # bytes, or a size with its unit
+    kind: Literal["limit"] = "limit"
+
+    @staticmethod
+    def of(changes: Mapping[str, object]) -> "Limit":
+        """Here, a `None` lifts its limit."""
+        return Limit(**{name: value or "off" for name, value in limits.parse(changes).items()})
+
+    def changes(self) -> dict[str, Any]:
+        given = {name: getattr(self, name) for name in limits.RANGES}
+        return limits.parse({name: value for name, value in given.items() if value is not None})
+
+
+Command = Load | Unload | Pause | Resume | Cancel | Tune | Release | Limit
 
 
 def command_to_json(command: Command) -> dict[str, Any]:

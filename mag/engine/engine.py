@@ -7,9 +7,11 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-from mag.engine.commands import Command, Load, Release, Tune, Unload
+from mag.engine.budget import size_text
+from mag.engine.commands import Command, Limit, Load, Release, Tune, Unload
 from mag.engine.errors import EngineStoppedError, InvalidRequestError, UnknownModelError
 from mag.engine.intake import check_fit
 from mag.engine.job import Job, tickets
@@ -40,6 +42,7 @@ class Engine:
     def __init__(self, options: EngineOptions | None = None) -> None:
         self.options = options or EngineOptions()
         self._worker = Worker(self.options)
+        self.options = replace(self.options, memory=self._worker.governor.limits.memory)
         self._roster, self._board = self._worker.roster, self._worker.board
         self._thread = threading.Thread(target=self._worker.run, name="mag-engine", daemon=True)
         self._starting = threading.Lock()
@@ -117,6 +120,8 @@ class Engine:
             if command.action != "stop":
                 self._ask_for(model)
             worker.post(lambda: worker.upkeep.steer_tuning(worker.residency.of(model), command))
+        elif isinstance(command, Limit):
+            self._limit(command)
         elif isinstance(command, Release):
             worker.post(worker.upkeep.release)
         elif any(session.id == command.session for session in self.snapshot.sessions):
@@ -152,6 +157,21 @@ class Engine:
         if name is None:
             raise UnknownModelError("no model is being served: load one first")
         raise UnknownModelError(f"the model {name[:200]!r} is not being served")
+
+    def _limit(self, command: Limit) -> None:
+        worker, changes, held = self._worker, command.changes(), self.snapshot.memory
+        fixed = held.weights + held.scratch + held.overhead
+        if (changes.get("memory") or math.inf) < fixed:
+            raise InvalidRequestError(
+                f"a memory limit of {size_text(changes['memory'])} is too low: weights, scratch "
+                f"and the driver take {size_text(fixed)}; allow more, or unload the model first"
+            )
+        worker.governor.set(changes)
+        self._board.show_limits()
+        if "memory" in changes:
+            self.options = replace(self.options, memory=worker.governor.limits.memory)
+            worker.post(lambda: worker.residency.cap_memory(worker.governor.limits.memory))
+        worker.wake()
 
     def _load(self, command: Load) -> None:
         def serve(local: LocalModel) -> None:

@@ -21,6 +21,7 @@ class EngineOptions:
     ram: int | None = None  # bytes of host memory for prefixes beside a GPU; None: a share of it
     disk: int = 16 << 30  # bytes of saved prefixes; 0 saves and reads none
     store: Path | None = None  # the folder for them; None: in mag's cache
+    limits: Path | None = None  # the file that remembers the governor's limits; None: none does
     idle: float = 900.0  # seconds without a request before a model unloads; 0: never
     tune: bool = True  # tune kernels in idle time
     sessions: int = 16  # requests of one model that run together; the rest queue

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from mag.engine.accounts import Accounts
@@ -132,6 +132,12 @@ class Residency:
         resident.waiting.clear()
         resident.load_asked = math.inf
         return message
+
+    def cap_memory(self, cap: int | None) -> None:
+        self._options = replace(self._options, memory=cap)
+        if self.device:
+            self.device.budget.set_cap(cap)
+        self.look_again()
 
     def look_again(self) -> None:
         for resident in self.residents.values():

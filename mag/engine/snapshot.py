@@ -3,10 +3,12 @@
 Times are seconds since the epoch, and sizes are bytes. Names and output are untrusted text.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
+from mag.engine.governor.limits import Limits
+from mag.engine.governor.status import GovernorStatus
 from mag.kernels.progress import TuningProgress
 
 if TYPE_CHECKING:
@@ -114,6 +116,8 @@ class Snapshot:
     memory: MemoryStatus = MemoryStatus()
     tokens_per_second: float = 0.0  # decoding, in all
     totals: Totals = Totals()
+    limits: Limits = field(default_factory=Limits)
+    governor: GovernorStatus = field(default_factory=GovernorStatus)
 
     def model(self, id: str) -> ModelStatus | None:
         return next((model for model in self.models if model.id == id), None)

@@ -13,6 +13,7 @@ from queue import Empty, SimpleQueue
 from mag.engine.board import Board
 from mag.engine.commands import Cancel, Pause, Resume
 from mag.engine.errors import EngineStoppedError, QueueFullError
+from mag.engine.governor.governor import Governor
 from mag.engine.job import Job
 from mag.engine.options import EngineOptions
 from mag.engine.residency import Residency, Resident
@@ -30,8 +31,10 @@ class Worker:
     def __init__(self, options: EngineOptions) -> None:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.roster = Roster(options, self.wake)
-        self.board = Board(options, self.roster)
+        self.governor = Governor(options.memory, options.limits)
+        self.board = Board(options, self.roster, self.governor)
         self.residency = Residency(options, self.wake, self._serve)
+        self.residency.cap_memory(self.governor.limits.memory)
         self.upkeep = Upkeep(self.residency, self.board)
         self._options = options
         self._door = threading.Lock()  # guards the two fields below
@@ -61,18 +64,26 @@ class Worker:
 
     def run(self) -> None:
         self.board.health = "ok"
+        self.governor.start(lambda: self.board.snapshot)
+        pacer = self.governor.pacer
         try:
             while not self.residency.stopping:
                 busy = self._serve()
-                if not (self.residency.advance() | self.upkeep.advance() or busy):
-                    self._show()
-                    with contextlib.suppress(Empty):
-                        self._obey(self._inbox.get(timeout=_SNAPSHOT_SECONDS))
+                if moved := self.residency.advance():
+                    pacer.count(time.monotonic(), busy=False)  # loading is not paced
+                if pacer.resting:
+                    self._wait(min(pacer.rest_left, _SNAPSHOT_SECONDS))
+                elif self.upkeep.advance() or busy:
+                    self._pace()
+                elif not moved:
+                    self._wait(_SNAPSHOT_SECONDS)
             self.close()
         except BaseException as error:  # nothing may be left waiting for a dead thread
             log.exception("the engine failed")
             self.board.health, self.board.error = "failed", f"{type(error).__name__}: {error}"
             self._abort(f"the engine failed: {self.board.error}")
+        finally:
+            self.governor.stop()
 
     def close(self) -> None:
         """Cancel every job, then save and unload."""
@@ -130,12 +141,40 @@ class Worker:
         while not self._inbox.empty():
             self._obey(self._inbox.get())
         self.residency.set_barriers()
-        busy = False
+        busy, pacer = False, self.governor.pacer
+        if pacer.resting:
+            pacer.count(time.monotonic(), busy=False)
         for resident in list(self.residency.residents.values()):
-            if resident.runner and resident.state != "failed":
+            if resident.runner and resident.state != "failed" and not pacer.resting:
                 busy |= bool(self._guarded(resident, resident.runner.step))
+        if busy:
+            self._pace()
+        elif not pacer.resting:
+            pacer.count(time.monotonic(), busy=False)
         self._show()
         return busy
+
+    def _pace(self) -> None:
+        """Book the work just done. A rest begins only once the device has nothing queued."""
+        pacer = self.governor.pacer
+        pacer.count(time.monotonic(), busy=True)
+        if pacer.share >= 1:
+            return
+        residents = self.residency.residents.values()
+        runners = {r: r.runner for r in residents if r.runner and r.state != "failed"}
+        # A prefill step can be a whole burst by itself, so nothing is queued behind one.
+        if pacer.tired or any(j.phase == "prefill" for r in runners.values() for j in r.running):
+            for resident, runner in runners.items():
+                self._guarded(resident, runner.drain)
+            pacer.count(time.monotonic(), busy=True)
+            if pacer.tired:
+                pacer.rest()
+
+    def _wait(self, seconds: float) -> None:
+        self._show()
+        with contextlib.suppress(Empty):
+            self._obey(self._inbox.get(timeout=seconds))
+        self.governor.pacer.count(time.monotonic(), busy=False)
 
     def _obey(self, action: Callable[[], None]) -> None:
         action()

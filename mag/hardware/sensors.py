@@ -8,12 +8,10 @@ from pathlib import Path
 import psutil
 
 from mag.hardware import limits, sysfs
-from mag.hardware.gpu import Handles, visible_handles, watts
+from mag.hardware.gauge import CpuGauge, GpuGauge
+from mag.hardware.gpu import Handles, visible_handles
 from mag.hardware.nvml import Nvml, system_nvml
 from mag.hardware.sysfs import ROOT
-
-_CPU_THERMOMETERS = {"coretemp", "k10temp", "zenpower", "cpu_thermal"}
-_GPU_CORE_SENSOR = 0  # NVML_TEMPERATURE_GPU
 
 
 @dataclass(frozen=True)
@@ -40,36 +38,24 @@ class Sensors:
         nvml: Nvml | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._root, self._nvml, self._clock = root, nvml or system_nvml(), clock
+        self._root, self._nvml = root, nvml or system_nvml()
         self._gpus = visible_handles(self._nvml)
-        self._thermometers = [
-            sensor
-            for chip in (root / "sys/class/hwmon").glob("hwmon*")
-            if sysfs.text(chip / "name") in _CPU_THERMOMETERS
-            for sensor in chip.glob("temp*_input")
-        ]
-        self._packages = [  # subzones and the platform zone would count the same joules again
-            zone
-            for zone in sysfs.numbered(root / "sys/class/powercap", "intel-rapl:").values()
-            if (sysfs.text(zone / "name") or "").startswith("package")
-        ]
+        self._cpu = CpuGauge(root, clock)
         self._ticks = self._read_ticks()
-        self._energy = self._read_energy()
 
     def sample(self) -> Readings:
         total = limits.memory_limit(self._root)
-        heat = [value for path in self._thermometers if (value := sysfs.integer(path)) is not None]
         cpu = Reading(
             busy=self._cpu_busy(),
             memory_used_bytes=max(0, total - limits.available_memory(self._root)),
             memory_total_bytes=total,
-            celsius=max(heat) / 1000 if heat else None,
-            watts=self._cpu_watts(),
+            celsius=self._cpu.celsius(),
+            watts=self._cpu.watts(),
         )
         return Readings(cpu, tuple(self._gpu(handles, cpu) for handles in self._gpus))
 
     def _gpu(self, handles: Handles, host: Reading) -> Reading:
-        ask = self._nvml.ask
+        ask, gauge = self._nvml.ask, GpuGauge(self._nvml, handles.card)
         memory = ask("DeviceGetMemoryInfo", handles.device)
         used: int | None = None
         total: int | None = None
@@ -82,8 +68,8 @@ class Sensors:
             busy=None if load is None else load.gpu / 100,
             memory_used_bytes=used,
             memory_total_bytes=total,
-            celsius=ask("DeviceGetTemperature", handles.card, _GPU_CORE_SENSOR),
-            watts=watts(ask("DeviceGetPowerUsage", handles.card)),
+            celsius=gauge.celsius(),
+            watts=gauge.own_watts(),
         )
 
     def _read_ticks(self) -> tuple[float, float]:
@@ -102,19 +88,3 @@ class Sensors:
         if total <= before:
             return None
         return min(1.0, max(0.0, 1 - (idle - idle_before) / (total - before)))
-
-    def _read_energy(self) -> tuple[float, list[int | None]]:
-        return self._clock(), [sysfs.integer(zone / "energy_uj") for zone in self._packages]
-
-    def _cpu_watts(self) -> float | None:
-        (then, before), (now, after) = self._energy, self._read_energy()
-        self._energy = now, after
-        if not after or now <= then:
-            return None
-        microjoules = 0
-        for zone, old, new in zip(self._packages, before, after, strict=True):
-            if old is None or new is None:  # most kernels show these counters to root alone
-                return None
-            wrap = sysfs.integer(zone / "max_energy_range_uj") or 0
-            microjoules += max(0, new - old + (wrap if new < old else 0))
-        return microjoules / 1e6 / (now - then)

@@ -21,6 +21,7 @@ from mag.server.completions import Completions
 from mag.server.dialect import Dialect
 from mag.server.errors import ApiError, error_response, json_response
 from mag.server.guards import Guards
+from mag.server.limits import limits
 from mag.server.messages import Messages
 from mag.server.options import ServerOptions
 from mag.server.responses import Responses
@@ -78,6 +79,7 @@ def create_app(engine: Engine, options: ServerOptions | None = None) -> Starlett
         Route("/health", control.health),
         Route("/mag/status", control.status),
         Route("/mag/commands", control.command, methods=["POST"]),
+        Route("/mag/limits", limits, methods=["GET", "POST"]),
         Route("/mag/unload", control.unload, methods=["POST"]),
     ]
     for prefix in PREFIXES:

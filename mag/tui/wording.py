@@ -90,3 +90,30 @@ def session_counts(snapshot: Snapshot) -> str:
 def cached_share(session: SessionStatus) -> str:
     """Rounded down, so that 100% means that nothing was new."""
     return f"{100 * session.cached_tokens // max(1, session.prompt_tokens)}%"
+
+
+def limit(name: str, value: float | None) -> str:
+    if value is None:
+        return "off"
+    if name == "memory":
+        return text.size(int(value))
+    return f"{value:g}" + {"compute": "%", "temperature": "°C", "power": " W"}[name]
+
+
+def blind(snapshot: Snapshot) -> str:
+    """Which limits can do nothing here."""
+    names = " or ".join(snapshot.governor.blind)
+    return names and f"No {names} sensor can be read, so that limit does nothing."
+
+
+def holding(snapshot: Snapshot) -> str:
+    """Which limit slows the engine now, and by how much."""
+    governor = snapshot.governor
+    if not (name := governor.holding):
+        waiting = any(session.paused_for_memory for session in snapshot.sessions)
+        capped = waiting and snapshot.memory.limit == snapshot.limits.memory
+        return "Held back by the memory limit: a session waits for room." if capped else ""
+    resting = f"resting {1 - governor.share:.0%} of the time"
+    if governor.unreachable:
+        return f"The {name} limit is exceeded even when {resting}."
+    return f"Held back by the {name} limit: {resting}."

@@ -1,0 +1,83 @@
+"""The limits that a user can set, their ranges, and the file that remembers them."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from mag import paths
+from mag.engine.errors import InvalidRequestError
+from mag.errors import MagError
+from mag.settings import parse_size
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+
+Name = Literal["compute", "temperature", "power"]  # the limits that pace
+RANGES = {  # least, most, and the words for it
+    "compute": (1, 100, "a percentage from 1 to 100"),
+    "temperature": (20, 110, "degrees Celsius from 20 to 110"),
+    "power": (1, 5000, "watts from 1 to 5000"),
+    "memory": (1 << 20, 2**63, "a size such as 8GiB, at least 1MiB"),
+}
+_UNITS = {"compute": "%", "temperature": "°cC", "power": "wW"}
+
+
+@dataclass(frozen=True)
+class Limits:
+    compute: float = 100.0  # percent of the time
+    temperature: float | None = None  # °C
+    power: float | None = None  # W
+    memory: int | None = None  # bytes on the compute device
+
+
+def parse(changes: Mapping[str, object]) -> dict[str, Any]:
+    """Values for fields of `Limits`, from numbers or text. `None` and "off" lift a limit."""
+    if unknown := [name for name in changes if name not in RANGES]:
+        raise InvalidRequestError(
+            f"there is no limit {unknown[0]!r:.60}: the limits are {', '.join(RANGES)}"
+        )
+    return {name: _value(name, given) for name, given in changes.items()}
+
+
+def _value(name: str, given: object) -> float | None:
+    if given is None or (isinstance(given, str) and given.lower() in ("off", "none", "auto")):
+        return 100.0 if name == "compute" else None
+    least, most, expected = RANGES[name]
+    try:
+        number = given
+        if isinstance(given, str):
+            text = given.strip()
+            number = parse_size(text) if name == "memory" else float(text.rstrip(_UNITS[name]))
+        if type(number) is not bool and isinstance(number, int | float) and least <= number <= most:
+            return int(number) if name == "memory" else float(number)
+    except ValueError:
+        pass
+    raise InvalidRequestError(f"the {name} limit must be {expected}, or off, not {given!r:.60}")
+
+
+def usual_file() -> Path:
+    return paths.config_dir() / "limits.json"
+
+
+def recall(path: Path) -> dict[str, Any]:
+    """What was remembered. A damaged file must not keep the server from starting."""
+    try:
+        record = json.loads(path.read_bytes())
+        if record["version"] != _VERSION:
+            raise ValueError(f"it has version {record['version']}")
+        return parse(record["limits"])
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, MagError) as error:
+        log.warning("the limits in %s are ignored: %s", path, error)
+        return {}
+
+
+def remember(path: Path, changes: Mapping[str, Any]) -> None:
+    """Only what changed is written, so that a `--memory` flag does not outlive its process."""
+    record = {"version": _VERSION, "limits": {**recall(path), **changes}}
+    paths.write_atomically(path, json.dumps(record, indent=2).encode())
