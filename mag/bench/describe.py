@@ -11,6 +11,7 @@ import mag
 from mag import hardware
 from mag.bench.results import Setup
 from mag.bench.targets import Local
+from mag.engine import Snapshot
 
 _SETTINGS = ("device", "kv", "activations", "memory")
 
@@ -31,10 +32,19 @@ def with_client(setup: Setup) -> Setup:
     return replace(setup, hardware={"summary": "; ".join(parts), **described}, versions=versions)
 
 
+def limits(snapshot: Snapshot) -> dict[str, object]:
+    """Those of the governor's limits that can hold speed back."""
+    given = snapshot.limits
+    compute = given.compute if given.compute < 100 else None
+    named = {"compute": compute, "temperature": given.temperature, "power": given.power}
+    return {f"{name}_limit": value for name, value in named.items() if value is not None}
+
+
 def local(target: Local) -> Setup:
     served, options = target.served, target.engine.options
     settings = {"weights": served.quant, "context": served.context}
     settings |= {name: getattr(options, name) for name in _SETTINGS}
+    settings |= limits(target.engine.snapshot)
     if options.quantize == "none":
         settings["activations"] = "f16"
     setup = with_client(Setup(served.id, settings=settings))

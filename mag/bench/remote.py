@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from mag.bench import describe
 from mag.bench.client import AGENT, Reply
 from mag.bench.results import Setup
 from mag.bench.targets import Remote
@@ -142,6 +143,7 @@ async def identify(target: Remote) -> Setup:
     settings: dict[str, Any] = {"server": models[names.index(name)].owned_by}
     if snapshot and (status := snapshot.model(name)):
         settings |= {"weights": status.quant, "context": status.context, "kv": snapshot.kv}
+        settings |= describe.limits(snapshot)
     return Setup(name, target.url, snapshot.device if snapshot else "", settings)
 
 

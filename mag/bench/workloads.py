@@ -117,6 +117,66 @@ _ALL = (
             Column("copied", "Copied", "share"),
         ),
     ),
+    Workload(
+        "agents",
+        "Sessions that fork from one another and grow, with pauses for tools.",
+        (
+            replace(_DEPTH, default="4096", help="The context that each agent grows to."),
+            replace(_SESSIONS, default="4", help="Agents."),
+            replace(_TOKENS, default="64", help="The most tokens of a reply."),
+        ),
+        (
+            _AT_DEPTH,
+            replace(_OF_SESSIONS, title="Agents"),
+            Column("cold_ttft_s", "Cold", "seconds", plotted=True),
+            Column("fork_ttft_s", "Fork", "seconds"),
+            Column("warm_ttft_s", "Warm", "seconds", plotted=True),
+            Column("worst_ttft_s", "Worst", "seconds"),
+            Column("cached", "Cached", "share"),
+            Column("agent_tok_s", "Tok/s", "tok/s", plotted=True),
+            Column("bytes_per_agent", "Each", "bytes"),
+        ),
+    ),
+    Workload(
+        "recall",
+        "Finds facts hidden along a long text, for each KV type.",
+        (
+            replace(_DEPTH, default="1024,4096"),
+            Parameter("questions", "12", "Facts to hide and ask for.", _count(3, 256)),
+            _KV,
+        ),
+        (
+            _OF_KV,
+            _AT_DEPTH,
+            _PROMPT,
+            Column("recall", "Recall", "share", plotted=True),
+            Column("early", "Early", "share"),
+            Column("middle", "Middle", "share"),
+            Column("late", "Late", "share"),
+        ),
+        reloads=True,
+    ),
+    Workload(
+        "quality",
+        "How far predictions move from those with 16-bit weights and KV.",
+        (
+            replace(_DEPTH, help="Tokens before those that are scored."),
+            Parameter("tokens", "256", "Tokens to score.", _count(1, 4096)),
+            _KV,
+            Parameter("baseline", "", "The 16-bit model to compare with.", lambda s: s or None),
+        ),
+        (
+            Column("weights", "Weights", "text"),
+            _OF_KV,
+            _AT_DEPTH,
+            Column("kl", "Mean KL", "nats", plotted=True),
+            Column("kl_p99", "KL p99", "nats"),
+            Column("top1", "Top-1", "share", plotted=True),
+            Column("perplexity_ratio", "PPL ratio", "ratio"),
+        ),
+        remote=False,
+        reloads=True,
+    ),
 )
 WORKLOADS: Mapping[str, Workload] = {workload.name: workload for workload in _ALL}
 

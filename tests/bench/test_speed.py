@@ -1,19 +1,8 @@
 import pytest
 
 from mag.bench import speed
-from mag.engine import Engine, EngineOptions
 from mag.errors import MagError
 from mag.kernels.executor import Executor
-from mag.library import LocalModel
-from tests.support.models import tiny_model
-
-
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    path = tiny_model(tmp_path_factory.mktemp("model"), "qwen35moe", context=1024)
-    with Engine(EngineOptions("cpu", sessions=4, tune=False)) as engine:
-        engine.add_model(LocalModel("tiny", path))
-        yield engine
 
 
 def test_sessions_read_their_own_prompts_and_then_decode_random_tokens_together(
@@ -38,7 +27,7 @@ def test_sessions_read_their_own_prompts_and_then_decode_random_tokens_together(
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(([1000], 1), "depth 1000"), (([0], 1), "depth 0"), (([9], 5), "sessions")],
+    [(([4000], 1), "depth 4000"), (([0], 1), "depth 0"), (([9], 5), "sessions")],
 )
 def test_what_cannot_be_measured_is_refused(engine, arguments, cause):
     with pytest.raises(MagError, match=cause):
