@@ -32,6 +32,13 @@ def state_dir() -> Path:
     return _folder("state", platformdirs.user_state_path("mag"))
 
 
+def models_dir() -> Path:
+    """The Hugging Face cache, which other programs share and `MAG_HOME` does not move."""
+    from huggingface_hub import constants  # slow to import
+
+    return Path(constants.HF_HUB_CACHE)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` so that a crash leaves the old file or the new one, private to the user."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -95,6 +95,11 @@ def disconnect(agent: Agent) -> list[Change]:
         return changes
 
 
+def edited(agent: Agent) -> list[str]:
+    """The files that hold mag's entries: none if the agent is not connected."""
+    return [change.path for change in _load(_folder(agent))]
+
+
 def read(path: Path) -> bytes | None:
     try:
         return path.read_bytes()
@@ -102,9 +107,13 @@ def read(path: Path) -> bytes | None:
         return None
 
 
+def _folder(agent: Agent) -> Path:
+    return paths.state_dir() / "connections" / agent.name
+
+
 @contextlib.contextmanager
 def _locked(agent: Agent) -> Iterator[Path]:
-    folder = paths.state_dir() / "connections" / agent.name
+    folder = _folder(agent)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         yield folder

@@ -14,6 +14,7 @@ from mag.chat.template import Segment, Template
 from mag.chat.tokens import Encoder
 from mag.chat.traits import EFFORTS, find_traits
 from mag.engine import InvalidRequestError, PromptTooLongError
+from mag.engine.tail import Kind, Markers
 from mag.formats.tokenizer import Tokenizer
 
 _CHATML = (
@@ -82,6 +83,16 @@ class ChatFormat:
         thinking = None if conversation.reply_start else self.traits.thinking
         tools = conversation.callable_tools
         return ReplyParser(self.traits.syntax, tools, thinking, opened=prompt.thinking)
+
+    def markers(self, conversation: Conversation, prompt: Prompt) -> Markers:
+        """Where the reply turns between thinking, speech and calls, for the workbench's labels."""
+        syntax, switches = self.traits.syntax, list[tuple[str, Kind]]()
+        if thinking := self.traits.thinking:
+            switches += [(thinking.opener, "think"), (thinking.closer, "say")]
+        if conversation.callable_tools:
+            switches += [(opener, "tool") for opener in syntax.openers]
+            switches.append((syntax.closer, "say"))
+        return Markers("think" if prompt.thinking else "say", tuple(switches))
 
     def constraint(self, conversation: Conversation, prompt: Prompt) -> ReplyConstraint | None:
         """`None` where the whole reply is free."""

@@ -13,7 +13,7 @@ from mag.engine.options import EngineOptions
 from mag.engine.residency import Residency, Resident
 from mag.engine.roster import Roster
 from mag.engine.served import ServedModel
-from mag.engine.snapshot import Health, MemoryStatus, ModelStatus, Snapshot, Totals
+from mag.engine.snapshot import Bandwidths, Health, MemoryStatus, ModelStatus, Snapshot, Totals
 
 
 class Board:
@@ -22,6 +22,7 @@ class Board:
         self.conversations = Conversations()
         self.health: Health = "starting"
         self.error: str | None = None
+        self.bandwidths: Bandwidths | None = None
         self.tuning_holds = 0  # changed under the roster's lock
         self._options, self._roster, self._governor = options, roster, governor
         self._totals = Totals()
@@ -90,6 +91,7 @@ class Board:
                 memory=memory,
                 tokens_per_second=sum(session.tokens_per_second for session in sessions),
                 totals=self._totals,
+                bandwidths=self.bandwidths,
                 governor=self._governor.status(),
             )
 

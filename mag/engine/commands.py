@@ -87,7 +87,14 @@ class Limit:
         return limits.parse({name: value for name, value in given.items() if value is not None})
 
 
-Command = Load | Unload | Pause | Resume | Cancel | Tune | Release | Limit
+@dataclass(frozen=True)
+class Measure:
+    """Measure bandwidths. Running replies stand still for a moment, and lower the figures."""
+
+    kind: Literal["measure"] = "measure"
+
+
+Command = Load | Unload | Pause | Resume | Cancel | Tune | Release | Limit | Measure
 
 
 def command_to_json(command: Command) -> dict[str, Any]:

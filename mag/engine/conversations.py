@@ -75,6 +75,7 @@ class Conversation:
         stalled = job.first_token is None and job.phase not in ("prefill", "decode")
         missed = self.diverged if self.diverged is not None and cached <= self.diverged else None
         starts = job.request.message_starts
+        output, parts = job.tail.read()
         return SessionStatus(
             id=self.id,
             agent=job.request.agent[:_NAME_LENGTH],
@@ -94,7 +95,8 @@ class Conversation:
             prefill_tokens_per_second=0 if stalled or reading <= 0 else (read - cached) / reading,
             time_to_first_token=job.first_token - job.submitted if job.first_token else None,
             speeds=tuple(self.speeds),
-            output=job.output,
+            output=output,
+            parts=parts,
             finish_reason=job.finish_reason,
             diverged_token=missed,
             diverged_message=(

@@ -8,10 +8,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from mag import paths
 from mag.engine.budget import size_text
-from mag.engine.commands import Command, Limit, Load, Release, Tune, Unload
+from mag.engine.commands import Command, Limit, Load, Measure, Release, Tune, Unload
 from mag.engine.errors import EngineStoppedError, InvalidRequestError, UnknownModelError
 from mag.engine.intake import check_fit
 from mag.engine.job import Job, tickets
@@ -45,7 +47,7 @@ class Engine:
         self.options = replace(self.options, memory=self._worker.governor.limits.memory)
         self._roster, self._board = self._worker.roster, self._worker.board
         self._thread = threading.Thread(target=self._worker.run, name="mag-engine", daemon=True)
-        self._starting = threading.Lock()
+        self._starting, self._measuring = threading.Lock(), threading.Lock()
 
     @property
     def snapshot(self) -> Snapshot:
@@ -85,6 +87,11 @@ class Engine:
         """An unknown name means the default model. `None` only if there is no model at all."""
         return self._roster.find(name) or self._roster.find(None)
 
+    def models_folder(self) -> Path:
+        """Where the default model is, or else where a download would go."""
+        model = self.model()
+        return model.path.parent if model else paths.models_dir()
+
     def submit(self, request: Request, sink: Sink) -> Handle:
         """Queue a request, or raise one of `errors.py` at once."""
         return self.submit_together([(request, sink)])[0]
@@ -122,6 +129,8 @@ class Engine:
             worker.post(lambda: worker.upkeep.steer_tuning(worker.residency.of(model), command))
         elif isinstance(command, Limit):
             self._limit(command)
+        elif isinstance(command, Measure):
+            threading.Thread(target=self._measure, name="mag-probe", daemon=True).start()
         elif isinstance(command, Release):
             worker.post(worker.upkeep.release)
         elif any(session.id == command.session for session in self.snapshot.sessions):
@@ -172,6 +181,25 @@ class Engine:
             self.options = replace(self.options, memory=worker.governor.limits.memory)
             worker.post(lambda: worker.residency.cap_memory(worker.governor.limits.memory))
         worker.wake()
+
+    def _measure(self) -> None:
+        from mag.engine import probe
+
+        def finish() -> None:
+            gpu = link = None
+            if device := self._worker.residency.device:
+                gpu, link = probe.on_gpu(device.backend)
+                device.backend.idle()
+            self._board.bandwidths = replace(found, gpu=gpu, link=link)
+
+        if self._measuring.acquire(blocking=False):  # two at once would halve each other
+            try:
+                self._board.bandwidths, model = None, self.model()
+                with self.tuning_held(), contextlib.suppress(EngineStoppedError):
+                    found = probe.on_host(model.path if model else None)
+                    self._worker.post(finish)
+            finally:
+                self._measuring.release()
 
     def _load(self, command: Load) -> None:
         def serve(local: LocalModel) -> None:

@@ -14,13 +14,13 @@ from mag.engine import intake
 from mag.engine.cache.tree import Node, Tokens
 from mag.engine.request import Event, Finished, FinishReason, Request, Sink, Started, Token, Usage
 from mag.engine.served import ServedModel
+from mag.engine.tail import Tail
 from mag.engine.text import TextStream
 
 if TYPE_CHECKING:
     from mag.engine.cache.prefixes import Lease
 
 Phase = Literal["queued", "restoring", "prefill", "decode", "done"]
-OUTPUT_TAIL = 2000  # characters of a reply that the snapshot shows
 tickets = itertools.count()  # orders jobs and commands by arrival
 
 
@@ -72,7 +72,7 @@ class Job:
         self.last_token = 0.0
 
         self.events: list[Event] = []
-        self.output = ""
+        self.tail = Tail(request.markers)
         self._tokenizer = model.tokenizer
         self.stops = frozenset() if self.forced else self._tokenizer.stop_ids
         self._text = TextStream(() if self.forced else request.stop_strings)
@@ -109,7 +109,7 @@ class Job:
         padding = token >= self._tokenizer.vocab_size
         text = self._text.push(b"" if padding else self._tokenizer.token_bytes(token))
         self.events.append(Token(token, text, logprob, alternatives))
-        self.output = (self.output + text)[-OUTPUT_TAIL:]
+        self.tail.add(text)
         if self._text.stopped_by is not None:
             return "stop_string"
         return "length" if self.known == len(self.tokens) else None
@@ -122,7 +122,7 @@ class Job:
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         self.phase, self.finish_reason, self.group = "done", reason, ()
         text = self._text.flush()
-        self.output += text
+        self.tail.add(text)
         now = time.monotonic()
         first = self.first_token or now
         self.events.append(

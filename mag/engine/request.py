@@ -9,6 +9,8 @@ from typing import Literal, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from mag.engine.tail import Markers
+
 FinishReason = Literal["stop", "stop_string", "length", "cancelled", "error"]
 
 
@@ -49,6 +51,7 @@ class Request:
     session: str = ""  # requests with the same agent and session are turns of one conversation
     message_starts: tuple[int, ...] = ()  # where each message begins, the reply's header last
     resume_points: tuple[int, ...] = ()  # prompt lengths at which a later prompt may branch off
+    markers: Markers = field(default_factory=Markers)  # only for labels in the snapshot
     reuse_prefix: bool = True  # False: take nothing from the cache and leave nothing in it
     feed_seed: int | None = None  # for benchmarks: sample, but feed random tokens and never stop
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from mag.engine.governor.limits import Limits
 from mag.engine.governor.status import GovernorStatus
+from mag.engine.tail import Part
 from mag.kernels.progress import TuningProgress
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class SessionStatus:
     time_to_first_token: float | None = None  # from submission
     speeds: tuple[float, ...] = ()  # tokens decoded in each recent second, oldest first
     output: str = ""  # the tail of the reply
+    parts: tuple[Part, ...] = ()  # of `output`
     finish_reason: str | None = None
     diverged_token: int | None = None  # where this prompt left the previous turn's prompt
     diverged_message: int | None = None  # the same, as an index into `Request.message_starts`
@@ -103,6 +105,16 @@ class Totals:
 
 
 @dataclass(frozen=True)
+class Bandwidths:
+    """Measured bytes a second, reading. `None`: there is no such thing, or no way to measure it."""
+
+    ram: float | None = None
+    disk: float | None = None  # the default model's
+    gpu: float | None = None
+    link: float | None = None  # from RAM to the GPU
+
+
+@dataclass(frozen=True)
 class Snapshot:
     time: float = 0.0
     started: float = 0.0
@@ -118,6 +130,7 @@ class Snapshot:
     totals: Totals = Totals()
     limits: Limits = field(default_factory=Limits)
     governor: GovernorStatus = field(default_factory=GovernorStatus)
+    bandwidths: Bandwidths | None = None  # None until a `Measure` has ended
 
     def model(self, id: str) -> ModelStatus | None:
         return next((model for model in self.models if model.id == id), None)

@@ -211,6 +211,15 @@ class Worker:
     def _count_out(self, job: Job) -> None:
         if not job.prewarm:
             self.board.count(job)
+            log.info(
+                "%.80s: %d tokens in (%d cached), %d out in %.1f s, %s",
+                job.request.agent or "a request",
+                job.prompt_tokens,
+                job.cached_tokens or 0,
+                job.output_tokens,
+                time.monotonic() - job.submitted,
+                job.finish_reason,
+            )
             with self._door:
                 self._accepted -= 1
         elif job.node:

@@ -1,20 +1,25 @@
 """Devices, topology and sensors. Nothing here imports torch or changes a setting of a device."""
 
 from mag.hardware.cpu import Cpu, vector_units
+from mag.hardware.disk import Disk, describe_disk
 from mag.hardware.gpu import Gpu, number_gpus_by_bus
 from mag.hardware.limits import available_memory, memory_limit, usable_threads
 from mag.hardware.machine import Machine, describe
+from mag.hardware.monitor import Monitor
 from mag.hardware.sensors import Reading, Readings, Sensors
 
 __all__ = [
     "Cpu",
+    "Disk",
     "Gpu",
     "Machine",
+    "Monitor",
     "Reading",
     "Readings",
     "Sensors",
     "available_memory",
     "describe",
+    "describe_disk",
     "memory_limit",
     "number_gpus_by_bus",
     "usable_threads",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mag.hardware import limits
 from mag.hardware.cpu import Cpu, describe_cpu
+from mag.hardware.disk import Disk
 from mag.hardware.gpu import Gpu, describe_gpus
 from mag.hardware.nvml import Nvml, system_nvml
 from mag.hardware.sysfs import ROOT
@@ -19,6 +20,7 @@ class Machine:
     memory_limit_bytes: int  # what the cgroup leaves of it
     gpus: tuple[Gpu, ...]
     gpu_driver: str | None
+    disk: Disk | None = None  # the one with the models, where the caller has added it
 
 
 def describe(root: Path = ROOT, nvml: Nvml | None = None) -> Machine:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from starlette.applications import Starlette
@@ -14,6 +14,7 @@ from starlette.routing import Route
 
 from mag.engine import Engine
 from mag.errors import MagError
+from mag.hardware import Monitor
 from mag.server import control
 from mag.server.body import parse_object, read_body
 from mag.server.chat_completions import ChatCompletions
@@ -23,6 +24,7 @@ from mag.server.errors import ApiError, error_response, json_response
 from mag.server.guards import Guards
 from mag.server.limits import limits
 from mag.server.messages import Messages
+from mag.server.metrics import metrics
 from mag.server.options import ServerOptions
 from mag.server.responses import Responses
 from mag.server.service import Service
@@ -37,7 +39,10 @@ PREFIXES = ("", "/inference", "/inference/anthropic", "/inference/anthropic/prox
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(engine: Engine, options: ServerOptions | None = None) -> Starlette:
+def create_app(
+    engine: Engine, options: ServerOptions | None = None, more: Sequence[Route] = ()
+) -> Starlette:
+    """`more` are routes of the layers above, which get the same guards."""
     options = options or ServerOptions()
     service = Service(engine)
     upstream = Upstream(options.upstream, options.api_key) if options.upstream else None
@@ -77,10 +82,12 @@ def create_app(engine: Engine, options: ServerOptions | None = None) -> Starlett
     posts[count] = inference(count, Messages, counting=True)
     routes = [
         Route("/health", control.health),
+        Route("/metrics", metrics),
         Route("/mag/status", control.status),
         Route("/mag/commands", control.command, methods=["POST"]),
         Route("/mag/limits", limits, methods=["GET", "POST"]),
         Route("/mag/unload", control.unload, methods=["POST"]),
+        *more,
     ]
     for prefix in PREFIXES:
         routes += [Route(prefix + path, post, methods=["POST"]) for path, post in posts.items()]
@@ -94,7 +101,7 @@ def create_app(engine: Engine, options: ServerOptions | None = None) -> Starlett
         ),
         lifespan=lifespan,
     )
-    app.state.service = service
+    app.state.service, app.state.monitor = service, Monitor()
     return app
 
 

@@ -1,6 +1,7 @@
 """The routes that describe or steer the engine."""
 
 import asyncio
+from dataclasses import asdict
 from datetime import UTC, datetime
 
 from starlette.requests import Request
@@ -8,6 +9,7 @@ from starlette.responses import Response
 
 from mag.engine import Engine, ServedModel
 from mag.engine.commands import command_from_json
+from mag.hardware import Machine, Monitor, Readings
 from mag.server.body import parse_object, read_body
 from mag.server.errors import ApiError, Json, json_response
 from mag.server.service import Service
@@ -21,7 +23,15 @@ async def health(request: Request) -> Response:
 
 
 async def status(request: Request) -> Response:
-    return json_response(_engine(request).snapshot.to_json())
+    machine, readings = await asyncio.to_thread(survey, request)
+    host = {"machine": asdict(machine), "readings": asdict(readings)}
+    return json_response(_engine(request).snapshot.to_json() | host)
+
+
+def survey(request: Request) -> tuple[Machine, Readings]:
+    """Reads sensors, so keep it off the event loop."""
+    monitor: Monitor = request.app.state.monitor
+    return monitor.read(_engine(request).models_folder())
 
 
 async def command(request: Request) -> Response:

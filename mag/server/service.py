@@ -78,7 +78,11 @@ class Service:
         if conversation is None:
             return Turn(served, request, prompt)
         chat = self._format(served)
-        request = replace(request, constraint=chat.constraint(conversation, prompt))
+        request = replace(
+            request,
+            constraint=chat.constraint(conversation, prompt),
+            markers=chat.markers(conversation, prompt),
+        )
         return Turn(served, request, prompt, conversation, chat.parser(conversation, prompt))
 
     def start(self, turn: Turn) -> Generation:

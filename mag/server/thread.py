@@ -4,9 +4,11 @@ import errno
 import ipaddress
 import socket
 import threading
+from collections.abc import Sequence
 from typing import Self
 
 import uvicorn
+from starlette.routing import Route
 
 from mag.engine import Engine
 from mag.errors import MagError
@@ -15,10 +17,12 @@ from mag.server.options import ServerOptions, local_url
 
 
 class ServerThread:
-    def __init__(self, engine: Engine, options: ServerOptions | None = None) -> None:
+    def __init__(
+        self, engine: Engine, options: ServerOptions | None = None, more: Sequence[Route] = ()
+    ) -> None:
         self.options = options or ServerOptions()
         self.port = self.options.port
-        self._app = create_app(engine, self.options)
+        self._app = create_app(engine, self.options, more)
         self._server = uvicorn.Server(
             uvicorn.Config(
                 self._app,

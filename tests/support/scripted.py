@@ -45,6 +45,9 @@ class ScriptedEngine:
     def model(self, name=None):
         return self.served
 
+    def models_folder(self):
+        return None
+
     def command(self, command):
         self.commands.append(command)
 

@@ -44,6 +44,7 @@ class Governor:
         with self._lock:
             self.limits = replace(self.limits, **changes)
             self._steer()
+            log.info("limits: %s", ", ".join(f"{n} {v or 'off'}" for n, v in changes.items()))
             if self._file:
                 try:
                     remember(self._file, changes)

@@ -1,0 +1,36 @@
+"""The machine and its latest readings, for any number of readers."""
+
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from mag.hardware.disk import describe_disk
+from mag.hardware.machine import Machine, describe
+from mag.hardware.sensors import Readings, Sensors
+
+_SENSOR_SECONDS, _DISK_SECONDS = 0.95, 10.0  # a reader at 2 Hz gets a new sample every second
+
+
+class Monitor:
+    """Touches nothing until the first `read`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: tuple[Machine, Sensors] | None = None
+        self._readings = Readings()
+        self._sampled = self._surveyed = -float("inf")
+        self._models: Path | None = None
+
+    def read(self, models: Path | None) -> tuple[Machine, Readings]:
+        """`models` is a folder on the disk to describe."""
+        with self._lock:
+            machine, sensors = self._known or (describe(), Sensors())
+            now = time.monotonic()
+            if now - self._sampled >= _SENSOR_SECONDS:
+                self._readings, self._sampled = sensors.sample(), now
+            if models and (models != self._models or now - self._surveyed >= _DISK_SECONDS):
+                machine = replace(machine, disk=describe_disk(models))
+                self._models, self._surveyed = models, now
+            self._known = machine, sensors
+            return machine, self._readings
