@@ -80,6 +80,22 @@ def by_op(executor: Executor, shape: Shape, depth: int, every_candidate: bool) -
                 )
 
 
+def chunking_divergence(executor: Executor, length: int = 1100) -> list[float]:
+    """KL of the last logits, from reading a prompt token by token to each larger size of step."""
+    tokens, logits = torch.randint(executor.graph.vocabulary, (length,)).tolist(), []
+    pages = range(-(-length // PAGE_TOKENS))
+    executor.pages.hold(pages)
+    executor.states.hold([0])
+    for chunk in (1, *executor.token_buckets):
+        executor.tables.open(0, 0, Sampling())
+        executor.tables.map_pages(0, 0, pages)
+        for at in range(0, length, chunk):
+            executor.forward([Row(0, tokens[at : at + chunk], False)])
+            executor.sample()
+        logits.append(executor.logits()[0, 0].log_softmax(0))
+    return [float((logits[0].exp() * (logits[0] - other)).sum()) for other in logits[1:]]
+
+
 def load(path: Path) -> Executor:
     graph, backend, start = trace(open_checkpoint(path)).graph, open_backend("cuda"), time.time()
     weights = load_weights(backend, graph)
@@ -101,6 +117,9 @@ def main() -> None:
     args = parser.parse_args()
     executor = load(args.model)
     Tuner(executor)  # applies saved results
+    for shape in executor.shapes:
+        executor.compile(shape)
+    print(f"KL against single steps, by chunk size: {chunking_divergence(executor)}")
     for shape, depth in args.step or [parse_step("1x1@4096")]:
         seconds = whole_step(executor, shape, depth)
         print(f"{shape} at {depth}: {seconds * 1e3:.3f} ms, {shape.rows / seconds:.0f} tok/s")

@@ -60,7 +60,7 @@ def _attention_candidates(
         if not attention_decode.suits(op, kv):
             return tiled
         direct = around(
-            {"warps": 4, "waves": 2}, {"waves": 1}, {"waves": 3}, {"warps": 2, "waves": 4}
+            {"warps": 2, "waves": 4}, {"warps": 4, "waves": 2}, {"warps": 4, "waves": 1}
         )
         return [*direct, tiled[0]]
     if not card.roomy:

@@ -17,6 +17,18 @@ _EXPANDED_MOST = 1 << 27  # weights; bounds the scratch that a float16 copy take
 
 
 @triton.jit
+def _awaited(y: tl.tensor, P: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """A use of `y` that costs nothing, but makes Triton wait for the product.
+
+    On Hopper it would otherwise leave a product running into the next turn of the loop, whose
+    decoding can then overwrite the registers that the tensor cores are still reading.
+    """
+    if PTX and P.name != "f16":
+        y = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], tl.float32, True, 1)
+    return y
+
+
+@triton.jit
 def tile_product(
     x: tl.tensor,
     weight: tl.tensor,
@@ -36,9 +48,12 @@ def tile_product(
     y_up = y
     for first in range(0, P.columns, BK):
         inputs = tl.trans(read_columns(x, first, BK, P.columns))
-        y = tl.dot(read_block(weight, first_row, first, WIDTH, BN, BK, P, PTX), inputs, y)
+        block = read_block(weight, first_row, first, WIDTH, BN, BK, P, PTX)
         if UP is not None:
-            y_up = tl.dot(read_block(up, first_row, first, WIDTH, BN, BK, UP, PTX), inputs, y_up)
+            up_block = read_block(up, first_row, first, WIDTH, BN, BK, UP, PTX)
+        y = _awaited(tl.dot(block, inputs, y), P, PTX)
+        if UP is not None:
+            y_up = _awaited(tl.dot(up_block, inputs, y_up), UP, PTX)
     if UP is not None:
         y = silu(y) * y_up
     return y

@@ -6,25 +6,41 @@ import torch
 from mag.kernels import reference
 from mag.kernels.graph import Shape
 from mag.kernels.pool import Pool
+from mag.kernels.weights import Q4_K, Q5_K, Q8
 from tests.support import sampler, steps
-from tests.support.kernels import CASES, rig_for, scripts
+from tests.support.kernels import CASES, Case, experts, linear, rig_for, scripts
 from tests.support.triton import bound_for
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_every_candidate_matches_the_reference(gpu, name):
-    case = CASES[name]
-    larger = [(Shape(16, 1), [[1] * 13] * 2), (Shape(1, 1024), [[700], [333]])]
+def check_every_candidate(gpu, case, plan):
     trials = []
-    for shape, counts in scripts(gpu, case) + larger:
+    for shape, counts in plan:
         rig = rig_for(gpu, case, shape, counts)
         trials += [(rig, config) for config in gpu.candidates(case.op, shape, case.kv)]
     for rig, config in trials:
         gpu.compile(rig.launches(config))
     errors = [(rig.error(config), rig.shape, config) for rig, config in trials]
     assert [trial for trial in errors if not trial[0] < bound_for(case)] == []
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_candidate_matches_the_reference(gpu, name):
+    case = CASES[name]
+    larger = [(Shape(16, 1), [[1] * 13] * 2), (Shape(1, 1024), [[700], [333]])]
+    check_every_candidate(gpu, case, scripts(gpu, case) + larger)
+
+
+@pytest.mark.parametrize("kind", ["linear", "experts"])
+def test_long_loops_on_a_full_card_match_the_reference(gpu, kind):
+    """A race between decoding and the tensor cores shows only here."""
+    op = (
+        linear(Q8, 4100, 2048)
+        if kind == "linear"
+        else experts(Q4_K, Q4_K, Q5_K, 24, 8, 2048, 512, True)
+    )
+    check_every_candidate(gpu, Case(op), [(Shape(1, n), [[n - 3], [70]]) for n in (256, 4096)])
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("attention")])
@@ -78,6 +94,10 @@ def test_dropped_items_go_back_to_the_driver(gpu):
     pool = Pool(arena, 3 << 20, 1 << 14)
     pool.hold(range(5000, 5100))
     assert pool.view(5000, 100).fill_(7).eq(7).all()
-    holding = gpu.free_bytes()
+
+    def used():
+        return gpu.process_bytes() or -gpu.free_bytes()
+
+    holding = used()
     pool.clear()
-    assert arena.backed_bytes == 0 and gpu.free_bytes() - holding >= 300 << 20
+    assert arena.backed_bytes == 0 and holding - used() >= 300 << 20
