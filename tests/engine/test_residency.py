@@ -194,7 +194,7 @@ def test_ten_loads_and_unloads_leave_memory_level(tmp_path, device):
 
     def level():
         backend, host = engine._worker.residency.device.backend, process.memory_info()
-        on_device = -backend.free_bytes() if device == "cuda" else 0
+        on_device = (backend.process_bytes() or -backend.free_bytes()) if device == "cuda" else 0
         return host.rss - getattr(host, "shared", 0), on_device, process.num_fds()
 
     with Engine(EngineOptions(device, tune=False, sessions=2)) as engine:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import math
 import os
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -31,6 +32,7 @@ from mag.kernels.triton.packing import BAND, pack
 from mag.kernels.weights import KvType, Weight
 
 _PACKED_AT_ONCE = 1 << 27  # weights; bounds the memory that loading takes beyond the model's
+_LOADING = threading.Lock()  # Triton 3.6 imports all launchers as one module, which threads mix up
 
 
 class TritonKernels(Backend[Launch]):
@@ -89,7 +91,9 @@ class TritonBackend(TritonKernels):
         torch.cuda.synchronize(device)  # makes the context, which driver calls need
         self._capturing = torch.cuda.Stream(device)
         self._arenas: WeakSet[DeviceArena] = WeakSet()
-        self._compiler = Compiler(capability, min(usable_threads(), 16), self._load)
+        self._compiler = Compiler(
+            capability, min(usable_threads(), 16), self._load, self.fingerprint
+        )
         triton.runtime.driver.active.get_current_target()  # its first use is not thread-safe
 
     @cached_property
@@ -149,13 +153,16 @@ class TritonBackend(TritonKernels):
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
 
-    def overhead_bytes(self) -> int:
-        """Where the driver does not list this process, as in containers, only torch's slack."""
+    def process_bytes(self) -> int:
+        """The driver's figure for this process; 0 where it is not listed, as in some containers."""
         nvml = system_nvml()
         card = nvml.ask("DeviceGetHandleByUUID", f"GPU-{self._gpu.uuid}")
         users = card and nvml.ask("DeviceGetComputeRunningProcesses", card)
-        used = sum(user.usedGpuMemory or 0 for user in users or () if user.pid == os.getpid())
-        unpooled = used - sum(arena.backed_bytes for arena in self._arenas)
+        return sum(user.usedGpuMemory or 0 for user in users or () if user.pid == os.getpid())
+
+    def overhead_bytes(self) -> int:
+        """At least what torch holds without using it."""
+        unpooled = self.process_bytes() - sum(arena.backed_bytes for arena in self._arenas)
         reserved = torch.cuda.memory_reserved(self.device)
         return max(unpooled, reserved) - torch.cuda.memory_allocated(self.device)
 
@@ -174,10 +181,17 @@ class TritonBackend(TritonKernels):
                 f"kernel {variant.name} needs {shared_bytes} bytes of shared memory, and "
                 f"{self._gpu.name} has {self.card.shared_bytes}"
             )
-        torch.cuda.set_device(self.device)
-        kernel = compile_variant(variant, self.card.capability)
-        kernel[1, 1, 1]  # loads the module and builds its launcher
-        return kernel
+        with _LOADING:
+            return _loaded(variant, self.card.capability, self.device)
+
+
+@cache
+def _loaded(variant: Variant, capability: int, device: torch.device) -> Any:
+    """Once for the process, since Triton never unloads a module."""
+    torch.cuda.set_device(device)
+    kernel = compile_variant(variant, capability)
+    kernel[1, 1, 1]  # loads the module and builds its launcher
+    return kernel
 
 
 class _EventFence(Fence):

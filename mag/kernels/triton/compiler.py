@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import os
 import pickle
@@ -10,11 +11,13 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher
 
 from mag import paths
 from mag.errors import MagError
@@ -32,11 +35,16 @@ def compile_variant(variant: Variant, capability: int) -> Any:
 
 class Compiler:
     def __init__(
-        self, capability: int, workers: int, finish: Callable[[Variant, int], Any]
+        self, capability: int, workers: int, finish: Callable[[Variant, int], Any], key: str = ""
     ) -> None:
-        """Once a variant is on disk, `finish` gets it and its shared memory, on a helper thread."""
-        self._cache = os.environ.setdefault("TRITON_CACHE_DIR", str(paths.cache_dir() / "triton"))
-        self._capability, self._finish = capability, finish
+        """Once a variant is on disk, `finish` gets it and its shared memory, on a helper thread.
+
+        `key` names the toolchain and the kernels' source where the kernels are to be launched.
+        """
+        # Triton's own keys do not cover the plain Python that lays data out for the kernels.
+        folder = paths.cache_dir() / "triton" / hashlib.sha256(key.encode()).hexdigest()[:16]
+        self._cache = os.environ.setdefault("TRITON_CACHE_DIR", str(folder))
+        self._capability, self._finish, self._key = capability, finish, key
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="mag-compile")
         self._resting: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
         self._futures: dict[Variant, Future[Any]] = {}
@@ -64,13 +72,26 @@ class Compiler:
                 _end(self._resting.get_nowait())
 
     def _compile(self, variant: Variant) -> Any:
+        """A note beside Triton's cache spares a warm start the processes."""
+        digest = hashlib.sha256(repr((self._key, self._capability, variant)).encode()).hexdigest()
+        note = Path(self._cache) / "mag-v1" / digest
+        try:
+            shared = int(note.read_text())
+        except (OSError, ValueError):
+            shared = self._ask_worker(variant)
+            if self._key:
+                with suppress(OSError):
+                    paths.write_atomically(note, str(shared).encode())
+        return self._finish(variant, shared)
+
+    def _ask_worker(self, variant: Variant) -> int:
         try:
             worker = self._resting.get_nowait()
         except Empty:
             worker = self._start()
         assert worker.stdin and worker.stdout
         try:
-            pickle.dump((variant, self._capability), worker.stdin)
+            pickle.dump((variant, self._capability, bool(self._key)), worker.stdin)
             worker.stdin.flush()
             result = pickle.load(worker.stdout)
         except (EOFError, BrokenPipeError):
@@ -83,7 +104,7 @@ class Compiler:
                 f"kernel {variant.name} failed to compile for sm_{self._capability} with Triton "
                 f"{triton.__version__}: {result}"
             )
-        return self._finish(variant, result)
+        return int(result)
 
     def _start(self) -> subprocess.Popen[bytes]:
         environment = os.environ | {
@@ -112,10 +133,14 @@ def _serve() -> None:
     os.dup2(2, 1)  # compilers print
     with suppress(EOFError):
         while True:
-            request = pickle.load(sys.stdin.buffer)
+            variant, capability, to_launch = pickle.load(sys.stdin.buffer)
             result: int | str
             try:
-                result = compile_variant(*request).metadata.shared
+                kernel = compile_variant(variant, capability)
+                if to_launch and triton.__version__.startswith("3.6."):
+                    with suppress(Exception):  # `finish` builds it again, and says what is wrong
+                        CudaLauncher(kernel.src, kernel.metadata)  # compiles C for each signature
+                result = kernel.metadata.shared
             except Exception as error:
                 cause: BaseException = error
                 while cause.__cause__:
