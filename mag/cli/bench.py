@@ -46,6 +46,9 @@ def bench(
         typer.Option("--url", metavar="URL", help="Measure an OpenAI-compatible server instead."),
     ] = None,
     api_key: Annotated[str | None, _option("KEY", "That server's key.")] = None,
+    untuned: Annotated[
+        bool, typer.Option("--untuned", help="Measure the default kernels.")
+    ] = False,
     history: Annotated[bool, typer.Option("--history", help="Show earlier runs.")] = False,
     export: Annotated[Path | None, _option("FILE", "Also write a .json or .md report.")] = None,
     json: Json = False,
@@ -72,8 +75,8 @@ def bench(
     with contextlib.ExitStack() as stack:
         target: bench.Target
         if url is not None:
-            for name in ENGINE:
-                if context_.params[name] is not None:
+            for name in (*ENGINE, "untuned"):
+                if context_.params[name] is not None and context_.params[name] is not False:
                     raise MagError(f"{flag(name)} cannot change the server at --url: leave it out")
             target = bench.Remote(url, model, api_key)
         elif api_key is not None:
@@ -84,7 +87,7 @@ def bench(
 
             together = max(parameters.sessions, EngineOptions.sessions)
             changes = {"tune": False, "idle": 0.0, "disk": 0, "sessions": together}
-            engine = Engine(as_options(EngineOptions, settings, **changes))
+            engine = Engine(as_options(EngineOptions, settings, untuned=untuned, **changes))
             target = bench.Local(engine, choice.add(engine, model).id)
             stack.enter_context(engine)
         run = _follow(bench.Benchmark(chosen, parameters, target))

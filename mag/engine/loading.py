@@ -73,7 +73,7 @@ class Device:
                 pages=max(_LEAST_PAGES, options.sessions * pages_for(model.context)),
                 checkpoints=_CHECKPOINTS,
             )
-            tuner = Tuner(executor)
+            tuner = Tuner(executor, afresh=options.untuned)
             self._build(executor, report)
         finally:
             budget.loading = 0

@@ -24,6 +24,7 @@ class EngineOptions:
     limits: Path | None = None  # the file that remembers the governor's limits; None: none does
     idle: float = 900.0  # seconds without a request before a model unloads; 0: never
     tune: bool = True  # tune kernels in idle time
+    untuned: bool = False  # start from the default kernels, whatever results are saved or shipped
     sessions: int = 16  # requests of one model that run together; the rest queue
     queue: int = 256  # requests accepted and not yet finished
 

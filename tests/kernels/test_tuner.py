@@ -106,6 +106,12 @@ def test_results_are_saved_and_not_measured_again(backend):
     tuner.close()
 
 
+def test_saved_results_can_be_ignored(backend):
+    tuned(backend)
+    executor = steps.executor_on(backend, slots=1)
+    assert Tuner(executor, afresh=True).progress.done == 0 and choices(executor) == [None, None]
+
+
 def test_a_pause_gives_the_trial_up_and_tuning_goes_on_later(backend, monkeypatch):
     closed = []
     monkeypatch.setattr(Rig, "close", lambda rig: closed.append(rig))

@@ -15,7 +15,7 @@ from mag.kernels.executor import Executor
 from mag.kernels.progress import TaskProgress, TuningProgress
 from mag.kernels.tuner import trial
 from mag.kernels.tuner.step_rig import chosen_fusions
-from mag.kernels.tuner.store import Result, Store
+from mag.kernels.tuner.store import Result, Results, Store
 from mag.kernels.tuner.tasks import Task, digest_of, tasks_of
 
 _COMPILED_AHEAD = 6  # tasks
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Tuner:
-    def __init__(self, executor: Executor, seconds: float = 60.0) -> None:
-        """Applies saved results. Only the time spent in `step` counts against `seconds`."""
+    def __init__(self, executor: Executor, seconds: float = 60.0, *, afresh: bool = False) -> None:
+        """Applies saved results unless `afresh`. Only time in `step` counts as spent."""
         self._executor = executor
         self._store = Store(executor.backend.fingerprint)
         self._tasks = tasks_of(executor)
@@ -33,7 +33,8 @@ class Tuner:
         self._budget, self._used, self._slice_start = seconds, 0.0, 0.0
         self._holding = False
         self._results: dict[Task, Result] = {}
-        saved, elsewhere = self._store.load(), self._store.starting_points()
+        saved = Results(fingerprint="") if afresh else self._store.load()
+        elsewhere = {} if afresh else self._store.starting_points()
         for task in self._tasks:
             if (result := saved.tasks.get(task.key)) and result.config in task.candidates:
                 self._results[task] = result
