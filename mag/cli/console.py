@@ -67,7 +67,8 @@ class _Log(logging.Handler):
 
 
 def start_log() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s %(message)s", handlers=[_Log()])
+    handler = _Log(logging.WARNING)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s %(message)s", handlers=[handler])
     logging.captureWarnings(True)
 
 
@@ -79,7 +80,7 @@ class _Echo(logging.Handler):
 
 def echo_log() -> None:
     """Give each warning a line on stderr too. Tracebacks stay in the file."""
-    logging.getLogger().addHandler(_Echo())
+    logging.getLogger().addHandler(_Echo(logging.WARNING))
 
 
 class Meter:

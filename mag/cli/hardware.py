@@ -1,17 +1,18 @@
 """`mag hardware`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
+from mag import paths
 from mag.cli.console import print_json
 from mag.cli.options import Json
 
 
 def hardware(json: Json = False) -> None:
-    """Show this machine's processors, memory and GPUs."""
-    from mag.hardware import available_memory, describe
+    """Show this machine's processors, memory, GPUs and the disk with the models."""
+    from mag.hardware import available_memory, describe, describe_disk
     from mag.tui import topology
 
-    machine = describe()
+    machine = replace(describe(), disk=describe_disk(paths.models_dir()))
     if json:
         print_json({"version": 1, **asdict(machine), "memory_available_bytes": available_memory()})
     else:

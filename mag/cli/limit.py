@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mag.cli.console import note, print_json
-from mag.cli.options import CLIENT, Json, with_settings
+from mag.cli.options import CLIENT, Json, Url, with_settings
 from mag.settings import Settings
 
 
@@ -26,6 +26,7 @@ def limit(
         str | None,
         typer.Option("--memory", metavar="SIZE", help="Hold no more on the device, or off."),
     ] = None,
+    url: Url = None,
     json: Json = False,
 ) -> None:
     """Show or set the limits on compute, temperature, power and memory. They are remembered."""
@@ -36,8 +37,8 @@ def limit(
 
     given = {"compute": compute, "temperature": temperature, "power": power, "memory": cap}
     changes = limits.parse({name: value for name, value in given.items() if value is not None})
-    if running.listening(settings):
-        client = running.connect(settings)
+    if url is not None or running.listening(settings):
+        client = running.connect(settings, url)
         if changes:
             client.send(Limit.of(changes))
         snapshot = client.snapshot()

@@ -24,6 +24,7 @@ OptionalModel = Annotated[
     str | None,
     typer.Argument(metavar="MODEL", help=f"{_MODEL_HELP} Default: the last served."),
 ]
+Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A mag on another machine.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 Command = Callable[..., None]

@@ -18,7 +18,7 @@ from mag.errors import MagError
 from mag.settings import Settings
 
 if TYPE_CHECKING:
-    from mag.tui.source import Client
+    from mag.tui.client import Client
 
 _VERSION = 1
 
@@ -91,9 +91,14 @@ def absent(port: int) -> MagError:
     return MagError(f"no server is running on port {port}: {mend}")
 
 
-def connect(settings: Settings) -> Client:
-    if (url := listening(settings)) is None:
+def connect(settings: Settings, url: str | None = None) -> Client:
+    """To `url` if one is given, or else to the server on the settings' port."""
+    if url is not None:
+        from mag.agents.discovery import base_url
+
+        url = base_url(url)
+    elif (url := listening(settings)) is None:
         raise absent(settings.port)
-    from mag.tui.source import Client
+    from mag.tui.client import Client
 
     return Client(url, settings.api_key)

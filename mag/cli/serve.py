@@ -10,7 +10,7 @@ from pathlib import Path
 import typer
 
 from mag.cli.console import log_file, note, open_log
-from mag.cli.options import CLIENT, ENGINE, SERVER, OptionalModel, with_settings
+from mag.cli.options import CLIENT, ENGINE, SERVER, OptionalModel, Url, with_settings
 from mag.errors import MagError
 from mag.settings import Settings, flag
 
@@ -22,7 +22,9 @@ def serve(settings: Settings, model: OptionalModel = None) -> None:
 
 
 @with_settings(*ENGINE, *SERVER)
-def workbench(settings: Settings, context_: typer.Context, model: OptionalModel = None) -> None:
+def workbench(
+    settings: Settings, context_: typer.Context, model: OptionalModel = None, url: Url = None
+) -> None:
     """Serve with a screen, or attach to the server (the default)."""
     from mag.cli import running
 
@@ -32,9 +34,11 @@ def workbench(settings: Settings, context_: typer.Context, model: OptionalModel 
         not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
         or os.environ.get("TERM") == "dumb"
     ):
+        if url is not None:
+            raise MagError("the workbench needs a terminal: use `mag status --url`, or `ssh -t`")
         _serve(settings, model)
-    elif running.listening(settings):
-        _attach(settings, model, context_)
+    elif url is not None or running.listening(settings):
+        _attach(settings, model, url, context_)
     else:
         _show(settings, model)
 
@@ -62,44 +66,44 @@ def _serve(settings: Settings, name: str | None) -> None:
         elif choice.add_usual(service.engine) is None:
             note(f"no model is installed, so mag fetches its starter, {STARTER}")
             choice.add_named(service.engine, STARTER)
-        service.start()
         service.serve()
 
 
 def _show(settings: Settings, name: str | None) -> None:
+    """All that the first frame does not need comes after it: the server, the model, torch."""
     gc.disable()  # imports make no garbage, and looking for some holds up the first frame
-    from mag.cli import choice
     from mag.cli.service import Service
     from mag.engine.commands import Load
 
-    gc.freeze()
-    gc.enable()
-    with Service(settings) as service:
+    def choose() -> Load | None:
+        from mag.cli import choice
+
         if name is None:
-            load = Load() if choice.add_usual(service.engine) else None
-        else:  # the engine downloads what is not here, and the screen shows how far it is
-            load = Load() if choice.add_if_here(service.engine, name) else Load(name)
-        service.start()
-        service.show(load)
+            return Load() if choice.add_usual(service.engine) else None
+        # The engine downloads what is not here, and the screen shows how far it is.
+        return Load() if choice.add_if_here(service.engine, name) else Load(name)
+
+    with Service(settings) as service:
+        service.show(choose)
 
 
-def _attach(settings: Settings, name: str | None, context: typer.Context) -> None:
+def _attach(settings: Settings, name: str | None, url: str | None, context: typer.Context) -> None:
     from mag.cli import running
     from mag.engine.commands import Load
     from mag.tui.source import HttpSource
     from mag.tui.terminal import Session
 
-    client = running.connect(settings)
+    client = running.connect(settings, url)
     client.status()
     for setting in (*ENGINE, *SERVER):
         if setting not in (*CLIENT, "host") and context.params[setting] is not None:
             raise MagError(
-                f"{flag(setting)} cannot change the server that is running on port "
-                f"{settings.port}: end it with `mag stop`, or choose another --port"
+                f"{flag(setting)} cannot change the server that is running at "
+                f"{client.url}: end it with `mag stop`, or choose another --port"
             )
     if name is not None:  # the server has its own working directory
         path = Path(name).expanduser()
-        client.send(Load(str(path.absolute()) if path.exists() else name))
+        client.send(Load(str(path.absolute()) if path.exists() and url is None else name))
     with open_log() as log:
         screen = Session(HttpSource(client), log)
         for number in (signal.SIGHUP, signal.SIGTERM):

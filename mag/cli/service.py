@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import logging
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from mag.cli import choice, running
+from mag.cli import running
 from mag.cli.console import Meter, echo_log, log_file, note, open_log
 from mag.cli.options import as_options
 from mag.engine import Engine, EngineOptions, Snapshot
 from mag.engine.commands import Load
 from mag.errors import MagError
-from mag.server import ServerOptions, ServerThread
 from mag.settings import Settings
+from mag.tui.host import Host
 
 if TYPE_CHECKING:
     from mag.tui.terminal import Session
+
+log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
 _STALL_SECONDS = 1.0  # how long a stop waits for a screen whose terminal has stopped reading
@@ -48,9 +53,10 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.engine = Engine(as_options(EngineOptions, settings))
-        self._server = ServerThread(self.engine, as_options(ServerOptions, settings))
+        self._host, self._url = Host(self.engine), ""
         self._cleanup = contextlib.ExitStack()
-        self._closing = threading.Lock()
+        self._closing = threading.Lock()  # also held while starting
+        self._closed = False
         self._screen: Session | None = None
         self._stopping = self._hung_up = False  # plain flags: signal handlers set them
 
@@ -62,21 +68,37 @@ class Service:
 
     def _close(self) -> None:
         with self._closing:
+            self._closed = True
             self._cleanup.close()
 
-    def start(self) -> None:
+    def _take_signals(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         signal.signal(signal.SIGTERM, self._on_stop)
         signal.signal(signal.SIGINT, self._on_stop)
         signal.signal(signal.SIGHUP, self._on_hang_up)
-        record = self._cleanup.enter_context(contextlib.ExitStack())  # the last thing to go
-        self._cleanup.enter_context(self.engine)
-        self._cleanup.enter_context(self._server)
-        record.enter_context(running.recorded(self._server.url))
-        self._cleanup.callback(self._remember)
-        self._remember()
+
+    def _start(self) -> None:
+        from mag.server import ServerOptions, ServerThread
+        from mag.tui.routes import routes
+
+        options = as_options(ServerOptions, self._settings)
+        server = ServerThread(self.engine, options, routes(self._host))
+        with self._closing:
+            if self._closed:
+                return
+            record = self._cleanup.enter_context(contextlib.ExitStack())  # the last thing to go
+            self._cleanup.enter_context(self.engine)
+            self._cleanup.enter_context(server)
+            self._cleanup.callback(self._host.close)
+            record.enter_context(running.recorded(server.url))
+            self._cleanup.callback(self._remember)
+            self._remember()
+            self._url = server.url
+        log.info("listening on %s/v1", self._url)
 
     def _remember(self) -> None:
+        from mag.cli import choice
+
         if model := self.engine.model():
             choice.remember(model)
 
@@ -103,7 +125,9 @@ class Service:
 
     def serve(self) -> None:
         """Load the default model, then serve until a signal. A first load that fails is fatal."""
-        note(f"listening on {self._server.url}/v1")
+        self._take_signals()
+        self._start()
+        note(f"listening on {self._url}/v1")
 
         def watch(snapshot: Snapshot) -> None:
             if self._stopping:
@@ -114,18 +138,38 @@ class Service:
             with Meter() as meter:
                 self.engine.load(None, watch)
             snapshot = self.engine.snapshot
-            note(f"serving {snapshot.models[0].id} on {snapshot.device} at {self._server.url}/v1")
+            note(f"serving {snapshot.models[0].id} on {snapshot.device} at {self._url}/v1")
         self._wait()
 
-    def show(self, load: Load | None) -> None:
-        """Run the workbench. If it closes without the user's word, serve on without it."""
+    def show(self, choose: Callable[[], Load | None]) -> None:
+        """Run the workbench. If it closes without the user's word, serve on without it.
+
+        `choose` and the server's start follow the first frame, and a failure of either ends it.
+        """
         from mag.tui.source import LocalSource
         from mag.tui.terminal import Session
 
-        source = LocalSource(self.engine, self._server.url, bool(self._settings.api_key))
-        with open_log() as log:
-            # Loading imports torch, which would hold up the first frame.
-            screen = self._screen = Session(source, log, load)
+        source = LocalSource(self._host, "", self._settings.api_key)
+        faults: list[Exception] = []
+
+        def start() -> None:
+            try:
+                load = choose()
+                self._start()
+                source.url = self._url
+                if load:
+                    self.engine.command(load)
+            except Exception as error:
+                faults.append(error)
+                screen.close()
+            finally:
+                gc.freeze()
+                gc.enable()
+
+        self._take_signals()
+        starter = threading.Thread(target=start, name="mag-start", daemon=True)
+        with open_log() as file:
+            screen = self._screen = Session(source, file, starter.start)
             if self._stopping or self._hung_up:
                 screen.close()
             try:
@@ -134,10 +178,15 @@ class Service:
                 self._screen = None
         if quit or self._stopping:
             return
+        if starter.ident is None:  # the screen went before its first frame
+            starter.start()
+        starter.join()
+        if faults:
+            raise faults[0]
         if self._hung_up or not os.isatty(1):
             _let_go_of_terminal()
         else:
-            note(f"the workbench failed (see {log_file()}); still serving at {self._server.url}/v1")
+            note(f"the workbench failed (see {log_file()}); still serving at {self._url}/v1")
         self._wait()
 
     def _wait(self) -> None:

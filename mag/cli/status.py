@@ -5,30 +5,45 @@ import time
 from typing import TYPE_CHECKING
 
 from mag.cli.console import note, print_json, print_table
-from mag.cli.options import CLIENT, Json, with_settings
+from mag.cli.options import CLIENT, Json, Url, with_settings
 from mag.errors import MagError
 from mag.settings import Settings
 from mag.tui import text
 
 if TYPE_CHECKING:
     from mag.engine import Snapshot
+    from mag.hardware import Reading, Readings
 
 _STOP_SECONDS = 30
 
 
 @with_settings(*CLIENT)
-def status(settings: Settings, json: Json = False) -> None:
-    """Show the running server's models, memory and sessions."""
+def status(settings: Settings, url: Url = None, json: Json = False) -> None:
+    """Show the running server's models, memory, limits, sensors and sessions."""
     from mag.cli import running
 
-    client = running.connect(settings)
+    client = running.connect(settings, url)
+    data = client.status()
     if json:
-        print_json(client.status())
+        print_json(data)
     else:
-        _print_status(client.url, client.snapshot())
+        from mag.engine import Snapshot
+        from mag.hardware import Readings
+
+        readings = client.parse(Readings, data.get("readings", {}))
+        _print_status(client.url, client.parse(Snapshot, data), readings)
 
 
-def _print_status(url: str, snapshot: "Snapshot") -> None:
+def _sensors(reading: "Reading") -> str:
+    return text.joined(
+        f"busy {text.percent(reading.busy)}",
+        f"mem {text.size_of(reading.memory_used_bytes, reading.memory_total_bytes)}",
+        "temp n/a" if reading.celsius is None else f"{reading.celsius:.0f}°C",
+        "power n/a" if reading.watts is None else f"{reading.watts:.0f} W",
+    )
+
+
+def _print_status(url: str, snapshot: "Snapshot", readings: "Readings") -> None:
     from mag.tui import wording
 
     memory, totals = snapshot.memory, snapshot.totals
@@ -48,6 +63,16 @@ def _print_status(url: str, snapshot: "Snapshot") -> None:
         }
         parts = (f"{kind} {text.size(size)}" for kind, size in kinds.items() if size)
         lines.append(("memory", text.joined(held, *parts)))
+    lines += [(f"GPU{index}", _sensors(reading)) for index, reading in enumerate(readings.gpus)]
+    lines.append(("CPU", _sensors(readings.cpu)))
+    limits = (f"{name} {wording.limit(name, v)}" for name, v in vars(snapshot.limits).items())
+    lines.append(("limits", text.joined(*limits)))
+    lines += [
+        ("", words) for words in (wording.holding(snapshot), wording.blind(snapshot)) if words
+    ]
+    if speed := snapshot.tokens_per_second:
+        energy = wording.energy(snapshot.governor)
+        lines.append(("speed", text.joined(f"{text.rate(speed)} tok/s", energy)))
     served = (
         text.counted(totals.requests, "request"),
         f"{totals.errors:,} failed" if totals.errors else None,

@@ -80,7 +80,8 @@ class Limit:
     @staticmethod
     def of(changes: Mapping[str, object]) -> "Limit":
         """Here, a `None` lifts its limit."""
-        return Limit(**{name: value or "off" for name, value in limits.parse(changes).items()})
+        values: dict[str, Any] = {name: new or "off" for name, new in limits.parse(changes).items()}
+        return Limit(**values)
 
     def changes(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in limits.RANGES}

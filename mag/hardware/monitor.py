@@ -10,12 +10,15 @@ from mag.hardware.machine import Machine, describe
 from mag.hardware.sensors import Readings, Sensors
 
 _SENSOR_SECONDS, _DISK_SECONDS = 0.95, 10.0  # a reader at 2 Hz gets a new sample every second
+_OLD_SECONDS, _MOMENT_SECONDS = 20.0, 0.1
 
 
 class Monitor:
     """Touches nothing until the first `read`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, fresh: bool = False) -> None:
+        """`fresh` spends a moment on a new mean of load and power, where the last is old."""
+        self._fresh = fresh
         self._lock = threading.Lock()
         self._known: tuple[Machine, Sensors] | None = None
         self._readings = Readings()
@@ -26,6 +29,9 @@ class Monitor:
         """`models` is a folder on the disk to describe."""
         with self._lock:
             machine, sensors = self._known or (describe(), Sensors())
+            if self._fresh and time.monotonic() - self._sampled >= _OLD_SECONDS:
+                sensors.sample()
+                time.sleep(_MOMENT_SECONDS)
             now = time.monotonic()
             if now - self._sampled >= _SENSOR_SECONDS:
                 self._readings, self._sampled = sensors.sample(), now

@@ -101,7 +101,7 @@ def create_app(
         ),
         lifespan=lifespan,
     )
-    app.state.service, app.state.monitor = service, Monitor()
+    app.state.service, app.state.monitor = service, Monitor(fresh=True)
     return app
 
 

@@ -1,7 +1,8 @@
-"""The workbench: it polls a source, hands frames to the screen on top, and forwards commands."""
+"""The workbench: it polls a source, hands frames to the screen on top, and forwards actions."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+import importlib
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -11,19 +12,18 @@ from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
 from textual.screen import Screen
 
+from mag.engine.commands import Limit
+from mag.engine.governor.limits import RANGES
 from mag.errors import MagError
 from mag.tui import text, wording
 from mag.tui.looks import THEME, AsciiFilter
-from mag.tui.screens.dialogs import Confirm, Help
-from mag.tui.screens.hardware import HardwareScreen
-from mag.tui.screens.sessions import SessionsScreen
-from mag.tui.screens.tuning import TuningScreen
-from mag.tui.screens.view import Send, View
+from mag.tui.screens.dialogs import Confirm, Field, Form, Help
+from mag.tui.screens.view import TABS, Prompt, Send, View
 from mag.tui.source import Source
 
-VIEWS: tuple[type[View], ...] = (SessionsScreen, HardwareScreen, TuningScreen)
-
 _FRAME_SECONDS = 0.5  # each frame takes the GIL from the engine's thread
+_STARTING_SECONDS = 0.1
+_ECHO_SECONDS = 0.05  # for the engine to act on a command, before the frame that shows it
 
 
 class Workbench(App[bool]):
@@ -33,11 +33,12 @@ class Workbench(App[bool]):
     CSS_PATH = "workbench.tcss"
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
-            Binding(str(n), f"view('{view.NAME}')", show=False, tooltip=f"Show {view.NAME}")
-            for n, view in enumerate(VIEWS, 1)
+            Binding(str(n), f"view('{name}')", show=False, tooltip=f"Show {name}")
+            for n, name in enumerate(TABS, 1)
         ),
-        Binding("escape", f"view('{VIEWS[0].NAME}')", show=False),
-        Binding("ctrl+p", "command_palette", "commands"),
+        Binding("escape", f"view('{TABS[0]}')", show=False),
+        Binding("L", "limits", show=False, tooltip="Set limits: compute, heat, power, memory"),
+        Binding("ctrl+p", "command_palette", "commands", show=False),
         Binding("question_mark", "help", "help", tooltip="Explain this screen"),
         Binding("q", "quit", "quit", tooltip="Quit"),
         Binding("ctrl+c,ctrl+q", "quit", show=False, priority=True),
@@ -50,6 +51,7 @@ class Workbench(App[bool]):
         self._glyph_filters = [AsciiFilter()] if ascii_only else []
         super().__init__()
         self.source, self.frame, self._shown = source, source.read(), shown
+        self._sending, self._reading = asyncio.Lock(), asyncio.Lock()  # both keep their order
         self.animation_level = "none"
         self.register_theme(THEME)
         self.theme = THEME.name
@@ -58,15 +60,18 @@ class Workbench(App[bool]):
         return [*super().get_line_filters(), *self._glyph_filters]
 
     async def on_mount(self) -> None:
-        for view in VIEWS:
-            self.add_mode(view.NAME, partial(self._make_view, view))
-        await self.switch_mode(VIEWS[0].NAME)
+        for name in TABS:
+            self.add_mode(name, partial(self._make_view, name))
+        await self.switch_mode(TABS[0])
         self.run_worker(self._poll())
         if self._shown:
             self.call_after_refresh(self._shown)
 
-    def _make_view(self, view: type[View]) -> View:
-        return view(self.frame, [each.NAME for each in VIEWS])
+    def _make_view(self, name: str) -> View:
+        """A screen's module is imported when it is first shown."""
+        module = importlib.import_module(f"mag.tui.screens.{name}")
+        view: View = getattr(module, f"{name.title()}Screen")(self.frame)
+        return view
 
     @property
     def view(self) -> View:
@@ -75,35 +80,63 @@ class Workbench(App[bool]):
 
     async def _poll(self) -> None:
         while True:
-            await asyncio.sleep(_FRAME_SECONDS)
+            await asyncio.sleep(_FRAME_SECONDS if self.frame.endpoint else _STARTING_SECONDS)
             await self.poll_once()
 
     async def poll_once(self) -> None:
-        known = wording.faults(self.frame.snapshot)
-        try:
-            self.frame = await asyncio.to_thread(self.source.read)
-        except MagError as error:
-            self.frame = replace(self.frame, problem=str(error))
-        for fault in sorted(wording.faults(self.frame.snapshot) - known):
-            self._complain(fault)
-        if self.is_running and self.screen_stack:
-            self.view.show(self.frame)
+        async with self._reading:
+            if not (self.is_running and self.screen_stack):
+                return
+            known, view = wording.faults(self.frame.snapshot), self.view
+            try:
+                self.frame = await asyncio.to_thread(self.source.read, view.TOPIC)
+            except (MagError, OSError) as error:
+                self.frame = replace(self.frame, problem=str(error))
+            for fault in sorted(wording.faults(self.frame.snapshot) - known):
+                self._complain(fault)
+            if self.is_running and self.screen_stack and view is self.view:
+                view.show(self.frame)
 
     def on_send(self, message: Send) -> None:
         async def send() -> None:
-            try:
-                await asyncio.to_thread(self.source.send, message.command)
-            except MagError as error:
-                self._complain(str(error))
+            async with self._sending:
+                await self._attempt(asyncio.to_thread(self.source.send, message.action))
+            await asyncio.sleep(_ECHO_SECONDS)
+            await self.poll_once()
+            if message.then:
+                message.then()
 
         self.run_worker(send(), group="send")
+
+    def on_prompt(self, message: Prompt) -> None:
+        self.run_worker(self._attempt(self.source.prompt(message.text)), group="prompt")
+
+    async def _attempt(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except (MagError, OSError) as error:
+            self._complain(str(error))
 
     def _complain(self, message: str) -> None:
         self.notify(text.one_line(message), severity="error", timeout=10, markup=False)
 
     async def action_view(self, name: str) -> None:
         await self.switch_mode(name)
-        self.view.show(self.frame)
+        view = self.view
+        view.show(replace(self.frame, page=view.frame.page))
+        self.run_worker(self.poll_once(), group="send")
+
+    def action_limits(self) -> None:
+        limits = self.frame.snapshot.limits
+        shown = {name: wording.limit(name, getattr(limits, name)) for name in RANGES}
+
+        def accept(typed: dict[str, str]) -> None:
+            changes = {name: value or None for name, value in typed.items() if value != shown[name]}
+            if changes:
+                self.post_message(Send(Limit.of(changes)))
+
+        fields = [Field(name, shown[name], f"{RANGES[name][2]}, or off") for name in RANGES]
+        self.push_screen(Form("Limits", fields, "sets", accept))
 
     def action_help(self) -> None:
         own = [b for b in type(self.view).BINDINGS if isinstance(b, Binding) and b.tooltip]
@@ -111,22 +144,25 @@ class Workbench(App[bool]):
             "Quit and stop the server" if self.source.owns_server else "Quit; the server stays"
         )
         keys = [
-            (f"1-{len(VIEWS)}", ", ".join(view.NAME.title() for view in VIEWS)),
-            ("↑↓ j k", "Move"),
+            (f"1-{len(TABS)}  ↑↓ j k", "Choose a screen; move"),
             *((self.get_key_display(binding), binding.tooltip) for binding in own),
-            ("^p", "Find an action by name"),
+            ("L  ^p", "Type exact limits; find any action by name"),
             ("q", leaving),
         ]
         self.push_screen(Help(keys, self.view.LEGEND))
 
     async def action_quit(self) -> None:
-        count = len(wording.running(self.source.read().snapshot)) if self.source.owns_server else 0
-        if not count:
+        count, benchmark = 0, None
+        if self.source.owns_server:
+            frame = await asyncio.to_thread(self.source.read, "bench")
+            count = len(wording.running(frame.snapshot))
+            benchmark = frame.page.bench and frame.page.bench.running
+        if not (count or benchmark):
             self.exit(True)
         elif not isinstance(self.screen, Confirm):
-            consequence = f"That cuts off {text.counted(count, 'running request')}."
+            lost = text.counted(count, "running request") if count else "a benchmark"
             self.push_screen(
-                Confirm("Quit and stop the server?", consequence, "quit"),
+                Confirm("Quit and stop the server?", f"That cuts off {lost}.", "quit"),
                 lambda agreed: self.exit(True) if agreed else None,
             )
 
@@ -135,4 +171,4 @@ class Workbench(App[bool]):
         for node, binding, _, tooltip in screen.active_bindings.values():
             if tooltip:
                 run = partial(self.run_action, binding.action, node)
-                yield SystemCommand(tooltip, f"key: {self.get_key_display(binding)}", run)
+                yield SystemCommand(f"{tooltip}  ({self.get_key_display(binding)})", "", run)

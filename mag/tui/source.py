@@ -1,136 +1,153 @@
-"""Where the workbench's frames come from, and where its commands go."""
+"""Where the workbench's frames come from, and where its actions go.
+
+What only a later screen needs is imported there, since the first frame waits for this module.
+"""
 
 from __future__ import annotations
 
-import time
-from dataclasses import dataclass
-from typing import Any, Protocol
+import shutil
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
 
-from mag import hardware
-from mag.engine import Command, Engine, Snapshot
-from mag.engine.commands import command_to_json
-from mag.errors import MagError
+from mag.engine import Command
+from mag.engine.snapshot import Snapshot
+from mag.hardware import Machine, Monitor, Readings
+from mag.hardware.gauge import gpu_index
+from mag.tui.frame import (
+    Action,
+    AgentStatus,
+    CancelBench,
+    Connect,
+    Disconnect,
+    Frame,
+    Moment,
+    Page,
+    RunBench,
+    Topic,
+)
+from mag.tui.host import Host
 
-_SENSOR_SECONDS = 1.0
-_TIMEOUT_SECONDS = 5.0
+if TYPE_CHECKING:
+    from mag.tui.client import Client
+
+_HISTORY_SECONDS = 300
 
 
-@dataclass(frozen=True)
-class Frame:
-    """All that a screen may draw."""
-
-    snapshot: Snapshot
-    machine: hardware.Machine
-    readings: hardware.Readings
-    endpoint: str  # the base URL for clients, ending in /v1
-    needs_key: bool = False
-    problem: str | None = None  # why the rest is stale
-
-
-class Source(Protocol):
-    """Both methods may block, and raise `MagError`."""
+class Source(ABC):
+    """Its methods may block, and raise `MagError`. Agents are those of the screen's machine."""
 
     owns_server: bool  # the server ends when the workbench quits
 
-    def read(self) -> Frame: ...
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url, self._api_key = url, api_key
+        self._history: deque[Moment] = deque(maxlen=_HISTORY_SECONDS)
+        self._second = 0  # of the latest moment
 
-    def send(self, command: Command) -> None: ...
+    def read(self, topic: Topic | None = None) -> Frame:
+        snapshot, machine, readings = self._status()
+        if self._second != int(snapshot.time):
+            index = gpu_index(snapshot.device)
+            on_gpu = index is not None and index < len(readings.gpus)
+            device = readings.gpus[index or 0] if on_gpu else readings.cpu
+            self._history.append(Moment(snapshot.tokens_per_second, device))
+            self._second = int(snapshot.time)
+        endpoint, history = self.url and f"{self.url}/v1", tuple(self._history)
+        frame = Frame(snapshot, machine, readings, endpoint, bool(self._api_key), history=history)
+        if topic is None:
+            return frame
+        return replace(frame, page=_agents() if topic == "agents" else self._page(topic))
+
+    def send(self, action: Action) -> None:
+        if isinstance(action, Connect | Disconnect):
+            from mag.agents import connection, discovery, find
+
+            if isinstance(action, Disconnect):
+                connection.disconnect(find(action.agent))
+            else:
+                target = discovery.ask_server(self.url, self._api_key, None)
+                connection.connect(find(action.agent), target)
+        else:
+            self._send(action)
+
+    async def prompt(self, text: str) -> None:
+        from mag.tui.client import Client
+
+        await Client(self.url, self._api_key).prompt(text)
+
+    @abstractmethod
+    def _status(self) -> tuple[Snapshot, Machine, Readings]: ...
+
+    @abstractmethod
+    def _page(self, topic: Topic) -> Page: ...
+
+    @abstractmethod
+    def _send(self, action: Command | RunBench | CancelBench) -> None: ...
 
 
-class _ThisMachine:
-    """Adds this machine's sensors to snapshots."""
-
-    def __init__(self, url: str, needs_key: bool) -> None:
-        self._endpoint, self._needs_key = f"{url}/v1", needs_key
-        self._machine, self._sensors = hardware.describe(), hardware.Sensors()
-        self._readings, self._sampled = self._sensors.sample(), time.monotonic()
-
-    def frame(self, snapshot: Snapshot) -> Frame:
-        if time.monotonic() - self._sampled >= _SENSOR_SECONDS:
-            self._readings, self._sampled = self._sensors.sample(), time.monotonic()
-        return Frame(snapshot, self._machine, self._readings, self._endpoint, self._needs_key)
-
-
-class LocalSource:
-    """The engine of this process."""
+class LocalSource(Source):
+    """The engine of this process. `url` is empty until its server listens."""
 
     owns_server = True
 
-    def __init__(self, engine: Engine, url: str, needs_key: bool = False) -> None:
-        self._engine, self._machine = engine, _ThisMachine(url, needs_key)
+    def __init__(self, host: Host, url: str, api_key: str | None = None) -> None:
+        super().__init__(url, api_key)
+        self._host, self._monitor = host, Monitor()
 
-    def read(self) -> Frame:
-        return self._machine.frame(self._engine.snapshot)
+    def _status(self) -> tuple[Snapshot, Machine, Readings]:
+        engine = self._host.engine
+        machine, readings = self._monitor.read(engine.models_folder() if self.url else None)
+        return engine.snapshot, machine, readings
 
-    def send(self, command: Command) -> None:
-        self._engine.command(command)
+    def _page(self, topic: Topic) -> Page:
+        return self._host.page(topic)
 
-
-class Client:
-    """The control routes of a running server."""
-
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        import httpx  # slow to import, and a local workbench has no use for it
-
-        self.url, self.api_key = url, api_key
-        self._http = httpx.Client(
-            base_url=url,
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            timeout=_TIMEOUT_SECONDS,
-            trust_env=False,  # a proxy cannot reach this machine's loopback
-        )
-
-    def status(self) -> Any:
-        """The JSON of /mag/status, with whatever a newer server adds."""
-        status = self._request("GET", "/mag/status")
-        if not isinstance(status, dict) or "sessions" not in status:
-            raise self._stranger()
-        return status
-
-    def snapshot(self) -> Snapshot:
-        try:
-            return Snapshot.from_json(self.status())
-        except ValueError:
-            raise MagError(f"{self.url} is another version of mag: restart it") from None
-
-    def send(self, command: Command) -> None:
-        self._request("POST", "/mag/commands", command_to_json(command))
-
-    def _stranger(self) -> MagError:
-        return MagError(f"the program at {self.url} is not mag: choose another --port")
-
-    def _request(self, method: str, path: str, body: object = None) -> Any:
-        import httpx
-
-        try:
-            response = self._http.request(method, path, json=body)
-        except httpx.TimeoutException:
-            raise MagError(f"{self.url} did not answer in {_TIMEOUT_SECONDS:.0f} s") from None
-        except httpx.HTTPError:
-            raise MagError(f"no server answers at {self.url}") from None
-        if response.status_code == httpx.codes.UNAUTHORIZED:
-            raise MagError(f"the server at {self.url} wants its key: give --api-key or MAG_API_KEY")
-        try:
-            answer = response.json() if response.content else None
-            if response.is_success:
-                return answer
-            if method == "POST" and answer:
-                raise MagError(str(answer["error"]["message"]))
-        except (ValueError, KeyError, TypeError):
-            pass
-        raise self._stranger()
+    def _send(self, action: Command | RunBench | CancelBench) -> None:
+        if isinstance(action, RunBench | CancelBench):
+            self._host.act(action)
+        else:
+            self._host.engine.command(action)
 
 
-class HttpSource:
-    """A server that another process runs on this machine."""
+class HttpSource(Source):
+    """A server in another process, on any machine."""
 
     owns_server = False
 
     def __init__(self, client: Client) -> None:
-        self._client, self._machine = client, _ThisMachine(client.url, bool(client.api_key))
+        super().__init__(client.url, client.api_key)
+        self._client = client
 
-    def read(self) -> Frame:
-        return self._machine.frame(self._client.snapshot())
+    def _status(self) -> tuple[Snapshot, Machine, Readings]:
+        status, parse = self._client.status(), self._client.parse
+        host = parse(Machine, status.get("machine")), parse(Readings, status.get("readings"))
+        return parse(Snapshot, status), *host
 
-    def send(self, command: Command) -> None:
-        self._client.send(command)
+    def _page(self, topic: Topic) -> Page:
+        return self._client.parse(Page, self._client.request("GET", f"/mag/workbench/{topic}"))
+
+    def _send(self, action: Command | RunBench | CancelBench) -> None:
+        if isinstance(action, RunBench):
+            self._client.request("POST", "/mag/workbench/bench/run", asdict(action))
+        elif isinstance(action, CancelBench):
+            self._client.request("POST", "/mag/workbench/bench/cancel")
+        else:
+            self._client.send(action)
+
+
+def _agents() -> Page:
+    from mag.agents import AGENTS, connection
+
+    return Page(
+        agents=tuple(
+            AgentStatus(
+                agent.name,
+                shutil.which(agent.command) is not None,
+                agent.install,
+                agent.least_context,
+                tuple(connection.edited(agent)),
+            )
+            for agent in AGENTS
+        )
+    )

@@ -8,9 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from mag.engine import Command
 from mag.tui.app import Workbench
-from mag.tui.screens.view import Send
 from mag.tui.source import Source
 
 
@@ -48,8 +46,10 @@ def _screen_to_itself(log: TextIO, lost: Callable[[], None]) -> Iterator[None]:
 class Session:
     """One showing of the workbench, on the main thread."""
 
-    def __init__(self, source: Source, log: TextIO, first: Command | None = None) -> None:
-        """`first` is sent once the first frame shows."""
+    def __init__(
+        self, source: Source, log: TextIO, first: Callable[[], None] | None = None
+    ) -> None:
+        """`first` is called once the first frame shows."""
         self._log, self._first = log, first
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closing = False
@@ -79,4 +79,4 @@ class Session:
         if self._closing:
             self.close()
         elif self._first is not None:
-            self._app.post_message(Send(self._first))
+            self._first()

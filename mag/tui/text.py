@@ -85,6 +85,13 @@ def microseconds(value: float | None) -> str:
     return f"{value:.1f} µs" if value < 999.95 else f"{value / 1000:.2f} ms"
 
 
+def bandwidth(per_second: float | None) -> str:
+    """In decimal units, as makers state it."""
+    if per_second is None:
+        return MISSING
+    return f"{rate(per_second / 1e9)} GB/s" if per_second >= 1e9 else f"{per_second / 1e6:.0f} MB/s"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mag.hardware import Cpu, Gpu, Machine
+from mag.hardware import Cpu, Disk, Gpu, Machine
 from mag.tui import text
 
 
@@ -61,12 +61,21 @@ def _gpu(gpu: Gpu, machine: Machine) -> _Node:
     children = [
         _Node("memory", text.joined(memory, "a MIG slice" if gpu.mig else None)),
         _Node("power limit", power),
+        _Node("driver", machine.gpu_driver or text.MISSING),
         _Node("link", text.joined(pcie(gpu), gpu.pci_address, node) or text.MISSING),
         *(_Node("NVLink", f"x{n.lanes} to {peers.get(n.peer, n.peer)}") for n in gpu.nvlinks),
     ]
-    driver = machine.gpu_driver and f"driver {machine.gpu_driver}"
-    detail = text.joined(gpu.name, f"cuda:{gpu.index}", gpu.capability, driver)
+    detail = text.joined(gpu.name, f"cuda:{gpu.index}", gpu.capability)
     return _Node(f"GPU{gpu.index}", detail, children)
+
+
+def _disk(disk: Disk) -> _Node:
+    kind = {True: "spinning", False: "solid state", None: None}[disk.rotational]
+    kind = kind if disk.model else None  # a virtual disk claims to spin
+    room = f"{text.size(disk.free_bytes)} free of {text.size(disk.total_bytes)}"
+    children = [_Node("room", room), _Node("models", disk.folder.partition("/models--")[0])]
+    detail = text.joined(disk.model, disk.device, kind, disk.filesystem)
+    return _Node("Disk", detail or text.MISSING, children)
 
 
 def _walk(nodes: Sequence[_Node], indent: str) -> Iterator[tuple[str, str, str]]:
@@ -79,9 +88,10 @@ def _walk(nodes: Sequence[_Node], indent: str) -> Iterator[tuple[str, str, str]]
 def tree(machine: Machine) -> list[tuple[str, str, str]]:
     """Each line's guides, label and detail. Labels are padded so that details line up."""
     gpus = [_gpu(gpu, machine) for gpu in machine.gpus] or [_Node("GPU", "none visible")]
+    disks = [_disk(machine.disk)] if machine.disk else []
     lines = [
         ("", "Machine", text.joined(machine.system, machine.cpu.architecture)),
-        *_walk([_cpu(machine.cpu), _memory(machine), *gpus], ""),
+        *_walk([_cpu(machine.cpu), _memory(machine), *gpus, *disks], ""),
     ]
     width = max(len(guides + label) for guides, label, _ in lines) + 2
     return [(guides, label.ljust(width - len(guides)), detail) for guides, label, detail in lines]

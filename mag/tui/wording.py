@@ -1,5 +1,6 @@
 """What a snapshot means, in the words that the workbench and the command line both use."""
 
+from mag.engine.governor.status import GovernorStatus
 from mag.engine.snapshot import ModelStatus, Progress, SessionStatus, Snapshot
 from mag.kernels.progress import TaskProgress
 from mag.tui import text
@@ -100,6 +101,13 @@ def limit(name: str, value: float | None) -> str:
     return f"{value:g}" + {"compute": "%", "temperature": "°C", "power": " W"}[name]
 
 
+def pacing(snapshot: Snapshot) -> str:
+    """The limits that are set and can cost speed."""
+    values = {**vars(snapshot.limits), "memory": None}
+    values["compute"] = None if values["compute"] >= 100 else values["compute"]
+    return ", ".join(f"{name} {limit(name, value)}" for name, value in values.items() if value)
+
+
 def blind(snapshot: Snapshot) -> str:
     """Which limits can do nothing here."""
     names = " or ".join(snapshot.governor.blind)
@@ -117,3 +125,16 @@ def holding(snapshot: Snapshot) -> str:
     if governor.unreachable:
         return f"The {name} limit is exceeded even when {resting}."
     return f"Held back by the {name} limit: {resting}."
+
+
+def energy(governor: GovernorStatus) -> str:
+    joules = governor.joules_per_token
+    return "" if joules is None else f"{joules:.{2 if joules < 9.995 else 0}f} J/token"
+
+
+def activity(snapshot: Snapshot) -> str:
+    """What the engine does besides replying."""
+    if busy := busy_model(snapshot):
+        return f"{busy.state} {progress(busy)}".strip()
+    model = default_model(snapshot)
+    return tuning(model, snapshot) if model else ""

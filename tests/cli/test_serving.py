@@ -5,6 +5,7 @@ import sys
 
 import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from mag.cli import running
 from tests.support.processes import PATIENCE, Terminal, mag, record_of, started
@@ -87,3 +88,35 @@ def test_a_first_run_offers_the_starter_without_importing_torch(tmp_path, monkey
         terminal.press("q")
         assert terminal.wait() == 0
         assert not running.records()
+
+
+def test_limits_are_set_three_ways_remembered_and_shown(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("MAG_HOME", str(tmp_path))
+    assert "from the next start" in mag("limit", "--compute", "60").stderr
+    assert "from 1 to 100" in mag("limit", "--compute", "0").stderr
+    with started("serve", model, "--no-tune") as server:
+        url = record_of(server).url
+        with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as http:
+            assert http.get("/mag/limits").json()["compute"] == 60
+            changed = http.post("/mag/limits", json={"compute": None, "memory": "2GiB"}).json()
+            assert (changed["compute"], changed["memory"]) == (100, 2 << 30)
+            assert http.post("/mag/limits", json={"compute": 50, "power": "x"}).status_code == 400
+            assert "70°C" in mag("limit", "--url", url, "--temperature", "70").stdout
+            assert "compute 100% · temperature 70°C" in mag("status", "--url", url).stdout
+            ask(url, {"x-mag-agent": 'a"b\\'})
+            families = text_string_to_metric_families(http.get("/metrics").text)
+            samples = {sample.name: sample for family in families for sample in family.samples}
+            status = http.get("/mag/status").json()
+        assert samples["mag_output_tokens_total"].value == status["totals"]["output_tokens"] > 0
+        assert samples["mag_session_context_tokens"].labels["agent"] == 'a"b\\'
+        assert samples["mag_limit_temperature_celsius"].value == 70
+        assert "mag_limit_power_watts" not in samples
+        with Terminal("--url", url) as attached:
+            attached.expect("70°C")
+    assert json.loads(mag("limit", "--json").stdout)["memory"] == 2 << 30
+
+
+def test_a_start_that_fails_behind_the_first_frame_ends_with_its_reason():
+    with Terminal("no/such/file.gguf") as terminal:
+        terminal.expect("there is no model")
+        assert terminal.wait() == 1

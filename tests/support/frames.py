@@ -2,11 +2,22 @@
 
 from dataclasses import replace
 
-from mag.engine.snapshot import MemoryStatus, ModelStatus, Progress, SessionStatus, Snapshot
-from mag.hardware import Cpu, Gpu, Machine, Reading, Readings
+from mag import bench
+from mag.engine.governor.limits import Limits
+from mag.engine.governor.status import GovernorStatus
+from mag.engine.snapshot import (
+    Bandwidths,
+    MemoryStatus,
+    ModelStatus,
+    Progress,
+    SessionStatus,
+    Snapshot,
+)
+from mag.engine.tail import Markers, Tail
+from mag.hardware import Cpu, Disk, Gpu, Machine, Reading, Readings
 from mag.hardware.cpu import Cache, NumaNode, Socket
 from mag.kernels.progress import TaskProgress, TuningProgress
-from mag.tui.source import Frame
+from mag.tui.frame import AgentStatus, Benches, Entry, Frame, Installed, Moment, Page
 
 MIB, GIB, NOW = 1 << 20, 1 << 30, 10_000.0
 
@@ -23,7 +34,8 @@ GPU = Gpu(
     0, "NVIDIA GeForce RTX 5090", "GPU-0", "0000:01:00.0", "sm_120", 32 * GIB,
     False, False, 575.0, 5, 16, (), 0,
 )  # fmt: skip
-MACHINE = Machine("Linux 6.8", CPU, 64 * GIB, 64 * GIB, (GPU,), "590.44")
+DISK = Disk("/srv/models", 2000 * GIB, 700 * GIB, "ext4", "/dev/nvme0n1p2", "Example 990", False)
+MACHINE = Machine("Linux 6.8", CPU, 64 * GIB, 64 * GIB, (GPU,), "590.44", DISK)
 READINGS = Readings(
     Reading(0.09, 11 * GIB, 64 * GIB, None, None), (Reading(0.79, 29000 * MIB, 32 * GIB, 74, 412),)
 )
@@ -39,7 +51,16 @@ TUNING = TuningProgress(
         TaskProgress("attention k8v4", "4x1", 0.08, 0, 9),
     ),
 )
-MODEL = ModelStatus("example/Coder-35B", "ready", True, quant="Q4_K_M", tuning_enabled=True)
+MODEL = ModelStatus(
+    "example/Coder-35B",
+    "ready",
+    True,
+    "qwen35moe",
+    "Q4_K_M",
+    32768,
+    21000 * MIB,
+    tuning_enabled=True,
+)
 
 
 def session(id, agent, state, prompt, cached, **more):
@@ -48,14 +69,35 @@ def session(id, agent, state, prompt, cached, **more):
     return SessionStatus(str(id), agent, state=state, **tokens | usual | more)
 
 
+def reply(text):
+    tail = Tail(Markers("think", (("</think>", "say"), ("<tool_call>", "tool"))))
+    tail.add(text)
+    return dict(zip(("output", "parts"), tail.read(), strict=True))
+
+
+def run(started, speed):
+    rows = tuple(
+        {"depth": depth, "sessions": 1, "prefill_tok_s": 40 * rate, "decode_tok_s": rate}
+        for depth, rate in ((512, speed), (32768, 0.8 * speed))
+    )
+    setup = bench.Setup(MODEL.id, device="RTX 5090", settings={"weights": "Q4_K_M", "kv": "k8v4"})
+    columns = bench.WORKLOADS["speed"].columns[:4]
+    return bench.Run(
+        str(started), "speed", started, 9.0, "done", {"sessions": 1}, setup, columns, rows
+    )
+
+
 SESSIONS = (
     session(
         1, "coder", "decode", 91_288, 90_375,
         turn=37, output_tokens=212, shared_bytes=412 * MIB, own_bytes=1495 * MIB,
         time_to_first_token=0.18, tokens_per_second=138.0,
         speeds=(120, 140, 141, 0, 0, 0, 139, 141, 120, 118, 119, 138),
-        output="The retry test fails only when the clock moves between the two reads, so the "
-        "deadline has to be computed once.\n\n    deadline = time.monotonic() + timeout",
+        **reply(
+            "The retry test fails only when the clock moves between the two reads.\n</think>\n\n"
+            "I'll compute the deadline once.\n<tool_call>\n<function=edit_file>\n"
+            "<parameter=path>\nclient/retry.py\n</parameter>\n<parameter=new>\ndeadline = time.mon"
+        ),
     ),
     session(2, "reviewer", "prefill", 36_000, 18_000, prefilled_tokens=23_040),
     session(3, "tests", "paused", 22_400, 21_500, time_to_first_token=12.2, speeds=(70, 60, 0, 0)),
@@ -72,9 +114,30 @@ MEMORY = MemoryStatus(
 )
 
 
+PAGE = Page(
+    Benches(runs=(run(9000.0, 250.0), run(5000.0, 200.0), run(1000.0, 100.0))),
+    (Installed(MODEL.id, 21 * GIB), Installed("example/Small-2B:Q8_0", 2 * GIB)),
+    (
+        AgentStatus("codex", True, "npm install -g codex", 16384, ("~/.codex/config.toml",)),
+        AgentStatus("hermes", False, "pipx install hermes-agent", 64000),
+    ),
+    (
+        Entry(NOW - 60, "info", "loaded example/Coder-35B"),
+        Entry(NOW - 30, "warning", "a constraint failed: ValueError"),
+        Entry(NOW - 5, "info", "coder: 91288 tokens in (90375 cached), 212 out in 1.7 s, stop"),
+    ),
+)
+HISTORY = tuple(
+    Moment(140.0 * (n % 20 > 4), Reading(0.8, None, None, 60 + n // 4, 100 + 300 * (n % 20 > 4)))
+    for n in range(60)
+)
+
+
 def frame(*models, **changes):
     usual = Snapshot(NOW, NOW - 8040, "ok", None, "triton", "cuda:0", "k8v4", models)
-    return Frame(replace(usual, **changes), MACHINE, READINGS, "http://127.0.0.1:10100/v1")
+    page = PAGE if models else Page(Benches(), (), PAGE.agents, ())
+    endpoint = "http://127.0.0.1:10100/v1"
+    return Frame(replace(usual, **changes), MACHINE, READINGS, endpoint, page=page, history=HISTORY)
 
 
 FRAMES = {
@@ -85,7 +148,19 @@ FRAMES = {
     "failed": frame(replace(MODEL, state="failed", error="it needs 20.6 GiB, and 8 GiB are free")),
     "ready": frame(MODEL),
     "busy": frame(
-        replace(MODEL, tuning=TUNING), sessions=SESSIONS, memory=MEMORY, tokens_per_second=138.0
+        replace(MODEL, tuning=TUNING),
+        sessions=SESSIONS,
+        memory=MEMORY,
+        tokens_per_second=138.0,
+        bandwidths=Bandwidths(61e9, 6.8e9, 1650e9, 52e9),
+    ),
+    "throttled": frame(
+        MODEL,
+        sessions=SESSIONS,
+        memory=MEMORY,
+        tokens_per_second=138.0,
+        limits=Limits(80, 83, 400, 30 * GIB),
+        governor=GovernorStatus(0.62, "power", celsius=74, watts=401, joules_per_token=2.9),
     ),
 }
 
@@ -96,7 +171,7 @@ class FixedSource:
     def __init__(self, frame):
         self.frame, self.sent = frame, []
 
-    def read(self):
+    def read(self, topic=None):
         return self.frame
 
     def send(self, command):

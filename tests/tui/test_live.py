@@ -1,16 +1,21 @@
 """Real keys against a real engine, in this process and over HTTP."""
 
 import asyncio
+import contextlib
 
 import pytest
 
-from mag import library
+from mag import bench, library
 from mag.engine import Engine, EngineOptions, Finished, Request
-from mag.engine.commands import Pause
+from mag.engine.commands import Cancel, Pause
 from mag.errors import MagError
 from mag.server import ServerOptions, ServerThread
 from mag.tui.app import Workbench
-from mag.tui.source import Client, HttpSource, LocalSource
+from mag.tui.client import Client
+from mag.tui.frame import RunBench
+from mag.tui.host import Host
+from mag.tui.routes import routes
+from mag.tui.source import HttpSource, LocalSource
 from tests.support.frames import screen_text
 from tests.support.models import tiny_model
 
@@ -31,13 +36,13 @@ def engine(model):
 
 @pytest.fixture(params=["local", "http"])
 def source(request, engine):
-    if request.param == "local":
-        yield LocalSource(engine, "http://127.0.0.1:10100")
-        return
-    server = ServerThread(engine, ServerOptions(port=0))
-    server.start()
-    yield HttpSource(Client(server.url))
-    server.stop()
+    host = Host(engine)
+    with (
+        contextlib.closing(host),
+        ServerThread(engine, ServerOptions(port=0, api_key="k"), routes(host)) as server,
+    ):
+        local = request.param == "local"
+        yield LocalSource(host, server.url, "k") if local else HttpSource(Client(server.url, "k"))
 
 
 def endless_reply(engine, agent):
@@ -88,8 +93,8 @@ def test_a_refused_command_gives_the_engines_reason(source):
         source.send(Pause("nobody"))
 
 
-async def test_tuning_starts_and_stops_from_its_screen(engine):
-    async with Workbench(LocalSource(engine, "")).run_test(size=(80, 24)) as pilot:
+async def test_tuning_starts_and_stops_from_its_screen(engine, source):
+    async with Workbench(source).run_test(size=(80, 24)) as pilot:
         await pilot.press("3")
         await see(pilot, "Press s to start")
         await pilot.press("s")
@@ -97,3 +102,85 @@ async def test_tuning_starts_and_stops_from_its_screen(engine):
         await pilot.press("s")
         await see(pilot, "tuning is stopped")
         assert not engine.snapshot.models[0].tuning_enabled
+
+
+async def test_a_slider_throttles_the_engine_and_says_so(engine, source):
+    async with Workbench(source).run_test(size=(80, 24)) as pilot:
+        endless_reply(engine, "coder")
+        await pilot.press("tab", "shift+left", "left", "left", "right")
+        await see(pilot, "Held back by the compute limit: resting 30% of the time.")
+        assert engine.snapshot.limits.compute == 70
+        await pilot.press("o")
+        await see(pilot, "No limit is set.")
+        await pilot.press("escape", "L", "shift+tab", *"1MiB", "enter")
+        await see(pilot, "No limit is set.")
+        while not any("too low" in note.message for note in pilot.app._notifications):
+            await pilot.pause(0.05)
+    assert (engine.snapshot.limits.compute, engine.snapshot.limits.memory) == (100, None)
+
+
+async def test_a_tried_prompt_streams_in_its_own_row_and_reaches_the_log(engine, source):
+    async with Workbench(source).run_test(size=(80, 24)) as pilot:
+        await pilot.press("t", *"hi q1", "enter")
+        await see(pilot, "workbench · turn 1")
+        await see(pilot, "say ")
+        [session] = engine.snapshot.sessions
+        engine.command(Cancel(session.id))
+        await pilot.press("7")
+        await see(pilot, f"workbench: {session.prompt_tokens} tokens in")
+
+
+async def test_a_model_is_opened_by_path_and_unloaded(engine, source, tmp_path):
+    other = tiny_model(tmp_path, "granitemoe")
+    async with Workbench(source).run_test(size=(80, 24)) as pilot:
+        await pilot.press("5", "d")
+        pilot.app.screen.query_one("Input").value = str(other)
+        await pilot.press("enter")
+        await see(pilot, "● loaded, default")
+        assert engine.model().path == other
+        await pilot.press("u")
+        await see(pilot, "○ default")
+        assert engine.snapshot.memory.weights == 0
+
+
+async def test_an_agent_is_connected_and_disconnected(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("CODEX_HOME", str(tmp_path))
+    async with Workbench(source).run_test(size=(80, 24)) as pilot:
+        await pilot.press("6")
+        await see(pilot, "codex")
+        await pilot.press("j", "enter")
+        await see(pilot, "the default of codex?")
+        await pilot.press("y")
+        await see(pilot, "● connected")
+        assert source.url in (tmp_path / "config.toml").read_text()
+        await pilot.press("u")
+        await see(pilot, "Press enter to make mag its default")
+        assert not (tmp_path / "config.toml").exists()
+
+
+async def test_a_benchmark_runs_is_cancelled_and_is_exported(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("MAG_HOME", str(tmp_path))
+    async with Workbench(source).run_test(size=(80, 24)) as pilot:
+        await pilot.press("4")
+        await see(pilot, "r run")
+        await pilot.press("r", *"16,32", "tab", "2", "tab", "4", "enter")
+        await see(pilot, "e export")
+        [run] = bench.history()
+        assert [(row["depth"], row["sessions"]) for row in run.rows] == [(16, 2), (32, 2)]
+        await pilot.press("e")
+        pilot.app.screen.query_one("Input").value = str(tmp_path / "run.md")
+        await pilot.press("enter")
+        assert (tmp_path / "run.md").read_text() == bench.to_markdown([run])
+        await pilot.press("r", "tab", "tab", *"250000", "enter")
+        await see(pilot, "x cancel")
+        with pytest.raises(MagError, match="running already"):
+            source.send(RunBench("speed"))
+        await pilot.press("x")
+        await see(pilot, "r run")
+
+
+async def test_the_hardware_screen_measures_bandwidth(engine, source):
+    async with Workbench(source).run_test(size=(160, 48)) as pilot:
+        await pilot.press("2", "m")
+        await see(pilot, "measured, reading")
+        assert engine.snapshot.bandwidths.ram > 1e8 and "free of" in screen_text(pilot.app)

@@ -1,49 +1,66 @@
 """Screens drawn from fixed frames. MAG_TEST_ACCEPT=1 rewrites the snapshots: read the diff."""
 
+import json
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from mag.engine.commands import Load, Tune
+from mag.engine.commands import Limit, Load, Measure, Tune, Unload
 from mag.errors import MagError
 from mag.library import STARTER
 from mag.tui.app import Workbench
-from tests.support.frames import FRAMES, MODEL, SESSIONS, FixedSource, frame, screen_text
+from mag.tui.frame import Connect, Disconnect, Entry, Installed, Page, RunBench
+from mag.tui.screens.view import TABS
+from tests.support.frames import FRAMES, GIB, MODEL, SESSIONS, FixedSource, frame, screen_text
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 SMALL, WIDE = (80, 24), (160, 48)
+TYPED = {"depth": "64,128", "sessions": "1", "tokens": "256"}
 
 
 async def look(shown, *keys, size=SMALL, **options):
     app = Workbench(FixedSource(shown), **options)
     async with app.run_test(size=size) as pilot:
         await pilot.press(*keys)
-        await pilot.pause()
+        await settle(pilot)
         return screen_text(app)
 
 
-@pytest.mark.parametrize(
-    ("name", "state", "keys", "size"),
-    [
-        *((state, state, "", SMALL) for state in FRAMES),
-        ("busy_wide", "busy", "", WIDE),
-        ("hardware", "busy", "2", SMALL),
-        ("tuning", "busy", "3", SMALL),
-        ("help", "busy", "?", SMALL),
-    ],
-)
-async def test_snapshot(name, state, keys, size):
-    drawn, path = await look(FRAMES[state], *keys, size=size), SNAPSHOTS / f"{name}.txt"
-    if os.environ.get("MAG_TEST_ACCEPT"):
+@pytest.fixture(autouse=True)
+def utc(monkeypatch):
+    monkeypatch.setattr(time, "localtime", time.gmtime)
+
+
+SCREENS = [
+    *((state, state, "", SMALL) for state in FRAMES),
+    ("busy_wide", "busy", "", WIDE),
+    ("throttled_wide", "throttled", ["tab"], WIDE),
+    *((tab, "busy", str(n), SMALL) for n, tab in enumerate(TABS[1:], 2)),
+    *((f"{tab}_wide", "busy", str(n), WIDE) for n, tab in enumerate(TABS[1:], 2)),
+    ("help", "busy", "?", SMALL),
+]
+
+
+@pytest.mark.parametrize("colour", [True, False], ids=["colour", "no_colour"])
+@pytest.mark.parametrize(("name", "state", "keys", "size"), SCREENS, ids=[s[0] for s in SCREENS])
+async def test_snapshot(name, state, keys, size, colour, monkeypatch):
+    """One text serves both ways, since no state may show by its colour alone."""
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    if not colour:
+        monkeypatch.setenv("NO_COLOR", "1")
+    app, path = Workbench(FixedSource(FRAMES[state])), SNAPSHOTS / f"{name}.txt"
+    async with app.run_test(size=size) as pilot:
+        await pilot.press(*keys)
+        await settle(pilot)
+        drawn, strips = screen_text(app), app.screen._compositor.render_strips()
+    if os.environ.get("MAG_TEST_ACCEPT") and colour:
         path.write_text(drawn, encoding="utf-8")
     assert drawn == path.read_text(encoding="utf-8")
-
-
-async def test_without_colour_nothing_is_lost(monkeypatch):
-    monkeypatch.setenv("NO_COLOR", "1")
-    assert await look(FRAMES["busy"]) == (SNAPSHOTS / "busy.txt").read_text(encoding="utf-8")
+    inks = {part.style.color for strip in strips for part in strip if part.style} - {None}
+    assert any(len(set(ink.triplet or [0])) > 1 for ink in inks) == colour
 
 
 async def test_an_ascii_terminal_gets_only_ascii():
@@ -55,8 +72,10 @@ async def test_an_ascii_terminal_gets_only_ascii():
 
 
 async def test_markup_and_escape_codes_show_as_text():
-    hostile = replace(SESSIONS[0], agent="[/x]\x1b[2J\nb", output="[red]a[/] $b \x1b]0;t\x07 漢字")
-    drawn = await look(frame(MODEL, sessions=(hostile,)), "x")
+    hostile = replace(
+        SESSIONS[0], agent="[/x]\x1b[2J\nb", output="[red]a[/] $b \x1b]0;t\x07 漢字", parts=()
+    )
+    drawn = await look(frame(MODEL, sessions=(hostile,)), "x", size=WIDE)
     assert "\x1b" not in drawn and "\x07" not in drawn
     assert "[red]a[/] $b ␛]0;t␇ 漢字" in drawn and "request of [/x]␛[2J b?" in drawn
 
@@ -97,6 +116,17 @@ async def test_a_filter_takes_letters_that_are_keys_and_escape_clears_it():
         ("failed", "l", [Load(MODEL.id)]),
         ("ready", "dlpx", []),
         ("busy", "xn", []),
+        ("busy", ["tab", "left", "tab", "tab", "left"], [Limit(95.0), Limit(power=575.0)]),
+        ("throttled", ["shift+tab", "right", "o"], [Limit(memory=30.5 * GIB), Limit(memory="off")]),
+        ("busy", ["L", *"0", "enter", "backspace", *"40", "enter"], [Limit(40.0)]),
+        ("busy", "2m", [Measure()]),
+        ("ready", ["4", "r", *"64,128", "enter"], [RunBench("speed", TYPED)]),
+        ("ready", ["4", "r", *"deep", "enter", "escape"], []),
+        ("busy", ["4", "r", "enter", "n"], []),
+        ("busy", ["5", "u", "j", "enter"], [Unload(MODEL.id), Load("example/Small-2B:Q8_0")]),
+        ("no_model", ["5", "enter", "d", *"a/b", "enter"], [Load(STARTER), Load("a/b")]),
+        ("downloading", "5x", [Unload(MODEL.id)]),
+        ("busy", ["6", "u", "j", "u", "enter", "y"], [Disconnect("codex"), Connect("hermes")]),
         ("busy", "3sr", [Tune("stop"), Tune("redo")]),
         ("busy", ["3", "ctrl+p", *"stop tun", "wait", "enter"], [Tune("stop")]),
     ],
@@ -105,7 +135,7 @@ async def test_keys_send_only_what_applies(state, keys, commands):
     app = Workbench(FixedSource(FRAMES[state]))
     async with app.run_test(size=SMALL) as pilot:
         for key in keys:
-            await (pilot.press(key) if key != "wait" else until(pilot, "key: s", "key: r"))
+            await (pilot.press(key) if key != "wait" else until(pilot, "tuning  (s)", "(r)"))
             await settle(pilot)
     assert app.source.sent == commands
 
@@ -119,13 +149,14 @@ async def settle(pilot):
     await pilot.pause()
     if sending := [worker for worker in pilot.app.workers if worker.group == "send"]:
         await pilot.app.workers.wait_for_complete(sending)
+        await pilot.pause()
 
 
 async def test_a_lost_server_is_shown_until_it_answers_again():
     source = FixedSource(FRAMES["busy"])
     app = Workbench(source)
 
-    def refuse():
+    def refuse(topic):
         raise MagError("no server answers")
 
     async with app.run_test(size=SMALL) as pilot:
@@ -137,3 +168,51 @@ async def test_a_lost_server_is_shown_until_it_answers_again():
         await app.poll_once()
         await pilot.pause()
         assert "138 tok/s" in screen_text(app)
+
+
+@pytest.mark.parametrize("key", "457")
+async def test_names_from_files_and_servers_show_as_text(key):
+    hostile, shown = "[/x]\x1b[2J", FRAMES["busy"]
+    run = shown.page.bench.runs[0]
+    benches = replace(
+        shown.page.bench, runs=(replace(run, setup=replace(run.setup, model="[b]\x1b[2J")),)
+    )
+    page = Page(benches, (Installed(hostile, 1),), (), (Entry(0, "error", hostile),))
+    drawn = await look(replace(shown, page=page), key)
+    assert "]␛[2J" in drawn and "\x1b" not in drawn
+
+
+@pytest.mark.parametrize("state", ["no_model", "busy"])
+async def test_every_screen_survives_every_size(state):
+    app = Workbench(FixedSource(FRAMES[state]))
+    async with app.run_test(size=SMALL) as pilot:
+        for size in ((60, 20), (140, 20), (5, 3), (250, 70)):
+            await pilot.resize_terminal(*size)
+            for n, tab in enumerate(TABS, 1):
+                await pilot.press(str(n))
+                assert size[0] < 60 or f"[{n} {tab.title()}]" in screen_text(app)
+
+
+async def test_marked_runs_are_compared_and_exported_without_losing_a_file(tmp_path):
+    path = tmp_path / "runs.json"
+    path.write_text("mine")
+    app = Workbench(FixedSource(FRAMES["ready"]))
+    async with app.run_test(size=SMALL) as pilot:
+        await pilot.press("4")
+        await settle(pilot)
+        assert "-20%" in screen_text(app)
+        await pilot.press("j", "j", "space", "k", "k")
+        assert "-60%" in screen_text(app) and "-20%" not in screen_text(app)
+        for answer in "ny":
+            assert path.read_text() == "mine"
+            await pilot.press("e")
+            app.screen.query_one("Input").value = str(path)
+            await pilot.press("enter", answer)
+    assert [run["id"] for run in json.loads(path.read_text())] == ["9000.0", "1000.0"]
+
+
+async def test_the_log_narrows_to_trouble_or_to_words():
+    trouble = await look(FRAMES["busy"], "7", "w")
+    assert "a constraint failed" in trouble and "91288" not in trouble
+    found = await look(FRAMES["busy"], "7", *"/912", "enter")
+    assert "91288" in found and "a constraint failed" not in found

@@ -44,7 +44,8 @@ class Governor:
         with self._lock:
             self.limits = replace(self.limits, **changes)
             self._steer()
-            log.info("limits: %s", ", ".join(f"{n} {v or 'off'}" for n, v in changes.items()))
+            for name, value in changes.items():
+                log.info("the %s limit is %s", name, "off" if value is None else f"{value:.15g}")
             if self._file:
                 try:
                     remember(self._file, changes)

@@ -1,16 +1,20 @@
-"""A yes-or-no question, and the help."""
+"""A yes-or-no question, the help, and a form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import VerticalScroll
+from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.content import Content
+from textual.events import DescendantFocus
 from textual.screen import ModalScreen
-from textual.widgets import Static
+from textual.widgets import Input, Static
 
-from mag.tui.widgets.pane import ACCENT, MUTED
+from mag.errors import MagError
+from mag.tui import text
+from mag.tui.widgets.pane import ACCENT, ERROR, MUTED
 
 _KEY = f"bold {ACCENT}"
 
@@ -51,3 +55,53 @@ class Help(ModalScreen[None]):
         with VerticalScroll(classes="dialog") as box:
             box.border_title, box.border_subtitle = "Help", "esc closes"
             yield Static(Content("\n").join(self._lines))
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    value: str
+    hint: str
+
+
+class Form(ModalScreen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "dismiss", "close"),
+        Binding("down", "app.focus_next"),
+        Binding("up", "app.focus_previous"),
+    ]
+
+    def __init__(
+        self,
+        title: str,
+        fields: Sequence[Field],
+        verb: str,
+        accept: Callable[[dict[str, str]], None],
+    ) -> None:
+        """`accept` gets the values by name. If it raises a `MagError`, the form stays open."""
+        super().__init__()
+        self._title, self._fields, self._verb, self._accept = title, fields, verb, accept
+        self._hint = Static(classes="hint")
+
+    def compose(self) -> ComposeResult:
+        width = max(len(field.name) for field in self._fields) + 2
+        moving = "tab moves" if len(self._fields) > 1 else None
+        with Vertical(classes="dialog") as box:
+            box.border_title = self._title
+            box.border_subtitle = text.joined(f"enter {self._verb}", moving, "esc closes")
+            for field in self._fields:
+                label = Static(Content.styled(field.name.ljust(width), MUTED))
+                yield Horizontal(label, Input(field.value, name=field.name, compact=True))
+            yield self._hint
+
+    def on_descendant_focus(self, event: DescendantFocus) -> None:
+        hints = {field.name: field.hint for field in self._fields}
+        self._hint.update(Content.styled(hints.get(event.widget.name or "", ""), MUTED))
+
+    def on_input_submitted(self) -> None:
+        try:
+            self._accept({box.name or "": box.value.strip() for box in self.query(Input)})
+        except (MagError, OSError, RuntimeError, ValueError) as error:  # a path raises any of them
+            self._hint.update(Content.styled(f"✗ {text.one_line(str(error))}", ERROR))
+        else:
+            self.dismiss()

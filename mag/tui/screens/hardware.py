@@ -1,14 +1,30 @@
-"""Every device's sensors, and the machine's topology."""
+"""Every device's sensors, the machine's topology, its bandwidths, and where the model sits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
+from textual.binding import Binding, BindingType
+from textual.containers import Container, Vertical
 from textual.content import Content
 from textual.widget import Widget
 
-from mag.tui import topology
-from mag.tui.screens.view import View
+from mag.engine.commands import Measure
+from mag.engine.snapshot import Bandwidths, Snapshot
+from mag.tui import text, topology, wording
+from mag.tui.frame import Frame
+from mag.tui.screens.view import WIDE, View
 from mag.tui.widgets.devices import Devices
-from mag.tui.widgets.pane import FAINT, MUTED, ScrollPane
+from mag.tui.widgets.history import History
+from mag.tui.widgets.pane import FAINT, MUTED, Line, Pane, ScrollPane, labelled, wrap
+
+_LABEL = 7  # columns
+_TALL = 28  # rows from which there is room for graphs
+
+
+def _speeds(snapshot: Snapshot) -> dict[str, float | None]:
+    found = snapshot.bandwidths or Bandwidths()
+    on_gpu = {"GPU": found.gpu, "RAM to GPU": found.link} if "cuda" in snapshot.device else {}
+    return on_gpu | {"RAM": found.ram, "disk": found.disk}
 
 
 class Topology(ScrollPane):
@@ -23,13 +39,91 @@ class Topology(ScrollPane):
         ]
 
 
+class Speeds(Pane):
+    asked = False
+
+    def caption(self) -> tuple[str, str]:
+        return "Bandwidth", "measured, reading" if self.frame.snapshot.bandwidths else ""
+
+    def lines(self, width: int, height: int) -> Sequence[Line]:
+        snapshot = self.frame.snapshot
+        if snapshot.bandwidths is None:
+            words = "Measuring…" if self.asked else "Press m to measure. Replies pause meanwhile."
+            return [Content.styled(words, MUTED)]
+        speeds = _speeds(snapshot)
+        stacked = height >= len(speeds)
+        parts = [
+            Content.assemble((f"{name} ".ljust(12 * stacked), MUTED), text.bandwidth(speed))
+            for name, speed in speeds.items()
+        ]
+        return parts if stacked else [Content("   ").join(parts)]
+
+
+class Placement(Pane):
+    def caption(self) -> tuple[str, str]:
+        return "Placement", ""
+
+    def lines(self, width: int, height: int) -> Sequence[Line]:
+        snapshot = self.frame.snapshot
+        memory, lines = snapshot.memory, list[Content]()
+        if not memory.weights:
+            return [Content.styled("No model is loaded.", MUTED)]
+        places: dict[str, dict[str, int]] = {"RAM": {}, "disk": {"saved prefixes": memory.disk}}
+        device = "RAM" if snapshot.device == "cpu" else snapshot.device.replace("cuda:", "GPU")
+        places = {device: {}} | places
+        places[device] |= {
+            "all layers": memory.weights,
+            f"{snapshot.kv} cache": memory.own + memory.shared + memory.evictable,
+            "scratch": memory.scratch + memory.overhead,
+        }
+        places["RAM"] |= {
+            "parked prefixes": memory.ram - memory.ram_checkpoints,
+            "checkpoints": memory.ram_checkpoints,
+        }
+        for place, parts in places.items():
+            listed = [f"{name} {text.size(size)}" for name, size in parts.items() if size]
+            words = ("\n" if height > 6 else " · ").join(listed) or "nothing"
+            lines += labelled(text.one_line(place), wrap(text.plain(words), width - _LABEL), _LABEL)
+        return lines
+
+
 class HardwareScreen(View):
     NAME = "hardware"
     LEGEND = (
         ("n/a", "There is no such sensor, or only root may read it"),
         ("mem", "Memory in use by all programs, within the cgroup's limit"),
+        ("Bandwidth", "The disk's is read from the model's file, past the page cache"),
     )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("m", "measure", "measure", tooltip="Measure bandwidths"),
+    ]
 
     def panes(self) -> Iterable[Widget]:
-        yield Devices(self.frame, "first all")
-        yield Topology(self.frame, "last")
+        self._topology, self._speeds = Topology(self.frame), Speeds(self.frame)
+        self._placement = Placement(self.frame)
+        self._history = History(self.frame, ("busy", "power", "temperature", "decode"))
+        main = Vertical(Devices(self.frame, "first all"), self._topology, id="main")
+        side = Vertical(self._speeds, self._placement, self._history.add_class("last"), id="side")
+        yield Container(main, side, id="body")
+
+    def update(self, frame: Frame) -> None:
+        wide, snapshot = self.app.size.width >= WIDE, frame.snapshot
+        self._topology.set_class(wide, "last")
+        self._speeds.set_class(wide, "first")
+        self._speeds.styles.height = 1 + (len(_speeds(snapshot)) if wide else 1)
+        self._history.display = graphs = wide and self.app.size.height >= _TALL
+        self._placement.set_class(not graphs, "last")
+        self._placement.styles.height = 8 if graphs else "1fr"
+        # Unasked only where it disturbs nobody, and its buffers break no cap.
+        quiet = not (wording.running(snapshot) or wording.busy_model(snapshot))
+        free = snapshot.memory.weights and not snapshot.limits.memory and not frame.problem
+        if quiet and free and snapshot.bandwidths is None and not self._speeds.asked:
+            self.action_measure()
+        super().update(frame)
+
+    def actions(self) -> set[str]:
+        return super().actions() | {"measure"}
+
+    def action_measure(self) -> None:
+        self._speeds.asked = True
+        self.send(Measure())

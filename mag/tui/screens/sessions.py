@@ -1,4 +1,4 @@
-"""The main screen: devices, sessions, memory and the selected session's output."""
+"""The main screen: devices, sessions, memory, limits and the selected session's output."""
 
 from collections.abc import Iterable
 from typing import ClassVar
@@ -8,24 +8,27 @@ from textual.containers import Container, Vertical
 from textual.widget import Widget
 from textual.widgets import Input
 
-from mag.engine.commands import Cancel, Load, Pause, Resume
-from mag.library import STARTER
+from mag.engine.commands import Cancel, Limit, Load, Pause, Resume
+from mag.errors import MagError
 from mag.tui import wording
-from mag.tui.screens.dialogs import Confirm
-from mag.tui.screens.view import View
-from mag.tui.source import Frame
+from mag.tui.frame import Frame
+from mag.tui.screens.dialogs import Confirm, Field, Form
+from mag.tui.screens.view import WIDE, Prompt, View
 from mag.tui.widgets.devices import Devices
+from mag.tui.widgets.history import LEAST_ROWS, History
+from mag.tui.widgets.limits import Sliders
 from mag.tui.widgets.memory import Memory
 from mag.tui.widgets.output import Output
 from mag.tui.widgets.sessions import SessionTable
 
-_WIDE = 140  # columns from which the output sits beside the table
-_FEWEST_ROWS, _EMPTY_ROWS = 7, 9  # of the table with its title, and of what stands in for it
+_FEWEST_ROWS, _EMPTY_ROWS = 5, 11  # of the table with its title, and of what stands in for it
+_MOST_HISTORY = 19  # rows
+_OTHER_ROWS = 11  # banner, devices, memory, limits and footer
+_LEAP = 5  # stops of a slider
 
 
 class SessionsScreen(View):
     NAME = "sessions"
-    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (_WIDE, "wide")]  # noqa: RUF012
     LEGEND = (
         ("CACHED", "The share of the prompt that was not computed again"),
         ("OWN, SHARED", "Device memory of this session alone, and with others"),
@@ -36,45 +39,72 @@ class SessionsScreen(View):
         Binding("d", "starter", "download", tooltip="Download and serve the starter model"),
         Binding("l", "load", "load", tooltip="Load the model"),
         Binding("enter", "zoom", "zoom", key_display="enter", tooltip="Zoom the output"),
-        Binding("slash", "filter", "filter", tooltip="Filter by agent or model"),
+        Binding("slash", "filter", show=False, tooltip="Filter by agent or model"),
         Binding("p", "pause", "pause", tooltip="Pause the selected request"),
         Binding("p", "resume", "resume", tooltip="Resume the selected request"),
         Binding("x", "cancel", "cancel", tooltip="Cancel the selected request"),
+        Binding("t", "prompt", "try", tooltip="Try a prompt"),
+        Binding("tab", "slider(1)", "limits", tooltip="Choose a limit's slider"),
+        Binding("shift+tab", "slider(-1)", show=False),
+        Binding("left,h", "slide(-1)", "adjust", key_display="←→", tooltip="Lower it (→ raises)"),
+        Binding("right,l", "slide(1)", show=False),
+        Binding("shift+left", f"slide({-_LEAP})", show=False),
+        Binding("shift+right", f"slide({_LEAP})", show=False),
+        Binding("o", "lift", "off", tooltip="Turn that limit off"),
         Binding("c", "copy_url", "copy URL", show=False, tooltip="Copy the endpoint's URL"),
-        Binding("escape", "back", "back", tooltip="Leave the zoom or clear the filter"),
+        Binding(
+            "escape", "back", "back", tooltip="Leave the slider or the zoom, or clear the filter"
+        ),
     ]
 
     def panes(self) -> Iterable[Widget]:
-        self._table = SessionTable(self.frame, STARTER)
-        self._memory = Memory(self.frame)
+        self._table = SessionTable(self.frame)
+        self._sliders = Sliders(self.frame)
         self._output = Output(self.frame, "last")
         self._filter = Input(placeholder="filter by agent or model", compact=True)
-        overview = Vertical(Devices(self.frame, "first"), self._table, self._memory, id="overview")
-        yield Container(overview, self._output, id="body")
+        self._history = History(self.frame, ("decode", "power", "temperature"))
+        panes = (
+            Devices(self.frame, "first"),
+            self._table,
+            self._history,
+            Memory(self.frame),
+            self._sliders,
+        )
+        yield Container(Vertical(*panes, id="overview"), self._output, id="body")
         yield self._filter
 
     def update(self, frame: Frame) -> None:
-        wide, height = self.app.size.width >= _WIDE, self.app.size.height
-        self._memory.set_class(wide, "last")
+        wide, count = self.app.size.width >= WIDE, len(frame.snapshot.sessions)
+        stacked = bool(count) and not wide
+        self._output.display = wide or stacked or self.has_class("zoomed")
+        self._sliders.set_class(not stacked, "last")
         self._output.set_class(wide or self.has_class("zoomed"), "first")
+        self.set_class(not (count or wide), "empty")
         self._table.select(frame)
-        if wide:
-            self._table.styles.height = "1fr"
-        else:  # the output gets the rows that the table can spare
-            needed = len(frame.snapshot.sessions) + 2 if frame.snapshot.sessions else _EMPTY_ROWS
-            self._table.styles.height = min(max(needed, _FEWEST_ROWS), (height - 6) // 2)
+        # Where they are stacked, the output gets the rows that the table can spare.
+        most = (self.app.size.height - _OTHER_ROWS + 1) // 2
+        self._table.styles.height = min(max(count + 2, _FEWEST_ROWS), most) if stacked else "1fr"
+        # Where they are not, the graphs do.
+        spare = self.app.size.height - _OTHER_ROWS - 2 - max(count + 2, _EMPTY_ROWS)
+        self._history.display = wide and spare >= LEAST_ROWS
+        self._history.styles.height = max(0, min(spare, _MOST_HISTORY))
         self._output.session = self._table.selected
         super().update(frame)
 
     def actions(self) -> set[str]:
         if self.has_class("filtering"):
             return {"back"}
+        if self._sliders.chosen:
+            return {"slider", "slide", "lift", "back"}
         snapshot, session = self.frame.snapshot, self._table.selected
         model = wording.default_model(snapshot)
         zoomed, state = self.has_class("zoomed"), session.state if session else "resting"
+        listening = bool(self.frame.endpoint)
         offers = {
-            "starter": model is None,
-            "load": model is not None and model.state in ("unloaded", "failed"),
+            "starter": listening and model is None,
+            "prompt": listening and model is not None and model.state != "downloading",
+            "slider": not zoomed,
+            "load": listening and model is not None and model.state in ("unloaded", "failed"),
             "move": len(self._table.sessions) > 1,
             "zoom": session is not None and not zoomed,
             "filter": bool(snapshot.sessions) and not zoomed,
@@ -87,7 +117,46 @@ class SessionsScreen(View):
         return {action for action, offered in offers.items() if offered}
 
     def action_starter(self) -> None:
+        from mag.library import STARTER
+
         self.send(Load(STARTER))
+
+    def action_prompt(self) -> None:
+        from mag.tui.client import PROMPT_AGENT
+
+        def accept(values: dict[str, str]) -> None:
+            if not values["prompt"]:
+                raise MagError("type something, or press esc")
+            self._filter.value, self._table.filter, self._table.awaited = "", "", PROMPT_AGENT
+            self.post_message(Prompt(values["prompt"]))
+
+        field = Field("prompt", "", "It goes to the default model, as an agent's request would.")
+        self.app.push_screen(Form("Try a prompt", [field], "sends", accept))
+
+    def action_slider(self, by: int) -> None:
+        self._sliders.choose(by)
+        self.show(self.frame)
+
+    def action_slide(self, by: int) -> None:
+        if name := self._sliders.chosen:
+            self._limit(name, self._sliders.moved(name, by))
+
+    def action_lift(self) -> None:
+        if name := self._sliders.chosen:
+            self._limit(name, None)
+
+    def _limit(self, name: str, value: float | None) -> None:
+        """The knob moves at once, and goes back if the engine refuses."""
+        pending = self._sliders.pending
+
+        def settled() -> None:
+            if pending.get(name, 0) == value:
+                del pending[name]
+                self._sliders.redraw()
+
+        pending[name] = value
+        self._sliders.redraw()
+        self.send(Limit.of({name: value}), settled)
 
     def action_load(self) -> None:
         if model := wording.default_model(self.frame.snapshot):
@@ -123,7 +192,9 @@ class SessionsScreen(View):
         self.show(self.frame)
 
     def action_back(self) -> None:
-        if self.has_class("zoomed"):
+        if self._sliders.chosen:
+            self._sliders.chosen = None
+        elif self.has_class("zoomed"):
             self.remove_class("zoomed")
         else:
             self._filter.value = self._table.filter = ""

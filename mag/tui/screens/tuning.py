@@ -23,7 +23,7 @@ class Summary(Pane):
     def lines(self, width: int, height: int) -> Sequence[Line]:
         model = wording.default_model(self.frame.snapshot)
         if model is None:
-            return ["There is no model to tune. Press 1 to get one."]
+            return ["There is no model to tune. Press 5 to get one."]
         if (tuning := model.tuning) is None:
             if model.state in wording.BUSY_STATES:
                 return [f"The model is {model.state}."]
@@ -54,11 +54,12 @@ class Kernels(ScrollPane):
             Column("GAIN", 5),
             Column("LIMIT", 5 if width >= 72 else 0),
         ]
-        name_width = min(48, spare(width, *(column.width for column in figures)))
-        columns = [Column("KERNEL", name_width, "left"), *figures]
+        name_width = min(36, spare(width, *(column.width for column in figures)))
+        gauge = min(40, spare(width, name_width, *(column.width for column in figures)))
+        columns = [Column("KERNEL", name_width, "left"), *figures, Column("", gauge * (gauge >= 8))]
         lines = [heading(columns)]
         for task in tasks[window]:
-            line = row(columns, wording.task_cells(task))
+            line = row(columns, [*wording.task_cells(task), bar(task.limit_share, max(0, gauge))])
             lines.append(line if task.tried else line.stylize(MUTED))
         return lines
 

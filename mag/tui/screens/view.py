@@ -1,6 +1,6 @@
 """What the numbered screens share: the banner, the footer, and the flow of frames."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,22 +11,32 @@ from textual.screen import Screen
 from textual.widget import Widget
 from textual.widgets import Footer, Static
 
-from mag.engine import Command
-from mag.tui.source import Frame
+from mag.tui.frame import Action, Frame, Topic
 from mag.tui.widgets.banner import Banner
 from mag.tui.widgets.pane import Drawing, ScrollPane
 
-_SMALLEST = (60, 18)  # columns and rows
+TABS = ("sessions", "hardware", "tuning", "bench", "models", "agents", "log")
+WIDE = 140  # columns from which panes sit side by side
+
+_SMALLEST = (60, 20)  # columns and rows
 _PAGE = 10  # lines
 
 
 @dataclass
 class Send(Message):
-    command: Command
+    action: Action
+    then: Callable[[], None] | None = None  # once a frame shows the outcome
+
+
+@dataclass
+class Prompt(Message):
+    text: str
 
 
 class View(Screen[None]):
     NAME: ClassVar[str]
+    TOPIC: ClassVar[Topic | None] = None
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (WIDE, "wide")]  # noqa: RUF012
     LEGEND: ClassVar[Sequence[tuple[str, str]]] = ()  # terms that the help explains
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -36,9 +46,9 @@ class View(Screen[None]):
         Binding("pageup", f"move({-_PAGE})", "page up", show=False),
     ]
 
-    def __init__(self, frame: Frame, tabs: Sequence[str]) -> None:
+    def __init__(self, frame: Frame) -> None:
         super().__init__()
-        self.frame, self._tabs = frame, tabs
+        self.frame = frame
         self._offered: frozenset[str] = frozenset()
 
     def panes(self) -> Iterable[Widget]:
@@ -49,7 +59,7 @@ class View(Screen[None]):
         return {"move"} if self.query_one(ScrollPane).position else set()
 
     def compose(self) -> ComposeResult:
-        yield Banner(self.frame, self._tabs, self.NAME)
+        yield Banner(self.frame, TABS, self.NAME)
         yield from self.panes()
         message = "This terminal is too small.\nmag needs {} x {}.".format(*_SMALLEST)
         yield Static(message, id="too-small")
@@ -80,5 +90,5 @@ class View(Screen[None]):
         self.query_one(ScrollPane).move(lines)
         self.show(self.frame)
 
-    def send(self, command: Command) -> None:
-        self.post_message(Send(command))
+    def send(self, action: Action, then: Callable[[], None] | None = None) -> None:
+        self.post_message(Send(action, then))

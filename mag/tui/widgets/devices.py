@@ -3,8 +3,9 @@
 from textual.content import Content
 
 from mag.hardware import Reading
-from mag.tui import text, topology
-from mag.tui.source import Frame
+from mag.tui import text, topology, wording
+from mag.tui.frame import Frame
+from mag.tui.widgets import banner
 from mag.tui.widgets.pane import MUTED, Column, Pane, bar, row, spare
 
 _ROOMY = 28  # rows of terminal from which the CPU shows beside GPUs
@@ -42,7 +43,11 @@ class Devices(Pane):
 
     def caption(self) -> tuple[str, str]:
         hidden = len(self.frame.machine.gpus) - len(self._gpus())
-        return "Devices", f"{text.counted(hidden, 'more GPU')} under Hardware" if hidden else ""
+        cramped = self.app.size.width - 2 < banner.ROOMY
+        return "Devices", text.joined(
+            text.counted(hidden, "more GPU") if hidden else None,
+            wording.activity(self.frame.snapshot) if cramped else None,
+        )
 
     def lines(self, width: int, height: int) -> list[Content]:
         machine, readings = self.frame.machine, self.frame.readings

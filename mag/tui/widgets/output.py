@@ -1,20 +1,24 @@
 """The selected session's turn, with the end of its reply as it streams."""
 
+import re
+from functools import lru_cache
+
 from textual.content import Content
 
 from mag.engine.snapshot import SessionStatus
+from mag.engine.tail import Part
 from mag.tui import text, wording
-from mag.tui.widgets.pane import MUTED, Line, Pane, wrap
+from mag.tui.widgets.pane import ACCENT, MUTED, Line, Pane, labelled, wrap
 
 _LABEL = 8  # columns
 _ENDINGS = {"length": "reached its limit", "cancelled": "cancelled", "error": "failed"}
-
-
-def _labelled(label: str, lines: list[Content]) -> list[Content]:
-    return [
-        Content.assemble((("" if n else label).ljust(_LABEL), MUTED), line)
-        for n, line in enumerate(lines)
-    ]
+_STYLES = {"think": f"italic {MUTED}", "say": "", "tool": ACCENT}
+_CALL_MARKUP = (  # of the two commonest syntaxes; any other shows as it was written
+    (re.compile(r"<function=([^>\n]*)>"), r"\1"),
+    (re.compile(r"<parameter=([^>\n]*)>\n?"), r"  \1: "),
+    (re.compile(r"\n?</(?:parameter|function)>"), ""),
+    (re.compile(r'\[?\{"name": "([^"\n]*)", "arguments": (.*?)(?:\}\]?\s*)?\Z', re.S), r"\1  \2"),
+)
 
 
 def _prompt(session: SessionStatus) -> str:
@@ -29,6 +33,23 @@ def _prompt(session: SessionStatus) -> str:
         where = "" if message is None else f", in message {message + 1}"
         summary += f"\nIt left the previous prompt at token {session.diverged_token:,}{where}."
     return summary
+
+
+def _paragraphs(session: SessionStatus) -> list[tuple[str, int, str]]:
+    """Each with its kind, and the number of its part."""
+    paragraphs: list[tuple[str, int, str]] = []
+    for n, part in enumerate(session.parts or [Part("say", 0, len(session.output))]):
+        words = text.plain(session.output[part.start : part.end])
+        for markup, shown in _CALL_MARKUP if part.kind == "tool" else ():
+            words = markup.sub(shown, words)
+        if words.strip():
+            paragraphs += [(part.kind, n, line) for line in words.strip("\n").split("\n")]
+    return paragraphs
+
+
+@lru_cache(maxsize=256)
+def _wrapped(paragraph: str, width: int, kind: str) -> list[Content]:
+    return wrap(paragraph, width, _STYLES[kind]) or [Content()]
 
 
 class Output(Pane):
@@ -49,12 +70,16 @@ class Output(Pane):
     def lines(self, width: int, height: int) -> list[Line]:
         if (session := self.session) is None:
             return [Content.styled("The selected session's reply streams here.", MUTED)]
-        prompt = _labelled("prompt", wrap(_prompt(session), width - _LABEL))
-        reply = text.plain(session.output).strip("\n") + ("▌" if session.state == "decode" else "")
-        room = max(1, height - len(prompt))
-        tail: list[Content] = []
-        for paragraph in reversed(reply.split("\n") if reply else []):  # wrap only what shows
-            tail[:0] = wrap(paragraph, width - _LABEL) or [Content()]
+        prompt = labelled("prompt", wrap(_prompt(session), width - _LABEL), _LABEL)
+        room, cursor = max(1, height - len(prompt)), "▌" if session.state == "decode" else ""
+        tail: list[tuple[str, int, Content]] = []
+        for kind, part, paragraph in reversed(_paragraphs(session)):  # wrap only what shows
+            lines = _wrapped(paragraph + ("" if tail else cursor), width - _LABEL, kind)
+            tail[:0] = [(kind, part, line) for line in lines]
             if len(tail) >= room:
                 break
-        return [*prompt, *_labelled("reply", tail[-room:])]
+        reply, before = list[Line](), None
+        for kind, part, line in tail[-room:]:
+            reply += labelled("" if part == before else kind, [line], _LABEL)
+            before = part
+        return [*prompt, *reply]

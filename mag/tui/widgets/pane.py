@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from textual.content import Content
+from textual.geometry import Region, Size
+from textual.strip import Strip
+from textual.visual import Visual
 from textual.widget import Widget
 
-from mag.tui.source import Frame
+from mag.tui.frame import Frame
 
 ACCENT, MUTED, FAINT = "$text-primary", "$foreground 65%", "$foreground 30%"
 WARNING, ERROR = "$text-warning", "$text-error"
+SELECTED = "on $primary 22%"
 
 Line = Content | str  # a string is literal text, never markup
 
@@ -30,6 +34,22 @@ def spread(left: Content, right: Content, width: int) -> Content:
 def wrap(paragraphs: str, width: int, style: str = "") -> list[Content]:
     lines = Content(paragraphs.expandtabs(4)).wrap(max(width, 1))
     return [Content.styled(line.plain.rstrip(), style) for line in lines]
+
+
+def labelled(label: str, lines: Sequence[Content], width: int) -> list[Content]:
+    return [
+        Content.assemble((("" if n else label).ljust(width), MUTED), line)
+        for n, line in enumerate(lines)
+    ]
+
+
+def tabs(names: Sequence[str], current: str) -> Content:
+    return Content("").join(
+        Content.styled(f"[{name}]", f"bold {ACCENT}")
+        if name == current
+        else Content.styled(f" {name} ", MUTED)
+        for name in names
+    )
 
 
 def bar(share: float | None, width: int) -> Content:
@@ -60,14 +80,16 @@ def spare(width: int, *widths: int) -> int:
 
 
 class Drawing(Widget):
-    """Draws the latest frame, and repaints only if that changed what it shows."""
+    """Draws the latest frame, and repaints only the lines that it changed."""
 
     ALLOW_SELECT = False
 
     def __init__(self, frame: Frame, classes: str = "") -> None:
         super().__init__(classes=classes)
         self.frame = frame
-        self._picture = Content()
+        self._lines: Sequence[Content] = ()
+        self._strips: dict[int, Strip] = {}
+        self._drawn_at = Size()
 
     def draw(self, width: int, height: int) -> Sequence[Content]:
         raise NotImplementedError
@@ -77,17 +99,28 @@ class Drawing(Widget):
         self.redraw()
 
     def redraw(self) -> None:
-        if self.size.area:
-            picture = Content("\n").join(self.draw(*self.size))
-            if not picture.is_same(self._picture):
-                self._picture = picture
-                self.refresh()
+        width, height = size = self.size
+        if not size.area:
+            return
+        old = self._lines if size == self._drawn_at else ()
+        self._lines, self._drawn_at = self.draw(width, height), size
+        for y, line in enumerate(self._lines):
+            if y >= len(old) or not line.is_same(old[y]):
+                self._strips.pop(y, None)
+                self.refresh(Region(0, y, width, 1))
 
     def on_resize(self) -> None:
         self.redraw()
 
-    def render(self) -> Content:
-        return self._picture
+    def render_line(self, y: int) -> Strip:
+        if self.size != self._drawn_at:  # a new layout is painted before it is announced
+            self.redraw()
+        width, style = self.size.width, self.visual_style
+        if y >= len(self._lines):
+            return Strip.blank(width, style.rich_style)
+        if y not in self._strips:
+            self._strips[y] = Visual.to_strips(self, fit(self._lines[y], width), width, 1, style)[0]
+        return self._strips[y]
 
 
 class Pane(Drawing):

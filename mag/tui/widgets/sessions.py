@@ -6,12 +6,13 @@ from textual.content import Content
 
 from mag.engine.snapshot import SessionStatus
 from mag.tui import text, wording
-from mag.tui.source import Frame
+from mag.tui.frame import Frame
 from mag.tui.widgets.empty import empty_state
 from mag.tui.widgets.pane import (
     ACCENT,
     ERROR,
     MUTED,
+    SELECTED,
     WARNING,
     Column,
     Line,
@@ -21,8 +22,6 @@ from mag.tui.widgets.pane import (
     row,
     spare,
 )
-
-_SELECTED = "on $primary 22%"
 
 
 def _columns(width: int) -> list[Column]:
@@ -72,11 +71,11 @@ def _first_token(seconds: float | None) -> str:
 
 
 class SessionTable(ScrollPane):
-    def __init__(self, frame: Frame, starter: str) -> None:
+    def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
-        self._starter = starter
         self.filter = ""
         self._chosen: str | None = None
+        self.awaited: str | None = None  # an agent whose row takes the cursor
         self._following = True  # until a key moves it, the cursor goes where the work is
 
     @property
@@ -102,7 +101,9 @@ class SessionTable(ScrollPane):
         """Put the cursor on one of `frame`'s sessions."""
         self.frame = frame
         selected, sessions = self.selected, self.sessions
-        if selected is None or (self._following and selected.state == "resting"):
+        if new := next((s for s in sessions if s.agent == self.awaited), None):
+            self._chosen, self._following, self.awaited = new.id, False, None
+        elif selected is None or (self._following and selected.state == "resting"):
             busy = next((session for session in sessions if session.state != "resting"), None)
             if best := busy or max(sessions, key=lambda session: session.since, default=None):
                 self._chosen = best.id
@@ -116,7 +117,7 @@ class SessionTable(ScrollPane):
 
     def lines(self, width: int, height: int) -> Sequence[Line]:
         if not self.frame.snapshot.sessions:
-            lines = empty_state(self.frame, self._starter, width)
+            lines = empty_state(self.frame, width)
             return ["", *lines] if len(lines) < height else lines
         sessions, selected, rows = self.sessions, self.selected, max(1, height - 1)
         if selected is None:
@@ -143,4 +144,4 @@ class SessionTable(ScrollPane):
             Content.styled(text.sparkline(session.speeds, top, columns[-1].width), ACCENT),
         ]
         line = row(columns, cells)
-        return line.stylize(_SELECTED) if on else line
+        return line.stylize(SELECTED) if on else line

@@ -1,0 +1,93 @@
+"""All that a screen may draw, and all that it may ask for. Both are plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mag.bench import Progress, Row, Run
+from mag.engine import Command, Snapshot
+from mag.hardware import Machine, Reading, Readings
+
+Topic = Literal["bench", "models", "agents", "log"]  # read only while their screen shows
+
+
+@dataclass(frozen=True)
+class Benches:
+    running: str | None = None  # the workload's name
+    progress: Progress | None = None
+    rows: tuple[Row, ...] = ()  # of the running one
+    error: str | None = None  # of the latest
+    runs: tuple[Run, ...] = ()  # newest first
+
+
+@dataclass(frozen=True)
+class Installed:
+    id: str
+    file_bytes: int
+
+
+@dataclass(frozen=True)
+class AgentStatus:
+    name: str
+    installed: bool
+    install: str  # the command that would install it
+    least_context: int
+    edited: tuple[str, ...] = ()  # files with mag's entries
+
+
+@dataclass(frozen=True)
+class Entry:
+    time: float
+    level: Literal["info", "warning", "error"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Page:
+    """What the screen of one topic needs beyond the snapshot. The other fields stay `None`."""
+
+    bench: Benches | None = None
+    models: tuple[Installed, ...] | None = None
+    agents: tuple[AgentStatus, ...] | None = None
+    log: tuple[Entry, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Moment:
+    tokens_per_second: float
+    device: Reading  # the compute device's
+
+
+@dataclass(frozen=True)
+class Frame:
+    snapshot: Snapshot
+    machine: Machine
+    readings: Readings
+    endpoint: str  # the base URL for clients, ending in /v1; empty until the server listens
+    needs_key: bool = False
+    problem: str | None = None  # why the rest is stale
+    page: Page = field(default_factory=Page)
+    history: tuple[Moment, ...] = ()  # one a second since the workbench opened, oldest first
+
+
+@dataclass(frozen=True)
+class RunBench:
+    workload: str
+    parameters: dict[str, str] = field(default_factory=dict)  # as typed
+
+
+@dataclass(frozen=True)
+class CancelBench:
+    pass
+
+
+@dataclass(frozen=True)
+class Connect:
+    agent: str
+
+
+@dataclass(frozen=True)
+class Disconnect:
+    agent: str
+
+
+Action = Command | RunBench | CancelBench | Connect | Disconnect

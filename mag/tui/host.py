@@ -1,0 +1,133 @@
+"""The workbench's half in the serving process: its log, its models on disk and its benchmark.
+
+A benchmark runs here wherever the screen is, so its figures are the same and it outlives a
+lost terminal.
+"""
+
+import logging
+import re
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+from mag import bench
+from mag.engine import Engine
+from mag.errors import MagError
+from mag.tui.frame import Benches, CancelBench, Entry, Installed, Page, RunBench, Topic
+
+log = logging.getLogger(__name__)
+
+_LOG_ENTRIES, _LOG_LENGTH = 500, 1000
+_MOST_RUNS = 12  # of each workload
+_RESCAN_SECONDS = 30.0  # for what other processes have added
+_CANCEL_SECONDS = 5.0
+
+
+class _Journal(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self.entries: deque[Entry] = deque(maxlen=_LOG_ENTRIES)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fault = record.exc_info[1] if record.exc_info else None
+        message = (f"{record.getMessage()}: {fault}" if fault else record.getMessage())[
+            :_LOG_LENGTH
+        ]
+        if record.levelno >= logging.ERROR:
+            self.entries.append(Entry(record.created, "error", message))
+        else:
+            warning = record.levelno >= logging.WARNING
+            self.entries.append(Entry(record.created, "warning" if warning else "info", message))
+
+
+class Host:
+    """Any thread may use it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._journal, self._lock = _Journal(), threading.Lock()
+        logging.getLogger("mag").setLevel(logging.INFO)
+        logging.getLogger().addHandler(self._journal)
+        self._running: tuple[bench.Benchmark, threading.Thread] | None = None
+        self._error: str | None = None
+        self._runs: tuple[object, tuple[bench.Run, ...]] = (
+            None,
+            (),
+        )  # each with what it is valid for
+        self._models: tuple[object, tuple[Installed, ...]] = None, ()
+        self._ended = 0  # benchmarks
+
+    def close(self) -> None:
+        """Call it before the engine stops, so that a benchmark can store its rows."""
+        if running := self._running:
+            running[0].cancel()
+            running[1].join(_CANCEL_SECONDS)
+        logging.getLogger().removeHandler(self._journal)
+
+    def page(self, topic: Topic) -> Page:
+        if topic == "log":
+            return Page(log=tuple(self._journal.entries))
+        return Page(bench=self._benches()) if topic == "bench" else Page(models=self._installed())
+
+    def act(self, action: RunBench | CancelBench) -> None:
+        with self._lock:
+            if isinstance(action, CancelBench):
+                if self._running:
+                    self._running[0].cancel()
+                return
+            if self._running:
+                raise MagError("a benchmark is running already: wait for it, or cancel it")
+            workload, target = bench.find(action.workload), bench.Local(self.engine)
+            benchmark = bench.Benchmark(workload, workload.parse(action.parameters), target)
+            log.info("the %s benchmark begins on %s", workload.name, target.served.id)
+            thread = threading.Thread(target=self._run, args=[benchmark], daemon=True)
+            self._running, self._error = (benchmark, thread), None
+            thread.start()
+
+    def _run(self, benchmark: bench.Benchmark) -> None:
+        try:
+            log.info("the %s benchmark is %s", benchmark.workload.name, benchmark.run().state)
+        except Exception as error:  # the screen is the only place where it can show
+            expected = isinstance(error, MagError)
+            self._error = str(error) if expected else f"{type(error).__name__}: {error}"
+            log.error("the benchmark failed: %s", self._error, exc_info=not expected)
+        finally:
+            self._ended += 1
+            self._running = None
+
+    def _benches(self) -> Benches:
+        running = self._running
+        if self._runs[0] != (valid := (self._ended, time.monotonic() // _RESCAN_SECONDS)):
+            stored = bench.history()
+            kinds = ([run for run in stored if run.workload == name] for name in bench.WORKLOADS)
+            self._runs = valid, tuple(run for runs in kinds for run in runs[:_MOST_RUNS])
+        if running is None:
+            return Benches(error=self._error, runs=self._runs[1])
+        benchmark = running[0]
+        return Benches(
+            benchmark.workload.name, benchmark.progress, benchmark.rows, runs=self._runs[1]
+        )
+
+    def _installed(self) -> tuple[Installed, ...]:
+        from mag import library
+
+        valid = len(self.engine.models()), time.monotonic() // _RESCAN_SECONDS
+        if self._models[0] != valid:
+            found = {model.id: model.path for model in library.installed()}
+            found |= {model.id: model.path for model in self.engine.models()}
+            self._models = valid, tuple(Installed(n, _file_bytes(p)) for n, p in found.items())
+        return self._models[1]
+
+
+def _file_bytes(model: Path) -> int:
+    def unsharded(path: Path) -> str:
+        return re.sub(r"-\d{5}-of-", "", path.name)
+
+    try:
+        if model.is_dir():
+            return sum(file.stat().st_size for file in model.glob("*.safetensors"))
+        shards = (file for file in model.parent.iterdir() if unsharded(file) == unsharded(model))
+        return sum(file.stat().st_size for file in shards)
+    except OSError:
+        return 0
