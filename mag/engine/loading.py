@@ -7,7 +7,7 @@ import functools
 import gc
 import sys
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import Any
 
 import mag
@@ -26,7 +26,7 @@ from mag.errors import OutOfMemoryError
 from mag.formats.files import release_mapped_pages
 from mag.kernels import select
 from mag.kernels.backend import Backend
-from mag.kernels.executor import Executor, load_weights
+from mag.kernels.executor import Executor, load_weights, stand_ins
 from mag.kernels.tuner import Tuner
 
 Report = Callable[[ModelState, int, int], bool]  # may raise; True if it has other work to do
@@ -63,10 +63,11 @@ class Device:
             report("loading", done, total)
 
         try:
+            progress(0)
             executor = Executor(
                 self.backend,
                 model.graph,
-                load_weights(self.backend, model.graph, progress),
+                stand_ins(model.graph),
                 kv=options.kv,
                 context=model.context,
                 slots=options.sessions,
@@ -74,7 +75,9 @@ class Device:
                 checkpoints=_CHECKPOINTS,
             )
             tuner = Tuner(executor, afresh=options.untuned)
-            self._build(executor, report)
+            futures = {future for shape in executor.shapes for future in executor.compile(shape)}
+            executor.weights = load_weights(self.backend, model.graph, progress)
+            self._build(executor, futures, report)
         finally:
             budget.loading = 0
         facts = model.checkpoint.identity, options.kv, self._activations, self.backend.fingerprint
@@ -109,12 +112,8 @@ class Device:
             trim(0)
         self.budget.measure(overhead=True)
 
-    def _build(self, executor: Executor, report: Report) -> None:
+    def _build(self, executor: Executor, futures: set[Future[Any]], report: Report) -> None:
         shapes = executor.shapes
-        futures = set()
-        for shape in shapes:
-            futures.update(executor.compile(shape))
-            report("compiling", 0, len(futures) + len(shapes))
         total, pending = len(futures) + len(shapes), futures
         while pending:
             busy = report("compiling", len(futures) - len(pending), total)

@@ -16,6 +16,7 @@ from mag.kernels.backend import Backend, Config, Fence, Frame, Program
 from mag.kernels.control import PAGE_TOKENS, PREVIOUS, ROW_FIELDS, PlanField
 from mag.kernels.fusion import FUSIONS, fuse, without_last
 from mag.kernels.graph import Graph, Shape
+from mag.kernels.planes import FLOAT_TYPES
 from mag.kernels.pool import Pool
 from mag.kernels.scratch import Scratch, aligned
 from mag.kernels.tables import Tables, upload
@@ -64,10 +65,15 @@ def load_weights(
     return loaded
 
 
+def stand_ins(graph: Graph) -> Weights:
+    """Enough of the weights to compile with, so that compiling can overlap their loading."""
+    return {w: torch.empty(0, dtype=FLOAT_TYPES.get(w.layout, torch.int32)) for w in graph.weights}
+
+
 def task_key(op: ops.Op, shape: Shape, kv: KvType) -> str:
     """What a tuning result applies to."""
     suffix = f" {kv}" if isinstance(op, ops.Attention) else ""
-    return f"{shape.sessions}x{shape.tokens} {ops.describe(op)}{suffix}"
+    return f"{shape.sessions}x{shape.tokens} {op.description}{suffix}"
 
 
 class Executor:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from mag.kernels.weights import Weight
@@ -46,16 +47,24 @@ class Op:
 
     def find(self, kind: type[T]) -> list[T]:
         """Everything of one type in this op's fields, however deeply it is held."""
-        return [item for _, item in _walk(self) if isinstance(item, kind)]
+        return [item for _, item in self._contents if isinstance(item, kind)]
 
-    @property
+    @cached_property
     def outputs(self) -> list[Value]:
-        return [v for name, v in _walk(self) if isinstance(v, Value) and name.startswith("out")]
+        return [v for name, v in self._contents if isinstance(v, Value) and name.startswith("out")]
 
-    @property
+    @cached_property
     def inputs(self) -> list[Value]:
-        outputs = self.outputs
-        return [value for value in self.find(Value) if value not in outputs]
+        return [value for value in self.find(Value) if value not in self.outputs]
+
+    @cached_property
+    def description(self) -> str:
+        """Its shapes, layouts and options. Ops that read alike run the same code."""
+        return _describe(self)
+
+    @cached_property
+    def _contents(self) -> list[tuple[str, object]]:
+        return list(_walk(self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,23 +248,23 @@ def substitute(item: T, values: dict[Value, Value]) -> T:
     return result  # type: ignore[no-any-return]
 
 
-def describe(item: object) -> str:
-    """An op's shapes, layouts and options. Ops that read alike run the same code."""
+def _describe(item: object) -> str:
     if isinstance(item, Value):
         return f"{item.kind[0]}{item.width}{'s' * item.per_session}"
     if isinstance(item, Weight):
         return f"{item.layout.name}[{'x'.join(map(str, item.shape))}]"
     if isinstance(item, tuple):
-        return "+".join(map(describe, item))
+        return "+".join(map(_describe, item))
     if is_dataclass(item):
         parts = ((f.name, getattr(item, f.name)) for f in fields(item))
-        shown = (f"{n}={describe(p)}" for n, p in parts if not isinstance(p, float | None))
+        shown = (f"{n}={_describe(p)}" for n, p in parts if not isinstance(p, float | None))
         return f"{type(item).__name__}({' '.join(shown)})"
     return str(item)
 
 
 def _walk(item: object, name: str = "") -> Iterator[tuple[str, object]]:
-    yield name, item
+    if isinstance(item, Value | Weight | Filter | Scaling):
+        yield name, item
     if isinstance(item, tuple):
         for part in item:
             yield from _walk(part, name)
