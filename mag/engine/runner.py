@@ -32,7 +32,7 @@ from mag.kernels.graph import Shape
 
 log = logging.getLogger(__name__)
 
-STEPS_AHEAD, CHUNKS_AHEAD = 3, 2
+CHUNKS_AHEAD = 2
 Scores = tuple[torch.Tensor, torch.Tensor]  # every token's log-probability, and the best tokens
 
 
@@ -71,7 +71,7 @@ class Runner:
             self._yield_prewarm()
             admission.admit()
         queued = self._queue_step()
-        if steps and (not queued or len(steps) >= STEPS_AHEAD):
+        if steps and (not queued or len(steps) >= self._scheduler.steps_ahead):
             self._retire()
             queued = True
         while steps and steps[0].drawn.fence.passed():

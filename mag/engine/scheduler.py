@@ -7,6 +7,8 @@ from typing import Protocol, TypeVar
 
 DECODER_WAIT = 0.08  # seconds that a prefill chunk may keep decoding sessions waiting
 DECODE_SHARE = 0.2  # of the time, for decoding sessions while others prefill
+QUEUED_SECONDS = 0.025  # of decoding on the device, which rides out a frame of the workbench
+FEWEST_AHEAD, MOST_AHEAD = 3, 16
 
 
 class Reader(Protocol):
@@ -31,9 +33,18 @@ class Scheduler:
         self._decode_seconds = 0.0
         self._owed = 0.0  # seconds of decoding due before the next chunk
         self._oldest_next = False
+        self._reading = False
+
+    @property
+    def steps_ahead(self) -> int:
+        """How many steps may be queued. Beside a prefill, more would lengthen decoders' waits."""
+        if self._reading or not self._decode_seconds:
+            return FEWEST_AHEAD
+        return min(max(int(QUEUED_SECONDS / self._decode_seconds), FEWEST_AHEAD), MOST_AHEAD)
 
     def plan(self, readers: Sequence[R], *, decoding: bool, brief: bool) -> tuple[R, int] | None:
         """A reader and its chunk's size, or `None` to decode. `brief` asks for a short chunk."""
+        self._reading = bool(readers)
         if not readers or (decoding and self._owed > 0):
             self._owed -= self._decode_seconds or self._owed
             return None

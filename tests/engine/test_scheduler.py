@@ -60,3 +60,12 @@ def test_a_warm_turn_overtakes_a_cold_prompt_without_starving_it():
 def test_equal_prompts_are_read_one_after_the_other():
     order = [r for r, _, _ in simulate([Reader(n, 16_384) for n in range(3)], decoding=False)]
     assert order == sorted(order)
+
+
+@pytest.mark.parametrize(("seconds", "ahead"), [(0.0001, 16), (0.002, 12), (0.05, 3)])
+def test_quick_steps_queue_further_ahead_unless_a_prompt_is_being_read(seconds, ahead):
+    scheduler = Scheduler(BUCKETS, math.inf)
+    scheduler.decoded(seconds)
+    assert scheduler.steps_ahead == ahead
+    scheduler.plan([Reader(0, 100)], decoding=True, brief=False)
+    assert scheduler.steps_ahead == 3
