@@ -50,6 +50,17 @@ def test_random_models_match_in_both_formats(tmp_path, measured, case, device):
             assert measured(f"KL, {name}", mean_kl(expected, model.logits(tokens))) < 0.002
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_tuned_model_matches(tmp_path, measured, device):
+    folder = tiny_model(tmp_path, "qwen35moe", "hf", settings=realistic_routing("qwen35moe"))
+    tokens = prose_tokens(folder, 256)
+    expected = transformers_logits(folder, tokens)
+    with loaded(folder, device, "q8") as model:
+        for chunk in (1, 256):
+            actual = model.logits(tokens, chunk=chunk, tuned=True)
+            assert measured(f"KL, chunks of {chunk}", mean_kl(expected, actual)) < 0.002
+
+
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen35", "qwen35moe"])
 def test_what_save_pretrained_writes_in_shards_matches(tmp_path, family):
     folder = tiny_model(tmp_path, family, "hf")

@@ -11,6 +11,7 @@ from mag.kernels.control import PAGE_TOKENS, Sampling
 from mag.kernels.executor import Executor, Row, load_weights
 from mag.kernels.reference import Session
 from mag.kernels.select import open_backend
+from mag.kernels.tuner import Tuner
 from mag.models import trace
 
 DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
@@ -41,16 +42,21 @@ class Loaded:
     def __init__(self, backend, graph):
         self.backend, self.graph, self.weights = backend, graph, load_weights(backend, graph)
 
-    def logits(self, tokens, *, kv="f16", chunk=128):
-        return self.batch_logits([tokens], kv=kv, chunks=[chunk])[0]
+    def logits(self, tokens, *, kv="f16", chunk=128, tuned=False):
+        return self.batch_logits([tokens], kv=kv, chunks=[chunk], tuned=tuned)[0]
 
-    def batch_logits(self, prompts, *, chunks, kv="f16"):
+    def batch_logits(self, prompts, *, chunks, kv="f16", tuned=False):
         """Each step gives each unfinished prompt its own number of tokens. Pages interleave."""
         context, slots = max(map(len, prompts)), len(prompts)
         executor = Executor(
             self.backend, self.graph, self.weights, kv=kv, context=context, slots=slots
         )
         try:
+            if tuned:
+                tuner = Tuner(executor)
+                while tuner.step():
+                    pass
+                assert executor.configs
             executor.states.hold(range(slots))
             for slot, prompt in enumerate(prompts):
                 pages = [n * slots + slot for n in range(-(-len(prompt) // PAGE_TOKENS))]
