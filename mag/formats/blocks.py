@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mag.formats.tensor import Encoding
 from mag.kernels.planes import FLOAT_TYPES, Planes
-from mag.kernels.weights import Q4, Q4_K, Q5, Q5_K, Q6_K, Q8
+from mag.kernels.weights import Q4, Q4_K, Q4_MIN, Q5, Q5_K, Q6_K, Q8
 
 
 def unpack(encoding: Encoding, rows: Tensor) -> Planes:
@@ -40,6 +40,11 @@ def _q8_0(b: Tensor) -> Planes:
 
 def _q4_0(b: Tensor) -> Planes:
     return Planes(Q4, _fields(b[..., 2:], 4, 16), _half(b, 0))
+
+
+def _q4_1(b: Tensor) -> Planes:
+    """The file adds its offset, and the layout subtracts its minimum."""
+    return Planes(Q4_MIN, _fields(b[..., 4:], 4, 16), _half(b, 0), -_half(b, 2))
 
 
 def _q5_0(b: Tensor) -> Planes:
@@ -72,6 +77,7 @@ def _q6_k(b: Tensor) -> Planes:
 _UNPACKERS: dict[str, Callable[[Tensor], Planes]] = {
     "Q8_0": _q8_0,
     "Q4_0": _q4_0,
+    "Q4_1": _q4_1,
     "Q5_0": _q5_0,
     "Q4_K": _q4_k,
     "Q5_K": _q5_k,

@@ -20,8 +20,8 @@ from mag.formats.files import damaged, map_file, quoted
 from mag.formats.tensor import ENCODINGS, Encoding, Tensor
 
 _TENSOR_TYPES = {
-    0: "F32", 1: "F16", 2: "Q4_0", 6: "Q5_0", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K",
-    30: "BF16",
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K",
+    14: "Q6_K", 30: "BF16",
 }  # fmt: skip
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9

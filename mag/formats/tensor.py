@@ -44,6 +44,7 @@ ENCODINGS = {
         Encoding("BF16", layouts.BF16, 1, 2),
         Encoding("Q8_0", layouts.Q8, 32, 34),
         Encoding("Q4_0", layouts.Q4, 32, 18),
+        Encoding("Q4_1", layouts.Q4_MIN, 32, 20),
         Encoding("Q5_0", layouts.Q5, 32, 22),
         Encoding("Q4_K", layouts.Q4_K, 256, 144),
         Encoding("Q5_K", layouts.Q5_K, 256, 176),

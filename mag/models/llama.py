@@ -30,7 +30,10 @@ def trace(checkpoint: Checkpoint) -> Graph:
     return decoder(Parts(checkpoint), Scales())
 
 
-def decoder(model: Parts, scales: Scales) -> Graph:
+def decoder(
+    model: Parts, scales: Scales, *, head_norms: bool = False, interleaved: bool = True
+) -> Graph:
+    """`interleaved`: the family's GGUF files reorder the rows of Q and K."""
     t = Tracer()
     embedding, head = model.embedding_and_head()
     frequencies = rope.frequencies(model, Heads.of(model).dim)
@@ -40,7 +43,8 @@ def decoder(model: Parts, scales: Scales) -> Graph:
     for index in range(model.config.integer("block_count", "num_hidden_layers")):
         p = model.layer(index)
         h = t.rms_norm(x, p.norm("attn_norm"))
-        x = t.add(x, _attention(t, p, h, frequencies, scales.attention), scale=scales.residual)
+        mixed = _attention(t, p, h, frequencies, scales.attention, head_norms, interleaved)
+        x = t.add(x, mixed, scale=scales.residual)
         h = t.rms_norm(x, p.norm("ffn_norm"))
         x = t.add(x, feed_forward(t, p, h), scale=scales.residual)
     graph = t.finish(x, model.norm("output_norm"), head, scales.logits)
@@ -48,17 +52,27 @@ def decoder(model: Parts, scales: Scales) -> Graph:
     return graph
 
 
-def _attention(t: Tracer, p: Parts, x: Value, frequencies: Weight, scale: float | None) -> Value:
+def _attention(
+    t: Tracer,
+    p: Parts,
+    x: Value,
+    frequencies: Weight,
+    scale: float | None,
+    norms: bool,
+    interleaved: bool,
+) -> Value:
     heads = Heads.of(p)
     queries, keys = heads.queries * heads.dim, heads.keys * heads.dim
     q, k, v = p.split("attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": keys})
-    if p.gguf:
+    if p.gguf and interleaved:
         q, k = (_half_split(w, heads.dim, frequencies.size) for w in (q, k))
     mixed = t.attention(
         *(t.linear(x, p.weight(w)) for w in (q, k, v)),
         head_dim=heads.dim,
         scale=scale or heads.dim**-0.5,
         frequencies=frequencies,
+        q_scaling=p.norm("attn_q_norm", heads.dim) if norms else None,
+        k_scaling=p.norm("attn_k_norm", heads.dim) if norms else None,
     )
     return t.linear(mixed, p.matrix("attn_output", p.width, queries))
 

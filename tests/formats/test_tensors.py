@@ -10,7 +10,15 @@ from tests.support.convert import write_gguf
 from tests.support.logits import DEVICES
 
 CPU = torch.device("cpu")
-HALVES = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [104]}
+HALVES = {
+    "Q8_0": [0],
+    "Q4_0": [0],
+    "Q4_1": [0, 1],
+    "Q5_0": [0],
+    "Q4_K": [0, 1],
+    "Q5_K": [0, 1],
+    "Q6_K": [104],
+}
 
 
 def stored(tmp_path, name, *shape):

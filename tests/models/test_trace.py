@@ -145,6 +145,8 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, settings, tensors, cause):
         ("llama", {"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
         ("llama", {"intermediate_size": 40}, "rows of 40"),
         ("granitemoe", {"num_experts_per_tok": 5}, "5 experts, but has only 4"),
+        ("qwen3moe", {"norm_topk_prob": None}, "does not set norm_topk_prob"),
+        ("qwen3moe", {"mlp_only_layers": [0]}, r"mlp_only_layers to \[0\]"),
         ("qwen35", {"layer_types": ["mamba", "full_attention"]}, "layer 0 the type 'mamba'"),
         ("qwen35", {"linear_conv_kernel_dim": 5}, "5 taps"),
     ],
@@ -158,6 +160,8 @@ def test_a_sliding_window_bounds_the_context(tmp_path):
     folder = tiny_model(tmp_path, format="hf")
     edit_json(folder / "config.json", model_type="mistral", sliding_window=1024)
     assert traced(folder).context == 1024
+    edit_json(folder / "config.json", use_sliding_window=False)
+    assert traced(folder).context == 4096
 
 
 @pytest.mark.parametrize(

@@ -89,12 +89,17 @@ def test_random_models_in_float(tmp_path, measured, family):
         tmp_path,
         family,
         kind="F32",
-        settings={"linear_num_value_heads": 6} if "qwen" in family else {},
+        settings={"linear_num_value_heads": 6} if "qwen35" in family else {},
     )
     tokens = prose_tokens(path, 256)
     theirs = llama_logits(path, tokens)
     with loaded(path) as model:
         assert measured("KL", mean_kl(theirs, model.logits(tokens))) < 0.002
+
+
+def test_q4_1(tmp_path, measured):
+    path = tiny_model(tmp_path, "qwen3", kind="Q4_1")
+    assert_same_choices(measured, path, prose_tokens(path, 256), least_clear=30)
 
 
 def test_shards_from_llama_gguf_split(tmp_path):

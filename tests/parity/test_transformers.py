@@ -3,7 +3,14 @@
 import pytest
 
 from tests.support.logits import DEVICES, loaded, mean_kl, prose_tokens
-from tests.support.models import GRANITE, SMOLLM, real_model, realistic_routing, tiny_model
+from tests.support.models import (
+    FAMILIES,
+    GRANITE,
+    SMOLLM,
+    real_model,
+    realistic_routing,
+    tiny_model,
+)
 from tests.support.oracles import transformers_logits, transformers_model
 
 LLAMA3 = {
@@ -25,6 +32,8 @@ TINY = {
     "mistral": ("llama", {"model_type": "mistral", "sliding_window": 512}),
     "granite": ("granite", {}),
     "granitemoe": ("granitemoe", {}),
+    "qwen3": ("qwen3", {}),
+    "qwen3moe": ("qwen3moe", {}),
     **{
         f"{family}-{ratio}-values-a-key": (
             family,
@@ -61,7 +70,7 @@ def test_a_tuned_model_matches(tmp_path, measured, device):
             assert measured(f"KL, chunks of {chunk}", mean_kl(expected, actual)) < 0.002
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen35", "qwen35moe"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_what_save_pretrained_writes_in_shards_matches(tmp_path, family):
     folder = tiny_model(tmp_path, family, "hf")
     transformers_model(folder).save_pretrained(tmp_path / "saved", max_shard_size="100KB")

@@ -7,7 +7,12 @@ import gguf
 import numpy as np
 from safetensors import safe_open
 
-ARCHITECTURES = {"mistral": "llama", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
+ARCHITECTURES = {
+    "mistral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5": "qwen35",
+    "qwen3_5_moe": "qwen35moe",
+}
 SETTINGS = {
     "num_hidden_layers": "block_count",
     "max_position_embeddings": "context_length",
@@ -69,7 +74,7 @@ def convert(folder, path, *, pre, kind="F16", edit=None, shard_tensors=0):
     config |= config.get("text_config", {})
     metadata = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
     metadata |= {"general.architecture": architecture, **_tokenizer(folder, config, pre)}
-    tensors = _tensors(folder, config, architecture.startswith("qwen"))
+    tensors = _tensors(folder, config, architecture)
     if edit:
         tensors = dict(tensors)
         edit(metadata, tensors)
@@ -167,7 +172,7 @@ def _floats(folder):
                 yield name, tensor.astype(np.float32) if plain else tensor.float().numpy()
 
 
-def _tensors(folder, config, qwen):
+def _tensors(folder, config, architecture):
     rope, dim = _rope(config), _head_dim(config)
     if rope.get("rope_type") == "llama3":
         yield "rope_freqs.weight", _llama3_divisors(rope, dim)
@@ -175,9 +180,9 @@ def _tensors(folder, config, qwen):
         pattern = r"(?:model\.)?(?:language_model\.)?(?:layers\.(\d+)\.)?(.*?)(?:\.weight)?"
         layer, part = re.fullmatch(pattern, source).groups()
         name, block = NAMES[part], f"blk.{layer}." if layer else ""
-        if qwen:
+        if architecture.startswith("qwen35"):
             name, w = _qwen(config, name, w)
-        elif name in ("attn_q", "attn_k"):
+        elif name in ("attn_q", "attn_k") and not architecture.startswith("qwen"):
             w = w.reshape(-1, 2, dim // 2, w.shape[1]).swapaxes(1, 2).reshape(w.shape)
         if name == "ffn_gate_up_exps":
             for half, rows in zip(("gate", "up"), np.split(w, 2, axis=1), strict=True):

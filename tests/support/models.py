@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from mag import library
 from tests.support.convert import convert
 
-FAMILIES = ("llama", "granitemoe", "qwen35", "qwen35moe")
+FAMILIES = ("llama", "granitemoe", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -29,8 +29,8 @@ VOCABULARY = PLAIN_TOKENS + len(CONTROL) + len(USER_DEFINED)
 def realistic_routing(family):
     """Eight experts a token, as real models have. With two, one tie that rounding turns the other
     way changes half of a layer's output, and swamps what a comparison is looking for."""
-    key = {"granitemoe": "num_local_experts", "qwen35moe": "num_experts"}.get(family)
-    return {key: 16, "num_experts_per_tok": 8} if key else {}
+    key = "num_local_experts" if family == "granitemoe" else "num_experts"
+    return {key: 16, "num_experts_per_tok": 8} if family.endswith("moe") else {}
 
 
 def real_model(hub_id):
@@ -114,18 +114,17 @@ def _config(family):
         "attention_multiplier": 0.125,
         "logits_scaling": 1.25,
     }
-    experts = {
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32,
-        "shared_expert_intermediate_size": 96,
-    }
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    shared = {"shared_expert_intermediate_size": 96}
+    qwen3 = llama | {"head_dim": 64}  # which is not the width over the heads
     own = {
         "llama": llama,
         "granite": llama | granite,
         "granitemoe": llama | granite | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        "qwen3": qwen3,
+        "qwen3moe": qwen3 | experts | {"model_type": "qwen3_moe", "norm_topk_prob": True},
         "qwen35": qwen | {"model_type": "qwen3_5", "intermediate_size": 96},
-        "qwen35moe": qwen | experts | {"model_type": "qwen3_5_moe"},
+        "qwen35moe": qwen | experts | shared | {"model_type": "qwen3_5_moe"},
     }
     return common | own[family]
 
@@ -157,7 +156,7 @@ def _attention_shapes(c, gated):
         "k_proj": (c["num_key_value_heads"] * dim, width),
         "v_proj": (c["num_key_value_heads"] * dim, width),
         "o_proj": (width, heads * dim),
-        **({"q_norm": (dim,), "k_norm": (dim,)} if gated else {}),
+        **({"q_norm": (dim,), "k_norm": (dim,)} if c["model_type"].startswith("qwen") else {}),
     }
     return {f"self_attn.{name}.weight": shape for name, shape in shapes.items()}
 
@@ -194,10 +193,14 @@ def _feed_forward_shapes(c):
             "block_sparse_moe.output_linear.weight": (count, width, c["intermediate_size"]),
         }
     if count := c.get("num_experts"):
-        return {
+        routed = {
             "mlp.gate.weight": (count, width),
             "mlp.experts.gate_up_proj": (count, 2 * c["moe_intermediate_size"], width),
             "mlp.experts.down_proj": (count, width, c["moe_intermediate_size"]),
+        }
+        if "shared_expert_intermediate_size" not in c:
+            return routed
+        return routed | {
             "mlp.shared_expert_gate.weight": (1, width),
             **mlp("mlp.shared_expert", c["shared_expert_intermediate_size"]),
         }
@@ -218,7 +221,7 @@ def _random(rng, name, shape, qwen):
 
 def _write_folder(folder, family, config, seed, template):
     folder.mkdir(exist_ok=True)
-    rng, qwen = np.random.default_rng(seed), family.startswith("qwen")
+    rng, qwen = np.random.default_rng(seed), family.startswith("qwen35")
     tensors = {name: _random(rng, name, shape, qwen) for name, shape in hf_shapes(config).items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     if qwen:
