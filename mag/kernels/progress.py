@@ -15,7 +15,7 @@ class TaskProgress:
     candidates: int
     default_us: float | None = None
     best_us: float | None = None
-    limit_share: float | None = None  # the best's bytes a second, of the measured bandwidth
+    limit_share: float | None = None  # the best's bytes a second, of the most that was measured
 
 
 @dataclass(frozen=True)

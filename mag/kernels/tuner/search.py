@@ -46,10 +46,17 @@ class Tuner:
 
     @property
     def progress(self) -> TuningProgress:
+        # A kernel that reads faster than the probe did shows that the limit is at least that high.
+        limit = max([1.0, *(r.limit_share or 0 for r in self._results.values())])
+
         def of(task: Task) -> TaskProgress:
             r = self._results.get(task)
             shape = f"{task.shape.sessions}x{task.shape.tokens}"
-            known = (r.default_us, r.best_us, r.limit_share) if r else (None, None, None)
+            known = (
+                (r.default_us, r.best_us, r.limit_share and r.limit_share / limit)
+                if r
+                else (None, None, None)
+            )
             tried = r.tried if r else 0
             return TaskProgress(task.name, shape, task.share, tried, len(task.candidates), *known)
 
