@@ -15,6 +15,10 @@ from mag.library.local import LocalModel
 from mag.library.variants import Variant, choose, variants
 
 
+def folder_of(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+
+
 def repositories() -> list[str]:
     folders = Path(constants.HF_HUB_CACHE).glob("models--*--*")
     return sorted(folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders)
@@ -42,7 +46,7 @@ def find(repo: str, quant: str | None) -> LocalModel | None:
 
 def _snapshots(repo: str) -> list[Path]:
     """The main branch's, and then the others from new to old."""
-    folder = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    folder = folder_of(repo)
     try:
         main = folder / "refs" / "main"
         commit = main.read_text(errors="replace").strip() if main.exists() else None

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import io
+import os
+import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from mag.errors import MagError
+from mag.formats.files import quoted
 from mag.formats.hf_checkpoint import INDEX, check_unquantised, read_config, weight_files
+from mag.hardware import describe_disk
+from mag.library import cache
+from mag.library.ledger import Ledger, is_inside, partial_path
 from mag.library.local import LocalModel
+from mag.library.transfer import Remote, resumable_bytes, transfer
 from mag.library.variants import choose, variants
 from mag.models import check_architecture
 
@@ -23,16 +29,25 @@ _SMALL_FILES = (
     "chat_template.json",
     "tokenizer.json",
 )
+_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_SPARE_BYTES = 256 << 20  # that a download leaves free on the disk
 
 
-def fetch(repo: str, quant: str | None, progress: Progress) -> LocalModel:
+class NoRepositoryError(MagError):
+    """Or it is private: the hub gives the same answer."""
+
+
+def fetch(
+    repo: str, quant: str | None, progress: Progress, revision: str | None = None
+) -> LocalModel:
     """Safetensors if the repository has them and no quant is named, and otherwise GGUF."""
-    hub = _Repository(repo, progress)
+    hub = _Repository(repo, revision)
     if quant is None and hub.sizes.keys() & {"model.safetensors", INDEX}:
-        return LocalModel(repo, _safetensors(hub))
+        return LocalModel(repo, _safetensors(hub, progress))
     offered = variants(hub.sizes)
     if variant := choose(offered, quant):
-        return LocalModel(f"{repo}:{variant.quant}", hub.download(variant.files)[0])
+        model = f"{repo}:{variant.quant}"
+        return LocalModel(model, hub.download(model, variant.files, progress)[0])
     if offered:
         raise MagError(f"{repo} has no {quant}: it has {', '.join(v.quant for v in offered)}")
     if quant:
@@ -40,35 +55,36 @@ def fetch(repo: str, quant: str | None, progress: Progress) -> LocalModel:
     raise MagError(f"{repo} has no model in GGUF or safetensors form")
 
 
-def _safetensors(hub: _Repository) -> Path:
+def _safetensors(hub: _Repository, progress: Progress) -> Path:
     """A model that cannot run is refused before its weights are fetched.
 
     The weights come last, so a snapshot that has them also has every optional file.
     """
-    folder = hub.file("config.json").parent
+    folder = hub.download(hub.name, ["config.json"])[0].parent
     config = read_config(folder)
     check_architecture(config.text("model_type"), hub.name)
     check_unquantised(config)
     if "model.safetensors" not in hub.sizes:
-        hub.file(INDEX)
+        hub.download(hub.name, [INDEX])
     hub.require(["tokenizer.json"])
     small = [name for name in _SMALL_FILES if name in hub.sizes]
-    hub.download([*small, *(path.name for path in weight_files(folder))])
+    hub.download(hub.name, [*small, *(path.name for path in weight_files(folder))], progress)
     return folder
 
 
 class _Repository:
-    def __init__(self, name: str, progress: Progress) -> None:
+    """The first file that is asked about fixes the commit for all the others."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
         from huggingface_hub import HfApi
         from huggingface_hub.hf_api import RepoFile
 
-        self.name = name
-        self._progress = progress
-        self._given_up: Exception | None = None
+        self.name, self._folder = name, cache.folder_of(name)
+        self._revision, self._on_main = revision or "main", revision is None
         with self._explained():
-            tree = HfApi().list_repo_tree(name, recursive=True)
+            tree = HfApi().list_repo_tree(name, recursive=True, revision=revision)
             self.sizes: Mapping[str, int] = {
-                f.path: f.size for f in tree if isinstance(f, RepoFile)
+                f.path: f.size for f in tree if isinstance(f, RepoFile) and is_inside(f.path)
             }
 
     def require(self, names: Sequence[str]) -> None:
@@ -76,29 +92,91 @@ class _Repository:
             if name not in self.sizes:
                 raise MagError(f"{self.name} lacks {name}, without which the model cannot run")
 
-    def download(self, names: Sequence[str]) -> list[Path]:
+    def download(
+        self, model: str, names: Sequence[str], progress: Progress = lambda done, total: None
+    ) -> list[Path]:
+        """The first report gives what is here already, and comes before anything is written."""
         self.require(names)
-        done, total, paths = 0, sum(self.sizes[name] for name in names), []
-        self._progress(done, total)
-        for name in names:
-            paths.append(self.file(name, lambda n, at=done: self._progress(at + n, total)))
-            done += self.sizes[name]
-            self._progress(done, total)
-        return paths
+        remotes = [self._describe(name) for name in names]
+        total, here = sum(r.size for r in remotes), {r: self._bytes_here(r) for r in remotes}
+        self._check_room(model, total - sum(here.values()))
 
-    def file(self, name: str, report: Callable[..., None] = lambda done: None) -> Path:
-        from huggingface_hub import hf_hub_download
+        def report() -> None:
+            progress(sum(here.values()), total)
 
-        def advance(done: int) -> None:
-            try:
-                report(min(done, self.sizes[name]))
-            except Exception as error:
-                self._given_up = error
-                raise
+        report()
+        if missing := [r for r in remotes if not self._file(r).exists()]:
+            with Ledger.held(self._folder, report) as ledger:
+                ledger.intend(model, {self._file(r): self._blob(r) for r in missing})
+                for remote in missing:
 
-        self.require([name])
+                    def advance(done: int, remote: Remote = remote) -> None:
+                        here[remote] = done
+                        report()
+
+                    self._store(ledger, remote, advance)
+                    advance(remote.size)
+                self._name_branch(ledger)
+        return [self._file(remote) for remote in remotes]
+
+    def _describe(self, name: str) -> Remote:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
         with self._explained():
-            return Path(hf_hub_download(self.name, name, tqdm_class=_silent_bar(advance)))
+            found = get_hf_file_metadata(hf_hub_url(self.name, name, revision=self._revision))
+        commit, digest = found.commit_hash or "", found.etag or ""
+        if not (_HASH.fullmatch(commit) and _HASH.fullmatch(digest)):
+            raise MagError(f"the hub gave no hash for {quoted(name)}: check HF_ENDPOINT")
+        self._revision = commit
+        return Remote(name, hf_hub_url(self.name, name, revision=commit), self.sizes[name], digest)
+
+    def _file(self, remote: Remote) -> Path:
+        return self._folder / "snapshots" / self._revision / remote.name
+
+    def _blob(self, remote: Remote) -> Path:
+        return self._folder / "blobs" / remote.hash
+
+    def _bytes_here(self, remote: Remote) -> int:
+        if self._file(remote).exists() or self._blob(remote).exists():
+            return remote.size
+        return resumable_bytes(remote, partial_path(self._blob(remote)))
+
+    def _check_room(self, model: str, needed: int) -> None:
+        disk = describe_disk(self._folder)
+        if needed and disk and needed + _SPARE_BYTES > disk.free_bytes:
+            raise MagError(
+                f"{model} needs {(needed + _SPARE_BYTES) / 2**30:.2f} GiB of disk, and "
+                f"{self._folder.parent} has {disk.free_bytes / 2**30:.2f} GiB free: "
+                "make room with `mag rm`, or set HF_HUB_CACHE to a folder on another disk"
+            )
+
+    def _store(self, ledger: Ledger, remote: Remote, report: Callable[[int], None]) -> None:
+        file, blob = self._file(remote), self._blob(remote)
+        partial = partial_path(blob)
+        if file.exists():  # another mag fetched it while this one waited
+            return
+        try:
+            if fetched := not blob.exists():
+                transfer(remote, partial, report)
+                ledger.place(partial, blob)
+            try:
+                (draft := self._draft()).symlink_to(os.path.relpath(blob, file.parent))
+            except PermissionError:  # a file system without links holds the file itself
+                draft = blob if fetched else Path(shutil.copyfile(blob, self._draft()))
+            ledger.place(draft, file)
+        except OSError as error:
+            raise MagError(f"cannot write to {self._folder}: {error.strerror}") from error
+
+    def _draft(self) -> Path:
+        (path := partial_path(self._folder / "draft")).unlink(missing_ok=True)
+        return path
+
+    def _name_branch(self, ledger: Ledger) -> None:
+        """For other programs' offline use. One that exists may be theirs, and is not moved."""
+        branch = self._folder / "refs" / "main"
+        if self._on_main and not branch.exists():
+            (draft := self._draft()).write_text(self._revision)
+            ledger.place(draft, branch)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -111,25 +189,8 @@ class _Repository:
             raise MagError(f"{self.name} is gated: {mend}") from error
         except errors.RepositoryNotFoundError as error:
             mend = "check the name, and run `hf auth login` if it is private"
-            raise MagError(f"Hugging Face has no repository {self.name}: {mend}") from error
-        except Exception as error:  # the client's HTTP and Xet layers share no base class
-            if self._given_up:
-                raise self._given_up from None
+            problem = f"Hugging Face has no repository {self.name}"
+            raise NoRepositoryError(f"{problem}: {mend}") from error
+        except Exception as error:  # the client's errors share no base class
             cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
             raise MagError(f"cannot download {self.name}: {cause}") from error
-
-
-def _silent_bar(advance: Callable[[int], None]) -> Any:
-    """The client reports progress only through a class like tqdm."""
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[misc]
-        def __init__(self, **options: Any) -> None:
-            super().__init__(total=options.get("total"), file=io.StringIO(), disable=True)
-            self.n = options.get("initial", 0)
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            advance(int(self.n))
-
-    return Bar

@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 from huggingface_hub import constants
 
@@ -7,42 +5,11 @@ from mag import library
 from mag.errors import MagError
 from mag.formats import open_checkpoint
 from tests.support.convert import write_gguf
-from tests.support.hub import Hub
 from tests.support.models import CHATML, edit_json, tiny_model
-
-
-@pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    with Hub() as hub:
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1 << 14)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        yield hub
-        hub.shutdown()
 
 
 def projector(path):
     return write_gguf(path, {"general.architecture": "clip"})
-
-
-@pytest.fixture
-def quants(tmp_path, hub):
-    folder = tmp_path / "quants"
-    tiny_model(folder, seed=1).rename(folder / "m-UD-Q4_K_XL.gguf")
-    tiny_model(folder, seed=2).rename(folder / "m-Q6_K.gguf")
-    tiny_model(folder / "Q8_0", shard_tensors=12)
-    for shard in list((folder / "Q8_0").iterdir()):
-        shard.rename(shard.with_name(shard.name.replace("tiny-llama", "m-Q8_0")))
-    tiny_model(folder, seed=3).rename(folder / "mtp-m-Q4_K_M.gguf")
-    projector(folder / "mmproj-F16.gguf")
-    hub.publish("org/m-GGUF", folder)
 
 
 def test_safetensors_download_with_progress_and_then_need_no_network(tmp_path, hub, capfd):
@@ -63,10 +30,10 @@ def test_safetensors_download_with_progress_and_then_need_no_network(tmp_path, h
 def test_an_abandoned_download_is_not_installed_and_can_be_finished(tmp_path, hub):
     def give_up(done, total):
         if done > 0.6 * total:
-            raise InterruptedError
+            raise KeyboardInterrupt
 
     hub.publish("org/tiny", tiny_model(tmp_path, format="hf"))
-    with pytest.raises(InterruptedError):
+    with pytest.raises(KeyboardInterrupt):
         library.resolve("org/tiny", progress=give_up)
     assert library.installed() == []
     with pytest.raises(MagError, match="has not been downloaded"):

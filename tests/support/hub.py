@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -17,6 +18,12 @@ class Hub(ThreadingHTTPServer):
         self.gated = set()
         self.requests = []
         self.downloads = []
+        self.starts = []  # the first byte that each download asked for
+        self.ranges = True
+        self.damage = lambda data: data
+        self.most_bytes = None  # after which a connection drops
+        self.stall_at = None  # bytes after which a reply waits for `carry_on`
+        self.carry_on = threading.Event()
 
     def publish(self, name, folder):
         files = (path for path in folder.rglob("*") if path.is_file())
@@ -39,20 +46,32 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(200, json.dumps(tree).encode(), {})
         if repository in hub.gated:
             return self._reply(403, b"", {"X-Error-Code": "GatedRepo"})
-        if self.command == "GET":
-            hub.downloads.append(name)
-        etag = hashlib.sha256(files[name]).hexdigest()
-        return self._reply(200, files[name], {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT})
+        return self._file(name, files[name])
+
+    def _file(self, name, data):
+        hub, git = self.server, hashlib.sha1(b"blob %d\0" % len(data) + data)
+        etag = (git if name.endswith(".json") else hashlib.sha256(data)).hexdigest()
+        headers = {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}
+        if self.command == "HEAD":
+            return self._reply(200, data, headers)
+        asked = hub.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        start, stop = (int(asked[1]), int(asked[2]) + 1) if asked else (0, None)
+        hub.downloads.append(name)
+        hub.starts.append(start)
+        body = hub.damage(data)[start:stop]
+        self._reply(206 if asked else 200, body, headers, hub.stall_at or hub.most_bytes)
+        if hub.stall_at:
+            hub.carry_on.wait()
 
     do_HEAD = do_GET
 
-    def _reply(self, status, body, headers):
+    def _reply(self, status, body, headers, most=None):
         self.send_response(status)
         for name, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[:most])
 
     def log_message(self, *_):
         pass

@@ -1,0 +1,52 @@
+"""`mag pull` and `mag rm`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from mag.cli.console import Meter, note
+from mag.tui import text
+
+Name = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A Hugging Face id (repo or repo:quant).", show_default=False
+    ),
+]
+
+
+class _Report:
+    """The rate counts only this attempt's bytes."""
+
+    def __init__(self, name: str, meter: Meter) -> None:
+        self._name, self._meter = name, meter
+        self._first: tuple[int, float] | None = None
+
+    def __call__(self, done: int, total: int) -> None:
+        now, pace = time.monotonic(), ""
+        self._first = before, began = self._first or (done, now)
+        if done > before and now - began > 1:
+            rate = (done - before) / (now - began)
+            pace = text.joined(text.bandwidth(rate), f"{text.duration((total - done) / rate)} left")
+        detail = text.joined(text.size_of(done, total), pace)
+        self._meter.show(f"downloading {self._name}", done / max(total, 1), detail)
+
+
+def pull(model: Name) -> None:
+    """Download a model, or finish its download, and print its path."""
+    from mag import formats, library, models
+
+    with Meter() as meter:
+        local = library.resolve(model, progress=_Report(model, meter))
+    models.trace(formats.open_checkpoint(local.path))  # what cannot run is better known now
+    note(f"{local.id} is ready")
+    print(text.one_line(str(local.path)))
+
+
+def rm(model: Name) -> None:
+    """Delete a model that mag downloaded. Other programs' files are never touched."""
+    from mag import library
+
+    removed, freed = library.remove(model)
+    print(text.one_line(f"removed {removed}, which freed {text.size(freed)}"))

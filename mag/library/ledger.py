@@ -1,0 +1,143 @@
+"""What mag has put in one repository's folder of the Hugging Face cache.
+
+Other programs share the cache. So each file that mag makes is recorded with its size and time,
+before it is in place, and only a file that still matches its record is ever deleted. The record
+lies in the folder itself, so that it goes when someone else deletes the folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+
+from filelock import FileLock, Timeout
+
+from mag import paths
+from mag.errors import MagError
+
+_VERSION = 1
+_RECORD = "mag-downloads.json"
+_WAIT_SECONDS = 0.25
+
+
+def is_inside(name: str) -> bool:
+    """Whether a path from a server or a file stays below the folder that it is joined to."""
+    path = PurePosixPath(name)
+    return bool(path.parts) and name.isprintable() and not {"/", "//", ".."} & set(path.parts)
+
+
+def partial_path(blob: Path) -> Path:
+    return blob.with_name(f"{blob.name}.mag.incomplete")
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.lstat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+class Ledger:
+    """Change it only within `Ledger.held`. Stored paths are relative to the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.models: dict[str, dict[str, str]] = {}  # id -> each snapshot file -> its blob
+        self._made: dict[str, list[int]] = {}
+        record = folder / _RECORD
+        if not record.exists():
+            return
+        try:
+            stored = json.loads(record.read_bytes())
+            if stored["version"] != _VERSION:
+                raise MagError(f"{record} was written by another version of mag: upgrade mag")
+            self.models, self._made = dict(stored["models"]), dict(stored["made"])
+            named = (n for files in self.models.values() for pair in files.items() for n in pair)
+            if not all(map(is_inside, (*named, *self._made))):
+                raise ValueError("a path leads out of the folder")
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            mend = "delete it, and mag treats the files there as another program's"
+            raise MagError(f"{record} is damaged: {mend}") from error
+
+    @classmethod
+    @contextlib.contextmanager
+    def held(cls, folder: Path, waiting: Callable[[], None]) -> Iterator[Ledger]:
+        """`waiting` is called while another mag has the folder, and may raise to give up."""
+        path = folder.parent / ".locks" / folder.name / "mag.lock"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path)
+        while not lock.is_locked:
+            try:
+                lock.acquire(_WAIT_SECONDS)
+            except Timeout:
+                waiting()
+        try:
+            yield cls(folder)
+        finally:
+            lock.release()
+
+    def intend(self, model: str, blobs: Mapping[Path, Path]) -> None:
+        """Before the first byte, so that an unfinished download can be removed too."""
+        files = {self._name(file): self._name(blob) for file, blob in blobs.items()}
+        self.models[model] = self.models.get(model, {}) | files
+        self._save()
+
+    def place(self, finished: Path, target: Path) -> None:
+        """Rename a file or a link that mag made, unless another program was quicker."""
+        if target.exists():
+            finished.unlink()
+            return
+        self._made[self._name(target)] = _stamp(finished)
+        self._save()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        finished.replace(target)
+
+    def remove(self, model: str) -> int:
+        """Returns the bytes freed. What another model or snapshot links to stays."""
+        files = self.models.pop(model)
+        needed = {n for others in self.models.values() for pair in others.items() for n in pair}
+        freed = sum(self._delete(file) for file in files if file not in needed)
+        linked = {os.path.realpath(path) for path in (self.folder / "snapshots").rglob("*")}
+        for blob in set(files.values()) - needed:
+            if os.path.realpath(self.folder / blob) not in linked:
+                freed += self._delete(blob)
+            with contextlib.suppress(FileNotFoundError):
+                freed += (partial := partial_path(self.folder / blob)).stat().st_size
+                partial.unlink()
+        self._prune(files)
+        self._save()
+        return freed
+
+    def _prune(self, files: Mapping[str, str]) -> None:
+        """Folders that are empty now, and mag's own branch file once its snapshot is gone."""
+        for name in files:
+            for parent in PurePosixPath(name).parents[:-2]:
+                with contextlib.suppress(OSError):
+                    (self.folder / parent).rmdir()
+        with contextlib.suppress(OSError, ValueError):
+            commit = (self.folder / "refs/main").read_text()
+            if not (self.folder / "snapshots" / commit).exists():
+                self._delete("refs/main")
+
+    def _delete(self, name: str) -> int:
+        path, stamp = self.folder / name, self._made.pop(name, None)
+        if not os.path.lexists(path) or stamp != _stamp(path):
+            return 0
+        size = 0 if path.is_symlink() else path.stat().st_size
+        path.unlink()
+        return size
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def _save(self) -> None:
+        if self.models:
+            stored = {"version": _VERSION, "models": self.models, "made": self._made}
+            paths.write_atomically(self.folder / _RECORD, json.dumps(stored).encode())
+            return
+        (self.folder / _RECORD).unlink(missing_ok=True)
+        if not any(path.is_symlink() or path.is_file() for path in self.folder.rglob("*")):
+            for empty in ("blobs", "refs", "snapshots", "."):
+                with contextlib.suppress(OSError):
+                    (self.folder / empty).rmdir()
