@@ -9,7 +9,7 @@ from mag.hardware.disk import describe_disk
 from mag.hardware.machine import Machine, describe
 from mag.hardware.sensors import Readings, Sensors
 
-_SENSOR_SECONDS, _DISK_SECONDS = 0.95, 10.0  # a reader at 2 Hz gets a new sample every second
+_SENSOR_SECONDS, _DISK_SECONDS = 0.9, 10.0  # a reader at 2 Hz gets a new sample every second
 _OLD_SECONDS, _MOMENT_SECONDS = 20.0, 0.1
 
 

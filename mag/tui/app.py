@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,8 @@ from mag.tui.screens.dialogs import Confirm, Field, Form, Help
 from mag.tui.screens.view import TABS, Prompt, Send, View
 from mag.tui.source import Source
 
-_FRAME_SECONDS = 0.5  # each frame takes the GIL from the engine's thread
+_FRAME_SECONDS, _SLOWEST_SECONDS = 0.5, 0.95
+_DRAWING_SHARE = 0.012  # of a core, beside a decoding engine: each frame takes the GIL from it
 _STARTING_SECONDS = 0.1
 _ECHO_SECONDS = 0.05  # for the engine to act on a command, before the frame that shows it
 
@@ -79,9 +81,15 @@ class Workbench(App[bool]):
         return next(screen for screen in self.screen_stack if isinstance(screen, View))
 
     async def _poll(self) -> None:
+        cost = 0.0  # this thread's seconds for the last frame, painting included
         while True:
-            await asyncio.sleep(_FRAME_SECONDS if self.frame.endpoint else _STARTING_SECONDS)
+            pause = _FRAME_SECONDS if self.frame.endpoint else _STARTING_SECONDS
+            if self.source.owns_server and self.frame.snapshot.tokens_per_second:
+                pause = min(_SLOWEST_SECONDS, max(pause, cost / _DRAWING_SHARE))
+            before = time.thread_time()
+            await asyncio.sleep(pause)
             await self.poll_once()
+            cost = time.thread_time() - before
 
     async def poll_once(self) -> None:
         async with self._reading:

@@ -103,8 +103,9 @@ def limit(name: str, value: float | None) -> str:
 
 def pacing(snapshot: Snapshot) -> str:
     """The limits that are set and can cost speed."""
-    values = {**vars(snapshot.limits), "memory": None}
-    values["compute"] = None if values["compute"] >= 100 else values["compute"]
+    limits = snapshot.limits
+    compute = limits.compute if limits.compute < 100 else None
+    values = {"compute": compute, "temperature": limits.temperature, "power": limits.power}
     return ", ".join(f"{name} {limit(name, value)}" for name, value in values.items() if value)
 
 

@@ -134,6 +134,7 @@ async def test_a_model_is_opened_by_path_and_unloaded(engine, source, tmp_path):
     other = tiny_model(tmp_path, "granitemoe")
     async with Workbench(source).run_test(size=(80, 24)) as pilot:
         await pilot.press("5", "d")
+        await see(pilot, "enter gets it")
         pilot.app.screen.query_one("Input").value = str(other)
         await pilot.press("enter")
         await see(pilot, "● loaded, default")
@@ -168,8 +169,10 @@ async def test_a_benchmark_runs_is_cancelled_and_is_exported(source, tmp_path, m
         [run] = bench.history()
         assert [(row["depth"], row["sessions"]) for row in run.rows] == [(16, 2), (32, 2)]
         await pilot.press("e")
+        await see(pilot, "enter saves")
         pilot.app.screen.query_one("Input").value = str(tmp_path / "run.md")
         await pilot.press("enter")
+        await see(pilot, "r run")
         assert (tmp_path / "run.md").read_text() == bench.to_markdown([run])
         await pilot.press("r", "tab", "tab", *"250000", "enter")
         await see(pilot, "x cancel")

@@ -149,7 +149,9 @@ async def settle(pilot):
     await pilot.pause()
     if sending := [worker for worker in pilot.app.workers if worker.group == "send"]:
         await pilot.app.workers.wait_for_complete(sending)
-        await pilot.pause()
+    before = None
+    while before != (before := screen_text(pilot.app)) or not before.splitlines()[-1]:
+        await pilot.pause(0.03)  # the footer is rebuilt over several turns of the loop
 
 
 async def test_a_lost_server_is_shown_until_it_answers_again():

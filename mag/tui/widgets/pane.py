@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from rich.segment import Segment
 from textual.content import Content
 from textual.geometry import Region, Size
 from textual.strip import Strip
-from textual.visual import Visual
 from textual.widget import Widget
 
 from mag.tui.frame import Frame
@@ -79,6 +79,10 @@ def spare(width: int, *widths: int) -> int:
     return width - sum(each + 2 for each in widths if each > 0)
 
 
+def _framed(line: Line, width: int) -> Content:
+    return Content.assemble(("│ ", FAINT), fit(line, width), (" │", FAINT))
+
+
 class Drawing(Widget):
     """Draws the latest frame, and repaints only the lines that it changed."""
 
@@ -86,7 +90,7 @@ class Drawing(Widget):
 
     def __init__(self, frame: Frame, classes: str = "") -> None:
         super().__init__(classes=classes)
-        self.frame = frame
+        self.frame, self.auto_links = frame, False
         self._lines: Sequence[Content] = ()
         self._strips: dict[int, Strip] = {}
         self._drawn_at = Size()
@@ -115,11 +119,11 @@ class Drawing(Widget):
     def render_line(self, y: int) -> Strip:
         if self.size != self._drawn_at:  # a new layout is painted before it is announced
             self.redraw()
-        width, style = self.size.width, self.visual_style
-        if y >= len(self._lines):
-            return Strip.blank(width, style.rich_style)
-        if y not in self._strips:
-            self._strips[y] = Visual.to_strips(self, fit(self._lines[y], width), width, 1, style)[0]
+        if y not in self._strips or y >= len(self._lines):
+            # Textual's own way from content to a strip wraps and aligns, which is slow.
+            line = fit(self._lines[y] if y < len(self._lines) else "", self.size.width)
+            spans = line.render(self.visual_style, "", self.app.stylesheet.parse_style)
+            self._strips[y] = Strip(Segment(text, style.rich_style) for text, style in spans)
         return self._strips[y]
 
 
@@ -137,7 +141,8 @@ class Pane(Drawing):
         last = self.has_class("last")
         inner, rows = width - 4, max(0, height - 1 - last)
         lines = [*self.lines(inner, rows), *[""] * rows][:rows]
-        body = [Content.assemble(("│ ", FAINT), fit(line, inner), (" │", FAINT)) for line in lines]
+        blank = _framed("", inner)
+        body = [_framed(line, inner) if line else blank for line in lines]
         bottom = [Content.styled(f"╰{'─' * (width - 2)}╯", FAINT)] if last else []
         return [self._rule(width), *body, *bottom]
 

@@ -1,6 +1,6 @@
 """Benchmark runs side by side, as bars that start at zero and share a scale."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from textual.content import Content
 
@@ -16,8 +16,12 @@ _SHORTEST_BAR = 4
 
 def _case(columns: Sequence[bench.Column], figures: bench.Row) -> str:
     """What a row measures, by which it is matched with those of other runs."""
-    named = (c for c in columns if c.unit == "text" or c.key == "depth")
-    return text.one_line(" ".join(bench.cell(column, figures) for column in named))
+    return _aligned(columns, lambda column: text.one_line(bench.cell(column, figures)))
+
+
+def _aligned(columns: Sequence[bench.Column], word: Callable[[bench.Column], str]) -> str:
+    names = [word(c).ljust(max(4, len(c.title))) for c in columns if c.unit == "text"]
+    return " ".join([*names, *(word(c).rjust(7) for c in columns if c.key == "depth")])
 
 
 def _number(figures: bench.Row, column: bench.Column) -> float | None:
@@ -35,7 +39,7 @@ def plot(columns: Sequence[bench.Column], series: Sequence[Series], width: int) 
     plotted = [column for column in columns if column.plotted]
     if not (everything and plotted):
         return []
-    title = " ".join(c.title for c in columns if c.unit == "text" or c.key == "depth").upper()
+    title = _aligned(columns, lambda column: column.title.upper())
     label = Column(title, min(24, max(len(title), *map(len, cases))))
     each = spare(width, label.width, 1) // len(plotted) - 2
     tops = [max(_number(figures, c) or 0 for figures in everything) for c in plotted]
