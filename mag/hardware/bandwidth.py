@@ -14,9 +14,9 @@ _RAM_BYTES = 512 << 20  # beyond the caches of most processors
 _BLOCK_BYTES, _DISK_SECONDS = 8 << 20, 0.5
 
 
-def of_ram() -> float:
+def of_ram(most_bytes: int = _RAM_BYTES) -> float:
     """Reading, with as many threads as mag computes with."""
-    data = np.ones(max(1 << 20, min(_RAM_BYTES, available_memory() // 4)) // 8, np.uint64)
+    data = np.ones(max(1 << 20, min(most_bytes, available_memory() // 4)) // 8, np.uint64)
     parts = np.array_split(data, usable_threads())
     with ThreadPoolExecutor(len(parts)) as threads:
 
