@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from mag import __version__
-from mag.cli import agents, bench, downloads, hardware, limit, run, serve, status, tune
+from mag.cli import agents, bench, downloads, hardware, limit, models, run, serve, status, tune
 from mag.cli.console import log_file, note, start_log
 from mag.errors import MagError
 from mag.hardware import number_gpus_by_bus
@@ -35,6 +35,7 @@ app = typer.Typer(
 app.command(_DEFAULT)(serve.workbench)
 app.command()(serve.serve)
 app.command()(run.run)
+app.command()(models.models)
 app.command()(downloads.pull)
 app.command()(downloads.rm)
 app.command()(status.status)

@@ -11,7 +11,9 @@ from mag.tui import text
 Name = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A Hugging Face id (repo or repo:quant).", show_default=False
+        metavar="MODEL",
+        help="A catalog id or a Hugging Face id, with or without :quant.",
+        show_default=False,
     ),
 ]
 

@@ -63,8 +63,28 @@ class Header:
     tensors: dict[str, Tensor]
 
 
+class TensorTypeError(MagError):
+    def __init__(self, path: Path, tensor: str, kind: str) -> None:
+        super().__init__(
+            f"{path} holds tensor {quoted(tensor)} of type {kind}, which is not supported: "
+            f"choose a file with only {', '.join(ENCODINGS)}"
+        )
+        self.kind = kind
+
+
 def read_header(path: Path) -> Header:
     reader = _Reader(path)
+    metadata, entries = _declared(reader)
+    return Header(metadata, _placed(reader, entries, metadata.get("general.alignment", 32)))
+
+
+def read_start(path: Path) -> dict[str, Any]:
+    """The settings of a file whose tensors have yet to arrive. Their types are checked."""
+    return _declared(_Reader(path))[0]
+
+
+def _declared(reader: _Reader) -> tuple[dict[str, Any], list[_Entry]]:
+    path = reader.path
     if reader.data[:4] != b"GGUF":
         raise MagError(f"{path} is not a GGUF file: name a .gguf file or a folder of safetensors")
     reader.skip(4)
@@ -79,8 +99,7 @@ def read_header(path: Path) -> Header:
         if key in metadata:
             raise damaged(path, f"it sets {quoted(key)} twice")
         metadata[key] = reader.value(reader.scalar("I"))
-    entries = [reader.tensor_entry() for _ in range(tensor_count)]
-    return Header(metadata, _placed(reader, entries, metadata.get("general.alignment", 32)))
+    return metadata, [reader.tensor_entry() for _ in range(tensor_count)]
 
 
 @dataclass(frozen=True)
@@ -161,10 +180,7 @@ class _Reader:
         shape = tuple(reversed([self.scalar("Q") for _ in range(rank)]))
         kind = self.scalar("I")
         if kind not in _TENSOR_TYPES:
-            raise MagError(
-                f"{self.path} holds tensor {quoted(name)} of type {_type_name(kind)}, which is not "
-                f"supported: choose a file with only {', '.join(ENCODINGS)}"
-            )
+            raise TensorTypeError(self.path, name, _type_name(kind))
         encoding = ENCODINGS[_TENSOR_TYPES[kind]]
         if 0 in shape or shape[-1] % encoding.weights:
             problem = f"tensor {quoted(name)} cannot be {encoding.name} of shape {list(shape)}"

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from mag.errors import MagError
 from mag.formats.files import quoted
-from mag.library import cache
+from mag.library import cache, catalog
 from mag.library.download import NoRepositoryError, Progress, fetch
 from mag.library.local import LocalModel, at_path, problem_with
-from mag.library.names import HUB_NAME, nearest
+from mag.library.names import HUB_NAME, hub_name, nearest
 from mag.library.removal import remove
 
 __all__ = ["STARTER", "LocalModel", "installed", "remove", "resolve"]
@@ -19,32 +19,36 @@ STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def resolve(name: str, *, download: bool = True, progress: Progress | None = None) -> LocalModel:
-    """Find a file, a folder, `repo` or `repo:quant`. What is already here needs no network.
+    """Find a file, a folder, a catalog id or `repo[:quant]`. What is here needs no network.
 
     `progress` gets the bytes done and the bytes in all, and may raise to give up.
     """
     path = os.path.expanduser(name)  # noqa: PTH111 (unlike Path's, these never raise)
     if name and os.path.exists(path):  # noqa: PTH110
         return at_path(Path(path).absolute())
-    match = HUB_NAME.fullmatch(name)
+    match = HUB_NAME.fullmatch(hub_name(name))
     if not match or (name.endswith((".gguf", ".safetensors")) and not match[2]):
-        mend = f"name a GGUF file, a folder, or a Hugging Face repository such as {STARTER}"
+        mend = "name a GGUF file, a folder, a Hugging Face repository or an id from `mag models`"
         raise MagError(f"there is no model {quoted(name)}: {_guess(name) or mend}")
     repo, quant = match.groups()
-    if found := cache.find(repo, quant):
+    listed = catalog.lookup(name)
+    wanted = listed[0].quants if listed and not quant else [quant]
+    if found := next(filter(None, (cache.find(repo, one) for one in wanted)), None):
         return found
     if not download:
         raise MagError(f"{name} has not been downloaded: `mag pull {name}` fetches it")
+    revision = listed[0].revision if listed else None
     try:
-        return fetch(repo, quant, progress or (lambda done, total: None))
+        return fetch(repo, wanted[0], progress or (lambda done, total: None), revision)
     except NoRepositoryError as error:
-        if guess := _guess(repo):
+        if not listed and (guess := _guess(repo)):
             raise MagError(f"Hugging Face has no repository {repo}: {guess}") from error
         raise
 
 
 def _guess(name: str) -> str | None:
-    found = nearest(name.partition(":")[0], [STARTER, *cache.repositories()])
+    listed = (known for entry in catalog.entries().values() for known in (entry.repo, entry.id))
+    found = nearest(name.partition(":")[0], [*cache.repositories(), *listed])
     return found and f"did you mean {found}?"
 
 

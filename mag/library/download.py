@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mag.errors import MagError
 from mag.formats.files import quoted
+from mag.formats.gguf_header import TensorTypeError, read_start
 from mag.formats.hf_checkpoint import INDEX, check_unquantised, read_config, weight_files
 from mag.hardware import describe_disk
 from mag.library import cache
@@ -30,6 +31,7 @@ _SMALL_FILES = (
     "tokenizer.json",
 )
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_HEADER_BYTES = 32 << 20  # the largest vocabularies make headers of about 11 MB
 _SPARE_BYTES = 256 << 20  # that a download leaves free on the disk
 
 
@@ -70,6 +72,36 @@ def _safetensors(hub: _Repository, progress: Progress) -> Path:
     small = [name for name in _SMALL_FILES if name in hub.sizes]
     hub.download(hub.name, [*small, *(path.name for path in weight_files(folder))], progress)
     return folder
+
+
+def _vetting(remote: Remote, partial: Path, report: Callable[[int], None]) -> Callable[[int], None]:
+    """`report`, which also refuses a GGUF file that cannot run as soon as its header is in."""
+    due = remote.name.endswith(".gguf")
+
+    def advance(done: int) -> None:
+        nonlocal due
+        if due and done >= min(_HEADER_BYTES, remote.size):
+            due = False
+            try:
+                _check_start(remote.name, partial)
+            except MagError:
+                partial.unlink()
+                raise
+        report(done)
+
+    return advance
+
+
+def _check_start(name: str, partial: Path) -> None:
+    try:
+        architecture = read_start(partial).get("general.architecture")
+    except TensorTypeError as error:
+        problem = f"{name} holds {error.kind} tensors, which are not supported"
+        raise MagError(f"{problem}: choose another variant, such as Q4_K_M or Q8_0") from error
+    except MagError:  # a longer header, or damage that the hash will show
+        return
+    if isinstance(architecture, str):  # later shards do not name it
+        check_architecture(architecture, name)
 
 
 class _Repository:
@@ -157,7 +189,7 @@ class _Repository:
             return
         try:
             if fetched := not blob.exists():
-                transfer(remote, partial, report)
+                transfer(remote, partial, _vetting(remote, partial, report))
                 ledger.place(partial, blob)
             try:
                 (draft := self._draft()).symlink_to(os.path.relpath(blob, file.parent))

@@ -6,8 +6,18 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from mag.library import catalog
+
 HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{1,96}))?", re.ASCII)
 _ALIKE = 0.75
+
+
+def hub_name(name: str) -> str:
+    """A catalog id gives way to its repository. Any other name is left as it is."""
+    if not (listed := catalog.lookup(name)):
+        return name
+    entry, quant = listed
+    return f"{entry.repo}:{quant}" if quant else entry.repo
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

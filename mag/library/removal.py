@@ -9,7 +9,7 @@ from mag.errors import MagError
 from mag.formats.files import quoted
 from mag.library import cache
 from mag.library.ledger import Ledger
-from mag.library.names import HUB_NAME, nearest
+from mag.library.names import HUB_NAME, hub_name, nearest
 from mag.library.variants import Variant, choose
 
 
@@ -22,7 +22,7 @@ def downloaded() -> Iterator[str]:
 
 def remove(name: str) -> tuple[str, int]:
     """Returns the model's id and the bytes freed. A bare `repo` must mean one download."""
-    match = HUB_NAME.fullmatch(name)
+    match = HUB_NAME.fullmatch(hub_name(name))
     if not match or not (folder := cache.folder_of(match[1])).is_dir():
         raise _not_downloaded(name)
     repo, quant = match.groups()
@@ -46,6 +46,6 @@ def remove(name: str) -> tuple[str, int]:
 
 
 def _not_downloaded(name: str) -> MagError:
-    guess = nearest(name, downloaded())
+    guess = nearest(hub_name(name), downloaded())
     mend = f"did you mean {guess}?" if guess else "it removes only its own downloads"
     return MagError(f"mag has not downloaded {quoted(name)}: {mend}")

@@ -76,6 +76,7 @@ def _complete(remote: Remote, partial: Path, done: int, report: Callable[[int], 
                     if (done := done + len(chunk)) > remote.size:
                         return False
                     file.write(chunk)
+                    file.flush()
                     digest.update(chunk)
                     pauses = list(_PAUSES)
                     report(done)
@@ -85,7 +86,6 @@ def _complete(remote: Remote, partial: Path, done: int, report: Callable[[int], 
                     problem = f"the download of {remote.name} broke off ({error})"
                     raise MagError(f"{problem}: {mend}") from error
                 time.sleep(pauses.pop(0))
-        file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest() == remote.hash
 

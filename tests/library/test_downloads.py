@@ -1,12 +1,14 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
 
 from mag import library
 from mag.errors import MagError
 from mag.library import cache, download, transfer
+from tests.support.convert import write_gguf
 from tests.support.models import tiny_model
 from tests.support.processes import mag, started, wait_for
 
@@ -175,3 +177,19 @@ def test_a_mistyped_name_gets_a_suggestion(quants):
         library.resolve("m-guf")
     with pytest.raises(MagError, match=rf"did you mean {MODEL}\?"):
         library.remove(f"{REPO}:Q6K")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "cause"),
+    [("llama", "IQ4_XS", "holds IQ4_XS tensors"), ("rwkv7", "Q8_0", "architecture 'rwkv7'")],
+)
+def test_a_gguf_that_cannot_run_is_refused_from_its_start(
+    tmp_path, hub, monkeypatch, architecture, kind, cause
+):
+    monkeypatch.setattr(download, "_HEADER_BYTES", 1000)
+    tensor = "t", np.zeros((4000, 136), np.uint8), kind
+    file = write_gguf(tmp_path / FILE, {"general.architecture": architecture}, [tensor])
+    hub.repositories[REPO], hub.most_bytes = {FILE: file.read_bytes()}, 2000
+    with pytest.raises(MagError, match=cause):
+        library.resolve(MODEL)
+    assert hub.starts == [0] and not partials()

@@ -1,0 +1,116 @@
+"""`mag models`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mag.cli.console import print_json, print_table
+from mag.cli.options import Json, with_settings
+from mag.engine.options import MAX_SESSIONS
+from mag.settings import Settings
+from mag.tui import text
+
+if TYPE_CHECKING:
+    from mag.library.device import Device
+    from mag.library.survey import Listing, Measured, Plan, Survey
+
+_USUAL_CONTEXT = 32768
+_CONTEXT_HELP = f"Tokens that each agent holds. Default: the setting, or {_USUAL_CONTEXT}."
+
+Context = Annotated[
+    int | None, typer.Option("--context", metavar="N", min=2, max=1 << 24, help=_CONTEXT_HELP)
+]
+Agents = Annotated[
+    int, typer.Option("--agents", metavar="N", min=1, max=MAX_SESSIONS, help="Agents at once.")
+]
+
+
+@with_settings("device", "kv", "quantize", "memory")
+def models(
+    settings: Settings, context: Context = None, agents: Agents = 1, json: Json = False
+) -> None:
+    """List the catalog and this machine's models: what fits, and how fast it will run."""
+    from mag.library.device import find_device
+    from mag.library.survey import Plan, survey
+
+    tokens = context or settings.context or _USUAL_CONTEXT
+    plan = Plan(tokens, agents, settings.kv, settings.quantize)  # type: ignore[arg-type]
+    device = find_device(settings.device, settings.memory)
+    found = survey(device, plan, _measured(device, plan))
+    if not json:
+        return _print(device, plan, found)
+    print_json(
+        {
+            "version": 1,
+            "device": asdict(device),
+            **asdict(plan),
+            "recommended": found.recommended and found.recommended.model,
+            "models": [asdict(listing) for listing in found.listings],
+            "problems": found.problems,
+        }
+    )
+
+
+def _measured(device: "Device", plan: "Plan") -> "Measured":
+    """The newest figures of `mag bench` on this device, with these settings and no limit."""
+    from mag.bench import results
+
+    rates: dict[tuple[str, str], dict[int, float]] = {}
+    for run in results.history("speed") if results.folder().is_dir() else ():
+        setup, used = run.setup, run.setup.settings
+        limited = any(key.endswith("_limit") for key in used)
+        if setup.url or setup.device != device.name or used.get("kv") != plan.kv or limited:
+            continue
+        for row in run.rows:
+            depth, rate = row.get("depth"), row.get("decode_tok_s")
+            figures = isinstance(depth, int) and isinstance(rate, int | float)
+            if figures and row.get("sessions") == plan.agents:
+                by_depth = rates.setdefault((setup.model, str(used.get("weights"))), {})
+                by_depth.setdefault(int(depth or 0), float(rate or 0) / plan.agents)
+    return rates
+
+
+def _print(device: "Device", plan: "Plan", found: "Survey") -> None:
+    def say(line: str = "") -> None:
+        print(text.one_line(line))
+
+    speed = device.bandwidth and f"{text.bandwidth(device.bandwidth)} ({device.bandwidth_source})"
+    say(text.joined(device.name, f"{text.size(device.memory_bytes)} for mag", speed or None))
+    say(
+        f"For {text.counted(plan.agents, 'agent')} at {plan.context:,} tokens. ~ marks an estimate."
+    )
+    say()
+    titles = (
+        "MODEL",
+        "HERE",
+        "FITS",
+        "FILES",
+        "MEMORY",
+        "TOK/S EACH" if plan.agents > 1 else "TOK/S",
+    )
+    print_table(titles, (_row(listing, plan) for listing in found.listings), left=3)
+    say()
+    for listing in found.listings:
+        if listing.model != listing.name:
+            say(f"{listing.name} is {listing.model}")
+    for problem in found.problems:
+        say(f"Cannot run: {problem}")
+    if best := found.recommended:
+        say(f"Recommended: mag {best.model}")
+    else:
+        say("Nothing in the catalog fits: try a smaller --context or fewer --agents.")
+
+
+def _row(listing: "Listing", plan: "Plan") -> tuple[str, ...]:
+    longest, rate = listing.longest_context, listing.decode_tok_s
+    fits = "yes" if longest >= plan.context else f"to {text.tokens(longest)}" if longest else "no"
+    mark = "~" if listing.decode_source == "estimated" else ""
+    return (
+        listing.name,
+        listing.found_in or "-",
+        fits,
+        text.size(listing.file_bytes),
+        f"~{text.size(listing.memory_bytes)}",
+        mark + text.rate(rate) if rate and longest else "-",
+    )

@@ -1,0 +1,57 @@
+"""GGUF files in other programs' folders. mag reads them where they lie, and never changes them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from mag.errors import MagError
+from mag.formats.files import read_object
+from mag.formats.gguf_checkpoint import model_name
+from mag.library.local import LocalModel
+from mag.library.variants import variants
+
+_OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
+
+
+def found_elsewhere() -> Iterator[tuple[str, LocalModel]]:
+    """With the name of the program that keeps each. No header is read."""
+    home = Path.home()
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache"), home / "Library/Caches"
+    for folder in (home / ".lmstudio/models", home / ".cache/lm-studio/models"):
+        yield from (("LM Studio", model) for model in _files(folder))
+    for folder in _chosen("LLAMA_CACHE", *(cache / "llama.cpp" for cache in caches)):
+        yield from (("llama.cpp", model) for model in _files(folder))
+    usual = home / ".ollama/models", Path("/usr/share/ollama/.ollama/models")
+    for folder in _chosen("OLLAMA_MODELS", *usual):
+        yield from (("Ollama", model) for model in _ollama(folder))
+
+
+def _chosen(variable: str, *usual: Path) -> tuple[Path, ...]:
+    return (Path(setting).absolute(),) if (setting := os.environ.get(variable)) else usual
+
+
+def _below(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return sorted(folder.rglob(pattern))
+    except OSError:
+        return []
+
+
+def _files(folder: Path) -> Iterator[LocalModel]:
+    for variant in variants(map(str, _below(folder, "*.gguf"))):
+        yield LocalModel(model_name(first := Path(variant.files[0])), first)
+
+
+def _ollama(folder: Path) -> Iterator[LocalModel]:
+    """A manifest, at manifests/HOST/OWNER/NAME/TAG, names its weights by their hash."""
+    for manifest in _below(folder / "manifests", "*"):
+        with contextlib.suppress(MagError, OSError, KeyError, TypeError):  # folders among them
+            for layer in read_object(manifest)["layers"]:
+                digest = re.fullmatch(r"sha256:([0-9a-f]{64})", layer["digest"])
+                if digest and layer["mediaType"] == _OLLAMA_WEIGHTS:
+                    name = f"{manifest.parent.name}:{manifest.name}"
+                    yield LocalModel(name, folder / "blobs" / f"sha256-{digest[1]}")

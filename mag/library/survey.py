@@ -1,0 +1,156 @@
+"""Every model of the catalog and of this machine: what fits, how fast, and which to take."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from mag.errors import MagError
+from mag.formats import Quantize
+from mag.formats.gguf_checkpoint import shard_paths
+from mag.formats.hf_checkpoint import weight_files
+from mag.kernels.weights import KvType
+from mag.library import cache, catalog
+from mag.library.demands import demand_of
+from mag.library.device import Device
+from mag.library.elsewhere import found_elsewhere
+from mag.library.estimate import Demand
+from mag.library.local import LocalModel, at_path
+from mag.library.stand_in import stand_in
+
+BRISK = 20.0  # tokens a second for each agent, below which work with one drags
+HUB = "Hugging Face"
+_NEAR = 0.25  # of the context: how far off a benchmark's depth may be
+
+Measured = Mapping[tuple[str, str], Mapping[int, float]]  # id, quant -> depth -> an agent's tok/s
+
+
+@dataclass(frozen=True)
+class Plan:
+    context: int  # of each agent
+    agents: int = 1
+    kv: KvType = "k8v4"
+    quantize: Quantize = "q8"
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Its fields are the JSON of `mag models`."""
+
+    model: str  # what to give as MODEL
+    name: str
+    family: str
+    quant: str
+    parameters: int
+    context: int  # that the figures are for: the plan's, or the model's own if that is less
+    fits: bool
+    longest_context: int
+    memory_bytes: int
+    decode_tok_s: float | None  # for each agent
+    decode_source: Literal["estimated", "measured"]
+    memory_source: Literal["estimated"] = "estimated"
+    in_catalog: bool = False
+    repository: str | None = None
+    revision: str | None = None
+    files: tuple[str, ...] = ()  # of the weights, where their names are known
+    file_bytes: int | None = None
+    found_in: str | None = None
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    listings: list[Listing]
+    problems: list[str]  # why each of the other models on this machine cannot run
+    recommended: Listing | None
+
+
+def survey(device: Device, plan: Plan, measured: Measured) -> Survey:
+    def listing(name: str, served_as: str, demand: Demand) -> Listing:
+        context, longest = min(plan.context, demand.context), demand.longest_context(device)
+        rates = measured.get((served_as, demand.quant), {})
+        near = [depth for depth in rates if abs(depth - context) <= _NEAR * context]
+        depth = min(near, key=lambda depth: abs(depth - context), default=None)
+        rate = demand.decode_rate(device, context) if depth is None else rates[depth]
+        return Listing(
+            model=name,
+            name=name,
+            family=demand.family,
+            quant=demand.quant,
+            parameters=demand.parameters,
+            context=context,
+            fits=longest >= context,
+            longest_context=longest,
+            memory_bytes=demand.memory_bytes(device, context),
+            decode_tok_s=rate and round(rate, 2),
+            decode_source="estimated" if depth is None else "measured",
+        )
+
+    here: dict[str, Listing] = {}
+    problems = []
+    for keeper, local in _on_this_machine():
+        try:
+            if not (demand := demand_of(local.path, plan.agents, plan.kv, plan.quantize)):
+                continue
+            served_as = local.id if keeper == HUB else at_path(local.path).id
+            found = _located(listing(local.id, served_as, demand), keeper, local.path)
+            here[found.model] = found
+        except (MagError, OSError) as error:
+            problems.append(str(error))
+    listings = []
+    for entry in catalog.entries().values():
+        for quant in entry.quants:
+            name, hub_id = (f"{n}:{quant}" if quant else n for n in (entry.id, entry.repo))
+            if hub_id in here:
+                listings.append(replace(here.pop(hub_id), model=name, name=name, in_catalog=True))
+                continue
+            model, repeats = stand_in(entry, quant, plan.quantize)
+            absent = listing(name, hub_id, Demand.of(model, plan.agents, plan.kv, repeats))
+            listings.append(_offered(absent, entry, quant))
+    return Survey([*listings, *here.values()], problems, recommend(listings))
+
+
+def recommend(listings: Sequence[Listing]) -> Listing | None:
+    """Of those that fit and hold the most context: the largest that is brisk, else the fastest."""
+    longest = max((one.context for one in listings if one.fits), default=0)
+    able = [one for one in listings if one.fits and one.context == longest]
+    if brisk := [one for one in able if (one.decode_tok_s or BRISK) >= BRISK]:
+        return max(brisk, key=lambda one: (one.parameters, bool(one.path), -one.memory_bytes))
+    return max(able, key=lambda one: one.decode_tok_s or 0, default=None)
+
+
+def _on_this_machine() -> Iterator[tuple[str, LocalModel]]:
+    """Each file once, however many folders link to it."""
+    in_hub = ((HUB, model) for repo in cache.repositories() for model in cache.models(repo))
+    seen = set()
+    for keeper, local in (*in_hub, *found_elsewhere()):
+        real = os.path.realpath(local.path)
+        if keeper == HUB or real not in seen:
+            seen.add(real)
+            yield keeper, local
+
+
+def _located(listing: Listing, keeper: str, path: Path) -> Listing:
+    files = weight_files(path) if path.is_dir() else shard_paths(path)
+    size = sum(file.stat().st_size for file in files)
+    listing = replace(listing, found_in=keeper, path=str(path), file_bytes=size)
+    if keeper != HUB:
+        return replace(listing, model=str(path), files=tuple(file.name for file in files))
+    repo = listing.name.partition(":")[0]
+    names = [file.relative_to(cache.folder_of(repo) / "snapshots").parts for file in files]
+    inside = tuple("/".join(parts[1:]) for parts in names)
+    return replace(listing, repository=repo, revision=names[0][0], files=inside)
+
+
+def _offered(listing: Listing, entry: catalog.Entry, quant: str | None) -> Listing:
+    return replace(
+        listing,
+        in_catalog=True,
+        repository=entry.repo,
+        revision=entry.revision,
+        files=tuple(entry.file_names(quant)) if quant else (),
+        file_bytes=entry.files[quant] if quant else entry.bytes,
+    )
