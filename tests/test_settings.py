@@ -3,6 +3,7 @@ import pytest
 from mag import settings
 from mag.cli.options import as_options
 from mag.engine import EngineOptions
+from mag.engine.governor.limits import usual_file
 from mag.server import ServerOptions
 from mag.settings import SettingError, Settings
 
@@ -18,7 +19,7 @@ def config(tmp_path, monkeypatch):
 
 
 def test_the_defaults_are_those_of_the_engine_and_the_server(config):
-    assert as_options(EngineOptions, settings.load()) == EngineOptions()
+    assert as_options(EngineOptions, settings.load()) == EngineOptions(limits=usual_file())
     assert as_options(ServerOptions, settings.load()) == ServerOptions()
 
 

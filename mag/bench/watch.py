@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from mag.bench.results import Row
 
 POLL_SECONDS = 0.1
+STARTING = "starting"  # the stage in which a workload checks what it was asked for
 T = TypeVar("T")
 
 
@@ -17,7 +18,7 @@ class CancelledError(Exception):
 
 @dataclass(frozen=True)
 class Progress:
-    stage: str = "starting"
+    stage: str = STARTING
     done: int = 0  # rows
     total: int = 1
 

@@ -102,11 +102,14 @@ def bench(
 
 
 def _follow(benchmark: Benchmark) -> Run:
+    from mag.bench.watch import STARTING
+
     with ThreadPoolExecutor(1) as pool, Meter() as meter:
         job = pool.submit(benchmark.run)
         try:
             while not wait([job], _WATCH_SECONDS).done:
-                meter.show(benchmark.progress.stage, benchmark.progress.share)
+                if (progress := benchmark.progress).stage != STARTING:
+                    meter.show(progress.stage, progress.share)
             return job.result()
         except BaseException:
             benchmark.cancel()

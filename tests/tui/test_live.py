@@ -95,13 +95,15 @@ def test_a_refused_command_gives_the_engines_reason(source):
 
 async def test_tuning_starts_and_stops_from_its_screen(engine, source):
     async with Workbench(source).run_test(size=(80, 24)) as pilot:
+        endless_reply(engine, "coder")  # or a tiny model's tuning could end between two keys
+        await see(pilot, "decode")
         await pilot.press("3")
-        await see(pilot, "Press s to start")
-        await pilot.press("s")
+        for words, enabled in (("s start", False), ("s stop", True), ("s start", False)):
+            await see(pilot, words)
+            assert engine.snapshot.models[0].tuning_enabled == enabled
+            await pilot.press("s")
+        engine.command(Cancel(engine.snapshot.sessions[0].id))
         await see(pilot, "r redo")
-        await pilot.press("s")
-        await see(pilot, "tuning is stopped")
-        assert not engine.snapshot.models[0].tuning_enabled
 
 
 async def test_a_slider_throttles_the_engine_and_says_so(engine, source):
