@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from mag.hardware import available_memory, usable_threads
 from mag.kernels.graph import Shape
-from mag.kernels.ops import Attention, Delta, Filter, Op, Value
+from mag.kernels.ops import Filter, Op, Store, Value
 from mag.kernels.pool import Arena
 from mag.kernels.tables import Tables
 from mag.kernels.weights import KvType, Weight
@@ -24,6 +24,15 @@ Activations = Literal["auto", "f16"]  # `auto` lets kernels round activations to
 Config = Mapping[str, int]  # one point of a kernel's search space
 Program = Callable[[], None]  # queues a whole list of launches, with no Python for each
 Launch = TypeVar("Launch")
+
+
+class Ring(NamedTuple):
+    """Pages of a windowed store: a session's page p is at `p % pages` in its part."""
+
+    address: int
+    stride: int  # bytes from one session's part to the next
+    pages: int
+    page_bytes: int
 
 
 @dataclass(frozen=True)
@@ -35,10 +44,17 @@ class Frame:
     tables: Tables
     values: Mapping[Value, int]  # dense [rows, width]; an op's outputs never overlap its inputs
     weights: Mapping[Weight, torch.Tensor]  # matrices as `pack` left them; the rest float32
-    pages: Mapping[Attention, int]  # the op's part of page 0
+    pages: Mapping[Store, int]  # its part of page 0, for a store with no window
     page_bytes: int
-    states: Mapping[Delta | Filter, int]  # its part of slot 0's state
+    states: Mapping[
+        Filter | Weight, int
+    ]  # a filter's part of slot 0's state, or by an op's `decay`
     state_bytes: int
+    rings: Mapping[Store, Ring]  # of windowed stores, by slot
+    # A step longer than RING_SPARE would overwrite what it must still read. The op that appends
+    # then copies the window's pages to this longer ring (by row of the step), works there, and
+    # copies the new window's pages back. All stores share its memory, which lasts for the step.
+    stages: Mapping[Store, Ring]
     temporary: Callable[[int], int]  # the address of so many bytes, for the current op alone
 
 
@@ -50,6 +66,7 @@ class Backend(ABC, Generic[Launch]):
     half: torch.dtype  # how a `half` value is held
     session_buckets: tuple[int, ...]  # sizes of decode steps, ascending
     token_buckets: tuple[int, ...]  # sizes of prefill steps, ascending
+    verify_buckets: tuple[int, ...] = (2, 4, 8, 16)  # tokens in steps that verify drafts
 
     @property
     @abstractmethod
@@ -64,8 +81,8 @@ class Backend(ABC, Generic[Launch]):
         """A matrix, or a stack of them, rearranged without loss for this backend's kernels."""
 
     @abstractmethod
-    def page_bytes(self, op: Attention, kv: KvType) -> int:
-        """The op's part of one page."""
+    def page_bytes(self, store: Store, kv: KvType) -> int:
+        """The store's part of one page."""
 
     @abstractmethod
     def candidates(self, op: Op, shape: Shape, kv: KvType) -> Sequence[Config]:

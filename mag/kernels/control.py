@@ -5,6 +5,11 @@ reads. `Sample` writes `drawn` and advances `sessions`, so the next step can be 
 one's tokens are known. A session that draws a stop token, or reaches its limit, halts: steps
 already queued then have a count of 0 for it and leave its pages and state alone.
 
+A tentative step verifies drafts. A row's tokens are the last drawn one and then the drafts. The
+forward pass writes KV but no recurrent state. `Sample` draws at each token in turn, just as plain
+steps would, and goes on while the draw equals the next draft and does not halt. It sets the row's
+COUNT in `batch` to the number of draws. The recurrent ops then run again, and write their state.
+
     plan       [row, PlanField]
     tokens     [row * q + i]            a token, or PREVIOUS for the session's last drawn one
     batch      [row, BatchField]        rows at and past COUNT are padding and hold anything
@@ -12,8 +17,10 @@ already queued then have a count of 0 for it and leave its pages and state alone
     pages      [slot, position // PAGE_TOKENS]
     seen       [slot, token]            2 * times drawn + (1 if in the prompt)
     bias       [slot, token]            float32
-    masks      [row, token // 32]       bit token % 32 allows the token
-    drawn      [row]                    the token, or NOTHING
+    masks      [draw, token // 32]      bit token % 32 allows the token
+    drawn      [draw]                   the token, or NOTHING
+
+A draw's number is its row, or in a tentative step, row * q + i.
 """
 
 from collections.abc import Mapping
@@ -26,6 +33,8 @@ NOTHING = -1
 ROW_FIELDS = 4
 SESSION_FIELDS = 32
 MAX_STOPS = 16
+TENTATIVE_TOKENS, TENTATIVE_ROWS = 16, 64  # the most in such a step: of one session, and of all
+RING_SPARE = 32  # the longest step that fits a window's ring beside the window
 
 
 class PlanField(IntEnum):

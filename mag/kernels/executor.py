@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +13,14 @@ import numpy.typing as npt
 import torch
 
 from mag.kernels import ops
-from mag.kernels.backend import Backend, Config, Fence, Frame, Program
-from mag.kernels.control import PAGE_TOKENS, PREVIOUS, ROW_FIELDS, PlanField
+from mag.kernels.backend import Backend, Config, Fence, Frame, Program, Ring
+from mag.kernels.control import PAGE_TOKENS, PREVIOUS, ROW_FIELDS, TENTATIVE_ROWS, PlanField
 from mag.kernels.fusion import FUSIONS, fuse, without_last
 from mag.kernels.graph import Graph, Shape
 from mag.kernels.planes import FLOAT_TYPES
 from mag.kernels.pool import Pool
-from mag.kernels.scratch import Scratch, aligned
+from mag.kernels.scratch import Scratch
+from mag.kernels.state import SessionLayout, ring_pages
 from mag.kernels.tables import Tables, upload
 from mag.kernels.weights import KvType, Weight
 
@@ -43,7 +45,7 @@ class Drawn:
     _tokens: torch.Tensor
 
     def result(self) -> list[int]:
-        """Waits for the step. One token a row; `NOTHING` if it drew none or had halted."""
+        """Waits for the step. A token for each draw, or `NOTHING`; see `control.py`."""
         self.fence.wait()
         return self._tokens.tolist()
 
@@ -73,7 +75,7 @@ def stand_ins(graph: Graph) -> Weights:
 def task_key(op: ops.Op, shape: Shape, kv: KvType) -> str:
     """What a tuning result applies to."""
     suffix = f" {kv}" if isinstance(op, ops.Attention) else ""
-    return f"{shape.sessions}x{shape.tokens} {op.description}{suffix}"
+    return f"{shape.sessions}x{shape.tokens}{'?' * shape.tentative} {op.description}{suffix}"
 
 
 class Executor:
@@ -107,11 +109,9 @@ class Executor:
         self.configs: dict[str, Config] = {}  # by `task_key`; call `forget` after a change
         self.fusions: dict[Shape, frozenset[str]] = {}  # where not all are wanted; likewise
 
-        attention = [op for op in graph.ops if isinstance(op, ops.Attention)]
-        self._page_at, size = _offsets({op: backend.page_bytes(op, kv) for op in attention})
-        self.pages = self._pool(size, pages or slots * -(-context // PAGE_TOKENS))
-        self._state_at, size = _offsets(_state_sizes(graph))
-        self.states = self._pool(size, slots + checkpoints)
+        self._layout = layout = SessionLayout(graph.ops, lambda s: backend.page_bytes(s, kv))
+        self.pages = self._pool(layout.page_bytes, pages or slots * -(-context // PAGE_TOKENS))
+        self.states = self._pool(layout.state_bytes, slots + checkpoints)
         self._scratch = self._pool(_SCRATCH_ITEM, _SCRATCH_ADDRESSES // _SCRATCH_ITEM)
 
         self._programs: dict[Shape, tuple[Program, Program]] = {}
@@ -143,6 +143,12 @@ class Executor:
             every_token,
         )
 
+    def verifying(self, sessions: int, tokens: int) -> Shape | None:
+        """The tentative step that holds so many, if there is one."""
+        size = next((n for n in self.backend.verify_buckets if n >= tokens), None)
+        shape = size and Shape(self.shape_for(sessions, 1).sessions, size, True, True)
+        return shape if shape and shape.rows <= TENTATIVE_ROWS else None
+
     def compile(self, shape: Shape) -> list[Future[Any]]:
         """Start compiling in the background. Once all are done, `build` is quick."""
         forward, sample, _ = self._lower_step(shape)
@@ -164,7 +170,11 @@ class Executor:
         self._programs.pop(shape, None)
 
     def forward(self, rows: Sequence[Row], *, every_token: bool = False) -> None:
-        shape = self.shape_for(len(rows), max(len(row.tokens) for row in rows), every_token)
+        tokens = max(len(row.tokens) for row in rows)
+        self.run(rows, self.shape_for(len(rows), tokens, every_token))
+
+    def run(self, rows: Sequence[Row], shape: Shape) -> None:
+        """`forward` in a step of a given size."""
         self.build(shape)
         self.set_rows(rows, shape)
         self._programs[shape][0]()
@@ -172,16 +182,19 @@ class Executor:
     def sample(self, masks: Mapping[int, npt.NDArray[np.int32]] | None = None) -> Drawn:
         """Draw and commit. `masks` holds the allowed tokens' bits, by row of the step.
 
-        After a step with `every_token`, no row may draw.
+        In a tentative step, a row's masks are [tokens, words]. After any other step with
+        `every_token`, no row may draw.
         """
+        each = self._shape.tokens if self._shape.tentative else 1
         if masks:
             plan = self._plan.copy()
             for row, mask in masks.items():
-                upload(self.tables.masks[row], mask)
+                mask = np.atleast_2d(mask)
+                upload(self.tables.masks[row * each : row * each + len(mask)], mask)
                 plan[row, PlanField.MASKED] = 1
             self._set_plan(plan)
         self._programs[self._shape][1]()
-        drawn = self.tables.drawn[: len(self._rows)].to("cpu", non_blocking=True, copy=True)
+        drawn = self.tables.drawn[: len(self._rows) * each].to("cpu", non_blocking=True, copy=True)
         return Drawn(self.backend.fence(), drawn)
 
     def logits(self) -> torch.Tensor:
@@ -226,34 +239,23 @@ class Executor:
         kept: Sequence[ops.Value],
         config: Config | None = None,
     ) -> tuple[list[list[Any]], Scratch]:
-        """Each op's launches, and where the values are. `config` overrides the tuned ones."""
+        """Each op's launches, and where the values are. `config` overrides the tuned ones.
+
+        Ops that follow a `Sample` are not tentative.
+        """
         scratch = Scratch(self._scratch.address, steps, lambda v: self._size(v, shape), kept)
-        pages = {op: self.pages.address + at for op, at in self._page_at.items()}
-        states: dict[Any, int] = {k: self.states.address + at for k, at in self._state_at.items()}
-        for op in steps:
-            if isinstance(op, ops.Delta):
-                states[op] = states[op.decay]
-        frame = Frame(
-            shape,
-            self.kv,
-            self.tables,
-            scratch.addresses,
-            self.weights,
-            pages,
-            self.pages.item_bytes,
-            states,
-            self.states.item_bytes,
-            scratch.temporary,
-        )
+        frame = self._frame(shape, scratch)
         chosen: dict[str, Config] = {}
         launches = []
         for op in steps:
             scratch.enter(op)
-            key = task_key(op, shape, self.kv)
+            key = task_key(op, frame.shape, self.kv)
             if key not in chosen:
                 tuned = self.configs.get(key) if config is None or not op.outputs else config
-                chosen[key] = tuned or self.backend.candidates(op, shape, self.kv)[0]
+                chosen[key] = tuned or self.backend.candidates(op, frame.shape, self.kv)[0]
             launches.append(self.backend.lower(op, frame, chosen[key]))
+            if isinstance(op, ops.Sample):
+                frame = replace(frame, shape=replace(shape, tentative=False))
         return launches, scratch
 
     def reserve_scratch(self, size: int) -> None:
@@ -267,10 +269,36 @@ class Executor:
         return typed.view(-1, value.width)
 
     def _lower_step(self, shape: Shape) -> tuple[list[Any], list[Any], int]:
-        logits = self.graph.logits
-        steps = (ops.Begin(), *self.ops_for(shape), ops.Sample(logits))
-        launches, scratch = self.lower(steps, shape, [logits])
-        return [launch for op in launches[:-1] for launch in op], launches[-1], scratch.size
+        logits, forward = self.graph.logits, (ops.Begin(), *self.ops_for(shape))
+        commit = [op for op in forward if shape.tentative and isinstance(op, ops.Recurrent)]
+        launches, scratch = self.lower((*forward, ops.Sample(logits), *commit), shape, [logits])
+        before, after = launches[: len(forward)], launches[len(forward) :]
+        return list(chain(*before)), list(chain(*after)), scratch.size
+
+    def _frame(self, shape: Shape, scratch: Scratch) -> Frame:
+        layout, states = self._layout, self.states
+        state_at = {key: states.address + at for key, at in layout.state_at.items()}
+        rings, stages = {}, {}
+        stride = layout.stage_bytes(shape.tokens)
+        stage = scratch.lasting(shape.sessions * stride)
+        for store, size in layout.windows.items():
+            rings[store] = Ring(state_at[store], states.item_bytes, ring_pages(store), size)
+            if stride:
+                stages[store] = Ring(stage, stride, ring_pages(store, shape.tokens), size)
+        return Frame(
+            shape,
+            self.kv,
+            self.tables,
+            scratch.addresses,
+            self.weights,
+            {store: self.pages.address + at for store, at in layout.page_at.items()},
+            self.pages.item_bytes,
+            state_at,
+            states.item_bytes,
+            rings,
+            stages,
+            scratch.temporary,
+        )
 
     def _set_plan(self, plan: npt.NDArray[np.int32]) -> None:
         if not np.array_equal(plan, self._plan):
@@ -291,22 +319,3 @@ def _buckets(sizes: Iterable[int], most: int) -> tuple[int, ...]:
     """Those below `most`, and the first that covers it."""
     sizes = tuple(sizes)
     return sizes[: sum(size < most for size in sizes) + 1]
-
-
-def _offsets(sizes: Mapping[Any, int]) -> tuple[dict[Any, int], int]:
-    offsets, total = {}, 0
-    for key, size in sizes.items():
-        offsets[key] = total
-        total += aligned(size)
-    return offsets, total
-
-
-def _state_sizes(graph: Graph) -> dict[object, int]:
-    """By filter, and by a delta rule's `decay`, which stays the same object under fusion."""
-    sizes: dict[object, int] = {}
-    for op in graph.ops:
-        for filter in op.find(ops.Filter):
-            sizes[filter] = 4 * ops.CONV_RING * filter.weight.shape[0]
-        if isinstance(op, ops.Delta):
-            sizes[op.decay] = 4 * op.heads * op.key_dim * op.value_dim
-    return sizes

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from mag.kernels.graph import Graph
 from mag.kernels.ops import (
+    Activate,
     Add,
     Conv,
     Delta,
@@ -17,7 +18,7 @@ from mag.kernels.ops import (
     Norm,
     Op,
     Product,
-    Swiglu,
+    Scan,
     Value,
     substitute,
 )
@@ -42,9 +43,11 @@ class _Edit:
 
     def plain_product(self, value: Value) -> tuple[Linear, Product] | None:
         op = self.private_writer(value)
-        if isinstance(op, Linear) and not (op.products[0].up or op.products[0].residual):
-            return op, op.products[0]
-        return None
+        if not isinstance(op, Linear):
+            return None
+        product = op.products[0]
+        plain = product.activation == "linear" and not (product.up or product.residual)
+        return (op, product) if plain else None
 
     def put(self, old: Op, new: Op, *absorbed: Op) -> None:
         self._changes |= {old: new, **dict.fromkeys(absorbed)}
@@ -54,15 +57,17 @@ class _Edit:
 
 
 def _gate_with_up(edit: _Edit, op: Op) -> None:
-    if isinstance(op, Swiglu):
-        gate, up = edit.plain_product(op.gate), edit.plain_product(op.up)
-        if gate and up and gate[0].x is up[0].x and gate[1].scale == up[1].scale == 1:
-            product = Product(op.out, gate[1].weight, up=up[1].weight)
-            edit.put(op, Linear(gate[0].x, (product,)), gate[0], up[0])
+    if not isinstance(op, Activate) or not (gate := edit.plain_product(op.x)) or gate[1].scale != 1:
+        return
+    x, product = gate[0].x, Product(op.out, gate[1].weight, activation=op.activation)
+    if not op.up:
+        edit.put(op, Linear(x, (product,)), gate[0])
+    elif (up := edit.plain_product(op.up)) and up[0].x is x and up[1].scale == 1:
+        edit.put(op, Linear(x, (replace(product, up=up[1].weight),)), gate[0], up[0])
 
 
 def _residual(edit: _Edit, op: Op) -> None:
-    if not isinstance(op, Add):
+    if not isinstance(op, Add) or op.gain:
         return
     if found := edit.plain_product(op.x):
         linear, plain = found
@@ -81,15 +86,28 @@ def _merged_projections(edit: _Edit, op: Op) -> None:
 
 
 def _norm_into_product(edit: _Edit, op: Op) -> None:
-    if isinstance(op, Norm) and op.scaling.weight.size == op.x.width and edit.readers[op.out]:
+    if isinstance(op, Norm) and op.scaling.run == op.x.width and edit.readers[op.out]:
         first, *others = edit.readers[op.out]
         if isinstance(first, Linear) and first.x is op.out:
             kept = op.out if others else None
             edit.put(first, replace(first, x=op.x, scaling=op.scaling, out_scaled=kept), op)
 
 
-def _conv_into_delta(edit: _Edit, op: Op) -> None:
-    if isinstance(op, Delta) and isinstance(conv := edit.private_writer(op.qkv), Conv):
+def _norm_into_sum(edit: _Edit, op: Op) -> None:
+    norm = edit.private_writer(op.x) if isinstance(op, Add) else None
+    if isinstance(op, Add) and isinstance(norm, Norm) and norm.scaling.run == op.x.width:
+        edit.put(op, replace(op, x=norm.x, scaling=norm.scaling), norm)
+
+
+def _conv_into_recurrence(edit: _Edit, op: Op) -> None:
+    if not isinstance(op, Delta | Scan):
+        return
+    conv = edit.private_writer(op.inputs[0])
+    if not isinstance(conv, Conv) or conv.gate or conv.filter.activation != "silu":
+        return
+    if isinstance(op, Scan):
+        edit.put(op, replace(op, xbc=conv.x, filter=conv.filter), conv)
+    elif not conv.filter.bias:
         edit.put(op, replace(op, qkv=conv.x, filter=conv.filter), conv)
 
 
@@ -98,7 +116,8 @@ FUSIONS: dict[str, Callable[[_Edit, Op], None]] = {  # in the order in which the
     "residual": _residual,
     "merge": _merged_projections,
     "norm": _norm_into_product,
-    "conv": _conv_into_delta,
+    "post-norm": _norm_into_sum,
+    "conv": _conv_into_recurrence,
 }
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from mag.kernels import ops
-from mag.kernels.ops import Op, Scaling, Value
+from mag.kernels.ops import Activation, Op, Scaling, Store, Value
 from mag.kernels.weights import Weight
 
 
@@ -16,6 +17,7 @@ class Shape:
     sessions: int
     tokens: int
     every_token: bool = False  # logits for all rows, not just each session's last
+    tentative: bool = False  # recurrent ops write no state; see `control.py`
 
     @property
     def rows(self) -> int:
@@ -26,9 +28,20 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class Landmarks:
+    """What a learned drafter takes from its target."""
+
+    embedding: ops.Embed
+    streams: tuple[Value, ...]  # the residual stream before each layer, and after the last
+    scaling: Scaling  # the final norm
+    head: Weight
+
+
+@dataclass(frozen=True)
 class Graph:
     ops: tuple[Op, ...]
     logits: Value
+    landmarks: Landmarks | None = None
 
     @property
     def vocabulary(self) -> int:
@@ -40,62 +53,109 @@ class Graph:
 
     @property
     def recurrent(self) -> bool:
-        return any(isinstance(op, ops.Conv | ops.Delta) for op in self.ops)
+        """Whether a session has state that cannot be rewound, as a sliding window also is."""
+        windows = any(store.window for store in self.stores)
+        return windows or any(isinstance(op, ops.Recurrent) for op in self.ops)
+
+    @property
+    def stores(self) -> list[Store]:
+        return list(dict.fromkeys(store for op in self.ops for store in op.find(Store)))
 
 
 class Tracer:
     """Each method records one op from `ops.py` and returns its result."""
 
     def __init__(self) -> None:
-        self._ops: list[Op] = []
+        self.ops: list[Op] = []
+        self._streams: list[Value] = []
 
-    def embed(self, table: Weight, scale: float = 1.0) -> Value:
-        return self._record(ops.Embed(Value(table.shape[1], "float"), table, scale))
+    def embed(self, table: Weight, scale: float = 1.0, ids: Value | None = None) -> Value:
+        out = Value(table.shape[1], "float", bool(ids and ids.per_session))
+        return self._record(ops.Embed(out, table, scale, ids))
 
-    def rms_norm(self, x: Value, scaling: Scaling) -> Value:
-        return self._record(ops.Norm(_like(x), x, scaling))
+    def layer_input(self, x: Value) -> None:
+        """Note the residual stream at the start of each layer, for `Landmarks`."""
+        self._streams.append(x)
+
+    def rms_norm(self, x: Value, scaling: Scaling, *, wide: bool = False) -> Value:
+        return self._record(ops.Norm(_like(x, wide=wide), x, scaling))
 
     def linear(self, x: Value, weight: Weight, *, scale: float = 1.0, wide: bool = False) -> Value:
         """`wide` keeps the result in float32, as logits and gates need."""
         out = Value(weight.shape[0], "float" if wide else "half", x.per_session)
         return self._record(ops.Linear(x, (ops.Product(out, weight, scale),)))
 
-    def swiglu(self, gate: Value, up: Value) -> Value:
-        return self._record(ops.Swiglu(_like(gate), gate, up))
+    def activate(self, x: Value, activation: Activation, up: Value | None = None) -> Value:
+        return self._record(ops.Activate(_like(x), x, activation, up))
 
     def add(
-        self, residual: Value, x: Value, *, scale: float = 1.0, gate: Value | None = None
+        self,
+        residual: Value,
+        x: Value,
+        *,
+        scale: float = 1.0,
+        gate: Value | None = None,
+        gain: Weight | None = None,
     ) -> Value:
-        out = Value(residual.width, "float", residual.per_session)
-        return self._record(ops.Add(out, residual, x, scale, gate))
+        return self._record(ops.Add(_like(residual, wide=True), residual, x, scale, gate, gain))
+
+    def columns(self, x: Value, first: int, count: int) -> Value:
+        out = Value(count, "half", x.per_session)
+        return self._record(ops.Join(out, (ops.Columns(x, first, count),)))
+
+    def join(self, *values: Value, wide: bool = False) -> Value:
+        width, per_session = sum(x.width for x in values), values[0].per_session
+        out = Value(width, "float" if wide else "half", per_session)
+        return self._record(ops.Join(out, tuple(ops.Columns(x, 0, x.width) for x in values)))
+
+    def route(self, logits: Value, active: int, **options: Any) -> tuple[Value, Value]:
+        """The experts' ids and weights. `options` are fields of `Route`."""
+        ids, weights = Value(active, "index"), Value(active, "float")
+        self._record(ops.Route(ids, weights, logits, **options))
+        return ids, weights
 
     def experts(
-        self, x: Value, logits: Value, active: int, gate: Weight, up: Weight, down: Weight
+        self,
+        x: Value,
+        routing: tuple[Value, Value],
+        gate: Weight | None,
+        up: Weight,
+        down: Weight,
+        activation: Activation = "silu",
     ) -> Value:
-        ids, weights = Value(active, "index"), Value(active, "float")
-        self._record(ops.Route(ids, weights, logits))
-        return self._record(ops.Experts(Value(x.width, "float"), x, ids, weights, gate, up, down))
+        out = _like(x, wide=True)
+        return self._record(ops.Experts(out, x, *routing, gate, up, down, activation=activation))
 
     def attention(
         self,
         q: Value,
-        k: Value,
-        v: Value,
+        k: Value | None,
+        v: Value | None,
         *,
-        head_dim: int,
+        store: Store,
         scale: float,
-        frequencies: Weight,
+        frequencies: Weight | None,
         q_scaling: Scaling | None = None,
         k_scaling: Scaling | None = None,
         gate: Value | None = None,
+        sight: Literal["own", "step", "past"] = "own",
     ) -> Value:
-        out = _like(q)
-        return self._record(
-            ops.Attention(out, q, k, v, head_dim, scale, frequencies, q_scaling, k_scaling, gate)
-        )
+        options = frequencies, q_scaling, k_scaling, gate, sight
+        return self._record(ops.Attention(_like(q), q, k, v, store, scale, *options))
 
-    def conv(self, x: Value, weight: Weight) -> Value:
-        return self._record(ops.Conv(_like(x), x, ops.Filter(weight)))
+    def append(
+        self,
+        k: Value,
+        v: Value,
+        *,
+        store: Store,
+        frequencies: Weight | None,
+        k_scaling: Scaling | None = None,
+    ) -> None:
+        self.ops.append(ops.Append(k, v, store, frequencies, k_scaling))
+
+    def conv(self, x: Value, filter: ops.Filter, gate: Value | None = None) -> Value:
+        return self._record(ops.Conv(_like(x), x, filter, gate))
 
     def delta(
         self,
@@ -114,16 +174,46 @@ class Tracer:
             ops.Delta(_like(z), qkv, z, alpha, beta, decay, bias, scaling, key_heads, tiled)
         )
 
-    def finish(self, x: Value, scaling: Scaling, head: Weight, scale: float = 1.0) -> Graph:
+    def scan(
+        self,
+        xbc: Value,
+        z: Value,
+        step: Value,
+        *,
+        decay: Weight,
+        bias: Weight,
+        skip: Weight,
+        groups: int,
+    ) -> Value:
+        return self._record(ops.Scan(_like(z, wide=True), xbc, z, step, decay, bias, skip, groups))
+
+    def blend(self, x: Value, base: Weight, change: Value) -> Value:
+        return self._record(ops.Blend(Value(x.width, x.kind), x, base, change))
+
+    def begin(self, ahead: int) -> None:
+        self.ops.append(ops.Begin(ahead))
+
+    def row(self, x: Value, row: int | None = None) -> Value:
+        return self._record(ops.Last(Value(x.width, x.kind, per_session=True), x, row))
+
+    def pick(self, logits: Value, bonus: Value | None = None, among: int = 0) -> Value:
+        return self._record(ops.Pick(Value(1, "index", logits.per_session), logits, bonus, among))
+
+    def finish(
+        self, x: Value, scaling: Scaling, head: Weight, scale: float = 1.0, softcap: float = 0.0
+    ) -> Graph:
         """Add the final norm and the head, for each session's last token."""
-        last = self._record(ops.Last(Value(x.width, x.kind, per_session=True), x))
-        logits = self.linear(self.rms_norm(last, scaling), head, scale=scale, wide=True)
-        return Graph(tuple(self._ops), logits)
+        logits = self.linear(self.rms_norm(self.row(x), scaling), head, scale=scale, wide=True)
+        if softcap:
+            logits = self._record(ops.Softcap(_like(logits, wide=True), logits, softcap))
+        embedding = next(op for op in self.ops if isinstance(op, ops.Embed))
+        landmarks = Landmarks(embedding, (*self._streams, x), scaling, head)
+        return Graph(tuple(self.ops), logits, landmarks)
 
     def _record(self, op: Op) -> Value:
-        self._ops.append(op)
+        self.ops.append(op)
         return op.outputs[0]
 
 
-def _like(x: Value) -> Value:
-    return Value(x.width, "half", x.per_session)
+def _like(x: Value, *, wide: bool = False) -> Value:
+    return Value(x.width, "float" if wide else "half", x.per_session)

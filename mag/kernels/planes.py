@@ -34,9 +34,11 @@ class Planes:
         """The weights in float32."""
         if self.scales is None:
             return self.codes.float()
-        groups: torch.Tensor = (
-            self.codes.unflatten(-1, (-1, self.layout.group)).float() - self.layout.zero
-        )
+        codes: torch.Tensor = self.codes.unflatten(-1, (-1, self.layout.group))
+        if self.layout.table:
+            groups = self.scales.new_tensor(self.layout.table, dtype=torch.float32)[codes.int()]
+        else:
+            groups = codes.float() - self.layout.zero
         groups *= self._per_group(self.scales, self.super_scales)
         if self.minimums is not None:
             groups -= self._per_group(self.minimums, self.super_minimums)
@@ -53,7 +55,7 @@ def quantise(values: torch.Tensor, layout: Layout) -> Planes:
     """Round to the nearest code of a float or one-level layout. This is also the KV codec."""
     if not layout.quantised:
         return Planes(layout, values.to(FLOAT_TYPES[layout]))
-    if layout.two_level:
+    if layout.two_level or layout.table:
         raise ValueError(f"{layout.name} is read from files, never written")
     groups = values.float().unflatten(-1, (-1, layout.group))
     top = 2**layout.bits - 1

@@ -37,7 +37,9 @@ class Rig:
             ops.substitute(twin, dict(zip(twin.find(ops.Value), shared, strict=True)))
             for twin in twins[1:]
         ]
-        self._kept = list(dict.fromkeys(shared))
+        self._checked = [*_writers(self.op), self.op]
+        self._given = list(dict.fromkeys(value for op in self._checked for value in op.inputs))
+        self._kept = [*self._given, *self.op.outputs]
         graph = Graph(tuple(self._twins), ops.Value(32, "float"))
         self._executor = Executor(
             backend, graph, weights, kv=kv, context=context, slots=shape.sessions
@@ -49,25 +51,31 @@ class Rig:
         self._addresses: dict[ops.Value, int] = {}
         self._script: list[tuple[list[Row], list[reference.Values]]] = []
 
-    def launches(self, config: Config, *, timed: bool = False) -> list[Any]:
+    def launches(
+        self, config: Config | None, *, timed: bool = False, shape: Shape | None = None
+    ) -> list[Any]:
         # As in a model, the op does not directly follow the first `Begin`, which it may overlap.
-        steps = [ops.Begin(), ops.Begin(), *(self._twins if timed else [self.op])]
-        launches, scratch = self._executor.lower(steps, self.shape, self._kept, config)
+        steps = [ops.Begin(), ops.Begin(), *(self._twins if timed else self._checked)]
+        launches, scratch = self._executor.lower(steps, shape or self.shape, self._kept, config)
         self._executor.reserve_scratch(scratch.size)
         self._addresses = scratch.addresses
         return [launch for op in launches for launch in op]
 
     def expect(self, counts: Sequence[Sequence[int]]) -> None:
-        """Work out the reference's results for some steps, each given as its tokens per session."""
+        """Work out the reference's results for some steps, each given as its tokens per session.
+
+        Under a tentative shape, each step runs tentatively and then for good, on the same inputs.
+        """
         executor = self._executor
         oracles = [reference.Session(executor.kv, executor.backend.device) for _ in counts[0]]
         self._script = []
         for step in counts:
             rows = [Row(self._slot(i), self._tokens(n), False) for i, n in enumerate(step)]
             inputs = self._inputs(sum(step), few_experts=True)
-            if isinstance(self.op, ops.Attention | ops.Conv | ops.Delta):
+            if isinstance(self.op, ops.Attention | ops.Recurrent | ops.Blend | ops.Last):
                 parts = zip(oracles, _split(inputs, step), rows, strict=True)
-                results = [o.step([self.op], x, r.tokens) if r.tokens else {} for o, x, r in parts]
+                steps = self._checked
+                results = [o.step(steps, x, r.tokens) if r.tokens else {} for o, x, r in parts]
             else:  # all sessions at once, so that weights are read once
                 tokens = [token for row in rows for token in row.tokens]
                 results = _split(self._alone(oracles[0], inputs, tokens), step)
@@ -76,7 +84,10 @@ class Rig:
     def error(self, config: Config) -> float:
         """The worst relative RMS error of any output over the expected steps; NaN counts as inf."""
         executor = self._executor
-        program = executor.backend.program(self.launches(config))
+        program, commit = executor.backend.program(self.launches(config)), None
+        if self.shape.tentative:
+            lasting = replace(self.shape, tentative=False)
+            commit = executor.backend.program(self.launches(None, shape=lasting))
         for pool, count in ((executor.pages, self._pages_each), (executor.states, 1)):
             pool.view(0, count * self.shape.sessions).fill_(0xFF)  # NaNs: nothing may leak in
         lengths, worst = [0] * self.shape.sessions, 0.0
@@ -85,7 +96,7 @@ class Rig:
             for value in self._kept:
                 self._rows(value).fill_(-1 if value.kind == "index" else torch.nan)
             for i, result in enumerate(results):
-                for value in self.op.inputs if result else ():
+                for value in self._given if result else ():
                     given = self._as_held(value, result)
                     self._rows(value)[i, : len(given)] = given
             executor.set_rows(rows, self.shape)
@@ -97,6 +108,8 @@ class Rig:
                 error = (got[:, -want.shape[1] :] - want).norm() / want.norm().clamp_min(1e-30)
                 error = error if got.isfinite().all() else error * torch.nan
                 worst = max(worst, float(error.nan_to_num(torch.inf)))
+            if commit:
+                commit()
             for i, row in enumerate(rows):
                 lengths[i] += len(row.tokens)
         return worst
@@ -156,14 +169,26 @@ class Rig:
         def normal(width: int) -> torch.Tensor:
             return torch.randn(rows, width, generator=self._random, device=self._random.device)
 
-        inputs = {value: normal(value.width).half().float() for value in self.op.inputs}
+        inputs = {value: normal(value.width).half().float() for value in self._given}
+        if isinstance(self.op, ops.Embed) and self.op.ids:
+            inputs[self.op.ids] = torch.tensor(self._tokens(rows), device=self._random.device)[
+                :, None
+            ]
         if isinstance(self.op, ops.Experts):
-            scores = normal(self.op.gate.shape[0])
+            scores = normal(self.op.count)
             if few_experts:  # the reference reads each routed expert from the file
                 scores[:, :: max(scores.shape[1] // (2 * self.op.ids.width), 1)] += 100
             best = scores.topk(self.op.ids.width)
             inputs |= {self.op.ids: best.indices.int(), self.op.weights: best.values.softmax(-1)}
         return inputs
+
+
+def _writers(op: ops.Op) -> list[ops.Op]:
+    """What must run before an op that only reads its store."""
+    if not isinstance(op, ops.Attention) or op.k:
+        return []
+    k, v = ops.Value(op.store.width), ops.Value(op.store.width)
+    return [ops.Append(k, v, op.store, op.frequencies, op.q_scaling)]
 
 
 def _split(values: reference.Values, counts: Sequence[int]) -> list[reference.Values]:

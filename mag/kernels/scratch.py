@@ -24,10 +24,10 @@ class Scratch:
         self.size = 0
         self._base, self._size_of = base, size_of
         self._live: list[tuple[int, int, int]] = []  # start, end, index of the last op to use it
-        self._now = -1
+        self._now, self._end = -1, len(ops)
         self._last_use = {value: i for i, op in enumerate(ops) for value in op.find(Value)}
         for value in kept:
-            self.addresses[value] = self._place(size_of(value), len(ops))
+            self.addresses[value] = self.lasting(size_of(value))
 
     def enter(self, op: Op) -> None:
         self._now += 1
@@ -35,6 +35,10 @@ class Scratch:
         for value in op.outputs:
             if value not in self.addresses:
                 self.addresses[value] = self._place(self._size_of(value), self._last_use[value])
+
+    def lasting(self, size: int) -> int:
+        """Room from now to the end of the step."""
+        return self._place(size, self._end)
 
     def temporary(self, size: int) -> int:
         return self._place(size, self._now)

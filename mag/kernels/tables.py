@@ -14,6 +14,7 @@ from mag.kernels.control import (
     PAGE_TOKENS,
     ROW_FIELDS,
     SESSION_FIELDS,
+    TENTATIVE_ROWS,
     Sampling,
     SessionField,
 )
@@ -27,14 +28,14 @@ class Tables:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         self.plan = table(slots, ROW_FIELDS)
-        self.tokens = table(rows)
+        self.tokens = table(max(rows, TENTATIVE_ROWS))
         self.batch = table(slots, ROW_FIELDS)
         self.sessions = table(slots, SESSION_FIELDS)
         self.pages = table(slots, -(-context // (16 * PAGE_TOKENS)) * 16)  # rows stay aligned
         self.seen = table(slots, vocabulary)
         self.bias = table(slots, vocabulary, dtype=torch.float32)
-        self.masks = table(slots, -(-vocabulary // 32))
-        self.drawn = table(slots)
+        self.masks = table(max(slots, TENTATIVE_ROWS), -(-vocabulary // 32))
+        self.drawn = table(max(slots, TENTATIVE_ROWS))
 
     @property
     def nbytes(self) -> int:

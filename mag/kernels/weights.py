@@ -24,6 +24,7 @@ class Layout:
 
     A scale and a minimum cover `group` weights. They are float16, or with `two_level` an int8
     times a float16 that covers `SUPER_GROUP` weights. Float layouts have no groups.
+    With a `table` of 16 int8 values, weight = table[code] * scale.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Layout:
     zero: int = 0
     has_minimum: bool = False
     two_level: bool = False
+    table: tuple[int, ...] = ()
 
     @property
     def quantised(self) -> bool:
@@ -52,12 +54,26 @@ Q8 = Layout("q8", 8, group=32, zero=128)
 Q5 = Layout("q5", 5, group=32, zero=16)
 Q4 = Layout("q4", 4, group=32, zero=8)
 Q8_MIN = Layout("q8m", 8, group=32, has_minimum=True)
+Q6_MIN = Layout("q6m", 6, group=32, has_minimum=True)
+Q5_MIN = Layout("q5m", 5, group=32, has_minimum=True)
 Q4_MIN = Layout("q4m", 4, group=32, has_minimum=True)
 Q4_K = Layout("q4k", 4, group=32, has_minimum=True, two_level=True)
 Q5_K = Layout("q5k", 5, group=32, has_minimum=True, two_level=True)
 Q6_K = Layout("q6k", 6, group=16, zero=32, two_level=True)
+Q3_K = Layout("q3k", 4, group=16, zero=8, two_level=True)  # its 3-bit codes, held in 4
 
-WEIGHT_LAYOUTS = (F32, F16, BF16, Q8, Q5, Q4, Q4_MIN, Q4_K, Q5_K, Q6_K)
+_UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+IQ4_NL = Layout("iq4nl", 4, group=32, table=_UNEVEN)
+IQ4_XS = Layout("iq4xs", 4, group=32, two_level=True, table=_UNEVEN)
+IQ3_S = Layout("iq3s", 4, group=32, two_level=True, table=tuple(range(-15, 16, 2)))
+MXFP4 = Layout("mxfp4", 4, group=32, table=_TWICE_E2M1)
+NVFP4 = Layout("nvfp4", 4, group=16, table=_TWICE_E2M1)
+
+WEIGHT_LAYOUTS = (
+    *(F32, F16, BF16, Q8, Q5, Q4, Q8_MIN, Q6_MIN, Q5_MIN, Q4_MIN),
+    *(Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, IQ3_S, MXFP4, NVFP4),
+)
 
 KvType = Literal["k8v4", "k8v8", "f16"]
 KV_LAYOUTS: dict[KvType, tuple[Layout, Layout]] = {  # of keys and of values, along a head

@@ -52,7 +52,7 @@ class Demand:
             parameters=sum(weight.size * n for weight, n in weights.items()),
             weight_bytes=sum(weight.nbytes * n for weight, n in weights.items()),
             state_bytes=repeats * sum(map(_state_bytes, layers)),
-            token_bytes=repeats * sum(kv_bytes_per_token(op, kv) for op in attention),
+            token_bytes=repeats * sum(kv_bytes_per_token(op.store, kv) for op in attention),
             token_flops=repeats * sum(4 * op.q.width for op in attention),
             step_bytes=sum(cost.bytes * n for cost, n in costs),
             step_flops=sum(cost.flops * n for cost, n in costs),

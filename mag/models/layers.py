@@ -31,7 +31,7 @@ def mlp(t: Tracer, p: Parts, x: Value, inner: int | None = None, suffix: str = "
     inner = inner or p.integer("feed_forward_length", "intermediate_size")
     gate = t.linear(x, p.matrix(f"ffn_gate{suffix}", inner, p.width))
     up = t.linear(x, p.matrix(f"ffn_up{suffix}", inner, p.width))
-    return t.linear(t.swiglu(gate, up), p.matrix(f"ffn_down{suffix}", p.width, inner))
+    return t.linear(t.activate(gate, "silu", up), p.matrix(f"ffn_down{suffix}", p.width, inner))
 
 
 def expert_count(p: Parts) -> int:
@@ -60,4 +60,4 @@ def routed_experts(t: Tracer, p: Parts, x: Value) -> Value:
         gate, up = p.split("ffn_gate_up_exps", rows, count)
         down = p.tensor("ffn_down_exps", count, p.width, inner)
     logits = t.linear(x, p.matrix("ffn_gate_inp", count, p.width, exact=True), wide=True)
-    return t.experts(x, logits, active, p.weight(gate), p.weight(up), p.weight(down))
+    return t.experts(x, t.route(logits, active), p.weight(gate), p.weight(up), p.weight(down))

@@ -9,7 +9,7 @@ import numpy as np
 from mag.formats import Checkpoint
 from mag.formats.tensor import Tensor
 from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import Value
+from mag.kernels.ops import Store, Value
 from mag.kernels.weights import Weight
 from mag.models import rope
 from mag.models.layers import Heads, expert_count, mlp, routed_experts
@@ -42,6 +42,7 @@ def decoder(
     x = t.embed(embedding, scales.embedding)
     for index in range(model.config.integer("block_count", "num_hidden_layers")):
         p = model.layer(index)
+        t.layer_input(x)
         h = t.rms_norm(x, p.norm("attn_norm"))
         mixed = _attention(t, p, h, frequencies, scales.attention, head_norms, interleaved)
         x = t.add(x, mixed, scale=scales.residual)
@@ -68,7 +69,7 @@ def _attention(
         q, k = (_half_split(w, heads.dim, frequencies.size) for w in (q, k))
     mixed = t.attention(
         *(t.linear(x, p.weight(w)) for w in (q, k, v)),
-        head_dim=heads.dim,
+        store=Store(heads.keys, heads.dim),
         scale=scale or heads.dim**-0.5,
         frequencies=frequencies,
         q_scaling=p.norm("attn_q_norm", heads.dim) if norms else None,

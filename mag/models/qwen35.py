@@ -8,7 +8,7 @@ from mag.formats import Checkpoint
 from mag.formats.files import quoted
 from mag.formats.tensor import computed
 from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import CONV_RING, Scaling, Value
+from mag.kernels.ops import CONV_RING, Filter, Scaling, Store, Value
 from mag.kernels.weights import Weight
 from mag.models import rope
 from mag.models.layers import Heads, expert_count, mlp, routed_experts
@@ -51,6 +51,7 @@ def trace(checkpoint: Checkpoint) -> Graph:
     x = t.embed(embedding)
     for index in range(layers):
         p = model.layer(index)
+        t.layer_input(x)
         h = t.rms_norm(x, _norm(p, "attn_norm"))
         x = t.add(x, _delta_net(t, p, h) if _recurrent(p) else _attention(t, p, h, frequencies))
         h = t.rms_norm(x, _norm(p, "post_attention_norm"))
@@ -91,7 +92,7 @@ def _attention(t: Tracer, p: Parts, x: Value, frequencies: Weight) -> Value:
     q, gate = (both.take(rows[:, half].ravel()) for half in (0, 1))
     mixed = t.attention(
         *(t.linear(x, p.weight(w)) for w in (q, k, v)),
-        head_dim=heads.dim,
+        store=Store(heads.keys, heads.dim),
         scale=heads.dim**-0.5,
         frequencies=frequencies,
         q_scaling=_norm(p, "attn_q_norm", heads.dim),
@@ -117,8 +118,9 @@ def _delta_net(t: Tracer, p: Parts, x: Value) -> Value:
     qkv, z = p.split("attn_qkv_gate", {"attn_qkv": channels, "attn_gate": values})
     beta, alpha = p.split("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
     conv = p.floats("ssm_conv1d", *((channels, taps) if p.gguf else (channels, 1, taps)))
+    filter = Filter(computed(conv.name, (channels, taps), conv.floats))
     mixed = t.delta(
-        t.conv(t.linear(x, p.weight(qkv)), computed(conv.name, (channels, taps), conv.floats)),
+        t.conv(t.linear(x, p.weight(qkv)), filter),
         t.linear(x, p.weight(z)),
         t.linear(x, p.weight(alpha, exact=True), wide=True),
         t.linear(x, p.weight(beta, exact=True), wide=True),

@@ -93,7 +93,7 @@ def test_a_fusion_that_loses_is_left_out(backend, monkeypatch):
     monkeypatch.setattr(backend, "lower", slow_when_fused)
     executor, _ = tuned(backend)
     assert any(isinstance(op, ops.Conv) for op in executor.ops_for(Shape(1, 1)))
-    assert not any(isinstance(op, ops.Swiglu) for op in executor.ops_for(Shape(1, 1)))
+    assert not any(isinstance(op, ops.Activate) for op in executor.ops_for(Shape(1, 1)))
 
 
 def test_results_are_saved_and_not_measured_again(backend):

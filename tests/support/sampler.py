@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from mag.kernels import ops, reference
-from mag.kernels.control import Sampling
+from mag.kernels.control import NOTHING, Sampling, SessionField
 from mag.kernels.executor import Executor, Row
 from mag.kernels.graph import Graph
 
@@ -57,6 +57,37 @@ def check_draws(backend, name, turns=20):
             for row, it in enumerate(settings)
         ]
         seen[range(3), drawn] += 2
+
+
+def check_verified_draws(backend, name, turns=8):
+    """Each turn has a wrong draft one place later, but for the row that ends at a stop token."""
+    executor, random = sampler(backend), torch.Generator().manual_seed(3)
+    shape, sampling = executor.verifying(2, 8), replace(SETTINGS[name], seed=9)
+    favourites = 4 * torch.randn(VOCABULARY, generator=random)
+    for turn in range(turns):
+        logits = favourites + torch.randn(2, 8, VOCABULARY, generator=random)
+        allowed = torch.rand(8, VOCABULARY, generator=random) < 0.5
+        wanted = [[], []]
+        for row, tokens in enumerate(wanted):
+            seen = torch.zeros(VOCABULARY, dtype=torch.int32)
+            for i in range(8):
+                mask = allowed[i] if row else None
+                tokens.append(reference.sample(logits[row, i], sampling, 11 + i, seen, mask))
+                seen[tokens[-1]] += 2
+        executor.tables.open(2, 10, sampling, stops=[wanted[0][3]])
+        executor.tables.open(0, 10, sampling)
+        guesses = [(token + (i == turn)) % VOCABULARY for i, token in enumerate(wanted[1][:7])]
+        executor.run([Row(2, [0, *wanted[0][:6]]), Row(0, [0, *guesses])], shape)
+        executor.logits()[:, :8].copy_(logits)
+        drawn = executor.sample({1: np.stack([bits(mask) for mask in allowed])}).result()
+        counts = wanted[0].index(wanted[0][3]) + 1, turn + 1
+        for row, (slot, count) in enumerate(zip((2, 0), counts, strict=True)):
+            kept, session = wanted[row][:count], executor.tables.sessions[slot].tolist()
+            own = drawn[row * shape.tokens : (row + 1) * shape.tokens]
+            assert own == kept + [NOTHING] * (shape.tokens - count)
+            assert session[: SessionField.LIMIT] == [10 + count, kept[-1], 1 - row]
+            assert executor.tables.batch[row, 1] == count
+            assert executor.tables.seen[slot].sum() == 2 * count * sampling.adjusts
 
 
 def check_broken_logits(backend, fill):

@@ -1,11 +1,15 @@
 """Whole steps through the executor, and checks that hold on every backend."""
 
+from dataclasses import replace
+
 import torch
 
-from mag.kernels import reference
-from mag.kernels.control import NOTHING, PAGE_TOKENS, Sampling, SessionField
+from mag.kernels import ops, reference
+from mag.kernels.control import NOTHING, PAGE_TOKENS, PREVIOUS, Sampling, SessionField
 from mag.kernels.executor import Executor, Row, load_weights
-from tests.support.kernels import hybrid_graph
+from mag.kernels.graph import Shape, Tracer
+from mag.kernels.weights import F32, Q8
+from tests.support.kernels import array, frequencies, hybrid_graph, matrix, scaling
 
 GRAPH = hybrid_graph()
 CONTEXT = 1024
@@ -13,10 +17,40 @@ TEXT = torch.randint(300, (CONTEXT,), generator=torch.Generator().manual_seed(1)
 GREEDY = Sampling(temperature=0)
 
 
-def executor_on(backend, kv="f16", slots=3):
+def windowed_graph(width=64):
+    """The other kinds of state: a window that a second layer shares, a scan and a short filter."""
+    t, turns, window = Tracer(), frequencies(16), ops.Store(1, 32, 24)
+
+    def project(x, rows=width, **options):
+        return t.linear(x, matrix(F32, rows, x.width), **options)
+
+    def attend(x, *kv, store):
+        mixed = t.attention(project(x), *kv, store=store, scale=0.2, frequencies=turns)
+        return t.add(x, t.rms_norm(project(mixed), scaling(width)), gain=array(1, mean=1, spread=0))
+
+    x = t.embed(matrix(Q8, 300, width, gain=width**0.5))
+    x = attend(x, project(x, 32), project(x, 32), store=window)
+    x = attend(x, project(x, 32), project(x, 32), store=ops.Store(1, 32))
+    x = attend(x, None, None, store=window)
+    h = t.rms_norm(x, scaling(width))
+    xbc = t.conv(project(h, 128), ops.Filter(array(128, 4, spread=0.5), array(128)))
+    decay, bias = array(2, mean=-0.5, spread=0.1), array(2, mean=-2.0)
+    steps = project(h, 2, wide=True)
+    y = t.scan(xbc, project(h), steps, decay=decay, bias=bias, skip=array(2), groups=1)
+    x = t.add(x, project(t.rms_norm(y, replace(scaling(width), group=32))))
+    h = t.rms_norm(x, scaling(width))
+    filter = ops.Filter(array(width, 3, spread=0.5), activation="linear")
+    x = t.add(x, t.conv(t.activate(project(h), "linear", project(h)), filter, project(h)))
+    return t.finish(x, scaling(width), matrix(F32, 300, width, gain=3.0), softcap=30.0)
+
+
+GRAPHS = {"hybrid": GRAPH, "windowed": windowed_graph()}
+
+
+def executor_on(backend, kv="f16", slots=3, graph=GRAPH):
     """With every slot open, and its pages and state full of NaNs."""
-    weights = load_weights(backend, GRAPH)
-    executor = Executor(backend, GRAPH, weights, kv=kv, context=CONTEXT, slots=slots)
+    weights = load_weights(backend, graph)
+    executor = Executor(backend, graph, weights, kv=kv, context=CONTEXT, slots=slots)
     each = CONTEXT // PAGE_TOKENS
     for pool, count in ((executor.pages, slots * each), (executor.states, slots)):
         pool.hold(range(count))
@@ -71,3 +105,64 @@ def check_halting(backend, cause):
     assert halted == NOTHING != running
     assert executor.tables.sessions[1, SessionField.LENGTH] == 21
     assert executor.states.view(1).equal(state) and executor.pages.view(1).equal(page)
+
+
+def check_chunks(backend, name, bound):
+    """Long and short steps in turn, so that windows pass through their stage and their ring."""
+    executor, sizes = executor_on(backend, graph=GRAPHS[name]), (100, 1, 7, 128, 1, 30, 40)
+    starts = [sum(sizes[:i]) for i in range(len(sizes))]
+    got = [read(executor, TEXT[at : at + n], n) for at, n in zip(starts, sizes, strict=True)]
+    want = reference.Session().forward(GRAPHS[name], TEXT[: sum(sizes)])
+    assert errors(torch.cat(got), want).median() < bound
+
+
+def check_verifying(backend, name, drafts=3):
+    """A rejection at every position, then none, beside a session that has no drafts."""
+    executor = executor_on(backend, graph=GRAPHS[name])
+    total = sum(range(1, drafts + 2)) + 2
+    sampling = Sampling(temperature=2, seed=5, presence_penalty=1.0)
+    for slot in range(3):
+        executor.tables.open(slot, 0, sampling, prompt=TEXT[:58])
+        plain = step(executor, Row(slot, TEXT[:58]))
+    for _ in range(total - 1):
+        plain += step(executor, Row(2))
+    want, shape, done = executor.logits().cpu().clone(), executor.verifying(2, drafts + 1), 1
+    for right in range(drafts + 1):
+        guess = plain[done : done + drafts]
+        if right < drafts:
+            guess[right] = (guess[right] + 1) % 300
+        executor.run([Row(1, [PREVIOUS, *guess]), Row(0)], shape)
+        drawn = executor.sample().result()
+        rest = [NOTHING] * shape.tokens
+        assert drawn[: shape.tokens] == (plain[done : done + right + 1] + rest)[: shape.tokens]
+        assert drawn[shape.tokens :] == [plain[1 + right], *rest[1:]]
+        done += right + 1
+    assert step(executor, Row(1)) == plain[done:]
+    assert errors(executor.logits().cpu(), want).max() < 0.02
+
+
+def check_drafting_ahead(backend, bound):
+    """A drafter's kind of step: it reads only the past, and goes on at a later position."""
+    t, graph = Tracer(), GRAPHS["windowed"]
+    table, turns, own = graph.ops[0].table, frequencies(16), graph.stores[1]
+    x = t.embed(table)
+    for store in graph.stores:
+        options = {"store": store, "scale": 0.2, "frequencies": turns, "sight": "past"}
+        x = t.add(x, t.attention(t.columns(x, 0, 64), None, None, **options))
+    for ahead in (0, 1):
+        if ahead:
+            t.begin(ahead)
+            x = t.add(x, t.embed(table, ids=t.pick(x)))
+        q, k, v = t.columns(x, 0, 64), t.columns(x, 0, 32), t.columns(x, 32, 32)
+        x = t.add(x, t.attention(q, k, v, store=own, scale=0.2, frequencies=turns))
+    executor, oracle = executor_on(backend, graph=graph), reference.Session()
+    read(executor, TEXT[:127], 127, slot=1)
+    oracle.forward(graph, TEXT[:127])
+    executor.weights = {**executor.weights, **load_weights(backend, replace(graph, ops=t.ops))}
+    shape = Shape(1, 1, tentative=True)
+    launches, scratch = executor.lower([ops.Begin(), *t.ops], shape, [x])
+    executor.reserve_scratch(scratch.size)
+    executor.set_rows([Row(1, [7])], shape)
+    backend.program([launch for op in launches for launch in op])()
+    got = executor.view(scratch.addresses[x], x, shape).cpu()
+    assert errors(got, oracle.step(t.ops, {}, [7], tentative=True)[x]).max() < bound

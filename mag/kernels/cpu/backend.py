@@ -60,8 +60,8 @@ class CpuBackend(Backend[Record]):
     def pack(self, weight: Weight) -> torch.Tensor:
         return packing.pack(weight, self._native)
 
-    def page_bytes(self, op: ops.Attention, kv: KvType) -> int:
-        return op.kv_heads * sum(packing.head_bytes(op, kv))
+    def page_bytes(self, store: ops.Store, kv: KvType) -> int:
+        return store.heads * sum(packing.head_bytes(store, kv))
 
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         """Points of `Tiling` in c/launch.h."""

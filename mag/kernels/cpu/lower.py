@@ -38,8 +38,10 @@ class Lowering:
                 return [self._launch("Embed", out=op.out, table=table, scale=op.scale, **tokens)]
             case ops.Norm():
                 return self._prepare(op.x, [], op.scaling, op.out)[0]
-            case ops.Swiglu():
-                return [self._launch("Swiglu", **self._own("out gate up"), width=op.out.width)]
+            case ops.Activate():
+                return [
+                    self._launch("Swiglu", **self._own("out up"), gate=op.x, width=op.out.width)
+                ]
             case ops.Add():
                 own = self._own("out residual x gate scale")
                 return [self._launch("Add", **own, width=op.out.width)]
@@ -131,10 +133,10 @@ class Lowering:
     def _attention(self, op: ops.Attention) -> list[Record]:
         frame, dim = self.frame, op.head_dim
         keys, values = KV_LAYOUTS[frame.kv]
-        key_bytes, value_bytes = packing.head_bytes(op, frame.kv)
+        key_bytes, value_bytes = packing.head_bytes(op.store, frame.kv)
         pages = record(
             "Pages",
-            data=frame.pages[op],
+            data=frame.pages[op.store],
             table=frame.tables.pages.data_ptr(),
             table_width=frame.tables.pages.shape[1],
             page_bytes=frame.page_bytes,
@@ -189,7 +191,7 @@ class Lowering:
             before.append(self._conv(qkv, op.qkv, op.filter))
         own = self._own("out z alpha beta decay bias scaling")
         sizes = self._own("heads key_heads key_dim value_dim tiled")
-        return [*before, self._launch("Delta", qkv=qkv, **own, **sizes, **self._state(op))]
+        return [*before, self._launch("Delta", qkv=qkv, **own, **sizes, **self._state(op.decay))]
 
     @property
     def _row_count(self) -> int:
@@ -230,7 +232,7 @@ class Lowering:
     def _tables(self, *names: str) -> dict[str, int]:
         return {name: getattr(self.frame.tables, name).data_ptr() for name in names}
 
-    def _state(self, owner: ops.Delta | ops.Filter) -> dict[str, int]:
+    def _state(self, owner: Weight | ops.Filter) -> dict[str, int]:
         return {"state": self.frame.states[owner], "state_floats": self.frame.state_bytes // 4}
 
     def _matrix(self, weight: Weight) -> Record:

@@ -63,8 +63,8 @@ class TritonKernels(Backend[Launch]):
             raise OutOfMemoryError(f"the GPU has no room left for {weight.name}") from error
         return packed
 
-    def page_bytes(self, op: ops.Attention, kv: KvType) -> int:
-        return pages.page_bytes(op, kv)
+    def page_bytes(self, store: ops.Store, kv: KvType) -> int:
+        return pages.page_bytes(store, kv)
 
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         return lowering.candidates(op, shape, kv, self.card)

@@ -177,7 +177,7 @@ def lower(op: ops.Delta, site: Site) -> None:
         warps=config["warps"],
         stages=config["stages"],
         out=result,
-        states=Pointer(site.frame.states[op], "fp32"),
+        states=Pointer(site.frame.states[op.decay], "fp32"),
         state_stride=site.frame.state_bytes // 4,
         H=heads,
         BV=columns,

@@ -141,7 +141,7 @@ def lower(op: ops.Delta, site: Site) -> None:
         gain=op.scaling.weight,
         taps=filter.weight if filter else None,
         rings=Pointer(frame.states[filter], "fp32") if filter else None,
-        states=Pointer(frame.states[op], "fp32"),
+        states=Pointer(frame.states[op.decay], "fp32"),
         state_stride=frame.state_bytes // 4,
         eps=float(op.scaling.eps),
         H=heads_of(op),

@@ -85,7 +85,7 @@ def lower(op: ops.Op, site: Site) -> None:
             rowwise.lower_embed(op, site)
         case ops.Norm():
             rowwise.lower_norm(op, site)
-        case ops.Swiglu() | ops.Add():
+        case ops.Activate() | ops.Add():
             rowwise.lower_elementwise(op, site)
         case ops.Linear():
             (matmul if tiled else matvec).lower(op, site)

@@ -42,8 +42,8 @@ def _plane(layout: Layout, dim: int) -> Plane:
     return Plane(layout.bits, dim, codes, scales, tokens * codes, tokens * (codes + scales) * 4)
 
 
-def page_bytes(op: ops.Attention, kv: KvType) -> int:
-    return op.kv_heads * sum(_plane(layout, op.head_dim).size for layout in KV_LAYOUTS[kv])
+def page_bytes(store: ops.Store, kv: KvType) -> int:
+    return store.heads * sum(_plane(layout, store.head_dim).size for layout in KV_LAYOUTS[kv])
 
 
 def page_arguments(op: ops.Attention, site: Site) -> dict[str, Any]:
@@ -53,8 +53,8 @@ def page_arguments(op: ops.Attention, site: Site) -> dict[str, Any]:
     element_bytes = 2 if keys.bits == 16 else 4
     element = "fp16" if keys.bits == 16 else "i32"
     return {
-        "keys": Pointer(frame.pages[op], element),
-        "values": Pointer(frame.pages[op] + keys.size, element),
+        "keys": Pointer(frame.pages[op.store], element),
+        "values": Pointer(frame.pages[op.store] + keys.size, element),
         "page_table": frame.tables.pages,
         "table_stride": frame.tables.pages.shape[1],
         "page_stride": frame.page_bytes // element_bytes,

@@ -178,11 +178,11 @@ def lower_norm(op: ops.Norm, site: Site) -> None:
     launch_norm(site, op.out, op.x, op.x.width, op.scaling, rows=site.shape.rows_of(op.x))
 
 
-def lower_elementwise(op: ops.Swiglu | ops.Add, site: Site) -> None:
+def lower_elementwise(op: ops.Activate | ops.Add, site: Site) -> None:
     if isinstance(op, ops.Add):
         x, silu_of, residual, gate, scale = op.x, None, op.residual, op.gate, op.scale
     else:
-        x, silu_of, residual, gate, scale = op.up, op.gate, None, None, 1.0
+        x, silu_of, residual, gate, scale = op.up, op.x, None, None, 1.0
     site.launch(
         elementwise,
         (site.shape.rows_of(op.out), cdiv(op.out.width, _BLOCK)),

@@ -41,12 +41,14 @@ def name_of(op: ops.Op) -> str:
             largest = max((p.weight for p in op.products), key=lambda weight: weight.size)
             return f"linear {largest.layout.name} {rows}x{op.x.width}"
         case ops.Experts():
-            layouts = f"{op.gate.layout.name}/{op.down.layout.name}"
-            return f"experts {layouts} {op.ids.width} of {op.gate.shape[0]}"
+            layouts = f"{op.up.layout.name}/{op.down.layout.name}"
+            return f"experts {layouts} {op.ids.width} of {op.count}"
         case ops.Attention():
             return f"attention {op.heads}/{op.kv_heads}x{op.head_dim}"
         case ops.Delta():
             return f"delta {op.heads}x{op.key_dim}x{op.value_dim}"
+        case ops.Scan():
+            return f"scan {op.heads}x{op.state_dim}x{op.head_dim}"
     return type(op).__name__.lower()
 
 
