@@ -52,6 +52,20 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """ACTIVATION is an `ops.Activation`."""
+    if ACTIVATION == "silu":
+        x = silu(x)
+    elif ACTIVATION == "gelu":  # (1 + tanh(u)) / 2 = sigmoid(2u)
+        x *= sigmoid(1.5957691216057308 * x * (1.0 + 0.044715 * x * x))
+    elif ACTIVATION == "relu2":
+        x *= tl.maximum(x, 0.0)
+    else:
+        tl.static_assert(ACTIVATION == "linear")
+    return x
+
+
+@triton.jit
 def load_float(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointer, mask, 0.0).to(tl.float32)
 

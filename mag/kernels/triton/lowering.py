@@ -36,7 +36,7 @@ def candidates(op: ops.Op, shape: Shape, kv: KvType, card: Card) -> list[Mapping
             floats = not max(op.find(Weight), key=lambda weight: weight.size).layout.quantised
             return [*tiled, *direct] if floats else [*direct, *tiled]
         case ops.Experts():
-            few = shape.rows <= 8 or shape.rows * op.ids.width <= op.gate.shape[0]
+            few = shape.rows <= 8 or shape.rows * op.ids.width <= op.count
             if few and experts_direct.suits(op):
                 return experts_direct.candidates()
             return experts_grouped.candidates(op, shape.rows, card)
