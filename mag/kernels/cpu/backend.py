@@ -32,6 +32,7 @@ class CpuBackend(Backend[Record]):
     half = torch.float32
     session_buckets = (1, 4, 16, 64)
     token_buckets = (16, 64, 256)
+    verify_buckets = (4, 16)
 
     def __init__(
         self,

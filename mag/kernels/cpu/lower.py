@@ -32,7 +32,7 @@ class Lowering:
         match op:
             case ops.Begin():
                 steering = self._tables("plan", "sessions", "batch")
-                return [record("Begin", rows=self.frame.shape.sessions, **steering)]
+                return [record("Begin", rows=self.frame.shape.sessions, ahead=op.ahead, **steering)]
             case ops.Embed():
                 table, tokens = self._matrix(op.table), self._tables("tokens", "sessions")
                 return [self._launch("Embed", out=op.out, table=table, scale=op.scale, **tokens)]
@@ -69,7 +69,8 @@ class Lowering:
                     vocabulary=tables.seen.shape[1],
                     scores=self.frame.temporary(size),
                     candidates=self.frame.temporary(size),
-                    **self._tables("plan", "sessions", "seen", "bias", "masks", "drawn"),
+                    **self._tables("plan", "tokens", "batch", "sessions"),
+                    **self._tables("seen", "bias", "masks", "drawn"),
                 )
                 return [launch]
         raise TypeError(f"the CPU backend has no kernel for {type(op).__name__}")
@@ -209,6 +210,7 @@ class Lowering:
             sessions=shape.sessions,
             tokens=shape.tokens,
             per_session=self._row_count < shape.rows,
+            tentative=shape.tentative,
         )
         return self._record(kind, rows=rows, **fields)
 

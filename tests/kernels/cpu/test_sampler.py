@@ -13,6 +13,11 @@ def test_draws_match_the_reference(backends, instruction_set, name):
     sampler.check_draws(backends(instruction_set), name)
 
 
+@pytest.mark.parametrize("name", ["greedy", "all"])
+def test_drafts_are_kept_while_they_equal_the_draws(backends, name):
+    sampler.check_verified_draws(backends(), name)
+
+
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
 def test_broken_logits_still_give_a_token_of_the_vocabulary(backends, fill):
     sampler.check_broken_logits(backends(), fill)

@@ -10,6 +10,7 @@ from tests.support.steps import (
     TEXT,
     check_feedback,
     check_halting,
+    check_verifying,
     errors,
     executor_on,
     read,
@@ -66,6 +67,11 @@ def test_decoding_feeds_each_drawn_token_back(backends):
 @pytest.mark.parametrize("cause", ["stop", "limit"])
 def test_a_halted_session_is_left_alone(backends, cause):
     check_halting(backends(), cause)
+
+
+@pytest.mark.parametrize("name", ["hybrid"])
+def test_verifying_drafts_gives_the_tokens_of_plain_steps(backends, name):
+    check_verifying(backends(), name)
 
 
 def test_a_closed_backend_starts_its_threads_again(backends):

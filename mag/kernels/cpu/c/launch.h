@@ -8,7 +8,7 @@
 // The rows of a step: `tokens` to a session, or one if `per_session`. `batch` says which are real.
 typedef struct {
     const int32_t *batch;
-    int64_t sessions, tokens, per_session;
+    int64_t sessions, tokens, per_session, tentative;
 } Rows;
 
 // Tunable: items of work to a thread, rows to a pass (MAX_BLOCK at most), bytes to prefetch ahead.
@@ -38,7 +38,7 @@ typedef struct {
 typedef struct {
     const int32_t *plan, *sessions;
     int32_t *batch;
-    int64_t rows;
+    int64_t rows, ahead;
 } Begin;
 
 typedef struct {
@@ -173,8 +173,8 @@ typedef struct {
 typedef struct {
     Rows rows;
     const float *logits, *bias;
-    const int32_t *plan, *masks;
-    int32_t *sessions, *seen, *drawn, *candidates;
+    const int32_t *plan, *tokens, *masks;
+    int32_t *batch, *sessions, *seen, *drawn, *candidates;
     float *scores;
     int64_t vocabulary;
 } Sample;

@@ -23,7 +23,7 @@ static void conv_item(const void *context, int64_t item, int thread) {
             vf sum = {0};
             UNROLL for (int age = 0; age < CONV_RING; age++) sum += window[age] * taps[age];
             store_some(op->out + at, silu(sum), some);
-            if (token + CONV_RING >= session.count)
+            if (token + CONV_RING >= session.count && !op->rows.tentative)
                 store_some(ring + (session.start + token) % CONV_RING * width, window[0], some);
         }
     }
@@ -31,6 +31,14 @@ static void conv_item(const void *context, int64_t item, int thread) {
 
 static void run_Conv(Pool *pool, const Conv *op) {
     parallel(pool, op->rows.sessions * ceil_div(op->width, CONV_ITEM), conv_item, op);
+}
+
+// Where a step works on `count` vectors of state: in place, or if it is tentative, in `spare`.
+INLINE vf *open_state(const Rows *rows, Session session, vf *kept, vf *spare, int64_t count) {
+    vf *state = rows->tentative ? spare : kept;
+    if (!session.start) memset(state, 0, count * sizeof(vf));
+    else if (rows->tentative) memcpy(state, kept, count * sizeof(vf));
+    return state;
 }
 
 typedef struct {
@@ -70,7 +78,6 @@ static void delta_item(const void *context, int64_t item, int thread) {
     const float *z = op->z + row * values + head * value_dim;
     float *out = op->out + row * values + head * value_dim;
     float *state = op->state + session.slot * op->state_floats + head * key_dim * value_dim;
-    if (!session.start) memset(state, 0, key_dim * value_dim * sizeof(float));
 
     Gates gates[session.count];
     for (int64_t t = 0; t < session.count; t++) {
@@ -84,11 +91,13 @@ static void delta_item(const void *context, int64_t item, int thread) {
             1 / sqrtf(sum_of_squares(k + t * width, key_dim) + 1e-6f),
         };
     }
-    for (int64_t i = 0; i < value_dim; i += LANES)
+    for (int64_t i = 0; i < value_dim; i += LANES) {
+        vf spare[key_dim];
+        vf *columns = open_state(&op->rows, session, (vf *)(state + i * key_dim), spare, key_dim);
         for (int64_t t = 0; t < session.count; t++)
-            store(out + t * values + i,
-                  delta_step((vf *)(state + i * key_dim), key_dim, q + t * width, k + t * width,
-                             load(v + t * width + i), gates[t]));
+            store(out + t * values + i, delta_step(columns, key_dim, q + t * width, k + t * width,
+                                                   load(v + t * width + i), gates[t]));
+    }
     for (int64_t t = 0; t < session.count; t++, out += values, z += values) {
         normalise(out, out, &op->scaling);
         for (int64_t i = 0; i < value_dim; i += LANES)

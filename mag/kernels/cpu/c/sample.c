@@ -10,7 +10,7 @@ static void run_Begin(Pool *pool, const Begin *op) {
         int32_t *batch = op->batch + row * ROW_FIELDS;
         batch[BATCH_SLOT] = plan[PLAN_SLOT];
         batch[BATCH_COUNT] = session[SESSION_HALTED] ? 0 : plan[PLAN_COUNT];
-        batch[BATCH_START] = session[SESSION_LENGTH];
+        batch[BATCH_START] = session[SESSION_LENGTH] + op->ahead;
     }
 }
 
@@ -151,29 +151,45 @@ static int32_t draw(Field field, const int32_t *session) {
     return winner;
 }
 
-static void sample_item(const void *context, int64_t row, int thread) {
-    const Sample *op = context;
-    const int32_t *plan = op->plan + row * ROW_FIELDS;
-    Session batch = session_of(&op->rows, row);
-    op->drawn[row] = NOTHING;
-    if (!batch.count) return;
-    int32_t *session = op->sessions + batch.slot * SESSION_FIELDS;
-    session[SESSION_LENGTH] += batch.count;
-    if (!plan[PLAN_DRAW]) return;
-
-    int64_t count = op->vocabulary,
-            last = op->rows.per_session ? row : row * op->rows.tokens + batch.count - 1;
-    int32_t *seen = session[SESSION_ADJUSTED] ? op->seen + batch.slot * count : NULL;
-    const int32_t *mask = plan[PLAN_MASKED] ? op->masks + row * ceil_div(count, 32) : NULL;
-    Field field = {op->candidates + row * count, op->scores + row * count, .count = count};
-    field.top = adjust(field.scores, op->logits + last * count, count, session, seen,
-                       op->bias + batch.slot * count, mask);
-    int32_t token = op->drawn[row] = session[SESSION_TOKEN] = draw(field, session);
+// Makes draw `number` for a session, from a row of the logits, and says whether it may go on.
+static bool advance(const Sample *op, int64_t index, int64_t number, int64_t row) {
+    int64_t count = op->vocabulary, slot = session_of(&op->rows, index).slot;
+    int32_t *session = op->sessions + slot * SESSION_FIELDS;
+    int32_t *seen = session[SESSION_ADJUSTED] ? op->seen + slot * count : NULL;
+    bool masked = op->plan[index * ROW_FIELDS + PLAN_MASKED];
+    const int32_t *mask = masked ? op->masks + number * ceil_div(count, 32) : NULL;
+    Field field = {op->candidates + index * count, op->scores + index * count, .count = count};
+    field.top = adjust(field.scores, op->logits + row * count, count, session, seen,
+                       op->bias + slot * count, mask);
+    int32_t token = op->drawn[number] = session[SESSION_TOKEN] = draw(field, session);
 
     if (seen) seen[token] += 2;
     bool halts = session[SESSION_LENGTH] >= session[SESSION_LIMIT];
     for (int i = 0; i < MAX_STOPS; i++) halts |= session[SESSION_STOPS + i] == token;
     session[SESSION_HALTED] = halts;
+    return !halts;
+}
+
+static void sample_item(const void *context, int64_t index, int thread) {
+    const Sample *op = context;
+    Session batch = session_of(&op->rows, index);
+    int64_t first = index * op->rows.tokens, draws = op->rows.tentative ? op->rows.tokens : 1;
+    for (int64_t i = 0; i < draws; i++) op->drawn[index * draws + i] = NOTHING;
+    if (!batch.count) return;
+    int32_t *length = op->sessions + batch.slot * SESSION_FIELDS + SESSION_LENGTH;
+    bool wanted = op->plan[index * ROW_FIELDS + PLAN_DRAW];
+    if (!wanted || !op->rows.tentative) {
+        *length += batch.count;
+        if (wanted) advance(op, index, index, op->rows.per_session ? index : first + batch.count - 1);
+        return;
+    }
+    int64_t row = first;
+    for (bool going = true; going; row++) {
+        ++*length;
+        going = advance(op, index, row, row) && row + 1 < first + batch.count &&
+                op->drawn[row] == op->tokens[row + 1];
+    }
+    op->batch[index * ROW_FIELDS + BATCH_COUNT] = row - first;
 }
 
 static void run_Sample(Pool *pool, const Sample *op) {
