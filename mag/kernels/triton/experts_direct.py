@@ -6,11 +6,12 @@ import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.triton.common import addends, await_inputs, silu, store_float
+from mag.kernels.triton.common import activated, addends, await_inputs, store_float
 from mag.kernels.triton.launch import Site, around, cdiv, packing_of
 from mag.kernels.triton.matvec import spread
 from mag.kernels.triton.packing import BAND
 from mag.kernels.triton.tiles import band_dot, band_inputs, fetch, warp_tiles
+from mag.kernels.weights import Weight
 
 
 @triton.jit
@@ -28,12 +29,13 @@ def experts_up(
     x: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
-    gate: tl.tensor,
+    weight: tl.tensor,
     up: tl.tensor,
     INNER: tl.constexpr,
     ACTIVE: tl.constexpr,
-    GATE: tl.constexpr,
+    P: tl.constexpr,
     UP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     DEPTH: tl.constexpr,
     WARPS: tl.constexpr,
     PTX: tl.constexpr,
@@ -41,24 +43,30 @@ def experts_up(
 ) -> None:
     """Writes each pair's hidden row, times its routing weight."""
     await_inputs(2 if EARLY else 0)  # so that `experts_down` may read `ids` as soon as it starts
-    TILES: tl.constexpr = GATE.tiles
+    TILES: tl.constexpr = P.tiles
     band, pair = tl.program_id(0), tl.program_id(1)
     expert, share = tl.load(ids + pair), tl.load(weights + pair)
     if expert >= 0:
         gates = tl.zeros((WARPS, 16, 1), tl.float32)
         ups = gates
         for first in tl.static_range(0, TILES, DEPTH * WARPS):
-            tile = tl.minimum(first + warp_tiles(DEPTH, WARPS), GATE.tiles - 1)
-            raw_gate = fetch(expert_at(gate, expert, INNER, GATE) + band * GATE.stride, tile, GATE)
-            raw_up = fetch(expert_at(up, expert, INNER, UP) + band * UP.stride, tile, UP)
+            tile = tl.minimum(first + warp_tiles(DEPTH, WARPS), P.tiles - 1)
+            raw = fetch(expert_at(weight, expert, INNER, P) + band * P.stride, tile, P)
+            if UP is not None:
+                raw_up = fetch(expert_at(up, expert, INNER, UP) + band * UP.stride, tile, UP)
             column = first * 64 + tl.arange(0, DEPTH * WARPS * 64)[None, :]
-            values = tl.load(x + pair // ACTIVE * GATE.columns + column, column < GATE.columns, 0.0)
+            values = tl.load(x + pair // ACTIVE * P.columns + column, column < P.columns, 0.0)
             inputs = band_inputs(values, WARPS)
-            gates = band_dot(raw_gate, inputs, gates, GATE, PTX)
-            ups = band_dot(raw_up, inputs, ups, UP, PTX)
-        gate_sum, up_sum = tl.split(tl.sum(tl.join(gates, ups), 0))
+            gates = band_dot(raw, inputs, gates, P, PTX)
+            if UP is not None:
+                ups = band_dot(raw_up, inputs, ups, UP, PTX)
+        if UP is None:
+            result = activated(tl.sum(gates, 0), ACTIVATION)
+        else:
+            gate_sum, up_sum = tl.split(tl.sum(tl.join(gates, ups), 0))
+            result = activated(gate_sum, ACTIVATION) * up_sum
         n = band * 16 + tl.arange(0, 16)[:, None]
-        store_float(hidden + pair * INNER + n, silu(gate_sum) * up_sum * share, n < INNER)
+        store_float(hidden + pair * INNER + n, result * share, n < INNER)
 
 
 @triton.jit
@@ -99,8 +107,13 @@ def experts_down(
         store_float(out + row * WIDTH + n, base + tl.sum(y, 0) * scale, n < WIDTH)
 
 
+def first_stacks(op: ops.Experts) -> tuple[Weight, Weight | None]:
+    """The one whose product is activated, and the one whose product then multiplies that."""
+    return (op.gate, op.up) if op.gate else (op.up, None)
+
+
 def suits(op: ops.Experts) -> bool:
-    return all(weight.layout.quantised for weight in (op.gate, op.up, op.down))
+    return all(weight.layout.quantised for weight in op.find(Weight))
 
 
 def candidates() -> list[Mapping[str, int]]:
@@ -114,10 +127,11 @@ def candidates() -> list[Mapping[str, int]]:
 
 
 def lower(op: ops.Experts, site: Site) -> None:
-    _, inner, width = op.gate.shape
+    _, inner, width = op.up.shape
+    weight, up = first_stacks(op)
     rows, active = site.shape.rows, op.ids.width
     hidden = site.temporary("fp16", rows * active * inner)
-    warps, depth = spread(packing_of(op.gate).tiles, site.config["depth"])
+    warps, depth = spread(packing_of(weight).tiles, site.config["depth"])
     site.launch(
         experts_up,
         (cdiv(inner, BAND), rows * active),
@@ -126,12 +140,13 @@ def lower(op: ops.Experts, site: Site) -> None:
         x=op.x,
         ids=op.ids,
         weights=op.weights,
-        gate=op.gate,
-        up=op.up,
+        weight=weight,
+        up=up,
         INNER=inner,
         ACTIVE=active,
-        GATE=packing_of(op.gate),
-        UP=packing_of(op.up),
+        P=packing_of(weight),
+        UP=packing_of(up) if up else None,
+        ACTIVATION=op.activation,
         DEPTH=depth,
         WARPS=warps,
     )

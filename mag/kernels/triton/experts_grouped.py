@@ -7,7 +7,7 @@ import triton.language as tl
 
 from mag.kernels import ops
 from mag.kernels.triton.common import is_real, load_float, store_float, store_sum
-from mag.kernels.triton.experts_direct import expert_at
+from mag.kernels.triton.experts_direct import expert_at, first_stacks
 from mag.kernels.triton.launch import Card, Pointer, Site, around, cdiv, covering, packing_of
 from mag.kernels.triton.matmul import tile_product
 from mag.kernels.weights import Weight
@@ -68,6 +68,7 @@ def _multiply_pairs(
     SHARE: tl.constexpr,
     P: tl.constexpr,
     UP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -77,10 +78,10 @@ def _multiply_pairs(
     pair = tl.load(pairs + tl.minimum(m, left - 1))[:, None]
     inputs, blob = x + pair // SHARE * P.columns, expert_at(weight, expert, WIDTH, P)
     if UP is None:
-        y = tile_product(inputs, blob, None, first_row, WIDTH, P, UP, BN, BK, PTX)
+        y = tile_product(inputs, blob, None, first_row, WIDTH, P, UP, ACTIVATION, BN, BK, PTX)
     else:
         up_blob = expert_at(up, expert, WIDTH, UP)
-        y = tile_product(inputs, blob, up_blob, first_row, WIDTH, P, UP, BN, BK, PTX)
+        y = tile_product(inputs, blob, up_blob, first_row, WIDTH, P, UP, ACTIVATION, BN, BK, PTX)
     n = first_row + tl.arange(0, BN)[None, :]
     store_float(out + pair * WIDTH + n, tl.trans(y), (m < left)[:, None] & (n < WIDTH))
 
@@ -98,6 +99,7 @@ def grouped_matmul(
     SHARE: tl.constexpr,  # pairs that read one row of x
     P: tl.constexpr,
     UP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -110,12 +112,42 @@ def grouped_matmul(
     FEW: tl.constexpr = BM // 4 if BM >= 64 else 0
     if left > FEW:
         _multiply_pairs(
-            out, x, weight, up, expert, pairs, left, WIDTH, SHARE, P, UP, BM, BN, BK, PTX
+            out,
+            x,
+            weight,
+            up,
+            expert,
+            pairs,
+            left,
+            WIDTH,
+            SHARE,
+            P,
+            UP,
+            ACTIVATION,
+            BM,
+            BN,
+            BK,
+            PTX,
         )
     elif FEW > 0:  # noqa: SIM102 (the outer test is decided when compiling)
         if left > 0:
             _multiply_pairs(
-                out, x, weight, up, expert, pairs, left, WIDTH, SHARE, P, UP, FEW, BN, BK, PTX
+                out,
+                x,
+                weight,
+                up,
+                expert,
+                pairs,
+                left,
+                WIDTH,
+                SHARE,
+                P,
+                UP,
+                ACTIVATION,
+                FEW,
+                BN,
+                BK,
+                PTX,
             )
 
 
@@ -144,7 +176,7 @@ def sum_pairs(
 
 
 def candidates(op: ops.Experts, rows: int, card: Card) -> list[Mapping[str, int]]:
-    each = rows * op.ids.width / op.gate.shape[0]
+    each = rows * op.ids.width / op.count
     if each <= 12:
         return around(
             {"m": 16, "n": 128, "k": 64, "warps": 4, "stages": 3},
@@ -169,7 +201,7 @@ def candidates(op: ops.Experts, rows: int, card: Card) -> list[Mapping[str, int]
 
 
 def lower(op: ops.Experts, site: Site) -> None:
-    experts, inner, width = op.gate.shape
+    experts, inner, width = op.up.shape
     rows, active, config = site.shape.rows, op.ids.width, site.config
     most_tiles = rows * active // config["m"] + min(experts, rows * active)
     lists, counts = site.temporary("i32", experts * rows), site.temporary("i32", experts)
@@ -178,7 +210,12 @@ def lower(op: ops.Experts, site: Site) -> None:
     results = site.temporary("fp16", rows * active * width)
 
     def multiply(
-        out: Pointer, x: ops.Value | Pointer, share: int, weight: Weight, up: Weight | None
+        out: Pointer,
+        x: ops.Value | Pointer,
+        share: int,
+        weight: Weight,
+        up: Weight | None,
+        activation: ops.Activation,
     ) -> None:
         n = config["n"] // (2 if up else 1)
         site.launch(
@@ -197,6 +234,7 @@ def lower(op: ops.Experts, site: Site) -> None:
             SHARE=share,
             P=packing_of(weight),
             UP=packing_of(up) if up else None,
+            ACTIVATION=activation,
             BM=config["m"],
             BN=n,
             BK=config["k"],
@@ -224,8 +262,8 @@ def lower(op: ops.Experts, site: Site) -> None:
         LANES=covering(experts),
         BM=config["m"],
     )
-    multiply(hidden, op.x, active, op.gate, op.up)
-    multiply(results, hidden, 1, op.down, None)
+    multiply(hidden, op.x, active, *first_stacks(op), op.activation)
+    multiply(results, hidden, 1, op.down, None, "linear")
     site.launch(
         sum_pairs,
         (rows, cdiv(width, 1024)),

@@ -51,6 +51,39 @@ def _merge(word: tl.tensor, MASK: tl.constexpr, rest: tl.tensor, PTX: tl.constex
 
 
 @triton.jit
+def look_up(word: tl.tensor, TABLE: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """Each of a word's eight nibbles as that byte of the four words of TABLE, in two words.
+
+    `prmt` picks four of eight bytes. Each half of the table takes one, and a third chooses.
+    """
+    table = ()
+    for i in tl.static_range(4):
+        table += (tl.full(word.shape, TABLE[i], tl.int32),)
+    places, sides = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
+    found = ()
+    for half in tl.static_range(2):
+        lower = _pick_bytes(table[0], table[1], places >> 16 * half, PTX)
+        upper = _pick_bytes(table[2], table[3], places >> 16 * half, PTX)
+        found += (_pick_bytes(lower, upper, sides >> 16 * half, PTX),)
+    return found
+
+
+@triton.jit
+def _pick_bytes(a: tl.tensor, b: tl.tensor, places: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """The bytes of (a, b) that the four lowest nibbles of `places` name, each below 8."""
+    if PTX:
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, places], tl.int32, True, 1
+        )
+    else:
+        picked = tl.zeros(a.shape, tl.int32)
+        for i in tl.static_range(4):
+            place = places >> 4 * i & 7
+            picked |= (tl.where(place < 4, a, b) >> (place & 3) * 8 & 255) << 8 * i
+    return picked
+
+
+@triton.jit
 def decode(
     low: tl.tuple,
     high: tl.tuple,

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.triton.common import await_inputs, is_real, silu, store_sum
+from mag.kernels.triton.common import activated, await_inputs, is_real, store_sum
 from mag.kernels.triton.launch import Card, Pointer, Site, around, cdiv, packing_of
 from mag.kernels.triton.packing import Packing, packing
 from mag.kernels.triton.rowwise import launch_norm
@@ -37,12 +37,14 @@ def tile_product(
     WIDTH: tl.constexpr,
     P: tl.constexpr,
     UP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """BN weight rows times the input rows at `x` [M, 1], as [BN, M]; with `up`, silu of that
-    times up's. The weights come first because only that operand can stay in registers.
+    """BN weight rows times the input rows at `x` [M, 1], activated and times up's, as [BN, M].
+
+    The weights come first because only that operand can stay in registers.
     """
     y = tl.zeros((BN, x.shape[0]), tl.float32)
     y_up = y
@@ -54,8 +56,9 @@ def tile_product(
         y = _awaited(tl.dot(block, inputs, y), P, PTX)
         if UP is not None:
             y_up = _awaited(tl.dot(up_block, inputs, y_up), UP, PTX)
+    y = activated(y, ACTIVATION)
     if UP is not None:
-        y = silu(y) * y_up
+        y *= y_up
     return y
 
 
@@ -74,6 +77,7 @@ def matmul(
     WIDTH: tl.constexpr,
     P: tl.constexpr,
     UP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -87,7 +91,8 @@ def matmul(
     if needed:
         m, first_row = first + tl.arange(0, BM), tl.program_id(1) * BN
         row, n = tl.minimum(m, rows - 1)[:, None], first_row + tl.arange(0, BN)[None, :]
-        y = tile_product(x + row * P.columns, weight, up, first_row, WIDTH, P, UP, BN, BK, PTX)
+        inputs = x + row * P.columns
+        y = tile_product(inputs, weight, up, first_row, WIDTH, P, UP, ACTIVATION, BN, BK, PTX)
         mask = (m < rows)[:, None] & (n < WIDTH)
         store_sum(out, tl.trans(y) * scale, residual, gate, row, n, mask, WIDTH)
 
@@ -160,6 +165,7 @@ def lower(op: ops.Linear, site: Site) -> None:
             WIDTH=width,
             P=layout,
             UP=up_layout,
+            ACTIVATION=product.activation,
             BM=m,
             BN=n,
             BK=config["k"],

@@ -5,13 +5,13 @@ of a fused op's products, whatever their layouts.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.triton.common import addends, await_inputs, load_float, silu, store_float
+from mag.kernels.triton.common import activated, addends, await_inputs, load_float, store_float
 from mag.kernels.triton.launch import Pointer, Site, around, cdiv, covering, packing_of
 from mag.kernels.triton.packing import BAND, Packing
 from mag.kernels.triton.rowwise import launch_norm, norm_rows
@@ -24,6 +24,7 @@ class Part:
 
     weight: Packing
     up: Packing | None
+    activation: ops.Activation
     width: int
     block: int  # weight rows a program
     depth: int  # tiles a warp at a time
@@ -31,7 +32,7 @@ class Part:
     following: "Part | None"
 
     def __repr__(self) -> str:
-        return f"{self.weight}_{self.up}_{self.width}_{self.block}_{self.depth}_{self.following}"
+        return "_".join(str(getattr(self, field.name)) for field in fields(self))
 
 
 @triton.jit
@@ -55,6 +56,7 @@ def _quantised(
     """With a `gain`, the warps cover a whole row at once."""
     P: tl.constexpr = PART.weight
     UP: tl.constexpr = PART.up
+    ACTIVATION: tl.constexpr = PART.activation
     SPAN: tl.constexpr = PART.depth * WARPS
     TILES: tl.constexpr = P.tiles
     row, n = tl.arange(0, ROWS), program * 16 + tl.arange(0, 16)[:, None]
@@ -80,10 +82,10 @@ def _quantised(
         if UP is not None:
             y_up = band_dot(raw_up, inputs, y_up, UP, PTX)
     if UP is None:
-        result = tl.sum(y, 0)
+        result = activated(tl.sum(y, 0), ACTIVATION)
     else:
         gate, up = tl.split(tl.sum(tl.join(y, y_up), 0))
-        result = silu(gate) * up
+        result = activated(gate, ACTIVATION) * up
     store_float(
         product[2] + row[None, :] * PART.width + n, base + result * product[5] * gated, mask
     )
@@ -103,6 +105,7 @@ def _floats(
 ) -> None:
     """In float32. Neighbouring programs take the same weights, each for one row of input."""
     COLUMNS: tl.constexpr = PART.weight.columns
+    ACTIVATION: tl.constexpr = PART.activation
     row, n = program % ROWS, program // ROWS * PART.block + tl.arange(0, PART.block)
     column = tl.arange(0, BLOCK)[None, :]
     at, inside = tl.minimum(n, PART.width - 1)[:, None] * COLUMNS + column, column < COLUMNS
@@ -116,9 +119,9 @@ def _floats(
     values = load_float(x + row * COLUMNS + column, inside)
     if gain is not None:
         values = _normalised(values, gains, eps, COLUMNS)
-    y = tl.sum(w.to(tl.float32) * values, 1)
+    y = activated(tl.sum(w.to(tl.float32) * values, 1), ACTIVATION)
     if PART.up is not None:
-        y = silu(y) * tl.sum(up.to(tl.float32) * values, 1)
+        y *= tl.sum(up.to(tl.float32) * values, 1)
     store_float(product[2] + row * PART.width + n, base + y * product[5] * gated, n < PART.width)
 
 
@@ -218,7 +221,8 @@ def lower(op: ops.Linear, site: Site) -> None:
             )
         count = cdiv(width, each) * (1 if weight.quantised else rows)
         up = packing_of(product.up) if product.up else None
-        parts, programs = Part(weight, up, width, each, depth, count, parts), programs + count
+        parts = Part(weight, up, product.activation, width, each, depth, count, parts)
+        programs += count
     site.launch(
         matvec,
         (programs,),

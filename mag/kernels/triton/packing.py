@@ -4,7 +4,8 @@ A quantised matrix is padded to *tiles* of 16 rows by 64 columns. Lane 4g + t of
 *pairs* of a tile: pair 8h + j is columns 8j + 2t and 8j + 2t + 1 of row g + 8h. So a warp's loads
 are contiguous, and what it decodes is an operand already. In a 32-bit word, the two codes of a pair
 sit 16 bits apart, so that one mask yields two float16. Codes of 5 and 6 bits keep 4 in the low
-plane and the rest in a high one.
+plane and the rest in a high one. Codes that index a table are ordered so that each half of a word,
+once looked up, is a word of 8-bit codes.
 
 A *band* of 16 rows is [low codes | high codes | group scales | super scales], each tile by tile.
 Scales are ordered by (g, h). Float matrices are plain rows.
@@ -12,6 +13,7 @@ Scales are ordered by (g, h). Float matrices are plain rows.
 
 from __future__ import annotations
 
+from array import array
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -37,7 +39,9 @@ class Packing:
     quantised: bool = False
     low_bits: int = 0
     high_bits: int = 0
+    group: int = 0
     zero: int = 0
+    table: tuple[int, ...] | None = None  # four int32, whose bytes are the entries plus `zero`
     has_minimum: bool = False
     two_level: bool = False
     scale_words: int = 0  # for each g of a tile
@@ -51,6 +55,11 @@ class Packing:
     def size(self, rows: int) -> int:
         return -(-rows // BAND) * self.stride if self.quantised else rows * self.columns
 
+    @property
+    def registers(self) -> int:
+        """What a lane holds of a tile that is not yet decoded."""
+        return self.low_bits + self.high_bits + self.scale_words + 2 * self.two_level
+
 
 @cache
 def packing(layout: Layout, columns: int) -> Packing:
@@ -58,7 +67,8 @@ def packing(layout: Layout, columns: int) -> Packing:
     if not layout.quantised:
         return Packing(layout.name, columns, tiles, BAND * columns)
     low_bits = 8 if layout.bits == 8 else 4
-    scale_words = 4 if layout.has_minimum and not layout.two_level else 2
+    numbers = 2 * TILE // layout.group * (1 + layout.has_minimum)  # in a tile's rows g and g + 8
+    scale_words = numbers // (4 if layout.two_level else 2)
     scales_at = tiles * 32 * layout.bits
     super_at = scales_at + tiles * 8 * scale_words
     return Packing(
@@ -69,7 +79,9 @@ def packing(layout: Layout, columns: int) -> Packing:
         quantised=True,
         low_bits=low_bits,
         high_bits=layout.bits - low_bits,
-        zero=layout.zero,
+        group=layout.group,
+        zero=128 if layout.table else layout.zero,
+        table=tuple(array("i", bytes(entry + 128 for entry in layout.table))) or None,
         has_minimum=layout.has_minimum,
         two_level=layout.two_level,
         scale_words=scale_words,
@@ -105,6 +117,9 @@ def pack(planes: Planes) -> torch.Tensor:
     codes = tiled(planes.codes, TILE).unflatten(-1, (8, 4, 2))  # band, tile, g, h, j, t, member
     if layout.bits == 8:  # a lane's two rows go to two runs of 16 bytes
         parts = [words(codes.permute(0, 1, 3, 2, 5, 4, 6), 8)]
+    elif layout.table:
+        spaced = words(codes.permute(0, 1, 2, 5, 3, 4, 6), 8)
+        parts = [spaced[..., 0] | spaced[..., 1] << 4]
     else:
         codes = codes.permute(0, 1, 2, 5, 3, 4, 6).contiguous()
         parts = [words(codes & 15, 4)]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mag.kernels.triton.halves import decode, halves_of, load_runs, sixteen, words_of
+from mag.kernels.triton.halves import decode, halves_of, load_runs, look_up, sixteen, words_of
 
 
 @triton.jit
@@ -32,16 +32,19 @@ def _scales(raw: tl.tuple, H: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) 
     none = tl.zeros(words[0].shape, tl.float16)
     if P.two_level:
         upper = halves_of(words_of(raw[3])[H])
-        a, b = decode(words, words, 2 * H, 8, 128, upper, none, PTX)
-        c, d = decode(words, words, 2 * H + 1, 8, 128, upper, none, PTX)
-    elif P.has_minimum:
+        if P.scale_words == 1:
+            a, c = decode(words, words, H, 8, 128, upper, none, PTX)
+        else:
+            a, b = decode(words, words, 2 * H, 8, 128, upper, none, PTX)
+            c, d = decode(words, words, 2 * H + 1, 8, 128, upper, none, PTX)
+    elif P.scale_words == 4:
         a, b = halves_of(words[2 * H])
         c, d = halves_of(words[2 * H + 1])
     else:
         a, c = halves_of(words[H])
     if P.has_minimum:
         result = (a, a, c, c), (b, b, d, d)
-    elif P.two_level:
+    elif P.group == 16:
         result = (a, b, c, d), (none, none, none, none)
     else:
         result = (a, a, c, c), (none, none, none, none)
@@ -55,10 +58,15 @@ def _row(raw: tl.tuple, H: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) -> 
     if P.low_bits == 8:
         low += words_of(raw[2])
     high = words_of(raw[2]) if P.high_bits != 0 else low
+    TABLE: tl.constexpr = P.table
+    BITS: tl.constexpr = P.low_bits + P.high_bits if TABLE is None else 8
+    FIRST: tl.constexpr = 8 * H if TABLE is None else 0
+    if TABLE is not None:
+        low = look_up(low[2 * H], TABLE, PTX) + look_up(low[2 * H + 1], TABLE, PTX)
     w = ()
     for j in tl.static_range(8):
         scale, offset = (scales[j // 2], scales[j // 2]), offsets[j // 2]
-        w += decode(low, high, 8 * H + j, P.low_bits + P.high_bits, P.zero, scale, offset, PTX)
+        w += decode(low, high, FIRST + j, BITS, P.zero, scale, offset, PTX)
     return sixteen(w)
 
 
