@@ -20,7 +20,10 @@ class Config:
     values: Mapping[str, Any]  # nested keys are joined by dots
 
     def get(self, *keys: str) -> Any:
-        return next((self.values[k] for k in keys if self.values.get(k) is not None), None)
+        for key in keys:
+            if (value := self.values.get(key)) is not None:
+                return value
+        return None
 
     def integer(self, *keys: str, default: int | None = None, least: int = 1) -> int:
         value = self._require(keys, default)
@@ -28,13 +31,24 @@ class Config:
             raise self._wrong(keys, f"a whole number of at least {least}")
         return value
 
-    def layer_integer(self, layer: int, *keys: str, default: int | None = None) -> int:
+    def layer_integer(
+        self, layer: int, *keys: str, default: int | None = None, least: int = 1
+    ) -> int:
         """A setting that is either one number or a number for each layer."""
         value = self.get(*keys)
         if isinstance(value, list) and layer < len(value):
             key = f"{self._spelling(keys)}[{layer}]"
-            return Config(self.path, {key: value[layer]}).integer(key)
-        return self.integer(*keys, default=default)
+            return Config(self.path, {key: value[layer]}).integer(key, least=least)
+        return self.integer(*keys, default=default, least=least)
+
+    def overridden(self, *keys: str) -> Config:
+        """With the settings of a group in place of the top level's. An absent group is empty."""
+        group = self.get(*keys)
+        if group is None:
+            return self
+        if not isinstance(group, dict):
+            raise self._wrong(keys, "a group of settings")
+        return Config(self.path, {**self.values, **group})
 
     def number(self, *keys: str, default: float | None = None) -> float:
         value = self._require(keys, default)

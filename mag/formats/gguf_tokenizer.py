@@ -35,6 +35,12 @@ class _Splitting:
 
 _DIGITS_FIRST = _Splitting((r"\p{N}", _GPT2))
 _LLAMA3 = _Splitting((_words(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True, add_bos=True)
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_BY_CASE = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN = _Splitting((_BY_CASE,), whole_words=True, add_bos=True)
 _SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
     "smollm": _DIGITS_FIRST,
@@ -42,24 +48,30 @@ _SPLITTINGS = {
     "starcoder": _DIGITS_FIRST,
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
+    "lfm2": _LLAMA3,
+    "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,
     "qwen2": _Splitting((_words(r"\p{L}", r"\p{N}"),)),
     "qwen35": _Splitting((_words(r"\p{L}\p{M}", r"\p{N}"),)),
 }
 
 
 def gguf_tokenizer(file: Config) -> Tokenizer:
-    file.expect("tokenizer.ggml.model", "gpt2", "llama")
-    byte_level = file.text("tokenizer.ggml.model") == "gpt2"
+    file.expect("tokenizer.ggml.model", "gpt2", "llama", "gemma4")
+    model = file.text("tokenizer.ggml.model")
     tokens = _strings(file, "tokenizer.ggml.tokens")
     types = _numbers(file, "tokenizer.ggml.token_type", len(tokens))
     vocabulary = {token: i for i, token in enumerate(tokens)}
     if len(vocabulary) < len(tokens):
         raise damaged(file.path, "its vocabulary holds a token twice")
-    if byte_level:
+    if model == "gpt2":
         splitting = _splitting(file)
         backend, add_bos = _byte_level(file, vocabulary, splitting), splitting.add_bos
+    elif model == "gemma4":  # its scores are dummies
+        backend, add_bos = _pieces(vocabulary, _merges(file, vocabulary), prefix=False), True
     else:
-        backend, add_bos = _sentence_piece(file, vocabulary), True
+        prefix = file.get("tokenizer.ggml.add_space_prefix") is not False
+        backend, add_bos = _pieces(vocabulary, _by_score(file, vocabulary), prefix=prefix), True
     backend.add_tokens(
         [
             AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
@@ -75,10 +87,11 @@ def gguf_tokenizer(file: Config) -> Tokenizer:
     stated = file.get("tokenizer.ggml.add_bos_token")
     return Tokenizer(
         backend,
-        byte_level=byte_level,
+        byte_level=model == "gpt2",
         bos_id=token_id("bos"),
         eos_id=token_id("eos"),
         stop_ids=[i for i in map(token_id, ("eot", "eom")) if i is not None],
+        suppressed=file.get("tokenizer.ggml.suppress_tokens"),
         add_bos=add_bos if stated is None else bool(stated),
         chat_template=file.text("tokenizer.chat_template", default="") or None,
     )
@@ -94,16 +107,20 @@ def _splitting(file: Config) -> _Splitting:
     return _SPLITTINGS[name]
 
 
-def _byte_level(
-    file: Config, vocabulary: dict[str, int], splitting: _Splitting
-) -> tokenizers.Tokenizer:
+def _merges(file: Config, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
     for merge in _strings(file, "tokenizer.ggml.merges"):
         left, _, right = merge.partition(" ")
         if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
             raise damaged(file.path, f"its merge {quoted(merge)} is not in its vocabulary")
         merges.append((left, right))
-    model = models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words)
+    return merges
+
+
+def _byte_level(
+    file: Config, vocabulary: dict[str, int], splitting: _Splitting
+) -> tokenizers.Tokenizer:
+    model = models.BPE(vocabulary, _merges(file, vocabulary), ignore_merges=splitting.whole_words)
     backend = tokenizers.Tokenizer(model)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -112,18 +129,24 @@ def _byte_level(
     return backend
 
 
-def _sentence_piece(file: Config, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+def _by_score(file: Config, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the pair that makes the best-scored token, so scores rank the merges."""
     scores = _numbers(file, "tokenizer.ggml.scores", len(vocabulary))
-    merges = [
+    return [
         (token[:cut], token[cut:])
         for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
         for cut in range(1, min(len(token), 256))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
+
+
+def _pieces(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], *, prefix: bool
+) -> tokenizers.Tokenizer:
+    """Merges over whole texts, spelt as SentencePiece does. `prefix` puts a space before one."""
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", "\u2581")]
-    if file.get("tokenizer.ggml.add_space_prefix") is not False:
+    if prefix:
         steps.append(normalizers.Prepend("\u2581"))
     backend.normalizer = normalizers.Sequence(steps)
     backend.decoder = decoders.Sequence(

@@ -39,6 +39,7 @@ def hf_tokenizer(folder: Path, config: Config, generation: Mapping[str, Any]) ->
         bos_id=bos,
         eos_id=next(iter(ends), None),
         stop_ids=ends,
+        suppressed=generation.get("suppress_tokens"),
         add_bos=bool(settings.get("add_bos_token")) or backend.encode("").ids[:1] == [bos],
         chat_template=template,
     )

@@ -8,7 +8,11 @@ from collections.abc import Collection, Iterable, Mapping
 import tokenizers
 
 # Files name one end token, and often not the one that ends a turn of chat.
-_STOP_TEXTS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_STOP_TEXTS = (
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+    *("<eos>", "<turn|>", "<|tool_response>"),  # Gemma 4 awaits a tool's result within its turn
+)
+_OLD_END = "</s>"  # stops only as a control token: to Gemma it is an HTML tag
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -35,10 +39,14 @@ class Tokenizer:
         bos_id: int | None = None,
         eos_id: int | None = None,
         stop_ids: Collection[int] = (),
+        suppressed: object = None,
         add_bos: bool = False,
         chat_template: str | None = None,
     ) -> None:
-        """Without `byte_level`, tokens are spelt as SentencePiece spells them."""
+        """Without `byte_level`, tokens are spelt as SentencePiece spells them.
+
+        `suppressed` is the publisher's list of tokens never to be drawn, as the file has it.
+        """
         backend.no_padding()
         backend.no_truncation()
         added = backend.get_added_tokens_decoder()
@@ -48,7 +56,12 @@ class Tokenizer:
         self.control_ids: frozenset[int] = frozenset(i for i, t in added.items() if t.special)
         self.bos_id, self.eos_id = bos_id, eos_id
         stops = (eos_id, *stop_ids, *map(self.special.get, _STOP_TEXTS))
-        self.stop_ids = frozenset(i for i in stops if i is not None)
+        old_end = self.control_ids & {self.special.get(_OLD_END)}
+        self.stop_ids = frozenset(i for i in stops if i is not None) | old_end
+        listed = suppressed if isinstance(suppressed, list) else ()
+        self.suppressed_ids = frozenset(
+            i for i in listed if type(i) is int and 0 <= i < self.vocab_size
+        )
         self.add_bos = add_bos and bos_id is not None
         self.chat_template = chat_template
 

@@ -9,13 +9,13 @@ from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
 from mag.kernels.graph import Graph
-from mag.models import granite, llama, qwen3, qwen35
+from mag.models import gemma4, granite, lfm2, llama, nemotron, qwen3, qwen35
 
 __all__ = ["FAMILIES", "Model", "check_architecture", "trace"]
 
 FAMILIES: dict[str, tuple[str, Callable[[Checkpoint], Graph]]] = {
     architecture: (family, module.trace)
-    for module in (llama, granite, qwen3, qwen35)
+    for module in (llama, granite, qwen3, qwen35, gemma4, nemotron, lfm2)
     for architecture, family in module.ARCHITECTURES.items()
 }
 
@@ -46,7 +46,4 @@ def trace(checkpoint: Checkpoint) -> Model:
         config.expect(key, False)
     config.expect("hidden_act", "silu")
     context = config.integer("context_length", "max_position_embeddings")
-    if config.get("use_sliding_window") is not False:
-        for key in ("attention.sliding_window", "sliding_window"):  # within it, attention is full
-            context = min(context, config.integer(key, default=0, least=0) or context)
     return Model(trace_family(checkpoint), context, family, checkpoint.quant)

@@ -12,6 +12,8 @@ ARCHITECTURES = {"granite": "granite", "granitemoe": "granitemoe"}
 _HF_NAMES = HF_NAMES | {
     "ffn_gate_inp": "block_sparse_moe.router.layer",
     "ffn_gate_up_exps": "block_sparse_moe.input_linear",
+    "ffn_gate_exps": "block_sparse_moe.experts.gate_proj",
+    "ffn_up_exps": "block_sparse_moe.experts.up_proj",
     "ffn_down_exps": "block_sparse_moe.output_linear",
 }
 

@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+
+from mag.formats.tensor import Tensor
 from mag.kernels.graph import Tracer
-from mag.kernels.ops import Value
+from mag.kernels.ops import Activation, Store, Value
+from mag.kernels.weights import Weight
 from mag.models.parts import Parts
+
+SLIDES: dict[object, bool] = {  # by a layer's entry in `layer_types`, or in GGUF's pattern
+    **dict.fromkeys(("sliding_attention", True), True),
+    **dict.fromkeys(("full_attention", False), False),
+}
 
 
 @dataclass(frozen=True)
@@ -16,48 +26,109 @@ class Heads:
     dim: int
 
     @classmethod
-    def of(cls, p: Parts) -> Heads:
+    def of(cls, p: Parts, *, keys: int | None = None, dim: int | None = None) -> Heads:
         queries = p.integer("attention.head_count", "num_attention_heads")
-        keys = p.integer("attention.head_count_kv", "num_key_value_heads", default=queries)
-        dim = p.integer("attention.key_length", "head_dim", default=p.width // queries)
+        keys = keys or p.integer("attention.head_count_kv", "num_key_value_heads", default=queries)
+        dim = dim or head_dim(p)
         if queries % keys:
             raise p.error(f"has {queries} attention heads, no multiple of its {keys} KV heads")
         if dim % 32:
             raise p.error(f"has attention heads of width {dim}: only multiples of 32 are supported")
         return cls(queries, keys, dim)
 
+    @property
+    def rows(self) -> dict[str, int]:
+        keys = self.keys * self.dim
+        return {"attn_q": self.queries * self.dim, "attn_k": keys, "attn_v": keys}
 
-def mlp(t: Tracer, p: Parts, x: Value, inner: int | None = None, suffix: str = "") -> Value:
+
+def head_dim(p: Parts) -> int:
+    usual = p.width // p.integer("attention.head_count", "num_attention_heads")
+    return p.integer("attention.key_length", "head_dim", "attention_head_dim", default=usual)
+
+
+def attention(
+    t: Tracer,
+    p: Parts,
+    x: Value,
+    frequencies: Weight | None,
+    *,
+    scale: float | None = None,
+    head_norms: bool = False,
+    interleaved: bool = False,
+    window: int = 0,
+) -> Value:
+    """`interleaved`: the file orders the rows of Q and K for rotating adjacent pairs."""
+    heads = Heads.of(p)
+    q, k, v = p.split("attn_qkv", heads.rows)
+    if frequencies and interleaved:
+        q, k = (_half_split(w, heads.dim, frequencies.size) for w in (q, k))
+    mixed = t.attention(
+        *(t.linear(x, p.weight(w)) for w in (q, k, v)),
+        store=Store(heads.keys, heads.dim, window),
+        scale=scale or heads.dim**-0.5,
+        frequencies=frequencies,
+        q_scaling=p.norm("attn_q_norm", heads.dim) if head_norms else None,
+        k_scaling=p.norm("attn_k_norm", heads.dim) if head_norms else None,
+    )
+    return t.linear(mixed, p.matrix("attn_output", p.width, mixed.width))
+
+
+def _half_split(matrix: Tensor, dim: int, pairs: int) -> Tensor:
+    """GGUF orders a head's rows for rotating (2i, 2i + 1); the op rotates (i, i + pairs)."""
+    head = np.r_[0 : 2 * pairs : 2, 1 : 2 * pairs : 2, 2 * pairs : dim]
+    return matrix.take(np.arange(matrix.shape[0]).reshape(-1, dim)[:, head].ravel())
+
+
+def mlp(
+    t: Tracer,
+    p: Parts,
+    x: Value,
+    inner: int | None = None,
+    suffix: str = "",
+    *,
+    activation: Activation = "silu",
+    wide: bool = False,
+) -> Value:
     inner = inner or p.integer("feed_forward_length", "intermediate_size")
     gate = t.linear(x, p.matrix(f"ffn_gate{suffix}", inner, p.width))
     up = t.linear(x, p.matrix(f"ffn_up{suffix}", inner, p.width))
-    return t.linear(t.activate(gate, "silu", up), p.matrix(f"ffn_down{suffix}", p.width, inner))
+    down = p.matrix(f"ffn_down{suffix}", p.width, inner)
+    return t.linear(t.activate(gate, activation, up), down, wide=wide)
 
 
 def expert_count(p: Parts) -> int:
     """Zero in a dense model."""
-    return p.config.integer("expert_count", "num_experts", "num_local_experts", default=0, least=0)
+    keys = "expert_count", "num_experts", "num_local_experts", "n_routed_experts"
+    return p.config.integer(*keys, default=0, least=0)
 
 
-def routed_experts(t: Tracer, p: Parts, x: Value) -> Value:
-    """A softmax router whose chosen experts' weights add up to one."""
-    count, active = expert_count(p), p.integer("expert_used_count", "num_experts_per_tok")
+def expert_width(p: Parts) -> int:
+    own = "expert_feed_forward_length", "moe_intermediate_size", "expert_intermediate_size"
+    return p.integer(*own, "feed_forward_length", "intermediate_size")
+
+
+def route(t: Tracer, p: Parts, x: Value, **options: Any) -> tuple[Value, Value]:
+    """A router that renormalises its chosen experts' scores. `options` are fields of `Route`."""
+    count = expert_count(p)
+    active = p.integer("expert_used_count", "num_experts_per_tok", "top_k_experts")
     if active > count:
         raise p.error(f"routes each token to {active} experts, but has only {count}")
-    p.config.expect("norm_topk_prob", True)
-    inner = p.integer(
-        "expert_feed_forward_length",
-        "moe_intermediate_size",
-        "feed_forward_length",
-        "intermediate_size",
-    )
-    if p.has("mlp.experts.0.gate_proj"):
-        gate = p.stack("mlp.experts.{}.gate_proj", count, inner, p.width)
-        up = p.stack("mlp.experts.{}.up_proj", count, inner, p.width)
-        down = p.stack("mlp.experts.{}.down_proj", count, p.width, inner)
-    else:
-        rows = {"ffn_gate_exps": inner, "ffn_up_exps": inner}
-        gate, up = p.split("ffn_gate_up_exps", rows, count)
-        down = p.tensor("ffn_down_exps", count, p.width, inner)
+    for key in ("norm_topk_prob", "expert_weights_norm"):
+        p.config.expect(key, True)
     logits = t.linear(x, p.matrix("ffn_gate_inp", count, p.width, exact=True), wide=True)
-    return t.experts(x, t.route(logits, active), p.weight(gate), p.weight(up), p.weight(down))
+    return t.route(logits, active, **options)
+
+
+def routed_experts(
+    t: Tracer,
+    p: Parts,
+    x: Value,
+    routing: tuple[Value, Value] | None = None,
+    activation: Activation = "silu",
+) -> Value:
+    """Gated experts, by default under a softmax router that reads `x` too."""
+    routing, count, inner = routing or route(t, p, x), expert_count(p), expert_width(p)
+    gate, up = p.split("ffn_gate_up_exps", {"ffn_gate_exps": inner, "ffn_up_exps": inner}, count)
+    down = p.tensor("ffn_down_exps", count, p.width, inner)
+    return t.experts(x, routing, p.weight(gate), p.weight(up), p.weight(down), activation)

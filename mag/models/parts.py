@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,10 +14,13 @@ from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
 from mag.formats.tensor import Floats, Tensor, computed
-from mag.kernels.ops import Scaling
-from mag.kernels.weights import Q4_MIN, Q8, Weight
+from mag.kernels.ops import CONV_RING, Scaling
+from mag.kernels.weights import Q4_MIN, Q8, Layout, Weight
 
-HF_NAMES = {  # GGUF's name, and Hugging Face's in most families
+T = TypeVar("T")
+
+# GGUF's name, and those of safetensors in most families. {} is for experts stored one to a tensor.
+HF_NAMES = {
     "token_embd": "embed_tokens",
     "output_norm": "norm",
     "attn_norm": "input_layernorm",
@@ -29,11 +34,30 @@ HF_NAMES = {  # GGUF's name, and Hugging Face's in most families
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
+    "ffn_gate_exps": "mlp.experts.gate_proj mlp.experts.{}.gate_proj",
+    "ffn_up_exps": "mlp.experts.up_proj mlp.experts.{}.up_proj",
+    "ffn_down_exps": "mlp.experts.down_proj mlp.experts.{}.down_proj",
 }
-_HF_ROOTS = ("model.language_model.", "model.")
+_HF_ROOTS = ("model.language_model.", "backbone.", "model.")
 _LAYOUTS = {"none": None, "q8": Q8, "q4": Q4_MIN}
+_EPS_KEYS = (
+    *("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"),
+    *("rms_norm_eps", "layer_norm_epsilon", "norm_eps"),
+)
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
-_NOT_TEXT = re.compile(r"(model\.)?(visual|mtp)\.|.*\.rotary_emb\.inv_freq$")
+_NOT_TEXT = re.compile(
+    r"(model\.)?(visual|mtp|(vision|audio)_(tower|embedder)|embed_(vision|audio))\."
+    r"|.*\.rotary_emb\.inv_freq$"
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Outline(Checkpoint):
+    """Settings without files: it has whatever tensors its family insists on, and no others."""
+
+    invent: Callable[[str, tuple[int, ...]], Tensor]  # from GGUF's name and the shape
 
 
 class Parts:
@@ -43,12 +67,12 @@ class Parts:
         self.config = checkpoint.config
         self.gguf = checkpoint.format == "gguf"
         self.width = self.config.integer("embedding_length", "hidden_size")
-        self.eps = self.config.number("attention.layer_norm_rms_epsilon", "rms_norm_eps")
+        self.eps = self.config.number(*_EPS_KEYS)
         self.index = 0  # of the layer
-        self._checkpoint = checkpoint
+        self._checkpoint, self._tensors = checkpoint, checkpoint.tensors
         self._names = {} if self.gguf else hf_names
-        self._unused = set(checkpoint.tensors)  # shared with the layers
-        roots = (r for r in _HF_ROOTS if any(name.startswith(r) for name in checkpoint.tensors))
+        self._unused = set(self._tensors)  # shared with the layers
+        roots = (r for r in _HF_ROOTS if any(name.startswith(r) for name in self._tensors))
         self._prefix = "" if self.gguf else next(roots, "")
 
     def layer(self, index: int) -> Parts:
@@ -57,74 +81,101 @@ class Parts:
         layer._prefix += f"blk.{index}." if self.gguf else f"layers.{index}."
         return layer
 
-    def integer(self, *keys: str, default: int | None = None) -> int:
+    def integer(self, *keys: str, default: int | None = None, least: int = 1) -> int:
         """A setting that may differ from layer to layer."""
-        return self.config.layer_integer(self.index, *keys, default=default)
+        return self.config.layer_integer(self.index, *keys, default=default, least=least)
+
+    def kind(self, meanings: Mapping[object, T], *keys: str, default: T | None = None) -> T:
+        """The meaning of this layer's entry in a list, or in a text with a letter for each."""
+        kinds = self.config.get(*keys)
+        if kinds is None and default is not None:
+            return default
+        listed = isinstance(kinds, list | str) and self.index < len(kinds)
+        kind = kinds[self.index] if listed else None
+        if not isinstance(kind, str | int) or kind not in meanings:
+            problem = f"gives layer {self.index} the type {quoted(kind)}, which is not supported"
+            raise self.error(problem)
+        return meanings[kind]
 
     def error(self, problem: str) -> MagError:
         return MagError(f"{self._checkpoint.path} {problem}")
 
     def has(self, name: str) -> bool:
-        return self._spelling(name) in self._checkpoint.tensors
+        return self._spelling(name).format(0) in self._tensors
+
+    def skip(self, *names: str) -> None:
+        """Tensors that some files carry and no model reads."""
+        self._unused.difference_update(map(self._spelling, names))
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self._take(self._spelling(name), shape)
+        spelling = self._spelling(name)
+        if "{}" not in spelling or not self.has(name):
+            return self._take(name, spelling.format(0), shape)
+        matrices = [self._take(name, spelling.format(i), shape[1:]) for i in range(shape[0])]
+        if len({matrix.encoding for matrix in matrices}) > 1:
+            raise self.error(f"mixes types among the experts like {matrices[0].name}")
+        return Tensor.stacked(spelling.format("*"), matrices)
 
     def split(self, fused: str, rows: Mapping[str, int], *stack: int) -> list[Tensor]:
         """Matrices of the model's width, which a file holds apart or one below the other."""
         if not self.has(fused):
             return [self.tensor(name, *stack, count, self.width) for name, count in rows.items()]
-        whole, counts = self.tensor(fused, *stack, sum(rows.values()), self.width), [*rows.values()]
-        return [whole.rows(sum(counts[:i]), count) for i, count in enumerate(counts)]
+        return self.runs(fused, [*rows.values()], *stack)
 
-    def stack(self, name: str, count: int, *shape: int) -> Tensor:
-        """Experts that are stored one to a tensor. `name` has {} for an expert's number."""
-        matrices = [self.tensor(name.format(i), *shape) for i in range(count)]
-        if len({matrix.encoding for matrix in matrices}) > 1:
-            raise self.error(f"mixes types among the experts like {matrices[0].name}")
-        return Tensor.stacked(self._prefix + name.format("*"), matrices)
+    def runs(self, name: str, counts: list[int], *stack: int) -> list[Tensor]:
+        """Matrices of the model's width with so many rows each, one below the other."""
+        whole = self.tensor(name, *stack, sum(counts), self.width)
+        return [whole.rows(sum(counts[:i]), count) for i, count in enumerate(counts)]
 
     def weight(self, tensor: Tensor, *, exact: bool = False) -> Weight:
         """`exact` is for routers and gates: they are tiny, and rounding them changes decisions."""
-        if tensor.shape[-1] % 32:
-            raise self.error(f"has rows of {tensor.shape[-1]} in {tensor.name}: no multiple of 32")
-        return tensor.weight(None if exact else _LAYOUTS[self._checkpoint.quantize])
+        return self._weight(tensor, None if exact else _LAYOUTS[self._checkpoint.quantize])
 
     def matrix(self, name: str, *shape: int, exact: bool = False) -> Weight:
         return self.weight(self.tensor(name, *shape), exact=exact)
 
     def row(self, name: str) -> Weight:
         """A float matrix [1, width], which files also store as a vector."""
-        found = self._checkpoint.tensors.get(self._spelling(name))
-        shape = (self.width,) if found and len(found.shape) == 1 else (1, self.width)
-        tensor = self.tensor(name, *shape)
+        tensor = self._squeezed(name, 1, self.width)
         row = Tensor(tensor.name, (1, self.width), tensor.encoding, tensor.fetch)
-        return self.weight(row, exact=True)
+        return self.weight(tensor if len(tensor.shape) == 2 else row, exact=True)
 
     def floats(self, name: str, *shape: int) -> Tensor:
-        tensor = self.tensor(name, *shape)
+        """Axes of length 1 do not count, since formats differ in them."""
+        tensor = self._squeezed(name, *shape)
         if tensor.encoding.layout.quantised:
             raise self.error(f"holds {tensor.name} as {tensor.encoding.name}: it must be floats")
         return tensor
 
-    def vector(self, name: str, size: int, change: Callable[[Floats], Floats] = np.copy) -> Weight:
-        tensor = self.floats(name, size)
+    def vector(
+        self, name: str, size: int, change: Callable[[Floats], Floats] = np.copy, *, rows: int = 1
+    ) -> Weight:
+        """The file may hold it in several `rows`."""
+        tensor = self.floats(name, rows, size // rows)
         return computed(tensor.name, (size,), lambda: change(tensor.floats()))
+
+    def taps(self, name: str, channels: int, count: int) -> Weight:
+        if count > CONV_RING:
+            raise self.error(f"has convolutions of {count} taps: at most {CONV_RING} are supported")
+        tensor = self.floats(name, channels, count)
+        return computed(tensor.name, (channels, count), tensor.floats)
 
     def norm(self, name: str, size: int | None = None, *, offset: float = 0) -> Scaling:
         return Scaling(self.vector(name, size or self.width, lambda w: w + offset), self.eps)
 
+    def table(self, name: str, width: int) -> Weight:
+        """A row for each token, never rounded to fewer than 8 bits."""
+        return self._finely(self.tensor(name, self.config.integer("vocab_size"), width))
+
     def embedding_and_head(self) -> tuple[Weight, Weight]:
-        """One weight twice if they are tied. Neither is rounded to fewer than 8 bits."""
-        shape = self.config.integer("vocab_size"), self.width
-        layout = None if self._checkpoint.quantize == "none" else Q8
-        embedding = self.tensor("token_embd", *shape).weight(layout)
+        """One weight twice if they are tied."""
+        embedding = self.table("token_embd", self.width)
         head = "output.weight" if self.gguf else "lm_head.weight"
-        tied = self.config.get("tie_word_embeddings")
-        if tied or (tied is None and head not in self._checkpoint.tensors):
+        tied = self.config.get("tie_embedding", "tie_word_embeddings")
+        if tied or (tied is None and head not in self._tensors):
             self._unused.discard(head)
             return embedding, embedding
-        return embedding, self._take(head, shape).weight(layout)
+        return embedding, self._finely(self._take("output", head, embedding.shape))
 
     def check_all_used(self, spare_layers: Container[int] = ()) -> None:
         """A tensor that the family did not ask for is maths that it would silently leave out."""
@@ -140,15 +191,40 @@ class Parts:
             )
 
     def _spelling(self, name: str) -> str:
-        bare = self._prefix + self._names.get(name, name)
-        return bare if bare in self._checkpoint.tensors else f"{bare}.weight"
+        """The one that the file has, or else the first."""
+        spellings = self._names.get(name, name).split()
+        for bare in spellings:
+            for full in (self._prefix + bare, f"{self._prefix}{bare}.weight"):
+                if full.format(0) in self._tensors:
+                    return full
+        return f"{self._prefix}{spellings[0]}.weight"
 
-    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self._checkpoint.tensors.get(name)
+    def _squeezed(self, name: str, *shape: int) -> Tensor:
+        found = self._tensors.get(self._spelling(name))
+        wanted = _long_axes(shape)
+        alike = found and _long_axes(found.shape) == wanted
+        return self.tensor(name, *(found.shape if found and alike else wanted))
+
+    def _finely(self, tensor: Tensor) -> Weight:
+        return self._weight(tensor, None if self._checkpoint.quantize == "none" else Q8)
+
+    def _weight(self, tensor: Tensor, layout: Layout | None) -> Weight:
+        if tensor.shape[-1] % 32:
+            raise self.error(f"has rows of {tensor.shape[-1]} in {tensor.name}: no multiple of 32")
+        return tensor.weight(layout)
+
+    def _take(self, name: str, spelling: str, shape: tuple[int, ...]) -> Tensor:
+        if isinstance(self._checkpoint, Outline):
+            return self._checkpoint.invent(name, shape)
+        tensor = self._tensors.get(spelling)
         if tensor is None:
-            raise self.error(f"lacks tensor {name}")
+            raise self.error(f"lacks tensor {spelling}")
         if tensor.shape != shape:
             found, wanted = list(tensor.shape), list(shape)
-            raise self.error(f"holds {name} as {found}, but its settings call for {wanted}")
-        self._unused.discard(name)
+            raise self.error(f"holds {spelling} as {found}, but its settings call for {wanted}")
+        self._unused.discard(spelling)
         return tensor
+
+
+def _long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(n for n in shape if n != 1) or (1,)

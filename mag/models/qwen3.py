@@ -6,19 +6,14 @@ from mag.formats import Checkpoint
 from mag.kernels.graph import Graph
 from mag.models.layers import expert_count
 from mag.models.llama import Scales, decoder
-from mag.models.parts import HF_NAMES, Parts
+from mag.models.parts import Parts
 
 ARCHITECTURES = {"qwen3": "qwen3", "qwen3moe": "qwen3moe", "qwen3_moe": "qwen3moe"}
 
-_HF_NAMES = HF_NAMES | {
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
-    "ffn_down_exps": "mlp.experts.down_proj",
-}
-
 
 def trace(checkpoint: Checkpoint) -> Graph:
-    model, c = Parts(checkpoint, _HF_NAMES), checkpoint.config
+    model, c = Parts(checkpoint), checkpoint.config
+    c.expect("use_sliding_window", False)
     c.expect("decoder_sparse_step", 1)
     c.expect("mlp_only_layers", [])
     if expert_count(model) and not model.gguf and c.get("norm_topk_prob") is None:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from mag.formats import Checkpoint
-from mag.formats.files import quoted
-from mag.formats.tensor import computed
 from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import CONV_RING, Filter, Scaling, Store, Value
+from mag.kernels.ops import Filter, Scaling, Store, Value
 from mag.kernels.weights import Weight
 from mag.models import rope
 from mag.models.layers import Heads, expert_count, mlp, routed_experts
@@ -30,13 +28,14 @@ _HF_NAMES = HF_NAMES | {
     "ssm_dt.bias": "linear_attn.dt_bias",
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
-    "ffn_down_exps": "mlp.experts.down_proj",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
+}
+_RECURS: dict[object, bool] = {
+    **dict.fromkeys(("linear_attention", True), True),
+    **dict.fromkeys(("full_attention", False), False),
 }
 
 
@@ -75,13 +74,8 @@ def _norm(p: Parts, name: str, size: int | None = None) -> Scaling:
 
 
 def _recurrent(p: Parts) -> bool:
-    kinds = p.config.get("attention.recurrent_layers", "layer_types")
-    if kinds is None:
-        return (p.index + 1) % p.integer("full_attention_interval", default=4) != 0
-    kind = kinds[p.index] if isinstance(kinds, list) and p.index < len(kinds) else None
-    if kind not in ("linear_attention", "full_attention", True, False):
-        raise p.error(f"gives layer {p.index} the type {quoted(kind)}, which is not supported")
-    return kind in ("linear_attention", True)
+    usual = (p.index + 1) % p.integer("full_attention_interval", default=4) != 0
+    return p.kind(_RECURS, "attention.recurrent_layers", "layer_types", default=usual)
 
 
 def _attention(t: Tracer, p: Parts, x: Value, frequencies: Weight) -> Value:
@@ -108,17 +102,16 @@ def _delta_net(t: Tracer, p: Parts, x: Value) -> Value:
     key_dim = p.integer("ssm.state_size", "linear_key_head_dim")
     dim = p.integer("ssm.inner_size") // heads if p.gguf else p.integer("linear_value_head_dim")
     taps = p.integer("ssm.conv_kernel", "linear_conv_kernel_dim")
-    if heads % key_heads or key_dim % 32 or dim % 32 or taps > CONV_RING:
+    if heads % key_heads or key_dim % 32 or dim % 32:
         raise p.error(
-            f"has DeltaNet layers of {key_heads} key heads of {key_dim}, {heads} value heads of "
-            f"{dim} and {taps} taps, which is not supported"
+            f"has DeltaNet layers of {key_heads} key heads of {key_dim} and {heads} value heads "
+            f"of {dim}, which is not supported"
         )
     values = heads * dim
     channels = 2 * key_heads * key_dim + values
     qkv, z = p.split("attn_qkv_gate", {"attn_qkv": channels, "attn_gate": values})
     beta, alpha = p.split("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
-    conv = p.floats("ssm_conv1d", *((channels, taps) if p.gguf else (channels, 1, taps)))
-    filter = Filter(computed(conv.name, (channels, taps), conv.floats))
+    filter = Filter(p.taps("ssm_conv1d", channels, taps))
     mixed = t.delta(
         t.conv(t.linear(x, p.weight(qkv)), filter),
         t.linear(x, p.weight(z)),

@@ -13,16 +13,44 @@ from mag.kernels.weights import Weight
 from mag.models.parts import Parts
 
 
-def frequencies(p: Parts, head_dim: int, *, share: float = 1.0) -> Weight:
-    """Radians per position for each pair. `share` of a head rotates, unless the file says."""
+def frequencies(p: Parts, head_dim: int, *, share: float = 1.0, base: float = 1e4) -> Weight:
+    """Radians per position for each pair. The file overrides `base` and the rotating `share`."""
     c = p.config
     share = c.number(*_hf("partial_rotary_factor"), "partial_rotary_factor", default=share)
     rotated = c.integer("rope.dimension_count", default=int(head_dim * share))
+    _check(p, rotated, head_dim)
+    base = c.number("rope.freq_base", *_hf("rope_theta"), "rope_theta", default=base)
+    return _computed(rotated, base, _stretch(p, rotated // 2))
+
+
+def of_kind(p: Parts, head_dim: int, *, sliding: bool) -> Weight:
+    """Gemma's, which differ between sliding and global layers.
+
+    "Proportional" RoPE spreads its frequencies over the whole head, and stills the slow ones.
+    """
+    usual_base = 1e4 if sliding else 1e6
+    if p.gguf:
+        suffix = "_swa" if sliding else ""
+        rotated = p.config.integer(f"rope.dimension_count{suffix}", default=head_dim)
+        _check(p, rotated, head_dim)
+        base = p.config.number(f"rope.freq_base{suffix}", default=usual_base)
+        return _computed(rotated, base, (lambda _: 1.0) if sliding else _stretch(p, rotated // 2))
+    c = p.config.overridden(f"rope_parameters.{'sliding' if sliding else 'full'}_attention")
+    c.expect("rope_type", "default" if sliding else "proportional")
+    c.expect("factor", 1)
+    if sliding:
+        c.expect("partial_rotary_factor", 1)
+    turning = c.number("partial_rotary_factor", default=1 if sliding else 0.25) * head_dim // 2
+    divisors = np.where(np.arange(head_dim // 2) < turning, 1, np.inf)
+    return _computed(head_dim, c.number("rope_theta", default=usual_base), lambda _: divisors)
+
+
+def _check(p: Parts, rotated: int, head_dim: int) -> None:
     if rotated % 2 or rotated > head_dim:
         raise p.error(f"rotates {rotated} dimensions of heads that have {head_dim}")
-    base = c.number("rope.freq_base", *_hf("rope_theta"), "rope_theta", default=10000.0)
-    stretch = _stretch(p, rotated // 2)
 
+
+def _computed(rotated: int, base: float, stretch: Callable[[Floats], Floats | float]) -> Weight:
     def compute() -> Floats:
         plain: Floats = base ** -(np.arange(0, rotated, 2) / rotated)
         return plain / stretch(plain)

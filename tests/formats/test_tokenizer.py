@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mag.errors import MagError
 from mag.formats import open_checkpoint
 from mag.formats.tokenizer import Tokenizer
-from tests.support.models import CHATML, CONTROL, USER_DEFINED, VOCABULARY, tiny_model
+from tests.support.models import CHATML, CONTROL, USER_DEFINED, VOCABULARY, edit_json, tiny_model
 
 
 @pytest.fixture(scope="module", params=["gguf", "hf"])
@@ -51,6 +51,29 @@ def test_merges_cannot_reach_a_control_token():
     backend = tokenizers.Tokenizer(model)
     backend.add_special_tokens(["<>"])
     assert Tokenizer(backend, byte_level=True).encode("<>", special=False) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("control", "plain", "stops"),
+    [
+        (["<eos>", "<turn|>", "<|turn>"], ["<|tool_response>", "</s>"], {0, 1, 3}),  # Gemma 4
+        (["<s>", "</s>", "<|im_end|>"], ["<think>"], {1, 2}),  # Nemotron
+    ],
+)
+def test_stop_tokens_are_known_by_their_text(control, plain, stops):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.add_special_tokens(control)
+    backend.add_tokens(plain)
+    assert Tokenizer(backend, byte_level=False).stop_ids == stops
+
+
+def test_suppressed_tokens_come_from_either_format(tmp_path):
+    listed = [7, 260, VOCABULARY, -1]
+    folder = tiny_model(tmp_path, format="hf")
+    edit_json(folder / "generation_config.json", suppress_tokens=listed)
+    metadata = {"tokenizer.ggml.suppress_tokens": listed}
+    for path in (folder, tiny_model(tmp_path, edit=lambda data, _: data.update(metadata))):
+        assert open_checkpoint(path).tokenizer.suppressed_ids == {7, 260}
 
 
 @pytest.mark.parametrize(

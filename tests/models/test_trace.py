@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from mag.formats import open_checkpoint
 from mag.kernels import ops
 from mag.models import trace
 from tests.support.logits import mean_kl, reference_logits
-from tests.support.models import FAMILIES, edit_json, hf_shapes, shared_file, tiny_model
+from tests.support.models import FAMILIES, edit_json, shared_file, tiny_model
+from tests.support.shapes import hf_shapes
 
 TOKENS = list(b"Some text, to be read")
 
@@ -39,13 +41,14 @@ def test_both_formats_give_the_same_model(tmp_path, family):
         tiny_model(tmp_path, family, "hf", 777),
         tiny_model(tmp_path, family, "gguf", 777, kind="F32"),
     )
-    assert {(traced(path).family, traced(path).context) for path in paths} == {(family, 777)}
+    named = {"gemma4moe": "gemma4", "nemotron_h_moe": "nemotron_h"}.get(family, family)
+    assert {(traced(path).family, traced(path).context) for path in paths} == {(named, 777)}
     assert mean_kl(*(reference_logits(path, TOKENS) for path in paths)) < 1e-6
 
 
 def fuse(tensors, whole, *parts):
-    for block in ("blk.0.", "blk.1."):
-        if f"{block}{parts[0]}.weight" in tensors:
+    for block in ("blk.0.", "blk.1.", "blk.2."):
+        if all(f"{block}{part}.weight" in tensors for part in parts):
             rows = [tensors.pop(f"{block}{part}.weight") for part in parts]
             tensors[f"{block}{whole}.weight"] = np.concatenate(rows, axis=-2)
 
@@ -73,10 +76,34 @@ def with_gate_as_matrix(metadata, tensors):
     tensors |= {name: w[None] for name, w in tensors.items() if "gate_inp_shexp" in name}
 
 
+def with_split_experts(metadata, tensors):
+    for name in [name for name in tensors if "gate_up" in name]:
+        halves = np.split(tensors.pop(name), 2, axis=1)
+        tensors[name.replace("gate_up", "gate")], tensors[name.replace("gate_up", "up")] = halves
+
+
+def with_unused_keys(metadata, tensors):
+    for part in ("attn_k", "attn_v", "attn_k_norm"):
+        tensors[f"blk.3.{part}.weight"] = -tensors[f"blk.0.{part}.weight"]
+
+
+def like_lightning(metadata, tensors):
+    """A drafting block with both attention and experts, one key for epsilon, and a false RoPE."""
+    del metadata["nemotron_h_moe.attention.layer_norm_rms_epsilon"]
+    for key, value in {"block_count": 5, "nextn_predict_layers": 1}.items():
+        metadata[f"nemotron_h_moe.{key}"] = value
+    metadata["nemotron_h_moe.attention.head_count_kv"] += [1]
+    metadata["nemotron_h_moe.feed_forward_length"] += [32]
+    metadata["nemotron_h_moe.rope.dimension_count"] = 84
+    tensors["blk.4.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
+
+
 @pytest.mark.parametrize(
     ("family", "edit"),
     [(family, fused) for family in FAMILIES]
-    + [("qwen35moe", edit) for edit in (with_mtp_block, with_lists, with_gate_as_matrix)],
+    + [("qwen35moe", edit) for edit in (with_mtp_block, with_lists, with_gate_as_matrix)]
+    + [("gemma4moe", with_split_experts), ("gemma4", with_unused_keys)]
+    + [("nemotron_h_moe", like_lightning)],
 )
 def test_other_gguf_spellings_change_nothing(tmp_path, family, edit):
     plain, other = tiny_model(tmp_path / "a", family), tiny_model(tmp_path / "b", family, edit=edit)
@@ -84,10 +111,38 @@ def test_other_gguf_spellings_change_nothing(tmp_path, family, edit):
     assert reference_logits(other, TOKENS).equal(reference_logits(plain, TOKENS))
 
 
-def test_vision_and_mtp_tensors_are_left_alone(tmp_path):
-    folder = tiny_model(tmp_path, "qwen35", "hf")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [1]}),
+        (
+            "nemotron_h",
+            {
+                "hybrid_override_pattern": None,
+                "layers_block_type": ["mamba", "attention", "mlp", "mamba"],
+                "time_step_limit": [0.0, math.inf],
+            },
+        ),
+    ],
+)
+def test_other_published_settings_change_nothing(tmp_path, family, settings):
+    folder = tiny_model(tmp_path, family, "hf")
+    expected = reference_logits(folder, TOKENS)
+    edit_json(folder / "config.json", **settings)
+    assert reference_logits(folder, TOKENS).equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "others"),
+    [
+        ("qwen35", ["model.visual.merger.bias", "mtp.fc.weight"]),
+        ("gemma4", [f"model.{x}.weight" for x in ("vision_tower", "audio_tower", "embed_audio")]),
+    ],
+)
+def test_vision_and_mtp_tensors_are_left_alone(tmp_path, family, others):
+    folder = tiny_model(tmp_path, family, "hf")
     size = len(traced(folder).graph.weights)
-    more = {name: np.ones(4, np.float32) for name in ("model.visual.merger.bias", "mtp.fc.weight")}
+    more = {name: np.ones(4, np.float32) for name in others}
     save_file(load_file(folder / "model.safetensors") | more, tmp_path / "more")
     (tmp_path / "more").replace(folder / "model.safetensors")
     assert len(traced(folder).graph.weights) == size
@@ -149,6 +204,13 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, settings, tensors, cause):
         ("qwen3moe", {"mlp_only_layers": [0]}, r"mlp_only_layers to \[0\]"),
         ("qwen35", {"layer_types": ["mamba", "full_attention"]}, "layer 0 the type 'mamba'"),
         ("qwen35", {"linear_conv_kernel_dim": 5}, "5 taps"),
+        ("qwen3", {"use_sliding_window": True}, "use_sliding_window to True"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "no earlier layer whose keys layer 2 could share"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "attention to 'all'"),
+        ("nemotron_h", {"n_groups": 4}, "6 heads of 32 in 4 groups"),
+        ("nemotron_h", {"time_step_limit": [0.1, 1]}, "time_step_limit to"),
+        ("nemotron_h_moe", {"n_group": 2}, "n_group to 2"),
+        ("lfm2", {"conv_bias": True}, "conv_bias to True"),
     ],
 )
 def test_unsupported_settings_are_refused_by_name(tmp_path, family, settings, cause):
@@ -156,31 +218,44 @@ def test_unsupported_settings_are_refused_by_name(tmp_path, family, settings, ca
         traced(tiny_model(tmp_path, family, "hf", settings=settings))
 
 
-def test_a_sliding_window_bounds_the_context(tmp_path):
+def test_a_window_that_the_context_never_reaches_is_dropped(tmp_path):
     folder = tiny_model(tmp_path, format="hf")
-    edit_json(folder / "config.json", model_type="mistral", sliding_window=1024)
-    assert traced(folder).context == 1024
-    edit_json(folder / "config.json", use_sliding_window=False)
-    assert traced(folder).context == 4096
+    for window, kept in ((1024, 1024), (4096, 0)):
+        edit_json(folder / "config.json", model_type="mistral", sliding_window=window)
+        model = traced(folder)
+        assert (model.context, {store.window for store in model.graph.stores}) == (4096, {kept})
 
 
 @pytest.mark.parametrize(
-    ("name", "billions", "ratio"),
+    ("name", "billions", "layers"),
     [
-        ("Qwen3.5-0.8B", 0.75, 1),
-        ("Qwen3.5-4B", 4.2, 2),
-        ("Qwen3.6-27B", 26.9, 3),
-        ("Qwen3.5-35B-A3B", 34.7, 2),
-        ("Qwen3.6-35B-A3B", 34.7, 2),
-        ("Qwen3.5-122B-A10B", 122.1, 4),
+        ("LFM2.5-1.2B-Instruct", 1.17, {"Conv": 10, "8x64": 6}),
+        ("LFM2.5-2.6B", 2.70, {"Conv": 22, "8x64": 8}),
+        ("LFM2.5-8B-A1B", 8.47, {"Conv": 18, "8x64": 6}),
+        ("Nemotron-3-Nano-30B-A3B", 31.6, {"Conv": 23, "2x128": 6}),
+        ("Nemotron-3.5-Lightning-30B-A3B", 31.6, {"Conv": 23, "2x128": 6}),
+        ("Nemotron-3-Super-120B-A12B", 120.7, {"Conv": 40, "2x128": 8}),
+        ("Qwen3-8B", 8.19, {"8x128": 36}),
+        ("Qwen3.5-0.8B", 0.75, {"Conv": 18, "2x256": 6}),
+        ("Qwen3.5-4B", 4.2, {"Conv": 24, "4x256": 8}),
+        ("Qwen3.6-27B", 26.9, {"Conv": 48, "4x256": 16}),
+        ("Qwen3.5-35B-A3B", 34.7, {"Conv": 30, "2x256": 10}),
+        ("Qwen3.6-35B-A3B", 34.7, {"Conv": 30, "2x256": 10}),
+        ("Qwen3.5-122B-A10B", 122.1, {"Conv": 36, "2x256": 12}),
+        ("gemma-4-E2B-it", 4.63, {"1x256 within 512": 12, "1x512": 3}),
+        ("gemma-4-E4B-it", 7.46, {"2x256 within 512": 20, "2x512": 4}),
+        ("gemma-4-12B-it", 11.9, {"8x256 within 1024": 40, "1x512": 8}),
+        ("gemma-4-26B-A4B-it", 25.2, {"8x256 within 1024": 25, "2x512": 5}),
+        ("gemma-4-31B-it", 30.7, {"16x256 within 1024": 50, "4x512": 10}),
     ],
 )
-def test_published_configs_trace(tmp_path, name, billions, ratio):
+def test_published_configs_trace(tmp_path, name, billions, layers):
     """Over a sparse file, which has the real header and takes no room."""
     config = json.loads(shared_file(f"configs/{name}.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config))
+    config |= config.get("text_config", {})
     entries, end = {}, 0
-    for tensor, shape in hf_shapes(config | config["text_config"]).items():
+    for tensor, shape in hf_shapes(config).items():
         start, end = end, end + 2 * math.prod(shape)
         entries[tensor] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
@@ -190,5 +265,12 @@ def test_published_configs_trace(tmp_path, name, billions, ratio):
     graph = traced(tmp_path).graph
     (tmp_path / "model.safetensors").unlink()
     assert sum(weight.size for weight in graph.weights) == pytest.approx(billions * 1e9, rel=0.01)
-    assert {op.heads // op.key_heads for op in graph.ops if isinstance(op, ops.Delta)} == {ratio}
-    assert {op.frequencies.size for op in graph.ops if isinstance(op, ops.Attention)} == {32}
+    stores = [
+        f"{s.heads}x{s.head_dim}" + f" within {s.window}" * bool(s.window) for s in graph.stores
+    ]
+    assert Counter(stores + ["Conv" for op in graph.ops if isinstance(op, ops.Conv)]) == layers
+    assert len(graph.landmarks.streams) == config["num_hidden_layers"] + 1
+    if "linear_num_key_heads" in config:
+        deltas = {(op.heads, op.key_heads) for op in graph.ops if isinstance(op, ops.Delta)}
+        assert deltas == {(config["linear_num_value_heads"], config["linear_num_key_heads"])}
+        assert {op.frequencies.size for op in graph.ops if isinstance(op, ops.Attention)} == {32}

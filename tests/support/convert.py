@@ -7,11 +7,15 @@ import gguf
 import numpy as np
 from safetensors import safe_open
 
+from tests.support.shapes import lfm_inner, nemotron_pattern
+
 ARCHITECTURES = {
     "mistral": "llama",
     "qwen3_moe": "qwen3moe",
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
+    "gemma4_unified": "gemma4",
+    "lfm2_moe": "lfm2moe",
 }
 SETTINGS = {
     "num_hidden_layers": "block_count",
@@ -35,6 +39,23 @@ SETTINGS = {
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
     "full_attention_interval": "full_attention_interval",
+    "sliding_window": "attention.sliding_window",
+    "top_k_experts": "expert_used_count",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+    "layer_norm_epsilon": "attention.layer_norm_rms_epsilon",
+    "conv_kernel": "ssm.conv_kernel",
+    "ssm_state_size": "ssm.state_size",
+    "n_groups": "ssm.group_count",
+    "mamba_num_heads": "ssm.time_step_rank",
+    "n_routed_experts": "expert_count",
+    "moe_shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "moe_latent_size": "moe_latent_size",
+    "routed_scaling_factor": "expert_weights_scale",
+    "norm_eps": "attention.layer_norm_rms_epsilon",
+    "conv_L_cache": "shortconv.l_cache",
+    "num_dense_layers": "leading_dense_block_count",
 }
 NAMES = {
     "embed_tokens": "token_embd",
@@ -64,7 +85,63 @@ NAMES = {
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
 }
-KEPT_IN_F32 = re.compile(r"ffn_gate_inp|ssm_conv1d|ssm_alpha|ssm_beta")
+GEMMA_NAMES = NAMES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    **{f"post_feedforward_layernorm{n}": f"post_ffw_norm{n}" for n in ("", "_1", "_2")},
+    "layer_scalar": "layer_output_scale",
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "experts.gate_up_proj": "ffn_gate_up_exps",
+    "experts.down_proj": "ffn_down_exps",
+}
+NEMOTRON_NAMES = {
+    "embeddings": "token_embd",
+    "norm_f": "output_norm",
+    "lm_head": "output",
+    "norm": "attn_norm",
+    **{f"mixer.{x}_proj": f"attn_{x}" for x in "qkv"},
+    "mixer.o_proj": "attn_output",
+    **{f"mixer.{x}_proj": f"ssm_{x}" for x in ("in", "out")},
+    **{f"mixer.{x}": f"ssm_{x}" for x in ("conv1d", "conv1d.bias", "norm")},
+    "mixer.A_log": "ssm_a",
+    "mixer.D": "ssm_d",
+    "mixer.dt_bias": "ssm_dt.bias",
+    "mixer.gate": "ffn_gate_inp",
+    "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mixer.fc1_latent_proj": "ffn_latent_down",
+    "mixer.fc2_latent_proj": "ffn_latent_up",
+    **{
+        f"mixer.{owner}{x}_proj": f"ffn_{x}{suffix}"
+        for owner, suffix in (("", ""), ("experts.", "_exps"), ("shared_experts.", "_shexp"))
+        for x in ("up", "down")
+    },
+}
+LFM_NAMES = NAMES | {
+    "embedding_norm": "token_embd_norm",
+    "operator_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    "self_attn.out_proj": "attn_output",
+    **{f"self_attn.{x}_layernorm": f"attn_{x}_norm" for x in "qk"},
+    **{f"conv.{x}": f"shortconv.{x}" for x in ("in_proj", "conv", "out_proj")},
+    "feed_forward.gate": "ffn_gate_inp",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+    **{
+        f"feed_forward.{owner}{w}": f"ffn_{x}{suffix}"
+        for owner, suffix in (("", ""), ("experts.", "_exps"))
+        for w, x in (("w1", "gate"), ("w3", "up"), ("w2", "down"))
+    },
+}
+PERMUTED = "llama", "granite", "nemotron"  # whose rows of Q and K are reordered
+KEPT_IN_F32 = re.compile(r"ffn_gate_inp|ssm_(conv1d|alpha|beta|a$|d$|norm)|shortconv\.conv")
 
 
 def convert(folder, path, *, pre, kind="F16", edit=None, shard_tensors=0):
@@ -72,7 +149,10 @@ def convert(folder, path, *, pre, kind="F16", edit=None, shard_tensors=0):
     config = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     config |= config.get("text_config", {})
-    metadata = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
+    if "n_routed_experts" in config:
+        architecture += "_moe"
+    settings = _settings(config) | _own_settings(config, architecture)
+    metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
     metadata |= {"general.architecture": architecture, **_tokenizer(folder, config, pre)}
     tensors = _tensors(folder, config, architecture)
     if edit:
@@ -116,7 +196,8 @@ def _encoded(name, values, kind):
 
 
 def _rope(config):
-    return config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return config | rope.get("full_attention", rope)
 
 
 def _head_dim(config):
@@ -138,6 +219,42 @@ def _settings(config):
         settings["ssm.inner_size"] = heads * config["linear_value_head_dim"]
         settings["rope.dimension_sections"] = [*rope["mrope_section"], 0]
     return settings
+
+
+def _own_settings(c, architecture):
+    kinds, keys = c.get("layer_types", ()), c["num_key_value_heads"]
+    if architecture == "gemma4":
+        slides, dim = [kind == "sliding_attention" for kind in kinds], c["global_head_dim"]
+        own = len(kinds) - c.get("num_kv_shared_layers", 0) * c.get("use_double_wide_mlp", 0)
+        widths = "attention.key_length", "attention.value_length", "rope.dimension_count"
+        return {
+            **dict.fromkeys(widths, dim),
+            **{f"{key}_swa": c["head_dim"] for key in widths},
+            "rope.freq_base_swa": c["rope_parameters"]["sliding_attention"]["rope_theta"],
+            "attention.sliding_window_pattern": slides,
+            "attention.head_count_kv": [
+                keys if sliding else c.get("num_global_key_value_heads", keys) for sliding in slides
+            ],
+            "feed_forward_length": [
+                c["intermediate_size"] * (1 if i < own else 2) for i in range(len(kinds))
+            ],
+        }
+    if architecture.startswith("nemotron"):
+        inner, kinds = c.get("moe_intermediate_size", c["intermediate_size"]), nemotron_pattern(c)
+        return {
+            "attention.head_count_kv": [keys * (kind == "*") for kind in kinds],
+            "feed_forward_length": [inner * (kind in "-E") for kind in kinds],
+            "attention.layer_norm_epsilon": c["layer_norm_epsilon"],
+            "ssm.inner_size": c["mamba_num_heads"] * c["mamba_head_dim"],
+            **({"expert_weights_norm": True} if "E" in kinds else {}),
+        }
+    if architecture.startswith("lfm2"):
+        return {
+            "attention.head_count_kv": [keys * (kind != "conv") for kind in kinds],
+            "feed_forward_length": lfm_inner(c),
+            **({"expert_gating_func": 2} if "num_experts" in c else {}),
+        }
+    return {}
 
 
 def _tokenizer(folder, config, pre):
@@ -176,19 +293,45 @@ def _tensors(folder, config, architecture):
     rope, dim = _rope(config), _head_dim(config)
     if rope.get("rope_type") == "llama3":
         yield "rope_freqs.weight", _llama3_divisors(rope, dim)
-    for source, w in _floats(folder):
-        pattern = r"(?:model\.)?(?:language_model\.)?(?:layers\.(\d+)\.)?(.*?)(?:\.weight)?"
+    if rope.get("rope_type") == "proportional":
+        pairs = np.arange(config["global_head_dim"] // 2)
+        turning = pairs < len(pairs) * rope["partial_rotary_factor"]
+        yield "rope_freqs.weight", np.where(turning, 1, 1e30).astype(np.float32)
+    tables = {"gemm": GEMMA_NAMES, "nemo": NEMOTRON_NAMES, "lfm2": LFM_NAMES}
+    for source, w in _stacked(_floats(folder)):
+        pattern = (
+            r"(?:model\.|backbone\.)?(?:language_model\.)?(?:layers\.(\d+)\.)?(.*?)(?:\.weight)?"
+        )
         layer, part = re.fullmatch(pattern, source).groups()
-        name, block = NAMES[part], f"blk.{layer}." if layer else ""
+        name, block = tables.get(architecture[:4], NAMES)[part], f"blk.{layer}." if layer else ""
         if architecture.startswith("qwen35"):
             name, w = _qwen(config, name, w)
-        elif name in ("attn_q", "attn_k") and not architecture.startswith("qwen"):
+        elif name in ("attn_q", "attn_k") and architecture.startswith(PERMUTED):
             w = w.reshape(-1, 2, dim // 2, w.shape[1]).swapaxes(1, 2).reshape(w.shape)
-        if name == "ffn_gate_up_exps":
+        elif name in ("ssm_conv1d", "shortconv.conv"):
+            w = w[:, 0]
+        elif name in ("ssm_a", "ssm_d"):
+            w = (w if name == "ssm_d" else -np.exp(w))[:, None]
+        elif name == "ssm_norm":
+            w = w.reshape(config["n_groups"], -1)
+        if name == "ffn_gate_up_exps" and architecture != "gemma4":
             for half, rows in zip(("gate", "up"), np.split(w, 2, axis=1), strict=True):
                 yield f"{block}ffn_{half}_exps.weight", rows
         else:
-            yield block + name + ("" if name in ("ssm_a", "ssm_dt.bias") else ".weight"), w
+            bare = name.endswith(("ssm_a", "ssm_d", ".bias", ".scale"))
+            yield block + name + ("" if bare else ".weight"), w
+
+
+def _stacked(tensors):
+    """Experts that are stored one to a tensor come last, as one."""
+    stacks = {}
+    for name, w in tensors:
+        if match := re.fullmatch(r"(.*experts\.)(\d+)\.(.*)", name):
+            stacks.setdefault(match[1] + match[3], {})[int(match[2])] = w
+        else:
+            yield name, w
+    for name, stack in stacks.items():
+        yield name, np.stack([stack[e] for e in range(len(stack))])
 
 
 def _llama3_divisors(rope, dim):
