@@ -16,7 +16,8 @@ from mag.kernels import ops
 from mag.kernels.backend import Activations, Backend, Config, Frame, Program
 from mag.kernels.cpu import packing
 from mag.kernels.cpu.build import INSTRUCTION_SETS, runnable
-from mag.kernels.cpu.lower import Lowering
+from mag.kernels.cpu.builder import Builder
+from mag.kernels.cpu.lower import launches
 from mag.kernels.cpu.native import Native
 from mag.kernels.cpu.records import Record
 from mag.kernels.graph import Shape
@@ -68,9 +69,7 @@ class CpuBackend(Backend[Record]):
         """Points of `Tiling` in c/launch.h."""
         decode = shape.tokens == 1
         if isinstance(op, ops.Attention):
-            if decode:
-                return _around(block=[64], pieces=[4, 2, 8, 16])
-            return _around(block=[64, 32, 16], pieces=[4])
+            return _around(block=[64] if decode else [64, 32, 16])
         if isinstance(op, ops.Linear | ops.Experts):
             if decode or op.outputs[0].per_session:
                 return _around(block=[64], ahead=[6144, 3072, 12288, 1024], pieces=[4, 2, 8, 1])
@@ -79,7 +78,7 @@ class CpuBackend(Backend[Record]):
 
     def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[Record]:
         native, rounds = self._native, self.activations != "f16"
-        return Lowering(op, frame, config, native.isa, native.threads, rounds).launches()
+        return launches(Builder(op, frame, config, native.isa, native.threads, rounds))
 
     def compile(self, launches: Iterable[Record]) -> list[Future[Any]]:
         """One library holds every kernel, and it is loaded already."""

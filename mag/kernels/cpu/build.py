@@ -12,6 +12,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from filelock import FileLock
 
@@ -19,11 +20,12 @@ from mag import paths
 from mag.errors import MagError
 from mag.hardware import vector_units
 from mag.kernels import control
-from mag.kernels.ops import CONV_RING
-from mag.kernels.weights import BF16, F16, F32, Q8_MIN, SUPER_GROUP, WEIGHT_LAYOUTS
+from mag.kernels.ops import CONV_RING, Activation
+from mag.kernels.weights import BF16, F16, F32, SUPER_GROUP, WEIGHT_LAYOUTS, Layout
 
 SOURCES = Path(__file__).with_name("c")
-LAYOUTS = tuple(dict.fromkeys((F32, F16, BF16, *WEIGHT_LAYOUTS, Q8_MIN)))  # as C numbers them
+LAYOUTS = tuple(dict.fromkeys((F32, F16, BF16, *WEIGHT_LAYOUTS)))  # as C numbers them
+ACTIVATIONS = get_args(Activation)  # likewise
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni")
@@ -35,6 +37,7 @@ class InstructionSet:
     unit: str | None  # what `vector_units` must list
     lanes: int  # floats to a vector
     flags: tuple[str, ...]
+    block_bytes: int = 48  # `BLOCK_BYTES` of c/rows.c
 
     @property
     def panel(self) -> int:
@@ -68,10 +71,9 @@ def flags(isa: InstructionSet) -> list[str]:
     for fields in (control.PlanField, control.BatchField, control.SessionField):
         prefix = fields.__name__.removesuffix("Field").upper()
         constants |= {f"{prefix}_{field.name}": field.value for field in fields}
+    constants |= {f"ACTIVATION_{name.upper()}": i for i, name in enumerate(ACTIVATIONS)}
     constants["QUANTISED_LAYOUTS"] = "".join(
-        f"X({number},{it.bits},{it.group},{it.zero},{it.has_minimum:d},{it.two_level:d})"
-        for number, it in enumerate(LAYOUTS)
-        if it.quantised
+        f"X({number},{_fields(it)})" for number, it in enumerate(LAYOUTS) if it.quantised
     )
     return [*_FLAGS, *isa.flags, *(f"-D{name}={value}" for name, value in constants.items())]
 
@@ -100,6 +102,18 @@ def build(isa: InstructionSet, *, afresh: bool = False) -> Path:
             "set MAG_HOME to a folder that you can write"
         ) from error
     return library
+
+
+def _fields(layout: Layout) -> str:
+    """A `Layout` of c/layout.c. A table's values are lifted until they are unsigned codes."""
+    span, zero, halves = layout.bits, layout.zero, [0, 0]
+    if table := layout.table:
+        span = (max(table) - min(table)).bit_length()
+        zero = 128 if span == 8 else -min(table)
+        codes = bytes(value + zero for value in table)
+        halves = [int.from_bytes(half, "little") for half in (codes[:8], codes[8:])]
+    numbers = (layout.bits, span, layout.group, zero, layout.has_minimum, layout.two_level)
+    return ",".join([*(f"{n:d}" for n in numbers), *(f"{half:#x}" for half in halves)])
 
 
 def _compile(command: list[str], library: Path) -> None:

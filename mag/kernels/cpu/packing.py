@@ -1,4 +1,4 @@
-"""The sizes of what `c/matrix.c` and `c/pages.c` lay out, and packing a weight."""
+"""The sizes of what `c/layout.c` and `c/pages.c` lay out, and packing a weight."""
 
 from __future__ import annotations
 

@@ -4,15 +4,15 @@
 
 #include "library.c"
 
-enum { TOKENS = 79, WIDTH = 256, OUTPUTS = 21, HEADS = 4, DIM = 64, PAGE_BYTES = 1 << 16 };
+enum { TOKENS = 79, WIDTH = 256, OUTPUTS = 21, HEADS = 4, DIM = 64, WINDOW = 70 };
+enum { PAGE_BYTES = 1 << 16 };
 
 static Pool *pool;
 static const int32_t batch[ROW_FIELDS] = {[BATCH_COUNT] = TOKENS};
 static const Rows rows = {batch, 1, TOKENS};
 static const Tiling tiling = {.pieces = 2, .block = 39, .ahead = 1024};
 static float x[TOKENS * WIDTH], out[TOKENS * WIDTH];
-static Block blocks[TOKENS * WIDTH / GROUP];
-static _Alignas(64) uint8_t memory[2 * PAGE_BYTES];
+static _Alignas(64) uint8_t memory[2 * PAGE_BYTES], blocks[TOKENS * WIDTH / GROUP * BLOCK_BYTES];
 
 #define RUN(kind, ...) mag_run(pool, &(Launch){KERNEL_##kind, &(kind){__VA_ARGS__}}, 1)
 
@@ -56,16 +56,22 @@ static void product(int number, bool rounded) {
     print("product", number, rounded, TOKENS * OUTPUTS);
 }
 
+static int byte_keys(void) {
+    int number = 0;
+    while (layouts[number].bits != 8 || !layouts[number].has_minimum) number++;
+    return number;
+}
+
 static void attention(int value_bits, bool rounded) {
     static float queries[TOKENS * HEADS * DIM], keys[TOKENS * DIM];
     static const int32_t table[] = {1, 0};
-    int key_layout = value_bits == 16 ? HALVES : sizeof layouts / sizeof *layouts - 1;
+    int key_layout = value_bits == 16 ? HALVES : byte_keys();
     Matrix matrix = matrix_of(key_layout, NULL, PAGE_TOKENS, DIM, rounded);
-    Pages pages = {memory,     table,          matrix,        2, PAGE_BYTES, 1, DIM,
-                   value_bits, PAGE_BYTES / 2, PAGE_BYTES / 2};
+    Places places = {memory, table, 2, PAGE_BYTES};
+    Pages pages = {places, matrix, 1, DIM, WINDOW, value_bits, PAGE_BYTES / 2, PAGE_BYTES / 2};
     memset(memory, 0xFF, sizeof memory);
-    RUN(Append, rows, pages, queries, keys, blocks, x, x + 1, x + 2, .heads = HEADS);
-    RUN(Attend, rows, tiling, pages, out, NULL, queries, x, blocks, HEADS, 1, 0.5);
+    RUN(Append, rows, pages, {0}, queries, keys, blocks, x, x + 1, x + 2, .heads = HEADS);
+    RUN(Attend, rows, tiling, pages, out, NULL, queries, x, blocks, HEADS, .scale = 0.5);
     print("attention", value_bits, rounded, TOKENS * HEADS * DIM);
 }
 

@@ -7,7 +7,10 @@ from mag.kernels.executor import Row
 from mag.kernels.graph import Shape
 from tests.support.steps import (
     GRAPH,
+    GRAPHS,
     TEXT,
+    check_chunks,
+    check_drafting_ahead,
     check_feedback,
     check_halting,
     check_verifying,
@@ -69,9 +72,18 @@ def test_a_halted_session_is_left_alone(backends, cause):
     check_halting(backends(), cause)
 
 
-@pytest.mark.parametrize("name", ["hybrid"])
+@pytest.mark.parametrize("name", GRAPHS)
 def test_verifying_drafts_gives_the_tokens_of_plain_steps(backends, name):
     check_verifying(backends(), name)
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_long_and_short_steps_may_alternate(backends, name):
+    check_chunks(backends(activations="f16"), name, 2e-3)
+
+
+def test_a_drafter_reads_the_past_and_runs_ahead(backends):
+    check_drafting_ahead(backends(activations="f16"), 2e-3)
 
 
 def test_a_closed_backend_starts_its_threads_again(backends):

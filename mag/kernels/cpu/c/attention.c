@@ -1,21 +1,36 @@
 // Attention over pages. An item is a block of queries that share a key head, against a run of
-// pages. When blocks are too few for the threads, as in decode, their context is split.
+// pages. Short steps have too few blocks for the threads, so they split the context into runs.
+// Where it is cut depends on a query's position alone: a token gets the very same result in a
+// step that verifies drafts as in a step of its own.
 #define SPLIT_PAGES 4  // fewer are not worth an item
 
 // Queries `first` to `end` of one session, for any one key head. They count through the heads that
-// share it, and then through the tokens.
+// share it, and then through the tokens. They see `pages`, which are cut at multiples of `run`.
 typedef struct {
-    int32_t session, first, end;
+    int32_t session, first, end, run;
+    Range pages;
 } Span;
 
 typedef struct {
     const Attend *op;
     const Span *spans;
-    int64_t sharing, splits;  // query heads to a key head, and the most parts that any span has
+    int64_t sharing, splits;  // query heads to a key head, and the most runs that any span has
 } AttendJob;
 
-INLINE int64_t splits_for(const AttendJob *job, int64_t tokens) {
-    return most(1, least(job->splits, tokens / (SPLIT_PAGES * PAGE_TOKENS)));
+INLINE Range sight_of(const Attend *op, Session session, int64_t token) {
+    int64_t end = op->sees_past ? 0 : op->sees_step ? session.count : token + 1;
+    return (Range){oldest_for(&op->pages, session.start + token), session.start + end};
+}
+
+INLINE int32_t run_for(const Attend *op, int64_t position) {
+    if (!op->partial) return INT32_MAX;
+    int64_t seen = position + 1 - oldest_for(&op->pages, position), run = SPLIT_PAGES;
+    while (op->splits * run * PAGE_TOKENS < seen) run *= 2;
+    return run;
+}
+
+INLINE int64_t splits_of(Span span) {
+    return (span.pages.end - 1) / span.run - span.pages.first / span.run + 1;
 }
 
 // A query's place in [rows, heads].
@@ -32,7 +47,7 @@ INLINE void store_head(const Attend *op, int64_t head, int64_t i, vf x) {
 
 // The sums of values, then the top score and the sum of shares.
 INLINE float *partial_of(const Attend *op, int64_t head, int64_t split) {
-    return op->partial + (head * op->splits + split) * (op->pages.dim + 2);
+    return op->partial + (head * op->room + split) * (op->pages.dim + 2);
 }
 
 static void attend_item(const void *context, int64_t item, int thread) {
@@ -42,8 +57,7 @@ static void attend_item(const void *context, int64_t item, int thread) {
     int64_t split = item % job->splits, key_head = item / job->splits % pages->heads;
     Span span = job->spans[item / job->splits / pages->heads];
     Session session = session_of(&op->rows, span.session);
-    int64_t splits = splits_for(job, session.start), count = span.end - span.first,
-            dim = pages->dim;
+    int64_t splits = splits_of(span), count = span.end - span.first, dim = pages->dim;
     if (split >= splits) return;
 
     Flash f;
@@ -55,20 +69,20 @@ static void attend_item(const void *context, int64_t item, int thread) {
     for (int64_t q = 0; q < count; q++) {
         add_input(&f.queries, op->queries, op->blocks, head_of(job, span, key_head, span.first + q),
                   dim);
-        f.ends[q] = session.start + (span.first + q) / job->sharing + 1;
+        f.sights[q] = sight_of(op, session, (span.first + q) / job->sharing);
         f.tops[q] = -1e30f;
         f.totals[q] = splat(0);
     }
 
-    int64_t length = f.ends[count - 1], all = ceil_div(length, PAGE_TOKENS);
-    for (int64_t page = share(all, split, splits), end = share(all, split + 1, splits); page < end;
-         page++) {
-        const uint8_t *keys = keys_of(pages, session.slot, page, key_head);
+    int64_t cut = (span.pages.first / span.run + split) * span.run;
+    int64_t first = most(span.pages.first, cut), end = least(span.pages.end, cut + span.run);
+    for (int64_t page = first, length = f.sights[count - 1].end; page < end; page++) {
+        const uint8_t *keys = keys_of(pages, session, page, key_head);
         int64_t position = page * PAGE_TOKENS, tokens = least(PAGE_TOKENS, length - position);
-        int64_t ahead =
-            pages->key_bytes + pages->value_bytes;  // the next item is often the next head
-        if (page + 1 < end) ahead = keys_of(pages, session.slot, page + 1, key_head) - keys;
-        else if (splits == 1) ahead += keys_of(pages, session.slot, 0, key_head) - keys;
+        const uint8_t *next = page + 1 < span.pages.end  // else the next item is often a new head
+                                  ? keys_of(pages, session, page + 1, key_head)
+                                  : keys_of(pages, session, span.pages.first, key_head + 1);
+        int64_t ahead = next - keys;
         take_page(&f, &(Page){keys, keys + pages->key_bytes, position, tokens, ahead});
     }
 
@@ -89,8 +103,7 @@ static void merge_item(const void *context, int64_t item, int thread) {
     const AttendJob *job = context;
     const Attend *op = job->op;
     Span span = job->spans[item / op->pages.heads];
-    int64_t splits = splits_for(job, session_of(&op->rows, span.session).start),
-            dim = op->pages.dim;
+    int64_t splits = splits_of(span), dim = op->pages.dim;
     for (int64_t query = span.first; splits > 1 && query < span.end; query++) {
         int64_t head = head_of(job, span, item % op->pages.heads, query);
         float top = -INFINITY, sum = 0, fades[splits];
@@ -107,22 +120,30 @@ static void merge_item(const void *context, int64_t item, int thread) {
     }
 }
 
-static void run_Attend(Pool *pool, const Attend *op) {
-    int64_t sharing = op->heads / op->pages.heads, block = op->tiling.block, count = 0, longest = 0;
-    Span spans[op->rows.sessions * ceil_div(op->rows.tokens * sharing, block)];
-    for (int64_t s = 0; s < op->rows.sessions; s++) {
-        Session session = session_of(&op->rows, s);
-        for (int64_t i = ceil_div(session.count * sharing, block) - 1; i >= 0;
-             i--) {  // longest first
-            spans[count++] = (Span){s, i * block, least(session.count * sharing, (i + 1) * block)};
-            longest = most(longest, session.start);
-        }
+// Adds a session's spans, the longest first, and returns their new end.
+static Span *list_spans(const Attend *op, Session session, int64_t sharing, Span *spans) {
+    int64_t block = even_block(session.count * sharing, op->tiling.block);
+    for (int64_t end = session.count * sharing, first; end > 0; end = first) {
+        int32_t last = (end - 1) / sharing, run = run_for(op, session.start + last);
+        first = most(0, end - block);
+        while (run_for(op, session.start + first / sharing) != run) first++;
+        Range pages = {sight_of(op, session, first / sharing).first / PAGE_TOKENS,
+                       ceil_div(sight_of(op, session, last).end, PAGE_TOKENS)};
+        *spans++ = (Span){session.index, first, end, run, pages};
     }
-    if (!count) return;
-    int64_t whole = count * op->pages.heads,
-            wanted = ceil_div(pool->threads * op->tiling.pieces, whole);
-    AttendJob job = {op, spans, sharing, least(op->splits, wanted)};
-    job.splits = splits_for(&job, longest);
+    return spans;
+}
+
+static void run_Attend(Pool *pool, const Attend *op) {
+    int64_t sharing = op->heads / op->pages.heads;
+    // A short step meets at most one change of `run`, which adds a span.
+    Span spans[op->rows.sessions * (ceil_div(op->rows.tokens * sharing, op->tiling.block) + 1)];
+    Span *end = spans;
+    for (int64_t s = 0; s < op->rows.sessions; s++)
+        end = list_spans(op, session_of(&op->rows, s), sharing, end);
+    AttendJob job = {op, spans, sharing, 1};
+    for (Span *span = spans; span < end; span++) job.splits = most(job.splits, splits_of(*span));
+    int64_t whole = (end - spans) * op->pages.heads;
     parallel(pool, whole * job.splits, attend_item, &job);
     if (job.splits > 1) parallel(pool, whole, merge_item, &job);
 }

@@ -36,38 +36,36 @@ static int64_t sort_choices(const Experts *op, const int32_t *live, int64_t rows
 // Groups `from` to `to` of one expert's hidden rows. `after` is the panel to be read next.
 static void fill_hidden(const Experts *op, Chosen chosen, int64_t from, int64_t to,
                         const uint8_t *after) {
-    int64_t inner = op->gate.rows, ahead = op->tiling.ahead;
+    int64_t inner = op->weight.rows, ahead = op->tiling.ahead;
     int64_t block = even_block(chosen.end - chosen.first, op->tiling.block);
     for (int64_t first = chosen.first; first < chosen.end; first += block) {
         Inputs inputs;
         Sums sums[MAX_BLOCK];
         inputs.count = 0;
         for (int64_t i = first; i < least(chosen.end, first + block); i++)
-            add_input(&inputs, op->x, op->blocks, op->order[i] / op->active, op->gate.columns);
+            add_input(&inputs, op->x, op->blocks, op->order[i] / op->active, op->weight.columns);
         for (int64_t group = from; group < to; group++) {
             for (int64_t panel = group * GROUP / PANEL; panel < (group + 1) * GROUP / PANEL;
                  panel++) {
                 const uint8_t *next = (panel + 1) * PANEL == inner ? after : NULL;
-                multiply_gated(&op->gate, &op->up, chosen.expert, panel, next, ahead, &inputs,
-                               sums);
+                multiply_activated(&op->weight, &op->up, op->activation, chosen.expert, panel, next,
+                                   ahead, &inputs, sums);
                 for (int64_t r = 0; r < inputs.count; r++)
                     memcpy(op->hidden + (first + r) * inner + panel * PANEL, sums[r], sizeof(Sums));
             }
-            for (int64_t r = 0; op->down.rounded && r < inputs.count; r++) {
-                int64_t at = (first + r) * inner + group * GROUP;
-                round_to_blocks((Block *)op->hidden_blocks + at / GROUP, op->hidden + at, GROUP);
-            }
+            for (int64_t i = first; op->down.rounded && i < first + inputs.count; i++)
+                round_row(op->hidden_blocks, i, op->hidden + i * inner, inner, group, group + 1);
         }
     }
 }
 
 static void hidden_item(const void *context, int64_t item, int thread) {
     const ExpertsJob *job = context;
-    int64_t groups = job->op->gate.rows / GROUP, all = job->count * groups;
+    int64_t groups = job->op->weight.rows / GROUP, all = job->count * groups;
     int64_t first = share(all, item, job->items), end = share(all, item + 1, job->items);
     for (int64_t i = first / groups; i * groups < end; i++) {
         const uint8_t *after =
-            panel_of(&job->op->gate, job->chosen[(i + 1) % job->count].expert, 0);
+            panel_of(&job->op->weight, job->chosen[(i + 1) % job->count].expert, 0);
         int64_t from = most(first - i * groups, 0), to = least(end - i * groups, groups);
         fill_hidden(job->op, job->chosen[i], from, to, after);
     }
@@ -119,7 +117,7 @@ static void run_Experts(Pool *pool, const Experts *op) {
     if (!job.rows) return;
     job.count = sort_choices(op, live, job.rows, chosen);
     int64_t wanted = pool->threads * op->tiling.pieces;
-    job.items = least(job.count * op->gate.rows / GROUP, wanted);
+    job.items = least(job.count * op->weight.rows / GROUP, wanted);
     parallel(pool, job.items, hidden_item, &job);
     job.items = least(op->down.rows / PANEL, wanted);
     parallel(pool, job.items, down_item, &job);

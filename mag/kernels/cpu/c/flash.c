@@ -7,10 +7,14 @@
 #define PAGE_PANELS (PAGE_TOKENS / PANEL)
 
 typedef struct {
+    int32_t first, end;
+} Range;
+
+typedef struct {
     const Pages *pages;
     float scale;
     Inputs queries;
-    int64_t ends[MAX_BLOCK];  // the first position that a query may not see
+    Range sights[MAX_BLOCK];  // the positions that a query sees
     float tops[MAX_BLOCK];    // its largest score so far
     vf totals[MAX_BLOCK];     // the sum of its shares so far, spread over lanes
     vf *offsets;              // [dim / GROUP][query]: likewise, of shares times the values' offsets
@@ -35,13 +39,15 @@ static void score(Flash *f, const Page *page) {
 // Turns scores into shares, relative to the largest score so far.
 static void soften(Flash *f, const Page *page) {
     for (int64_t q = 0, count = f->queries.count, dim = f->pages->dim; q < count; q++) {
-        int32_t visible = least(f->ends[q] - page->position, PAGE_TOKENS);
+        int32_t first = f->sights[q].first - page->position;
+        int32_t end = f->sights[q].end - page->position;
         vf scores[PAGE_VECTORS], top = splat(-INFINITY), sum = {0};
         UNROLL for (int i = 0; i < PAGE_VECTORS; i++) {
             scores[i] = f->scores[i / 2][q][i % 2] * f->scale;
-            if (visible < PAGE_TOKENS)
-                scores[i] =
-                    choose(lane_numbers() + i * LANES < visible, scores[i], splat(-INFINITY));
+            if (first > 0 || end < PAGE_TOKENS) {
+                vi tokens = lane_numbers() + i * LANES;
+                scores[i] = choose((tokens >= first) & (tokens < end), scores[i], splat(-INFINITY));
+            }
             top = larger(top, scores[i]);
         }
         if (any_above(top, splat(f->tops[q]))) {
@@ -79,7 +85,11 @@ typedef struct {
 
 INLINE void mix_tile(int bits, int rows, const vw *panel, int64_t ahead, const Rounded *shares,
                      Sums *outs) {
-    const int chains = 2 * rows <= PAIR_ROWS ? 2 : 1;  // as in `tile`
+#ifdef PAIR_CHAINS
+    const int chains = 2 * rows <= PAIR_ROWS ? 2 : 1;
+#else
+    const int chains = 1;
+#endif
     Pairs sums[PAIR_ROWS][2];
     UNROLL for (int r = 0; r < rows * chains; r++) sums[r][0] = sums[r][1] = (Pairs){0};
     for (int64_t first = 0; first < HALF_PAGE; first += 2, panel += bits / 4) {
@@ -97,9 +107,10 @@ INLINE void mix_tile(int bits, int rows, const vw *panel, int64_t ahead, const R
     }
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int side = 0; side < 2; side++) {
-            vf sum = pairs_total(sums[r][side]);
-            if (chains == 2) sum += pairs_total(sums[rows + r][side]);
-            outs[r][side] += sum * shares[r].unit;
+#ifdef PAIR_CHAINS
+            if (chains == 2) sums[r][side] += sums[rows + r][side];
+#endif
+            outs[r][side] += pairs_total(sums[r][side]) * shares[r].unit;
         }
 }
 

@@ -1,7 +1,8 @@
 // What Python hands to the kernels. `records.py` reads the structs from this file, so they keep
 // to pointers, int64_t, double and earlier structs. A pointer to something optional may be null.
 //
-// The compiler's command line defines the constants of `control.py`, such as BATCH_COUNT.
+// The compiler's command line defines the constants of `control.py`, such as BATCH_COUNT, and the
+// numbers of activations, such as ACTIVATION_SILU.
 #pragma once
 #include <stdint.h>
 
@@ -24,7 +25,7 @@ typedef struct {
 
 typedef struct {
     const float *weight;
-    int64_t width;
+    int64_t width, run;
     double eps;
 } Scaling;
 
@@ -41,6 +42,7 @@ typedef struct {
     int64_t rows, ahead;
 } Begin;
 
+// `sessions` is null where `tokens` cannot hold PREVIOUS.
 typedef struct {
     Rows rows;
     float *out;
@@ -62,14 +64,23 @@ typedef struct {
 typedef struct {
     Rows rows;
     float *out;
-    const float *gate, *up;
-    int64_t width;
-} Swiglu;
+    const float *x, *up;
+    int64_t width, activation;
+} Activate;
 
 typedef struct {
     Rows rows;
     float *out;
-    const float *residual, *x, *gate;
+    const float *x;
+    int64_t width;
+    double limit;
+} Softcap;
+
+typedef struct {
+    Rows rows;
+    float *out;
+    const float *residual, *x, *gate, *gain;
+    Scaling scaling;
     int64_t width;
     double scale;
 } Add;
@@ -77,14 +88,31 @@ typedef struct {
 typedef struct {
     Rows rows;
     float *out;
+    const float *x, *base, *change;
+    int64_t width, taps, groups;
+} Blend;
+
+// `count` columns of each row. The pointers are to the first of them.
+typedef struct {
+    Rows rows;
+    float *out;
     const float *x;
-    int64_t width;
+    int64_t out_width, width, count;
+} Copy;
+
+// A negative `row` stands for each session's last.
+typedef struct {
+    Rows rows;
+    float *out;
+    const float *x;
+    int64_t width, row;
 } Last;
 
 typedef struct {
     float *out;
     Matrix weight, up;
     const float *residual, *gate;
+    int64_t activation;
     double scale;
 } Product;
 
@@ -101,11 +129,20 @@ typedef struct {
     Rows rows;
     int32_t *ids;
     float *weights;
-    const float *logits;
-    int64_t experts, active;
+    const float *logits, *bias, *gains;
+    int64_t experts, active, sigmoid;
+    double scale, eps;
 } Route;
 
-// `order`, `hidden` and `hidden_blocks` are temporary, with a row for each choice of an expert.
+typedef struct {
+    Rows rows;
+    int32_t *out;
+    const float *logits, *bonus;
+    int64_t width, among;
+} Pick;
+
+// `weight`, `up` and `activation` make `hidden`, as in a `Product`. That, `order` and
+// `hidden_blocks` are temporary, with a row for each choice of an expert.
 typedef struct {
     Rows rows;
     Tiling tiling;
@@ -113,28 +150,36 @@ typedef struct {
     const float *x, *weights, *residual;
     const void *blocks;
     const int32_t *ids;
-    Matrix gate, up, down;
-    int64_t experts, active;
+    Matrix weight, up, down;
+    int64_t experts, active, activation;
     double scale;
     int32_t *order;
     float *hidden;
     void *hidden_blocks;
 } Experts;
 
-// One attention op's part of the pages. `table` has `table_width` page numbers to a slot, and
-// `keys` describes one head's keys in any page.
+// Where a store's pages are. With a `table`, that has the numbers of `pages` pages for each slot.
+// Without, each slot (or row of the step) has a ring of so many, `stride` bytes after the last.
 typedef struct {
     uint8_t *data;
     const int32_t *table;
+    int64_t pages, page_bytes, stride, by_row;
+} Places;
+
+// A store. `keys` describes one head's keys in any page.
+typedef struct {
+    Places places;
     Matrix keys;
-    int64_t table_width, page_bytes, heads, dim, value_bits, key_bytes, value_bytes;
+    int64_t heads, dim, window, value_bits, key_bytes, value_bytes;
 } Pages;
 
 // Normalises and rotates q and k into `queries` (rounded too, if there are `blocks`) and the
-// temporary `keys`, and then stores keys and values.
+// temporary `keys`, and then stores keys and values. Either q, or k and v, may be missing.
+// If `pages` are a stage, `lasting` is the ring that they are filled from and saved to.
 typedef struct {
     Rows rows;
     Pages pages;
+    Places lasting;
     float *queries, *keys;
     void *blocks;
     const float *q, *k, *v, *frequencies;
@@ -142,7 +187,8 @@ typedef struct {
     int64_t heads, pairs;
 } Append;
 
-// `partial` is temporary, [rows, heads, splits, dim + 2].
+// A context is cut into about `splits` parts at most, and never more than `room`, if there is the
+// temporary `partial`, [rows, heads, room, dim + 2].
 typedef struct {
     Rows rows;
     Tiling tiling;
@@ -150,15 +196,15 @@ typedef struct {
     float *out, *partial;
     const float *queries, *gate;
     const void *blocks;
-    int64_t heads, splits;
+    int64_t heads, splits, room, sees_step, sees_past;
     double scale;
 } Attend;
 
 typedef struct {
     Rows rows;
     float *out, *state;
-    const float *x, *weight;
-    int64_t width, taps, state_floats;
+    const float *x, *weight, *bias, *gate;
+    int64_t width, taps, activation, state_floats;
 } Conv;
 
 typedef struct {
@@ -168,6 +214,13 @@ typedef struct {
     Scaling scaling;
     int64_t heads, key_heads, key_dim, value_dim, tiled, state_floats;
 } Delta;
+
+typedef struct {
+    Rows rows;
+    float *out, *state;
+    const float *xbc, *z, *step, *decay, *bias, *skip;
+    int64_t heads, groups, state_dim, head_dim, state_floats;
+} Scan;
 
 // Temporary: `scores` and `candidates`, each [sessions, vocabulary].
 typedef struct {

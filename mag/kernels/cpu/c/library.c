@@ -3,7 +3,10 @@
 #include "launch.h"
 #include "threads.c"
 #include "rows.c"
+#include "rowwise.c"
+#include "choose.c"
 #include "panel.c"
+#include "layout.c"
 #include "matrix.c"
 #include "pack.c"
 #include "linear.c"
@@ -14,9 +17,9 @@
 #include "recurrent.c"
 #include "sample.c"
 
-#define KERNELS                                                                     \
-    X(Pack) X(Begin) X(Embed) X(Prepare) X(Swiglu) X(Add) X(Last) X(Linear) X(Route) \
-    X(Experts) X(Append) X(Attend) X(Conv) X(Delta) X(Sample)
+#define KERNELS                                                                                 \
+    X(Pack) X(Begin) X(Embed) X(Prepare) X(Activate) X(Softcap) X(Add) X(Blend) X(Copy) X(Last) \
+    X(Route) X(Pick) X(Linear) X(Experts) X(Append) X(Attend) X(Conv) X(Delta) X(Scan) X(Sample)
 
 #define X(name) KERNEL_##name,
 enum { KERNELS };

@@ -2,8 +2,11 @@
 
 static void embed_row(const void *context, int64_t row) {
     const Embed *op = context;
-    int64_t token = op->tokens[row], slot = session_of(&op->rows, row / op->rows.tokens).slot;
-    if (token == PREVIOUS) token = op->sessions[slot * SESSION_FIELDS + SESSION_TOKEN];
+    int64_t token = op->tokens[row];
+    if (token == PREVIOUS && op->sessions) {
+        int64_t slot = session_of(&op->rows, row / op->rows.tokens).slot;
+        token = op->sessions[slot * SESSION_FIELDS + SESSION_TOKEN];
+    }
     token = most(0, least(token, op->table.rows - 1));
     const uint8_t *panel = panel_of(&op->table, 0, token / PANEL);
     float *out = op->out + row * op->table.columns, scale = op->scale;
@@ -27,15 +30,23 @@ INLINE int64_t even_block(int64_t rows, int64_t limit) {
     return rows <= limit ? rows : ceil_div(rows, ceil_div(rows, limit));
 }
 
-// sums = silu(gate x) * (up x), for one panel of each. `next` is as in `multiply`, after `gate`'s.
-static void multiply_gated(const Matrix *gate, const Matrix *up, int64_t expert, int64_t panel,
-                           const uint8_t *next, int64_t ahead, const Inputs *x, Sums *sums) {
+// sums = activation(weight x) * (up x), for one panel of each. `up` may have no data. `next` is as
+// in `multiply`, after `weight`'s.
+static void multiply_activated(const Matrix *weight, const Matrix *up, int64_t activation,
+                               int64_t expert, int64_t panel, const uint8_t *next, int64_t ahead,
+                               const Inputs *x, Sums *sums) {
+    const uint8_t *data = panel_of(weight, expert, panel);
+    const uint8_t *up_data = up->data ? panel_of(up, expert, panel) : NULL;
+    multiply(weight, data, up_data ? up_data : next, ahead, x, sums);
+    if (activation != ACTIVATION_LINEAR)
+        for (int64_t r = 0; r < x->count; r++)
+            for (int side = 0; side < 2; side++)
+                sums[r][side] = activated(activation, sums[r][side]);
+    if (!up_data) return;
     Sums ups[MAX_BLOCK];
-    const uint8_t *up_panel = panel_of(up, expert, panel);
-    multiply(gate, panel_of(gate, expert, panel), up_panel, ahead, x, sums);
-    multiply(up, up_panel, next ? next : panel_of(gate, expert, panel + 1), ahead, x, ups);
+    multiply(up, up_data, next ? next : data + weight->panel_bytes, ahead, x, ups);
     for (int64_t r = 0; r < x->count; r++)
-        for (int side = 0; side < 2; side++) sums[r][side] = silu(sums[r][side]) * ups[r][side];
+        for (int side = 0; side < 2; side++) sums[r][side] *= ups[r][side];
 }
 
 // out = base + sums * scale, for the first `count` outputs of a panel. `base` may be null.
@@ -65,8 +76,7 @@ static void product_panel(const LinearJob *job, const Product *product, int64_t 
         inputs.count = 0;
         for (int64_t i = first; i < least(job->rows, first + block); i++)
             add_input(&inputs, op->x, op->blocks, job->live[i], weight->columns);
-        if (up->data) multiply_gated(weight, up, 0, panel, next, ahead, &inputs, sums);
-        else multiply(weight, panel_of(weight, 0, panel), next, ahead, &inputs, sums);
+        multiply_activated(weight, up, product->activation, 0, panel, next, ahead, &inputs, sums);
         for (int64_t r = 0; r < inputs.count; r++) {
             int64_t row = job->live[first + r], at = row * weight->rows + panel * PANEL;
             store_panel(product->out + at, product->residual ? product->residual + at : NULL,

@@ -1,4 +1,4 @@
-// Writes rows from `Planes` into the panels of matrix.c.
+// Writes rows from `Planes` into the panels of layout.c.
 
 INLINE void pack_codes(Layout layout, const uint8_t *codes, uint8_t *lane) {
     uint32_t words[GROUP / 4] = {0};

@@ -1,6 +1,6 @@
 // The layout of keys and values, and writing them. A page has each head's keys, then its values.
 //
-// Keys are a matrix (see matrix.c) with a row for each token. Values are [dim / PANEL] panels in
+// Keys are a matrix (see layout.c) with a row for each token. Values are [dim / PANEL] panels in
 // which an output is a place in the head and the depth runs over tokens. In float16 those are as
 // in panel.c. Otherwise codes are signed, and a panel is HALF_PAGE steps, each with two sides:
 // these fill the bit fields of a run of vectors of words, from the low bits up. In each lane, the
@@ -8,9 +8,22 @@
 // After the panels come float16 [dim / GROUP][scales, minimums][PAGE_TOKENS].
 #define HALF_PAGE (PAGE_TOKENS / 2)
 
-INLINE uint8_t *keys_of(const Pages *pages, int64_t slot, int64_t page, int64_t head) {
-    int64_t item = pages->table[slot * pages->table_width + page];
-    return pages->data + item * pages->page_bytes + head * (pages->key_bytes + pages->value_bytes);
+INLINE uint8_t *page_at(const Places *places, Session session, int64_t page) {
+    int64_t owner = places->by_row ? session.index : session.slot;
+    if (places->table)
+        return places->data + places->table[owner * places->pages + page] * places->page_bytes;
+    return places->data + owner * places->stride + page % places->pages * places->page_bytes;
+}
+
+INLINE int64_t head_bytes(const Pages *pages) { return pages->key_bytes + pages->value_bytes; }
+
+INLINE uint8_t *keys_of(const Pages *pages, Session session, int64_t page, int64_t head) {
+    return page_at(&pages->places, session, page) + head * head_bytes(pages);
+}
+
+// The oldest position that a query at `position` sees.
+INLINE int64_t oldest_for(const Pages *pages, int64_t position) {
+    return pages->window ? most(0, position - pages->window + 1) : 0;
 }
 
 INLINE int64_t value_panel_at(int64_t bits, int64_t panel) {
@@ -85,7 +98,7 @@ static void store_value(const Pages *pages, uint8_t *values, int64_t token, cons
 // `turn` has the cosines and then the sines.
 static void rotate(const Append *op, float *out, const float *x, const Scaling *scaling,
                    const float *turn) {
-    if (scaling->weight) normalise(out, x, scaling);
+    if (scaling->weight) normalise(out, x, op->pages.dim, scaling);
     else memcpy(out, x, op->pages.dim * sizeof(float));
     for (int64_t i = 0, n = op->pairs; i < n; i += LANES) {
         vf a = load_some(out + i, n - i), b = load_some(out + n + i, n - i);
@@ -98,19 +111,19 @@ static void rotate(const Append *op, float *out, const float *x, const Scaling *
 static void rotate_row(const void *context, int64_t row) {
     const Append *op = context;
     int64_t position = session_of(&op->rows, row / op->rows.tokens).start + row % op->rows.tokens;
-    int64_t dim = op->pages.dim, width = op->heads * dim, key_width = op->pages.heads * dim;
+    int64_t dim = op->pages.dim, key_heads = op->k ? op->pages.heads : 0;
     float turn[dim];
     for (int64_t i = 0; i < op->pairs; i++) {
         float angle = position * op->frequencies[i];
         turn[i] = cosf(angle), turn[op->pairs + i] = sinf(angle);
     }
-    for (int64_t at = row * width; at < (row + 1) * width; at += dim)
-        rotate(op, op->queries + at, op->q + at, &op->q_scaling, turn);
-    for (int64_t at = row * key_width; at < (row + 1) * key_width; at += dim)
-        rotate(op, op->keys + at, op->k + at, &op->k_scaling, turn);
-    if (op->blocks)
-        round_to_blocks((Block *)op->blocks + row * width / GROUP, op->queries + row * width,
-                        width);
+    for (int64_t head = row * op->heads; head < (row + 1) * op->heads; head++) {
+        float *query = op->queries + head * dim;
+        rotate(op, query, op->q + head * dim, &op->q_scaling, turn);
+        if (op->blocks) round_row(op->blocks, head, query, dim, 0, dim / GROUP);
+    }
+    for (int64_t head = row * key_heads; head < (row + 1) * key_heads; head++)
+        rotate(op, op->keys + head * dim, op->k + head * dim, &op->k_scaling, turn);
 }
 
 INLINE int64_t pages_touched(const Rows *rows) {
@@ -128,13 +141,44 @@ static void store_item(const void *context, int64_t item, int thread) {
     for (int64_t position = most(session.start, page * PAGE_TOKENS); position < end; position++) {
         int64_t row = index * op->rows.tokens + position - session.start;
         int64_t at = (row * pages->heads + head) * pages->dim;
-        uint8_t *keys = keys_of(pages, session.slot, page, head);
+        uint8_t *keys = keys_of(pages, session, page, head);
         store_key(pages, keys, position % PAGE_TOKENS, op->keys + at);
         store_value(pages, keys + pages->key_bytes, position % PAGE_TOKENS, op->v + at);
     }
 }
 
+// Copies one head's part of pages `first` to `end`.
+static void copy_pages(const Pages *pages, const Places *to, const Places *from, Session session,
+                       int64_t head, int64_t first, int64_t end) {
+    for (int64_t page = first, bytes = head_bytes(pages); session.count && page < end; page++)
+        memcpy(page_at(to, session, page) + head * bytes,
+               page_at(from, session, page) + head * bytes, bytes);
+}
+
+static void stage_item(const void *context, int64_t item, int thread) {
+    const Append *op = context;
+    const Pages *pages = &op->pages;
+    Session session = session_of(&op->rows, item / pages->heads);
+    copy_pages(pages, &pages->places, &op->lasting, session, item % pages->heads,
+               oldest_for(pages, session.start) / PAGE_TOKENS,
+               ceil_div(session.start, PAGE_TOKENS));
+}
+
+// The ring still has the pages that the step did not write.
+static void save_item(const void *context, int64_t item, int thread) {
+    const Append *op = context;
+    const Pages *pages = &op->pages;
+    Session session = session_of(&op->rows, item / pages->heads);
+    int64_t end = ceil_div(session.start + session.count, PAGE_TOKENS);
+    copy_pages(pages, &op->lasting, &pages->places, session, item % pages->heads,
+               most(session.start / PAGE_TOKENS, end - op->lasting.pages), end);
+}
+
 static void run_Append(Pool *pool, const Append *op) {
-    each_row(pool, op, 2 * op->heads * op->pages.dim, rotate_row);
-    parallel(pool, op->rows.sessions * pages_touched(&op->rows) * op->pages.heads, store_item, op);
+    each_row(pool, op, 2 * most(op->heads, op->pages.heads) * op->pages.dim, rotate_row);
+    if (!op->k) return;
+    int64_t heads = op->rows.sessions * op->pages.heads;
+    if (op->lasting.data) parallel(pool, heads, stage_item, op);
+    parallel(pool, heads * pages_touched(&op->rows), store_item, op);
+    if (op->lasting.data) parallel(pool, heads, save_item, op);
 }

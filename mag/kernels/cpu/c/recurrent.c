@@ -1,4 +1,4 @@
-// The causal convolution and the gated delta rule.
+// The causal convolution, the gated delta rule and Mamba-2's scan.
 #define CONV_ITEM 256  // channels
 
 static void conv_item(const void *context, int64_t item, int thread) {
@@ -17,12 +17,14 @@ static void conv_item(const void *context, int64_t item, int thread) {
             if (age < session.start && age + 1 < op->taps)
                 window[age] = load_some(ring + (session.start - 1 - age) % CONV_RING * width, some);
         }
+        vf bias = op->bias ? load_some(op->bias + channel, some) : splat(0);
         for (int64_t token = 0; token < session.count; token++, at += width) {
             UNROLL for (int age = CONV_RING - 1; age > 0; age--) window[age] = window[age - 1];
             window[0] = load_some(op->x + at, some);
-            vf sum = {0};
+            vf sum = bias;
             UNROLL for (int age = 0; age < CONV_RING; age++) sum += window[age] * taps[age];
-            store_some(op->out + at, silu(sum), some);
+            vf y = activated(op->activation, sum);
+            store_some(op->out + at, op->gate ? y * load_some(op->gate + at, some) : y, some);
             if (token + CONV_RING >= session.count && !op->rows.tentative)
                 store_some(ring + (session.start + token) % CONV_RING * width, window[0], some);
         }
@@ -32,6 +34,8 @@ static void conv_item(const void *context, int64_t item, int thread) {
 static void run_Conv(Pool *pool, const Conv *op) {
     parallel(pool, op->rows.sessions * ceil_div(op->width, CONV_ITEM), conv_item, op);
 }
+
+INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 // Where a step works on `count` vectors of state: in place, or if it is tentative, in `spare`.
 INLINE vf *open_state(const Rows *rows, Session session, vf *kept, vf *spare, int64_t count) {
@@ -82,10 +86,8 @@ static void delta_item(const void *context, int64_t item, int thread) {
     Gates gates[session.count];
     for (int64_t t = 0; t < session.count; t++) {
         int64_t at = (row + t) * op->heads + head;
-        float alpha = op->alpha[at] + op->bias[head],
-              softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
         gates[t] = (Gates){
-            expf(op->decay[head] * softplus),
+            expf(op->decay[head] * softplus(op->alpha[at] + op->bias[head])),
             1 / (1 + expf(-op->beta[at])),
             1 / sqrtf((sum_of_squares(q + t * width, key_dim) + 1e-6f) * key_dim),
             1 / sqrtf(sum_of_squares(k + t * width, key_dim) + 1e-6f),
@@ -99,7 +101,7 @@ static void delta_item(const void *context, int64_t item, int thread) {
                                                    load(v + t * width + i), gates[t]));
     }
     for (int64_t t = 0; t < session.count; t++, out += values, z += values) {
-        normalise(out, out, &op->scaling);
+        normalise(out, out, value_dim, &op->scaling);
         for (int64_t i = 0; i < value_dim; i += LANES)
             store(out + i, load(out + i) * silu(load(z + i)));
     }
@@ -107,4 +109,51 @@ static void delta_item(const void *context, int64_t item, int thread) {
 
 static void run_Delta(Pool *pool, const Delta *op) {
     parallel(pool, op->rows.sessions * op->heads, delta_item, op);
+}
+
+// Like `delta_step`, on [state_dim] vectors.
+INLINE vf scan_step(vf *state, int64_t state_dim, const float *b, const float *c, vf written,
+                    float decay) {
+    vf out[4] = {0};
+    for (int64_t i = 0; i < state_dim; i += 4)
+        UNROLL for (int j = 0; j < 4; j++) {
+            vf updated = state[i + j] * decay + written * b[i + j];
+            out[j] += updated * c[i + j];
+            state[i + j] = updated;
+        }
+    return (out[0] + out[1]) + (out[2] + out[3]);
+}
+
+// A head's state is [head_dim / LANES][state_dim][LANES], and is worked on as the delta rule's is.
+static void scan_item(const void *context, int64_t item, int thread) {
+    const Scan *op = context;
+    int64_t head = item % op->heads, row = item / op->heads * op->rows.tokens;
+    Session session = session_of(&op->rows, item / op->heads);
+    if (!session.count) return;
+    int64_t state_dim = op->state_dim, values = op->heads * op->head_dim;
+    int64_t width = values + 2 * op->groups * state_dim, group = head / (op->heads / op->groups);
+    const float *x = op->xbc + row * width, *b = x + values + group * state_dim;
+    const float *c = b + op->groups * state_dim;
+    float *state = op->state + session.slot * op->state_floats;
+
+    float steps[session.count], decays[session.count];
+    for (int64_t t = 0; t < session.count; t++) {
+        steps[t] = softplus(op->step[(row + t) * op->heads + head] + op->bias[head]);
+        decays[t] = expf(op->decay[head] * steps[t]);
+    }
+    for (int64_t i = head * op->head_dim; i < (head + 1) * op->head_dim; i += LANES) {
+        vf spare[state_dim];
+        vf *columns =
+            open_state(&op->rows, session, (vf *)(state + i * state_dim), spare, state_dim);
+        for (int64_t t = 0, at = row * values + i; t < session.count; t++, at += values) {
+            vf input = load(x + t * width + i);
+            vf y = scan_step(columns, state_dim, b + t * width, c + t * width, input * steps[t],
+                             decays[t]);
+            store(op->out + at, (y + input * op->skip[head]) * silu(load(op->z + at)));
+        }
+    }
+}
+
+static void run_Scan(Pool *pool, const Scan *op) {
+    parallel(pool, op->rows.sessions * op->heads, scan_item, op);
 }

@@ -1,4 +1,4 @@
-// Finding a step's real rows, and the ops that work on one row at a time.
+// Finding a step's real rows, and what many kernels do to a row.
 #define GROUP 32              // columns that share a scale, in activations and in pages
 #define ROW_ITEM_FLOATS 8192  // less than this is not worth handing to another thread
 
@@ -9,12 +9,12 @@ typedef struct {
 } Block;
 
 typedef struct {
-    int64_t slot, count, start;
+    int64_t index, slot, count, start;
 } Session;
 
 INLINE Session session_of(const Rows *rows, int64_t index) {
     const int32_t *fields = rows->batch + index * ROW_FIELDS;
-    return (Session){fields[BATCH_SLOT], fields[BATCH_COUNT], fields[BATCH_START]};
+    return (Session){index, fields[BATCH_SLOT], fields[BATCH_COUNT], fields[BATCH_START]};
 }
 
 INLINE int64_t rows_at_most(const Rows *rows) {
@@ -62,18 +62,31 @@ static float sum_of_squares(const float *x, int64_t width) {
     return total(sum);
 }
 
-// One run of `scaling->width`. `out` may be `x`.
-static void normalise(float *out, const float *x, const Scaling *scaling) {
-    int64_t width = scaling->width;
-    float factor = 1 / sqrtf(sum_of_squares(x, width) / width + (float)scaling->eps);
-    for (int64_t i = 0; i < width; i += LANES) {
-        vf weight = load_some(scaling->weight + i, width - i);
-        store_some(out + i, load_some(x + i, width - i) * factor * weight, width - i);
+// `out` may be `x`.
+static void normalise(float *out, const float *x, int64_t width, const Scaling *scaling) {
+    const int64_t run = scaling->run;
+    for (int64_t first = 0; first < width; first += run, x += run, out += run) {
+        const float *weights = scaling->weight + first % scaling->width;
+        float factor = 1 / sqrtf(sum_of_squares(x, run) / run + (float)scaling->eps);
+        for (int64_t i = 0; i < run; i += LANES) {
+            vf weight = load_some(weights + i, run - i);
+            store_some(out + i, load_some(x + i, run - i) * factor * weight, run - i);
+        }
     }
 }
 
-static void round_to_blocks(Block *block, const float *x, int64_t width) {
-    for (const float *end = x + width; x < end; x += GROUP, block++) {
+#define BLOCK_BYTES sizeof(Block)
+
+INLINE Block *blocks_of(const void *blocks, int64_t row, int64_t width) {
+    return (Block *)((const char *)blocks + row * (width / GROUP) * BLOCK_BYTES);
+}
+
+// Rounds groups `from` to `to` of the row `x` into row `row` of `blocks`.
+static void round_row(void *blocks, int64_t row, const float *x, int64_t width, int64_t from,
+                      int64_t to) {
+    Block *block = blocks_of(blocks, row, width) + from;
+    x += from * GROUP;
+    for (int64_t group = from; group < to; group++, x += GROUP, block++) {
         vf top = {0}, sums[2] = {0};
         UNROLL for (int i = 0; i < GROUP; i += LANES) top = larger(top, magnitude(load(x + i)));
         float scale = largest(top) * (1.f / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
@@ -94,64 +107,11 @@ INLINE float gated(float scale, const float *gate, int64_t row) {
     return gate ? scale * sigmoid(splat(gate[row]))[0] : scale;
 }
 
-static void prepare_row(const void *context, int64_t row) {
-    const Prepare *op = context;
-    const float *x = op->x + row * op->width;
-    if (op->out) {
-        float *out = op->out + row * op->width;
-        for (int64_t i = 0; i < op->width; i += op->scaling.width)
-            normalise(out + i, x + i, &op->scaling);
-        x = out;
+INLINE vf activated(int64_t activation, vf x) {
+    switch (activation) {
+    case ACTIVATION_SILU: return silu(x);
+    case ACTIVATION_GELU: return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x));
+    case ACTIVATION_RELU2: return larger(splat(0), x) * x;
+    default: return x;
     }
-    if (op->blocks) round_to_blocks((Block *)op->blocks + row * op->width / GROUP, x, op->width);
-}
-
-static void swiglu_row(const void *context, int64_t row) {
-    const Swiglu *op = context;
-    for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES) {
-        vf gate = load_some(op->gate + i, end - i);
-        store_some(op->out + i, silu(gate) * load_some(op->up + i, end - i), end - i);
-    }
-}
-
-static void add_row(const void *context, int64_t row) {
-    const Add *op = context;
-    float scale = gated(op->scale, op->gate, row);
-    for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES) {
-        vf x = load_some(op->x + i, end - i);
-        store_some(op->out + i, load_some(op->residual + i, end - i) + x * scale, end - i);
-    }
-}
-
-static void last_row(const void *context, int64_t row) {
-    const Last *op = context;
-    int64_t source = row;
-    if (op->rows.per_session) source = row * op->rows.tokens + session_of(&op->rows, row).count - 1;
-    memcpy(op->out + row * op->width, op->x + source * op->width, op->width * sizeof(float));
-}
-
-static void route_row(const void *context, int64_t row) {
-    const Route *op = context;
-    const float *logits = op->logits + row * op->experts;
-    int32_t *ids = op->ids + row * op->active;
-    float *best = op->weights + row * op->active;
-    for (int64_t expert = 0; expert < op->experts; expert++) {  // an insertion sort of the best
-        int64_t at = least(expert, op->active);
-        for (; at > 0 && logits[expert] > best[at - 1]; at--)
-            if (at < op->active) best[at] = best[at - 1], ids[at] = ids[at - 1];
-        if (at < op->active) best[at] = logits[expert], ids[at] = expert;
-    }
-    float top = best[0], sum = 0;
-    for (int64_t i = 0; i < op->active; i++) sum += best[i] = expf(best[i] - top);
-    for (int64_t i = 0; i < op->active; i++) best[i] /= sum;
-}
-
-static void run_Prepare(Pool *pool, const Prepare *op) {
-    each_row(pool, op, op->width, prepare_row);
-}
-static void run_Swiglu(Pool *pool, const Swiglu *op) { each_row(pool, op, op->width, swiglu_row); }
-static void run_Add(Pool *pool, const Add *op) { each_row(pool, op, op->width, add_row); }
-static void run_Last(Pool *pool, const Last *op) { each_row(pool, op, op->width, last_row); }
-static void run_Route(Pool *pool, const Route *op) {
-    each_row(pool, op, 16 * op->experts, route_row);
 }

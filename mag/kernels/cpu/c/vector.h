@@ -3,7 +3,9 @@
 // Each set gives LANES, TILE_ROWS (rows of a product whose sums fit the registers), loads that
 // widen LANES numbers, and `dot`. Lane i of `codes[j]` holds columns 4j..4j+3 of row i, and `dot`
 // sums `quads` of those against the same columns of `x`. Codes of 8 bits count from BYTE_ZERO.
+// `look_up` replaces each byte, which is below 16, by that byte of a table.
 // `add_pairs` adds each lane's two words times the two of `pair`; PAIR_ROWS is its TILE_ROWS.
+// With PAIR_CHAINS, it is so slow to finish that few rows need two sums each.
 #pragma once
 #include <math.h>
 #include <stdbool.h>

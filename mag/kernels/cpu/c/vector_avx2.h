@@ -34,6 +34,10 @@ INLINE float total(vf x) {
     return x[0] + x[1];
 }
 
+INLINE vu look_up(uint64_t low, uint64_t high, vu codes) {
+    return (vu)_mm256_shuffle_epi8(_mm256_set_epi64x(high, low, high, low), (__m256i)codes);
+}
+
 INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
     // Pairs of products are summed in 16 bits for as long as they cannot overflow.
     const int run = bits == 8 ? 1 : 128 >> bits;

@@ -20,6 +20,10 @@ INLINE float largest(vf x) { return _mm512_reduce_max_ps(x); }
 INLINE float total(vf x) { return _mm512_reduce_add_ps(x); }
 INLINE bool any_above(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 
+INLINE vu look_up(uint64_t low, uint64_t high, vu codes) {
+    return (vu)_mm512_shuffle_epi8(_mm512_set4_epi64(high, low, high, low), (__m512i)codes);
+}
+
 INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
     (void)bits;
     __m512i sum = _mm512_setzero_si512();
@@ -29,6 +33,7 @@ INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
 }
 
 #define PAIR_ROWS 8
+#define PAIR_CHAINS
 typedef vi Pairs;
 
 INLINE Pairs add_pairs(Pairs sum, vw words, int32_t pair) {

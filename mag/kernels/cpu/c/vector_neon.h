@@ -28,6 +28,10 @@ INLINE float largest(vf x) { return vmaxvq_f32((float32x4_t)x); }
 INLINE float total(vf x) { return vaddvq_f32((float32x4_t)x); }
 INLINE bool any_above(vf a, vf b) { return vmaxvq_u32((uint32x4_t)(a > b)); }
 
+INLINE vu look_up(uint64_t low, uint64_t high, vu codes) {
+    return (vu)vqtbl1q_u8(vcombine_u8(vcreate_u8(low), vcreate_u8(high)), (uint8x16_t)codes);
+}
+
 INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
     (void)bits;
 #ifdef __ARM_FEATURE_DOTPROD

@@ -44,6 +44,13 @@ INLINE bool any_above(vf a, vf b) {
     return above[0] | above[1] | above[2] | above[3];
 }
 
+INLINE vu look_up(uint64_t low, uint64_t high, vu codes) {
+    const uint64_t table[] = {low, high};
+    uint8_t *bytes = (uint8_t *)&codes;
+    for (size_t i = 0; i < sizeof codes; i++) bytes[i] = ((const uint8_t *)table)[bytes[i]];
+    return codes;
+}
+
 INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
     // Products in 16 bits, which nearly every vector unit has; two of them cannot overflow.
     (void)bits;

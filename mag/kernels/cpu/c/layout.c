@@ -1,0 +1,141 @@
+// Packed matrices: how they are laid out, and read back.
+//
+// A matrix is a run of panels of PANEL rows, padded with zeros, and a product reads a panel once
+// from start to end. Float panels are as in panel.c. A quantised panel holds, for each GROUP
+// columns and then each side (LANES rows):
+//
+//     codes      `bits` vectors. A lane has four columns of its row, as `dot` wants them. Below 8
+//                bits, vector j < 4 has the low nibbles of quads j and j + 4, and the rest have
+//                the higher bits of all eight quads
+//     scales     [GROUP / group][LANES], float16, or int8 if two-level
+//     minimums   likewise, if the layout has them
+//
+// Two-level layouts put float16 [scales, minimums][PANEL] before every SUPER_GROUP columns.
+
+typedef struct {
+    int bits, span;  // of a code as it is stored, and as it is multiplied
+    int group, zero;
+    bool has_minimum, two_level;
+    uint64_t table_low, table_high;  // if not 0, the 16 bytes that stored codes stand for
+} Layout;
+
+// The command line defines QUANTISED_LAYOUTS as X(number, the fields above) for each of them.
+// Float layouts have the numbers of their `Format`.
+#define X(number, ...) [number] = {__VA_ARGS__},
+static const Layout layouts[] = {
+    [FLOATS] = {32}, [HALVES] = {16}, [BFLOATS] = {16}, QUANTISED_LAYOUTS};
+#undef X
+
+INLINE int scale_bytes(Layout layout) { return layout.two_level ? LANES : 2 * LANES; }
+INLINE int header_bytes(Layout layout) {
+    return layout.two_level * (1 + layout.has_minimum) * 2 * PANEL;
+}
+
+INLINE int side_bytes(Layout layout) {
+    int scales = GROUP / layout.group * (1 + layout.has_minimum);
+    return layout.bits * sizeof(vu) + scales * scale_bytes(layout);
+}
+
+INLINE int64_t header_at(Layout layout, int64_t group) {
+    const int each = SUPER_GROUP / GROUP;
+    return (uint64_t)group / each * (header_bytes(layout) + each * 2 * side_bytes(layout));
+}
+
+INLINE int64_t side_at(Layout layout, int64_t group, int side) {
+    int64_t headers = (uint64_t)group / (SUPER_GROUP / GROUP) + 1;
+    return headers * header_bytes(layout) + (2 * group + side) * side_bytes(layout);
+}
+
+INLINE uint8_t *panel_of(const Matrix *matrix, int64_t expert, int64_t panel) {
+    return matrix->data + (expert * ceil_div(matrix->rows, PANEL) + panel) * matrix->panel_bytes;
+}
+
+// Where the bits above a quad's low nibble are: in which vector, and how far up in each byte.
+INLINE int high_vector(Layout layout, int quad) { return 4 + quad * (layout.bits - 4) / 8; }
+INLINE int high_shift(Layout layout, int quad) { return quad * (layout.bits - 4) % 8; }
+
+// The stored code that counts as zero. Codes of 8 bits are moved to suit `dot`.
+INLINE int zero_of(Layout layout) {
+    return layout.span == 8 ? layout.zero - 128 + BYTE_ZERO : layout.zero;
+}
+
+// One side of one group: weight = code * scale - offset, with a scale for each part of the group.
+typedef struct {
+    vu codes[GROUP / 4];
+    vf scales[2], offsets[2];
+} Unpacked;
+
+// The upper level of one side's scales and minimums, if there is one.
+INLINE void read_header(Layout layout, const uint8_t *header, int side, vf upper[2]) {
+    UNROLL for (int kind = 0; kind < 2; kind++) {
+        upper[kind] = splat(1);
+        if (layout.two_level && kind <= layout.has_minimum)
+            upper[kind] = from_f16(header + 2 * (kind * PANEL + side * LANES));
+    }
+}
+
+INLINE void unpack(Layout layout, const uint8_t *data, const vf upper[2], Unpacked *out) {
+    UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
+        if (layout.bits == 8) {
+            out->codes[quad] = READ(vu, data + quad * sizeof(vu));
+            continue;
+        }
+        vu codes = READ(vu, data + quad % 4 * sizeof(vu)) >> (quad & 4) & 0x0F0F0F0F;
+        if (layout.bits > 4) {
+            vu high = READ(vu, data + high_vector(layout, quad) * sizeof(vu));
+            int shift = high_shift(layout, quad);
+            high = shift < 4 ? high << (4 - shift) : high >> (shift - 4);
+            codes |= high & (layout.bits == 5 ? 0x10101010 : 0x30303030);
+        }
+        if (layout.table_high) {
+            const uint64_t signs = layout.span == 8 && !BYTE_ZERO ? 0x8080808080808080 : 0;
+            codes = look_up(layout.table_low ^ signs, layout.table_high ^ signs, codes);
+        }
+        out->codes[quad] = codes;
+    }
+
+    const uint8_t *lower = data + layout.bits * sizeof(vu);
+    const int parts = GROUP / layout.group;
+    UNROLL for (int part = 0; part < parts; part++) {
+        vf factors[2];  // the scale and the minimum
+        UNROLL for (int kind = 0; kind <= layout.has_minimum; kind++) {
+            const uint8_t *at = lower + (kind * parts + part) * scale_bytes(layout);
+            factors[kind] = layout.two_level ? to_floats(from_i8(at)) * upper[kind] : from_f16(at);
+        }
+        out->scales[part] = factors[0];
+        out->offsets[part] = layout.has_minimum ? factors[1] : factors[0] * (float)zero_of(layout);
+        if (layout.has_minimum && zero_of(layout))
+            out->offsets[part] += factors[0] * (float)zero_of(layout);
+    }
+}
+
+INLINE void expand_as(Layout layout, const uint8_t *panel, int64_t group, Sums *out) {
+    for (int side = 0; side < 2; side++) {
+        Unpacked w;
+        vf upper[2];
+        read_header(layout, panel + header_at(layout, group), side, upper);
+        unpack(layout, panel + side_at(layout, group, side), upper, &w);
+        for (int quad = 0; quad < GROUP / 4; quad++) {
+            int part = 4 * quad / layout.group;
+            UNROLL for (int byte = 0; byte < 4; byte++) {
+                vu top = w.codes[quad] << (24 - 8 * byte);
+                vi codes = layout.span == 8 && !BYTE_ZERO ? (vi)top >> 24 : (vi)(top >> 24);
+                out[4 * quad + byte][side] = to_floats(codes) * w.scales[part] - w.offsets[part];
+            }
+        }
+    }
+}
+
+// One group of a panel, as FLOATS.
+static void expand(const Matrix *matrix, const uint8_t *panel, int64_t group, Sums out[GROUP]) {
+    switch (matrix->layout) {
+#define X(number, ...) \
+    case number: expand_as((Layout){__VA_ARGS__}, panel, group, out); return;
+        QUANTISED_LAYOUTS
+#undef X
+    }
+    for (int i = 0; i < GROUP; i++) {
+        const uint8_t *step = panel + (group * GROUP + i) * step_bytes(matrix->layout);
+        for (int side = 0; side < 2; side++) out[i][side] = widen(matrix->layout, step, side);
+    }
+}
