@@ -13,7 +13,7 @@ __all__ = ["Checkpoint", "Quantize", "open_checkpoint"]
 def open_checkpoint(path: Path | str, quantize: Quantize = "q8") -> Checkpoint:
     """Open a GGUF file (any shard of a split one) or a Hugging Face folder.
 
-    `quantize` applies to safetensors. A GGUF file keeps the types that it was written with.
+    `quantize` applies to float safetensors. GGUF and MLX's quantised files keep their types.
     """
     if quantize not in QUANTIZE:
         raise MagError(f"unknown quantisation {quantize!r}: use {', '.join(QUANTIZE)}")

@@ -15,7 +15,7 @@ from mag.formats.config import Config
 from mag.formats.files import damaged, fingerprint, quoted
 from mag.formats.gguf_header import Strings, read_header
 from mag.formats.gguf_tokenizer import gguf_tokenizer
-from mag.formats.tensor import Tensor
+from mag.formats.tensor import Tensor, check_factors
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 _QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|(?:MX|NV)FP4\w*))$", re.I)
@@ -73,7 +73,7 @@ def open_gguf(path: Path, quantize: Quantize) -> Checkpoint:
         format="gguf",
         architecture=architecture,
         config=Config(paths[0], settings),
-        tensors=tensors,
+        tensors=_with_scales(paths[0], tensors),
         quantize="none",
         quant=named_quant(path) or commonest_encoding(tensors),
         identity=fingerprint(paths, quantize),
@@ -87,6 +87,19 @@ def commonest_encoding(tensors: Mapping[str, Tensor]) -> str:
     for tensor in tensors.values():
         weights[tensor.encoding.name] += math.prod(tensor.shape)
     return max(weights, key=weights.__getitem__, default="")
+
+
+def _with_scales(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """NVFP4 keeps a factor in a tensor of its own. Beside other types, that name is a weight."""
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor.encoding.name == "NVFP4":
+            module = name.removesuffix(".weight")
+            result.pop(f"{module}.input_scale", None)  # for engines that round inputs to 4 bits
+            if scale := result.pop(f"{module}.scale", None):
+                check_factors(path, scale, tensor)
+                result[name] = tensor.times(scale.floats)
+    return result
 
 
 def _check_place(shard: Config, number: int, count: int) -> None:

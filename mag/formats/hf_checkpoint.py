@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from mag.errors import MagError
+from mag.formats import mlx
 from mag.formats.checkpoint import Checkpoint, Quantize, usable_sampling
 from mag.formats.config import Config
 from mag.formats.files import damaged, fingerprint, map_file, parse_object, quoted, read_object
 from mag.formats.gguf_checkpoint import commonest_encoding
 from mag.formats.hf_tokenizer import hf_tokenizer
-from mag.formats.tensor import ENCODINGS, Tensor
+from mag.formats.tensor import ENCODINGS, Encoding, Tensor
 
 INDEX = "model.safetensors.index.json"
-_FLOATS = ("F32", "F16", "BF16")
+_FLOATS = {name: ENCODINGS[name] for name in ("F32", "F16", "BF16")}
 _LARGEST_HEADER = 100_000_000  # bytes; the format's own limit
 
 
@@ -55,11 +56,14 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def check_unquantised(config: Config) -> None:
-    if config.get("quantization_config", "quantization"):
-        method = config.get("quantization_config.quant_method") or "MLX"
+    """Or quantised by MLX, whose forms alone can be read."""
+    if mlx.is_quantised(config):
+        mlx.check_modes(config)
+    elif config.get("quantization_config"):
+        method = config.get("quantization_config.quant_method") or "an unnamed method"
         raise MagError(
             f"{config.path.parent} is quantised with {quoted(method)}, which is not supported: "
-            "use the model's 16-bit or GGUF release"
+            "use the model's 16-bit, GGUF or MLX release"
         )
 
 
@@ -68,13 +72,19 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
     check_unquantised(config)
     paths = weight_files(folder)
     tensors: dict[str, Tensor] = {}
+    packed = from_mlx = mlx.is_quantised(config)
     for path in paths:
         if not path.exists():
             raise MagError(f"{path} is missing: the weights must be there, as safetensors")
-        found = _read_safetensors(path)
+        found, writer = _read_safetensors(path, _FLOATS | mlx.PACKED if packed else _FLOATS)
+        from_mlx |= writer == "mlx"
         if repeated := tensors.keys() & found:
             raise damaged(path, f"another shard also holds tensor {quoted(min(repeated))}")
         tensors |= found
+    if packed:
+        tensors, quantize = mlx.joined(config, tensors), "none"
+    if from_mlx:
+        tensors = mlx.respelled(config, tensors)
     generation = read_object(folder / "generation_config.json")
     greedy = {"temperature": 0} if generation.get("do_sample") is False else {}
     return Checkpoint(
@@ -91,23 +101,26 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
     )
 
 
-def _read_safetensors(path: Path) -> dict[str, Tensor]:
+def _read_safetensors(
+    path: Path, types: Mapping[str, Encoding]
+) -> tuple[dict[str, Tensor], object]:
+    """Its tensors, and the framework that says it wrote them."""
     data = map_file(path)
     base = 8 + int.from_bytes(data[:8], "little")
     if base > min(len(data), _LARGEST_HEADER):
         raise damaged(path, f"it declares a header of {base:,} bytes in a file of {len(data):,}")
     entries = parse_object(path, data[8:base])
-    entries.pop("__metadata__", None)
+    metadata = entries.pop("__metadata__", None)
     tensors = {}
     for name, entry in entries.items():
         if not _well_formed(entry):
             raise damaged(path, f"its entry for tensor {quoted(name)} is malformed")
-        if entry.get("dtype") not in _FLOATS:
+        if str(entry.get("dtype")) not in types:
             raise MagError(
                 f"{path} holds tensor {quoted(name)} of type {quoted(entry.get('dtype'))}, which "
-                "is not supported: use the model's 16-bit or GGUF release"
+                "is not supported: use the model's 16-bit, GGUF or MLX release"
             )
-        encoding, shape = ENCODINGS[entry["dtype"]], tuple(entry["shape"]) or (1,)
+        encoding, shape = types[entry["dtype"]], tuple(entry["shape"]) or (1,)
         start, stop = entry["data_offsets"]
         if stop - start != math.prod(shape) * encoding.size:
             raise damaged(path, f"the size of tensor {quoted(name)} does not fit its shape")
@@ -115,7 +128,7 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
             problem = f"it is cut short at {len(data):,} bytes, within tensor {quoted(name)}"
             raise damaged(path, problem)
         tensors[name] = Tensor.mapped(name, shape, encoding, data, base + start)
-    return tensors
+    return tensors, metadata.get("format") if isinstance(metadata, dict) else None
 
 
 def _well_formed(entry: Any) -> bool:

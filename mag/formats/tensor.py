@@ -1,7 +1,8 @@
-"""A tensor where it lies in a mapped file, and views of its rows that copy nothing until read."""
+"""A tensor where it lies in a mapped file, and views of it that copy nothing until read."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -9,11 +10,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import numpy.typing as npt
 
+from mag.errors import MagError
+from mag.formats.files import damaged, quoted
 from mag.kernels import weights as layouts
 from mag.kernels.weights import Layout, Weight
 
 if TYPE_CHECKING:
     import mmap
+    from pathlib import Path
 
     import torch
 
@@ -28,12 +32,21 @@ class Encoding:
     """How a file stores a row: blocks of `weights` numbers in `size` bytes each."""
 
     name: str
-    layout: Layout  # what `blocks.py` unpacks it to, without loss
+    layout: Layout  # what `blocks.py` unpacks it to
     weights: int
     size: int
+    scaled: bool = False  # each block ends in a float32 that multiplies its weights
 
     def row_bytes(self, columns: int) -> int:
         return columns // self.weights * self.size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Affine(Encoding):
+    """MLX's scale * code + bias. A block is a stream of codes, then those two numbers."""
+
+    bits: int
+    numbers: Layout  # the float type of the scale and the bias
 
 
 ENCODINGS = {
@@ -46,9 +59,16 @@ ENCODINGS = {
         Encoding("Q4_0", layouts.Q4, 32, 18),
         Encoding("Q4_1", layouts.Q4_MIN, 32, 20),
         Encoding("Q5_0", layouts.Q5, 32, 22),
+        Encoding("Q5_1", layouts.Q5_MIN, 32, 24),
+        Encoding("Q3_K", layouts.Q3_K, 256, 110),
         Encoding("Q4_K", layouts.Q4_K, 256, 144),
         Encoding("Q5_K", layouts.Q5_K, 256, 176),
         Encoding("Q6_K", layouts.Q6_K, 256, 210),
+        Encoding("IQ3_S", layouts.IQ3_S, 256, 110),
+        Encoding("IQ4_NL", layouts.IQ4_NL, 32, 18),
+        Encoding("IQ4_XS", layouts.IQ4_XS, 256, 136),
+        Encoding("MXFP4", layouts.MXFP4, 32, 17),
+        Encoding("NVFP4", layouts.NVFP4, 64, 36),
     )
 }
 
@@ -97,6 +117,34 @@ class Tensor:
         name = f"{self.name}[{first}:{first + count}]"
         return Tensor(name, (*self.shape[:-2], count, self.shape[-1]), self.encoding, fetch)
 
+    def columns(self, first: int, count: int) -> Tensor:
+        """Adjacent columns of every row, in whole blocks."""
+        encoding = self.encoding
+        if first % encoding.weights or count % encoding.weights:
+            raise MagError(
+                f"tensor {quoted(self.name)} is {encoding.name}, whose blocks of "
+                f"{encoding.weights} cannot be cut to columns {first} to {first + count}"
+            )
+        kept = slice(encoding.row_bytes(first), encoding.row_bytes(first + count))
+
+        def fetch(start: int, stop: int) -> Bytes:
+            return self.fetch(start, stop)[..., kept]
+
+        name = f"{self.name}[..., {first}:{first + count}]"
+        return Tensor(name, (*self.shape[:-1], count), encoding, fetch)
+
+    def times(self, factors: Callable[[], Floats]) -> Tensor:
+        """A matrix of 4-bit floats times one factor, or a stack times one for each matrix."""
+        plain = self.encoding
+
+        def fetch(start: int, stop: int) -> Bytes:
+            each = np.broadcast_to(factors().astype("<f4").ravel(), self.shape[0])[start:stop]
+            rows = self.fetch(start, stop)
+            factor = each.copy().view(np.uint8).reshape(-1, *[1] * (rows.ndim - 2), 4)
+            return interleaved((rows, plain.size), (factor, 4))
+
+        return replace(self, encoding=replace(plain, size=plain.size + 4, scaled=True), fetch=fetch)
+
     def take(self, order: npt.NDArray[np.integer]) -> Tensor:
         """The rows of a matrix that `order` names."""
 
@@ -123,10 +171,33 @@ class Tensor:
             from mag.kernels.planes import quantise
             from mag.kernels.staging import to_device
 
-            planes = unpack(self.encoding, to_device(self.fetch(start, stop), device))
+            try:
+                planes = unpack(self.encoding, to_device(self.fetch(start, stop), device))
+            except OverflowError:
+                raise MagError(
+                    f"tensor {quoted(self.name)} has {self.encoding.name} scales too large for "
+                    "float16: the file may be damaged, so download it again or choose another"
+                ) from None
             return quantise(planes.codes, layout) if layout else planes
 
         return Weight(self.name, self.shape, layout or self.encoding.layout, read)
+
+
+def check_factors(path: Path, factors: Tensor, tensor: Tensor) -> None:
+    """Refuse `factors` that are unfit for `tensor.times`."""
+    counts = (1, math.prod(tensor.shape[:-2])) if len(tensor.shape) in (2, 3) else ()
+    if factors.encoding.layout.quantised or math.prod(factors.shape) not in counts:
+        problem = f"tensor {quoted(factors.name)} is not a float for each matrix that it scales"
+        raise damaged(path, problem)
+
+
+def interleaved(*fields: tuple[Bytes, int]) -> Bytes:
+    """Rows of blocks, from each field's rows and its bytes a block. Later fields broadcast."""
+    items = [rows.view(f"V{size}") for rows, size in fields]
+    blocks = np.empty(items[0].shape, [(str(i), item.dtype) for i, item in enumerate(items)])
+    for i, item in enumerate(items):
+        blocks[str(i)] = item
+    return blocks.view(np.uint8)
 
 
 def computed(name: str, shape: tuple[int, ...], compute: Callable[[], Floats]) -> Weight:

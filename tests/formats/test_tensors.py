@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch
 
+from mag.errors import MagError
 from mag.formats import open_checkpoint
 from mag.formats.tensor import ENCODINGS, Tensor
 from mag.kernels.weights import Q4_MIN, Q8
@@ -15,24 +16,39 @@ HALVES = {
     "Q4_0": [0],
     "Q4_1": [0, 1],
     "Q5_0": [0],
+    "Q5_1": [0, 1],
+    "Q3_K": [54],
     "Q4_K": [0, 1],
     "Q5_K": [0, 1],
     "Q6_K": [104],
+    "IQ3_S": [0],
+    "IQ4_NL": [0],
+    "IQ4_XS": [0],
 }
+SCALE_BYTES = {"MXFP4": ([0], 104, 141), "NVFP4": ([0, 1, 2, 3], 0, 128)}  # places, and a range
 
 
-def stored(tmp_path, name, *shape):
+def opened(tmp_path, *tensors):
+    path = write_gguf(tmp_path / "t.gguf", {"general.architecture": "llama"}, tensors)
+    return open_checkpoint(path).tensors
+
+
+def stored(tmp_path, name, *shape, beside=()):
     """A tensor in which every bit is random, and its values according to the `gguf` package."""
     rng, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[name]
-    if name in HALVES:
+    if ENCODINGS[name].layout.quantised:
         weights, size = gguf.GGML_QUANT_SIZES[kind]
         blocks = rng.integers(0, 256, (np.prod(shape) // weights, size), np.uint8)
-        blocks.view(np.float16)[:, HALVES[name]] = rng.normal(size=(len(blocks), len(HALVES[name])))
+        if places := HALVES.get(name):
+            blocks.view(np.float16)[:, places] = rng.normal(size=(len(blocks), len(places)))
+        else:
+            places, low, high = SCALE_BYTES[name]
+            blocks[:, places] = rng.integers(low, high, (len(blocks), len(places)))
         data = blocks.reshape(*shape[:-1], -1)
     else:
         data = gguf.quantize(rng.standard_normal(shape, np.float32), kind)
-    path = write_gguf(tmp_path / "t.gguf", {"general.architecture": "llama"}, [("t", data, name)])
-    return open_checkpoint(path).tensors["t"], torch.from_numpy(gguf.dequantize(data, kind))
+    tensor = opened(tmp_path, ("t.weight", data, name), *beside)["t.weight"]
+    return tensor, torch.from_numpy(gguf.dequantize(data, kind))
 
 
 def values(weight, start=0, stop=None, device=CPU):
@@ -57,6 +73,47 @@ def test_row_views(tmp_path, name):
     assert values(matrix.rows(2, 6).take(order).weight(), 1, 3).equal(expected[[2, 5]])
     stack = Tensor.stacked("s", [matrix.rows(5, 5), matrix.rows(0, 5)])
     assert values(stack.rows(1, 2).weight()).equal(torch.stack([expected[6:8], expected[1:3]]))
+
+
+@pytest.mark.parametrize("name", ["BF16", "Q5_0", "MXFP4"])
+def test_column_views(tmp_path, name):
+    stack, expected = stored(tmp_path, name, 2, 3, 128)
+    assert values(stack.columns(32, 64).weight(), 1).equal(expected[1:, :, 32:96])
+
+
+def test_columns_do_not_cut_blocks(tmp_path):
+    with pytest.raises(MagError, match=r"'t\.weight' is Q4_K.*columns 0 to 128"):
+        stored(tmp_path, "Q4_K", 2, 256)[0].columns(0, 128)
+
+
+@pytest.mark.parametrize(
+    ("shape", "factors"), [((6, 128), [0.3]), ((3, 6, 128), [0.3]), ((3, 6, 128), [0.3, 0.7, 2])]
+)
+def test_nvfp4_takes_its_factors_in(tmp_path, shape, factors):
+    factors = np.array(factors, np.float32)
+    beside = [("t.scale", factors, "F32"), ("t.input_scale", factors, "F32")]
+    tensor, plain = stored(tmp_path, "NVFP4", *shape, beside=beside)
+    expected = plain * torch.from_numpy(factors).view(-1, *[1] * (len(shape) - 1))
+    assert open_checkpoint(tmp_path / "t.gguf").tensors.keys() == {"t.weight"}
+    got = values(tensor.rows(2, 3).weight(), 1)
+    assert torch.allclose(got, expected[..., 2:5, :][1:], rtol=2**-11, atol=0)
+
+
+def test_a_scale_beside_another_type_stays_a_tensor(tmp_path):
+    stored(tmp_path, "Q4_0", 2, 3, 32, beside=[("t.scale", np.ones(2, np.float32), "F32")])
+    assert open_checkpoint(tmp_path / "t.gguf").tensors.keys() == {"t.weight", "t.scale"}
+
+
+def test_factors_that_do_not_fit_are_refused(tmp_path):
+    with pytest.raises(MagError, match=r"'t\.scale' is not a float for each matrix"):
+        stored(tmp_path, "NVFP4", 3, 2, 64, beside=[("t.scale", np.ones(2, np.float32), "F32")])
+
+
+@pytest.mark.parametrize("exponent", [141, 255])
+def test_a_scale_beyond_float16_is_refused(tmp_path, exponent):
+    tensor = opened(tmp_path, ("t", np.full((1, 17), exponent, np.uint8), "MXFP4"))["t"]
+    with pytest.raises(MagError, match="'t' has MXFP4 scales too large for float16"):
+        values(tensor.weight())
 
 
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
