@@ -1,6 +1,6 @@
 """Where a step's time goes on a GPU: each kind of op alone, against its limit, and the whole step.
 
-python bench/kernel_times.py MODEL --step 1x1@4096 1x4096@32768 [--candidates]
+python bench/kernel_times.py MODEL --step 1x1@4096 1x4096@32768 [--candidates] [--drafts 4]
 """
 
 import argparse
@@ -31,13 +31,13 @@ def best_of(backend: Backend[Any], program: Program) -> float:
     return min(backend.seconds(program) for _ in range(3))
 
 
-def whole_step(executor: Executor, shape: Shape, depth: int) -> float:
-    """Seconds for a forward and a sample, over pages filled with noise."""
-    each, repeats = -(-(depth + shape.tokens + 64) // PAGE_TOKENS), 40 if shape.tokens == 1 else 1
-    for pool, count in ((executor.pages, each), (executor.states, 1)):
-        pool.hold(range(count * shape.sessions))
-        pool.fill_with_noise(count * shape.sessions)
-    tokens = torch.randint(executor.graph.vocabulary, (repeats, shape.sessions, shape.tokens))
+def whole_step(executor: Executor, shape: Shape, depth: int, count: int) -> float:
+    """Seconds to run and sample `count` random tokens a session, over pages filled with noise."""
+    each, repeats = -(-(depth + shape.tokens + 64) // PAGE_TOKENS), 40 if count <= 16 else 1
+    for pool, items in ((executor.pages, each), (executor.states, 1)):
+        pool.hold(range(items * shape.sessions))
+        pool.fill_with_noise(items * shape.sessions)
+    tokens = torch.randint(executor.graph.vocabulary, (repeats, shape.sessions, count))
     steps = [[Row(slot, row) for slot, row in enumerate(step)] for step in tokens.tolist()]
 
     def run() -> None:
@@ -45,7 +45,7 @@ def whole_step(executor: Executor, shape: Shape, depth: int) -> float:
             executor.tables.open(slot, depth, Sampling(top_k=20, top_p=0.95))
             executor.tables.map_pages(slot, 0, range(slot * each, (slot + 1) * each))
         for rows in steps:
-            executor.forward(rows)
+            executor.run(rows, shape)
             executor.sample()
 
     return best_of(executor.backend, run) / repeats
@@ -59,7 +59,7 @@ def by_op(executor: Executor, shape: Shape, depth: int, every_candidate: bool) -
     for key, twins in groups.items():
         candidates = backend.candidates(twins[0], shape, kv)
         configs = candidates if every_candidate else [executor.configs.get(key, candidates[0])]
-        timed = twins if shape.tokens == 1 else twins[:2]
+        timed = twins if shape.tokens <= 16 else twins[:2]
         rig = Rig(backend, timed, executor.weights, shape, kv=kv, context=depth + shape.tokens)
         with closing(rig):
             for config in configs:
@@ -114,6 +114,9 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--step", nargs="+", type=parse_step, help="SESSIONSxTOKENS@DEPTH")
     parser.add_argument("--candidates", action="store_true", help="time all, not the chosen one")
+    parser.add_argument(
+        "--drafts", type=int, help="also time verifying so many, at each 1-token step"
+    )
     args = parser.parse_args()
     executor = load(args.model)
     Tuner(executor)  # applies saved results
@@ -121,9 +124,14 @@ def main() -> None:
         executor.compile(shape)
     print(f"KL against single steps, by chunk size: {chunking_divergence(executor)}")
     for shape, depth in args.step or [parse_step("1x1@4096")]:
-        seconds = whole_step(executor, shape, depth)
+        seconds = whole_step(executor, shape, depth, shape.tokens)
         print(f"{shape} at {depth}: {seconds * 1e3:.3f} ms, {shape.rows / seconds:.0f} tok/s")
         by_op(executor, shape, depth, args.candidates)
+        verifying = args.drafts and executor.verifying(shape.sessions, args.drafts + 1)
+        if verifying and shape.tokens == 1:
+            ratio = whole_step(executor, verifying, depth, args.drafts + 1) / seconds
+            print(f"verifying {args.drafts} drafts takes {ratio:.2f} plain steps; with full rows:")
+            by_op(executor, verifying, depth, args.candidates)
     executor.backend.close()
 
 

@@ -93,6 +93,13 @@ def _device(text: str) -> str:
     return text.lower()
 
 
+def _draft(text: str) -> str:
+    if not text:
+        raise ValueError("auto, off, suffix or a model")
+    word = {"false": "off", "true": "auto"}.get(text.lower(), text.lower())
+    return word if word in ("auto", "off", "suffix") else text
+
+
 def _matching(pattern: str, expected: str) -> Parser:
     def parse(text: str) -> str:
         if not re.fullmatch(pattern, text):
@@ -141,6 +148,13 @@ class Settings:
         _choice("auto", "f16"),
         "TYPE",
         "auto (default) allows 8-bit activations; f16 forbids them.",
+    )
+    draft: str = _setting(
+        "auto",
+        "engine",
+        _draft,
+        "NAME",
+        "Speculative decoding: auto (default), off, suffix, or a model that drafts.",
     )
     context: int | None = _setting(
         None,

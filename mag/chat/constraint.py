@@ -4,8 +4,9 @@ Reasoning and prose are free, so they cost no mask. A grammar takes over inside 
 for the whole answer when that must be JSON or a call.
 """
 
+import copy
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -118,6 +119,28 @@ class ReplyConstraint:
                     self._state = "answer"
                     self._begin(self._call, rest)
 
+    def forced(self) -> list[int]:
+        if self._forced or self._matcher is None or self._state != "answer":
+            return list(self._forced)
+        return self._matcher.compute_ff_tokens()
+
+    def masks_along(self, draft: Sequence[int]) -> list[Mask | None]:
+        """A twin goes ahead. It borrows the matcher, whose lexer would be cold in a copy."""
+        twin, masks, borrowed = copy.copy(self), [self.mask()], 0
+        twin._forced, twin._openers = list(self._forced), list(map(copy.copy, self._openers))
+        if self._state in ("start", "thought"):
+            twin._think, twin._unthink = copy.copy(self._think), copy.copy(self._unthink)
+        for token in draft:
+            if token in self._tokenizer.stop_ids or not _allows(masks[-1], token):
+                break
+            lent = self._matcher is not None and twin._matcher is self._matcher
+            twin.accept(token)
+            borrowed += lent and twin._state != "thought"
+            masks.append(twin.mask())
+        if self._matcher and borrowed:
+            self._matcher.rollback(borrowed)
+        return masks
+
     def _may_yet_think(self, token: int) -> bool:
         text = self._tokenizer.token_bytes(token).strip()
         return not text or (self._think.token is None and token in self._think.tokens)
@@ -155,3 +178,7 @@ class ReplyConstraint:
 
     def _all_but(self, tokens: Iterable[int]) -> Mask:
         return ~self._only([*tokens, *range(self._tokenizer.vocab_size, self._words * 32)])
+
+
+def _allows(mask: Mask | None, token: int) -> bool:
+    return mask is None or (token // 32 < len(mask) and bool(mask[token // 32] >> token % 32 & 1))

@@ -36,6 +36,8 @@ class Board:
             totals.prompt_tokens + job.prompt_tokens,
             totals.cached_tokens + (job.cached_tokens or 0),
             totals.output_tokens + job.output_tokens,
+            totals.drafted_tokens + job.tally.drafted,
+            totals.accepted_tokens + job.tally.accepted,
         )
 
     def list_models(self) -> None:

@@ -98,6 +98,8 @@ class Budget:
         """Take the cheapest next step towards freeing `size` bytes, if one is left."""
         if any(cache.trim() for cache in self.caches) or any(c.settle() for c in self.caches):
             return True
+        if any(cache.smaller and cache.smaller.release() for cache in self.caches):
+            return True
         ages = {cache: used for cache in self.caches if (used := cache.oldest()) is not None}
         return bool(ages) and min(ages, key=ages.__getitem__).evict(size)
 

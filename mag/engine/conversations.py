@@ -103,6 +103,10 @@ class Conversation:
                 max(0, bisect.bisect(starts, missed) - 1) if starts and missed is not None else None
             ),
             paused_for_memory=job.phase == "queued" and job.starved_since is not None,
+            drafter=job.tally.drafter,
+            drafted_tokens=job.tally.drafted,
+            accepted_tokens=job.tally.accepted,
+            draft_gain=job.tally.gain,
         )
 
     def _rate(self) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from mag.engine.request import Request, SamplingOptions
 from mag.engine.served import ServedModel
 from mag.kernels.control import Sampling
 from mag.kernels.cost import kv_bytes_per_token
-from mag.kernels.ops import Attention
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 20
 _LARGEST = 1e4  # of a temperature, penalty or bias, so that float32 logits stay finite
@@ -50,8 +49,8 @@ def check_fit(tokens: int, model: ServedModel, options: EngineOptions, fixed: in
     """Refuse at once a prompt that cannot fit beside `fixed` bytes, whatever else is evicted."""
     if options.memory is None or fixed >= options.memory:  # then it is the load that fails
         return
-    attention = [op for op in model.graph.ops if isinstance(op, Attention)]
-    need = tokens * sum(kv_bytes_per_token(op, options.kv) for op in attention)
+    paged = [store for store in model.graph.stores if not store.window]
+    need = tokens * sum(kv_bytes_per_token(store, options.kv) for store in paged)
     if fixed + need > options.memory:
         raise PromptTooLargeError(
             f"out of memory: {tokens} tokens need {size_text(need)} of cache, but --memory "
@@ -73,7 +72,10 @@ def check_limits(request: Request) -> None:
 
 
 def resolved_sampling(
-    asked: SamplingOptions, defaults: Mapping[str, Any], vocabulary: int
+    asked: SamplingOptions,
+    defaults: Mapping[str, Any],
+    vocabulary: int,
+    suppressed: Collection[int] = (),
 ) -> Sampling:
     """The request's value, else the model's own if it is sound, else mag's."""
     values: dict[str, Any] = {}
@@ -94,5 +96,6 @@ def resolved_sampling(
                 f"logit_bias takes tokens between 0 and {vocabulary - 1}, each with a number"
             )
         bias[token] = max(-_LARGEST, min(amount, _LARGEST))
+    bias |= {token: -_LARGEST for token in suppressed if token < vocabulary}
     seed = secrets.randbits(64) if asked.seed is None else asked.seed
     return Sampling(**values, logit_bias=bias, seed=seed)

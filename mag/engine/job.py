@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -24,6 +24,26 @@ Phase = Literal["queued", "restoring", "prefill", "decode", "done"]
 tickets = itertools.count()  # orders jobs and commands by arrival
 
 
+@dataclass
+class Tally:
+    """What drafting has done for a reply."""
+
+    drafter: str = ""  # the latest
+    drafted: int = 0
+    accepted: int = 0
+    tokens: int = 0  # decoded, with or without drafts
+    steps: float = 0.0  # the time that they took, in plain steps
+
+    @property
+    def gain(self) -> float | None:
+        return self.tokens / self.steps if self.drafted and self.steps else None
+
+    def add(self, drafter: str, drafted: int, accepted: int) -> None:
+        self.drafter = drafter
+        self.drafted += drafted
+        self.accepted += accepted
+
+
 class Job:
     """Made on the caller's thread, and from then on touched only by the engine's."""
 
@@ -31,8 +51,10 @@ class Job:
         """Without a sink it is a prewarm: it reads the prompt and draws nothing."""
         prompt = intake.checked_prompt(request, model)
         intake.check_limits(request)
-        defaults = model.checkpoint.sampling_defaults
-        self.sampling = intake.resolved_sampling(request.sampling, defaults, model.vocabulary)
+        defaults, suppressed = model.checkpoint.sampling_defaults, model.tokenizer.suppressed_ids
+        self.sampling = intake.resolved_sampling(
+            request.sampling, defaults, model.vocabulary, suppressed
+        )
         self.request, self.model, self.sink = request, model, sink
         self.prewarm = sink is None
         self.number = next(tickets)
@@ -70,6 +92,7 @@ class Job:
         self.admitted: float | None = None
         self.first_token: float | None = None
         self.last_token = 0.0
+        self.tally = Tally()
 
         self.events: list[Event] = []
         self.tail = Tail(request.markers)

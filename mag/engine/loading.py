@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import logging
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -17,20 +18,28 @@ from mag.engine.cache.prefixes import PrefixCache
 from mag.engine.cache.store import Store
 from mag.engine.cache.tiers import Tiers
 from mag.engine.cache.tree import pages_for
+from mag.engine.drafting.drafter import Drafter, Forced
+from mag.engine.drafting.learned import Learned
+from mag.engine.drafting.smaller import LANES, Smaller
+from mag.engine.drafting.suffix import Suffixes
 from mag.engine.job import Job
 from mag.engine.options import EngineOptions
 from mag.engine.runner import Runner
-from mag.engine.served import ServedModel
+from mag.engine.served import ServedDrafter, ServedModel
 from mag.engine.snapshot import ModelState
 from mag.errors import OutOfMemoryError
 from mag.formats.files import release_mapped_pages
 from mag.kernels import select
 from mag.kernels.backend import Backend
 from mag.kernels.executor import Executor, load_weights, stand_ins
+from mag.kernels.graph import Graph
 from mag.kernels.tuner import Tuner
+
+log = logging.getLogger(__name__)
 
 Report = Callable[[ModelState, int, int], bool]  # may raise; True if it has other work to do
 _LEAST_PAGES, _CHECKPOINTS = 16384, 256  # addresses for the cache; memory comes only with use
+_DRAFTER_ROOM = 2 << 30  # bytes for scratch and sessions that an optional drafter must leave
 
 
 @functools.cache
@@ -53,37 +62,44 @@ class Device:
 
     def load(self, model: ServedModel, waiting: list[Job], report: Report) -> tuple[Runner, Tuner]:
         """Every size of step is built before this returns, so that no request waits for one."""
-        options, budget, total = self._options, self.budget, model.weight_bytes
+        options, budget, drafter = self._options, self.budget, self._drafter(model)
+        graphs = _graphs(model, drafter)
+        total = sum(weight.nbytes for graph in graphs for weight in graph.weights)
         budget.make_room(total)
         if budget.held + total > budget.limit:
             raise self._too_large(model, total)
 
         def progress(done: int) -> None:
-            budget.loading = done
-            report("loading", done, total)
+            budget.loading = loaded + done
+            report("loading", budget.loading, total)
 
         try:
+            loaded = 0
             progress(0)
-            executor = Executor(
-                self.backend,
-                model.graph,
-                stand_ins(model.graph),
-                kv=options.kv,
-                context=model.context,
-                slots=options.sessions,
-                pages=max(_LEAST_PAGES, options.sessions * pages_for(model.context)),
-                checkpoints=_CHECKPOINTS,
-            )
+            pages = max(_LEAST_PAGES, options.sessions * pages_for(model.context))
+            executor = self._executor(graphs[0], model.context, options.sessions, pages)
+            executors, smaller = [executor], None
+            if drafter and len(graphs) > 1:
+                lanes = min(LANES, options.sessions)
+                executors.append(self._executor(drafter.graph, drafter.context, lanes))
+                smaller = Smaller(executors[1], budget, model.vocabulary)
             tuner = Tuner(executor, afresh=options.untuned)
-            futures = {future for shape in executor.shapes for future in executor.compile(shape)}
-            executor.weights = load_weights(self.backend, model.graph, progress)
-            self._build(executor, futures, report)
+            futures = {f for each in executors for s in each.shapes for f in each.compile(s)}
+            for each in executors:
+                each.weights = load_weights(self.backend, each.graph, progress)
+                loaded = budget.loading
+            self._build(executors, futures, report)
         finally:
             budget.loading = 0
-        facts = model.checkpoint.identity, options.kv, self._activations, self.backend.fingerprint
-        key = Store.model_key(mag.__version__, *facts)
-        cache = PrefixCache(executor, Tiers(executor, budget, self.store, key, self._wake), budget)
-        runner = Runner(executor, cache, budget, waiting)
+        facts = [model.checkpoint.identity, options.kv, self._activations, self.backend.fingerprint]
+        if drafter and not smaller:  # its keys and values are in the pages too
+            facts += [drafter.name, drafter.checkpoint.identity]
+        tiers = Tiers(
+            executor, budget, self.store, Store.model_key(mag.__version__, *facts), self._wake
+        )
+        cache = PrefixCache(executor, tiers, budget, smaller)
+        drafters = _drafters(cache, drafter) if options.draft != "off" else []
+        runner = Runner(executor, cache, budget, waiting, drafters)
         budget.caches.append(cache)
         self._trim()
         budget.make_room()
@@ -97,7 +113,8 @@ class Device:
         self.budget.caches.remove(runner.cache)
         runner.cache.tiers.close()
         tuner.close()
-        runner.executor.close()
+        for executor in runner.cache.executors:
+            executor.close()
 
     def give_back(self) -> None:
         """Free what is left of an unloaded model, or of a load that failed."""
@@ -112,13 +129,38 @@ class Device:
             trim(0)
         self.budget.measure(overhead=True)
 
-    def _build(self, executor: Executor, futures: set[Future[Any]], report: Report) -> None:
-        shapes = executor.shapes
+    def _drafter(self, model: ServedModel) -> ServedDrafter | None:
+        drafter = model.drafter
+        if drafter and drafter.optional:
+            size = sum(
+                weight.nbytes for graph in _graphs(model, drafter) for weight in graph.weights
+            )
+            if size + min(_DRAFTER_ROOM, size) > self.budget.unpinned():
+                log.warning("%s loads without its drafter, for want of memory", model.id)
+                return None
+        return drafter
+
+    def _executor(
+        self, graph: Graph, context: int, slots: int, pages: int | None = None
+    ) -> Executor:
+        return Executor(
+            self.backend,
+            graph,
+            stand_ins(graph),
+            kv=self._options.kv,
+            context=context,
+            slots=slots,
+            pages=pages,
+            checkpoints=_CHECKPOINTS,
+        )
+
+    def _build(self, executors: list[Executor], futures: set[Future[Any]], report: Report) -> None:
+        shapes = [(executor, shape) for executor in executors for shape in executor.shapes]
         total, pending = len(futures) + len(shapes), futures
         while pending:
             busy = report("compiling", len(futures) - len(pending), total)
             pending = wait(pending, timeout=0 if busy else 0.05).not_done
-        for built, shape in enumerate(shapes):
+        for built, (executor, shape) in enumerate(shapes):
             report("compiling", len(futures) + built, total)
             executor.build(shape)
 
@@ -127,3 +169,15 @@ class Device:
             f"out of memory: {model.id} needs {size_text(size)}, but {self.budget.figures()}; "
             "choose a smaller model or quantisation, or allow more memory"
         )
+
+
+def _graphs(model: ServedModel, drafter: ServedDrafter | None) -> list[Graph]:
+    """The model's, which holds a learned drafter too, and then that of a smaller model."""
+    if drafter is None:
+        return [model.graph]
+    return [drafter.graph] if drafter.graph.drafts else [model.graph, drafter.graph]
+
+
+def _drafters(cache: PrefixCache, served: ServedDrafter | None) -> list[Drafter]:
+    free = [Forced(), Suffixes()]
+    return [*free, cache.smaller or Learned(served.name, cache)] if served else free

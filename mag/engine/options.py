@@ -17,6 +17,7 @@ class EngineOptions:
     quantize: Literal["none", "q8", "q4"] = "q8"  # for 16-bit checkpoints
     context: int | None = None  # None: what the model was trained for
     activations: Literal["auto", "f16"] = "auto"  # `quantize="none"` implies f16
+    draft: str = "auto"  # or off, suffix, or the name of a drafter's weights
     memory: int | None = None  # bytes on the compute device; None: what is free
     ram: int | None = None  # bytes of host memory for prefixes beside a GPU; None: a share of it
     disk: int = 16 << 30  # bytes of saved prefixes; 0 saves and reads none

@@ -37,6 +37,12 @@ class Constraint(Protocol):
 
     def accept(self, token: int) -> None: ...
 
+    def masks_along(self, draft: Sequence[int]) -> list[npt.NDArray[np.int32] | None]:
+        """`mask` now and after each token of a draft, up to the first that it would not allow."""
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as there is no choice."""
+
 
 @dataclass(frozen=True)
 class Request:

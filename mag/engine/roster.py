@@ -111,12 +111,14 @@ class Roster:
         return model
 
     def _open(self, local: LocalModel) -> ServedModel:
+        from mag.engine.drafting.choice import choose
         from mag.formats import open_checkpoint
         from mag.models import trace
 
         checkpoint = open_checkpoint(local.path, self._options.quantize)
         traced = trace(checkpoint)
         context = min(self._options.context or traced.context, traced.context)
-        return ServedModel(
+        model = ServedModel(
             local.id, local.path, context, traced.family, traced.quant, checkpoint, traced.graph
         )
+        return replace(model, drafter=choose(model, self._options))

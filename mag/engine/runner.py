@@ -2,7 +2,8 @@
 
 A decode step feeds each session the token that the step before drew, without the host having seen
 it. A session that draws a stop token halts on the device, so the steps queued after that leave it
-alone. Nothing here is linear in the length of a context.
+alone. A step that verifies drafts runs by itself, since its drafts follow from the token before it.
+Nothing here is linear in the length of a context.
 """
 
 from __future__ import annotations
@@ -14,18 +15,17 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-import numpy.typing as npt
-import torch
-
 from mag.engine.admission import Admission
 from mag.engine.budget import Budget
 from mag.engine.cache.prefixes import PrefixCache
+from mag.engine.drafting.drafter import Drafter
+from mag.engine.drafting.speculator import Round, Speculator
+from mag.engine.draws import Scores, masks_of, score
 from mag.engine.job import Job
 from mag.engine.request import FinishReason
 from mag.engine.scheduler import Scheduler
 from mag.errors import MagError, OutOfMemoryError
-from mag.kernels.control import MAX_STOPS
+from mag.kernels.control import MAX_STOPS, NOTHING, PREVIOUS
 from mag.kernels.cost import step_cost
 from mag.kernels.executor import Drawn, Executor, Row
 from mag.kernels.graph import Shape
@@ -33,7 +33,6 @@ from mag.kernels.graph import Shape
 log = logging.getLogger(__name__)
 
 CHUNKS_AHEAD = 2
-Scores = tuple[torch.Tensor, torch.Tensor]  # every token's log-probability, and the best tokens
 
 
 @dataclass(frozen=True)
@@ -42,17 +41,23 @@ class _Step:
     chunk: int  # 0 in a decode step
     draws: bool
     drawn: Drawn
-    scores: dict[int, Scores]  # by row
+    scores: dict[tuple[int, int], Scores]  # by row, and place in it
     queued_at: float
 
 
 class Runner:
     def __init__(
-        self, executor: Executor, cache: PrefixCache, budget: Budget, waiting: list[Job]
+        self,
+        executor: Executor,
+        cache: PrefixCache,
+        budget: Budget,
+        waiting: list[Job],
+        drafters: Sequence[Drafter],
     ) -> None:
         self.executor, self.cache = executor, cache
         self.admission = Admission(executor, cache, budget, waiting)
         self.running = self.admission.running
+        self.speculator = Speculator(executor, drafters)
         self._budget = budget
         self._scheduler = Scheduler(executor.token_buckets, _doubling_depth(executor))
         self._steps: deque[_Step] = deque()
@@ -90,6 +95,7 @@ class Runner:
             self._publish(job, min(job.fed, job.known - 1), exact=False)
         self.admission.leave(job)
         self.admission.short_of_memory = False
+        self.speculator.forget(job)
         job.finish(reason, error)
 
     def suspend(self, job: Job) -> None:
@@ -103,6 +109,7 @@ class Runner:
             self._publish(job, job.fed, exact=True)
         self.admission.leave(job)
         self.admission.requeue(job)
+        self.speculator.forget(job)
 
     def shed(self) -> None:
         """Pause the latest session, so that its memory can be evicted."""
@@ -172,6 +179,14 @@ class Runner:
             self._publish(job, job.fed, exact=False)
 
     def _decode(self, jobs: Sequence[Job]) -> None:
+        plan = self.speculator.plan(jobs)
+        if plan and self._steps:
+            self.drain()
+            if not (jobs := [job for job in jobs if job.phase == "decode"]):
+                return
+            plan = self.speculator.plan(jobs)
+        if plan and (round := self.speculator.draft(jobs, plan)) and self._verify(round):
+            return
         rows = []
         for job in jobs:
             lease = job.lease
@@ -180,6 +195,34 @@ class Runner:
                 return
             rows.append(Row(lease.slot, (job.tokens[job.fed],)) if job.forced else Row(lease.slot))
         self._queue(jobs, rows, 0, True)
+
+    def _verify(self, round: Round) -> bool:
+        """False if there are no pages for the drafts."""
+        executor, jobs, rows = self.executor, round.jobs, []
+        for job, draft in zip(jobs, round.drafts, strict=True):
+            assert job.lease
+            if not self.cache.try_extend(job.lease, job.fed + 1 + len(draft)):
+                return False
+            rows.append(
+                Row(job.lease.slot, (job.tokens[job.fed] if job.forced else PREVIOUS, *draft))
+            )
+        executor.run(rows, round.shape)
+        drawn, scores, faults = self._sample(jobs, round.drafts)
+        tokens, now, each = drawn.result(), time.monotonic(), round.shape.tokens
+        kept = [
+            [t for t in tokens[at : at + each] if t != NOTHING]
+            for at in range(0, len(tokens), each)
+        ]
+        self._scheduler.decoded(now - round.began)
+        self._last_retired = now
+        self.speculator.verified(round, list(map(len, kept)), now)
+        for row, job in enumerate(jobs):
+            job.fed = job.read = job.fed + len(kept[row])
+            if job in faults:
+                self._fail(job, faults[job])
+            for place, token in enumerate(kept[row] or [NOTHING]):
+                self._take(job, token, now, scores.get((row, place)))
+        return True
 
     def _grow(self, job: Job, end: int) -> bool:
         """False if memory ran out, in which case the running jobs have changed."""
@@ -195,35 +238,33 @@ class Runner:
         return True
 
     def _queue(self, jobs: Sequence[Job], rows: Sequence[Row], chunk: int, draws: bool) -> None:
-        executor, queued_at = self.executor, time.monotonic()
-        executor.forward(rows)
-        scores, masks, faults = {}, {}, {}
-        for i, job in enumerate(jobs):
+        queued_at = time.monotonic()
+        self.executor.forward(rows)
+        for job in jobs:
             job.fed += chunk or 1
-            if draws and job.request.logprobs is not None:
-                scores[i] = _scores(executor.logits()[i, -1], job.request.logprobs)
-        for i, job in enumerate(jobs):
-            if draws and job.request.constraint:
-                self.drain()  # the mask depends on the last token; `forward` runs meanwhile
-                try:
-                    if job.phase != "done" and (mask := self._mask(job)) is not None:
-                        masks[i] = mask
-                except Exception as error:
-                    faults[job] = error
-        drawn = executor.sample(masks)
+        drawn, scores, faults = self._sample(jobs if draws else (), [()] * len(jobs))
         self._steps.append(_Step(jobs, chunk, draws, drawn, scores, queued_at))
         for job, fault in faults.items():
             self._fail(job, fault)
 
-    def _mask(self, job: Job) -> npt.NDArray[np.int32] | None:
-        assert job.request.constraint
-        if (given := job.request.constraint.mask()) is None:
-            return None
-        mask = np.zeros(self.executor.tables.masks.shape[1], np.int32)
-        mask[: len(given)] = given[: len(mask)]
-        if not mask.any():
-            raise MagError("it allows no token")
-        return mask
+    def _sample(
+        self, jobs: Sequence[Job], drafts: Sequence[Sequence[int]]
+    ) -> tuple[Drawn, dict[tuple[int, int], Scores], dict[Job, Exception]]:
+        """Queue the draws that follow a forward pass. It also gives the constraints that failed."""
+        executor, scores, masks, faults = self.executor, {}, {}, {}
+        for row, job in enumerate(jobs):
+            for place in range(len(drafts[row]) + 1) if job.request.logprobs is not None else ():
+                scores[row, place] = score(executor.logits()[row, place], job.request.logprobs or 0)
+        for row, job in enumerate(jobs):
+            if constraint := job.request.constraint:
+                self.drain()  # the mask depends on the last token; the forward pass runs meanwhile
+                words = executor.tables.masks.shape[1]
+                try:
+                    if job.phase != "done":
+                        masks[row] = masks_of(constraint, drafts[row], words)
+                except Exception as error:
+                    faults[job] = error
+        return executor.sample({r: m for r, m in masks.items() if m is not None}), scores, faults
 
     def _retire(self) -> None:
         step = self._steps.popleft()
@@ -233,27 +274,25 @@ class Runner:
             self._scheduler.prefilled(step.chunk, step.jobs[0].read, seconds)
         else:
             self._scheduler.decoded(seconds)
-        for i, (job, token) in enumerate(zip(step.jobs, tokens, strict=True)):
-            if job.phase == "done":
-                continue
-            job.read += step.chunk or 1
-            if not step.draws:
-                continue
-            if not 0 <= token < job.model.vocabulary:
-                raise MagError(f"{job.model.id} drew no token: its logits may not be finite")
-            if i in step.scores:
-                everything, best = step.scores[i]
-                ranked = tuple(zip(best.tolist(), everything[best].tolist(), strict=True))
-                reason = job.take(token, now, float(everything[token]), ranked)
-            else:
-                reason = job.take(token, now)
-            if reason:
-                self.end(job, reason)
-            elif job.request.constraint:
-                try:
-                    job.request.constraint.accept(token)
-                except Exception as error:
-                    self._fail(job, error)
+            self.speculator.decoded(step.jobs, seconds)
+        for row, (job, token) in enumerate(zip(step.jobs, tokens, strict=True)):
+            if job.phase != "done":
+                job.read += step.chunk or 1
+            if step.draws:
+                self._take(job, token, now, step.scores.get((row, 0)))
+
+    def _take(self, job: Job, token: int, now: float, scores: Scores | None) -> None:
+        if job.phase == "done":
+            return
+        if not 0 <= token < job.model.vocabulary:
+            raise MagError(f"{job.model.id} drew no token: its logits may not be finite")
+        if reason := job.take(token, now, *(scores.of(token) if scores else (None, ()))):
+            self.end(job, reason)
+        elif job.request.constraint:
+            try:
+                job.request.constraint.accept(token)
+            except Exception as error:
+                self._fail(job, error)
 
     def _fail(self, job: Job, error: Exception) -> None:
         log.warning("a constraint failed: %s", type(error).__name__)
@@ -266,10 +305,3 @@ def _doubling_depth(executor: Executor) -> float:
     shape = Shape(1, executor.token_buckets[-1])
     shallow, deep = (step_cost(executor.graph, shape, depth, executor.kv).flops for depth in (0, 1))
     return shallow / (deep - shallow) if deep > shallow else math.inf
-
-
-def _scores(logits: torch.Tensor, count: int) -> Scores:
-    """Before penalties and temperature. They reach the host with the step's tokens."""
-    scores = logits.log_softmax(-1)
-    best = scores.topk(min(count, len(scores))).indices
-    return scores.to("cpu", non_blocking=True), best.to("cpu", non_blocking=True)

@@ -14,6 +14,17 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
+class ServedDrafter:
+    """A smaller model with a graph of its own, or a learned drafter within its target's graph."""
+
+    name: str
+    graph: Graph = field(repr=False)
+    checkpoint: Checkpoint = field(repr=False)
+    context: int
+    optional: bool = False  # nobody asked for it, so it is left out where memory is short
+
+
+@dataclass(frozen=True, eq=False)
 class ServedModel:
     id: str
     path: Path
@@ -22,6 +33,7 @@ class ServedModel:
     quant: str
     checkpoint: Checkpoint = field(repr=False)
     graph: Graph = field(repr=False)
+    drafter: ServedDrafter | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -91,6 +91,10 @@ class SessionStatus:
     diverged_token: int | None = None  # where this prompt left the previous turn's prompt
     diverged_message: int | None = None  # the same, as an index into `Request.message_starts`
     paused_for_memory: bool = False
+    drafter: str = ""  # the latest in this reply
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
+    draft_gain: float | None = None  # this reply's decode speed, against that without drafts
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,8 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)

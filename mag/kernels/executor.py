@@ -16,7 +16,7 @@ from mag.kernels import ops
 from mag.kernels.backend import Backend, Config, Fence, Frame, Program, Ring
 from mag.kernels.control import PAGE_TOKENS, PREVIOUS, ROW_FIELDS, TENTATIVE_ROWS, PlanField
 from mag.kernels.fusion import FUSIONS, fuse, without_last
-from mag.kernels.graph import Graph, Shape
+from mag.kernels.graph import Draft, Graph, Shape
 from mag.kernels.planes import FLOAT_TYPES
 from mag.kernels.pool import Pool
 from mag.kernels.scratch import Scratch
@@ -114,7 +114,8 @@ class Executor:
         self.states = self._pool(layout.state_bytes, slots + checkpoints)
         self._scratch = self._pool(_SCRATCH_ITEM, _SCRATCH_ADDRESSES // _SCRATCH_ITEM)
 
-        self._programs: dict[Shape, tuple[Program, Program]] = {}
+        self._programs: dict[tuple[Shape, Draft | None], Sequence[Program]] = {}
+        self._picks: dict[tuple[Shape, Draft], list[torch.Tensor]] = {}
         self._fused: dict[tuple[frozenset[str], bool], tuple[ops.Op, ...]] = {}
         self._shape = Shape(0, 0)
         self._rows: Sequence[Row] = ()
@@ -149,25 +150,35 @@ class Executor:
         shape = size and Shape(self.shape_for(sessions, 1).sessions, size, True, True)
         return shape if shape and shape.rows <= TENTATIVE_ROWS else None
 
-    def compile(self, shape: Shape) -> list[Future[Any]]:
+    def drafting(self, sessions: int, draft: Draft) -> Shape:
+        return Shape(self.shape_for(sessions, 1).sessions, len(draft.tokens), tentative=True)
+
+    def compile(self, shape: Shape, draft: Draft | None = None) -> list[Future[Any]]:
         """Start compiling in the background. Once all are done, `build` is quick."""
-        forward, sample, _ = self._lower_step(shape)
-        return self.backend.compile([*forward, *sample])
+        return self.backend.compile(chain(*self._lower_step(shape, draft)[0]))
 
-    def build(self, shape: Shape) -> None:
-        """Make a shape ready to run, as its first `forward` otherwise does."""
-        if shape not in self._programs:
-            forward, sample, size = self._lower_step(shape)
-            self.reserve_scratch(size)
-            self.backend.compile([*forward, *sample])
-            self._programs[shape] = self.backend.program(forward), self.backend.program(sample)
+    def build(self, shape: Shape, draft: Draft | None = None) -> None:
+        """Make a step ready to run, as its first use otherwise does."""
+        if self.built(shape, draft):
+            return
+        parts, scratch = self._lower_step(shape, draft)
+        self.reserve_scratch(scratch.size)
+        self.backend.compile(chain(*parts))
+        self._programs[shape, draft] = [self.backend.program(part) for part in parts]
+        if draft:
+            self._picks[shape, draft] = [
+                self.view(scratch.addresses[pick], pick, shape).view(shape.sessions, -1)[
+                    :, 0 if pick.per_session else draft.first_row :
+                ]
+                for pick in draft.picks
+            ]
 
-    def built(self, shape: Shape) -> bool:
-        return shape in self._programs
+    def built(self, shape: Shape, draft: Draft | None = None) -> bool:
+        return (shape, draft) in self._programs
 
     def forget(self, shape: Shape) -> None:
         self.backend.fence().wait()
-        self._programs.pop(shape, None)
+        self._programs.pop((shape, None), None)
 
     def forward(self, rows: Sequence[Row], *, every_token: bool = False) -> None:
         tokens = max(len(row.tokens) for row in rows)
@@ -177,7 +188,7 @@ class Executor:
         """`forward` in a step of a given size."""
         self.build(shape)
         self.set_rows(rows, shape)
-        self._programs[shape][0]()
+        self._programs[shape, None][0]()
 
     def sample(self, masks: Mapping[int, npt.NDArray[np.int32]] | None = None) -> Drawn:
         """Draw and commit. `masks` holds the allowed tokens' bits, by row of the step.
@@ -193,9 +204,18 @@ class Executor:
                 upload(self.tables.masks[row * each : row * each + len(mask)], mask)
                 plan[row, PlanField.MASKED] = 1
             self._set_plan(plan)
-        self._programs[self._shape][1]()
+        self._programs[self._shape, None][1]()
         drawn = self.tables.drawn[: len(self._rows) * each].to("cpu", non_blocking=True, copy=True)
         return Drawn(self.backend.fence(), drawn)
+
+    def draft(self, slots: Sequence[int], draft: Draft) -> list[list[int]]:
+        """Each session's guesses at what follows its last drawn token. Waits for them."""
+        shape = self.drafting(len(slots), draft)
+        self.build(shape, draft)
+        self.set_rows([Row(slot, draft.tokens, False) for slot in slots], shape)
+        self._programs[shape, draft][0]()
+        guesses: list[list[int]] = torch.cat(self._picks[shape, draft], 1)[: len(slots)].tolist()
+        return guesses
 
     def logits(self) -> torch.Tensor:
         """The last `forward`'s, float32 [sessions, 1 or tokens, vocabulary], until the next one."""
@@ -207,6 +227,7 @@ class Executor:
         """Give back the pools. The weights go with their last reference."""
         self.backend.fence().wait()
         self._programs.clear()
+        self._picks.clear()
         for pool in (self.pages, self.states, self._scratch):
             pool.clear()
 
@@ -268,12 +289,17 @@ class Executor:
         typed = data[start : start + self._size(value, shape)].view(self._dtype(value))
         return typed.view(-1, value.width)
 
-    def _lower_step(self, shape: Shape) -> tuple[list[Any], list[Any], int]:
+    def _lower_step(self, shape: Shape, draft: Draft | None) -> tuple[list[list[Any]], Scratch]:
+        """The launches of each of its programs."""
+        if draft:
+            fused = fuse(Graph(draft.ops, self.graph.logits)).ops
+            launches, scratch = self.lower((ops.Begin(), *fused), shape, draft.picks)
+            return [list(chain(*launches))], scratch
         logits, forward = self.graph.logits, (ops.Begin(), *self.ops_for(shape))
         commit = [op for op in forward if shape.tentative and isinstance(op, ops.Recurrent)]
         launches, scratch = self.lower((*forward, ops.Sample(logits), *commit), shape, [logits])
         before, after = launches[: len(forward)], launches[len(forward) :]
-        return list(chain(*before)), list(chain(*after)), scratch.size
+        return [list(chain(*before)), list(chain(*after))], scratch
 
     def _frame(self, shape: Shape, scratch: Scratch) -> Frame:
         layout, states = self._layout, self.states

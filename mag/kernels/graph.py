@@ -37,11 +37,38 @@ class Landmarks:
     head: Weight
 
 
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """A tentative step in which a learned drafter guesses tokens, over its target's stores."""
+
+    ops: tuple[Op, ...]
+    tokens: tuple[int, ...]  # each session's, starting with `control.PREVIOUS`
+    picks: tuple[Value, ...]  # the guesses in order: one from a value by session, else one a row
+    first_row: int = 0  # of those that hold a guess
+
+    @property
+    def length(self) -> int:
+        rows = len(self.tokens) - self.first_row
+        return sum(1 if pick.per_session else rows for pick in self.picks)
+
+    @property
+    def passes(self) -> int:
+        return 1 + sum(isinstance(op, ops.Begin) for op in self.ops)
+
+    @property
+    def reach(self) -> int:
+        """How many positions past a session's end it may write."""
+        return len(self.tokens) + max(
+            (op.ahead for op in self.ops if type(op) is ops.Begin), default=0
+        )
+
+
 @dataclass(frozen=True)
 class Graph:
     ops: tuple[Op, ...]
     logits: Value
     landmarks: Landmarks | None = None
+    drafts: tuple[Draft, ...] = ()  # from short to long
 
     @property
     def vocabulary(self) -> int:
@@ -49,7 +76,8 @@ class Graph:
 
     @property
     def weights(self) -> list[Weight]:
-        return list(dict.fromkeys(weight for op in self.ops for weight in op.find(Weight)))
+        every = (*self.ops, *(op for draft in self.drafts for op in draft.ops))
+        return list(dict.fromkeys(weight for op in every for weight in op.find(Weight)))
 
     @property
     def recurrent(self) -> bool:

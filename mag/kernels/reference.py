@@ -240,7 +240,8 @@ class Session:
             state = state * decay[t, :, None, None] + written
             out.append(torch.einsum("hn,hnd->hd", c[t], state))
         self._state[op.decay] = state
-        return (torch.stack(out) + self._whole(op.skip)[:, None] * x).flatten(1) * silu(v[op.z])
+        y: Tensor = torch.stack(out) + self._whole(op.skip)[:, None] * x
+        return y.flatten(1) * silu(v[op.z])
 
     def _blend(self, op: ops.Blend, v: Values) -> Tensor:
         x, change = v[op.x], v[op.change].unflatten(-1, (op.taps, -1))
@@ -248,7 +249,7 @@ class Session:
         taps = taps + change.repeat_interleave(x.shape[1] // op.groups, -1)
         padded = torch.cat([x.new_zeros(op.taps, x.shape[1]), x])
         earlier = [padded[op.taps - t : len(padded) - t] for t in range(op.taps)]
-        return (taps * torch.stack(earlier, 1)).sum(1)
+        return torch.sum(taps * torch.stack(earlier, 1), 1)
 
 
 def _pick(op: ops.Pick, v: Values) -> Tensor:

@@ -15,6 +15,7 @@ from mag.kernels.control import (
     ROW_FIELDS,
     SESSION_FIELDS,
     TENTATIVE_ROWS,
+    TENTATIVE_TOKENS,
     Sampling,
     SessionField,
 )
@@ -28,7 +29,7 @@ class Tables:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         self.plan = table(slots, ROW_FIELDS)
-        self.tokens = table(max(rows, TENTATIVE_ROWS))
+        self.tokens = table(max(rows, slots * TENTATIVE_TOKENS))
         self.batch = table(slots, ROW_FIELDS)
         self.sessions = table(slots, SESSION_FIELDS)
         self.pages = table(slots, -(-context // (16 * PAGE_TOKENS)) * 16)  # rows stay aligned

@@ -20,6 +20,8 @@ _TOTALS = {
     "prompt_tokens": "Prompt tokens of ended requests, the cached ones included.",
     "cached_tokens": "Prompt tokens that came from the cache.",
     "output_tokens": "Tokens generated for ended requests.",
+    "drafted_tokens": "Tokens drafted for ended requests.",
+    "accepted_tokens": "Drafted tokens that were accepted.",
 }
 _SESSION = {  # by metric: the field and its meaning
     "context_tokens": ("context_tokens", "Prompt and reply."),
@@ -28,6 +30,7 @@ _SESSION = {  # by metric: the field and its meaning
     "shared_bytes": ("shared_bytes", "Device memory shared with other sessions."),
     "tokens_per_second": ("tokens_per_second", "Decode speed now."),
     "first_token_seconds": ("time_to_first_token", "From the latest request to its first token."),
+    "draft_gain": ("draft_gain", "The latest reply's decode speed, against that without drafts."),
 }
 _DEVICE = {
     "busy_ratio": ("busy", "Load, from all programs."),

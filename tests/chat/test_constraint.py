@@ -56,6 +56,38 @@ def ramble(chat, seed, opening="", limit=600, **options):
     raise AssertionError(f"it never ends: {tokenizer.decode(tokens)!r}")
 
 
+def same(a, b):
+    return (a is None) == (b is None) and (a is None or a.tolist() == b.tolist())
+
+
+@each_syntax
+@either_markers
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_looking_along_a_draft_gives_the_same_masks_and_changes_nothing(
+    chat_format, name, markers, choice
+):
+    chat, rng = chat_format(name, markers), random.Random(1)
+    tokenizer, options = chat.tokenizer, {"tools": (SMALL,), "tool_choice": choice}
+    plain, looking = (start(chat, thinking_budget=3, **options)[0] for _ in range(2))
+    opening = tokenizer.encode("Oh well." + chat.traits.syntax.openers[0], special=True)
+    tokens, masks, forced = [], [], 0
+    while len(tokens) < 80 and not tokenizer.stop_ids & {*tokens}:
+        masks.append(plain.mask())
+        allowed = [t for t in range(tokenizer.vocab_size) if allows(masks[-1], t)]
+        tokens.append(opening.pop(0) if opening and opening[0] in allowed else rng.choice(allowed))
+        plain.accept(tokens[-1])
+    for at, token in enumerate(tokens):
+        draft = tokens[at : at + 5]
+        along = looking.masks_along(draft)
+        assert len(along) >= len(draft) and all(map(same, along, masks[at:]))
+        looking.masks_along([rng.randrange(tokenizer.vocab_size) for _ in range(3)])
+        ahead = tokenizer.decode(looking.forced())
+        assert all(a == b for a, b in zip(ahead, tokenizer.decode(tokens[at:]), strict=False))
+        forced += len(ahead)
+        looking.accept(token)
+    assert forced
+
+
 def fits_small(arguments):
     return (
         {"size", "name"} <= arguments.keys() <= SMALL.parameters["properties"].keys()

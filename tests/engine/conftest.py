@@ -4,9 +4,12 @@ import functools
 import pytest
 
 from mag.engine import Engine, EngineOptions
+from mag.engine.drafting import speculator
+from mag.engine.drafting.estimates import Costs
 from mag.kernels.backend import Fence
 from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.cpu.backend import CpuBackend
+from mag.kernels.executor import Executor
 from mag.kernels.pool import HostArena
 from mag.library import LocalModel
 from tests.support.engines import DEVICES, runner_of
@@ -63,11 +66,20 @@ def serve(local_model, store_folder):
 
         def serve(family="llama", device="cpu", **options):
             usual = {"tune": False, "activations": "f16", "sessions": 4, "store": store_folder}
+            usual["draft"] = "off"  # whether drafts are made depends on the clock
             engine = Engine(EngineOptions(device, **usual | options))
             engine.add_model(local_model(family))
             return running.enter_context(engine)
 
         yield serve
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Whatever a drafter offers is verified, as if that took no time and needed no compiling."""
+    monkeypatch.setattr(Executor, "compile", lambda self, shape, draft=None: [])
+    monkeypatch.setattr(speculator, "LEAST_GAIN", 0)
+    monkeypatch.setattr(Costs, "of", lambda self, kind, guess: 0.0)
 
 
 @pytest.fixture

@@ -93,10 +93,12 @@ TIERS = {
     "all tiers": {"ram": 200_000, "disk": 1_500_000},
     "disk": {"ram": 0},
     "ram": {"ram": 300_000, "disk": 0},
+    "drafts": {"ram": 200_000, "draft": "suffix"},
 }
 
 
 @pytest.mark.parametrize(("seed", "tiers"), list(enumerate(TIERS)))
+@pytest.mark.usefixtures("eager")
 def test_any_order_of_events(cramped, serve, family, device, tiers, seed, monkeypatch):
     options = TIERS[tiers] | {"sessions": 3}
     engine = (
@@ -118,3 +120,4 @@ def test_any_order_of_events(cramped, serve, family, device, tiers, seed, monkey
     memory, cache = settle(engine).memory, runner_of(engine).cache
     assert (memory.own, memory.shared, memory.evictable, cache.pooled_bytes) == (0, 0, 0, 0)
     assert engine.snapshot.error is None
+    assert bool(engine.snapshot.totals.accepted_tokens) == (tiers == "drafts")

@@ -82,6 +82,11 @@ def test_limits_and_unknown_names_are_refused_at_once(unstarted):
         send(unstarted, [1])
 
 
+def test_a_token_that_the_model_suppresses_cannot_be_asked_for():
+    bias = resolved_sampling(SamplingOptions(logit_bias={7: 100}), {}, 100, [7, 500]).logit_bias
+    assert bias.keys() == {7} and bias[7] <= -100
+
+
 def test_a_request_s_values_come_before_the_model_s_and_those_before_mag_s():
     own = {"temperature": 0.6, "top_k": 20, "min_p": 7}
     sampling = resolved_sampling(SamplingOptions(top_k=-1), own, 100)

@@ -90,6 +90,12 @@ class Script:
         assert self.left[:1] in ([], [token])
         del self.left[:1]
 
+    def masks_along(self, draft):
+        return [Script(self.left[i:]).mask() for i in range(len(draft) + 1)]
+
+    def forced(self):
+        return self.left[:15]
+
 
 def end_of_turn(engine):
     return min(engine.model().tokenizer.stop_ids)

@@ -92,6 +92,7 @@ SESSIONS = (
         1, "coder", "decode", 91_288, 90_375,
         turn=37, output_tokens=212, shared_bytes=412 * MIB, own_bytes=1495 * MIB,
         time_to_first_token=0.18, tokens_per_second=138.0,
+        drafter="suffix", drafted_tokens=120, accepted_tokens=94, draft_gain=1.6,
         speeds=(120, 140, 141, 0, 0, 0, 139, 141, 120, 118, 119, 138),
         **reply(
             "The retry test fails only when the clock moves between the two reads.\n</think>\n\n"

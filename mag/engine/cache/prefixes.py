@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mag.engine.budget import Budget
 from mag.engine.cache.tiers import Tiers
@@ -14,6 +14,9 @@ from mag.engine.cache.tree import Kind, Node, Tokens, pages_for
 from mag.errors import OutOfMemoryError
 from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.executor import Executor
+
+if TYPE_CHECKING:
+    from mag.engine.drafting.smaller import Smaller
 
 DEVICE_CHECKPOINTS = 2  # of one conversation, where there is RAM for the others to wait in
 _RECENT_CHECKPOINTS, _OLDER_CHECKPOINTS = 4, 4  # of one conversation, in memory
@@ -39,18 +42,23 @@ class Lease:
 
 
 class PrefixCache:
-    def __init__(self, executor: Executor, tiers: Tiers, budget: Budget) -> None:
+    def __init__(
+        self, executor: Executor, tiers: Tiers, budget: Budget, smaller: Smaller | None = None
+    ) -> None:
+        """What a `smaller` model that drafts holds is booked here too."""
         self.tiers, self.tree, self.recurrent = tiers, tiers.tree, tiers.recurrent
         self.pages, self.states = tiers.device
         self.leases: dict[Lease, None] = {}
-        self.weight_bytes = executor.weight_bytes
+        self.smaller = smaller
+        self.executors = [executor, *([smaller.executor] if smaller else [])]
+        self.weight_bytes = sum(each.weight_bytes for each in self.executors)
         self._executor, self._budget = executor, budget
         self._slots = range(executor.slots)
         self._checkpoints = range(executor.slots, executor.states.capacity)
 
     @property
     def scratch_bytes(self) -> int:
-        return self._executor.scratch_bytes
+        return sum(each.scratch_bytes for each in self.executors)
 
     @property
     def fixed_bytes(self) -> int:
@@ -58,7 +66,7 @@ class PrefixCache:
 
     @property
     def pooled_bytes(self) -> int:
-        return self.pages.pool.backed_bytes + self.states.pool.backed_bytes
+        return sum(e.pages.backed_bytes + e.states.backed_bytes for e in self.executors)
 
     @property
     def ram_bytes(self) -> int:
@@ -149,6 +157,14 @@ class PrefixCache:
         lease.pages += new
         lease.room = (first + count) * PAGE_TOKENS
 
+    def try_extend(self, lease: Lease, end: int) -> bool:
+        """`extend` for what a session can do without."""
+        try:
+            self.extend(lease, end)
+        except OutOfMemoryError:
+            return False
+        return True
+
     def publish(self, lease: Lease, tokens: Tokens, *, checkpoint: bool) -> None:
         """Put a session's KV for `tokens` in the tree, as queued steps will leave it.
 
@@ -203,6 +219,8 @@ class PrefixCache:
         return True
 
     def evict_unused_since(self, moment: float) -> None:
+        if self.smaller:
+            self.smaller.release(moment)
         while (used := self.oldest()) is not None and used <= moment:
             self.evict()
 

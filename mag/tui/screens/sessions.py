@@ -33,6 +33,7 @@ class SessionsScreen(View):
         ("CACHED", "The share of the prompt that was not computed again"),
         ("OWN, SHARED", "Device memory of this session alone, and with others"),
         ("TTFT", "Time from the request to its first token"),
+        ("DRAFT", "Drafted tokens accepted, and the speed against none"),
         ("evictable", "Cached prefixes, given up when memory is wanted"),
     )
     BINDINGS: ClassVar[list[BindingType]] = [

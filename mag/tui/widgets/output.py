@@ -35,6 +35,13 @@ def _prompt(session: SessionStatus) -> str:
     return summary
 
 
+def _drafts(session: SessionStatus) -> str:
+    if session.draft_gain is None:
+        return ""
+    counts = f"{session.accepted_tokens:,} of {session.drafted_tokens:,} accepted"
+    return text.joined(counts, f"{session.draft_gain:.1f}x the speed", session.drafter)
+
+
 def _paragraphs(session: SessionStatus) -> list[tuple[str, int, str]]:
     """Each with its kind, and the number of its part."""
     paragraphs: list[tuple[str, int, str]] = []
@@ -71,6 +78,8 @@ class Output(Pane):
         if (session := self.session) is None:
             return [Content.styled("The selected session's reply streams here.", MUTED)]
         prompt = labelled("prompt", wrap(_prompt(session), width - _LABEL), _LABEL)
+        if drafts := _drafts(session):
+            prompt += labelled("drafts", wrap(drafts, width - _LABEL), _LABEL)
         room, cursor = max(1, height - len(prompt)), "▌" if session.state == "decode" else ""
         tail: list[tuple[str, int, Content]] = []
         for kind, part, paragraph in reversed(_paragraphs(session)):  # wrap only what shows

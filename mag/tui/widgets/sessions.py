@@ -24,16 +24,17 @@ from mag.tui.widgets.pane import (
 )
 
 
-def _columns(width: int) -> list[Column]:
+def _columns(width: int, *, drafts: bool) -> list[Column]:
     roomy = width >= 92
     middle = [
-        Column("STATE", 19 if roomy else 13, "left"),
+        Column("STATE", 19 if width >= (106 if drafts else 92) else 13, "left"),
         Column("CONTEXT", 7),
         Column("CACHED", 6 if width >= 72 else 0),
         Column("OWN", 5 if width >= 72 else 0),
         Column("SHARED", 6 if width >= 72 else 0),
         Column("TTFT", 5 if roomy else 0),
         Column("TOK/S", 5),
+        Column("DRAFT", 9 if roomy and drafts else 0),
     ]
     room = spare(width, *(column.width for column in middle)) - 2
     name = min(24, max(13, room - 12))
@@ -68,6 +69,13 @@ def _first_token(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     return f"{seconds:.2f}s" if seconds < 9.995 else f"{seconds:.0f}s"
+
+
+def _drafts(session: SessionStatus) -> str:
+    if session.draft_gain is None:
+        return "-"
+    accepted = text.percent(session.accepted_tokens / session.drafted_tokens)
+    return f"{accepted} {session.draft_gain:.{int(session.draft_gain < 9.95)}f}x"
 
 
 class SessionTable(ScrollPane):
@@ -125,7 +133,7 @@ class SessionTable(ScrollPane):
         index = sessions.index(selected)
         self.top = min(max(self.top, index - rows + 1), index)
         shown = sessions[self.window(len(sessions), rows)]
-        columns = _columns(width)
+        columns = _columns(width, drafts=any(session.drafted_tokens for session in sessions))
         history = max(1, columns[-1].width)
         top = max((speed for s in shown for speed in s.speeds[-history:]), default=0.0)
         return [heading(columns), *(self._row(s, columns, top, s is selected) for s in shown)]
@@ -141,6 +149,7 @@ class SessionTable(ScrollPane):
             text.short_size(session.shared_bytes),
             _first_token(session.time_to_first_token),
             text.rate(speed) if speed else "-",
+            _drafts(session),
             Content.styled(text.sparkline(session.speeds, top, columns[-1].width), ACCENT),
         ]
         line = row(columns, cells)

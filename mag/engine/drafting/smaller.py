@@ -1,0 +1,163 @@
+"""A smaller model with the same vocabulary. It reads a context only once it is asked to draft."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mag.engine.budget import Budget
+from mag.engine.cache.tree import Tokens, common_length, pages_for
+from mag.engine.drafting.drafter import LONGEST_DRAFT, Drafter
+from mag.engine.job import Job
+from mag.errors import OutOfMemoryError
+from mag.kernels.control import Sampling
+from mag.kernels.executor import Executor, Row
+
+LANES = 4  # contexts that it keeps
+_READ_AT_ONCE = 256  # tokens; a longer read would hold up the sessions that decode
+_GRADES = (0, *[1] * 6)
+
+
+@dataclass(eq=False)
+class _Lane:
+    """A slot of the smaller model. It outlives its job, for the conversation's next turn."""
+
+    slot: int
+    job: Job | None = None
+    tokens: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))  # the last job's
+    length: int = 0  # of those, the ones that are in KV
+    guesses: list[int] = field(default_factory=list)  # in KV after them
+    pages: int = 0
+    used: float = 0.0
+
+
+class Smaller(Drafter):
+    """It draws with the reply's own seed, so where the two models agree, so do their samples."""
+
+    name = "model"
+
+    def __init__(self, executor: Executor, budget: Budget, vocabulary: int) -> None:
+        """`executor` has a checkpoint for each slot. `vocabulary` is the larger model's."""
+        self.executor, self._budget = executor, budget
+        self._vocabulary = min(vocabulary, executor.graph.vocabulary)
+        self._recurrent = executor.graph.recurrent
+        self._lanes = [_Lane(slot) for slot in range(executor.slots)]
+        self._pages_each = pages_for(executor.context)
+
+    def release(self, unused_since: float = math.inf) -> bool:
+        """Give back every context, and say whether there was any."""
+        held = any(lane.pages for lane in self._lanes)
+        held &= all(lane.used <= unused_since for lane in self._lanes)
+        if held:
+            self.executor.pages.clear()
+            self.executor.states.clear()
+            self._lanes = [_Lane(lane.slot) for lane in self._lanes]
+        return held
+
+    def grades(self, job: Job) -> Sequence[int]:
+        fits = job.known + LONGEST_DRAFT < self.executor.context
+        return _GRADES if fits and (lane := self._lane(job)) and self._affords(lane, job) else ()
+
+    def passes(self, count: int) -> int:
+        return count
+
+    def backlog(self, job: Job) -> int:
+        lane = self._lane(job)
+        behind = job.known - (self._settled(lane, job) if lane else 0)
+        return behind if behind > self.executor.token_buckets[0] else 0
+
+    def catch_up(self, job: Job) -> None:
+        if (lane := self._lane(job)) and self._open(lane, job):
+            end = min(
+                lane.length + min(_READ_AT_ONCE, self.executor.token_buckets[-1]), job.known - 1
+            )
+            self.executor.forward([Row(lane.slot, self._read(lane, end), False)])
+            self.executor.sample().result()
+
+    def draft(self, jobs: Sequence[Job], counts: Sequence[int]) -> list[list[int]]:
+        executor = self.executor
+        lanes = {job: lane for job in jobs if (lane := self._lane(job)) and self._open(lane, job)}
+        if not lanes:
+            return [[] for _ in jobs]
+        drawn = []
+        for job, lane in lanes.items():
+            executor.forward([Row(lane.slot, self._read(lane, job.known))])
+            drawn.append(executor.sample())
+        slots = [lane.slot for lane in lanes.values()]
+        for slot in slots if self._recurrent else ():
+            executor.states.copy(slot, executor.slots + slot)
+        for _ in range(max(counts) - 1):
+            executor.forward([Row(slot) for slot in slots])
+            drawn.append(executor.sample())
+        for slot in slots if self._recurrent else ():
+            executor.states.copy(executor.slots + slot, slot)
+        tokens = [token for step in drawn for token in step.result()]
+        made = {job: tokens[row :: len(lanes)] for row, job in enumerate(lanes)}
+        for job, lane in lanes.items():
+            lane.guesses = [] if self._recurrent else made[job][:-1]
+        return [
+            [min(token, self._vocabulary - 1) for token in made.get(job, [])[:count]]
+            for job, count in zip(jobs, counts, strict=True)
+        ]
+
+    def forget(self, job: Job) -> None:
+        for lane in self._lanes:
+            if lane.job is job:
+                lane.job, lane.guesses = None, []
+
+    def _lane(self, job: Job) -> _Lane | None:
+        """The job's own. At first it takes a free one that it continues, or else the oldest."""
+        if lane := next((lane for lane in self._lanes if lane.job is job), None):
+            return lane
+        shared = {lane: self._shared(lane, job) for lane in self._lanes if not lane.job}
+        if not shared:
+            return None
+        lane = max(shared, key=lambda lane: (2 * shared[lane] > lane.length, -lane.used))
+        lane.job, lane.tokens, lane.length = job, job.tokens, shared[lane]
+        return lane
+
+    def _shared(self, lane: _Lane, job: Job) -> int:
+        length = common_length(lane.tokens[: lane.length], job.tokens[: job.known - 1])
+        return 0 if self._recurrent and length < lane.length else length
+
+    def _settled(self, lane: _Lane, job: Job) -> int:
+        """The job's tokens that are in KV. The last is always left to read."""
+        came = job.tokens[lane.length : job.known - 1]
+        return lane.length + common_length(np.array(lane.guesses, np.int32), came)
+
+    def _affords(self, lane: _Lane, job: Job) -> bool:
+        pages, states = self.executor.pages, self.executor.states
+        missing = pages_for(job.known + LONGEST_DRAFT) - lane.pages
+        size = missing * pages.item_bytes + (0 if lane.pages else 2 * states.item_bytes)
+        return missing <= 0 or self._budget.held + size <= self._budget.soft_limit
+
+    def _open(self, lane: _Lane, job: Job) -> bool:
+        """Point the slot at what is settled, with room to draft. False for want of memory."""
+        executor, first = self.executor, lane.slot * self._pages_each
+        new = range(first + lane.pages, first + pages_for(job.known + LONGEST_DRAFT))
+        if new:
+            try:
+                executor.states.hold([lane.slot, executor.slots + lane.slot])
+                executor.pages.hold(new)
+            except OutOfMemoryError:
+                return False
+            executor.tables.map_pages(lane.slot, lane.pages, new)
+            lane.pages += len(new)
+        lane.length, lane.guesses, lane.used = self._settled(lane, job), [], time.monotonic()
+        executor.tables.open(lane.slot, lane.length, _unpenalised(job.sampling))
+        return True
+
+    def _read(self, lane: _Lane, end: int) -> list[int]:
+        start, lane.length = lane.length, end
+        return list(np.minimum(lane.tokens[start:end], self._vocabulary - 1).tolist())
+
+
+def _unpenalised(sampling: Sampling) -> Sampling:
+    """Penalties would need the whole context counted again for each draft."""
+    return replace(
+        sampling, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, logit_bias={}
+    )

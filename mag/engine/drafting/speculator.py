@@ -1,0 +1,175 @@
+"""Asks the drafters, decides whether drafting pays, and learns from each verified step."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mag.engine.drafting.drafter import LONGEST_DRAFT, Drafter
+from mag.engine.drafting.estimates import Chances, Costs, blend
+from mag.engine.drafting.policy import LEAST_GAIN, Offer, Plan, best_plan
+from mag.engine.drafting.shapes import Shapes
+from mag.engine.job import Job
+from mag.kernels.cost import step_cost
+from mag.kernels.executor import Executor
+from mag.kernels.graph import Shape
+
+_SESSION_MEMORY, _MODEL_MEMORY = 48, 512  # tokens after which evidence counts half
+_PAID_LENGTHS = (1, 2, 3, 5, 7, LONGEST_DRAFT)  # that are weighed for a drafter that takes time
+_HORIZON = 128  # tokens that a reply is expected to go on for, at the least
+_VERIFY_GUESS, _PASS_GUESS, _READ_GUESS = 0.04, 0.1, 0.005  # plain steps, until measured
+
+
+@dataclass(frozen=True)
+class Round:
+    """Drafts for each decoding job, about to be verified."""
+
+    jobs: Sequence[Job]
+    drafts: Sequence[list[int]]
+    sources: Sequence[tuple[Drafter, Sequence[int]] | None]  # with the tokens' grades
+    shape: Shape
+    began: float
+    drafted: float  # when the drafts were there
+
+
+class Speculator:
+    def __init__(self, executor: Executor, drafters: Sequence[Drafter]) -> None:
+        self.drafters = drafters
+        self._executor, self._shapes = executor, Shapes(executor)
+        self._costs, self._model_chances = Costs(), Chances(_MODEL_MEMORY)
+        self._chances: dict[Job, Chances] = {}
+        self._pace: dict[int, float] = {}  # a plain step's seconds for each byte, by its size
+        shallow, deep = (step_cost(executor.graph, Shape(1, 1), n, executor.kv) for n in (0, 1))
+        self._step_bytes, self._token_bytes = shallow.bytes, deep.bytes - shallow.bytes
+
+    def plan(self, jobs: Sequence[Job]) -> Plan[Drafter] | None:
+        """By the tokens that the host has seen. `None` where plain steps are as good."""
+        if not (self.drafters and self._pace) or all(job.forced for job in jobs):
+            return None
+        longest = self._shapes.longest(len(jobs))
+        offers = [self._offers(job, longest) for job in jobs]
+        free = [[offer for offer in own if not offer.drafter.passes(1)] for own in offers]
+
+        def verifying(longest: int, total: int) -> float:
+            return 1 + self._costs.of(self._step(jobs, longest), _VERIFY_GUESS) * (total + 1)
+
+        plans = [best_plan(free, 0, verifying)]
+        for drafter in self.drafters:
+            own = [[offer for offer in each if offer.drafter is drafter] for each in offers]
+            if not (drafter.passes(1) and any(own)):
+                continue
+            most = max(len(offer.chances) for each in own for offer in each)
+            debt = sum(self._debt(drafter, job) for job, o in zip(jobs, own, strict=True) if o)
+            each_pass = self._costs.of((drafter.name, self._size(jobs)), _PASS_GUESS)
+            for length in dict.fromkeys(min(n, most) for n in _PAID_LENGTHS):
+                cut = [[Offer(drafter, o.chances[:length]) for o in each] for each in own]
+                both = [a + b for a, b in zip(free, cut, strict=True)]
+                plan = best_plan(both, each_pass * drafter.passes(length), verifying)
+                plans.append(plan._replace(gain=plan.gain / (1 + debt * plan.gain)))
+        plan = max(plans, key=lambda plan: plan.gain)
+        if plan.gain <= LEAST_GAIN:
+            return None
+        wanted = max(draft[1] for draft in plan.drafts if draft)
+        return plan if self._shapes.ready(len(jobs), wanted + 1) else None
+
+    def draft(self, jobs: Sequence[Job], plan: Plan[Drafter]) -> Round | None:
+        """No step may be queued. `None` if nothing came of it, as while a drafter catches up."""
+        rows: dict[Drafter, dict[int, int]] = defaultdict(dict)  # the count for each row
+        for row, draft in enumerate(plan.drafts):
+            if draft and self._caught_up(draft[0], jobs[row], jobs):
+                rows[draft[0]][row] = draft[1]
+        drafts: list[list[int]] = [[] for _ in jobs]
+        sources: list[tuple[Drafter, Sequence[int]] | None] = [None] * len(jobs)
+        began = time.monotonic()
+        for drafter, counts in rows.items():
+            own, start = [jobs[row] for row in counts], time.monotonic()
+            grades = [drafter.grades(job) for job in own]
+            made = drafter.draft(own, list(counts.values()))
+            for row, tokens, graded in zip(counts, made, grades, strict=True):
+                drafts[row], sources[row] = tokens, (drafter, graded)
+            if any(made) and (passes := drafter.passes(max(counts.values()))):
+                cost = self._in_steps(jobs, time.monotonic() - start) / passes
+                self._costs.record((drafter.name, self._size(jobs)), cost)
+        shape = self._shapes.ready(len(jobs), max(map(len, drafts)) + 1) if any(drafts) else None
+        return Round(jobs, drafts, sources, shape, began, time.monotonic()) if shape else None
+
+    def verified(self, round: Round, counts: Sequence[int], now: float) -> None:
+        """`counts`: the tokens that each job drew, which is one more than it accepted."""
+        jobs, lengths = round.jobs, [len(draft) for draft in round.drafts]
+        extra = self._in_steps(jobs, now - round.drafted) - 1
+        self._costs.record(self._step(jobs, max(lengths)), extra / (sum(lengths) + 1))
+        steps = self._in_steps(jobs, now - round.began)
+        for job, source, length, count in zip(jobs, round.sources, lengths, counts, strict=True):
+            self._count(job, count, steps)
+            if source and length:
+                drafter, grades = source
+                job.tally.add(drafter.name, length, count - 1)
+                for place in () if drafter.hindsight else range(min(count, length)):
+                    self._chances[job].record((drafter.name, grades[place]), place < count - 1)
+
+    def decoded(self, jobs: Sequence[Job], seconds: float) -> None:
+        """A plain step has ended."""
+        size = self._size(jobs)
+        self._pace[size] = blend(self._pace.get(size), seconds / self._bytes(jobs))
+        self._costs.age()
+        for job in jobs:
+            self._count(job, 1, 1.0)
+
+    def forget(self, job: Job) -> None:
+        self._chances.pop(job, None)
+        for drafter in self.drafters:
+            drafter.forget(job)
+
+    def _offers(self, job: Job, longest: int) -> list[Offer[Drafter]]:
+        if job.forced:
+            return []
+        if job not in self._chances:
+            self._chances[job] = Chances(_SESSION_MEMORY, self._model_chances)
+        chances, room, offers = self._chances[job], max(job.limit - job.fed - 1, 0), []
+        for drafter in self.drafters:
+            for grade, right in drafter.follow(job):
+                chances.record((drafter.name, grade), right)
+            if grades := drafter.grades(job)[: min(longest, room)]:
+                known = {grade: chances.of((drafter.name, grade)) for grade in set(grades)}
+                running = itertools.accumulate(map(known.__getitem__, grades), operator.mul)
+                offers.append(Offer(drafter, list(running)))
+        return offers
+
+    def _debt(self, drafter: Drafter, job: Job) -> float:
+        """The cost of a drafter's backlog, in plain steps for each token still to come."""
+        to_come = min(job.limit - job.fed, max(_HORIZON, job.output_tokens))
+        return drafter.backlog(job) * self._costs.of(drafter.name, _READ_GUESS) / to_come
+
+    def _caught_up(self, drafter: Drafter, job: Job, jobs: Sequence[Job]) -> bool:
+        if before := drafter.backlog(job):
+            start = time.monotonic()
+            drafter.catch_up(job)
+            steps = self._in_steps(jobs, time.monotonic() - start)
+            job.tally.steps += steps
+            if (read := before - drafter.backlog(job)) > 0:
+                self._costs.record(drafter.name, steps / read)
+        return not drafter.backlog(job)
+
+    def _count(self, job: Job, tokens: int, steps: float) -> None:
+        job.tally.tokens += tokens
+        job.tally.steps += steps
+        if job in self._chances:
+            self._chances[job].age(tokens)
+
+    def _size(self, jobs: Sequence[Job]) -> int:
+        return (len(jobs) - 1).bit_length()
+
+    def _step(self, jobs: Sequence[Job], longest: int) -> tuple[int, int]:
+        return self._size(jobs), longest.bit_length()
+
+    def _bytes(self, jobs: Sequence[Job]) -> float:
+        return self._step_bytes + self._token_bytes * sum(job.known for job in jobs)
+
+    def _in_steps(self, jobs: Sequence[Job], seconds: float) -> float:
+        """As a number of plain steps of these jobs, at their depths."""
+        size = min(self._pace, key=lambda size: abs(size - self._size(jobs)))
+        return seconds / (self._pace[size] * self._bytes(jobs))

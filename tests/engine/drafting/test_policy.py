@@ -1,0 +1,101 @@
+"""The speculator against a simulated device, whose clock moves only by the costs given here."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from mag.engine.drafting import speculator
+from mag.engine.drafting.drafter import Drafter
+from mag.engine.drafting.policy import Offer, best_plan
+from mag.engine.drafting.speculator import Speculator
+from mag.engine.job import Tally
+from mag.kernels.graph import Graph, Shape
+from mag.kernels.ops import Last, Value
+
+
+class Simulation(Drafter):
+    """Drafter, executor and job in one. A plain step takes one second."""
+
+    name, kv, forced, limit, known = "simulated", "f16", False, 10**6, 0
+    graph = Graph((Last(Value(32), Value(32)),), Value(32))
+
+    def __init__(self, monkeypatch, each_pass, each_verified, backlog=0):
+        monkeypatch.setattr(speculator, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.now, self.fed, self.output_tokens, self.tally = 0.0, 0, 0, Tally()
+        self.each_pass, self.each_verified, self.behind = each_pass, each_verified, backlog
+        self._random, self._speculator = random.Random(0), Speculator(self, [self])
+
+    def verifying(self, sessions, tokens):
+        return Shape(sessions, tokens)
+
+    def built(self, shape, draft):
+        return True
+
+    def grades(self, job):
+        return [0] * 15
+
+    def passes(self, count):
+        return count if self.each_pass else 0
+
+    def backlog(self, job):
+        return self.behind
+
+    def catch_up(self, job):
+        self.behind, self.now = max(self.behind - 256, 0), self.now + 256 * 0.05
+
+    def draft(self, jobs, counts):
+        self.now += self.each_pass * counts[0]
+        return [[0] * counts[0]]
+
+    def speed(self, acceptance, tokens=3000):
+        began, first = self.now, self.fed
+        while self.fed < first + tokens:
+            plan, count = self._speculator.plan([self]), 1
+            if plan and (round := self._speculator.draft([self], plan)):
+                length = len(round.drafts[0])
+                while count <= length and self._random.random() < acceptance:
+                    count += 1
+                self.now += 1 + self.each_verified * length
+                self._speculator.verified(round, [count], self.now)
+            else:
+                self.now += 1
+                self._speculator.decoded([self], 1.0)
+            self.fed += count
+        return (self.fed - first) / (self.now - began)
+
+
+def best_speed(acceptance, each):
+    return max(sum(acceptance**i for i in range(n + 1)) / (1 + each * n) for n in range(16))
+
+
+@pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.8, 0.98])
+@pytest.mark.parametrize(
+    ("each_pass", "each_verified"), [(0, 0.05), (0, 0.6), (0.1, 0.2), (0.4, 0.1), (1.5, 0.1)]
+)
+def test_it_comes_near_the_best_fixed_length_and_hardly_loses(
+    monkeypatch, acceptance, each_pass, each_verified
+):
+    simulation = Simulation(monkeypatch, each_pass, each_verified)
+    speed = simulation.speed(acceptance)
+    assert speed > max(0.97, 0.9 * best_speed(acceptance, each_pass + each_verified))
+    assert simulation.tally.gain == pytest.approx(speed)
+
+
+def test_it_drafts_again_once_that_pays_again(monkeypatch):
+    simulation = Simulation(monkeypatch, 0.1, 0.1)
+    assert simulation.speed(0.0, 2000) > 0.97
+    assert simulation.speed(0.95, 1000) > 2
+
+
+@pytest.mark.parametrize(("backlog", "read"), [(300, True), (50_000, False)])
+def test_a_context_is_read_only_if_drafts_will_repay_it(monkeypatch, backlog, read):
+    simulation = Simulation(monkeypatch, 0.1, 0.1, backlog)
+    assert simulation.speed(0.9, 500) > (1.5 if read else 0.97)
+    assert (simulation.behind == 0) == read
+
+
+def test_rows_go_to_the_session_whose_drafts_are_likelier():
+    offers = [[Offer("a", [0.2, 0.04]), Offer("b", [0.9, 0.8, 0.1])], [Offer("a", [0.1])], []]
+    plan = best_plan(offers, 0, lambda longest, total: 1 + 0.1 * total)
+    assert plan.drafts == [("b", 2), None, None] and plan.gain == pytest.approx(4.7 / 3 / 1.2)
