@@ -95,9 +95,9 @@ def _device(text: str) -> str:
 
 def _draft(text: str) -> str:
     if not text:
-        raise ValueError("auto, off, suffix or a model")
+        raise ValueError("auto, off, suffix, mtp or a model")
     word = {"false": "off", "true": "auto"}.get(text.lower(), text.lower())
-    return word if word in ("auto", "off", "suffix") else text
+    return word if word in ("auto", "off", "suffix", "mtp") else text
 
 
 def _matching(pattern: str, expected: str) -> Parser:
@@ -154,7 +154,7 @@ class Settings:
         "engine",
         _draft,
         "NAME",
-        "Speculative decoding: auto (default), off, suffix, or a model that drafts.",
+        "Speculative decoding: auto (default), off, suffix, mtp, or a model that drafts.",
     )
     context: int | None = _setting(
         None,

@@ -31,7 +31,7 @@ from mag.errors import OutOfMemoryError
 from mag.formats.files import release_mapped_pages
 from mag.kernels import select
 from mag.kernels.backend import Backend
-from mag.kernels.executor import Executor, load_weights, stand_ins
+from mag.kernels.executor import Executor, stand_ins
 from mag.kernels.graph import Graph
 from mag.kernels.tuner import Tuner
 
@@ -86,7 +86,7 @@ class Device:
             tuner = Tuner(executor, afresh=options.untuned)
             futures = {f for each in executors for s in each.shapes for f in each.compile(s)}
             for each in executors:
-                each.weights = load_weights(self.backend, each.graph, progress)
+                each.load(progress)
                 loaded = budget.loading
             self._build(executors, futures, report)
         finally:

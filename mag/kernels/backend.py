@@ -8,17 +8,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from mag.hardware import available_memory, usable_threads
 from mag.kernels.graph import Shape
-from mag.kernels.ops import Filter, Op, Store, Value
+from mag.kernels.ops import Experts, Filter, Op, Store, Value
 from mag.kernels.pool import Arena
 from mag.kernels.tables import Tables
 from mag.kernels.weights import KvType, Weight
+
+if TYPE_CHECKING:
+    from mag.kernels.spill import Spill
 
 Activations = Literal["auto", "f16"]  # `auto` lets kernels round activations to 8 bits
 Config = Mapping[str, int]  # one point of a kernel's search space
@@ -98,6 +101,12 @@ class Backend(ABC, Generic[Launch]):
     @abstractmethod
     def program(self, launches: Sequence[Launch]) -> Program:
         """Waits for compilation, and runs nothing."""
+
+    def spill(self, layers: Sequence[Experts], model: str) -> Spill:
+        """A home for experts that do not fit here. `model` identifies their weights."""
+        from mag.kernels.mapped import MappedExperts
+
+        return MappedExperts(self, layers, model)
 
     def free_bytes(self) -> int:
         """What the device could still give, to mag or to another program."""

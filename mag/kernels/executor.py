@@ -1,11 +1,12 @@
-"""A graph on a device: its weights, pools and tables, and a program for each size of step."""
+"""A graph on its devices: a program for each size of step, and the tables that steer them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,20 +14,38 @@ import numpy.typing as npt
 import torch
 
 from mag.kernels import ops
-from mag.kernels.backend import Backend, Config, Fence, Frame, Program, Ring
+from mag.kernels.backend import Backend, Config, Fence, Program
 from mag.kernels.control import PAGE_TOKENS, PREVIOUS, ROW_FIELDS, TENTATIVE_ROWS, PlanField
 from mag.kernels.fusion import FUSIONS, fuse, without_last
 from mag.kernels.graph import Draft, Graph, Shape
-from mag.kernels.planes import FLOAT_TYPES
+from mag.kernels.joint import JointPool
 from mag.kernels.pool import Pool
-from mag.kernels.scratch import Scratch
-from mag.kernels.state import SessionLayout, ring_pages
+from mag.kernels.relay import Relay, Where, shards_of
+from mag.kernels.shard import Shard
+from mag.kernels.shard import Weights as Weights
+from mag.kernels.shard import load_weights as load_weights
+from mag.kernels.shard import stand_ins as stand_ins
+from mag.kernels.shard import task_key as task_key
+from mag.kernels.spill import Spill
+from mag.kernels.state import SessionLayout
 from mag.kernels.tables import Tables, upload
 from mag.kernels.weights import KvType, Weight
 
-Weights = Mapping[Weight, torch.Tensor]
-_SCRATCH_ADDRESSES = 16 << 30
-_SCRATCH_ITEM = 2 << 20
+
+class Guest(NamedTuple):
+    """A further device."""
+
+    backend: Backend[Any]
+    room: float = math.inf  # bytes for its part of pages and states
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a graph is laid out. Shard 0 is the executor's own backend, and the guests follow."""
+
+    guests: Sequence[Guest] = ()
+    where: Where = field(default_factory=dict)
+    spills: Mapping[int, Spill] = field(default_factory=dict)  # by shard
 
 
 class Row(NamedTuple):
@@ -50,34 +69,6 @@ class Drawn:
         return self._tokens.tolist()
 
 
-def load_weights(
-    backend: Backend[Any], graph: Graph, progress: Callable[[int], None] = lambda done: None
-) -> Weights:
-    """Put every weight on the device. `progress` gets the bytes done, and may raise to give up."""
-    taps = {f.weight for op in graph.ops for f in op.find(ops.Filter)}
-    loaded, done = {}, 0
-    for weight in graph.weights:
-        if len(weight.shape) > 1 and weight not in taps:
-            loaded[weight] = backend.pack(weight)
-        else:
-            planes = weight.read(0, weight.shape[0], backend.device)
-            loaded[weight] = planes.dequantise().clone(memory_format=torch.contiguous_format)
-        done += weight.nbytes
-        progress(done)
-    return loaded
-
-
-def stand_ins(graph: Graph) -> Weights:
-    """Enough of the weights to compile with, so that compiling can overlap their loading."""
-    return {w: torch.empty(0, dtype=FLOAT_TYPES.get(w.layout, torch.int32)) for w in graph.weights}
-
-
-def task_key(op: ops.Op, shape: Shape, kv: KvType) -> str:
-    """What a tuning result applies to."""
-    suffix = f" {kv}" if isinstance(op, ops.Attention) else ""
-    return f"{shape.sessions}x{shape.tokens}{'?' * shape.tentative} {op.description}{suffix}"
-
-
 class Executor:
     """Queues steps. A step is `forward` and then `sample`; both return before the device is done.
 
@@ -96,23 +87,40 @@ class Executor:
         slots: int,
         pages: int | None = None,
         checkpoints: int = 0,
+        split: Split | None = None,
     ) -> None:
-        """`pages` and `checkpoints` reserve addresses only; by default, a full context a slot."""
-        self.backend, self.graph, self.weights, self.kv = backend, graph, weights, kv
+        """`pages` and `checkpoints` reserve addresses only; by default, a full context a slot.
+
+        `weights` may be `stand_ins`, and must be under a `split`, until `load` replaces them.
+        """
+        self.backend, self.graph, self.kv = backend, graph, kv
         self.context, self.slots = context, slots
         self.session_buckets = _buckets(backend.session_buckets, slots)
         self.token_buckets = _buckets(backend.token_buckets, context)
-        rows = self.session_buckets[-1] * self.token_buckets[-1]
-        self.tables = Tables(
-            backend.device, self.session_buckets[-1], rows, context, graph.vocabulary
-        )
-        self.configs: dict[str, Config] = {}  # by `task_key`; call `forget` after a change
-        self.fusions: dict[Shape, frozenset[str]] = {}  # where not all are wanted; likewise
+        self.fusions: dict[Shape, frozenset[str]] = {}  # where not all are wanted; see `forget`
+        self._split = split = split or Split()
 
-        self._layout = layout = SessionLayout(graph.ops, lambda s: backend.page_bytes(s, kv))
-        self.pages = self._pool(layout.page_bytes, pages or slots * -(-context // PAGE_TOKENS))
-        self.states = self._pool(layout.state_bytes, slots + checkpoints)
-        self._scratch = self._pool(_SCRATCH_ITEM, _SCRATCH_ADDRESSES // _SCRATCH_ITEM)
+        self.shards: list[Shard] = []
+        numbers, sessions = shards_of(graph.ops, split.where), self.session_buckets[-1]
+        for number, each in enumerate([backend, *(guest.backend for guest in split.guests)]):
+            own = [op for op, at in zip(graph.ops, numbers, strict=True) if at == number]
+            rows, vocabulary = sessions * self.token_buckets[-1], 0 if number else graph.vocabulary
+            shard = Shard(
+                each,
+                weights,
+                Tables(each.device, sessions, rows, context, vocabulary),
+                SessionLayout(own, partial(each.page_bytes, kv=kv)),
+                kv=kv,
+                pages=pages or slots * -(-context // PAGE_TOKENS),
+                states=slots + checkpoints,
+                spill=split.spills.get(number),
+            )
+            self.shards.append(shard)
+        self.home = home = self.shards[0]
+        self.tables, self.lower, self.view = home.tables, home.lower, home.view
+        self.reserve_scratch = home.reserve_scratch
+        self.tables.mirrors = [shard.tables for shard in self.shards[1:]]
+        self.pages, self.states = self._joint(lambda s: s.pages), self._joint(lambda s: s.states)
 
         self._programs: dict[tuple[Shape, Draft | None], Sequence[Program]] = {}
         self._picks: dict[tuple[Shape, Draft], list[torch.Tensor]] = {}
@@ -123,13 +131,49 @@ class Executor:
         self._tokens = np.zeros(0, np.int32)
 
     @property
+    def weights(self) -> Weights:
+        return self.home.weights
+
+    @property
+    def configs(self) -> dict[str, Config]:
+        """Tuned ones, by `task_key`. Call `forget` after a change."""
+        return self.home.configs
+
+    @property
+    def whole(self) -> bool:
+        """Whether all of the graph is on its own backend."""
+        return not (self._split.guests or self._split.spills)
+
+    @property
     def weight_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.weights.values())
+        return self.home.weight_bytes
 
     @property
     def scratch_bytes(self) -> int:
-        """Grows to what the largest step built so far needs."""
-        return self._scratch.backed_bytes + self.tables.nbytes
+        return self.home.scratch_bytes
+
+    def at_home(self, op: ops.Op) -> bool:
+        """Whether an op runs on the executor's own backend, with its weights there."""
+        spilled = isinstance(op, ops.Experts) and self.home.spill and self.home.spill.holds(op)
+        return not spilled and shards_of([op], self._split.where) == [0]
+
+    def load(self, progress: Callable[[int], None] = lambda done: None) -> None:
+        """Put the weights in place. `progress` gets the bytes done, and may raise to give up."""
+        spilled = {weight for spill in self._split.spills.values() for weight in spill.weights}
+        done = 0
+
+        def wanted(number: int, matrix: Weight) -> bool:
+            return self._split.where.get(matrix, 0) == number and matrix not in spilled
+
+        def report(more: int) -> None:
+            progress(done + more)
+
+        for number, shard in enumerate(self.shards):
+            shard.weights = load_weights(shard.backend, self.graph, report, partial(wanted, number))
+            done += sum(weight.nbytes for weight in shard.weights)
+            if shard.spill:
+                shard.spill.load(report)
+                done += sum(weight.nbytes for weight in shard.spill.weights)
 
     @property
     def shapes(self) -> list[Shape]:
@@ -151,24 +195,23 @@ class Executor:
         return shape if shape and shape.rows <= TENTATIVE_ROWS else None
 
     def drafting(self, sessions: int, draft: Draft) -> Shape:
-        return Shape(self.shape_for(sessions, 1).sessions, len(draft.tokens), tentative=True)
+        tokens = 1 << (len(draft.tokens) - 1).bit_length()
+        return Shape(self.shape_for(sessions, 1).sessions, tokens, tentative=True)
 
     def compile(self, shape: Shape, draft: Draft | None = None) -> list[Future[Any]]:
         """Start compiling in the background. Once all are done, `build` is quick."""
-        return self.backend.compile(chain(*self._lower_step(shape, draft)[0]))
+        return self._relay(shape, draft).compile()
 
     def build(self, shape: Shape, draft: Draft | None = None) -> None:
         """Make a step ready to run, as its first use otherwise does."""
         if self.built(shape, draft):
             return
-        parts, scratch = self._lower_step(shape, draft)
-        self.reserve_scratch(scratch.size)
-        self.backend.compile(chain(*parts))
-        self._programs[shape, draft] = [self.backend.program(part) for part in parts]
+        relay = self._relay(shape, draft)
+        self._programs[shape, draft] = relay.programs()
         if draft:
             self._picks[shape, draft] = [
-                self.view(scratch.addresses[pick], pick, shape).view(shape.sessions, -1)[
-                    :, 0 if pick.per_session else draft.first_row :
+                relay.view(pick).view(shape.sessions, -1)[
+                    :, 0 if pick.per_session else draft.first_row : len(draft.tokens)
                 ]
                 for pick in draft.picks
             ]
@@ -220,16 +263,15 @@ class Executor:
     def logits(self) -> torch.Tensor:
         """The last `forward`'s, float32 [sessions, 1 or tokens, vocabulary], until the next one."""
         shape, logits = self._shape, self.graph.logits
-        values = self.view(self._scratch.address, logits, shape)
+        values = self.home.view(self.home.scratch.address, logits, shape)
         return values.view(shape.sessions, -1, logits.width)[: len(self._rows)]
 
     def close(self) -> None:
         """Give back the pools. The weights go with their last reference."""
-        self.backend.fence().wait()
+        for shard in self.shards:
+            shard.close()
         self._programs.clear()
         self._picks.clear()
-        for pool in (self.pages, self.states, self._scratch):
-            pool.clear()
 
     def ops_for(self, shape: Shape, fusions: frozenset[str] | None = None) -> tuple[ops.Op, ...]:
         if fusions is None:
@@ -253,92 +295,28 @@ class Executor:
             self._tokens = tokens.ravel()
             upload(self.tables.tokens[: tokens.size], self._tokens)
 
-    def lower(
-        self,
-        steps: Sequence[ops.Op],
-        shape: Shape,
-        kept: Sequence[ops.Value],
-        config: Config | None = None,
-    ) -> tuple[list[list[Any]], Scratch]:
-        """Each op's launches, and where the values are. `config` overrides the tuned ones.
-
-        Ops that follow a `Sample` are not tentative.
-        """
-        scratch = Scratch(self._scratch.address, steps, lambda v: self._size(v, shape), kept)
-        frame = self._frame(shape, scratch)
-        chosen: dict[str, Config] = {}
-        launches = []
-        for op in steps:
-            scratch.enter(op)
-            key = task_key(op, frame.shape, self.kv)
-            if key not in chosen:
-                tuned = self.configs.get(key) if config is None or not op.outputs else config
-                chosen[key] = tuned or self.backend.candidates(op, frame.shape, self.kv)[0]
-            launches.append(self.backend.lower(op, frame, chosen[key]))
-            if isinstance(op, ops.Sample):
-                frame = replace(frame, shape=replace(shape, tentative=False))
-        return launches, scratch
-
-    def reserve_scratch(self, size: int) -> None:
-        self._scratch.hold(range(-(-size // _SCRATCH_ITEM)))
-
-    def view(self, address: int, value: ops.Value, shape: Shape) -> torch.Tensor:
-        """A value in the scratch, as a tensor."""
-        start = address - self._scratch.address
-        data = self._scratch.view(0, self._scratch.capacity)
-        typed = data[start : start + self._size(value, shape)].view(self._dtype(value))
-        return typed.view(-1, value.width)
-
-    def _lower_step(self, shape: Shape, draft: Draft | None) -> tuple[list[list[Any]], Scratch]:
-        """The launches of each of its programs."""
+    def _relay(self, shape: Shape, draft: Draft | None) -> Relay:
+        logits, where = self.graph.logits, self._split.where
         if draft:
-            fused = fuse(Graph(draft.ops, self.graph.logits)).ops
-            launches, scratch = self.lower((ops.Begin(), *fused), shape, draft.picks)
-            return [list(chain(*launches))], scratch
-        logits, forward = self.graph.logits, (ops.Begin(), *self.ops_for(shape))
+            steps = ops.Begin(), *fuse(Graph(draft.ops, logits)).ops
+            return Relay(self.shards, where, steps, shape, draft.picks)
+        forward = self.ops_for(shape)
         commit = [op for op in forward if shape.tentative and isinstance(op, ops.Recurrent)]
-        launches, scratch = self.lower((*forward, ops.Sample(logits), *commit), shape, [logits])
-        before, after = launches[: len(forward)], launches[len(forward) :]
-        return [list(chain(*before)), list(chain(*after))], scratch
+        steps = ops.Begin(), *forward, ops.Sample(logits), *commit
+        return Relay(self.shards, where, steps, shape, [logits])
 
-    def _frame(self, shape: Shape, scratch: Scratch) -> Frame:
-        layout, states = self._layout, self.states
-        state_at = {key: states.address + at for key, at in layout.state_at.items()}
-        rings, stages = {}, {}
-        stride = layout.stage_bytes(shape.tokens)
-        stage = scratch.lasting(shape.sessions * stride)
-        for store, size in layout.windows.items():
-            rings[store] = Ring(state_at[store], states.item_bytes, ring_pages(store), size)
-            if stride:
-                stages[store] = Ring(stage, stride, ring_pages(store, shape.tokens), size)
-        return Frame(
-            shape,
-            self.kv,
-            self.tables,
-            scratch.addresses,
-            self.weights,
-            {store: self.pages.address + at for store, at in layout.page_at.items()},
-            self.pages.item_bytes,
-            state_at,
-            states.item_bytes,
-            rings,
-            stages,
-            scratch.temporary,
-        )
+    def _joint(self, pool_of: Callable[[Shard], Pool]) -> Pool:
+        def room(shard: Shard, guest: Guest) -> float:
+            return guest.room - shard.pages.backed_bytes - shard.states.backed_bytes
+
+        guests = zip(self.shards[1:], self._split.guests, strict=True)
+        others = [(pool_of(shard), partial(room, shard, guest)) for shard, guest in guests]
+        return JointPool(pool_of(self.home), others) if others else pool_of(self.home)
 
     def _set_plan(self, plan: npt.NDArray[np.int32]) -> None:
         if not np.array_equal(plan, self._plan):
             self._plan = plan
             upload(self.tables.plan[: len(plan)], plan)
-
-    def _dtype(self, value: ops.Value) -> torch.dtype:
-        return {"half": self.backend.half, "float": torch.float32, "index": torch.int32}[value.kind]
-
-    def _size(self, value: ops.Value, shape: Shape) -> int:
-        return shape.rows_of(value) * value.width * self._dtype(value).itemsize
-
-    def _pool(self, item_bytes: int, capacity: int) -> Pool:
-        return Pool(self.backend.arena(max(1, item_bytes * capacity)), item_bytes, capacity)
 
 
 def _buckets(sizes: Iterable[int], most: int) -> tuple[int, ...]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import mmap
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -60,6 +61,11 @@ class Pool:
         return self._arena.data.data_ptr()
 
     @property
+    def stored_bytes(self) -> int:
+        """Of an item that leaves the pool for RAM or disk."""
+        return self.item_bytes
+
+    @property
     def backed_bytes(self) -> int:
         return len(self._users) * self._arena.granule
 
@@ -103,6 +109,15 @@ class Pool:
     def view(self, item: int, count: int = 1) -> torch.Tensor:
         """Adjacent held items as bytes on the device. Copies are ordered with queued steps."""
         return self._arena.data[item * self.item_bytes : (item + count) * self.item_bytes]
+
+    def read(self, item: int, count: int) -> torch.Tensor:
+        """Adjacent items as they are stored. It may be a copy."""
+        return self.view(item, count)
+
+    @contextmanager
+    def writing(self, item: int, count: int) -> Iterator[torch.Tensor]:
+        """Bytes to fill with what `read` gave. They are in the pool once the block has ended."""
+        yield self.view(item, count)
 
     def copy(self, source: int, target: int) -> None:
         self.view(target).copy_(self.view(source))

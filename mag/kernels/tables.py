@@ -37,10 +37,11 @@ class Tables:
         self.bias = table(slots, vocabulary, dtype=torch.float32)
         self.masks = table(max(slots, TENTATIVE_ROWS), -(-vocabulary // 32))
         self.drawn = table(max(slots, TENTATIVE_ROWS))
+        self.mirrors: list[Tables] = []  # on other shards, which need `pages` too
 
     @property
     def nbytes(self) -> int:
-        return sum(table.nbytes for table in vars(self).values())
+        return sum(table.nbytes for table in vars(self).values() if torch.is_tensor(table))
 
     def open(
         self,
@@ -85,7 +86,8 @@ class Tables:
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         """Say which pool pages hold the session's pages from number `first` on."""
-        upload(self.pages[slot, first : first + len(pages)], np.asarray(pages, np.int32))
+        for tables in (self, *self.mirrors):
+            upload(tables.pages[slot, first : first + len(pages)], np.asarray(pages, np.int32))
 
 
 def upload(target: torch.Tensor, source: npt.NDArray[Any]) -> None:

@@ -158,7 +158,7 @@ def check_drafting_ahead(backend, bound):
     executor, oracle = executor_on(backend, graph=graph), reference.Session()
     read(executor, TEXT[:127], 127, slot=1)
     oracle.forward(graph, TEXT[:127])
-    executor.weights = {**executor.weights, **load_weights(backend, replace(graph, ops=t.ops))}
+    executor.home.weights = {**executor.weights, **load_weights(backend, replace(graph, ops=t.ops))}
     shape = Shape(1, 1, tentative=True)
     launches, scratch = executor.lower([ops.Begin(), *t.ops], shape, [x])
     executor.reserve_scratch(scratch.size)

@@ -212,7 +212,7 @@ class PrefixCache:
         if self.recurrent and not (node.state or node.children):
             self.tiers.drop(node, Kind.KV)  # nothing can resume from it
             return True
-        surplus = len(node.pages) - max(size, _LEAST_EVICTION) / self.pages.pool.item_bytes
+        surplus = len(node.pages) - max(size, _LEAST_EVICTION) / self.pages.pool.stored_bytes
         if surplus >= 1:
             self.tree.split(node, (node.pages.start + int(surplus)) * PAGE_TOKENS)
         self.tiers.spill(node, Kind.KV)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -42,7 +43,7 @@ class Tiers:
     ) -> None:
         pools = executor.pages, executor.states
         self.device = [Allocator(pool) for pool in pools]  # by kind
-        self.ram = [_ram_allocator(pool.item_bytes, budget.ram_cap) for pool in pools]
+        self.ram = [_ram_allocator(pool.stored_bytes, budget.ram_cap) for pool in pools]
         self.tree = Tree(self._share)
         self.lanes = Lanes(executor.backend, wake)
         self.recurrent = executor.graph.recurrent
@@ -152,7 +153,7 @@ class Tiers:
             allocator.pool.clear()
 
     def _graft(self, store: Store) -> None:
-        sizes = [allocator.pool.item_bytes for allocator in self.device]
+        sizes = [allocator.pool.stored_bytes for allocator in self.device]
         for age, (entry, tokens) in enumerate(store.scan(self._key, sizes)):
             if entry.kind is Kind.KV:
                 self.tree.insert(tokens[: entry.start])
@@ -196,7 +197,9 @@ class Tiers:
             _copy(place.pool, items, pool, targets)
             return True
         assert self._store
-        sound = self._store.read(place, items[0], _views(pool, targets))
+        with ExitStack() as stack:
+            views = [stack.enter_context(pool.writing(targets[at], n)) for at, n in runs(targets)]
+            sound = self._store.read(place, items[0], views)
         self._store.touch([place])
         return sound
 
@@ -244,7 +247,7 @@ class Tiers:
                 break
             chain.append(above)
         chain.reverse()
-        tokens, item_bytes = node.prefix(), self.device[kind].pool.item_bytes
+        tokens, item_bytes = node.prefix(), self.device[kind].pool.stored_bytes
         start = chain[0].start if kind is Kind.KV else node.end - 1
         entry = store.entry(self._key, kind, tokens, start, item_bytes)
         if entry.size > most:
@@ -277,15 +280,16 @@ def _ram_allocator(item_bytes: int, cap: int) -> Allocator:
 
 
 def _views(pool: Pool, items: Sequence[int]) -> list[torch.Tensor]:
-    return [pool.view(items[at], count) for at, count in runs(items)]
+    return [pool.read(items[at], count) for at, count in runs(items)]
 
 
 def _copy(source: Pool, items: Sequence[int], target: Pool, targets: Sequence[int]) -> None:
     for at, count in runs(items, targets):
-        here, there = source.view(items[at], count), target.view(targets[at], count)
-        if here.is_cuda:
-            with beside_steps(here):
-                staging.read(here, there.numpy())
-        else:
-            with beside_steps(there):
-                staging.write(there, here.numpy())
+        here = source.read(items[at], count)
+        with target.writing(targets[at], count) as there:
+            if here.is_cuda:
+                with beside_steps(here):
+                    staging.read(here, there.numpy())
+            else:
+                with beside_steps(there):
+                    staging.write(there, here.numpy())

@@ -31,7 +31,7 @@ class StepRig:
             context=depth + shape.tokens,
             slots=shape.sessions,
         )
-        executor.configs = model.configs
+        executor.home.configs = model.configs
         self._pages_each = -(-executor.context // PAGE_TOKENS)
         executor.pages.hold(range(shape.sessions * self._pages_each))
         executor.states.hold(range(shape.sessions))

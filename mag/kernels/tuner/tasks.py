@@ -61,7 +61,8 @@ def tasks_of(executor: Executor) -> list[Task]:
         depth = max(min(usual_depth // shape.sessions, executor.context - shape.tokens), 0)
         groups: dict[str, list[ops.Op]] = defaultdict(list)
         for op in executor.ops_for(shape, frozenset(FUSIONS)):
-            groups[task_key(op, shape, executor.kv)].append(op)
+            if executor.at_home(op):
+                groups[task_key(op, shape, executor.kv)].append(op)
         costs = {key: op_cost(twins[0], shape, depth, executor.kv) for key, twins in groups.items()}
         times = {
             key: len(groups[key]) * max(cost.bytes, cost.flops / flops_a_byte)
@@ -73,7 +74,7 @@ def tasks_of(executor: Executor) -> list[Task]:
             if len(candidates) > 1:
                 worth = share * _use(shape, executor)
                 tasks.append(Task(key, twins, shape, depth, candidates, costs[key], share, worth))
-        if shape.tokens == 1 and shape.sessions <= 4:
+        if shape.tokens == 1 and shape.sessions <= 4 and executor.whole:
             tasks.append(_fusions(executor, shape, min(depth, 512), times))
     return sorted(tasks, key=lambda task: -task.worth)
 

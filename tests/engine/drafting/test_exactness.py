@@ -61,7 +61,8 @@ def tally(engine):
 @either_sampling
 @pytest.mark.parametrize("family", ["llama", "qwen35", "gemma4", "nemotron_h", "lfm2"])
 def test_a_rejection_at_every_position_changes_nothing(serve, family, device, sampling):
-    engine, prompt = serve(family, device), words(50)
+    """In 4-bit KV, a rounding can tip a value into the next code, and that can change a draw."""
+    engine, prompt = serve(family, device, kv="f16"), words(50)
     plain = ask(engine, prompt, 90, sampling, logprobs=2)
     foretell(engine, {tuple(prompt): plain.tokens})
     drafted = ask(engine, prompt, 90, sampling, logprobs=2)

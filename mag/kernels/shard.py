@@ -1,0 +1,188 @@
+"""One device's share of a graph: its weights, pools and tables, and its ops as launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from mag.kernels import ops
+from mag.kernels.backend import Backend, Config, Frame, Ring
+from mag.kernels.graph import Graph, Shape
+from mag.kernels.planes import FLOAT_TYPES
+from mag.kernels.pool import Pool
+from mag.kernels.scratch import Scratch
+from mag.kernels.spill import Spill
+from mag.kernels.state import SessionLayout, ring_pages
+from mag.kernels.tables import Tables
+from mag.kernels.weights import KvType, Weight
+
+Weights = Mapping[Weight, torch.Tensor]
+_SCRATCH_ADDRESSES, _SCRATCH_ITEM = 16 << 30, 2 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Send(ops.Op):
+    """Marks where a value leaves for another device. It launches nothing."""
+
+    x: ops.Value
+
+
+@dataclass(frozen=True, eq=False)
+class Receive(ops.Op):
+    out: ops.Value
+
+
+def matrices(graph: Graph) -> list[Weight]:
+    """The weights that a backend packs."""
+    taps = {f.weight for op in graph.ops for f in op.find(ops.Filter)}
+    return [weight for weight in graph.weights if len(weight.shape) > 1 and weight not in taps]
+
+
+def load_weights(
+    backend: Backend[Any],
+    graph: Graph,
+    progress: Callable[[int], None] = lambda done: None,
+    wanted: Callable[[Weight], bool] = lambda matrix: True,
+) -> Weights:
+    """Put every weight on the device. `progress` gets the bytes done, and may raise to give up."""
+    packed, loaded, done = set(matrices(graph)), {}, 0
+    for weight in graph.weights:
+        if weight not in packed:
+            planes = weight.read(0, weight.shape[0], backend.device)
+            loaded[weight] = planes.dequantise().clone(memory_format=torch.contiguous_format)
+        elif wanted(weight):
+            loaded[weight] = backend.pack(weight)
+        done += weight.nbytes * (weight in loaded)
+        progress(done)
+    return loaded
+
+
+def stand_ins(graph: Graph) -> Weights:
+    """Enough of the weights to compile with, so that compiling can overlap their loading."""
+    return {w: torch.empty(0, dtype=FLOAT_TYPES.get(w.layout, torch.int32)) for w in graph.weights}
+
+
+def task_key(op: ops.Op, shape: Shape, kv: KvType) -> str:
+    """What a tuning result applies to."""
+    suffix = f" {kv}" if isinstance(op, ops.Attention) else ""
+    return f"{shape.sessions}x{shape.tokens}{'?' * shape.tentative} {op.description}{suffix}"
+
+
+class Shard:
+    def __init__(
+        self,
+        backend: Backend[Any],
+        weights: Weights,
+        tables: Tables,
+        layout: SessionLayout,
+        *,
+        kv: KvType,
+        pages: int,
+        states: int,
+        spill: Spill | None = None,
+    ) -> None:
+        """`pages` and `states` reserve addresses only."""
+        self.backend, self.weights, self.tables, self.spill = backend, weights, tables, spill
+        self.configs: dict[str, Config] = {}  # by `task_key`
+        self.pages = self._pool(layout.page_bytes, pages)
+        self.states = self._pool(layout.state_bytes, states)
+        self.scratch = self._pool(_SCRATCH_ITEM, _SCRATCH_ADDRESSES // _SCRATCH_ITEM)
+        self._layout, self._kv = layout, kv
+
+    @property
+    def weight_bytes(self) -> int:
+        least = self.spill.least_bytes if self.spill else 0
+        return least + sum(tensor.nbytes for tensor in self.weights.values())
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Grows to what the largest step built so far needs."""
+        return self.scratch.backed_bytes + self.tables.nbytes
+
+    def lower(
+        self,
+        steps: Sequence[ops.Op],
+        shape: Shape,
+        kept: Sequence[ops.Value],
+        config: Config | None = None,
+        tentative: int | None = None,
+    ) -> tuple[list[list[Any]], Scratch]:
+        """Each op's launches, and where the values are. `config` overrides the tuned ones.
+
+        With `tentative`, only so many of the first ops are.
+        """
+        scratch = Scratch(self.scratch.address, steps, lambda v: self._size(v, shape), kept)
+        frame = self._frame(shape, scratch)
+        chosen: dict[str, Config] = {}
+        launches: list[list[Any]] = []
+        for op in steps:
+            if len(launches) == tentative:
+                frame = replace(frame, shape=replace(shape, tentative=False))
+            scratch.enter(op)
+            if isinstance(op, Send | Receive):
+                launches.append([])
+                continue
+            key = task_key(op, frame.shape, self._kv)
+            if key not in chosen:
+                tuned = self.configs.get(key) if config is None or not op.outputs else config
+                chosen[key] = tuned or self.backend.candidates(op, frame.shape, self._kv)[0]
+            if self.spill and isinstance(op, ops.Experts) and self.spill.holds(op):
+                launches.append(self.spill.lower(op, frame, chosen[key]))
+            else:
+                launches.append(self.backend.lower(op, frame, chosen[key]))
+        return launches, scratch
+
+    def reserve_scratch(self, size: int) -> None:
+        self.scratch.hold(range(-(-size // _SCRATCH_ITEM)))
+
+    def view(self, address: int, value: ops.Value, shape: Shape) -> torch.Tensor:
+        """A value in the scratch, as a tensor."""
+        start = address - self.scratch.address
+        data = self.scratch.view(0, self.scratch.capacity)
+        typed = data[start : start + self._size(value, shape)].view(self._dtype(value))
+        return typed.view(-1, value.width)
+
+    def close(self) -> None:
+        """Give back the pools. The weights go with their last reference."""
+        self.backend.fence().wait()
+        for pool in (self.pages, self.states, self.scratch):
+            pool.clear()
+        if self.spill:
+            self.spill.close()
+
+    def _frame(self, shape: Shape, scratch: Scratch) -> Frame:
+        layout, states = self._layout, self.states
+        state_at = {key: states.address + at for key, at in layout.state_at.items()}
+        rings, stages = {}, {}
+        stride = layout.stage_bytes(shape.tokens)
+        stage = scratch.lasting(shape.sessions * stride)
+        for store, size in layout.windows.items():
+            rings[store] = Ring(state_at[store], states.item_bytes, ring_pages(store), size)
+            if stride:
+                stages[store] = Ring(stage, stride, ring_pages(store, shape.tokens), size)
+        return Frame(
+            shape,
+            self._kv,
+            self.tables,
+            scratch.addresses,
+            {**self.weights, **self.spill.weights} if self.spill else self.weights,
+            {store: self.pages.address + at for store, at in layout.page_at.items()},
+            self.pages.item_bytes,
+            state_at,
+            states.item_bytes,
+            rings,
+            stages,
+            scratch.temporary,
+        )
+
+    def _dtype(self, value: ops.Value) -> torch.dtype:
+        return {"half": self.backend.half, "float": torch.float32, "index": torch.int32}[value.kind]
+
+    def _size(self, value: ops.Value, shape: Shape) -> int:
+        return shape.rows_of(value) * value.width * self._dtype(value).itemsize
+
+    def _pool(self, item_bytes: int, capacity: int) -> Pool:
+        return Pool(self.backend.arena(max(1, item_bytes * capacity)), item_bytes, capacity)
