@@ -1,24 +1,49 @@
-"""Chooses the backend that `--device` asks for."""
+"""Chooses the backend that `--device` asks for, and what runs graphs on it."""
 
+from __future__ import annotations
+
+import platform
 import re
-from typing import Any
+import sys
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from mag.errors import MagError
 from mag.kernels.backend import Activations, Backend
+from mag.kernels.executor import Executor, Weights
+from mag.kernels.graph import Graph
+
+if TYPE_CHECKING:
+    from mag.kernels.rig import Rig
+
+
+def default_device() -> str:
+    """What `auto` stands for."""
+    if (sys.platform, platform.machine()) == ("darwin", "arm64"):
+        return "mlx"
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
 
 
 def open_backend(device: str = "auto", activations: Activations = "auto") -> Backend[Any]:
     if device == "auto":
-        device = "cuda:0" if torch.cuda.is_available() else "cpu"
+        device = default_device()
     if device == "cpu":
         from mag.kernels.cpu.backend import CpuBackend
 
         return CpuBackend(activations)
+    if device == "mlx":
+        if not find_spec("mlx"):
+            raise MagError(
+                "MLX is missing: `pip install mlx` (on Linux, 'mlx[cpu]'), or use --device cpu"
+            )
+        from mag.kernels.mlx.backend import MlxBackend
+
+        return MlxBackend()
     match = re.fullmatch(r"cuda(?::(\d+))?", device)
     if not match:
-        raise MagError(f"unknown device {device!r}: use auto, cpu or cuda:N")
+        raise MagError(f"unknown device {device!r}: use auto, cpu, mlx or cuda:N")
     index, count = int(match[1] or 0), torch.cuda.device_count()
     if not torch.backends.cuda.is_built():
         raise MagError(f"{device} needs a CUDA build of torch: install one, or use --device cpu")
@@ -27,3 +52,22 @@ def open_backend(device: str = "auto", activations: Activations = "auto") -> Bac
     from mag.kernels.triton.backend import TritonBackend
 
     return TritonBackend(index)
+
+
+def executor_for(backend: Backend[Any], graph: Graph, weights: Weights, **options: Any) -> Executor:
+    """`options` are those of `Executor`."""
+    if backend.name == "mlx":
+        from mag.kernels.mlx.executor import MlxExecutor
+
+        return MlxExecutor(backend, graph, weights, **options)
+    return Executor(backend, graph, weights, **options)
+
+
+def rig_type(backend: Backend[Any]) -> type[Rig]:
+    from mag.kernels.rig import Rig  # which imports this module
+
+    if backend.name == "mlx":
+        from mag.kernels.mlx.rig import MlxRig
+
+        return MlxRig
+    return Rig
