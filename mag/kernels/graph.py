@@ -45,15 +45,12 @@ class Draft:
     tokens: tuple[int, ...]  # each session's, starting with `control.PREVIOUS`
     picks: tuple[Value, ...]  # the guesses in order: one from a value by session, else one a row
     first_row: int = 0  # of those that hold a guess
+    passes: int = 1  # through the drafter's layers
 
     @property
     def length(self) -> int:
         rows = len(self.tokens) - self.first_row
         return sum(1 if pick.per_session else rows for pick in self.picks)
-
-    @property
-    def passes(self) -> int:
-        return 1 + sum(isinstance(op, ops.Begin) for op in self.ops)
 
     @property
     def reach(self) -> int:
@@ -111,7 +108,8 @@ class Tracer:
     def linear(self, x: Value, weight: Weight, *, scale: float = 1.0, wide: bool = False) -> Value:
         """`wide` keeps the result in float32, as logits and gates need."""
         out = Value(weight.shape[0], "float" if wide else "half", x.per_session)
-        return self._record(ops.Linear(x, (ops.Product(out, weight, scale),)))
+        self.ops.append(ops.Linear(x, (ops.Product(out, weight, scale),)))
+        return out
 
     def activate(self, x: Value, activation: Activation, up: Value | None = None) -> Value:
         return self._record(ops.Activate(_like(x), x, activation, up))
@@ -139,7 +137,7 @@ class Tracer:
     def route(self, logits: Value, active: int, **options: Any) -> tuple[Value, Value]:
         """The experts' ids and weights. `options` are fields of `Route`."""
         ids, weights = Value(active, "index"), Value(active, "float")
-        self._record(ops.Route(ids, weights, logits, **options))
+        self.ops.append(ops.Route(ids, weights, logits, **options))
         return ids, weights
 
     def experts(
@@ -240,7 +238,8 @@ class Tracer:
 
     def _record(self, op: Op) -> Value:
         self.ops.append(op)
-        return op.outputs[0]
+        out: Value = vars(op)["out"]  # `op.outputs` would walk every field, and double the time
+        return out
 
 
 def _like(x: Value, *, wide: bool = False) -> Value:
