@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.triton.common import activated, addends, await_inputs, store_float
+from mag.kernels.triton.bands import band_sums, fetch_round, gated, lane_registers, spread, unrolled
+from mag.kernels.triton.common import addends, await_inputs, store_float
 from mag.kernels.triton.launch import Site, around, cdiv, packing_of
-from mag.kernels.triton.matvec import spread
 from mag.kernels.triton.packing import BAND
 from mag.kernels.triton.tiles import band_dot, band_inputs, fetch, warp_tiles
 from mag.kernels.weights import Weight
@@ -36,37 +36,22 @@ def experts_up(
     P: tl.constexpr,
     UP: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    DEPTH: tl.constexpr,
-    WARPS: tl.constexpr,
+    S: tl.constexpr,
     PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Writes each pair's hidden row, times its routing weight."""
     await_inputs(2 if EARLY else 0)  # so that `experts_down` may read `ids` as soon as it starts
-    TILES: tl.constexpr = P.tiles
     band, pair = tl.program_id(0), tl.program_id(1)
     expert, share = tl.load(ids + pair), tl.load(weights + pair)
     if expert >= 0:
-        gates = tl.zeros((WARPS, 16, 1), tl.float32)
-        ups = gates
-        for first in tl.static_range(0, TILES, DEPTH * WARPS):
-            tile = tl.minimum(first + warp_tiles(DEPTH, WARPS), P.tiles - 1)
-            raw = fetch(expert_at(weight, expert, INNER, P) + band * P.stride, tile, P)
-            if UP is not None:
-                raw_up = fetch(expert_at(up, expert, INNER, UP) + band * UP.stride, tile, UP)
-            column = first * 64 + tl.arange(0, DEPTH * WARPS * 64)[None, :]
-            values = tl.load(x + pair // ACTIVE * P.columns + column, column < P.columns, 0.0)
-            inputs = band_inputs(values, WARPS)
-            gates = band_dot(raw, inputs, gates, P, PTX)
-            if UP is not None:
-                ups = band_dot(raw_up, inputs, ups, UP, PTX)
-        if UP is None:
-            result = activated(tl.sum(gates, 0), ACTIVATION)
-        else:
-            gate_sum, up_sum = tl.split(tl.sum(tl.join(gates, ups), 0))
-            result = activated(gate_sum, ACTIVATION) * up_sum
+        at = expert_at(weight, expert, INNER, P) + band * P.stride
+        at_up = at if UP is None else expert_at(up, expert, INNER, UP) + band * UP.stride
+        raws, raws_up = fetch_round(at, 0, P, S), fetch_round(at_up, 0, UP, S)
+        row = x + pair // ACTIVE * P.columns + tl.zeros((1, 1), tl.int32)
+        sums = band_sums(at, at_up, raws, raws_up, row, (), 0.0, P, UP, S, PTX)
         n = band * 16 + tl.arange(0, 16)[:, None]
-        store_float(hidden + pair * INNER + n, result * share, n < INNER)
+        store_float(hidden + pair * INNER + n, gated(sums, UP, ACTIVATION) * share, n < INNER)
 
 
 @triton.jit
@@ -80,30 +65,40 @@ def experts_down(
     WIDTH: tl.constexpr,
     ACTIVE: tl.constexpr,
     P: tl.constexpr,
-    DEPTH: tl.constexpr,
-    WARPS: tl.constexpr,
+    S: tl.constexpr,
     PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A token's experts side by side make one long band, so their sum needs no further pass."""
+    TILES: tl.constexpr = ACTIVE * P.tiles
+    ROUND: tl.constexpr = S.round
+    PIECE: tl.constexpr = S.piece
+    WARPS: tl.constexpr = S.warps
     band, row = tl.program_id(0), tl.program_id(1)
     n = band * 16 + tl.arange(0, 16)[:, None]
     if tl.load(ids + row * ACTIVE) < 0:
         await_inputs(EARLY)
     else:
         y = tl.zeros((WARPS, 16, 1), tl.float32)
-        for first in tl.static_range(0, ACTIVE * P.tiles, DEPTH * WARPS):
-            tile = tl.minimum(first + warp_tiles(DEPTH, WARPS), ACTIVE * P.tiles - 1)
-            blob = expert_at(down, tl.load(ids + row * ACTIVE + tile // P.tiles), WIDTH, P)
-            raw = fetch(blob + band * P.stride, tile % P.tiles, P)
-            if first == 0:
+        for start in tl.static_range(0, TILES, ROUND):
+            raws: tl.tuple = ()
+            for first in tl.static_range(start, min(start + ROUND, TILES), PIECE):
+                tile = tl.minimum(first + warp_tiles(S.depth, WARPS), TILES - 1)
+                blob = expert_at(down, tl.load(ids + row * ACTIVE + tile // P.tiles), WIDTH, P)
+                raws += (fetch(blob + band * P.stride, tile % P.tiles, P),)
+            if start == 0:
                 await_inputs(EARLY)
                 base, _ = addends(residual, None, row, n, n < WIDTH, WIDTH)
-            place = first * 64 + tl.arange(0, DEPTH * WARPS * 64)[None, :]
-            rank, column = place // (P.tiles * 64), place % (P.tiles * 64)
-            inside = (rank < ACTIVE) & (column < P.columns)
-            values = tl.load(hidden + (row * ACTIVE + rank) * P.columns + column, inside, 0.0)
-            y = band_dot(raw, band_inputs(values, WARPS), y, P, PTX)
+            values: tl.tuple = ()
+            for i in tl.static_range(len(raws)):
+                place = (start + i * PIECE) * 64 + tl.arange(0, PIECE * 64)[None, :]
+                rank, column = place // (P.tiles * 64), place % (P.tiles * 64)
+                inside = (rank < ACTIVE) & (column < P.columns)
+                values += (
+                    tl.load(hidden + (row * ACTIVE + rank) * P.columns + column, inside, 0.0),
+                )
+            for i in tl.static_range(len(raws)):
+                y = band_dot(raws[i], band_inputs(values[i], WARPS), y, P, PTX)
         store_float(out + row * WIDTH + n, base + tl.sum(y, 0) * scale, n < WIDTH)
 
 
@@ -131,11 +126,11 @@ def lower(op: ops.Experts, site: Site) -> None:
     weight, up = first_stacks(op)
     rows, active = site.shape.rows, op.ids.width
     hidden = site.temporary("fp16", rows * active * inner)
-    warps, depth = spread(packing_of(weight).tiles, site.config["depth"])
+    shares = spread(packing_of(weight).tiles, site.config["depth"], lane_registers(weight, up), 1)
     site.launch(
         experts_up,
         (cdiv(inner, BAND), rows * active),
-        warps=warps,
+        warps=shares.warps,
         hidden=hidden,
         x=op.x,
         ids=op.ids,
@@ -147,14 +142,14 @@ def lower(op: ops.Experts, site: Site) -> None:
         P=packing_of(weight),
         UP=packing_of(up) if up else None,
         ACTIVATION=op.activation,
-        DEPTH=depth,
-        WARPS=warps,
+        S=shares,
     )
-    warps, depth = spread(active * packing_of(op.down).tiles, site.config["down_depth"])
+    tiles = active * packing_of(op.down).tiles
+    shares = unrolled(tiles, site.config["down_depth"], lane_registers(op.down))
     site.launch(
         experts_down,
         (cdiv(width, BAND), rows),
-        warps=warps,
+        warps=shares.warps,
         out=op.out,
         hidden=hidden,
         ids=op.ids,
@@ -164,6 +159,5 @@ def lower(op: ops.Experts, site: Site) -> None:
         WIDTH=width,
         ACTIVE=active,
         P=packing_of(op.down),
-        DEPTH=depth,
-        WARPS=warps,
+        S=shares,
     )

@@ -56,11 +56,11 @@ def look_up(word: tl.tensor, TABLE: tl.constexpr, PTX: tl.constexpr) -> tl.tuple
 
     `prmt` picks four of eight bytes. Each half of the table takes one, and a third chooses.
     """
-    table = ()
+    table: tl.tuple = ()
     for i in tl.static_range(4):
         table += (tl.full(word.shape, TABLE[i], tl.int32),)
     places, sides = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
-    found = ()
+    found: tl.tuple = ()
     for half in tl.static_range(2):
         lower = _pick_bytes(table[0], table[1], places >> 16 * half, PTX)
         upper = _pick_bytes(table[2], table[3], places >> 16 * half, PTX)
@@ -76,10 +76,10 @@ def _pick_bytes(a: tl.tensor, b: tl.tensor, places: tl.tensor, PTX: tl.constexpr
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, places], tl.int32, True, 1
         )
     else:
-        picked = tl.zeros(a.shape, tl.int32)
+        both = b.to(tl.int64) << 32 | a.to(tl.uint32).to(tl.int64)
+        picked = tl.full(a.shape, 0, tl.int32)
         for i in tl.static_range(4):
-            place = places >> 4 * i & 7
-            picked |= (tl.where(place < 4, a, b) >> (place & 3) * 8 & 255) << 8 * i
+            picked |= (both >> (places >> 4 * i & 7) * 8 & 255).to(tl.int32) << 8 * i
     return picked
 
 

@@ -1,43 +1,60 @@
 """Products with a few rows of input. Bound by bandwidth: each weight is read once.
 
 A program takes one band of a matrix, and asks for it before its inputs exist. One launch serves all
-of a fused op's products, whatever their layouts.
+of a fused op's products, whatever their layouts. From eight rows on, the inputs are more bytes than
+the band, so a program may take two bands for them.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 import triton
 import triton.language as tl
 
 from mag.kernels import ops
+from mag.kernels.triton.bands import (
+    band_sums,
+    fetch_round,
+    gated,
+    lane_registers,
+    normalised,
+    read_round,
+    spread,
+    stacked,
+    unrolled,
+)
 from mag.kernels.triton.common import activated, addends, await_inputs, load_float, store_float
 from mag.kernels.triton.launch import Pointer, Site, around, cdiv, covering, packing_of
 from mag.kernels.triton.packing import BAND, Packing
 from mag.kernels.triton.rowwise import launch_norm, norm_rows
-from mag.kernels.triton.tiles import band_dot, band_inputs, fetch, warp_tiles
+
+_PAIRED_LEAST = 8192  # weight rows; at two bands a program, fewer would leave processors idle
 
 
 @dataclass(frozen=True)
 class Part:
-    """One product's share of the grid, linked to the next product's."""
+    """The share of the grid that runs one body of code, linked to the next share."""
 
     weight: Packing
     up: Packing | None
     activation: ops.Activation
-    width: int
     block: int  # weight rows a program
-    depth: int  # tiles a warp at a time
-    programs: int
+    widths: tuple[int, ...]  # of its products
+    ends: tuple[int, ...]  # of their programs
     following: "Part | None"
 
     def __repr__(self) -> str:
-        return "_".join(str(getattr(self, field.name)) for field in fields(self))
+        fields = (self.weight, self.up, self.activation, self.block, *self.widths, self.following)
+        return "_".join(map(str, fields))
 
+    @property
+    def products(self) -> int:
+        return len(self.widths)
 
-@triton.jit
-def _normalised(x: tl.tensor, gains: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return x * gains * tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+    @property
+    def programs(self) -> int:
+        return self.ends[-1]
 
 
 @triton.jit
@@ -46,49 +63,34 @@ def _quantised(
     x: tl.tensor,
     gain: tl.tensor,
     product: tl.tuple,
+    width: tl.tensor,
     eps: tl.tensor,
     PART: tl.constexpr,
     ROWS: tl.constexpr,
-    WARPS: tl.constexpr,
+    S: tl.constexpr,
     PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """With a `gain`, the warps cover a whole row at once."""
     P: tl.constexpr = PART.weight
-    UP: tl.constexpr = PART.up
+    N: tl.constexpr = PART.block
+    UP: tl.constexpr = PART.up if N == 16 else P
     ACTIVATION: tl.constexpr = PART.activation
-    SPAN: tl.constexpr = PART.depth * WARPS
-    TILES: tl.constexpr = P.tiles
-    row, n = tl.arange(0, ROWS), program * 16 + tl.arange(0, 16)[:, None]
-    mask = (n < PART.width) & (row < ROWS)[None, :]
-    y = tl.zeros((WARPS, 16, ROWS), tl.float32)
-    y_up = y
-    for first in tl.static_range(0, TILES, SPAN):
-        tile = tl.minimum(first + warp_tiles(PART.depth, WARPS), P.tiles - 1)
-        column = first * 64 + tl.arange(0, SPAN * 64)[None, :]
-        raw = fetch(product[0] + program * P.stride, tile, P)
-        if UP is not None:
-            raw_up = fetch(product[1] + program * UP.stride, tile, UP)
-        if gain is not None:
-            gains = load_float(gain + column, column < P.columns)
-        if first == 0:
-            await_inputs(EARLY)
-            base, gated = addends(product[3], product[4], row[None, :], n, mask, PART.width)
-        values = tl.load(x + row[:, None] * P.columns + column, column < P.columns, 0.0)
-        if gain is not None:
-            values = _normalised(values.to(tl.float32), gains, eps, P.columns)
-        inputs = band_inputs(values, WARPS)
-        y = band_dot(raw, inputs, y, P, PTX)
-        if UP is not None:
-            y_up = band_dot(raw_up, inputs, y_up, UP, PTX)
-    if UP is None:
-        result = activated(tl.sum(y, 0), ACTIVATION)
+    row, n = tl.arange(0, ROWS), program * N + tl.arange(0, N)[:, None]
+    mask = (n < width) & (row < ROWS)[None, :]
+    if N == 16:
+        band = product[0] + program * P.stride
+        band_up = band if UP is None else product[1] + program * UP.stride
     else:
-        gate, up = tl.split(tl.sum(tl.join(y, y_up), 0))
-        result = activated(gate, ACTIVATION) * up
-    store_float(
-        product[2] + row[None, :] * PART.width + n, base + result * product[5] * gated, mask
-    )
+        band = product[0] + 2 * program * P.stride
+        band_up = product[0] + tl.minimum(2 * program + 1, (width - 1) // 16) * P.stride
+    raws, raws_up = fetch_round(band, 0, P, S), fetch_round(band_up, 0, UP, S)
+    gains = () if gain is None else read_round(gain, 0, P, S)
+    await_inputs(EARLY)
+    base, factor = addends(product[3], product[4], row[None, :], n, mask, width)
+    rows = x + row[:, None] * P.columns
+    sums = band_sums(band, band_up, raws, raws_up, rows, gains, eps, P, UP, S, PTX)
+    y = gated(sums, UP, ACTIVATION) if N == 16 else stacked(sums, ACTIVATION)
+    store_float(product[2] + row[None, :] * width + n, base + y * product[5] * factor, mask)
 
 
 @triton.jit
@@ -98,6 +100,7 @@ def _floats(
     gain: tl.tensor,
     product: tl.tuple,
     eps: tl.tensor,
+    WIDTH: tl.constexpr,
     PART: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -108,21 +111,41 @@ def _floats(
     ACTIVATION: tl.constexpr = PART.activation
     row, n = program % ROWS, program // ROWS * PART.block + tl.arange(0, PART.block)
     column = tl.arange(0, BLOCK)[None, :]
-    at, inside = tl.minimum(n, PART.width - 1)[:, None] * COLUMNS + column, column < COLUMNS
+    at, inside = tl.minimum(n, WIDTH - 1)[:, None] * COLUMNS + column, column < COLUMNS
     w = tl.load(product[0] + at, inside, 0.0)
     if PART.up is not None:
         up = tl.load(product[1] + at, inside, 0.0)
     if gain is not None:
         gains = load_float(gain + column, inside)
     await_inputs(EARLY)
-    base, gated = addends(product[3], product[4], row, n, n < PART.width, PART.width)
+    base, factor = addends(product[3], product[4], row, n, n < WIDTH, WIDTH)
     values = load_float(x + row * COLUMNS + column, inside)
     if gain is not None:
-        values = _normalised(values, gains, eps, COLUMNS)
+        values = normalised((values,), (gains,), eps, COLUMNS)[0]
     y = activated(tl.sum(w.to(tl.float32) * values, 1), ACTIVATION)
     if PART.up is not None:
         y *= tl.sum(up.to(tl.float32) * values, 1)
-    store_float(product[2] + row * PART.width + n, base + y * product[5] * gated, n < PART.width)
+    store_float(product[2] + row * WIDTH + n, base + y * product[5] * factor, n < WIDTH)
+
+
+@triton.jit
+def _chosen(
+    program: tl.tensor, products: tl.tuple, INDEX: tl.constexpr, PART: tl.constexpr
+) -> tl.tuple:
+    """In a part of several products: a program's place in its own, and what sets that apart."""
+    COUNT: tl.constexpr = PART.products
+    WIDTHS: tl.constexpr = PART.widths
+    ENDS: tl.constexpr = PART.ends
+    weight, out, scale = products[INDEX][0], products[INDEX][2], products[INDEX][5]
+    place, width = program, WIDTHS[0]
+    for i in tl.static_range(1, COUNT):
+        reached = program >= ENDS[i - 1]
+        place = tl.where(reached, program - ENDS[i - 1], place)
+        width = tl.where(reached, WIDTHS[i], width)
+        weight = tl.where(reached, products[INDEX + i][0], weight)
+        out = tl.where(reached, products[INDEX + i][2], out)
+        scale = tl.where(reached, products[INDEX + i][5], scale)
+    return place, weight, out, scale, width
 
 
 @triton.jit
@@ -136,19 +159,25 @@ def _dispatch(
     PART: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    WARPS: tl.constexpr,
+    S: tl.constexpr,
     PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     NEXT: tl.constexpr = PART.following
+    WIDTHS: tl.constexpr = PART.widths
+    AFTER: tl.constexpr = INDEX + PART.products
     if program < PART.programs:
-        if PART.weight.quantised:
-            _quantised(program, x, gain, products[INDEX], eps, PART, ROWS, WARPS, PTX, EARLY)
+        if PART.products > 1:
+            place, weight, out, scale, width = _chosen(program, products, INDEX, PART)
+            product = weight, None, out, None, None, scale
+            _quantised(place, x, gain, product, width, eps, PART, ROWS, S, PTX, EARLY)
+        elif PART.weight.quantised:
+            _quantised(program, x, gain, products[INDEX], WIDTHS[0], eps, PART, ROWS, S, PTX, EARLY)
         else:
-            _floats(program, x, gain, products[INDEX], eps, PART, ROWS, BLOCK, EARLY)
+            _floats(program, x, gain, products[INDEX], eps, WIDTHS[0], PART, ROWS, BLOCK, EARLY)
     elif NEXT is not None:
         rest = program - PART.programs
-        _dispatch(rest, x, gain, products, eps, INDEX + 1, NEXT, ROWS, BLOCK, WARPS, PTX, EARLY)
+        _dispatch(rest, x, gain, products, eps, AFTER, NEXT, ROWS, BLOCK, S, PTX, EARLY)
 
 
 @triton.jit
@@ -161,19 +190,19 @@ def matvec(
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    WARPS: tl.constexpr,
+    S: tl.constexpr,
     PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
     if scaled is None:
-        _dispatch(program, x, gain, products, eps, 0, PARTS, ROWS, BLOCK, WARPS, PTX, EARLY)
+        _dispatch(program, x, gain, products, eps, 0, PARTS, ROWS, BLOCK, S, PTX, EARLY)
     elif program < ROWS:
         await_inputs(EARLY)
         WIDTH: tl.constexpr = PARTS.weight.columns
         norm_rows(scaled, x, gain, None, program, eps, WIDTH, WIDTH, 1, BLOCK)
     else:
-        _dispatch(program - ROWS, x, gain, products, eps, 0, PARTS, ROWS, BLOCK, WARPS, PTX, EARLY)
+        _dispatch(program - ROWS, x, gain, products, eps, 0, PARTS, ROWS, BLOCK, S, PTX, EARLY)
 
 
 def suits(op: ops.Linear) -> bool:
@@ -181,61 +210,85 @@ def suits(op: ops.Linear) -> bool:
     return all(p.up.layout.quantised == p.weight.layout.quantised for p in op.products if p.up)
 
 
-def spread(tiles: int, depth: int) -> tuple[int, int]:
-    """Warps, and tiles a warp, to cover a band with about `depth` tiles a warp."""
-    warps = min(max(covering(tiles) // depth, 1), 16)
-    return warps, min(covering(tiles) // warps, max(depth, 8))
-
-
 def candidates(op: ops.Linear, rows: int) -> list[Mapping[str, int]]:
     fused = int(op.scaling is not None and rows == 1)
-    return around(
+    single = around(
         {"depth": 4, "norm": fused},
         {"depth": 8},
         {"depth": 2},
         {"norm": 0},
         {"depth": 8, "norm": 0},
     )
+    if rows > 4 and sum(p.out.width for p in op.products if _pairs(p)) >= _PAIRED_LEAST:
+        return [*around({"depth": 8, "norm": 0, "paired": 1}, {"depth": 4}), *single]
+    return single
+
+
+def _pairs(product: ops.Product) -> bool:
+    """A gate's band already shares its inputs, with the up matrix's."""
+    return product.weight.layout.quantised and not product.up
 
 
 def lower(op: ops.Linear, site: Site) -> None:
     rows, tiles = site.shape.rows_of(op.products[0].out), packing_of(op.products[0].weight).tiles
-    warps, depth = spread(tiles, site.config["depth"])
-    if rows > 4:  # the inputs pass through shared memory
-        depth = max(min(depth, 256 // (rows * warps)), 1)
+    paired = bool(site.config.get("paired"))
+    pairs = ((p.weight, p.weight if paired and _pairs(p) else p.up) for p in op.products)
+    if registers := max(lane_registers(*pair) for pair in pairs):
+        shares = spread(tiles, site.config["depth"], registers, rows)
+    else:  # of floats, which need only a number of warps
+        shares = unrolled(tiles, site.config["depth"], 1)
     x: ops.Value | Pointer = op.x
     scaling, scaled, block = op.scaling, op.out_scaled, covering(op.x.width)
-    if scaling and not (site.config["norm"] and warps * depth >= tiles):
+    if scaling and not (site.config["norm"] and shares.round >= tiles):
         x = scaled or site.temporary("fp16", rows * op.x.width)
         launch_norm(site, x, op.x, op.x.width, scaling, rows=rows)
         scaling = scaled = None
-    # Small products go first, so that they do not trail behind the large ones.
-    products = sorted(op.products, key=lambda product: product.weight.size)
+    groups = _grouped(op.products, share=rows > 4 or shares.looped or shares.pieces > 1)
     parts, programs = None, rows if scaled else 0
-    for product in reversed(products):
-        width, weight = product.out.width, packing_of(product.weight)
-        each = BAND
-        if not weight.quantised:  # about 32 registers a thread
-            each = min(
-                max(warps * 32768 // (block * product.weight.layout.bits), 1), covering(width)
-            )
-        count = cdiv(width, each) * (1 if weight.quantised else rows)
-        up = packing_of(product.up) if product.up else None
-        parts = Part(weight, up, product.activation, width, each, depth, count, parts)
-        programs += count
+    for group in reversed(groups):
+        parts = _part(group, rows, shares.warps, paired, parts)
+        programs += parts.programs
     site.launch(
         matvec,
         (programs,),
-        warps=warps,
+        warps=shares.warps,
         x=x,
         gain=scaling.weight if scaling else None,
         scaled=scaled,
         products=tuple(
-            (p.weight, p.up, p.out, p.residual, p.gate, float(p.scale)) for p in products
+            (p.weight, p.up, p.out, p.residual, p.gate, float(p.scale))
+            for group in groups
+            for p in group
         ),
         eps=float(scaling.eps) if scaling else 0.0,
         PARTS=parts,
         ROWS=rows,
         BLOCK=block,
-        WARPS=warps,
+        S=shares,
     )
+
+
+def _grouped(products: Sequence[ops.Product], *, share: bool) -> list[list[ops.Product]]:
+    """Small products go first, so that they do not trail behind the large ones.
+
+    With `share`, which is for bodies that are slow to compile, products that are alike run one.
+    """
+    groups: dict[object, list[ops.Product]] = {}
+    for p in sorted(products, key=lambda product: product.weight.size):
+        plain = p.weight.layout.quantised and not (p.up or p.residual or p.gate)
+        kind = (p.weight.layout, p.activation, p.out.kind) if plain and share else p
+        groups.setdefault(kind, []).append(p)
+    return list(groups.values())
+
+
+def _part(
+    group: Sequence[ops.Product], rows: int, warps: int, paired: bool, following: Part | None
+) -> Part:
+    product, widths = group[0], tuple(p.out.width for p in group)
+    weight, each = packing_of(product.weight), 2 * BAND if paired and _pairs(product) else BAND
+    if not weight.quantised:  # about 32 registers a thread
+        bits = covering(weight.columns) * product.weight.layout.bits
+        each = min(max(warps * 32768 // bits, 1), covering(widths[0]))
+    counts = (cdiv(width, each) * (1 if weight.quantised else rows) for width in widths)
+    up = packing_of(product.up) if product.up else None
+    return Part(weight, up, product.activation, each, widths, tuple(accumulate(counts)), following)

@@ -4,8 +4,8 @@ A quantised matrix is padded to *tiles* of 16 rows by 64 columns. Lane 4g + t of
 *pairs* of a tile: pair 8h + j is columns 8j + 2t and 8j + 2t + 1 of row g + 8h. So a warp's loads
 are contiguous, and what it decodes is an operand already. In a 32-bit word, the two codes of a pair
 sit 16 bits apart, so that one mask yields two float16. Codes of 5 and 6 bits keep 4 in the low
-plane and the rest in a high one. Codes that index a table are ordered so that each half of a word,
-once looked up, is a word of 8-bit codes.
+plane and the rest in a high one. Codes that index a table are ordered so that half h of a word,
+once looked up, is a word of row g + 8h's 8-bit codes.
 
 A *band* of 16 rows is [low codes | high codes | group scales | super scales], each tile by tile.
 Scales are ordered by (g, h). Float matrices are plain rows.
@@ -54,11 +54,6 @@ class Packing:
 
     def size(self, rows: int) -> int:
         return -(-rows // BAND) * self.stride if self.quantised else rows * self.columns
-
-    @property
-    def registers(self) -> int:
-        """What a lane holds of a tile that is not yet decoded."""
-        return self.low_bits + self.high_bits + self.scale_words + 2 * self.two_level
 
 
 @cache
@@ -118,7 +113,8 @@ def pack(planes: Planes) -> torch.Tensor:
     if layout.bits == 8:  # a lane's two rows go to two runs of 16 bytes
         parts = [words(codes.permute(0, 1, 3, 2, 5, 4, 6), 8)]
     elif layout.table:
-        spaced = words(codes.permute(0, 1, 2, 5, 3, 4, 6), 8)
+        by_word = codes.unflatten(4, (4, 2)).permute(0, 1, 2, 6, 4, 3, 5, 7)  # g, t, j / 2, h, ...
+        spaced = words(by_word, 8)
         parts = [spaced[..., 0] | spaced[..., 1] << 4]
     else:
         codes = codes.permute(0, 1, 2, 5, 3, 4, 6).contiguous()

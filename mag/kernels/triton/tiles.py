@@ -55,18 +55,14 @@ def _scales(raw: tl.tuple, H: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) 
 def _row(raw: tl.tuple, H: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     scales, offsets = _scales(raw, H, P, PTX)
     low = words_of(raw[0])
-    if P.low_bits == 8:
+    BITS: tl.constexpr = P.low_bits + P.high_bits if P.table is None else 8
+    if BITS == 8:
         low += words_of(raw[2])
     high = words_of(raw[2]) if P.high_bits != 0 else low
-    TABLE: tl.constexpr = P.table
-    BITS: tl.constexpr = P.low_bits + P.high_bits if TABLE is None else 8
-    FIRST: tl.constexpr = 8 * H if TABLE is None else 0
-    if TABLE is not None:
-        low = look_up(low[2 * H], TABLE, PTX) + look_up(low[2 * H + 1], TABLE, PTX)
     w = ()
     for j in tl.static_range(8):
         scale, offset = (scales[j // 2], scales[j // 2]), offsets[j // 2]
-        w += decode(low, high, FIRST + j, BITS, P.zero, scale, offset, PTX)
+        w += decode(low, high, 8 * H + j, BITS, P.zero, scale, offset, PTX)
     return sixteen(w)
 
 
@@ -74,6 +70,10 @@ def _row(raw: tl.tuple, H: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) -> 
 def unpack(raw: tl.tuple, B: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """What `fetch` loaded, as float16 [B, 16, 64 C]."""
     C: tl.constexpr = raw[0].shape[0] // (32 * B)
+    TABLE: tl.constexpr = P.table
+    if TABLE is not None:
+        low, rest = look_up(raw[0], TABLE, PTX)
+        raw = low, raw[1], rest, raw[3]
     w = tl.join(_row(raw, 0, P, PTX), _row(raw, 1, P, PTX))
     w = tl.reshape(w, C, B, 8, 4, 8, 2, 2)  # tile, band, g, t, j, member, h
     return tl.reshape(tl.permute(w, 1, 6, 2, 0, 4, 3, 5), B, 16, 64 * C)
