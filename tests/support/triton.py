@@ -1,25 +1,73 @@
 """The Triton backend without a GPU: in Triton's interpreter, or lowered for a described card."""
 
 import ctypes
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from triton.runtime import interpreter
 
+from mag.kernels import ops, reference
+from mag.kernels.control import NOTHING, PREVIOUS
+from mag.kernels.executor import Executor, Row
+from mag.kernels.graph import Graph, Shape
 from mag.kernels.pool import HostArena
 from mag.kernels.triton.backend import TritonKernels
 from mag.kernels.triton.launch import Card
+from tests.support import steps
+from tests.support.kernels import Case, array, attention, delta, route, scan, wide
 
 CARDS = {
     "sm_86": Card(86, 82, 101_376),
     "sm_90": Card(90, 132, 232_448),
     "sm_120": Card(120, 170, 101_376),
 }
-_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "i32": torch.int32}
+FULL_SIZE = {
+    "qwen-attention": Case(attention(16, 2, 256, 64, True), "k8v4"),
+    "qwen-delta": Case(delta(16, 32, 128, 128, True, True)),
+    "gemma-window": Case(attention(16, 8, 256, 256, True, window=1024), "k8v4"),
+    "gemma-global": Case(attention(16, 2, 512, 512, True), "k8v4"),
+    "gemma-global-f16": Case(attention(16, 1, 512, 512, True)),
+    "nemotron-attention": Case(attention(32, 2, 128, 0, False), "k8v8"),
+    "nemotron-scan": Case(scan(8, 64, 128, 64, True)),
+    "nemotron-route": Case(route(512, 22, score="sigmoid", bias=array(512), scale=5.0)),
+}
+_TYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "i32": torch.int32,
+    "i64": torch.int64,
+}
 
 
 def _tensor(pointer):
-    memory = (ctypes.c_char * 4).from_address(pointer.address)
+    memory = (ctypes.c_char * 8).from_address(pointer.address)
     return torch.frombuffer(memory, dtype=_TYPES[pointer.element])
+
+
+@contextmanager
+def _hastened():
+    """For one launch. It spares the interpreter two thirds of its time, and changes no result.
+
+    Left alone, it patches `triton.language` anew for every call of a device function, and works
+    out overflow checks that only its debug mode looks at.
+    """
+    patch_language, builder, done = interpreter._patch_lang, interpreter.interpreter_builder, {}
+
+    def once(function):
+        module = "mag" if function.__module__.startswith("mag.") else function.__module__
+        if module not in done:
+            done[module] = patch_language(function)
+        return done[module]
+
+    with (
+        patch.object(interpreter, "_patch_lang", once),
+        patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+    ):
+        yield
 
 
 class Interpreted(TritonKernels):
@@ -40,7 +88,8 @@ class Interpreted(TritonKernels):
         def run():
             with np.errstate(all="ignore"):  # padding rows hold NaNs
                 for launch in launches:
-                    launch.kernel[launch.grid](*launch.values(_tensor))
+                    with _hastened():
+                        launch.kernel[launch.grid](*launch.values(_tensor))
 
         return run
 
@@ -48,3 +97,40 @@ class Interpreted(TritonKernels):
 def bound_for(case):
     """A key that is off by a float16 rounding may take the next code in its page."""
     return 3e-3 if case.kv == "f16" else 1e-2
+
+
+def check_picking(backend, vocabulary):
+    logits, bonus = torch.randn(2, 4, vocabulary, generator=torch.Generator().manual_seed(0))
+    logits[0, [5, vocabulary - 1]] = torch.nan
+    logits[1], bonus[1] = logits[1].round().clamp_max(2), 0  # ties
+    logits[2] = torch.nan
+    logits[3, -1] = 100
+    for among in (0, 5):
+        op, shape = (
+            ops.Pick(ops.Value(1, "index"), wide(vocabulary), wide(vocabulary), among),
+            Shape(4, 1),
+        )
+        executor = Executor(backend, Graph((op,), wide(32)), {}, kv="f16", context=64, slots=4)
+        (launches,), scratch = executor.lower([op], shape, op.inputs)
+        executor.reserve_scratch(scratch.size)
+        given = {op.logits: logits, op.bonus: bonus}
+        for value, rows in given.items():
+            executor.view(scratch.addresses[value], value, shape).copy_(rows)
+        backend.program(launches)()
+        got = executor.view(scratch.addresses[op.out], op.out, shape).cpu()
+        assert got.equal(reference.Session().step([op], given, [0] * 4)[op.out])
+
+
+def check_rolling_back(backend):
+    """As much of `steps.check_verifying` as the interpreter can afford."""
+    graph = steps.GRAPHS["windowed"]
+    executor, text = steps.executor_on(backend, graph=graph), steps.TEXT[:3]
+    for _ in range(4):
+        want = reference.Session().forward(graph, text)[-1]
+        text = [*text, int(want.argmax())]
+    assert steps.step(executor, Row(1, text[:3])) == text[3:4]
+    drafts = [text[4], (text[5] + 1) % 300, text[6]]
+    executor.run([Row(1, [PREVIOUS, *drafts])], executor.verifying(1, 4))
+    assert executor.sample().result() == [*text[4:6], NOTHING, NOTHING]
+    assert steps.step(executor, Row(1)) == text[6:]
+    assert steps.errors(executor.logits()[0, 0].cpu(), want) < 5e-3

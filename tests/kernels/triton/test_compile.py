@@ -1,6 +1,7 @@
 """Kernels compile for cards that are not here, and fit their shared memory."""
 
 import re
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -9,16 +10,20 @@ import mag.kernels.triton
 from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.kernels import ops
-from mag.kernels.executor import Executor, load_weights
+from mag.kernels.executor import Executor, stand_ins
 from mag.kernels.graph import Graph, Shape
 from mag.kernels.triton.compiler import Compiler
 from tests.support.kernels import CASES, wide
 from tests.support.triton import CARDS, Interpreted
 
-NAMES = "embed-q4k norm swiglu add last route conv linear-q6k linear-merged experts-k"
-OPS = [
-    CASES[name].op for name in [*NAMES.split(), "attention-k8v4", "attention-wide", "delta-wide"]
-]
+DECODE, VERIFY, PREFILL = Shape(1, 1), Shape(1, 8, True, True), Shape(1, 1024)
+BOTH = "embed-q4k norm swiglu add last route conv linear-q6k linear-merged experts-k"
+STEPS = {
+    DECODE: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-wide"
+    " softcap add-scaled join blend pick-among route-sigmoid",
+    VERIFY: "attention-wide delta-wide",
+    PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-f16",
+}
 
 
 def kernel_names():
@@ -30,13 +35,12 @@ def kernel_names():
 
 
 def variants(card):
-    backend = Interpreted(card)
-    graph = Graph(tuple(OPS), wide(3001))
-    executor = Executor(
-        backend, graph, load_weights(backend, graph), kv="k8v4", context=4096, slots=1
-    )
-    for shape in (Shape(1, 1), Shape(1, 1024)):
-        for op in (ops.Begin(), *OPS, ops.Sample(graph.logits)):
+    for shape, names in STEPS.items():
+        graph = Graph(tuple(CASES[name].op for name in names.split()), wide(3001))
+        executor = Executor(
+            Interpreted(card), graph, stand_ins(graph), kv="k8v4", context=4096, slots=1
+        )
+        for op in (ops.Begin(), *graph.ops, ops.Sample(graph.logits)):
             launches, _ = executor.lower([op], shape, op.inputs)
             yield from (launch.variant for launch in launches[0])
 
@@ -51,6 +55,18 @@ def test_every_kernel_compiles_and_fits(target):
     assert too_large == []
     missing = kernel_names() - {variant.name for variant in futures}
     assert missing == (set() if card.roomy else {"expand", "expand_window", "attend_window"})
+
+
+@pytest.mark.parametrize(
+    "steps", [(ops.Sample(wide(3001)),), (ops.Begin(1), CASES["embed-ids"].op)]
+)
+def test_a_launch_that_waits_its_turn_follows_a_write_to_the_batch(steps):
+    graph = Graph(steps, wide(3001))
+    backend = Interpreted(CARDS["sm_90"])
+    executor = Executor(backend, graph, stand_ins(graph), kv="f16", context=64, slots=1)
+    *_, writer, follower = chain(*executor.lower(steps, VERIFY, steps[-1].inputs)[0])
+    assert writer.variant.name in ("accept", "begin")
+    assert "launch_pdl" not in dict(follower.variant.options)
 
 
 def test_a_kernel_that_fails_to_compile_is_named():

@@ -3,15 +3,17 @@
 import pytest
 import torch
 
-from mag.kernels import reference
+from mag.kernels import ops, reference
 from mag.kernels.graph import Shape
 from mag.kernels.pool import Pool
 from mag.kernels.weights import Q4_K, Q5_K, Q8
 from tests.support import sampler, steps
 from tests.support.kernels import CASES, Case, experts, linear, rig_for, scripts
-from tests.support.triton import bound_for
+from tests.support.triton import FULL_SIZE, bound_for, check_picking
 
 pytestmark = pytest.mark.gpu
+
+ATTENTION = [name for name, case in CASES.items() if isinstance(case.op, ops.Attention)]
 
 
 def check_every_candidate(gpu, case, plan):
@@ -29,6 +31,9 @@ def check_every_candidate(gpu, case, plan):
 def test_every_candidate_matches_the_reference(gpu, name):
     case = CASES[name]
     larger = [(Shape(16, 1), [[1] * 13] * 2), (Shape(1, 1024), [[700], [333]])]
+    if isinstance(case.op, ops.Attention | ops.Recurrent):
+        larger += [(Shape(1, n, True, True), [[n], [1], [n - 1]] * 8) for n in (2, 4, 8)]
+        larger += [(Shape(1, 1, tentative=True), [[1]] * 6)]
     check_every_candidate(gpu, case, scripts(gpu, case) + larger)
 
 
@@ -43,7 +48,7 @@ def test_long_loops_on_a_full_card_match_the_reference(gpu, kind):
     check_every_candidate(gpu, Case(op), [(Shape(1, n), [[n - 3], [70]]) for n in (256, 4096)])
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("attention")])
+@pytest.mark.parametrize("name", ATTENTION)
 def test_decoding_attends_over_many_pages(gpu, name):
     case, shape = CASES[name], Shape(1, 1)
     rig = rig_for(gpu, case, shape, [[1]] * 300)
@@ -51,8 +56,27 @@ def test_decoding_attends_over_many_pages(gpu, name):
     assert rig.error(config) < bound_for(case)
 
 
-def test_attention_carries_its_result_from_window_to_window(gpu):
-    case = CASES["attention-wide"]
+@pytest.mark.parametrize("name", ATTENTION)
+def test_verifying_attends_over_many_pages(gpu, name):
+    case, shape = CASES[name], Shape(1, 16, True, True)
+    rig = rig_for(gpu, case, shape, [[16], [5]] * 20)
+    config = {**gpu.candidates(case.op, shape, case.kv)[0], "waves": 0}
+    assert rig.error(config) < bound_for(case)
+
+
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_every_candidate_matches_the_reference_at_a_models_size(gpu, name):
+    plan = [
+        (Shape(1, 1), [[1]] * 40),
+        (Shape(1, 8, True, True), [[5], [8]] * 6),
+        (Shape(1, 1024), [[1024], [700], [333]]),
+    ]
+    check_every_candidate(gpu, FULL_SIZE[name], plan)
+
+
+@pytest.mark.parametrize("name", ["attention-wide", "window-wide", "window-shared"])
+def test_attention_carries_its_result_from_window_to_window(gpu, name):
+    case = CASES[name]
     config = {"m": 64, "n": 32, "warps": 4, "stages": 2, "window_kib": 256}
     assert rig_for(gpu, case, Shape(1, 1024), [[700], [333]]).error(config) < bound_for(case)
 
@@ -60,6 +84,15 @@ def test_attention_carries_its_result_from_window_to_window(gpu):
 @pytest.mark.parametrize("name", sampler.SETTINGS)
 def test_draws_match_the_reference(gpu, name):
     sampler.check_draws(gpu, name)
+
+
+@pytest.mark.parametrize("name", sampler.SETTINGS)
+def test_verified_draws_match_the_reference(gpu, name):
+    sampler.check_verified_draws(gpu, name)
+
+
+def test_picking_breaks_ties_and_passes_over_nan(gpu):
+    check_picking(gpu, 262_144)
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
@@ -78,6 +111,20 @@ def test_a_model_matches_the_reference(gpu, kv, bound, chunk, fused):
     want = reference.Session(kv).forward(steps.GRAPH, steps.TEXT[:600])
     # The median, since rounding may send a token to another expert.
     assert got.isfinite().all() and steps.errors(got, want).median() < bound
+
+
+@pytest.mark.parametrize("name", steps.GRAPHS)
+def test_long_and_short_steps_take_turns(gpu, name):
+    steps.check_chunks(gpu, name, 5e-3)
+
+
+@pytest.mark.parametrize("name", steps.GRAPHS)
+def test_verifying_draws_what_plain_steps_do(gpu, name):
+    steps.check_verifying(gpu, name)
+
+
+def test_a_drafter_goes_on_at_later_positions(gpu):
+    steps.check_drafting_ahead(gpu, 5e-3)
 
 
 def test_decoding_feeds_each_drawn_token_back(gpu):

@@ -3,33 +3,81 @@
 import pytest
 import torch
 
-from mag.kernels import reference
+from mag.kernels import ops, reference
 from mag.kernels.graph import Shape
 from tests.support import sampler, steps
 from tests.support.kernels import CASES, rig_for, scripts
-from tests.support.triton import bound_for
+from tests.support.triton import bound_for, check_picking, check_rolling_back
+
+
+def check(interpreter, name, shape, counts, config=None):
+    case = CASES[name]
+    config = config or interpreter.candidates(case.op, shape, case.kv)[0]
+    assert rig_for(interpreter, case, shape, counts).error(config) < bound_for(case), shape
+
+
+def short_scripts(interpreter, case):
+    """Ops with state cost the interpreter dearly for each token. A GPU runs all of `scripts`."""
+    if not isinstance(case.op, ops.Attention | ops.Recurrent):
+        return scripts(interpreter, case)
+    long = [[70], [1], [2], [77]] if isinstance(case.op, ops.Recurrent) else [[9], [3]]
+    return [
+        (Shape(2, 8, True, True), [[5, 1], [0, 2]]),
+        (Shape(4, 1), [[1, 0, 1], [1, 1, 0], [1, 0, 0]]),
+        (Shape(1, 128), long),
+        (Shape(2, 32), [[3, 2], [0, 2]]),
+    ]
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_matches_its_reference(interpreter, name):
-    case = CASES[name]
-    for shape, counts in scripts(interpreter, case):
-        rig = rig_for(interpreter, case, shape, counts)
-        assert rig.error(interpreter.candidates(case.op, shape, case.kv)[0]) < bound_for(case), (
-            shape
-        )
+    for shape, counts in short_scripts(interpreter, CASES[name]):
+        check(interpreter, name, shape, counts)
 
 
-def test_attention_carries_its_result_from_window_to_window(interpreter):
-    case, shape = CASES["attention-k8v4"], Shape(1, 128)
-    config = {"m": 128, "n": 64, "warps": 4, "stages": 1, "window_kib": 32}  # a page a window
-    assert rig_for(interpreter, case, shape, [[70], [90]]).error(config) < bound_for(case)
+@pytest.mark.parametrize("name", ["attention-f16", "attention-k8v4"])
+def test_attention_crosses_pages(interpreter, name):
+    check(interpreter, name, Shape(1, 128), [[70], [1]])
 
 
-def test_decoding_attends_over_several_steps_and_splits(interpreter):
-    case = CASES["attention-wide"]
-    rig = rig_for(interpreter, case, Shape(1, 1), [[1]] * 35)
-    assert rig.error({"warps": 1, "waves": 0}) < bound_for(case)
+def test_a_window_goes_round_its_ring_and_its_stage(interpreter):
+    check(interpreter, "window-f16", Shape(2, 64), [[64, 1], [63, 0], [2, 2], [64, 0], [1, 1]])
+
+
+@pytest.mark.parametrize("name", ["window-wide", "sight-step-window"])
+def test_short_steps_leave_a_windows_past_behind(interpreter, name):
+    check(interpreter, name, Shape(1, 16, True, True), [[16], [15], [16]])
+
+
+def test_decoding_reads_only_the_window(interpreter):
+    check(interpreter, "window-wide", Shape(1, 1), [[1]] * 48, {"warps": 1, "waves": 0})
+
+
+def test_a_filter_and_a_scan_carry_on_from_token_to_token(interpreter):
+    check(interpreter, "scan-wide", Shape(1, 1), [[1]] * 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "columns"),
+    [
+        ("attention-k8v4", [70, 90], 64),
+        ("window-shared", [128, 9, 3], 64),
+        ("attention-512", [66], 256),
+    ],
+)
+def test_attention_carries_its_result_from_window_to_window(interpreter, name, counts, columns):
+    config = {"m": 128, "n": 64, "warps": 4, "stages": 1, "window_kib": 32, "columns": columns}
+    check(interpreter, name, Shape(1, 128), [[n] for n in counts], config)  # a page a window
+
+
+@pytest.mark.parametrize("name", ["attention-wide", "attention-512"])
+def test_decoding_attends_over_several_steps_and_splits(interpreter, name):
+    warps = CASES[name].op.head_dim // 256  # so that a tile has 16 tokens
+    check(interpreter, name, Shape(1, 1), [[1]] * 35, {"warps": warps, "waves": 0})
+
+
+def test_picking_breaks_ties_and_passes_over_nan(interpreter):
+    check_picking(interpreter, 5000)
 
 
 @pytest.mark.parametrize("name", sampler.SETTINGS)
@@ -48,3 +96,12 @@ def test_a_model_matches_the_reference(interpreter):
     got = torch.cat([prefilled, steps.read(executor, steps.TEXT[20:21], 1)])
     errors = steps.errors(got, reference.Session("k8v8").forward(steps.GRAPH, steps.TEXT[:21]))
     assert errors.median() < 5e-3 and errors[-1] < 5e-3
+
+
+@pytest.mark.parametrize("name", ["all", "greedy-penalties", "plain"])
+def test_verified_draws_match_the_reference(interpreter, name):
+    sampler.check_verified_draws(interpreter, name, turns=3)
+
+
+def test_verifying_rolls_back_every_kind_of_state(interpreter):
+    check_rolling_back(interpreter)
