@@ -1,57 +1,28 @@
-"""Write the reference GGUF: Qwen3.6-35B-A3B's exact shapes with seeded random weights.
+"""Write a GGUF file with a real model's exact shapes and seeded random weights.
 
-Speed and memory depend on shapes and tensor types, not on weight values, so this file stands in
-for the real one where that cannot be had. Its output text is noise. Types follow the published
-UD-Q4_K_XL file: routed experts Q4_K (gate, up) and Q5_K (down), other matrices Q8_0, routers F32.
-Embeddings dominate the residual stream, so that routing varies by token. The tokenizer has one
-token a byte.
+Speed and memory depend on shapes and tensor types, not on weight values, so such a file stands in
+for the real one where that cannot be had. Its output text is noise. Embeddings dominate the
+residual stream, so that routing varies by token. The tokenizer has one token a byte.
 
-    python bench/reference_model.py OUT.gguf [--small]
+    python bench/reference_model.py OUT.gguf [--model NAME] [--small]
 """
 
 import argparse
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 
 Kind = gguf.GGMLQuantizationType
-Q4_K, Q5_K, Q8_0, F32 = Kind.Q4_K, Kind.Q5_K, Kind.Q8_0, Kind.F32
+Q4_0, Q5_0, Q8_0, F32 = Kind.Q4_0, Kind.Q5_0, Kind.Q8_0, Kind.F32
+Q4_K, Q5_K, Q6_K = Kind.Q4_K, Kind.Q5_K, Kind.Q6_K
+GATE_UP = "gate", "up"
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int = 40
-    width: int = 2048
-    vocab: int = 248320
-    heads: int = 16
-    kv_heads: int = 2
-    head_dim: int = 256
-    delta_k_heads: int = 16
-    delta_v_heads: int = 32
-    delta_dim: int = 128
-    experts: int = 256
-    active: int = 8
-    expert_width: int = 512
-
-
-SMALL = Shape(
-    layers=4,
-    width=512,
-    vocab=2048,
-    heads=4,
-    delta_k_heads=2,
-    delta_v_heads=4,
-    experts=16,
-    active=4,
-    expert_width=256,
 )
 
 
@@ -59,53 +30,224 @@ class Spec(NamedTuple):
     name: str
     shape: tuple[int, ...]
     kind: Kind
-    mean: float
+    mean: float | np.ndarray
     std: float
+
+
+class Recipe(NamedTuple):
+    architecture: str
+    vocab: int
+    settings: dict[str, Any]
+    tensors: list[Spec]
 
 
 def matrix(name: str, *shape: int, kind: Kind = Q8_0, gain: float = 1.0) -> Spec:
     return Spec(name + ".weight", shape, kind, 0.0, gain * shape[-1] ** -0.5)
 
 
-def norm(name: str, size: int) -> Spec:
-    return Spec(name + ".weight", (size,), F32, 1.0, 0.05)
+def norm(name: str, *shape: int, gain: float = 1.0) -> Spec:
+    return Spec(name + ".weight", shape, F32, gain, 0.05 * gain)
 
 
-def tensors(s: Shape) -> Iterator[Spec]:
-    values = s.delta_v_heads * s.delta_dim
-    conv = 2 * s.delta_k_heads * s.delta_dim + values
-    yield Spec("token_embd.weight", (s.vocab, s.width), Q8_0, 0.0, 1.0)
-    yield norm("output_norm", s.width)
-    yield matrix("output", s.vocab, s.width, gain=3.0)
-    for i in range(s.layers):
-        b = f"blk.{i}."
-        yield norm(b + "attn_norm", s.width)
-        yield norm(b + "post_attention_norm", s.width)
+def blocks(count: int, layer: Callable[[int], Iterator[Spec]]) -> list[Spec]:
+    return [s._replace(name=f"blk.{i}.{s.name}") for i in range(count) for s in layer(i)]
+
+
+def qwen(small: bool, *, moe: bool) -> Recipe:
+    """UD-Q4_K_XL. The MoE's types are the published file's; the dense one's add up to its size."""
+    sizes = (40, 2048, 16, 2, 16, 32, 512) if moe else (64, 5120, 24, 4, 16, 48, 17408)
+    layers, width, heads, kv_heads, k_heads, v_heads, inner = sizes
+    vocab, experts, active, dim, delta_dim = 248320, 256, 8, 256, 128
+    if small:
+        layers, width, heads, kv_heads, k_heads, v_heads, inner = 4, 512, 4, 2, 2, 4, 256
+        vocab, experts, active = 2048, 16, 4
+    values, channels = v_heads * delta_dim, (2 * k_heads + v_heads) * delta_dim
+    low, middle, high = (Q8_0, Q8_0, Q8_0) if moe else (Q4_K, Q5_K, Q6_K)
+
+    def layer(i: int) -> Iterator[Spec]:
+        yield from (norm("attn_norm", width), norm("post_attention_norm", width))
         if i % 4 == 3:
-            yield matrix(b + "attn_q", 2 * s.heads * s.head_dim, s.width)
-            yield matrix(b + "attn_k", s.kv_heads * s.head_dim, s.width)
-            yield matrix(b + "attn_v", s.kv_heads * s.head_dim, s.width)
-            yield matrix(b + "attn_output", s.width, s.heads * s.head_dim, gain=0.5)
-            yield norm(b + "attn_q_norm", s.head_dim)
-            yield norm(b + "attn_k_norm", s.head_dim)
+            yield matrix("attn_q", 2 * heads * dim, width, kind=low)
+            yield from (matrix(f"attn_{x}", kv_heads * dim, width, kind=low) for x in "kv")
+            yield matrix("attn_output", width, heads * dim, kind=low, gain=0.5)
+            yield from (norm(f"attn_{x}_norm", dim) for x in "qk")
         else:
-            yield matrix(b + "attn_qkv", conv, s.width)
-            yield matrix(b + "attn_gate", values, s.width)
-            yield matrix(b + "ssm_conv1d", conv, 4, kind=F32)
-            yield Spec(b + "ssm_dt.bias", (s.delta_v_heads,), F32, -2.0, 0.5)
-            yield Spec(b + "ssm_a", (s.delta_v_heads,), F32, -1.0, 0.15)
-            yield matrix(b + "ssm_beta", s.delta_v_heads, s.width, kind=F32)
-            yield matrix(b + "ssm_alpha", s.delta_v_heads, s.width, kind=F32)
-            yield norm(b + "ssm_norm", s.delta_dim)
-            yield matrix(b + "ssm_out", s.width, values, gain=0.25)
-        yield matrix(b + "ffn_gate_inp", s.experts, s.width, kind=F32)
-        yield matrix(b + "ffn_gate_exps", s.experts, s.expert_width, s.width, kind=Q4_K)
-        yield matrix(b + "ffn_up_exps", s.experts, s.expert_width, s.width, kind=Q4_K)
-        yield matrix(b + "ffn_down_exps", s.experts, s.width, s.expert_width, kind=Q5_K, gain=0.5)
-        yield matrix(b + "ffn_gate_inp_shexp", s.width, kind=F32)
-        yield matrix(b + "ffn_gate_shexp", s.expert_width, s.width)
-        yield matrix(b + "ffn_up_shexp", s.expert_width, s.width)
-        yield matrix(b + "ffn_down_shexp", s.width, s.expert_width, gain=0.25)
+            yield matrix("attn_qkv", channels, width, kind=high)
+            yield matrix("attn_gate", values, width, kind=middle)
+            yield matrix("ssm_conv1d", channels, 4, kind=F32)
+            yield Spec("ssm_dt.bias", (v_heads,), F32, -2.0, 0.5)
+            yield Spec("ssm_a", (v_heads,), F32, -1.0, 0.15)
+            yield from (matrix(f"ssm_{x}", v_heads, width, kind=F32) for x in ("beta", "alpha"))
+            yield norm("ssm_norm", delta_dim)
+            yield matrix("ssm_out", width, values, gain=0.25)
+        if moe:
+            yield matrix("ffn_gate_inp", experts, width, kind=F32)
+            yield from (matrix(f"ffn_{x}_exps", experts, inner, width, kind=Q4_K) for x in GATE_UP)
+            yield matrix("ffn_down_exps", experts, width, inner, kind=Q5_K, gain=0.5)
+            yield matrix("ffn_gate_inp_shexp", width, kind=F32)
+        suffix = "_shexp" if moe else ""
+        yield from (matrix(f"ffn_{x}{suffix}", inner, width, kind=low) for x in GATE_UP)
+        yield matrix(f"ffn_down{suffix}", width, inner, kind=high if i % 2 else low, gain=0.25)
+
+    routing = {
+        "expert_count": experts,
+        "expert_used_count": active,
+        "expert_feed_forward_length": inner,
+        "expert_shared_feed_forward_length": inner,
+    }
+    settings = {
+        **common(layers, width, heads, kv_heads, dim),
+        **(routing if moe else {"feed_forward_length": inner}),
+        **recurrence(v_heads, delta_dim, k_heads, delta_dim),
+        "full_attention_interval": 4,
+        "rope.dimension_count": dim // 4,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "rope.freq_base": 1e7,
+    }
+    ends = [
+        Spec("token_embd.weight", (vocab, width), low, 0.0, 1.0),
+        norm("output_norm", width),
+        matrix("output", vocab, width, kind=high, gain=3.0),
+    ]
+    return Recipe("qwen35moe" if moe else "qwen35", vocab, settings, ends + blocks(layers, layer))
+
+
+def gemma(small: bool) -> Recipe:
+    """26B-A4B's quantisation-aware release: every matrix but the routers is Q4_0."""
+    sizes = (30, 2816, 262144, 16, 8, 2, 2112, 128, 1024)
+    layers, width, vocab, heads, near_heads, far_heads, inner, experts, window = (
+        (6, 352, 2048, 4, 2, 1, 288, 16, 100) if small else sizes
+    )
+    slides = [i % 6 < 5 for i in range(layers)]
+    kv_heads = [near_heads if sliding else far_heads for sliding in slides]
+    q4 = partial(matrix, kind=Q4_0)
+
+    def layer(i: int) -> Iterator[Spec]:
+        dim = 256 if slides[i] else 512
+        yield q4("attn_q", heads * dim, width)
+        yield from (q4(f"attn_{x}", kv_heads[i] * dim, width) for x in ("kv" if slides[i] else "k"))
+        yield from (norm("attn_q_norm", dim), norm("attn_k_norm", dim, gain=dim**-0.5))
+        yield q4("attn_output", width, heads * dim)
+        yield from (q4(f"ffn_{x}", inner, width) for x in GATE_UP)
+        yield q4("ffn_down", width, inner)
+        yield matrix("ffn_gate_inp", experts, width, kind=F32)
+        yield Spec("ffn_gate_inp.scale", (width,), F32, width**0.5, 1.0)
+        yield q4("ffn_gate_up_exps", experts, 2 * inner // 3, width)
+        yield q4("ffn_down_exps", experts, width, inner // 3)
+        yield Spec("ffn_down_exps.scale", (experts,), F32, 1.0, 0.05)
+        inside = "attn_norm", "ffn_norm", "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"
+        yield from (norm(name, width) for name in inside)
+        yield from (norm(f"post_{x}_norm", width, gain=0.5) for x in ("attention", "ffw"))
+        yield norm("layer_output_scale", 1)
+
+    settings = {
+        **common(layers, width, heads, kv_heads, 512),
+        "attention.key_length_swa": 256,
+        "attention.value_length_swa": 256,
+        "attention.sliding_window": window,
+        "attention.sliding_window_pattern": slides,
+        "embedding_length_per_layer_input": 0,
+        "feed_forward_length": inner,
+        "expert_count": experts,
+        "expert_used_count": 8,
+        "expert_feed_forward_length": inner // 3,
+        "rope.dimension_count": 512,
+        "rope.dimension_count_swa": 256,
+        "rope.freq_base": 1e6,
+        "rope.freq_base_swa": 1e4,
+        "final_logit_softcapping": 30.0,
+    }
+    ends = [
+        q4("token_embd", vocab, width, gain=4.0),
+        Spec("output_norm.weight", (width,), F32, 0.0, 1.0),  # or the tied head would echo
+        Spec("rope_freqs.weight", (256,), F32, np.where(np.arange(256) < 64, 1, 1e30), 0.0),
+    ]
+    return Recipe("gemma4", vocab, settings, ends + blocks(layers, layer))
+
+
+def nemotron(small: bool) -> Recipe:
+    """3 Nano at Q4_K_M. Its rows are no multiple of 256, so Q5_0 and Q8_0 replace Q4_K and Q6_K."""
+    pattern = "MEMEM*E" if small else "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+    sizes = (2688, 131072, 32, 64, 8, 1856, 128)
+    width, vocab, heads, ssm_heads, groups, inner, experts = (
+        (384, 2048, 8, 8, 2, 192, 16) if small else sizes
+    )
+    values, channels = 64 * ssm_heads, 64 * ssm_heads + 2 * groups * 128
+    q5 = partial(matrix, kind=Q5_0)
+
+    def layer(i: int) -> Iterator[Spec]:
+        yield norm("attn_norm", width)
+        if pattern[i] == "M":
+            yield q5("ssm_in", values + channels + ssm_heads, width)
+            yield matrix("ssm_conv1d", channels, 4, kind=F32)
+            yield Spec("ssm_conv1d.bias", (channels,), F32, 0.0, 0.1)
+            yield Spec("ssm_dt.bias", (ssm_heads,), F32, -2.0, 0.5)
+            yield Spec("ssm_a", (ssm_heads, 1), F32, -1.0, 0.15)
+            yield Spec("ssm_d", (ssm_heads, 1), F32, 1.0, 0.1)
+            yield norm("ssm_norm", groups, values // groups)
+            yield matrix("ssm_out", width, values, kind=Q4_K, gain=0.15)
+        elif pattern[i] == "*":
+            yield from (q5("attn_q", heads * 128, width), q5("attn_k", 256, width))
+            yield matrix("attn_v", 256, width)
+            yield matrix("attn_output", width, heads * 128, kind=Q4_K, gain=0.5)
+        else:
+            down = partial(matrix, kind=Q8_0 if pattern[:i].count("E") % 2 else Q5_0, gain=0.1)
+            yield matrix("ffn_gate_inp", experts, width, kind=F32)
+            yield Spec("exp_probs_b.bias", (experts,), F32, 0.0, 0.005)
+            yield q5("ffn_up_exps", experts, inner, width)
+            yield down("ffn_down_exps", experts, width, inner)
+            yield q5("ffn_up_shexp", 2 * inner, width)
+            yield down("ffn_down_shexp", width, 2 * inner)
+
+    settings = {
+        **common(len(pattern), width, heads, [2 * (kind == "*") for kind in pattern], 128),
+        **recurrence(ssm_heads, 64, groups, 128),
+        "attention.layer_norm_epsilon": 1e-6,
+        "feed_forward_length": [inner * (kind == "E") for kind in pattern],
+        "expert_count": experts,
+        "expert_used_count": 6,
+        "expert_feed_forward_length": inner,
+        "expert_shared_feed_forward_length": 2 * inner,
+        "expert_weights_norm": True,
+        "expert_weights_scale": 2.5,
+    }
+    ends = [
+        Spec("token_embd.weight", (vocab, width), Q5_0, 0.0, 1.0),
+        norm("output_norm", width),
+        matrix("output", vocab, width, gain=3.0),
+    ]
+    return Recipe("nemotron_h_moe", vocab, settings, ends + blocks(len(pattern), layer))
+
+
+MODELS: dict[str, Callable[[bool], Recipe]] = {  # by their ids in mag's catalog
+    "qwen3.6-35b-a3b": partial(qwen, moe=True),
+    "qwen3.6-27b": partial(qwen, moe=False),
+    "gemma-4-26b-a4b": gemma,
+    "nemotron-3-nano-30b-a3b": nemotron,
+}
+
+
+def common(layers: int, width: int, heads: int, kv_heads: object, dim: int) -> dict[str, Any]:
+    return {
+        "block_count": layers,
+        "context_length": 262144,
+        "embedding_length": width,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": dim,
+        "attention.value_length": dim,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+    }
+
+
+def recurrence(heads: int, dim: int, groups: int, state: int) -> dict[str, int]:
+    return {
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": state,
+        "ssm.group_count": groups,
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": heads * dim,
+    }
 
 
 def random_tensor(rng: np.random.Generator, spec: Spec) -> np.ndarray:
@@ -116,16 +258,21 @@ def random_tensor(rng: np.random.Generator, spec: Spec) -> np.ndarray:
     per_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     count = int(np.prod(shape)) // per_block
     raw = rng.bit_generator.random_raw(-(-count * block_bytes // 8)).view(np.uint8)
-    blocks = raw[: count * block_bytes].reshape(count, block_bytes)
+    data = raw[: count * block_bytes].reshape(count, block_bytes)
     if kind == Q8_0:
-        blocks[blocks == 128] = 0  # quantisers never write -128
-        blocks[:, :2] = np.array([std / 73.5], np.float16).view(np.uint8)
+        data[data == 128] = 0  # quantisers never write -128
+        data[:, :2] = np.array([std / 73.5], np.float16).view(np.uint8)
+    elif kind in (Q4_0, Q5_0):  # the codes' mean is -1/2, so the scales alternate in sign
+        scale = np.array([std / (4.6 if kind == Q4_0 else 9.2)], np.float16)
+        data[::2, :2], data[1::2, :2] = scale.view(np.uint8), (-scale).view(np.uint8)
+    elif kind == Q6_K:
+        data[:, -2:] = np.array([std / 1366], np.float16).view(np.uint8)
     else:  # each sub-block's minimum equals its scale, so the weights centre on zero
         spread, middle = (169, 7.5) if kind == Q4_K else (338, 15.5)
-        blocks[:, :4] = np.array([std / spread, middle * std / spread], np.float16).view(np.uint8)
-        blocks[:, 8:12] = blocks[:, 4:8]
-        blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
-    return blocks.reshape(*shape[:-1], -1)
+        data[:, :4] = np.array([std / spread, middle * std / spread], np.float16).view(np.uint8)
+        data[:, 8:12] = data[:, 4:8]
+        data[:, 12:16] = (data[:, 12:16] & 15) * 17
+    return data.reshape(*shape[:-1], -1)
 
 
 def add_tokenizer(w: gguf.GGUFWriter, vocab: int) -> None:
@@ -145,35 +292,15 @@ def add_tokenizer(w: gguf.GGUFWriter, vocab: int) -> None:
     w.add_chat_template(TEMPLATE)
 
 
-def write(path: Path, s: Shape) -> None:
-    w = gguf.GGUFWriter(path, "qwen35moe")
-    for key, value in {
-        "block_count": s.layers,
-        "context_length": 262144,
-        "embedding_length": s.width,
-        "attention.head_count": s.heads,
-        "attention.head_count_kv": s.kv_heads,
-        "attention.key_length": s.head_dim,
-        "attention.value_length": s.head_dim,
-        "expert_count": s.experts,
-        "expert_used_count": s.active,
-        "expert_feed_forward_length": s.expert_width,
-        "expert_shared_feed_forward_length": s.expert_width,
-        "ssm.conv_kernel": 4,
-        "ssm.state_size": s.delta_dim,
-        "ssm.group_count": s.delta_k_heads,
-        "ssm.time_step_rank": s.delta_v_heads,
-        "ssm.inner_size": s.delta_v_heads * s.delta_dim,
-        "full_attention_interval": 4,
-        "rope.dimension_count": s.head_dim // 4,
-    }.items():
-        w.add_uint32("qwen35moe." + key, value)
-    w.add_rope_dimension_sections([11, 11, 10, 0])
-    w.add_rope_freq_base(1e7)
-    w.add_layer_norm_rms_eps(1e-6)
+def write(path: Path, recipe: Recipe) -> None:
+    w = gguf.GGUFWriter(path, recipe.architecture)
+    for key, value in recipe.settings.items():
+        types = gguf.GGUFValueType
+        stored_as = types.UINT32 if type(value) is int else types.get_type(value)
+        w.add_key_value(f"{recipe.architecture}.{key}", value, stored_as)
     w.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
-    add_tokenizer(w, s.vocab)
-    for name, shape, kind, _, _ in tensors(s):
+    add_tokenizer(w, recipe.vocab)
+    for name, shape, kind, _, _ in recipe.tensors:
         per_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         size = int(np.prod(shape)) // per_block * block_bytes
         w.add_tensor_info(name, shape, np.dtype(np.float32), size, raw_dtype=kind)
@@ -181,7 +308,7 @@ def write(path: Path, s: Shape) -> None:
     w.write_kv_data_to_file()
     w.write_ti_data_to_file()
     rng = np.random.default_rng(0)
-    for spec in tensors(s):
+    for spec in recipe.tensors:
         w.write_tensor_data(random_tensor(rng, spec))
     w.close()
 
@@ -189,6 +316,7 @@ def write(path: Path, s: Shape) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
-    parser.add_argument("--small", action="store_true", help="4 narrow layers, about 25 MB")
+    parser.add_argument("--model", choices=MODELS, default="qwen3.6-35b-a3b")
+    parser.add_argument("--small", action="store_true", help="a few narrow layers")
     args = parser.parse_args()
-    write(args.out, SMALL if args.small else Shape())
+    write(args.out, MODELS[args.model](args.small))

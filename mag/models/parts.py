@@ -49,6 +49,7 @@ _EPS_KEYS = (
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|mtp|(vision|audio)_(tower|embedder)|embed_(vision|audio))\."
+    r"|(v|a|mm)\."  # Ollama's GGUF files hold the vision and audio models too
     r"|.*\.rotary_emb\.inv_freq$"
 )
 

@@ -3,15 +3,23 @@
 import inspect
 import json
 import textwrap
+import unicodedata
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 from bench import reference_model
 from mag.formats import open_checkpoint
 from tests.support.convert import convert, write_gguf
 from tests.support.logits import PROSE, loaded, mean_kl, prose_tokens, reference_logits
-from tests.support.models import FAMILIES, GRANITE, SMOLLM, real_model, tiny_model
+from tests.support.models import (
+    FAMILIES,
+    GRANITE,
+    SMOLLM,
+    real_model,
+    realistic_routing,
+    tiny_model,
+)
 from tests.support.oracles import llama_logits, llama_python, llama_tokens, llama_tool, run
 
 pytestmark = pytest.mark.peer
@@ -25,9 +33,9 @@ TEXTS = {
 }
 
 
-def assert_same_tokens(path):
-    tokenizer = open_checkpoint(path).tokenizer
-    text = "".join(TEXTS.values())
+def assert_same_tokens(path, *, marks=True):
+    tokenizer, text = open_checkpoint(path).tokenizer, "".join(TEXTS.values())
+    text = "".join(c for c in text if marks or not unicodedata.category(c).startswith("M"))
     assert tokenizer.encode(text, special=True) == llama_tokens(path, text)
 
 
@@ -36,10 +44,14 @@ def assert_same_choices(measured, path, tokens, least_clear):
     theirs = llama_logits(path, tokens)
     with loaded(path, activations="auto") as model:
         ours = model.logits(tokens)
-    best = theirs.topk(2)
-    clear = best.values[:, 0] - best.values[:, 1] > CLEAR_LEAD
-    same = ours.argmax(-1) == best.indices[:, 0]
     measured("KL", mean_kl(theirs, ours))
+    assert_same_where_clear(measured, theirs, ours, least_clear)
+
+
+def assert_same_where_clear(measured, theirs, ours, least_clear, lead=CLEAR_LEAD):
+    best = theirs.topk(2)
+    clear = best.values[:, 0] - best.values[:, 1] > lead
+    same = ours.argmax(-1) == best.indices[:, 0]
     measured("same at all positions", same.float().mean().item())
     assert measured("clear positions", int(clear.sum())) >= least_clear
     assert same[clear].all()
@@ -75,26 +87,27 @@ def test_granites_tokenizer(tmp_path):
     assert_same_tokens(convert(tmp_path, tmp_path / "vocabulary.gguf", pre="refact"))
 
 
-def test_the_small_reference_model(tmp_path, measured):
+@pytest.mark.parametrize("name", reference_model.MODELS)
+def test_the_small_reference_models(tmp_path, measured, name):
     llama_python()
     path = tmp_path / "reference.gguf"
-    reference_model.write(path, reference_model.SMALL)
+    reference_model.write(path, reference_model.MODELS[name](True))
     assert_same_tokens(path)
     assert_same_choices(measured, path, prose_tokens(path, 256), least_clear=50)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_models_in_float(tmp_path, measured, family):
-    path = tiny_model(
-        tmp_path,
-        family,
-        kind="F32",
-        settings={"linear_num_value_heads": 6} if "qwen35" in family else {},
-    )
+    settings = {"linear_num_value_heads": 6} if "qwen35" in family else {}
+    if family == "nemotron_h_moe":
+        settings = {"moe_latent_size": 32}
+    path = tiny_model(tmp_path, family, kind="F32", settings=settings | realistic_routing(family))
     tokens = prose_tokens(path, 256)
     theirs = llama_logits(path, tokens)
     with loaded(path) as model:
-        assert measured("KL", mean_kl(theirs, model.logits(tokens))) < 0.002
+        ours = model.logits(tokens)
+    assert measured("KL", mean_kl(theirs, ours)) < 0.002
+    assert_same_where_clear(measured, theirs, ours, least_clear=150, lead=0.1)
 
 
 def test_q4_1(tmp_path, measured):
@@ -126,7 +139,11 @@ def vocabulary_file(path, **tokenizer):
 
 
 @pytest.mark.parametrize(
-    "pre", ["gpt-2", "smollm", "refact", "starcoder", "llama-bpe", "llama3", "qwen2", "qwen35"]
+    "pre",
+    [
+        *("gpt-2", "smollm", "refact", "starcoder", "llama-bpe", "llama3"),
+        *("qwen2", "qwen35", "lfm2", "tekken"),  # or "pixtral", which older builds split wrongly
+    ],
 )
 def test_each_pre_tokenizer(tmp_path, pre):
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -139,7 +156,7 @@ def test_each_pre_tokenizer(tmp_path, pre):
         token_type=[1] * len(tokens) + [3],
         merges=[" ".join(merge) for merge in merges],
     )
-    assert_same_tokens(path)
+    assert_same_tokens(path, marks=pre != "tekken")  # older builds cut its words at each mark
 
 
 def test_sentence_piece(tmp_path):
@@ -155,3 +172,23 @@ def test_sentence_piece(tmp_path):
     assert_same_tokens(path)
     tokenizer = open_checkpoint(path).tokenizer
     assert tokenizer.decode(tokenizer.encode(TEXTS["emoji"], special=False)) == " " + TEXTS["emoji"]
+
+
+def test_gemmas_tokenizer(tmp_path):
+    """Its merges go by rank, across words, and never across the start or the end of a line."""
+    lines = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    spaces = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+    pieces, merges = trained(pre_tokenizers.Sequence([lines, spaces]), limit_alphabet=70)
+    tokens = ["<pad>", "<eos>", "<|im_end|>", *(f"<0x{b:02X}>" for b in range(256)), *pieces]
+    path = vocabulary_file(
+        tmp_path / "vocabulary.gguf",
+        model="gemma4",
+        tokens=tokens,
+        token_type=[3, 3, 3] + [6] * 256 + [1] * len(pieces),
+        scores=[-1000.0] * len(tokens),
+        merges=[" ".join(merge) for merge in merges],
+        add_space_prefix=False,
+    )
+    assert_same_tokens(path)
+    tokenizer, text = open_checkpoint(path).tokenizer, TEXTS["emoji"] + TEXTS["code"]
+    assert tokenizer.decode(tokenizer.encode(text, special=False)) == text

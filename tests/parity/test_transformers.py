@@ -29,11 +29,15 @@ TINY = {
     "llama": ("llama", {}),
     "llama3-rope": ("llama", {"rope_scaling": LLAMA3}),
     "linear-rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
-    "mistral": ("llama", {"model_type": "mistral", "sliding_window": 512}),
+    "mistral": ("llama", {"model_type": "mistral", "sliding_window": 100}),
     "granite": ("granite", {}),
     "granitemoe": ("granitemoe", {}),
     "qwen3": ("qwen3", {}),
     "qwen3moe": ("qwen3moe", {}),
+    **{name: (name, {}) for name in ("gemma4", "gemma4unified", "gemma4moe", "lfm2", "lfm2moe")},
+    "nemotron_h": ("nemotron_h", {}),
+    "nemotron_h_moe": ("nemotron_h_moe", {}),
+    "nemotron-latent": ("nemotron_h_moe", {"moe_latent_size": 32}),
     **{
         f"{family}-{ratio}-values-a-key": (
             family,
@@ -52,11 +56,13 @@ def test_random_models_match_in_both_formats(tmp_path, measured, case, device):
     settings = settings | realistic_routing(family)
     folder = tiny_model(tmp_path, family, "hf", settings=settings)
     file = tiny_model(tmp_path, family, "gguf", settings=settings, kind="F16")
-    tokens = prose_tokens(folder, 512)
+    tokens = prose_tokens(folder, 512)  # enough to wrap each window's ring
     expected = transformers_logits(folder, tokens)
-    for name, path in (("safetensors", folder), ("GGUF", file)):
+    for name, path, chunks in (("safetensors", folder, (256, 23)), ("GGUF", file, (128,))):
         with loaded(path, device) as model:
-            assert measured(f"KL, {name}", mean_kl(expected, model.logits(tokens))) < 0.002
+            for chunk in chunks:
+                actual = model.logits(tokens, chunk=chunk)
+                assert measured(f"KL, {name} by {chunk}", mean_kl(expected, actual)) < 0.002
 
 
 @pytest.mark.parametrize("device", DEVICES)
