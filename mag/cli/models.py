@@ -7,7 +7,6 @@ import typer
 
 from mag.cli.console import print_json, print_table
 from mag.cli.options import Json, with_settings
-from mag.engine.options import MAX_SESSIONS
 from mag.settings import Settings
 from mag.tui import text
 
@@ -22,7 +21,7 @@ Context = Annotated[
     int | None, typer.Option("--context", metavar="N", min=2, max=1 << 24, help=_CONTEXT_HELP)
 ]
 Agents = Annotated[
-    int, typer.Option("--agents", metavar="N", min=1, max=MAX_SESSIONS, help="Agents at once.")
+    int, typer.Option("--agents", metavar="N", min=1, max=1024, help="Agents at once.")
 ]
 
 

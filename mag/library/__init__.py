@@ -8,31 +8,35 @@ from pathlib import Path
 from mag.errors import MagError
 from mag.formats.files import quoted
 from mag.library import cache, catalog
-from mag.library.download import NoRepositoryError, Progress, fetch
+from mag.library.download import NoRepositoryError, Progress, fetch, fetch_drafter
+from mag.library.elsewhere import found_elsewhere
 from mag.library.local import LocalModel, at_path, problem_with
 from mag.library.names import HUB_NAME, hub_name, nearest
 from mag.library.removal import remove
 
-__all__ = ["STARTER", "LocalModel", "installed", "remove", "resolve"]
+__all__ = ["STARTER", "LocalModel", "installed", "remove", "resolve", "resolve_drafter"]
 
 STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def resolve(name: str, *, download: bool = True, progress: Progress | None = None) -> LocalModel:
-    """Find a file, a folder, a catalog id or `repo[:quant]`. What is here needs no network.
+    """Find a file, a folder, a catalog id, `repo[:quant]`, or another program's model by its name.
 
-    `progress` gets the bytes done and the bytes in all, and may raise to give up.
+    What is here needs no network. `progress` gets the bytes done and the bytes in all, and may
+    raise to give up.
     """
     path = os.path.expanduser(name)  # noqa: PTH111 (unlike Path's, these never raise)
     if name and os.path.exists(path):  # noqa: PTH110
         return at_path(Path(path).absolute())
     match = HUB_NAME.fullmatch(hub_name(name))
     if not match or (name.endswith((".gguf", ".safetensors")) and not match[2]):
+        if kept := next((model for _, model in found_elsewhere() if model.id == name), None):
+            return kept
         mend = "name a GGUF file, a folder, a Hugging Face repository or an id from `mag models`"
         raise MagError(f"there is no model {quoted(name)}: {_guess(name) or mend}")
     repo, quant = match.groups()
     listed = catalog.lookup(name)
-    wanted = listed[0].quants if listed and not quant else [quant]
+    wanted = [*listed[0].quants, None] if listed and not quant else [quant]
     if found := next(filter(None, (cache.find(repo, one) for one in wanted)), None):
         return found
     if not download:
@@ -46,9 +50,20 @@ def resolve(name: str, *, download: bool = True, progress: Progress | None = Non
         raise
 
 
+def resolve_drafter(
+    drafter: catalog.Drafter, *, download: bool = True, progress: Progress | None = None
+) -> Path | None:
+    """Its GGUF file or its folder. `None` if it is not here and may not be downloaded."""
+    found = cache.find_drafter(drafter)
+    if found or not download:
+        return found
+    return fetch_drafter(drafter, progress or (lambda done, total: None))
+
+
 def _guess(name: str) -> str | None:
     listed = (known for entry in catalog.entries().values() for known in (entry.repo, entry.id))
-    found = nearest(name.partition(":")[0], [*cache.repositories(), *listed])
+    known = [*cache.repositories(), *listed, *(model.id for _, model in found_elsewhere())]
+    found = nearest(name.partition(":")[0], known)
     return found and f"did you mean {found}?"
 
 

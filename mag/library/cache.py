@@ -11,6 +11,7 @@ from huggingface_hub import constants
 
 from mag.errors import MagError
 from mag.formats.hf_checkpoint import weight_files
+from mag.library.catalog import Drafter
 from mag.library.local import LocalModel
 from mag.library.variants import Variant, choose, variants
 
@@ -44,6 +45,16 @@ def find(repo: str, quant: str | None) -> LocalModel | None:
     return None
 
 
+def find_drafter(drafter: Drafter) -> Path | None:
+    """Only a whole model among drafters has a tokenizer."""
+    for snapshot in _snapshots(drafter.repo):
+        if drafter.file and (snapshot / drafter.file).exists():
+            return snapshot / drafter.file
+        if not drafter.file and _has_safetensors(snapshot, tokenizer=drafter.kind == "model"):
+            return snapshot
+    return None
+
+
 def _snapshots(repo: str) -> list[Path]:
     """The main branch's, and then the others from new to old."""
     folder = folder_of(repo)
@@ -56,10 +67,12 @@ def _snapshots(repo: str) -> list[Path]:
         return []
 
 
-def _has_safetensors(snapshot: Path) -> bool:
+def _has_safetensors(snapshot: Path, *, tokenizer: bool = True) -> bool:
     try:
-        needed = [snapshot / "config.json", snapshot / "tokenizer.json", *weight_files(snapshot)]
-        return all(path.exists() for path in needed)
+        small = ["config.json", "tokenizer.json"] if tokenizer else ["config.json"]
+        return all(
+            path.exists() for path in (*map(snapshot.joinpath, small), *weight_files(snapshot))
+        )
     except (MagError, OSError):
         return False
 

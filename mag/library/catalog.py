@@ -4,39 +4,39 @@ from __future__ import annotations
 
 import functools
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import resources
+from typing import Any, Literal
 
 from mag.errors import MagError
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Dimensions:
-    family: str  # as GGUF names the architecture
-    context: int
-    vocabulary: int
-    layers: int
-    width: int
-    attention: Sequence[int]  # query heads, KV heads, head width
-    mlp: int = 0  # beside experts, the shared one's width
-    experts: Sequence[int] = ()  # in all, active, width
-    delta: Sequence[int] = ()  # key heads, value heads, head width
-    tied: bool = False
-    mtp: bool = False
+class Drafter:
+    """The best published way to guess a model's next tokens."""
+
+    kind: Literal["assistant", "dflash", "dflash2", "dspark", "model"]
+    repo: str
+    file: str | None = None  # without one, the repository's safetensors
+    revision: str | None = None
 
 
 @dataclass(frozen=True)
 class Entry:
     id: str
     repo: str
-    shape: Dimensions
+    config: Mapping[str, Any]  # as much of config.json as decides the shapes
     revision: str | None = None
     bytes: int | None = None  # of safetensors
     files: Mapping[str, int] = field(default_factory=dict)  # GGUF variants' bytes, default first
     shards: Mapping[str, int] = field(default_factory=dict)
+    mtp: bool = False  # its files hold a layer that predicts further tokens
+    fine_trunk: bool = False  # its files keep all but the routed experts at 8 bits
+    drafter: Drafter | None = None
+    rank: int | None = None  # 1 is the ablest
 
     @property
     def quants(self) -> list[str | None]:
@@ -56,10 +56,16 @@ def entries() -> Mapping[str, Entry]:
     stored = tomllib.loads(resources.files(__package__).joinpath("catalog.toml").read_text())
     if stored["version"] != _VERSION:
         raise MagError("the catalog belongs to another version of mag: install mag again")
-    return {
-        name: Entry(name, **facts | {"shape": Dimensions(**facts["shape"])})
-        for name, facts in stored["models"].items()
-    }
+    found = {}
+    for name, facts in stored["models"].items():
+        config = facts.pop("config")
+        config = stored["configs"].get(config.pop("like", None), {}) | config
+        own = {"repo": facts["repo"], "revision": facts.get("revision")}
+        drafter = facts.pop("drafter", None)
+        drafter = drafter and Drafter(**(drafter if "repo" in drafter else own | drafter))
+        rank = stored["ranking"].index(name) + 1 if name in stored["ranking"] else None
+        found[name] = Entry(name, config=config, drafter=drafter, rank=rank, **facts)
+    return found
 
 
 def lookup(name: str) -> tuple[Entry, str | None] | None:
@@ -67,3 +73,9 @@ def lookup(name: str) -> tuple[Entry, str | None] | None:
     short, colon, quant = name.partition(":")
     entry = entries().get(short.lower())
     return (entry, quant or None) if entry and (quant or not colon) else None
+
+
+def of_repository(name: str) -> Entry | None:
+    """For `repo` or `repo:quant`, as a downloaded model's id is."""
+    repo = name.partition(":")[0].lower()
+    return next((entry for entry in entries().values() if entry.repo.lower() == repo), None)

@@ -1,9 +1,10 @@
-"""What each model on this machine demands, kept between runs: a large header takes 0.2 s."""
+"""What each model demands, kept between runs: a large header takes 0.2 s, and the catalog more."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,28 +13,47 @@ from mag.formats import Quantize, open_checkpoint
 from mag.formats.files import fingerprint
 from mag.formats.gguf_checkpoint import shard_paths
 from mag.kernels.weights import KvType
+from mag.library import stand_in
+from mag.library.catalog import Entry
 from mag.library.estimate import Demand
 from mag.models import FAMILIES, trace
 
-_VERSION = 1
+_VERSION = 2
+_DRAFTERS = ("dflash", "gemma4-assistant", "gemma4_assistant")
 
 
 def demand_of(path: Path, agents: int, kv: KvType, quantize: Quantize) -> Demand | None:
-    """`None` for a projector, and for the safetensors of other work that share the cache."""
+    """`None` for a projector, a drafter, and the safetensors of other work that share the cache."""
+
+    def work_out() -> list[Demand]:
+        checkpoint = open_checkpoint(path, quantize)
+        foreign = checkpoint.format == "hf" and checkpoint.architecture not in FAMILIES
+        drafts = checkpoint.architecture in _DRAFTERS or checkpoint.config.get("dflash_config")
+        if foreign or drafts or checkpoint.architecture == "clip":
+            return []
+        return [Demand.of(trace(checkpoint), agents, kv)]
+
     files = sorted(path.iterdir()) if path.is_dir() else shard_paths(path)
     present = (file for file in files if file.exists())
-    key = fingerprint(present, __version__, path.name, str(agents), kv, quantize)
-    record = paths.cache_dir() / "demands" / f"{key}.json"
+    return next(iter(_kept(present, (path.name, agents, kv, quantize), work_out)), None)
+
+
+def catalog_demands(entry: Entry, agents: int, kv: KvType, quantize: Quantize) -> list[Demand]:
+    """For each of its `quants`."""
+    facts = entry, agents, kv, quantize
+    return _kept((), facts, lambda: stand_in.demands(entry, agents, kv, quantize))
+
+
+def _kept(
+    files: Iterable[Path], facts: object, work_out: Callable[[], list[Demand]]
+) -> list[Demand]:
+    record = paths.cache_dir() / "demands" / f"{fingerprint(files, __version__, repr(facts))}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(record.read_bytes())
         if stored["version"] == _VERSION:
-            return Demand(**stored["demand"])
-    checkpoint = open_checkpoint(path, quantize)
-    foreign = checkpoint.format == "hf" and checkpoint.architecture not in FAMILIES
-    if foreign or checkpoint.architecture == "clip":
-        return None
-    demand = Demand.of(trace(checkpoint), agents, kv)
+            return [Demand(**demand) for demand in stored["demands"]]
+    demands = work_out()
     with contextlib.suppress(OSError):
-        stored = {"version": _VERSION, "demand": asdict(demand)}
+        stored = {"version": _VERSION, "demands": [asdict(demand) for demand in demands]}
         paths.write_atomically(record, json.dumps(stored).encode())
-    return demand
+    return demands

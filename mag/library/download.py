@@ -15,6 +15,7 @@ from mag.formats.gguf_header import TensorTypeError, read_start
 from mag.formats.hf_checkpoint import INDEX, check_unquantised, read_config, weight_files
 from mag.hardware import describe_disk
 from mag.library import cache
+from mag.library.catalog import Drafter
 from mag.library.ledger import Ledger, is_inside, partial_path
 from mag.library.local import LocalModel
 from mag.library.transfer import Remote, resumable_bytes, transfer
@@ -55,6 +56,20 @@ def fetch(
     if quant:
         raise MagError(f"{repo} has no GGUF files: leave out `:{quant}`, and see --quantize")
     raise MagError(f"{repo} has no model in GGUF or safetensors form")
+
+
+def fetch_drafter(drafter: Drafter, progress: Progress) -> Path:
+    """It is recorded as `repo:FILE`, without ".gguf", or as `repo`."""
+    if drafter.kind == "model":
+        return fetch(drafter.repo, None, progress, drafter.revision).path
+    hub = _Repository(drafter.repo, drafter.revision, vetted=False)
+    if drafter.file:
+        name = f"{hub.name}:{drafter.file.removesuffix('.gguf')}"
+        return hub.download(name, [drafter.file], progress)[0]
+    small = ["config.json", *([] if "model.safetensors" in hub.sizes else [INDEX])]
+    folder = hub.download(hub.name, small)[0].parent
+    hub.download(hub.name, [path.name for path in weight_files(folder)], progress)
+    return folder
 
 
 def _safetensors(hub: _Repository, progress: Progress) -> Path:
@@ -107,11 +122,12 @@ def _check_start(name: str, partial: Path) -> None:
 class _Repository:
     """The first file that is asked about fixes the commit for all the others."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, *, vetted: bool = True) -> None:
+        """`vetted`: a GGUF file must be a model that mag can run."""
         from huggingface_hub import HfApi
         from huggingface_hub.hf_api import RepoFile
 
-        self.name, self._folder = name, cache.folder_of(name)
+        self.name, self._folder, self._vetted = name, cache.folder_of(name), vetted
         self._revision, self._on_main = revision or "main", revision is None
         with self._explained():
             tree = HfApi().list_repo_tree(name, recursive=True, revision=revision)
@@ -189,7 +205,8 @@ class _Repository:
             return
         try:
             if fetched := not blob.exists():
-                transfer(remote, partial, _vetting(remote, partial, report))
+                watch = _vetting(remote, partial, report) if self._vetted else report
+                transfer(remote, partial, watch)
                 ledger.place(partial, blob)
             try:
                 (draft := self._draft()).symlink_to(os.path.relpath(blob, file.parent))

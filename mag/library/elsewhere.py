@@ -21,13 +21,20 @@ def found_elsewhere() -> Iterator[tuple[str, LocalModel]]:
     """With the name of the program that keeps each. No header is read."""
     home = Path.home()
     caches = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache"), home / "Library/Caches"
-    for folder in (home / ".lmstudio/models", home / ".cache/lm-studio/models"):
-        yield from (("LM Studio", model) for model in _files(folder))
+    for root in (home / ".lmstudio", home / ".cache/lm-studio"):
+        yield from (("LM Studio", model) for model in _files(_studio_folder(root)))
     for folder in _chosen("LLAMA_CACHE", *(cache / "llama.cpp" for cache in caches)):
         yield from (("llama.cpp", model) for model in _files(folder))
     usual = home / ".ollama/models", Path("/usr/share/ollama/.ollama/models")
     for folder in _chosen("OLLAMA_MODELS", *usual):
         yield from (("Ollama", model) for model in _ollama(folder))
+
+
+def _studio_folder(root: Path) -> Path:
+    with contextlib.suppress(MagError, OSError, KeyError, TypeError):
+        if (moved := Path(read_object(root / "settings.json")["downloadsFolder"])).is_absolute():
+            return moved
+    return root / "models"
 
 
 def _chosen(variable: str, *usual: Path) -> tuple[Path, ...]:

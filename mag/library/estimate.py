@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mag.kernels import ops
+from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.cost import kv_bytes_per_token, op_cost
 from mag.kernels.fusion import fuse, without_last
 from mag.kernels.graph import Shape
+from mag.kernels.state import SessionLayout
 from mag.kernels.weights import KvType, Weight
 from mag.library.device import Device
 from mag.models import Model
 
+Steps = Mapping[ops.Op, int]  # the fused ops of a decode step, and how often each kind occurs
+
 _STATES = 3  # of an agent on the device: the live one and two checkpoints
-# Measured with Qwen3.6-35B-A3B's shapes on an H100: scratch, code and the CUDA context; and the
-# time of a step beyond its bytes, shared out over its fused ops.
-_GPU_OVERHEAD_BYTES, _GPU_OP_SECONDS = (716 + 612) << 20, 3.2e-6
-_CPU_OVERHEAD_BYTES = 128 << 20
+_TOKEN_TABLE_BYTES = 16 * 12  # for each token of the vocabulary: 16 sessions' logits and penalties
+_PREFILL_ROWS = {"gpu": 4096, "cpu": 2 * 256}  # a CPU's activations are twice as wide
+# Measured with Qwen3.6-35B-A3B's shapes on an H100: the CUDA context, code and kernels' workspace;
+# and the time of an op beyond its bytes, with and without matrices or a cache to read.
+_GPU_OVERHEAD_BYTES, _GPU_OP_SECONDS, _GPU_ROW_OP_SECONDS = 1040 << 20, 3.45e-6, 1.7e-6
+# Measured with SmolLM2 and Granite on two cores with AVX-512.
+_CPU_THREAD_FLOPS = 60e9
+_HEAVY = ops.Linear, ops.Experts, ops.Attention, ops.Delta, ops.Scan
 
 
 @dataclass(frozen=True)
@@ -28,59 +39,87 @@ class Demand:
     context: int  # the length that it was trained for
     agents: int
     parameters: int
+    vocabulary: int
     weight_bytes: int
-    state_bytes: int  # of one agent's recurrent layers
-    token_bytes: float  # of keys and values
-    token_flops: float  # of attending to one token
+    row_bytes: int  # of activations, in the op that needs the most
+    state_bytes: int  # of one agent's recurrent layers and sliding windows
+    page_bytes: int  # of keys and values, for `PAGE_TOKENS`
     step_bytes: float  # with no context
-    step_flops: float
-    step_ops: int
+    attended: Sequence[Sequence[float]]  # window or 0, and the bytes and FLOPs for a token in it
+    heavy_ops: int
+    row_ops: int
 
     @classmethod
-    def of(cls, model: Model, agents: int, kv: KvType, repeats: int = 1) -> Demand:
-        """`repeats`: how often the graph's layers follow each other in the whole model."""
-        embed, *layers, head = without_last(fuse(model.graph)).ops
-        times = {embed: 1, **dict.fromkeys(layers, repeats), head: 1}
-        weights = {weight: n for op, n in times.items() for weight in op.find(Weight)}
-        costs = [(op_cost(op, Shape(agents, 1), 0, kv), n) for op, n in times.items()]
-        attention = [op for op in layers if isinstance(op, ops.Attention)]
+    def of(cls, model: Model, agents: int, kv: KvType, steps: Steps | None = None) -> Demand:
+        """`steps` may stand for the graph's, where its layers repeat."""
+        steps = steps or dict.fromkeys(without_last(fuse(model.graph)).ops, 1)
+        state_bytes = page_bytes = 0
+        read, flops = Counter[int](), Counter[int]()
+        for op, n in steps.items():
+            if isinstance(op, ops.Attention):
+                read[op.store.window] += n * round(kv_bytes_per_token(op.store, kv))
+                flops[op.store.window] += n * 4 * op.q.width
+            if isinstance(op, ops.Recurrent) or (isinstance(op, ops.Attention) and op.k):
+                own = SessionLayout([op], lambda s: PAGE_TOKENS * round(kv_bytes_per_token(s, kv)))
+                state_bytes += n * own.state_bytes
+                page_bytes += n * own.page_bytes
+        weights, shape = weights_of(steps), Shape(agents, 1)
+        heavy = sum(n for op, n in steps.items() if isinstance(op, _HEAVY))
         return cls(
             family=model.family,
             quant=model.quant,
             context=model.context,
             agents=agents,
             parameters=sum(weight.size * n for weight, n in weights.items()),
+            vocabulary=model.graph.vocabulary,
             weight_bytes=sum(weight.nbytes * n for weight, n in weights.items()),
-            state_bytes=repeats * sum(map(_state_bytes, layers)),
-            token_bytes=repeats * sum(kv_bytes_per_token(op.store, kv) for op in attention),
-            token_flops=repeats * sum(4 * op.q.width for op in attention),
-            step_bytes=sum(cost.bytes * n for cost, n in costs),
-            step_flops=sum(cost.flops * n for cost, n in costs),
-            step_ops=sum(times.values()),
+            row_bytes=max(_row_bytes(op) for op in steps if not op.outputs[0].per_session),
+            state_bytes=state_bytes,
+            page_bytes=page_bytes,
+            step_bytes=sum(n * op_cost(op, shape, 0, kv).bytes for op, n in steps.items()),
+            attended=[[window, read[window], flops[window]] for window in sorted(read)],
+            heavy_ops=heavy,
+            row_ops=sum(steps.values()) - heavy,
         )
 
     def memory_bytes(self, device: Device, context: int) -> int:
         """With every agent at `context` tokens, and no prefix shared."""
-        overhead = _GPU_OVERHEAD_BYTES if device.kind == "gpu" else _CPU_OVERHEAD_BYTES
-        agent = _STATES * self.state_bytes + context * self.token_bytes
-        return round(self.weight_bytes + overhead + self.agents * agent)
+        scratch = _PREFILL_ROWS[device.kind] * self.row_bytes + _TOKEN_TABLE_BYTES * self.vocabulary
+        overhead = _GPU_OVERHEAD_BYTES if device.kind == "gpu" else 0
+        agent = _STATES * self.state_bytes + math.ceil(context / PAGE_TOKENS) * self.page_bytes
+        return self.weight_bytes + scratch + overhead + self.agents * agent
 
     def longest_context(self, device: Device) -> int:
         """The most tokens that each agent can hold. Zero if the weights do not fit."""
         room = device.memory_bytes - self.memory_bytes(device, 0)
-        return max(0, min(self.context, int(room / max(1, self.agents * self.token_bytes))))
+        pages = room // (self.agents * self.page_bytes) if self.page_bytes else self.context
+        return min(self.context, pages * PAGE_TOKENS) if room >= 0 else 0
 
     def decode_rate(self, device: Device, context: int) -> float | None:
         """Tokens a second for each agent, while all decode."""
         if device.bandwidth is None:
             return None
-        cached = self.agents * context
+        cache_bytes, cache_flops = self.attending(context)
+        seconds = (self.step_bytes + cache_bytes) / device.bandwidth
         if device.kind == "gpu":
-            reading = (self.step_bytes + cached * self.token_bytes) / device.bandwidth
-            return 1 / (reading + self.step_ops * _GPU_OP_SECONDS)
-        return device.bandwidth / (self.step_bytes + cached * self.token_bytes)
+            seconds += self.heavy_ops * _GPU_OP_SECONDS + self.row_ops * _GPU_ROW_OP_SECONDS
+        else:
+            seconds += cache_flops / (device.threads * _CPU_THREAD_FLOPS)
+        return 1 / seconds
+
+    def attending(self, context: int) -> tuple[float, float]:
+        """The bytes and FLOPs of a step's attention, with every agent at `context` tokens."""
+        seen = [(self.agents * min(context, w or context), *cost) for w, *cost in self.attended]
+        return sum(n * size for n, size, _ in seen), sum(n * flops for n, _, flops in seen)
 
 
-def _state_bytes(op: ops.Op) -> int:
-    rings = sum(ops.CONV_RING * found.weight.shape[0] for found in op.find(ops.Filter))
-    return 4 * (rings + (op.heads * op.key_dim * op.value_dim if isinstance(op, ops.Delta) else 0))
+def weights_of(steps: Steps) -> dict[Weight, int]:
+    """Each with how many like it the model has. A tied head counts once."""
+    return {weight: n for op, n in steps.items() for weight in op.find(Weight)}
+
+
+def _row_bytes(op: ops.Op) -> int:
+    values = sum(v.width * (2 if v.kind == "half" else 4) for v in op.find(ops.Value))
+    if isinstance(op, ops.Experts):  # each routed expert's hidden values and result
+        return values + 2 * op.ids.width * (op.up.shape[1] + op.x.width)
+    return values

@@ -1,145 +1,115 @@
-"""A catalog model's op graph before its download: its family's own trace, over empty tensors."""
+"""A catalog model's demands before its download: its family's own trace, over empty tensors."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
-from mag.formats import Checkpoint, Quantize
+from mag.formats import Quantize
 from mag.formats.config import Config
 from mag.formats.tensor import ENCODINGS, Encoding, Tensor
-from mag.kernels.weights import Layout
-from mag.library.catalog import Dimensions, Entry
-from mag.models import Model, trace
+from mag.kernels import ops
+from mag.kernels.fusion import fuse, without_last
+from mag.kernels.graph import Graph
+from mag.kernels.weights import KvType, Layout, Weight
+from mag.library.catalog import Entry
+from mag.library.estimate import Demand, Steps, weights_of
+from mag.models import trace
+from mag.models.parts import Outline
 
-Shapes = dict[str, tuple[int, ...]]
-
-_DELTA_PERIOD, _TAPS = 4, 4
-_FLOAT32 = ("ffn_gate_inp", "ssm_conv1d", "ssm_beta_alpha")
+_FLOAT32 = ("ffn_gate_inp", "ssm_conv1d", "shortconv.conv", "ssm_alpha", "ssm_beta")
+_HEADER_BYTES = 44  # of a GGUF file, for each token of its vocabulary
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Mixture(Layout):
-    """A file mixes types, and its size tells only their mean."""
+    """A file mixes types, and its size tells only their mean. One trace serves every variant."""
 
-    mean_bits: float = 0.0
+    mean: list[float] = field(default_factory=lambda: [0.0])  # bits, in the variant at hand
 
     @property
     def bits_per_weight(self) -> float:
-        return self.mean_bits
+        return self.mean[0]
 
 
-def stand_in(entry: Entry, quant: str | None, quantize: Quantize) -> tuple[Model, int]:
-    """The model cut to one run of its pattern of layers, and how many such runs it has."""
-    d = entry.shape
-    period = _DELTA_PERIOD if d.delta else 1
-    shapes = _shapes(d, period)
-    rest = _mixture(d, entry.files[quant]) if quant else ENCODINGS["BF16"]
-    tensors = {
-        name: Tensor(name, shape, _known(d, name, shape, bool(quant)) or rest, _absent)
-        for name, shape in shapes.items()
-    }
-    path, kept = Path(entry.id), "none" if quant else quantize
-    config = Config(path, _settings(d, period))
-    checkpoint = Checkpoint(
-        path, "gguf", d.family, config, tensors, kept, quant or kept, "", {}, _absent
+def demands(entry: Entry, agents: int, kv: KvType, quantize: Quantize) -> list[Demand]:
+    """For each of its `quants`."""
+    mixture = _Mixture("mixed", 8, group=32)
+    model = trace(_outline(entry, Encoding("mixed", mixture, 32, 0), quantize))
+    steps = _condensed(model.graph)
+    if not entry.files:
+        return [Demand.of(model, agents, kv, steps)]
+
+    stored = Counter(weights_of(steps))
+    if entry.mtp:  # about one more of the last layer
+        stored.update({w for op in [*_layers(model.graph)][-2] for w in op.find(Weight)})
+    known = sum(w.nbytes * n for w, n in stored.items() if w.layout is not mixture)
+    known += _HEADER_BYTES * model.graph.vocabulary
+    mixed = sum(w.size * n for w, n in stored.items() if w.layout is mixture)
+    found = []
+    for quant, size in entry.files.items():
+        mixture.mean[0] = 8 * (size - known) / mixed
+        found.append(Demand.of(replace(model, quant=quant), agents, kv, steps))
+    return found
+
+
+def _outline(entry: Entry, mixed: Encoding, quantize: Quantize) -> Outline:
+    def invent(name: str, shape: tuple[int, ...]) -> Tensor:
+        encoding = mixed
+        if not entry.files:
+            encoding = ENCODINGS["BF16"]
+        elif len(shape) == 1 or name.startswith(_FLOAT32):
+            encoding = ENCODINGS["F32"]
+        elif entry.fine_trunk and len(shape) == 2:
+            encoding = ENCODINGS["Q8_0"]
+        return Tensor(name, shape, encoding, _absent)
+
+    path, kept = Path(entry.id), "none" if entry.files else quantize
+    return Outline(
+        path=path,
+        format="hf",
+        architecture=entry.config["model_type"],
+        config=Config(path, {"rms_norm_eps": 1e-6, **entry.config}),
+        tensors={},
+        quantize=kept,
+        quant="BF16" if kept == "none" else kept,
+        identity="",
+        sampling_defaults={},
+        load_tokenizer=_absent,
+        invent=invent,
     )
-    return trace(checkpoint), d.layers // period
 
 
 def _absent(*_: int) -> NoReturn:
     raise LookupError("a stand-in has shapes only")
 
 
-def _known(d: Dimensions, name: str, shape: tuple[int, ...], gguf: bool) -> Encoding | None:
-    """The catalog's MoE files keep everything but their routed experts at 8 bits or more."""
-    if len(shape) == 1 or name.endswith(_FLOAT32):
-        return ENCODINGS["F32"]
-    return ENCODINGS["Q8_0"] if gguf and d.experts and len(shape) == 2 else None
+def _layers(graph: Graph) -> Iterator[tuple[ops.Op, ...]]:
+    """What comes before the first layer, each layer, and the head."""
+    assert graph.landmarks
+    ends, start = set(graph.landmarks.streams), 0
+    for stop, op in enumerate(graph.ops, 1):
+        if getattr(op, "out", None) in ends or stop == len(graph.ops):
+            yield graph.ops[start:stop]
+            start = stop
 
 
-def _mixture(d: Dimensions, file_bytes: int) -> Encoding:
-    shapes = _shapes(d, d.layers)
-    if d.mtp:
-        drafter = _layer(d, recurrent=False) | {"eh_proj": (d.width, 2 * d.width)}
-        shapes |= {f"mtp.{name}": shape for name, shape in drafter.items()}
-    bits, weights = 8.0 * file_bytes, 0
-    for name, shape in shapes.items():
-        if known := _known(d, name, shape, gguf=True):
-            bits -= math.prod(shape) * known.layout.bits_per_weight
-        else:
-            weights += math.prod(shape)
-    layout = _Mixture("mixed", 8, group=32, mean_bits=bits / weights)
-    return Encoding("mixed", layout, 32, round(4 * layout.mean_bits))
+def _condensed(graph: Graph) -> Steps:
+    """Fusing and costing every layer of every model would take seconds: one of a kind will do."""
+    first: dict[object, tuple[ops.Op, ...]] = {}
+    counts = Counter[object]()
+    for layer in _layers(graph):
+        kind = tuple(map(_likeness, layer))
+        first.setdefault(kind, layer)
+        counts[kind] += 1
+    fused = {kind: without_last(fuse(replace(graph, ops=layer))) for kind, layer in first.items()}
+    return {op: counts[kind] for kind, part in fused.items() for op in part.ops}
 
 
-def _shapes(d: Dimensions, layers: int) -> Shapes:
-    shapes: Shapes = {"token_embd": (d.vocabulary, d.width), "output_norm": (d.width,)}
-    if not d.tied:
-        shapes["output.weight"] = d.vocabulary, d.width
-    for index in range(layers):
-        layer = _layer(d, recurrent=bool(d.delta and (index + 1) % _DELTA_PERIOD))
-        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
-    return shapes
-
-
-def _layer(d: Dimensions, *, recurrent: bool) -> Shapes:
-    w, suffix = d.width, "_shexp" if d.experts else ""
-    shapes: Shapes = {"attn_norm": (w,), "post_attention_norm" if d.delta else "ffn_norm": (w,)}
-    shapes |= _delta(d) if recurrent else _attention(d)
-    if d.mlp:
-        shapes |= {f"ffn_gate{suffix}": (d.mlp, w), f"ffn_up{suffix}": (d.mlp, w)}
-        shapes[f"ffn_down{suffix}"] = w, d.mlp
-    if d.experts:
-        count, _, inner = d.experts
-        shapes |= {"ffn_gate_inp": (count, w), "ffn_gate_up_exps": (count, 2 * inner, w)}
-        shapes["ffn_down_exps"] = count, w, inner
-        if d.mlp:
-            shapes["ffn_gate_inp_shexp"] = (w,)
-    return shapes
-
-
-def _attention(d: Dimensions) -> Shapes:
-    heads, kv_heads, dim = d.attention
-    rows = (heads * (2 if d.delta else 1) + 2 * kv_heads) * dim  # beside DeltaNet, with a gate
-    shapes: Shapes = {"attn_qkv": (rows, d.width), "attn_output": (d.width, heads * dim)}
-    if d.family.startswith("qwen"):
-        shapes |= {"attn_q_norm": (dim,), "attn_k_norm": (dim,)}
-    return shapes
-
-
-def _delta(d: Dimensions) -> Shapes:
-    key_heads, heads, dim = d.delta
-    channels = (2 * key_heads + heads) * dim
-    return {
-        "attn_qkv_gate": (channels + heads * dim, d.width),
-        "ssm_beta_alpha": (2 * heads, d.width),
-        "ssm_conv1d": (channels, _TAPS),
-        "ssm_a": (heads,),
-        "ssm_dt.bias": (heads,),
-        "ssm_norm": (dim,),
-        "ssm_out": (d.width, heads * dim),
-    }
-
-
-def _settings(d: Dimensions, layers: int) -> dict[str, float]:
-    settings: dict[str, float] = {
-        "block_count": layers,
-        "context_length": d.context,
-        "vocab_size": d.vocabulary,
-        "embedding_length": d.width,
-        "feed_forward_length": d.mlp,
-        "expert_shared_feed_forward_length": d.mlp,
-        "ssm.conv_kernel": _TAPS,
-        "attention.layer_norm_rms_epsilon": 1.0,  # these two change no cost
-        "attention.scale": 1.0,
-    }
-    for keys, values in {
-        ("attention.head_count", "attention.head_count_kv", "attention.key_length"): d.attention,
-        ("expert_count", "expert_used_count", "expert_feed_forward_length"): d.experts,
-        ("ssm.group_count", "ssm.time_step_rank", "ssm.state_size"): d.delta,
-    }.items():
-        settings |= zip(keys, values, strict=False)
-    return settings | {"ssm.inner_size": math.prod(d.delta[1:])}
+def _likeness(op: ops.Op) -> object:
+    if isinstance(op, ops.Attention):
+        return op.store.window
+    return op.products[0].weight.shape if isinstance(op, ops.Linear) else type(op)

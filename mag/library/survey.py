@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +15,12 @@ from mag.formats.gguf_checkpoint import shard_paths
 from mag.formats.hf_checkpoint import weight_files
 from mag.kernels.weights import KvType
 from mag.library import cache, catalog
-from mag.library.demands import demand_of
+from mag.library.demands import catalog_demands, demand_of
 from mag.library.device import Device
 from mag.library.elsewhere import found_elsewhere
 from mag.library.estimate import Demand
 from mag.library.local import LocalModel, at_path
-from mag.library.stand_in import stand_in
+from mag.library.names import HUB_NAME, hub_name
 
 BRISK = 20.0  # tokens a second for each agent, below which work with one drags
 HUB = "Hugging Face"
@@ -53,6 +54,8 @@ class Listing:
     decode_source: Literal["estimated", "measured"]
     memory_source: Literal["estimated"] = "estimated"
     in_catalog: bool = False
+    rank: int | None = None  # 1 is the ablest
+    drafter: catalog.Drafter | None = None
     repository: str | None = None
     revision: str | None = None
     files: tuple[str, ...] = ()  # of the weights, where their names are known
@@ -71,7 +74,7 @@ class Survey:
 def survey(device: Device, plan: Plan, measured: Measured) -> Survey:
     def listing(name: str, served_as: str, demand: Demand) -> Listing:
         context, longest = min(plan.context, demand.context), demand.longest_context(device)
-        rates = measured.get((served_as, demand.quant), {})
+        rates = measured.get((served_as, demand.quant)) or measured.get((name, demand.quant), {})
         near = [depth for depth in rates if abs(depth - context) <= _NEAR * context]
         depth = min(near, key=lambda depth: abs(depth - context), default=None)
         rate = demand.decode_rate(device, context) if depth is None else rates[depth]
@@ -90,35 +93,41 @@ def survey(device: Device, plan: Plan, measured: Measured) -> Survey:
         )
 
     here: dict[str, Listing] = {}
-    problems = []
+    problems, names = [], set()
     for keeper, local in _on_this_machine():
         try:
             if not (demand := demand_of(local.path, plan.agents, plan.kv, plan.quantize)):
                 continue
             served_as = local.id if keeper == HUB else at_path(local.path).id
             found = _located(listing(local.id, served_as, demand), keeper, local.path)
+            if keeper != HUB and (local.id in names or not _stands_alone(local.id)):
+                found = replace(found, model=str(local.path))
+            names.add(local.id)
             here[found.model] = found
         except (MagError, OSError) as error:
             problems.append(str(error))
     listings = []
     for entry in catalog.entries().values():
-        for quant in entry.quants:
+        demands = catalog_demands(entry, plan.agents, plan.kv, plan.quantize)
+        for quant, demand in zip(entry.quants, demands, strict=True):
             name, hub_id = (f"{n}:{quant}" if quant else n for n in (entry.id, entry.repo))
             if hub_id in here:
-                listings.append(replace(here.pop(hub_id), model=name, name=name, in_catalog=True))
-                continue
-            model, repeats = stand_in(entry, quant, plan.quantize)
-            absent = listing(name, hub_id, Demand.of(model, plan.agents, plan.kv, repeats))
-            listings.append(_offered(absent, entry, quant))
+                found = replace(here.pop(hub_id), model=name, name=name)
+            else:
+                found = _offered(listing(name, hub_id, demand), entry, quant)
+            listings.append(replace(found, in_catalog=True, rank=entry.rank, drafter=entry.drafter))
     return Survey([*listings, *here.values()], problems, recommend(listings))
 
 
 def recommend(listings: Sequence[Listing]) -> Listing | None:
-    """Of those that fit and hold the most context: the largest that is brisk, else the fastest."""
+    """Of those that fit and hold the most context: the ablest that is brisk, else the fastest."""
     longest = max((one.context for one in listings if one.fits), default=0)
     able = [one for one in listings if one.fits and one.context == longest]
     if brisk := [one for one in able if (one.decode_tok_s or BRISK) >= BRISK]:
-        return max(brisk, key=lambda one: (one.parameters, bool(one.path), -one.memory_bytes))
+        return min(
+            brisk,
+            key=lambda one: (one.rank or math.inf, -one.parameters, not one.path, one.memory_bytes),
+        )
     return max(able, key=lambda one: one.decode_tok_s or 0, default=None)
 
 
@@ -133,12 +142,17 @@ def _on_this_machine() -> Iterator[tuple[str, LocalModel]]:
             yield keeper, local
 
 
+def _stands_alone(name: str) -> bool:
+    """Whether `resolve` takes it for another program's model, and for nothing else."""
+    return not (HUB_NAME.fullmatch(hub_name(name)) or os.path.lexists(name))
+
+
 def _located(listing: Listing, keeper: str, path: Path) -> Listing:
     files = weight_files(path) if path.is_dir() else shard_paths(path)
     size = sum(file.stat().st_size for file in files)
     listing = replace(listing, found_in=keeper, path=str(path), file_bytes=size)
     if keeper != HUB:
-        return replace(listing, model=str(path), files=tuple(file.name for file in files))
+        return replace(listing, files=tuple(file.name for file in files))
     repo = listing.name.partition(":")[0]
     names = [file.relative_to(cache.folder_of(repo) / "snapshots").parts for file in files]
     inside = tuple("/".join(parts[1:]) for parts in names)
@@ -148,7 +162,6 @@ def _located(listing: Listing, keeper: str, path: Path) -> Listing:
 def _offered(listing: Listing, entry: catalog.Entry, quant: str | None) -> Listing:
     return replace(
         listing,
-        in_catalog=True,
         repository=entry.repo,
         revision=entry.revision,
         files=tuple(entry.file_names(quant)) if quant else (),

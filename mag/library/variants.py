@@ -10,8 +10,9 @@ from mag.formats.gguf_checkpoint import model_name, named_quant, shard_paths
 
 # With no quant named: about 4 bits if there is such a file, and otherwise the next size up.
 _PREFERRED = (
-    "Q4_K_M", "UD-Q4_K_XL", "UD-Q4_K_M", "Q4_K_S", "Q4_0", "Q4_1", "Q5_K_M", "UD-Q5_K_XL", "Q5_K_S",
-    "Q5_0", "Q6_K", "UD-Q6_K_XL", "Q8_0", "UD-Q8_K_XL", "BF16", "F16", "F32",
+    "Q4_K_M", "UD-Q4_K_XL", "UD-Q4_K_M", "Q4_K_S", "NVFP4", "MXFP4_MOE", "MXFP4", "IQ4_XS",
+    "IQ4_NL", "Q4_0", "Q4_1", "Q5_K_M", "UD-Q5_K_XL", "Q5_K_S", "Q5_0", "Q5_1", "Q6_K",
+    "UD-Q6_K_XL", "Q8_0", "UD-Q8_K_XL", "BF16", "F16", "F32",
 )  # fmt: skip
 
 
@@ -45,4 +46,4 @@ def choose(offered: Sequence[Variant], quant: str | None) -> Variant | None:
 
 
 def _companion(name: str) -> bool:
-    return "mmproj" in name or name.startswith(("mtp-", "imatrix"))
+    return "mmproj" in name or name.startswith(("mtp-", "dflash-", "dspark-", "imatrix"))

@@ -181,13 +181,13 @@ def test_a_mistyped_name_gets_a_suggestion(quants):
 
 @pytest.mark.parametrize(
     ("architecture", "kind", "cause"),
-    [("llama", "IQ4_XS", "holds IQ4_XS tensors"), ("rwkv7", "Q8_0", "architecture 'rwkv7'")],
+    [("llama", "IQ2_XXS", "holds IQ2_XXS tensors"), ("rwkv7", "Q8_0", "architecture 'rwkv7'")],
 )
 def test_a_gguf_that_cannot_run_is_refused_from_its_start(
     tmp_path, hub, monkeypatch, architecture, kind, cause
 ):
     monkeypatch.setattr(download, "_HEADER_BYTES", 1000)
-    tensor = "t", np.zeros((4000, 136), np.uint8), kind
+    tensor = "t", np.zeros((400, 66 * 17), np.uint8), kind
     file = write_gguf(tmp_path / FILE, {"general.architecture": architecture}, [tensor])
     hub.repositories[REPO], hub.most_bytes = {FILE: file.read_bytes()}, 2000
     with pytest.raises(MagError, match=cause):

@@ -1,24 +1,30 @@
 import json
+import math
+import re
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from types import SimpleNamespace
 
+import gguf
 import pytest
 
+from bench import reference_model
 from mag import library
 from mag.bench import results
 from mag.errors import MagError
 from mag.formats import open_checkpoint
 from mag.hardware.nvml import Nvml
-from mag.library import catalog
+from mag.kernels.executor import Executor
+from mag.library import catalog, stand_in
+from mag.library.demands import catalog_demands
 from mag.library.device import Device, find_device
 from mag.library.estimate import Demand
-from mag.library.stand_in import stand_in
 from mag.library.survey import Plan, survey
 from mag.models import trace
 from tests.support.convert import write_gguf
+from tests.support.logits import loaded
 from tests.support.machines import GIB, FakeNvml, card
 from tests.support.models import edit_json, shared_file, tiny_model
 from tests.support.processes import mag
@@ -26,10 +32,16 @@ from tests.support.processes import mag
 H100 = Device("gpu", "H100", 77 * GIB, 3.03e12, "measured")
 
 
+@pytest.fixture(scope="module")
+def mag_folder(tmp_path_factory):
+    """Shared, so that the catalog is traced once."""
+    return tmp_path_factory.mktemp("mag")
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def home(tmp_path, mag_folder, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("MAG_HOME", str(tmp_path / "mag"))
+    monkeypatch.setenv("MAG_HOME", str(mag_folder))
     monkeypatch.setenv("MAG_DEVICE", "cpu")
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "home/ollama"))
     for name in ("XDG_CACHE_HOME", "LLAMA_CACHE", "CUDA_VISIBLE_DEVICES"):
@@ -37,77 +49,95 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-def expected(entry, quant=None, agents=1):
-    model, repeats = stand_in(entry, quant, "q8")
-    return Demand.of(model, agents, "k8v4", repeats)
+def expected(name, quant=None, agents=1):
+    entry = catalog.entries()[name]
+    return catalog_demands(entry, agents, "k8v4", "q8")[entry.quants.index(quant)]
 
 
-def test_a_stand_in_demands_what_the_model_itself_does(tmp_path):
-    kinds = (["linear_attention"] * 3 + ["full_attention"]) * 2
-    settings = {"num_hidden_layers": 8, "layer_types": kinds}
-    checkpoint = open_checkpoint(tiny_model(tmp_path, "qwen35moe", "hf", settings=settings))
-    shape = catalog.Dimensions(
-        "qwen35moe", 4096, 264, 8, 64, (2, 1, 64), 96, (4, 2, 32), (2, 4, 32)
-    )
+@pytest.mark.parametrize("family", ["qwen35moe", "gemma4", "gemma4moe", "nemotron_h_moe", "lfm2"])
+def test_a_stand_in_demands_what_the_model_itself_does(tmp_path, family):
+    checkpoint = open_checkpoint(tiny_model(tmp_path, family, "hf"))
+    entry = catalog.Entry("tiny", "org/tiny", checkpoint.config.values)
+    (made,) = stand_in.demands(entry, 3, "k8v4", "q8")
     real = Demand.of(trace(checkpoint), 3, "k8v4")
-    made = expected(catalog.Entry("tiny", "org/tiny", shape), agents=3)
-    for name, value in asdict(real).items():
-        alike = value if isinstance(value, str) else pytest.approx(value, rel=0.001)
-        assert getattr(made, name) == alike, name
+    close = {"weight_bytes": made.weight_bytes, "step_bytes": made.step_bytes}
+    assert made == replace(real, **close)
+    for name, value in close.items():  # its routers are 16-bit, and it repeats constants
+        assert value == pytest.approx(getattr(real, name), rel=0.02)
 
 
-@pytest.mark.parametrize("entry", catalog.entries().values(), ids=catalog.entries())
-def test_the_catalogs_sizes_agree_with_its_shapes(entry):
-    if entry.bytes:
-        assert 2 * expected(entry).parameters == pytest.approx(entry.bytes, rel=0.001)
-    for quant, size in entry.files.items():
-        demand, bits = expected(entry, quant), int(quant.removeprefix("UD-")[1])
-        assert 0.95 * size < demand.weight_bytes < 1.001 * size
-        assert bits + 0.5 <= 8 * demand.weight_bytes / demand.parameters < bits + 3.5
-    assert expected(entry, entry.quants[0]).family == entry.shape.family
+@pytest.mark.parametrize("family", ["qwen35", "gemma4", "nemotron_h"])
+def test_an_agents_memory_is_what_the_executor_lays_out(tmp_path, family):
+    """With windows, shared keys and recurrent state."""
+    path = tiny_model(tmp_path, family)
+    demand = Demand.of(trace(open_checkpoint(path)), 1, "k8v4")
+    with loaded(path) as model:
+        executor = Executor(
+            model.backend, model.graph, model.weights, kv="k8v4", context=64, slots=1
+        )
+        executor.close()
+    assert demand.page_bytes == executor.pages.item_bytes
+    assert demand.state_bytes == executor.states.item_bytes
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Qwen3-8B",
-        "Qwen3.5-0.8B",
-        "Qwen3.5-4B",
-        "Qwen3.6-27B",
-        "Qwen3.6-35B-A3B",
-        "Qwen3.5-122B-A10B",
-    ],
-)
-def test_the_catalogs_shapes_are_the_published_ones(name):
-    config = json.loads(shared_file(f"configs/{name}.json").read_text())
-    config |= config.get("text_config", {})
+def test_windows_shared_keys_and_per_layer_rows_bound_a_step():
+    demand, head = expected("gemma-4-e2b", "UD-Q4_K_XL"), 14 / 8  # bytes a column of K and V
+    assert demand.attending(32768)[0] == head * (7 * 512 * 32768 + 28 * 256 * 512)
+    assert demand.page_bytes == head * 3 * 512 * 64
+    assert demand.row_bytes < 100_000  # the logits are not made for each token of a prompt
+    assert 0.48 < demand.step_bytes / demand.weight_bytes < 0.51
 
-    def values(*keys):
-        return [config[key] for key in keys if key in config]
 
-    assert catalog.entries()[name.lower()].shape == replace(
-        catalog.entries()[name.lower()].shape,
-        context=config["max_position_embeddings"],
-        vocabulary=config["vocab_size"],
-        layers=config["num_hidden_layers"],
-        width=config["hidden_size"],
-        tied=config["tie_word_embeddings"],
-        attention=values("num_attention_heads", "num_key_value_heads", "head_dim"),
-        mlp=values("intermediate_size", "shared_expert_intermediate_size")[0],
-        experts=values("num_experts", "num_experts_per_tok", "moe_intermediate_size") or (),
-        delta=values("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim") or (),
-    )
+def test_the_catalogs_sizes_agree_with_its_shapes():
+    entries = catalog.entries().values()
+    assert sum(expected(e.id, e.quants[0]).parameters > 1e9 for e in entries) >= 18
+    for entry in entries:
+        if entry.bytes:
+            assert 2 * expected(entry.id).parameters == pytest.approx(entry.bytes, rel=0.001)
+        for quant, size in entry.files.items():
+            demand, nominal = expected(entry.id, quant), int(re.search(r"\d", quant)[0])
+            bits = 8 * demand.weight_bytes / demand.parameters
+            assert 0.95 * size < demand.weight_bytes < size, (entry.id, quant)
+            assert nominal + 0.49 < bits < (8.53 if quant == "Q8_0" else nominal + 3.6), entry.id
+
+
+def test_the_catalogs_settings_are_the_published_ones():
+    spellings = {"full_attn_idxs", "sliding_window_pattern", "hybrid_override_pattern"}
+    compared = 0
+    for path in shared_file("configs").iterdir():
+        name = path.stem.lower().removesuffix("-it").removesuffix("-instruct")
+        if not (entry := catalog.entries().get(name)):
+            continue
+        config = json.loads(path.read_text())
+        config = config | config.get("text_config", {}) | {"model_type": config["model_type"]}
+        config.setdefault("tie_word_embeddings", config.get("tie_embedding"))
+        for key in entry.config.keys() & config.keys() | entry.config.keys() - spellings:
+            if key != "block_auto_adjust_ff_dim" or key in config:
+                assert entry.config[key] == config[key], (name, key)
+        whole = replace(entry, config=config)
+        assert stand_in.demands(whole, 1, "k8v4", "q8") == catalog_demands(entry, 1, "k8v4", "q8")
+        compared += 1
+    assert compared == 17
+
+
+@pytest.mark.parametrize("name", reference_model.MODELS)
+def test_the_reference_files_have_the_real_sizes(name):
+    entry, tensors = catalog.entries()[name], reference_model.MODELS[name](False).tensors
+    demand, blocks = expected(name, entry.quants[0]), gguf.GGML_QUANT_SIZES
+    size = sum(math.prod(t.shape) // blocks[t.kind][0] * blocks[t.kind][1] for t in tensors)
+    assert sum(math.prod(t.shape) for t in tensors) == pytest.approx(demand.parameters, rel=1e-5)
+    assert size == pytest.approx(demand.weight_bytes, rel=0.015)
 
 
 def test_estimates_agree_with_the_figures_of_an_h100():
-    demand = expected(catalog.entries()["qwen3.6-35b-a3b"], "UD-Q4_K_XL")
+    demand = expected("qwen3.6-35b-a3b", "UD-Q4_K_XL")
     for context, measured in ((4096, 551), (65536, 490), (196608, 401)):
         assert demand.decode_rate(H100, context) == pytest.approx(measured, rel=0.05)
     assert demand.memory_bytes(H100, 0) / 2**20 == pytest.approx(21594 + 716 + 612, rel=0.02)
 
 
 def test_the_longest_context_is_where_memory_ends():
-    demand = expected(catalog.entries()["qwen3.6-27b"], "UD-Q4_K_XL", agents=4)
+    demand = expected("qwen3.6-27b", "UD-Q4_K_XL", agents=4)
     device = replace(H100, memory_bytes=23 * GIB)
     longest = demand.longest_context(device)
     assert (
@@ -118,9 +148,10 @@ def test_the_longest_context_is_where_memory_ends():
 @pytest.mark.parametrize(
     ("gib", "bandwidth", "plan", "best"),
     [
-        (31, 1.6e12, Plan(32768), "qwen3.6-35b-a3b:UD-Q4_K_XL"),
-        (31, None, Plan(32768), "qwen3.6-35b-a3b:UD-Q4_K_XL"),
-        (31, 1.6e12, Plan(262144, agents=4), "qwen3.5-4b:UD-Q5_K_XL"),
+        (31, 1.6e12, Plan(32768), "qwen3.8-27b:UD-Q4_K_XL"),
+        (31, None, Plan(32768), "qwen3.8-27b:UD-Q4_K_XL"),
+        (31, 2.5e11, Plan(32768), "qwen3.6-35b-a3b:UD-Q4_K_XL"),
+        (11, 4e11, Plan(32768), "gemma-4-12b:UD-Q4_K_XL"),
         (31, 1e9, Plan(32768), "qwen3.5-0.8b:Q4_K_M"),
         (1, 1.6e12, Plan(32768), None),
     ],
@@ -143,7 +174,10 @@ def test_a_gpus_bandwidth_comes_from_its_bus_and_clock():
 
 
 def test_other_programs_files_are_found_past_bad_ones(tmp_path, home):
-    studio = tiny_model(home / ".lmstudio/models/org/repo", shard_tensors=12)
+    studio = tiny_model(home / "moved/org/repo", shard_tensors=12)
+    (home / ".lmstudio").mkdir()
+    edit_json(home / ".lmstudio/settings.json", downloadsFolder=str(home / "moved"))
+    twin = tiny_model(home / ".cache/llama.cpp")
     write_gguf(studio.with_name("vision-f16.gguf"), {"general.architecture": "clip"})
     llama = tiny_model(home / ".cache/llama.cpp", "qwen3")
     llama.with_name("cut.gguf").write_bytes(llama.read_bytes()[:64])
@@ -155,11 +189,14 @@ def test_other_programs_files_are_found_past_bad_ones(tmp_path, home):
     edit_json(tags / "1b", layers=[layer])
     edit_json(tags / "odd", layers=[1])
     found = survey(H100, Plan(1024), {})
-    assert [(one.name, one.found_in, one.model) for one in found.listings if one.path] == [
+    here = [one for one in found.listings if one.path]
+    assert [(one.model, one.found_in, one.path) for one in here] == [
         ("tiny-llama", "LM Studio", str(studio)),
+        (str(twin), "llama.cpp", str(twin)),
         ("tiny-qwen3", "llama.cpp", str(llama)),
         ("tiny:1b", "Ollama", str(blob)),
     ]
+    assert [str(library.resolve(one.model).path) for one in here] == [one.path for one in here]
     assert len(found.problems) == 2 and "cut.gguf is damaged" in found.problems[0]
     assert survey(H100, Plan(1024), {}) == found
     tiny_model(tmp_path, "qwen35").replace(llama)
@@ -178,6 +215,23 @@ def test_a_catalog_id_is_fetched_at_its_revision_listed_and_removed(tmp_path, hu
     assert library.remove("qwen3.6-27b") == (model.id, len(data))
     with pytest.raises(MagError, match=r"did you mean qwen3\.6-27b\?"):
         library.resolve("qwen36-27b")
+
+
+@pytest.mark.parametrize("name", ["gemma-4-e2b", "qwen3.5-122b-a10b"])
+def test_a_drafter_is_fetched_once_and_is_no_model(tmp_path, hub, name):
+    drafter = catalog.entries()[name].drafter
+    data = write_gguf(tmp_path / "d.gguf", {"general.architecture": "dflash"}).read_bytes()
+    loose = {"config.json": b"{}", "model.safetensors": b"weights"}
+    hub.repositories[drafter.repo] = {drafter.file: data} if drafter.file else loose
+    assert library.resolve_drafter(drafter, download=False) is None
+    path = library.resolve_drafter(drafter)
+    assert (path.read_bytes() == data) if drafter.file else (path / "model.safetensors").exists()
+    asked = len(hub.requests)
+    assert library.resolve_drafter(drafter) == path and len(hub.requests) == asked
+    found = survey(H100, Plan(32768), {})
+    assert not found.problems and not any(one.path for one in found.listings)
+    library.remove(drafter.repo)
+    assert library.resolve_drafter(drafter, download=False) is None
 
 
 def test_the_command_needs_neither_torch_nor_the_network(hub):
