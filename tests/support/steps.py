@@ -155,14 +155,29 @@ def check_drafting_ahead(backend, bound):
             x = t.add(x, t.embed(table, ids=t.pick(x)))
         q, k, v = t.columns(x, 0, 64), t.columns(x, 0, 32), t.columns(x, 32, 32)
         x = t.add(x, t.attention(q, k, v, store=own, scale=0.2, frequencies=turns))
+    assert _drafting_error(backend, t, x, 127, [7]) < bound
+
+
+def check_block_sees_the_past(backend, bound):
+    """Each row's window begins at its own place, in a ring that has wrapped, and all end alike."""
+    t, graph = Tracer(), GRAPHS["windowed"]
+    x = t.embed(graph.ops[0].table)
+    options = {"store": graph.stores[0], "scale": 0.2, "frequencies": frequencies(16)}
+    x = t.add(x, t.attention(t.columns(x, 0, 64), None, None, sight="past", **options))
+    assert _drafting_error(backend, t, x, 211, TEXT[:8]) < bound
+
+
+def _drafting_error(backend, t, x, start, tokens):
+    """Of `x` in a tentative step of `t`'s ops, once the windowed model has read up to `start`."""
+    graph = GRAPHS["windowed"]
     executor, oracle = executor_on(backend, graph=graph), reference.Session()
-    read(executor, TEXT[:127], 127, slot=1)
-    oracle.forward(graph, TEXT[:127])
+    read(executor, TEXT[:start], 128, slot=1)
+    oracle.forward(graph, TEXT[:start])
     executor.home.weights = {**executor.weights, **load_weights(backend, replace(graph, ops=t.ops))}
-    shape = Shape(1, 1, tentative=True)
+    shape = Shape(1, len(tokens), tentative=True)
     launches, scratch = executor.lower([ops.Begin(), *t.ops], shape, [x])
     executor.reserve_scratch(scratch.size)
-    executor.set_rows([Row(1, [7])], shape)
+    executor.set_rows([Row(1, tokens)], shape)
     backend.program([launch for op in launches for launch in op])()
     got = executor.view(scratch.addresses[x], x, shape).cpu()
-    assert errors(got, oracle.step(t.ops, {}, [7], tentative=True)[x]).max() < bound
+    return errors(got, oracle.step(t.ops, {}, tokens, tentative=True)[x]).max()

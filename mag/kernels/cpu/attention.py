@@ -6,7 +6,7 @@ from typing import Any
 
 from mag.kernels import ops
 from mag.kernels.backend import Ring
-from mag.kernels.control import PAGE_TOKENS, TENTATIVE_TOKENS
+from mag.kernels.control import PAGE_TOKENS, TENTATIVE_ROWS, TENTATIVE_TOKENS
 from mag.kernels.cpu import packing
 from mag.kernels.cpu.builder import Builder
 from mag.kernels.cpu.records import Record, record
@@ -37,7 +37,8 @@ def attend(b: Builder, op: ops.Attention) -> list[Record]:
     }
     splitting = {}
     if b.frame.shape.tokens <= TENTATIVE_TOKENS:
-        splits = -(-b.threads * _SPLITS // op.kv_heads)
+        crowding = -(-b.rows // TENTATIVE_ROWS)  # 1 for all steps that decode or verify
+        splits = -(-b.threads * _SPLITS // (op.kv_heads * crowding))
         partial = b.floats(op.heads * (splits + _UNEVEN) * (op.head_dim + 2))
         splitting = {"splits": splits, "room": splits + _UNEVEN, "partial": partial}
     launch = b.launch(

@@ -16,8 +16,13 @@ def rounds_activations(case):
 
 
 def exact(case):
-    """Shares of values have 16 bits, and a key that is off by a bit may get the next code."""
-    return 3e-4 if isinstance(case.op, ops.Attention) else 1e-5
+    """Shares of values have 16 bits, and a key that is off by a bit may get the next code.
+
+    That counts for more among the few keys of a window.
+    """
+    if not isinstance(case.op, ops.Attention):
+        return 1e-5
+    return 1e-3 if case.op.store.window and case.kv != "f16" else 3e-4
 
 
 def worst_error(backend, case, every_candidate):

@@ -9,7 +9,7 @@ from mag.kernels.cpu.build import runnable
 from mag.kernels.executor import Executor, Row, load_weights
 from mag.kernels.graph import Graph
 from mag.kernels.planes import Planes, held
-from mag.kernels.weights import F32, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS
+from mag.kernels.weights import F32, IQ3_S, IQ4_NL, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS
 from tests.support.kernels import matrix, wide
 
 
@@ -45,7 +45,7 @@ def test_each_expert_is_one_blob_of_the_size_it_has_in_a_file(backends, monkeypa
     assert packed[4].equal(backends().pack(held("expert", planes)))
 
 
-@pytest.mark.parametrize("layout", [Q4, Q5, Q6_K, Q8], ids=lambda layout: layout.name)
+@pytest.mark.parametrize("layout", [Q4, Q5, Q6_K, Q8, IQ4_NL, IQ3_S], ids=lambda it: it.name)
 @pytest.mark.parametrize("instruction_set", runnable())
 def test_the_largest_codes_do_not_overflow(backends, instruction_set, layout):
     codes = torch.tensor([[0], [2**layout.bits - 1]], dtype=torch.uint8).expand(2, 256)
@@ -54,9 +54,25 @@ def test_the_largest_codes_do_not_overflow(backends, instruction_set, layout):
     )
     upper = torch.ones(2, 1, dtype=torch.half) if layout.two_level else None
     weight = held("weight", Planes(layout, codes, scales, None, upper))
-    x = torch.tensor([[1.0], [-1.0]]).expand(2, 256)
+    uneven = 0.1 + torch.rand(30, 256, generator=torch.Generator().manual_seed(0))
+    x = torch.cat([torch.ones(1, 256), -torch.ones(1, 256), uneven, -uneven])
     embed = ops.Embed(wide(256), held("x", Planes(F32, x)))
     got = run(
         backends(instruction_set), embed, ops.Linear(embed.out, (ops.Product(wide(2), weight),))
     )
-    torch.testing.assert_close(got, x @ whole(weight).T, rtol=1e-5, atol=0)
+    want = x @ whole(weight).T
+    torch.testing.assert_close(got[:2], want[:2], rtol=1e-5, atol=0)  # these round exactly
+    torch.testing.assert_close(got, want, rtol=3e-3, atol=0)
+
+
+@pytest.mark.parametrize("instruction_set", runnable())
+def test_a_row_s_product_does_not_depend_on_how_many_there_are(backends, instruction_set):
+    x, products = matrix(F32, 15, 256), [matrix(it, 24, 256) for it in WEIGHT_LAYOUTS]
+    embed = ops.Embed(wide(256), x)
+    linear = ops.Linear(embed.out, tuple(ops.Product(wide(24), it) for it in products))
+    parts = tuple(ops.Columns(out, 0, 24) for out in linear.outputs)
+    steps, backend = (linear, ops.Join(wide(24 * len(parts)), parts)), backends(instruction_set)
+    together = run(backend, embed, *steps)
+    for count in (1, 2):
+        first = held("x", Planes(F32, whole(x)[:count]))
+        assert run(backend, ops.Embed(embed.out, first), *steps).equal(together[:count])

@@ -1,14 +1,20 @@
 """Whole steps through the executor."""
 
 import pytest
+import torch
 
-from mag.kernels import reference
+from mag.kernels import ops, reference
+from mag.kernels.control import TENTATIVE_TOKENS
+from mag.kernels.cpu.build import runnable
 from mag.kernels.executor import Row
-from mag.kernels.graph import Shape
+from mag.kernels.graph import Shape, Tracer
+from mag.kernels.weights import Q8
+from tests.support.kernels import matrix, scaling
 from tests.support.steps import (
     GRAPH,
     GRAPHS,
     TEXT,
+    check_block_sees_the_past,
     check_chunks,
     check_drafting_ahead,
     check_feedback,
@@ -77,6 +83,21 @@ def test_verifying_drafts_gives_the_tokens_of_plain_steps(backends, name):
     check_verifying(backends(), name)
 
 
+@pytest.mark.parametrize(
+    ("name", "kv", "start"),
+    [("hybrid", "k8v4", 250), ("hybrid", "f16", 760), ("windowed", "k8v8", 505)],
+)
+@pytest.mark.parametrize("instruction_set", runnable())
+def test_verifying_gives_the_very_logits_of_decoding(backends, instruction_set, name, kv, start):
+    """The step crosses a place where attention cuts the context."""
+    executor = executor_on(backends(instruction_set), kv, graph=GRAPHS[name])
+    tokens = TEXT[start : start + TENTATIVE_TOKENS - 1]
+    read(executor, TEXT[:start], 256)
+    executor.run([Row(0, tokens)], executor.verifying(1, len(tokens)))
+    verified = executor.logits()[0, : len(tokens)].clone()
+    assert torch.equal(verified, read(executor, tokens, 1))
+
+
 @pytest.mark.parametrize("name", GRAPHS)
 def test_long_and_short_steps_may_alternate(backends, name):
     check_chunks(backends(activations="f16"), name, 2e-3)
@@ -86,8 +107,25 @@ def test_a_drafter_reads_the_past_and_runs_ahead(backends):
     check_drafting_ahead(backends(activations="f16"), 2e-3)
 
 
+def test_a_block_of_drafts_sees_only_the_past_of_a_window(backends):
+    check_block_sees_the_past(backends(activations="f16"), 2e-3)
+
+
 def test_a_closed_backend_starts_its_threads_again(backends):
     executor = executor_on(backends())
     before = read(executor, TEXT[:20], 20, slot=0)
     backends().close()
     assert read(executor, TEXT[:20], 20, slot=1).equal(before)
+
+
+def test_verifying_stays_exact_where_the_cuts_of_the_context_move(backends):
+    """With one thread and four key heads, runs of pages double in length after position 512."""
+    t = Tracer()
+    x = t.embed(matrix(Q8, 300, 256, gain=16.0))
+    x = t.attention(x, x, x, store=ops.Store(4, 64), scale=0.02, frequencies=None)
+    graph = t.finish(x, scaling(256), matrix(Q8, 300, 256))
+    executor, tokens = executor_on(backends(threads=1), "k8v4", graph=graph), TEXT[505:521]
+    read(executor, TEXT[:505], 256)
+    executor.run([Row(0, tokens)], executor.verifying(1, len(tokens)))
+    verified = executor.logits()[0].clone()
+    assert torch.equal(verified, read(executor, tokens, 1))

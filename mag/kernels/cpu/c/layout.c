@@ -59,11 +59,10 @@ INLINE int zero_of(Layout layout) {
     return layout.span == 8 ? layout.zero - 128 + BYTE_ZERO : layout.zero;
 }
 
-// One side of one group: weight = code * scale - offset, with a scale for each part of the group.
+// Of one side of one group: weight = code * scale - offset, with these for each part of the group.
 typedef struct {
-    vu codes[GROUP / 4];
     vf scales[2], offsets[2];
-} Unpacked;
+} Factors;
 
 // The upper level of one side's scales and minimums, if there is one.
 INLINE void read_header(Layout layout, const uint8_t *header, int side, vf upper[2]) {
@@ -74,10 +73,10 @@ INLINE void read_header(Layout layout, const uint8_t *header, int side, vf upper
     }
 }
 
-INLINE void unpack(Layout layout, const uint8_t *data, const vf upper[2], Unpacked *out) {
+INLINE void unpack_codes(Layout layout, const uint8_t *data, vu out[GROUP / 4]) {
     UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
         if (layout.bits == 8) {
-            out->codes[quad] = READ(vu, data + quad * sizeof(vu));
+            out[quad] = READ(vu, data + quad * sizeof(vu));
             continue;
         }
         vu codes = READ(vu, data + quad % 4 * sizeof(vu)) >> (quad & 4) & 0x0F0F0F0F;
@@ -91,9 +90,11 @@ INLINE void unpack(Layout layout, const uint8_t *data, const vf upper[2], Unpack
             const uint64_t signs = layout.span == 8 && !BYTE_ZERO ? 0x8080808080808080 : 0;
             codes = look_up(layout.table_low ^ signs, layout.table_high ^ signs, codes);
         }
-        out->codes[quad] = codes;
+        out[quad] = codes;
     }
+}
 
+INLINE void unpack_factors(Layout layout, const uint8_t *data, const vf upper[2], Factors *out) {
     const uint8_t *lower = data + layout.bits * sizeof(vu);
     const int parts = GROUP / layout.group;
     UNROLL for (int part = 0; part < parts; part++) {
@@ -111,14 +112,17 @@ INLINE void unpack(Layout layout, const uint8_t *data, const vf upper[2], Unpack
 
 INLINE void expand_as(Layout layout, const uint8_t *panel, int64_t group, Sums *out) {
     for (int side = 0; side < 2; side++) {
-        Unpacked w;
+        const uint8_t *data = panel + side_at(layout, group, side);
+        vu quads[GROUP / 4];
+        Factors w;
         vf upper[2];
         read_header(layout, panel + header_at(layout, group), side, upper);
-        unpack(layout, panel + side_at(layout, group, side), upper, &w);
+        unpack_codes(layout, data, quads);
+        unpack_factors(layout, data, upper, &w);
         for (int quad = 0; quad < GROUP / 4; quad++) {
             int part = 4 * quad / layout.group;
             UNROLL for (int byte = 0; byte < 4; byte++) {
-                vu top = w.codes[quad] << (24 - 8 * byte);
+                vu top = quads[quad] << (24 - 8 * byte);
                 vi codes = layout.span == 8 && !BYTE_ZERO ? (vi)top >> 24 : (vi)(top >> 24);
                 out[4 * quad + byte][side] = to_floats(codes) * w.scales[part] - w.offsets[part];
             }

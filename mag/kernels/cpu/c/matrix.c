@@ -12,28 +12,89 @@ INLINE int64_t distance_at(Ahead ahead, const uint8_t *data) {
     return ahead.distance + (data + ahead.distance < ahead.end ? 0 : ahead.next - ahead.end);
 }
 
-// sums += both sides of a group, times a block.
-INLINE void add_group(Layout layout, const Unpacked w[2], const Block *block, Sums sums) {
-    const int parts = GROUP / layout.group, quads = layout.group / 4;
-    Sums sum = {sums[0], sums[1]};
-    UNROLL for (int side = 0; side < 2; side++) {
-        vf scaled = {0};
-        UNROLL for (int part = 0; part < parts; part++) {
-            const int8_t *codes = block->codes + part * layout.group;
-            vf whole = to_floats(dot(w[side].codes + part * quads, codes, quads, layout.span));
-            scaled = part ? scaled + whole * w[side].scales[part] : whole * w[side].scales[0];
-            if (layout.has_minimum || zero_of(layout))
-                sum[side] -=
-                    w[side].offsets[part] * (parts == 1 ? block->sum : block->half_sums[part]);
-        }
-        sum[side] += scaled * block->scale;
-    }
-    sums[0] = sum[0], sums[1] = sum[1];
+// All that a layout still means once a group is unpacked.
+typedef struct {
+    int span, parts;
+    bool has_offset;
+} Form;
+
+INLINE Form form_of(Layout layout) {
+    return (Form){layout.span, GROUP / layout.group, layout.has_minimum || zero_of(layout)};
 }
 
-// A group is unpacked once, into registers, and then meets every row.
-INLINE void multiply_blocks_as(Layout layout, const uint8_t *data, int64_t groups, Ahead ahead,
-                               const Block *const *x, int64_t rows, Sums *restrict sums) {
+// Both sides of an unpacked group.
+typedef struct {
+    const uint8_t *codes[2];
+    Factors factors[2];
+} Unpacked;
+
+// sums[r] += the group times its block of row r.
+INLINE void add_tile(Form form, int rows, const Unpacked *w, const Block *const *x, int64_t group,
+                     Sums *restrict sums) {
+    const int quads = GROUP / 4 / form.parts;
+    Sums scaled[DOT_ROWS];
+    UNROLL for (int part = 0; part < form.parts; part++) {
+        const int at = part * quads * sizeof(vu);
+        const uint8_t *codes[] = {w->codes[0] + at, w->codes[1] + at};
+        const int8_t *columns[DOT_ROWS];
+        vi whole[DOT_ROWS][2];
+        UNROLL for (int r = 0; r < rows; r++) columns[r] = x[r][group].codes + 4 * part * quads;
+        dots(rows, codes, columns, quads, form.span, whole);
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int side = 0; side < 2; side++) {
+                vf more = to_floats(whole[r][side]) * w->factors[side].scales[part];
+                scaled[r][side] = part ? scaled[r][side] + more : more;
+            }
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+        const Block *block = x[r] + group;
+        const float *totals = form.parts == 1 ? &block->sum : block->half_sums;
+        Sums sum = {sums[r][0], sums[r][1]};
+        UNROLL for (int side = 0; side < 2; side++) {
+            UNROLL for (int part = 0; part < form.parts * form.has_offset; part++)
+                sum[side] -= w->factors[side].offsets[part] * totals[part];
+            sum[side] += scaled[r][side] * block->scale;
+        }
+        sums[r][0] = sum[0], sums[r][1] = sum[1];
+    }
+}
+
+#if DOT_ROWS > 1
+// Each tile loads the codes itself. A compiler that saw them repeat would copy them to its stack.
+INLINE const Unpacked *afresh(const Unpacked *w) {
+    __asm__ volatile("" : "+r"(w));
+    return w;
+}
+
+INLINE void add_tiles_as(Form form, const Unpacked *w, const Block *const *x, int64_t group,
+                         int64_t rows, Sums *sums) {
+    int64_t r = 0;
+    for (; r + DOT_ROWS <= rows; r += DOT_ROWS)
+        add_tile(form, DOT_ROWS, afresh(w), x + r, group, sums + r);
+    if (rows & 2) add_tile(form, 2, afresh(w), x + r, group, sums + r), r += 2;
+    if (rows & 1) add_tile(form, 1, afresh(w), x + r, group, sums + r);
+}
+
+// Layouts share this code. A case serves narrower spans too. Only codes of 8 bits lack offsets.
+__attribute__((noinline)) static void add_tiles(Form form, const Unpacked *w, const Block *const *x,
+                                                int64_t group, int64_t rows, Sums *sums) {
+    if (!form.has_offset) add_tiles_as((Form){8, 1, false}, w, x, group, rows, sums);
+    else if (form.span == 8) add_tiles_as((Form){8, 1, true}, w, x, group, rows, sums);
+    else if (form.parts == 2) add_tiles_as((Form){6, 2, true}, w, x, group, rows, sums);
+    else if (form.span == 6) add_tiles_as((Form){6, 1, true}, w, x, group, rows, sums);
+    else add_tiles_as((Form){5, 1, true}, w, x, group, rows, sums);
+}
+#else
+INLINE void add_tiles(Form form, const Unpacked *w, const Block *const *x, int64_t group,
+                      int64_t rows, Sums *sums) {
+    for (int64_t r = 0; r < rows; r++) add_tile(form, 1, w, x + r, group, sums + r);
+}
+#endif
+
+// A group is unpacked once, and then meets every row. `alone`: there is one row.
+INLINE void multiply_blocks_as(Layout layout, bool alone, const uint8_t *data, int64_t groups,
+                               Ahead ahead, const Block *const *x, int64_t rows,
+                               Sums *restrict sums) {
     const int64_t run = layout.two_level ? SUPER_GROUP / GROUP : groups;
     for (int64_t r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (vf){0};
     for (int64_t first = 0; first < groups; first += run) {
@@ -42,11 +103,17 @@ INLINE void multiply_blocks_as(Layout layout, const uint8_t *data, int64_t group
         fetch(data + distance_at(ahead, data), header_bytes(layout));
         data += header_bytes(layout);
         for (int64_t group = first; group < first + run; group++) {
-            Unpacked w[2];
+            const bool in_place = DOT_ROWS > 1 && layout.bits == 8;
+            vu codes[2][GROUP / 4];
+            Unpacked w;
             fetch(data + distance_at(ahead, data), 2 * side_bytes(layout));
-            UNROLL for (int side = 0; side < 2; side++, data += side_bytes(layout))
-                unpack(layout, data, upper[side], &w[side]);
-            for (int64_t r = 0; r < rows; r++) add_group(layout, w, x[r] + group, sums[r]);
+            UNROLL for (int side = 0; side < 2; side++, data += side_bytes(layout)) {
+                if (!in_place) unpack_codes(layout, data, codes[side]);
+                w.codes[side] = in_place ? data : (const uint8_t *)codes[side];
+                unpack_factors(layout, data, upper[side], &w.factors[side]);
+            }
+            if (alone) add_tile(form_of(layout), 1, &w, x, group, sums);
+            else add_tiles(form_of(layout), &w, x, group, rows, sums);
         }
     }
 }
@@ -54,11 +121,11 @@ INLINE void multiply_blocks_as(Layout layout, const uint8_t *data, int64_t group
 INLINE void multiply_blocks(Layout layout, const uint8_t *panel, int64_t groups, Ahead ahead,
                             const Block *const *x, int64_t rows, Sums *sums) {
     if (rows > 1) {
-        multiply_blocks_as(layout, panel, groups, ahead, x, rows, sums);
+        multiply_blocks_as(layout, false, panel, groups, ahead, x, rows, sums);
         return;
     }
     Sums own;  // stays in registers
-    multiply_blocks_as(layout, panel, groups, ahead, x, 1, &own);
+    multiply_blocks_as(layout, true, panel, groups, ahead, x, 1, &own);
     sums[0][0] = own[0], sums[0][1] = own[1];
 }
 

@@ -52,7 +52,8 @@ static void pack_row(const Pack *op, int64_t row, uint8_t *panel, int place) {
         QUANTISED_LAYOUTS
 #undef X
     case FLOATS: pack_floats(4, op, row, panel, place); break;
-    default: pack_floats(2, op, row, panel, place);
+    case HALVES: pack_floats(2, op, row, panel, place); break;
+    case BFLOATS: pack_floats(2, op, row, panel, place % LANES * 2 + place / LANES); break;
     }
 }
 

@@ -81,15 +81,29 @@ INLINE Block *blocks_of(const void *blocks, int64_t row, int64_t width) {
     return (Block *)((const char *)blocks + row * (width / GROUP) * BLOCK_BYTES);
 }
 
+// What one code is worth in a group.
+INLINE float scale_for(const float *x) {
+    vf tops = {0};
+    UNROLL for (int i = 0; i < GROUP; i += LANES) tops = larger(tops, magnitude(load(x + i)));
+    float top = largest(tops);
+#ifdef WORD_BOUND
+    vf sums = {0};
+    UNROLL for (int i = 0; i < GROUP; i += LANES)
+        sums = larger(sums, word_sums(magnitude(load(x + i))));
+    float room = top / largest(sums) * (WORD_BOUND - 2);  // rounding adds at most 2
+    if (room < 127) return top / (int)room;               // the largest stays exact
+#endif
+    return top * (1.f / 127);
+}
+
 // Rounds groups `from` to `to` of the row `x` into row `row` of `blocks`.
 static void round_row(void *blocks, int64_t row, const float *x, int64_t width, int64_t from,
                       int64_t to) {
     Block *block = blocks_of(blocks, row, width) + from;
     x += from * GROUP;
     for (int64_t group = from; group < to; group++, x += GROUP, block++) {
-        vf top = {0}, sums[2] = {0};
-        UNROLL for (int i = 0; i < GROUP; i += LANES) top = larger(top, magnitude(load(x + i)));
-        float scale = largest(top) * (1.f / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
+        vf sums[2] = {0};
+        float scale = scale_for(x), inverse = scale > 1e-30f ? 1 / scale : 0;
         UNROLL for (int i = 0; i < GROUP; i += LANES) {
             vi codes = nearest(load(x + i) * inverse);
             store_bytes(block->codes + i, codes);

@@ -180,7 +180,8 @@ static void sample_item(const void *context, int64_t index, int thread) {
     bool wanted = op->plan[index * ROW_FIELDS + PLAN_DRAW];
     if (!wanted || !op->rows.tentative) {
         *length += batch.count;
-        if (wanted) advance(op, index, index, op->rows.per_session ? index : first + batch.count - 1);
+        int64_t last = op->rows.per_session ? index : first + batch.count - 1;
+        if (wanted) advance(op, index, index, last);
         return;
     }
     int64_t row = first;

@@ -53,6 +53,16 @@ INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask
 #include "vector_plain.h"
 #endif
 
+// `dot` for two sides of codes and up to DOT_ROWS rows. A set may give this in its place.
+#ifndef DOT_ROWS
+#define DOT_ROWS 1
+INLINE void dots(int rows, const uint8_t *const codes[2], const int8_t *const *x, int quads,
+                 int bits, vi sums[][2]) {
+    UNROLL for (int side = 0; side < 2; side++)
+        sums[0][side] = dot((const vu *)codes[side], x[0], quads, bits);
+}
+#endif
+
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -5,9 +5,6 @@
 #define BYTE_ZERO 128
 
 INLINE vf from_f16(const void *p) { return _mm512_cvtph_ps(READ(__m256i, p)); }
-INLINE vf from_bf16(const void *p) {
-    return (vf)((vu)_mm512_cvtepu16_epi32(READ(__m256i, p)) << 16);
-}
 INLINE vi from_i8(const void *p) { return (vi)_mm512_cvtepi8_epi32(READ(__m128i, p)); }
 INLINE half to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE float from_half(half x) { return _cvtsh_ss(x); }

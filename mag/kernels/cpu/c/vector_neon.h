@@ -5,7 +5,6 @@
 #define BYTE_ZERO 0
 
 INLINE vf from_f16(const void *p) { return (vf)vcvt_f32_f16(READ(float16x4_t, p)); }
-INLINE vf from_bf16(const void *p) { return (vf)vshll_n_u16(READ(uint16x4_t, p), 16); }
 INLINE half to_half(float x) {
     __fp16 rounded = x;
     return READ(half, &rounded);

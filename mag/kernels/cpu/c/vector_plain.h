@@ -6,7 +6,6 @@
     ((vi){READ(type, p), READ(type, (const type *)p + 1), READ(type, (const type *)p + 2), \
           READ(type, (const type *)p + 3)})
 
-INLINE vf from_bf16(const void *p) { return (vf)((vu)WIDEN(half, p) << 16); }
 INLINE vi from_i8(const void *p) { return WIDEN(int8_t, p); }
 
 INLINE vf from_f16(const void *p) {
@@ -44,7 +43,7 @@ INLINE bool any_above(vf a, vf b) {
     return above[0] | above[1] | above[2] | above[3];
 }
 
-INLINE vu look_up(uint64_t low, uint64_t high, vu codes) {
+__attribute__((noinline)) static vu look_up(uint64_t low, uint64_t high, vu codes) {
     const uint64_t table[] = {low, high};
     uint8_t *bytes = (uint8_t *)&codes;
     for (size_t i = 0; i < sizeof codes; i++) bytes[i] = ((const uint8_t *)table)[bytes[i]];
