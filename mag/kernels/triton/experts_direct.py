@@ -8,7 +8,7 @@ import triton.language as tl
 from mag.kernels import ops
 from mag.kernels.triton.bands import band_sums, fetch_round, gated, lane_registers, spread, unrolled
 from mag.kernels.triton.common import addends, await_inputs, store_float
-from mag.kernels.triton.launch import Site, around, cdiv, packing_of
+from mag.kernels.triton.launch import Pointer, Site, around, cdiv, packing_of
 from mag.kernels.triton.packing import BAND
 from mag.kernels.triton.tiles import band_dot, band_inputs, fetch, warp_tiles
 from mag.kernels.weights import Weight
@@ -16,11 +16,18 @@ from mag.kernels.weights import Weight
 
 @triton.jit
 def expert_at(
-    stack: tl.tensor, expert: tl.tensor, ROWS: tl.constexpr, P: tl.constexpr
+    stack: tl.tensor, places: tl.tensor, expert: tl.tensor, ROWS: tl.constexpr, P: tl.constexpr
 ) -> tl.tensor:
-    """Where an expert's matrix begins. It is one contiguous blob."""
+    """Where an expert's matrix begins. It is one contiguous blob.
+
+    `places`, if given, has each expert's distance from `stack`, as int64 multiples of 256 bytes.
+    """
     SIZE: tl.constexpr = (ROWS + 15) // 16 * P.stride if P.quantised else ROWS * P.columns
-    return stack + expert.to(tl.int64) * SIZE
+    if places is None:
+        offset = expert.to(tl.int64) * SIZE
+    else:
+        offset = tl.load(places + expert) * (256 * 8 // stack.dtype.element_ty.primitive_bitwidth)
+    return stack + offset
 
 
 @triton.jit
@@ -31,6 +38,7 @@ def experts_up(
     weights: tl.tensor,
     weight: tl.tensor,
     up: tl.tensor,
+    places: tl.tensor,
     INNER: tl.constexpr,
     ACTIVE: tl.constexpr,
     P: tl.constexpr,
@@ -45,8 +53,8 @@ def experts_up(
     band, pair = tl.program_id(0), tl.program_id(1)
     expert, share = tl.load(ids + pair), tl.load(weights + pair)
     if expert >= 0:
-        at = expert_at(weight, expert, INNER, P) + band * P.stride
-        at_up = at if UP is None else expert_at(up, expert, INNER, UP) + band * UP.stride
+        at = expert_at(weight, places, expert, INNER, P) + band * P.stride
+        at_up = at if UP is None else expert_at(up, places, expert, INNER, UP) + band * UP.stride
         raws, raws_up = fetch_round(at, 0, P, S), fetch_round(at_up, 0, UP, S)
         row = x + pair // ACTIVE * P.columns + tl.zeros((1, 1), tl.int32)
         sums = band_sums(at, at_up, raws, raws_up, row, (), 0.0, P, UP, S, PTX)
@@ -60,6 +68,7 @@ def experts_down(
     hidden: tl.tensor,
     ids: tl.tensor,
     down: tl.tensor,
+    places: tl.tensor,
     residual: tl.tensor,
     scale: tl.tensor,
     WIDTH: tl.constexpr,
@@ -84,7 +93,8 @@ def experts_down(
             raws: tl.tuple = ()
             for first in tl.static_range(start, min(start + ROUND, TILES), PIECE):
                 tile = tl.minimum(first + warp_tiles(S.depth, WARPS), TILES - 1)
-                blob = expert_at(down, tl.load(ids + row * ACTIVE + tile // P.tiles), WIDTH, P)
+                expert = tl.load(ids + row * ACTIVE + tile // P.tiles)
+                blob = expert_at(down, places, expert, WIDTH, P)
                 raws += (fetch(blob + band * P.stride, tile % P.tiles, P),)
             if start == 0:
                 await_inputs(EARLY)
@@ -121,7 +131,7 @@ def candidates() -> list[Mapping[str, int]]:
     )
 
 
-def lower(op: ops.Experts, site: Site) -> None:
+def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None:
     _, inner, width = op.up.shape
     weight, up = first_stacks(op)
     rows, active = site.shape.rows, op.ids.width
@@ -137,6 +147,7 @@ def lower(op: ops.Experts, site: Site) -> None:
         weights=op.weights,
         weight=weight,
         up=up,
+        places=places,
         INNER=inner,
         ACTIVE=active,
         P=packing_of(weight),
@@ -154,6 +165,7 @@ def lower(op: ops.Experts, site: Site) -> None:
         hidden=hidden,
         ids=op.ids,
         down=op.down,
+        places=places,
         residual=op.residual,
         scale=float(op.scale),
         WIDTH=width,

@@ -61,9 +61,8 @@ def _multiply_pairs(
     x: tl.tensor,
     weight: tl.tensor,
     up: tl.tensor,
-    expert: tl.tensor,
-    pairs: tl.tensor,
-    left: tl.tensor,
+    places: tl.tensor,
+    tile: tl.tuple,
     WIDTH: tl.constexpr,
     SHARE: tl.constexpr,
     P: tl.constexpr,
@@ -74,13 +73,14 @@ def _multiply_pairs(
     BK: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
+    expert, pairs, left = tile
     m, first_row = tl.arange(0, BM), tl.program_id(0) * BN
     pair = tl.load(pairs + tl.minimum(m, left - 1))[:, None]
-    inputs, blob = x + pair // SHARE * P.columns, expert_at(weight, expert, WIDTH, P)
+    inputs, blob = x + pair // SHARE * P.columns, expert_at(weight, places, expert, WIDTH, P)
     if UP is None:
         y = tile_product(inputs, blob, None, first_row, WIDTH, P, UP, ACTIVATION, BN, BK, PTX)
     else:
-        up_blob = expert_at(up, expert, WIDTH, UP)
+        up_blob = expert_at(up, places, expert, WIDTH, UP)
         y = tile_product(inputs, blob, up_blob, first_row, WIDTH, P, UP, ACTIVATION, BN, BK, PTX)
     n = first_row + tl.arange(0, BN)[None, :]
     store_float(out + pair * WIDTH + n, tl.trans(y), (m < left)[:, None] & (n < WIDTH))
@@ -92,6 +92,7 @@ def grouped_matmul(
     x: tl.tensor,
     weight: tl.tensor,
     up: tl.tensor,
+    places: tl.tensor,
     lists: tl.tensor,
     tiles: tl.tensor,
     rows: tl.tensor,
@@ -106,48 +107,18 @@ def grouped_matmul(
     PTX: tl.constexpr,
 ) -> None:
     """An expert's last few pairs get a narrow tile."""
-    tile = tiles + 4 * tl.program_id(1)
-    expert, first, left = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    pairs = lists + expert * rows + first
+    entry = tiles + 4 * tl.program_id(1)
+    expert, first, left = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    tile = expert, lists + expert * rows + first, left
     FEW: tl.constexpr = BM // 4 if BM >= 64 else 0
     if left > FEW:
         _multiply_pairs(
-            out,
-            x,
-            weight,
-            up,
-            expert,
-            pairs,
-            left,
-            WIDTH,
-            SHARE,
-            P,
-            UP,
-            ACTIVATION,
-            BM,
-            BN,
-            BK,
-            PTX,
+            out, x, weight, up, places, tile, WIDTH, SHARE, P, UP, ACTIVATION, BM, BN, BK, PTX
         )
     elif FEW > 0:  # noqa: SIM102 (the outer test is decided when compiling)
         if left > 0:
             _multiply_pairs(
-                out,
-                x,
-                weight,
-                up,
-                expert,
-                pairs,
-                left,
-                WIDTH,
-                SHARE,
-                P,
-                UP,
-                ACTIVATION,
-                FEW,
-                BN,
-                BK,
-                PTX,
+                out, x, weight, up, places, tile, WIDTH, SHARE, P, UP, ACTIVATION, FEW, BN, BK, PTX
             )
 
 
@@ -200,7 +171,7 @@ def candidates(op: ops.Experts, rows: int, card: Card) -> list[Mapping[str, int]
     )
 
 
-def lower(op: ops.Experts, site: Site) -> None:
+def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None:
     experts, inner, width = op.up.shape
     rows, active, config = site.shape.rows, op.ids.width, site.config
     most_tiles = rows * active // config["m"] + min(experts, rows * active)
@@ -227,6 +198,7 @@ def lower(op: ops.Experts, site: Site) -> None:
             x=x,
             weight=weight,
             up=up,
+            places=places,
             lists=lists,
             tiles=tiles,
             rows=rows,
