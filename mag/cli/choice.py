@@ -11,6 +11,7 @@ from pathlib import Path
 from mag import library, paths
 from mag.cli.console import Meter
 from mag.engine import Engine, ServedModel
+from mag.engine.drafting.choice import DrafterError, named
 from mag.errors import MagError
 from mag.library import LocalModel
 
@@ -41,25 +42,44 @@ def _candidates() -> Iterator[LocalModel]:
 
 def add_usual(engine: Engine) -> ServedModel | None:
     """Serve the last model served, or else the first installed one that mag can read."""
+    _fetch_drafter(engine)
     for local in _candidates():
-        with contextlib.suppress(MagError, OSError):
+        try:
             return engine.add_model(local)
+        except DrafterError:
+            raise
+        except (MagError, OSError):
+            continue
     return None
 
 
 def add_named(engine: Engine, name: str) -> ServedModel:
+    _fetch_drafter(engine)
+    return engine.add_model(_fetched(name))
+
+
+def _fetch_drafter(engine: Engine) -> None:
+    """The engine would download it too, but with no sign of progress."""
+    if name := named(engine.options):
+        _fetched(name)
+
+
+def _fetched(name: str) -> LocalModel:
     with Meter() as meter:
-        return engine.add_model(library.resolve(name, progress=partial(meter.downloading, name)))
+        return library.resolve(name, progress=partial(meter.downloading, name))
 
 
 def add_if_here(engine: Engine, name: str) -> ServedModel | None:
-    """`None` if the model exists and has yet to be downloaded. A wrong name still fails here."""
+    """`None` if the model or its drafter has yet to be downloaded. A wrong name fails here."""
 
     def give_up(done: int, total: int) -> None:
         raise _NotHereError
 
     try:
-        return engine.add_model(library.resolve(name, progress=give_up))
+        local = library.resolve(name, progress=give_up)
+        if drafter := named(engine.options):
+            library.resolve(drafter, progress=give_up)
+        return engine.add_model(local)
     except _NotHereError:
         return None
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from mag.cli.console import Meter, note
+from mag.errors import MagError
 from mag.tui import text
 
 Name = Annotated[
@@ -36,14 +37,29 @@ class _Report:
 
 
 def pull(model: Name) -> None:
-    """Download a model, or finish its download, and print its path."""
+    """Download a model and the catalog's drafter for it, and print the model's path."""
     from mag import formats, library, models
 
     with Meter() as meter:
         local = library.resolve(model, progress=_Report(model, meter))
-    models.trace(formats.open_checkpoint(local.path))  # what cannot run is better known now
+    checkpoint = formats.open_checkpoint(local.path)
+    if not models.drafters.kind_of(checkpoint):
+        models.trace(checkpoint)  # what cannot run is better known now
+        _pull_drafter(local.id)
     note(f"{local.id} is ready")
     print(text.one_line(str(local.path)))
+
+
+def _pull_drafter(model: str) -> None:
+    from mag.library import catalog, resolve_drafter
+
+    if not (entry := catalog.of_repository(model)) or not (drafter := entry.drafter):
+        return
+    try:
+        with Meter() as meter:
+            resolve_drafter(drafter, progress=_Report(drafter.file or drafter.repo, meter))
+    except MagError as error:
+        note(f"{model} can run without its drafter, which was not fetched: {error}")
 
 
 def rm(model: Name) -> None:

@@ -10,10 +10,11 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from mag.errors import MagError
-from mag.formats.hf_checkpoint import weight_files
+from mag.formats.hf_checkpoint import read_config, weight_files
 from mag.library.catalog import Drafter
 from mag.library.local import LocalModel
 from mag.library.variants import Variant, choose, variants
+from mag.models.drafters.kinds import describes_drafter
 
 
 def folder_of(repo: str) -> Path:
@@ -69,6 +70,7 @@ def _snapshots(repo: str) -> list[Path]:
 
 def _has_safetensors(snapshot: Path, *, tokenizer: bool = True) -> bool:
     try:
+        tokenizer = tokenizer and not describes_drafter(read_config(snapshot))
         small = ["config.json", "tokenizer.json"] if tokenizer else ["config.json"]
         return all(
             path.exists() for path in (*map(snapshot.joinpath, small), *weight_files(snapshot))

@@ -21,6 +21,7 @@ from mag.library.local import LocalModel
 from mag.library.transfer import Remote, resumable_bytes, transfer
 from mag.library.variants import choose, variants
 from mag.models import check_architecture
+from mag.models.drafters import kinds
 
 Progress = Callable[[int, int], None]
 
@@ -62,28 +63,26 @@ def fetch_drafter(drafter: Drafter, progress: Progress) -> Path:
     """It is recorded as `repo:FILE`, without ".gguf", or as `repo`."""
     if drafter.kind == "model":
         return fetch(drafter.repo, None, progress, drafter.revision).path
-    hub = _Repository(drafter.repo, drafter.revision, vetted=False)
+    hub = _Repository(drafter.repo, drafter.revision)
     if drafter.file:
         name = f"{hub.name}:{drafter.file.removesuffix('.gguf')}"
         return hub.download(name, [drafter.file], progress)[0]
-    small = ["config.json", *([] if "model.safetensors" in hub.sizes else [INDEX])]
-    folder = hub.download(hub.name, small)[0].parent
-    hub.download(hub.name, [path.name for path in weight_files(folder)], progress)
-    return folder
+    return _safetensors(hub, progress, drafter=True)
 
 
-def _safetensors(hub: _Repository, progress: Progress) -> Path:
+def _safetensors(hub: _Repository, progress: Progress, *, drafter: bool = False) -> Path:
     """A model that cannot run is refused before its weights are fetched.
 
     The weights come last, so a snapshot that has them also has every optional file.
     """
     folder = hub.download(hub.name, ["config.json"])[0].parent
     config = read_config(folder)
-    check_architecture(config.text("model_type"), hub.name)
     check_unquantised(config)
+    if not (drafter or kinds.describes_drafter(config)):
+        check_architecture(config.text("model_type"), hub.name)
+        hub.require(["tokenizer.json"])
     if "model.safetensors" not in hub.sizes:
         hub.download(hub.name, [INDEX])
-    hub.require(["tokenizer.json"])
     small = [name for name in _SMALL_FILES if name in hub.sizes]
     hub.download(hub.name, [*small, *(path.name for path in weight_files(folder))], progress)
     return folder
@@ -115,19 +114,19 @@ def _check_start(name: str, partial: Path) -> None:
         raise MagError(f"{problem}: choose another variant, such as Q4_K_M or Q8_0") from error
     except MagError:  # a longer header, or damage that the hash will show
         return
-    if isinstance(architecture, str):  # later shards do not name it
+    # Later shards do not name it.
+    if isinstance(architecture, str) and architecture not in kinds.ARCHITECTURES:
         check_architecture(architecture, name)
 
 
 class _Repository:
     """The first file that is asked about fixes the commit for all the others."""
 
-    def __init__(self, name: str, revision: str | None, *, vetted: bool = True) -> None:
-        """`vetted`: a GGUF file must be a model that mag can run."""
+    def __init__(self, name: str, revision: str | None) -> None:
         from huggingface_hub import HfApi
         from huggingface_hub.hf_api import RepoFile
 
-        self.name, self._folder, self._vetted = name, cache.folder_of(name), vetted
+        self.name, self._folder = name, cache.folder_of(name)
         self._revision, self._on_main = revision or "main", revision is None
         with self._explained():
             tree = HfApi().list_repo_tree(name, recursive=True, revision=revision)
@@ -205,8 +204,7 @@ class _Repository:
             return
         try:
             if fetched := not blob.exists():
-                watch = _vetting(remote, partial, report) if self._vetted else report
-                transfer(remote, partial, watch)
+                transfer(remote, partial, _vetting(remote, partial, report))
                 ledger.place(partial, blob)
             try:
                 (draft := self._draft()).symlink_to(os.path.relpath(blob, file.parent))

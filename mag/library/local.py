@@ -9,7 +9,7 @@ from mag.errors import MagError
 from mag.formats import open_checkpoint
 from mag.formats.gguf_checkpoint import model_name
 from mag.library.variants import variants
-from mag.models import check_architecture
+from mag.models import check_model
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class LocalModel:
 
 
 def problem_with(path: Path) -> MagError | None:
-    """Going by headers, so that a projector or an unknown family never counts as a model."""
+    """Going by headers, so that no projector, drafter or unknown family counts as a model."""
     try:
-        check_architecture(open_checkpoint(path).architecture, path)
+        check_model(open_checkpoint(path))
     except MagError as error:
         return error
     return None

@@ -9,9 +9,9 @@ from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
 from mag.kernels.graph import Graph
-from mag.models import gemma4, granite, lfm2, llama, nemotron, qwen3, qwen35
+from mag.models import drafters, gemma4, granite, lfm2, llama, nemotron, qwen3, qwen35
 
-__all__ = ["FAMILIES", "Model", "check_architecture", "trace"]
+__all__ = ["FAMILIES", "Model", "check_architecture", "check_model", "drafters", "trace"]
 
 FAMILIES: dict[str, tuple[str, Callable[[Checkpoint], Graph]]] = {
     architecture: (family, module.trace)
@@ -37,9 +37,18 @@ def check_architecture(architecture: str, model: object) -> None:
         )
 
 
+def check_model(checkpoint: Checkpoint) -> None:
+    if kind := drafters.kind_of(checkpoint):
+        raise MagError(
+            f"{checkpoint.path} is a drafter ({kind}) and cannot run alone: "
+            "name the model that it was made for, and give this to --draft"
+        )
+    check_architecture(checkpoint.architecture, checkpoint.path)
+
+
 def trace(checkpoint: Checkpoint) -> Model:
     """Refuses a checkpoint that lacks something, or has something that would go unused."""
-    check_architecture(checkpoint.architecture, checkpoint.path)
+    check_model(checkpoint)
     family, trace_family = FAMILIES[checkpoint.architecture]
     config = checkpoint.config
     for key in ("attention_bias", "mlp_bias"):

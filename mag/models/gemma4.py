@@ -22,7 +22,7 @@ ARCHITECTURES = dict.fromkeys(
     ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), "gemma4"
 )
 
-_HF_NAMES = HF_NAMES | {
+NAMES = HF_NAMES | {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
@@ -47,7 +47,7 @@ _HF_NAMES = HF_NAMES | {
 
 
 def trace(checkpoint: Checkpoint) -> Graph:
-    t, model, c = Tracer(), Parts(checkpoint, _HF_NAMES), checkpoint.config
+    t, model, c = Tracer(), Parts(checkpoint, NAMES), checkpoint.config
     c.expect("hidden_activation", "gelu_pytorch_tanh")
     c.expect("use_bidirectional_attention", "vision", False)
     layers = c.integer("block_count", "num_hidden_layers")
@@ -99,10 +99,8 @@ class _Attention:
         self._frequencies: dict[tuple[bool, int], Weight] = {}
 
     def __call__(self, p: Parts, x: Value, *, shares: bool) -> Value:
-        t, period = self._t, p.config.integer("sliding_window_pattern", default=6)
-        keys = "attention.sliding_window_pattern", "layer_types"
-        slides = p.kind(SLIDES, *keys, default=(p.index + 1) % period != 0)
-        heads = _heads(p, slides=slides)
+        t, slides = self._t, is_sliding(p)
+        heads = heads_of(p, slides=slides)
         if (slides, heads.dim) not in self._frequencies:
             found = rope.of_kind(self._model, heads.dim, sliding=slides)
             self._frequencies[slides, heads.dim] = found
@@ -134,7 +132,12 @@ class _Attention:
         return t.linear(mixed, p.matrix("attn_output", p.width, q.width), wide=True)
 
 
-def _heads(p: Parts, *, slides: bool) -> Heads:
+def is_sliding(p: Parts) -> bool:
+    usual = (p.index + 1) % p.config.integer("sliding_window_pattern", default=6) != 0
+    return p.kind(SLIDES, "attention.sliding_window_pattern", "layer_types", default=usual)
+
+
+def heads_of(p: Parts, *, slides: bool) -> Heads:
     c = p.config
     if p.gguf:
         return Heads.of(p, dim=p.integer("attention.key_length" + "_swa" * slides))

@@ -17,7 +17,7 @@ ARCHITECTURES = dict.fromkeys(("nemotron_h", "nemotron_h_moe"), "nemotron_h")
 
 Mixer = Callable[[Tracer, Parts, Value], Value]
 
-_HF_NAMES = {
+NAMES = {
     "token_embd": "embeddings embedding",
     "output_norm": "norm_f",
     "attn_norm": "norm",
@@ -55,7 +55,7 @@ _EXPECTED: dict[str, list[object]] = {
 
 
 def trace(checkpoint: Checkpoint) -> Graph:
-    t, model, c = Tracer(), Parts(checkpoint, _HF_NAMES), checkpoint.config
+    t, model, c = Tracer(), Parts(checkpoint, NAMES), checkpoint.config
     for key, values in _EXPECTED.items():
         c.expect(key, *values)
     listed = c.get("layers_block_type")
@@ -70,13 +70,17 @@ def trace(checkpoint: Checkpoint) -> Graph:
         p = model.layer(index)
         t.layer_input(x)
         h, mixer = t.rms_norm(x, p.norm("attn_norm")), _mixer(p)
-        if mixer is _experts:
-            keys = "expert_shared_feed_forward_length", "moe_shared_expert_intermediate_size"
-            x = t.add(x, _mlp(t, p, h, p.integer(*keys), "_shexp"))
-        x = t.add(x, mixer(t, p, h))
+        x = add_experts(t, p, x, h) if mixer is _experts else t.add(x, mixer(t, p, h))
     graph = t.finish(x, model.norm("output_norm"), head)
     model.check_all_used(spare_layers=range(layers, blocks))  # those predict further tokens
     return graph
+
+
+def add_experts(t: Tracer, p: Parts, x: Value, h: Value) -> Value:
+    """`x` plus what the shared and the routed experts make of `h`."""
+    inner = p.integer("expert_shared_feed_forward_length", "moe_shared_expert_intermediate_size")
+    x = t.add(x, _mlp(t, p, h, inner, "_shexp"))
+    return t.add(x, _experts(t, p, h))
 
 
 def _mixer(p: Parts) -> Mixer:

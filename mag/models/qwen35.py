@@ -17,7 +17,7 @@ ARCHITECTURES = {
     **dict.fromkeys(("qwen35moe", "qwen3_5_moe", "qwen3_5_moe_text"), "qwen35moe"),
 }
 
-_HF_NAMES = HF_NAMES | {
+NAMES = HF_NAMES | {
     "post_attention_norm": "post_attention_layernorm",
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
@@ -40,37 +40,43 @@ _RECURS: dict[object, bool] = {
 
 
 def trace(checkpoint: Checkpoint) -> Graph:
-    t, model, c = Tracer(), Parts(checkpoint, _HF_NAMES), checkpoint.config
+    t, model, c = Tracer(), Parts(checkpoint, NAMES), checkpoint.config
     c.expect("attn_output_gate", True)
     blocks = c.integer("block_count", "num_hidden_layers")
     layers = blocks - c.integer("nextn_predict_layers", default=0, least=0)
     embedding, head = model.embedding_and_head()
-    frequencies = rope.frequencies(model, c.integer("attention.key_length", "head_dim"), share=0.25)
+    turns = frequencies(model)
 
     x = t.embed(embedding)
     for index in range(layers):
         p = model.layer(index)
         t.layer_input(x)
-        h = t.rms_norm(x, _norm(p, "attn_norm"))
-        x = t.add(x, _delta_net(t, p, h) if _recurrent(p) else _attention(t, p, h, frequencies))
-        h = t.rms_norm(x, _norm(p, "post_attention_norm"))
-        if expert_count(p):
-            inner = p.integer(
-                "expert_shared_feed_forward_length", "shared_expert_intermediate_size"
-            )
-            shared = mlp(t, p, h, inner, "_shexp")
-            x = t.add(x, shared, gate=t.linear(h, p.row("ffn_gate_inp_shexp"), wide=True))
-            x = t.add(x, routed_experts(t, p, h))
-        else:
-            x = t.add(x, mlp(t, p, h))
-    graph = t.finish(x, _norm(model, "output_norm"), head)
+        h = t.rms_norm(x, norm(p, "attn_norm"))
+        x = t.add(x, _delta_net(t, p, h) if _recurrent(p) else gated_attention(t, p, h, turns))
+        x = feed_forward(t, p, x)
+    graph = t.finish(x, norm(model, "output_norm"), head)
     model.check_all_used(spare_layers=range(layers, blocks))  # those predict further tokens
     return graph
 
 
-def _norm(p: Parts, name: str, size: int | None = None) -> Scaling:
+def norm(p: Parts, name: str, size: int | None = None) -> Scaling:
     """Norms multiply by 1 + w. GGUF stores the sum."""
     return p.norm(name, size, offset=0 if p.gguf else 1)
+
+
+def frequencies(p: Parts) -> Weight:
+    return rope.frequencies(p, p.integer("attention.key_length", "head_dim"), share=0.25)
+
+
+def feed_forward(t: Tracer, p: Parts, x: Value) -> Value:
+    """A layer's second half, from the residual stream to the residual stream."""
+    h = t.rms_norm(x, norm(p, "post_attention_norm"))
+    if not expert_count(p):
+        return t.add(x, mlp(t, p, h))
+    inner = p.integer("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
+    shared = mlp(t, p, h, inner, "_shexp")
+    x = t.add(x, shared, gate=t.linear(h, p.row("ffn_gate_inp_shexp"), wide=True))
+    return t.add(x, routed_experts(t, p, h))
 
 
 def _recurrent(p: Parts) -> bool:
@@ -78,7 +84,7 @@ def _recurrent(p: Parts) -> bool:
     return p.kind(_RECURS, "attention.recurrent_layers", "layer_types", default=usual)
 
 
-def _attention(t: Tracer, p: Parts, x: Value, frequencies: Weight) -> Value:
+def gated_attention(t: Tracer, p: Parts, x: Value, frequencies: Weight) -> Value:
     heads = Heads.of(p)
     queries, keys = heads.queries * heads.dim, heads.keys * heads.dim
     both, k, v = p.split("attn_qkv", {"attn_q": 2 * queries, "attn_k": keys, "attn_v": keys})
@@ -89,8 +95,8 @@ def _attention(t: Tracer, p: Parts, x: Value, frequencies: Weight) -> Value:
         store=Store(heads.keys, heads.dim),
         scale=heads.dim**-0.5,
         frequencies=frequencies,
-        q_scaling=_norm(p, "attn_q_norm", heads.dim),
-        k_scaling=_norm(p, "attn_k_norm", heads.dim),
+        q_scaling=norm(p, "attn_q_norm", heads.dim),
+        k_scaling=norm(p, "attn_k_norm", heads.dim),
         gate=t.linear(x, p.weight(gate)),
     )
     return t.linear(mixed, p.matrix("attn_output", p.width, queries))
