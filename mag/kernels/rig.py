@@ -11,8 +11,9 @@ import torch
 from mag.kernels import ops, reference
 from mag.kernels.backend import Backend, Config, Program
 from mag.kernels.control import PAGE_TOKENS, Sampling
-from mag.kernels.executor import Executor, Row, Weights
+from mag.kernels.executor import Row, Weights
 from mag.kernels.graph import Graph, Shape
+from mag.kernels.select import executor_for
 from mag.kernels.weights import KvType, Weight
 
 _CHECKED_ROWS = 2048
@@ -41,7 +42,7 @@ class Rig:
         self._given = list(dict.fromkeys(value for op in self._checked for value in op.inputs))
         self._kept = [*self._given, *self.op.outputs]
         graph = Graph(tuple(self._twins), ops.Value(32, "float"))
-        self._executor = Executor(
+        self._executor = executor_for(
             backend, graph, weights, kv=kv, context=context, slots=shape.sessions
         )
         self._random = torch.Generator(backend.device).manual_seed(0)

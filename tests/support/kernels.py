@@ -10,7 +10,7 @@ from mag.kernels.executor import load_weights
 from mag.kernels.graph import Graph, Shape, Tracer
 from mag.kernels.ops import Value
 from mag.kernels.planes import Planes, held, quantise
-from mag.kernels.rig import Rig
+from mag.kernels.select import rig_type
 from mag.kernels.weights import (
     BF16,
     F16,
@@ -230,7 +230,7 @@ CASES = {
 def rig_for(backend, case, shape, counts):
     weights = load_weights(backend, Graph((case.op,), wide(32)))
     context = max(map(sum, zip(*counts, strict=True))) + shape.tokens
-    rig = Rig(backend, [case.op], weights, shape, kv=case.kv, context=context)
+    rig = rig_type(backend)(backend, [case.op], weights, shape, kv=case.kv, context=context)
     rig.expect(counts)
     return rig
 

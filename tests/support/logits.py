@@ -8,9 +8,9 @@ import torch
 
 from mag.formats import open_checkpoint
 from mag.kernels.control import PAGE_TOKENS, Sampling
-from mag.kernels.executor import Executor, Row, load_weights
+from mag.kernels.executor import Row, load_weights
 from mag.kernels.reference import Session
-from mag.kernels.select import open_backend
+from mag.kernels.select import executor_for, open_backend
 from mag.kernels.tuner import Tuner
 from mag.models import trace
 
@@ -48,7 +48,7 @@ class Loaded:
     def batch_logits(self, prompts, *, chunks, kv="f16", tuned=False):
         """Each step gives each unfinished prompt its own number of tokens. Pages interleave."""
         context, slots = max(map(len, prompts)), len(prompts)
-        executor = Executor(
+        executor = executor_for(
             self.backend, self.graph, self.weights, kv=kv, context=context, slots=slots
         )
         try:

@@ -7,8 +7,9 @@ import torch
 
 from mag.kernels import ops, reference
 from mag.kernels.control import NOTHING, Sampling, SessionField
-from mag.kernels.executor import Executor, Row
+from mag.kernels.executor import Row
 from mag.kernels.graph import Graph
+from mag.kernels.select import executor_for
 
 VOCABULARY = 3001
 SETTINGS = {
@@ -28,7 +29,7 @@ SETTINGS = {
 def sampler(backend):
     """An executor with no ops: the test writes the logits."""
     graph = Graph((), ops.Value(VOCABULARY, "float", True))
-    return Executor(backend, graph, {}, kv="f16", context=64, slots=3)
+    return executor_for(backend, graph, {}, kv="f16", context=64, slots=3)
 
 
 def bits(allowed):

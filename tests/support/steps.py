@@ -6,8 +6,9 @@ import torch
 
 from mag.kernels import ops, reference
 from mag.kernels.control import NOTHING, PAGE_TOKENS, PREVIOUS, Sampling, SessionField
-from mag.kernels.executor import Executor, Row, load_weights
+from mag.kernels.executor import Row, load_weights
 from mag.kernels.graph import Shape, Tracer
+from mag.kernels.select import executor_for
 from mag.kernels.weights import F32, Q8
 from tests.support.kernels import array, frequencies, hybrid_graph, matrix, scaling
 
@@ -50,7 +51,7 @@ GRAPHS = {"hybrid": GRAPH, "windowed": windowed_graph()}
 def executor_on(backend, kv="f16", slots=3, graph=GRAPH):
     """With every slot open, and its pages and state full of NaNs."""
     weights = load_weights(backend, graph)
-    executor = Executor(backend, graph, weights, kv=kv, context=CONTEXT, slots=slots)
+    executor = executor_for(backend, graph, weights, kv=kv, context=CONTEXT, slots=slots)
     each = CONTEXT // PAGE_TOKENS
     for pool, count in ((executor.pages, slots * each), (executor.states, slots)):
         pool.hold(range(count))

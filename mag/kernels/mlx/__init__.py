@@ -1,0 +1,1 @@
+"""Apple Silicon, through MLX. See docs/apple.md."""
