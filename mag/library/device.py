@@ -23,7 +23,6 @@ class Device:
     memory_bytes: int  # that mag may hold
     bandwidth: float | None  # bytes a second, reading
     bandwidth_source: Literal["measured", "estimated"]
-    threads: int = 0  # of a CPU
 
 
 def find_device(device: str, memory: int | None, nvml: Nvml | None = None) -> Device:
@@ -32,15 +31,9 @@ def find_device(device: str, memory: int | None, nvml: Nvml | None = None) -> De
     machine = describe(nvml=nvml)
     room = int(_HOST_SHARE * machine.memory_limit_bytes)
     if device == "cpu" or (device == "auto" and not machine.gpus):
-        threads = machine.cpu.usable_threads
-        name = f"{machine.cpu.name}, {threads} threads"
+        name = f"{machine.cpu.name}, {machine.cpu.usable_threads} threads"
         return Device(
-            "cpu",
-            name,
-            min(room, memory or room),
-            bandwidth.of_ram(_PROBE_BYTES),
-            "measured",
-            threads,
+            "cpu", name, min(room, memory or room), bandwidth.of_ram(_PROBE_BYTES), "measured"
         )
     index = int(device.partition(":")[2] or 0)
     if index >= len(machine.gpus):

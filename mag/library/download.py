@@ -239,5 +239,10 @@ class _Repository:
             problem = f"Hugging Face has no repository {self.name}"
             raise NoRepositoryError(f"{problem}: {mend}") from error
         except Exception as error:  # the client's errors share no base class
+            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 403:
+                mend = (
+                    "check that your token may read it, and that HF_ENDPOINT or a proxy offers it"
+                )
+                raise MagError(f"the hub refuses access to {self.name}: {mend}") from error
             cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
             raise MagError(f"cannot download {self.name}: {cause}") from error

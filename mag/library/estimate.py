@@ -25,8 +25,9 @@ _PREFILL_ROWS = {"gpu": 4096, "cpu": 2 * 256}  # a CPU's activations are twice a
 # Measured with Qwen3.6-35B-A3B's shapes on an H100: the CUDA context, code and kernels' workspace;
 # and the time of an op beyond its bytes, with and without matrices or a cache to read.
 _GPU_OVERHEAD_BYTES, _GPU_OP_SECONDS, _GPU_ROW_OP_SECONDS = 1040 << 20, 3.45e-6, 1.7e-6
-# Measured with SmolLM2 and Granite on two cores with AVX-512.
-_CPU_THREAD_FLOPS = 60e9
+# Fitted to SmolLM2 and Granite with AVX2: the share of the RAM's bandwidth at which weights are
+# read, and the FLOPs of attention that take as long as reading a byte.
+_CPU_READ_SHARE, _CPU_FLOPS_A_BYTE = 0.75, 3
 _HEAVY = ops.Linear, ops.Experts, ops.Attention, ops.Delta, ops.Scan
 
 
@@ -100,12 +101,11 @@ class Demand:
         if device.bandwidth is None:
             return None
         cache_bytes, cache_flops = self.attending(context)
-        seconds = (self.step_bytes + cache_bytes) / device.bandwidth
-        if device.kind == "gpu":
-            seconds += self.heavy_ops * _GPU_OP_SECONDS + self.row_ops * _GPU_ROW_OP_SECONDS
-        else:
-            seconds += cache_flops / (device.threads * _CPU_THREAD_FLOPS)
-        return 1 / seconds
+        if device.kind == "cpu":
+            attention = cache_bytes + cache_flops / _CPU_FLOPS_A_BYTE
+            return device.bandwidth / (self.step_bytes / _CPU_READ_SHARE + attention)
+        launches = self.heavy_ops * _GPU_OP_SECONDS + self.row_ops * _GPU_ROW_OP_SECONDS
+        return 1 / ((self.step_bytes + cache_bytes) / device.bandwidth + launches)
 
     def attending(self, context: int) -> tuple[float, float]:
         """The bytes and FLOPs of a step's attention, with every agent at `context` tokens."""

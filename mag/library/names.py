@@ -21,7 +21,13 @@ def hub_name(name: str) -> str:
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    """Case does not count, and a name may have left out its owner."""
-    spellings = {s.lower(): full for full in known for s in (full.rpartition("/")[2], full)}
-    close = difflib.get_close_matches(name[:200].lower(), spellings, 1, _ALIKE)
+    """Case and punctuation do not count, and a name may have left out its owner or its end."""
+    spellings = {_plain(s): full for full in known for s in (full.rpartition("/")[2], full)}
+    typed = _plain(name[:200])
+    begun = sorted((s for s in spellings if len(typed) > 3 and s.startswith(typed)), key=len)
+    close = begun or difflib.get_close_matches(typed, spellings, 1, _ALIKE)
     return spellings[close[0]] if close and spellings[close[0]] != name else None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_. ]", "", name.lower())

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from mag.errors import MagError
 from mag.formats.files import quoted
-from mag.library import cache
+from mag.library import cache, catalog
 from mag.library.ledger import Ledger
 from mag.library.names import HUB_NAME, hub_name, nearest
 from mag.library.variants import Variant, choose
@@ -46,6 +46,8 @@ def remove(name: str) -> tuple[str, int]:
 
 
 def _not_downloaded(name: str) -> MagError:
-    guess = nearest(hub_name(name), downloaded())
+    own = list(downloaded())
+    short = [entry.id for entry in map(catalog.of_repository, own) if entry]
+    guess = nearest(hub_name(name), [*own, *short])
     mend = f"did you mean {guess}?" if guess else "it removes only its own downloads"
     return MagError(f"mag has not downloaded {quoted(name)}: {mend}")

@@ -81,6 +81,9 @@ def test_bad_files_hide_no_other_model(quants):
 
 
 def test_hub_refusals_are_explained(hub, quants, monkeypatch):
+    hub.repositories["org/walled"], hub.forbidden = {}, {"org/walled"}
+    with pytest.raises(MagError, match="refuses access to org/walled: check that your token"):
+        library.resolve("org/walled")
     with pytest.raises(MagError, match="no repository org/absent"):
         library.resolve("org/absent")
     hub.gated.add("org/m-GGUF")

@@ -212,9 +212,12 @@ def test_a_catalog_id_is_fetched_at_its_revision_listed_and_removed(tmp_path, hu
     assert library.resolve("qwen3.6-27b:q4_k_xl", download=False) == model
     (here,) = (one for one in survey(H100, Plan(1024), {}).listings if one.path)
     assert (here.model, here.files) == ("qwen3.6-27b:UD-Q4_K_XL", (name,))
-    assert library.remove("qwen3.6-27b") == (model.id, len(data))
     with pytest.raises(MagError, match=r"did you mean qwen3\.6-27b\?"):
-        library.resolve("qwen36-27b")
+        library.remove("qwen3.6-27")
+    assert library.remove("qwen3.6-27b") == (model.id, len(data))
+    for typed, meant in {"qwen36-27b": "qwen3.6-27b", "gemma4-26b": "gemma-4-26b-a4b"}.items():
+        with pytest.raises(MagError, match=f"did you mean {meant}[?]"):
+            library.resolve(typed)
 
 
 @pytest.mark.parametrize("name", ["gemma-4-e2b", "qwen3.5-122b-a10b"])

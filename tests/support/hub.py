@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # name -> {file: bytes}
         self.gated = set()
+        self.forbidden = set()  # as a proxy or a narrow token has it, with no reason given
         self.requests = []
         self.downloads = []
         self.starts = []  # the first byte that each download asked for
@@ -38,6 +39,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not match or match[1] not in hub.repositories:
             return self._reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         repository, verb, name = match.groups()
+        if repository in hub.forbidden:
+            return self._reply(403, b"", {})
         files = hub.repositories[repository]
         if verb == "tree":
             tree = [
