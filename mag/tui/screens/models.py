@@ -1,4 +1,4 @@
-"""The models that are served, on disk, or on their way."""
+"""The models that are served, on disk, on their way, or in the catalog."""
 
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
@@ -10,7 +10,7 @@ from textual.widget import Widget
 from mag.engine.commands import Load, Unload
 from mag.engine.snapshot import ModelStatus
 from mag.errors import MagError
-from mag.library import STARTER
+from mag.library import STARTER, catalog
 from mag.tui import text, wording
 from mag.tui.screens.dialogs import Field, Form
 from mag.tui.screens.view import View
@@ -19,15 +19,22 @@ from mag.tui.widgets.pane import ACCENT, ERROR, MUTED, Column, Line, Pane, bar, 
 from mag.tui.widgets.rows import Rows
 
 
+def _download_bytes(name: str) -> int | None:
+    entry = catalog.entries().get(name) or catalog.of_repository(name)
+    return next(iter(entry.files.values()), entry.bytes) if entry and ":" not in name else None
+
+
 class Library(Rows):
     @property
     def sizes(self) -> dict[str, int]:
         return {model.id: model.file_bytes for model in self.frame.page.models or ()}
 
     def keys(self) -> list[str]:
-        """By name, so that loading one moves no row."""
+        """By name, so that loading one moves no row; then the rest of the catalog."""
         names = {STARTER, *self.sizes, *(model.id for model in self.frame.snapshot.models)}
-        return sorted(names, key=str.casefold)
+        present = {name.partition(":")[0] for name in names}
+        absent = (e.id for e in catalog.entries().values() if present.isdisjoint((e.id, e.repo)))
+        return [*sorted(names, key=str.casefold), *absent]
 
     @property
     def chosen(self) -> str | None:
@@ -65,7 +72,7 @@ class Library(Rows):
                 text.one_line(model.family) if model else "",
                 text.one_line(model.quant) if model else "",
                 text.tokens(model.context) if model and model.context else "",
-                text.size(sizes[name]) if name in sizes else "-",
+                text.size(size) if (size := sizes.get(name) or _download_bytes(name)) else "-",
             ]
         return self.table(columns, cells, height)
 
@@ -97,6 +104,9 @@ class About(Pane):
         if (model := library.status) is None:
             if library.chosen in library.sizes:
                 return ["Press enter to load it and make it the default."]
+            if entry := catalog.entries().get(library.chosen or ""):
+                advice = "Press enter to download and serve it. `mag models` says what fits."
+                return [text.joined(entry.repo, entry.quants[0]), Content.styled(advice, MUTED)]
             return ["A small model to start with. Press enter to download and serve it."]
         if model.error:
             return wrap(f"✗ {text.one_line(model.error)}", width, ERROR)
