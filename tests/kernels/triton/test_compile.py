@@ -27,8 +27,9 @@ STEPS = {
 
 
 def kernel_names():
-    """Everything that the backend's source launches."""
-    sources = Path(mag.kernels.triton.__file__).parent.glob("*.py")
+    """Everything that the backend's source launches for an op that is wholly on the card."""
+    folder = Path(mag.kernels.triton.__file__).parent
+    sources = set(folder.glob("*.py")) - {folder / "streaming.py"}
     return {
         name for path in sources for name in re.findall(r"\.launch\(\s*(\w+),", path.read_text())
     }

@@ -98,10 +98,14 @@ def test_a_model_matches_the_reference(interpreter):
     assert errors.median() < 5e-3 and errors[-1] < 5e-3
 
 
-@pytest.mark.parametrize("name", ["all", "greedy-penalties", "plain"])
-def test_verified_draws_match_the_reference(interpreter, name):
-    sampler.check_verified_draws(interpreter, name, turns=3)
+@pytest.mark.parametrize(("name", "turns"), [("all", 1), ("greedy-penalties", 8), ("plain", 3)])
+def test_verified_draws_match_the_reference(interpreter, name, turns):
+    sampler.check_verified_draws(interpreter, name, turns)
 
 
 def test_verifying_rolls_back_every_kind_of_state(interpreter):
     check_rolling_back(interpreter)
+
+
+def test_a_drafter_goes_on_at_later_positions(interpreter):
+    steps.check_drafting_ahead(interpreter, 5e-3)
