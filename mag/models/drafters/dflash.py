@@ -71,7 +71,8 @@ class Block:
         t, x = self.t, self.t.embed(table, scale)
         for index in range(c.integer("block_count", "num_hidden_layers")):
             p = model.layer(index)
-            for name, inner in (("attn", partial(self._attention, p)), ("ffn", partial(mlp, t, p))):
+            halves = {"attn": partial(self._attention, p), "ffn": partial(mlp, t, p, wide=True)}
+            for name, inner in halves.items():
                 x = t.add(x, around(t, p, name, inner, t.rms_norm(x, p.norm(f"{name}_norm"))))
         self.hidden = t.rms_norm(x, model.norm("output_norm"))
         scale = c.number("logit_scale", "output_multiplier", default=1.0)
@@ -110,7 +111,7 @@ class Block:
             k_scaling=k_scaling,
             sight="own" if _causal(p, usually=bool(window)) else "step",
         )
-        return t.linear(mixed, p.matrix("attn_output", p.width, mixed.width))
+        return t.linear(mixed, p.matrix("attn_output", p.width, mixed.width), wide=True)
 
 
 def _context(t: Tracer, target: Target, p: Parts) -> Value:

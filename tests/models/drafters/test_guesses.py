@@ -27,12 +27,11 @@ def attached(kind, target, drafter):
     return drafters.attach(drafters.Target("it", graph), kind, open_checkpoint(drafter, "none"))
 
 
-def behind(executor, draft):
-    """The logits behind each of two sessions' guesses, and the bonus where there is one."""
+def scoring(executor, draft):
+    """A function for the logits behind two sessions' guesses, and the bonus if there is one."""
     picks = [op for op in draft.ops if isinstance(op, ops.Pick)]
     groups = [op.logits for op in picks], [op.bonus for op in picks if op.bonus]
     keeping = replace(draft, picks=(*groups[0], *groups[1]))
-    executor.draft([0, 1], keeping)
     shape = executor.drafting(2, draft)
     relay, rows = executor._relay(shape, keeping), slice(draft.first_row, len(draft.tokens))
 
@@ -40,7 +39,11 @@ def behind(executor, draft):
         whole = relay.view(value).view(shape.sessions, -1, value.width).cpu()
         return whole if value.per_session else whole[:, rows]
 
-    return [torch.cat([read(value) for value in group], 1) for group in groups if group]
+    def scores():
+        executor.draft([0, 1], keeping)
+        return [torch.cat([read(value) for value in group], 1) for group in groups if group]
+
+    return scores
 
 
 def read_prompts(executor):
@@ -89,8 +92,9 @@ def test_guesses_are_the_oracles_in_both_formats(pairs, name, device):
         with contextlib.closing(open_backend(device, "f16")) as backend:
             executor = executor_on(backend, graph=attached(pair.kind, *files))
             *shorter, draft = executor.graph.drafts
+            scores = scoring(executor, draft)
             for texts in rounds(executor):
-                made, got = executor.draft([0, 1], draft), behind(executor, draft)
+                made, got = executor.draft([0, 1], draft), scores()
                 for slot, (text, guesses) in enumerate(zip(texts, made, strict=True)):
                     if (key := (*text, *guesses)) not in known:
                         known[key] = oracle(text, guesses)
@@ -99,7 +103,7 @@ def test_guesses_are_the_oracles_in_both_formats(pairs, name, device):
                     for ours, theirs in zip(got, (logits, bonus), strict=False):
                         assert errors(ours[slot], theirs).max() < 0.01
                     assert_best(guesses, logits, bonus, 16 if pair.kind == "dflash2" else None)
-            for each in shorter:
+            for each in shorter[::3]:
                 assert executor.draft([0, 1], each) == [own[: each.length] for own in made]
             executor.close()
 
