@@ -88,6 +88,8 @@ def _random(rng, name, shape, family):
         return 0.05 * values + 0.25
     if gemma and name.endswith("model.norm.weight"):  # or the tied head would echo each token
         return np.sign(values)
+    if "mixer.experts" in name and "down_proj" in name:  # so that one tie turns little
+        values *= 0.25
     if name.endswith(("layer_scalar", "expert_scale")):
         return 0.15 * values + 0.7
     if name.endswith(("router.scale", ".D")):
