@@ -52,6 +52,13 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    log1p = tl.where(small < 1e-2, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+    return tl.maximum(x, 0.0) + log1p
+
+
+@triton.jit
 def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """ACTIVATION is an `ops.Activation`."""
     if ACTIVATION == "silu":

@@ -1,10 +1,12 @@
 """The causal convolution. Its state is a ring of the last inputs, indexed by position."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
-from mag.kernels import ops
-from mag.kernels.triton.common import await_inputs, load_float, session_of, silu, store_float
+from mag.kernels import control, ops
+from mag.kernels.triton.common import activated, await_inputs, load_float, session_of, store_float
 from mag.kernels.triton.launch import Pointer, Site, cdiv
 
 RING = tl.constexpr(ops.CONV_RING)
@@ -33,15 +35,19 @@ def from_ring(
 def conv(
     out: tl.tensor,
     x: tl.tensor,
+    gate: tl.tensor,
     taps: tl.tensor,
+    bias: tl.tensor,
     rings: tl.tensor,
     batch: tl.tensor,
     step_tokens: tl.tensor,
     state_stride: tl.tensor,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BT: tl.constexpr,
     BLOCK: tl.constexpr,
+    TENTATIVE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     session, first = tl.program_id(2), tl.program_id(1) * BT
@@ -61,8 +67,14 @@ def conv(
                 stored = mask & (source < 0) & (start + source >= 0)
                 earlier += load_float(ring + (start + source + RING) % RING * WIDTH, stored)
             y += earlier * load_float(taps + channel * TAPS + TAPS - 1 - back, channel < WIDTH)
-        store_float(out + (session * step_tokens + token) * WIDTH + channel, silu(y), mask)
-        if first == 0:  # the only program that reads these channels' ring also renews it
+        if bias is not None:
+            y += load_float(bias + channel, channel < WIDTH)
+        y, at = activated(y, ACTIVATION), (session * step_tokens + token) * WIDTH
+        if gate is not None:
+            y *= load_float(gate + at + channel, mask)
+        store_float(out + at + channel, y, mask)
+        # The only program that reads these channels' ring also renews it.
+        if not TENTATIVE and first == 0:
             tl.debug_barrier()
             newest = count - 1 - tl.arange(0, RING)[:, None]
             renewed = (newest >= 0) & (channel < WIDTH)
@@ -70,22 +82,95 @@ def conv(
             tl.store(ring + (start + newest + RING) % RING * WIDTH, latest, renewed)
 
 
-def launch_conv(site: Site, out: ops.Value | Pointer, x: ops.Value, filter: ops.Filter) -> None:
-    tokens, block = 16, 256
-    site.launch(
-        conv,
-        (cdiv(x.width, block), cdiv(site.shape.tokens, tokens), site.shape.sessions),
-        out=out,
-        x=x,
-        taps=filter.weight,
-        rings=Pointer(site.frame.states[filter], "fp32"),
-        state_stride=site.frame.state_bytes // 4,
-        WIDTH=x.width,
-        TAPS=filter.weight.shape[1],
-        BT=tokens,
-        BLOCK=block,
-    )
+@triton.jit
+def conv_short(
+    out: tl.tensor,
+    x: tl.tensor,
+    gate: tl.tensor,
+    taps: tl.tensor,
+    bias: tl.tensor,
+    rings: tl.tensor,
+    batch: tl.tensor,
+    state_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TENTATIVE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A thread takes one channel through a few tokens. Bound by latency, so all loads go first."""
+    session, channel = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    slot, count, start = session_of(batch, session)
+    ring, used = rings + slot.to(tl.int64) * state_stride + channel, (channel < WIDTH) & (count > 0)
+    weights: tl.tuple = ()
+    inputs: tl.tuple = ()
+    gates: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        weights += (load_float(taps + channel * TAPS + tap, used),)
+    for tap in tl.static_range(TAPS - 1):
+        position = start - (TAPS - 1 - tap)
+        inputs += (load_float(ring + (position + RING) % RING * WIDTH, used & (position >= 0)),)
+    base = tl.zeros((BLOCK,), tl.float32) if bias is None else load_float(bias + channel, used)
+    await_inputs(EARLY)
+    at = session * TOKENS * WIDTH + channel
+    for t in tl.static_range(TOKENS):
+        inputs += (load_float(x + at + t * WIDTH, used & (t < count)),)
+        if gate is not None:
+            gates += (load_float(gate + at + t * WIDTH, used & (t < count)),)
+    for t in tl.static_range(TOKENS):
+        y = base
+        for tap in tl.static_range(TAPS):
+            y += inputs[t + tap] * weights[tap]
+        y = activated(y, ACTIVATION)
+        if gate is not None:
+            y *= gates[t]
+        store_float(out + at + t * WIDTH, y, used & (t < count))
+        if not TENTATIVE:
+            renewed = used & (t < count) & (t + RING >= count)
+            tl.store(ring + (start + t) % RING * WIDTH, inputs[t + TAPS - 1], renewed)
+
+
+def launch_conv(
+    site: Site,
+    out: ops.Value | Pointer,
+    x: ops.Value,
+    filter: ops.Filter,
+    gate: ops.Value | None = None,
+) -> None:
+    shape = site.shape
+    arguments: dict[str, Any] = {
+        "out": out,
+        "x": x,
+        "gate": gate,
+        "taps": filter.weight,
+        "bias": filter.bias,
+        "rings": Pointer(site.frame.states[filter], "fp32"),
+        "state_stride": site.frame.state_bytes // 4,
+        "WIDTH": x.width,
+        "TAPS": filter.weight.shape[1],
+        "ACTIVATION": filter.activation,
+    }
+    # For one token, a filter without a gate is as a rule part of a recurrence's kernel.
+    if shape.tokens <= control.TENTATIVE_TOKENS and (shape.tokens > 1 or gate):
+        grid = cdiv(x.width, 128), shape.sessions
+        site.launch(conv_short, grid, TOKENS=shape.tokens, BLOCK=128, **arguments)
+    else:
+        tiles = cdiv(x.width, 256), cdiv(shape.tokens, 16), shape.sessions
+        site.launch(conv, tiles, BT=16, BLOCK=256, **arguments)
+
+
+def filtered(
+    site: Site, x: ops.Value, filter: ops.Filter | None, element: str
+) -> ops.Value | Pointer:
+    """A recurrence's input, through its filter if it has one."""
+    if filter is None:
+        return x
+    out = site.temporary(element, site.shape.rows * x.width)
+    launch_conv(site, out, x, filter)
+    return out
 
 
 def lower(op: ops.Conv, site: Site) -> None:
-    launch_conv(site, op.out, op.x, op.filter)
+    launch_conv(site, op.out, op.x, op.filter, op.gate)

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from mag.kernels import ops
 from mag.kernels.triton.common import load_float, session_of, sigmoid
-from mag.kernels.triton.conv import launch_conv
+from mag.kernels.triton.conv import filtered
 from mag.kernels.triton.delta_step import channels_of, heads_of, log_decay
 from mag.kernels.triton.launch import Card, Pointer, Site, around, cdiv
 from mag.kernels.triton.rowwise import launch_norm
@@ -146,10 +146,7 @@ def candidates(card: Card) -> list[Mapping[str, int]]:
 
 def lower(op: ops.Delta, site: Site) -> None:
     shape, config, heads = site.shape, site.config, heads_of(op)
-    qkv: ops.Value | Pointer = op.qkv
-    if op.filter:
-        qkv = site.temporary("fp16", shape.rows * op.qkv.width)
-        launch_conv(site, qkv, op.qkv, op.filter)
+    qkv = filtered(site, op.qkv, op.filter, "fp16")
     chunks = cdiv(shape.tokens, _CHUNK)
     items = shape.sessions * op.heads * chunks
     widths = dict.fromkeys("wqk", heads.key_block) | {"u": heads.value_block, "scores": _CHUNK}

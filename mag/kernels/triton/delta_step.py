@@ -16,6 +16,7 @@ from mag.kernels.triton.common import (
     session_of,
     sigmoid,
     silu,
+    softplus,
     store_float,
 )
 from mag.kernels.triton.conv import RING, from_ring
@@ -56,10 +57,7 @@ def channels_of(head: tl.tensor, H: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def log_decay(alpha: tl.tensor, decay: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    x = alpha + bias
-    small = tl.exp(-tl.abs(x))
-    log1p = tl.where(small < 1e-2, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
-    return decay * (tl.maximum(x, 0.0) + log1p)
+    return decay * softplus(alpha + bias)
 
 
 @triton.jit
@@ -80,6 +78,7 @@ def delta_step(
     eps: tl.tensor,
     H: tl.constexpr,
     TAPS: tl.constexpr,
+    TENTATIVE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     head, row = tl.program_id(0), tl.program_id(1)
@@ -108,7 +107,8 @@ def delta_step(
     strength = sigmoid(tl.load(beta + row * H.count + head).to(tl.float32))
     if taps is not None:
         # Heads that share a key head write the same inputs, to a row that no head reads now.
-        tl.store(rings + own + position % RING * H.width + channel, x, used)
+        if not TENTATIVE:
+            tl.store(rings + own + position % RING * H.width + channel, x, used)
         x = silu(history + tap * x)
     qk, values = tl.split(tl.reshape(x, BLOCK, 2, 2))
     q, k = tl.split(qk * tl.rsqrt(tl.sum(qk * qk, 0) + 1e-6)[None, :])
@@ -118,7 +118,8 @@ def delta_step(
     y = tl.sum(state * q[:, None], 0) * H.key_dim**-0.5
     y *= tl.rsqrt(tl.sum(y * y, 0) / H.value_dim + eps) * gains * silu(gates)
     store_float(out + at, y, in_value)
-    tl.store(cells, state, in_state)
+    if not TENTATIVE:
+        tl.store(cells, state, in_state)
 
 
 def candidates() -> list[Mapping[str, int]]:

@@ -59,6 +59,7 @@ class Launch:
     arguments: Mapping[str, Any]  # in the kernel's order
     warps: int
     stages: int
+    aside: int = 0  # 1: on a second stream, beside the launches that follow; -1: waits for it
 
     @cached_property
     def variant(self) -> Variant:
@@ -115,6 +116,7 @@ class Site:
             "step_tokens": frame.shape.tokens,
             "EARLY": config.get("early", 2) if early else 0,
             "PTX": ptx,
+            "TENTATIVE": frame.shape.tentative,
         }
 
     def launch(
@@ -140,8 +142,8 @@ class Site:
 
 def _pointer(tensor: torch.Tensor) -> Pointer:
     name = str(tensor.dtype).removeprefix("torch.")
-    elements = {"int32": "i32", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-    return Pointer(tensor.data_ptr(), elements[name])
+    element = name.replace("bfloat", "bf").replace("float", "fp").replace("int", "i")
+    return Pointer(tensor.data_ptr(), element)
 
 
 def packing_of(weight: Weight) -> Packing:

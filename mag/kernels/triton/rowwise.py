@@ -6,13 +6,13 @@ import triton.language as tl
 from mag.kernels import control, ops
 from mag.kernels.triton.common import (
     SESSION_FIELDS,
+    addends,
     await_inputs,
     is_real,
     load_float,
     session_of,
     silu,
     store_float,
-    store_sum,
 )
 from mag.kernels.triton.launch import Pointer, Site, cdiv, covering, packing_of
 from mag.kernels.triton.tiles import read_block
@@ -61,13 +61,17 @@ def norm_rows(
     RUN: tl.constexpr,
     RUNS: tl.constexpr,
     BLOCK: tl.constexpr,
+    GROUPED: tl.constexpr = False,
 ) -> None:
-    """One row, as up to RUNS runs of RUN. With a `gate`, the result is times silu(gate)."""
+    """One row, as up to RUNS runs of RUN. With a `gate`, the result is times silu(gate).
+
+    `gain` spans a run, or if GROUPED, the row.
+    """
     run, i = tl.arange(0, RUNS)[:, None], tl.arange(0, BLOCK)[None, :]
     at, mask = row * WIDTH + run * RUN + i, (i < RUN) & (run < WIDTH // RUN)
     values = load_float(x + at, mask)
     values *= tl.rsqrt(tl.sum(values * values, 1) / RUN + eps)[:, None]
-    values *= load_float(gain + i, i < RUN)
+    values *= load_float(gain + run * RUN + i, mask) if GROUPED else load_float(gain + i, i < RUN)
     if gate is not None:
         values *= silu(load_float(gate + at, mask))
     store_float(out + at, values, mask)
@@ -86,32 +90,13 @@ def norm(
     RUN: tl.constexpr,
     RUNS: tl.constexpr,
     BLOCK: tl.constexpr,
+    GROUPED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     real = is_real(batch, tl.program_id(0), step_tokens)
     await_inputs(EARLY)
     if real:
-        norm_rows(out, x, gain, gate, tl.program_id(0), eps, WIDTH, RUN, RUNS, BLOCK)
-
-
-@triton.jit
-def elementwise(
-    out: tl.tensor,
-    x: tl.tensor,
-    silu_of: tl.tensor,
-    residual: tl.tensor,
-    gate: tl.tensor,
-    scale: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    await_inputs(EARLY)
-    row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    y = load_float(x + row * WIDTH + column, column < WIDTH) * scale
-    if silu_of is not None:
-        y *= silu(load_float(silu_of + row * WIDTH + column, column < WIDTH))
-    store_sum(out, y, residual, gate, row, column, column < WIDTH, WIDTH)
+        norm_rows(out, x, gain, gate, tl.program_id(0), eps, WIDTH, RUN, RUNS, BLOCK, GROUPED)
 
 
 @triton.jit
@@ -120,24 +105,53 @@ def last(
     x: tl.tensor,
     batch: tl.tensor,
     step_tokens: tl.tensor,
+    ROW: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     session, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     _, count, _ = session_of(batch, session)
-    row = session * step_tokens + tl.maximum(count - 1, 0)
+    row = session * step_tokens + (tl.maximum(count - 1, 0) if ROW is None else ROW)
     values = tl.load(x + row * WIDTH + column, column < WIDTH)
     tl.store(out + session * WIDTH + column, values, column < WIDTH)
 
 
+@triton.jit
+def add_scaled(
+    out: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
+    norm_gain: tl.tensor,
+    gain: tl.tensor,
+    scale: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """An `Add` with a norm before it, a gain after it, or both."""
+    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    mask = column < WIDTH
+    before = scale if norm_gain is None else scale * load_float(norm_gain + column, mask)
+    after = 1.0 if gain is None else tl.load(gain)
+    await_inputs(EARLY)
+    y = load_float(x + row * WIDTH + column, mask)
+    base, factor = addends(residual, gate, row, column, mask, WIDTH)
+    if norm_gain is not None:
+        y *= tl.rsqrt(tl.sum(y * y, 0) / WIDTH + eps)
+    store_float(out + row * WIDTH + column, (base + y * before * factor) * after, mask)
+
+
 def lower_embed(op: ops.Embed, site: Site) -> None:
-    tables = site.frame.tables
+    tables, rows = site.frame.tables, site.shape.rows_of(op.out)
     site.launch(
         embed,
-        (site.shape.rows, cdiv(op.out.width, 512)),
+        (rows, cdiv(op.out.width, 512)),
         out=op.out,
         table=op.table,
-        tokens=tables.tokens,
+        tokens=op.ids or tables.tokens,
+        step_tokens=rows // site.shape.sessions,
         sessions=tables.sessions,
         scale=float(op.scale),
         ROWS=op.table.shape[0],
@@ -156,7 +170,7 @@ def launch_norm(
     rows: int,
     gate: ops.Value | None = None,
 ) -> None:
-    run = scaling.weight.size
+    run = scaling.run
     site.launch(
         norm,
         (rows,),
@@ -171,6 +185,7 @@ def launch_norm(
         RUN=run,
         RUNS=covering(width // run),
         BLOCK=covering(run),
+        GROUPED=scaling.weight.size > run,
     )
 
 
@@ -178,25 +193,25 @@ def lower_norm(op: ops.Norm, site: Site) -> None:
     launch_norm(site, op.out, op.x, op.x.width, op.scaling, rows=site.shape.rows_of(op.x))
 
 
-def lower_elementwise(op: ops.Activate | ops.Add, site: Site) -> None:
-    if isinstance(op, ops.Add):
-        x, silu_of, residual, gate, scale = op.x, None, op.residual, op.gate, op.scale
-    else:
-        x, silu_of, residual, gate, scale = op.up, op.x, None, None, 1.0
+def lower_add(op: ops.Add, site: Site) -> None:
+    width = op.out.width
     site.launch(
-        elementwise,
-        (site.shape.rows_of(op.out), cdiv(op.out.width, _BLOCK)),
+        add_scaled,
+        (site.shape.rows_of(op.out),),
+        warps=4 if width <= 2048 else 8,
         out=op.out,
-        x=x,
-        silu_of=silu_of,
-        residual=residual,
-        gate=gate,
-        scale=float(scale),
-        WIDTH=op.out.width,
-        BLOCK=_BLOCK,
+        x=op.x,
+        residual=op.residual,
+        gate=op.gate,
+        norm_gain=op.scaling.weight if op.scaling else None,
+        gain=op.gain,
+        scale=float(op.scale),
+        eps=float(op.scaling.eps) if op.scaling else 0.0,
+        WIDTH=width,
+        BLOCK=covering(width),
     )
 
 
 def lower_last(op: ops.Last, site: Site) -> None:
     grid = site.shape.sessions, cdiv(op.x.width, _BLOCK)
-    site.launch(last, grid, out=op.out, x=op.x, WIDTH=op.x.width, BLOCK=_BLOCK)
+    site.launch(last, grid, out=op.out, x=op.x, ROW=op.row, WIDTH=op.x.width, BLOCK=_BLOCK)

@@ -1,7 +1,9 @@
-"""Opening and closing a step: `control.py`'s tables, and `reference.sample` without a sort.
+"""Closing a step: `reference.sample` without a sort.
 
 `survey` adjusts the logits in parallel and notes each block's largest. Those bound the level
 below which no token is kept, so `draw` looks only at the few blocks that reach it.
+
+A tentative step draws at all its tokens at once, each as if the drafts before it had been drawn.
 """
 
 from typing import Any
@@ -9,38 +11,35 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from mag.kernels import control, ops
-from mag.kernels.control import PlanField, SessionField
-from mag.kernels.triton.common import (
-    COUNT,
-    ROW_FIELDS,
-    SESSION_FIELDS,
-    SLOT,
-    START,
-    ordered,
-    session_of,
-)
+from mag.kernels import ops
+from mag.kernels.triton.common import ROW_FIELDS, SESSION_FIELDS, ordered, session_of
 from mag.kernels.triton.launch import Site, cdiv, covering
+from mag.kernels.triton.sessions import (
+    ADJUSTED,
+    DRAW,
+    FREQUENCY,
+    HALTED,
+    LENGTH,
+    LIMIT,
+    MASKED,
+    MAX_STOPS,
+    MIN_P,
+    NOTHING,
+    PRESENCE,
+    REPETITION,
+    SEED_HIGH,
+    SEED_LOW,
+    STOPS,
+    TEMPERATURE,
+    TOKEN,
+    TOP_K,
+    TOP_P,
+    launch_accept,
+)
 
 _BLOCK, _BLOCKS = 128, 16  # tokens a block; blocks a surveying program
 BLOCK, BLOCKS = tl.constexpr(_BLOCK), tl.constexpr(_BLOCKS)
 LOWEST = tl.constexpr(-(2**31))
-NOTHING, MAX_STOPS = tl.constexpr(control.NOTHING), tl.constexpr(control.MAX_STOPS)
-PLANNED_SLOT, PLANNED_COUNT, DRAW, MASKED = (tl.constexpr(int(field)) for field in PlanField)
-LENGTH, TOKEN, HALTED, LIMIT, SEED_LOW, SEED_HIGH, TOP_K, ADJUSTED, *_FLOATS, STOPS = (
-    tl.constexpr(int(field)) for field in SessionField
-)
-TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = _FLOATS
-
-
-@triton.jit
-def begin(batch: tl.tensor, plan: tl.tensor, sessions: tl.tensor) -> None:
-    at = tl.program_id(0) * ROW_FIELDS
-    slot, count = tl.load(plan + at + PLANNED_SLOT), tl.load(plan + at + PLANNED_COUNT)
-    session = sessions + slot * SESSION_FIELDS
-    tl.store(batch + at + SLOT, slot)
-    tl.store(batch + at + COUNT, tl.where(tl.load(session + HALTED) != 0, 0, count))
-    tl.store(batch + at + START, tl.load(session + LENGTH))
 
 
 @triton.jit
@@ -71,6 +70,17 @@ def _noise(session: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def _place(
+    batch: tl.tensor, index: tl.tensor, EACH: tl.constexpr, TENTATIVE: tl.constexpr
+) -> tl.tuple:
+    """A draw's row and slot, the step's tokens up to it (0 for no draw), and START."""
+    slot, count, start = session_of(batch, index // EACH)
+    if TENTATIVE:
+        count = tl.where(index % EACH < count, index % EACH + 1, 0)
+    return index // EACH, slot, count, start
+
+
+@triton.jit
 def survey(
     adjusted: tl.tensor,
     tops: tl.tensor,
@@ -82,35 +92,41 @@ def survey(
     seen: tl.tensor,
     bias: tl.tensor,
     masks: tl.tensor,
+    drafts: tl.tensor,
     batch: tl.tensor,
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
+    EACH: tl.constexpr,
+    TENTATIVE: tl.constexpr,
 ) -> None:
     """Where nothing is cut, `tops` already includes the noise, and `winners` has each block's."""
-    row = tl.program_id(1)
-    slot, count, start = session_of(batch, row)
+    index = tl.program_id(1)
+    row, slot, count, start = _place(batch, index, EACH, TENTATIVE)
     if (count > 0) & (tl.load(plan + row * ROW_FIELDS + DRAW) != 0):
         session = sessions + slot * SESSION_FIELDS
         block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
         token = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
         known = token < VOCABULARY
-        x = tl.load(logits + row * VOCABULARY + token, known, -float("inf"))
+        x = tl.load(logits + index * VOCABULARY + token, known, -float("inf"))
         if tl.load(session + ADJUSTED) != 0:
             uses = tl.load(seen + slot * VOCABULARY + token, known, 0)
+            if TENTATIVE:
+                for i in range(1, count):
+                    uses += tl.where(token == tl.load(drafts + row * EACH + i), 2, 0)
             penalty = _setting(session + REPETITION)
             x = tl.where(uses > 0, tl.where(x > 0, x / penalty, x * penalty), x)
             x -= tl.where(uses > 1, _setting(session + PRESENCE), 0.0)
             x -= (uses // 2).to(tl.float32) * _setting(session + FREQUENCY)
             x += tl.load(bias + slot * VOCABULARY + token, known, 0.0)
         if tl.load(plan + row * ROW_FIELDS + MASKED) != 0:
-            words = tl.load(masks + row * ((VOCABULARY + 31) // 32) + token // 32, known, 0)
+            words = tl.load(masks + index * ((VOCABULARY + 31) // 32) + token // 32, known, 0)
             x = tl.where((words >> (token % 32)) & 1 != 0, x, -float("inf"))
         temperature = _setting(session + TEMPERATURE)
         x = tl.where(x == x, x, -float("inf")) / tl.where(temperature > 0, temperature, 1.0)
-        at = row * LANES + block
+        at = index * LANES + block
         if _truncates(session):
             top = tl.max(x, 1)
-            tl.store(adjusted + row * LANES * BLOCK + token, x)
+            tl.store(adjusted + index * LANES * BLOCK + token, x)
             tl.store(masses + at, tl.sum(tl.exp(x - tl.maximum(top, -1e38)[:, None]), 1))
         else:
             if temperature > 0:
@@ -235,13 +251,15 @@ def draw(
     batch: tl.tensor,
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
+    EACH: tl.constexpr,
+    TENTATIVE: tl.constexpr,
 ) -> None:
     USED: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
-    row = tl.program_id(0)
-    slot, count, start = session_of(batch, row)
+    index = tl.program_id(0)
+    row, slot, count, start = _place(batch, index, EACH, TENTATIVE)
     session, length, token = sessions + slot * SESSION_FIELDS, start + count, NOTHING
     if (count > 0) & (tl.load(plan + row * ROW_FIELDS + DRAW) != 0):
-        at, wide = row * LANES, row * LANES * BLOCK
+        at, wide = index * LANES, index * LANES * BLOCK
         if _truncates(session):
             token = _draw_truncated(
                 session,
@@ -259,22 +277,20 @@ def draw(
             lane = tl.arange(0, LANES)
             scores = tl.load(tops + at + lane, lane < USED, -float("inf"))
             token = tl.load(winners + at + tl.argmax(scores, 0))
-        stopped = tl.max((tl.load(session + STOPS + tl.arange(0, MAX_STOPS)) == token) * 1, 0)
-        tl.store(session + TOKEN, token)
-        tl.store(session + HALTED, stopped | (length >= tl.load(session + LIMIT)))
-        if tl.load(session + ADJUSTED) != 0:
-            tl.atomic_add(seen + slot * VOCABULARY + token, 2)
-    tl.store(session + LENGTH, length, count > 0)
-    tl.store(drawn + row, token)
+        if not TENTATIVE:
+            stopped = tl.max((tl.load(session + STOPS + tl.arange(0, MAX_STOPS)) == token) * 1, 0)
+            tl.store(session + TOKEN, token)
+            tl.store(session + HALTED, stopped | (length >= tl.load(session + LIMIT)))
+            if tl.load(session + ADJUSTED) != 0:
+                tl.atomic_add(seen + slot * VOCABULARY + token, 2)
+    if not TENTATIVE:
+        tl.store(session + LENGTH, length, count > 0)
+    tl.store(drawn + index, token)
 
 
-def lower_begin(op: ops.Begin, site: Site) -> None:
-    tables = site.frame.tables
-    site.launch(begin, (site.shape.sessions,), warps=1, plan=tables.plan, sessions=tables.sessions)
-
-
-def lower_sample(op: ops.Sample, site: Site) -> None:
-    tables, rows, vocabulary = site.frame.tables, site.shape.sessions, op.logits.width
+def lower(op: ops.Sample, site: Site) -> None:
+    tables, shape, vocabulary = site.frame.tables, site.shape, op.logits.width
+    rows = shape.rows if shape.tentative else shape.sessions
     programs = cdiv(vocabulary, _BLOCK * _BLOCKS)
     lanes = covering(programs * _BLOCKS)
     shared: dict[str, Any] = {
@@ -287,9 +303,20 @@ def lower_sample(op: ops.Sample, site: Site) -> None:
         "seen": tables.seen,
         "VOCABULARY": vocabulary,
         "LANES": lanes,
+        "EACH": rows // shape.sessions,
     }
     site.launch(
-        survey, (programs, rows), logits=op.logits, bias=tables.bias, masks=tables.masks, **shared
+        survey,
+        (programs, rows),
+        logits=op.logits,
+        bias=tables.bias,
+        masks=tables.masks,
+        drafts=tables.tokens,
+        **shared,
     )
     values, tokens = (site.temporary(kind, rows * lanes * _BLOCK) for kind in ("fp32", "i32"))
-    site.launch(draw, (rows,), warps=8, drawn=tables.drawn, values=values, tokens=tokens, **shared)
+    candidates = site.temporary("i32", rows) if shape.tentative else None
+    drawn = candidates or tables.drawn
+    site.launch(draw, (rows,), warps=8, drawn=drawn, values=values, tokens=tokens, **shared)
+    if candidates:
+        launch_accept(site, candidates, vocabulary)

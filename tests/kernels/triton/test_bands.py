@@ -1,0 +1,46 @@
+"""The ways in which a band is shared out, which the common cases are too narrow to reach."""
+
+import pytest
+
+from mag.kernels import ops
+from mag.kernels.graph import Shape
+from mag.kernels.ops import Product, Value
+from mag.kernels.triton.bands import spread, unrolled
+from mag.kernels.weights import F32, IQ4_XS, Q4, Q5, Q8
+from tests.support.kernels import Case, experts, linear, matrix, rig_for, scaling, wide
+
+ALIKE = ops.Linear(
+    Value(128),
+    (
+        Product(Value(40), matrix(Q8, 40, 128), 0.5),
+        Product(Value(17), matrix(Q8, 17, 128), 2.0),
+        Product(Value(20), matrix(Q8, 20, 128)),
+        Product(wide(16), matrix(Q8, 16, 128)),
+    ),
+)
+GATED = Product(Value(16), matrix(Q4, 16, 2112), up=matrix(Q5, 16, 2112), activation="gelu")
+NORMED = ops.Linear(wide(2112), (GATED, Product(wide(2), matrix(F32, 2, 2112))), scaling(2112))
+WAYS = {  # an op, its rows, and changes to its default config
+    "one body": (ALIKE, 8, {}),
+    "paired": (ALIKE, 8, {"paired": 1}),
+    "pieces": (NORMED, 1, {}),
+    "many rows loop": (NORMED, 16, {}),
+    "long bands loop": (linear(IQ4_XS, 16, 5120), 1, {}),
+    "experts in pieces": (experts(None, Q4, Q8, 20, 20, 32, 32, True, "relu2"), 1, {}),
+}
+
+
+@pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_matches_the_reference(request, where, way):
+    backend, (op, rows, changes) = request.getfixturevalue(where), WAYS[way]
+    shape = Shape(1, rows)
+    config = {**backend.candidates(op, shape, "f16")[0], **changes}
+    assert rig_for(backend, Case(op), shape, [[max(rows - 1, 1)]]).error(config) < 3e-3
+
+
+@pytest.mark.parametrize("columns", [1856, 2112, 2688, 2816, 3712, 5120, 6 * 1856, 17408])
+def test_real_widths_are_padded_by_less_than_a_quarter(columns):
+    tiles = columns // 64
+    for shares in (unrolled(tiles, 4, 10), *(spread(tiles, 4, 10, rows) for rows in (1, 8, 16))):
+        assert -tiles % shares.piece < tiles / 4
