@@ -88,9 +88,10 @@ def _switch(text: str) -> bool:
 
 
 def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
-        raise ValueError("auto, cpu or cuda:N")
-    return text.lower()
+    names, gpu = re.sub(r"\s*,\s*", ",", text.lower()), r"cuda(:\d{1,3})?"
+    if not re.fullmatch(rf"auto|cpu|mlx|(cpu,)?{gpu}(,{gpu})*|({gpu},)+cpu", names):
+        raise ValueError("auto, cpu, mlx, cuda:N, or a list such as cuda:0,cuda:1 or cuda:0,cpu")
+    return names
 
 
 def _draft(text: str) -> str:
@@ -127,7 +128,13 @@ def _setting(default: Any, group: Group, parse: Parser, metavar: str, help: str)
 
 @dataclass(frozen=True)
 class Settings:
-    device: str = _setting("auto", "engine", _device, "NAME", "auto (default), cpu or cuda:N.")
+    device: str = _setting(
+        "auto",
+        "engine",
+        _device,
+        "NAME",
+        "auto (default), cpu, mlx or cuda:N. A comma list splits the model.",
+    )
     kv: str = _setting(
         "k8v4",
         "engine",
@@ -175,7 +182,7 @@ class Settings:
         "engine",
         _or_auto(_size_or_off),
         "SIZE",
-        "Most host memory for cached prefixes beside a GPU, or off.",
+        "Most host memory beside a GPU, for cached prefixes and what the GPU cannot hold, or off.",
     )
     disk: int = _setting(
         16 << 30,

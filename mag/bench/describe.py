@@ -59,17 +59,22 @@ def local(target: Local) -> Setup:
 
 def after(target: Local, setup: Setup, *, compared_kv: bool) -> Setup:
     """Adds what is known only once the model has run."""
+    from mag.kernels.select import default_device
+
     settings, cuda = dict(setup.settings), sys.modules["torch"].cuda
+    home = target.engine.snapshot.device or default_device()
     if settings["device"] == "auto":
-        settings["device"] = "cuda:0" if cuda.is_available() else "cpu"
+        settings["device"] = home
     if compared_kv:
         del settings["kv"]
     cpu = setup.hardware["cpu"]
-    if settings["device"] == "cpu":
+    if settings["device"] == "cpu" or not home.startswith("cuda"):
         device = f"{cpu['name']}, {cpu['usable_threads']} threads"
     else:
-        device = cuda.get_device_name(settings["device"])
+        device = cuda.get_device_name(home)
     status = target.engine.snapshot.model(setup.model)
     if status and status.tuning and not compared_kv:
         settings["tuned"] = f"{status.tuning.done} of {status.tuning.total} kernels"
+    if status and status.layout:
+        settings["layout"] = "; ".join(status.layout.lines)
     return replace(setup, device=device, settings=settings)

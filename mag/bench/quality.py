@@ -130,7 +130,7 @@ def _with_model(
         return False
 
     device = Device(options, lambda: None)
-    with contextlib.closing(device.backend):
+    with contextlib.closing(device):
         runner, tuner = device.load(model, [], report)
         try:
             work(runner.executor)

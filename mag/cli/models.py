@@ -25,18 +25,19 @@ Agents = Annotated[
 ]
 
 
-@with_settings("device", "kv", "quantize", "memory")
+@with_settings("device", "kv", "quantize", "memory", "ram")
 def models(
     settings: Settings, context: Context = None, agents: Agents = 1, json: Json = False
 ) -> None:
     """List the catalog and this machine's models: what fits, and how fast it will run."""
-    from mag.library.device import find_device
+    from mag.library.device import find_device, find_surroundings
     from mag.library.survey import Plan, survey
 
     tokens = context or settings.context or _USUAL_CONTEXT
     plan = Plan(tokens, agents, settings.kv, settings.quantize)  # type: ignore[arg-type]
     device = find_device(settings.device, settings.memory)
-    found = survey(device, plan, _measured(device, plan))
+    around = find_surroundings(settings.device, settings.memory, settings.ram)
+    found = survey(device, plan, _measured(device, plan), around)
     if not json:
         return _print(device, plan, found)
     print_json(
@@ -93,6 +94,8 @@ def _print(device: "Device", plan: "Plan", found: "Survey") -> None:
     for listing in found.listings:
         if listing.model != listing.name:
             say(f"{listing.name} is {listing.model}")
+    if any(listing.layout for listing in found.listings):
+        say('A model that fits "with" something is split to run; --json gives each layout.')
     for problem in found.problems:
         say(f"Cannot run: {problem}")
     if best := found.recommended:
@@ -104,6 +107,7 @@ def _print(device: "Device", plan: "Plan", found: "Survey") -> None:
 def _row(listing: "Listing", plan: "Plan") -> tuple[str, ...]:
     longest, rate = listing.longest_context, listing.decode_tok_s
     fits = "yes" if longest >= plan.context else f"to {text.tokens(longest)}" if longest else "no"
+    fits = f"with {listing.draws_on}" if listing.draws_on else fits
     mark = "~" if listing.decode_source == "estimated" else ""
     return (
         listing.name,
@@ -111,5 +115,5 @@ def _row(listing: "Listing", plan: "Plan") -> tuple[str, ...]:
         fits,
         text.size(listing.file_bytes),
         f"~{text.size(listing.memory_bytes)}",
-        mark + text.rate(rate) if rate and longest else "-",
+        mark + text.rate(rate) if rate and (longest or listing.runnable) else "-",
     )

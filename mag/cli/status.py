@@ -53,6 +53,7 @@ def _print_status(url: str, snapshot: "Snapshot", readings: "Readings") -> None:
         state = f"{model.state} {wording.progress(model)}"
         details = (model.quant, state, wording.tuning(model, snapshot), model.error)
         lines.append(("model", text.joined(model.id, *details)))
+        lines += [("", words) for words in (wording.layout(model.layout) if model.layout else ())]
     if memory.held:
         held = f"{text.size(memory.held)} of {text.size(memory.limit)}"
         kinds = {

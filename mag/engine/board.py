@@ -13,7 +13,15 @@ from mag.engine.options import EngineOptions
 from mag.engine.residency import Residency, Resident
 from mag.engine.roster import Roster
 from mag.engine.served import ServedModel
-from mag.engine.snapshot import Bandwidths, Health, MemoryStatus, ModelStatus, Snapshot, Totals
+from mag.engine.snapshot import (
+    Bandwidths,
+    Health,
+    LayoutStatus,
+    MemoryStatus,
+    ModelStatus,
+    Snapshot,
+    Totals,
+)
 
 
 class Board:
@@ -87,7 +95,7 @@ class Board:
                 health=self.health,
                 error=self.error,
                 backend=device.backend.name if device else "",
-                device=str(device.backend.device) if device else "",
+                device=device.name if device else "",
                 models=self._with_fetches(models),
                 sessions=tuple(sessions),
                 memory=memory,
@@ -111,7 +119,18 @@ class Board:
             tuning=resident.tuned if shown else None,
             tuning_enabled=resident.tuning and not self.tuning_holds,
             error=resident.error,
+            layout=_layout(resident),
         )
+
+
+def _layout(resident: Resident) -> LayoutStatus | None:
+    if not (resident.runner and (layout := resident.runner.cache.placed.layout)):
+        return None
+    spills = [shard.spill for shard in resident.runner.executor.shards if shard.spill]
+    cached = sum(spill.slots * spill.slot_bytes for spill in spills)
+    return LayoutStatus(
+        tuple(layout.lines()), 1 / layout.decode_seconds, cached, resident.expert_hits
+    )
 
 
 def _unloaded(model: ServedModel) -> ModelStatus:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _RAM_SHARE = 0.25  # of the host's memory, for prefixes beside a GPU
 _HOST_RESERVE, _GPU_RESERVE = 0.10, 0.03  # of what is within reach, left free for other programs
+_EXPERTS_SHARE = 0.75  # of what can be given back; down to it, experts go before cached prefixes
+_UNSPENT = 0.015  # of the limit, for code and graphs that are built later
 
 
 class Budget:
@@ -33,6 +35,7 @@ class Budget:
         self.soft_limit = 0  # less the reserve
         self.highest_limit = 0  # what waiting for other programs might bring back
         self._backend, self._cap = backend, options.memory
+        self._ram_given = options.ram is not None  # and then it covers a model's parts in RAM too
         self.measure(overhead=True)
 
     @property
@@ -68,7 +71,8 @@ class Budget:
         self.highest_limit = max(self.highest_limit, self.limit)
         if self.ram_cap:
             spare = available_memory() - int(_HOST_RESERVE * memory_limit())
-            self.ram_limit = max(0, min(self.ram_cap, self.ram_held + spare))
+            layers = sum(cache.placed.ram_bytes for cache in self.caches) * self._ram_given
+            self.ram_limit = max(0, min(self.ram_cap - layers, self.ram_held + spare))
 
     def back(self, allocator: Allocator, items: Sequence[int], *, urgent: bool) -> None:
         """Take `items`, evicting whatever must go for them, or raise `OutOfMemoryError`."""
@@ -101,7 +105,19 @@ class Budget:
         if any(cache.smaller and cache.smaller.release() for cache in self.caches):
             return True
         ages = {cache: used for cache in self.caches if (used := cache.oldest()) is not None}
+        for cache in self.caches:
+            spill = cache.spill
+            wide = spill and spill.cache_bytes > _EXPERTS_SHARE * cache.pooled_bytes * bool(ages)
+            if spill and wide and spill.resize(spill.cache_bytes - size):
+                return True
         return bool(ages) and min(ages, key=ages.__getitem__).evict(size)
+
+    def spend_spare(self) -> None:
+        """Let caches of experts grow into what nothing else holds."""
+        for cache in self.caches:
+            spare = self.soft_limit * (1 - _UNSPENT) - self.held
+            if cache.spill and spare >= 0:
+                cache.spill.resize(cache.spill.cache_bytes + spare)
 
     def figures(self) -> str:
         source = "--memory allows" if self.limit == self._cap else "other programs leave"

@@ -100,8 +100,9 @@ class Engine:
         """Queue all or none. Those that fit in memory together begin to decode together."""
         jobs = [Job(request, self._served(request.model), sink) for request, sink in requests]
         for job in jobs:
-            fixed = self._worker.residency.footprints.get(job.model, job.model.weight_bytes)
-            check_fit(job.prompt_tokens, job.model, self.options, fixed)
+            fixed = self._worker.residency.footprints.get(job.model, job.model.dense_bytes)
+            if "," not in self.options.device:  # else no one device holds all of a prompt
+                check_fit(job.prompt_tokens, job.model, self.options, fixed)
             job.group = [other for other in jobs if other is not job]
         self._worker.post(lambda: self._worker.enqueue(*jobs), requests=len(jobs))
         return [Handle(self._worker, job) for job in jobs]

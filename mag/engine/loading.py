@@ -24,15 +24,16 @@ from mag.engine.drafting.smaller import LANES, Smaller
 from mag.engine.drafting.suffix import Suffixes
 from mag.engine.job import Job
 from mag.engine.options import EngineOptions
+from mag.engine.placer import Placer
 from mag.engine.runner import Runner
 from mag.engine.served import ServedDrafter, ServedModel
 from mag.engine.snapshot import ModelState
 from mag.errors import OutOfMemoryError
 from mag.formats.files import release_mapped_pages
-from mag.kernels import select
-from mag.kernels.backend import Backend
-from mag.kernels.executor import Executor, stand_ins
+from mag.kernels.backend import Activations, Backend
+from mag.kernels.executor import Executor, Split, stand_ins
 from mag.kernels.graph import Graph
+from mag.kernels.select import executor_for
 from mag.kernels.tuner import Tuner
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,12 @@ class Device:
 
     def __init__(self, options: EngineOptions, wake: Callable[[], None]) -> None:
         self._options, self._wake = options, wake
-        self._activations = "f16" if options.quantize == "none" else options.activations
-        self.backend: Backend[Any] = select.open_backend(options.device, self._activations)
+        self._activations: Activations = (
+            "f16" if options.quantize == "none" else options.activations
+        )
+        self._placer = Placer(options, self._activations)
+        self.backend: Backend[Any] = self._placer.home
+        self.name = "mlx" if self.backend.name == "mlx" else str(self.backend.device)
         _freeze_imports()
         self.budget = Budget(self.backend, options)
         folder = options.store or paths.cache_dir() / "prefixes"
@@ -65,19 +70,26 @@ class Device:
         options, budget, drafter = self._options, self.budget, self._drafter(model)
         graphs = _graphs(model, drafter)
         total = sum(weight.nbytes for graph in graphs for weight in graph.weights)
-        budget.make_room(total)
-        if budget.held + total > budget.limit:
-            raise self._too_large(model, total)
+        beside = sum(weight.nbytes for graph in graphs[1:] for weight in graph.weights)
+        placed = self._placer.place(model, graphs[0], budget, beside)
+        needed = placed.home_bytes + beside
+        budget.make_room(needed)
+        if budget.held + needed > budget.limit:
+            raise self._too_large(model, needed)
 
         def progress(done: int) -> None:
-            budget.loading = loaded + done
-            report("loading", budget.loading, total)
+            budget.loading = min(loaded + done, needed)
+            if placed.layout:  # or the file that is being read would fill the memory
+                release_mapped_pages()
+            report("loading", min(loaded + done, total), total)
 
         try:
             loaded = 0
             progress(0)
             pages = max(_LEAST_PAGES, options.sessions * pages_for(model.context))
-            executor = self._executor(graphs[0], model.context, options.sessions, pages)
+            executor = self._executor(
+                graphs[0], model.context, options.sessions, pages, placed.split
+            )
             executors, smaller = [executor], None
             if drafter and len(graphs) > 1:
                 lanes = min(LANES, options.sessions)
@@ -87,17 +99,18 @@ class Device:
             futures = {f for each in executors for s in each.shapes for f in each.compile(s)}
             for each in executors:
                 each.load(progress)
-                loaded = budget.loading
+                loaded = total - beside
             self._build(executors, futures, report)
         finally:
             budget.loading = 0
         facts = [model.checkpoint.identity, options.kv, self._activations, self.backend.fingerprint]
+        facts += filter(None, [placed.key])
         if drafter and not smaller:  # its keys and values are in the pages too
             facts += [drafter.name, drafter.checkpoint.identity]
         tiers = Tiers(
             executor, budget, self.store, Store.model_key(mag.__version__, *facts), self._wake
         )
-        cache = PrefixCache(executor, tiers, budget, smaller)
+        cache = PrefixCache(executor, tiers, budget, placed, smaller)
         drafters = _drafters(cache, drafter) if options.draft != "off" else []
         runner = Runner(executor, cache, budget, waiting, drafters)
         budget.caches.append(cache)
@@ -106,6 +119,7 @@ class Device:
         if budget.held > budget.limit:
             self.unload(runner, tuner)
             raise self._too_large(model, cache.fixed_bytes)
+        budget.spend_spare()
         return runner, tuner
 
     def unload(self, runner: Runner, tuner: Tuner) -> None:
@@ -121,10 +135,13 @@ class Device:
         gc.collect()
         self._trim()
 
+    def close(self) -> None:
+        self._placer.close()
+
     def _trim(self) -> None:
         """Return what the backend, the model's files and the C library keep for later."""
         release_mapped_pages()
-        self.backend.idle()
+        self._placer.idle()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
         self.budget.measure(overhead=True)
@@ -141,9 +158,14 @@ class Device:
         return drafter
 
     def _executor(
-        self, graph: Graph, context: int, slots: int, pages: int | None = None
+        self,
+        graph: Graph,
+        context: int,
+        slots: int,
+        pages: int | None = None,
+        split: Split | None = None,
     ) -> Executor:
-        return Executor(
+        return executor_for(
             self.backend,
             graph,
             stand_ins(graph),
@@ -152,6 +174,7 @@ class Device:
             slots=slots,
             pages=pages,
             checkpoints=_CHECKPOINTS,
+            split=split,
         )
 
     def _build(self, executors: list[Executor], futures: set[Future[Any]], report: Report) -> None:

@@ -52,6 +52,7 @@ class Resident:
     used: float = 0.0  # when it last had work
     alone: bool = False  # it has run out of memory while loading beside another model
     tuned: TuningProgress | None = None  # as of the tuner's last slice
+    expert_hits: float | None = None  # the share that its cache of experts has served
     tuning_asked: bool = False
     tuning_seconds: float | None = None  # a fresh budget that the tuner has yet to get
 
@@ -158,7 +159,7 @@ class Residency:
                 pass
             self._discard(resident)
         if self.device:
-            self.device.backend.close()
+            self.device.close()
 
     def _claimant(self) -> Resident | None:
         lacking = filter(_lacks_room, self.residents.values())

@@ -44,6 +44,11 @@ class ServedModel:
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.graph.weights)
 
+    @cached_property
+    def dense_bytes(self) -> int:
+        """Without the routed experts, which need not be on the device."""
+        return sum(weight.nbytes for weight in self.graph.weights if len(weight.shape) < 3)
+
     @property
     def vocabulary(self) -> int:
         """The number of logits, which may exceed the tokenizer's."""

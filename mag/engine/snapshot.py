@@ -32,6 +32,16 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class LayoutStatus:
+    """Of a model that is not whole on one device."""
+
+    lines: tuple[str, ...]
+    expected_tokens_per_second: float  # for one session, if experts were chosen evenly
+    expert_cache_bytes: int = 0
+    expert_hits: float | None = None  # the share that the cache has served, while decoding
+
+
+@dataclass(frozen=True)
 class ModelStatus:
     id: str
     state: ModelState = "unloaded"
@@ -44,6 +54,7 @@ class ModelStatus:
     tuning: TuningProgress | None = None  # None until loaded, or with tuning off
     tuning_enabled: bool = False  # False once stopped, and while a benchmark runs
     error: str | None = None
+    layout: LayoutStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ class MemoryStatus:
     weights: int = 0
     own: int = 0  # KV and state that one running session uses
     shared: int = 0  # KV that several running sessions use, counted once
-    evictable: int = 0  # cached prefixes that no running session uses
+    evictable: int = 0  # cached prefixes that no running session uses, and cached experts
     scratch: int = 0
     overhead: int = 0  # the driver's context, and compiled code
     held: int = 0

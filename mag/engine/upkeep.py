@@ -75,6 +75,12 @@ class Upkeep:
                 if cache.tiers.has_lower and not runner.running:
                     cache.evict_unused_since(now - _STALE_SECONDS)
                 cache.trim()
+        budget.spend_spare()
+        for resident in self._residency.residents.values():
+            shards = resident.runner.executor.shards if resident.runner else ()
+            counts = [shard.spill.counts() for shard in shards if shard.spill]
+            asked = sum(map(sum, counts))
+            resident.expert_hits = sum(hits for hits, _ in counts) / asked if asked else None
 
     def _tune(self, resident: Resident, now: float) -> bool:
         tuner, device = resident.tuner, self._residency.device

@@ -55,7 +55,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(places.values()))]
 
 
-def check_unquantised(config: Config) -> None:
+def check_quantisation(config: Config) -> None:
     """Or quantised by MLX, whose forms alone can be read."""
     if mlx.is_quantised(config):
         mlx.check_modes(config)
@@ -69,7 +69,7 @@ def check_unquantised(config: Config) -> None:
 
 def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
     config = read_config(folder)
-    check_unquantised(config)
+    check_quantisation(config)
     paths = weight_files(folder)
     tensors: dict[str, Tensor] = {}
     packed = from_mlx = mlx.is_quantised(config)

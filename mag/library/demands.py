@@ -18,7 +18,7 @@ from mag.library.catalog import Entry
 from mag.library.estimate import Demand
 from mag.models import FAMILIES, trace
 
-_VERSION = 2
+_VERSION = 3
 _DRAFTERS = ("dflash", "gemma4-assistant", "gemma4_assistant")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from mag.errors import MagError
 from mag.formats.files import quoted
 from mag.formats.gguf_header import TensorTypeError, read_start
-from mag.formats.hf_checkpoint import INDEX, check_unquantised, read_config, weight_files
+from mag.formats.hf_checkpoint import INDEX, check_quantisation, read_config, weight_files
 from mag.hardware import describe_disk
 from mag.library import cache
 from mag.library.catalog import Drafter
@@ -77,7 +77,7 @@ def _safetensors(hub: _Repository, progress: Progress, *, drafter: bool = False)
     """
     folder = hub.download(hub.name, ["config.json"])[0].parent
     config = read_config(folder)
-    check_unquantised(config)
+    check_quantisation(config)
     if not (drafter or kinds.describes_drafter(config)):
         check_architecture(config.text("model_type"), hub.name)
         hub.require(["tokenizer.json"])

@@ -49,6 +49,10 @@ class Demand:
     attended: Sequence[Sequence[float]]  # window or 0, and the bytes and FLOPs for a token in it
     heavy_ops: int
     row_ops: int
+    layers: int
+    outer_bytes: int  # of weights: the embeddings and the head
+    expert_bytes: int  # likewise, of routed experts
+    expert_read: float  # their part of `step_bytes`
 
     @classmethod
     def of(cls, model: Model, agents: int, kv: KvType, steps: Steps | None = None) -> Demand:
@@ -66,6 +70,9 @@ class Demand:
                 page_bytes += n * own.page_bytes
         weights, shape = weights_of(steps), Shape(agents, 1)
         heavy = sum(n for op, n in steps.items() if isinstance(op, _HEAVY))
+        routed = {op: n for op, n in steps.items() if isinstance(op, ops.Experts)}
+        assert model.graph.landmarks
+        outer = {model.graph.landmarks.head, *(op.table for op in steps if type(op) is ops.Embed)}
         return cls(
             family=model.family,
             quant=model.quant,
@@ -81,14 +88,20 @@ class Demand:
             attended=[[window, read[window], flops[window]] for window in sorted(read)],
             heavy_ops=heavy,
             row_ops=sum(steps.values()) - heavy,
+            layers=len(model.graph.landmarks.streams) - 1,
+            outer_bytes=sum(weight.nbytes for weight in outer),
+            expert_bytes=sum(weight.nbytes * n for weight, n in weights_of(routed).items()),
+            expert_read=sum(n * op_cost(op, shape, 0, kv).bytes for op, n in routed.items()),
         )
 
     def memory_bytes(self, device: Device, context: int) -> int:
         """With every agent at `context` tokens, and no prefix shared."""
-        scratch = _PREFILL_ROWS[device.kind] * self.row_bytes + _TOKEN_TABLE_BYTES * self.vocabulary
-        overhead = _GPU_OVERHEAD_BYTES if device.kind == "gpu" else 0
         agent = _STATES * self.state_bytes + math.ceil(context / PAGE_TOKENS) * self.page_bytes
-        return self.weight_bytes + scratch + overhead + self.agents * agent
+        return self.weight_bytes + self.scratch_bytes(device) + self.agents * agent
+
+    def scratch_bytes(self, device: Device) -> int:
+        scratch = _PREFILL_ROWS[device.kind] * self.row_bytes + _TOKEN_TABLE_BYTES * self.vocabulary
+        return scratch + (_GPU_OVERHEAD_BYTES if device.kind == "gpu" else 0)
 
     def longest_context(self, device: Device) -> int:
         """The most tokens that each agent can hold. Zero if the weights do not fit."""

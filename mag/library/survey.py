@@ -16,13 +16,15 @@ from mag.formats.hf_checkpoint import weight_files
 from mag.kernels.weights import KvType
 from mag.library import cache, catalog
 from mag.library.demands import catalog_demands, demand_of
-from mag.library.device import Device
+from mag.library.device import Device, Surroundings
 from mag.library.elsewhere import found_elsewhere
 from mag.library.estimate import Demand
+from mag.library.layouts import in_short, lay_out
 from mag.library.local import LocalModel, at_path
 from mag.library.names import HUB_NAME, hub_name
 
 BRISK = 20.0  # tokens a second for each agent, below which work with one drags
+_ALONE = Surroundings()
 HUB = "Hugging Face"
 _NEAR = 0.25  # of the context: how far off a benchmark's depth may be
 
@@ -47,12 +49,15 @@ class Listing:
     quant: str
     parameters: int
     context: int  # that the figures are for: the plan's, or the model's own if that is less
-    fits: bool
+    fits: bool  # whole, on the compute device
+    runnable: bool  # so, or by a `layout`
     longest_context: int
     memory_bytes: int
     decode_tok_s: float | None  # for each agent
     decode_source: Literal["estimated", "measured"]
     memory_source: Literal["estimated"] = "estimated"
+    layout: tuple[str, ...] = ()
+    draws_on: str | None = None  # the slowest thing in the layout: GPUs, RAM, CPU or disk
     in_catalog: bool = False
     rank: int | None = None  # 1 is the ablest
     drafter: catalog.Drafter | None = None
@@ -71,13 +76,15 @@ class Survey:
     recommended: Listing | None
 
 
-def survey(device: Device, plan: Plan, measured: Measured) -> Survey:
+def survey(device: Device, plan: Plan, measured: Measured, around: Surroundings = _ALONE) -> Survey:
     def listing(name: str, served_as: str, demand: Demand) -> Listing:
         context, longest = min(plan.context, demand.context), demand.longest_context(device)
         rates = measured.get((served_as, demand.quant)) or measured.get((name, demand.quant), {})
         near = [depth for depth in rates if abs(depth - context) <= _NEAR * context]
         depth = min(near, key=lambda depth: abs(depth - context), default=None)
-        rate = demand.decode_rate(device, context) if depth is None else rates[depth]
+        layout = None if longest >= context else lay_out(demand, device, around, context)
+        rate = 1 / layout.decode_seconds if layout else demand.decode_rate(device, context)
+        rate = rate if depth is None else rates[depth]
         return Listing(
             model=name,
             name=name,
@@ -86,6 +93,9 @@ def survey(device: Device, plan: Plan, measured: Measured) -> Survey:
             parameters=demand.parameters,
             context=context,
             fits=longest >= context,
+            runnable=longest >= context or layout is not None,
+            layout=tuple(layout.lines()) if layout else (),
+            draws_on=in_short(layout) if layout else None,
             longest_context=longest,
             memory_bytes=demand.memory_bytes(device, context),
             decode_tok_s=rate and round(rate, 2),

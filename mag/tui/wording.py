@@ -1,7 +1,7 @@
 """What a snapshot means, in the words that the workbench and the command line both use."""
 
 from mag.engine.governor.status import GovernorStatus
-from mag.engine.snapshot import ModelStatus, Progress, SessionStatus, Snapshot
+from mag.engine.snapshot import LayoutStatus, ModelStatus, Progress, SessionStatus, Snapshot
 from mag.kernels.progress import TaskProgress
 from mag.tui import text
 
@@ -139,3 +139,11 @@ def activity(snapshot: Snapshot) -> str:
         return f"{busy.state} {progress(busy)}".strip()
     model = default_model(snapshot)
     return tuning(model, snapshot) if model else ""
+
+
+def layout(status: LayoutStatus) -> list[str]:
+    lines = [*status.lines, f"{text.rate(status.expected_tokens_per_second)} tok/s expected"]
+    if status.expert_cache_bytes:
+        hits = "" if status.expert_hits is None else f", {text.percent(status.expert_hits)} hits"
+        lines.append(f"{text.size(status.expert_cache_bytes)} of experts cached{hits}")
+    return lines

@@ -19,7 +19,7 @@ from mag.hardware.nvml import Nvml
 from mag.kernels.executor import Executor
 from mag.library import catalog, stand_in
 from mag.library.demands import catalog_demands
-from mag.library.device import Device, find_device
+from mag.library.device import Device, Surroundings, find_device
 from mag.library.estimate import Demand
 from mag.library.survey import Plan, survey
 from mag.models import trace
@@ -159,6 +159,23 @@ def test_the_longest_context_is_where_memory_ends():
 def test_the_recommendation(gib, bandwidth, plan, best):
     found = survey(replace(H100, memory_bytes=gib * GIB, bandwidth=bandwidth), plan, {})
     assert (found.recommended and found.recommended.model) == best
+
+
+@pytest.mark.parametrize(
+    ("cards", "ram", "draws_on"), [((16, 16), 64, "GPUs"), ((10,), 64, "RAM"), ((10,), 8, "disk")]
+)
+def test_a_model_that_fits_by_a_layout_is_runnable(cards, ram, draws_on):
+    first, *others = (
+        replace(H100, memory_bytes=gib * GIB, id=f"cuda:{i}", link=40e9)
+        for i, gib in enumerate(cards)
+    )
+    around = Surroundings(tuple(others), Device("cpu", "CPU", ram * GIB, 40e9, "measured"))
+    listings = {one.name: one for one in survey(first, Plan(32768), {}, around).listings}
+    moe, small = listings["qwen3.6-35b-a3b:UD-Q4_K_XL"], listings["smollm2-135m"]
+    assert (moe.fits, moe.runnable, moe.draws_on) == (False, True, draws_on)
+    assert moe.layout[0].startswith("layers 1-") and 0 < moe.decode_tok_s < 700
+    assert small.runnable and not small.layout
+    assert listings["qwen3.6-27b:UD-Q8_K_XL"].runnable == (ram > 8)
 
 
 def test_a_gpus_bandwidth_comes_from_its_bus_and_clock():

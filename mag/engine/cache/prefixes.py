@@ -17,6 +17,7 @@ from mag.kernels.executor import Executor
 
 if TYPE_CHECKING:
     from mag.engine.drafting.smaller import Smaller
+    from mag.engine.placer import Placed
 
 DEVICE_CHECKPOINTS = 2  # of one conversation, where there is RAM for the others to wait in
 _RECENT_CHECKPOINTS, _OLDER_CHECKPOINTS = 4, 4  # of one conversation, in memory
@@ -43,13 +44,18 @@ class Lease:
 
 class PrefixCache:
     def __init__(
-        self, executor: Executor, tiers: Tiers, budget: Budget, smaller: Smaller | None = None
+        self,
+        executor: Executor,
+        tiers: Tiers,
+        budget: Budget,
+        placed: Placed,
+        smaller: Smaller | None = None,
     ) -> None:
-        """What a `smaller` model that drafts holds is booked here too."""
+        """A cache of experts, and what a `smaller` model that drafts holds, are booked here too."""
         self.tiers, self.tree, self.recurrent = tiers, tiers.tree, tiers.recurrent
         self.pages, self.states = tiers.device
         self.leases: dict[Lease, None] = {}
-        self.smaller = smaller
+        self.placed, self.smaller, self.spill = placed, smaller, executor.home.spill
         self.executors = [executor, *([smaller.executor] if smaller else [])]
         self.weight_bytes = sum(each.weight_bytes for each in self.executors)
         self._executor, self._budget = executor, budget
@@ -66,7 +72,8 @@ class PrefixCache:
 
     @property
     def pooled_bytes(self) -> int:
-        return sum(e.pages.backed_bytes + e.states.backed_bytes for e in self.executors)
+        pools = sum(e.pages.backed_bytes + e.states.backed_bytes for e in self.executors)
+        return pools + (self.spill.cache_bytes if self.spill else 0)
 
     @property
     def ram_bytes(self) -> int:

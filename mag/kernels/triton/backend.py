@@ -23,12 +23,14 @@ from mag.kernels import ops
 from mag.kernels.backend import Backend, Config, Fence, Frame, Program
 from mag.kernels.graph import Shape
 from mag.kernels.planes import FLOAT_TYPES
-from mag.kernels.pool import Arena
+from mag.kernels.pool import Arena, HostArena
+from mag.kernels.spill import Spill
 from mag.kernels.triton import lowering, pages
 from mag.kernels.triton.compiler import Compiler, compile_variant
-from mag.kernels.triton.driver import DeviceArena
+from mag.kernels.triton.driver import DeviceArena, pinned
 from mag.kernels.triton.launch import Card, Launch, Site, Variant, cdiv, packing_of
 from mag.kernels.triton.packing import BAND, pack
+from mag.kernels.triton.streaming import StreamedExperts
 from mag.kernels.weights import KvType, Weight
 
 _PACKED_AT_ONCE = 1 << 27  # weights; bounds the memory that loading takes beyond the model's
@@ -70,9 +72,19 @@ class TritonKernels(Backend[Launch]):
         return lowering.candidates(op, shape, kv, self.card)
 
     def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[Launch]:
-        site = Site(frame, self.card, config, ptx=self._ptx)
+        site = self.site(frame, config)
         lowering.lower(op, site)
         return site.launches
+
+    def site(self, frame: Frame, config: Config) -> Site:
+        return Site(frame, self.card, config, ptx=self._ptx)
+
+    def spill(self, layers: Sequence[ops.Experts], model: str) -> Spill:
+        return StreamedExperts(self, layers)
+
+    def pinned(self, size: int) -> torch.Tensor:
+        """Bytes of the host's memory that kernels can read, from the start of a page."""
+        return HostArena(size).data[:size]
 
 
 class TritonBackend(TritonKernels):
@@ -89,7 +101,7 @@ class TritonBackend(TritonKernels):
         super().__init__(device, card, ptx=True)
         torch.cuda.set_device(device)
         torch.cuda.synchronize(device)  # makes the context, which driver calls need
-        self._capturing = torch.cuda.Stream(device)
+        self._capturing, self._aside = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._arenas: WeakSet[DeviceArena] = WeakSet()
         self._compiler = Compiler(
             capability, min(usable_threads(), 16), self._load, self.fingerprint
@@ -107,6 +119,9 @@ class TritonBackend(TritonKernels):
         self._arenas.add(arena)
         return arena
 
+    def pinned(self, size: int) -> torch.Tensor:
+        return pinned(size)
+
     def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
         variants = dict.fromkeys(launch.variant for launch in launches)
         return [self._compiler.submit(variant) for variant in variants]
@@ -114,14 +129,22 @@ class TritonBackend(TritonKernels):
     def program(self, launches: Sequence[Launch]) -> Program:
         futures = [self._compiler.submit(launch.variant) for launch in launches]
         kernels = [future.result() for future in futures]
-        graph, stream = torch.cuda.CUDAGraph(), self._capturing
-        with torch.cuda.stream(stream):
+        graph, main, aside, forked = torch.cuda.CUDAGraph(), self._capturing, self._aside, False
+        with torch.cuda.device(self.device), torch.cuda.stream(main):
             graph.capture_begin(capture_error_mode="relaxed")
             try:
                 for kernel, launch in zip(kernels, launches, strict=True):
+                    if launch.aside and forked:
+                        main.wait_stream(aside)
+                    if launch.aside > 0:
+                        aside.wait_stream(main)
+                    forked = launch.aside > 0 or (forked and not launch.aside)
+                    stream = aside if launch.aside > 0 else main
                     arguments = launch.values(lambda pointer: pointer.address)
                     kernel[launch.grid](*arguments, stream=stream.cuda_stream)
             finally:
+                if forked:
+                    main.wait_stream(aside)
                 graph.capture_end()
         return graph.replay
 
@@ -129,9 +152,9 @@ class TritonBackend(TritonKernels):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         for _ in range(4):  # also keeps the device busy while the timed run is queued
             self._filler.sum()
-        start.record()
+        start.record(torch.cuda.current_stream(self.device))
         program()
-        end.record()
+        end.record(torch.cuda.current_stream(self.device))
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000
 
@@ -148,7 +171,7 @@ class TritonBackend(TritonKernels):
         return torch.ones(self._gpu.L2_cache_size // 2, device=self.device)
 
     def fence(self) -> Fence:
-        return _EventFence()
+        return _EventFence(self.device)
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
@@ -195,9 +218,9 @@ def _loaded(variant: Variant, capability: int, device: torch.device) -> Any:
 
 
 class _EventFence(Fence):
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.Event()
-        self._event.record()
+        self._event.record(torch.cuda.current_stream(device))
 
     def passed(self) -> bool:
         return bool(self._event.query())

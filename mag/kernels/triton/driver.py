@@ -1,7 +1,8 @@
-"""The CUDA driver calls that torch does not offer: address ranges that are backed on demand."""
+"""The CUDA driver calls that torch does not offer: ranges backed on demand, and pinned memory."""
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +20,18 @@ def _checked(result: tuple[Any, ...]) -> Any:
     if status != driver.CUresult.CUDA_SUCCESS:
         raise MagError(f"the CUDA driver failed: {status.name}")
     return values[0] if values else None
+
+
+def pinned(size: int) -> torch.Tensor:
+    """Every GPU reads it at the host's own address. torch's would round up to a power of two."""
+    flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
+    try:
+        address = int(_checked(driver.cuMemHostAlloc(size, flags)))
+    except OutOfMemoryError:
+        raise OutOfMemoryError("no more RAM can be pinned for experts: set a lower --ram") from None
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(memory, driver.cuMemFreeHost, address).atexit = False
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class DeviceArena:

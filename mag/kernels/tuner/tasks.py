@@ -54,7 +54,7 @@ def name_of(op: ops.Op) -> str:
 
 def tasks_of(executor: Executor) -> list[Task]:
     """Those with a choice to make, the worthiest first. Fusions come after the main kernels."""
-    on_cpu = executor.backend.device.type == "cpu"
+    on_cpu = executor.backend.name == "cpu"
     usual_depth, flops_a_byte = (2048, 20) if on_cpu else (32768, 150)
     tasks = []
     for shape in executor.shapes:
@@ -76,6 +76,7 @@ def tasks_of(executor: Executor) -> list[Task]:
                 tasks.append(Task(key, twins, shape, depth, candidates, costs[key], share, worth))
         if shape.tokens == 1 and shape.sessions <= 4 and executor.whole:
             tasks.append(_fusions(executor, shape, min(depth, 512), times))
+    tasks = [task for task in tasks if len(task.candidates) > 1]
     return sorted(tasks, key=lambda task: -task.worth)
 
 

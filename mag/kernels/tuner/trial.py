@@ -12,6 +12,7 @@ from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.backend import Config, Program
 from mag.kernels.executor import Executor
 from mag.kernels.rig import Rig
+from mag.kernels.select import rig_type
 from mag.kernels.tuner.step_rig import StepRig
 from mag.kernels.tuner.store import Result
 from mag.kernels.tuner.tasks import Task
@@ -36,7 +37,9 @@ def run(executor: Executor, task: Task, in_time: Callable[[], bool]) -> Iterator
     counts = [[min(shape.tokens, n)] * shape.sessions for n in (70, 3)]
     context = max(task.depth + shape.tokens, 80)
     rig = (
-        Rig(executor.backend, twins, executor.weights, shape, kv=executor.kv, context=context)
+        rig_type(executor.backend)(
+            executor.backend, twins, executor.weights, shape, kv=executor.kv, context=context
+        )
         if twins
         else StepRig(executor, shape, task.depth)
     )

@@ -69,11 +69,17 @@ class Placement(Pane):
         if not memory.weights:
             return [Content.styled("No model is loaded.", MUTED)]
         places: dict[str, dict[str, int]] = {"RAM": {}, "disk": {"saved prefixes": memory.disk}}
-        device = "RAM" if snapshot.device == "cpu" else snapshot.device.replace("cuda:", "GPU")
+        device = "RAM" if snapshot.device in ("cpu", "mlx") else snapshot.device.replace("cuda:", "GPU")
         places = {device: {}} | places
+        layouts = [model.layout for model in snapshot.models if model.layout]
+        for layout in layouts:
+            words = ("\n" if height > 6 else " · ").join(wording.layout(layout))
+            lines += labelled("layout", wrap(text.plain(words), width - _LABEL), _LABEL)
         places[device] |= {
-            "all layers": memory.weights,
-            f"{snapshot.kv} cache": memory.own + memory.shared + memory.evictable,
+            "weights" if layouts else "all layers": memory.weights,
+            "caches" if layouts else f"{snapshot.kv} cache": memory.own
+            + memory.shared
+            + memory.evictable,
             "scratch": memory.scratch + memory.overhead,
         }
         places["RAM"] |= {

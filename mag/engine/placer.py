@@ -1,0 +1,183 @@
+"""Chooses a layout for a model about to load, from what the devices have free and can do."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mag.engine import probe
+from mag.engine.budget import Budget
+from mag.engine.options import EngineOptions
+from mag.engine.served import ServedModel
+from mag.errors import MagError
+from mag.hardware import available_memory, bandwidth, describe, memory_limit
+from mag.kernels import ops, placement, select
+from mag.kernels.backend import Activations, Backend
+from mag.kernels.executor import Guest, Split
+from mag.kernels.graph import Graph
+from mag.kernels.pieces import Piece, cut
+from mag.kernels.placement import Device, Layout
+from mag.kernels.weights import Weight
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_PLAN = 1024  # tokens of context, where the usual plan does not fit
+_PROBED_BYTES = 512 << 20
+_FOR_SESSIONS = 0.15  # of the RAM that is spare, beside a cache of experts from disk
+
+
+@dataclass(frozen=True)
+class Placed:
+    """`layout` is `None` for a model that is whole on its device."""
+
+    home_bytes: int  # of weights
+    layout: Layout | None = None
+    split: Split = field(default_factory=Split)
+    ram_bytes: int = 0  # that it may take beside a GPU
+    key: str = ""  # what the format of its pages and states depends on
+
+
+class Placer:
+    def __init__(self, options: EngineOptions, activations: Activations) -> None:
+        self._options, self._activations = options, activations
+        self._names = options.device.split(",")
+        self._asked = len(self._names) > 1  # for each of these devices to get a part
+        if options.device == "auto":
+            gpus = sorted(describe().gpus, key=lambda gpu: -(gpu.memory_bytes or 0))
+            self._names = [f"cuda:{gpu.index}" for gpu in gpus] if len(gpus) > 1 else ["auto"]
+        self._names.sort(key=lambda name: name == "cpu")
+        self._with_cpu = self._asked and self._names[-1] == "cpu"
+        self._names = self._names[: len(self._names) - self._with_cpu]
+        self._backends: dict[int, Backend[Any]] = {}  # by place in `_names`; the CPU's is at -1
+        self.home = self._backend(0)
+
+    def place(self, model: ServedModel, graph: Graph, budget: Budget, beside: int = 0) -> Placed:
+        """`beside`: bytes that must stay free at home. What fits nowhere is left whole."""
+        whole = Placed(sum(weight.nbytes for weight in graph.weights))
+        outside, inside = cut(graph)
+        rest, *layers = (Piece.of(steps, self._options.kv) for steps in (outside, *inside))
+        scratch = placement.scratch_bytes(whole.home_bytes, on_gpu=not budget.on_host)
+        room = budget.unpinned() - (budget.limit - budget.soft_limit) - scratch - beside
+        context = min(model.context, placement.PLANNED_TOKENS)
+        if not self._asked and sum(p.size(context) for p in (rest, *layers)) <= room:
+            return whole
+        spills = self.home.name == "cpu" and any(layer.experts for layer in layers)
+        if budget.on_host and not (self._asked or spills):
+            return whole
+
+        ram = available_memory() - 0.1 * memory_limit()
+        ram = min(ram, ram if self._options.ram is None else self._options.ram) - scratch / 4
+        alone = budget.on_host and not self._asked
+        probed = int(min(room / 2 if alone else ram / 2, _PROBED_BYTES))
+        cpu = placement.cpu(
+            room if alone else ram, bandwidth.of_ram(probed), bandwidth.of_disk(model.path)
+        )
+        gpus: list[Device] = []
+        layout = None
+        for number in range(0 if alone else len(self._names)) or [-1]:
+            if number >= 0:
+                gpus += self._measured(number, room if number == 0 else None, scratch)
+            if self._asked and number + 1 < len(self._names):
+                continue
+            wanted = {"all_gpus": self._asked, "with_cpu": self._with_cpu}
+            plans = (
+                placement.solve(rest, layers, gpus, cpu, n, **wanted)
+                for n in (context, _SHORTEST_PLAN)
+            )
+            layout = next(filter(None, plans), None)
+            if layout and layout.resident:
+                break
+        if layout is None and self._asked:
+            raise MagError(
+                f"{model.id} cannot be split over {self._options.device}: each needs a layer, and "
+                "all must fit; name other devices, or use --device auto"
+            )
+        if layout is None or layout.whole:
+            return whole
+        log.info("%s: %s", model.id, "; ".join(layout.lines()))
+        return self._realised(model, graph, layout)
+
+    def idle(self) -> None:
+        for backend in self._backends.values():
+            backend.idle()
+
+    def close(self) -> None:
+        for backend in self._backends.values():
+            backend.close()
+
+    def _backend(self, number: int) -> Backend[Any]:
+        if number not in self._backends:
+            name = self._names[number] if number >= 0 else "cpu"
+            self._backends[number] = select.open_backend(name, self._activations)
+        return self._backends[number]
+
+    def _measured(self, number: int, room: float | None, scratch: float) -> list[Device]:
+        """With no `room` given, it has what is free. One that cannot be opened has none."""
+        try:
+            backend = self._backend(number)
+        except (MagError, RuntimeError) as error:
+            if self._asked:
+                raise
+            log.warning("%s is left out: %s", self._names[number], str(error).partition("\n")[0])
+            return [placement.gpu(self._names[number], 0, None, None)]
+        speeds = probe.on_gpu(backend)
+        backend.idle()
+        if room is None:
+            cap = (self._options.memory or float("inf")) - backend.overhead_bytes()
+            room = min(0.97 * backend.free_bytes(), cap) - scratch
+        index = backend.device.index
+        unified = any(gpu.unified_memory for gpu in describe().gpus if gpu.index == index)
+        return [placement.gpu(str(backend.device), room, *speeds, unified=unified)]
+
+    def _realised(self, model: ServedModel, graph: Graph, layout: Layout) -> Placed:
+        """The devices that got nothing get no shard."""
+        cpu = len(layout.devices) - 1
+        used = sorted({0, *(number for place in layout.places for number in place[:2])})
+        backends = [self._backend(-1 if 0 < number == cpu else number) for number in used]
+        outside, inside = cut(graph)
+        owners = [(op, 0) for op in outside]
+        spilled: dict[int, list[ops.Experts]] = {}
+        for place, steps in zip(layout.places, inside, strict=True):
+            for op in steps:
+                routed = isinstance(op, ops.Experts)
+                owners.append((op, used.index(place.experts if routed else place.device)))
+                if place.spilled and isinstance(op, ops.Experts):
+                    spilled.setdefault(used.index(place.experts), []).append(op)
+        identity = model.checkpoint.identity
+        spills = {shard: backends[shard].spill(own, identity) for shard, own in spilled.items()}
+        guests = []
+        for shard, number in list(enumerate(used))[1:]:
+            spare = layout.spare[number]
+            if spill := spills.get(shard):
+                spill.resize(spare * (1 - _FOR_SESSIONS))
+            left = spare - spill.cache_bytes if spill else spare / 2 if number == cpu else spare
+            guests.append(Guest(backends[shard], layout.sessions[number] + left))
+        unclaimed = layout.spare[cpu] * (
+            1 if cpu not in used else 0 if len(used) - 1 in spills else 0.5
+        )
+        where = _where(owners)
+        away = {weight for spill in spills.values() for weight in spill.weights}
+        own = sum(w.nbytes for w in graph.weights if not where.get(w) and w not in away)
+        devices = [used.index(place.device) for place in layout.places]
+        return Placed(
+            own + (spills[0].least_bytes if 0 in spills else 0),
+            layout,
+            Split(guests, where, spills),
+            int(layout.devices[cpu].room - unclaimed) if cpu else 0,
+            f"{devices} {[backend.fingerprint for backend in backends]}" if any(devices) else "",
+        )
+
+
+def _where(owners: Sequence[tuple[ops.Op, int]]) -> dict[Weight | ops.Store, int]:
+    """A store is where it is written. A small weight that shards share is on all of them."""
+    stores = {
+        op.store: shard
+        for op, shard in owners
+        if isinstance(op, ops.Attention | ops.Append) and op.k
+    }
+    weights = {(weight, shard): None for op, shard in owners for weight in op.find(Weight)}
+    shards = Counter(weight for weight, _ in weights)
+    return {**{weight: shard for weight, shard in weights if shards[weight] == 1}, **stores}

@@ -1,0 +1,90 @@
+"""Experts behind the GPU's cache give the logits of resident ones, with a cache of any size."""
+
+import pytest
+import torch
+
+from mag.kernels import ops
+from mag.kernels.control import Sampling
+from mag.kernels.executor import Executor, Row, Split, stand_ins
+from mag.kernels.graph import Shape, Tracer
+from mag.kernels.triton.compiler import Compiler
+from mag.kernels.weights import F16, F32, Q4, Q5, Q8
+from tests.support.kernels import matrix, scaling
+from tests.support.triton import CARDS, Interpreted
+
+EXPERTS, ACTIVE = 8, 2
+
+
+def moe_graph():
+    """Its layers' blobs differ in size."""
+    t = Tracer()
+    x = t.embed(matrix(F32, 40, 32, gain=6))
+    for gate, up, down in ((Q4, Q4, Q5), (None, Q8, Q8), (None, Q4, F16), (None, Q4, Q4)):
+        h = t.rms_norm(x, scaling(32))
+        routing = t.route(t.linear(h, matrix(F32, EXPERTS, 32, gain=4), wide=True), ACTIVE)
+        stacks = [layout and matrix(layout, EXPERTS, 32, 32) for layout in (gate, up)]
+        x = t.add(x, t.experts(h, routing, *stacks, matrix(down, EXPERTS, 32, 32)))
+    return t.finish(x, scaling(32), matrix(F32, 40, 32))
+
+
+GRAPH = moe_graph()
+LAYERS = [op for op in GRAPH.ops if isinstance(op, ops.Experts)]
+
+
+def executor_on(backend, streamed):
+    split = Split(spills={0: backend.spill(LAYERS, "")}) if streamed else None
+    return Executor(backend, GRAPH, stand_ins(GRAPH), kv="f16", context=128, slots=1, split=split)
+
+
+def logits(executor, tokens):
+    executor.tables.open(0, 0, Sampling())
+    executor.forward([Row(0, tokens, False)], every_token=True)
+    return executor.logits()[0, : len(tokens)].clone()
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_any_cache_gives_the_resident_logits(backend):
+    resident, streamed = executor_on(backend, False), executor_on(backend, True)
+    resident.load()
+    streamed.load()
+    spill, short, long = streamed.home.spill, [3, 9, 30], list(range(40))
+    assert spill.least_slots < EXPERTS
+    expected = {tuple(t): logits(resident, t) for t in ([3], [9], short, long)}
+
+    def misses(tokens):
+        before = spill.counts()[1]
+        assert torch.equal(logits(streamed, tokens), expected[tuple(tokens)])
+        return spill.counts()[1] - before
+
+    every = len(LAYERS) * ACTIVE
+    spill.keep(EXPERTS)
+    assert (misses([3]), misses([3])) == (every, 0)
+    assert 0 < misses([9]) <= every and misses([3]) == 0
+    assert misses(short) == 0  # it is not counted, and admits nothing
+    spill._residents[:], spill._places[:] = -1, spill._at_home
+    spill._stamps[:, : spill.least_slots] = 1  # so that the next experts go above the stages
+    assert misses([3]) == every and misses(long) == 0 and misses([3]) < every
+    spill.keep(1)
+    assert misses([9]) >= every / 2 and misses([9]) == every / 2
+    spill.keep(0)
+    assert misses([9]) == every
+
+
+@pytest.mark.parametrize("target", CARDS)
+def test_its_kernels_compile_and_a_long_step_fetches_one_layer_ahead(target):
+    card = CARDS[target]
+    executor = executor_on(Interpreted(card), True)
+    compiler = Compiler(card.capability, 1, lambda _, shared: shared)
+    for shape in (Shape(1, 1), Shape(1, 128)):
+        by_op = [executor.lower([op], shape, op.inputs)[0][0] for op in LAYERS]
+        for launch in by_op[1][:2]:
+            assert compiler.submit(launch.variant).result() <= card.shared_bytes
+    compiler.close()
+    ahead = [
+        [launch.aside for launch in launches if not callable(launch)][:2] for launches in by_op
+    ]
+    assert ahead == [[0, 1], [1, 0], [1, 0], [-1, 0]]
