@@ -68,7 +68,7 @@ def _unstored(s: Step, store: ops.Store) -> tuple[mx.array, mx.array]:
 def _in_place(s: Step, op: ops.Attention, q: mx.array, ends: mx.array, config: Config) -> mx.array:
     assert s.paged and s.model.metal
     tail, first = _unstored(s, op.store)
-    bounds = mx.stack(mx.broadcast_arrays(s.paged.stored, first, ends), -1)
+    bounds = mx.stack([mx.broadcast_to(x, ends.shape) for x in (s.paged.stored, first, ends)], -1)
     pool, bits = s.paged.pools[op.store], [side.layout.bits for side in sides(op.store, s.model.kv)]
     return s.model.metal.attention(q, pool, s.paged.places, tail, bounds, bits, config)
 

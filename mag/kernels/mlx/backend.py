@@ -36,7 +36,7 @@ class MlxBackend(Backend[None]):
     name = "mlx"
     device = torch.device("cpu")  # its memory is the host's
     session_buckets = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-    token_buckets = (16, 32, 64, 128, 256, 512)
+    token_buckets = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
     def __init__(
         self,

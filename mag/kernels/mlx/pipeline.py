@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from mag.kernels.backend import Fence
-from mag.kernels.control import NOTHING, PAGE_TOKENS, SessionField
+from mag.kernels.control import NOTHING, PAGE_TOKENS, BatchField, SessionField
 from mag.kernels.executor import Drawn, Row
 from mag.kernels.graph import Graph
 from mag.kernels.mlx import sampling
@@ -57,6 +57,7 @@ class Pipeline:
         self.states = States(state_parts(graph.ops, kv), states, self.settle)
         self._sessions, self._items = tables.sessions.numpy(), tables.pages.numpy()
         self._seen, self._bias = tables.seen.numpy(), tables.bias.numpy()
+        self._accepted = tables.batch.numpy()[:, BatchField.COUNT]
         self._flights: deque[Flight] = deque()
         self._compiled = compiled
         self._traces: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
@@ -160,10 +161,10 @@ class Pipeline:
             extras["masks"] = mx.array(allowed)
         warm = settings[:, SessionField.TEMPERATURE] > 0
         cut = (own[:, SessionField.TOP_K] > 0) | (settings[:, SessionField.TOP_P] < 1)
-        flags = {"random": bool(warm.any()), "truncated": bool((warm & cut).any())}
-        key = *logits.shape, flight.program.shape, *extras, *flags.values()
+        random, truncated = bool(warm.any()), bool((warm & cut).any())
+        key = *logits.shape, flight.program.shape, *extras, random, truncated
         wanted = mx.array(_padded(np.array([[row.draw] for row in flight.rows]), size))
-        function = self._traced(partial(sampling.sample, **flags), *key)
+        function = self._traced(partial(sampling.sample, random=random, truncated=truncated), *key)
         return function(logits, a["sessions"], a["count"], wanted, a["tokens"], extras)
 
     def _land(self, last: Flight) -> None:
@@ -177,7 +178,7 @@ class Pipeline:
             if a["records"]:
                 records = (np.asarray(each)[rows, places] for each in a["records"])
                 self.pages.store(flight.items[rows, positions // PAGE_TOKENS], positions, records)
-            self._sessions[slots] = sessions
+            self._sessions[slots], self._accepted[: len(slots)] = sessions, count[:, 0]
             drawn = flight.drawn.numpy().reshape(len(slots), -1)
             drawn[:] = np.asarray(a["drawn"])[: len(slots)] if "drawn" in a else NOTHING
             for row in np.flatnonzero(sessions[:, SessionField.ADJUSTED]):

@@ -139,18 +139,20 @@ class Pages(_ArrayPool):
         """No item has a place from `size` on."""
         with self._lock:
             self._set_size(min(size, self.size))
-            kept = self.size * PAGE_TOKENS
-            for i, old in enumerate(self._views):
-                try:
-                    array = mx.zeros((size * PAGE_TOKENS + 1, *old.shape[1:]), mx.uint32)
-                    view = np.asarray(array)
-                except (RuntimeError, MemoryError) as error:
-                    raise OutOfMemoryError(f"MLX has no room for {size} pages: {error}") from error
-                view[:kept] = old[:kept]
-                self.arrays[i], self._views[i] = array, view
-                del old
+            for i in range(len(self.arrays)):
+                self._reallocate(i, size)
                 mx.clear_cache()
             self._set_size(size)
+
+    def _reallocate(self, i: int, size: int) -> None:
+        old, kept = self._views[i], self.size * PAGE_TOKENS
+        try:
+            array = mx.zeros((size * PAGE_TOKENS + 1, *old.shape[1:]), mx.uint32)
+            view = np.asarray(array)
+        except (RuntimeError, MemoryError) as error:
+            raise OutOfMemoryError(f"MLX has no room for {size} pages: {error}") from error
+        view[:kept] = old[:kept]
+        self.arrays[i], self._views[i] = array, view
 
     def _set_size(self, size: int) -> None:
         self.size = size

@@ -1,0 +1,211 @@
+"""Whole steps, the sampler, and what the pools and traces cost."""
+
+import functools
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+
+from mag.errors import MagError, OutOfMemoryError
+from mag.kernels import reference
+from mag.kernels.checks.samples import frequencies, matrix
+from mag.kernels.control import PAGE_TOKENS, Sampling
+from mag.kernels.executor import Guest, Row, Split, load_weights
+from mag.kernels.graph import Draft, Graph, Tracer
+from mag.kernels.mlx.pools import bucket
+from mag.kernels.select import executor_for
+from mag.kernels.weights import F32
+from tests.support import sampler, steps
+from tests.support.steps import GRAPH, GRAPHS, GREEDY, TEXT, errors, read, step
+
+TABLE = matrix(F32, sampler.VOCABULARY, 32)
+
+
+@pytest.fixture(autouse=True)
+def on_arrays(monkeypatch):
+    """A pool's `view` is a copy here, and logits exist only if an op makes them."""
+    executor_on = steps.executor_on
+
+    @functools.wraps(executor_on)
+    def with_nans(*arguments, **options):
+        executor = executor_on(*arguments, **options)
+        for pool in (executor.pages, executor.states):
+            with pool.writing(0, len(pool._held)) as data:
+                data.fill_(0xFF)
+        return executor
+
+    def with_logits(backend):
+        t = Tracer()
+        logits = t.linear(t.row(t.embed(TABLE)), TABLE, wide=True)
+        graph = Graph(tuple(t.ops), logits)
+        weights = load_weights(backend, graph)
+        return executor_for(backend, graph, weights, kv="f16", context=64, slots=3)
+
+    monkeypatch.setattr(steps, "executor_on", with_nans)
+    monkeypatch.setattr(sampler, "sampler", with_logits)
+
+
+@pytest.mark.parametrize("kv", ["f16", "k8v8", "k8v4"])
+def test_a_model_matches_the_reference(backend, kv):
+    graph = GRAPHS["windowed"]
+    got = read(steps.executor_on(backend, kv, graph=graph), TEXT[:300], 64)
+    assert errors(got, reference.Session(kv).forward(graph, TEXT[:300])).median() < 2e-3
+
+
+def test_long_and_short_steps_may_alternate(backend):
+    steps.check_chunks(backend, "windowed", 2e-3)
+    steps.check_chunks(backend, "hybrid", 0.01)  # its values' Q6_K is coded anew
+
+
+def test_decoding_feeds_each_drawn_token_back(backend):
+    steps.check_feedback(backend)
+
+
+@pytest.mark.parametrize("cause", ["stop", "limit"])
+def test_a_halted_session_is_left_alone(backend, cause):
+    steps.check_halting(backend, cause)
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_verifying_drafts_gives_the_tokens_of_plain_steps(backend, name):
+    steps.check_verifying(backend, name)
+
+
+@pytest.mark.parametrize("kv", ["f16", "k8v4"])
+def test_steps_that_are_queued_ahead_draw_the_same_tokens(backend, kv):
+    """They cross a page's end, and one session halts on the way."""
+    sampling = Sampling(temperature=2, seed=1, presence_penalty=2.0)
+
+    def reply(wait):
+        executor = steps.executor_on(backend, kv, graph=GRAPHS["windowed"])
+        for slot, limit in ((0, 1000), (2, 66)):
+            executor.tables.open(slot, 0, sampling, limit=limit)
+            step(executor, Row(slot, TEXT[slot:60]))
+        queued = []
+        for _ in range(20):
+            executor.forward([Row(2), Row(0)])
+            queued.append(executor.sample())
+            assert not queued[-1].fence.passed()
+            if wait:
+                queued[-1].result()
+        assert queued[-2].fence.passed() == wait
+        return [drawn.result() for drawn in queued], executor.tables.seen.tolist()
+
+    assert reply(wait=False) == reply(wait=True)
+
+
+def test_a_drafter_reads_the_past_and_runs_ahead(backend):
+    t, graph, picks = Tracer(), GRAPHS["windowed"], []
+    table, turns, own = graph.ops[0].table, frequencies(16), graph.stores[1]
+    x = t.embed(table)
+    for ahead in (0, 1, 2):
+        if ahead:
+            t.begin(ahead)
+            x = t.add(x, t.embed(table, ids=picks[-1]))
+        for store in graph.stores[: 1 if ahead else 2]:
+            options = {"store": store, "scale": 0.2, "frequencies": turns, "sight": "past"}
+            x = t.add(x, t.attention(t.columns(x, 0, 64), None, None, **options))
+        q, k, v = t.columns(x, 0, 64), t.columns(x, 0, 32), t.columns(x, 32, 32)
+        x = t.add(x, t.attention(q, k, v, store=own, scale=0.2, frequencies=turns))
+        picks.append(t.pick(x))
+    draft = Draft(tuple(t.ops), (7,), tuple(picks))
+    executor = steps.executor_on(backend, graph=replace(graph, drafts=(draft,)))
+    oracle = reference.Session()
+    read(executor, TEXT[:127], 127, slot=1)
+    oracle.forward(graph, TEXT[:127])
+    want = oracle.step(t.ops, {}, [7], tentative=True)
+    assert executor.draft([1], draft) == [[int(want[pick]) for pick in picks]]
+    program = executor.program(t.ops, executor.drafting(1, draft), [x], {})
+    got = executor.pipeline.forward(program, [Row(1, [7])]).arrays["kept"][0]
+    assert errors(torch.from_numpy(np.array(got[0])), want[x]).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", sampler.SETTINGS)
+def test_draws_match_the_reference(backend, name):
+    sampler.check_draws(backend, name)
+
+
+@pytest.mark.parametrize("name", ["greedy", "all"])
+def test_drafts_are_kept_while_they_equal_the_draws(backend, name):
+    sampler.check_verified_draws(backend, name)
+
+
+@pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_still_give_a_token_of_the_vocabulary(backend, fill):
+    sampler.check_broken_logits(backend, fill)
+
+
+def roomy(backend, pages):
+    executor = executor_for(
+        backend, GRAPH, load_weights(backend, GRAPH), kv="k8v4", context=1024, slots=1, pages=pages
+    )
+    executor.states.hold([0])
+    executor.tables.open(0, 0, GREEDY)
+    return executor
+
+
+def test_a_step_allocates_nothing_of_the_pool_s_size(backend):
+    executor = roomy(backend, 8192)
+    executor.pages.hold(range(8192))
+    step(executor, Row(0, TEXT[:5]))
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    for _ in range(5):
+        executor.forward([Row(0)])
+        drawn = executor.sample()
+    drawn.result()
+    assert mx.get_peak_memory() - before < executor.pages.backed_bytes / 20
+
+
+def test_dropped_pages_are_given_back_and_the_others_keep_their_content(backend):
+    pages, kept = roomy(backend, 8192).pages, [5, 4001, 7000]
+    before = mx.get_active_memory() + mx.get_cache_memory()
+    cost = pages.cost(range(7001))
+    pages.hold(range(7001))
+    assert 7001 * pages.item_bytes <= pages.backed_bytes == cost <= 1.125 * 7001 * pages.item_bytes
+    for item in kept:
+        with pages.writing(item, 1) as data:
+            data.fill_(item % 256)
+    pages.drop(set(range(7001)) - set(kept))
+    assert [pages.read(item, 1).unique().tolist() for item in kept] == [[5], [161], [88]]
+    assert pages.backed_bytes == 4 * pages.item_bytes
+    assert mx.get_active_memory() + mx.get_cache_memory() - before < cost / 100
+
+
+def test_a_refusal_of_memory_leaves_the_pool_as_it_was(backend, monkeypatch):
+    pages = roomy(backend, 64).pages
+    pages.hold([9])
+    with pages.writing(9, 1) as data:
+        data.random_()
+    content, backed = pages.read(9, 1), pages.backed_bytes
+
+    def refuse(*arguments):
+        raise RuntimeError("[malloc] Unable to allocate")
+
+    monkeypatch.setattr(mx, "zeros", refuse)
+    with pytest.raises(OutOfMemoryError):
+        pages.hold(range(64))
+    assert (pages._held, pages.backed_bytes) == ({9}, backed) and pages.read(9, 1).equal(content)
+
+
+def test_a_long_context_takes_few_traces():
+    depths = {bucket(pages, 4) for pages in range(1, 262144 // PAGE_TOKENS + 1)}
+    assert len(depths) <= 40 and all(bucket(n, 4) <= max(n + 3, 1.25 * n) for n in range(4097))
+
+
+def test_decoding_is_traced_once_for_a_depth(backend, monkeypatch):
+    executor, traced, compile = steps.executor_on(backend), [], mx.compile
+    step(executor, Row(0, TEXT[:20]))
+    monkeypatch.setattr(mx, "compile", lambda f: compile(lambda *a: traced.append(f) or f(*a)))
+    for _ in range(50):
+        executor.forward([Row(0)])
+        executor.sample()
+    assert len(traced) == 2  # the forward pass and the draw
+
+
+def test_a_split_is_refused(backend):
+    with pytest.raises(MagError, match="cannot split"):
+        weights, split = load_weights(backend, GRAPH), Split([Guest(backend)])
+        executor_for(backend, GRAPH, weights, kv="f16", context=64, slots=1, split=split)
