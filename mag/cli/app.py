@@ -8,7 +8,19 @@ import typer
 from typer.core import TyperGroup
 
 from mag import __version__
-from mag.cli import agents, bench, downloads, hardware, limit, models, run, serve, status, tune
+from mag.cli import (
+    agents,
+    bench,
+    doctor,
+    downloads,
+    hardware,
+    limit,
+    models,
+    run,
+    serve,
+    status,
+    tune,
+)
 from mag.cli.console import log_file, note, start_log
 from mag.errors import MagError
 from mag.hardware import number_gpus_by_bus
@@ -42,6 +54,7 @@ app.command()(status.status)
 app.command()(status.stop)
 app.command()(limit.limit)
 app.command()(hardware.hardware)
+app.command()(doctor.doctor)
 app.command()(tune.tune)
 app.command()(bench.bench)
 app.command(context_settings={"ignore_unknown_options": True})(agents.launch)

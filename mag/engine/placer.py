@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from mag.kernels.executor import Guest, Split
 from mag.kernels.graph import Graph
 from mag.kernels.pieces import Piece, cut
 from mag.kernels.placement import Device, Layout
+from mag.kernels.relay import Where
 from mag.kernels.weights import Weight
 
 log = logging.getLogger(__name__)
@@ -58,37 +59,22 @@ class Placer:
         """`beside`: bytes that must stay free at home. What fits nowhere is left whole."""
         whole = Placed(sum(weight.nbytes for weight in graph.weights))
         outside, inside = cut(graph)
-        rest, *layers = (Piece.of(steps, self._options.kv) for steps in (outside, *inside))
+        pieces = [Piece.of(steps, self._options.kv) for steps in (outside, *inside)]
         scratch = placement.scratch_bytes(whole.home_bytes, on_gpu=not budget.on_host)
         room = budget.unpinned() - (budget.limit - budget.soft_limit) - scratch - beside
         context = min(model.context, placement.PLANNED_TOKENS)
-        if not self._asked and sum(p.size(context) for p in (rest, *layers)) <= room:
-            return whole
-        spills = self.home.name == "cpu" and any(layer.experts for layer in layers)
-        if budget.on_host and not (self._asked or spills):
+        alone = budget.on_host and not self._asked
+        can_spill = self.home.name == "cpu" and any(piece.experts for piece in pieces)
+        fits = sum(piece.size(context) for piece in pieces) <= room
+        if (fits and not self._asked) or (alone and not can_spill):
             return whole
 
-        ram = available_memory() - 0.1 * memory_limit()
-        ram = min(ram, ram if self._options.ram is None else self._options.ram) - scratch / 4
-        alone = budget.on_host and not self._asked
-        probed = int(min(room / 2 if alone else ram / 2, _PROBED_BYTES))
-        cpu = placement.cpu(
-            room if alone else ram, bandwidth.of_ram(probed), bandwidth.of_disk(model.path)
-        )
-        gpus: list[Device] = []
-        layout = None
-        for number in range(0 if alone else len(self._names)) or [-1]:
-            if number >= 0:
-                gpus += self._measured(number, room if number == 0 else None, scratch)
-            if self._asked and number + 1 < len(self._names):
-                continue
-            wanted = {"all_gpus": self._asked, "with_cpu": self._with_cpu}
-            plans = (
-                placement.solve(rest, layers, gpus, cpu, n, **wanted)
-                for n in (context, _SHORTEST_PLAN)
-            )
-            layout = next(filter(None, plans), None)
-            if layout and layout.resident:
+        host, gpus = self._host(model, room if alone else None, scratch), list[Device]()
+        layout = self._solved(pieces, [], host, context) if alone else None
+        for number in range(0 if alone else len(self._names)):
+            gpus.append(self._measured(number, None if number else room, scratch))
+            layout = self._solved(pieces, gpus, host, context)
+            if layout and layout.resident and not self._asked:
                 break
         if layout is None and self._asked:
             raise MagError(
@@ -114,7 +100,24 @@ class Placer:
             self._backends[number] = select.open_backend(name, self._activations)
         return self._backends[number]
 
-    def _measured(self, number: int, room: float | None, scratch: float) -> list[Device]:
+    def _solved(
+        self, pieces: Sequence[Piece], gpus: Sequence[Device], host: Device, context: int
+    ) -> Layout | None:
+        rest, *layers = pieces
+        wanted = {"all_gpus": self._asked, "with_cpu": self._with_cpu}
+        plans = (context, min(context, _SHORTEST_PLAN))
+        found = (placement.solve(rest, layers, gpus, host, n, **wanted) for n in plans)
+        return next(filter(None, found), None)
+
+    def _host(self, model: ServedModel, room: float | None, scratch: float) -> Device:
+        """With no `room` given, it has the RAM that is free, within `--ram`."""
+        if room is None:
+            free, cap = available_memory() - 0.1 * memory_limit(), self._options.ram
+            room = (free if cap is None else min(free, cap)) - scratch / 4
+        probed = int(min(room / 2, _PROBED_BYTES))
+        return placement.cpu(room, bandwidth.of_ram(probed), bandwidth.of_disk(model.path))
+
+    def _measured(self, number: int, room: float | None, scratch: float) -> Device:
         """With no `room` given, it has what is free. One that cannot be opened has none."""
         try:
             backend = self._backend(number)
@@ -122,7 +125,7 @@ class Placer:
             if self._asked:
                 raise
             log.warning("%s is left out: %s", self._names[number], str(error).partition("\n")[0])
-            return [placement.gpu(self._names[number], 0, None, None)]
+            return placement.gpu(self._names[number], 0, None, None)
         speeds = probe.on_gpu(backend)
         backend.idle()
         if room is None:
@@ -130,54 +133,58 @@ class Placer:
             room = min(0.97 * backend.free_bytes(), cap) - scratch
         index = backend.device.index
         unified = any(gpu.unified_memory for gpu in describe().gpus if gpu.index == index)
-        return [placement.gpu(str(backend.device), room, *speeds, unified=unified)]
+        return placement.gpu(str(backend.device), room, *speeds, unified=unified)
 
     def _realised(self, model: ServedModel, graph: Graph, layout: Layout) -> Placed:
         """The devices that got nothing get no shard."""
         cpu = len(layout.devices) - 1
         used = sorted({0, *(number for place in layout.places for number in place[:2])})
         backends = [self._backend(-1 if 0 < number == cpu else number) for number in used]
-        outside, inside = cut(graph)
-        owners = [(op, 0) for op in outside]
-        spilled: dict[int, list[ops.Experts]] = {}
-        for place, steps in zip(layout.places, inside, strict=True):
-            for op in steps:
-                routed = isinstance(op, ops.Experts)
-                owners.append((op, used.index(place.experts if routed else place.device)))
-                if place.spilled and isinstance(op, ops.Experts):
-                    spilled.setdefault(used.index(place.experts), []).append(op)
+        owners, spilled = _owners(graph, layout, used)
         identity = model.checkpoint.identity
         spills = {shard: backends[shard].spill(own, identity) for shard, own in spilled.items()}
-        guests = []
+        guests, for_prefixes = [], layout.spare[cpu]
         for shard, number in list(enumerate(used))[1:]:
             spare = layout.spare[number]
             if spill := spills.get(shard):
                 spill.resize(spare * (1 - _FOR_SESSIONS))
-            left = spare - spill.cache_bytes if spill else spare / 2 if number == cpu else spare
-            guests.append(Guest(backends[shard], layout.sessions[number] + left))
-        unclaimed = layout.spare[cpu] * (
-            1 if cpu not in used else 0 if len(used) - 1 in spills else 0.5
-        )
+                spare, for_prefixes = spare - spill.cache_bytes, 0
+            elif number == cpu:
+                spare = for_prefixes = spare / 2
+            guests.append(Guest(backends[shard], layout.sessions[number] + spare))
         where = _where(owners)
         away = {weight for spill in spills.values() for weight in spill.weights}
         own = sum(w.nbytes for w in graph.weights if not where.get(w) and w not in away)
-        devices = [used.index(place.device) for place in layout.places]
+        shards = [used.index(place.device) for place in layout.places]
         return Placed(
             own + (spills[0].least_bytes if 0 in spills else 0),
             layout,
             Split(guests, where, spills),
-            int(layout.devices[cpu].room - unclaimed) if cpu else 0,
-            f"{devices} {[backend.fingerprint for backend in backends]}" if any(devices) else "",
+            int(layout.devices[cpu].room - for_prefixes) if cpu else 0,
+            f"{shards} {[backend.fingerprint for backend in backends]}" if any(shards) else "",
         )
 
 
-def _where(owners: Sequence[tuple[ops.Op, int]]) -> dict[Weight | ops.Store, int]:
+def _owners(
+    graph: Graph, layout: Layout, used: Sequence[int]
+) -> tuple[dict[ops.Op, int], dict[int, list[ops.Experts]]]:
+    """Each op's shard, and each shard's spilled experts. `used` has the shards' devices."""
+    outside, inside = cut(graph)
+    owners, spilled = dict.fromkeys(outside, 0), defaultdict(list)
+    for place, steps in zip(layout.places, inside, strict=True):
+        for op in steps:
+            owners[op] = used.index(place.experts if isinstance(op, ops.Experts) else place.device)
+            if place.spilled and isinstance(op, ops.Experts):
+                spilled[owners[op]].append(op)
+    return owners, spilled
+
+
+def _where(owners: Mapping[ops.Op, int]) -> Where:
     """A store is where it is written. A small weight that shards share is on all of them."""
-    stores = {
-        op.store: shard
-        for op, shard in owners
-        if isinstance(op, ops.Attention | ops.Append) and op.k
-    }
-    weights = {(weight, shard): None for op, shard in owners for weight in op.find(Weight)}
-    shards = Counter(weight for weight, _ in weights)
-    return {**{weight: shard for weight, shard in weights if shards[weight] == 1}, **stores}
+    shards: dict[Weight | ops.Store, set[int]] = defaultdict(set)
+    for op, shard in owners.items():
+        for weight in op.find(Weight):
+            shards[weight].add(shard)
+        if isinstance(op, ops.Attention | ops.Append) and op.k:
+            shards[op.store].add(shard)
+    return {part: min(own) for part, own in shards.items() if len(own) == 1}

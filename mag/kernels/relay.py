@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ def shards_of(steps: Sequence[ops.Op], where: Where) -> list[int]:
     """An op runs where its store or its matrices are, and else where the op before it ran."""
     numbers = [0]
     for op in steps:
-        owned = (where.get(part) for part in (*op.find(ops.Store), *op.find(Weight)))
+        owned = chain(map(where.get, op.find(ops.Store)), map(where.get, op.find(Weight)))
         stays = 0 if isinstance(op, ops.Begin | ops.Embed | ops.Sample | ops.Pick) else numbers[-1]
         numbers.append(next((number for number in owned if number is not None), stays))
     return numbers[1:]

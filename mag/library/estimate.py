@@ -70,7 +70,7 @@ class Demand:
                 page_bytes += n * own.page_bytes
         weights, shape = weights_of(steps), Shape(agents, 1)
         heavy = sum(n for op, n in steps.items() if isinstance(op, _HEAVY))
-        routed = {op: n for op, n in steps.items() if isinstance(op, ops.Experts)}
+        routed: Steps = {op: n for op, n in steps.items() if isinstance(op, ops.Experts)}
         assert model.graph.landmarks
         outer = {model.graph.landmarks.head, *(op.table for op in steps if type(op) is ops.Embed)}
         return cls(

@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 
 from mag.kernels import ops, reference
+from mag.kernels.checks.samples import array, frequencies, matrix, scaling
 from mag.kernels.control import NOTHING, PAGE_TOKENS, PREVIOUS, Sampling, SessionField
 from mag.kernels.executor import Row, load_weights
 from mag.kernels.graph import Shape, Tracer
 from mag.kernels.select import executor_for
 from mag.kernels.weights import F32, Q8
-from tests.support.kernels import array, frequencies, hybrid_graph, matrix, scaling
+from tests.support.kernels import hybrid_graph
 
 GRAPH = hybrid_graph()
 CONTEXT = 1024

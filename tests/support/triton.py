@@ -10,6 +10,8 @@ import torch
 from triton.runtime import interpreter
 
 from mag.kernels import ops, reference
+from mag.kernels.checks.cases import Case
+from mag.kernels.checks.samples import array, attention, delta, route, scan, wide
 from mag.kernels.control import NOTHING, PREVIOUS
 from mag.kernels.executor import Executor, Row
 from mag.kernels.graph import Graph, Shape
@@ -17,7 +19,6 @@ from mag.kernels.pool import HostArena
 from mag.kernels.triton.backend import TritonKernels
 from mag.kernels.triton.launch import Card
 from tests.support import steps
-from tests.support.kernels import Case, array, attention, delta, route, scan, wide
 
 CARDS = {
     "sm_86": Card(86, 82, 101_376),

@@ -80,7 +80,7 @@ def flags(isa: InstructionSet) -> list[str]:
 
 def build(isa: InstructionSet, *, afresh: bool = False) -> Path:
     """The shared library. Its name stands for the source, the options and the compiler."""
-    compiler, version = _compiler()
+    compiler, version = find_compiler()
     options = flags(isa)
     if "ziglang" in compiler:  # which builds for this very CPU unless told, and has its own names
         options = [option for option in options if not option.startswith("-march")]
@@ -132,7 +132,7 @@ def _compile(command: list[str], library: Path) -> None:
     partial.replace(library)
 
 
-def _compiler() -> tuple[list[str], str]:
+def find_compiler() -> tuple[list[str], str]:
     """Its command, and what it says of its version."""
     if chosen := os.environ.get("CC", "").strip():
         try:

@@ -3,9 +3,9 @@
 import pytest
 
 from mag.kernels import ops
+from mag.kernels.checks.cases import CASES, rig_for, scripts
 from mag.kernels.cpu.build import runnable
 from mag.kernels.weights import Weight
-from tests.support.kernels import CASES, rig_for, scripts
 
 
 def rounds_activations(case):

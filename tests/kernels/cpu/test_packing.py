@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from mag.kernels import ops
+from mag.kernels.checks.samples import matrix, wide
 from mag.kernels.cpu import packing
 from mag.kernels.cpu.build import runnable
 from mag.kernels.executor import Executor, Row, load_weights
 from mag.kernels.graph import Graph
 from mag.kernels.planes import Planes, held
 from mag.kernels.weights import F32, IQ3_S, IQ4_NL, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS
-from tests.support.kernels import matrix, wide
 
 
 def run(backend, *steps):

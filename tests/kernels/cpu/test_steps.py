@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from mag.kernels import ops, reference
+from mag.kernels.checks.samples import matrix, scaling
 from mag.kernels.control import TENTATIVE_TOKENS
 from mag.kernels.cpu.build import runnable
 from mag.kernels.executor import Row
 from mag.kernels.graph import Shape, Tracer
 from mag.kernels.weights import Q8
-from tests.support.kernels import matrix, scaling
 from tests.support.steps import (
     GRAPH,
     GRAPHS,

@@ -3,11 +3,12 @@
 import pytest
 
 from mag.kernels import ops
+from mag.kernels.checks.cases import Case, rig_for
+from mag.kernels.checks.samples import experts, linear, matrix, scaling, wide
 from mag.kernels.graph import Shape
 from mag.kernels.ops import Product, Value
 from mag.kernels.triton.bands import spread, unrolled
 from mag.kernels.weights import F32, IQ4_XS, Q4, Q5, Q8
-from tests.support.kernels import Case, experts, linear, matrix, rig_for, scaling, wide
 
 ALIKE = ops.Linear(
     Value(128),

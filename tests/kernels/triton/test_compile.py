@@ -10,10 +10,11 @@ import mag.kernels.triton
 from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.kernels import ops
+from mag.kernels.checks.cases import CASES
+from mag.kernels.checks.samples import wide
 from mag.kernels.executor import Executor, stand_ins
 from mag.kernels.graph import Graph, Shape
 from mag.kernels.triton.compiler import Compiler
-from tests.support.kernels import CASES, wide
 from tests.support.triton import CARDS, Interpreted
 
 DECODE, VERIFY, PREFILL = Shape(1, 1), Shape(1, 8, True, True), Shape(1, 1024)

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from mag.kernels import ops, reference
+from mag.kernels.checks.cases import CASES, Case, rig_for, scripts
+from mag.kernels.checks.samples import experts, linear
 from mag.kernels.graph import Shape
 from mag.kernels.pool import Pool
 from mag.kernels.weights import Q4_K, Q5_K, Q8
 from tests.support import sampler, steps
-from tests.support.kernels import CASES, Case, experts, linear, rig_for, scripts
 from tests.support.triton import FULL_SIZE, bound_for, check_picking
 
 pytestmark = pytest.mark.gpu

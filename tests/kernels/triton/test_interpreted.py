@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mag.kernels import ops, reference
+from mag.kernels.checks.cases import CASES, rig_for, scripts
 from mag.kernels.graph import Shape
 from tests.support import sampler, steps
-from tests.support.kernels import CASES, rig_for, scripts
 from tests.support.triton import bound_for, check_picking, check_rolling_back
 
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from mag.kernels import ops
+from mag.kernels.checks.samples import matrix, scaling
 from mag.kernels.control import Sampling
 from mag.kernels.executor import Executor, Row, Split, stand_ins
 from mag.kernels.graph import Shape, Tracer
 from mag.kernels.triton.compiler import Compiler
 from mag.kernels.weights import F16, F32, Q4, Q5, Q8
-from tests.support.kernels import matrix, scaling
 from tests.support.triton import CARDS, Interpreted
 
 EXPERTS, ACTIVE = 8, 2

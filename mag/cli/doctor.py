@@ -1,0 +1,155 @@
+"""`mag doctor`."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from mag import __version__, paths
+from mag.cli.console import Meter, print_json
+from mag.cli.options import Json, with_settings
+from mag.errors import MagError
+from mag.settings import Settings
+from mag.tui import text
+
+if TYPE_CHECKING:
+    from mag.hardware import Machine
+    from mag.kernels.backend import Backend
+
+_PACKAGES = ("torch", "triton", "cuda-bindings", "mlx", "numpy")
+_LEAST_DISK = 1 << 30
+_TICKET = "report it with this output; until then, try another --device"
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    found: str
+    mend: str | None = None  # only for a failure
+
+
+@with_settings("device", "activations")
+def doctor(settings: Settings, json: Json = False) -> None:
+    """Check the driver, compiler and backend, and every kernel against its reference."""
+    findings = []
+    for finding in _findings(settings):
+        findings.append(finding)
+        if not json:
+            _print(finding)
+    sound = not any(finding.mend for finding in findings)
+    if json:
+        print_json({"version": 1, "ok": sound, "findings": [asdict(one) for one in findings]})
+    raise typer.Exit(0 if sound else 1)
+
+
+def _print(finding: Finding) -> None:
+    mark = "FAIL" if finding.mend else "ok"
+    print(f"{mark:4} {finding.subject:9} {text.one_line(finding.found)}", flush=True)
+    if finding.mend:
+        print(f"{'':4} {'mend':9} {text.one_line(finding.mend)}", flush=True)
+
+
+def _findings(settings: Settings) -> Iterator[Finding]:
+    from mag.hardware import describe
+
+    machine, versions = describe(), [f"mag {__version__}", f"Python {platform.python_version()}"]
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    cpu = machine.cpu
+    yield Finding("versions", ", ".join(versions))
+    yield Finding("system", f"{machine.system}, {text.size(machine.memory_limit_bytes)} of RAM")
+    yield Finding("CPU", f"{cpu.name}, {cpu.usable_threads} threads, {' '.join(cpu.vector_units)}")
+    yield from _folders()
+    yield _driver(machine)
+    yield _attempt("compiler", _compiler)
+    for device in dict.fromkeys(settings.device.split(",")):
+        yield from _backend(device, settings)
+
+
+def _folders() -> Iterator[Finding]:
+    folders = {"cache": paths.cache_dir(), "data": paths.data_dir(), "state": paths.state_dir()}
+    for name, folder in folders.items():
+        shown, mend = (
+            str(folder).replace(str(Path.home()), "~", 1),
+            "set MAG_HOME to another folder",
+        )
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            yield Finding(name, f"{shown}: {error.strerror}", f"make it writable, or {mend}")
+            continue
+        free = shutil.disk_usage(folder).free
+        full = f"free some of that disk, or {mend}" if free < _LEAST_DISK else None
+        yield Finding(name, f"{shown}, {text.size(free)} free", full)
+
+
+def _driver(machine: Machine) -> Finding:
+    import torch
+
+    if not machine.gpus:
+        return Finding("driver", "no NVIDIA GPU is visible")
+    cards = ", ".join(f"{gpu.name} ({gpu.capability})" for gpu in machine.gpus)
+    found = f"{machine.gpu_driver}, {cards}"
+    if not torch.backends.cuda.is_built():
+        return Finding("driver", f"{found}; torch has no CUDA", "install a CUDA build of torch")
+    if not torch.cuda.is_available():
+        mend = f"update the driver to one for CUDA {torch.version.cuda}, or install an older torch"
+        return Finding("driver", f"{found}; CUDA does not start", mend)
+    return Finding("driver", f"{found}, CUDA {torch.version.cuda}")
+
+
+def _compiler() -> str:
+    """Triton needs one too, for its launchers."""
+    from mag.kernels.cpu.build import find_compiler
+
+    return find_compiler()[1].partition("\n")[0]
+
+
+def _backend(device: str, settings: Settings) -> Iterator[Finding]:
+    from mag.kernels.checks import verdicts
+    from mag.kernels.select import open_backend
+
+    opened: list[Backend[Any]] = []
+
+    def start() -> str:
+        opened.append(open_backend(device, "f16" if settings.activations == "f16" else "auto"))
+        return f"{opened[0].name}: {opened[0].fingerprint}"
+
+    yield _attempt("backend", start)
+    if not opened:
+        return
+    results = []
+    with contextlib.closing(opened[0]), Meter() as meter:
+        for verdict in verdicts.verdicts(opened[0]):
+            results.append(verdict)
+            meter.show("checking kernels", len(results) / verdicts.COUNT)
+    errors = [result.error or 0 for result in results if result.passed]
+    worst = f", the worst within {max(errors):.1%}" if errors else ""
+    summary = f"{len(errors)} of {len(results)} cases match the reference{worst}"
+    yield Finding("kernels", summary, None if len(errors) == len(results) else _TICKET)
+    for result in (result for result in results if not result.passed):
+        problem = result.fault or f"off by {result.error:.1%}"
+        mend = f"delete {paths.cache_dir()} to compile it again; if it still fails, {_TICKET}"
+        yield Finding("kernel", f"{result.name}: {problem}", mend)
+
+
+def _attempt(subject: str, check: Callable[[], str]) -> Finding:
+    """mag's own errors end with their mend."""
+    try:
+        return Finding(subject, check())
+    except MagError as error:
+        found, _, mend = str(error).rpartition(": ")
+        return Finding(subject, found or mend, mend if found else _TICKET)
+    except Exception as error:
+        return Finding(subject, f"{type(error).__name__}: {error}".splitlines()[0], _TICKET)

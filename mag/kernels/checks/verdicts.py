@@ -1,0 +1,77 @@
+"""Runs the cases on a backend, each with the kernels that serve by default."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from mag.kernels import ops, reference
+from mag.kernels.backend import Backend
+from mag.kernels.checks.cases import CASES, Case, rig_for, scripts
+from mag.kernels.control import NOTHING, Sampling
+from mag.kernels.executor import Row
+from mag.kernels.graph import Graph, Shape
+from mag.kernels.select import executor_for
+from mag.kernels.tuner.trial import TOLERANCE
+
+COUNT = len(CASES) + 1
+_VOCABULARY = 3001
+
+
+class Verdict(NamedTuple):
+    name: str
+    error: float | None  # relative RMS; for the sampler, the share of wrong draws
+    fault: str = ""  # why it did not run
+
+    @property
+    def passed(self) -> bool:
+        return self.error is not None and self.error <= TOLERANCE
+
+
+def verdicts(backend: Backend[Any]) -> Iterator[Verdict]:
+    checks = {name: partial(_worst_error, backend, case) for name, case in CASES.items()}
+    for name, check in {**checks, "sampler": partial(_wrong_draws, backend)}.items():
+        try:
+            yield Verdict(name, check())
+        except Exception as error:  # whatever a driver or a compiler raises belongs in the report
+            yield Verdict(name, None, f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+def _worst_error(backend: Backend[Any], case: Case) -> float:
+    plan = dict(scripts(backend, case))
+    rigs = {rig_for(backend, case, shape, counts): shape for shape, counts in plan.items()}
+    try:
+        configs = {
+            rig: backend.candidates(case.op, shape, case.kv)[0] for rig, shape in rigs.items()
+        }
+        for rig, config in configs.items():
+            backend.compile(rig.launches(config))
+        return max(rig.error(config) for rig, config in configs.items())
+    finally:
+        for rig in rigs:
+            rig.close()
+
+
+def _wrong_draws(backend: Backend[Any]) -> float:
+    """In a plain step, and in one that verifies a right draft and then a wrong one."""
+    graph = Graph((), ops.Value(_VOCABULARY, "float", True))
+    logits = 3 * torch.randn(3, _VOCABULARY, generator=torch.Generator().manual_seed(0))
+    wrong = []
+    with closing(executor_for(backend, graph, {}, kv="f16", context=64, slots=1)) as executor:
+        for sampling in (Sampling(0), Sampling(seed=1), Sampling(1.5, 40, 0.9, 0.02, seed=2)):
+            first, second = (reference.sample(logits[i], sampling, 1 + i) for i in range(2))
+            steps = {
+                Shape(1, 1): ([0], [first]),
+                executor.verifying(1, 3): ([0, first, second ^ 1], [first, second, NOTHING]),
+            }
+            for shape, (tokens, expected) in steps.items():
+                assert shape
+                executor.tables.open(0, 0, sampling)
+                executor.run([Row(0, tokens)], shape)
+                executor.logits()[0, : len(tokens)].copy_(logits[: len(tokens)])
+                wrong.append(executor.sample().result()[: len(expected)] != expected)
+    return sum(wrong) / len(wrong)
