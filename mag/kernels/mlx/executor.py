@@ -73,8 +73,9 @@ class MlxExecutor(Executor):
         if not self.built(shape, draft):
             steps = draft.ops if draft else self.ops_for(shape)
             kept = draft.picks if draft else [self.graph.logits]
+            given = [] if steps else kept  # with no ops, the caller writes the `logits`
             configs = {op: config for op in steps if (config := self._tuned(op, shape))}
-            self._built[shape, draft] = self.program(steps, shape, kept, configs)
+            self._built[shape, draft] = self.program(steps, shape, kept, configs, given)
 
     def built(self, shape: Shape, draft: Draft | None = None) -> bool:
         return (shape, draft) in self._built
@@ -100,7 +101,9 @@ class MlxExecutor(Executor):
 
     def run(self, rows: Sequence[Row], shape: Shape) -> None:
         self.build(shape)
-        self._flight = self.pipeline.forward(self._built[shape, None], rows)
+        program, sessions = self._built[shape, None], shape.sessions
+        given = [mx.zeros((sessions, shape.rows_of(v) // sessions, v.width)) for v in program.given]
+        self._flight = self.pipeline.forward(program, rows, given)
 
     def sample(self, masks: Mapping[int, Ints] | None = None) -> Drawn:
         assert self._flight

@@ -1,27 +1,28 @@
 """The engine's own tests of caching, tiers, batching and drafting, on MLX."""
 
+import gc
 import inspect
 
+import mlx.core as mx
 import pytest
 
+from mag.engine.commands import Unload
 from mag.kernels.mlx.backend import MlxBackend
-from tests.engine import test_generation, test_prefixes, test_residency, test_tiers
+from tests.engine import test_generation, test_prefixes, test_tiers
 from tests.engine.conftest import eager, local_model, serve, store_folder  # noqa: F401
 from tests.engine.drafting import test_exactness, test_learned
 from tests.engine.drafting.test_learned import guesses, start  # noqa: F401
-from tests.engine.test_prefixes import fed  # noqa: F401
+from tests.support.engines import ask, inside, state_of, until, words
 
 PLAIN = [
-    (test_generation.test_batching_and_queueing_change_no_reply, {}),
+    (test_generation.test_batching_and_queueing_change_no_reply, {"family": "llama"}),
     (test_generation.test_penalties_and_bias_reach_the_sampler, {}),
     (test_generation.test_a_constraint_binds_its_own_session_only, {}),
     (test_prefixes.test_each_turn_resumes_at_the_last_token_of_the_reply, {}),
     (test_prefixes.test_attention_resumes_at_any_token_and_leaves_the_old_branch_whole, {}),
     (test_prefixes.test_steps_queued_past_a_stop_token_leave_its_checkpoint_alone, {}),
-    (test_prefixes.test_requests_that_arrive_together_compute_their_opening_once, {}),
-    (test_tiers.test_a_prefix_comes_back_from_ram, {}),
-    (test_tiers.test_a_session_resumes_after_an_unload_and_after_a_restart, {"family": "gemma4"}),
-    (test_residency.test_ten_loads_and_unloads_leave_memory_level, {}),
+    (test_tiers.test_a_prefix_comes_back_from_ram, {"family": "lfm2"}),
+    (test_tiers.test_a_session_resumes_after_an_unload_and_after_a_restart, {}),
 ]
 DRAFTING = [
     (
@@ -45,10 +46,14 @@ def each(tests):
     return pytest.mark.parametrize(("test", "given"), tests, ids=[t.__name__[5:] for t, _ in tests])
 
 
-@pytest.fixture
-def run(request, monkeypatch):
-    """Calls a test with its fixtures, by default on a hybrid, and with compiled steps."""
+@pytest.fixture(autouse=True)
+def compiled_as_on_a_mac(monkeypatch):
     monkeypatch.setitem(MlxBackend.__init__.__kwdefaults__, "compiled", True)
+
+
+@pytest.fixture
+def run(request):
+    """Calls a test with its fixtures, by default on a hybrid."""
 
     def run(test, given):
         given = {"device": "mlx", "family": "qwen35"} | given
@@ -68,3 +73,15 @@ def test_plain_steps(run, test, given):
 @pytest.mark.usefixtures("eager")
 def test_drafting(run, test, given):
     run(test, given)
+
+
+def test_an_unload_gives_back_all_that_mlx_held(serve):  # noqa: F811
+    engine = serve("qwen35", "mlx", disk=0)
+    gc.collect()
+    before = mx.get_active_memory()
+    ask(engine, words(70))
+    loaded = inside(engine, mx.get_active_memory) - before
+    engine.command(Unload())
+    until(lambda: state_of(engine) == "unloaded")
+    left = inside(engine, lambda: mx.get_active_memory() + mx.get_cache_memory()) - before
+    assert left < loaded / 100

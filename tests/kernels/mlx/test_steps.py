@@ -10,22 +10,19 @@ import torch
 
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels import reference
-from mag.kernels.checks.samples import frequencies, matrix
+from mag.kernels.checks.samples import frequencies
 from mag.kernels.control import PAGE_TOKENS, Sampling
 from mag.kernels.executor import Guest, Row, Split, load_weights
-from mag.kernels.graph import Draft, Graph, Tracer
+from mag.kernels.graph import Draft, Tracer
 from mag.kernels.mlx.pools import bucket
 from mag.kernels.select import executor_for
-from mag.kernels.weights import F32
 from tests.support import sampler, steps
 from tests.support.steps import GRAPH, GRAPHS, GREEDY, TEXT, errors, read, step
 
-TABLE = matrix(F32, sampler.VOCABULARY, 32)
-
 
 @pytest.fixture(autouse=True)
-def on_arrays(monkeypatch):
-    """A pool's `view` is a copy here, and logits exist only if an op makes them."""
+def pools_full_of_nans(monkeypatch):
+    """A pool's `view` is a copy here, so filling it does nothing."""
     executor_on = steps.executor_on
 
     @functools.wraps(executor_on)
@@ -36,15 +33,7 @@ def on_arrays(monkeypatch):
                 data.fill_(0xFF)
         return executor
 
-    def with_logits(backend):
-        t = Tracer()
-        logits = t.linear(t.row(t.embed(TABLE)), TABLE, wide=True)
-        graph = Graph(tuple(t.ops), logits)
-        weights = load_weights(backend, graph)
-        return executor_for(backend, graph, weights, kv="f16", context=64, slots=3)
-
     monkeypatch.setattr(steps, "executor_on", with_nans)
-    monkeypatch.setattr(sampler, "sampler", with_logits)
 
 
 @pytest.mark.parametrize("kv", ["f16", "k8v8", "k8v4"])
