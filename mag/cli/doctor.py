@@ -98,15 +98,17 @@ def _driver(machine: Machine) -> Finding:
     import torch
 
     if not machine.gpus:
-        return Finding("driver", "no NVIDIA GPU is visible")
+        return Finding("driver", "no NVIDIA or AMD GPU is visible")
     cards = ", ".join(f"{gpu.name} ({gpu.capability})" for gpu in machine.gpus)
     found = f"{machine.gpu_driver}, {cards}"
-    if not torch.backends.cuda.is_built():
-        return Finding("driver", f"{found}; torch has no CUDA", "install a CUDA build of torch")
+    amd = (machine.gpus[0].capability or "").startswith("gfx")
+    kit, version = ("ROCm", torch.version.hip) if amd else ("CUDA", torch.version.cuda)
+    if not version:
+        return Finding("driver", f"{found}; torch lacks {kit}", f"install a {kit} build of torch")
     if not torch.cuda.is_available():
-        mend = f"update the driver to one for CUDA {torch.version.cuda}, or install an older torch"
-        return Finding("driver", f"{found}; CUDA does not start", mend)
-    return Finding("driver", f"{found}, CUDA {torch.version.cuda}")
+        mend = f"update the driver to one for {kit} {version}, or install an older torch"
+        return Finding("driver", f"{found}; {kit} does not start", mend)
+    return Finding("driver", f"{found}, {kit} {version}")
 
 
 def _compiler() -> str:

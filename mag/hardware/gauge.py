@@ -1,8 +1,11 @@
 """Heat and power of one compute device, cheap enough to read several times a second."""
 
+import ctypes
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from mag.hardware import sysfs
 from mag.hardware.gpu import visible_handles, watts
@@ -10,6 +13,7 @@ from mag.hardware.nvml import Nvml, system_nvml
 from mag.hardware.sysfs import ROOT
 
 _CPU_THERMOMETERS = {"coretemp", "k10temp", "zenpower", "cpu_thermal"}
+_PRESSURE = b"com.apple.system.thermalpressurelevel"
 _GPU_CORE_SENSOR = 0  # NVML_TEMPERATURE_GPU
 
 Clock = Callable[[], float]
@@ -24,6 +28,23 @@ class Gauge:
     def watts(self) -> float | None:
         """The mean since the last call, where the device counts energy."""
         return None
+
+    def pressure(self) -> int | None:
+        """Where there are no degrees: 0 if the device is cool, and up to 4 as it overheats."""
+        return None
+
+
+class MacGauge(Gauge):
+    """The thermal pressure that macOS announces, which needs no root."""
+
+    def __init__(self, system: Any = None) -> None:
+        self._system, self._token = system or ctypes.CDLL(None), ctypes.c_int()
+        self._failed = self._system.notify_register_check(_PRESSURE, ctypes.pointer(self._token))
+
+    def pressure(self) -> int | None:
+        state = ctypes.c_uint64()
+        failed = self._failed or self._system.notify_get_state(self._token, ctypes.pointer(state))
+        return None if failed else state.value
 
 
 class CpuGauge(Gauge):
@@ -94,9 +115,9 @@ def gpu_index(device: str) -> int | None:
 
 
 def open_gauge(device: str) -> Gauge:
-    """`device` is `cpu` or `cuda:N`."""
+    """`device` is `cpu`, `mlx` or `cuda:N`."""
     if (index := gpu_index(device)) is None:
-        return CpuGauge()
+        return MacGauge() if sys.platform == "darwin" else CpuGauge()
     nvml = system_nvml()
     cards = visible_handles(nvml)
     return GpuGauge(nvml, cards[index].card) if index < len(cards) else Gauge()

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, numbered as CUDA numbers them in this process."""
+"""GPUs, numbered as CUDA or ROCm numbers them in this process."""
 
 import os
 from collections import Counter
@@ -25,7 +25,7 @@ class Gpu:
     name: str
     uuid: str | None
     pci_address: str | None
-    capability: str | None  # sm_90
+    capability: str | None  # sm_90, or gfx942
     memory_bytes: int | None  # `None` where memory is unified: the host's RAM is all there is
     unified_memory: bool
     mig: bool
@@ -128,7 +128,9 @@ def _describe(nvml: Nvml, index: int, handles: Handles, root: Path) -> Gpu:
         name=nvml.ask("DeviceGetName", handles.device) or "NVIDIA GPU",
         uuid=handles.uuid,
         pci_address=address,
-        capability=None if capability is None else "sm_{}{}".format(*capability),
+        capability="sm_{}{}".format(*capability)
+        if capability
+        else nvml.ask("DeviceGetGfxTarget", card),
         memory_bytes=total,
         unified_memory=total is None and not handles.mig,
         mig=handles.mig,

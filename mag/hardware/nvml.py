@@ -4,6 +4,8 @@ import functools
 import importlib
 from typing import Any
 
+from mag.hardware.amdgpu import AmdGpus
+
 
 class Nvml:
     def __init__(self, library: Any | None) -> None:
@@ -29,7 +31,9 @@ class Nvml:
 
 @functools.cache
 def system_nvml() -> Nvml:
+    """With no NVIDIA GPU, it answers for AMD's."""
     try:
-        return Nvml(importlib.import_module("pynvml"))
+        nvml = Nvml(importlib.import_module("pynvml"))
     except ImportError:
-        return Nvml(None)
+        nvml = Nvml(None)
+    return nvml if nvml.ask("DeviceGetCount") else Nvml(AmdGpus())

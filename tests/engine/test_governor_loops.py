@@ -138,3 +138,12 @@ def test_lifting_a_limit_ends_a_long_rest_at_once():
     pacer.share = 1.0
     pacer.count(2.1, busy=False)
     assert not pacer.resting
+
+
+def test_without_degrees_a_temperature_limit_yields_to_thermal_pressure():
+    controller, limits, shares = Controller(), Limits(temperature=80), []
+    for pressure in (0, 1, 0):
+        for _ in range(4 * 20):
+            controller.update(limits, Sample(0.25, None, None, 1.0, pressure))
+        shares.append(controller.least(limits)[1])
+    assert shares[0] == 1 and 0.5 < shares[1] < 0.8 and shares[2] > 0.95

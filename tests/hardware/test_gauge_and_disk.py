@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from mag.hardware import describe_disk
-from mag.hardware.gauge import GpuGauge
+from mag.hardware.gauge import GpuGauge, MacGauge
 from tests.support.machines import write_tree
 
 
@@ -37,3 +37,17 @@ def test_a_folder_yet_to_be_made_is_on_its_parents_disk(tmp_path):
     disk = describe_disk(tmp_path / "not/yet", write_tree(tmp_path / "root", files))
     assert (disk.device, disk.filesystem, disk.model) == ("/dev/b", "xfs", "Example 990")
     assert disk.rotational is False and 0 < disk.free_bytes <= disk.total_bytes
+
+
+@pytest.mark.parametrize(("status", "pressure"), [(0, 2), (1, None)])
+def test_a_mac_gives_thermal_pressure_and_no_degrees(status, pressure):
+    def register(name, token):
+        token.contents.value = 7 * (name == b"com.apple.system.thermalpressurelevel")
+        return status
+
+    def state(token, level):
+        level.contents.value = 2
+        return token.value != 7
+
+    mac = MacGauge(SimpleNamespace(notify_register_check=register, notify_get_state=state))
+    assert (mac.pressure(), mac.celsius()) == (pressure, None)

@@ -24,6 +24,9 @@ CARDS = {
     "sm_86": Card(86, 82, 101_376),
     "sm_90": Card(90, 132, 232_448),
     "sm_120": Card(120, 170, 101_376),
+    "gfx942": Card(0, 304, 65_536, "gfx942"),
+    "gfx1100": Card(0, 48, 65_536, "gfx1100"),
+    "gfx1151": Card(0, 20, 65_536, "gfx1151"),
 }
 FULL_SIZE = {
     "qwen-attention": Case(attention(16, 2, 256, 64, True), "k8v4"),
@@ -77,7 +80,9 @@ class Interpreted(TritonKernels):
 
     def __init__(self, card=None):
         """With a card, launches are for compiling; without, for running here."""
-        super().__init__(torch.device("cpu"), card or Card(90, 6, 232_448), ptx=bool(card))
+        super().__init__(
+            torch.device("cpu"), card or Card(90, 6, 232_448), ptx=bool(card and not card.gfx)
+        )
 
     def arena(self, size):
         return HostArena(size)

@@ -88,14 +88,15 @@ class Governor:
             gauge = gauge or open_gauge(seen.device)
             before, wanted = wanted, self.pacer.worked + self.pacer.rested
             demand = min(1.0, (wanted - before) / (now - then))
-            sample, then = Sample(now - then, gauge.celsius(), gauge.watts(), demand), now
+            sample = Sample(now - then, gauge.celsius(), gauge.watts(), demand, gauge.pressure())
+            then = now
             with self._lock:
                 self._controller.update(self.limits, sample)
                 self._steer()
             self._record(sample, seen.tokens_per_second)
 
     def _record(self, sample: Sample, token_rate: float) -> None:
-        readings: dict[Name, float | None] = {"temperature": sample.celsius, "power": sample.watts}
+        readings: dict[Name, float | None] = {"temperature": sample.heat(0), "power": sample.watts}
         self._sensed = {name for name, reading in readings.items() if reading is not None}
         watts = joules = None
         if sample.watts is not None:

@@ -10,6 +10,7 @@ LEAST_SHARE = 0.05  # a target that cannot be met slows replies, and never stops
 _POWER_RATE = 1.0  # e-folds of the share a second, for an error as large as the target
 _HEAT_GAIN = 0.04  # share per °C
 _HEAT_RATE = 0.03  # share per °C and second
+_PRESSURE_DEGREES = 1.0  # for a level; small, since a level takes many seconds to change
 _HEAT_SMOOTHING = 0.4  # seconds; thermometers give whole degrees, and ripple with each burst
 
 
@@ -19,6 +20,13 @@ class Sample:
     celsius: float | None
     watts: float | None  # the mean over that time
     demand: float  # the part of that time in which the engine had work, resting or not
+    pressure: int | None = None  # as `Gauge.pressure` gives it
+
+    def heat(self, target: float) -> float | None:
+        """Without a thermometer, any thermal pressure counts as being above the target."""
+        if self.celsius is not None or self.pressure is None:
+            return self.celsius
+        return target + _PRESSURE_DEGREES * (self.pressure - 0.5)
 
 
 def smoothed(old: float | None, new: float, seconds: float, memory: float) -> float:
@@ -84,9 +92,9 @@ class Controller:
             # A first guess that is never too low, since some of the draw is there at rest too.
             self._power = self._power or PowerLoop(share * limits.power / max(sample.watts, 1e-3))
             allowed["power"] = self._power.update(limits.power, sample.watts, sample)
-        if limits.temperature is None or sample.celsius is None:
+        if limits.temperature is None or (heat := sample.heat(limits.temperature)) is None:
             self._heat = None
         else:
-            self._heat = self._heat or HeatLoop(share if sample.celsius > limits.temperature else 1)
-            allowed["temperature"] = self._heat.update(limits.temperature, sample.celsius, sample)
+            self._heat = self._heat or HeatLoop(share if heat > limits.temperature else 1)
+            allowed["temperature"] = self._heat.update(limits.temperature, heat, sample)
         self.allowed = allowed

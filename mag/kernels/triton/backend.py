@@ -1,4 +1,4 @@
-"""Runs ops on an NVIDIA GPU: each program is a CUDA graph of Triton kernels."""
+"""Runs ops on a GPU: each program is a CUDA or HIP graph of Triton kernels."""
 
 from __future__ import annotations
 
@@ -27,13 +27,15 @@ from mag.kernels.pool import Arena, HostArena
 from mag.kernels.spill import Spill
 from mag.kernels.triton import lowering, pages
 from mag.kernels.triton.compiler import Compiler, compile_variant
-from mag.kernels.triton.driver import DeviceArena, pinned
+from mag.kernels.triton.driver import CudaMemory, DeviceArena, pinned
 from mag.kernels.triton.launch import Card, Launch, Site, Variant, cdiv, packing_of
 from mag.kernels.triton.packing import BAND, pack
+from mag.kernels.triton.rocm import HipMemory, runtime
 from mag.kernels.triton.streaming import StreamedExperts
 from mag.kernels.weights import KvType, Weight
 
 _PACKED_AT_ONCE = 1 << 27  # weights; bounds the memory that loading takes beyond the model's
+_AMD_SHARED_BYTES = 64 << 10
 _LOADING = threading.Lock()  # Triton 3.6 imports all launchers as one module, which threads mix up
 
 
@@ -90,21 +92,19 @@ class TritonKernels(Backend[Launch]):
 class TritonBackend(TritonKernels):
     """Use it from one thread, the one that made it."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, *, ptx: bool = True) -> None:
         device = torch.device("cuda", index)
         gpu: Any = torch.cuda.get_device_properties(device)
         self._gpu = gpu
-        if gpu.major < 8:
-            raise MagError(f"{gpu.name} is older than Ampere, which mag needs: use --device cpu")
-        capability = gpu.major * 10 + gpu.minor
-        card = Card(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
-        super().__init__(device, card, ptx=True)
+        card = _card_of(gpu)
+        super().__init__(device, card, ptx=ptx and not card.gfx)
         torch.cuda.set_device(device)
         torch.cuda.synchronize(device)  # makes the context, which driver calls need
+        self._memory = HipMemory(runtime(), index) if card.gfx else CudaMemory(index)
         self._capturing, self._aside = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._arenas: WeakSet[DeviceArena] = WeakSet()
         self._compiler = Compiler(
-            capability, min(usable_threads(), 16), self._load, self.fingerprint
+            card.target, min(usable_threads(), 16), self._load, self.fingerprint
         )
         triton.runtime.driver.active.get_current_target()  # its first use is not thread-safe
 
@@ -115,12 +115,12 @@ class TritonBackend(TritonKernels):
         return f"{self._gpu.name}, Triton {triton.__version__}, kernels {digest}"
 
     def arena(self, size: int) -> Arena:
-        arena = DeviceArena(self.device, size)
+        arena = DeviceArena(self._memory, self.device, size)
         self._arenas.add(arena)
         return arena
 
     def pinned(self, size: int) -> torch.Tensor:
-        return pinned(size)
+        return pinned(self._memory, size)
 
     def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
         variants = dict.fromkeys(launch.variant for launch in launches)
@@ -205,14 +205,24 @@ class TritonBackend(TritonKernels):
                 f"{self._gpu.name} has {self.card.shared_bytes}"
             )
         with _LOADING:
-            return _loaded(variant, self.card.capability, self.device)
+            return _loaded(variant, self.card.target, self.device)
+
+
+def _card_of(gpu: Any) -> Card:
+    if torch.version.hip:
+        gfx = gpu.gcnArchName.partition(":")[0]
+        return Card(0, gpu.multi_processor_count, _AMD_SHARED_BYTES, gfx)
+    if gpu.major < 8:
+        raise MagError(f"{gpu.name} is older than Ampere, which mag needs: use --device cpu")
+    capability = gpu.major * 10 + gpu.minor
+    return Card(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
 @cache
-def _loaded(variant: Variant, capability: int, device: torch.device) -> Any:
+def _loaded(variant: Variant, target: str, device: torch.device) -> Any:
     """Once for the process, since Triton never unloads a module."""
     torch.cuda.set_device(device)
-    kernel = compile_variant(variant, capability)
+    kernel = compile_variant(variant, target)
     kernel[1, 1, 1]  # loads the module and builds its launcher
     return kernel
 

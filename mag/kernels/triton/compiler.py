@@ -24,18 +24,25 @@ from mag.errors import MagError
 from mag.kernels.triton.launch import Variant
 
 
-def compile_variant(variant: Variant, capability: int) -> Any:
+def compile_variant(variant: Variant, target: str) -> Any:
     kernel = getattr(importlib.import_module(variant.module), variant.name)
     hints = {path: [["tt.divisibility", 16]] for path in variant.aligned}
     source = triton.compiler.ASTSource(
         kernel, dict(variant.signature), dict(variant.constants), hints
     )
-    return triton.compile(source, GPUTarget("cuda", capability, 32), dict(variant.options))
+    return triton.compile(source, _described(target), dict(variant.options))
+
+
+def _described(target: str) -> GPUTarget:
+    """For `sm_90` or `gfx942`. Only AMD's gfx9 cards have warps of 64."""
+    if target.startswith("sm_"):
+        return GPUTarget("cuda", int(target[3:]), 32)
+    return GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
 
 
 class Compiler:
     def __init__(
-        self, capability: int, workers: int, finish: Callable[[Variant, int], Any], key: str = ""
+        self, target: str, workers: int, finish: Callable[[Variant, int], Any], key: str = ""
     ) -> None:
         """Once a variant is on disk, `finish` gets it and its shared memory, on a helper thread.
 
@@ -44,7 +51,7 @@ class Compiler:
         # Triton's own keys do not cover the plain Python that lays data out for the kernels.
         folder = paths.cache_dir() / "triton" / hashlib.sha256(key.encode()).hexdigest()[:16]
         self._cache = os.environ.setdefault("TRITON_CACHE_DIR", str(folder))
-        self._capability, self._finish, self._key = capability, finish, key
+        self._target, self._finish, self._key = target, finish, key
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="mag-compile")
         self._resting: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
         self._futures: dict[Variant, Future[Any]] = {}
@@ -73,7 +80,7 @@ class Compiler:
 
     def _compile(self, variant: Variant) -> Any:
         """A note beside Triton's cache spares a warm start the processes."""
-        digest = hashlib.sha256(repr((self._key, self._capability, variant)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((self._key, self._target, variant)).encode()).hexdigest()
         note = Path(self._cache) / "mag-v1" / digest
         try:
             shared = int(note.read_text())
@@ -91,7 +98,7 @@ class Compiler:
             worker = self._start()
         assert worker.stdin and worker.stdout
         try:
-            pickle.dump((variant, self._capability, bool(self._key)), worker.stdin)
+            pickle.dump((variant, self._target, bool(self._key)), worker.stdin)
             worker.stdin.flush()
             result = pickle.load(worker.stdout)
         except (EOFError, BrokenPipeError):
@@ -101,7 +108,7 @@ class Compiler:
             self._resting.put(worker)
         if isinstance(result, str):
             raise MagError(
-                f"kernel {variant.name} failed to compile for sm_{self._capability} with Triton "
+                f"kernel {variant.name} failed to compile for {self._target} with Triton "
                 f"{triton.__version__}: {result}"
             )
         return int(result)
@@ -133,11 +140,11 @@ def _serve() -> None:
     os.dup2(2, 1)  # compilers print
     with suppress(EOFError):
         while True:
-            variant, capability, to_launch = pickle.load(sys.stdin.buffer)
+            variant, target, to_launch = pickle.load(sys.stdin.buffer)
             result: int | str
             try:
-                kernel = compile_variant(variant, capability)
-                if to_launch and triton.__version__.startswith("3.6."):
+                kernel = compile_variant(variant, target)
+                if to_launch and "sm_" in target and triton.__version__.startswith("3.6."):
                     with suppress(Exception):  # `finish` builds it again, and says what is wrong
                         CudaLauncher(kernel.src, kernel.metadata)  # compiles C for each signature
                 result = kernel.metadata.shared

@@ -27,6 +27,11 @@ class Card(NamedTuple):
     capability: int  # 90 for sm_90
     processors: int
     shared_bytes: int  # the most that one program may use
+    gfx: str = ""  # of an AMD card, whose capability is 0
+
+    @property
+    def target(self) -> str:
+        return self.gfx or f"sm_{self.capability}"
 
     @property
     def roomy(self) -> bool:

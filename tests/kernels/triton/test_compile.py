@@ -50,7 +50,7 @@ def variants(card):
 @pytest.mark.parametrize("target", CARDS)
 def test_every_kernel_compiles_and_fits(target):
     card = CARDS[target]
-    compiler = Compiler(card.capability, min(usable_threads(), 4), lambda _, shared: shared)
+    compiler = Compiler(card.target, min(usable_threads(), 4), lambda _, shared: shared)
     futures = {variant: compiler.submit(variant) for variant in variants(card)}
     too_large = [v.name for v, future in futures.items() if future.result() > card.shared_bytes]
     compiler.close()
@@ -72,7 +72,7 @@ def test_a_launch_that_waits_its_turn_follows_a_write_to_the_batch(steps):
 
 
 def test_a_kernel_that_fails_to_compile_is_named():
-    compiler = Compiler(90, 1, lambda _, shared: shared)
+    compiler = Compiler("sm_90", 1, lambda _, shared: shared)
     broken = next(variants(CARDS["sm_90"]))._replace(options=(("num_warps", 3),))
     with pytest.raises(MagError, match=r"kernel begin failed to compile for sm_90.*num_warps"):
         compiler.submit(broken).result()

@@ -1,13 +1,17 @@
 """The kernels for real, every candidate of them."""
 
+from contextlib import closing
+
 import pytest
 import torch
 
 from mag.kernels import ops, reference
 from mag.kernels.checks.cases import CASES, Case, rig_for, scripts
 from mag.kernels.checks.samples import experts, linear
+from mag.kernels.checks.verdicts import verdicts
 from mag.kernels.graph import Shape
 from mag.kernels.pool import Pool
+from mag.kernels.triton.backend import TritonBackend
 from mag.kernels.weights import Q4_K, Q5_K, Q8
 from tests.support import sampler, steps
 from tests.support.triton import FULL_SIZE, bound_for, check_picking
@@ -149,3 +153,8 @@ def test_dropped_items_go_back_to_the_driver(gpu):
     holding = used()
     pool.clear()
     assert arena.backed_bytes == 0 and holding - used() >= 300 << 20
+
+
+def test_the_portable_kernels_that_amd_gets_match_the_reference():
+    with closing(TritonBackend(0, ptx=False)) as portable:
+        assert [verdict for verdict in verdicts(portable) if not verdict.passed] == []

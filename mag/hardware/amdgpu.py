@@ -1,0 +1,99 @@
+"""AMD GPUs from sysfs, behind the calls that `Nvml` makes, so that all cards are read alike."""
+
+import os
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from mag.hardware import sysfs
+from mag.hardware.sysfs import ROOT
+
+_INTEGRATED = {"gfx90c", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152"}
+_GENERATIONS = {"2.5": 1, "5.0": 2, "8.0": 3, "16.0": 4, "32.0": 5, "64.0": 6}  # by GT/s
+
+
+class UnsupportedError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Card:
+    folder: Path
+    gfx: str
+    uuid: str | None
+
+    def number(self, *patterns: str) -> int:
+        """From the first of these files that has one."""
+        paths = (path for pattern in patterns for path in sorted(self.folder.glob(pattern)))
+        for value in map(sysfs.integer, paths):
+            if value is not None:
+                return value
+        raise UnsupportedError
+
+    def memory(self) -> SimpleNamespace:
+        """An integrated GPU has none of its own, unless the firmware has set most aside for it."""
+        total = self.number("mem_info_vram_total")
+        if self.gfx in _INTEGRATED and total < self.number("mem_info_gtt_total"):
+            raise UnsupportedError
+        return SimpleNamespace(total=total, used=self.number("mem_info_vram_used"))
+
+    def generation(self) -> int | None:
+        return _GENERATIONS.get((sysfs.text(self.folder / "max_link_speed") or "").split(" ")[0])
+
+
+_ANSWERS: dict[str, Any] = {  # in NVML's units
+    "Name": lambda card: sysfs.text(card.folder / "product_name") or f"AMD {card.gfx}",
+    "UUID": lambda card: card.uuid,
+    "GfxTarget": lambda card: card.gfx,
+    "PciInfo": lambda card: SimpleNamespace(busId=card.folder.resolve().name),
+    "MemoryInfo": _Card.memory,
+    "UtilizationRates": lambda card: SimpleNamespace(gpu=card.number("gpu_busy_percent")),
+    "Temperature": lambda card, _: card.number("hwmon/*/temp[12]_input") / 1000,  # edge, junction
+    "PowerUsage": lambda card: card.number("hwmon/*/power1_input", "hwmon/*/power1_average") / 1000,
+    "EnforcedPowerLimit": lambda card: card.number("hwmon/*/power1_cap") / 1000,
+    "MaxPcieLinkGeneration": _Card.generation,
+    "MaxPcieLinkWidth": lambda card: card.number("max_link_width"),
+}
+
+
+class AmdGpus:
+    """Cards are in ROCm's order, and only those that its variables leave visible."""
+
+    NVMLError = UnsupportedError
+
+    def __init__(self, root: Path = ROOT) -> None:
+        cards = []
+        for node in sysfs.numbered(root / "sys/class/kfd/kfd/topology/nodes", "").values():
+            facts = sysfs.counters(node / "properties")
+            folder = root / f"sys/class/drm/renderD{facts.get('drm_render_minor')}/device"
+            if version := facts.get("gfx_target_version"):  # a CPU's node has none
+                gfx = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+                serial = facts.get("unique_id")
+                cards.append(_Card(folder, gfx, f"GPU-{serial:016x}" if serial else None))
+        cards = _chosen(cards, "ROCR_VISIBLE_DEVICES")
+        # HIP also obeys CUDA's variable, which is applied to all cards later.
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:
+            cards = _chosen(cards, "HIP_VISIBLE_DEVICES")
+        version = sysfs.text(root / "sys/module/amdgpu/version")
+        self._calls: dict[str, Any] = {
+            "nvmlInit": lambda: None,
+            "nvmlDeviceGetCount": cards.__len__,
+            "nvmlDeviceGetHandleByIndex": cards.__getitem__,
+            "nvmlSystemGetDriverVersion": lambda: (
+                f"amdgpu {version or ''}".strip() if cards else None
+            ),
+            **{f"nvmlDeviceGet{name}": answer for name, answer in _ANSWERS.items()},
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        return self._calls.get(name)
+
+
+def _chosen(cards: list[_Card], variable: str) -> list[_Card]:
+    if variable not in os.environ:
+        return cards
+    named = {str(i): card for i, card in enumerate(cards)} | {c.uuid or "-": c for c in cards}
+    entries = [entry.strip() for entry in os.environ[variable].split(",")]
+    return [named[entry] for entry in takewhile(named.__contains__, entries)]

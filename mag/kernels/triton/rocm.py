@@ -1,0 +1,85 @@
+"""`driver.py`'s calls for AMD GPUs, from the HIP runtime that torch has loaded."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import byref, c_int, c_size_t, c_ulonglong, c_void_p
+from typing import Any
+
+import psutil
+
+from mag.errors import MagError, OutOfMemoryError
+
+_OUT_OF_MEMORY, _PINNED, _ON_DEVICE, _READ_WRITE, _PORTABLE_AND_MAPPED = 2, 1, 1, 3, 3
+_LEAST_GRANULE = 2 << 20  # HIP offers 4 KiB, at a call for each
+
+
+class _Properties(ctypes.Structure):
+    _fields_ = (
+        ("type", c_int),
+        ("handle_types", c_int),
+        ("place", c_int),
+        ("device", c_int),
+        ("windows", c_void_p),
+        ("flags", c_ulonglong),
+    )
+
+
+def runtime() -> Any:
+    paths = (mapping.path for mapping in psutil.Process().memory_maps())
+    return ctypes.CDLL(next((p for p in paths if "libamdhip64" in p), "libamdhip64.so"))
+
+
+class HipMemory:
+    def __init__(self, library: Any, index: int) -> None:
+        self._library = library
+        self._properties = _Properties(_PINNED, 0, _ON_DEVICE, index)
+        self._access = (c_int * 3)(_ON_DEVICE, index, _READ_WRITE)
+        least = c_size_t()
+        self._call("MemGetAllocationGranularity", byref(least), byref(self._properties), 0)
+        self.granule = max(least.value, _LEAST_GRANULE)
+
+    def reserve(self, size: int) -> int:
+        address, flags = c_void_p(), c_ulonglong()
+        alignment = c_size_t(self.granule)
+        self._call("MemAddressReserve", byref(address), c_size_t(size), alignment, None, flags)
+        return address.value or 0
+
+    def free(self, address: int, size: int) -> None:
+        self._call("MemAddressFree", c_void_p(address), c_size_t(size))
+
+    def map(self, address: int) -> None:
+        handle, at, size, flags = (
+            c_void_p(),
+            c_void_p(address),
+            c_size_t(self.granule),
+            c_ulonglong(),
+        )
+        self._call("MemCreate", byref(handle), size, byref(self._properties), flags)
+        try:
+            self._call("MemMap", at, size, c_size_t(), handle, flags)
+        finally:
+            self._call("MemRelease", handle)
+
+    def allow(self, address: int) -> None:
+        at, size = c_void_p(address), c_size_t(self.granule)
+        self._call("MemSetAccess", at, size, self._access, c_size_t(1))
+
+    def unmap(self, address: int) -> None:
+        self._call("MemUnmap", c_void_p(address), c_size_t(self.granule))
+
+    def pin(self, size: int) -> int:
+        address = c_void_p()
+        self._call("HostMalloc", byref(address), c_size_t(size), _PORTABLE_AND_MAPPED)
+        return address.value or 0
+
+    def unpin(self, address: int) -> None:
+        self._call("HostFree", c_void_p(address))
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        function = getattr(self._library, f"hip{name}", None)
+        status = function(*arguments) if function else "missing"
+        if status == _OUT_OF_MEMORY:
+            raise OutOfMemoryError("the GPU is out of memory")
+        if status:
+            raise MagError(f"hip{name} failed ({status}): update ROCm, or use --device cpu")
