@@ -19,6 +19,8 @@ def mag_home(tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("amd") and not os.environ.get("MAG_TEST_AMD"):
+        pytest.skip("takes minutes: set MAG_TEST_AMD=1")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -26,20 +26,22 @@ from mag.errors import MagError
 from mag.hardware import number_gpus_by_bus
 
 _DEFAULT = "workbench"
+_OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
 
 
 class _Commands(TyperGroup):
     """A command line that starts with no command belongs to the workbench."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if not args or args[0] not in (*self.commands, "--help", "-h", "--version"):
+        known = args[0] in (*self.commands, *_OWN_OPTIONS) if args else ctx.resilient_parsing
+        if not known:  # with no word yet, a shell's completion lists the commands
             args = [_DEFAULT, *args]
         return super().parse_args(ctx, args)
 
 
 app = typer.Typer(
     cls=_Commands,
-    add_completion=False,
+    add_completion=True,
     rich_markup_mode=None,
     subcommand_metavar="[MODEL | COMMAND] [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

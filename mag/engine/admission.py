@@ -147,7 +147,8 @@ class Admission:
             return True
         need = self._cache.bytes_for(pages_for(job.known), 1)
         own = budget.overhead + self._cache.fixed_bytes
-        if need <= budget.highest_limit - own:
+        elsewhere = self._cache.pages.pool.could_hold(pages_for(job.known))
+        if elsewhere and need <= budget.highest_limit - own:
             if self.running or len(budget.caches) > 1:
                 self.cramped = None if self.running else job
                 job.starved_since = now
@@ -160,11 +161,10 @@ class Admission:
             if budget.limit < budget.highest_limit and now - job.starved_since < PATIENCE:
                 return False
         self.waiting.remove(job)
-        job.finish(
-            "error",
-            f"out of memory: {job.known} tokens need {size_text(need)} of cache, but "
-            f"{budget.figures()}; send fewer tokens or allow more memory",
-        )
+        cause = f"need {size_text(need)} of cache, but {budget.figures()}"
+        cause = cause if elsewhere else "do not fit on one of the model's further devices"
+        mend = "send fewer tokens or allow more memory"
+        job.finish("error", f"out of memory: {job.known} tokens {cause}; {mend}")
         return True
 
     def _marks(self, job: Job, match: Match) -> list[int]:

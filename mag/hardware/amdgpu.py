@@ -76,13 +76,13 @@ class AmdGpus:
         # HIP also obeys CUDA's variable, which is applied to all cards later.
         if "CUDA_VISIBLE_DEVICES" not in os.environ:
             cards = _chosen(cards, "HIP_VISIBLE_DEVICES")
-        version = sysfs.text(root / "sys/module/amdgpu/version")
+        driver = sysfs.text(root / "sys/module/amdgpu/version")
         self._calls: dict[str, Any] = {
             "nvmlInit": lambda: None,
             "nvmlDeviceGetCount": cards.__len__,
             "nvmlDeviceGetHandleByIndex": cards.__getitem__,
             "nvmlSystemGetDriverVersion": lambda: (
-                f"amdgpu {version or ''}".strip() if cards else None
+                f"amdgpu {driver or ''}".strip() if cards else None
             ),
             **{f"nvmlDeviceGet{name}": answer for name, answer in _ANSWERS.items()},
         }

@@ -23,6 +23,9 @@ class JointPool(Pool):
     def stored_bytes(self) -> int:
         return sum(part.item_bytes for part in self._parts)
 
+    def could_hold(self, count: int) -> bool:
+        return all(count * p.item_bytes <= room() + p.backed_bytes for p, room in self._others)
+
     def hold(self, items: Iterable[int]) -> None:
         new = set(items) - self._held
         if any(pool.cost(new) > room() for pool, room in self._others):

@@ -74,6 +74,10 @@ class Pool:
         needed = {granule for item in items for granule in self._granules(item)}
         return sum(granule not in self._users for granule in needed) * self._arena.granule
 
+    def could_hold(self, count: int) -> bool:
+        """Whether so many items would fit on further devices, if nothing else were there."""
+        return True
+
     def hold(self, items: Iterable[int]) -> None:
         """Back all of `items`, or none of them."""
         new = set(items) - self._held

@@ -21,6 +21,16 @@ def test_quick_commands_never_import_torch(arguments):
     assert "typer" in names and not names & {"torch", "textual"}
 
 
+@pytest.mark.parametrize(("line", "word"), [("mag doc", "doctor"), ("mag serve --dr", "--draft")])
+def test_a_shell_completes_commands_and_flags(line, word):
+    asked = {
+        "_MAG_COMPLETE": "complete_bash",
+        "COMP_WORDS": line,
+        "COMP_CWORD": str(line.count(" ")),
+    }
+    assert mag(env=os.environ | asked).stdout.split() == [word]
+
+
 def test_hardware_as_json():
     report = json.loads(mag("hardware", "--json").stdout)
     assert report["cpu"]["usable_threads"] == hardware.usable_threads()

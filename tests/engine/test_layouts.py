@@ -85,7 +85,7 @@ def test_a_split_models_prefixes_pass_through_the_tiers(serve, devices, tier):
 def test_a_full_second_device_refuses_a_prompt_and_serves_the_next(serve, monkeypatch):
     monkeypatch.setattr(placement, "PLANNED_TOKENS", 64)
     engine = serve("llama", "cpu,cpu", ram=500_000, kv="f16")
-    assert "out of memory" in ask(engine, words(4000)).finished.error
+    assert "further devices" in ask(engine, words(4000)).finished.error
     assert ask(engine, words(50)).finished.reason == "length"
 
 

@@ -9,6 +9,7 @@ import pytest
 from mag.engine import Engine, EngineOptions, loading
 from mag.engine.commands import Load, Pause, Resume, Tune, Unload
 from mag.errors import MagError
+from mag.kernels.executor import Executor
 from mag.library import LocalModel
 from tests.support.engines import (
     ask,
@@ -117,13 +118,13 @@ def test_an_idle_model_makes_way_for_a_long_prompt(serve, local_model):
 
 
 def test_a_load_can_be_given_up(serve, monkeypatch):
-    engine, load_weights = serve(), loading.load_weights
+    engine, load = serve(), Executor.load
 
     def interrupted(*arguments):
         engine.command(Unload())
-        return load_weights(*arguments)
+        return load(*arguments)
 
-    monkeypatch.setattr(loading, "load_weights", interrupted)
+    monkeypatch.setattr(Executor, "load", interrupted)
     with pytest.raises(MagError, match="given up"):
         engine.load()
     assert settle(engine).memory.held == 0 and state_of(engine) == "unloaded"

@@ -6,6 +6,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
 from triton.runtime import interpreter
 
@@ -38,6 +39,7 @@ FULL_SIZE = {
     "nemotron-scan": Case(scan(8, 64, 128, 64, True)),
     "nemotron-route": Case(route(512, 22, score="sigmoid", bias=array(512), scale=5.0)),
 }
+TARGETS = [pytest.param(name, marks=[pytest.mark.amd] * ("gfx" in name)) for name in CARDS]
 _TYPES = {
     "fp32": torch.float32,
     "fp16": torch.float16,

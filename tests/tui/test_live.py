@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from mag import bench, library
+from mag import bench, library, paths
 from mag.engine import Engine, EngineOptions, Finished, Request
 from mag.engine.commands import Cancel, Pause
 from mag.errors import MagError
@@ -93,7 +93,8 @@ def test_a_refused_command_gives_the_engines_reason(source):
         source.send(Pause("nobody"))
 
 
-async def test_tuning_starts_and_stops_from_its_screen(engine, source):
+async def test_tuning_starts_and_stops_from_its_screen(engine, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(paths, "data_dir", lambda: tmp_path)  # where no tuning has ended yet
     async with Workbench(source).run_test(size=(80, 24)) as pilot:
         endless_reply(engine, "coder")  # or a tiny model's tuning could end between two keys
         await see(pilot, "decode")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from mag import library
+from mag import library, paths
 from mag.cli import choice
 from mag.engine import Engine, EngineOptions
 from mag.errors import MagError
@@ -70,7 +70,10 @@ def test_drafters_are_quantised_as_their_model_is(with_head, dflash, quantize, l
         assert {w.layout.name for w in weights if "fc.weight" in w.name} == {layout}
 
 
-def test_a_drafter_that_cannot_be_had_is_an_error_even_for_the_usual_model(dflash):
+def test_a_drafter_that_cannot_be_had_is_an_error_even_for_the_usual_model(
+    dflash, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(paths, "state_dir", lambda: tmp_path)  # no model has been served yet
     shutil.copy(dflash.gguf[0], place("org/m-GGUF", "m-Q8_0.gguf"))
     shutil.copy(dflash.gguf[1], place("org/m-DFlash-GGUF", "m-DFlash-Q8_0.gguf"))
     assert [model.id for model in library.installed()] == ["org/m-GGUF:Q8_0"]

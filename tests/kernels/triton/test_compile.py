@@ -15,7 +15,7 @@ from mag.kernels.checks.samples import wide
 from mag.kernels.executor import Executor, stand_ins
 from mag.kernels.graph import Graph, Shape
 from mag.kernels.triton.compiler import Compiler
-from tests.support.triton import CARDS, Interpreted
+from tests.support.triton import CARDS, TARGETS, Interpreted
 
 DECODE, VERIFY, PREFILL = Shape(1, 1), Shape(1, 8, True, True), Shape(1, 1024)
 BOTH = "embed-q4k norm swiglu add last route conv linear-q6k linear-merged experts-k"
@@ -47,7 +47,7 @@ def variants(card):
             yield from (launch.variant for launch in launches[0])
 
 
-@pytest.mark.parametrize("target", CARDS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_and_fits(target):
     card = CARDS[target]
     compiler = Compiler(card.target, min(usable_threads(), 4), lambda _, shared: shared)

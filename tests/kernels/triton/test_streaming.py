@@ -10,7 +10,7 @@ from mag.kernels.executor import Executor, Row, Split, stand_ins
 from mag.kernels.graph import Shape, Tracer
 from mag.kernels.triton.compiler import Compiler
 from mag.kernels.weights import F16, F32, Q4, Q5, Q8
-from tests.support.triton import CARDS, Interpreted
+from tests.support.triton import CARDS, TARGETS, Interpreted
 
 EXPERTS, ACTIVE = 8, 2
 
@@ -74,7 +74,7 @@ def test_any_cache_gives_the_resident_logits(backend):
     assert misses([9]) == every
 
 
-@pytest.mark.parametrize("target", CARDS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_its_kernels_compile_and_a_long_step_fetches_one_layer_ahead(target):
     card = CARDS[target]
     executor = executor_on(Interpreted(card), True)
