@@ -6,9 +6,7 @@ from collections.abc import Hashable
 
 _FIRST_CHANCE, _PRIOR_WEIGHT = 0.7, 3.0
 _BLEND, _OUTLIER = 0.2, 1.5
-_COST_FADE = (
-    0.9995  # for each plain step, so that one bad spell does not rule a choice out for good
-)
+_FIRST_TRUST, _MOST_TRUST = 64, 2048  # steps after which a cost's excess counts half
 
 
 class Chances:
@@ -46,20 +44,24 @@ class Chances:
 
 
 class Costs:
-    """What a unit of each kind of work costs, in plain steps. Unmeasured work counts as cheap."""
+    """What a unit of each kind of work costs, in plain steps. Unmeasured work counts as cheap.
+
+    A cost sinks back towards that guess, so that one bad spell does not rule a choice out. Each
+    measurement doubles the time that this takes.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[float, int]] = {}  # and as of when
+        self._known: dict[Hashable, tuple[float, int, int]] = {}  # cost, as of when, and trust
         self._now = 0
 
     def of(self, kind: Hashable, guess: float) -> float:
-        cost, then = self._known.get(kind, (guess, 0))
-        return float(cost - max(cost - guess, 0) * (1 - _COST_FADE ** (self._now - then)))
+        cost, then, trust = self._known.get(kind, (guess, 0, 1))
+        return float(cost - max(cost - guess, 0) * (1 - 0.5 ** ((self._now - then) / trust)))
 
     def record(self, kind: Hashable, cost: float) -> None:
-        if kind in self._known:
-            cost = blend(self._known[kind][0], cost)
-        self._known[kind] = max(cost, 1e-4), self._now
+        old, _, trust = self._known.get(kind, (None, 0, _FIRST_TRUST // 2))
+        old = old and min(old, _OUTLIER * cost)  # a stall only ever adds time
+        self._known[kind] = max(blend(old, cost), 1e-4), self._now, min(2 * trust, _MOST_TRUST)
 
     def age(self) -> None:
         self._now += 1

@@ -18,7 +18,7 @@ from mag.kernels.control import Sampling
 from mag.kernels.executor import Executor, Row
 
 LANES = 4  # contexts that it keeps
-_READ_AT_ONCE = 256  # tokens; a longer read would hold up the sessions that decode
+_READ_AT_ONCE = 64  # tokens; more would hold up decoding, and make finding out its cost dear
 _GRADES = (0, *[1] * 6)
 
 

@@ -103,6 +103,7 @@ class Speculator:
         extra = self._in_steps(jobs, now - round.drafted) - 1
         self._costs.record(self._step(jobs, max(lengths)), extra / (sum(lengths) + 1))
         steps = self._in_steps(jobs, now - round.began)
+        self._costs.age()
         for job, source, length, count in zip(jobs, round.sources, lengths, counts, strict=True):
             self._count(job, count, steps)
             if source and length:

@@ -42,7 +42,7 @@ class Simulation(Drafter):
         return self.behind
 
     def catch_up(self, job):
-        self.behind, self.now = max(self.behind - 256, 0), self.now + 256 * 0.05
+        self.behind, self.now = max(self.behind - 64, 0), self.now + 64 * 0.05
 
     def draft(self, jobs, counts):
         self.now += self.each_pass * counts[0]
@@ -86,6 +86,13 @@ def test_it_drafts_again_once_that_pays_again(monkeypatch):
     simulation = Simulation(monkeypatch, 0.1, 0.1)
     assert simulation.speed(0.0, 2000) > 0.97
     assert simulation.speed(0.95, 1000) > 2
+
+
+def test_a_stall_in_the_first_verified_steps_is_got_over(monkeypatch):
+    simulation = Simulation(monkeypatch, 0, 3.0)
+    simulation.speed(0.95, 40)
+    simulation.each_verified = 0.3
+    assert simulation.speed(0.95, 600) > 1.7
 
 
 @pytest.mark.parametrize(("backlog", "read"), [(300, True), (50_000, False)])
