@@ -92,7 +92,8 @@ def test_a_stall_in_the_first_verified_steps_is_got_over(monkeypatch):
     simulation = Simulation(monkeypatch, 0, 3.0)
     simulation.speed(0.95, 40)
     simulation.each_verified = 0.3
-    assert simulation.speed(0.95, 600) > 1.7
+    simulation.speed(0.95, 100)
+    assert simulation.speed(0.95, 500) > 0.85 * best_speed(0.95, 0.3)
 
 
 @pytest.mark.parametrize(("backlog", "read"), [(300, True), (50_000, False)])
