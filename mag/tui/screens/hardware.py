@@ -69,7 +69,9 @@ class Placement(Pane):
         if not memory.weights:
             return [Content.styled("No model is loaded.", MUTED)]
         places: dict[str, dict[str, int]] = {"RAM": {}, "disk": {"saved prefixes": memory.disk}}
-        device = "RAM" if snapshot.device in ("cpu", "mlx") else snapshot.device.replace("cuda:", "GPU")
+        device = (
+            "RAM" if snapshot.device in ("cpu", "mlx") else snapshot.device.replace("cuda:", "GPU")
+        )
         places = {device: {}} | places
         layouts = [model.layout for model in snapshot.models if model.layout]
         for layout in layouts:
