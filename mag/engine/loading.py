@@ -69,8 +69,8 @@ class Device:
         """Every size of step is built before this returns, so that no request waits for one."""
         options, budget, drafter = self._options, self.budget, self._drafter(model)
         graphs = _graphs(model, drafter)
-        total = sum(weight.nbytes for graph in graphs for weight in graph.weights)
-        beside = sum(weight.nbytes for graph in graphs[1:] for weight in graph.weights)
+        total = sum(graph.weight_bytes for graph in graphs)
+        beside = sum(graph.weight_bytes for graph in graphs[1:])
         placed = self._placer.place(model, graphs[0], budget, beside)
         needed = placed.home_bytes + beside
         budget.make_room(needed)
@@ -149,9 +149,7 @@ class Device:
     def _drafter(self, model: ServedModel) -> ServedDrafter | None:
         drafter = model.drafter
         if drafter and drafter.optional:
-            size = sum(
-                weight.nbytes for graph in _graphs(model, drafter) for weight in graph.weights
-            )
+            size = sum(graph.weight_bytes for graph in _graphs(model, drafter))
             if size + min(_DRAFTER_ROOM, size) > self.budget.unpinned():
                 log.warning("%s loads without its drafter, for want of memory", model.id)
                 return None

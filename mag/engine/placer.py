@@ -57,7 +57,7 @@ class Placer:
 
     def place(self, model: ServedModel, graph: Graph, budget: Budget, beside: int = 0) -> Placed:
         """`beside`: bytes that must stay free at home. What fits nowhere is left whole."""
-        whole = Placed(sum(weight.nbytes for weight in graph.weights))
+        whole = Placed(graph.weight_bytes)
         outside, inside = cut(graph)
         pieces = [Piece.of(steps, self._options.kv) for steps in (outside, *inside)]
         scratch = placement.scratch_bytes(whole.home_bytes, on_gpu=not budget.on_host)

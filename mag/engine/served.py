@@ -42,7 +42,7 @@ class ServedModel:
 
     @cached_property
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.graph.weights)
+        return self.graph.weight_bytes
 
     @cached_property
     def dense_bytes(self) -> int:

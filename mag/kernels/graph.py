@@ -77,6 +77,10 @@ class Graph:
         return list(dict.fromkeys(weight for op in every for weight in op.find(Weight)))
 
     @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights)
+
+    @property
     def recurrent(self) -> bool:
         """Whether a session has state that cannot be rewound, as a sliding window also is."""
         windows = any(store.window for store in self.stores)

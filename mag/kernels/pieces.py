@@ -12,7 +12,7 @@ from mag.kernels.graph import Graph, Shape
 from mag.kernels.state import SessionLayout
 from mag.kernels.weights import KvType, Weight
 
-_STATES = 3  # of a session: the live one and two checkpoints
+STATES = 3  # of a session: the live one and two checkpoints
 _FUSED = 0.45  # launches for each op that is traced
 
 
@@ -34,7 +34,7 @@ class Piece:
         return self.dense + self.experts + self.session(context)
 
     def session(self, context: int) -> float:
-        return _STATES * self.state + context * self.token
+        return STATES * self.state + context * self.token
 
     @classmethod
     def of(cls, steps: Sequence[ops.Op], kv: KvType) -> Piece:

@@ -12,6 +12,7 @@ from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.cost import kv_bytes_per_token, op_cost
 from mag.kernels.fusion import fuse, without_last
 from mag.kernels.graph import Shape
+from mag.kernels.pieces import STATES
 from mag.kernels.state import SessionLayout
 from mag.kernels.weights import KvType, Weight
 from mag.library.device import Device
@@ -19,7 +20,6 @@ from mag.models import Model
 
 Steps = Mapping[ops.Op, int]  # the fused ops of a decode step, and how often each kind occurs
 
-_STATES = 3  # of an agent on the device: the live one and two checkpoints
 _TOKEN_TABLE_BYTES = 16 * 12  # for each token of the vocabulary: 16 sessions' logits and penalties
 _PREFILL_ROWS = {"gpu": 4096, "cpu": 2 * 256}  # a CPU's activations are twice as wide
 # Measured with Qwen3.6-35B-A3B's shapes on an H100: the CUDA context, code and kernels' workspace;
@@ -96,7 +96,7 @@ class Demand:
 
     def memory_bytes(self, device: Device, context: int) -> int:
         """With every agent at `context` tokens, and no prefix shared."""
-        agent = _STATES * self.state_bytes + math.ceil(context / PAGE_TOKENS) * self.page_bytes
+        agent = STATES * self.state_bytes + math.ceil(context / PAGE_TOKENS) * self.page_bytes
         return self.weight_bytes + self.scratch_bytes(device) + self.agents * agent
 
     def scratch_bytes(self, device: Device) -> int:
