@@ -131,6 +131,8 @@ def _backend(device: str, settings: Settings) -> Iterator[Finding]:
     yield _attempt("backend", start)
     if not opened:
         return
+    if slabs := opened[0].slabs:
+        yield Finding("memory", f"held in slabs, which takes more of it: {slabs.reason}")
     results = []
     with contextlib.closing(opened[0]), Meter() as meter:
         for verdict in verdicts.verdicts(opened[0]):

@@ -17,6 +17,7 @@ from mag.hardware import available_memory, usable_threads
 from mag.kernels.graph import Shape
 from mag.kernels.ops import Experts, Filter, Op, Store, Value
 from mag.kernels.pool import Arena
+from mag.kernels.slabs import Slabs
 from mag.kernels.tables import Tables
 from mag.kernels.weights import KvType, Weight
 
@@ -70,6 +71,7 @@ class Backend(ABC, Generic[Launch]):
     session_buckets: tuple[int, ...]  # sizes of decode steps, ascending
     token_buckets: tuple[int, ...]  # sizes of prefill steps, ascending
     verify_buckets: tuple[int, ...] = (2, 4, 8, 16)  # tokens in steps that verify drafts
+    slabs: Slabs | None = None  # takes the place of `arena`, on a device that has none
 
     @property
     @abstractmethod

@@ -23,6 +23,16 @@ class JointPool(Pool):
     def stored_bytes(self) -> int:
         return sum(part.item_bytes for part in self._parts)
 
+    @property
+    def backed_bytes(self) -> int:
+        return self._parts[0].backed_bytes
+
+    def cost(self, items: Iterable[int]) -> int:
+        return self._parts[0].cost(items)
+
+    def view(self, item: int, count: int = 1) -> torch.Tensor:
+        return self._parts[0].view(item, count)
+
     def could_hold(self, count: int) -> bool:
         return all(count * p.item_bytes <= room() + p.backed_bytes for p, room in self._others)
 
@@ -47,7 +57,7 @@ class JointPool(Pool):
             part.copy(source, target)
 
     def read(self, item: int, count: int) -> torch.Tensor:
-        pieces = [part.view(item, count).cpu().view(count, part.item_bytes) for part in self._parts]
+        pieces = [part.read(item, count).cpu().view(count, part.item_bytes) for part in self._parts]
         return torch.cat(pieces, 1).flatten()
 
     @contextmanager
@@ -56,4 +66,5 @@ class JointPool(Pool):
         yield whole.flatten()
         pieces = whole.split([part.item_bytes for part in self._parts], 1)
         for part, piece in zip(self._parts, pieces, strict=True):
-            part.view(item, count).copy_(piece.flatten())
+            with part.writing(item, count) as there:
+                there.copy_(piece.flatten())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -69,8 +69,21 @@ class Pool:
     def backed_bytes(self) -> int:
         return len(self._users) * self._arena.granule
 
+    @property
+    def vacant_bytes(self) -> int:
+        """What it takes beyond `backed_bytes`, for items that must keep their place."""
+        return 0
+
+    def offsets(self, items: Sequence[int]) -> list[int]:
+        """Bytes from `address` to each of some held items."""
+        return [item * self.item_bytes for item in items]
+
+    def numbers(self, items: Sequence[int]) -> Sequence[int]:
+        """The same, counted in items. They may be negative."""
+        return items
+
     def cost(self, items: Iterable[int]) -> int:
-        """The bytes by which holding `items` would raise `backed_bytes`."""
+        """The further bytes that holding `items` would take."""
         needed = {granule for item in items for granule in self._granules(item)}
         return sum(granule not in self._users for granule in needed) * self._arena.granule
 
@@ -109,6 +122,9 @@ class Pool:
 
     def clear(self) -> None:
         self.drop(list(self._held))
+
+    def close(self) -> None:
+        self.clear()
 
     def view(self, item: int, count: int = 1) -> torch.Tensor:
         """Adjacent held items as bytes on the device. Copies are ordered with queued steps."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Protocol
 
 from mag.kernels.ops import Op, Value
 
@@ -13,16 +14,30 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+class Room(Protocol):
+    """Memory whose offsets need not be adjacent on the device."""
+
+    def fit(self, start: int, size: int) -> int:
+        """The first offset from `start` on at which so many bytes are adjacent."""
+
+    def place(self, start: int, size: int) -> int:
+        """The address of an offset that `fit` gave."""
+
+
 class Scratch:
     """Call `enter` for each op in turn; `temporary` then gives room that lasts for that op."""
 
     def __init__(
-        self, base: int, ops: Sequence[Op], size_of: Callable[[Value], int], kept: Collection[Value]
+        self,
+        room: Room,
+        ops: Sequence[Op],
+        size_of: Callable[[Value], int],
+        kept: Collection[Value],
     ) -> None:
         """`kept` values come first, in order, and stay in place from before the step to after."""
         self.addresses: dict[Value, int] = {}
         self.size = 0
-        self._base, self._size_of = base, size_of
+        self._room, self._size_of = room, size_of
         self._live: list[tuple[int, int, int]] = []  # start, end, index of the last op to use it
         self._now, self._end = -1, len(ops)
         self._last_use = {value: i for i, op in enumerate(ops) for value in op.find(Value)}
@@ -44,11 +59,12 @@ class Scratch:
         return self._place(size, self._now)
 
     def _place(self, size: int, until: int) -> int:
-        size, start = aligned(size), 0
+        size = aligned(size)
+        start = self._room.fit(0, size)
         for begin, end, _ in sorted(self._live):
             if begin - start >= size:
                 break
-            start = end
+            start = self._room.fit(max(start, end), size)
         self._live.append((start, start + size, until))
         self.size = max(self.size, start + size)
-        return self._base + start
+        return self._room.place(start, size)

@@ -14,13 +14,14 @@ from mag.kernels.graph import Graph, Shape
 from mag.kernels.planes import FLOAT_TYPES
 from mag.kernels.pool import Pool
 from mag.kernels.scratch import Scratch
+from mag.kernels.slabs import SlabPool
 from mag.kernels.spill import Spill
 from mag.kernels.state import SessionLayout, ring_pages
 from mag.kernels.tables import Tables
 from mag.kernels.weights import KvType, Weight
+from mag.kernels.workspace import ADDRESSES, SlabWorkspace, Workspace
 
 Weights = Mapping[Weight, torch.Tensor]
-_SCRATCH_ADDRESSES, _SCRATCH_ITEM = 16 << 30, 2 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,12 +85,19 @@ class Shard:
         states: int,
         spill: Spill | None = None,
     ) -> None:
-        """`pages` and `states` reserve addresses only."""
+        """`pages` and `states` reserve addresses only, but slabs take the slots' states at once."""
         self.backend, self.weights, self.tables, self.spill = backend, weights, tables, spill
         self.configs: dict[str, Config] = {}  # by `task_key`
-        self.pages = self._pool(layout.page_bytes, pages)
-        self.states = self._pool(layout.state_bytes, states)
-        self.scratch = self._pool(_SCRATCH_ITEM, _SCRATCH_ADDRESSES // _SCRATCH_ITEM)
+        if slabs := backend.slabs:
+            slots = min(len(tables.sessions), states)  # kernels find a state by its slot
+            self.pages: Pool = SlabPool(slabs, layout.page_bytes, pages, paged=True)
+            self.states: Pool = SlabPool(slabs, layout.state_bytes, states, slots)
+            self.scratch: Workspace | SlabWorkspace = SlabWorkspace(slabs)
+        else:
+            self.pages = self._pool(layout.page_bytes, pages)
+            self.states = self._pool(layout.state_bytes, states)
+            self.scratch = Workspace(backend.arena(ADDRESSES))
+        tables.numbers = self.pages.numbers
         self._layout, self._kv = layout, kv
 
     @property
@@ -100,7 +108,7 @@ class Shard:
     @property
     def scratch_bytes(self) -> int:
         """Grows to what the largest step built so far needs."""
-        return self.scratch.backed_bytes + self.tables.nbytes
+        return self.scratch.backed_bytes + self.tables.nbytes + self.states.vacant_bytes
 
     def lower(
         self,
@@ -114,7 +122,7 @@ class Shard:
 
         With `tentative`, only so many of the first ops are.
         """
-        scratch = Scratch(self.scratch.address, steps, lambda v: self._size(v, shape), kept)
+        scratch = Scratch(self.scratch, steps, lambda v: self._size(v, shape), kept)
         frame = self._frame(shape, scratch)
         chosen: dict[str, Config] = {}
         launches: list[list[Any]] = []
@@ -136,20 +144,18 @@ class Shard:
         return launches, scratch
 
     def reserve_scratch(self, size: int) -> None:
-        self.scratch.hold(range(-(-size // _SCRATCH_ITEM)))
+        self.scratch.reserve(size)
 
     def view(self, address: int, value: ops.Value, shape: Shape) -> torch.Tensor:
         """A value in the scratch, as a tensor."""
-        start = address - self.scratch.address
-        data = self.scratch.view(0, self.scratch.capacity)
-        typed = data[start : start + self._size(value, shape)].view(self._dtype(value))
-        return typed.view(-1, value.width)
+        data = self.scratch.view(address, self._size(value, shape))
+        return data.view(self._dtype(value)).view(-1, value.width)
 
     def close(self) -> None:
         """Give back the pools. The weights go with their last reference."""
         self.backend.fence().wait()
         for pool in (self.pages, self.states, self.scratch):
-            pool.clear()
+            pool.close()
         if self.spill:
             self.spill.close()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import numpy as np
@@ -40,6 +41,15 @@ def read(source: torch.Tensor, target: Bytes) -> None:
         _exchange(source, target, to_host=True)
     else:
         target[:] = source.numpy()
+
+
+def together(device: torch.device) -> AbstractContextManager[object]:
+    """The copies in this block wait once for queued work, and not for what is queued meanwhile."""
+    if device.type != "cuda":
+        return nullcontext()
+    torch.cuda.set_device(device)  # or a new thread would open a context on GPU 0
+    torch.cuda.current_stream(device).synchronize()
+    return torch.cuda.stream(_stream(device))
 
 
 def _exchange(device: torch.Tensor, host: Bytes, *, to_host: bool) -> None:

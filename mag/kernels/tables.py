@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class Tables:
         self.masks = table(max(slots, TENTATIVE_ROWS), -(-vocabulary // 32))
         self.drawn = table(max(slots, TENTATIVE_ROWS))
         self.mirrors: list[Tables] = []  # on other shards, which need `pages` too
+        self.numbers: Callable[[Sequence[int]], Sequence[int]] = list  # the pool's, for its pages
 
     @property
     def nbytes(self) -> int:
@@ -85,9 +86,10 @@ class Tables:
             upload(self.bias[slot], bias)
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
-        """Say which pool pages hold the session's pages from number `first` on."""
+        """Say which held pool pages have the session's pages from number `first` on."""
         for tables in (self, *self.mirrors):
-            upload(tables.pages[slot, first : first + len(pages)], np.asarray(pages, np.int32))
+            numbers = np.asarray(tables.numbers(pages), np.int32)
+            upload(tables.pages[slot, first : first + len(pages)], numbers)
 
 
 def upload(target: torch.Tensor, source: npt.NDArray[Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import math
 import os
 import threading
@@ -24,15 +25,18 @@ from mag.kernels.backend import Backend, Config, Fence, Frame, Program
 from mag.kernels.graph import Shape
 from mag.kernels.planes import FLOAT_TYPES
 from mag.kernels.pool import Arena, HostArena
+from mag.kernels.slabs import Slabs
 from mag.kernels.spill import Spill
 from mag.kernels.triton import lowering, pages
 from mag.kernels.triton.compiler import Compiler, compile_variant
-from mag.kernels.triton.driver import CudaMemory, DeviceArena, pinned
+from mag.kernels.triton.driver import CudaMemory, DeviceArena, arena_fault, pinned
 from mag.kernels.triton.launch import Card, Launch, Site, Variant, cdiv, packing_of
 from mag.kernels.triton.packing import BAND, pack
 from mag.kernels.triton.rocm import HipMemory, runtime
 from mag.kernels.triton.streaming import StreamedExperts
 from mag.kernels.weights import KvType, Weight
+
+log = logging.getLogger(__name__)
 
 _PACKED_AT_ONCE = 1 << 27  # weights; bounds the memory that loading takes beyond the model's
 _AMD_SHARED_BYTES = 64 << 10
@@ -92,7 +96,8 @@ class TritonKernels(Backend[Launch]):
 class TritonBackend(TritonKernels):
     """Use it from one thread, the one that made it."""
 
-    def __init__(self, index: int, *, ptx: bool = True) -> None:
+    def __init__(self, index: int, *, ptx: bool = True, slabs: bool = False) -> None:
+        """`slabs`, like MAG_SLABS=1, does without the driver's virtual memory calls."""
         device = torch.device("cuda", index)
         gpu: Any = torch.cuda.get_device_properties(device)
         self._gpu = gpu
@@ -101,6 +106,10 @@ class TritonBackend(TritonKernels):
         torch.cuda.set_device(device)
         torch.cuda.synchronize(device)  # makes the context, which driver calls need
         self._memory = HipMemory(runtime(), index) if card.gfx else CudaMemory(index)
+        forced = slabs or os.environ.get("MAG_SLABS", "").strip() not in ("", "0")
+        if reason := "as was asked for" if forced else arena_fault(self._memory, device):
+            self.slabs = Slabs(device, reason)
+            log.warning("%s holds its memory in slabs, which takes more of it: %s", device, reason)
         self._capturing, self._aside = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._arenas: WeakSet[DeviceArena] = WeakSet()
         self._compiler = Compiler(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from contextlib import suppress
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from cuda.bindings import driver
 
 from mag.errors import MagError, OutOfMemoryError
-from mag.kernels.triton.rocm import HipMemory
+from mag.kernels.triton.rocm import ADVICE, HipMemory
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -34,8 +35,11 @@ class CudaMemory:
         self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         for place in (self._properties.location, self._access.location):
             place.type, place.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, index
+
+    @cached_property
+    def granule(self) -> int:
         least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        self.granule: int = _checked(driver.cuMemGetAllocationGranularity(self._properties, least))
+        return int(_checked(driver.cuMemGetAllocationGranularity(self._properties, least)))
 
     def reserve(self, size: int) -> int:
         return int(_checked(driver.cuMemAddressReserve(size, 0, 0, 0)))
@@ -112,6 +116,17 @@ class DeviceArena:
         for index in indexes:
             self._calls.unmap(self._address + index * self.granule)
             self._backed.remove(index)
+
+
+def arena_fault(calls: Memory, device: torch.device) -> str:
+    """Why a `DeviceArena` cannot be had, if it cannot. Making one tries every call."""
+    try:
+        DeviceArena(calls, device, 1)
+    except OutOfMemoryError:
+        pass  # the calls are there
+    except (MagError, RuntimeError) as error:  # the latter for a symbol that the driver lacks
+        return str(error).partition("\n")[0].removesuffix(ADVICE) or type(error).__name__
+    return ""
 
 
 def _free(calls: Memory, address: int, size: int, backed: set[int]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import byref, c_int, c_size_t, c_ulonglong, c_void_p
+from functools import cached_property
 from typing import Any
 
 import psutil
@@ -12,6 +13,7 @@ from mag.errors import MagError, OutOfMemoryError
 
 _OUT_OF_MEMORY, _PINNED, _ON_DEVICE, _READ_WRITE, _PORTABLE_AND_MAPPED = 2, 1, 1, 3, 3
 _LEAST_GRANULE = 2 << 20  # HIP offers 4 KiB, at a call for each
+ADVICE = ": update ROCm, or use --device cpu"
 
 
 class _Properties(ctypes.Structure):
@@ -35,9 +37,12 @@ class HipMemory:
         self._library = library
         self._properties = _Properties(_PINNED, 0, _ON_DEVICE, index)
         self._access = (c_int * 3)(_ON_DEVICE, index, _READ_WRITE)
+
+    @cached_property
+    def granule(self) -> int:
         least = c_size_t()
         self._call("MemGetAllocationGranularity", byref(least), byref(self._properties), 0)
-        self.granule = max(least.value, _LEAST_GRANULE)
+        return max(least.value, _LEAST_GRANULE)
 
     def reserve(self, size: int) -> int:
         address, flags = c_void_p(), c_ulonglong()
@@ -79,7 +84,9 @@ class HipMemory:
     def _call(self, name: str, *arguments: Any) -> None:
         function = getattr(self._library, f"hip{name}", None)
         status = function(*arguments) if function else "missing"
+        if status and (forget := getattr(self._library, "hipGetLastError", None)):
+            forget()  # or torch would blame its next kernel
         if status == _OUT_OF_MEMORY:
             raise OutOfMemoryError("the GPU is out of memory")
         if status:
-            raise MagError(f"hip{name} failed ({status}): update ROCm, or use --device cpu")
+            raise MagError(f"hip{name} failed ({status}){ADVICE}")

@@ -15,10 +15,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -30,7 +31,9 @@ from mag.kernels.control import TENTATIVE_TOKENS
 from mag.kernels.planes import FLOAT_TYPES
 from mag.kernels.pool import Pool
 from mag.kernels.scratch import ALIGNMENT, aligned
+from mag.kernels.slabs import SlabPool
 from mag.kernels.spill import Spill
+from mag.kernels.tables import upload
 from mag.kernels.triton import experts_direct, experts_grouped
 from mag.kernels.triton.launch import Pointer, Site, cdiv, covering, packing_of
 from mag.kernels.weights import Weight
@@ -60,7 +63,7 @@ def admit(
     cache: tl.tensor,
     home: tl.tensor,
     pairs: tl.tensor,
-    slot_size: tl.tensor,
+    offsets: tl.tensor,  # of each slot from `cache`
     BLOB: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
@@ -78,7 +81,8 @@ def admit(
         moved = (expert >= 0) & (oldest < now) & (hit == 0)
         evicted = tl.max(tl.where(slot == victim, held, -1), 0)
         tl.store(places + evicted, evicted.to(tl.int64) * BLOB, moved & (evicted >= 0))
-        tl.store(places + expert, _place(cache, home) + victim.to(tl.int64) * slot_size, moved)
+        offset = tl.load(offsets + tl.minimum(victim, SLOTS - 1))
+        tl.store(places + expert, _place(cache, home) + offset, moved)
         tl.store(moves + pair, tl.where(moved, victim, -1))
         held = tl.where(moved & (slot == victim), expert, held)
         stamp = tl.where(moved & (slot == victim), now, stamp)
@@ -96,7 +100,7 @@ def fetch_blobs(
     home: tl.tensor,
     ids: tl.tensor,
     moves: tl.tensor,
-    slot_size: tl.tensor,
+    offsets: tl.tensor,
     BLOB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -104,7 +108,7 @@ def fetch_blobs(
     slot, inside = tl.load(moves + pair), word < BLOB * WORDS
     if slot >= 0:
         blob = tl.load(home + tl.load(ids + pair).to(tl.int64) * (BLOB * WORDS) + word, inside)
-        tl.store(cache + slot.to(tl.int64) * slot_size * WORDS + word, blob, inside)
+        tl.store(cache + tl.load(offsets + slot) * WORDS + word, blob, inside)
 
 
 @triton.jit
@@ -146,11 +150,11 @@ class StreamedExperts(Spill):
         self._blobs = [sum(aligned(_matrix_bytes(w)) for w in op.find(Weight)) for op in layers]
         self._homes = [0] * len(layers)  # their addresses
         *self._in_slot, self.slot_bytes = accumulate(self._blobs, initial=0)
+        if backend.slabs:
+            self.slot_bytes = backend.slabs.rounded(self.slot_bytes)
         self._stage_bytes = self.most_slots * max(self._blobs)
         self.least_slots = cdiv(2 * self._stage_bytes, self.slot_bytes)
         self.least_bytes = self.least_slots * self.slot_bytes
-        most = max(self.least_slots, self.most_slots)
-        self._pool = Pool(backend.arena(most * self.slot_bytes), self.slot_bytes, most)
 
         def table(*shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=backend.device)
@@ -163,6 +167,15 @@ class StreamedExperts(Spill):
         self._places, self._staged = self._at_home.clone(), table(2, lanes)
         self._stamps, self._counts = table(len(layers), lanes, dtype=torch.int32), table(2)
         self._residents, self._usable = self._stamps - 1, table(1, dtype=torch.int32)
+        self._offsets = table(lanes)
+
+    @cached_property
+    def _pool(self) -> Pool:
+        """Not before it is needed, since slabs take the stages' memory at once."""
+        size, most = self.slot_bytes, max(self.least_slots, self.most_slots)
+        if slabs := self._backend.slabs:
+            return SlabPool(slabs, size, most, self.least_slots)
+        return Pool(self._backend.arena(most * size), size, most)
 
     def load(self, progress: Callable[[int], None]) -> None:
         done = 0
@@ -189,6 +202,9 @@ class StreamedExperts(Spill):
             self._pool.hold(range(slots))
         except OutOfMemoryError:
             return
+        offsets = np.array(self._pool.offsets(range(slots)), np.int64) // ALIGNMENT
+        if slots:
+            upload(self._offsets[:slots], offsets)
         self._evict(slots, self.slots)
         self._usable.fill_(slots)
         self._pool.drop(range(max(slots, self.least_slots), self._pool.capacity))
@@ -217,7 +233,7 @@ class StreamedExperts(Spill):
         return hits, misses
 
     def close(self) -> None:
-        self._pool.clear()
+        self._pool.close()
         self.slots = 0
 
     def _evict(self, first: int, end: int) -> None:
@@ -231,7 +247,7 @@ class StreamedExperts(Spill):
             "ids": ids,
             "cache": Pointer(self._pool.address + self._in_slot[layer], "i32"),
             "home": Pointer(self._homes[layer], "i32"),
-            "slot_size": self.slot_bytes // ALIGNMENT,
+            "offsets": self._offsets,
             "BLOB": self._blobs[layer] // ALIGNMENT,
         }
         site.launch(
