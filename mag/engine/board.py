@@ -81,6 +81,8 @@ class Board:
         sessions = []
         for conversation in conversations:
             known = books.get(conversation.job.model)
+            if not known:  # one node would keep an unloaded model's whole tree
+                conversation.node = None
             sizes = known.session(conversation) if known else (0, 0)
             sessions.append(conversation.status(now, *sizes))
         memory = memory_status(device, books.values()) if device else MemoryStatus()

@@ -1,4 +1,4 @@
-"""Why the engine refuses a request before queueing it."""
+"""Why the engine refuses a request, and how it words a fault."""
 
 from mag.errors import MagError
 
@@ -27,3 +27,9 @@ class QueueFullError(MagError):
 
 class EngineStoppedError(MagError):
     """The engine has stopped, or could not start."""
+
+
+def one_line(error: BaseException) -> str:
+    """A fault as the status and clients show it. The log has the rest."""
+    name, text = type(error).__name__, str(error).strip().partition("\n")[0]
+    return text if text and isinstance(error, MagError) else ": ".join(filter(None, (name, text)))

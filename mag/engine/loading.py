@@ -33,6 +33,7 @@ from mag.formats.files import release_mapped_pages
 from mag.kernels.backend import Activations, Backend
 from mag.kernels.executor import Executor, Split, stand_ins
 from mag.kernels.graph import Graph
+from mag.kernels.placement import scratch_bytes
 from mag.kernels.select import executor_for
 from mag.kernels.tuner import Tuner
 
@@ -71,14 +72,28 @@ class Device:
         graphs = _graphs(model, drafter)
         total = sum(graph.weight_bytes for graph in graphs)
         beside = sum(graph.weight_bytes for graph in graphs[1:])
-        placed = self._placer.place(model, graphs[0], budget, beside)
+        # As if alone: other models make way sooner than this one is split for want of their room.
+        others = sum(cache.fixed_bytes + cache.pinned_bytes() for cache in budget.caches)
+        placed = self._placer.place(model, graphs[0], budget, beside - others)
         needed = placed.home_bytes + beside
+        scratch = int(scratch_bytes(needed, on_gpu=not budget.on_host))
         budget.make_room(needed)
         if budget.held + needed > budget.limit:
             raise self._too_large(model, needed)
 
+        def book(size: int) -> None:
+            """Other models run meanwhile, and would fill the room that is still needed."""
+            budget.loading = size
+            budget.make_room(max(0, needed + scratch - size))
+            if budget.held > budget.limit:
+                raise self._too_large(model, max(size, needed))
+
+        def building(state: ModelState, done: int, total: int) -> bool:
+            book(needed + sum(each.scratch_bytes for each in executors))
+            return report(state, done, total)
+
         def progress(done: int) -> None:
-            budget.loading = min(loaded + done, needed)
+            book(min(loaded + done, needed))
             if placed.layout:  # or the file that is being read would fill the memory
                 release_mapped_pages()
             report("loading", min(loaded + done, total), total)
@@ -100,7 +115,7 @@ class Device:
             for each in executors:
                 each.load(progress)
                 loaded = total - beside
-            self._build(executors, futures, report)
+            self._build(executors, futures, building)
         finally:
             budget.loading = 0
         facts = [model.checkpoint.identity, options.kv, self._activations, self.backend.fingerprint]

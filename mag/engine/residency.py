@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from mag.engine.accounts import Accounts
+from mag.engine.errors import one_line
 from mag.engine.job import Job
 from mag.engine.options import EngineOptions
 from mag.engine.served import ServedModel
@@ -50,7 +51,7 @@ class Resident:
     unload_asked: float = math.inf
     loaded: list[Future[None]] = field(default_factory=list)  # of callers that wait for the load
     used: float = 0.0  # when it last had work
-    alone: bool = False  # it has run out of memory while loading beside another model
+    alone: bool = False  # its last load ran out of memory beside another model
     tuned: TuningProgress | None = None  # as of the tuner's last slice
     expert_hits: float | None = None  # the share that its cache of experts has served
     tuning_asked: bool = False
@@ -121,11 +122,18 @@ class Residency:
         return False
 
     def fail(self, resident: Resident, error: BaseException) -> str:
-        """End all of a model's jobs. Its memory goes at the next `advance`."""
-        expected = isinstance(error, MagError)
-        lines = (str(error) if expected else f"{type(error).__name__}: {error}").splitlines()
-        message = resident.error = lines[0] if lines else type(error).__name__
-        log.error("%s failed: %s", resident.model.id, message, exc_info=not expected)
+        """End all of a model's jobs. Its memory goes at the next `advance`.
+
+        Raises if the device is lost, as a CUDA context is after an illegal memory access.
+        """
+        if self.device:
+            shards = resident.runner.executor.shards if resident.runner else ()
+            for backend in (self.device.backend, *(shard.backend for shard in shards)):
+                backend.fence().wait()
+        message = resident.error = one_line(error)
+        log.error(
+            "%s failed: %s", resident.model.id, message, exc_info=not isinstance(error, MagError)
+        )
         self._set(resident, "failed")
         for job in [*(resident.runner.running if resident.runner else ()), *resident.waiting]:
             if job.phase != "done":
@@ -257,7 +265,7 @@ class Residency:
         log.info("loaded %s", resident.model.id)
         cache = resident.runner.cache
         self.footprints[resident.model] = cache.fixed_bytes + cache.bytes_for(0, 1)
-        resident.accounts, resident.tuned = Accounts(cache), tuned
+        resident.accounts, resident.tuned, resident.alone = Accounts(cache), tuned, False
         resident.load_asked, resident.progress, resident.used = math.inf, None, time.monotonic()
         self._set(resident, "ready")
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from mag.engine.errors import one_line
 from mag.engine.options import EngineOptions
 from mag.engine.served import ServedModel
 from mag.engine.snapshot import ModelStatus, Progress
@@ -94,8 +95,7 @@ class Roster:
         except _AbandonedError:
             pass
         except Exception as fault:  # the snapshot is the only place where it can show
-            expected = isinstance(fault, MagError)
-            error = str(fault) if expected else f"{type(fault).__name__}: {fault}"
+            error, expected = one_line(fault), isinstance(fault, MagError)
             log.error("a model could not be fetched: %s", error, exc_info=not expected)
         with self.lock:
             if self._fetchers.get(name) is thread:

@@ -8,6 +8,7 @@ import time
 
 from mag.engine.board import Board
 from mag.engine.commands import Tune
+from mag.engine.errors import one_line
 from mag.engine.residency import Residency, Resident
 
 log = logging.getLogger(__name__)
@@ -71,10 +72,11 @@ class Upkeep:
         for runner in runners:
             cache = runner.cache
             cache.tiers.trim_ram()
-            if not any(job.phase == "prefill" for job in runner.running):  # both can take a while
+            if not any(job.phase == "prefill" for job in runner.running):  # these take a while
                 if cache.tiers.has_lower and not runner.running:
                     cache.evict_unused_since(now - _STALE_SECONDS)
                 cache.trim()
+                cache.tree.sweep()
         budget.spend_spare()
         for resident in self._residency.residents.values():
             shards = resident.runner.executor.shards if resident.runner else ()
@@ -104,7 +106,7 @@ class Upkeep:
                 return True
         except Exception as error:  # the default kernels still serve
             log.exception("tuning %s failed", resident.model.id)
-            self._board.error = f"tuning {resident.model.id} failed: {error}".splitlines()[0]
+            self._board.error = f"tuning {resident.model.id} failed: {one_line(error)}"
             resident.tuning = False
         self._residency.changed = True
         device.backend.idle()

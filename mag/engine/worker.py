@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 
 from mag.engine.board import Board
 from mag.engine.commands import Cancel, Pause, Resume
-from mag.engine.errors import EngineStoppedError, QueueFullError
+from mag.engine.errors import EngineStoppedError, QueueFullError, one_line
 from mag.engine.governor.governor import Governor
 from mag.engine.job import Job
 from mag.engine.options import EngineOptions
@@ -80,7 +80,7 @@ class Worker:
             self.close()
         except BaseException as error:  # nothing may be left waiting for a dead thread
             log.exception("the engine failed")
-            self.board.health, self.board.error = "failed", f"{type(error).__name__}: {error}"
+            self.board.health, self.board.error = "failed", f"{one_line(error)}; restart mag"
             self._abort(f"the engine failed: {self.board.error}")
         finally:
             self.governor.stop()

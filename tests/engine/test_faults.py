@@ -18,15 +18,17 @@ from mag.engine import (
     UnknownModelError,
 )
 from mag.engine.board import Board
-from mag.engine.commands import Pause, Tune, Unload
+from mag.engine.commands import Pause, Release, Tune, Unload
 from mag.engine.intake import resolved_sampling
 from mag.errors import MagError
+from mag.kernels.cpu.backend import CpuBackend
 from mag.kernels.executor import Executor
 from tests.support.engines import (
     Script,
     ask,
     inside,
     once_drawn,
+    runner_of,
     send,
     send_together,
     settle,
@@ -132,6 +134,66 @@ def test_a_fault_in_the_engine_itself_fails_everything_and_shows(serve, monkeypa
     assert engine.snapshot.health == "failed" and "ZeroDivisionError" in engine.snapshot.error
     with pytest.raises(EngineStoppedError, match="failed"):
         engine.load()
+
+
+@pytest.mark.parametrize("during", ["a step", "a load"])
+def test_a_lost_device_fails_everything_and_asks_for_a_restart(serve, monkeypatch, during):
+    engine = serve(sessions=1)
+
+    def lost(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nSome advice")
+
+    def lose(_):
+        for name in ("fence", "free_bytes", "idle", "close"):
+            monkeypatch.setattr(CpuBackend, name, lost)
+        monkeypatch.setattr(Executor, "close", lost)
+
+    if during == "a load":
+        monkeypatch.setattr(Executor, "build", lambda *_: lost(lose(_)))
+    replies = send_together(engine, [[1], [2]], 50, on_events=once_drawn(3, lose))
+    for reply in replies:
+        assert reply.finished.error.endswith("memory access was encountered; restart mag")
+        assert engine.snapshot.health == "failed"
+    with pytest.raises(EngineStoppedError, match="restart mag"):
+        send(engine, [1])
+
+
+def test_a_failed_transfer_reaches_its_model_whoever_waits_for_it(serve, monkeypatch):
+    engine, later = serve(ram=1 << 24), []
+    ask(engine, words(200))
+    engine.command(Release())
+    settle(engine)
+    monkeypatch.setattr("mag.engine.cache.tiers._copy", lambda *_: 1 / 0)
+    runner = runner_of(engine)
+    restore = runner.cache.tiers.restore
+
+    def restore_while_another_makes_room(*arguments):
+        restore(*arguments)
+        with pytest.raises(ZeroDivisionError) as seen:
+            runner.cache.settle()
+        later.append(seen.type)
+
+    monkeypatch.setattr(runner.cache.tiers, "restore", restore_while_another_makes_room)
+    assert "ZeroDivisionError" in ask(engine, words(200)).finished.error and later
+    assert ask(engine, words(200)).finished.reason == "length"
+
+
+@pytest.mark.usefixtures("eager")
+def test_a_kernel_that_does_not_compile_costs_the_load_or_only_the_drafts(serve, monkeypatch):
+    engine, build, refused = serve(draft="suffix"), Executor.build, []
+
+    def build_unless(executor, shape, draft=None):
+        if shape.tentative or not refused:
+            refused.append(shape)
+            raise MagError("kernel matmul failed to compile")
+        build(executor, shape, draft)
+
+    monkeypatch.setattr(Executor, "build", build_unless)
+    assert ask(engine, [1]).finished.error == "kernel matmul failed to compile"
+    assert (settle(engine).health, engine.snapshot.memory.held) == ("ok", 0)
+    repeating = SamplingOptions(logit_bias={97: 100})
+    assert ask(engine, [97] * 40, 40, repeating).tokens == [97] * 40
+    assert any(shape.tentative for shape in refused) and len(set(refused)) == len(refused)
 
 
 def test_a_device_that_is_not_there_fails_the_load_by_name(serve):

@@ -1,13 +1,17 @@
 """Models load when asked for, and go when idle or in the way, but never during a reply."""
 
+import gc
 import os
 import threading
+import weakref
 
 import psutil
 import pytest
 
 from mag.engine import Engine, EngineOptions, loading
-from mag.engine.commands import Load, Pause, Resume, Tune, Unload
+from mag.engine.board import Board
+from mag.engine.commands import Limit, Load, Pause, Resume, Tune, Unload
+from mag.engine.placer import Placer
 from mag.errors import MagError
 from mag.kernels.executor import Executor
 from mag.library import LocalModel
@@ -15,6 +19,7 @@ from tests.support.engines import (
     ask,
     inside,
     once_drawn,
+    runner_of,
     send,
     send_together,
     settle,
@@ -115,6 +120,52 @@ def test_an_idle_model_makes_way_for_a_long_prompt(serve, local_model):
     assert [model.state for model in settle(engine).models] == ["ready", "ready"]
     assert ask(engine, words(4000)).finished.reason == "length"
     assert [model.state for model in engine.snapshot.models] == ["ready", "unloaded"]
+
+
+def test_a_load_beside_a_busy_model_stays_under_the_cap(serve, local_model, monkeypatch):
+    engine, publish, held = serve(disk=0), Board.publish, []
+    other = engine.add_model(local_model("llama", seed=1), default=False).id
+    engine.load()
+    cap = 2 * settle(engine).memory.held + 600_000
+    engine.command(Limit(memory=cap))
+    for reply in send_together(engine, [words(1000, seed) for seed in range(40)], 1):
+        reply.wait()
+
+    def note(board, residency):
+        caches = residency.device.budget.caches
+        held.append(sum(e.scratch_bytes + e.weight_bytes for e in executors))
+        held[-1] += sum(cache.pooled_bytes for cache in caches)
+        publish(board, residency)
+
+    executors, build = {runner_of(engine).executor}, Executor.build
+    monkeypatch.setattr(Executor, "build", lambda e, *rest: executors.add(e) or build(e, *rest))
+    monkeypatch.setattr(Board, "publish", note)
+    monkeypatch.setattr("mag.engine.worker._SNAPSHOT_SECONDS", 0)
+    engine.load(other)
+    assert len(executors) == 2 and 0.9 * cap < max(held) <= cap
+
+
+def test_a_model_that_fits_alone_is_not_split_to_fit_beside_another(
+    serve, local_model, monkeypatch
+):
+    engine, place, placed = serve("qwen35moe"), Placer.place, []
+    other = engine.add_model(local_model("qwen35moe", seed=1), default=False)
+    engine.load()
+    engine.command(Limit(memory=settle(engine).memory.held + 2 * other.weight_bytes))
+    monkeypatch.setattr(Placer, "place", lambda *a: placed.append(place(*a)) or placed[-1])
+    engine.load(other.id)
+    assert len(placed) == 2 and not any(each.layout for each in placed)
+    assert [model.state for model in settle(engine).models] == ["unloaded", "ready"]
+
+
+def test_a_resting_session_does_not_keep_an_unloaded_model_s_tree(serve):
+    engine = serve()
+    ask(engine, words(100), session="one")
+    root = weakref.ref(runner_of(engine).cache.tree.root)
+    engine.command(Unload())
+    until(lambda: state_of(engine) == "unloaded")
+    gc.collect()
+    assert settle(engine).sessions and root() is None
 
 
 def test_a_load_can_be_given_up(serve, monkeypatch):

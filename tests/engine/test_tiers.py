@@ -12,6 +12,7 @@ from tests.support.engines import (
     assert_as_cold,
     assert_pages_add_up,
     inside,
+    runner_of,
     send_together,
     settle,
     state_of,
@@ -108,7 +109,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("when", ["before the load", "after the load"])
-def test_a_damaged_entry_is_a_miss(serve, family, store_folder, when):
+def test_a_damaged_entry_is_a_miss(serve, family, store_folder, when, caplog):
     engine = serve(family)
     for seed, damage in enumerate(DAMAGE.values()):
         prompt, older = [seed, *words(199)], set(store_folder.glob("*"))
@@ -122,10 +123,30 @@ def test_a_damaged_entry_is_a_miss(serve, family, store_folder, when):
         assert assert_as_cold(engine, prompt).cached == 0
         assert_pages_add_up(engine)
         release(engine)
-    assert engine.snapshot.error is None
+    assert engine.snapshot.error is None and "is dropped, to be computed again" in caplog.text
 
 
-def test_a_full_disk_is_a_miss(serve, family, store_folder, monkeypatch):
+def test_what_a_crash_left_half_written_is_removed(serve, store_folder):
+    store_folder.mkdir()
+    for name in ("crashed", "writing"):
+        (store_folder / f"{name}.partial").write_bytes(b"half")
+    os.utime(store_folder / "crashed.partial", (0, 0))
+    os.utime(store_folder / "writing.partial", (2**32, 2**32))
+    assert ask(serve(), PROMPT).finished.reason == "length"
+    assert [path.name for path in store_folder.iterdir()] == ["writing.partial"]
+
+
+def test_prefixes_that_the_store_has_let_go_leave_the_tree(serve):
+    engine = serve(disk=100_000)
+    for seed in range(12):
+        ask(engine, [seed, *words(200)], 1)
+        release(engine)
+    nodes = runner_of(engine).cache.tree.nodes
+    until(lambda: inside(engine, lambda: all(node.kv for node in nodes)))
+    assert 0 < len(nodes) < 12
+
+
+def test_a_full_disk_is_a_miss(serve, family, store_folder, monkeypatch, caplog):
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -133,6 +154,7 @@ def test_a_full_disk_is_a_miss(serve, family, store_folder, monkeypatch):
     engine = serve(family)
     ask(engine, PROMPT)
     assert release(engine).disk == 0 and not list(store_folder.iterdir())
+    assert caplog.text.count(os.strerror(errno.ENOSPC)) == 1
     assert assert_as_cold(engine, PROMPT).cached == 0
     assert_pages_add_up(engine)
 

@@ -36,10 +36,14 @@ class Lanes:
         return self._submit(self._writes, work, done, self._last_copy)
 
     def poll(self) -> bool:
-        """Call `done` for the work that has ended, and say whether there was any."""
+        """Call `done` for the work that has ended, and say whether there was any.
+
+        Work that failed raises every time: the first caller may be another model, short of room.
+        """
         ended = [future for future in self._pending if future.done()]
         for future in ended:
-            self._pending.pop(future)(future.result())
+            result = future.result()
+            self._pending.pop(future)(result)
         return bool(ended)
 
     def wait_for_one(self) -> bool:

@@ -12,6 +12,7 @@ Nothing here raises because of the disk: an entry that cannot be written or read
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import logging
 import math
@@ -44,6 +45,7 @@ _HEADER = struct.Struct("<8sII16sQQQ")  # magic, version, kind, model, start, en
 _PIECE = 8 << 20  # bytes that one thread moves at a time
 _LEAVE_FREE = 256 << 20  # on the disk, for other programs
 _SUFFIX = ".prefix"
+_ABANDONED = 60e9  # nanoseconds, after which a half-written file is taken for a crash's
 
 
 @dataclass(eq=False)
@@ -100,7 +102,7 @@ class Store:
         self.used_bytes = 0
         self._entries: weakref.WeakValueDictionary[Path, Entry] = weakref.WeakValueDictionary()
         self._writing = threading.Lock()
-        self._warned = False
+        self._warned: set[int | None] = set()  # the error numbers that the log has had
 
     @staticmethod
     def model_key(*facts: object) -> bytes:
@@ -111,19 +113,21 @@ class Store:
         """A model's sound entries, those used longest ago first. `item_bytes` is by kind."""
         files = self._files()
         self.used_bytes = sum(size for _, size, _ in files)
-        for _, size, path in files:
+        for used, size, path in files:
+            if path.suffix != _SUFFIX and time.time_ns() - used > _ABANDONED:
+                self._remove(path, size)
             if not (path.name.startswith(model.hex()) and path.suffix == _SUFFIX):
                 continue
             try:
                 with path.open("rb") as file:
-                    kind, _, start, end, _ = _HEADER.unpack(file.read(_HEADER.size))[2:]
+                    header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+                    kind, _, start, end, _ = _HEADER.unpack(header)[2:]
                     entry = Entry(path, model, Kind(kind), start, end, item_bytes[Kind(kind)])
                     if not (start < end and entry.item_bytes and entry.size == size):
                         raise ValueError("its size is wrong")
                     tokens, _ = _read_index(file.fileno(), entry)
-            except (OSError, ValueError, struct.error) as error:
-                log.info("dropping the saved prefix %s: %s", path.name, error)
-                self._remove(path, size)
+            except (OSError, ValueError) as error:
+                self._drop(path, size, error)
             else:
                 self._entries[path] = entry
                 yield entry, tokens
@@ -157,9 +161,9 @@ class Store:
                 self.used_bytes += entry.size
             except OSError as error:
                 entry.lost = True
-                level = logging.DEBUG if self._warned else logging.WARNING
+                level = logging.DEBUG if error.errno in self._warned else logging.WARNING
                 log.log(level, "a prefix was not saved in %s: %s", self.folder, error)
-                self._warned = True
+                self._warned.add(error.errno)
 
     def read(self, entry: Entry, first: int, targets: Sequence[torch.Tensor]) -> bool:
         """Fill `targets` with the entry's items from its `first` on, and say if they were sound."""
@@ -169,9 +173,8 @@ class Store:
             with entry.path.open("rb") as file:
                 _read_file(file.fileno(), entry, first * entry.item_bytes, targets)
         except (OSError, ValueError) as error:
-            log.info("dropping the saved prefix %s: %s", entry.path.name, error)
             entry.lost = True
-            self._remove(entry.path, entry.size)
+            self._drop(entry.path, entry.size, error)
         return not entry.lost
 
     def touch(self, entries: Sequence[Entry]) -> None:
@@ -198,13 +201,19 @@ class Store:
         self.used_bytes = sum(size for _, size, _ in files)
         most = min(self.cap, self.used_bytes + shutil.disk_usage(self.folder).free - _LEAVE_FREE)
         if size > most:
-            raise OSError(f"it takes {size} bytes, and there is room for {max(0, most)}")
+            full = errno.ENOSPC, "the disk is nearly full; free some of it, or use --disk off"
+            raise OSError(*full if size <= self.cap else (errno.EFBIG, "it is larger than --disk"))
         for _, old_size, path in files:
             if self.used_bytes + size <= most:
                 break
             self._remove(path, old_size)
             if old := self._entries.get(path):
                 old.lost = True
+
+    def _drop(self, path: Path, size: int, error: Exception) -> None:
+        if not isinstance(error, FileNotFoundError):  # anyone may delete them
+            log.warning("the saved prefix %s is dropped, to be computed again: %s", path, error)
+        self._remove(path, size)
 
     def _remove(self, path: Path, size: int) -> None:
         with contextlib.suppress(OSError):

@@ -145,6 +145,11 @@ class Tree:
             node = node.parent
         self.version += 1
 
+    def sweep(self) -> None:
+        """Remove the leaves whose last copy was a file that has since been lost."""
+        for node in [n for n in self.nodes if not (n.children or n.pins or n.kv or n.state)]:
+            self.prune(node)
+
     def _adopt(self, node: Node) -> Node:
         assert node.parent is not None
         node.parent.children[int(node.tokens[0])] = node
