@@ -1,16 +1,20 @@
-"""Sends a reply, streamed or whole, and stops its work when the client leaves."""
+"""Sends a reply, streamed or whole, and stops its work when the client leaves or stalls."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Coroutine
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from mag.server.dialect import Dialect
 from mag.server.errors import error_response, json_response
 from mag.server.generation import Generation
 
+log = logging.getLogger(__name__)
+
+_STALL_SECONDS = 300.0  # that a write waits for a client that has stopped reading
 _WRITE_INTERVAL = 0.03  # seconds; however fast tokens come, a stream costs some 30 writes a second
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -41,10 +45,16 @@ class ReplyResponse(Response):
         dialect.attach(generation.turn.model, generation.reply)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(_STALL_SECONDS):
+                await send(message)
+
         try:
             streamed = self._dialect.ask.stream
-            work = self._stream(send) if streamed else self._whole(scope, receive, send)
+            work = self._stream(send_in_time) if streamed else self._whole(scope, receive, send)
             await until_disconnect(work, receive)
+        except TimeoutError:
+            log.warning("a client has read nothing for %d s, so its reply ends", _STALL_SECONDS)
         finally:
             self._generation.release()
 

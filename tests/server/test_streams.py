@@ -1,11 +1,13 @@
 import json
 import logging
 import socket
+import threading
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
-from mag.engine import QueueFullError, Snapshot
+from mag.engine import QueueFullError, Snapshot, Token
 from mag.engine.commands import Pause, Unload
 from mag.server.app import PREFIXES
 from tests.support.chat import READ, xml_call
@@ -42,6 +44,27 @@ def test_a_client_that_leaves_cancels_its_request(serve, route, stream):
         connection.sendall((head + body).encode())
         assert server.engine.submitted.wait(60)
     assert server.engine.cancelled.wait(60)
+
+
+def test_a_client_that_stops_reading_holds_up_nobody_and_is_let_go(serve, monkeypatch):
+    monkeypatch.setattr("mag.server.stream._STALL_SECONDS", 0.2)
+    server, cancelled, sinks = serve(), threading.Event(), []
+    body, url = json.dumps({"prompt": "Hello.", "stream": True}), httpx.URL(server.url)
+
+    def submit(request, sink):
+        sinks.append(sink)
+        del server.engine.submit
+        server.engine.submitted.set()
+        return SimpleNamespace(cancel=cancelled.set)
+
+    server.engine.submit = submit
+    with socket.create_connection((url.host, url.port)) as connection:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        assert server.engine.submitted.wait(60)
+        sinks[0]([Token(1, "x" * (16 << 20))])  # more than the sockets' buffers hold
+        assert server.http.post(CHAT, json={"messages": HELLO}).status_code == 200
+        assert cancelled.wait(60)
 
 
 def test_tokens_that_come_fast_share_a_write(serve):
