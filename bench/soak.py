@@ -56,7 +56,7 @@ SETTLE_SECONDS = 3  # for a lowered cap to take effect
 SAMPLE = 48  # replies of each kind, greedy and seeded, that are asked for again
 # What rounding may do: to a reply's log-probabilities on average, and to a share of seeded draws.
 ROUNDING, TIES = 0.1, 0.05
-# Thread pools grow to their bounds on demand, and a GPU's code loads at its first use.
+# Level means within these, or 5%: pools and memos grow to their bounds, and code loads when used.
 GROWTH = {"rss_mib": 32, "driver_mib": 32, "held_mib": 32, "threads": 8, "descriptors": 4}
 
 
@@ -151,10 +151,12 @@ class Soak:
         self.answered: dict[bool, list[tuple[Ask, Answer]]] = {True: [], False: []}  # by `scored`
         self.histories: list[list[Json]] = [[] for _ in range(AGENTS)]
         self.openings = [[self.message("system", 40)] for _ in range(3)]
+        self.remarks = [self.message("user", 2 + i % 15) for i in range(256)]
         self.models: list[str] = []  # the one in favour first
         self.strays = 0.0  # the share of requests for the other
         self.fixed: list[int] = []  # each model's weights and scratch
-        self.room = self.overhead = self.unbooked = 0
+        self.room = self.overhead = 0  # the first for sessions
+        self.on_gpu, self.unbooked = False, 0  # what the driver counts and mag cannot see
         self.cap, self.capped_at, self.until = 0, 0.0, 0.0
 
     def client(self) -> httpx.AsyncClient:
@@ -183,6 +185,8 @@ class Soak:
                 with contextlib.suppress(httpx.ConnectError):
                     if condition(status := await self.status()):
                         return status
+                    if errors := [model["error"] for model in status["models"] if model["error"]]:
+                        raise RuntimeError(errors[0])
                 await asyncio.sleep(0.1)
         raise RuntimeError("the server has ended")
 
@@ -235,7 +239,7 @@ class Soak:
         if draw.random() < 0.1 and (other := draw.choice(self.histories)):
             history = other[: draw.randrange(1, len(other) + 1, 2)]  # ends before a user's message
             self.count["forks"] += 1
-        messages = [*history, self.message("user", draw.randint(2, 16))]
+        messages = [*history, draw.choice(self.remarks)]
         if not history or len(json.dumps(messages)) > CONTEXT - 128:
             messages = [*draw.choice(self.openings), messages[-1]]
         model, route = self.models[draw.random() < self.strays], draw.choice(ROUTES)
@@ -318,13 +322,14 @@ class Soak:
             await asyncio.sleep(0.25)
 
     def driver(self) -> int:
-        """The server's memory on GPUs. 0 where the driver does not list it."""
-        nvml, total = system_nvml(), 0
-        for index in range(nvml.ask("DeviceGetCount") or 0):
+        """The server's memory on GPUs, or all that is in use there if the driver omits it."""
+        nvml, own, used = system_nvml(), 0, 0
+        for index in range(nvml.ask("DeviceGetCount") or 0) if self.on_gpu else ():
             card = nvml.ask("DeviceGetHandleByIndex", index)
-            users = card and nvml.ask("DeviceGetComputeRunningProcesses", card)
-            total += sum(u.usedGpuMemory or 0 for u in users or () if u.pid == self.server.pid)
-        return total
+            users = nvml.ask("DeviceGetComputeRunningProcesses", card) or ()
+            own += sum(user.usedGpuMemory or 0 for user in users if user.pid == self.server.pid)
+            used += getattr(nvml.ask("DeviceGetMemoryInfo", card), "used", 0)
+        return own or used
 
     async def warm_up(self, second: Path, memory: int | None) -> None:
         """Compile everything, and derive the caps from what the server then holds."""
@@ -332,6 +337,7 @@ class Soak:
         await self.command("load", model=str(second), default=False)
         status = await self.wait(lambda s: [m["state"] for m in s["models"]] == ["ready"] * 2)
         self.models, sessions = [model["id"] for model in status["models"]], []
+        self.on_gpu = status["device"] != "cpu"
         for model in self.models:
             await self.unload()
             long = [{"role": "user", "content": "x" * (CONTEXT - 128)}]
@@ -344,7 +350,7 @@ class Soak:
         await asyncio.sleep(1.5)  # the overhead is measured once a second, when idle
         held, driver = (await self.status())["memory"], self.driver()
         self.overhead, self.unbooked = held["overhead"], max(0, driver - held["held"])
-        self.room = 4 * max(sessions) + (status["device"] != "cpu") * GROWTH["held_mib"] * MIB
+        self.room = 4 * max(sessions) + self.on_gpu * GROWTH["held_mib"] * MIB
         self.room = memory - self.overhead - sum(self.fixed) if memory else self.room
         if self.room < max(sessions):
             raise RuntimeError(f"--memory lacks {max(sessions) - self.room} bytes for one session")
@@ -398,7 +404,8 @@ class Soak:
             rounds.append(await self.rest())
             print(self.count["sent"], rounds[-1], dict(self.failures), file=sys.stderr, flush=True)
         for name, allowed in GROWTH.items():
-            self.check(rounds[-1][name] - rounds[0][name] <= allowed, f"{name} has grown")
+            first, last = rounds[0][name], rounds[-1][name]
+            self.check(last - first <= max(allowed, 0.05 * first), f"{name} has grown")
         self.check(self.count["looks_at_cap"], "the cap was never reached")
         summary["alone"] = await self.ask_again()
         status, count = await self.status(), self.count
