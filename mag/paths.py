@@ -1,10 +1,21 @@
 """Where mag keeps its files. `MAG_HOME` moves them all."""
 
+import errno
+import glob
 import os
 import tempfile
 from pathlib import Path
 
 import platformdirs
+
+_DRAFT = ".mag-draft"
+_MENDS = {
+    errno.ENOSPC: "free some of that disk",
+    errno.EDQUOT: "free some of that disk",
+    errno.EROFS: "make it writable",
+    errno.EACCES: "check its owner and permissions",
+    errno.EISDIR: "move that folder away",
+}
 
 
 def _folder(name: str, usual: Path) -> Path:
@@ -42,12 +53,27 @@ def models_dir() -> Path:
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` so that a crash leaves the old file or the new one, private to the user."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
+        handle, name = tempfile.mkstemp(_DRAFT, f".{path.name}.", path.parent)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            Path(name).replace(path)
+        finally:
+            Path(name).unlink(missing_ok=True)
+    except OSError as error:  # which names the draft, or no file at all
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def drop_drafts(path: Path) -> None:
+    """Delete what killed writes of `path` left beside it. No other write may be under way."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.*{_DRAFT}"):
+        draft.unlink(missing_ok=True)
+
+
+def trouble(error: OSError) -> str:
+    """The cause of a failed read or write, and the mend where there is a usual one."""
+    cause, mend = error.strerror or str(error), _MENDS.get(error.errno or 0)
+    return f"{cause}; {mend}" if mend else cause

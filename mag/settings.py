@@ -9,6 +9,7 @@ import math
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -287,15 +288,27 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
-        raise SettingError(f"cannot read {path}: {error.strerror}") from None
+        raise SettingError(f"cannot read {path}: {paths.trouble(error)}") from None
 
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
     try:
         text = content.decode("utf-16" if wide else "utf-8-sig")
         # Lines pasted from a web page come with no-break spaces, which no value has a use for.
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text).replace("\xa0", " "))
+        text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
+        return tomllib.loads(text)
     except UnicodeDecodeError:
         raise SettingError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        hint = 'each line is like memory = "8GiB", and text and sizes need quotes'
-        raise SettingError(f"{path} is not valid TOML: {error}; {hint}") from None
+        raise SettingError(f"{path} is not valid TOML: {error}; {_hint(text, error)}") from None
+
+
+def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Names a character that looks right or cannot be seen, and never the line: it may be a key."""
+    at = re.search(r"line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1] if at else ""
+    if found == "\0":
+        return "it holds zero bytes: save it as UTF-8"
+    if found.isascii() and (found.isprintable() or found.isspace()):
+        return 'each line is like memory = "8GiB", and text and sizes need quotes'
+    name = unicodedata.name(found, "control character").lower()
+    return f"that is a {name} (U+{ord(found):04X}): type the line again in plain ASCII"

@@ -104,6 +104,11 @@ def test_a_file_as_windows_saves_it(config, encoding):
         (b"port = true", "port must be a whole number"),
         (b"api_key = 'a'\napi-key = 'b'", "api_key twice"),
         (b"# gr\xf6\xdfer", "not UTF-8"),
+        ("memory = “8GiB”".encode(), "line 1.*left double quotation mark"),
+        ("idle = 1\n\ufeffport = 1".encode(), r"line 2.*U\+FEFF"),
+        ("port = 1".encode("utf-16-le"), "save it as UTF-8"),
+        (b"port = 1\n\x1a", "line 2.*control character"),
+        (b"port =", "end of document.*each line"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(config, content, cause):

@@ -74,6 +74,7 @@ def history(workload: str | None = None) -> list[Run]:
                 raise ValueError(f"its format is not version {VERSION}")
             runs.append(adapter.validate_python(stored))
         except (OSError, ValueError) as error:
-            log.warning("%s was passed over: %s", path, str(error).partition("\n")[0])
+            cause = str(error).partition("\n")[0]
+            log.warning("%s was passed over (%s): mend or delete it", path, cause)
     runs.sort(key=lambda run: run.started, reverse=True)
     return [run for run in runs if workload in (None, run.workload)]

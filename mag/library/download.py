@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from mag import paths
 from mag.errors import MagError
 from mag.formats.files import quoted
 from mag.formats.gguf_header import TensorTypeError, read_start
@@ -153,7 +154,7 @@ class _Repository:
 
         report()
         if missing := [r for r in remotes if not self._file(r).exists()]:
-            with Ledger.held(self._folder, report) as ledger:
+            with self._writing(), Ledger.held(self._folder, report) as ledger:
                 ledger.intend(model, {self._file(r): self._blob(r) for r in missing})
                 for remote in missing:
 
@@ -202,17 +203,14 @@ class _Repository:
         partial = partial_path(blob)
         if file.exists():  # another mag fetched it while this one waited
             return
+        if fetched := not blob.exists():
+            transfer(remote, partial, _vetting(remote, partial, report))
+            ledger.place(partial, blob)
         try:
-            if fetched := not blob.exists():
-                transfer(remote, partial, _vetting(remote, partial, report))
-                ledger.place(partial, blob)
-            try:
-                (draft := self._draft()).symlink_to(os.path.relpath(blob, file.parent))
-            except PermissionError:  # a file system without links holds the file itself
-                draft = blob if fetched else Path(shutil.copyfile(blob, self._draft()))
-            ledger.place(draft, file)
-        except OSError as error:
-            raise MagError(f"cannot write to {self._folder}: {error.strerror}") from error
+            (draft := self._draft()).symlink_to(os.path.relpath(blob, file.parent))
+        except PermissionError:  # a file system without links holds the file itself
+            draft = blob if fetched else Path(shutil.copyfile(blob, self._draft()))
+        ledger.place(draft, file)
 
     def _draft(self) -> Path:
         (path := partial_path(self._folder / "draft")).unlink(missing_ok=True)
@@ -224,6 +222,16 @@ class _Repository:
         if self._on_main and not branch.exists():
             (draft := self._draft()).write_text(self._revision)
             ledger.place(draft, branch)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            mend = "or set HF_HUB_CACHE to another folder"
+            raise MagError(
+                f"cannot write to {self._folder}: {paths.trouble(error)}, {mend}"
+            ) from error
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from mag import library
 from mag.errors import MagError
 from mag.library import cache, download, transfer
 from tests.support.convert import write_gguf
+from tests.support.disk import disk_full_after
 from tests.support.models import tiny_model
 from tests.support.processes import mag, started, wait_for
 
@@ -54,6 +55,23 @@ def test_a_killed_download_is_not_listed_and_resumes(hub, quants):
     assert done.stdout == f"{model.path}\n" and model.path.read_bytes() == whole
     assert f"removed {MODEL}" in mag("rm", REPO).stdout
     assert not cache.folder_of(REPO).exists()
+
+
+@pytest.mark.parametrize("writes", range(3))  # the record, the blob, the record again
+def test_a_disk_that_fills_up_is_named_and_the_download_carries_on(hub, quants, writes):
+    with disk_full_after(writes), pytest.raises(MagError, match=r"No space.*free some.*HF_HUB"):
+        library.resolve(MODEL)
+    assert library.installed() == []
+    assert library.resolve(MODEL).path.read_bytes() == hub.repositories[REPO][FILE]
+    assert hub.starts == [0]
+
+
+def test_a_damaged_record_hides_no_model_and_deletes_none(hub, quants):
+    model = library.resolve(MODEL)
+    (cache.folder_of(REPO) / "mag-downloads.json").write_text('{"version')
+    with pytest.raises(MagError, match=r"mag-downloads\.json is damaged: delete it"):
+        library.remove(MODEL)
+    assert library.installed() == [model] == [library.resolve(MODEL)]
 
 
 def test_dropped_connections_are_taken_up_again(hub, quants):

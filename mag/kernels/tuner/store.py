@@ -81,7 +81,7 @@ def export_to(path: Path) -> int:
     try:
         path.write_text(shared.model_dump_json(indent=1) + "\n")
     except OSError as error:
-        raise MagError(f"cannot write {path}: {error.strerror}") from error
+        raise MagError(f"cannot write {path}: {paths.trouble(error)}") from error
     return sum(len(results.tasks) for results in shared.results)
 
 
@@ -94,7 +94,8 @@ def import_from(path: Path) -> int:
         for results in shared.results:
             Store(results.fingerprint).add(results.tasks, results.finished)
     except OSError as error:
-        raise MagError(f"cannot import {path}: {error.strerror or error}") from error
+        where = "" if error.filename in (None, str(path)) else f"{error.filename}: "
+        raise MagError(f"cannot import {path}: {where}{paths.trouble(error)}") from error
     except ValidationError as error:
         first = error.errors()[0]
         cause = " ".join([*map(str, first["loc"]), first["msg"]])
@@ -114,7 +115,7 @@ def _saved() -> list[Results]:
 def _read(path: Path) -> Results | None:
     try:
         return Results.model_validate_json(path.read_bytes())
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValidationError):
         log.warning("%s cannot be read, so its kernels will be tuned again", path)
