@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import importlib.util
 import os
@@ -10,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -89,19 +91,31 @@ def build(isa: InstructionSet, *, afresh: bool = False) -> Path:
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     library = paths.cache_dir() / "kernels" / f"cpu-{isa.name}-{digest.hexdigest()[:16]}.so"
-    if library.exists() and not afresh:
+    if not afresh and _is_whole(library):
         return library
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):
-            if afresh or not library.exists():
+            if afresh or not _is_whole(library):
                 _compile([*compiler, *options], library)
     except OSError as error:
         raise MagError(
-            f"cannot write compiled kernels to {library.parent}: {error.strerror}; "
-            "set MAG_HOME to a folder that you can write"
+            f"cannot write compiled kernels to {library.parent}: {paths.trouble(error)}, "
+            "or set MAG_HOME to another folder"
         ) from error
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a library that is cut short or overwritten can kill the process."""
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _checksum(library.read_bytes())
+    except OSError:
+        return False
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
 
 
 def _fields(layout: Layout) -> str:
@@ -117,11 +131,19 @@ def _fields(layout: Layout) -> str:
 
 
 def _compile(command: list[str], library: Path) -> None:
-    partial, log = library.with_suffix(".partial"), library.with_suffix(".log")
-    linking = ["-shared", "-fPIC", "-pthread", "-o", str(partial), "-lm"]
-    result = _run([*command, str(SOURCES / "library.c"), *linking])
-    if result.returncode or not partial.exists():
-        partial.unlink(missing_ok=True)
+    """In a folder of its own, since the compiler of a mag that was killed runs on."""
+    with tempfile.TemporaryDirectory(prefix="mag-") as folder:
+        made = Path(folder, library.name)
+        linking = ["-shared", "-fPIC", "-pthread", "-o", str(made), "-lm"]
+        result = _run([*command, str(SOURCES / "library.c"), *linking])
+        content = made.read_bytes() if made.exists() and not result.returncode else None
+    if content is None:
+        if os.strerror(errno.ENOSPC) in result.stdout:
+            raise MagError(
+                f"{made.parents[1]} has no room to compile the CPU kernels in: "
+                "free some of that disk, or set TMPDIR to another folder"
+            )
+        log = library.with_suffix(".log")
         log.write_text(f"{shlex.join(result.args)}\n{result.stdout}")
         lines = result.stdout.splitlines()
         cause = next((line for line in lines if "error" in line), f"status {result.returncode}")
@@ -129,7 +151,8 @@ def _compile(command: list[str], library: Path) -> None:
             f"{command[0]} could not compile the CPU kernels ({cause.strip()[-160:]}): "
             f"see {log}, or set CC to GCC 9 or Clang 10 or later"
         )
-    partial.replace(library)
+    paths.write_atomically(library, content)
+    paths.write_atomically(library.with_suffix(".sha256"), _checksum(content))
 
 
 def find_compiler() -> tuple[list[str], str]:
@@ -148,7 +171,7 @@ def find_compiler() -> tuple[list[str], str]:
     else:
         raise MagError(
             "the CPU kernels need a C compiler: install gcc or clang, "
-            "or run `pip install 'mag-engine[zig]'`"
+            "or add the ziglang package to mag's environment"
         )
     return command, _run([*command, "--version"]).stdout
 

@@ -41,8 +41,10 @@ def test_two_processes_compile_once(compiler):
     assert compiler() == 1
 
 
-def test_a_damaged_library_is_built_again(compiler):
-    build.build(PLAIN).write_bytes(b"not a library")
+@pytest.mark.parametrize("kept", [0, 10_000])  # the second has a header, and `dlopen` dies of it
+def test_a_damaged_library_is_built_again(compiler, kept):
+    library = build.build(PLAIN)
+    library.write_bytes(library.read_bytes()[:kept] + b"not a library")
     CpuBackend(instruction_set="plain")
     assert compiler() == 2
 
@@ -59,7 +61,7 @@ def test_no_compiler_is_a_clear_error(tmp_path, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    with pytest.raises(MagError, match=r"need a C compiler.*mag-engine\[zig\]"):
+    with pytest.raises(MagError, match=r"need a C compiler.*ziglang"):
         CpuBackend()
 
 
@@ -79,6 +81,13 @@ def test_a_cache_that_cannot_be_written_is_a_clear_error(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("MAG_HOME", str(tmp_path / "file"))
     with pytest.raises(MagError, match="cannot write compiled kernels"):
+        CpuBackend()
+
+
+def test_a_full_disk_is_not_blamed_on_the_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAG_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", "sh -c 'echo ld: error: No space left on device; exit 1'")
+    with pytest.raises(MagError, match=r"no room.*TMPDIR"):
         CpuBackend()
 
 
