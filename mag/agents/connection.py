@@ -7,10 +7,11 @@ needs, also after a crash half-way.
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,10 @@ from mag.agents.description import Agent, Target
 from mag.agents.editing import with_entries, without_entries
 from mag.errors import MagError
 
+log = logging.getLogger(__name__)
+
 _VERSION = 1
+_RECORD = "record.json"
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,19 @@ class Change:
     written: str  # the digest of what mag wrote
     entries: list[tuple[list[str], Any]]
 
+    def is_in_place(self) -> bool:
+        return _digest(read(Path(self.path)) or b"") == self.written
+
     def undone(self) -> bytes | None:
         """The file without mag's entries; `None` if there should be no file."""
         path = Path(self.path)
-        original = Path(self.backup).read_bytes() if self.backup else None
         if (content := read(path)) is None:
             return None
-        if _digest(content) == self.written:
+        original = read(Path(self.backup)) if self.backup else None
+        if self.backup and (original is None or Path(self.backup).name != _name(path, original)):
+            log.warning("%s is lost or damaged: set again what mag had replaced", self.backup)
+            original = None
+        elif _digest(content) == self.written:
             return original
         entries = {tuple(keys): value for keys, value in self.entries}
         return without_entries(path, content, original or b"", entries)
@@ -52,12 +62,12 @@ def connect(agent: Agent, target: Target) -> list[Change]:
         changes, contents = [], []
         for file in agent.files(target):
             path = file.path(agent.folder())
-            old = earlier.pop(str(path), None)
+            old = earlier.get(str(path))
             original = old.undone() if old else read(path)
             content = with_entries(path, original or b"", file)
             if path.exists() and not os.access(path, os.W_OK):
                 raise MagError(f"{path} is read-only: use `mag launch`, or --print")
-            backup = None if original is None else folder / f"{_digest(original)[:12]}-{path.name}"
+            backup = None if original is None else folder / _name(path, original)
             usual = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o600
             made = [str(parent) for parent in path.parents if not parent.exists()]
             entries = [(list(keys), value) for keys, value in file.entries.items()]
@@ -70,12 +80,11 @@ def connect(agent: Agent, target: Target) -> list[Change]:
         for backup, original, _ in contents:
             if backup and original is not None:
                 paths.write_atomically(backup, original)
-        # Files that an earlier connect edited elsewhere stay on the record.
-        record = [asdict(change) for change in (*earlier.values(), *changes)]
-        saved = json.dumps({"version": _VERSION, "changes": record}, indent=1)
-        paths.write_atomically(folder / "record.json", saved.encode())
+        _save(folder, [*earlier.values(), *changes])
         for change, (_, _, content) in zip(changes, contents, strict=True):
             _write(Path(change.path), content, change.mode & (0o700 if target.api_key else 0o777))
+        # Files that an earlier connect edited elsewhere stay on the record.
+        _save(folder, (earlier | {change.path: change for change in changes}).values())
         return changes
 
 
@@ -85,12 +94,14 @@ def disconnect(agent: Agent) -> list[Change]:
         changes = _load(folder)
         for change, content in [(change, change.undone()) for change in changes]:
             if content is None:
-                Path(change.path).resolve().unlink(missing_ok=True)
+                paths.drop_drafts(path := Path(change.path).resolve())
+                path.unlink(missing_ok=True)
             else:
                 _write(Path(change.path), content, change.mode)
         for made in (made for change in changes for made in change.folders):
             with contextlib.suppress(OSError):  # the agent has put its own files there
                 Path(made).rmdir()
+        (folder / _RECORD).unlink(missing_ok=True)  # before the backups that it names
         shutil.rmtree(folder, ignore_errors=True)
         return changes
 
@@ -119,15 +130,25 @@ def _locked(agent: Agent) -> Iterator[Path]:
         yield folder
 
 
+def _save(folder: Path, changes: Iterable[Change]) -> None:
+    record = {"version": _VERSION, "changes": [asdict(change) for change in changes]}
+    paths.write_atomically(folder / _RECORD, json.dumps(record, indent=1).encode())
+
+
 def _load(folder: Path) -> list[Change]:
-    path = folder / "record.json"
+    """Of two changes to one file, which a crash leaves, the later counts only if it was made."""
+    path = folder / _RECORD
     if (content := read(path)) is None:
         return []
     try:
         record = json.loads(content)
         if record["version"] != _VERSION:
             raise MagError(f"{path} was written by another version of mag: use that one")
-        return [Change(**change) for change in record["changes"]]
+        changes: dict[str, Change] = {}
+        for change in (Change(**fields) for fields in record["changes"]):
+            if change.path not in changes or change.is_in_place():
+                changes[change.path] = change
+        return list(changes.values())
     except (ValueError, KeyError, TypeError):
         raise MagError(f"{path} is damaged: restore the backups beside it, and remove it") from None
 
@@ -135,8 +156,14 @@ def _load(folder: Path) -> list[Change]:
 def _write(path: Path, content: bytes, mode: int) -> None:
     """Through a symbolic link, which a dotfiles manager may have put there."""
     path = path.resolve()
+    paths.drop_drafts(path)
     paths.write_atomically(path, content)
     path.chmod(mode)
+
+
+def _name(path: Path, content: bytes) -> str:
+    """Of the backup of `path` with this content."""
+    return f"{_digest(content)[:12]}-{path.name}"
 
 
 def _digest(content: bytes) -> str:

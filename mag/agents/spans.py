@@ -41,7 +41,9 @@ class Json5Reader:
 
     def _error(self, problem: str) -> ValueError:
         line = self._text.count("\n", 0, self._at) + 1
-        return ValueError(f"line {line}: {problem}")
+        found = self._text[self._at : self._at + 1]
+        odd = found.strip() and not (found.isascii() and found.isprintable())  # a curly quote, say
+        return ValueError(f"line {line}: {problem}" + (f", at {found!r}" if odd else ""))
 
     def _peek(self) -> str:
         self._match(_GAP)
