@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mag.cli.console import Meter, note, open_log
+from mag.cli.console import Meter, last_failure, note, open_log
 from mag.cli.options import CLIENT, ENGINE, with_settings
 from mag.errors import MagError
 from mag.settings import Settings, flag
@@ -16,8 +16,20 @@ from mag.settings import Settings, flag
 if TYPE_CHECKING:
     from mag.agents import Agent, Target
 
+
+def _agent_names() -> list[str]:
+    from mag.agents import AGENTS
+
+    return [agent.name for agent in AGENTS]
+
+
 _AGENT_HELP = "claude-code, codex, opencode, pi, oh-my-pi, cline, hermes or openclaw."
-AgentName = Annotated[str, typer.Argument(metavar="AGENT", help=_AGENT_HELP, show_default=False)]
+AgentName = Annotated[
+    str,
+    typer.Argument(
+        metavar="AGENT", help=_AGENT_HELP, show_default=False, autocompletion=_agent_names
+    ),
+]
 Model = Annotated[
     str | None, typer.Option("--model", metavar="MODEL", help="Default: the server's default.")
 ]
@@ -118,7 +130,6 @@ def _start_server(settings: Settings, model: str | None, flags: dict[str, str]) 
     import time
 
     from mag.cli import choice, running
-    from mag.cli.console import log_file
     from mag.cli.options import as_options
     from mag.engine import Engine, EngineOptions
     from mag.library import STARTER
@@ -151,8 +162,7 @@ def _start_server(settings: Settings, model: str | None, flags: dict[str, str]) 
                 meter.loading(snapshot)
             time.sleep(0.25)
     if server.returncode is not None:
-        last = log_file().read_text(errors="replace").strip().rpartition("\n")[2]
-        raise MagError(f"the server did not start: {last.removeprefix('mag: ')}")
+        raise MagError(f"the server did not start: {last_failure() or '`mag serve` shows why'}")
     note(f"started a server on port {settings.port}; `mag` shows it, and `mag stop` ends it")
 
 

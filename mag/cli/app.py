@@ -1,5 +1,6 @@
 """The table of commands, and the one place where failures become a line and an exit status."""
 
+import errno
 import logging
 import sys
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from mag import __version__
+from mag import __version__, paths
 from mag.cli import (
     agents,
     bench,
@@ -37,6 +38,12 @@ class _Commands(TyperGroup):
         if not known:  # with no word yet, a shell's completion lists the commands
             args = [_DEFAULT, *args]
         return super().parse_args(ctx, args)
+
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
+        found, default = super().shell_complete(ctx, incomplete), self.commands[_DEFAULT]
+        if incomplete.startswith("-"):
+            return found + default.shell_complete(ctx, incomplete)
+        return found or default.params[0].shell_complete(ctx, incomplete)
 
 
 app = typer.Typer(
@@ -89,7 +96,9 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, MagError):
         return str(error)
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
+        return f"{error.filename}: {paths.trouble(error)}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"cannot write: {paths.trouble(error)}"
     logging.getLogger("mag").error("unexpected failure", exc_info=error)
     return f"{type(error).__name__}: {error} (details are in {log_file()})"
 

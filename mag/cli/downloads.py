@@ -3,20 +3,12 @@
 import time
 from typing import Annotated
 
-import typer
-
 from mag.cli.console import Meter, note
+from mag.cli.options import model_argument
 from mag.errors import MagError
 from mag.tui import text
 
-Name = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="A catalog id or a Hugging Face id, with or without :quant.",
-        show_default=False,
-    ),
-]
+Name = Annotated[str, model_argument("A catalog id or a Hugging Face id, with or without :quant.")]
 
 
 class _Report:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -18,12 +19,25 @@ ENGINE = tuple(name for name, spec in SPECS.items() if spec.group == "engine")
 SERVER = tuple(name for name, spec in SPECS.items() if spec.group == "server")
 CLIENT = ("port", "api_key")  # of commands that talk to a running server
 
+
+def _known_models(incomplete: str) -> list[str]:
+    """None if a file here begins so: a shell completes paths only when it is offered nothing."""
+    from mag.library import cache, catalog
+
+    if incomplete and any(path.name.startswith(incomplete) for path in Path().iterdir()):
+        return []
+    return [*catalog.entries(), *cache.repositories()]
+
+
+def model_argument(help: str) -> Any:
+    return typer.Argument(
+        metavar="MODEL", help=help, show_default=False, autocompletion=_known_models
+    )
+
+
 _MODEL_HELP = "A Hugging Face id (repo or repo:quant), a GGUF file or a folder."
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
-OptionalModel = Annotated[
-    str | None,
-    typer.Argument(metavar="MODEL", help=f"{_MODEL_HELP} Default: the last served."),
-]
+Model = Annotated[str, model_argument(_MODEL_HELP)]
+OptionalModel = Annotated[str | None, model_argument(f"{_MODEL_HELP} Default: the last served.")]
 Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A mag on another machine.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ from mag.settings import Settings
 
 if TYPE_CHECKING:
     from mag.tui.client import Client
+
+log = logging.getLogger(__name__)
 
 _VERSION = 1
 
@@ -52,11 +55,16 @@ def _folder() -> Path:
 def recorded(url: str) -> Iterator[None]:
     record = Record(os.getpid(), _birth(psutil.Process()), url, int(url.rpartition(":")[2]))
     path = _folder() / f"{record.pid}.json"
-    paths.write_atomically(path, json.dumps(asdict(record)).encode())
+    try:
+        paths.write_atomically(path, json.dumps(asdict(record)).encode())
+    except OSError as error:
+        cause = f"cannot write to {path.parent} ({error.strerror})"
+        log.warning("%s, so end this server with `kill %d`, not `mag stop`", cause, record.pid)
     try:
         yield
     finally:
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def records() -> list[Record]:

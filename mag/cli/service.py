@@ -87,8 +87,10 @@ class Service:
             if self._closed:
                 return
             record = self._cleanup.enter_context(contextlib.ExitStack())  # the last thing to go
-            self._cleanup.enter_context(self.engine)
             self._cleanup.enter_context(server)
+            # It stops first: the server waits only briefly for replies, and a load or a step
+            # can take longer to end them.
+            self._cleanup.enter_context(self.engine)
             self._cleanup.callback(self._host.close)
             record.enter_context(running.recorded(server.url))
             self._cleanup.callback(self._remember)

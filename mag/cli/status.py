@@ -112,7 +112,10 @@ def stop(settings: Settings) -> None:
     record = running.find(settings.port)
     if record is None or (process := record.process()) is None:
         if running.listening(settings):
-            raise MagError(f"port {settings.port} belongs to another user, MAG_HOME or program")
+            raise MagError(
+                f"port {settings.port} belongs to another user, MAG_HOME or program, "
+                "or its record is lost: end that process with `kill`"
+            )
         raise running.absent(settings.port)
     with contextlib.suppress(psutil.NoSuchProcess):
         process.terminate()

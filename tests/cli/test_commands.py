@@ -21,8 +21,17 @@ def test_quick_commands_never_import_torch(arguments):
     assert "typer" in names and not names & {"torch", "textual"}
 
 
-@pytest.mark.parametrize(("line", "word"), [("mag doc", "doctor"), ("mag serve --dr", "--draft")])
-def test_a_shell_completes_commands_and_flags(line, word):
+@pytest.mark.parametrize(
+    ("line", "word"),
+    [
+        ("mag doc", "doctor"),
+        ("mag serve --dr", "--draft"),
+        ("mag --po", "--port"),
+        ("mag launch cla", "claude-code"),
+        ("mag qwen3.6-35", "qwen3.6-35b-a3b"),
+    ],
+)
+def test_a_shell_completes_commands_flags_agents_and_models(line, word):
     asked = {
         "_MAG_COMPLETE": "complete_bash",
         "COMP_WORDS": line,

@@ -15,6 +15,7 @@ from mag.settings import parse_size
 log = logging.getLogger(__name__)
 
 _VERSION = 1
+_UNREADABLE = (OSError, ValueError, RecursionError, MagError)
 
 Name = Literal["compute", "temperature", "power"]  # the limits that pace
 RANGES = {  # least, most, and the words for it
@@ -66,18 +67,33 @@ def usual_file() -> Path:
 def recall(path: Path) -> dict[str, Any]:
     """What was remembered. A damaged file must not keep the server from starting."""
     try:
-        record = json.loads(path.read_bytes())
-        if record["version"] != _VERSION:
-            raise ValueError(f"it has version {record['version']}")
-        return parse(record["limits"])
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, MagError) as error:
-        log.warning("the limits in %s are ignored: %s", path, error)
+        return _read(path)
+    except _UNREADABLE as error:
+        log.warning(
+            "the limits in %s are ignored (%s): set them again with `mag limit`", path, error
+        )
         return {}
 
 
 def remember(path: Path, changes: Mapping[str, Any]) -> None:
     """Only what changed is written, so that a `--memory` flag does not outlive its process."""
-    record = {"version": _VERSION, "limits": {**recall(path), **changes}}
+    try:
+        earlier = _read(path)
+    except _UNREADABLE as error:
+        earlier, kept = {}, path.replace(path.with_suffix(".old.json"))
+        log.warning("%s could not be read (%s), and is kept as %s", path, error, kept.name)
+    record = {"version": _VERSION, "limits": {**earlier, **changes}}
     paths.write_atomically(path, json.dumps(record, indent=2).encode())
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    match record:
+        case {"version": version} if version != _VERSION:
+            raise ValueError(f"it has version {version!r:.60}")
+        case {"version": _, "limits": dict(limits)}:
+            return parse(limits)
+    raise ValueError('it lacks "version" or "limits"')
