@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _PACKAGES = ("torch", "triton", "cuda-bindings", "mlx", "numpy")
 _LEAST_DISK = 1 << 30
 _TICKET = "report it with this output; until then, try another --device"
+_UNUSED = "report it with this output; mag still serves, with MLX's own ops in its place"
 
 
 @dataclass(frozen=True)
@@ -133,19 +134,21 @@ def _backend(device: str, settings: Settings) -> Iterator[Finding]:
         return
     if slabs := opened[0].slabs:
         yield Finding("memory", f"held in slabs, which takes more of it: {slabs.reason}")
-    results = []
+    results, count = [], verdicts.count(opened[0])
     with contextlib.closing(opened[0]), Meter() as meter:
         for verdict in verdicts.verdicts(opened[0]):
             results.append(verdict)
-            meter.show("checking kernels", len(results) / verdicts.COUNT)
+            meter.show("checking kernels", len(results) / count)
     errors = [result.error or 0 for result in results if result.passed]
     worst = f", the worst within {max(errors):.1%}" if errors else ""
     summary = f"{len(errors)} of {len(results)} cases match the reference{worst}"
-    yield Finding("kernels", summary, None if len(errors) == len(results) else _TICKET)
-    for result in (result for result in results if not result.passed):
+    failed = [result for result in results if not result.passed]
+    mend = _UNUSED if all(result.rival for result in failed) else _TICKET
+    yield Finding("kernels", summary, mend if failed else None)
+    for result in failed:
         problem = result.fault or f"off by {result.error:.1%}"
         mend = f"delete {paths.cache_dir()} to compile it again; if it still fails, {_TICKET}"
-        yield Finding("kernel", f"{result.name}: {problem}", mend)
+        yield Finding("kernel", f"{result.name}: {problem}", _UNUSED if result.rival else mend)
 
 
 def _attempt(subject: str, check: Callable[[], str]) -> Finding:

@@ -9,6 +9,7 @@ from mag.cli import doctor
 from mag.kernels.checks import verdicts
 from mag.kernels.checks.cases import CASES
 from mag.kernels.cpu.backend import CpuBackend
+from mag.kernels.slabs import Slabs
 from tests.support.processes import mag
 
 
@@ -28,6 +29,15 @@ def test_a_missing_compiler_and_a_file_for_a_home_each_get_a_mend(tmp_path):
     mends = {a.split()[1]: b for a, b in pairwise(lines) if a.startswith("FAIL")}
     assert result.returncode == 1 and mends.keys() == {"cache", "compiler", "backend"}
     assert "name a C compiler" in mends["compiler"] and "MAG_HOME" in mends["cache"]
+
+
+def test_slabs_are_reported_with_their_reason_and_are_no_failure(monkeypatch, capsys):
+    monkeypatch.setattr(CpuBackend, "slabs", Slabs(CpuBackend.device, "hipMemMap failed (801)"))
+    monkeypatch.setattr(verdicts, "CASES", {"attention": CASES["attention-k8v4"]})
+    with pytest.raises(typer.Exit) as ended:
+        doctor.doctor(device="cpu", activations="f16")
+    assert ended.value.exit_code == 0
+    assert "held in slabs, which takes more of it: hipMemMap failed" in capsys.readouterr().out
 
 
 def test_a_wrong_kernel_and_one_that_raises_are_named(monkeypatch, capsys):

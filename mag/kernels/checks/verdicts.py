@@ -1,4 +1,4 @@
-"""Runs the cases on a backend, each with the kernels that serve by default."""
+"""Runs the cases on a backend, with the kernels that serve by default and with Metal's."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mag.kernels import ops, reference
-from mag.kernels.backend import Backend
+from mag.kernels.backend import Backend, Config
 from mag.kernels.checks.cases import CASES, Case, rig_for, scripts
 from mag.kernels.control import NOTHING, Sampling
 from mag.kernels.executor import Row
@@ -26,27 +26,50 @@ class Verdict(NamedTuple):
     name: str
     error: float | None  # relative RMS; for the sampler, the share of wrong draws
     fault: str = ""  # why it did not run
+    rival: bool = False  # it would serve only after a check of its own
 
     @property
     def passed(self) -> bool:
         return self.error is not None and self.error <= TOLERANCE
 
 
+def count(backend: Backend[Any]) -> int:
+    return COUNT + len(_metal_checks(backend))
+
+
 def verdicts(backend: Backend[Any]) -> Iterator[Verdict]:
     checks = {name: partial(_worst_error, backend, case) for name, case in CASES.items()}
-    for name, check in {**checks, "sampler": partial(_wrong_draws, backend)}.items():
+    checks["sampler"], rivals = partial(_wrong_draws, backend), _metal_checks(backend)
+    for name, check in (checks | rivals).items():
         try:
-            yield Verdict(name, check())
+            yield Verdict(name, check(), rival=name in rivals)
         except Exception as error:  # whatever a driver or a compiler raises belongs in the report
-            yield Verdict(name, None, f"{type(error).__name__}: {error}".splitlines()[0])
+            fault = f"{type(error).__name__}: {error}".splitlines()[0]
+            yield Verdict(name, None, fault, name in rivals)
 
 
-def _worst_error(backend: Backend[Any], case: Case) -> float:
-    plan = dict(scripts(backend, case))
+def _metal_checks(backend: Backend[Any]) -> dict[str, partial[float]]:
+    """None of mag's own kernels is a default on MLX, so each candidate gets a verdict."""
+    checks = {}
+    for name, case in CASES.items() if backend.name == "mlx" else ():
+        for shape, _ in scripts(backend, case):
+            for config in backend.candidates(case.op, shape, case.kv)[1:]:
+                tiling = " ".join(f"{key}={value}" for key, value in config.items())
+                checks[f"{name} in Metal, {tiling}"] = partial(_worst_error, backend, case, config)
+    return checks
+
+
+def _worst_error(backend: Backend[Any], case: Case, rival: Config | None = None) -> float:
+    plan = {
+        shape: counts
+        for shape, counts in scripts(backend, case)
+        if rival is None or rival in backend.candidates(case.op, shape, case.kv)
+    }
     rigs = {rig_for(backend, case, shape, counts): shape for shape, counts in plan.items()}
     try:
         configs = {
-            rig: backend.candidates(case.op, shape, case.kv)[0] for rig, shape in rigs.items()
+            rig: rival or backend.candidates(case.op, shape, case.kv)[0]
+            for rig, shape in rigs.items()
         }
         for rig, config in configs.items():
             backend.compile(rig.launches(config))

@@ -7,8 +7,11 @@ from functools import partial
 
 import mlx.core as mx
 import pytest
+import typer
 
+from mag.cli import doctor
 from mag.kernels import ops, reference
+from mag.kernels.checks import verdicts
 from mag.kernels.checks.cases import CASES, rig_for
 from mag.kernels.executor import Row, task_key
 from mag.kernels.graph import Shape
@@ -104,6 +107,27 @@ def test_a_kernel_that_is_wrong_or_does_not_compile_is_never_used(define, caplog
         assert worst_of_queued_steps(executor) < 5e-3
     assert not in_use(executor)
     assert "is off by" in caplog.text and "Unable to build" in caplog.text
+
+
+def test_the_doctor_runs_every_candidate_and_names_a_wrong_one(define, monkeypatch, capsys):
+    def spoilt(name, source, **options):
+        kernel = define(name=name, source=source, **options)
+
+        def call(template, **arguments):
+            results = kernel(template=template, **arguments)
+            return [2 * each for each in results] if ("ROWS", 8) in template else results
+
+        return call
+
+    backend, case = backend_with(spoilt), CASES["scan"]
+    monkeypatch.setattr("mag.kernels.select.open_backend", lambda *_: backend)
+    monkeypatch.setattr(verdicts, "CASES", {"scan": case})
+    monkeypatch.setattr(verdicts, "scripts", lambda *_: [DECODE])
+    with pytest.raises(typer.Exit) as ended:
+        doctor.doctor(device="mlx", activations=None)
+    out, total = capsys.readouterr().out, 2 + len(metal.candidates(case.op, DECODE[0]))
+    assert ended.value.exit_code == 1 and f"{total - 1} of {total} cases match" in out
+    assert "scan in Metal, rows=8 simds=2: off by" in out and "mag still serves" in out
 
 
 def test_the_tuner_tries_the_kernels_and_applies_a_winner(define, monkeypatch):
