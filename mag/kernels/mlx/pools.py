@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -125,7 +125,8 @@ class Pages(_ArrayPool):
                 for item in np.flatnonzero(self.places >= size).tolist():
                     data, self.places[item] = self._get(item), next(free)
                     self._put(item, data)
-                self._resize(size)
+                with suppress(OutOfMemoryError):  # the larger arrays serve until the next change
+                    self._resize(size)
 
     def store(self, items: Ints, positions: Ints, records: Iterable[npt.NDArray[Any]]) -> None:
         """Write tokens' records, [tokens, heads, words] for each store, into their pages."""
