@@ -9,11 +9,12 @@ from typing import Any
 import mlx.core as mx
 import torch
 
+from mag.kernels.mlx.sizes import LEAST_GROUP, grid
 from mag.kernels.planes import Planes, quantise
-from mag.kernels.weights import MXFP4, NVFP4, Q8_MIN, Layout, Weight
+from mag.kernels.weights import MXFP4, NVFP4, Q8_MIN, Weight
 
 _READ_AT_ONCE = 1 << 24  # weights
-_LEAST_GROUP, _LARGEST_GROUP = 32, 128  # of MLX's affine mode
+_LARGEST_GROUP = 128  # of MLX's affine mode
 _FLOAT4 = {  # MLX's mode, and the value of each of its scale bytes that is positive and finite
     MXFP4: ("mxfp4", torch.arange(-127, 128, dtype=torch.float64).exp2().float()),
     NVFP4: ("nvfp4", torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()),
@@ -86,7 +87,7 @@ def pack(weight: Weight, half: mx.Dtype) -> Matrix:
         codes, scales = map(mx.array, parts)
         return Matrix(codes, scales, None, 4, layout.group, _FLOAT4[layout][0])
     words, *numbers = _converted(weight, _affine)
-    group = _LEAST_GROUP
+    group = LEAST_GROUP
     while group < _LARGEST_GROUP and all(n[..., ::2].equal(n[..., 1::2]) for n in numbers):
         group, numbers = 2 * group, [n[..., ::2] for n in numbers]  # as MLX's own files have them
     if half == mx.float16 and all(n.half().float().equal(n) for n in numbers):
@@ -110,7 +111,7 @@ def _converted(
 
 def _affine(planes: Planes) -> list[torch.Tensor]:
     """Words, scales and biases, such that weight = code * scale + bias."""
-    if planes.layout.group < _LEAST_GROUP:
+    if planes.layout.group < LEAST_GROUP:
         planes = quantise(planes.dequantise(), Q8_MIN)
     layout, codes = planes.layout, planes.codes
     assert planes.scales is not None
@@ -119,18 +120,9 @@ def _affine(planes: Planes) -> list[torch.Tensor]:
         return [_words(codes, layout.bits), scales, -_flat(planes.minimums, planes.super_minimums)]
     if not layout.table:
         return [_words(codes, layout.bits), scales, -layout.zero * scales]
-    lowest, step, bits = _grid(layout)
+    lowest, step, bits = grid(layout)
     codes = codes.new_tensor([(value - lowest) // step for value in layout.table])[codes.int()]
     return [_words(codes, bits), step * scales, lowest * scales]
-
-
-def _grid(layout: Layout) -> tuple[int, int, int]:
-    """The lowest value, the step and the bits of evenly spaced values that hold a table's."""
-    lowest, highest = min(layout.table), max(layout.table)
-    if all(value % 2 for value in layout.table):
-        return lowest, 2, ((highest - lowest) // 2).bit_length()
-    bits = next(n for n in (5, 6, 8) if max(-lowest, highest + 1) <= 1 << (n - 1))
-    return -(1 << (bits - 1)), 1, bits  # a power of two, so that a bias is as exact as its scale
 
 
 def _float4(planes: Planes) -> list[torch.Tensor]:

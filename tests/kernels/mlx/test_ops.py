@@ -15,6 +15,7 @@ from mag.kernels.checks.samples import matrix
 from mag.kernels.mlx.backend import MlxBackend
 from mag.kernels.mlx.matrices import pack
 from mag.kernels.mlx.records import sides
+from mag.kernels.mlx.sizes import bits_per_weight
 from mag.kernels.planes import Planes, held, quantise
 
 WIDENED = layouts.Q3_K, layouts.Q6_K, layouts.NVFP4  # the last only with scales beyond its own
@@ -66,6 +67,9 @@ def test_repacking_loses_nothing_where_groups_allow(layout):
     assert error < (0.006 if layout in WIDENED else 2e-7)
     if layout.quantised and not layout.table:
         assert packed.bits == (8 if layout in WIDENED else layout.bits)
+    if layout not in (layouts.MXFP4, layouts.NVFP4):  # whose scales here are beyond their own
+        sizes = [8 * each.nbytes / weight.size for each in (packed, packed.widened())]
+        assert sizes == [bits_per_weight(layout, wide=wide) for wide in (False, True)]
 
 
 @pytest.mark.parametrize("layout", [layouts.MXFP4, layouts.NVFP4], ids=lambda layout: layout.name)
@@ -75,6 +79,7 @@ def test_four_bit_floats_keep_their_own_mode(layout):
     weight = held("matrix", replace(planes, scales=scales.half()))
     packed, got = unpacked(weight)
     assert packed.mode == layout.name and got.equal(numbers(weight))
+    assert 8 * packed.nbytes / weight.size == bits_per_weight(layout)
     product = np.array(packed.times(mx.eye(128)))
     assert torch.from_numpy(product).T.equal(got)
 
