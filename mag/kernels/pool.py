@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,9 @@ from typing import Protocol
 import torch
 
 from mag.errors import OutOfMemoryError
+
+# On macOS, MADV_DONTNEED keeps the bytes, and only makes them the first to be swapped out.
+_DISCARD = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
 
 
 class Arena(Protocol):
@@ -43,7 +47,7 @@ class HostArena:
 
     def release(self, indexes: list[int]) -> None:
         for index in indexes:
-            self._map.madvise(mmap.MADV_DONTNEED, index * self.granule, self.granule)
+            self._map.madvise(_DISCARD, index * self.granule, self.granule)
 
 
 class Pool:

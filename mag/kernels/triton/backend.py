@@ -18,7 +18,8 @@ import torch
 import triton
 
 from mag.errors import MagError, OutOfMemoryError
-from mag.hardware import usable_threads
+from mag.hardware import available_memory, usable_threads
+from mag.hardware.gpu import describe_gpus
 from mag.hardware.nvml import system_nvml
 from mag.kernels import ops
 from mag.kernels.backend import Backend, Config, Fence, Frame, Program
@@ -103,11 +104,12 @@ class TritonBackend(TritonKernels):
         self._gpu = gpu
         card = _card_of(gpu)
         super().__init__(device, card, ptx=ptx and not card.gfx)
+        cards = describe_gpus(system_nvml()) if getattr(gpu, "is_integrated", False) else ()
+        self.unified = any(each.unified_memory for each in cards if each.index == index)
         torch.cuda.set_device(device)
         torch.cuda.synchronize(device)  # makes the context, which driver calls need
         self._memory = HipMemory(runtime(), index) if card.gfx else CudaMemory(index)
-        forced = slabs or os.environ.get("MAG_SLABS", "").strip() not in ("", "0")
-        if reason := "as was asked for" if forced else arena_fault(self._memory, device):
+        if reason := _forcing(slabs) or arena_fault(self._memory, device):
             self.slabs = Slabs(device, reason)
             log.warning("%s holds its memory in slabs, which takes more of it: %s", device, reason)
         self._capturing, self._aside = torch.cuda.Stream(device), torch.cuda.Stream(device)
@@ -183,7 +185,11 @@ class TritonBackend(TritonKernels):
         return _EventFence(self.device)
 
     def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0]
+        """Of unified memory, CUDA takes the page cache for used, and ROCm offers only a part."""
+        free = torch.cuda.mem_get_info(self.device)[0]
+        if not self.unified:
+            return free
+        return min(free, available_memory()) if self.card.gfx else available_memory()
 
     def process_bytes(self) -> int:
         """The driver's figure for this process; 0 where it is not listed, as in some containers."""
@@ -215,6 +221,13 @@ class TritonBackend(TritonKernels):
             )
         with _LOADING:
             return _loaded(variant, self.card.target, self.device)
+
+
+def _forcing(slabs: bool) -> str:
+    """Who asks for slabs, if anyone does."""
+    if os.environ.get("MAG_SLABS", "").strip() not in ("", "0"):
+        return "MAG_SLABS is set"
+    return "the caller chose so" if slabs else ""
 
 
 def _card_of(gpu: Any) -> Card:

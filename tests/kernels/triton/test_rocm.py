@@ -2,11 +2,13 @@
 
 import ctypes
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.cpu.build import find_compiler
+from mag.kernels.triton.backend import TritonBackend
 from mag.kernels.triton.rocm import HipMemory
 
 FAR, GRANULE = 0x7F12_3400_0000, 2 << 20
@@ -51,3 +53,14 @@ def test_ranges_are_reserved_and_backed_and_failures_are_named(tmp_path):
         memory.map(FAR)
     with pytest.raises(MagError, match=r"hipHostMalloc failed \(missing\): update ROCm"):
         memory.pin(1)
+
+
+@pytest.mark.parametrize(
+    ("unified", "gfx", "ram", "free"),
+    [(False, "", 90, 40), (True, "", 90, 90), (True, "gfx1151", 90, 40), (True, "gfx1151", 9, 9)],
+)
+def test_unified_memory_is_free_only_as_far_as_the_host_s_is(monkeypatch, unified, gfx, ram, free):
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda device: (40, 128))
+    monkeypatch.setattr("mag.kernels.triton.backend.available_memory", lambda: ram)
+    backend = SimpleNamespace(device=0, unified=unified, card=SimpleNamespace(gfx=gfx))
+    assert TritonBackend.free_bytes(backend) == free
