@@ -48,6 +48,7 @@ class BatchField(IntEnum):
     SLOT = 0
     COUNT = 1  # the tokens accepted into KV and recurrent state; 0 for a halted session
     START = 2  # position of the row's first token
+    FINISHED = 3  # in row 0: programs of the running launch, where it counts them; else 0
 
 
 class SessionField(IntEnum):

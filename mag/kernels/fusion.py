@@ -18,6 +18,7 @@ from mag.kernels.ops import (
     Norm,
     Op,
     Product,
+    Route,
     Scan,
     Value,
     substitute,
@@ -111,6 +112,15 @@ def _conv_into_recurrence(edit: _Edit, op: Op) -> None:
         edit.put(op, replace(op, qkv=conv.x, filter=conv.filter), conv)
 
 
+def _top_k_into_product(edit: _Edit, op: Op) -> None:
+    """Into the last product that can take it. Beside one that it does not need, it is free."""
+    if isinstance(op, Route) and op.logits in edit.writer and edit.readers[op.out_ids]:
+        ends = edit.writer[op.logits], edit.readers[op.out_ids][0]
+        between = edit.ops[slice(*map(edit.ops.index, ends))]
+        if hosts := [other for other in between if isinstance(other, Linear)]:
+            edit.put(hosts[-1], replace(hosts[-1], route=op), op)
+
+
 FUSIONS: dict[str, Callable[[_Edit, Op], None]] = {  # in the order in which they apply
     "gate-up": _gate_with_up,
     "residual": _residual,
@@ -118,6 +128,7 @@ FUSIONS: dict[str, Callable[[_Edit, Op], None]] = {  # in the order in which the
     "norm": _norm_into_product,
     "post-norm": _norm_into_sum,
     "conv": _conv_into_recurrence,
+    "top-k": _top_k_into_product,
 }
 
 

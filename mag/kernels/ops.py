@@ -147,6 +147,7 @@ class Linear(Op):
     products: tuple[Product, ...]  # several when fused
     scaling: Scaling | None = None  # fused: applied to x first; one run spans the row
     out_scaled: Value | None = None  # fused: where another op also reads the scaled x
+    route: Route | None = None  # fused: runs after the products, and may read one of them
 
 
 @dataclass(frozen=True, eq=False)

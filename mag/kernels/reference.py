@@ -132,6 +132,8 @@ class Session:
             if product.up:
                 y = y * self._times(x, product.up)
             results[product.out] = _added(v, y * product.scale, product.residual, product.gate)
+        if op.route:
+            results |= self._route(op.route, (v | results)[op.route.logits])
         return results
 
     def _route(self, op: ops.Route, logits: Tensor) -> Values:

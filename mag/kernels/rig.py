@@ -102,17 +102,13 @@ class Rig:
                     self._rows(value)[i, : len(given)] = given
             executor.set_rows(rows, self.shape)
             program()
-            for value in self.op.outputs:
-                pairs = [(i, self._as_held(value, r)) for i, r in enumerate(results) if r]
-                got = torch.cat([self._rows(value)[i, : len(want)] for i, want in pairs]).float()
-                want = torch.cat([want for _, want in pairs]).float()
-                error = (got[:, -want.shape[1] :] - want).norm() / want.norm().clamp_min(1e-30)
-                error = error if got.isfinite().all() else error * torch.nan
-                worst = max(worst, float(error.nan_to_num(torch.inf)))
+            held = {value: self._rows(value) for value in self.op.outputs}
+            worst = max(worst, self._distance(held, results))
             if commit:
                 commit()
             for i, row in enumerate(rows):
                 lengths[i] += len(row.tokens)
+        executor.backend.fence().wait()  # the pools may now go with the rig
         return worst
 
     def fill(self, depth: int) -> None:
@@ -134,6 +130,24 @@ class Rig:
 
     def close(self) -> None:
         self._executor.close()
+
+    def _distance(self, held: reference.Values, results: Sequence[reference.Values]) -> float:
+        """Of the worst output. Each is held as [sessions, rows, width]."""
+        op, errors = self.op, [0.0]
+        pairs = {}
+        for value in op.outputs:
+            wanted = [(i, self._as_held(value, r)) for i, r in enumerate(results) if r]
+            got = torch.cat([held[value][i, : len(want)] for i, want in wanted]).float()
+            pairs[value] = got, torch.cat([want for _, want in wanted]).float()
+        if isinstance(op, ops.Linear) and op.route and op.route.logits in pairs:
+            # Rounding may swap two experts, so they must follow from the kernel's own logits.
+            logits = {op.route.logits: pairs[op.route.logits][0]}
+            routed = reference.Session(device=got.device).step([op.route], logits, ())
+            pairs |= {value: (pairs[value][0], routed[value].float()) for value in op.route.outputs}
+        for got, want in pairs.values():
+            error = (got[:, -want.shape[1] :] - want).norm() / want.norm().clamp_min(1e-30)
+            errors.append(float(error.nan_to_num(torch.inf)) if got.isfinite().all() else torch.inf)
+        return max(errors)
 
     def _alone(
         self, oracle: reference.Session, inputs: reference.Values, tokens: Sequence[int]

@@ -84,6 +84,7 @@ def test_the_fastest_correct_candidate_wins_and_changes_no_result(backend, caplo
 
 
 def test_a_fusion_that_loses_is_left_out(backend, monkeypatch):
+    """Also by a result that was saved before another fusion existed."""
     lower = backend.lower
 
     def slow_when_fused(op, frame, config):
@@ -94,6 +95,13 @@ def test_a_fusion_that_loses_is_left_out(backend, monkeypatch):
     executor, _ = tuned(backend)
     assert any(isinstance(op, ops.Conv) for op in executor.ops_for(Shape(1, 1)))
     assert not any(isinstance(op, ops.Activate) for op in executor.ops_for(Shape(1, 1)))
+
+    path = store.Store(backend.fingerprint).path
+    saved = json.loads(path.read_text())
+    dropped = [result["config"].pop("top-k", None) for result in saved["tasks"].values()]
+    path.write_text(json.dumps(saved))
+    Tuner(later := steps.executor_on(backend, slots=1))
+    assert 1 in dropped and later.fusions == executor.fusions
 
 
 def test_results_are_saved_and_not_measured_again(backend):

@@ -133,6 +133,15 @@ def route(experts: int, active: int, **options: Any) -> ops.Route:
     return ops.Route(Value(active, "index"), wide(active), wide(experts), **options)
 
 
+def routing_linear(*, router: bool) -> ops.Linear:
+    """The router's own launch, or that of a product beside it."""
+    if not router:
+        return replace(residual_linear(), route=route(70, 4))
+    linear = merged_linear()
+    choice = route(12, 3, score="sigmoid", bias=array(12))
+    return replace(linear, route=replace(choice, logits=linear.products[0].out))
+
+
 def conv(width: int, taps: int, gate: Value | None = None, **options: Any) -> ops.Conv:
     filter = ops.Filter(array(width, taps, spread=0.5), **options)
     return ops.Conv(Value(width), Value(width), filter, gate)

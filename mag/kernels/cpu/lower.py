@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -39,7 +40,7 @@ def launches(b: Builder) -> list[Record]:
             row = -1 if op.row is None else op.row
             return [b.launch("Last", **b.own("out x"), width=op.out.width, row=row)]
         case ops.Linear():
-            return _linear(b, op)
+            return _linear(b, op) + (launches(replace(b, op=op.route)) if op.route else [])
         case ops.Route():
             return [_route(b, op)]
         case ops.Pick():

@@ -71,12 +71,8 @@ class MlxRig(Rig):
                 raise MagError(
                     f"{self.op.description} failed with {config}: {failure}"
                 ) from failure
-            for value, array in zip(outputs, map(torch.from_numpy, arrays), strict=True):
-                pairs = [(i, self._as_held(value, r)) for i, r in enumerate(results) if r]
-                got = torch.cat([array[i, : len(want)] for i, want in pairs])
-                want = torch.cat([want for _, want in pairs]).float()
-                error = (got[:, -want.shape[1] :] - want).norm() / want.norm().clamp_min(1e-30)
-                worst = max(worst, float(error) if got.isfinite().all() else torch.inf)
+            held = dict(zip(outputs, map(torch.from_numpy, arrays), strict=True))
+            worst = max(worst, self._distance(held, results))
         pipeline.settle()
         return worst
 

@@ -31,6 +31,8 @@ def run(s: Step, op: ops.Op) -> None:
             s[op.out] = mx.concatenate(parts, -1)
         case ops.Linear():
             _linear(s, op)
+            if op.route:
+                _route(s, op.route)
         case ops.Route():
             _route(s, op)
         case ops.Experts():

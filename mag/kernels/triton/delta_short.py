@@ -70,12 +70,13 @@ def delta_short(
     for t in range(count):
         q, k, v, a, b = inputs
         inputs = _inputs(qkv, alpha, beta, first + t + 1, head, j, t + 1 < count, H)
-        q *= tl.rsqrt(tl.sum(q * q, 0) + 1e-6) * H.key_dim**-0.5
         k *= tl.rsqrt(tl.sum(k * k, 0) + 1e-6)
         state *= tl.exp(log_decay(a, rate, offset))
         state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * sigmoid(b))[None, :]
-        at = ((first + t) * H.count + head) * H.value_dim + j
-        tl.store(out + at, tl.sum(state * q[:, None], 0), j < H.value_dim)
+        if TENTATIVE:
+            q *= tl.rsqrt(tl.sum(q * q, 0) + 1e-6) * H.key_dim**-0.5
+            at = ((first + t) * H.count + head) * H.value_dim + j
+            tl.store(out + at, tl.sum(state * q[:, None], 0), j < H.value_dim)
     if not TENTATIVE:
         tl.store(cells, state, in_state)
 
@@ -85,6 +86,7 @@ def candidates() -> list[Mapping[str, int]]:
 
 
 def lower(op: ops.Delta, site: Site) -> None:
+    """No prefill step is this short, so one that is not tentative is wanted for its state alone."""
     shape, columns = site.shape, site.config["columns"]
     qkv = filtered(site, op.qkv, op.filter, "fp32")
     result = site.temporary("fp32", shape.rows * op.out.width)
@@ -103,4 +105,5 @@ def lower(op: ops.Delta, site: Site) -> None:
         H=heads_of(op),
         BV=columns,
     )
-    launch_norm(site, op.out, result, op.out.width, op.scaling, rows=shape.rows, gate=op.z)
+    if shape.tentative:
+        launch_norm(site, op.out, result, op.out.width, op.scaling, rows=shape.rows, gate=op.z)

@@ -121,14 +121,11 @@ def suits(op: ops.Experts) -> bool:
     return all(weight.layout.quantised for weight in op.find(Weight))
 
 
-def candidates() -> list[Mapping[str, int]]:
-    return around(
-        {"depth": 4, "down_depth": 4},
-        {"down_depth": 8},
-        {"depth": 2},
-        {"depth": 8},
-        {"depth": 8, "down_depth": 8},
-    )
+def candidates(rows: int) -> list[Mapping[str, int]]:
+    """Several rows fill the card, and then smaller programs do better."""
+    depths = [(4, 4), (4, 8), (2, 4), (8, 4), (8, 8)]
+    usual = depths[-1 if rows >= 4 else 0]
+    return around(*({"depth": up, "down_depth": down} for up, down in (usual, *depths)))
 
 
 def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None:

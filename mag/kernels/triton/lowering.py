@@ -47,7 +47,7 @@ def candidates(op: ops.Op, shape: Shape, kv: KvType, card: Card) -> list[Mapping
         case ops.Experts():
             few = shape.rows <= 8 or shape.rows * op.ids.width <= op.count
             if few and experts_direct.suits(op):
-                return experts_direct.candidates()
+                return experts_direct.candidates(shape.rows)
             return experts_grouped.candidates(op, shape.rows, card)
         case ops.Attention():
             return attention_choices.candidates(op, shape, kv, card)
@@ -75,8 +75,12 @@ def lower(op: ops.Op, site: Site) -> None:
             rowwise.lower_add(op, site)
         case ops.Activate() | ops.Add() | ops.Softcap() | ops.Join() | ops.Blend():
             elementwise.lower(op, site)
+        case ops.Linear() if tiled:
+            matmul.lower(op, site)
+            if op.route:
+                routing.lower(op.route, site)
         case ops.Linear():
-            (matmul if tiled else matvec).lower(op, site)
+            matvec.lower(op, site)
         case ops.Route():
             routing.lower(op, site)
         case ops.Experts():

@@ -18,7 +18,6 @@ from mag.kernels.triton.bands import (
     fetch_round,
     gated,
     lane_registers,
-    normalised,
     read_round,
     spread,
     stacked,
@@ -27,6 +26,7 @@ from mag.kernels.triton.bands import (
 from mag.kernels.triton.common import activated, addends, await_inputs, load_float, store_float
 from mag.kernels.triton.launch import Pointer, Site, around, cdiv, covering, packing_of
 from mag.kernels.triton.packing import BAND, Packing
+from mag.kernels.triton.routing import choice_of, choose, choose_if_last, routing_of
 from mag.kernels.triton.rowwise import launch_norm, norm_rows
 
 _PAIRED_LEAST = 8192  # weight rows; at two bands a program, fewer would leave processors idle
@@ -40,13 +40,14 @@ class Part:
     up: Packing | None
     activation: ops.Activation
     block: int  # weight rows a program
+    rows: int  # of input, likewise
     widths: tuple[int, ...]  # of its products
     ends: tuple[int, ...]  # of their programs
     following: "Part | None"
 
     def __repr__(self) -> str:
-        fields = (self.weight, self.up, self.activation, self.block, *self.widths, self.following)
-        return "_".join(map(str, fields))
+        sizes = self.block, self.rows, *self.widths
+        return "_".join(map(str, (self.weight, self.up, self.activation, *sizes, self.following)))
 
     @property
     def products(self) -> int:
@@ -106,26 +107,29 @@ def _floats(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """In float32. Neighbouring programs take the same weights, each for one row of input."""
+    """In float32. Neighbouring programs take the same weights, each for some rows of input."""
     COLUMNS: tl.constexpr = PART.weight.columns
     ACTIVATION: tl.constexpr = PART.activation
-    row, n = program % ROWS, program // ROWS * PART.block + tl.arange(0, PART.block)
-    column = tl.arange(0, BLOCK)[None, :]
-    at, inside = tl.minimum(n, WIDTH - 1)[:, None] * COLUMNS + column, column < COLUMNS
+    TURNS: tl.constexpr = ROWS // PART.rows
+    row = program % TURNS * PART.rows + tl.arange(0, PART.rows)[None, :, None]
+    n = program // TURNS * PART.block + tl.arange(0, PART.block)[:, None, None]
+    column = tl.arange(0, BLOCK)[None, None, :]
+    at, inside = tl.minimum(n, WIDTH - 1) * COLUMNS + column, column < COLUMNS
     w = tl.load(product[0] + at, inside, 0.0)
     if PART.up is not None:
         up = tl.load(product[1] + at, inside, 0.0)
     if gain is not None:
         gains = load_float(gain + column, inside)
     await_inputs(EARLY)
-    base, factor = addends(product[3], product[4], row, n, n < WIDTH, WIDTH)
+    mask = (n < WIDTH) & (row < ROWS)
+    base, factor = addends(product[3], product[4], row, n, mask, WIDTH)
     values = load_float(x + row * COLUMNS + column, inside)
     if gain is not None:
-        values = normalised((values,), (gains,), eps, COLUMNS)[0]
-    y = activated(tl.sum(w.to(tl.float32) * values, 1), ACTIVATION)
+        values *= gains * tl.rsqrt(tl.sum(values * values, 2, keep_dims=True) / COLUMNS + eps)
+    y = activated(tl.sum(w.to(tl.float32) * values, 2, keep_dims=True), ACTIVATION)
     if PART.up is not None:
-        y *= tl.sum(up.to(tl.float32) * values, 1)
-    store_float(product[2] + row * WIDTH + n, base + y * product[5] * factor, n < WIDTH)
+        y *= tl.sum(up.to(tl.float32) * values, 2, keep_dims=True)
+    store_float(product[2] + row * WIDTH + n, base + y * product[5] * factor, mask)
 
 
 @triton.jit
@@ -186,23 +190,31 @@ def matvec(
     gain: tl.tensor,
     scaled: tl.tensor,
     products: tl.tuple,  # each: weight, up, out, residual, gate, scale
+    routing: tl.tuple,
+    batch: tl.tensor,
     eps: tl.tensor,
     PARTS: tl.constexpr,
+    CHOICE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     S: tl.constexpr,
     PTX: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """The first programs route, the next write the scaled rows, and the rest multiply."""
+    ROUTING: tl.constexpr = 0 if CHOICE is None else CHOICE.programs
+    FIRST: tl.constexpr = ROUTING + (0 if scaled is None else ROWS)
     program = tl.program_id(0)
-    if scaled is None:
-        _dispatch(program, x, gain, products, eps, 0, PARTS, ROWS, BLOCK, S, PTX, EARLY)
-    elif program < ROWS:
+    if FIRST == 0 or program >= FIRST:
+        _dispatch(program - FIRST, x, gain, products, eps, 0, PARTS, ROWS, BLOCK, S, PTX, EARLY)
+    elif ROUTING != 0 and program < ROUTING:
+        choose(routing, batch, program * S.warps, CHOICE, EARLY)
+    elif scaled is not None:
         await_inputs(EARLY)
         WIDTH: tl.constexpr = PARTS.weight.columns
-        norm_rows(scaled, x, gain, None, program, eps, WIDTH, WIDTH, 1, BLOCK)
-    else:
-        _dispatch(program - ROWS, x, gain, products, eps, 0, PARTS, ROWS, BLOCK, S, PTX, EARLY)
+        norm_rows(scaled, x, gain, None, program - ROUTING, eps, WIDTH, WIDTH, 1, BLOCK)
+    if CHOICE is not None and CHOICE.last:
+        choose_if_last(routing, batch, CHOICE)
 
 
 def suits(op: ops.Linear) -> bool:
@@ -244,7 +256,9 @@ def lower(op: ops.Linear, site: Site) -> None:
         launch_norm(site, x, op.x, op.x.width, scaling, rows=rows)
         scaling = scaled = None
     groups = _grouped(op.products, share=rows > 4 or shares.looped or shares.pieces > 1)
-    parts, programs = None, rows if scaled else 0
+    route = op.route
+    choice = route and choice_of(route, site, shares.warps, last=route.logits in op.outputs)
+    parts, programs = None, (rows if scaled else 0) + (choice.programs if choice else 0)
     for group in reversed(groups):
         parts = _part(group, rows, shares.warps, paired, parts)
         programs += parts.programs
@@ -260,8 +274,10 @@ def lower(op: ops.Linear, site: Site) -> None:
             for group in groups
             for p in group
         ),
+        routing=route and routing_of(route, site),
         eps=float(scaling.eps) if scaling else 0.0,
         PARTS=parts,
+        CHOICE=choice,
         ROWS=rows,
         BLOCK=block,
         S=shares,
@@ -286,9 +302,11 @@ def _part(
 ) -> Part:
     product, widths = group[0], tuple(p.out.width for p in group)
     weight, each = packing_of(product.weight), 2 * BAND if paired and _pairs(product) else BAND
-    if not weight.quantised:  # about 32 registers a thread
-        bits = covering(weight.columns) * product.weight.layout.bits
-        each = min(max(warps * 32768 // bits, 1), covering(widths[0]))
-    counts = (cdiv(width, each) * (1 if weight.quantised else rows) for width in widths)
+    together = rows
+    if not weight.quantised:  # about 32 registers a thread for weights, and as many for inputs
+        room = warps * 32768 // covering(weight.columns)
+        each = min(max(room // product.weight.layout.bits, 1), covering(widths[0]))
+        together = min(max(room // 16, 1), rows)
+    ends = tuple(accumulate(cdiv(width, each) * (rows // together) for width in widths))
     up = packing_of(product.up) if product.up else None
-    return Part(weight, up, product.activation, each, widths, tuple(accumulate(counts)), following)
+    return Part(weight, up, product.activation, each, together, widths, ends, following)

@@ -1,80 +1,122 @@
-"""Chooses each token's experts on the device."""
+"""Chooses each token's experts on the device: in a launch of its own, or in a product's.
+
+A warp takes a row, so that no choice waits for another warp.
+"""
+
+from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from mag.kernels import ops
+from mag.kernels import control, ops
 from mag.kernels.triton.common import await_inputs, is_real, load_float, ordered, sigmoid
-from mag.kernels.triton.launch import Site, covering
+from mag.kernels.triton.launch import Site, cdiv, covering
+
+FINISHED = tl.constexpr(int(control.BatchField.FINISHED))
+LOWEST = tl.constexpr(-(2**31))
+
+
+@dataclass(frozen=True)
+class Choice:
+    score: str
+    experts: int
+    active: int
+    rows: int
+    warps: int
+    last: bool  # the logits come from the same launch, so its last program to finish chooses
+
+    def __repr__(self) -> str:
+        return f"{self.score}_{self.experts}_{self.active}_{self.rows}_{self.warps}_{self.last}"
+
+    @property
+    def ranks(self) -> int:
+        return max(covering(self.active), 32)
+
+    @property
+    def programs(self) -> int:
+        """Of its own."""
+        return 0 if self.last else cdiv(self.rows, self.warps)
 
 
 @triton.jit
-def route(
-    ids: tl.tensor,
-    weights: tl.tensor,
-    logits: tl.tensor,
-    bias: tl.tensor,
-    gains: tl.tensor,
-    batch: tl.tensor,
-    step_tokens: tl.tensor,
-    scale: tl.tensor,
-    eps: tl.tensor,
-    SCORE: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    ACTIVE: tl.constexpr,
-    LANES: tl.constexpr,
-    RANKS: tl.constexpr,
-    EARLY: tl.constexpr,
+def _scores(logits: tl.tensor, mask: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    x = tl.load(logits, mask, 0.0, volatile=C.last).to(tl.float32)
+    return sigmoid(x) if C.score == "sigmoid" else x
+
+
+@triton.jit
+def choose(
+    routing: tl.tuple, batch: tl.tensor, first: tl.tensor, C: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
-    """A padding row gets expert -1, which the expert kernels skip."""
-    row, expert, rank = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, RANKS)
-    real = is_real(batch, row, step_tokens)
-    if bias is not None:
-        offsets = load_float(bias + expert, expert < EXPERTS)
+    """For a row a warp, from `first` on. Padding gets expert -1, which the expert kernels skip."""
+    EXPERTS: tl.constexpr = C.experts
+    ACTIVE: tl.constexpr = C.active
+    RUNS: tl.constexpr = (EXPERTS + 31) // 32
+    WARPS: tl.constexpr = C.warps
+    RANKS: tl.constexpr = C.ranks
+    row = tl.minimum(first + tl.arange(0, WARPS), C.rows - 1)[:, None]
+    lane, rank = tl.arange(0, 32)[None, :], tl.arange(0, RANKS)[None, :]
+    logits, real = routing[2] + row * EXPERTS, is_real(batch, row, routing[5])
     await_inputs(EARLY)
-    scores = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, 0.0).to(tl.float32)
-    if SCORE == "sigmoid":
-        scores = sigmoid(scores)
-    if bias is not None:
-        scores += offsets
-    keys = tl.where(expert < EXPERTS, ordered(scores), -(2**31))
-    chosen, best = tl.zeros((RANKS,), tl.int32), tl.zeros((RANKS,), tl.int32)
-    for i in tl.static_range(ACTIVE):
-        top = tl.max(keys, 0)
-        winner = tl.min(tl.where(keys == top, expert, LANES), 0)
-        keys = tl.where(expert == winner, -(2**31), keys)
+    keys: tl.tuple = ()
+    for run in tl.static_range(RUNS):
+        expert = 32 * run + lane
+        scores = _scores(logits + expert, expert < EXPERTS, C)
+        if routing[3] is not None:
+            scores += load_float(routing[3] + expert + 0 * row, expert < EXPERTS)
+        keys += (tl.where(expert < EXPERTS, ordered(scores), LOWEST),)
+    chosen, best = tl.zeros((WARPS, RANKS), tl.int32), tl.zeros((WARPS, RANKS), tl.int32)
+    for i in range(ACTIVE):
+        own, owner = keys[0], lane + 0 * row
+        for run in tl.static_range(1, RUNS):
+            owner = tl.where(keys[run] > own, 32 * run + lane, owner)
+            own = tl.maximum(own, keys[run])
+        top = tl.max(own, 1)[:, None]
+        winner = tl.min(tl.where(own == top, owner, EXPERTS), 1)[:, None]
         chosen, best = tl.where(rank == i, winner, chosen), tl.where(rank == i, top, best)
-    if SCORE == "sigmoid":
-        shares = sigmoid(load_float(logits + row * EXPERTS + chosen, rank < ACTIVE))
-        shares = tl.where(rank < ACTIVE, shares, 0.0)
-        shares /= tl.sum(shares, 0) + eps
+        left: tl.tuple = ()
+        for run in tl.static_range(RUNS):
+            left += (tl.where(32 * run + lane == winner, LOWEST, keys[run]),)
+        keys = left
+    kept = rank < ACTIVE
+    if C.score == "sigmoid":
+        shares = tl.where(kept, _scores(logits + chosen, kept, C), 0.0)
+        shares /= tl.sum(shares, 1)[:, None] + routing[7]
     else:
-        kept = tl.where(rank < ACTIVE, ordered(best).to(tl.float32, bitcast=True), -float("inf"))
-        shares = tl.exp(kept - tl.max(kept, 0))
-        shares /= tl.sum(shares, 0)
-    if gains is not None:
-        shares *= load_float(gains + chosen, rank < ACTIVE)
-    if scale is not None:
-        shares *= scale
-    tl.store(ids + row * ACTIVE + rank, tl.where(real, chosen, -1), rank < ACTIVE)
-    tl.store(weights + row * ACTIVE + rank, shares, rank < ACTIVE)
+        shares = tl.where(kept, ordered(best).to(tl.float32, bitcast=True), -float("inf"))
+        shares = tl.exp(shares - tl.max(shares, 1)[:, None])
+        shares /= tl.sum(shares, 1)[:, None]
+    if routing[4] is not None:
+        shares *= load_float(routing[4] + chosen, kept)
+    tl.store(routing[0] + row * ACTIVE + rank, tl.where(real, chosen, -1), kept)
+    tl.store(routing[1] + row * ACTIVE + rank, shares * routing[6], kept)
+
+
+@triton.jit
+def choose_if_last(routing: tl.tuple, batch: tl.tensor, C: tl.constexpr) -> None:
+    """Every program of a launch calls this once it has written its part."""
+    tl.debug_barrier()
+    if tl.atomic_add(batch + FINISHED, 1) == tl.num_programs(0) - 1:
+        tl.store(batch + FINISHED, 0)
+        for first in range(0, C.rows, C.warps):
+            choose(routing, batch, first, C, 0)
+
+
+@triton.jit
+def route(routing: tl.tuple, batch: tl.tensor, C: tl.constexpr, EARLY: tl.constexpr) -> None:
+    choose(routing, batch, tl.program_id(0) * C.warps, C, EARLY)
+
+
+def routing_of(op: ops.Route, site: Site) -> tuple[Any, ...]:
+    values = op.out_ids, op.out_weights, op.logits, op.bias, op.gains
+    return *values, site.shape.tokens, float(op.scale), float(op.eps)
+
+
+def choice_of(op: ops.Route, site: Site, warps: int, *, last: bool = False) -> Choice:
+    return Choice(op.score, op.logits.width, op.out_ids.width, site.shape.rows, warps, last)
 
 
 def lower(op: ops.Route, site: Site) -> None:
-    site.launch(
-        route,
-        (site.shape.rows,),
-        warps=1,
-        ids=op.out_ids,
-        weights=op.out_weights,
-        logits=op.logits,
-        bias=op.bias,
-        gains=op.gains,
-        scale=None if op.scale == 1 else float(op.scale),
-        eps=float(op.eps),
-        SCORE=op.score,
-        EXPERTS=op.logits.width,
-        ACTIVE=op.out_ids.width,
-        LANES=covering(op.logits.width),
-        RANKS=covering(op.out_ids.width),
-    )
+    choice = choice_of(op, site, 1)
+    site.launch(route, (choice.programs,), warps=1, routing=routing_of(op, site), C=choice)

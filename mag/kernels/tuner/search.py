@@ -36,10 +36,9 @@ class Tuner:
         saved = Results(fingerprint="") if afresh else self._store.load()
         elsewhere = {} if afresh else self._store.starting_points()
         for task in self._tasks:
-            if (result := saved.tasks.get(task.key)) and result.config in task.candidates:
+            if result := _usable(saved.tasks.get(task.key), task):
                 self._results[task] = result
-                self._apply(task, result.config)
-            elif (result := elsewhere.get(task.key)) and result.config in task.candidates:
+            if result := result or _usable(elsewhere.get(task.key), task):
                 self._apply(task, result.config)
         self._settled = set(self._results)
         self._work = None if self._digest in saved.finished else self._search()
@@ -145,3 +144,10 @@ class Tuner:
         if changed and executor.built(task.shape):
             executor.forget(task.shape)
             executor.build(task.shape)
+
+
+def _usable(result: Result | None, task: Task) -> Result | None:
+    """If it names a candidate. A fusion that came after it was measured stays on."""
+    if result and not task.twins:
+        result = result.model_copy(update={"config": {**task.candidates[0], **result.config}})
+    return result if result and result.config in task.candidates else None

@@ -4,7 +4,7 @@ import pytest
 
 from mag.kernels import ops
 from mag.kernels.checks.cases import Case, rig_for
-from mag.kernels.checks.samples import experts, linear, matrix, scaling, wide
+from mag.kernels.checks.samples import experts, linear, matrix, routing_linear, scaling, wide
 from mag.kernels.graph import Shape
 from mag.kernels.ops import Product, Value
 from mag.kernels.triton.bands import spread, unrolled
@@ -24,6 +24,10 @@ NORMED = ops.Linear(wide(2112), (GATED, Product(wide(2), matrix(F32, 2, 2112))),
 WAYS = {  # an op, its rows, and changes to its default config
     "one body": (ALIKE, 8, {}),
     "paired": (ALIKE, 8, {"paired": 1}),
+    "a router routes": (routing_linear(router=True), 1, {}),
+    "a router routes many": (routing_linear(router=True), 8, {}),
+    "routing beside": (routing_linear(router=False), 4, {}),
+    "floats in turns": (linear(F32, 5, 4160), 16, {}),
     "pieces": (NORMED, 1, {}),
     "many rows loop": (NORMED, 16, {}),
     "long bands loop": (linear(IQ4_XS, 16, 5120), 1, {}),
