@@ -63,7 +63,7 @@ class TritonKernels(Backend[Launch]):
         try:
             dtype = FLOAT_TYPES.get(weight.layout, torch.int32)
             size = math.prod(stacked) * layout.size(rows)
-            packed, done = torch.empty(size, dtype=dtype, device=self.device), 0
+            packed, done = self._lasting(size, dtype), 0
             for start in range(0, count, step):
                 part = pack(weight.read(start, min(start + step, count), self.device))
                 packed[done : done + len(part)] = part
@@ -92,6 +92,9 @@ class TritonKernels(Backend[Launch]):
     def pinned(self, size: int) -> torch.Tensor:
         """Bytes of the host's memory that kernels can read, from the start of a page."""
         return HostArena(size).data[:size]
+
+    def _lasting(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(size, dtype=dtype, device=self.device)
 
 
 class TritonBackend(TritonKernels):
@@ -212,6 +215,11 @@ class TritonBackend(TritonKernels):
     def close(self) -> None:
         self.idle()
         self._compiler.close()
+
+    def _lasting(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """Torch keeps a pool for each stream. A weight in a freed temporary would pin all of it."""
+        with torch.cuda.stream(self._aside):
+            return super()._lasting(size, dtype)
 
     def _load(self, variant: Variant, shared_bytes: int) -> Any:
         if shared_bytes > self.card.shared_bytes:
