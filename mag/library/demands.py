@@ -17,9 +17,9 @@ from mag.library import stand_in
 from mag.library.catalog import Entry
 from mag.library.estimate import Demand
 from mag.models import FAMILIES, trace
+from mag.models.drafters import kind_of
 
-_VERSION = 3
-_DRAFTERS = ("dflash", "gemma4-assistant", "gemma4_assistant")
+_VERSION = 4
 
 
 def demand_of(path: Path, agents: int, kv: KvType, quantize: Quantize) -> Demand | None:
@@ -28,8 +28,7 @@ def demand_of(path: Path, agents: int, kv: KvType, quantize: Quantize) -> Demand
     def work_out() -> list[Demand]:
         checkpoint = open_checkpoint(path, quantize)
         foreign = checkpoint.format == "hf" and checkpoint.architecture not in FAMILIES
-        drafts = checkpoint.architecture in _DRAFTERS or checkpoint.config.get("dflash_config")
-        if foreign or drafts or checkpoint.architecture == "clip":
+        if foreign or kind_of(checkpoint) or checkpoint.architecture == "clip":
             return []
         return [Demand.of(trace(checkpoint), agents, kv)]
 

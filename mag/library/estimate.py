@@ -22,9 +22,10 @@ Steps = Mapping[ops.Op, int]  # the fused ops of a decode step, and how often ea
 
 _TOKEN_TABLE_BYTES = 16 * 12  # for each token of the vocabulary: 16 sessions' logits and penalties
 _PREFILL_ROWS = {"gpu": 4096, "cpu": 2 * 256}  # a CPU's activations are twice as wide
-# Measured with Qwen3.6-35B-A3B's shapes on an H100: the CUDA context, code and kernels' workspace;
-# and the time of an op beyond its bytes, with and without matrices or a cache to read.
-_GPU_OVERHEAD_BYTES, _GPU_OP_SECONDS, _GPU_ROW_OP_SECONDS = 1040 << 20, 3.45e-6, 1.7e-6
+_GPU_OVERHEAD_BYTES = 1040 << 20  # measured on an H100: the CUDA context, code and workspace
+# Fitted to four models' shapes on an H100: the share of its bandwidth at which bytes are read, and
+# the time of an op beyond its bytes, with and without matrices or a cache to read.
+_GPU_READ_SHARE, _GPU_OP_SECONDS, _GPU_ROW_OP_SECONDS = 0.83, 3.1e-6, 1.7e-6
 # Fitted to SmolLM2 and Granite with AVX2: the share of the RAM's bandwidth at which weights are
 # read, and the FLOPs of attention that take as long as reading a byte.
 _CPU_READ_SHARE, _CPU_FLOPS_A_BYTE = 0.75, 3
@@ -118,7 +119,8 @@ class Demand:
             attention = cache_bytes + cache_flops / _CPU_FLOPS_A_BYTE
             return device.bandwidth / (self.step_bytes / _CPU_READ_SHARE + attention)
         launches = self.heavy_ops * _GPU_OP_SECONDS + self.row_ops * _GPU_ROW_OP_SECONDS
-        return 1 / ((self.step_bytes + cache_bytes) / device.bandwidth + launches)
+        reading = (self.step_bytes + cache_bytes) / (_GPU_READ_SHARE * device.bandwidth)
+        return 1 / (reading + launches)
 
     def attending(self, context: int) -> tuple[float, float]:
         """The bytes and FLOPs of a step's attention, with every agent at `context` tokens."""
