@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
+
+import torch
 
 from mag.kernels.backend import Backend
 
@@ -76,3 +79,13 @@ class Lanes:
         self._pending[future] = done
         future.add_done_callback(lambda _: wake())
         return future
+
+
+def beside_steps(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """Lets a copy go ahead of queued steps, once a fence has shown that they are not in its way."""
+    if not tensor.is_cuda:
+        return contextlib.nullcontext()
+    torch.cuda.set_device(tensor.device)  # or a new thread would open a context on GPU 0
+    # Streams come from a pool for each priority, and graphs are captured on one of the usual.
+    stream = torch.cuda.Stream(tensor.device, priority=-1)
+    return torch.cuda.stream(stream)

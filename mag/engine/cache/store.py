@@ -1,11 +1,5 @@
 """Prefixes on disk: a file for each stretch of KV or checkpoint, under one cap for all models.
 
-    header      `_HEADER`
-    tokens      int32 [end], the whole prefix, so that a file means something by itself
-    checksums   uint32, a CRC-32 for each unit of the payload
-    checksum    uint32, of all the above
-    payload     whole pool items, from the next multiple of 4096
-
 Nothing here raises because of the disk: an entry that cannot be written or read is `lost`.
 """
 
@@ -23,75 +17,19 @@ import tempfile
 import threading
 import time
 import weakref
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from mag.engine.cache.tree import Kind, Tokens, pages_for
-from mag.hardware import usable_threads
-from mag.kernels import staging
-from mag.kernels.control import PAGE_TOKENS
+from mag.engine.cache.entry import VERSION, Entry, check_time, read_entry, read_file, write_file
+from mag.engine.cache.tree import Kind, Tokens
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-_MAGIC = b"magprefx"
-_HEADER = struct.Struct("<8sII16sQQQ")  # magic, version, kind, model, start, end, item bytes
-_PIECE = 8 << 20  # bytes that one thread moves at a time
 _LEAVE_FREE = 256 << 20  # on the disk, for other programs
 _SUFFIX = ".prefix"
 _ABANDONED = 60e9  # nanoseconds, after which a half-written file is taken for a crash's
-
-
-@dataclass(eq=False)
-class Entry:
-    path: Path
-    model: bytes
-    kind: Kind
-    start: int
-    end: int
-    item_bytes: int
-    lost: bool = False
-    written: Future[None] | None = None  # while this process writes it
-
-    @property
-    def unit(self) -> int:
-        """The bytes under one checksum. It divides an item, so any page can be read alone."""
-        unit = self.item_bytes
-        while unit > _PIECE and unit % 2 == 0:
-            unit //= 2
-        return unit
-
-    @property
-    def payload_bytes(self) -> int:
-        items = pages_for(self.end) - self.start // PAGE_TOKENS if self.kind is Kind.KV else 1
-        return items * self.item_bytes
-
-    @property
-    def units(self) -> int:
-        return self.payload_bytes // self.unit
-
-    @property
-    def index_bytes(self) -> int:
-        return _HEADER.size + 4 * (self.end + self.units + 1)
-
-    @property
-    def payload_at(self) -> int:
-        return -(-self.index_bytes // 4096) * 4096
-
-    @property
-    def size(self) -> int:
-        return self.payload_at + self.payload_bytes
-
-    @property
-    def header(self) -> bytes:
-        fields = self.kind, self.model, self.start, self.end, self.item_bytes
-        return _HEADER.pack(_MAGIC, VERSION, *fields)
 
 
 class Store:
@@ -120,12 +58,7 @@ class Store:
                 continue
             try:
                 with path.open("rb") as file:
-                    header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
-                    kind, _, start, end, _ = _HEADER.unpack(header)[2:]
-                    entry = Entry(path, model, Kind(kind), start, end, item_bytes[Kind(kind)])
-                    if not (start < end and entry.item_bytes and entry.size == size):
-                        raise ValueError("its size is wrong")
-                    tokens, _ = _read_index(file.fileno(), entry)
+                    entry, tokens = read_entry(file.fileno(), path, model, item_bytes)
             except (OSError, ValueError) as error:
                 self._drop(path, size, error)
             else:
@@ -149,11 +82,11 @@ class Store:
         """Blocks, but not past the monotonic time that `deadline` gives."""
         with self._writing:
             try:
-                _check_time(deadline)
+                check_time(deadline)
                 self._make_room(entry.size)
                 handle, name = tempfile.mkstemp(dir=self.folder, suffix=".partial")
                 try:
-                    _write_file(handle, entry, tokens, payload, deadline)
+                    write_file(handle, entry, tokens, payload, deadline)
                     Path(name).replace(entry.path)
                 finally:
                     os.close(handle)
@@ -171,7 +104,7 @@ class Store:
             entry.written.result()
         try:
             with entry.path.open("rb") as file:
-                _read_file(file.fileno(), entry, first * entry.item_bytes, targets)
+                read_file(file.fileno(), entry, first * entry.item_bytes, targets)
         except (OSError, ValueError) as error:
             entry.lost = True
             self._drop(entry.path, entry.size, error)
@@ -219,97 +152,3 @@ class Store:
         with contextlib.suppress(OSError):
             path.unlink()
             self.used_bytes -= size
-
-
-def _read_index(handle: int, entry: Entry) -> tuple[Tokens, list[int]]:
-    index = os.pread(handle, entry.index_bytes, 0)
-    sound = len(index) == entry.index_bytes and index.startswith(entry.header)
-    if not sound or zlib.crc32(index[:-4]) != int.from_bytes(index[-4:], "little"):
-        raise ValueError("its header is damaged")
-    tokens = np.frombuffer(index, np.int32, entry.end, _HEADER.size)
-    return tokens, np.frombuffer(index, "<u4", entry.units, _HEADER.size + tokens.nbytes).tolist()
-
-
-def _read_file(handle: int, entry: Entry, offset: int, targets: Sequence[torch.Tensor]) -> None:
-    _, checksums = _read_index(handle, entry)
-
-    def read(at: int, piece: torch.Tensor, data: staging.Bytes) -> None:
-        count = os.preadv(handle, [data.data], entry.payload_at + at)
-        found, first = _checksums(data, entry.unit), at // entry.unit
-        if count != len(data) or found != checksums[first : first + len(found)]:
-            raise ValueError("its content is damaged")
-        if piece.is_cuda:
-            staging.write(piece, data)
-
-    _each_piece(read, targets, offset, entry.unit)
-
-
-def _write_file(
-    handle: int,
-    entry: Entry,
-    tokens: Tokens,
-    payload: Sequence[torch.Tensor],
-    deadline: Callable[[], float],
-) -> None:
-    checksums = np.zeros(entry.units, "<u4")
-
-    def write(at: int, piece: torch.Tensor, data: staging.Bytes) -> None:
-        _check_time(deadline)
-        if piece.is_cuda:
-            staging.read(piece, data)
-        found, first = _checksums(data, entry.unit), at // entry.unit
-        checksums[first : first + len(found)] = found
-        _write_all(handle, data.data, entry.payload_at + at)
-
-    _each_piece(write, payload, 0, entry.unit)
-    index = entry.header + tokens.tobytes() + checksums.tobytes()
-    _write_all(handle, memoryview(index + struct.pack("<I", zlib.crc32(index))), 0)
-
-
-def _check_time(deadline: Callable[[], float]) -> None:
-    if time.monotonic() > deadline():
-        raise TimeoutError("there was no time left")
-
-
-def _write_all(handle: int, data: memoryview, offset: int) -> None:
-    while data:
-        count = os.pwrite(handle, data, offset)
-        data, offset = data[count:], offset + count
-
-
-def _checksums(data: staging.Bytes, unit: int) -> list[int]:
-    return [zlib.crc32(data[at : at + unit].data) for at in range(0, len(data), unit)]
-
-
-def _each_piece(
-    work: Callable[[int, torch.Tensor, staging.Bytes], None],
-    views: Sequence[torch.Tensor],
-    offset: int,
-    unit: int,
-) -> None:
-    """On several threads, call `work(payload offset, piece, host memory for that piece)`."""
-    size = max(1, _PIECE // unit) * unit
-    pieces = []
-    for view in views:
-        pieces += [(offset + at, view[at : at + size]) for at in range(0, len(view), size)]
-        offset += len(view)
-    count = min(8, usable_threads(), len(pieces))
-
-    def work_through(first: int) -> None:
-        buffer = np.empty(size, np.uint8)  # takes no memory unless a piece is on a GPU
-        for at, piece in pieces[first::count]:
-            with beside_steps(piece):
-                work(at, piece, buffer[: len(piece)] if piece.is_cuda else piece.numpy())
-
-    with ThreadPoolExecutor(count, thread_name_prefix="mag-store") as threads:
-        list(threads.map(work_through, range(count)))
-
-
-def beside_steps(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
-    """Lets a copy go ahead of queued steps, once a fence has shown that they are not in its way."""
-    if not tensor.is_cuda:
-        return contextlib.nullcontext()
-    torch.cuda.set_device(tensor.device)  # or a new thread would open a context on GPU 0
-    # Streams come from a pool for each priority, and graphs are captured on one of the usual.
-    stream = torch.cuda.Stream(tensor.device, priority=-1)
-    return torch.cuda.stream(stream)

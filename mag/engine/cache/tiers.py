@@ -14,8 +14,9 @@ import torch
 
 from mag.engine.budget import Budget
 from mag.engine.cache.allocator import Allocator, runs
-from mag.engine.cache.lanes import Lanes
-from mag.engine.cache.store import Entry, Store, beside_steps
+from mag.engine.cache.entry import Entry
+from mag.engine.cache.lanes import Lanes, beside_steps
+from mag.engine.cache.store import Store
 from mag.engine.cache.tree import Copies, Kind, Node, Tree
 from mag.kernels import staging
 from mag.kernels.control import PAGE_TOKENS

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from mag.kernels.control import PAGE_TOKENS
 
 if TYPE_CHECKING:
-    from mag.engine.cache.store import Entry
+    from mag.engine.cache.entry import Entry
 
 Tokens = npt.NDArray[np.int32]
 
