@@ -150,13 +150,17 @@ class Device:
         gc.collect()
         self._trim()
 
+    def rest(self) -> None:
+        """Let go of the backends' helpers. The next use starts them again."""
+        self._placer.idle()
+
     def close(self) -> None:
         self._placer.close()
 
     def _trim(self) -> None:
         """Return what the backend, the model's files and the C library keep for later."""
         release_mapped_pages()
-        self._placer.idle()
+        self.rest()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
         self.budget.measure(overhead=True)

@@ -7,6 +7,7 @@ import math
 import time
 
 from mag.engine.board import Board
+from mag.engine.budget import Budget
 from mag.engine.commands import Tune
 from mag.engine.errors import one_line
 from mag.engine.residency import Residency, Resident
@@ -17,6 +18,7 @@ TUNING_SECONDS = 60.0
 _TUNING_ROOM = {False: 1 << 30, True: 256 << 20}  # bytes that trials take, on a GPU and on the host
 _MEASURE_SECONDS = 1.0
 _QUIET_SECONDS = 0.5  # before tuning, since an agent's next request often follows at once
+_REST_SECONDS = 10.0  # without work, after which helpers such as compiler processes go
 _STALE_SECONDS = 600.0  # after which an unused prefix leaves the device, if it has a place to go
 
 
@@ -24,6 +26,7 @@ class Upkeep:
     def __init__(self, residency: Residency, board: Board) -> None:
         self._residency, self._board = residency, board
         self._measured = self._worked = 0.0
+        self._rest_at = math.inf
 
     def advance(self) -> bool:
         """True if it has more to do at once."""
@@ -34,12 +37,19 @@ class Upkeep:
             self._measured = now
             self._watch_memory(now, idle=idle)
         if not idle or any(r.ticket < math.inf for r in self._residency.residents.values()):
-            self._worked = now
+            self._worked, self._rest_at = now, now + _REST_SECONDS
             self._pause_tuning()
             return False
         for runner in runners:
             self._residency.changed |= runner.cache.trim()
-        return any(self._tune(resident, now) for resident in self._residency.residents.values())
+        if any(self._tune(resident, now) for resident in self._residency.residents.values()):
+            self._rest_at = now + _REST_SECONDS
+            return True
+        if now >= self._rest_at and self._residency.device:  # drafting compiles long after a load
+            self._rest_at = math.inf
+            self._pause_tuning()
+            self._residency.device.rest()
+        return False
 
     def release(self) -> None:
         for resident in self._residency.residents.values():
@@ -66,9 +76,8 @@ class Upkeep:
         budget.measure(overhead=idle)
         runners = [r.runner for r in self._residency.residents.values() if r.runner]
         self._residency.look_again()
-        if not budget.make_room() and (crowded := [r for r in runners if len(r.running) > 1]):
-            crowded[0].shed()
-            budget.make_room()
+        if not budget.make_room():
+            self._shed(budget)
         for runner in runners:
             cache = runner.cache
             cache.tiers.trim_ram()
@@ -83,6 +92,18 @@ class Upkeep:
             counts = [shard.spill.counts() for shard in shards if shard.spill]
             asked = sum(map(sum, counts))
             resident.expert_hits = sum(hits for hits, _ in counts) / asked if asked else None
+
+    def _shed(self, budget: Budget) -> None:
+        """Pause one session to free the reserve, and as many as it takes to keep the limit."""
+        for resident in self._residency.residents.values():
+            while resident.state == "ready" and resident.runner and resident.runner.running[1:]:
+                try:
+                    resident.runner.shed()
+                except Exception as error:  # it waits for queued steps, and meets their faults
+                    self._board.error = self._residency.fail(resident, error)
+                budget.make_room()
+                if budget.held <= budget.limit:
+                    return
 
     def _tune(self, resident: Resident, now: float) -> bool:
         tuner, device = resident.tuner, self._residency.device

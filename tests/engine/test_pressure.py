@@ -11,10 +11,12 @@ from mag.kernels.cpu.backend import CpuBackend
 from mag.kernels.executor import Executor
 from mag.kernels.pool import HostArena
 from tests.support.engines import (
+    Reply,
     ask,
     assert_as_cold,
     assert_pages_add_up,
     once_drawn,
+    request,
     runner_of,
     send,
     send_together,
@@ -66,6 +68,27 @@ def test_sessions_that_outgrow_memory_take_turns(cramped, family, held, disk):
     cold = ask(engine, prompts[-1] + last.tokens[:-1], 1, logprobs=5, reuse_prefix=False)
     assert cold.drawn[0].logprob == pytest.approx(last.drawn[-1].logprob, abs=0.1)
     assert_pages_add_up(engine)
+
+
+def test_a_lowered_cap_pauses_as_many_sessions_as_it_must_at_once(serve):
+    engine, seen = serve(), []
+
+    def lower(_):
+        worker, cache = engine._worker, runner_of(engine).cache
+        budget = worker.residency.device.budget
+        cap = budget.fixed + cache.bytes_for(24, 1) + 3 * HostArena.granule
+        seen.append(len(runner_of(engine).running))
+        worker.residency.cap_memory(cap)
+        worker.upkeep._measured = 0
+        worker.upkeep.advance()
+        seen.extend([len(runner_of(engine).running), budget.held <= cap])
+
+    prompts = [[seed, *words(1200)] for seed in range(4)]
+    replies = [Reply(), Reply(), Reply(), Reply(once_drawn(2, lower))]
+    engine.submit_together(
+        [(request(engine, p, 40), reply) for p, reply in zip(prompts, replies, strict=True)]
+    )
+    assert [len(reply.tokens) for reply in replies] == [40] * 4 and seen == [4, 1, True]
 
 
 def test_prompts_that_fit_only_one_at_a_time_wait_their_turn(cramped, family):

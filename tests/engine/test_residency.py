@@ -1,6 +1,7 @@
 """Models load when asked for, and go when idle or in the way, but never during a reply."""
 
 import gc
+import math
 import os
 import threading
 import weakref
@@ -8,11 +9,12 @@ import weakref
 import psutil
 import pytest
 
-from mag.engine import Engine, EngineOptions, loading
+from mag.engine import Engine, EngineOptions, loading, upkeep
 from mag.engine.board import Board
 from mag.engine.commands import Limit, Load, Pause, Resume, Tune, Unload
 from mag.engine.placer import Placer
 from mag.errors import MagError
+from mag.kernels.cpu.backend import CpuBackend
 from mag.kernels.executor import Executor
 from mag.library import LocalModel
 from tests.support.engines import (
@@ -50,6 +52,19 @@ def test_several_requests_for_a_cold_model_load_it_once(serve, loads):
     replies = [send(engine, words(20, seed)) for seed in range(5)]
     assert [reply.finished.reason for reply in replies] == ["length"] * 5
     assert loads == ["llama-0"] and state_of(engine) == "ready"
+
+
+def test_the_backends_helpers_go_once_after_each_spell_of_work(serve, monkeypatch):
+    monkeypatch.setattr(upkeep, "_REST_SECONDS", 0)
+    engine, running = serve(), []
+    engine.load()
+    until(lambda: inside(engine, lambda: engine._worker.upkeep._rest_at == math.inf))
+    monkeypatch.setattr(CpuBackend, "idle", lambda _: running.append(runner_of(engine).running[:]))
+    for spell in (1, 2):
+        ask(engine, words(20, spell), 40)
+        until(lambda spell=spell: len(running) >= spell)
+        assert state_of(engine) == "ready" and inside(engine, running.copy) == [[]] * spell
+    monkeypatch.undo()
 
 
 def test_the_idle_timer_starts_when_the_last_reply_ends(serve, loads):
