@@ -2,9 +2,13 @@
 """Soak a real `mag serve` with agents, and print one JSON summary. Exits with 1 on a failure.
 
     python bench/soak.py --device cpu
+    python bench/soak.py FIRST.gguf SECOND.gguf --memory 2GiB
+
+On a GPU, from the repository's root. The second run compiles only what drafting needs:
+
+    export PYTHONPATH=$PWD:$PYTHONPATH TRITON_CACHE_DIR=/tmp/soak-kernels
     python bench/soak.py --device cuda:0 --seconds 60 --draft off
     python bench/soak.py --device cuda:0 --seconds 60
-    python bench/soak.py FIRST.gguf SECOND.gguf --memory 2GiB
 
 Without paths it writes a small hybrid model and a small one with attention alone. Others must have
 a token for each letter, with the byte as its id, as those of reference_model.py do.
@@ -26,6 +30,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import statistics
@@ -53,11 +58,13 @@ CHAT, RESPONSES, MESSAGES = ROUTES = "/v1/chat/completions", "/v1/responses", "/
 LETTERS = string.ascii_letters + string.digits + "+-"
 WORDS = [word for word in Path(argparse.__file__).read_text().split() if word.isalpha()]
 SETTLE_SECONDS = 3  # for a lowered cap to take effect
+SPARE_ROUNDS = 3  # while drafting still compiles kernels, which stay loaded
 SAMPLE = 48  # replies of each kind, greedy and seeded, that are asked for again
 # What rounding may do: to a reply's log-probabilities on average, and to a share of seeded draws.
 ROUNDING, TIES = 0.1, 0.05
 # Level means within these, or 5%: pools and memos grow to their bounds, and code loads when used.
 GROWTH = {"rss_mib": 32, "driver_mib": 32, "held_mib": 32, "threads": 8, "descriptors": 4}
+UNBOOKED = {"serving": 32, "loading": 128}  # MiB of a GPU that mag measures only once it is idle
 
 
 @dataclass(frozen=True)
@@ -312,9 +319,10 @@ class Soak:
                 self.count["swaps_seen"] += model["state"] == "waiting" != before
             if settled and cap == self.cap == status["limits"]["memory"]:
                 self.check(memory["held"] <= cap, f"the cap was passed: {memory}, {states}")
-                over = driver - self.unbooked - cap if driver else 0
-                self.check(over <= GROWTH["driver_mib"] * MIB, "the driver's figure passed the cap")
-                self.peaks["driver_over_cap"] = max(self.peaks["driver_over_cap"], over)
+                when = "loading" if {"loading", "compiling"} & {*states.values()} else "serving"
+                over = driver - self.unbooked - cap
+                self.check(over <= UNBOOKED[when] * MIB, f"the driver passed the cap while {when}")
+                self.peaks |= Counter({f"driver_over_cap_{when}": over})
                 self.count.update(looks=1, looks_at_cap=int(cap - memory["held"] < self.room / 4))
             self.count["looks_paused"] += any(s["paused_for_memory"] for s in status["sessions"])
             sizes = {name: memory[name] for name in ("held", "ram", "disk")}
@@ -361,12 +369,36 @@ class Soak:
         await self.wait(lambda s: all(each["state"] == "resting" for each in s["sessions"]))
         memory = (await self.unload())["memory"]
         await asyncio.sleep(0.5)
+        helpers, began = len(self.server.children()), time.monotonic()
+        while self.server.children() and time.monotonic() < began + PATIENCE / 5:
+            await asyncio.sleep(0.1)  # a compiler's process ends with the kernel that it has begun
+        self.check(not self.server.children(), "helper processes were kept")
+        await asyncio.sleep(1 if helpers else 0)
         self.check(memory["held"] == memory["overhead"] and not memory["ram"], "memory was kept")
-        sizes = {"rss": self.server.memory_info().rss, "driver": self.driver()}
+        host = self.server.memory_info()
+        sizes = {"rss": host.rss, "rss_of_files": getattr(host, "shared", 0)}
+        sizes["driver"] = self.driver()
+        kernels = Path(os.environ.get("TRITON_CACHE_DIR") or self.home / "cache" / "triton")
         return in_mib(sizes | {"held": memory["held"]}) | {
             "threads": self.server.num_threads(),
             "descriptors": self.server.num_fds(),
+            "descriptor_kinds": descriptor_kinds(self.server.pid),
+            "helpers_awaited": helpers,
+            "kernels_compiled": len(list(kernels.glob("**/mag-v1/*"))),
         }
+
+    def growth(self, rounds: list[Json]) -> Json:
+        """From the first round, or, for the resident set, from the last that compiled a kernel."""
+        last = rounds[-1]
+        warm = next(r for r in rounds if r["kernels_compiled"] == last["kernels_compiled"])
+        grown = {"rss_from_round": min(rounds.index(warm), len(rounds) - 2)}
+        for name, allowed in GROWTH.items():
+            first = rounds[grown["rss_from_round"] if name == "rss_mib" else 0][name]
+            grown[name] = round(last[name] - first, 1)
+            self.check(grown[name] <= max(allowed, 0.05 * first), f"{name} has grown")
+        kinds = last["descriptor_kinds"] - rounds[0]["descriptor_kinds"]
+        kernels = last["kernels_compiled"] - rounds[0]["kernels_compiled"]
+        return grown | {"descriptor_kinds": kinds, "kernels_compiled": kernels}
 
     async def ask_again(self) -> Json:
         """The control has another opening, and shows what a wrong cache would look like."""
@@ -397,15 +429,13 @@ class Soak:
         await self.warm_up(second, memory)
         rounds = summary["rounds"] = []
         count = max(3, round(seconds / 120))
-        for _ in range(count):
+        while len(rounds) < count or (compiling(rounds) and len(rounds) < count + SPARE_ROUNDS):
             self.until = time.monotonic() + seconds / count
             operator = self.operate(min(20, seconds / count / 2))
             await asyncio.gather(operator, self.watch(), *map(self.agent, range(AGENTS)))
             rounds.append(await self.rest())
             print(self.count["sent"], rounds[-1], dict(self.failures), file=sys.stderr, flush=True)
-        for name, allowed in GROWTH.items():
-            first, last = rounds[0][name], rounds[-1][name]
-            self.check(last - first <= max(allowed, 0.05 * first), f"{name} has grown")
+        summary["growth"] = self.growth(rounds)
         self.check(self.count["looks_at_cap"], "the cap was never reached")
         summary["alone"] = await self.ask_again()
         status, count = await self.status(), self.count
@@ -417,6 +447,19 @@ class Soak:
         self.check(0 <= totals["errors"] - count["failed"] <= dropped, "errors miscounted")
         unseen = totals["output_tokens"] - count["output_tokens"]
         self.check(0 <= unseen <= count["output_allowed"], "tokens miscounted")
+
+
+def compiling(rounds: list[Json]) -> bool:
+    return rounds[-1]["kernels_compiled"] != rounds[-2]["kernels_compiled"]
+
+
+def descriptor_kinds(pid: int) -> Counter[str]:
+    """Such as `socket`, `pipe` and `/dev/nvidia`. Empty except on Linux."""
+    kinds: Counter[str] = Counter()
+    for link in Path(f"/proc/{pid}/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            kinds[re.sub(r":\[\d+\]|\d+$", "", str(link.readlink()))] += 1
+    return kinds
 
 
 def distance(ours: list[float], theirs: list[float]) -> float:
