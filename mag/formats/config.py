@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,8 +51,8 @@ class Config:
 
     def number(self, *keys: str, default: float | None = None) -> float:
         value = self._require(keys, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self._wrong(keys, "a positive number")
+        if type(value) not in (int, float) or not 1e-37 < value < 1e38:
+            raise self._wrong(keys, "a positive number that float32 can hold")
         return float(value)
 
     def text(self, *keys: str, default: str | None = None) -> str:

@@ -164,6 +164,7 @@ def _strings(file: Config, key: str) -> list[str]:
 
 def _numbers(file: Config, key: str, count: int) -> list[float]:
     value = file.get(key)
-    if not isinstance(value, list) or len(value) != count or list in map(type, value[:1]):
+    listed = isinstance(value, list) and all(isinstance(first, int | float) for first in value[:1])
+    if not listed or len(value) != count:
         raise damaged(file.path, f"{key} does not have a number for each token")
-    return value
+    return list(value)

@@ -11,7 +11,7 @@ import tokenizers
 from mag.errors import MagError
 from mag.formats.config import Config
 from mag.formats.files import damaged, map_file, quoted, read_object
-from mag.formats.tokenizer import Tokenizer
+from mag.formats.tokenizer import Tokenizer, valid_unicode
 
 
 def hf_tokenizer(folder: Path, config: Config, generation: Mapping[str, Any]) -> Tokenizer:
@@ -27,7 +27,7 @@ def hf_tokenizer(folder: Path, config: Config, generation: Mapping[str, Any]) ->
         """The tokenizer's own choice first: config.json often names the base model's."""
         named = settings.get(f"{role}_token")
         text = named.get("content") if isinstance(named, dict) else named
-        found = [backend.token_to_id(text) if isinstance(text, str) else None]
+        found = [backend.token_to_id(valid_unicode(text)) if isinstance(text, str) else None]
         for value in (generation.get(f"{role}_token_id"), config.get(f"{role}_token_id")):
             found += value if isinstance(value, list) else [value]
         return [i for i in found if type(i) is int and 0 <= i < size]
@@ -43,9 +43,10 @@ def hf_tokenizer(folder: Path, config: Config, generation: Mapping[str, Any]) ->
         add_bos=bool(settings.get("add_bos_token")) or backend.encode("").ids[:1] == [bos],
         chat_template=template,
     )
-    if tokenizer.vocab_size > size:
+    count = max(tokenizer.vocab_size, max(backend.get_vocab(False).values(), default=0) + 1)
+    if count > size:
         raise MagError(
-            f"{folder} has a tokenizer of {tokenizer.vocab_size:,} tokens for a model of {size:,}: "
+            f"{folder} has a tokenizer of {count:,} tokens for a model of {size:,}: "
             "use the model's own tokenizer.json"
         )
     return tokenizer
@@ -55,9 +56,13 @@ def _backend(path: Path) -> tokenizers.Tokenizer:
     text = map_file(path)[:]
     try:
         backend = tokenizers.Tokenizer.from_buffer(text)
-    except ValueError as error:
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode("A probe: \0é\U0001f642\n")  # some faults show only in use
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # a panic in Rust is no `Exception`
         raise damaged(path, quoted(str(error))) from error
-    backend.no_padding()
     return backend
 
 

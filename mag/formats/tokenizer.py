@@ -17,6 +17,16 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+def valid_unicode(text: str) -> str:
+    """Lone surrogates become U+FFFD. JSON can carry halves of pairs, and UTF-8 cannot."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return _SURROGATE.sub("\ufffd", text)
+    return text
+
+
 def _byte_alphabet() -> dict[str, bytes]:
     """Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -74,9 +84,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         """Without `special`, the text of a special token stays plain text. Never adds BOS."""
-        if not text.isascii():
-            text = _SURROGATE.sub("\ufffd", text)  # JSON can carry halves of pairs; UTF-8 cannot
-        backend = self.backend if special else self._plain
+        backend, text = self.backend if special else self._plain, valid_unicode(text)
         ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         if special or self._special_ids.isdisjoint(ids):
             return ids

@@ -46,6 +46,7 @@ _EPS_KEYS = (
     *("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"),
     *("rms_norm_eps", "layer_norm_epsilon", "norm_eps"),
 )
+_MOST_LAYERS = 1024  # an `Outline` has every tensor, so nothing else would end its trace
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|mtp|(vision|audio)_(tower|embedder)|embed_(vision|audio))\."
@@ -77,6 +78,8 @@ class Parts:
         self._prefix = "" if self.gguf else next(roots, "")
 
     def layer(self, index: int) -> Parts:
+        if index >= _MOST_LAYERS:
+            raise self.error(f"has over {_MOST_LAYERS} layers, which is not supported")
         layer = copy.copy(self)
         layer.index = index
         layer._prefix += f"blk.{index}." if self.gguf else f"layers.{index}."
@@ -185,6 +188,8 @@ class Parts:
             block = _BLOCK.match(name)
             return int(block[1]) in spare_layers if block else bool(_NOT_TEXT.match(name))
 
+        if 0 in spare_layers:
+            raise self.error("has no layers but those that predict further tokens")
         if unused := [name for name in self._unused if not spare(name)]:
             raise self.error(
                 f"holds tensor {quoted(min(unused))}, which is not supported in a "

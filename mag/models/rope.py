@@ -41,8 +41,8 @@ def of_kind(p: Parts, head_dim: int, *, sliding: bool) -> Weight:
     if sliding:
         c.expect("partial_rotary_factor", 1)
     turning = c.number("partial_rotary_factor", default=1 if sliding else 0.25) * head_dim // 2
-    divisors = np.where(np.arange(head_dim // 2) < turning, 1, np.inf)
-    return _computed(head_dim, c.number("rope_theta", default=usual_base), lambda _: divisors)
+    base = c.number("rope_theta", default=usual_base)
+    return _computed(head_dim, base, lambda f: np.where(np.arange(len(f)) < turning, 1, np.inf))
 
 
 def _check(p: Parts, rotated: int, head_dim: int) -> None:
