@@ -49,5 +49,7 @@ class Conversation:
     def callable_tools(self) -> tuple[Tool, ...]:
         if self.tool_choice == "none":
             return ()
-        allowed = self.allowed_tools
-        return tuple(tool for tool in self.tools if allowed is None or tool.name in allowed)
+        if self.allowed_tools is None:
+            return self.tools
+        allowed = set(self.allowed_tools)
+        return tuple(tool for tool in self.tools if tool.name in allowed)

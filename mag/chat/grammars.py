@@ -82,7 +82,7 @@ class Grammars:
                 self._matchers.move_to_end(key)
                 return self._matchers[key]
         matcher = self._compile(lambda lark: start(lark, tools))
-        if isinstance(matcher, str):
+        if isinstance(matcher, str) and tools:
             usable = [self._usable(tool) for tool in tools]
             matcher = self._compile(lambda lark: start(lark, usable))
         if isinstance(matcher, str):

@@ -5,6 +5,7 @@ that would void the cached prefix.
 """
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
@@ -12,10 +13,11 @@ from typing import Any
 
 import pydantic_core
 
+from mag.chat.bounds import too_deep
 from mag.chat.conversation import Conversation, Message, Tool, ToolCall
-from mag.chat.schemas import too_deep
-from mag.chat.template import Template, valid_unicode
+from mag.chat.template import Template
 from mag.chat.traits import Traits
+from mag.formats.tokenizer import valid_unicode
 
 _TOOLS_OPENING = "# Tools\n\nYou can call these functions, given as JSON schemas:\n<tools>\n"
 
@@ -39,6 +41,7 @@ def template_inputs(
         role = "system" if traits.first_system else "user"
         messages.append({"role": role, "content": "\n\n".join(system)})
     names: dict[str, str] = {}
+    merged: dict[int, list[str]] = {}  # further content, by the index of the entry that takes it
     for message in _placed(conversation.messages[len(leading) :], traits):
         names.update((call.id, call.name) for call in message.calls)
         entry = _entry(message, names, template, traits)
@@ -46,9 +49,11 @@ def template_inputs(
         as_user = last.get("role") == entry["role"] == "user" and message.role == "tool"
         repeated = last.get("role") == entry["role"] != "tool" and "tool_calls" not in entry
         if as_user or (repeated and not traits.repeated_roles):
-            last["content"] += "\n\n" + entry["content"]
+            merged.setdefault(len(messages) - 1, []).append(entry["content"])
         else:
             messages.append(entry)
+    for index, more in merged.items():
+        messages[index]["content"] = "\n\n".join([messages[index]["content"], *more])
     if not any(message["role"] == "user" for message in messages[:2]):
         first = 1 if messages and messages[0]["role"] == "system" else 0
         messages.insert(first, {"role": "user", "content": ""})
@@ -66,8 +71,17 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
         except (ValueError, RecursionError):
             value = text.strip()
     if isinstance(value, dict) and not too_deep(value):
-        return value
+        return {key: _finite(item) for key, item in value.items()}
     return {"arguments": text} if value else {}
+
+
+def _finite(value: Any) -> Any:
+    """JSON cannot write NaN or an infinity, so they become text."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _declaration(tool: Tool) -> dict[str, Any]:
@@ -79,21 +93,22 @@ def _declaration(tool: Tool) -> dict[str, Any]:
 def _placed(messages: tuple[Message, ...], traits: Traits) -> Iterator[Message]:
     """Give each message a role that the template accepts where it stands."""
     last: Message | None = None
+    notes: list[str] = []  # to follow its text
     for message in messages:
         after_call = last is not None and (last.role == "tool" or bool(last.calls))
         if message.role == "system" and not traits.late_system:
             if last and last.role == "tool":
                 # As a user's message it would end the tool loop, and drop the loop's reasoning.
-                last = replace(last, text=f"{last.text}\n\n<system>\n{message.text}\n</system>")
+                notes.append(f"\n\n<system>\n{message.text}\n</system>")
                 continue
             message = replace(message, role="user")
         elif message.role == "tool" and not after_call:
             message = Message("user", f"Tool result:\n{message.text}")
         if last:
-            yield last
-        last = message
+            yield replace(last, text=last.text + "".join(notes)) if notes else last
+        last, notes = message, []
     if last:
-        yield last
+        yield replace(last, text=last.text + "".join(notes))
 
 
 def _entry(

@@ -51,9 +51,8 @@ class Lark:
     def json(self, schema: object, root: Schema) -> str:
         """A JSON value. `schema` may refer to the definitions in `root`."""
         whole = dict(schema) if isinstance(schema, Mapping) else {}
-        if schema is not root and '"$ref": "#' in json.dumps(whole):
+        if schema is not root and (kept := schemas.referred(whole, root)) is not None:
             # It becomes a schema of its own, so what it refers to has to move in with it.
-            kept = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
             moved = json.dumps(whole | {"$defs": {"root": kept}})
             whole = json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         whole.pop("description", None)
@@ -92,8 +91,9 @@ class Lark:
         """
         declared = schemas.properties(schema)
         listed = schema.get("required")
-        required = [key for key in declared if isinstance(listed, list) and key in listed]
-        keys = required + [key for key in declared if key not in required]
+        names = {key for key in listed if isinstance(key, str)} if isinstance(listed, list) else ()
+        required = [key for key in declared if key in names]
+        keys = required + [key for key in declared if key not in names]
         rules = [self.rule(member(key, declared[key])) for key in keys]
         others = schema.get("additionalProperties", "properties" not in schema)
         if others is not False or schema.get("patternProperties"):

@@ -1,12 +1,18 @@
 """One incremental parser from a reply's text to reasoning, text and tool calls."""
 
+import json
 from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import NoReturn
 
 from mag.chat.calls import CallSyntax
+from mag.chat.calls.syntax import Emit
 from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart, Delta, Reasoning, Text
 from mag.chat.reader import MismatchError, Reader, Waiting
 from mag.chat.traits import Thinking
+
+_REREADS = 8  # of the whole reply, at most
 
 
 class _Prose:
@@ -14,24 +20,22 @@ class _Prose:
 
     def __init__(self, emit: Callable[[str], None], *, trim_start: bool) -> None:
         self._emit, self._trim_start = emit, trim_start
-        self._space = ""
+        self._space: list[str] = []
 
     def write(self, text: str) -> None:
-        text = self._space + text
         if self._trim_start:
             text = text.lstrip()
-        body = text.rstrip()
-        self._space = text[len(body) :]
-        if body:
-            self._trim_start = False
-            self._emit(body)
+        if body := text.rstrip():
+            self._emit("".join(self._space) + body)
+            self._trim_start, self._space = False, []
+        self._space.append(text[len(body) :])
 
     def drop_space(self) -> None:
-        self._space = ""
+        self._space = []
 
     def flush(self) -> None:
-        if self._space:
-            self._emit(self._space)
+        if space := "".join(self._space):
+            self._emit(space)
 
 
 class ReplyParser:
@@ -49,16 +53,17 @@ class ReplyParser:
         self._reasoning = _Prose(lambda text: self._emit(Reasoning(text)), trim_start=True)
         # Calls made while thinking count only if the turn ends with no other answer.
         self._thought_calls: list[Delta] = []
-        self._thought_markup = ""  # their text, withheld while nothing else has followed
+        self._thought_markup: list[str] = []  # their text, withheld while nothing else has followed
+        self._reread = 0  # characters
         self._answered = self._whole = False
         self.thought_characters = 0  # of the reply's text, markup included
         self._steps = self._reply()
 
     def feed(self, text: str) -> list[Delta]:
-        self._reader.text += text
+        self._reader.extend(text)
         next(self._steps, None)
         out, self._out = self._out, []
-        return out
+        return _joined(out)
 
     def finish(self, text: str = "", *, whole: bool) -> list[Delta]:
         """`whole`: the model ended its turn, and no limit did."""
@@ -68,21 +73,42 @@ class ReplyParser:
             self._out += self._thought_calls
         else:
             self._release_thought()
-        return self._out
+        return _joined(self._out)
 
     def _emit(self, delta: Delta) -> None:
         if not isinstance(delta, Reasoning) and not self._answered:
             self._answered = True
             self._release_thought()
-        last = self._out[-1] if self._out else None
-        if isinstance(delta, Reasoning | Text | Arguments) and type(last) is type(delta):
-            self._out[-1] = type(delta)(last.text + delta.text)
-        else:
-            self._out.append(delta)
+        self._out.append(delta)
 
     def _release_thought(self) -> None:
-        markup, self._thought_markup = self._thought_markup, ""
-        self._reasoning.write(markup)
+        markup, self._thought_markup = self._thought_markup, []
+        self._reasoning.write("".join(markup))
+
+    def _calls(self, emit: Emit) -> Waiting[None]:
+        """One block. No grammar holds in thinking, so a call ends only if it has a JSON object."""
+        parts: list[str] = []
+
+        def checked(delta: Delta) -> None:
+            if isinstance(delta, Arguments):
+                parts.append(delta.text)
+            elif isinstance(delta, CallEnd):
+                _check_object("".join(parts))
+                parts.clear()
+            emit(delta)
+
+        return self._syntax.parse(self._reader, self._tools, checked)
+
+    def _mentioned(self, marker: str, start: int) -> str:
+        """Go back to after an opener that began no call, and return what is then mere text.
+
+        A model in a loop may open calls without end, each of which reads all that follows.
+        """
+        reader = self._reader
+        self._reread += reader.at - start
+        if self._reread <= _REREADS * reader.at:
+            reader.at = start
+        return marker + reader.text[start : reader.at]
 
     def _reply(self) -> Waiting[None]:
         reader, thought = self._reader, False
@@ -100,7 +126,7 @@ class ReplyParser:
     def _think(self, closer: str) -> Waiting[None]:
         def write(text: str) -> None:
             if self._thought_markup and text.isspace():
-                self._thought_markup += text
+                self._thought_markup.append(text)
             else:
                 self._release_thought()
                 self._reasoning.write(text)
@@ -112,17 +138,18 @@ class ReplyParser:
             start = reader.at
             deltas: list[Delta] = []
             try:
-                yield from self._syntax.parse(reader, self._tools, deltas.append)
+                yield from self._calls(deltas.append)
                 names = [delta.name for delta in deltas if isinstance(delta, CallStart)]
                 declared = bool(names) and all(name in self._tools for name in names)
             except MismatchError:
                 declared = False
             if not declared:
-                reader.at = start
-                write(marker)
+                write(self._mentioned(marker, start))
                 continue
-            self._thought_calls = (self._thought_calls if self._thought_markup else []) + deltas
-            self._thought_markup += marker + reader.text[start : reader.at]
+            if not self._thought_markup:
+                self._thought_calls = []
+            self._thought_calls += deltas
+            self._thought_markup.append(marker + reader.text[start : reader.at])
 
     def _answer(self, *, trim_start: bool) -> Waiting[None]:
         reader = self._reader
@@ -138,16 +165,40 @@ class ReplyParser:
             start, reader.starved = reader.at, False
             last.clear()
             try:
-                yield from self._syntax.parse(reader, self._tools, emit)
+                yield from self._calls(emit)
             except MismatchError:
                 if reader.starved and not self._whole:
                     break  # a limit fell inside the markup
                 if not last:
-                    reader.at = start  # the marker was only mentioned
-                    prose.write(marker)
+                    prose.write(self._mentioned(marker, start))
                     continue
                 if last != [CallEnd()]:  # pass over what is left of the broken call
                     closers = (self._syntax.closer,) if self._syntax.closer else ()
                     yield from reader.until(closers, lambda _: None)
             yield from reader.space()
         prose.flush()
+
+
+def _joined(deltas: list[Delta]) -> list[Delta]:
+    """Neighbouring texts of one kind become one."""
+    if len(deltas) < 2:
+        return deltas
+    joined: list[Delta] = []
+    for kind, run in groupby(deltas, type):
+        if kind in (CallStart, CallEnd):
+            joined += run
+        else:
+            joined.append(kind("".join(getattr(delta, "text", "") for delta in run)))
+    return joined
+
+
+def _check_object(text: str) -> None:
+    def refuse(_: str) -> NoReturn:
+        raise MismatchError
+
+    try:
+        value = json.loads(text, parse_int=str, parse_constant=refuse)
+    except (ValueError, RecursionError):
+        raise MismatchError from None
+    if not isinstance(value, dict):
+        raise MismatchError

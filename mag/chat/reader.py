@@ -26,6 +26,15 @@ class Reader:
         self.ended = False
         self.starved = False  # more text might have changed an answer
 
+    def extend(self, more: str) -> None:
+        """CPython grows a string in place only while one local name alone refers to it.
+
+        So no parser may keep a match, which refers to it too, while it waits.
+        """
+        text, self.text = self.text, ""
+        text += more
+        self.text = text
+
     def peek(self) -> Waiting[str]:
         """The next character, or "" at the end."""
         while self.at == len(self.text) and not self.ended:
@@ -65,8 +74,7 @@ class Reader:
         """The longest run that matches a pattern of the form `[...]*`."""
         start = self.at
         while True:
-            if match := characters.match(self.text, self.at):
-                self.at = match.end()
+            self.at = max(self.at, _span(characters.match(self.text, self.at), 0)[1])
             if self.at < len(self.text) or self.ended:
                 self.starved |= self.at == len(self.text)
                 return self.text[start : self.at]
@@ -77,26 +85,29 @@ class Reader:
 
     def until(self, markers: tuple[str, ...], take: Callable[[str], object]) -> Waiting[str]:
         """Pass on the text up to the first marker, and consume that. Returns "" at the end."""
-        whole, begun = _patterns(markers)
+        whole, begun, longest = _patterns(markers)
         while True:
-            found = whole.search(self.text, self.at)
-            end = found.start() if found else len(self.text)
-            if not found and not self.ended:
-                tail = max(self.at, end - max(map(len, markers), default=0))
-                if partial := begun.search(self.text, tail):
-                    end = partial.start()
+            end, after = _span(whole.search(self.text, self.at), len(self.text))
+            marker = self.text[end:after]
+            if not marker and not self.ended:
+                tail = max(self.at, end - longest)
+                end = after = _span(begun.search(self.text, tail), end)[0]
             if end > self.at:
                 take(self.text[self.at : end])
-            self.at = found.end() if found else end
-            if found or self.ended:
-                self.starved |= not found
-                return found[0] if found else ""
+            self.at = after
+            if marker or self.ended:
+                self.starved |= not marker
+                return marker
             yield
 
 
+def _span(match: re.Match[str] | None, otherwise: int) -> tuple[int, int]:
+    return match.span() if match else (otherwise, otherwise)
+
+
 @lru_cache(maxsize=64)
-def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """For a whole marker, and for the beginning of one at the end of the text."""
+def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    """For a whole marker, and for the start of one at the end of the text; and the most length."""
     starts = [marker[:length] for marker in markers for length in range(1, len(marker))]
     whole, begun = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (markers, starts))
-    return re.compile(whole), re.compile(rf"(?:{begun})\Z")
+    return re.compile(whole), re.compile(rf"(?:{begun})\Z"), max(map(len, markers), default=0)

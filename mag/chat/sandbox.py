@@ -50,7 +50,7 @@ def compile_template(source: str, rewrite: Callable[[str], str]) -> jinja2.Templ
         tree = _Instrument(rewrite).visit(_environment().parse(source))
         tree.set_environment(_environment())
         return _environment().from_string(tree)
-    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+    except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:
         raise TemplateError(error) from None
 
 

@@ -1,22 +1,14 @@
 """Reading JSON schemas as clients really send them: any part may be missing or malformed."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from mag.chat.conversation import Schema
 
-MAX_DEPTH = 64  # of any JSON from a client
+_REFERENCE = re.compile(r'"\$ref": "#([^"]*)')
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
-
-
-def too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nested = [v for v in level if isinstance(v, dict | list)]
-        if not nested:
-            return False
-        level = [item for v in nested for item in (v.values() if isinstance(v, dict) else v)]
-    return True
 
 
 def kind_of(value: object) -> str:
@@ -37,6 +29,21 @@ def resolve(schema: object, root: Schema) -> Schema:
         else:
             return schema
     return {}
+
+
+def referred(schema: Schema, root: Schema) -> Schema | None:
+    """The part of `root` that `schema` needs, directly or not. `None` if it refers to nothing."""
+    kept: dict[str, dict[str, Any]] = {}
+    waiting = [schema]
+    while waiting:
+        for path in _REFERENCE.findall(json.dumps(waiting.pop())):
+            group, name = [*path.split("/"), "", ""][1:3]
+            if not isinstance(root.get(group), Mapping) or name not in root[group]:
+                return {key: value for key, value in root.items() if key not in ("$id", "$schema")}
+            if name not in kept.setdefault(group, {}):
+                kept[group][name] = root[group][name]
+                waiting.append(root[group][name])
+    return kept or None
 
 
 def options(schema: object, root: Schema) -> list[Schema]:

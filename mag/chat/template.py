@@ -11,23 +11,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from mag.chat import sandbox
-from mag.formats.tokenizer import Tokenizer
+from mag.formats.tokenizer import Tokenizer, valid_unicode
 
 Segment = str | int  # text, or the id of a special token
 
 _FIRST_MARK, _SHIELD = 0xD800, "\udfff"
 _SURROGATE = re.compile("([\ud800-\udfff])")
 _MARK = re.compile("([\ud800-\udffe])")
-
-
-def valid_unicode(text: str) -> str:
-    """Lone surrogates become U+FFFD."""
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            return _SURROGATE.sub("\ufffd", text)
-    return text
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:
@@ -45,7 +35,7 @@ class Template:
         self._lock = threading.Lock()
         self._compiled = sandbox.compile_template(source, self.own)
         self._constants = {
-            name: "" if token is None else self.own(tokenizer.token_bytes(token).decode())
+            name: "" if token is None else self.own(tokenizer.decode([token]))
             for name, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id))
         }
         self._assembled: re.Pattern[str] | None = None

@@ -17,7 +17,7 @@ from mag.formats.tokenizer import Tokenizer
 
 _MEMO_TOKENS = 2 << 20  # some thirty agents at 64k tokens, in about 100 MB
 _SLICE = 1 << 16  # characters
-_LONG_TOKEN = 6  # characters; prose and code average three to four
+_LONG_TOKEN = 6  # bytes; prose and code average three to four
 
 
 class Encoder:
@@ -55,7 +55,7 @@ class Encoder:
 
     def refuse_far_too_long(self, segments: Sequence[Segment], limit: int) -> None:
         texts = [segment for segment in segments if isinstance(segment, str)]
-        _refuse_far_too_long(texts, limit, self._text)
+        refuse_far_too_long(texts, limit, self._text)
 
     def _stripped(self, segments: Sequence[Segment]) -> Sequence[Segment]:
         """Some special tokens take the white space beside them."""
@@ -89,16 +89,16 @@ class Encoder:
 def raw_prompt(tokenizer: Tokenizer, text: str, limit: int) -> list[int]:
     """For a caller who applies the template itself, so special tokens are read as such."""
     encode = partial(tokenizer.encode, special=True)
-    _refuse_far_too_long([text], limit, encode)
+    refuse_far_too_long([text], limit, encode)
     tokens, bos = encode(text), tokenizer.bos_id
     lacks_bos = tokenizer.add_bos and tokens[:1] != [bos]
     return [bos, *tokens] if lacks_bos and bos is not None else tokens
 
 
-def _refuse_far_too_long(texts: list[str], limit: int, encode: Callable[[str], list[int]]) -> None:
+def refuse_far_too_long(texts: list[str], limit: int, encode: Callable[[str], list[int]]) -> None:
     """Raise with an estimate, where an exact count of a hopeless prompt would take long."""
     total = sum(map(len, texts))
-    if total <= max(_LONG_TOKEN * limit, _SLICE):
+    if total <= _SLICE or sum(map(_bytes, texts)) <= _LONG_TOKEN * limit:
         return
     tokens = read = 0
     for text in texts:
@@ -107,6 +107,10 @@ def _refuse_far_too_long(texts: list[str], limit: int, encode: Callable[[str], l
             tokens, read = tokens + len(encode(part)), read + len(part)
             if tokens > limit + read // 1024:  # a cut may add a token or two
                 raise PromptTooLongError(tokens * total // read, limit)
+
+
+def _bytes(text: str) -> int:
+    return len(text if text.isascii() else text.encode(errors="replace"))
 
 
 def _weight(text: str, tokens: list[int]) -> int:

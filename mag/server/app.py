@@ -22,7 +22,6 @@ from mag.server.completions import Completions
 from mag.server.dialect import Dialect
 from mag.server.errors import ApiError, error_response, json_response
 from mag.server.guards import Guards
-from mag.server.limits import limits
 from mag.server.messages import Messages
 from mag.server.metrics import metrics
 from mag.server.options import ServerOptions
@@ -85,7 +84,7 @@ def create_app(
         Route("/metrics", metrics),
         Route("/mag/status", control.status),
         Route("/mag/commands", control.command, methods=["POST"]),
-        Route("/mag/limits", limits, methods=["GET", "POST"]),
+        Route("/mag/limits", control.limits, methods=["GET", "POST"]),
         Route("/mag/unload", control.unload, methods=["POST"]),
         *more,
     ]

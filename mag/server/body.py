@@ -1,5 +1,6 @@
 """Reads a request's JSON within limits."""
 
+import asyncio
 import json
 import math
 from typing import NoReturn, TypeVar
@@ -7,10 +8,12 @@ from typing import NoReturn, TypeVar
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
-from mag.chat.schemas import MAX_DEPTH, too_deep
+from mag.chat.bounds import MAX_DEPTH, too_deep, too_many
 from mag.server.errors import ApiError, Json
 
 MAX_BYTES = 32 << 20
+MAX_VALUES = 2 << 20  # room for the longest context, as token ids
+MAX_CONTAINERS = 1 << 18  # lists and objects; also the entries of one field
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -29,9 +32,16 @@ async def read_body(request: Request) -> bytes:
     return bytes(content)
 
 
+async def read_object(request: Request, default: bytes = b"") -> Json:
+    return await asyncio.to_thread(parse_object, (await read_body(request)).strip() or default)
+
+
 def parse_object(content: bytes) -> Json:
     """Invalid UTF-8 and raw control characters pass, as they may be in a history for good."""
     deep = ApiError(400, f"the request's JSON is nested over {MAX_DEPTH} deep")
+    if too_many(content, MAX_VALUES, MAX_CONTAINERS):
+        most = f"{MAX_VALUES:,} values or {MAX_CONTAINERS:,} lists and objects"
+        raise ApiError(413, f"the request's JSON has over {most}")
     try:
         text = content.decode("utf-8-sig", errors="replace")
         body = json.loads(text, strict=False, parse_constant=_no_number, parse_float=_finite)
@@ -48,10 +58,13 @@ def parse_object(content: bytes) -> Json:
 
 def validate(model: type[Model], body: Json) -> Model:
     """A null field counts as a missing one, and unknown fields are ignored."""
+    for field in model.model_fields.keys() & body.keys() - {"prompt"}:
+        if isinstance(body[field], dict | list) and len(body[field]) > MAX_CONTAINERS:
+            raise ApiError(400, f"{field}: at most {MAX_CONTAINERS:,} entries", field)
     try:
         return model.model_validate({k: value for k, value in body.items() if value is not None})
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False)[0]
         field = str(first["loc"][0]) if first["loc"] else "body"
         place = [str(part) for part in first["loc"][1:] if "[" not in str(part)]
         raise ApiError(400, f"{'.'.join([field, *place])}: {first['msg']}", field) from None

@@ -6,20 +6,21 @@ from pydantic import Field
 
 from mag.chat import Conversation, Message, ToolCall
 from mag.engine import Token
+from mag.engine.intake import MAX_LOGPROBS
 from mag.server import content
 from mag.server.body import validate
-from mag.server.dialect import Count, Dialect, Fields, data
+from mag.server.dialect import Count, Dialect, Fields, Objects, Strings, data
 from mag.server.errors import ApiError, Json
 from mag.server.reply import Block, Reply, Step
 
 DONE = "data: [DONE]\n\n"
 FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "calls": "tool_calls", "length": "length"}
-Alternatives = Annotated[int, Field(ge=0, le=20)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
 class OpenAiFields(Fields):
     max_tokens: Count | None = None
-    stop: str | list[str] = ""
+    stop: str | Strings = ""
     n: Literal[1] = 1
     stream_options: Json = Field(default_factory=dict)
 
@@ -27,7 +28,7 @@ class OpenAiFields(Fields):
 class _Fields(OpenAiFields):
     messages: Annotated[list[Any], Field(min_length=1)]
     max_completion_tokens: Count | None = None
-    tools: list[Json] = Field(default_factory=list)
+    tools: Objects = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     response_format: Json = Field(default_factory=dict)

@@ -8,9 +8,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mag.engine import Engine, ServedModel
-from mag.engine.commands import command_from_json
+from mag.engine.commands import Limit, command_from_json
 from mag.hardware import Machine, Monitor, Readings
-from mag.server.body import parse_object, read_body
+from mag.server.body import read_object
 from mag.server.errors import ApiError, Json, json_response
 from mag.server.service import Service
 
@@ -35,12 +35,20 @@ def survey(request: Request) -> tuple[Machine, Readings]:
 
 
 async def command(request: Request) -> Response:
-    return await _obey(request, parse_object(await read_body(request)))
+    return await _obey(request, await read_object(request))
 
 
 async def unload(request: Request) -> Response:
-    body = parse_object((await read_body(request)).strip() or b"{}")
+    body = await read_object(request, default=b"{}")
     return await _obey(request, {"kind": "unload", "model": body.get("model")})
+
+
+async def limits(request: Request) -> Response:
+    """A POST changes the limits that it names, and `null` lifts one. Answers with them all."""
+    engine = _engine(request)
+    if request.method == "POST":
+        await asyncio.to_thread(engine.command, Limit.of(await read_object(request)))
+    return json_response(asdict(engine.snapshot.limits))
 
 
 async def models(request: Request) -> Response:

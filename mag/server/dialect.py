@@ -9,16 +9,18 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from mag.chat import Conversation
-from mag.chat.template import valid_unicode
 from mag.engine import SamplingOptions, ServedModel, Token
+from mag.engine.intake import MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from mag.formats.tokenizer import valid_unicode
 from mag.server.errors import ApiError, Json, to_json
 from mag.server.reply import Reply, Step, new_id
 
 Count = Annotated[int, Field(ge=1)]
 Budget = Annotated[int, Field(ge=0)]
+Strings = Annotated[list[str], Field(fail_fast=True)]  # or each wrong entry gets an error
+Objects = Annotated[list[Json], Field(fail_fast=True)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
-_MAX_STOPS, _MAX_STOP_LENGTH = 64, 1024
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,8 @@ class Fields(BaseModel):
         session: str = "",
     ) -> Ask:
         stops = [stop] if isinstance(stop, str) else stop
-        if len(stops) > _MAX_STOPS or any(len(text) > _MAX_STOP_LENGTH for text in stops):
-            limit = f"{_MAX_STOPS} strings of {_MAX_STOP_LENGTH} characters"
+        if len(stops) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in stops):
+            limit = f"{MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters"
             raise ApiError(400, f"stop: at most {limit}", "stop")
         sampling = SamplingOptions(
             temperature=self.temperature,

@@ -18,6 +18,7 @@ from mag.errors import MagError
 
 Json = dict[str, Any]
 
+_LONGEST_MESSAGE = 900  # it may quote the request
 _STATUSES = (
     (InvalidRequestError, 400),
     (UnknownModelError, 404),
@@ -38,7 +39,7 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 class ApiError(MagError):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(message[:_LONGEST_MESSAGE])
         self.status, self.param = status, param
         self.overflow: PromptTooLongError | None = None
 

@@ -11,7 +11,7 @@ from mag.chat import Conversation, Message, ToolCall
 from mag.chat.history import arguments_of
 from mag.server import content
 from mag.server.body import validate
-from mag.server.dialect import Budget, Count, Dialect, Fields, event
+from mag.server.dialect import Budget, Count, Dialect, Fields, Objects, Strings, event
 from mag.server.errors import ApiError, Json
 from mag.server.reply import Block, Step
 
@@ -43,8 +43,8 @@ class _Fields(Fields):
     messages: Annotated[list[Any], Field(min_length=1)]
     system: Any = None
     max_tokens: Count | None = None
-    stop_sequences: list[str] = Field(default_factory=list)
-    tools: list[Json] = Field(default_factory=list)
+    stop_sequences: Strings = Field(default_factory=list)
+    tools: Objects = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
     output_config: Json = Field(default_factory=dict)

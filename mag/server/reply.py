@@ -48,6 +48,7 @@ class Reply:
     finish: Finish | None = None  # None until it has ended well
     stop_string: str | None = None
     reasoning_tokens: int = 0
+    calls: list[Block] = field(default_factory=list)  # those of the blocks
     _open: Block | None = None
 
     def add(self, delta: Delta) -> list[Step]:
@@ -70,10 +71,6 @@ class Reply:
         block.cut_off = block.kind == "call" and not whole
         return [Step("close", block)]
 
-    @property
-    def calls(self) -> list[Block]:
-        return [block for block in self.blocks if block.kind == "call"]
-
     def text(self, kind: Kind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
@@ -86,4 +83,6 @@ class Reply:
         steps = self.close()
         self._open = Block(kind, len(self.blocks), name, len(self.calls))
         self.blocks.append(self._open)
+        if kind == "call":
+            self.calls.append(self._open)
         return [*steps, Step("open", self._open)]

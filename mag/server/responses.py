@@ -9,7 +9,7 @@ from mag.chat import Conversation, Message, ToolCall
 from mag.chat.history import arguments_of
 from mag.server import content
 from mag.server.body import validate
-from mag.server.dialect import Count, Dialect, Fields, event
+from mag.server.dialect import Count, Dialect, Fields, Objects, event
 from mag.server.errors import ApiError, Json
 from mag.server.reply import Block, Step
 from mag.server.responses_input import read_items, read_tools
@@ -22,7 +22,7 @@ class _Fields(Fields):
     input: str | list[Any]
     instructions: Any = None
     max_output_tokens: Count | None = None
-    tools: list[Json] = Field(default_factory=list)
+    tools: Objects = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     text: Json = Field(default_factory=dict)

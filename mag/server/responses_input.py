@@ -44,21 +44,21 @@ def read_tools(tools: list[Json], namespace: str = "") -> list[Declared]:
 
 def read_items(history: list[Any]) -> list[Message]:
     """The API lists reasoning, text and each call of one reply as items of their own."""
-    messages: list[Message] = []
-    for item in content.items(history):
-        if (new := _message(item)) is None:
-            continue
-        last = messages[-1] if messages else None
-        if last and last.role == new.role == "assistant" and _continues(last, new):
-            text, calls = last.text + new.text, last.calls + new.calls
-            messages[-1] = replace(last, text=text, calls=calls)
-        else:
-            messages.append(new)
-    return messages
+    groups: list[list[Message]] = []
+    spoke = called = False  # in the last group
+    for new in filter(None, map(_message, content.items(history))):
+        anew = new.reasoning or (new.text and spoke and not called)
+        if anew or not (groups and groups[-1][0].role == new.role == "assistant"):
+            groups.append([])
+            spoke = called = False
+        groups[-1].append(new)
+        spoke, called = spoke or bool(new.text), called or bool(new.calls)
+    return [group[0] if len(group) == 1 else _joined(group) for group in groups]
 
 
-def _continues(last: Message, new: Message) -> bool:
-    return not new.reasoning and not (new.text and last.text and not last.calls)
+def _joined(group: list[Message]) -> Message:
+    calls = tuple(call for message in group for call in message.calls)
+    return replace(group[0], text="".join(message.text for message in group), calls=calls)
 
 
 def _message(item: Json) -> Message | None:

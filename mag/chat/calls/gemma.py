@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from mag.chat import schemas
+from mag.chat.bounds import MAX_DEPTH
 from mag.chat.calls.syntax import CallSyntax, Emit, dumps, escaped, read_name
 from mag.chat.conversation import Schema, Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
@@ -44,7 +45,7 @@ def _read_value(reader: Reader, take: _Take, depth: int) -> Waiting[None]:
     opener = yield from reader.peek()
     if (yield from reader.sees(_QUOTE)):
         yield from _read_string(reader, take)
-    elif opener in ("{", "[") and depth < schemas.MAX_DEPTH:
+    elif opener in ("{", "[") and depth < MAX_DEPTH:
         closer = "}" if opener == "{" else "]"
         take((yield from reader.next()))
         yield from reader.space()

@@ -4,12 +4,19 @@ The template escapes nothing between single quotes, so such a string is taken as
 ends only at a quote that the rest of a call follows. Double quotes have JSON's escapes.
 """
 
-import ast
-import json
 from collections.abc import Callable, Mapping
 
 from mag.chat import schemas
-from mag.chat.calls.syntax import Calls, CallSyntax, Emit, dumps, escaped, read_name, read_value
+from mag.chat.calls.syntax import (
+    Calls,
+    CallSyntax,
+    Emit,
+    dumps,
+    escaped,
+    read_name,
+    read_value,
+    readings,
+)
 from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
 from mag.chat.lark import Lark
@@ -82,7 +89,8 @@ class PythonCalls(CallSyntax):
             else:
                 parts: list[str] = []
                 yield from read_value(reader, parts.append, quotes="\"'")
-                take(_as_json("".join(parts)))
+                text = "".join(parts)
+                take(next(readings(text), (text, dumps(text)))[1])
             yield from reader.space()
             yield from reader.accept(",")
             yield from reader.space()
@@ -111,12 +119,3 @@ class PythonCalls(CallSyntax):
 
 def _literal(value: object) -> str:
     return repr(value) if value is None or isinstance(value, bool) else dumps(value)
-
-
-def _as_json(text: str) -> str:
-    for read in (json.loads, ast.literal_eval):
-        try:
-            return dumps(read(text))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return dumps(text)

@@ -1,9 +1,11 @@
 """What all call syntaxes have in common."""
 
+import ast
 import json
 import re
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mag.chat.conversation import Tool
@@ -16,6 +18,10 @@ Calls = Sequence[tuple[str, Mapping[str, Any]]]  # names and arguments
 
 _NAME = re.compile(r"[\w.:/@$-]*")
 _PLAIN = re.compile(r"[^\s\"'\[\]{}(),]*")
+_IN_STRING = {quote: (quote, "\\", *map(chr, range(32))) for quote in "\"'"}
+
+# `literal_eval` warns of escapes such as '\d', and a model's text must not reach the terminal.
+warnings.filterwarnings("ignore", module="<unknown>")
 
 
 class CallSyntax(ABC):
@@ -69,6 +75,16 @@ def escaped(text: str) -> str:
     return dumps(text)[1:-1]
 
 
+def readings(text: str) -> Iterator[tuple[Any, str]]:
+    """What `text` means as JSON and as Python, if anything that JSON can hold; and that JSON."""
+    for read in (json.loads, ast.literal_eval):
+        try:
+            written = dumps(value := read(text.strip()))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
+            continue
+        yield value, written
+
+
 def read_name(reader: Reader) -> Waiting[str]:
     yield from reader.space()
     if not (name := (yield from reader.run(_NAME))):
@@ -91,18 +107,22 @@ def read_value(reader: Reader, take: Callable[[str], object], quotes: str = '"')
         take(character)
         depth += (character in "[{(") - (character in "]})")
         if character in quotes:
-            yield from _read_string(reader, take, character)
+            yield from _read_string(reader, take, character, python="'" in quotes)
         if not depth:
             return
 
 
-def _read_string(reader: Reader, take: Callable[[str], object], quote: str) -> Waiting[None]:
+def _read_string(
+    reader: Reader, take: Callable[[str], object], quote: str, *, python: bool
+) -> Waiting[None]:
+    """Control characters are escaped, and so is a backslash that escapes nothing in JSON."""
     while True:
-        marker = yield from reader.until((quote, "\\", "\n", "\t", "\r"), take)
+        marker = yield from reader.until(_IN_STRING[quote], take)
         if not marker:
             raise MismatchError
-        take(escaped(marker) if marker.isspace() else marker)
+        take(escaped(marker) if marker < " " else marker)
         if marker == quote:
             return
         if marker == "\\":
-            take((yield from reader.next()))
+            escapes = python or (yield from reader.peek()) in '"\\/bfnrtu'
+            take((yield from reader.next()) if escapes else "\\")

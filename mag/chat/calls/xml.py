@@ -3,13 +3,11 @@
 <tool_call>\\n<function=f>\\n<parameter=k>\\nvalue\\n</parameter>\\n</function>\\n</tool_call>
 """
 
-import ast
-import json
 import re
 from collections.abc import Callable, Mapping
 
 from mag.chat import schemas
-from mag.chat.calls.syntax import CallSyntax, Emit, dumps, escaped
+from mag.chat.calls.syntax import CallSyntax, Emit, dumps, escaped, readings
 from mag.chat.conversation import Schema, Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
 from mag.chat.lark import Lark
@@ -101,15 +99,11 @@ def _read_text(reader: Reader, take: Callable[[str], object]) -> Waiting[None]:
 
 def _typed(text: str, kinds: set[str]) -> str:
     """JSON for a value: of a type that the schema allows if it reads as one, or else the text."""
-    for read in (json.loads, ast.literal_eval):
-        try:
-            value = read(text.strip())
-            kind = schemas.kind_of(value)
-            if kind == "number" and "number" not in kinds and value.is_integer():
-                value, kind = int(value), "integer"
-            fits = kind in kinds or "any" in kinds or (kind == "integer" and "number" in kinds)
-            if fits and kind != "string":
-                return dumps(value)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
+    for value, written in readings(text):
+        kind = schemas.kind_of(value)
+        if kind == "number" and "number" not in kinds and value.is_integer():
+            written, kind = dumps(int(value)), "integer"
+        fits = kind in kinds or "any" in kinds or (kind == "integer" and "number" in kinds)
+        if fits and kind != "string":
+            return written
     return dumps(text)
