@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from mag.chat import schemas
 from mag.chat.calls import CallSyntax
 from mag.chat.conversation import Schema, Tool
-from mag.chat.lark import Lark
+from mag.chat.lark import Lark, TooLargeError
 from mag.engine import InvalidRequestError
 from mag.formats.tokenizer import Tokenizer
 
@@ -113,6 +113,8 @@ class Grammars:
         try:
             grammar = lark.grammar(start(lark))
             matcher = LLMatcher(self.vocabulary, grammar, log_level=0)
+        except TooLargeError as error:
+            return str(error)
         except (TypeError, ValueError, RecursionError) as error:
             return f"it is malformed ({error})"
         return matcher.get_error().partition("\n")[0] if matcher.is_error() else matcher

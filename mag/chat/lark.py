@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from mag.chat import schemas
 from mag.chat.conversation import Schema
@@ -12,6 +14,13 @@ _JSON_OPTIONS = {"lenient": True, "coerce_one_of": True, "whitespace_pattern": r
 _ANY = "/(?s:.*)/"
 _PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
 _MAX_UNORDERED = 64  # llguidance gives a rule that many bits
+# The time to compile grows with the square of a schema's size in these two ways.
+MAX_OPTIONAL = 5000  # properties of one object
+MAX_COPIED = 1 << 20  # characters of definitions, over all members of one tool
+
+
+class TooLargeError(Exception):
+    """A schema would take too long to compile."""
 
 
 class Lark:
@@ -23,6 +32,8 @@ class Lark:
         self._tokens = {marker: special[marker] for marker in markers if marker in special}
         self._lines: list[str] = []
         self._shared: dict[str, str] = {}
+        self._values: dict[tuple[int, str], str] = {}  # rules, by a root's identity and a schema
+        self._copied: Counter[int] = Counter()  # by a root's identity
 
     def grammar(self, start: str) -> str:
         return "\n".join(["%llguidance {}", f"start: {start}", *self._lines])
@@ -51,12 +62,16 @@ class Lark:
     def json(self, schema: object, root: Schema) -> str:
         """A JSON value. `schema` may refer to the definitions in `root`."""
         whole = dict(schema) if isinstance(schema, Mapping) else {}
-        if schema is not root and (kept := schemas.referred(whole, root)) is not None:
-            # It becomes a schema of its own, so what it refers to has to move in with it.
-            moved = json.dumps(whole | {"$defs": {"root": kept}})
-            whole = json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         whole.pop("description", None)
-        return self.rule(f"%json {json.dumps(whole | {'x-guidance': _JSON_OPTIONS})}")
+        key = id(root), json.dumps(whole)
+        if key not in self._values:
+            if schema is not root:
+                whole = self._with_definitions(whole, root)
+            if schemas.most_optional(whole) > MAX_OPTIONAL:
+                raise TooLargeError(f"an object has over {MAX_OPTIONAL:,} optional properties")
+            text = json.dumps(whole | {"x-guidance": _JSON_OPTIONS})
+            self._values[key] = self.rule(f"%json {text}")
+        return self._values[key]
 
     def python_or_json(self, schema: object, root: Schema) -> str:
         kinds = schemas.kinds(schema, root)
@@ -90,8 +105,7 @@ class Lark:
         Undeclared members (a key of `None`) are allowed where the schema has none or invites them.
         """
         declared = schemas.properties(schema)
-        listed = schema.get("required")
-        names = {key for key in listed if isinstance(key, str)} if isinstance(listed, list) else ()
+        names = schemas.required(schema)
         required = [key for key in declared if key in names]
         keys = required + [key for key in declared if key not in names]
         rules = [self.rule(member(key, declared[key])) for key in keys]
@@ -116,6 +130,16 @@ class Lark:
             ]
             self._lines.append(f"{rule}::_: " + "\n  | ".join([done, *steps]))
         return f"{name}::0"
+
+    def _with_definitions(self, schema: dict[str, Any], root: Schema) -> dict[str, Any]:
+        """A member becomes a schema of its own, so what it refers to has to move in with it."""
+        if (kept := schemas.referred(schema, root)) is None:
+            return schema
+        moved = json.dumps(schema | {"$defs": {"root": kept}})
+        self._copied[id(root)] += len(moved)
+        if self._copied[id(root)] > MAX_COPIED:
+            raise TooLargeError(f"its references come to over {MAX_COPIED:,} characters")
+        return dict(json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root')))
 
     def _terminal(self, body: str) -> str:
         name = f"T{len(self._lines)}"

@@ -88,3 +88,16 @@ def kinds(schema: object, root: Schema) -> set[str]:
 def properties(schema: Schema) -> Mapping[str, Any]:
     found = schema.get("properties")
     return found if isinstance(found, Mapping) else {}
+
+
+def required(schema: Schema) -> set[str]:
+    listed = schema.get("required")
+    return {key for key in listed if isinstance(key, str)} if isinstance(listed, list) else set()
+
+
+def most_optional(schema: object) -> int:
+    """The largest number of optional properties that any object inside has."""
+    if isinstance(schema, Mapping):
+        own = len(properties(schema).keys() - required(schema))
+        return max(own, most_optional([*schema.values()]))
+    return max(map(most_optional, schema), default=0) if isinstance(schema, list) else 0

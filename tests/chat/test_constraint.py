@@ -4,6 +4,7 @@ import random
 import pytest
 
 from mag.chat import Conversation, Message, Tool
+from mag.chat.lark import MAX_OPTIONAL
 from mag.engine import InvalidRequestError
 from tests.support.chat import EDIT, READ, allows, collect, spell, xml_call
 
@@ -243,3 +244,19 @@ def test_json_cannot_be_padded_without_end(chat_format):
     chat = chat_format("plain")
     with pytest.raises(ValueError, match="forbids"):
         list(spell(chat.tokenizer, "{" + " " * 200 + '"ok": true}', start(chat, schema=SCHEMA)[0]))
+
+
+def test_a_schema_that_would_take_long_to_compile_is_refused_or_loosened(chat_format, caplog):
+    chat, names = chat_format("plain"), [f"p{i}" for i in range(MAX_OPTIONAL + 1)]
+    wide = {"properties": {name: {} for name in names}}
+    with pytest.raises(InvalidRequestError, match="over 5,000 optional properties"):
+        start(chat, schema={"items": wide})
+    start(chat, schema=wide | {"required": names})
+
+    ring = {f"d{i}": {"items": {"$ref": f"#/$defs/d{(i + 1) % 300}"}} for i in range(300)}
+    alike = {name: {"$ref": "#/$defs/d0", "description": name} for name in ring}
+    start(chat, tools=(Tool("f", parameters={"properties": alike, "$defs": ring}),))
+    assert not caplog.text
+    apart = {name: {"$ref": f"#/$defs/{name}"} for name in ring}
+    start(chat, tools=(Tool("f", parameters={"properties": apart, "$defs": ring}),))
+    assert "enforced only in part: its references come to over" in caplog.text
