@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate, chain, takewhile
 from typing import Any
 
-from mag.chat.bounds import too_many
 from mag.chat.constraint import ReplyConstraint
 from mag.chat.conversation import Conversation, Message
 from mag.chat.grammars import Grammars
 from mag.chat.history import template_inputs
+from mag.chat.overflow import refuse_unrendered
 from mag.chat.parser import ReplyParser
 from mag.chat.template import Segment, Template
-from mag.chat.tokens import Encoder, refuse_far_too_long
+from mag.chat.tokens import Encoder
 from mag.chat.traits import EFFORTS, find_traits
-from mag.engine import InvalidRequestError, PromptTooLongError
+from mag.engine import InvalidRequestError
 from mag.engine.tail import Kind, Markers
 from mag.formats.tokenizer import Tokenizer
 
@@ -23,7 +22,6 @@ _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_MANY = 2048  # messages, calls and tools
 _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
@@ -53,7 +51,7 @@ class ChatFormat:
     def prompt(self, conversation: Conversation, limit: int | None = None) -> Prompt:
         """Raises `PromptTooLongError` early for a prompt that is far over `limit` tokens."""
         if limit is not None:
-            self._refuse_unrendered(conversation, limit)
+            refuse_unrendered(conversation, limit, self.tokenizer)
         text = self._render(conversation)
         thinking = self.traits.thinking
         opened = thinking is not None and (
@@ -137,22 +135,6 @@ class ChatFormat:
         starts = tuple(start for start in first.message_starts if start <= end)
         end = starts[-1] if starts and shared - starts[-1] <= 32 else end
         return Prompt(first.tokens[:end], starts[:-1] if end in starts else starts)
-
-    def _refuse_unrendered(self, conversation: Conversation, limit: int) -> None:
-        """Rendering very many messages, tools or values takes seconds, so count them first."""
-        messages, tools = conversation.messages, conversation.callable_tools
-        calls = [call for message in messages for call in message.calls]
-        count = sum(bool(message.text) for message in messages) + len(calls) + len(tools)
-        if count > limit:
-            raise PromptTooLongError(count, limit)
-        arguments = "".join(call.arguments for call in calls).encode(errors="replace")
-        if too_many(arguments, 2 * limit, 2 * limit):
-            raise PromptTooLongError(max(len(arguments) // 3, 2 * limit), limit)
-        if count > _MANY:  # templates may trim any text, and cut thoughts out of a reply's
-            texts = [message.text for message in messages if "</think>" not in message.text]
-            texts += [f"{tool.name} {tool.description}" for tool in tools]
-            joined = "\n".join(filter(None, map(str.strip, texts)))
-            refuse_far_too_long([joined], limit, partial(self.tokenizer.encode, special=False))
 
     def _render(self, conversation: Conversation) -> str:
         variables: dict[str, Any] = self.template.foreign(conversation.variables)

@@ -7,17 +7,15 @@ segment can be remembered, and together they equal those of the whole text.
 import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
+from mag.chat.overflow import refuse_far_too_long
 from mag.chat.replies import Replies, Spelling
 from mag.chat.template import Segment
-from mag.engine import PromptTooLongError
 from mag.formats.tokenizer import Tokenizer
 
 _MEMO_TOKENS = 2 << 20  # some thirty agents at 64k tokens, in about 100 MB
-_SLICE = 1 << 16  # characters
-_LONG_TOKEN = 6  # bytes; prose and code average three to four
 
 
 class Encoder:
@@ -93,24 +91,6 @@ def raw_prompt(tokenizer: Tokenizer, text: str, limit: int) -> list[int]:
     tokens, bos = encode(text), tokenizer.bos_id
     lacks_bos = tokenizer.add_bos and tokens[:1] != [bos]
     return [bos, *tokens] if lacks_bos and bos is not None else tokens
-
-
-def refuse_far_too_long(texts: list[str], limit: int, encode: Callable[[str], list[int]]) -> None:
-    """Raise with an estimate, where an exact count of a hopeless prompt would take long."""
-    total = sum(map(len, texts))
-    if total <= _SLICE or sum(map(_bytes, texts)) <= _LONG_TOKEN * limit:
-        return
-    tokens = read = 0
-    for text in texts:
-        for start in range(0, len(text), _SLICE):
-            part = text[start : start + _SLICE]
-            tokens, read = tokens + len(encode(part)), read + len(part)
-            if tokens > limit + read // 1024:  # a cut may add a token or two
-                raise PromptTooLongError(tokens * total // read, limit)
-
-
-def _bytes(text: str) -> int:
-    return len(text if text.isascii() else text.encode(errors="replace"))
 
 
 def _weight(text: str, tokens: list[int]) -> int:

@@ -12,6 +12,7 @@ from mag.server.body import validate
 from mag.server.dialect import Count, Dialect, Fields, Objects, Strings, data
 from mag.server.errors import ApiError, Json
 from mag.server.reply import Block, Reply, Step
+from mag.server.tools import openai_tool_choice, output_schema, skip_tool, tool_of
 
 DONE = "data: [DONE]\n\n"
 FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "calls": "tool_calls", "length": "length"}
@@ -45,11 +46,11 @@ class ChatCompletions(Dialect):
         conversation = Conversation(
             messages=tuple(map(_message, content.items(fields.messages))),
             tools=tuple(
-                content.tool_of(content.mapping(tool.get("function")) or tool, "parameters")
+                tool_of(content.mapping(tool.get("function")) or tool, "parameters")
                 for tool in functions
             ),
-            schema=content.output_schema(fields.response_format, "response_format"),
-            **content.openai_tool_choice(fields.tool_choice, parallel=fields.parallel_tool_calls),
+            schema=output_schema(fields.response_format, "response_format"),
+            **openai_tool_choice(fields.tool_choice, parallel=fields.parallel_tool_calls),
             **fields.thinking_options(fields.reasoning_effort, fields.enable_thinking),
         )
         self._with_usage = bool(fields.stream_options.get("include_usage"))
@@ -150,7 +151,7 @@ def _call(block: Block, arguments: str) -> Json:
 def _is_shown(tool: Json) -> bool:
     if tool.get("type") in (None, "function"):
         return True
-    content.skip_tool(tool)
+    skip_tool(tool)
     return False
 
 

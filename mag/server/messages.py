@@ -14,6 +14,7 @@ from mag.server.body import validate
 from mag.server.dialect import Budget, Count, Dialect, Fields, Objects, Strings, event
 from mag.server.errors import ApiError, Json
 from mag.server.reply import Block, Step
+from mag.server.tools import output_schema, skip_tool, tool_of
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -67,11 +68,11 @@ class Messages(Dialect):
         form = content.mapping(config.get("format")) or fields.output_format
         conversation = Conversation(
             messages=tuple(history),
-            tools=tuple(content.tool_of(t, "input_schema") for t in fields.tools if _is_shown(t)),
+            tools=tuple(tool_of(t, "input_schema") for t in fields.tools if _is_shown(t)),
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
             allowed_tools=(choice.name,) if choice.type == "tool" else None,
             parallel_calls=choice.type != "tool" and not choice.disable_parallel_tool_use,
-            schema=content.output_schema(form, "output_config.format"),
+            schema=output_schema(form, "output_config.format"),
             reply_start=reply_start,
             **thinking,
         )
@@ -150,7 +151,7 @@ def _is_shown(tool: Json) -> bool:
         return False  # Claude Code's stand-in for tools that it has not loaded
     if "input_schema" in tool or tool.get("type") in (None, "custom"):
         return True
-    content.skip_tool(tool)
+    skip_tool(tool)
     return False
 
 

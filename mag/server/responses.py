@@ -13,6 +13,7 @@ from mag.server.dialect import Count, Dialect, Fields, Objects, event
 from mag.server.errors import ApiError, Json
 from mag.server.reply import Block, Step
 from mag.server.responses_input import read_items, read_tools
+from mag.server.tools import openai_tool_choice, output_schema
 
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _TEXTS = {"reasoning": "reasoning_text", "text": "output_text"}
@@ -42,8 +43,8 @@ class Responses(Dialect):
         conversation = Conversation(
             messages=(Message("system", content.system_text(fields.instructions)), *history),
             tools=tuple(declared.tool for declared in self._tools.values()),
-            schema=content.output_schema(content.mapping(fields.text.get("format")), "text.format"),
-            **content.openai_tool_choice(fields.tool_choice, parallel=fields.parallel_tool_calls),
+            schema=output_schema(content.mapping(fields.text.get("format")), "text.format"),
+            **openai_tool_choice(fields.tool_choice, parallel=fields.parallel_tool_calls),
             **fields.thinking_options(fields.reasoning.get("effort")),
         )
         self.ask = fields.ask(conversation, fields.max_output_tokens)

@@ -8,6 +8,7 @@ from mag.chat import Message, Tool, ToolCall
 from mag.server import content
 from mag.server.content import string
 from mag.server.errors import Json
+from mag.server.tools import flat_name, skip_tool, tool_of
 
 _RAW_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -26,19 +27,19 @@ def read_tools(tools: list[Json], namespace: str = "") -> list[Declared]:
     found = []
     for entry in tools:
         kind, name = entry.get("type", "function"), string(entry.get("name"))
-        flat = content.flat_name({"namespace": namespace, "name": name}) if name else None
+        flat = flat_name({"namespace": namespace, "name": name}) if name else None
         if kind == "namespace":
             found += read_tools(content.objects(entry.get("tools")), name)
         elif kind == "function":
-            found.append(Declared(content.tool_of(entry, "parameters", flat), name, namespace))
+            found.append(Declared(tool_of(entry, "parameters", flat), name, namespace))
         elif kind == "custom":
-            tool = content.tool_of(entry, "parameters", flat)
+            tool = tool_of(entry, "parameters", flat)
             grammar = string(content.mapping(entry.get("format")).get("definition"))
             rule = f"\n\nThe input must follow this grammar:\n{grammar}" if grammar else ""
             tool = Tool(tool.name, tool.description + rule, _RAW_TEXT)
             found.append(Declared(tool, name, namespace, custom=True))
         else:
-            content.skip_tool(entry)
+            skip_tool(entry)
     return found
 
 
@@ -71,11 +72,11 @@ def _message(item: Json) -> Message | None:
         reasoning = content.text_of(item.get("content")) or content.text_of(item.get("summary"))
         return Message("assistant", reasoning=reasoning) if reasoning else None
     if kind == "function_call":
-        call = ToolCall(call_id, content.flat_name(item), string(item.get("arguments")))
+        call = ToolCall(call_id, flat_name(item), string(item.get("arguments")))
         return Message("assistant", calls=(call,))
     if kind == "custom_tool_call":
         arguments = json.dumps({"input": string(item.get("input"))}, ensure_ascii=False)
-        return Message("assistant", calls=(ToolCall(call_id, content.flat_name(item), arguments),))
+        return Message("assistant", calls=(ToolCall(call_id, flat_name(item), arguments),))
     if kind.endswith("_output"):
         return Message("tool", content.text_of(item.get("output")), call_id=call_id)
     return None  # the record of a hosted tool, or a reference to what another server stored
