@@ -1,0 +1,195 @@
+"""Settings: flags, then `MAG_*` variables, then `config.toml`, then the defaults below.
+
+A field of `Settings` is a flag, a variable and a key at once, and is declared nowhere else.
+"""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from mag import paths
+from mag.settings import parsers
+from mag.settings.parsers import Parser, parse_size
+from mag.settings.toml_file import SettingError, read_toml
+
+__all__ = ["SPECS", "SettingError", "Settings", "config_file", "flag", "load", "parse_size"]
+
+CONFIG_VERSION = 1
+
+Group = Literal["engine", "server"]
+
+
+@dataclass(frozen=True)
+class Spec:
+    group: Group
+    parse: Parser
+    metavar: str
+    help: str
+
+
+def _setting(default: Any, group: Group, parse: Parser, metavar: str, help: str) -> Any:
+    return field(default=default, metadata={"spec": Spec(group, parse, metavar, help)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = _setting(
+        "auto",
+        "engine",
+        parsers.device,
+        "NAME",
+        "auto (default), cpu, mlx or cuda:N. A comma list splits the model.",
+    )
+    kv: str = _setting(
+        "k8v4",
+        "engine",
+        parsers.choice("k8v4", "k8v8", "f16"),
+        "TYPE",
+        "Bits of cached keys and values: k8v4 (default), k8v8 or f16.",
+    )
+    quantize: str = _setting(
+        "q8",
+        "engine",
+        parsers.choice("none", "q8", "q4"),
+        "TYPE",
+        "For 16-bit checkpoints: q8 (default), q4 or none.",
+    )
+    activations: str = _setting(
+        "auto",
+        "engine",
+        parsers.choice("auto", "f16"),
+        "TYPE",
+        "auto (default) allows 8-bit activations; f16 forbids them.",
+    )
+    draft: str = _setting(
+        "auto",
+        "engine",
+        parsers.draft,
+        "NAME",
+        "Speculative decoding: auto (default), off, suffix, mtp, or a model that drafts.",
+    )
+    context: int | None = _setting(
+        None,
+        "engine",
+        parsers.or_auto(parsers.whole(2, 1 << 24)),
+        "N",
+        "Tokens of prompt and reply. Default: the model's own.",
+    )
+    memory: int | None = _setting(
+        None,
+        "engine",
+        parsers.or_auto(parse_size),
+        "SIZE",
+        "Most to hold on the compute device, such as 8GiB. Default: what is free.",
+    )
+    ram: int | None = _setting(
+        None,
+        "engine",
+        parsers.or_auto(parsers.size_or_off),
+        "SIZE",
+        "Most host memory beside a GPU, for cached prefixes and what the GPU cannot hold, or off.",
+    )
+    disk: int = _setting(
+        16 << 30,
+        "engine",
+        parsers.size_or_off,
+        "SIZE",
+        "Most disk for saved prefixes, or off. Default: 16GiB.",
+    )
+    host: str = _setting(
+        "127.0.0.1",
+        "server",
+        parsers.matching(r"[\w.:%-]+", "an address or a host name, without a port"),
+        "ADDRESS",
+        "Where to listen. Default: 127.0.0.1.",
+    )
+    port: int = _setting(
+        10100, "server", parsers.whole(0, 65535), "N", "The server's port. Default: 10100."
+    )
+    api_key: str | None = _setting(
+        None,
+        "server",
+        parsers.matching(r"[!-~]+", "printable ASCII without spaces"),
+        "KEY",
+        "The key that clients must send.",
+    )
+    allowed_hosts: tuple[str, ...] = _setting(
+        (),
+        "server",
+        parsers.names,
+        "NAMES",
+        "Further host names that clients may use, with commas.",
+    )
+    upstream: str | None = _setting(
+        None,
+        "server",
+        parsers.matching(r"https?://\S+", "a URL that starts with http:// or https://"),
+        "URL",
+        "Where requests for models that mag does not have go.",
+    )
+    idle: float = _setting(
+        900.0,
+        "server",
+        parsers.seconds,
+        "SECONDS",
+        "Unload an unused model after this; 0: never. Default: 900.",
+    )
+    tune: bool = _setting(
+        True, "server", parsers.switch, "", "Tune kernels in idle time. Default: on."
+    )
+
+
+SPECS: Mapping[str, Spec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def config_file() -> Path:
+    return paths.config_dir() / "config.toml"
+
+
+def load(flags: Mapping[str, object] | None = None) -> Settings:
+    """`flags` holds what was typed, by field name. `None` there means not given."""
+    values = _from_config(config_file())
+    for name in SPECS:
+        if (given := (flags or {}).get(name)) is not None:
+            values[name] = _parse(name, given, flag(name))
+        elif variable := os.environ.get(f"MAG_{name.upper()}", "").strip():
+            values[name] = _parse(name, variable, f"MAG_{name.upper()}")
+    return Settings(**values)
+
+
+def _parse(name: str, value: object, origin: str) -> Any:
+    if isinstance(value, list) and SPECS[name].parse is parsers.names:
+        value = ",".join(map(str, value))
+    try:
+        if not isinstance(value, str | int | float):
+            raise ValueError("a single value")
+        return SPECS[name].parse(str(value).strip())
+    except ValueError as error:
+        shown = "" if name == "api_key" else f", not {value!r:.60}"
+        raise SettingError(f"{origin} must be {error}{shown}") from None
+
+
+def _from_config(path: Path) -> dict[str, Any]:
+    table = read_toml(path)
+    if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
+        raise SettingError(f"{path} has version {version!r}, and this mag reads {CONFIG_VERSION}")
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if name not in SPECS:
+            if isinstance(value, dict):
+                raise SettingError(f"{path}: settings go at the top level, not under [{key}]")
+            near = difflib.get_close_matches(name, SPECS, 1)
+            hint = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(SPECS)}"
+            raise SettingError(f"{path}: there is no setting {key!r}; {hint}")
+        if name in values:
+            raise SettingError(f"{path} sets {name} twice")
+        values[name] = _parse(name, value, f"{path}: {key}")
+    return values
