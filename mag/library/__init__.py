@@ -8,11 +8,12 @@ from pathlib import Path
 from mag.errors import MagError
 from mag.formats.files import quoted
 from mag.library import cache, catalog
-from mag.library.download import NoRepositoryError, Progress, fetch, fetch_drafter
+from mag.library.download import fetch, fetch_drafter
 from mag.library.elsewhere import found_elsewhere
 from mag.library.local import LocalModel, at_path, problem_with
 from mag.library.names import HUB_NAME, hub_name, nearest
 from mag.library.removal import remove
+from mag.library.repository import NoRepositoryError, Progress
 
 __all__ = ["STARTER", "LocalModel", "installed", "remove", "resolve", "resolve_drafter"]
 

@@ -1,30 +1,17 @@
-"""Fetching one model of a repository into the Hugging Face cache."""
+"""Which of a repository's files a model needs, and the order in which they are fetched."""
 
 from __future__ import annotations
 
-import os
-import re
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
-from mag import paths
 from mag.errors import MagError
-from mag.formats.files import quoted
-from mag.formats.gguf_header import TensorTypeError, read_start
 from mag.formats.hf_checkpoint import INDEX, check_quantisation, read_config, weight_files
-from mag.hardware import describe_disk
-from mag.library import cache
 from mag.library.catalog import Drafter
-from mag.library.ledger import Ledger, is_inside, partial_path
 from mag.library.local import LocalModel
-from mag.library.transfer import Remote, resumable_bytes, transfer
+from mag.library.repository import Progress, Repository
 from mag.library.variants import choose, variants
 from mag.models import check_architecture
 from mag.models.drafters import kinds
-
-Progress = Callable[[int, int], None]
 
 _SMALL_FILES = (
     "generation_config.json",
@@ -33,20 +20,13 @@ _SMALL_FILES = (
     "chat_template.json",
     "tokenizer.json",
 )
-_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
-_HEADER_BYTES = 32 << 20  # the largest vocabularies make headers of about 11 MB
-_SPARE_BYTES = 256 << 20  # that a download leaves free on the disk
-
-
-class NoRepositoryError(MagError):
-    """Or it is private: the hub gives the same answer."""
 
 
 def fetch(
     repo: str, quant: str | None, progress: Progress, revision: str | None = None
 ) -> LocalModel:
     """Safetensors if the repository has them and no quant is named, and otherwise GGUF."""
-    hub = _Repository(repo, revision)
+    hub = Repository(repo, revision)
     if quant is None and hub.sizes.keys() & {"model.safetensors", INDEX}:
         return LocalModel(repo, _safetensors(hub, progress))
     offered = variants(hub.sizes)
@@ -64,14 +44,14 @@ def fetch_drafter(drafter: Drafter, progress: Progress) -> Path:
     """It is recorded as `repo:FILE`, without ".gguf", or as `repo`."""
     if drafter.kind == "model":
         return fetch(drafter.repo, None, progress, drafter.revision).path
-    hub = _Repository(drafter.repo, drafter.revision)
+    hub = Repository(drafter.repo, drafter.revision)
     if drafter.file:
         name = f"{hub.name}:{drafter.file.removesuffix('.gguf')}"
         return hub.download(name, [drafter.file], progress)[0]
     return _safetensors(hub, progress, drafter=True)
 
 
-def _safetensors(hub: _Repository, progress: Progress, *, drafter: bool = False) -> Path:
+def _safetensors(hub: Repository, progress: Progress, *, drafter: bool = False) -> Path:
     """A model that cannot run is refused before its weights are fetched.
 
     The weights come last, so a snapshot that has them also has every optional file.
@@ -87,170 +67,3 @@ def _safetensors(hub: _Repository, progress: Progress, *, drafter: bool = False)
     small = [name for name in _SMALL_FILES if name in hub.sizes]
     hub.download(hub.name, [*small, *(path.name for path in weight_files(folder))], progress)
     return folder
-
-
-def _vetting(remote: Remote, partial: Path, report: Callable[[int], None]) -> Callable[[int], None]:
-    """`report`, which also refuses a GGUF file that cannot run as soon as its header is in."""
-    due = remote.name.endswith(".gguf")
-
-    def advance(done: int) -> None:
-        nonlocal due
-        if due and done >= min(_HEADER_BYTES, remote.size):
-            due = False
-            try:
-                _check_start(remote.name, partial)
-            except MagError:
-                partial.unlink()
-                raise
-        report(done)
-
-    return advance
-
-
-def _check_start(name: str, partial: Path) -> None:
-    try:
-        architecture = read_start(partial).get("general.architecture")
-    except TensorTypeError as error:
-        problem = f"{name} holds {error.kind} tensors, which are not supported"
-        raise MagError(f"{problem}: choose another variant, such as Q4_K_M or Q8_0") from error
-    except MagError:  # a longer header, or damage that the hash will show
-        return
-    # Later shards do not name it.
-    if isinstance(architecture, str) and architecture not in kinds.ARCHITECTURES:
-        check_architecture(architecture, name)
-
-
-class _Repository:
-    """The first file that is asked about fixes the commit for all the others."""
-
-    def __init__(self, name: str, revision: str | None) -> None:
-        from huggingface_hub import HfApi
-        from huggingface_hub.hf_api import RepoFile
-
-        self.name, self._folder = name, cache.folder_of(name)
-        self._revision, self._on_main = revision or "main", revision is None
-        with self._explained():
-            tree = HfApi().list_repo_tree(name, recursive=True, revision=revision)
-            self.sizes: Mapping[str, int] = {
-                f.path: f.size for f in tree if isinstance(f, RepoFile) and is_inside(f.path)
-            }
-
-    def require(self, names: Sequence[str]) -> None:
-        for name in names:
-            if name not in self.sizes:
-                raise MagError(f"{self.name} lacks {name}, without which the model cannot run")
-
-    def download(
-        self, model: str, names: Sequence[str], progress: Progress = lambda done, total: None
-    ) -> list[Path]:
-        """The first report gives what is here already, and comes before anything is written."""
-        self.require(names)
-        remotes = [self._describe(name) for name in names]
-        total, here = sum(r.size for r in remotes), {r: self._bytes_here(r) for r in remotes}
-        self._check_room(model, total - sum(here.values()))
-
-        def report() -> None:
-            progress(sum(here.values()), total)
-
-        report()
-        if missing := [r for r in remotes if not self._file(r).exists()]:
-            with self._writing(), Ledger.held(self._folder, report) as ledger:
-                ledger.intend(model, {self._file(r): self._blob(r) for r in missing})
-                for remote in missing:
-
-                    def advance(done: int, remote: Remote = remote) -> None:
-                        here[remote] = done
-                        report()
-
-                    self._store(ledger, remote, advance)
-                    advance(remote.size)
-                self._name_branch(ledger)
-        return [self._file(remote) for remote in remotes]
-
-    def _describe(self, name: str) -> Remote:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-        with self._explained():
-            found = get_hf_file_metadata(hf_hub_url(self.name, name, revision=self._revision))
-        commit, digest = found.commit_hash or "", found.etag or ""
-        if not (_HASH.fullmatch(commit) and _HASH.fullmatch(digest)):
-            raise MagError(f"the hub gave no hash for {quoted(name)}: check HF_ENDPOINT")
-        self._revision = commit
-        return Remote(name, hf_hub_url(self.name, name, revision=commit), self.sizes[name], digest)
-
-    def _file(self, remote: Remote) -> Path:
-        return self._folder / "snapshots" / self._revision / remote.name
-
-    def _blob(self, remote: Remote) -> Path:
-        return self._folder / "blobs" / remote.hash
-
-    def _bytes_here(self, remote: Remote) -> int:
-        if self._file(remote).exists() or self._blob(remote).exists():
-            return remote.size
-        return resumable_bytes(remote, partial_path(self._blob(remote)))
-
-    def _check_room(self, model: str, needed: int) -> None:
-        disk = describe_disk(self._folder)
-        if needed and disk and needed + _SPARE_BYTES > disk.free_bytes:
-            raise MagError(
-                f"{model} needs {(needed + _SPARE_BYTES) / 2**30:.2f} GiB of disk, and "
-                f"{self._folder.parent} has {disk.free_bytes / 2**30:.2f} GiB free: "
-                "make room with `mag rm`, or set HF_HUB_CACHE to a folder on another disk"
-            )
-
-    def _store(self, ledger: Ledger, remote: Remote, report: Callable[[int], None]) -> None:
-        file, blob = self._file(remote), self._blob(remote)
-        partial = partial_path(blob)
-        if file.exists():  # another mag fetched it while this one waited
-            return
-        if fetched := not blob.exists():
-            transfer(remote, partial, _vetting(remote, partial, report))
-            ledger.place(partial, blob)
-        try:
-            (draft := self._draft()).symlink_to(os.path.relpath(blob, file.parent))
-        except PermissionError:  # a file system without links holds the file itself
-            draft = blob if fetched else Path(shutil.copyfile(blob, self._draft()))
-        ledger.place(draft, file)
-
-    def _draft(self) -> Path:
-        (path := partial_path(self._folder / "draft")).unlink(missing_ok=True)
-        return path
-
-    def _name_branch(self, ledger: Ledger) -> None:
-        """For other programs' offline use. One that exists may be theirs, and is not moved."""
-        branch = self._folder / "refs" / "main"
-        if self._on_main and not branch.exists():
-            (draft := self._draft()).write_text(self._revision)
-            ledger.place(draft, branch)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            mend = "or set HF_HUB_CACHE to another folder"
-            raise MagError(
-                f"cannot write to {self._folder}: {paths.trouble(error)}, {mend}"
-            ) from error
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            mend = "accept its terms on huggingface.co and run `hf auth login`"
-            raise MagError(f"{self.name} is gated: {mend}") from error
-        except errors.RepositoryNotFoundError as error:
-            mend = "check the name, and run `hf auth login` if it is private"
-            problem = f"Hugging Face has no repository {self.name}"
-            raise NoRepositoryError(f"{problem}: {mend}") from error
-        except Exception as error:  # the client's errors share no base class
-            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 403:
-                mend = (
-                    "check that your token may read it, and that HF_ENDPOINT or a proxy offers it"
-                )
-                raise MagError(f"the hub refuses access to {self.name}: {mend}") from error
-            cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-            raise MagError(f"cannot download {self.name}: {cause}") from error

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from mag.errors import MagError
 from mag.formats import open_checkpoint
-from mag.formats.gguf_checkpoint import model_name
+from mag.formats.gguf_checkpoint import model_name, shard_paths
+from mag.formats.hf_checkpoint import weight_files
 from mag.library.variants import variants
 from mag.models import check_model
 
@@ -16,6 +17,11 @@ from mag.models import check_model
 class LocalModel:
     id: str  # the name that the API knows it by
     path: Path  # a GGUF file (the first shard of a split one), or a folder of safetensors
+
+
+def files_of(path: Path) -> list[Path]:
+    """Those that hold a model's weights."""
+    return weight_files(path) if path.is_dir() else shard_paths(path)
 
 
 def problem_with(path: Path) -> MagError | None:

@@ -11,8 +11,6 @@ from typing import Literal
 
 from mag.errors import MagError
 from mag.formats import Quantize
-from mag.formats.gguf_checkpoint import shard_paths
-from mag.formats.hf_checkpoint import weight_files
 from mag.kernels.weights import KvType
 from mag.library import cache, catalog
 from mag.library.demands import catalog_demands, demand_of
@@ -20,7 +18,7 @@ from mag.library.device import Device, Surroundings
 from mag.library.elsewhere import found_elsewhere
 from mag.library.estimate import Demand
 from mag.library.layouts import in_short, lay_out
-from mag.library.local import LocalModel, at_path
+from mag.library.local import LocalModel, at_path, files_of
 from mag.library.names import HUB_NAME, hub_name
 
 BRISK = 20.0  # tokens a second for each agent, below which work with one drags
@@ -158,7 +156,7 @@ def _stands_alone(name: str) -> bool:
 
 
 def _located(listing: Listing, keeper: str, path: Path) -> Listing:
-    files = weight_files(path) if path.is_dir() else shard_paths(path)
+    files = files_of(path)
     size = sum(file.stat().st_size for file in files)
     listing = replace(listing, found_in=keeper, path=str(path), file_bytes=size)
     if keeper != HUB:

@@ -5,7 +5,6 @@ lost terminal.
 """
 
 import logging
-import re
 import threading
 import time
 from collections import deque
@@ -14,6 +13,7 @@ from pathlib import Path
 from mag import bench
 from mag.engine import Engine
 from mag.errors import MagError
+from mag.tui import text
 from mag.tui.frame import Benches, CancelBench, Entry, Installed, Page, RunBench, Topic
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,7 @@ class _Journal(logging.Handler):
         self.entries: deque[Entry] = deque(maxlen=_LOG_ENTRIES)
 
     def emit(self, record: logging.LogRecord) -> None:
-        fault = record.exc_info[1] if record.exc_info else None
-        message = (f"{record.getMessage()}: {fault}" if fault else record.getMessage())[
-            :_LOG_LENGTH
-        ]
+        message = text.logged(record)[:_LOG_LENGTH]
         if record.levelno >= logging.ERROR:
             self.entries.append(Entry(record.created, "error", message))
         else:
@@ -51,10 +48,8 @@ class Host:
         logging.getLogger().addHandler(self._journal)
         self._running: tuple[bench.Benchmark, threading.Thread] | None = None
         self._error: str | None = None
-        self._runs: tuple[object, tuple[bench.Run, ...]] = (
-            None,
-            (),
-        )  # each with what it is valid for
+        # Each with what it is valid for.
+        self._runs: tuple[object, tuple[bench.Run, ...]] = None, ()
         self._models: tuple[object, tuple[Installed, ...]] = None, ()
         self._ended = 0  # benchmarks
 
@@ -121,13 +116,9 @@ class Host:
 
 
 def _file_bytes(model: Path) -> int:
-    def unsharded(path: Path) -> str:
-        return re.sub(r"-\d{5}-of-", "", path.name)
+    from mag.library.local import files_of
 
     try:
-        if model.is_dir():
-            return sum(file.stat().st_size for file in model.glob("*.safetensors"))
-        shards = (file for file in model.parent.iterdir() if unsharded(file) == unsharded(model))
-        return sum(file.stat().st_size for file in shards)
-    except OSError:
+        return sum(file.stat().st_size for file in files_of(model))
+    except (MagError, OSError):
         return 0

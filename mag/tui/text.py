@@ -1,5 +1,6 @@
 """Figures and untrusted strings as short, harmless text."""
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -22,6 +23,12 @@ def plain(text: str) -> str:
 
 def one_line(text: str) -> str:
     return " ".join(plain(text).split())
+
+
+def logged(record: logging.LogRecord) -> str:
+    """Its message and its exception, without the traceback."""
+    fault = record.exc_info[1] if record.exc_info else None
+    return f"{record.getMessage()}: {fault}" if fault else record.getMessage()
 
 
 def _scaled(size: float) -> tuple[int, str]:

@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download, scan_cache_dir
 
 from mag import library
 from mag.errors import MagError
-from mag.library import cache, download, transfer
+from mag.library import cache, repository, transfer
 from tests.support.convert import write_gguf
 from tests.support.disk import disk_full_after
 from tests.support.models import tiny_model
@@ -111,8 +111,8 @@ def test_a_damaged_file_is_never_put_in_place(hub, quants, damage):
 
 
 def test_room_for_all_shards_is_checked_first(hub, quants, monkeypatch):
-    free = download._SPARE_BYTES + sum(p.stat().st_size for p in (quants / "Q8_0").iterdir()) - 1
-    monkeypatch.setattr(download, "describe_disk", lambda _: SimpleNamespace(free_bytes=free))
+    free = repository._SPARE_BYTES + sum(p.stat().st_size for p in (quants / "Q8_0").iterdir()) - 1
+    monkeypatch.setattr(repository, "describe_disk", lambda _: SimpleNamespace(free_bytes=free))
     with pytest.raises(MagError, match=r"needs 0\.25 GiB of disk.*free"):
         library.resolve(f"{REPO}:Q8_0")
     assert not hub.downloads and not cache.folder_of(REPO).exists()
@@ -204,7 +204,7 @@ def test_a_mistyped_name_gets_a_suggestion(quants):
 def test_a_gguf_that_cannot_run_is_refused_from_its_start(
     tmp_path, hub, monkeypatch, architecture, kind, cause
 ):
-    monkeypatch.setattr(download, "_HEADER_BYTES", 1000)
+    monkeypatch.setattr(repository, "_HEADER_BYTES", 1000)
     tensor = "t", np.zeros((400, 66 * 17), np.uint8), kind
     file = write_gguf(tmp_path / FILE, {"general.architecture": architecture}, [tensor])
     hub.repositories[REPO], hub.most_bytes = {FILE: file.read_bytes()}, 2000

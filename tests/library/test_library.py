@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from huggingface_hub import constants
 
@@ -92,6 +94,15 @@ def test_hub_refusals_are_explained(hub, quants, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(MagError, match=r"cannot download org/m-GGUF: .*offline"):
         library.resolve("org/m-GGUF")
+
+
+def test_a_hub_that_cannot_be_reached_is_named_without_retries(hub, monkeypatch, caplog):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(MagError, match=r"org/m: the hub cannot be reached .*check the network"):
+            library.resolve("org/m")
+    assert "Retrying" not in caplog.text
 
 
 @pytest.mark.parametrize(

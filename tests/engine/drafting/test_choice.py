@@ -18,7 +18,7 @@ LISTED = catalog.entries()["qwen3.6-35b-a3b"]
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(download, "_Repository", lambda *_, **__: pytest.fail("it downloads"))
+    monkeypatch.setattr(download, "Repository", lambda *_, **__: pytest.fail("it downloads"))
 
 
 @pytest.fixture(scope="module")

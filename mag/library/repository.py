@@ -1,0 +1,218 @@
+"""A repository on the hub, and the way of its files into the Hugging Face cache."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mag import paths
+from mag.errors import MagError
+from mag.formats.files import quoted
+from mag.formats.gguf_header import TensorTypeError, read_start
+from mag.hardware import describe_disk
+from mag.library import cache
+from mag.library.ledger import Ledger, is_inside, partial_path
+from mag.library.transfer import Remote, resumable_bytes, transfer
+from mag.models import check_architecture
+from mag.models.drafters import kinds
+
+Progress = Callable[[int, int], None]
+
+_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_HEADER_BYTES = 32 << 20  # the largest vocabularies make headers of about 11 MB
+_SPARE_BYTES = 256 << 20  # that a download leaves free on the disk
+
+
+class NoRepositoryError(MagError):
+    """Or it is private: the hub gives the same answer."""
+
+
+def _vetting(remote: Remote, partial: Path, report: Callable[[int], None]) -> Callable[[int], None]:
+    """`report`, which also refuses a GGUF file that cannot run as soon as its header is in."""
+    due = remote.name.endswith(".gguf")
+
+    def advance(done: int) -> None:
+        nonlocal due
+        if due and done >= min(_HEADER_BYTES, remote.size):
+            due = False
+            try:
+                _check_start(remote.name, partial)
+            except MagError:
+                partial.unlink()
+                raise
+        report(done)
+
+    return advance
+
+
+def _check_start(name: str, partial: Path) -> None:
+    try:
+        architecture = read_start(partial).get("general.architecture")
+    except TensorTypeError as error:
+        problem = f"{name} holds {error.kind} tensors, which are not supported"
+        raise MagError(f"{problem}: choose another variant, such as Q4_K_M or Q8_0") from error
+    except MagError:  # a longer header, or damage that the hash will show
+        return
+    # Later shards do not name it.
+    if isinstance(architecture, str) and architecture not in kinds.ARCHITECTURES:
+        check_architecture(architecture, name)
+
+
+class Repository:
+    """The first file that is asked about fixes the commit for all the others."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        from huggingface_hub import HfApi
+        from huggingface_hub.hf_api import RepoFile
+
+        self.name, self._folder = name, cache.folder_of(name)
+        self._revision, self._on_main = revision or "main", revision is None
+        self._reach()
+        with self._explained():
+            tree = HfApi().list_repo_tree(name, recursive=True, revision=revision)
+            self.sizes: Mapping[str, int] = {
+                f.path: f.size for f in tree if isinstance(f, RepoFile) and is_inside(f.path)
+            }
+
+    def _reach(self) -> None:
+        """Without a network, the client's listing tries for half a minute, and has no timeout."""
+        from huggingface_hub import constants, errors, get_session
+
+        url = f"{constants.ENDPOINT}/api/models/{self.name}/tree/{self._revision}"
+        try:
+            get_session().head(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except errors.OfflineModeIsEnabled as error:
+            mend = "unset HF_HUB_OFFLINE, or choose a model that is here"
+            raise MagError(f"cannot download {self.name}: mag is offline; {mend}") from error
+        except Exception as error:  # the client's errors share no base class
+            raise MagError(
+                f"cannot download {self.name}: the hub cannot be reached ({_cause(error)}); "
+                "check the network and HF_ENDPOINT, or choose a model that is here"
+            ) from error
+
+    def require(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.sizes:
+                raise MagError(f"{self.name} lacks {name}, without which the model cannot run")
+
+    def download(
+        self, model: str, names: Sequence[str], progress: Progress = lambda done, total: None
+    ) -> list[Path]:
+        """The first report gives what is here already, and comes before anything is written."""
+        self.require(names)
+        remotes = [self._describe(name) for name in names]
+        total, here = sum(r.size for r in remotes), {r: self._bytes_here(r) for r in remotes}
+        self._check_room(model, total - sum(here.values()))
+
+        def report() -> None:
+            progress(sum(here.values()), total)
+
+        report()
+        if missing := [r for r in remotes if not self._file(r).exists()]:
+            with self._writing(), Ledger.held(self._folder, report) as ledger:
+                ledger.intend(model, {self._file(r): self._blob(r) for r in missing})
+                for remote in missing:
+
+                    def advance(done: int, remote: Remote = remote) -> None:
+                        here[remote] = done
+                        report()
+
+                    self._store(ledger, remote, advance)
+                    advance(remote.size)
+                self._name_branch(ledger)
+        return [self._file(remote) for remote in remotes]
+
+    def _describe(self, name: str) -> Remote:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        with self._explained():
+            found = get_hf_file_metadata(hf_hub_url(self.name, name, revision=self._revision))
+        commit, digest = found.commit_hash or "", found.etag or ""
+        if not (_HASH.fullmatch(commit) and _HASH.fullmatch(digest)):
+            raise MagError(f"the hub gave no hash for {quoted(name)}: check HF_ENDPOINT")
+        self._revision = commit
+        return Remote(name, hf_hub_url(self.name, name, revision=commit), self.sizes[name], digest)
+
+    def _file(self, remote: Remote) -> Path:
+        return self._folder / "snapshots" / self._revision / remote.name
+
+    def _blob(self, remote: Remote) -> Path:
+        return self._folder / "blobs" / remote.hash
+
+    def _bytes_here(self, remote: Remote) -> int:
+        if self._file(remote).exists() or self._blob(remote).exists():
+            return remote.size
+        return resumable_bytes(remote, partial_path(self._blob(remote)))
+
+    def _check_room(self, model: str, needed: int) -> None:
+        disk = describe_disk(self._folder)
+        if needed and disk and needed + _SPARE_BYTES > disk.free_bytes:
+            raise MagError(
+                f"{model} needs {(needed + _SPARE_BYTES) / 2**30:.2f} GiB of disk, and "
+                f"{self._folder.parent} has {disk.free_bytes / 2**30:.2f} GiB free: "
+                "make room with `mag rm`, or set HF_HUB_CACHE to a folder on another disk"
+            )
+
+    def _store(self, ledger: Ledger, remote: Remote, report: Callable[[int], None]) -> None:
+        file, blob = self._file(remote), self._blob(remote)
+        partial = partial_path(blob)
+        if file.exists():  # another mag fetched it while this one waited
+            return
+        if fetched := not blob.exists():
+            transfer(remote, partial, _vetting(remote, partial, report))
+            ledger.place(partial, blob)
+        try:
+            (draft := self._draft()).symlink_to(os.path.relpath(blob, file.parent))
+        except PermissionError:  # a file system without links holds the file itself
+            draft = blob if fetched else Path(shutil.copyfile(blob, self._draft()))
+        ledger.place(draft, file)
+
+    def _draft(self) -> Path:
+        (path := partial_path(self._folder / "draft")).unlink(missing_ok=True)
+        return path
+
+    def _name_branch(self, ledger: Ledger) -> None:
+        """For other programs' offline use. One that exists may be theirs, and is not moved."""
+        branch = self._folder / "refs" / "main"
+        if self._on_main and not branch.exists():
+            (draft := self._draft()).write_text(self._revision)
+            ledger.place(draft, branch)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            mend = "or set HF_HUB_CACHE to another folder"
+            raise MagError(
+                f"cannot write to {self._folder}: {paths.trouble(error)}, {mend}"
+            ) from error
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            mend = "accept its terms on huggingface.co and run `hf auth login`"
+            raise MagError(f"{self.name} is gated: {mend}") from error
+        except errors.RepositoryNotFoundError as error:
+            mend = "check the name, and run `hf auth login` if it is private"
+            problem = f"Hugging Face has no repository {self.name}"
+            raise NoRepositoryError(f"{problem}: {mend}") from error
+        except Exception as error:  # the client's errors share no base class
+            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 403:
+                mend = (
+                    "check that your token may read it, and that HF_ENDPOINT or a proxy offers it"
+                )
+                raise MagError(f"the hub refuses access to {self.name}: {mend}") from error
+            raise MagError(f"cannot download {self.name}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
