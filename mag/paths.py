@@ -33,6 +33,11 @@ def data_dir() -> Path:
     return _folder("data", platformdirs.user_data_path("mag"))
 
 
+def bench_dir() -> Path:
+    """Earlier runs of benchmarks."""
+    return data_dir() / "bench"
+
+
 def cache_dir() -> Path:
     """What mag can make again: compiled kernels and saved prefixes."""
     return _folder("cache", platformdirs.user_cache_path("mag"))

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 from typing import Literal
 
+from mag import paths
 from mag.bench import results
 from mag.bench.results import Row, Run, Setup
 from mag.bench.targets import Local, Remote, Target
@@ -93,6 +94,6 @@ class Benchmark:
             if run.rows:
                 results.save(run)
         except OSError as error:  # the figures are worth more than their copy on disk
-            note = f"It was not stored in {results.folder()}: {error.strerror}."
+            note = f"It was not stored in {paths.bench_dir()}: {error.strerror}."
             return replace(run, notes=(*run.notes, note))
         return run

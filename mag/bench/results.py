@@ -3,7 +3,6 @@
 import json
 import logging
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from mag import paths
@@ -54,12 +53,8 @@ class Run:
         return {"version": VERSION, **asdict(self)}
 
 
-def folder() -> Path:
-    return paths.data_dir() / "bench"
-
-
 def save(run: Run) -> None:
-    paths.write_atomically(folder() / f"{run.id}.json", json.dumps(run.to_json()).encode())
+    paths.write_atomically(paths.bench_dir() / f"{run.id}.json", json.dumps(run.to_json()).encode())
 
 
 def history(workload: str | None = None) -> list[Run]:
@@ -67,7 +62,7 @@ def history(workload: str | None = None) -> list[Run]:
     from pydantic import TypeAdapter  # slow to import, and `mag --help` comes this way
 
     adapter, runs = TypeAdapter(Run), []
-    for path in folder().glob("*.json"):
+    for path in paths.bench_dir().glob("*.json"):
         try:
             stored = json.loads(path.read_bytes())
             if not isinstance(stored, dict) or stored.get("version") != VERSION:

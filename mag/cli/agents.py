@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mag.cli.console import Meter, last_failure, note, open_log
-from mag.cli.options import CLIENT, ENGINE, with_settings
+from mag.cli.console import note
+from mag.cli.options import CLIENT, ENGINE, Url, as_options, with_settings
 from mag.errors import MagError
 from mag.settings import Settings, flag
 
@@ -33,7 +32,6 @@ AgentName = Annotated[
 Model = Annotated[
     str | None, typer.Option("--model", metavar="MODEL", help="Default: the server's default.")
 ]
-Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A mag on another machine.")]
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(metavar="[-- ARGS]", help="Passed on to the agent.", show_default=False),
@@ -54,13 +52,13 @@ def launch(
 ) -> None:
     """Run a coding agent against mag, leaving its settings alone."""
     from mag.agents import find, launching
-    from mag.cli import running
+    from mag.cli import background, running
 
     chosen = find(agent)
     program = launching.executable(chosen)
     given = {name: value for name in ENGINE if (value := context_.params[name]) is not None}
     if url is None and not running.listening(settings):
-        _start_server(settings, model, given)
+        background.start_server(settings, model, given)
         model = None  # it is the default now, under an id of the server's choosing
     elif given:
         raise MagError(f"{flag(next(iter(given)))} cannot change a server that is running already")
@@ -114,7 +112,6 @@ def _target(settings: Settings, model: str | None, url: str | None) -> Target:
     if found := discovery.base_url(url) if url is not None else running.listening(settings):
         return discovery.ask_server(found, settings.api_key, model)
     from mag.cli import choice
-    from mag.cli.options import as_options
     from mag.engine import Engine, EngineOptions
     from mag.server.options import local_url
 
@@ -122,48 +119,6 @@ def _target(settings: Settings, model: str | None, url: str | None) -> Target:
     note(f"no server is running on port {settings.port} yet: start one with `mag` or `mag serve`")
     address = local_url(settings.host, settings.port)
     return Target(address, served.id, served.context, settings.api_key)
-
-
-def _start_server(settings: Settings, model: str | None, flags: dict[str, str]) -> None:
-    """It outlives the agent, so that other agents and the next launch find its cache."""
-    import subprocess
-    import time
-
-    from mag.cli import choice, running
-    from mag.cli.options import as_options
-    from mag.engine import Engine, EngineOptions
-    from mag.library import STARTER
-
-    # Here a download shows its progress, and a wrong name its error.
-    probe = Engine(as_options(EngineOptions, settings))
-    if model is not None or choice.add_usual(probe) is None:
-        choice.add_named(probe, model or STARTER)
-    command = [sys.executable, "-P", "-m", "mag", "serve", f"--port={settings.port}"]
-    command += [f"{flag(name)}={value}" for name, value in flags.items()]
-    key = {"MAG_API_KEY": settings.api_key} if settings.api_key else {}
-    with open_log() as log:
-        server = subprocess.Popen(
-            command + (["--", model] if model else []),
-            env=os.environ | key,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    with Meter() as meter:
-        while server.poll() is None:
-            try:
-                snapshot = running.connect(settings).snapshot()
-            except MagError:  # it is not listening yet
-                meter.show("starting a server")
-            else:
-                if any(status.state == "ready" for status in snapshot.models):
-                    break
-                meter.loading(snapshot)
-            time.sleep(0.25)
-    if server.returncode is not None:
-        raise MagError(f"the server did not start: {last_failure() or '`mag serve` shows why'}")
-    note(f"started a server on port {settings.port}; `mag` shows it, and `mag stop` ends it")
 
 
 def _print_settings(agent: Agent, target: Target, *, tunnel: bool) -> None:

@@ -22,7 +22,8 @@ from mag.cli import (
     status,
     tune,
 )
-from mag.cli.console import log_file, note, start_log
+from mag.cli.console import note
+from mag.cli.log import log_file, start_log
 from mag.errors import MagError
 from mag.hardware import number_gpus_by_bus
 

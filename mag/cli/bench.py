@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mag.cli.console import Meter, note, print_json, print_table
+from mag.cli.console import note, print_json, print_table
+from mag.cli.meter import Meter
 from mag.cli.options import ENGINE, Json, OptionalModel, as_options, with_settings
 from mag.errors import MagError
 from mag.settings import Settings, flag

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from mag import library, paths
-from mag.cli.console import Meter
+from mag.cli.console import note
+from mag.cli.meter import Meter
 from mag.engine import Engine, ServedModel
 from mag.engine.drafting.choice import DrafterError, named
 from mag.errors import MagError
@@ -89,6 +90,14 @@ def add(engine: Engine, name: str | None) -> ServedModel:
     if model is None:
         raise MagError(f"no model is installed: name one, such as {library.STARTER}")
     return model
+
+
+def add_or_starter(engine: Engine, name: str | None) -> ServedModel:
+    if name is None and (usual := add_usual(engine)):
+        return usual
+    if name is None:
+        note(f"no model is installed, so mag fetches its starter, {library.STARTER}")
+    return add_named(engine, library.STARTER if name is None else name)
 
 
 def load(engine: Engine, model: ServedModel) -> None:

@@ -8,14 +8,14 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
 
 from mag import __version__, paths
-from mag.cli.console import Meter, print_json
+from mag.cli.console import print_json
+from mag.cli.meter import Meter
 from mag.cli.options import Json, with_settings
 from mag.errors import MagError
 from mag.settings import Settings
@@ -60,6 +60,8 @@ def _print(finding: Finding) -> None:
 
 
 def _findings(settings: Settings) -> Iterator[Finding]:
+    from importlib import metadata
+
     from mag.hardware import describe
 
     machine, versions = describe(), [f"mag {__version__}", f"Python {platform.python_version()}"]

@@ -1,10 +1,12 @@
 """`mag models`."""
 
+import gc
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mag import paths
 from mag.cli.console import print_json, print_table
 from mag.cli.options import Json, with_settings
 from mag.settings import Settings
@@ -30,6 +32,7 @@ def models(
     settings: Settings, context: Context = None, agents: Agents = 1, json: Json = False
 ) -> None:
     """List the catalog and this machine's models: what fits, and how fast it will run."""
+    gc.disable()  # the process ends with the answer, and tracing makes many objects to look at
     from mag.library.device import find_device, find_surroundings
     from mag.library.survey import Plan, survey
 
@@ -54,10 +57,12 @@ def models(
 
 def _measured(device: "Device", plan: "Plan") -> "Measured":
     """The newest figures of `mag bench` on this device, with these settings and no limit."""
-    from mag.bench import results
+    if not paths.bench_dir().is_dir():
+        return {}
+    from mag.bench import results  # which imports the engine
 
     rates: dict[tuple[str, str], dict[int, float]] = {}
-    for run in results.history("speed") if results.folder().is_dir() else ():
+    for run in results.history("speed"):
         setup, used = run.setup, run.setup.settings
         limited = any(key.endswith("_limit") for key in used)
         if setup.url or setup.device != device.name or used.get("kv") != plan.kv or limited:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import typer
 
-from mag.cli.console import log_file, note, open_log
+from mag.cli.log import log_file, open_log
 from mag.cli.options import CLIENT, ENGINE, SERVER, OptionalModel, Url, with_settings
 from mag.errors import MagError
 from mag.settings import Settings, flag
@@ -58,14 +58,9 @@ def _serve(settings: Settings, name: str | None) -> None:
             "end it with `mag stop`, or choose another --port"
         )
     from mag.cli.service import Service
-    from mag.library import STARTER
 
     with Service(settings) as service:
-        if name is not None:
-            choice.add_named(service.engine, name)
-        elif choice.add_usual(service.engine) is None:
-            note(f"no model is installed, so mag fetches its starter, {STARTER}")
-            choice.add_named(service.engine, STARTER)
+        choice.add_or_starter(service.engine, name)
         service.serve()
 
 

@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from mag.cli import running
-from mag.cli.console import Meter, echo_log, log_file, note, open_log
+from mag.cli.console import note
+from mag.cli.log import echo_log, log_file, open_log
+from mag.cli.meter import Meter
 from mag.cli.options import as_options
 from mag.engine import Engine, EngineOptions, Snapshot
 from mag.engine.commands import Load
@@ -31,9 +33,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 _STALL_SECONDS = 1.0  # how long a stop waits for a screen whose terminal has stopped reading
 _SWITCH_SECONDS = 0.0005  # the engine waits at most this long for the GIL after a step
-_TERMINALS = [
-    descriptor for descriptor in (0, 1, 2) if os.isatty(descriptor)
-]  # a lost one denies it
+_TERMINALS = [*filter(os.isatty, (0, 1, 2))]  # noted now, since a lost one denies it
 
 
 class _StopError(Exception):

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mag.cli.console import Meter, print_json, print_table
+from mag.cli.console import print_json, print_table
+from mag.cli.meter import Meter
 from mag.cli.options import ENGINE, Json, OptionalModel, as_options, with_settings
 from mag.errors import MagError
 from mag.settings import Settings
@@ -72,9 +73,10 @@ def _measure(settings: Settings, model: str | None, seconds: float, json: bool) 
         print_table(_TITLES, map(wording.task_cells, progress.tasks))
         print()
     faster = sum((task.best_us or math.inf) < (task.default_us or 0) for task in progress.tasks)
+    earlier = "with earlier results, " if faster > progress.done else ""
     print(
         f"Tuned {progress.done} of {text.counted(progress.total, 'kernel')} on {device} "
-        f"in {progress.seconds_used:.0f} s; {faster} beat the default."
+        f"in {progress.seconds_used:.0f} s; {earlier}{faster} beat the default."
     )
     return report
 

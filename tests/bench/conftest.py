@@ -20,6 +20,6 @@ def engine(model):
 @pytest.fixture(autouse=True)
 def results(tmp_path, monkeypatch):
     """Each test has its own history, and its agents' tools answer at once."""
-    monkeypatch.setattr("mag.bench.results.folder", lambda: tmp_path / "runs")
+    monkeypatch.setattr("mag.paths.bench_dir", lambda: tmp_path / "runs")
     monkeypatch.setattr("mag.bench.agents.PAUSE_SECONDS", (0, 0))
     return tmp_path / "runs"

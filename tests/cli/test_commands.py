@@ -21,6 +21,13 @@ def test_quick_commands_never_import_torch(arguments):
     assert "typer" in names and not names & {"torch", "textual"}
 
 
+def test_models_loads_no_engine_where_no_benchmark_has_run(tmp_path):
+    asked = {"PYTHONPROFILEIMPORTTIME": "1", "MAG_HOME": str(tmp_path)}
+    imports = mag("models", env=os.environ | asked).stderr
+    names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "mag.library" in names and not names & {"torch", "mag.engine"}
+
+
 @pytest.mark.parametrize(
     ("line", "word"),
     [

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from mag import cli, paths
-from mag.cli import console
+from mag.cli import log
 from tests.support.disk import disk_full_after
 from tests.support.processes import PATIENCE, mag, started
 
@@ -41,10 +41,10 @@ def test_damaged_limits_are_named_and_kept(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_log_that_cannot_be_written_stops_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("MAG_HOME", str(tmp_path))
-    monkeypatch.setattr(console, "log_file", lambda: tmp_path / "log")
+    monkeypatch.setattr(log, "log_file", lambda: tmp_path / "log")
     (tmp_path / "log").symlink_to("/dev/full")
-    with console.open_log() as log:
-        assert log.write("a line\n") == 7
+    with log.open_log() as file:
+        assert file.write("a line\n") == 7
 
 
 def test_a_server_that_can_keep_no_state_serves_and_ends_its_replies_at_sigterm(
