@@ -81,8 +81,15 @@ def connect(agent: Agent, target: Target) -> list[Change]:
             if backup and original is not None:
                 paths.write_atomically(backup, original)
         _save(folder, [*earlier.values(), *changes])
-        for change, (_, _, content) in zip(changes, contents, strict=True):
-            _write(Path(change.path), content, change.mode & (0o700 if target.api_key else 0o777))
+        allowed = 0o700 if target.api_key else 0o777
+        try:
+            for change, (_, _, content) in zip(changes, contents, strict=True):
+                _write(Path(change.path), content, change.mode & allowed)
+        except OSError:
+            if not earlier:
+                with contextlib.suppress(OSError):  # the record then stays, for `disconnect`
+                    _undo(folder)
+            raise
         # Files that an earlier connect edited elsewhere stay on the record.
         _save(folder, (earlier | {change.path: change for change in changes}).values())
         return changes
@@ -91,19 +98,23 @@ def connect(agent: Agent, target: Target) -> list[Change]:
 def disconnect(agent: Agent) -> list[Change]:
     """The changes that were undone: none if the agent was not connected."""
     with _locked(agent) as folder:
-        changes = _load(folder)
-        for change, content in [(change, change.undone()) for change in changes]:
-            if content is None:
-                paths.drop_drafts(path := Path(change.path).resolve())
-                path.unlink(missing_ok=True)
-            else:
-                _write(Path(change.path), content, change.mode)
-        for made in (made for change in changes for made in change.folders):
-            with contextlib.suppress(OSError):  # the agent has put its own files there
-                Path(made).rmdir()
-        (folder / _RECORD).unlink(missing_ok=True)  # before the backups that it names
-        shutil.rmtree(folder, ignore_errors=True)
-        return changes
+        return _undo(folder)
+
+
+def _undo(folder: Path) -> list[Change]:
+    changes = _load(folder)
+    for change, content in [(change, change.undone()) for change in changes]:
+        if content is None:
+            paths.drop_drafts(path := Path(change.path).resolve())
+            path.unlink(missing_ok=True)
+        else:
+            _write(Path(change.path), content, change.mode)
+    for made in (made for change in changes for made in change.folders):
+        with contextlib.suppress(OSError):  # the agent has put its own files there
+            Path(made).rmdir()
+    (folder / _RECORD).unlink(missing_ok=True)  # before the backups that it names
+    shutil.rmtree(folder, ignore_errors=True)
+    return changes
 
 
 def edited(agent: Agent) -> list[str]:
@@ -157,7 +168,8 @@ def _write(path: Path, content: bytes, mode: int) -> None:
     """Through a symbolic link, which a dotfiles manager may have put there."""
     path = path.resolve()
     paths.drop_drafts(path)
-    paths.write_atomically(path, content)
+    if read(path) != content:  # on a full disk, even the same bytes cannot be written
+        paths.write_atomically(path, content)
     path.chmod(mode)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from mag.agents import Target, find
-from mag.agents.connection import connect, disconnect
+from mag.agents.connection import connect, disconnect, edited
 from tests.support.disk import disk_full_after
 
 PI, TARGET = find("pi"), Target("http://127.0.0.1:10100", "first", 4096)
@@ -40,6 +40,14 @@ def test_a_connect_that_ends_at_any_write_is_undone(settings, connected):
         disconnect(PI)
         assert list(PI.folder().iterdir()) == [settings] and settings.read_text() == SETTINGS
     assert writes > 3 and "second" in settings.read_text()
+
+
+def test_a_connect_that_fills_the_disk_leaves_the_agent_as_it_was(settings):
+    for writes in range(4):  # a backup, the record and two files
+        with disk_full_after(writes), pytest.raises(OSError, match="No space"):
+            connect(PI, TARGET)
+        assert edited(PI) == []
+        assert list(PI.folder().iterdir()) == [settings] and settings.read_text() == SETTINGS
 
 
 def test_a_killed_connect_leaves_no_copy_of_the_key_after_a_disconnect(settings):
