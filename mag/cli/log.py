@@ -74,10 +74,11 @@ class _Echo(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         line = text.logged(record)
-        if self.everything:
-            note(line)
-        elif record.name.startswith(_KEEPERS) and line not in self._said:
-            self._said.add(line)
+        if record.name.startswith(_KEEPERS):
+            if line not in self._said:
+                self._said.add(line)
+                note(line)
+        elif self.everything:
             note(line)
 
 

@@ -22,10 +22,12 @@ CLIENT = ("port", "api_key")  # of commands that talk to a running server
 
 def _known_models(incomplete: str) -> list[str]:
     """None if a file here begins so: a shell completes paths only when it is offered nothing."""
-    from mag.library import cache, catalog
-
-    if incomplete and any(path.name.startswith(incomplete) for path in Path().iterdir()):
+    if incomplete.startswith((".", "/", "~")) or (
+        incomplete and any(path.name.startswith(incomplete) for path in Path().iterdir())
+    ):
         return []
+    from mag.library import cache, catalog  # slow to import
+
     return [*catalog.entries(), *cache.repositories()]
 
 

@@ -47,6 +47,14 @@ def test_a_log_that_cannot_be_written_stops_nothing(tmp_path, monkeypatch):
         assert file.write("a line\n") == 7
 
 
+def test_a_server_says_once_that_a_file_cannot_be_saved(capsys):
+    echo = log._Echo()
+    echo.everything = True
+    for name in ("mag.kernels.tuner.search", "mag.engine") * 2:
+        echo.emit(logging.makeLogRecord({"name": name, "msg": name}))
+    assert capsys.readouterr().err.split() == ["mag.kernels.tuner.search", *["mag.engine"] * 2]
+
+
 def test_a_server_that_can_keep_no_state_serves_and_ends_its_replies_at_sigterm(
     model, tmp_path, monkeypatch, mag_home
 ):
