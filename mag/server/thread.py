@@ -15,6 +15,8 @@ from mag.errors import MagError
 from mag.server.app import create_app
 from mag.server.options import ServerOptions, local_url
 
+_UNREAD_SECONDS = 600  # after which a connection with unread bytes goes; a close waits for them
+
 
 class ServerThread:
     def __init__(
@@ -80,4 +82,6 @@ def _listen(options: ServerOptions) -> socket.socket:
             raise MagError(f"port {port} is in use: choose another with --port") from None
         raise MagError(f"cannot listen on {host}, port {port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    if unread := getattr(socket, "TCP_USER_TIMEOUT", None):  # Linux
+        listener.setsockopt(socket.IPPROTO_TCP, unread, 1000 * _UNREAD_SECONDS)
     return listener

@@ -5,12 +5,14 @@ import threading
 from types import SimpleNamespace
 
 import httpx
+import psutil
 import pytest
 
 from mag.engine import QueueFullError, Snapshot, Token
 from mag.engine.commands import Pause, Unload
 from mag.server.app import PREFIXES
 from tests.support.chat import READ, xml_call
+from tests.support.processes import wait_for
 from tests.support.scripted import ScriptedEngine
 from tests.support.serving import HELLO, ROUTES, events, function
 
@@ -65,6 +67,24 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_let_go(serve, monkey
         sinks[0]([Token(1, "x" * (16 << 20))])  # more than the sockets' buffers hold
         assert server.http.post(CHAT, json={"messages": HELLO}).status_code == 200
         assert cancelled.wait(60)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux")
+def test_a_connection_whose_bytes_stay_unread_is_dropped(serve, monkeypatch):
+    monkeypatch.setattr("mag.server.thread._UNREAD_SECONDS", 1)
+    url = httpx.URL(serve().url)
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect((url.host, url.port))
+
+        def held():
+            return client.getsockname() in [c.raddr for c in psutil.Process().net_connections()]
+
+        wait_for(held)
+        client.sendall(b"GET /mag/status HTTP/1.1\r\nHost: localhost\r\n\r\n" * 100)
+        wait_for(lambda: not held())
+        with pytest.raises(ConnectionResetError):  # after a close, all would still come
+            b"".join(iter(lambda: client.recv(1 << 16), b""))
 
 
 def test_tokens_that_come_fast_share_a_write(serve):
