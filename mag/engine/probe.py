@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mag.engine.errors import one_line
 from mag.engine.snapshot import Bandwidths
 from mag.hardware import bandwidth
 
@@ -37,5 +38,5 @@ def on_gpu(backend: Backend[Any]) -> tuple[float | None, float | None]:
 
         return backend.bandwidth(), _COPY_BYTES / min(backend.seconds(copy) for _ in range(3))
     except RuntimeError as error:  # such as a card without room for the buffers
-        log.warning("the GPU's bandwidth was not measured: %s", str(error).partition("\n")[0])
+        log.warning("the GPU's bandwidth was not measured: %s", one_line(error))
         return None, None

@@ -95,7 +95,9 @@ class Store:
             except OSError as error:
                 entry.lost = True
                 level = logging.DEBUG if error.errno in self._warned else logging.WARNING
-                log.log(level, "a prefix was not saved in %s: %s", self.folder, error)
+                log.log(
+                    level, "a prefix was not saved in %s: %s", self.folder, error.strerror or error
+                )
                 self._warned.add(error.errno)
 
     def read(self, entry: Entry, first: int, targets: Sequence[torch.Tensor]) -> bool:
