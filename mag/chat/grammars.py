@@ -20,6 +20,7 @@ from mag.formats.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _KEPT = 32
+_LONGEST_TOKEN = 1000  # bytes; llguidance panics at about 1,024, and never allows an empty token
 
 
 class _Vocabulary:
@@ -27,7 +28,8 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)]
+        spelt = map(tokenizer.token_bytes, range(tokenizer.vocab_size))
+        self.tokens = [text if len(text) <= _LONGEST_TOKEN else b"" for text in spelt]
         self.special_token_ids = sorted({*tokenizer.special.values(), *tokenizer.stop_ids})
         self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), tokenizer.bos_id
 

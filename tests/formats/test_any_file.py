@@ -246,3 +246,11 @@ def test_end_tokens_that_are_no_valid_text_do_no_harm(model, tmp_path):
     edit_json(folder / "config.json", bos_token_id=200)  # half of a character
     use(folder)
     assert open_checkpoint(folder).tokenizer.bos_id == 200
+
+
+def test_a_very_long_token_does_no_harm(model, tmp_path):
+    path = copy_of(model("llama", "hf"), tmp_path) / "tokenizer.json"
+    bpe = json.loads(path.read_text())["model"]
+    bpe["vocab"]["~" * 2000] = bpe["vocab"].pop("|")
+    edit_json(path, model=bpe)
+    use(path.parent)
