@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,12 +40,22 @@ def count(backend: Backend[Any]) -> int:
 def verdicts(backend: Backend[Any]) -> Iterator[Verdict]:
     checks = {name: partial(_worst_error, backend, case) for name, case in CASES.items()}
     checks["sampler"], rivals = partial(_wrong_draws, backend), _metal_checks(backend)
+    if backend.device.type == "cuda":
+        _compile_ahead(backend)
     for name, check in (checks | rivals).items():
         try:
             yield Verdict(name, check(), rival=name in rivals)
         except Exception as error:  # whatever a driver or a compiler raises belongs in the report
             fault = f"{type(error).__name__}: {error}".splitlines()[0]
             yield Verdict(name, None, fault, name in rivals)
+
+
+def _compile_ahead(backend: Backend[Any]) -> None:
+    """One case has too few kernels to keep the compilers busy. Faults are met again in its turn."""
+    for case in CASES.values():
+        for shape, counts in scripts(backend, case):
+            with suppress(Exception), closing(rig_for(backend, case, shape, counts)) as rig:
+                backend.compile(rig.launches(backend.candidates(case.op, shape, case.kv)[0]))
 
 
 def _metal_checks(backend: Backend[Any]) -> dict[str, partial[float]]:
