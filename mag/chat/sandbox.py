@@ -21,6 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from mag.chat.loops import end_when_idle
 from mag.engine import InvalidRequestError
 
 MAX_SECONDS = 5.0  # of the rendering thread's CPU time
@@ -173,6 +174,7 @@ class _Instrument(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
+        end_when_idle(node)
         node.iter = self._through("stepping", node.iter)
         return node
 

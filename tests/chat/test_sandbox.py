@@ -1,3 +1,4 @@
+import jinja2
 import pytest
 
 from mag.chat import sandbox
@@ -56,3 +57,24 @@ def test_tojson_keeps_order_and_markup():
 def test_loops_keep_their_helpers():
     source = "{% for x in 'abc' %}{{ loop.revindex }}{{ loop.nextitem }}{% endfor %}"
     assert render(source) == "3b2c1"
+
+
+@pytest.mark.parametrize(
+    ("loop", "read"),
+    [
+        ("x in items %}{% if not n.done %}{{ x }}{% set n.done = x.done %}{% endif %}", 3),
+        ("x in items %}{% if n.done %}{% else %}{{ x }}{% set n.done = x.done %}{% endif %}", 3),
+        ("x in items %}{% if not n.done %}{% set n.done = x.done %}{% else %}.{% endif %}", 6),
+        ("x in items %}{% if not n.done %}{% set n.done = x.done %}{% endif %}.", 6),
+        ("x in items %}{% if not n.items %}{% endif %}{% else %}none", 6),
+        ("x in items %}{% if not x.done %}{{ x }}{% endif %}", 6),
+        ("x in items %}{% if not loop.first %}{{ x }}{% endif %}", 6),
+    ],
+)
+def test_a_loop_ends_early_only_if_the_rest_would_do_nothing(loop, read):
+    source = "{% set n = namespace(done=false, items=1) %}{% for " + loop + "{% endfor %}"
+    items = [{"done": i == 1} for i in range(6)]
+    assert render(source, items=(rest := iter(items))) == jinja2.Template(source).render(
+        items=items
+    )
+    assert len(items) - len([*rest]) == read
