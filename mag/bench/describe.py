@@ -12,6 +12,7 @@ from mag import hardware
 from mag.bench.results import Setup
 from mag.bench.targets import Local
 from mag.engine import Snapshot
+from mag.hardware.cpu import describe_cpu
 
 _SETTINGS = ("device", "kv", "activations", "memory")
 
@@ -23,7 +24,7 @@ def with_client(setup: Setup) -> Setup:
     for gpu in described["gpus"]:
         del gpu["uuid"]
     parts = (
-        f"{machine.cpu.name}, {machine.cpu.usable_threads} threads",
+        machine.cpu.title,
         f"{machine.memory_limit_bytes / 2**30:.0f} GiB of RAM",
         *(gpu.name for gpu in machine.gpus),
         machine.system,
@@ -67,9 +68,8 @@ def after(target: Local, setup: Setup, *, compared_kv: bool) -> Setup:
         settings["device"] = home
     if compared_kv:
         del settings["kv"]
-    cpu = setup.hardware["cpu"]
     if settings["device"] == "cpu" or not home.startswith("cuda"):
-        device = f"{cpu['name']}, {cpu['usable_threads']} threads"
+        device = describe_cpu().title
     else:
         device = cuda.get_device_name(home)
     status = target.engine.snapshot.model(setup.model)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from mag import paths
 from mag.bench.results import Column, Row, Run
 from mag.errors import MagError
 
@@ -55,7 +56,7 @@ def export(runs: Sequence[Run], path: Path) -> None:
         text = to_json(runs) if path.suffix == ".json" else to_markdown(runs)
         path.write_text(text, encoding="utf-8")
     except OSError as error:
-        raise MagError(f"cannot export to {path}: {error.strerror}") from None
+        raise MagError(f"cannot export to {path}: {paths.trouble(error)}") from None
 
 
 def _section(run: Run) -> str:

@@ -59,7 +59,7 @@ def save(run: Run) -> None:
 
 def history(workload: str | None = None) -> list[Run]:
     """Stored runs, newest first. A file that cannot be read is passed over, and left as it is."""
-    from pydantic import TypeAdapter  # slow to import, and `mag --help` comes this way
+    from pydantic import TypeAdapter  # slow to import, and the first frame comes this way
 
     adapter, runs = TypeAdapter(Run), []
     for path in paths.bench_dir().glob("*.json"):

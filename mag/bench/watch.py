@@ -54,7 +54,7 @@ class Watch:
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` to its end, or cancel it wherever it is waiting."""
-        import asyncio  # slow to import, and `mag --help` comes this way
+        import asyncio  # slow to import, and `mag models` may come this way
 
         async def guarded() -> T:
             task = asyncio.create_task(work)

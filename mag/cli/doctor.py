@@ -71,7 +71,7 @@ def _findings(settings: Settings) -> Iterator[Finding]:
     cpu = machine.cpu
     yield Finding("versions", ", ".join(versions))
     yield Finding("system", f"{machine.system}, {text.size(machine.memory_limit_bytes)} of RAM")
-    yield Finding("CPU", f"{cpu.name}, {cpu.usable_threads} threads, {' '.join(cpu.vector_units)}")
+    yield Finding("CPU", f"{cpu.title}, {' '.join(cpu.vector_units)}")
     yield from _folders()
     yield _driver(machine)
     yield _attempt("compiler", _compiler)

@@ -57,6 +57,11 @@ class Cpu:
     sockets: tuple[Socket, ...]
     numa_nodes: tuple[NumaNode, ...]
 
+    @property
+    def title(self) -> str:
+        """Stored benchmarks name their device so, and `mag models` finds them by it."""
+        return f"{self.name}, {self.usable_threads} threads"
+
 
 def _cpuinfo(root: Path, *keys: str) -> list[str]:
     lines = (line.partition(":") for line in (sysfs.text(root / "proc/cpuinfo") or "").splitlines())

@@ -50,12 +50,9 @@ def find_surroundings(
 
 
 def _host(cap: int | None) -> Device:
-    cpu, room = describe_cpu(), int(_HOST_SHARE * memory_limit())
-    name, room = (
-        f"{cpu.name}, {cpu.usable_threads} threads",
-        room if cap is None else min(room, cap),
-    )
-    return Device("cpu", name, room, bandwidth.of_ram(_PROBE_BYTES), "measured")
+    room = int(_HOST_SHARE * memory_limit())
+    room = room if cap is None else min(room, cap)
+    return Device("cpu", describe_cpu().title, room, bandwidth.of_ram(_PROBE_BYTES), "measured")
 
 
 def _gpus(device: str, memory: int | None, nvml: Nvml) -> list[Device]:
