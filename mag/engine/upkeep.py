@@ -94,16 +94,23 @@ class Upkeep:
             resident.expert_hits = sum(hits for hits, _ in counts) / asked if asked else None
 
     def _shed(self, budget: Budget) -> None:
-        """Pause one session to free the reserve, and as many as it takes to keep the limit."""
-        for resident in self._residency.residents.values():
-            while resident.state == "ready" and resident.runner and resident.runner.running[1:]:
-                try:
-                    resident.runner.shed()
-                except Exception as error:  # it waits for queued steps, and meets their faults
-                    self._board.error = self._residency.fail(resident, error)
-                budget.make_room()
-                if budget.held <= budget.limit:
-                    return
+        """Pause one session to free the reserve, and as many as it takes to keep the limit.
+
+        A model's last session is paused only where the unload of another can make room for it.
+        """
+        for spared in (1, 0) if len(budget.caches) > 1 else (1,):
+            for resident in self._residency.residents.values():
+                runner = resident.runner
+                while resident.state == "ready" and runner and runner.running[spared:]:
+                    if not spared and budget.held <= budget.limit:
+                        return
+                    try:
+                        runner.shed()
+                    except Exception as error:  # it waits for queued steps, and meets their faults
+                        self._board.error = self._residency.fail(resident, error)
+                    budget.make_room()
+                    if budget.held <= budget.limit:
+                        return
 
     def _tune(self, resident: Resident, now: float) -> bool:
         tuner, device = resident.tuner, self._residency.device

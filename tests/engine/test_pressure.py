@@ -91,6 +91,28 @@ def test_a_lowered_cap_pauses_as_many_sessions_as_it_must_at_once(serve):
     assert [len(reply.tokens) for reply in replies] == [40] * 4 and seen == [4, 1, True]
 
 
+def test_a_lowered_cap_is_kept_where_two_models_have_a_session_each(serve, local_model):
+    engine, seen = serve(), []
+    other = engine.add_model(local_model("llama", 1), default=False).id
+    engine.load()
+    engine.load(other)
+
+    def lower(_):
+        worker, cache = engine._worker, runner_of(engine).cache
+        budget = worker.residency.device.budget
+        cap = budget.fixed + cache.bytes_for(24, 1) + 3 * HostArena.granule
+        seen.append([len(each.leases) for each in budget.caches])
+        worker.residency.cap_memory(cap)
+        worker.upkeep._measured = 0
+        worker.upkeep.advance()
+        seen.append(budget.held <= cap)
+
+    replies = [Reply(), Reply(once_drawn(2, lower))]
+    requests = [request(engine, words(1200), 40, model=model) for model in (None, other)]
+    engine.submit_together(list(zip(requests, replies, strict=True)))
+    assert [len(reply.tokens) for reply in replies] == [40] * 2 and seen == [[1, 1], True]
+
+
 def test_prompts_that_fit_only_one_at_a_time_wait_their_turn(cramped, family):
     engine = cramped(family, 2000)
     replies = send_together(engine, [[seed, *words(1900)] for seed in range(3)])

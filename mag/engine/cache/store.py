@@ -51,7 +51,8 @@ class Store:
         """A model's sound entries, those used longest ago first. `item_bytes` is by kind."""
         files = self._files()
         self.used_bytes = sum(size for _, size, _ in files)
-        for used, size, path in files:
+        for used, size, name in files:
+            path = self.folder / name
             if path.suffix != _SUFFIX and time.time_ns() - used > _ABANDONED:
                 self._remove(path, size)
             if not (path.name.startswith(model.hex()) and path.suffix == _SUFFIX):
@@ -119,15 +120,18 @@ class Store:
             with contextlib.suppress(OSError):
                 os.utime(entry.path, ns=(now + i, now + i))
 
-    def _files(self) -> list[tuple[int, int, Path]]:
-        """Time of last use, size and path. What a crash left half written is among them."""
+    def _files(self) -> list[tuple[int, int, str]]:
+        """Time of last use, size and name. What a crash left half written is among them.
+
+        Every write asks, while decoding may wait for it, so this makes no `Path` for each file.
+        """
         files = []
-        with contextlib.suppress(OSError):
-            for path in self.folder.iterdir():
+        with contextlib.suppress(OSError), os.scandir(self.folder) as found:
+            for file in found:
                 with contextlib.suppress(OSError):
-                    if path.suffix in (_SUFFIX, ".partial"):
-                        status = path.stat()
-                        files.append((status.st_mtime_ns, status.st_size, path))
+                    if file.name.endswith((_SUFFIX, ".partial")):
+                        status = file.stat()
+                        files.append((status.st_mtime_ns, status.st_size, file.name))
         return sorted(files)
 
     def _make_room(self, size: int) -> None:
@@ -138,9 +142,10 @@ class Store:
         if size > most:
             full = errno.ENOSPC, "the disk is nearly full; free some of it, or use --disk off"
             raise OSError(*full if size <= self.cap else (errno.EFBIG, "it is larger than --disk"))
-        for _, old_size, path in files:
+        for _, old_size, name in files:
             if self.used_bytes + size <= most:
                 break
+            path = self.folder / name
             self._remove(path, old_size)
             if old := self._entries.get(path):
                 old.lost = True
