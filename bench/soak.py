@@ -113,7 +113,7 @@ def main() -> None:
         print(*lines[-80:], sep="\n", file=sys.stderr)
     sizes = {"room": operator.room, "overhead": operator.overhead, "unbooked": operator.unbooked}
     summary |= {"counts": server.count, "peaks": levels.in_mib(operator.peaks)}
-    summary |= levels.in_mib(sizes)
+    summary |= levels.in_mib(sizes) | {"over_cap_seconds": round(operator.over_cap_seconds, 1)}
     summary["models_mib"] = [round(size / levels.MIB, 1) for size in operator.fixed]
     print(json.dumps(summary | {"failures": server.failures}))
     sys.exit(bool(server.failures))

@@ -13,7 +13,8 @@ from soaking.server import PATIENCE, Server
 
 MIB = 1 << 20
 # Level means within these, or 5%: pools and memos grow to their bounds, and code loads when used.
-GROWTH = {"rss_mib": 32, "driver_mib": 32, "held_mib": 32, "threads": 8, "descriptors": 4}
+GROWTH = dict.fromkeys(("rss_mib", "rss_own_mib", "driver_mib", "held_mib"), 32)
+GROWTH |= {"threads": 8, "descriptors": 4}
 
 
 async def rest(server: Server) -> Json:
@@ -29,7 +30,8 @@ async def rest(server: Server) -> Json:
     await asyncio.sleep(1 if helpers else 0)
     server.check(memory["held"] == memory["overhead"] and not memory["ram"], "memory was kept")
     host = server.process.memory_info()
-    sizes = {"rss": host.rss, "rss_of_files": getattr(host, "shared", 0)}
+    # Pages of files go when the host is short of memory, which could hide a leak.
+    sizes = {"rss": host.rss, "rss_own": host.rss - getattr(host, "shared", 0)}
     sizes["driver"] = server.driver()
     kernels = Path(os.environ.get("TRITON_CACHE_DIR") or server.home / "cache" / "triton")
     return in_mib(sizes | {"held": memory["held"]}) | {
@@ -47,7 +49,7 @@ def growth(server: Server, rounds: list[Json]) -> Json:
     warm = next(r for r in rounds if r["kernels_compiled"] == last["kernels_compiled"])
     grown = {"rss_from_round": min(rounds.index(warm), len(rounds) - 2)}
     for name, allowed in GROWTH.items():
-        first = rounds[grown["rss_from_round"] if name == "rss_mib" else 0][name]
+        first = rounds[grown["rss_from_round"] if name.startswith("rss") else 0][name]
         grown[name] = round(last[name] - first, 1)
         server.check(grown[name] <= max(allowed, 0.05 * first), f"{name} has grown")
     kinds = last["descriptor_kinds"] - rounds[0]["descriptor_kinds"]

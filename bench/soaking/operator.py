@@ -22,6 +22,7 @@ class Operator:
         self.room = self.overhead = 0  # the first for sessions
         self.unbooked = 0  # what the driver counts and mag cannot see
         self.cap, self.capped_at = 0, 0.0
+        self.over_cap_seconds = 0.0  # the longest after a cap was set
 
     async def warm_up(self, second: Path, memory: int | None) -> None:
         """Compile everything, and derive the caps from what the server then holds."""
@@ -89,7 +90,7 @@ class Operator:
         server = self.server
         states: dict[str, str] = {}
         while time.monotonic() < until:
-            cap, settled = self.cap, time.monotonic() - self.capped_at > SETTLE_SECONDS
+            cap, since = self.cap, time.monotonic() - self.capped_at
             status, driver = await server.status(), server.driver()
             memory = status["memory"]
             server.check(status["health"] == "ok" and not status["error"], f"{status['error']}")
@@ -98,7 +99,9 @@ class Operator:
                 before, states[model["id"]] = states.get(model["id"]), model["state"]
                 server.count["loads_seen"] += model["state"] == "ready" != (before or "ready")
                 server.count["swaps_seen"] += model["state"] == "waiting" != before
-            if settled and cap == self.cap == status["limits"]["memory"]:
+            if cap == self.cap == status["limits"]["memory"] and memory["held"] > cap:
+                self.over_cap_seconds = max(self.over_cap_seconds, since)
+            if since > SETTLE_SECONDS and cap == self.cap == status["limits"]["memory"]:
                 server.check(memory["held"] <= cap, f"the cap was passed: {memory}, {states}")
                 when = "loading" if {"loading", "compiling"} & {*states.values()} else "serving"
                 over = driver - self.unbooked - cap
