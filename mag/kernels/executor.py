@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -98,6 +99,7 @@ class Executor:
         self.session_buckets = _buckets(backend.session_buckets, slots)
         self.token_buckets = _buckets(backend.token_buckets, context)
         self.fusions: dict[Shape, frozenset[str]] = {}  # where not all are wanted; see `forget`
+        self.build_seconds = 0.0  # the least that making a step ready has taken
         self._split = split = split or Split()
 
         self.shards: list[Shard] = []
@@ -206,8 +208,10 @@ class Executor:
         """Make a step ready to run, as its first use otherwise does."""
         if self.built(shape, draft):
             return
-        relay = self._relay(shape, draft)
+        began, relay = time.monotonic(), self._relay(shape, draft)
         self._programs[shape, draft] = relay.programs()
+        took = time.monotonic() - began
+        self.build_seconds = min(self.build_seconds or took, took)
         if draft:
             self._picks[shape, draft] = [
                 relay.view(pick).view(shape.sessions, -1)[

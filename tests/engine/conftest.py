@@ -4,7 +4,7 @@ import functools
 import pytest
 
 from mag.engine import Engine, EngineOptions
-from mag.engine.drafting import speculator
+from mag.engine.drafting import shapes, speculator
 from mag.engine.drafting.estimates import Costs
 from mag.kernels.backend import Fence
 from mag.kernels.control import PAGE_TOKENS
@@ -79,6 +79,7 @@ def eager(monkeypatch):
     """Whatever a drafter offers is verified, as if that took no time and needed no compiling."""
     monkeypatch.setattr(Executor, "compile", lambda self, shape, draft=None: [])
     monkeypatch.setattr(speculator, "LEAST_GAIN", 0)
+    monkeypatch.setattr(shapes, "BUILDS", 0)
     monkeypatch.setattr(Costs, "of", lambda self, kind, guess: 0.0)
 
 

@@ -1,4 +1,4 @@
-"""The steps that drafting needs are compiled when first wanted, while plain steps go on."""
+"""The steps that drafting needs are compiled once they will pay, while plain steps go on."""
 
 from __future__ import annotations
 
@@ -13,13 +13,17 @@ from mag.kernels.graph import Draft, Shape
 
 log = logging.getLogger(__name__)
 
+BUILDS = 4  # what a new step takes from decoding: it is lowered twice, and its kernels are loaded
+
 
 class Shapes:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
+        self.may_build = True
         self._compiling: dict[tuple[Shape, Draft | None], list[Future[Any]]] = {}
         self._failed: set[tuple[Shape, Draft | None]] = set()
         self._longest: dict[int, int] = {}
+        self._missed: dict[Shape, float] = {}  # seconds that a step would have saved so far
 
     def longest(self, sessions: int) -> int:
         """The longest draft that a step of so many sessions can verify."""
@@ -29,16 +33,22 @@ class Shapes:
             self._longest[sessions] = max(fitting, default=0)
         return self._longest[sessions]
 
-    def ready(self, sessions: int, tokens: int) -> Shape | None:
-        """The step that verifies so many, once it can run."""
-        shape = self._executor.verifying(sessions, tokens)
-        return shape if shape and self.built(shape) else None
+    def ready(self, sessions: int, tokens: int, saving: float = 0) -> Shape | None:
+        """The step that verifies so many, once it can run. It would save `saving` seconds now.
+
+        It is not begun until doing without it has cost as much as making it will.
+        """
+        executor = self._executor
+        if not (shape := executor.verifying(sessions, tokens)) or executor.built(shape, None):
+            return shape
+        self._missed[shape] = missed = self._missed.get(shape, 0) + max(saving, 0)
+        return shape if missed >= BUILDS * executor.build_seconds and self.built(shape) else None
 
     def built(self, shape: Shape, draft: Draft | None = None) -> bool:
         """Brings it a stage nearer if not."""
         executor, key = self._executor, (shape, draft)
-        if executor.built(shape, draft) or key in self._failed:
-            return key not in self._failed
+        if executor.built(shape, draft) or key in self._failed or not self.may_build:
+            return executor.built(shape, draft)
         try:
             if key not in self._compiling:
                 self._compiling[key] = executor.compile(shape, draft)

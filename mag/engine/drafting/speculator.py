@@ -14,9 +14,10 @@ from mag.engine.drafting.estimates import Chances, Costs, blend
 from mag.engine.drafting.policy import LEAST_GAIN, Offer, Plan, best_plan
 from mag.engine.drafting.shapes import Shapes
 from mag.engine.job import Job
-from mag.kernels.cost import step_cost
+from mag.kernels.cost import op_cost, step_cost
 from mag.kernels.executor import Executor
 from mag.kernels.graph import Shape
+from mag.kernels.ops import Experts
 
 _SESSION_MEMORY, _MODEL_MEMORY = 48, 512  # tokens after which evidence counts half
 _PAID_LENGTHS = (1, 2, 3, 5, 7, LONGEST_DRAFT)  # that are weighed for a drafter that takes time
@@ -45,6 +46,16 @@ class Speculator:
         self._pace: dict[int, float] = {}  # a plain step's seconds for each byte, by its size
         shallow, deep = (step_cost(executor.graph, Shape(1, 1), n, executor.kv) for n in (0, 1))
         self._step_bytes, self._token_bytes = shallow.bytes, deep.bytes - shallow.bytes
+        routed = [op for op in executor.graph.ops if isinstance(op, Experts)]
+        one, most = (
+            sum(op_cost(op, shape, 0, executor.kv).bytes for op in routed)
+            for shape in (Shape(1, 1), Shape(1, LONGEST_DRAFT + 1))
+        )
+        self._draft_bytes = (most - one) / LONGEST_DRAFT  # of the further experts that one reads
+
+    def beside_prefill(self, reading: bool) -> None:
+        """A new step takes some 0.1 s to lower, which must not add to the wait for a chunk."""
+        self._shapes.may_build = not reading
 
     def plan(self, jobs: Sequence[Job]) -> Plan[Drafter] | None:
         """By the tokens that the host has seen. `None` where plain steps are as good."""
@@ -53,9 +64,10 @@ class Speculator:
         longest = self._shapes.longest(len(jobs))
         offers = [self._offers(job, longest) for job in jobs]
         free = [[offer for offer in own if not offer.drafter.passes(1)] for own in offers]
+        guess = max(_VERIFY_GUESS, self._draft_bytes / self._bytes(jobs) / len(jobs))
 
         def verifying(longest: int, total: int) -> float:
-            return 1 + self._costs.of(self._step(jobs, longest), _VERIFY_GUESS) * (total + 1)
+            return 1 + self._costs.of(self._step(jobs, longest), guess) * (total + 1)
 
         plans = [best_plan(free, 0, verifying)]
         for drafter in self.drafters:
@@ -73,8 +85,8 @@ class Speculator:
         plan = max(plans, key=lambda plan: plan.gain)
         if plan.gain <= LEAST_GAIN:
             return None
-        wanted = max(draft[1] for draft in plan.drafts if draft)
-        return plan if self._shapes.ready(len(jobs), wanted + 1) else None
+        saving = (1 - 1 / plan.gain) / self._in_steps(jobs, 1.0)
+        return plan if self._shapes.ready(len(jobs), _most(plan) + 1, saving) else None
 
     def draft(self, jobs: Sequence[Job], plan: Plan[Drafter]) -> Round | None:
         """No step may be queued. `None` if nothing came of it, as while a drafter catches up."""
@@ -94,7 +106,10 @@ class Speculator:
             if any(made) and (passes := drafter.passes(max(counts.values()))):
                 cost = self._in_steps(jobs, time.monotonic() - start) / passes
                 self._costs.record((drafter.name, self._size(jobs)), cost)
-        shape = self._shapes.ready(len(jobs), max(map(len, drafts)) + 1) if any(drafts) else None
+        fitting = (
+            self._shapes.ready(len(jobs), n + 1) for n in (max(map(len, drafts)), _most(plan))
+        )
+        shape = next(filter(None, fitting), None) if any(drafts) else None
         return Round(jobs, drafts, sources, shape, began, time.monotonic()) if shape else None
 
     def verified(self, round: Round, counts: Sequence[int], now: float) -> None:
@@ -174,3 +189,7 @@ class Speculator:
         """As a number of plain steps of these jobs, at their depths."""
         size = min(self._pace, key=lambda size: abs(size - self._size(jobs)))
         return seconds / (self._pace[size] * self._bytes(jobs))
+
+
+def _most(plan: Plan[Drafter]) -> int:
+    return max(draft[1] for draft in plan.drafts if draft)

@@ -103,6 +103,36 @@ def test_a_context_is_read_only_if_drafts_will_repay_it(monkeypatch, backlog, re
     assert (simulation.behind == 0) == read
 
 
+class Unbuilt(Simulation):
+    """A verifying step has to be made first, in two stages of 50 plain steps each."""
+
+    build_seconds, ready = 50, False
+
+    def verifying(self, sessions, tokens):
+        return Shape(sessions, 16)
+
+    def built(self, shape, draft):
+        return self.ready
+
+    def compile(self, shape, draft):
+        self.now += self.build_seconds
+        return []
+
+    def build(self, shape, draft):
+        self.now, self.ready = self.now + self.build_seconds, True
+
+    def follow(self, job):
+        return [(0, self._random.random() < self.acceptance)]
+
+
+@pytest.mark.parametrize(("acceptance", "least"), [(0.05, 1), (0.98, 1.5)])
+def test_a_verifying_step_is_made_only_where_it_will_pay(monkeypatch, acceptance, least):
+    simulation = Unbuilt(monkeypatch, 0, 0.2)
+    simulation.acceptance, simulation.hindsight = acceptance, True
+    assert simulation.speed(acceptance, 1500) >= least
+    assert simulation.ready == (least > 1)
+
+
 def test_rows_go_to_the_session_whose_drafts_are_likelier():
     offers = [[Offer("a", [0.2, 0.04]), Offer("b", [0.9, 0.8, 0.1])], [Offer("a", [0.1])], []]
     plan = best_plan(offers, 0, lambda longest, total: 1 + 0.1 * total)
