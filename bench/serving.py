@@ -3,7 +3,8 @@
 python bench/serving.py MODEL [--prefill 65536] [--depth 4096] [--tokens 512] [--rounds 3]
 
 The client runs in another process. Replies are biased to single letters, so that a model with
-random weights never stops early and every token reaches the client as one character.
+random weights never stops early and every token reaches the client as one character. Each has a
+seed of its own, so that none can be drafted from another.
 """
 
 import argparse
@@ -94,7 +95,7 @@ def engine_speed(engine: Engine, model: ServedModel, body: Json) -> float:
             done.set()
 
     prompt = user_prompt(model.tokenizer, body["messages"][0]["content"])
-    sampling = SamplingOptions(body["temperature"], logit_bias=body["logit_bias"], seed=0)
+    sampling = SamplingOptions(body["temperature"], logit_bias=body["logit_bias"])
     engine.submit(Request(model.id, prompt, body["max_tokens"], sampling), sink)
     done.wait()
     if ends[0].reason != "length":
@@ -112,7 +113,6 @@ def request(model: ServedModel, depth: int, tokens: int) -> Json:
         "messages": [{"role": "user", "content": content}],
         "max_tokens": tokens,
         "temperature": 1.0,
-        "seed": 0,
         "logit_bias": {token: 100.0 for token in letters if len(tokenizer.token_bytes(token)) == 1},
         "stream": True,
     }
@@ -147,6 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--draft", default="auto")
     parser.add_argument("--depth", type=int, default=4096, help="prompt of the decoding session")
     parser.add_argument("--tokens", type=int, default=512, help="of each timed reply")
     parser.add_argument("--rounds", type=int, default=3, help="timed replies each way")
@@ -156,7 +157,7 @@ def main() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)  # as in `mag serve`
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
-        Engine(EngineOptions(args.device, tune=False, disk=0)) as engine,
+        Engine(EngineOptions(args.device, draft=args.draft, tune=False, disk=0)) as engine,
         ServerThread(engine, ServerOptions(port=0)) as server,
     ):
         began = time.perf_counter()
