@@ -6,6 +6,7 @@ from tests.support.logits import DEVICES, loaded, mean_kl, prose_tokens
 from tests.support.models import FAMILIES, SMOLLM, real_model, realistic_routing, tiny_model
 
 ROUNDING = 1e-4  # mean KL: a twentieth of what is allowed against transformers
+SEEDS = {"nemotron_h_moe": 1}  # with 0, two experts tie at one token, and a GPU's kernels differ
 
 
 def worst_kl(model, tokens, chunks):
@@ -20,7 +21,9 @@ def worst_kl(model, tokens, chunks):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_models(tmp_path, measured, family, device):
-    path = tiny_model(tmp_path, family, settings=realistic_routing(family))
+    path = tiny_model(
+        tmp_path, family, seed=SEEDS.get(family, 0), settings=realistic_routing(family)
+    )
     with loaded(path, device) as model:
         assert measured("KL", worst_kl(model, prose_tokens(path, 260), (1, 3, 67))) < ROUNDING
 
