@@ -41,6 +41,7 @@ def models(
     device = find_device(settings.device, settings.memory)
     around = find_surroundings(settings.device, settings.memory, settings.ram)
     found = survey(device, plan, _measured(device, plan), around)
+    gc.freeze()  # or the interpreter looks at them all as it exits
     if not json:
         return _print(device, plan, found)
     print_json(
