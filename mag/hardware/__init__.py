@@ -1,6 +1,6 @@
 """Devices, topology and sensors. Nothing here imports torch or changes a setting of a device."""
 
-from mag.hardware.cpu import Cpu, vector_units
+from mag.hardware.cpu import Cpu, apple_silicon, vector_units
 from mag.hardware.disk import Disk, describe_disk
 from mag.hardware.gpu import Gpu, number_gpus_by_bus
 from mag.hardware.limits import available_memory, memory_limit, usable_threads
@@ -17,6 +17,7 @@ __all__ = [
     "Reading",
     "Readings",
     "Sensors",
+    "apple_silicon",
     "available_memory",
     "describe",
     "describe_disk",

@@ -1,6 +1,7 @@
 """The processor: its vector units, sockets, caches and NUMA nodes."""
 
 import platform
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,3 +130,7 @@ def describe_cpu(root: Path = ROOT, allowed: frozenset[int] | None = None) -> Cp
         sockets=_sockets(root),
         numa_nodes=nodes,
     )
+
+
+def apple_silicon() -> bool:
+    return (sys.platform, platform.machine()) == ("darwin", "arm64")

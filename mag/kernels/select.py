@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import platform
 import re
-import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from mag.errors import MagError
+from mag.hardware import apple_silicon
 from mag.kernels.backend import Activations, Backend
 from mag.kernels.executor import Executor, Weights
 from mag.kernels.graph import Graph
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 
 def default_device() -> str:
     """What `auto` stands for."""
-    if (sys.platform, platform.machine()) == ("darwin", "arm64"):
+    if apple_silicon():
         return "mlx"
     return "cuda:0" if torch.cuda.is_available() else "cpu"
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from mag.errors import MagError
-from mag.hardware import Gpu, bandwidth, memory_limit
+from mag.hardware import Gpu, apple_silicon, bandwidth, memory_limit
 from mag.hardware.cpu import describe_cpu
 from mag.hardware.gpu import describe_gpus, visible_handles
 from mag.hardware.nvml import Nvml, system_nvml
@@ -39,6 +39,8 @@ class Surroundings(NamedTuple):
 
 def find_device(device: str, memory: int | None, nvml: Nvml | None = None) -> Device:
     """For `--device` and `--memory`. Memory that is in use counts too: it may be mag's own."""
+    if device == "mlx" or (device == "auto" and apple_silicon()):
+        return replace(_host(memory), id="mlx")
     return next(iter(_gpus(device, memory, nvml or system_nvml())), None) or _host(memory)
 
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mag.kernels import ops
 from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.cost import kv_bytes_per_token, op_cost
 from mag.kernels.fusion import fuse, without_last
 from mag.kernels.graph import Shape
+from mag.kernels.mlx import sizes
 from mag.kernels.pieces import STATES
 from mag.kernels.state import SessionLayout
-from mag.kernels.weights import KvType, Weight
+from mag.kernels.weights import WEIGHT_LAYOUTS, KvType, Weight
 from mag.library.device import Device
 from mag.models import Model
 
@@ -54,6 +55,7 @@ class Demand:
     outer_bytes: int  # of weights: the embeddings and the head
     expert_bytes: int  # likewise, of routed experts
     expert_read: float  # their part of `step_bytes`
+    mlx_growth: float  # of its weights, as MLX holds them
 
     @classmethod
     def of(cls, model: Model, agents: int, kv: KvType, steps: Steps | None = None) -> Demand:
@@ -70,6 +72,7 @@ class Demand:
                 state_bytes += n * own.state_bytes
                 page_bytes += n * own.page_bytes
         weights, shape = weights_of(steps), Shape(agents, 1)
+        weight_bytes = sum(weight.nbytes * n for weight, n in weights.items())
         heavy = sum(n for op, n in steps.items() if isinstance(op, _HEAVY))
         routed: Steps = {op: n for op, n in steps.items() if isinstance(op, ops.Experts)}
         assert model.graph.landmarks
@@ -81,7 +84,7 @@ class Demand:
             agents=agents,
             parameters=sum(weight.size * n for weight, n in weights.items()),
             vocabulary=model.graph.vocabulary,
-            weight_bytes=sum(weight.nbytes * n for weight, n in weights.items()),
+            weight_bytes=weight_bytes,
             row_bytes=max(_row_bytes(op) for op in steps if not op.outputs[0].per_session),
             state_bytes=state_bytes,
             page_bytes=page_bytes,
@@ -93,7 +96,14 @@ class Demand:
             outer_bytes=sum(weight.nbytes for weight in outer),
             expert_bytes=sum(weight.nbytes * n for weight, n in weights_of(routed).items()),
             expert_read=sum(n * op_cost(op, shape, 0, kv).bytes for op, n in routed.items()),
+            mlx_growth=sum(_bytes_on_mlx(w) * n for w, n in weights.items()) / weight_bytes,
         )
+
+    def on(self, device: Device) -> Demand:
+        """With its weights at the size that they have there."""
+        growth = self.mlx_growth if device.id == "mlx" else 1
+        size, read = round(growth * self.weight_bytes), growth * self.step_bytes
+        return replace(self, weight_bytes=size, step_bytes=read)
 
     def memory_bytes(self, device: Device, context: int) -> int:
         """With every agent at `context` tokens, and no prefix shared."""
@@ -131,6 +141,14 @@ class Demand:
 def weights_of(steps: Steps) -> dict[Weight, int]:
     """Each with how many like it the model has. A tied head counts once."""
     return {weight: n for op, n in steps.items() for weight in op.find(Weight)}
+
+
+def _bytes_on_mlx(weight: Weight) -> float:
+    """A catalog file's mixture of types is taken for K-quants, which grow by 1.5 bits."""
+    layout = weight.layout
+    if layout not in WEIGHT_LAYOUTS:
+        return weight.size * (layout.bits_per_weight + 1.5) / 8
+    return weight.size * sizes.bits_per_weight(layout) / 8
 
 
 def _row_bytes(op: ops.Op) -> int:

@@ -76,11 +76,13 @@ class Survey:
 
 def survey(device: Device, plan: Plan, measured: Measured, around: Surroundings = _ALONE) -> Survey:
     def listing(name: str, served_as: str, demand: Demand) -> Listing:
+        demand = demand.on(device)
         context, longest = min(plan.context, demand.context), demand.longest_context(device)
         rates = measured.get((served_as, demand.quant)) or measured.get((name, demand.quant), {})
         near = [depth for depth in rates if abs(depth - context) <= _NEAR * context]
         depth = min(near, key=lambda depth: abs(depth - context), default=None)
-        layout = None if longest >= context else lay_out(demand, device, around, context)
+        alone = longest >= context or device.id == "mlx"
+        layout = None if alone else lay_out(demand, device, around, context)
         rate = 1 / layout.decode_seconds if layout else demand.decode_rate(device, context)
         rate = rate if depth is None else rates[depth]
         return Listing(

@@ -60,7 +60,7 @@ def test_a_stand_in_demands_what_the_model_itself_does(tmp_path, family):
     entry = catalog.Entry("tiny", "org/tiny", checkpoint.config.values)
     (made,) = stand_in.demands(entry, 3, "k8v4", "q8")
     real = Demand.of(trace(checkpoint), 3, "k8v4")
-    close = {"weight_bytes": made.weight_bytes, "step_bytes": made.step_bytes}
+    close = {name: getattr(made, name) for name in ("weight_bytes", "step_bytes", "mlx_growth")}
     assert made == replace(real, **close)
     for name, value in close.items():  # its routers are 16-bit, and it repeats constants
         assert value == pytest.approx(getattr(real, name), rel=0.02)
@@ -288,3 +288,17 @@ def test_only_a_matching_benchmark_counts_as_measured(home):
 
     assert ((near := listed(1024)).decode_tok_s, near.decode_source) == (123, "measured")
     assert listed(4096).decode_source == "estimated"
+
+
+def test_weights_count_as_mlx_holds_them_and_are_not_laid_out(tmp_path):
+    mac, host = find_device("mlx", 26 * GIB), find_device("cpu", 26 * GIB)
+    mac, host = (replace(device, memory_bytes=26 * GIB) for device in (mac, host))
+    eight = Demand.of(trace(open_checkpoint(tiny_model(tmp_path))), 1, "k8v4")
+    assert eight.on(host) == eight
+    assert eight.on(mac).weight_bytes / eight.weight_bytes == pytest.approx(9 / 8.5, abs=0.01)
+
+    def listed(device):
+        found = survey(device, Plan(32768, 1, "k8v4", "q8"), {}).listings
+        return next(each for each in found if each.model == "qwen3.6-35b-a3b:UD-Q4_K_XL")
+
+    assert listed(host).fits and not listed(mac).runnable
