@@ -152,6 +152,7 @@ class Runner:
         if chunk := self._scheduler.plan(readers, decoding=bool(decoders), brief=brief):
             self._prefill(*chunk)
         else:
+            self.speculator.beside_prefill(bool(readers))
             self._decode(decoders)
         return True
 

@@ -76,8 +76,11 @@ def test_a_rejection_at_every_position_changes_nothing(serve, family, device, sa
 
 
 def test_sessions_verify_together_and_end_apart(serve, family, device):
+    """The plain replies are batched too, since on a GPU that alone can turn a near tie."""
     engine, prompts = serve(family, device), [words(20 + 30 * i, seed=i) for i in range(3)]
-    plain = [ask(engine, prompt, 40, SAMPLED).tokens for prompt in prompts]
+    engine.load()
+    runner_of(engine).speculator.drafters = []
+    plain = [reply.tokens for reply in send_together(engine, prompts, 40, SAMPLED)]
     foretell(engine, dict(zip(map(tuple, prompts), plain, strict=True)))
     assert [reply.tokens for reply in send_together(engine, prompts, 40, SAMPLED)] == plain
     assert tally(engine)[1] > 50
@@ -169,3 +172,20 @@ def test_a_model_with_another_vocabulary_is_refused(serve, local_model, monkeypa
     monkeypatch.setattr(Tokenizer, "encode", lambda *_, **__: next(tokens))
     with pytest.raises(MagError, match="vocabularies differ"):
         serve(draft=str(local_model("llama", seed=1).path))
+
+
+def test_no_verifying_step_is_built_while_a_prompt_is_read(serve, monkeypatch):
+    engine, prompt = serve(), words(50)
+    plain = ask(engine, prompt, 200).tokens
+    foretell(engine, {tuple(prompt): plain}, spoil=False)
+    runner, phases = runner_of(engine), []
+    compile = runner.executor.compile
+
+    def watched(shape, draft=None):
+        phases.append({job.phase for job in runner.running})
+        return compile(shape, draft)
+
+    monkeypatch.setattr(runner.executor, "compile", watched)
+    runner.speculator.drafters[0]._replies[tuple(long := words(1500, seed=1))] = []
+    assert send_together(engine, [prompt, long], 200)[0].tokens == plain
+    assert phases and not any("prefill" in seen for seen in phases)
