@@ -43,6 +43,7 @@ class Speculator:
         self._executor, self._shapes = executor, Shapes(executor)
         self._costs, self._model_chances = Costs(), Chances(_MODEL_MEMORY)
         self._chances: dict[Job, Chances] = {}
+        self._missed: dict[Job, float] = defaultdict(float)  # plain steps lost to a backlog
         self._pace: dict[int, float] = {}  # a plain step's seconds for each byte, by its size
         shallow, deep = (step_cost(executor.graph, Shape(1, 1), n, executor.kv) for n in (0, 1))
         self._step_bytes, self._token_bytes = shallow.bytes, deep.bytes - shallow.bytes
@@ -69,20 +70,21 @@ class Speculator:
         def verifying(longest: int, total: int) -> float:
             return 1 + self._costs.of(self._step(jobs, longest), guess) * (total + 1)
 
-        plans = [best_plan(free, 0, verifying)]
+        plan = best_plan(free, 0, verifying)
         for drafter in self.drafters:
             own = [[offer for offer in each if offer.drafter is drafter] for each in offers]
             if not (drafter.passes(1) and any(own)):
                 continue
             most = max(len(offer.chances) for each in own for offer in each)
-            debt = sum(self._debt(drafter, job) for job, o in zip(jobs, own, strict=True) if o)
             each_pass = self._costs.of((drafter.name, self._size(jobs)), _PASS_GUESS)
+            plans = []
             for length in dict.fromkeys(min(n, most) for n in _PAID_LENGTHS):
                 cut = [[Offer(drafter, o.chances[:length]) for o in each] for each in own]
                 both = [a + b for a, b in zip(free, cut, strict=True)]
-                plan = best_plan(both, each_pass * drafter.passes(length), verifying)
-                plans.append(plan._replace(gain=plan.gain / (1 + debt * plan.gain)))
-        plan = max(plans, key=lambda plan: plan.gain)
+                plans.append(best_plan(both, each_pass * drafter.passes(length), verifying))
+            paid = max(plans, key=lambda plan: plan.gain)
+            if self._repays(drafter, jobs, paid, max(plan.gain, LEAST_GAIN)):
+                plan = paid
         if plan.gain <= LEAST_GAIN:
             return None
         saving = (1 - 1 / plan.gain) / self._in_steps(jobs, 1.0)
@@ -137,6 +139,7 @@ class Speculator:
 
     def forget(self, job: Job) -> None:
         self._chances.pop(job, None)
+        self._missed.pop(job, None)
         for drafter in self.drafters:
             drafter.forget(job)
 
@@ -155,10 +158,23 @@ class Speculator:
                 offers.append(Offer(drafter, list(running)))
         return offers
 
-    def _debt(self, drafter: Drafter, job: Job) -> float:
-        """The cost of a drafter's backlog, in plain steps for each token still to come."""
-        to_come = min(job.limit - job.fed, max(_HORIZON, job.output_tokens))
-        return drafter.backlog(job) * self._costs.of(drafter.name, _READ_GUESS) / to_come
+    def _repays(
+        self, drafter: Drafter, jobs: Sequence[Job], plan: Plan[Drafter], rival: float
+    ) -> bool:
+        """Whether a plan beats the gain `rival`, though its drafter may have to read first.
+
+        The reading must be repaid within the reply. It also waits until doing without it has cost
+        as much, since a reply may go on to copy, and then never need this drafter.
+        """
+        if plan.gain <= rival:
+            return False
+        each_token, debt, due = self._costs.of(drafter.name, _READ_GUESS), 0.0, True
+        for job, draft in zip(jobs, plan.drafts, strict=True):
+            if draft and draft[0] is drafter and (cost := drafter.backlog(job) * each_token):
+                debt += cost / min(job.limit - job.fed, max(_HORIZON, job.output_tokens))
+                self._missed[job] += 1 - rival / plan.gain
+                due &= self._missed[job] >= cost
+        return due and plan.gain / (1 + debt * plan.gain) > rival
 
     def _caught_up(self, drafter: Drafter, job: Job, jobs: Sequence[Job]) -> bool:
         if before := drafter.backlog(job):
@@ -168,6 +184,8 @@ class Speculator:
             job.tally.steps += steps
             if (read := before - drafter.backlog(job)) > 0:
                 self._costs.record(drafter.name, steps / read)
+            if read == before:
+                self._missed.pop(job, None)
         return not drafter.backlog(job)
 
     def _count(self, job: Job, tokens: int, steps: float) -> None:

@@ -20,11 +20,11 @@ class Simulation(Drafter):
     name, kv, forced, limit, known = "simulated", "f16", False, 10**6, 0
     graph = Graph((Last(Value(32), Value(32)),), Value(32))
 
-    def __init__(self, monkeypatch, each_pass, each_verified, backlog=0):
+    def __init__(self, monkeypatch, each_pass, each_verified, backlog=0, rivals=()):
         monkeypatch.setattr(speculator, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.now, self.fed, self.output_tokens, self.tally = 0.0, 0, 0, Tally()
         self.each_pass, self.each_verified, self.behind = each_pass, each_verified, backlog
-        self._random, self._speculator = random.Random(0), Speculator(self, [self])
+        self._random, self._speculator = random.Random(0), Speculator(self, [self, *rivals])
 
     def verifying(self, sessions, tokens):
         return Shape(sessions, tokens)
@@ -101,6 +101,28 @@ def test_a_context_is_read_only_if_drafts_will_repay_it(monkeypatch, backlog, re
     simulation = Simulation(monkeypatch, 0.1, 0.1, backlog)
     assert simulation.speed(0.9, 500) > (1.5 if read else 0.97)
     assert (simulation.behind == 0) == read
+
+
+class Copier(Drafter):
+    """Needs no time, and is always right once the reply has begun to copy."""
+
+    name = "copier"
+
+    def __init__(self, begins):
+        self.begins = begins
+
+    def grades(self, job):
+        return [0] * 15 if job.fed >= self.begins else []
+
+    def draft(self, jobs, counts):
+        return [[0] * counts[0]]
+
+
+@pytest.mark.parametrize(("copies_from", "read"), [(4, False), (400, True)])
+def test_a_context_is_not_read_for_a_reply_that_soon_copies(monkeypatch, copies_from, read):
+    simulation = Simulation(monkeypatch, 0.1, 0.1, 1000, [Copier(copies_from)])
+    assert simulation.speed(1.0, 600) > 2
+    assert simulation.behind == (0 if read else 1000)
 
 
 class Unbuilt(Simulation):
