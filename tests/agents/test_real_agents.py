@@ -114,6 +114,12 @@ def test_an_agent_calls_a_tool_and_reports_its_result(home, name):
 
 
 def test_pi_reads_a_file_with_real_granite(home, monkeypatch):
+    """Pi sends no temperature, and so small a model sometimes draws the wrong tool."""
     monkeypatch.setenv("HOME", OUTSIDE["HOME"])  # for the cache of downloaded models
-    seen = run_task(home, "pi", "connect", "marigold", real_model(GRANITE))
+    (greedy := home.parent / "granite").mkdir()
+    (greedy / "generation_config.json").write_text('{"do_sample": false}')
+    for file in real_model(GRANITE).iterdir():
+        if not (greedy / file.name).exists():
+            (greedy / file.name).symlink_to(file)
+    seen = run_task(home, "pi", "connect", "marigold", greedy)
     assert seen["status"] == 0 and "marigold" in seen["output"], seen
