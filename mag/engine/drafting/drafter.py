@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from mag.engine.job import Job
 from mag.kernels.control import TENTATIVE_TOKENS
+from mag.kernels.graph import Draft
 
 LONGEST_DRAFT = TENTATIVE_TOKENS - 1
 
@@ -31,6 +32,10 @@ class Drafter(ABC):
     def passes(self, count: int) -> int:
         """The forward passes of its own that a draft of this length takes."""
         return 0
+
+    def step(self, count: int) -> Draft | None:
+        """The step of the model's own graph that a draft of this length needs built."""
+        return None
 
     def follow(self, job: Job) -> Iterable[tuple[int, bool]]:
         """Take in a job's new tokens, and give the grade and outcome of any guess at them."""

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from mag.engine.cache.prefixes import PrefixCache
 from mag.engine.drafting.drafter import LONGEST_DRAFT, Drafter
-from mag.engine.drafting.shapes import Shapes
 from mag.engine.job import Job
 from mag.kernels.graph import Draft
 
@@ -20,17 +19,17 @@ _GRADES = (0, 1, 2, *[3] * LONGEST_DRAFT)  # by place in the draft
 class Learned(Drafter):
     def __init__(self, name: str, cache: PrefixCache) -> None:
         self.name, self._cache, self._executor = name, cache, cache.executors[0]
-        self._drafts, self._shapes = self._executor.graph.drafts, Shapes(self._executor)
+        self._drafts = self._executor.graph.drafts
 
     def grades(self, job: Job) -> Sequence[int]:
         fitting = [d.length for d in self._drafts if job.fed + d.reach <= job.model.context]
         return _GRADES[: max(fitting, default=0)]
 
     def passes(self, count: int) -> int:
-        return self._covering(count).passes
+        return self.step(count).passes
 
     def draft(self, jobs: Sequence[Job], counts: Sequence[int]) -> list[list[int]]:
-        draft, executor = self._covering(max(counts)), self._executor
+        draft, executor = self.step(max(counts)), self._executor
         slots = {
             job: job.lease.slot
             for job in jobs
@@ -38,10 +37,10 @@ class Learned(Drafter):
             and job.fed + draft.reach <= job.model.context
             and self._cache.try_extend(job.lease, job.fed + draft.reach)
         }
-        if not slots or not self._shapes.built(executor.drafting(len(slots), draft), draft):
+        if not slots or not executor.built(executor.drafting(len(slots), draft), draft):
             return [[] for _ in jobs]
         made = dict(zip(slots, executor.draft(list(slots.values()), draft), strict=True))
         return [made.get(job, [])[:count] for job, count in zip(jobs, counts, strict=True)]
 
-    def _covering(self, count: int) -> Draft:
+    def step(self, count: int) -> Draft:
         return next((draft for draft in self._drafts if draft.length >= count), self._drafts[-1])

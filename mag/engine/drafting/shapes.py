@@ -13,6 +13,7 @@ from mag.kernels.graph import Draft, Shape
 
 log = logging.getLogger(__name__)
 
+_Step = tuple[Shape, Draft | None]
 BUILDS = 4  # what a new step takes from decoding: it is lowered twice, and its kernels are loaded
 
 
@@ -20,10 +21,10 @@ class Shapes:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.may_build = True
-        self._compiling: dict[tuple[Shape, Draft | None], list[Future[Any]]] = {}
-        self._failed: set[tuple[Shape, Draft | None]] = set()
+        self._compiling: dict[_Step, list[Future[Any]]] = {}
+        self._failed: set[_Step] = set()
         self._longest: dict[int, int] = {}
-        self._missed: dict[Shape, float] = {}  # seconds that a step would have saved so far
+        self._missed: dict[_Step, float] = {}  # seconds that a step would have saved so far
 
     def longest(self, sessions: int) -> int:
         """The longest draft that a step of so many sessions can verify."""
@@ -33,22 +34,29 @@ class Shapes:
             self._longest[sessions] = max(fitting, default=0)
         return self._longest[sessions]
 
-    def ready(self, sessions: int, tokens: int, saving: float = 0) -> Shape | None:
-        """The step that verifies so many, once it can run. It would save `saving` seconds now.
+    def ready(
+        self, sessions: int, tokens: int, saving: float = 0, draft: Draft | None = None
+    ) -> Shape | None:
+        """The step that verifies so many, or a drafter's, once it can run.
 
-        It is not begun until doing without it has cost as much as making it will.
+        It would save `saving` seconds now, and is not begun until doing without it has cost as
+        much as making it will.
         """
         executor = self._executor
-        if not (shape := executor.verifying(sessions, tokens)) or executor.built(shape, None):
+        shape = (
+            executor.drafting(sessions, draft) if draft else executor.verifying(sessions, tokens)
+        )
+        if not shape or executor.built(shape, draft):
             return shape
-        self._missed[shape] = missed = self._missed.get(shape, 0) + max(saving, 0)
-        return shape if missed >= BUILDS * executor.build_seconds and self.built(shape) else None
+        self._missed[shape, draft] = missed = self._missed.get((shape, draft), 0) + max(saving, 0)
+        due = missed >= BUILDS * executor.build_seconds
+        return shape if due and self._advance(shape, draft) else None
 
-    def built(self, shape: Shape, draft: Draft | None = None) -> bool:
-        """Brings it a stage nearer if not."""
+    def _advance(self, shape: Shape, draft: Draft | None) -> bool:
+        """Bring a step a stage nearer, and say whether it is built."""
         executor, key = self._executor, (shape, draft)
-        if executor.built(shape, draft) or key in self._failed or not self.may_build:
-            return executor.built(shape, draft)
+        if key in self._failed or not self.may_build:
+            return False
         try:
             if key not in self._compiling:
                 self._compiling[key] = executor.compile(shape, draft)

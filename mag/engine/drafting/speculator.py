@@ -83,12 +83,10 @@ class Speculator:
                 both = [a + b for a, b in zip(free, cut, strict=True)]
                 plans.append(best_plan(both, each_pass * drafter.passes(length), verifying))
             paid = max(plans, key=lambda plan: plan.gain)
-            if self._repays(drafter, jobs, paid, max(plan.gain, LEAST_GAIN)):
-                plan = paid
-        if plan.gain <= LEAST_GAIN:
-            return None
-        saving = (1 - 1 / plan.gain) / self._in_steps(jobs, 1.0)
-        return plan if self._shapes.ready(len(jobs), _most(plan) + 1, saving) else None
+            rival = max(plan.gain, LEAST_GAIN)
+            if self._repays(drafter, jobs, paid, rival) and self._ready(jobs, paid, plan.gain):
+                return paid
+        return plan if plan.gain > LEAST_GAIN and self._ready(jobs, plan, 1) else None
 
     def draft(self, jobs: Sequence[Job], plan: Plan[Drafter]) -> Round | None:
         """No step may be queued. `None` if nothing came of it, as while a drafter catches up."""
@@ -175,6 +173,18 @@ class Speculator:
                 self._missed[job] += 1 - rival / plan.gain
                 due &= self._missed[job] >= cost
         return due and plan.gain / (1 + debt * plan.gain) > rival
+
+    def _ready(self, jobs: Sequence[Job], plan: Plan[Drafter], rival: float) -> bool:
+        """Whether its steps are built. They are asked for together, for its gain over `rival`."""
+        saving = (1 - max(rival, 1) / plan.gain) / self._in_steps(jobs, 1.0)
+        counts: dict[Drafter, list[int]] = defaultdict(list)
+        for drafter, count in filter(None, plan.drafts):
+            counts[drafter].append(count)
+        shapes = [self._shapes.ready(len(jobs), _most(plan) + 1, saving)]
+        for drafter, own in counts.items():
+            if step := drafter.step(max(own)):
+                shapes.append(self._shapes.ready(len(own), max(own), saving, step))
+        return all(shapes)
 
     def _caught_up(self, drafter: Drafter, job: Job, jobs: Sequence[Job]) -> bool:
         if before := drafter.backlog(job):

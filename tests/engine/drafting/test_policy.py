@@ -155,6 +155,34 @@ def test_a_verifying_step_is_made_only_where_it_will_pay(monkeypatch, acceptance
     assert simulation.ready == (least > 1)
 
 
+class Head(Unbuilt):
+    """Its verifying step is there, but the step in which it guesses has to be made."""
+
+    guessing = object()
+
+    def step(self, count):
+        return self.guessing
+
+    def drafting(self, sessions, draft):
+        return Shape(sessions, 1)
+
+    def built(self, shape, draft):
+        return self.ready or not draft
+
+    def draft(self, jobs, counts):
+        assert self.ready, "asking for drafts empties the device's queue"
+        return super().draft(jobs, counts)
+
+
+def test_a_learned_drafter_waits_for_its_step_which_waits_for_a_prefill(monkeypatch):
+    simulation = Head(monkeypatch, 0.1, 0.1)
+    simulation.acceptance = 0.95
+    simulation._speculator.beside_prefill(True)
+    assert simulation.speed(0.95, 1000) == 1 and not simulation.ready
+    simulation._speculator.beside_prefill(False)
+    assert simulation.speed(0.95, 1000) > 1.5
+
+
 def test_rows_go_to_the_session_whose_drafts_are_likelier():
     offers = [[Offer("a", [0.2, 0.04]), Offer("b", [0.9, 0.8, 0.1])], [Offer("a", [0.1])], []]
     plan = best_plan(offers, 0, lambda longest, total: 1 + 0.1 * total)
