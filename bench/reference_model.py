@@ -4,7 +4,7 @@ Speed and memory depend on shapes and tensor types, not on weight values, so suc
 for the real one where that cannot be had. Its output text is noise. Embeddings dominate the
 residual stream, so that routing varies by token. The tokenizer has one token a byte.
 
-    python bench/reference_model.py OUT.gguf [--model NAME] [--small]
+    python bench/reference_model.py OUT.gguf [--model NAME] [--small] [--mtp]
 """
 
 import argparse
@@ -110,6 +110,21 @@ def qwen(small: bool, *, moe: bool) -> Recipe:
         matrix("output", vocab, width, kind=high, gain=3.0),
     ]
     return Recipe("qwen35moe" if moe else "qwen35", vocab, settings, ends + blocks(layers, layer))
+
+
+def with_mtp(recipe: Recipe) -> Recipe:
+    """Qwen's head is one more attention block. It comes last, so no other weight changes."""
+    layers, width = (recipe.settings[key] for key in ("block_count", "embedding_length"))
+    last = f"blk.{layers - 1}."
+    head = [
+        *(s._replace(name=s.name[len(last) :]) for s in recipe.tensors if s.name.startswith(last)),
+        *(norm(f"nextn.{name}", width) for name in ("enorm", "hnorm", "shared_head_norm")),
+        matrix("nextn.eh_proj", width, 2 * width),
+    ]
+    return recipe._replace(
+        settings=recipe.settings | {"block_count": layers + 1, "nextn_predict_layers": 1},
+        tensors=recipe.tensors + [s._replace(name=f"blk.{layers}.{s.name}") for s in head],
+    )
 
 
 def gemma(small: bool) -> Recipe:
@@ -318,5 +333,9 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", choices=MODELS, default="qwen3.6-35b-a3b")
     parser.add_argument("--small", action="store_true", help="a few narrow layers")
+    parser.add_argument("--mtp", action="store_true", help="add an MTP head, which guesses wrong")
     args = parser.parse_args()
-    write(args.out, MODELS[args.model](args.small))
+    if args.mtp and not args.model.startswith("qwen"):
+        parser.error("--mtp is for the Qwen models")
+    recipe = MODELS[args.model](args.small)
+    write(args.out, with_mtp(recipe) if args.mtp else recipe)
