@@ -28,6 +28,19 @@ def test_random_models(tmp_path, measured, family, device):
         assert measured("KL", worst_kl(model, prose_tokens(path, 260), (1, 3, 67))) < ROUNDING
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["llama", "qwen35", "qwen35moe", "gemma4", "nemotron_h", "lfm2"])
+def test_sessions_that_verify_drafts_together(tmp_path, measured, family, device):
+    path = tiny_model(tmp_path, family, settings=realistic_routing(family))
+    tokens = prose_tokens(path, 260)
+    prompts = [tokens[:30], tokens[30:180], tokens[180:]]
+    with loaded(path, device) as model:
+        plain = [logits[:-1] for logits in model.batch_logits(prompts, chunks=[1, 1, 1])]
+        ways = [model.verified_logits(prompts, size) for size in (4, 16)]
+    worst = max(mean_kl(*pair) for way in ways for pair in zip(plain, way, strict=True))
+    assert measured("KL", worst) < ROUNDING
+
+
 @pytest.mark.weights
 def test_a_real_model(measured):
     path = real_model(SMOLLM)

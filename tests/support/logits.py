@@ -1,13 +1,15 @@
 """A model's logits from the real executor, and ways to compare them."""
 
+import itertools
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from mag.formats import open_checkpoint
-from mag.kernels.control import PAGE_TOKENS, Sampling
+from mag.kernels.control import NOTHING, PAGE_TOKENS, Sampling
 from mag.kernels.executor import Row, load_weights
 from mag.kernels.reference import Session
 from mag.kernels.select import executor_for, open_backend
@@ -47,6 +49,35 @@ class Loaded:
 
     def batch_logits(self, prompts, *, chunks, kv="f16", tuned=False):
         """Each step gives each unfinished prompt its own number of tokens. Pages interleave."""
+        with self._opened(prompts, kv, tuned) as executor:
+            return self._run(executor, prompts, chunks)
+
+    def verified_logits(self, prompts, size, kv="f16"):
+        """From verifying steps of `size` tokens, for all but each prompt's last token.
+
+        Masks force the prompts to be drawn. Each draft goes wrong one place later than the last.
+        """
+        parts, rights = [[] for _ in prompts], itertools.cycle(range(size))
+        with self._opened(prompts, kv) as executor:
+            shape, words = executor.verifying(len(prompts), size), executor.tables.masks.shape[1]
+            while slots := [i for i, p in enumerate(prompts) if len(parts[i]) < len(p) - 1]:
+                rows, masks, counts = [], {}, []
+                for row, slot in enumerate(slots):
+                    *fed, last = prompts[slot][len(parts[slot]) :][: size + 1]
+                    drawn, right = np.array([*fed[1:], last]), next(rights)
+                    masks[row] = np.zeros((len(fed), words), np.int32)
+                    masks[row][range(len(fed)), drawn // 32] = 1 << drawn % 32
+                    rows.append(Row(slot, [t ^ (i == right + 1) for i, t in enumerate(fed)]))
+                    counts.append(min(right + 1, len(fed)))
+                executor.run(rows, shape)
+                for slot, logits, count in zip(slots, executor.logits(), counts, strict=True):
+                    parts[slot] += logits[:count].to("cpu", copy=True)
+                kept = np.reshape(executor.sample(masks).result(), (len(rows), -1)) != NOTHING
+                assert kept.sum(1).tolist() == counts
+        return [torch.stack(part) for part in parts]
+
+    @contextmanager
+    def _opened(self, prompts, kv, tuned=False):
         context, slots = max(map(len, prompts)), len(prompts)
         executor = executor_for(
             self.backend, self.graph, self.weights, kv=kv, context=context, slots=slots
@@ -63,7 +94,7 @@ class Loaded:
                 executor.pages.hold(pages)
                 executor.tables.open(slot, 0, Sampling())
                 executor.tables.map_pages(slot, 0, pages)
-            return self._run(executor, prompts, chunks)
+            yield executor
         finally:
             executor.close()
 
