@@ -4,7 +4,8 @@ python bench/drafting.py MODEL [--draft auto SMALLER] [--workload NAME ...] [--s
 
 Each setting has an engine of its own. They take turns on each prompt, and no prompt is used twice.
 `gain` is the median against `off` on the same prompts, and `overall` compares the total times, so
-it includes the making of verifying steps. `same` counts the replies that equal the plain one.
+it includes the making of any steps that `--idle` left unmade. `same` counts the replies that equal
+the plain one.
 
 A real model writes `copy`, `edit` and `prose` greedily. The others are for random weights, and are
 sampled so hot that the seed decides the reply: `noise` draws from all tokens, so that nothing
@@ -22,8 +23,8 @@ import statistics
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -127,13 +128,12 @@ def run(engine: Engine, asks: Sequence[Ask], tokens: int) -> Run:
 
 def summary(runs: Sequence[Run], plain: Sequence[Run]) -> dict[str, object]:
     pairs, drafted = list(zip(runs, plain, strict=True)), sum(run.drafted for run in runs)
-    gains = [a.speed / b.speed for a, b in pairs]
     same = [x == y for a, b in pairs for x, y in zip(a.replies, b.replies, strict=True)]
     return {
         "decode_tok_s": round(statistics.median(run.speed for run in runs), 1),
-        "gain": round(statistics.median(gains), 3),
+        "gain": round(statistics.median(a.speed / b.speed for a, b in pairs), 3),
         "overall": round(sum(1 / b.speed for b in plain) / sum(1 / a.speed for a in runs), 3),
-        "gains": [round(gain, 2) for gain in gains],
+        "each_tok_s": [round(run.speed) for run in runs],
         "tokens": sum(len(reply) for run in runs for reply in run.replies),
         "drafted": drafted,
         "acceptance": round(sum(run.accepted for run in runs) / drafted, 2) if drafted else None,
@@ -156,6 +156,15 @@ def compare(
         print(json.dumps(line | summary(own, runs["off"])), flush=True)
 
 
+@contextmanager
+def held(engines: Mapping[str, Engine]) -> Iterator[None]:
+    """Or one engine's idle work would take time from another's reply."""
+    with ExitStack() as stack:
+        for engine in engines.values():
+            stack.enter_context(engine.tuning_held())
+        yield
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
@@ -164,6 +173,7 @@ def main() -> None:
     parser.add_argument("--sessions", nargs="+", type=int, default=[1])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--idle", type=float, default=0, help="seconds before each batch size")
     args = parser.parse_args()
     sys.setswitchinterval(_SWITCH_SECONDS)  # as in `mag serve`
     with ExitStack() as stack:
@@ -171,10 +181,15 @@ def main() -> None:
         for draft in ("off", *args.draft):
             engine = stack.enter_context(Engine(EngineOptions(draft=draft, tune=False, disk=0)))
             engine.add_model(library.resolve(args.model))
-            run(engine, [Ask("Count from 1 to 20 three times.")], 64)
             engines[draft] = engine
-        for sessions, name in itertools.product(args.sessions, args.workload):
-            compare(engines, name, sessions, args)
+        for sessions in args.sessions:
+            with held(engines):
+                for engine in engines.values():
+                    run(engine, [Ask("Count from 1 to 20 three times.")] * sessions, 64)
+            time.sleep(args.idle)
+            with held(engines):
+                for name in args.workload:
+                    compare(engines, name, sessions, args)
 
 
 if __name__ == "__main__":

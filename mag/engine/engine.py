@@ -152,7 +152,7 @@ class Engine:
 
     @contextlib.contextmanager
     def tuning_held(self) -> Iterator[None]:
-        """No tuning runs inside this context."""
+        """No tuning runs inside this context, nor other work that fills idle time."""
         with self._roster.lock:
             self._board.tuning_holds += 1
         try:

@@ -1,4 +1,4 @@
-"""What the engine does between steps and in idle time: watching memory, and tuning."""
+"""What the engine does between steps and in idle time: watching memory, building, and tuning."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from mag.engine.residency import Residency, Resident
 log = logging.getLogger(__name__)
 
 TUNING_SECONDS = 60.0
-_TUNING_ROOM = {False: 1 << 30, True: 256 << 20}  # bytes that trials take, on a GPU and on the host
+_IDLE_ROOM = {False: 1 << 30, True: 256 << 20}  # bytes that trials take, on a GPU and on the host
 _MEASURE_SECONDS = 1.0
-_QUIET_SECONDS = 0.5  # before tuning, since an agent's next request often follows at once
+_QUIET_SECONDS = 0.5  # before idle work, since an agent's next request often follows at once
 _REST_SECONDS = 10.0  # without work, after which helpers such as compiler processes go
 _STALE_SECONDS = 600.0  # after which an unused prefix leaves the device, if it has a place to go
 
@@ -42,6 +42,9 @@ class Upkeep:
             return False
         for runner in runners:
             self._residency.changed |= runner.cache.trim()
+        if any(self._prepare(resident, now) for resident in self._residency.residents.values()):
+            self._rest_at = now + _REST_SECONDS
+            return False  # it mostly waits for the compiler
         if any(self._tune(resident, now) for resident in self._residency.residents.values()):
             self._rest_at = now + _REST_SECONDS
             return True
@@ -112,18 +115,31 @@ class Upkeep:
                     if budget.held <= budget.limit:
                         return
 
+    def _quiet(self, now: float) -> bool:
+        return not self._board.tuning_holds and now - self._worked >= _QUIET_SECONDS
+
+    def _prepare(self, resident: Resident, now: float) -> bool:
+        """Make drafting's steps where that would hold up a reply. Asked-for tuning goes first."""
+        runner, device = resident.runner, self._residency.device
+        if not (runner and device and device.backend.slow_builds and resident.state == "ready"):
+            return False
+        if resident.tuning_asked and _has_to_tune(resident):
+            return False
+        try:
+            return self._quiet(now) and _roomy(device.budget) and runner.speculator.prepare()
+        except Exception as error:
+            self._board.error = self._residency.fail(resident, error)
+        return False
+
     def _tune(self, resident: Resident, now: float) -> bool:
         tuner, device = resident.tuner, self._residency.device
-        if not (tuner and device and resident.tuning and resident.state == "ready"):
+        if not (tuner and device and resident.state == "ready"):
             return False
-        if self._board.tuning_holds or now - self._worked < _QUIET_SECONDS:
+        if not (_has_to_tune(resident) and self._quiet(now)):
             return False
-        if resident.tuning_seconds is None and resident.tuned and resident.tuned.state == "done":
-            return False
-        budget = device.budget
         if resident.tuning_asked:
             resident.used = now  # it must not unload in the middle
-        elif budget.limit - budget.held < _TUNING_ROOM[budget.on_host]:
+        elif not _roomy(device.budget):
             return False
         try:
             if resident.tuning_seconds is not None:
@@ -139,3 +155,12 @@ class Upkeep:
         self._residency.changed = True
         device.backend.idle()
         return False
+
+
+def _has_to_tune(resident: Resident) -> bool:
+    done = resident.tuning_seconds is None and resident.tuned and resident.tuned.state == "done"
+    return resident.tuning and not done
+
+
+def _roomy(budget: Budget) -> bool:
+    return budget.limit - budget.held >= _IDLE_ROOM[budget.on_host]

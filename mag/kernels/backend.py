@@ -71,6 +71,7 @@ class Backend(ABC, Generic[Launch]):
     session_buckets: tuple[int, ...]  # sizes of decode steps, ascending
     token_buckets: tuple[int, ...]  # sizes of prefill steps, ascending
     verify_buckets: tuple[int, ...] = (2, 4, 8, 16)  # tokens in steps that verify drafts
+    slow_builds = False  # whether making a step takes as long as running it many times
     unified = False  # whether it is a GPU whose memory is the host's
     slabs: Slabs | None = None  # takes the place of `arena`, on a device that has none
 

@@ -99,7 +99,7 @@ class Executor:
         self.session_buckets = _buckets(backend.session_buckets, slots)
         self.token_buckets = _buckets(backend.token_buckets, context)
         self.fusions: dict[Shape, frozenset[str]] = {}  # where not all are wanted; see `forget`
-        self.build_seconds = 0.0  # the least that making a step ready has taken
+        self.build_seconds = 0.0  # the least that making a step of the model ready has taken
         self._split = split = split or Split()
 
         self.shards: list[Shard] = []
@@ -125,6 +125,7 @@ class Executor:
         self.pages, self.states = self._joint(lambda s: s.pages), self._joint(lambda s: s.states)
 
         self._programs: dict[tuple[Shape, Draft | None], Sequence[Program]] = {}
+        self._lowered: dict[tuple[Shape, Draft | None], Relay] = {}  # from `compile`, for `build`
         self._picks: dict[tuple[Shape, Draft], list[torch.Tensor]] = {}
         self._fused: dict[tuple[frozenset[str], bool], tuple[ops.Op, ...]] = {}
         self._shape = Shape(0, 0)
@@ -163,6 +164,7 @@ class Executor:
         """Put the weights in place. `progress` gets the bytes done, and may raise to give up."""
         spilled = {weight for spill in self._split.spills.values() for weight in spill.weights}
         done = 0
+        self._lowered.clear()  # for the stand-ins
 
         def wanted(number: int, matrix: Weight) -> bool:
             return self._split.where.get(matrix, 0) == number and matrix not in spilled
@@ -202,16 +204,19 @@ class Executor:
 
     def compile(self, shape: Shape, draft: Draft | None = None) -> list[Future[Any]]:
         """Start compiling in the background. Once all are done, `build` is quick."""
-        return self._relay(shape, draft).compile()
+        self._lowered[shape, draft] = relay = self._relay(shape, draft)
+        return relay.compile()
 
     def build(self, shape: Shape, draft: Draft | None = None) -> None:
         """Make a step ready to run, as its first use otherwise does."""
         if self.built(shape, draft):
             return
-        began, relay = time.monotonic(), self._relay(shape, draft)
+        began, lowered = time.monotonic(), self._lowered.pop((shape, draft), None)
+        relay = lowered or self._relay(shape, draft)
         self._programs[shape, draft] = relay.programs()
-        took = time.monotonic() - began
-        self.build_seconds = min(self.build_seconds or took, took)
+        if not (lowered or draft):
+            took = time.monotonic() - began
+            self.build_seconds = min(self.build_seconds or took, took)
         if draft:
             self._picks[shape, draft] = [
                 relay.view(pick).view(shape.sessions, -1)[
@@ -226,6 +231,7 @@ class Executor:
     def forget(self, shape: Shape) -> None:
         self.backend.fence().wait()
         self._programs.pop((shape, None), None)
+        self._lowered.pop((shape, None), None)
 
     def forward(self, rows: Sequence[Row], *, every_token: bool = False) -> None:
         tokens = max(len(row.tokens) for row in rows)
@@ -275,6 +281,7 @@ class Executor:
         for shard in self.shards:
             shard.close()
         self._programs.clear()
+        self._lowered.clear()
         self._picks.clear()
 
     def ops_for(self, shape: Shape, fusions: frozenset[str] | None = None) -> tuple[ops.Op, ...]:

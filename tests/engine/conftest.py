@@ -79,6 +79,7 @@ def eager(monkeypatch):
     """Whatever a drafter offers is verified, as if that took no time and needed no compiling."""
     monkeypatch.setattr(Executor, "compile", lambda self, shape, draft=None: [])
     monkeypatch.setattr(speculator, "LEAST_GAIN", 0)
+    monkeypatch.setattr(speculator, "MOST_REST", 0)
     monkeypatch.setattr(shapes, "BUILDS", 0)
     monkeypatch.setattr(Costs, "of", lambda self, kind, guess: 0.0)
 

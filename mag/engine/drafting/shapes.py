@@ -1,10 +1,12 @@
-"""The steps that drafting needs are compiled once they will pay, while plain steps go on."""
+"""The steps that drafting needs. They are made in idle time, or beside decoding once they pay."""
 
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from mag.engine.drafting.drafter import LONGEST_DRAFT
 from mag.errors import MagError
@@ -13,59 +15,76 @@ from mag.kernels.graph import Draft, Shape
 
 log = logging.getLogger(__name__)
 
-_Step = tuple[Shape, Draft | None]
-BUILDS = 4  # what a new step takes from decoding: it is lowered twice, and its kernels are loaded
+BUILDS = 4  # what a new step takes from decoding: it is lowered, and its kernels are loaded
+
+
+class Step(NamedTuple):
+    shape: Shape
+    draft: Draft | None = None  # in a learned drafter's step; else it verifies
 
 
 class Shapes:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.may_build = True
-        self._compiling: dict[_Step, list[Future[Any]]] = {}
-        self._failed: set[_Step] = set()
-        self._longest: dict[int, int] = {}
-        self._missed: dict[_Step, float] = {}  # seconds that a step would have saved so far
+        self._compiling: dict[Step, list[Future[Any]]] = {}
+        self._failed: set[Step] = set()
+        self._verifying: dict[int, list[Step]] = {}  # by sessions, and then by length of draft
+        self._missed: dict[Step, float] = defaultdict(float)  # seconds that it would have saved
 
     def longest(self, sessions: int) -> int:
         """The longest draft that a step of so many sessions can verify."""
-        if sessions not in self._longest:
-            lengths = range(1, LONGEST_DRAFT + 1)
-            fitting = (n for n in lengths if self._executor.verifying(sessions, n + 1))
-            self._longest[sessions] = max(fitting, default=0)
-        return self._longest[sessions]
+        return len(self._by_length(sessions))
 
-    def ready(
-        self, sessions: int, tokens: int, saving: float = 0, draft: Draft | None = None
-    ) -> Shape | None:
-        """The step that verifies so many, or a drafter's, once it can run.
+    def verifying(self, sessions: int, length: int) -> Step:
+        return self._by_length(sessions)[length - 1]
 
-        It would save `saving` seconds now, and is not begun until doing without it has cost as
-        much as making it will.
+    def drafting(self, sessions: int, draft: Draft) -> Step:
+        return Step(self._executor.drafting(sessions, draft), draft)
+
+    def built(self, step: Step) -> bool:
+        return self._executor.built(*step)
+
+    def want(self, step: Step, saving: float) -> bool:
+        """Whether a step can run, which would save `saving` seconds now.
+
+        It is not begun until doing without it has cost as much as making it will.
         """
-        executor = self._executor
-        shape = (
-            executor.drafting(sessions, draft) if draft else executor.verifying(sessions, tokens)
-        )
-        if not shape or executor.built(shape, draft):
-            return shape
-        self._missed[shape, draft] = missed = self._missed.get((shape, draft), 0) + max(saving, 0)
-        due = missed >= BUILDS * executor.build_seconds
-        return shape if due and self._advance(shape, draft) else None
+        if not self.built(step):
+            self._missed[step] += max(saving, 0)
+            if self.may_build and self._missed[step] >= BUILDS * self._executor.build_seconds:
+                self._advance(step)
+        return self.built(step)
 
-    def _advance(self, shape: Shape, draft: Draft | None) -> bool:
-        """Bring a step a stage nearer, and say whether it is built."""
-        executor, key = self._executor, (shape, draft)
-        if key in self._failed or not self.may_build:
-            return False
+    def prepare(self, sessions: Iterable[int]) -> bool:
+        """Work at the first step that so many sessions still lack. False if there is none."""
+        for count in sessions:
+            drafts = [self.drafting(count, draft) for draft in self._executor.graph.drafts]
+            for step in [*reversed(self._by_length(count)), *drafts]:
+                if not self.built(step) and step not in self._failed:
+                    self._advance(step)
+                    return True
+        return False
+
+    def _by_length(self, sessions: int) -> list[Step]:
+        if sessions not in self._verifying:
+            shapes = (self._executor.verifying(sessions, n + 2) for n in range(LONGEST_DRAFT))
+            self._verifying[sessions] = [Step(shape) for shape in shapes if shape]
+        return self._verifying[sessions]
+
+    def _advance(self, step: Step) -> None:
+        """Start compiling, and build once that is done."""
+        if step in self._failed:
+            return
         try:
-            if key not in self._compiling:
-                self._compiling[key] = executor.compile(shape, draft)
-            if not all(future.done() for future in self._compiling[key]):
-                return False
+            if step not in self._compiling:
+                self._compiling[step] = self._executor.compile(*step)
+            if not all(future.done() for future in self._compiling[step]):
+                return
             # An idle engine drops the compiling that has not begun, which is then asked again.
-            if not any(future.cancelled() for future in self._compiling.pop(key)):
-                executor.build(shape, draft)
+            if not any(future.cancelled() for future in self._compiling.pop(step)):
+                self._executor.build(*step)
         except MagError as error:
-            self._failed.add(key)
+            self._failed.add(step)
+            shape = step.shape
             log.error("no drafts in steps of %d x %d: %s", shape.sessions, shape.tokens, error)
-        return executor.built(shape, draft)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 import operator
 import time
 from collections import defaultdict
@@ -12,7 +14,7 @@ from dataclasses import dataclass
 from mag.engine.drafting.drafter import LONGEST_DRAFT, Drafter
 from mag.engine.drafting.estimates import Chances, Costs, blend
 from mag.engine.drafting.policy import LEAST_GAIN, Offer, Plan, best_plan
-from mag.engine.drafting.shapes import Shapes
+from mag.engine.drafting.shapes import Shapes, Step
 from mag.engine.job import Job
 from mag.kernels.cost import op_cost, step_cost
 from mag.kernels.executor import Executor
@@ -23,6 +25,8 @@ _SESSION_MEMORY, _MODEL_MEMORY = 48, 512  # tokens after which evidence counts h
 _PAID_LENGTHS = (1, 2, 3, 5, 7, LONGEST_DRAFT)  # that are weighed for a drafter that takes time
 _HORIZON = 128  # tokens that a reply is expected to go on for, at the least
 _VERIFY_GUESS, _PASS_GUESS, _READ_GUESS = 0.04, 0.1, 0.005  # plain steps, until measured
+_PLANNING_SHARE = 0.03  # of the host's time, while no drafts come of it
+MOST_REST = 8  # plain steps between two plans
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Speculator:
         self._chances: dict[Job, Chances] = {}
         self._missed: dict[Job, float] = defaultdict(float)  # plain steps lost to a backlog
         self._pace: dict[int, float] = {}  # a plain step's seconds for each byte, by its size
+        self._planning, self._rest = 0.0, 0  # a plan's seconds, and the steps until the next
         shallow, deep = (step_cost(executor.graph, Shape(1, 1), n, executor.kv) for n in (0, 1))
         self._step_bytes, self._token_bytes = shallow.bytes, deep.bytes - shallow.bytes
         routed = [op for op in executor.graph.ops if isinstance(op, Experts)]
@@ -58,35 +63,31 @@ class Speculator:
         """A new step takes some 0.1 s to lower, which must not add to the wait for a chunk."""
         self._shapes.may_build = not reading
 
+    def prepare(self) -> bool:
+        """In idle time, make the steps for one session and for the batches seen. False if done."""
+        return bool(self.drafters) and self._shapes.prepare(
+            1 << n for n in sorted({0, *self._pace})
+        )
+
     def plan(self, jobs: Sequence[Job]) -> Plan[Drafter] | None:
         """By the tokens that the host has seen. `None` where plain steps are as good."""
         if not (self.drafters and self._pace) or all(job.forced for job in jobs):
             return None
-        longest = self._shapes.longest(len(jobs))
+        if self._rest:
+            self._rest -= 1
+            return None
+        began, longest = time.monotonic(), self._shapes.longest(len(jobs))
         offers = [self._offers(job, longest) for job in jobs]
-        free = [[offer for offer in own if not offer.drafter.passes(1)] for own in offers]
-        guess = max(_VERIFY_GUESS, self._draft_bytes / self._bytes(jobs) / len(jobs))
-
-        def verifying(longest: int, total: int) -> float:
-            return 1 + self._costs.of(self._step(jobs, longest), guess) * (total + 1)
-
-        plan = best_plan(free, 0, verifying)
-        for drafter in self.drafters:
-            own = [[offer for offer in each if offer.drafter is drafter] for each in offers]
-            if not (drafter.passes(1) and any(own)):
-                continue
-            most = max(len(offer.chances) for each in own for offer in each)
-            each_pass = self._costs.of((drafter.name, self._size(jobs)), _PASS_GUESS)
-            plans = []
-            for length in dict.fromkeys(min(n, most) for n in _PAID_LENGTHS):
-                cut = [[Offer(drafter, o.chances[:length]) for o in each] for each in own]
-                both = [a + b for a, b in zip(free, cut, strict=True)]
-                plans.append(best_plan(both, each_pass * drafter.passes(length), verifying))
-            paid = max(plans, key=lambda plan: plan.gain)
-            rival = max(plan.gain, LEAST_GAIN)
-            if self._repays(drafter, jobs, paid, rival) and self._ready(jobs, paid, plan.gain):
-                return paid
-        return plan if plan.gain > LEAST_GAIN and self._ready(jobs, plan, 1) else None
+        plan = self._best(jobs, offers, built_only=False)
+        self._planning = blend(self._planning, time.monotonic() - began)
+        if not plan:
+            self._rest = min(int(self._in_steps(jobs, self._planning) / _PLANNING_SHARE), MOST_REST)
+        elif not all(map(self._shapes.built, steps := self._steps(plan))):
+            stopgap = self._best(jobs, offers, built_only=True)
+            saving = (1 - (stopgap.gain if stopgap else 1) / plan.gain) / self._in_steps(jobs, 1.0)
+            built = [self._shapes.want(step, saving) for step in steps]
+            return plan if all(built) else stopgap
+        return plan
 
     def draft(self, jobs: Sequence[Job], plan: Plan[Drafter]) -> Round | None:
         """No step may be queued. `None` if nothing came of it, as while a drafter catches up."""
@@ -106,18 +107,21 @@ class Speculator:
             if any(made) and (passes := drafter.passes(max(counts.values()))):
                 cost = self._in_steps(jobs, time.monotonic() - start) / passes
                 self._costs.record((drafter.name, self._size(jobs)), cost)
+        if not any(drafts):
+            return None
         fitting = (
-            self._shapes.ready(len(jobs), n + 1) for n in (max(map(len, drafts)), _most(plan))
+            self._shapes.verifying(len(jobs), n) for n in (max(map(len, drafts)), _most(plan))
         )
-        shape = next(filter(None, fitting), None) if any(drafts) else None
-        return Round(jobs, drafts, sources, shape, began, time.monotonic()) if shape else None
+        shape = next(filter(self._shapes.built, fitting)).shape
+        return Round(jobs, drafts, sources, shape, began, time.monotonic())
 
     def verified(self, round: Round, counts: Sequence[int], now: float) -> None:
         """`counts`: the tokens that each job drew, which is one more than it accepted."""
         jobs, lengths = round.jobs, [len(draft) for draft in round.drafts]
-        extra = self._in_steps(jobs, now - round.drafted) - 1
+        # The device waits for this step's plan, where a plain step is queued ahead.
+        extra = self._in_steps(jobs, now - round.drafted + self._planning) - 1
         self._costs.record(self._step(jobs, max(lengths)), extra / (sum(lengths) + 1))
-        steps = self._in_steps(jobs, now - round.began)
+        steps = self._in_steps(jobs, now - round.began + self._planning)
         self._costs.age()
         for job, source, length, count in zip(jobs, round.sources, lengths, counts, strict=True):
             self._count(job, count, steps)
@@ -156,6 +160,44 @@ class Speculator:
                 offers.append(Offer(drafter, list(running)))
         return offers
 
+    def _best(
+        self, jobs: Sequence[Job], offers: Sequence[Sequence[Offer[Drafter]]], *, built_only: bool
+    ) -> Plan[Drafter] | None:
+        shapes, sessions = self._shapes, len(jobs)
+        guess = max(_VERIFY_GUESS, self._draft_bytes / self._bytes(jobs) / sessions)
+
+        @functools.cache
+        def each_token(longest: int) -> float:
+            if built_only and not shapes.built(shapes.verifying(sessions, longest)):
+                return math.inf
+            return self._costs.of(self._step(jobs, longest), guess)
+
+        def verifying(longest: int, total: int) -> float:
+            return 1 + each_token(longest) * (total + 1)
+
+        def usable(plan: Plan[Drafter]) -> bool:
+            return any(plan.drafts) and (
+                not built_only or all(map(shapes.built, self._steps(plan)))
+            )
+
+        free = [[offer for offer in own if not offer.drafter.passes(1)] for own in offers]
+        plan = best_plan(free, 0, verifying)
+        for drafter in self.drafters:
+            own = [[offer for offer in each if offer.drafter is drafter] for each in offers]
+            if not (drafter.passes(1) and any(own)):
+                continue
+            most = max(len(offer.chances) for each in own for offer in each)
+            each_pass = self._costs.of((drafter.name, self._size(jobs)), _PASS_GUESS)
+            plans = []
+            for length in dict.fromkeys(min(n, most) for n in _PAID_LENGTHS):
+                cut = [[Offer(drafter, o.chances[:length]) for o in each] for each in own]
+                both = [a + b for a, b in zip(free, cut, strict=True)]
+                plans.append(best_plan(both, each_pass * drafter.passes(length), verifying))
+            paid = max(filter(usable, plans), key=lambda plan: plan.gain, default=plan)
+            if self._repays(drafter, jobs, paid, max(plan.gain, LEAST_GAIN)):
+                plan = paid
+        return plan if plan.gain > LEAST_GAIN else None
+
     def _repays(
         self, drafter: Drafter, jobs: Sequence[Job], plan: Plan[Drafter], rival: float
     ) -> bool:
@@ -174,17 +216,16 @@ class Speculator:
                 due &= self._missed[job] >= cost
         return due and plan.gain / (1 + debt * plan.gain) > rival
 
-    def _ready(self, jobs: Sequence[Job], plan: Plan[Drafter], rival: float) -> bool:
-        """Whether its steps are built. They are asked for together, for its gain over `rival`."""
-        saving = (1 - max(rival, 1) / plan.gain) / self._in_steps(jobs, 1.0)
+    def _steps(self, plan: Plan[Drafter]) -> list[Step]:
+        """Those that it runs: the verifying one, and a learned drafter's."""
         counts: dict[Drafter, list[int]] = defaultdict(list)
         for drafter, count in filter(None, plan.drafts):
             counts[drafter].append(count)
-        shapes = [self._shapes.ready(len(jobs), _most(plan) + 1, saving)]
+        steps = [self._shapes.verifying(len(plan.drafts), _most(plan))]
         for drafter, own in counts.items():
-            if step := drafter.step(max(own)):
-                shapes.append(self._shapes.ready(len(own), max(own), saving, step))
-        return all(shapes)
+            if draft := drafter.step(max(own)):
+                steps.append(self._shapes.drafting(len(own), draft))
+        return steps
 
     def _caught_up(self, drafter: Drafter, job: Job, jobs: Sequence[Job]) -> bool:
         if before := drafter.backlog(job):

@@ -90,7 +90,7 @@ class Suffixes(Drafter):
                 outcomes.append((_grade(cursor.length), right))
                 cursor.at += 1
                 cursor.length = (cursor.length + 1) * (right and cursor.at < cursor.source.length)
-            if cursor.length < _LONGEST_MATCH and (own.length == job.known or not cursor.length):
+            if cursor.length < _LONGEST_MATCH and own.length == job.known:
                 self._search(cursor)
         return outcomes
 

@@ -49,6 +49,7 @@ class TritonKernels(Backend[Launch]):
 
     name = "triton"
     half = torch.float16
+    slow_builds = True
     session_buckets: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
     token_buckets: tuple[int, ...] = (32, 256, 1024, 4096)
 

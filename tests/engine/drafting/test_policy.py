@@ -183,6 +183,39 @@ def test_a_learned_drafter_waits_for_its_step_which_waits_for_a_prefill(monkeypa
     assert simulation.speed(0.95, 1000) > 1.5
 
 
+class Graded(Unbuilt):
+    """It has the step for 7 drafts, and lacks that for 15."""
+
+    def verifying(self, sessions, tokens):
+        return Shape(sessions, 8 if tokens <= 8 else 16)
+
+    def built(self, shape, draft):
+        return self.ready or shape.tokens == 8
+
+
+def test_a_step_that_is_there_serves_until_a_better_one_has_earned_its_making(monkeypatch):
+    simulation = Graded(monkeypatch, 0, 0.1)
+    simulation.acceptance, simulation.hindsight = 1, True
+    assert simulation.speed(1, 500) > 4 and not simulation.ready
+    simulation.speed(1, 10_000)
+    assert simulation.speed(1, 500) > 6
+
+
+class Pensive(Simulation):
+    """Looking for a draft takes a fifth of a plain step."""
+
+    def follow(self, job):
+        self.now += 0.2
+        return ()
+
+
+@pytest.mark.parametrize(("acceptance", "least"), [(0, 0.95), (0.25, 0.95), (0.95, 4)])
+def test_planning_is_seldom_while_nothing_comes_of_it_and_counts_as_a_cost(
+    monkeypatch, acceptance, least
+):
+    assert Pensive(monkeypatch, 0, 0.1).speed(acceptance) > least
+
+
 def test_rows_go_to_the_session_whose_drafts_are_likelier():
     offers = [[Offer("a", [0.2, 0.04]), Offer("b", [0.9, 0.8, 0.1])], [Offer("a", [0.1])], []]
     plan = best_plan(offers, 0, lambda longest, total: 1 + 0.1 * total)
