@@ -4,10 +4,9 @@
     python bench/soak.py --device cpu
     python bench/soak.py FIRST.gguf SECOND.gguf --memory 2GiB
 
-On a GPU, from the repository's root. The second run compiles only what drafting needs:
+On a GPU, from the repository's root. The folder keeps the compiled kernels for the next run:
 
     export PYTHONPATH=$PWD:$PYTHONPATH TRITON_CACHE_DIR=/tmp/soak-kernels
-    python bench/soak.py --device cuda:0 --seconds 60 --draft off
     python bench/soak.py --device cuda:0 --seconds 60
 
 Without paths it writes a small hybrid model and a small one with attention alone. Others must have
