@@ -9,10 +9,20 @@ Schema = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
+class TextGrammar:
+    """What a text that is not JSON must match."""
+
+    syntax: Literal["lark", "regex", "gbnf"]
+    definition: str
+
+
+@dataclass(frozen=True)
 class Tool:
     name: str
     description: str = ""
     parameters: Schema = field(default_factory=dict)
+    strict: bool = False  # the client was promised arguments that fit `parameters`
+    grammar: TextGrammar | None = None  # of a custom tool's one argument, a string
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,8 @@ class Conversation:
     allowed_tools: tuple[str, ...] | None = None  # the prompt still shows all, to keep its prefix
     parallel_calls: bool = True
     schema: Schema | None = None  # the answer is JSON that fits this
+    strict: bool = False  # the client asked for `schema` with `strict`
+    grammar: TextGrammar | None = None  # the answer matches this; never beside `schema`
     thinking: bool | None = None  # None: as the template has it
     thinking_budget: int | None = None  # tokens
     effort: str | None = None
