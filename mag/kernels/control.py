@@ -5,6 +5,9 @@ reads. `Sample` writes `drawn` and advances `sessions`, so the next step can be 
 one's tokens are known. A session that draws a stop token, or reaches its limit, halts: steps
 already queued then have a count of 0 for it and leave its pages and state alone.
 
+Where the model's logits hold a NaN or an infinity, before any bias or mask, the draw is NOT_FINITE
+and the session halts. Its KV and state are then of no use. Its TOKEN stays within the vocabulary.
+
 A tentative step verifies drafts. A row's tokens are the last drawn one and then the drafts. The
 forward pass writes KV but no recurrent state. `Sample` draws at each token in turn, just as plain
 steps would, and goes on while the draw equals the next draft and does not halt. It sets the row's
@@ -18,7 +21,7 @@ COUNT in `batch` to the number of draws. The recurrent ops then run again, and w
     seen       [slot, token]            2 * times drawn + (1 if in the prompt)
     bias       [slot, token]            float32
     masks      [draw, token // 32]      bit token % 32 allows the token
-    drawn      [draw]                   the token, or NOTHING
+    drawn      [draw]                   the token, NOTHING or NOT_FINITE
 
 A draw's number is its row, or in a tentative step, row * q + i.
 """
@@ -30,6 +33,7 @@ from enum import IntEnum
 PAGE_TOKENS = 64
 PREVIOUS = -1
 NOTHING = -1
+NOT_FINITE = -2
 ROW_FIELDS = 4
 SESSION_FIELDS = 32
 MAX_STOPS = 16

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from mag.kernels import ops, reference
-from mag.kernels.control import NOTHING, Sampling, SessionField
+from mag.kernels.control import NOT_FINITE, NOTHING, Sampling, SessionField
 from mag.kernels.executor import Row
 from mag.kernels.graph import Graph
 from mag.kernels.select import executor_for
@@ -92,8 +92,41 @@ def check_verified_draws(backend, name, turns=8):
 
 
 def check_broken_logits(backend, fill):
-    executor = sampler(backend)
-    executor.tables.open(0, 0, SETTINGS["all"])
-    executor.forward([Row(0, [0])])
-    executor.logits().fill_(fill)
-    assert executor.sample().result()[0] in range(VOCABULARY)
+    """One bad logit, which a mask bars in the second turn, ends its own session and no other."""
+    executor, random = sampler(backend), torch.Generator().manual_seed(4)
+    tables, rows = executor.tables, [Row(slot, [0]) for slot in range(3)]
+    for name, token, masked in (("greedy", 0, False), ("plain", 1500, True), ("all", 3000, False)):
+        logits = torch.randn(3, VOCABULARY, generator=random)
+        logits[1, token] = fill
+        for slot in range(3):
+            tables.open(slot, 5, SETTINGS[name])
+        executor.forward(rows)
+        executor.logits()[:, 0].copy_(logits)
+        masks = {1: bits(torch.arange(VOCABULARY) != token)} if masked else {}
+        first, last = (reference.sample(logits[row], SETTINGS[name], 6) for row in (0, 2))
+        assert executor.sample(masks).result() == [first, NOT_FINITE, last]
+        assert tables.sessions[:3, SessionField.HALTED].tolist() == [0, 1, 0]
+        assert tables.sessions[1, SessionField.TOKEN].item() in range(VOCABULARY)
+    assert tables.seen[:3].sum(1).tolist() == [2, 0, 2]
+    executor.forward(rows)  # as if queued before the host knew
+    executor.logits().fill_(0)
+    assert [token == NOTHING for token in executor.sample().result()] == [False, True, False]
+    _check_broken_verify_step(executor, fill)
+
+
+def _check_broken_verify_step(executor, fill):
+    """Bad logits count only at a place that plain steps would have reached."""
+    shape, sampling = executor.verifying(2, 4), SETTINGS["greedy-penalties"]
+    logits = torch.zeros(2, 4, VOCABULARY)
+    logits[:, range(4), [11, 12, 13, 14]] = 9.0
+    logits[:, 2, 77] = fill
+    for slot in range(2):
+        executor.tables.open(slot, 5, sampling)
+    executor.run([Row(0, [0, 11, 12, 13]), Row(1, [0, 11, 99, 13])], shape)
+    executor.logits()[:, :4].copy_(logits)
+    drawn = executor.sample().result()
+    assert drawn[:4] == [11, 12, NOT_FINITE, NOTHING]
+    assert drawn[shape.tokens :][:4] == [11, 12, NOTHING, NOTHING]
+    assert executor.tables.sessions[:2, SessionField.HALTED].tolist() == [1, 0]
+    assert executor.tables.sessions[0, SessionField.TOKEN].item() in range(VOCABULARY)
+    assert executor.tables.seen[:2].sum(1).tolist() == [4, 4]

@@ -67,8 +67,9 @@ def runnable() -> list[str]:
 
 def flags(isa: InstructionSet) -> list[str]:
     """The compiler's options, which also give C the constants that Python defines."""
-    shared = ("PAGE_TOKENS", "PREVIOUS", "NOTHING", "ROW_FIELDS", "SESSION_FIELDS", "MAX_STOPS")
-    constants: dict[str, object] = {name: getattr(control, name) for name in shared}
+    sizes = ("PAGE_TOKENS", "ROW_FIELDS", "SESSION_FIELDS", "MAX_STOPS")
+    marks = ("PREVIOUS", "NOTHING", "NOT_FINITE")
+    constants: dict[str, object] = {name: getattr(control, name) for name in (*sizes, *marks)}
     constants |= {"CONV_RING": CONV_RING, "SUPER_GROUP": SUPER_GROUP}
     for fields in (control.PlanField, control.BatchField, control.SessionField):
         prefix = fields.__name__.removesuffix("Field").upper()

@@ -182,7 +182,7 @@ class Pipeline:
             drawn = flight.drawn.numpy().reshape(len(slots), -1)
             drawn[:] = np.asarray(a["drawn"])[: len(slots)] if "drawn" in a else NOTHING
             for row in np.flatnonzero(sessions[:, SessionField.ADJUSTED]):
-                np.add.at(self._seen[slots[row]], drawn[row][drawn[row] != NOTHING], 2)
+                np.add.at(self._seen[slots[row]], drawn[row][drawn[row] >= 0], 2)
             flight.arrays, flight.land = {"kept": a["kept"]}, None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import mlx.core as mx
 
-from mag.kernels.control import NOTHING, SessionField
+from mag.kernels.control import NOT_FINITE, NOTHING, SessionField
 
 
 def sample(
@@ -31,16 +31,18 @@ def sample(
     positions = length + (count if places == 1 else place + 1)
     x = _adjusted(logits, sessions, tokens, extras)
     drawn = _draw(x, sessions, positions, truncated) if random else x.argmax(-1)
-    drawn = drawn.astype(mx.int32)
+    finite = mx.isfinite(logits).all(-1)
+    drawn = mx.where(finite, drawn.astype(mx.int32), NOT_FINITE)
 
     stopped = (drawn[..., None] == sessions[:, None, SessionField.STOPS :]).any(-1)
-    halts = stopped | (positions >= _field(sessions, SessionField.LIMIT))
+    halts = stopped | ~finite | (positions >= _field(sessions, SessionField.LIMIT))
     last = mx.zeros_like(count)
     if places > 1:
         ends = halts | (place + 1 >= count) | (drawn != mx.roll(tokens, -1, 1))
         last = mx.where(ends, place, places).min(-1, keepdims=True)
         count = mx.where(drawing, last + 1, count)
-    outcome = [mx.take_along_axis(each, last, 1) for each in (drawn, halts.astype(mx.int32))]
+    fields = mx.maximum(drawn, 0), halts.astype(mx.int32)
+    outcome = [mx.take_along_axis(each, last, 1) for each in fields]
     before = sessions[:, SessionField.TOKEN : SessionField.LIMIT]
     changed = [length + count, mx.where(drawing, mx.concatenate(outcome, 1), before)]
     sessions = mx.concatenate([*changed, sessions[:, SessionField.LIMIT :]], 1)

@@ -24,6 +24,7 @@ from mag.kernels.triton.sessions import (
     MASKED,
     MAX_STOPS,
     MIN_P,
+    NOT_FINITE,
     NOTHING,
     PRESENCE,
     REPETITION,
@@ -99,7 +100,10 @@ def survey(
     EACH: tl.constexpr,
     TENTATIVE: tl.constexpr,
 ) -> None:
-    """Where nothing is cut, `tops` already includes the noise, and `winners` has each block's."""
+    """Where nothing is cut, `tops` already includes the noise, and `winners` has each block's.
+
+    A block's top is NaN if one of its logits is not finite.
+    """
     index = tl.program_id(1)
     row, slot, count, start = _place(batch, index, EACH, TENTATIVE)
     if (count > 0) & (tl.load(plan + row * ROW_FIELDS + DRAW) != 0):
@@ -108,6 +112,7 @@ def survey(
         token = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
         known = token < VOCABULARY
         x = tl.load(logits + index * VOCABULARY + token, known, -float("inf"))
+        broken = tl.max(tl.where((tl.abs(x) < float("inf")) | ~known, 0, 1), 1)
         if tl.load(session + ADJUSTED) != 0:
             uses = tl.load(seen + slot * VOCABULARY + token, known, 0)
             if TENTATIVE:
@@ -133,7 +138,7 @@ def survey(
                 x += _noise(session, start + count, token)
             top = tl.max(x, 1)
             tl.store(winners + at, tl.min(tl.where(x == top[:, None], token, VOCABULARY), 1))
-        tl.store(tops + at, top)
+        tl.store(tops + at, tl.where(broken != 0, float("nan"), top))
 
 
 @triton.jit
@@ -260,7 +265,11 @@ def draw(
     session, length, token = sessions + slot * SESSION_FIELDS, start + count, NOTHING
     if (count > 0) & (tl.load(plan + row * ROW_FIELDS + DRAW) != 0):
         at, wide = index * LANES, index * LANES * BLOCK
-        if _truncates(session):
+        lane = tl.arange(0, LANES)
+        scores = tl.load(tops + at + lane, lane < USED, -float("inf"))
+        if tl.max((scores != scores).to(tl.int32), 0) != 0:
+            token = NOT_FINITE
+        elif _truncates(session):
             token = _draw_truncated(
                 session,
                 length,
@@ -274,15 +283,14 @@ def draw(
                 LANES,
             )
         else:
-            lane = tl.arange(0, LANES)
-            scores = tl.load(tops + at + lane, lane < USED, -float("inf"))
             token = tl.load(winners + at + tl.argmax(scores, 0))
         if not TENTATIVE:
             stopped = tl.max((tl.load(session + STOPS + tl.arange(0, MAX_STOPS)) == token) * 1, 0)
-            tl.store(session + TOKEN, token)
-            tl.store(session + HALTED, stopped | (length >= tl.load(session + LIMIT)))
+            ended = (token == NOT_FINITE) | (length >= tl.load(session + LIMIT))
+            tl.store(session + TOKEN, token, token >= 0)
+            tl.store(session + HALTED, stopped | ended)
             if tl.load(session + ADJUSTED) != 0:
-                tl.atomic_add(seen + slot * VOCABULARY + token, 2)
+                tl.atomic_add(seen + slot * VOCABULARY + token, 2, token >= 0)
     if not TENTATIVE:
         tl.store(session + LENGTH, length, count > 0)
     tl.store(drawn + index, token)

@@ -15,6 +15,7 @@ from mag.kernels.triton.common import COUNT, ROW_FIELDS, SESSION_FIELDS, SLOT, S
 from mag.kernels.triton.launch import Pointer, Site, covering
 
 NOTHING, MAX_STOPS = tl.constexpr(control.NOTHING), tl.constexpr(control.MAX_STOPS)
+NOT_FINITE = tl.constexpr(control.NOT_FINITE)
 PLANNED_SLOT, PLANNED_COUNT, DRAW, MASKED = (tl.constexpr(int(field)) for field in PlanField)
 LENGTH, TOKEN, HALTED, LIMIT, SEED_LOW, SEED_HIGH, TOP_K, ADJUSTED, *_FLOATS, STOPS = (
     tl.constexpr(int(field)) for field in SessionField
@@ -36,7 +37,7 @@ def begin(batch: tl.tensor, plan: tl.tensor, sessions: tl.tensor, AHEAD: tl.cons
 def _halts(session: tl.tensor, token: tl.tensor, length: tl.tensor) -> tl.tensor:
     stops = tl.load(session + STOPS + tl.arange(0, MAX_STOPS))
     stopped = tl.max((token[:, None] == stops[None, :]).to(tl.int32), 1)
-    return (stopped != 0) | (length >= tl.load(session + LIMIT))
+    return (stopped != 0) | (token == NOT_FINITE) | (length >= tl.load(session + LIMIT))
 
 
 @triton.jit
@@ -81,11 +82,11 @@ def advance(
     last = (token != NOTHING) & (i == count - 1)
     halted = tl.max((last & _halts(session, token, start + i + 1)).to(tl.int32), 0)
     newest = tl.max(tl.where(last, token, NOTHING), 0)
-    tl.store(session + TOKEN, newest, newest != NOTHING)
-    tl.store(session + HALTED, halted, newest != NOTHING)
+    tl.store(session + TOKEN, newest, newest >= 0)
+    tl.store(session + HALTED, halted, halted != 0)
     tl.store(session + LENGTH, start + count, count > 0)
     if tl.load(session + ADJUSTED) != 0:
-        tl.atomic_add(seen + slot * VOCABULARY + token, 2, token != NOTHING)
+        tl.atomic_add(seen + slot * VOCABULARY + token, 2, token >= 0)
 
 
 def lower_begin(op: ops.Begin, site: Site) -> None:

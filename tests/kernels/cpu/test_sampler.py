@@ -19,5 +19,5 @@ def test_drafts_are_kept_while_they_equal_the_draws(backends, name):
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token_of_the_vocabulary(backends, fill):
+def test_logits_that_are_not_finite_halt_their_session(backends, fill):
     sampler.check_broken_logits(backends(), fill)

@@ -122,7 +122,7 @@ def test_drafts_are_kept_while_they_equal_the_draws(backend, name):
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token_of_the_vocabulary(backend, fill):
+def test_logits_that_are_not_finite_halt_their_session(backend, fill):
     sampler.check_broken_logits(backend, fill)
 
 

@@ -101,7 +101,7 @@ def test_picking_breaks_ties_and_passes_over_nan(gpu):
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token(gpu, fill):
+def test_logits_that_are_not_finite_halt_their_session(gpu, fill):
     sampler.check_broken_logits(gpu, fill)
 
 

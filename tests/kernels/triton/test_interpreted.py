@@ -86,7 +86,7 @@ def test_draws_match_the_reference(interpreter, name):
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token(interpreter, fill):
+def test_logits_that_are_not_finite_halt_their_session(interpreter, fill):
     sampler.check_broken_logits(interpreter, fill)
 
 

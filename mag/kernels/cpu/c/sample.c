@@ -16,16 +16,18 @@ static void run_Begin(Pool *pool, const Begin *op) {
 
 INLINE float setting(const int32_t *session, int field) { return READ(float, session + field); }
 
-// Penalties, bias, mask and temperature. `seen` and `mask` may be null. Returns the best score.
+// Penalties, bias, mask and temperature. `seen` and `mask` may be null. Returns the best score,
+// or NaN if a logit is not finite.
 static float adjust(float *scores, const float *logits, int64_t count, const int32_t *session,
                     const int32_t *seen, const float *bias, const int32_t *mask) {
     float temperature = setting(session, SESSION_TEMPERATURE);
     float repetition = setting(session, SESSION_REPETITION);
     float presence = setting(session, SESSION_PRESENCE),
           frequency = setting(session, SESSION_FREQUENCY);
-    vf top = splat(-INFINITY);
+    vf top = splat(-INFINITY), zeros = {0};
     for (int64_t i = 0; i < count; i += LANES) {
         vf x = load_some(logits + i, count - i);
+        zeros += x * 0;  // NaN from a NaN or an infinity
         if (seen) {
             vi times = (vi)load_some((const float *)seen + i, count - i);
             x = choose(times > 0, choose(x > 0, x / repetition, x * repetition), x);
@@ -39,7 +41,7 @@ static float adjust(float *scores, const float *logits, int64_t count, const int
         top = larger(top, x);
         store_some(scores + i, x, count - i);
     }
-    return largest(top);
+    return largest(top) + total(zeros);
 }
 
 // The tokens still in the running, in order, and their scores.
@@ -161,6 +163,11 @@ static bool advance(const Sample *op, int64_t index, int64_t number, int64_t row
     Field field = {op->candidates + index * count, op->scores + index * count, .count = count};
     field.top = adjust(field.scores, op->logits + row * count, count, session, seen,
                        op->bias + slot * count, mask);
+    if (isnan(field.top)) {
+        op->drawn[number] = NOT_FINITE;
+        session[SESSION_HALTED] = true;
+        return false;
+    }
     int32_t token = op->drawn[number] = session[SESSION_TOKEN] = draw(field, session);
 
     if (seen) seen[token] += 2;
