@@ -7,3 +7,7 @@ class MagError(Exception):
 
 class OutOfMemoryError(MagError):
     """The device or the operating system refused an allocation."""
+
+
+class FileChangedError(MagError):
+    """A model's file is no longer the one that was opened. Opening it again gives the new one."""

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 from mag.formats.config import Config
 from mag.formats.tensor import Tensor
 from mag.formats.tokenizer import Tokenizer
+from mag.formats.versions import FileSet
 
 Quantize = Literal["none", "q8", "q4"]
 QUANTIZE: tuple[Quantize, ...] = get_args(Quantize)
@@ -28,7 +29,11 @@ _SAMPLING_RANGES = {
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """Settings and tensors go by the names that their format gives them."""
+    """One version of a model's files. Settings and tensors go by their format's names.
+
+    Tensors and the tokenizer are read when they are needed. If their file has been written to,
+    replaced or deleted by then, that raises `FileChangedError`.
+    """
 
     path: Path
     format: Literal["gguf", "hf"]
@@ -37,9 +42,14 @@ class Checkpoint:
     tensors: Mapping[str, Tensor] = field(repr=False)
     quantize: Quantize  # what to do to float matrices on reading them
     quant: str  # a label, such as "Q4_K_M" or "q8"
-    identity: str  # changes when the weights do
+    identity: str  # differs whenever the content of any of its files may
     sampling_defaults: Mapping[str, Any]  # by the field names of `SamplingOptions`
     load_tokenizer: Callable[[], Tokenizer] = field(repr=False)
+    files: FileSet = field(default_factory=FileSet, repr=False, kw_only=True)
+
+    def changed(self) -> bool:
+        """Whether any file is no longer what was opened. It costs a `stat` for each."""
+        return self.files.changed()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

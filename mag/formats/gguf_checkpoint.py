@@ -12,10 +12,11 @@ from pathlib import Path
 from mag.errors import MagError
 from mag.formats.checkpoint import Checkpoint, Quantize, usable_sampling
 from mag.formats.config import Config
-from mag.formats.files import damaged, fingerprint, quoted
+from mag.formats.files import damaged, quoted
 from mag.formats.gguf_header import Strings, read_header
 from mag.formats.gguf_tokenizer import gguf_tokenizer
 from mag.formats.tensor import Tensor, check_factors
+from mag.formats.versions import FileSet
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 _QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|(?:MX|NV)FP4\w*))$", re.I)
@@ -52,7 +53,8 @@ def open_gguf(path: Path, quantize: Quantize) -> Checkpoint:
     for shard in paths:
         if len(paths) > 1 and not shard.exists():
             raise MagError(f"{shard} is missing: a split model needs all {len(paths)} shards")
-    headers = [read_header(shard) for shard in paths]
+    files = FileSet()
+    headers = [read_header(shard, files) for shard in paths]
     tensors: dict[str, Tensor] = {}
     for number, (shard, header) in enumerate(zip(paths, headers, strict=True)):
         _check_place(Config(shard, header.metadata), number, len(paths))
@@ -76,9 +78,10 @@ def open_gguf(path: Path, quantize: Quantize) -> Checkpoint:
         tensors=_with_scales(paths[0], tensors),
         quantize="none",
         quant=named_quant(path) or commonest_encoding(tensors),
-        identity=fingerprint(paths, quantize),
+        identity=files.identity((header.file for header in headers), quantize),
         sampling_defaults=usable_sampling(advice),
         load_tokenizer=partial(gguf_tokenizer, whole),
+        files=files,
     )
 
 

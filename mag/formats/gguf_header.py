@@ -7,7 +7,6 @@ vocabulary, and it trusts the counts. Here lists of strings are stepped over and
 from __future__ import annotations
 
 import math
-import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from mag.errors import MagError
-from mag.formats.files import damaged, map_file, quoted
+from mag.formats.files import damaged, open_file, quoted
 from mag.formats.tensor import ENCODINGS, Encoding, Tensor
+from mag.formats.versions import FileSet, OpenFile
 
 _TENSOR_TYPES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 11: "Q3_K",
@@ -27,6 +27,7 @@ _TENSOR_TYPES = {
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+_WINDOW = 1 << 20  # bytes of a header that are read at once
 
 # Far above any real file. They bound the time spent on a large file of nonsense.
 _MOST_ENTRIES = 1 << 17  # settings, or tensors
@@ -39,8 +40,9 @@ _DEEPEST = 4
 class Strings:
     """A list of strings that is still in the file."""
 
-    _data: mmap.mmap
+    _file: OpenFile
     _start: int
+    _size: int
     _count: int
 
     def __len__(self) -> int:
@@ -50,7 +52,8 @@ class Strings:
         return f"{self._count} strings"
 
     def read(self) -> list[str]:
-        data, at, length, strings = self._data, self._start, _LENGTH.unpack_from, []
+        data = self._file.read(self._start, self._size)
+        at, length, strings = 0, _LENGTH.unpack_from, []
         for _ in range(self._count):
             start = at + 8
             at = start + length(data, at)[0]
@@ -60,6 +63,9 @@ class Strings:
 
 @dataclass(frozen=True)
 class Header:
+    """The settings and tensors that one GGUF file declares."""
+
+    file: OpenFile
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
 
@@ -73,20 +79,21 @@ class TensorTypeError(MagError):
         self.kind = kind
 
 
-def read_header(path: Path) -> Header:
-    reader = _Reader(path)
+def read_header(path: Path, files: FileSet | None = None) -> Header:
+    reader = _Reader(open_file(path, files))
     metadata, entries = _declared(reader)
-    return Header(metadata, _placed(reader, entries, metadata.get("general.alignment", 32)))
+    tensors = _placed(reader, entries, metadata.get("general.alignment", 32))
+    return Header(reader.file, metadata, tensors)
 
 
 def read_start(path: Path) -> dict[str, Any]:
     """The settings of a file whose tensors have yet to arrive. Their types are checked."""
-    return _declared(_Reader(path))[0]
+    return _declared(_Reader(open_file(path)))[0]
 
 
 def _declared(reader: _Reader) -> tuple[dict[str, Any], list[_Entry]]:
     path = reader.path
-    if reader.data[:4] != b"GGUF":
+    if reader.file.read(0, 4) != b"GGUF":
         raise MagError(f"{path} is not a GGUF file: name a .gguf file or a folder of safetensors")
     reader.skip(4)
     version = reader.scalar("I")
@@ -112,7 +119,7 @@ class _Entry:
 
 
 def _placed(reader: _Reader, entries: list[_Entry], alignment: object) -> dict[str, Tensor]:
-    path, data = reader.path, reader.data
+    path, file = reader.path, reader.file
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise damaged(path, f"its alignment, {quoted(alignment)}, is not a power of two")
     base = end = -(-reader.at // alignment) * alignment
@@ -124,37 +131,43 @@ def _placed(reader: _Reader, entries: list[_Entry], alignment: object) -> dict[s
         if entry.offset % alignment or start < end:
             raise damaged(path, f"tensor {name} is misaligned or overlaps another")
         end = start + math.prod(entry.shape[:-1]) * entry.encoding.row_bytes(entry.shape[-1])
-        if end > len(data):
-            raise damaged(path, f"it is cut short at {len(data):,} bytes, within tensor {name}")
-        tensors[entry.name] = Tensor.mapped(entry.name, entry.shape, entry.encoding, data, start)
+        if end > file.size:
+            raise damaged(path, f"it is cut short at {file.size:,} bytes, within tensor {name}")
+        tensors[entry.name] = Tensor.stored(entry.name, entry.shape, entry.encoding, file, start)
     return tensors
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
-        self.path, self.data, self.at = path, map_file(path), 0
+    def __init__(self, file: OpenFile) -> None:
+        self.file, self.path, self.at = file, file.path, 0
+        self._window, self._window_at = b"", 0
         self._items_left = _MOST_ITEMS
 
     def skip(self, size: int) -> int:
         """Returns where the skipped bytes start."""
         start, self.at = self.at, self.at + size
-        if self.at > len(self.data):
+        if self.at > self.file.size:
             raise self._cut_short()
         return start
 
+    def take(self, size: int) -> bytes:
+        start = self.skip(size)
+        if self.at > self._window_at + len(self._window):
+            self._window, self._window_at = self.file.read(start, max(size, _WINDOW)), start
+        return self._window[start - self._window_at : self.at - self._window_at]
+
     def scalar(self, code: str) -> Any:
-        return struct.unpack_from("<" + code, self.data, self.skip(struct.calcsize("<" + code)))[0]
+        return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
 
     def count(self, what: str, least_bytes: int, most: int) -> int:
         count: int = self.scalar("Q")
-        if count > most or count * least_bytes > len(self.data) - self.at:
-            problem = f"it declares {count:,} {what} in a file of {len(self.data):,} bytes"
+        if count > most or count * least_bytes > self.file.size - self.at:
+            problem = f"it declares {count:,} {what} in a file of {self.file.size:,} bytes"
             raise damaged(self.path, problem)
         return count
 
     def string(self) -> str:
-        start = self.skip(self.count("bytes of text", 1, _MOST_TEXT))
-        return self.data[start : self.at].decode(errors="replace")
+        return self.take(self.count("bytes of text", 1, _MOST_TEXT)).decode(errors="replace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in _SCALARS:
@@ -169,7 +182,7 @@ class _Reader:
         self._items_left -= count
         if kind in _SCALARS:
             item = np.dtype("<" + _SCALARS[kind])
-            return np.frombuffer(self.data, item, count, self.skip(count * item.itemsize)).tolist()
+            return np.frombuffer(self.take(count * item.itemsize), item).tolist()
         if kind == _STRING:
             return self._strings(count)
         return [self.value(kind, depth + 1) for _ in range(count)]
@@ -189,16 +202,19 @@ class _Reader:
         return _Entry(name, shape, encoding, self.scalar("Q"))
 
     def _strings(self, count: int) -> Strings:
-        data, at, length = self.data, self.at, _LENGTH.unpack_from
-        try:
-            for _ in range(count):
-                at += 8 + length(data, at)[0]
-        except (struct.error, OverflowError):
-            raise self._cut_short() from None
-        return Strings(data, self.skip(at - self.at), count)
+        start, left, length = self.at, count, _LENGTH.unpack_from
+        while left:
+            self.skip(self.scalar("Q"))  # which moves the window here
+            window, at, left = self._window, self.at - self._window_at, left - 1
+            last = len(window) - 8
+            while left and at <= last:
+                at += 8 + length(window, at)[0]
+                left -= 1
+            self.skip(self._window_at + at - self.at)
+        return Strings(self.file, start, self.at - start, count)
 
     def _cut_short(self) -> MagError:
-        return damaged(self.path, f"it is cut short at {len(self.data):,} bytes, within its header")
+        return damaged(self.path, f"it is cut short at {self.file.size:,} bytes, within its header")
 
 
 def _type_name(kind: int) -> str:

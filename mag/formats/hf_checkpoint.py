@@ -15,22 +15,23 @@ from mag.errors import MagError
 from mag.formats import mlx
 from mag.formats.checkpoint import Checkpoint, Quantize, usable_sampling
 from mag.formats.config import Config
-from mag.formats.files import damaged, fingerprint, map_file, parse_object, quoted, read_object
+from mag.formats.files import damaged, open_file, parse_object, quoted, read_object
 from mag.formats.gguf_checkpoint import commonest_encoding
-from mag.formats.hf_tokenizer import hf_tokenizer
+from mag.formats.hf_tokenizer import TOKENIZER_FILES, hf_tokenizer
 from mag.formats.tensor import ENCODINGS, Encoding, Tensor
+from mag.formats.versions import FileSet, OpenFile
 
 INDEX = "model.safetensors.index.json"
 _FLOATS = {name: ENCODINGS[name] for name in ("F32", "F16", "BF16")}
 _LARGEST_HEADER = 100_000_000  # bytes; the format's own limit
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path, files: FileSet | None = None) -> Config:
     """config.json, with the text model's settings brought to the top."""
-    path = folder / "config.json"
-    if not path.exists():
+    path, files = folder / "config.json", files or FileSet()
+    if not files.has(path):
         raise MagError(f"{folder} has no config.json: name a model's folder or a .gguf file")
-    values = read_object(path)
+    values = read_object(path, files)
     if isinstance(text := values.pop("text_config", None), dict):
         values = values | text | {"model_type": values.get("model_type")}
     nested = {
@@ -42,11 +43,12 @@ def read_config(folder: Path) -> Config:
     return Config(path, values | nested)
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, files: FileSet | None = None) -> list[Path]:
     """The files that should hold the weights, whether they are there or not."""
-    if not (folder / INDEX).exists() or (folder / "model.safetensors").exists():
+    files = files or FileSet()
+    if files.has(folder / "model.safetensors") or not files.has(folder / INDEX):
         return [folder / "model.safetensors"]
-    places = read_object(folder / INDEX).get("weight_map")
+    places = read_object(folder / INDEX, files).get("weight_map")
     if not places or not isinstance(places, dict):
         raise damaged(folder / INDEX, "it has no weight_map")
     for name in places.values():
@@ -68,15 +70,16 @@ def check_quantisation(config: Config) -> None:
 
 
 def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
-    config = read_config(folder)
+    files, opened = FileSet(), []
+    config = read_config(folder, files)
     check_quantisation(config)
-    paths = weight_files(folder)
     tensors: dict[str, Tensor] = {}
     packed = from_mlx = mlx.is_quantised(config)
-    for path in paths:
+    for path in weight_files(folder, files):
         if not path.exists():
             raise MagError(f"{path} is missing: the weights must be there, as safetensors")
-        found, writer = _read_safetensors(path, _FLOATS | mlx.PACKED if packed else _FLOATS)
+        opened.append(file := open_file(path, files))
+        found, writer = _read_safetensors(file, _FLOATS | mlx.PACKED if packed else _FLOATS)
         from_mlx |= writer == "mlx"
         if repeated := tensors.keys() & found:
             raise damaged(path, f"another shard also holds tensor {quoted(min(repeated))}")
@@ -85,8 +88,10 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
         tensors, quantize = mlx.joined(config, tensors), "none"
     if from_mlx:
         tensors = mlx.respelled(config, tensors)
-    generation = read_object(folder / "generation_config.json")
+    generation = read_object(folder / "generation_config.json", files)
     greedy = {"temperature": 0} if generation.get("do_sample") is False else {}
+    for name in TOKENIZER_FILES:  # read later, as they are now
+        files.has(folder / name)
     return Checkpoint(
         path=folder,
         format="hf",
@@ -95,21 +100,22 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
         tensors=tensors,
         quantize=quantize,
         quant=commonest_encoding(tensors) if quantize == "none" else quantize,
-        identity=fingerprint([config.path, *paths], quantize),
+        identity=files.identity(opened, quantize),
         sampling_defaults=usable_sampling(generation | greedy),
-        load_tokenizer=partial(hf_tokenizer, folder, config, generation),
+        load_tokenizer=partial(hf_tokenizer, folder.absolute(), files, config, generation),
+        files=files,
     )
 
 
 def _read_safetensors(
-    path: Path, types: Mapping[str, Encoding]
+    file: OpenFile, types: Mapping[str, Encoding]
 ) -> tuple[dict[str, Tensor], object]:
     """Its tensors, and the framework that says it wrote them."""
-    data = map_file(path)
-    base = 8 + int.from_bytes(data[:8], "little")
-    if base > min(len(data), _LARGEST_HEADER):
-        raise damaged(path, f"it declares a header of {base:,} bytes in a file of {len(data):,}")
-    entries = parse_object(path, data[8:base])
+    path = file.path
+    base = 8 + int.from_bytes(file.read(0, 8), "little")
+    if base > min(file.size, _LARGEST_HEADER):
+        raise damaged(path, f"it declares a header of {base:,} bytes in a file of {file.size:,}")
+    entries = parse_object(path, file.read(8, base - 8))
     metadata = entries.pop("__metadata__", None)
     tensors = {}
     for name, entry in entries.items():
@@ -124,10 +130,10 @@ def _read_safetensors(
         start, stop = entry["data_offsets"]
         if stop - start != math.prod(shape) * encoding.size:
             raise damaged(path, f"the size of tensor {quoted(name)} does not fit its shape")
-        if base + stop > len(data):
-            problem = f"it is cut short at {len(data):,} bytes, within tensor {quoted(name)}"
+        if base + stop > file.size:
+            problem = f"it is cut short at {file.size:,} bytes, within tensor {quoted(name)}"
             raise damaged(path, problem)
-        tensors[name] = Tensor.mapped(name, shape, encoding, data, base + start)
+        tensors[name] = Tensor.stored(name, shape, encoding, file, base + start)
     return tensors, metadata.get("format") if isinstance(metadata, dict) else None
 
 

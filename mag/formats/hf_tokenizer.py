@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,25 @@ import tokenizers
 
 from mag.errors import MagError
 from mag.formats.config import Config
-from mag.formats.files import damaged, map_file, quoted, read_object
+from mag.formats.files import damaged, open_file, quoted, read_object
 from mag.formats.tokenizer import Tokenizer, valid_unicode
+from mag.formats.versions import FileSet
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 
 
-def hf_tokenizer(folder: Path, config: Config, generation: Mapping[str, Any]) -> Tokenizer:
+def hf_tokenizer(
+    folder: Path, files: FileSet, config: Config, generation: Mapping[str, Any]
+) -> Tokenizer:
     try:
-        backend = _backend(folder / "tokenizer.json")
-        settings = read_object(folder / "tokenizer_config.json")
-        template = _template(folder, settings)
+        backend = _backend(folder / "tokenizer.json", files)
+        settings = read_object(folder / "tokenizer_config.json", files)
+        template = _template(folder, files, settings)
     except OSError as error:
         raise MagError(f"cannot read {error.filename or folder}: {error.strerror}") from error
     size = config.integer("vocab_size")
@@ -52,8 +63,8 @@ def hf_tokenizer(folder: Path, config: Config, generation: Mapping[str, Any]) ->
     return tokenizer
 
 
-def _backend(path: Path) -> tokenizers.Tokenizer:
-    text = map_file(path)[:]
+def _backend(path: Path, files: FileSet) -> tokenizers.Tokenizer:
+    text = open_file(path, files).read()
     try:
         backend = tokenizers.Tokenizer.from_buffer(text)
         backend.no_padding()
@@ -66,12 +77,13 @@ def _backend(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8", errors="replace")
+def _template(folder: Path, files: FileSet, settings: Mapping[str, Any]) -> str | None:
+    if files.has(path := folder / "chat_template.jinja"):
+        content = io.BytesIO(open_file(path, files).read())
+        return io.TextIOWrapper(content, "utf-8-sig", errors="replace").read()
     template = settings.get("chat_template")
     if isinstance(template, list):  # several, by name
         named = (t for t in template if isinstance(t, dict) and t.get("name") == "default")
         template = next(named, {}).get("template")
-    template = template or read_object(folder / "chat_template.json").get("chat_template")
+    template = template or read_object(folder / "chat_template.json", files).get("chat_template")
     return template if isinstance(template, str) else None

@@ -1,4 +1,4 @@
-"""A tensor where it lies in a mapped file, and views of it that copy nothing until read."""
+"""A tensor where it lies in a file, and views of it that read nothing until they are fetched."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from mag.kernels import weights as layouts
 from mag.kernels.weights import Layout, Weight
 
 if TYPE_CHECKING:
-    import mmap
     from pathlib import Path
 
     import torch
 
+    from mag.formats.versions import OpenFile
     from mag.kernels.planes import Planes
 
 Bytes = npt.NDArray[np.uint8]
@@ -77,7 +77,8 @@ ENCODINGS = {
 class Tensor:
     """`fetch(start, stop)` gives that range of the first axis, with each row as its bytes.
 
-    To `fetch`, a vector is a matrix of one row.
+    The bytes are the caller's own: never a view of the file. To `fetch`, a vector is a matrix of
+    one row.
     """
 
     name: str
@@ -86,13 +87,15 @@ class Tensor:
     fetch: Callable[[int, int], Bytes] = field(repr=False)
 
     @classmethod
-    def mapped(
-        cls, name: str, shape: tuple[int, ...], encoding: Encoding, file: mmap.mmap, offset: int
+    def stored(
+        cls, name: str, shape: tuple[int, ...], encoding: Encoding, file: OpenFile, offset: int
     ) -> Tensor:
-        rows = (*(shape[:-1] or (1,)), encoding.row_bytes(shape[-1]))
+        count, *item = (*(shape[:-1] or (1,)), encoding.row_bytes(shape[-1]))
 
         def fetch(start: int, stop: int) -> Bytes:
-            return np.ndarray(rows, np.uint8, file, offset)[start:stop]
+            rows = np.empty((max(0, min(stop, count) - start), *item), np.uint8)
+            file.read_into(offset + start * math.prod(item), rows.reshape(-1).data)
+            return rows
 
         return cls(name, shape, encoding, fetch)
 
@@ -149,7 +152,9 @@ class Tensor:
         """The rows of a matrix that `order` names."""
 
         def fetch(start: int, stop: int) -> Bytes:
-            rows: Bytes = self.fetch(0, self.shape[0])[order[start:stop]]
+            wanted = order[start:stop]
+            first = int(wanted.min())
+            rows: Bytes = self.fetch(first, int(wanted.max()) + 1)[wanted - first]
             return rows
 
         return replace(self, shape=(len(order), self.shape[1]), fetch=fetch)
@@ -167,12 +172,16 @@ class Tensor:
         """A matrix or a stack for the kernels. `layout` quantises floats as they are read."""
 
         def read(start: int, stop: int, device: torch.device) -> Planes:
+            import torch
+
             from mag.formats.blocks import unpack
             from mag.kernels.planes import quantise
             from mag.kernels.staging import to_device
 
+            rows = np.ascontiguousarray(self.fetch(start, stop))
+            there = torch.from_numpy(rows) if device.type == "cpu" else to_device(rows, device)
             try:
-                planes = unpack(self.encoding, to_device(self.fetch(start, stop), device))
+                planes = unpack(self.encoding, there)
             except OverflowError:
                 raise MagError(
                     f"tensor {quoted(self.name)} has {self.encoding.name} scales too large for "

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from mag import __version__, paths
 from mag.formats import Quantize, open_checkpoint
-from mag.formats.files import fingerprint
 from mag.formats.gguf_checkpoint import shard_paths
+from mag.formats.versions import fingerprint
 from mag.kernels.weights import KvType
 from mag.library import stand_in
 from mag.library.catalog import Entry
@@ -33,8 +33,7 @@ def demand_of(path: Path, agents: int, kv: KvType, quantize: Quantize) -> Demand
         return [Demand.of(trace(checkpoint), agents, kv)]
 
     files = sorted(path.iterdir()) if path.is_dir() else shard_paths(path)
-    present = (file for file in files if file.exists())
-    return next(iter(_kept(present, (path.name, agents, kv, quantize), work_out)), None)
+    return next(iter(_kept(files, (path.name, agents, kv, quantize), work_out)), None)
 
 
 def catalog_demands(entry: Entry, agents: int, kv: KvType, quantize: Quantize) -> list[Demand]:
