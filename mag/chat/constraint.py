@@ -5,7 +5,6 @@ for the whole answer when that must be JSON or a call.
 """
 
 import copy
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -13,12 +12,11 @@ import numpy as np
 import numpy.typing as npt
 from llguidance import LLMatcher
 
-from mag.chat.conversation import Conversation
+from mag.chat.conversation import Conversation, Schema, TextGrammar
 from mag.chat.grammars import Grammars
-from mag.chat.traits import Traits
+from mag.chat.traits import Thinking
+from mag.errors import MagError
 from mag.formats.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 Mask = npt.NDArray[np.int32]
 
@@ -43,26 +41,28 @@ class _Marker:
 
 
 class ReplyConstraint:
+    """The engine's `Constraint` for one reply."""
+
     def __init__(
         self,
         conversation: Conversation,
-        tokenizer: Tokenizer,
-        traits: Traits,
         grammars: Grammars,
+        thinking: Thinking | None,
         *,
         opened: bool,
     ) -> None:
         """`opened`: the prompt ends inside the thinking block."""
-        self._tokenizer, self._grammars = tokenizer, grammars
+        self._tokenizer = tokenizer = grammars.tokenizer
+        self._grammars = grammars
         tools, self._several = conversation.callable_tools, conversation.parallel_calls
         self._answer = self._call = None
         required = conversation.tool_choice == "required"
-        if required or conversation.schema is not None:
-            schema = None if required else conversation.schema
-            self._answer = grammars.answer(schema, tools, several=self._several)
+        if required or conversation.answer_format is not None:
+            wanted = None if required else conversation.answer_format
+            self._answer = grammars.answer(wanted, tools, several=self._several)
         elif tools:
             self._call = grammars.call(tools, several=self._several)
-        self._openers = [_Marker(opener, tokenizer) for opener in traits.syntax.openers]
+        self._openers = [_Marker(opener, tokenizer) for opener in grammars.syntax.openers]
         barred = [opener.token for opener in self._openers if opener.token is not None]
         self._in_prose = self._all_but(barred) if conversation.tools and not tools else None
         # A reply that owes an answer may not end while it is thinking.
@@ -72,9 +72,9 @@ class ReplyConstraint:
         self._matcher: LLMatcher | None = None
         self._forced: list[int] = []
         self._state: Literal["start", "thought", "answer", "end"] = "answer"
-        if traits.thinking:
-            self._think = _Marker(traits.thinking.opener, tokenizer)
-            self._unthink = _Marker(traits.thinking.closer, tokenizer)
+        if thinking:
+            self._think = _Marker(thinking.opener, tokenizer)
+            self._unthink = _Marker(thinking.closer, tokenizer)
             self._state = "thought" if opened else "start"
         if self._state != "thought" and self._answer:
             self._matcher = self._answer.deep_copy()
@@ -90,6 +90,7 @@ class ReplyConstraint:
         if self._matcher is None:
             return self._in_prose
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32).copy()
+        _require_sound(self._matcher)
         if self._state == "start" and self._think.token is not None and self._budget != 0:
             mask[: self._words] |= self._only([self._think.token])
         return mask
@@ -154,14 +155,18 @@ class ReplyConstraint:
     def _begin(self, grammar: LLMatcher | None, text: bytes) -> None:
         if grammar:
             self._matcher = grammar.deep_copy()
-            if text:
-                self._advance(self._matcher, self._grammars.vocabulary.tokenize_bytes(text))
+            if not text:
+                return
+            tokens = self._grammars.vocabulary.tokenize_bytes(text)
+            if grammar is self._call and self._matcher.validate_tokens(tokens) < len(tokens):
+                self._matcher = None  # the opener was only mentioned
+            else:
+                self._advance(self._matcher, tokens)
 
     def _advance(self, matcher: LLMatcher, tokens: list[int]) -> None:
-        if not matcher.consume_tokens(tokens):
-            log.warning("a grammar gave up (%s), so the reply goes on free", matcher.stop_reason())
-            self._matcher = None
-        elif matcher.is_stopped():
+        matcher.consume_tokens(tokens)
+        _require_sound(matcher)
+        if matcher.is_stopped():
             self._matcher = None
             if self._answer or not self._several:
                 self._state = "end"
@@ -178,6 +183,19 @@ class ReplyConstraint:
 
     def _all_but(self, tokens: Iterable[int]) -> Mask:
         return ~self._only([*tokens, *range(self._tokenizer.vocab_size, self._words * 32)])
+
+
+def raw_constraint(grammars: Grammars, wanted: Schema | TextGrammar) -> ReplyConstraint:
+    """For a raw prompt, whose whole reply is JSON that fits a schema, or text of a grammar."""
+    if isinstance(wanted, TextGrammar):
+        return ReplyConstraint(Conversation((), grammar=wanted), grammars, None, opened=False)
+    return ReplyConstraint(Conversation((), schema=wanted), grammars, None, opened=False)
+
+
+def _require_sound(matcher: LLMatcher) -> None:
+    """A matcher that has failed allows only the stop token, which would pass for a good end."""
+    if matcher.is_error():
+        raise MagError(matcher.get_error().partition("\n")[0])
 
 
 def _allows(mask: Mask | None, token: int) -> bool:

@@ -58,6 +58,10 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)  # further ones for the template
 
     @property
+    def answer_format(self) -> Schema | TextGrammar | None:
+        return self.grammar or self.schema
+
+    @property
     def callable_tools(self) -> tuple[Tool, ...]:
         if self.tool_choice == "none":
             return ()

@@ -79,10 +79,18 @@ class ChatFormat:
             last_segment=pieces[-1] if pieces else (),
         )
 
-    def parser(self, conversation: Conversation, prompt: Prompt) -> ReplyParser:
+    def parser(
+        self, conversation: Conversation, prompt: Prompt, stops: Sequence[str] = ()
+    ) -> ReplyParser:
         thinking = None if conversation.reply_start else self.traits.thinking
-        tools = conversation.callable_tools
-        return ReplyParser(self.traits.syntax, tools, thinking, opened=prompt.thinking)
+        return ReplyParser(
+            self.traits.syntax,
+            conversation.callable_tools,
+            thinking,
+            opened=prompt.thinking,
+            stops=stops,
+            verbatim=conversation.grammar is not None,
+        )
 
     def markers(self, conversation: Conversation, prompt: Prompt) -> Markers:
         """Where the reply turns between thinking, speech and calls, for the workbench's labels."""
@@ -107,11 +115,10 @@ class ChatFormat:
             conversation.thinking_budget is not None
             or (conversation.thinking is False and switchless)
         )
-        if not (conversation.tools or conversation.schema is not None or rationed):
+        if not (conversation.tools or conversation.answer_format is not None or rationed):
             return None
-        return ReplyConstraint(
-            conversation, self.tokenizer, self.traits, self.grammars, opened=prompt.thinking
-        )
+        thinking = None if conversation.reply_start else self.traits.thinking
+        return ReplyConstraint(conversation, self.grammars, thinking, opened=prompt.thinking)
 
     def remember(self, prompt: Prompt, reply: Sequence[int]) -> None:
         """When this reply comes back in a later prompt, it will have these very tokens."""

@@ -1,6 +1,5 @@
 """Compiled grammars for one model: its tool calls, and answers that fit a JSON schema."""
 
-import json
 import logging
 import threading
 from collections import OrderedDict
@@ -10,9 +9,9 @@ from functools import cached_property
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from mag.chat import schemas
-from mag.chat.calls import CallSyntax
-from mag.chat.conversation import Schema, Tool
+from mag.chat import schemas, text_grammars
+from mag.chat.calls import JSON, CallSyntax
+from mag.chat.conversation import Schema, TextGrammar, Tool
 from mag.chat.lark import Lark, TooLargeError
 from mag.engine import InvalidRequestError
 from mag.formats.tokenizer import Tokenizer
@@ -38,16 +37,18 @@ class _Vocabulary:
 
 
 class Grammars:
-    def __init__(self, tokenizer: Tokenizer, syntax: CallSyntax) -> None:
-        self._tokenizer, self._syntax = tokenizer, syntax
+    """One model's compiled grammars, of which it keeps the latest. Any thread may use it."""
+
+    def __init__(self, tokenizer: Tokenizer, syntax: CallSyntax = JSON) -> None:
+        self.tokenizer, self.syntax = tokenizer, syntax
         self._matchers: OrderedDict[str, LLMatcher] = OrderedDict()
         self._lock = threading.Lock()
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
-        if not (stops := sorted(self._tokenizer.stop_ids)):
+        if not (stops := sorted(self.tokenizer.stop_ids)):
             raise InvalidRequestError("this model has no stop token, so it cannot be constrained")
-        return LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer)), eos_token=stops)
+        return LLTokenizer(TokenizerWrapper(_Vocabulary(self.tokenizer)), eos_token=stops)
 
     def call(self, tools: Sequence[Tool], *, several: bool) -> LLMatcher:
         """From after the opener to the end of the block."""
@@ -55,30 +56,36 @@ class Grammars:
             ("call", several), tools, lambda lark, tools: self._block(lark, tools, several)
         )
 
-    def answer(self, schema: Schema | None, tools: Sequence[Tool], *, several: bool) -> LLMatcher:
-        """A whole answer: JSON that fits `schema`, or calls to `tools`."""
+    def answer(
+        self, wanted: Schema | TextGrammar | None, tools: Sequence[Tool], *, several: bool
+    ) -> LLMatcher:
+        """A whole answer: JSON that fits a schema, text of a grammar, or calls to `tools`."""
 
         def start(lark: Lark, tools: Sequence[Tool]) -> str:
-            syntax = self._syntax
-            forms = [lark.json(schema, schema)] if schema is not None else []
+            syntax, forms = self.syntax, []
+            if isinstance(wanted, TextGrammar):
+                forms.append(lark.embedded(text_grammars.source(wanted)))
+            elif wanted is not None:
+                forms.append(f"{lark.SPACE} {lark.json(wanted, wanted)}")
             if tools:
                 opener = " | ".join(map(lark.literal, syntax.openers))
                 block = f"({opener}) {self._block(lark, tools, several)}"
                 more = f"({lark.text(syntax.gap)} {block})*" if several else ""
-                forms.append(f"{block} {'' if syntax.listed else more}")
-            return f"{lark.SPACE} ({' | '.join(forms)})"
+                space = "" if isinstance(wanted, TextGrammar) else lark.SPACE
+                forms.append(f"{space} {block} {'' if syntax.listed else more}")
+            return " | ".join(forms)
 
-        return self._kept(("answer", schema, several), tools, start)
+        return self._kept(("answer", wanted, several), tools, start)
 
     def _block(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
-        call = lark.rule(" | ".join(lark.rule(self._syntax.call_rule(lark, t)) for t in tools))
-        return lark.rule(self._syntax.block_rule(lark, call, several=several))
+        call = lark.rule(" | ".join(lark.rule(self.syntax.call_rule(lark, t)) for t in tools))
+        return lark.rule(self.syntax.block_rule(lark, call, several=several))
 
     def _kept(
         self, kind: object, tools: Sequence[Tool], start: Callable[[Lark, Sequence[Tool]], str]
     ) -> LLMatcher:
         """A matcher in its first state, which callers copy before they advance it."""
-        key = json.dumps([kind, [(tool.name, tool.parameters) for tool in tools]])
+        key = repr([kind, [replace(tool, description="") for tool in tools]])
         with self._lock:
             if key in self._matchers:
                 self._matchers.move_to_end(key)
@@ -110,8 +117,8 @@ class Grammars:
 
     def _compile(self, start: Callable[[Lark], str]) -> LLMatcher | str:
         """The matcher, or why there is none."""
-        syntax = self._syntax
-        lark = Lark(self._tokenizer.special, (*syntax.openers, syntax.closer, '<|"|>'))
+        syntax = self.syntax
+        lark = Lark(self.tokenizer.special, (*syntax.openers, syntax.closer, '<|"|>'))
         try:
             grammar = lark.grammar(start(lark))
             matcher = LLMatcher(self.vocabulary, grammar, log_level=0)

@@ -32,11 +32,18 @@ class Lark:
         self._tokens = {marker: special[marker] for marker in markers if marker in special}
         self._lines: list[str] = []
         self._shared: dict[str, str] = {}
+        self._embedded: dict[str, str] = {}  # names, by source
         self._values: dict[tuple[int, str], str] = {}  # rules, by a root's identity and a schema
         self._copied: Counter[int] = Counter()  # by a root's identity
 
     def grammar(self, start: str) -> str:
-        return "\n".join(["%llguidance {}", f"start: {start}", *self._lines])
+        main = "\n".join(["%llguidance {}", f"start: {start}", *self._lines])
+        others = [{"name": name, "lark_grammar": text} for text, name in self._embedded.items()]
+        return json.dumps({"grammars": [{"lark_grammar": main}, *others]})
+
+    def embedded(self, source: str) -> str:
+        """A whole grammar from a client, with names of its own."""
+        return self.rule("@" + self._embedded.setdefault(source, f"g{len(self._embedded)}"))
 
     def rule(self, body: str) -> str:
         return self.shared(f"rule {body}", lambda: body)

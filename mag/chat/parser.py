@@ -1,5 +1,6 @@
 """One incremental parser from a reply's text to reasoning, text and tool calls."""
 
+import contextlib
 import json
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -11,8 +12,13 @@ from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart, Delta, Reasoning, Text
 from mag.chat.reader import MismatchError, Reader, Waiting
 from mag.chat.traits import Thinking
+from mag.engine.text import StopStrings
 
 _REREADS = 8  # of the whole reply, at most
+
+
+class _StoppedError(Exception):
+    """The answer has reached a stop string."""
 
 
 class _Prose:
@@ -39,12 +45,26 @@ class _Prose:
 
 
 class ReplyParser:
-    """With no `tools`, the markup of a call is only text."""
+    """Splits a reply into reasoning, text and calls, and ends it at a stop string in its text.
+
+    With no `tools`, the markup of a call is only text.
+    """
 
     def __init__(
-        self, syntax: CallSyntax, tools: Sequence[Tool], thinking: Thinking | None, *, opened: bool
+        self,
+        syntax: CallSyntax,
+        tools: Sequence[Tool],
+        thinking: Thinking | None,
+        *,
+        opened: bool,
+        stops: Sequence[str] = (),
+        verbatim: bool = False,
     ) -> None:
-        """`opened`: the prompt ends inside the thinking block."""
+        """`opened`: the prompt ends inside the thinking block.
+
+        `verbatim`: a grammar governs the answer, so white space after the thinking belongs to it.
+        """
+        self._stops, self._verbatim = StopStrings(stops), verbatim
         self._syntax, self._thinking, self._opened = syntax, thinking, opened
         self._tools = {tool.name: tool for tool in tools}
         self._openers = syntax.openers if tools else ()
@@ -59,9 +79,19 @@ class ReplyParser:
         self.thought_characters = 0  # of the reply's text, markup included
         self._steps = self._reply()
 
+    @property
+    def stopped_by(self) -> str | None:
+        return self._stops.found
+
+    def find_stop(self, text: str) -> str | None:
+        """Read on, for a caller that only asks whether a stop string has ended the answer."""
+        self.feed(text)
+        return self.stopped_by
+
     def feed(self, text: str) -> list[Delta]:
         self._reader.extend(text)
-        next(self._steps, None)
+        with contextlib.suppress(_StoppedError):
+            next(self._steps, None)
         out, self._out = self._out, []
         return _joined(out)
 
@@ -69,7 +99,7 @@ class ReplyParser:
         """`whole`: the model ended its turn, and no limit did."""
         self._reader.ended, self._whole = True, whole
         self._out = self.feed(text)
-        if whole and not self._answered:
+        if whole and not self._answered and self.stopped_by is None:
             self._out += self._thought_calls
         else:
             self._release_thought()
@@ -121,7 +151,7 @@ class ReplyParser:
                 self.thought_characters = reader.at
             else:
                 reader.at = 0
-        yield from self._answer(trim_start=thought)
+        yield from self._answer(trim_start=thought and not self._verbatim)
 
     def _think(self, closer: str) -> Waiting[None]:
         def write(text: str) -> None:
@@ -153,15 +183,25 @@ class ReplyParser:
 
     def _answer(self, *, trim_start: bool) -> Waiting[None]:
         reader = self._reader
-        prose = _Prose(lambda text: self._emit(Text(text)), trim_start=trim_start)
+        prose = _Prose(lambda text: self._emit(Text(text)), trim_start=False)
         last: list[Delta] = []  # the latest delta of the calls being read
 
+        def write(text: str) -> None:
+            nonlocal trim_start
+            text = text.lstrip() if trim_start else text
+            trim_start = trim_start and not text
+            prose.write(self._stops.push(text))
+            if self.stopped_by is not None:
+                prose.flush()
+                raise _StoppedError
+
         def emit(delta: Delta) -> None:
+            prose.write(self._stops.flush())
             prose.drop_space()
             last[:] = [delta]
             self._emit(delta)
 
-        while marker := (yield from reader.until(self._openers, prose.write)):
+        while marker := (yield from reader.until(self._openers, write)):
             start, reader.starved = reader.at, False
             last.clear()
             try:
@@ -170,12 +210,13 @@ class ReplyParser:
                 if reader.starved and not self._whole:
                     break  # a limit fell inside the markup
                 if not last:
-                    prose.write(self._mentioned(marker, start))
+                    write(self._mentioned(marker, start))
                     continue
                 if last != [CallEnd()]:  # pass over what is left of the broken call
                     closers = (self._syntax.closer,) if self._syntax.closer else ()
                     yield from reader.until(closers, lambda _: None)
             yield from reader.space()
+        prose.write(self._stops.flush())
         prose.flush()
 
 

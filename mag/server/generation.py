@@ -5,12 +5,14 @@ import contextlib
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 from mag.chat import Conversation, Prompt
-from mag.chat.events import Delta, Text
+from mag.chat.events import CallEnd, Delta, Text
 from mag.chat.parser import ReplyParser
+from mag.chat.validation import ReplyValidator
 from mag.engine import Engine, Event, Finished, Request, ServedModel, Token, Usage
 from mag.server.errors import ApiError
 from mag.server.reply import Reply, Step
@@ -18,14 +20,19 @@ from mag.server.reply import Reply, Step
 
 @dataclass(frozen=True)
 class Turn:
+    """A request that is ready for the engine, with what reads and checks its reply."""
+
     model: ServedModel
     request: Request
     prompt: Prompt
     conversation: Conversation | None = None  # None for a raw prompt
     parser: ReplyParser | None = None
+    validator: ReplyValidator | None = None
 
 
 class Generation:
+    """A reply in progress. No call or answer is reported finished before it has been validated."""
+
     def __init__(self, engine: Engine, turn: Turn, ended: Callable[["Generation"], None]) -> None:
         self.turn = turn
         self.reply = Reply(Usage(len(turn.prompt.tokens), 0, 0))
@@ -35,6 +42,9 @@ class Generation:
         self._ended = ended
         self._lengths: list[int] = []  # of each token's text
         self._events: deque[Event] = deque()
+        self._deltas: deque[Delta] = deque()  # parsed, and waiting behind a validation
+        self._end: Finished | None = None
+        self._validation: asyncio.Future[str | None] | None = None
         self._loop = asyncio.get_running_loop()
         self._arrived = asyncio.Event()
         self._eager = True  # the next token wakes the loop
@@ -51,7 +61,9 @@ class Generation:
         """
         self._arrived.clear()
         self._eager = for_tokens
-        if not self._events or not (for_tokens or isinstance(self._events[-1], Finished)):
+        if self._validation:
+            await asyncio.wait([self._validation], timeout=seconds)
+        elif not self._events or not (for_tokens or isinstance(self._events[-1], Finished)):
             timer = self._loop.call_later(seconds, self._arrived.set)
             try:
                 await self._arrived.wait()
@@ -75,11 +87,9 @@ class Generation:
             deltas = parser.finish(text + end.text, whole=end.reason == "stop")
         else:
             deltas = parser.feed(text)
-        steps = [step for delta in deltas for step in self.reply.add(delta)]
-        if end:
-            steps += self.reply.close()
-            self._finish(end)
-        return steps, tokens
+        self._deltas += deltas
+        self._end = self._end or end
+        return self._advance(), tokens
 
     def release(self) -> None:
         """Stop the engine's work on it, if the client has left before the end."""
@@ -87,6 +97,46 @@ class Generation:
             self.done = True
             self.cancel()
             self._ended(self)
+
+    def _advance(self) -> list[Step]:
+        reply, validator, steps = self.reply, self.turn.validator, list[Step]()
+        while self._deltas:
+            if validator and isinstance(self._deltas[0], CallEnd):
+                call = reply.calls[-1]
+                if validator.covers(call.name) and not self._passed(
+                    partial(validator.call_fault, call.name, call.text)
+                ):
+                    return steps
+            steps += reply.add(self._deltas.popleft())
+        if (end := self._end) is None:
+            return steps
+        parser = self.turn.parser
+        if parser and parser.stopped_by and end.reason in ("stop", "stop_string", "length"):
+            # The engine misses one that lay in text which a parser had to hold until the end.
+            end = replace(end, reason="stop_string", stop_string=parser.stopped_by)
+        if (
+            validator
+            and validator.covers_answer
+            and end.reason in ("stop", "stop_string")
+            and not reply.calls
+            and not self._passed(partial(validator.answer_fault, reply.text("text")))
+        ):
+            return steps
+        steps += reply.close()
+        self._finish(end)
+        return steps
+
+    def _passed(self, find_fault: Callable[[], str | None]) -> bool:
+        """Ask until it has. It runs on another thread, since a client's schema may make it slow."""
+        if self._validation is None:
+            self._validation = self._loop.run_in_executor(None, find_fault)
+        if not self._validation.done():
+            return False
+        fault, self._validation = self._validation.result(), None
+        if fault is not None:
+            self.error = ApiError(500, fault)
+            self.release()
+        return fault is None
 
     def _receive(self, events: Sequence[Event]) -> None:
         """On the engine's thread."""
