@@ -1,6 +1,6 @@
 """Asks a running server what it serves."""
 
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import httpx
 
@@ -23,28 +23,26 @@ def base_url(url: str) -> str:
 
 
 def ask_server(url: str, api_key: str | None, model: str | None) -> Target:
-    """The server's default model, unless `model` names another."""
+    """The server's default model, unless `model` names another, in any way that it knows."""
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else None
+    route = (
+        "/v1/models" if model is None else f"/v1/models/{quote(model, safe='', errors='replace')}"
+    )
     try:
         # mag's servers are on this machine or its network, where a proxy cannot reach.
-        answer = httpx.get(
-            f"{url}/v1/models", headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=False
-        )
+        answer = httpx.get(url + route, headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=False)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise MagError(f"no server answers at {url}: {error}") from None
     if answer.status_code == httpx.codes.UNAUTHORIZED:
         raise MagError(f"the server at {url} wants its key: give --api-key or MAG_API_KEY")
     try:
-        if answer.status_code == httpx.codes.FORBIDDEN:
-            raise MagError(f"the server at {url} refuses: {answer.json()['error']['message']}")
-        contexts = {str(m["id"]): int(m["context_length"]) for m in answer.json()["data"]}
+        body = answer.json()
+        if answer.is_error:
+            raise MagError(f"the server at {url} refuses: {body['error']['message']}")
+        models = body["data"] if model is None else [body]
+        targets = [Target(url, str(m["id"]), int(m["context_length"]), api_key) for m in models]
     except (ValueError, KeyError, TypeError):
         raise MagError(f"the program at {url} is not mag") from None
-    if not contexts:
+    if not targets:
         raise MagError(f"the server at {url} has no model yet: load one there first")
-    if model is not None and model not in contexts:
-        raise MagError(
-            f"the server at {url} does not serve {model!r}: it has {', '.join(contexts)}"
-        )
-    model = model or next(iter(contexts))
-    return Target(url, model, contexts[model], api_key)
+    return targets[0]

@@ -12,12 +12,14 @@ from mag.cli.console import note
 from mag.tui import text
 
 _LOG_BYTES = 4 << 20  # from which a start sets the old log aside
-# These warn of a file that is damaged or cannot be saved, and go on without it.
+# These warn of a file that is damaged or cannot be saved, or of a setting that cannot be had.
 _KEEPERS = (
     "mag.agents",
     "mag.bench.results",
     "mag.cli.running",
     "mag.engine.governor",
+    "mag.engine.reach",
+    "mag.engine.roster",
     "mag.kernels.tuner",
 )
 

@@ -5,6 +5,7 @@ from mag.engine.engine import Engine, Handle
 from mag.engine.errors import (
     EngineStoppedError,
     InvalidRequestError,
+    ModelUnavailableError,
     PromptTooLongError,
     QueueFullError,
     UnknownModelError,
@@ -23,6 +24,7 @@ __all__ = [
     "Finished",
     "Handle",
     "InvalidRequestError",
+    "ModelUnavailableError",
     "PromptTooLongError",
     "QueueFullError",
     "Request",

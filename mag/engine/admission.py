@@ -11,8 +11,9 @@ from typing import cast
 from mag.engine.budget import Budget, size_text
 from mag.engine.cache.prefixes import Match, PrefixCache
 from mag.engine.cache.tree import common_length, pages_for
+from mag.engine.errors import PromptTooLongError
 from mag.engine.job import Job
-from mag.errors import OutOfMemoryError
+from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.control import MAX_STOPS
 from mag.kernels.executor import Executor
 
@@ -71,6 +72,8 @@ class Admission:
     def _try(self, job: Job) -> bool:
         """False if the jobs behind this one must wait as well."""
         lease = None
+        if job.known >= job.model.context:  # which has shrunk since the job came
+            return self._refuse(job, PromptTooLongError.past(job.known, job.model.context))
         while lease is None:
             match = self._match(job)
             if self._follows_another(job, match):
@@ -93,7 +96,7 @@ class Admission:
     def _match(self, job: Job) -> Match:
         """The last token is always fed, since its logits are needed."""
         usable = job.known - (not job.prewarm) if job.request.reuse_prefix else 0
-        return self._cache.match(job.tokens[:usable])
+        return self._cache.match(job.tokens[:usable], job.request.cache_salt)
 
     def _follows_another(self, job: Job, match: Match) -> bool:
         """Whether a running job is about to put in the cache what this one would compute."""
@@ -101,6 +104,8 @@ class Admission:
             return False
         for other in self.running:
             if other.phase == "decode" or not other.request.reuse_prefix:
+                continue
+            if other.request.cache_salt != job.request.cache_salt:
                 continue
             if other.number not in job.common:
                 job.common[other.number] = common_length(job.prompt[:-1], other.prompt[:-1])
@@ -119,7 +124,8 @@ class Admission:
                     bisect.insort(other.marks, shared)
                 return True
             assert other.lease
-            if not self._cache.recurrent and other.lease.node.end < shared:
+            behind = other.lease.node.end < shared and not other.lease.node.withdrawn
+            if behind and not self._cache.recurrent:
                 self._cache.publish(other.lease, other.tokens[: other.fed], checkpoint=False)
                 self.due = True
                 return True
@@ -148,7 +154,7 @@ class Admission:
         need = self._cache.bytes_for(pages_for(job.known), 1)
         own = budget.overhead + self._cache.fixed_bytes
         elsewhere = self._cache.pages.pool.could_hold(pages_for(job.known))
-        if elsewhere and need <= budget.highest_limit - own:
+        if possible := elsewhere and need <= budget.highest_limit - own:
             if self.running or len(budget.caches) > 1:
                 self.cramped = None if self.running else job
                 job.starved_since = now
@@ -160,11 +166,18 @@ class Admission:
                 return False
             if budget.limit < budget.highest_limit and now - job.starved_since < PATIENCE:
                 return False
-        self.waiting.remove(job)
+        if not possible:
+            return self._refuse(job, PromptTooLongError.past(job.known, job.model.context))
         cause = f"need {size_text(need)} of cache, but {budget.figures()}"
-        cause = cause if elsewhere else "do not fit on one of the model's further devices"
-        mend = "send fewer tokens or allow more memory"
-        job.finish("error", f"out of memory: {job.known} tokens {cause}; {mend}")
+        return self._refuse(job, OutOfMemoryError(f"out of memory: {job.known} tokens {cause}"))
+
+    def _refuse(self, job: Job, error: MagError) -> bool:
+        """A reply that has begun keeps its text, and ends as at its limit."""
+        self.waiting.remove(job)
+        if job.prewarm or job.output_tokens:
+            job.finish("length")
+        else:
+            job.finish("error", error)
         return True
 
     def _marks(self, job: Job, match: Match) -> list[int]:

@@ -109,7 +109,7 @@ class Board:
 
     def _with_fetches(self, models: list[ModelStatus]) -> tuple[ModelStatus, ...]:
         fetches = self._roster.fetches()
-        return (*models, *(status for status in fetches if not self._roster.find(status.id)))
+        return (*models, *(status for status in fetches if not self._roster.by_id(status.id)))
 
     def _model(self, resident: Resident, *, default: bool) -> ModelStatus:
         shown = (self._options.tune or resident.tuning_asked) and resident.tuning_seconds is None

@@ -14,14 +14,20 @@ from typing import TYPE_CHECKING, Self
 from mag import paths
 from mag.engine.budget import size_text
 from mag.engine.commands import Command, Limit, Load, Measure, Release, Tune, Unload
-from mag.engine.errors import EngineStoppedError, InvalidRequestError, UnknownModelError
-from mag.engine.intake import check_fit
+from mag.engine.errors import (
+    EngineStoppedError,
+    InvalidRequestError,
+    ModelUnavailableError,
+    UnknownModelError,
+)
 from mag.engine.job import Job, tickets
 from mag.engine.options import EngineOptions
+from mag.engine.reach import estimated_reach
 from mag.engine.request import Request, Sink
 from mag.engine.served import ServedModel
 from mag.engine.snapshot import Snapshot
 from mag.engine.worker import Worker
+from mag.errors import MagError
 
 if TYPE_CHECKING:
     from mag.library import LocalModel
@@ -84,8 +90,17 @@ class Engine:
         return list(self._roster.models)
 
     def model(self, name: str | None = None) -> ServedModel | None:
-        """An unknown name means the default model. `None` only if there is no model at all."""
-        return self._roster.find(name) or self._roster.find(None)
+        """The served model of that name, in any spelling, or the default one."""
+        return self._roster.find(name)
+
+    def current(self, model: ServedModel) -> ServedModel:
+        """The model to make a request for. A loaded one stays as it is, whatever its files do."""
+        status = self.snapshot.model(model.id)
+        return model if status and status.state == "ready" else self._reread(model)
+
+    def advertised_context(self, model: ServedModel) -> int:
+        """What one session can reach. Until the first load has measured that, a low estimate."""
+        return model.context if model.reach else estimated_reach(model, self.options)
 
     def models_folder(self) -> Path:
         """Where the default model is, or else where a download would go."""
@@ -98,18 +113,15 @@ class Engine:
 
     def submit_together(self, requests: Sequence[tuple[Request, Sink]]) -> list[Handle]:
         """Queue all or none. Those that fit in memory together begin to decode together."""
-        jobs = [Job(request, self._served(request.model), sink) for request, sink in requests]
+        jobs = [Job(r, self.current(self._served(r.model)), sink) for r, sink in requests]
         for job in jobs:
-            fixed = self._worker.residency.footprints.get(job.model, job.model.dense_bytes)
-            if "," not in self.options.device:  # else no one device holds all of a prompt
-                check_fit(job.prompt_tokens, job.model, self.options, fixed)
             job.group = [other for other in jobs if other is not job]
         self._worker.post(lambda: self._worker.enqueue(*jobs), requests=len(jobs))
         return [Handle(self._worker, job) for job in jobs]
 
     def prewarm(self, request: Request) -> None:
         """Prefill all of `request.prompt` into the cache in idle time, if its model is loaded."""
-        with contextlib.suppress(InvalidRequestError, EngineStoppedError):
+        with contextlib.suppress(InvalidRequestError, ModelUnavailableError, EngineStoppedError):
             job = Job(request, self._served(request.model), None)
             if request.reuse_prefix:
                 self._worker.post(lambda: self._worker.enqueue(job))
@@ -122,7 +134,7 @@ class Engine:
         elif isinstance(command, Unload):
             self._unload(command.model)
         elif isinstance(command, Tune):
-            model = self._served(command.model)
+            model = self.current(self._served(command.model))
             if command.seconds is not None and not 0 < command.seconds < math.inf:
                 raise InvalidRequestError("tuning needs a number of seconds above 0")
             if command.action != "stop":
@@ -144,7 +156,7 @@ class Engine:
     ) -> None:
         """Load a served model and wait, calling `watch` about ten times a second, or raise."""
         self.start()
-        loaded = self._ask_for(self._served(model_id))
+        loaded = self._ask_for(self._reread(self._served(model_id)))
         while not wait([loaded], _WATCH_SECONDS).done:
             if watch:
                 watch(self.snapshot)
@@ -167,6 +179,18 @@ class Engine:
         if name is None:
             raise UnknownModelError("no model is being served: load one first")
         raise UnknownModelError(f"the model {name[:200]!r} is not being served")
+
+    def _reread(self, model: ServedModel) -> ServedModel:
+        """If its files have changed, its replies end and it unloads, and their new model serves."""
+        if not model.changed():
+            return model
+        try:
+            fresh = self._roster.reopen(model)
+        except (MagError, OSError) as error:
+            raise ModelUnavailableError(f"the files of {model.id} have changed: {error}") from error
+        ticket = next(tickets)
+        self._worker.post(lambda: self._worker.residency.retire(model, ticket))
+        return fresh
 
     def _limit(self, command: Limit) -> None:
         worker, changes, held = self._worker, command.changes(), self.snapshot.memory
@@ -204,12 +228,12 @@ class Engine:
 
     def _load(self, command: Load) -> None:
         def serve(local: LocalModel) -> None:
-            self._ask_for(self.add_model(local, default=command.default))
+            self._ask_for(self._reread(self.add_model(local, default=command.default)))
 
         if command.model is not None and not self._roster.find(command.model):
             self._roster.fetch(command.model, serve)
         else:
-            model = self._served(command.model)
+            model = self._reread(self._served(command.model))
             if command.default:
                 self._roster.prefer(model)
             self._ask_for(model)

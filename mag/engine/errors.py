@@ -1,5 +1,7 @@
 """Why the engine refuses a request, and how it words a fault."""
 
+from typing import Self
+
 from mag.errors import MagError
 
 
@@ -12,13 +14,18 @@ class PromptTooLongError(InvalidRequestError):
         super().__init__(f"prompt is too long: {tokens} tokens > {limit} maximum")
         self.tokens, self.limit = tokens, limit
 
-
-class PromptTooLargeError(InvalidRequestError):
-    """Its cache alone would exceed `--memory`."""
+    @classmethod
+    def past(cls, tokens: int, context: int) -> Self:
+        """One position is the reply's, so a prompt that just fills the context is too long."""
+        return cls(tokens, min(context, tokens - 1))
 
 
 class UnknownModelError(MagError):
     """No model of that id is being served."""
+
+
+class ModelUnavailableError(MagError):
+    """A served model's files have changed, and a later try may find them whole."""
 
 
 class QueueFullError(MagError):

@@ -9,14 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mag.engine.budget import size_text
 from mag.engine.cache.tree import Tokens
-from mag.engine.errors import InvalidRequestError, PromptTooLargeError, PromptTooLongError
-from mag.engine.options import EngineOptions
+from mag.engine.errors import InvalidRequestError, ModelUnavailableError, PromptTooLongError
 from mag.engine.request import Request, SamplingOptions
 from mag.engine.served import ServedModel
 from mag.kernels.control import Sampling
-from mag.kernels.cost import kv_bytes_per_token
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 20
 _LARGEST = 1e4  # of a temperature, penalty or bias, so that float32 logits stay finite
@@ -34,29 +31,17 @@ _FIELDS: dict[str, tuple[float, str, Callable[[float], bool]]] = {  # default an
 
 
 def checked_prompt(request: Request, model: ServedModel) -> Tokens:
+    if request.identity not in (None, model.checkpoint.identity):
+        raise ModelUnavailableError(f"the files of {model.id} have just changed: ask again")
     count = len(request.prompt)
-    if count >= model.context:  # at least one position is left for the reply
-        raise PromptTooLongError(count, min(model.context, count - 1))
+    if count >= model.context:
+        raise PromptTooLongError.past(count, model.context)
     if not count:
         raise InvalidRequestError("the prompt is empty")
     prompt = np.asarray(request.prompt)
     if prompt.dtype.kind not in "iu" or prompt.min() < 0 or prompt.max() >= model.vocabulary:
         raise InvalidRequestError(f"prompt tokens must be between 0 and {model.vocabulary - 1}")
     return prompt.astype(np.int32)
-
-
-def check_fit(tokens: int, model: ServedModel, options: EngineOptions, fixed: int) -> None:
-    """Refuse at once a prompt that cannot fit beside `fixed` bytes, whatever else is evicted."""
-    if options.memory is None or fixed >= options.memory:  # then it is the load that fails
-        return
-    paged = [store for store in model.graph.stores if not store.window]
-    need = tokens * sum(kv_bytes_per_token(store, options.kv) for store in paged)
-    if fixed + need > options.memory:
-        raise PromptTooLargeError(
-            f"out of memory: {tokens} tokens need {size_text(need)} of cache, but --memory "
-            f"allows {size_text(options.memory)}, and {model.id} takes {size_text(fixed)}; "
-            "send fewer tokens or allow more memory"
-        )
 
 
 def check_limits(request: Request) -> None:

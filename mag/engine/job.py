@@ -16,6 +16,7 @@ from mag.engine.request import Event, Finished, FinishReason, Request, Sink, Sta
 from mag.engine.served import ServedModel
 from mag.engine.tail import Tail
 from mag.engine.text import TextStream
+from mag.errors import MagError
 
 if TYPE_CHECKING:
     from mag.engine.cache.prefixes import Lease
@@ -58,7 +59,7 @@ class Job:
         self.request, self.model, self.sink = request, model, sink
         self.prewarm = sink is None
         self.number = next(tickets)
-        self.owner = f"{request.agent}\0{request.session}" if request.session else ""
+        self.owner = request.session and f"{request.cache_salt}\0{request.agent}\0{request.session}"
         self.group: Sequence[Job] = ()  # it decodes only once these have read their prompts
 
         room = model.context - len(prompt)
@@ -135,14 +136,15 @@ class Job:
         self.tail.add(text)
         if self._text.stopped_by is not None:
             return "stop_string"
-        return "length" if self.known == len(self.tokens) else None
+        return "length" if self.known >= min(len(self.tokens), self.model.context) else None
 
     def forget_caller(self) -> None:
         """A finished job stays in the sessions table, and should not keep a client's objects."""
         self.sink, self.request = None, replace(self.request, prompt=(), constraint=None)
         self.tokens = self.tokens[: self.known].copy()
 
-    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+    def finish(self, reason: FinishReason, error: MagError | str | None = None) -> None:
+        """An error that is given as such reaches the caller as `Finished.refusal`."""
         self.phase, self.finish_reason, self.group = "done", reason, ()
         text = self._text.flush()
         self.tail.add(text)
@@ -154,7 +156,8 @@ class Job:
                 Usage(self.prompt_tokens, self.cached_tokens or 0, self.output_tokens),
                 text,
                 self._text.stopped_by,
-                error,
+                None if error is None else str(error),
+                error if isinstance(error, MagError) else None,
                 prefill_seconds=first - (self.admitted or first),
                 decode_seconds=max(0.0, self.last_token - first),
             )

@@ -29,7 +29,6 @@ from mag.engine.runner import Runner
 from mag.engine.served import ServedDrafter, ServedModel
 from mag.engine.snapshot import ModelState
 from mag.errors import OutOfMemoryError
-from mag.formats.files import release_mapped_pages
 from mag.kernels.backend import Activations, Backend
 from mag.kernels.executor import Executor, Split, stand_ins
 from mag.kernels.graph import Graph
@@ -94,16 +93,14 @@ class Device:
 
         def progress(done: int) -> None:
             book(min(loaded + done, needed))
-            if placed.layout:  # or the file that is being read would fill the memory
-                release_mapped_pages()
             report("loading", min(loaded + done, total), total)
 
         try:
             loaded = 0
             progress(0)
-            pages = max(_LEAST_PAGES, options.sessions * pages_for(model.context))
+            pages = max(_LEAST_PAGES, options.sessions * pages_for(model.max_context))
             executor = self._executor(
-                graphs[0], model.context, options.sessions, pages, placed.split
+                graphs[0], model.max_context, options.sessions, pages, placed.split
             )
             executors, smaller = [executor], None
             if drafter and len(graphs) > 1:
@@ -116,6 +113,7 @@ class Device:
                 each.load(progress)
                 loaded = total - beside
             self._build(executors, futures, building)
+            _ = model.tokenizer  # or it would be read later, from files that may have changed
         finally:
             budget.loading = 0
         facts = [model.checkpoint.identity, options.kv, self._activations, self.backend.fingerprint]
@@ -158,8 +156,7 @@ class Device:
         self._placer.close()
 
     def _trim(self) -> None:
-        """Return what the backend, the model's files and the C library keep for later."""
-        release_mapped_pages()
+        """Return what the backend and the C library keep for later."""
         self.rest()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mag.engine.tail import Markers
+from mag.errors import MagError
 
 FinishReason = Literal["stop", "stop_string", "length", "cancelled", "error"]
 
@@ -58,6 +59,8 @@ class Request:
     message_starts: tuple[int, ...] = ()  # where each message begins, the reply's header last
     resume_points: tuple[int, ...] = ()  # prompt lengths at which a later prompt may branch off
     markers: Markers = field(default_factory=Markers)  # only for labels in the snapshot
+    cache_salt: str = ""  # prefixes and drafts are shared only between requests with the same one
+    identity: str | None = None  # of the checkpoint whose tokenizer made `prompt`, if that matters
     reuse_prefix: bool = True  # False: take nothing from the cache and leave nothing in it
     feed_seed: int | None = None  # for benchmarks: sample, but feed random tokens and never stop
 
@@ -98,6 +101,7 @@ class Finished:
     text: str = ""  # what was still held back
     stop_string: str | None = None
     error: str | None = None
+    refusal: MagError | None = None  # the error itself, where its kind tells a client what to do
     prefill_seconds: float = 0.0  # from leaving the queue to the first token
     decode_seconds: float = 0.0  # from the first token to the last
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -14,9 +15,10 @@ from mag.engine.accounts import Accounts
 from mag.engine.errors import one_line
 from mag.engine.job import Job
 from mag.engine.options import EngineOptions
+from mag.engine.reach import settle_reach
 from mag.engine.served import ServedModel
 from mag.engine.snapshot import ModelState, Progress
-from mag.errors import MagError, OutOfMemoryError
+from mag.errors import FileChangedError, MagError, OutOfMemoryError
 from mag.kernels.progress import TuningProgress
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ class Resident:
     unload_asked: float = math.inf
     loaded: list[Future[None]] = field(default_factory=list)  # of callers that wait for the load
     used: float = 0.0  # when it last had work
+    footprint: int | None = None  # bytes with one empty session, as of its last load
     alone: bool = False  # its last load ran out of memory beside another model
     tuned: TuningProgress | None = None  # as of the tuner's last slice
     expert_hits: float | None = None  # the share that its cache of experts has served
@@ -78,17 +81,22 @@ class Residency:
         self, options: EngineOptions, wake: Callable[[], None], serve: Callable[[], bool]
     ) -> None:
         """`serve` gives the other models a turn during a load, and says if they had work."""
-        self.residents: dict[str, Resident] = {}
+        self.residents: dict[ServedModel, Resident] = {}
         self.device: Device | None = None
-        self.footprints: dict[ServedModel, int] = {}  # with one empty session; any thread may read
+        self._retired: weakref.WeakSet[ServedModel] = weakref.WeakSet()
         self.changed = False  # a model's state, since the last snapshot
         self.stopping = False
         self._options, self._wake, self._serve = options, wake, serve
 
     def of(self, model: ServedModel) -> Resident:
-        if model.id not in self.residents:
-            self.residents[model.id] = Resident(model, self._options.tune)
-        return self.residents[model.id]
+        if model not in self.residents:
+            self.residents[model] = Resident(model, self._options.tune)
+        return self.residents[model]
+
+    def retire(self, model: ServedModel, ticket: int) -> None:
+        """Unload a model whose files have changed once it has served what came before, for good."""
+        self._retired.add(model)
+        self.of(model).ask_unload(ticket)
 
     def set_barriers(self) -> None:
         """Hold back the jobs that came after an unload, or after another model's claim to room."""
@@ -104,6 +112,9 @@ class Residency:
     def advance(self) -> bool:
         """Begin or finish one load or unload, if one is due."""
         now, residents = time.monotonic(), self.residents.values()
+        for gone in [r for r in residents if r.model in self._retired]:
+            if not (gone.runner or gone.waiting or gone.loaded):
+                del self.residents[gone.model]
         if any(self._advance_unload(resident, now) for resident in residents):
             return True
         if not (claimant := self._claimant()):
@@ -137,16 +148,27 @@ class Residency:
         self._set(resident, "failed")
         for job in [*(resident.runner.running if resident.runner else ()), *resident.waiting]:
             if job.phase != "done":
-                job.finish("error", message)
+                job.finish("error", error if isinstance(error, FileChangedError) else message)
         resident.waiting.clear()
         resident.load_asked = math.inf
         return message
 
     def cap_memory(self, cap: int | None) -> None:
         self._options = replace(self._options, memory=cap)
+        for model, resident in self.residents.items():
+            if not resident.runner:
+                model.reach = None
         if self.device:
             self.device.budget.set_cap(cap)
+        self.measure_reach()
         self.look_again()
+
+    def measure_reach(self) -> None:
+        """Set each loaded model's context to what memory holds of one session."""
+        for model, resident in self.residents.items():
+            if resident.runner:
+                fitting, cause = resident.runner.cache.longest_session(model.max_context)
+                self.changed |= settle_reach(model, fitting, cause)
 
     def look_again(self) -> None:
         for resident in self.residents.values():
@@ -220,7 +242,7 @@ class Residency:
         """To load beside the others, with their cached prefixes evicted."""
         assert self.device
         weights = resident.model.weight_bytes
-        need = self.footprints.get(resident.model, weights + min(_MOST_SCRATCH, weights))
+        need = resident.footprint or weights + min(_MOST_SCRATCH, weights)
         if resident.state == "waiting" and any(c.leases for c in self.device.budget.caches):
             return True  # asked at every step, and no less true than before
         return resident.alone or need > self.device.budget.unpinned()
@@ -242,6 +264,8 @@ class Residency:
         resident.error = None
         try:
             report("loading", 0, resident.model.weight_bytes)
+            if resident.model.changed():
+                raise FileChangedError(f"the files of {resident.model.id} have changed: ask again")
             if self.device is None:
                 from mag.engine.loading import Device
 
@@ -264,7 +288,8 @@ class Residency:
             return
         log.info("loaded %s", resident.model.id)
         cache = resident.runner.cache
-        self.footprints[resident.model] = cache.fixed_bytes + cache.bytes_for(0, 1)
+        resident.footprint = cache.fixed_bytes + cache.bytes_for(0, 1)
+        self.measure_reach()
         resident.accounts, resident.tuned, resident.alone = Accounts(cache), tuned, False
         resident.load_asked, resident.progress, resident.used = math.inf, None, time.monotonic()
         self._set(resident, "ready")

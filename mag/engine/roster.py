@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mag.engine.errors import one_line
@@ -32,12 +33,32 @@ class Roster:
         self._fetches: dict[str, ModelStatus] = {}  # by the name asked for; failed ones stay
         self._fetchers: dict[str, threading.Thread] = {}
         self._options, self._wake = options, wake
+        self._reopening = threading.Lock()
 
     def find(self, name: str | None) -> ServedModel | None:
-        return next((model for model in self.models if name in (None, model.id)), None)
+        """By any of its names; `None` finds the default. A name but the id may read the disk."""
+        models = self.models
+        if name is None or not models:
+            return next(iter(models), None)
+        from mag.library.matching import find_among  # slow to import
+
+        return find_among(name, models)
+
+    def by_id(self, id: str) -> ServedModel | None:
+        return next((model for model in self.models if model.id == id), None)
+
+    def reopen(self, stale: ServedModel) -> ServedModel:
+        """Serve the model as its files are now, in the place of `stale`."""
+        with self._reopening:
+            if stale in self.models:
+                fresh = self._open(stale.id, stale.path)
+                log.info("the files of %s have changed, so it is read again", stale.id)
+                with self.lock:
+                    self.models = tuple(fresh if each is stale else each for each in self.models)
+            return self.by_id(stale.id) or stale
 
     def add(self, local: LocalModel, *, default: bool) -> ServedModel:
-        model = self._same(local) or self._open(local)
+        model = self._same(local) or self._open(local.id, local.path)
         with self.lock:
             model = self._same(local) or model
             if model not in self.models:
@@ -105,20 +126,23 @@ class Roster:
         self._wake()
 
     def _same(self, local: LocalModel) -> ServedModel | None:
-        model = self.find(local.id)
+        model = self.by_id(local.id)
         if model and model.path.resolve() != local.path.resolve():
             raise MagError(f"{model.path} is already served as {local.id}: rename one of the two")
         return model
 
-    def _open(self, local: LocalModel) -> ServedModel:
+    def _open(self, id: str, path: Path) -> ServedModel:
         from mag.engine.drafting.choice import choose
         from mag.formats import open_checkpoint
         from mag.models import trace
 
-        checkpoint = open_checkpoint(local.path, self._options.quantize)
+        checkpoint = open_checkpoint(path, self._options.quantize)
         traced = trace(checkpoint)
         context = min(self._options.context or traced.context, traced.context)
+        if context < (self._options.context or 0):
+            asked = f"--context {self._options.context}"
+            log.warning("%s is cut to %d, the length that %s was trained for", asked, context, id)
         model = ServedModel(
-            local.id, local.path, context, traced.family, traced.quant, checkpoint, traced.graph
+            id, path, context, traced.family, traced.quant, checkpoint, traced.graph
         )
         return replace(model, drafter=choose(model, self._options))

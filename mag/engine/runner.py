@@ -25,7 +25,7 @@ from mag.engine.job import Job
 from mag.engine.request import FinishReason
 from mag.engine.scheduler import Scheduler
 from mag.errors import MagError, OutOfMemoryError
-from mag.kernels.control import MAX_STOPS, NOTHING, PREVIOUS
+from mag.kernels.control import MAX_STOPS, NOT_FINITE, NOTHING, PREVIOUS
 from mag.kernels.cost import step_cost
 from mag.kernels.executor import Drawn, Executor, Row
 from mag.kernels.graph import Shape
@@ -93,6 +93,11 @@ class Runner:
             self._publish(job, min(job.fed, job.known), exact=job.fed <= job.known)
         else:  # the host stopped it, and queued steps may have carried its state past that
             self._publish(job, min(job.fed, job.known - 1), exact=False)
+        if job.lease and job.output_tokens and job.phase == "decode":
+            self.cache.vouch(job.lease)
+        self._leave(job, reason, error)
+
+    def _leave(self, job: Job, reason: FinishReason, error: str | None) -> None:
         self.admission.leave(job)
         self.admission.short_of_memory = False
         self.speculator.forget(job)
@@ -285,8 +290,10 @@ class Runner:
     def _take(self, job: Job, token: int, now: float, scores: Scores | None) -> None:
         if job.phase == "done":
             return
+        if token == NOT_FINITE:
+            return self._poisoned(job)
         if not 0 <= token < job.model.vocabulary:
-            raise MagError(f"{job.model.id} drew no token: its logits may not be finite")
+            raise MagError(f"{job.model.id} sampled no token")
         if reason := job.take(token, now, *(scores.of(token) if scores else (None, ()))):
             self.end(job, reason)
         elif job.request.constraint:
@@ -294,6 +301,15 @@ class Runner:
                 job.request.constraint.accept(token)
             except Exception as error:
                 self._fail(job, error)
+
+    def _poisoned(self, job: Job) -> None:
+        """Fail a job whose logits are not finite. Its KV and state are likely the same."""
+        assert job.lease
+        problem = f"the logits of {job.model.id} were not finite after {job.known} tokens"
+        fix = "check the model's files, and the kernels with `mag doctor`"
+        log.error("%s: %s", problem, fix)
+        self.cache.withdraw(job.lease)
+        self._leave(job, "error", f"{problem}: {fix}")
 
     def _fail(self, job: Job, error: Exception) -> None:
         log.warning("a constraint failed: %s", type(error).__name__)

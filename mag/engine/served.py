@@ -24,16 +24,28 @@ class ServedDrafter:
     optional: bool = False  # nobody asked for it, so it is left out where memory is short
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ServedModel:
+    """One version of a model's files. When they change, a new one takes its place."""
+
     id: str
     path: Path
-    context: int  # prompt and reply together, so a prompt has at most one token less
+    max_context: int  # what it was trained for, or less if `--context` says so
     family: str
     quant: str
     checkpoint: Checkpoint = field(repr=False)
     graph: Graph = field(repr=False)
     drafter: ServedDrafter | None = None
+    reach: int | None = None  # the tokens that memory holds of one session; measured while loaded
+
+    @property
+    def context(self) -> int:
+        """Prompt and reply together, so a prompt has at most one token less."""
+        return self.max_context if self.reach is None else self.reach
+
+    def changed(self) -> bool:
+        """Whether its files, or its drafter's, are no longer as they were when it was opened."""
+        return self.checkpoint.changed() or bool(self.drafter and self.drafter.checkpoint.changed())
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -43,11 +55,6 @@ class ServedModel:
     @cached_property
     def weight_bytes(self) -> int:
         return self.graph.weight_bytes
-
-    @cached_property
-    def dense_bytes(self) -> int:
-        """Without the routed experts, which need not be on the device."""
-        return sum(weight.nbytes for weight in self.graph.weights if len(weight.shape) < 3)
 
     @property
     def vocabulary(self) -> int:

@@ -11,6 +11,7 @@ from mag.engine.budget import Budget
 from mag.engine.commands import Tune
 from mag.engine.errors import one_line
 from mag.engine.residency import Residency, Resident
+from mag.errors import FileChangedError
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,7 @@ class Upkeep:
         budget = self._residency.device.budget
         budget.measure(overhead=idle)
         runners = [r.runner for r in self._residency.residents.values() if r.runner]
+        self._residency.measure_reach()
         self._residency.look_again()
         if not budget.make_room():
             self._shed(budget)
@@ -148,6 +150,9 @@ class Upkeep:
             resident.tuned, resident.tuning_seconds = tuner.progress, None
             if going:
                 return True
+        except FileChangedError as error:  # trials read weights for their reference
+            log.warning("tuning %s waits for its next load: %s", resident.model.id, error)
+            resident.tuning = False
         except Exception as error:  # the default kernels still serve
             log.exception("tuning %s failed", resident.model.id)
             self._board.error = f"tuning {resident.model.id} failed: {one_line(error)}"

@@ -17,6 +17,7 @@ from mag.errors import MagError
 from mag.hardware import Monitor
 from mag.server import control
 from mag.server.body import parse_object, read_body
+from mag.server.callers import caller_of
 from mag.server.chat_completions import ChatCompletions
 from mag.server.completions import Completions
 from mag.server.dialect import Dialect
@@ -26,6 +27,7 @@ from mag.server.messages import Messages
 from mag.server.metrics import metrics
 from mag.server.options import ServerOptions
 from mag.server.responses import Responses
+from mag.server.routing import is_foreign
 from mag.server.service import Service
 from mag.server.stream import ReplyResponse
 from mag.server.upstream import Upstream
@@ -50,13 +52,14 @@ def create_app(
         async def endpoint(request: Request) -> Response:
             content = await read_body(request)
             body = await asyncio.to_thread(parse_object, content)
-            if upstream and service.lacks(body.get("model")):
-                return upstream.relay(request, path, content)
+            name, salt = body.get("model"), caller_of(request.scope).cache_salt
+            if upstream is not None and await asyncio.to_thread(is_foreign, engine, name):
+                return upstream.relay(request, path, content, str(name))
             if counting:
-                tokens = await asyncio.to_thread(lambda: service.count(kind(body).ask))
+                tokens = await asyncio.to_thread(lambda: service.count(kind(body).ask, salt))
                 return json_response({"input_tokens": tokens})
             dialect = await asyncio.to_thread(kind, body)
-            turn = await asyncio.to_thread(service.prepare, dialect.ask, request.headers)
+            turn = await asyncio.to_thread(service.prepare, dialect.ask, request.headers, salt)
             return ReplyResponse(service.start(turn), dialect, options.keep_alive)
 
         return endpoint

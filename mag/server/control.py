@@ -1,17 +1,19 @@
 """The routes that describe or steer the engine."""
 
 import asyncio
+import contextlib
 from dataclasses import asdict
 from datetime import UTC, datetime
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mag.engine import Engine, ServedModel
+from mag.engine import Engine, ModelUnavailableError, ServedModel
 from mag.engine.commands import Limit, command_from_json
 from mag.hardware import Machine, Monitor, Readings
 from mag.server.body import read_object
-from mag.server.errors import ApiError, Json, json_response
+from mag.server.errors import Json, json_response
+from mag.server.routing import named_model, unknown_name
 from mag.server.service import Service
 
 
@@ -51,8 +53,8 @@ async def limits(request: Request) -> Response:
     return json_response(asdict(engine.snapshot.limits))
 
 
-async def models(request: Request) -> Response:
-    """One list that both OpenAI's and Anthropic's clients read."""
+def models(request: Request) -> Response:
+    """One list that both OpenAI's and Anthropic's clients read. Starlette gives it a thread."""
     engine = _engine(request)
     data = [_describe(engine, served) for served in engine.models()]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
@@ -61,12 +63,11 @@ async def models(request: Request) -> Response:
     )
 
 
-async def model(request: Request) -> Response:
-    service: Service = request.app.state.service
-    name = request.path_params["name"]
-    if service.lacks(name):
-        raise ApiError(404, f"no model is named {name!r}: see /v1/models")
-    return json_response(_describe(service.engine, service.model(name)))
+def model(request: Request) -> Response:
+    engine, name = _engine(request), request.path_params["name"]
+    if not (served := named_model(engine, name)):
+        raise unknown_name(engine, name)
+    return json_response(_describe(engine, served))
 
 
 def _engine(request: Request) -> Engine:
@@ -80,7 +81,9 @@ async def _obey(request: Request, body: Json) -> Response:
 
 
 def _describe(engine: Engine, served: ServedModel) -> Json:
-    created = int(engine.snapshot.started)
+    with contextlib.suppress(ModelUnavailableError):  # a request for it gets the cause
+        served = engine.current(served)
+    created, context = int(engine.snapshot.started), engine.advertised_context(served)
     return {
         "id": served.id,
         "object": "model",
@@ -90,7 +93,7 @@ def _describe(engine: Engine, served: ServedModel) -> Json:
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "owned_by": "mag",
         # Agents decide when to compact from this, and each looks under another name.
-        "context_length": served.context,
-        "max_model_len": served.context,
-        "max_input_tokens": served.context,
+        "context_length": context,
+        "max_model_len": context,
+        "max_input_tokens": context,
     }

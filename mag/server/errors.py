@@ -10,11 +10,13 @@ from starlette.types import Scope
 from mag.engine import (
     EngineStoppedError,
     InvalidRequestError,
+    ModelUnavailableError,
     PromptTooLongError,
     QueueFullError,
     UnknownModelError,
 )
-from mag.errors import MagError
+from mag.errors import FileChangedError, MagError, OutOfMemoryError
+from mag.library.matching import AmbiguousNameError
 
 Json = dict[str, Any]
 
@@ -23,7 +25,8 @@ _STATUSES = (
     (InvalidRequestError, 400),
     (UnknownModelError, 404),
     (QueueFullError, 429),
-    (EngineStoppedError, 503),
+    (EngineStoppedError | ModelUnavailableError | FileChangedError | OutOfMemoryError, 503),
+    (AmbiguousNameError, 404),
     (MagError, 400),
 )
 _ANTHROPIC_TYPES = {
@@ -55,6 +58,8 @@ class ApiError(MagError):
 
     def for_openai(self) -> Json:
         message, code = str(self), _OPENAI_CODES.get(self.status)
+        if (self.status, self.param) == (404, "model"):
+            code = "model_not_found"
         if over := self.overflow:
             code = "context_length_exceeded"
             message = (

@@ -1,9 +1,11 @@
 """Who may talk to the server. These checks come before any other work.
 
 A web page can make a browser send requests to a loopback port, also under a name of its own
-that it has pointed there. `Origin` and `Host` give both away.
+that it has pointed there. `Origin` and `Host` give both away. The control routes, under /mag, show
+replies' text and steer the engine, so they are the owner's alone.
 """
 
+import asyncio
 import hmac
 import ipaddress
 import re
@@ -16,21 +18,25 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from mag.server.callers import identify
 from mag.server.errors import ApiError, error_response
 from mag.server.options import ServerOptions
 
 
 class Guards:
+    """Middleware that refuses a request, or else notes its `Caller` in the scope."""
+
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app, self._key = app, options.api_key
         listed = {_name_in(entry) for entry in options.allowed_hosts} - {""}
+        self._pages = {_site_in(entry) for entry in options.allowed_hosts if _name_in(entry)}
         own = socket.gethostname().lower()
         short = own.partition(".")[0]
         self._names = {"localhost", own, short, f"{short}.local", options.host.lower(), *listed}
-        self._keyed: ASGIApp = self._check_key
+        self._keyed: ASGIApp = self._check_caller
         if listed:  # only pages from listed hosts may also read the answers
             self._keyed = CORSMiddleware(
-                self._check_key,
+                self._check_caller,
                 allow_origin_regex=rf"[\w-]+://\[?({'|'.join(map(re.escape, listed))})\]?(:\d+)?",
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
@@ -48,12 +54,20 @@ class Guards:
                     return await error_response(scope, error)(scope, receive, send)
         return await self._keyed(scope, receive, send)
 
-    async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._key and scope["path"] != "/health":
-            headers = Headers(scope=scope)
-            if not any(is_key(name, value, self._key) for name, value in headers.items()):
-                message = "wrong or missing API key: send it as a Bearer token or as x-api-key"
-                return await error_response(scope, ApiError(401, message))(scope, receive, send)
+    async def _check_caller(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == "/health":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        if self._key and not any(is_key(*header, self._key) for header in headers.items()):
+            message = "wrong or missing API key: send it as a Bearer token or as x-api-key"
+            return await error_response(scope, ApiError(401, message))(scope, receive, send)
+        name, port = _site_in(headers.get("origin", ""))
+        listed = not self._pages.isdisjoint([(name, port), (name, None)])
+        caller = scope["mag.caller"] = await asyncio.to_thread(
+            identify, scope, has_key=bool(self._key), page_listed=listed
+        )
+        if caller.refusal and scope["path"].startswith("/mag/"):
+            return await error_response(scope, ApiError(403, caller.refusal))(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _is_ours(self, name: str) -> bool:
@@ -87,6 +101,12 @@ def _name_in(place: str) -> str:
         return (urlsplit(place if "://" in place else f"//{place}").hostname or "").rstrip(".")
     except ValueError:
         return ""
+
+
+def _site_in(place: str) -> tuple[str, str | None]:
+    """The name, and the port if there is one."""
+    port = re.search(r":(\d+)/?$", place)
+    return _name_in(place), port and port[1]
 
 
 def _full_names() -> set[str]:

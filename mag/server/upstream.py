@@ -1,14 +1,20 @@
 """Relays requests for models that mag lacks, and their answers, byte for byte."""
 
+import logging
+
 import httpx
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mag.errors import MagError
+from mag.formats.files import quoted
 from mag.server.errors import ApiError, error_response
 from mag.server.guards import is_key
+from mag.server.sessions import agent_name
 from mag.server.stream import until_disconnect
+
+log = logging.getLogger(__name__)
 
 _OF_ONE_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization te trailer "
@@ -25,11 +31,12 @@ class Upstream:
         if parsed.scheme not in ("http", "https") or not parsed.host:
             raise MagError(f"--upstream needs a URL that starts with http or https, not {url!r}")
         self._base, self._key = url.rstrip("/").removesuffix("/v1"), api_key
+        self._host = parsed.netloc.decode()
         self._client = httpx.AsyncClient(
             timeout=httpx.Timeout(None, connect=10), limits=httpx.Limits(max_connections=None)
         )
 
-    def relay(self, request: Request, path: str, content: bytes) -> Response:
+    def relay(self, request: Request, path: str, content: bytes, model: str) -> Response:
         """The client's own credentials go along, and mag's key does not."""
         headers = [
             (name, value)
@@ -37,6 +44,8 @@ class Upstream:
             if name not in _OF_ONE_HOP
             and not (self._key and is_key(name.decode(), value.decode("latin-1"), self._key))
         ]
+        agent = agent_name(request.headers) or "a request"
+        log.info("%s: relayed to %s, for %s", agent, self._host, quoted(model))
         url = self._base + path + (f"?{request.url.query}" if request.url.query else "")
         return _Relayed(self._client, httpx.Request("POST", url, headers=headers, content=content))
 

@@ -4,7 +4,7 @@ from itertools import islice
 
 import pytest
 
-from mag.engine import InvalidRequestError
+from mag.engine import PromptTooLongError
 from mag.engine.cache.allocator import Allocator
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.cpu.backend import CpuBackend
@@ -127,16 +127,17 @@ def test_a_prefix_in_scattered_pages_is_gathered_rather_than_refused(cramped, mo
     assert assert_as_cold(engine, words(64 * 4) + words(1200, 1)).cached == 64 * 4
 
 
-def test_what_can_never_fit_is_refused_with_the_figures(cramped, family):
+def test_what_can_never_fit_is_refused_with_the_figures(cramped, family, caplog):
     engine = cramped(family, 500)
     refused = ask(engine, words(4000))  # only the load shows how little room there is
     assert refused.events == [refused.finished] and refused.finished.reason == "error"
-    assert "4000 tokens need" in refused.finished.error
-    assert "--memory allows" in refused.finished.error
-    with pytest.raises(InvalidRequestError, match=r"4000 tokens need .* --memory allows"):
+    context = engine.model().context
+    assert 500 <= context < 4000 and "--memory allows" in caplog.text
+    assert (refused.finished.refusal.tokens, refused.finished.refusal.limit) == (4000, context)
+    with pytest.raises(PromptTooLongError, match=f"4000 tokens > {context} maximum"):
         send(engine, words(4000))
     outgrown = ask(engine, words(400), 3600)
-    assert outgrown.finished.reason == "error" and len(outgrown.tokens) >= 100
+    assert (outgrown.finished.reason, len(outgrown.tokens)) == ("length", context - 400)
     assert ask(engine, words(400, 1)).finished.reason == "length"
     assert_pages_add_up(engine)
 

@@ -107,7 +107,7 @@ def test_models_that_fit_stay_loaded_together(serve, local_model, loads):
     assert second[0].finished.reason == ask(engine, words(9)).finished.reason == "length"
     assert loads == ["llama-0", other]
     assert [model.state for model in settle(engine).models] == ["ready", "ready"]
-    assert engine.model("some-cloud-model").id == "llama-0"
+    assert engine.model("some-cloud-model") is None
 
 
 def test_a_swap_serves_requests_in_their_order_and_cuts_none_off(cramped, local_model, loads):
@@ -176,7 +176,7 @@ def test_a_model_that_fits_alone_is_not_split_to_fit_beside_another(
 def test_a_resting_session_does_not_keep_an_unloaded_model_s_tree(serve):
     engine = serve()
     ask(engine, words(100), session="one")
-    root = weakref.ref(runner_of(engine).cache.tree.root)
+    root = weakref.ref(runner_of(engine).cache.tree.root(""))
     engine.command(Unload())
     until(lambda: state_of(engine) == "unloaded")
     gc.collect()
@@ -251,7 +251,7 @@ def test_a_model_s_file_does_not_stay_resident_beside_its_weights(serve):
     engine = serve()
     engine.load()
     path = str(engine.model().path)
-    assert [m.rss for m in psutil.Process().memory_maps() if m.path == path] == [0]
+    assert [m.rss for m in psutil.Process().memory_maps() if m.path == path] == []
 
 
 def test_ten_loads_and_unloads_leave_memory_level(tmp_path, device):

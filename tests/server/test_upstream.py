@@ -1,33 +1,14 @@
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pytest
 
 from mag.errors import MagError
 from tests.support.serving import HELLO
-
-ANSWER = b"event: other\ndata: {}\n\n"
+from tests.support.upstream import ANSWER, mock_upstream
 
 
 @pytest.fixture
 def upstream():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
-            server.seen.append((self.path, self.headers, body))
-            self.send_response(418)
-            self.send_header("request-id", "r1")
-            self.end_headers()
-            self.wfile.write(ANSWER)
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with mock_upstream() as server:
         yield server
-        server.shutdown()
 
 
 def test_a_request_for_another_model_is_relayed_unchanged(serve, upstream):

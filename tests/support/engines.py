@@ -231,7 +231,7 @@ def assert_pages_add_up(engine, model=None):
         pinned = [node for lease in cache.leases for node in lease.node.upward()]
         for node in nodes:
             assert node.pins == pinned.count(node)
-            assert node.parent.end == node.start and node.parent.children[node.tokens[0]] is node
+            assert node.parent.end == node.start and node.parent.children[node.key] is node
             assert len(node.kv.device) in (0, -(-node.end // PAGE_TOKENS) - node.pages.start)
             assert not node.kv.device or node.parent.kv.device or node.start == 0
         assert len(cache.leases) == len(runner.running)

@@ -3,10 +3,12 @@
 import codecs
 import threading
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 
 from mag.chat.format import common_length
 from mag.engine import EngineOptions, Finished, Snapshot, Started, Token, Usage
+from mag.library.matching import find_among
 from tests.support.chat import THINKING_XML, chat_tokenizer, spell
 
 
@@ -15,6 +17,7 @@ class ScriptedModel:
     id: str
     context: int
     tokenizer: object
+    path: Path = Path("/nowhere/mag-model.gguf")
     checkpoint: object = field(default_factory=lambda: SimpleNamespace(identity="scripted"))
 
     @property
@@ -43,7 +46,13 @@ class ScriptedEngine:
         return [self.served] if self.served else []
 
     def model(self, name=None):
-        return self.served
+        return find_among(name, self.models()) if name else self.served
+
+    def current(self, model):
+        return model
+
+    def advertised_context(self, model):
+        return model.context
 
     def models_folder(self):
         return None

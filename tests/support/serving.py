@@ -1,7 +1,7 @@
 """Talking to a real server in tests."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,8 @@ import anthropic
 import httpx
 import openai
 
+from mag.engine import Engine, EngineOptions
+from mag.library.local import LocalModel, at_path
 from mag.server import ServerOptions, ServerThread
 
 HELLO = [{"role": "user", "content": "Hello."}]
@@ -66,3 +68,30 @@ def function(tool):
 
 def anthropic_tool(tool):
     return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+
+
+@contextmanager
+def real_server(*paths, server=None, **options):
+    """A real engine behind a real server. The first of `paths` is the default model."""
+    with ExitStack() as stack:
+        usual = {"device": "cpu", "tune": False, "disk": 0, "draft": "off", "sessions": 4}
+        engine = stack.enter_context(Engine(EngineOptions(**usual | options)))
+        for path in reversed(paths):
+            engine.add_model(path if isinstance(path, LocalModel) else at_path(path))
+        yield Served.start(engine, stack, **server or {})
+
+
+def complete(server, prompt="Once upon a time", http=None, **fields):
+    """The response to a greedy raw prompt."""
+    body = {"prompt": prompt, "temperature": 0, "max_tokens": 8} | fields
+    return (http or server.http).post("/v1/completions", json=body)
+
+
+def text_of(response):
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["text"]
+
+
+def cached_tokens(response):
+    assert response.status_code == 200, response.text
+    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]

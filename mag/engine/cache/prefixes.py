@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -91,10 +92,23 @@ class PrefixCache:
     def bytes_for(self, pages: int, states: int = 0) -> int:
         return pages * self.pages.pool.item_bytes + states * self.states.pool.item_bytes
 
-    def match(self, tokens: Tokens) -> Match:
+    def longest_session(self, most: int) -> tuple[int, str]:
+        """The tokens, up to `most`, that one session could hold by itself, and why no more."""
+        budget, pool = self._budget, self.pages.pool
+        room = budget.highest_limit - budget.overhead - self.fixed_bytes - budget.rounding
+
+        def too_many(pages: int) -> bool:
+            return self.bytes_for(pages, 1) > room or not pool.could_hold(pages)
+
+        pages = bisect.bisect(range(1, pages_for(most) + 1), False, key=too_many)
+        cause = budget.figures() if pool.could_hold(pages + 1) else "its further devices are full"
+        return min(most, pages * PAGE_TOKENS), cause
+
+    def match(self, tokens: Tokens, salt: str) -> Match:
         """The longest prefix of `tokens` that can be resumed from some tier."""
-        last, known, resumable = self.tree.root, 0, self.tree.root
-        for node, matched in self.tree.walk(tokens):
+        last = resumable = self.tiers.root(salt)
+        known = 0
+        for node, matched in self.tree.walk(tokens, last):
             if not node.kv:
                 break
             last, known = node, matched
@@ -178,6 +192,8 @@ class PrefixCache:
         With `checkpoint`, its state goes too, and must then have seen exactly these tokens.
         """
         now, before = time.monotonic(), lease.node
+        if before.withdrawn:
+            return
         if len(tokens) > before.end:
             node, first = self.tree.insert(tokens, before), before.end // PAGE_TOKENS
             self.tree.pin(node, 1, now)
@@ -186,7 +202,7 @@ class PrefixCache:
             for step in chain:
                 if not step.kv.device:
                     own = lease.pages[step.pages.start - first : step.pages.stop - first]
-                    step.kv.device = self.pages.share(own)
+                    step.kv.device, step.kv.sound = self.pages.share(own), False
             whole = _whole_pages(chain)
             if whole != lease.pages[: len(whole)]:  # the tree had them: one copy is enough
                 self._map(lease, first, whole)
@@ -200,7 +216,25 @@ class PrefixCache:
         self.pages.release(lease.pages)
         self.states.release([lease.slot])
         self.tree.pin(lease.node, -1, time.monotonic())
+        for node in [node for node in lease.node.upward() if node.withdrawn]:
+            self.tiers.erase(node, Kind.KV)
         self.tree.prune(lease.node)
+
+    def vouch(self, lease: Lease) -> None:
+        """Note that what a session went by has given it finite logits."""
+        for node in lease.node.upward():
+            node.kv.sound = node.state.sound = True
+
+    def withdraw(self, lease: Lease) -> None:
+        """Take out of every tier what a session went by, but for what has served another well."""
+        for node in lease.node.path():
+            if not node.kv.sound:
+                for below in reversed(self.tree.withdraw(node)):
+                    self.tiers.erase(below, Kind.STATE)
+                    self.tiers.erase(below, Kind.KV)
+                return
+            if not node.state.sound:
+                self.tiers.erase(node, Kind.STATE)
 
     def oldest(self) -> float | None:
         """When the next thing to be evicted was last used."""
@@ -272,6 +306,7 @@ class PrefixCache:
         node = lease.node
         node.owner, node.state.used = lease.owner, now
         if not node.state.device:
+            node.state.sound = False
             self._limit_checkpoints(node)
             try:
                 item = self._take_state(self._checkpoints, urgent=False)

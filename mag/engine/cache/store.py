@@ -113,6 +113,10 @@ class Store:
             self._drop(entry.path, entry.size, error)
         return not entry.lost
 
+    def remove(self, entry: Entry) -> None:
+        """Blocks."""
+        self._remove(entry.path, entry.size)
+
     def touch(self, entries: Sequence[Entry]) -> None:
         """Mark entries as used, in this order."""
         now = time.time_ns()

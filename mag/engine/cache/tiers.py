@@ -51,8 +51,7 @@ class Tiers:
         self._budget, self._store, self._key = budget, store, key
         self._deadline = math.inf
         self._ram_leaving = 0  # bytes that will be free once written
-        if store:
-            self._graft(store)
+        self.root("")
 
     @property
     def ram_bytes(self) -> int:
@@ -61,6 +60,13 @@ class Tiers:
     @property
     def has_lower(self) -> bool:
         return bool(self._store or self._budget.ram_cap)
+
+    def root(self, salt: str) -> Node:
+        """The tree of a cache salt. At first use, it takes in that salt's saved prefixes."""
+        known, root = salt in self.tree.roots, self.tree.root(salt)
+        if self._store and not known:
+            self._graft(self._store, root)
+        return root
 
     def spill(self, node: Node, kind: Kind) -> None:
         """Take something off the device. Its memory is free once the lanes have moved it."""
@@ -85,6 +91,15 @@ class Tiers:
         copies.device, copies.ram = [], []
         self.tree.prune(node)
 
+    def erase(self, node: Node, kind: Kind) -> None:
+        """Forget something's file too, and with it whatever else that file holds."""
+        copies = node.copies(kind)
+        if self._store and copies.entry and copies.saved:
+            copies.entry.lost = True
+            self.lanes.write(partial(self._store.remove, copies.entry), lambda _: None)
+        if kind is Kind.STATE or not node.pins:
+            self.drop(node, kind)
+
     def restore(
         self,
         missing: Sequence[Node],
@@ -106,11 +121,11 @@ class Tiers:
             moves.append((Kind.STATE, next(self._sources([state], Kind.STATE)), [slot]))
         held = [self._hold(a, items) for _, (a, items), _ in moves if isinstance(a, Allocator)]
         held.append((self.device[Kind.KV], pages))
-        last, start = (missing[-1], missing[0].start) if missing else (self.tree.root, 0)
+        last, start = (missing[-1], missing[0].start) if missing else (None, 0)
 
         def attach(sound: bool) -> None:
             first = start // PAGE_TOKENS
-            for node in last.upward() if sound else ():  # the chain may have been split meanwhile
+            for node in last.upward() if last and sound else ():  # it may have been split meanwhile
                 if node.start >= start and not node.kv.device:
                     own = pages[node.pages.start - first : node.pages.stop - first]
                     node.kv.device = self.device[Kind.KV].share(own)
@@ -153,15 +168,18 @@ class Tiers:
         for allocator in self.ram:
             allocator.pool.clear()
 
-    def _graft(self, store: Store) -> None:
+    def _graft(self, store: Store, root: Node) -> None:
         sizes = [allocator.pool.stored_bytes for allocator in self.device]
-        for age, (entry, tokens) in enumerate(store.scan(self._key, sizes)):
+        for age, (entry, tokens) in enumerate(store.scan(self._key_of(root), sizes)):
             if entry.kind is Kind.KV:
-                self.tree.insert(tokens[: entry.start])
-            for node in self.tree.insert(tokens).upward():
+                self.tree.insert(tokens[: entry.start], root)
+            for node in self.tree.insert(tokens, root).upward():
                 if node.end > entry.start:
                     copies = node.copies(entry.kind)
                     copies.entry, copies.used = entry, age - 1e9  # older than anything in memory
+
+    def _key_of(self, node: Node) -> bytes:
+        return Store.model_key(self._key, node.salt)
 
     def _share(self, copies: Copies) -> None:
         self.device[Kind.KV].share(copies.device)
@@ -240,7 +258,7 @@ class Tiers:
         self, node: Node, kind: Kind, *, with_device: bool = False, most: float = math.inf
     ) -> int:
         """Queue one file and give its size. Unsaved ancestors join it: large files read faster."""
-        if not (store := self._store):
+        if not (store := self._store) or node.withdrawn:
             return 0
         chain = [node]
         for above in list(node.upward())[1:] if kind is Kind.KV else ():
@@ -250,7 +268,7 @@ class Tiers:
         chain.reverse()
         tokens, item_bytes = node.prefix(), self.device[kind].pool.stored_bytes
         start = chain[0].start if kind is Kind.KV else node.end - 1
-        entry = store.entry(self._key, kind, tokens, start, item_bytes)
+        entry = store.entry(self._key_of(node), kind, tokens, start, item_bytes)
         if entry.size > most:
             return 0
         sources = self._sources(chain, kind)

@@ -1,4 +1,4 @@
-"""A radix tree over tokens. It knows where each stretch's KV and state are, and moves nothing."""
+"""Radix trees over tokens. They know where each stretch's KV and state are, and move nothing."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ class Copies:
     ram: list[int] = field(default_factory=list)
     entry: Entry | None = None  # a KV entry may cover neighbouring nodes too
     used: float = 0.0  # monotonic seconds
+    sound: bool = False  # a reply that went by it has had finite logits to its end
 
     @property
     def saved(self) -> bool:
@@ -56,6 +57,13 @@ class Node:
     state: Copies = field(default_factory=Copies)  # after `end` tokens
     owner: str = ""  # the conversation that made the checkpoint
     pins: int = 0  # leases that reach this node or go past it
+    salt: str = ""  # that of its root
+    withdrawn: int = 0  # if not 0, no match finds it, and it goes with its last lease
+
+    @property
+    def key(self) -> int:
+        """Among its parent's children. No token is negative."""
+        return -self.withdrawn or int(self.tokens[0])
 
     @property
     def end(self) -> int:
@@ -91,14 +99,18 @@ class Node:
 class Tree:
     def __init__(self, share: Callable[[Copies], None]) -> None:
         """`share` adds a user to the items of some copies."""
-        self.root = Node(None, 0, np.zeros(0, np.int32))
-        self.nodes: dict[Node, None] = {}  # all but the root, in a repeatable order
+        self.roots: dict[str, Node] = {}  # by cache salt, so that no match crosses between them
+        self.nodes: dict[Node, None] = {}  # all but the roots, in a repeatable order
         self.version = 0  # rises whenever what is on the device, or who uses it, changes
         self._share = share
 
-    def walk(self, tokens: Tokens, node: Node | None = None) -> Iterator[tuple[Node, int]]:
+    def root(self, salt: str) -> Node:
+        if salt not in self.roots:
+            self.roots[salt] = Node(None, 0, np.zeros(0, np.int32), salt=salt)
+        return self.roots[salt]
+
+    def walk(self, tokens: Tokens, node: Node) -> Iterator[tuple[Node, int]]:
         """The nodes below `node` that `tokens` enter, each with the position matched so far."""
-        node = node or self.root
         while node.end < len(tokens) and (child := node.children.get(int(tokens[node.end]))):
             matched = child.start + common_length(child.tokens, tokens[child.start :])
             yield child, matched
@@ -106,9 +118,8 @@ class Tree:
                 return
             node = child
 
-    def insert(self, tokens: Tokens, node: Node | None = None) -> Node:
-        """The node that ends where `tokens` do. What is new has no copies yet."""
-        node = node or self.root
+    def insert(self, tokens: Tokens, node: Node) -> Node:
+        """The node below `node` that ends where `tokens` do. What is new has no copies yet."""
         for child, matched in list(self.walk(tokens, node)):
             node = self.split(child, matched)
         if node.end < len(tokens):
@@ -124,11 +135,22 @@ class Tree:
         kv = node.kv
         self._share(Copies(kv.device[below:above], kv.ram[below:above]))
         upper = self._adopt(Node(node.parent, node.start, node.tokens[:cut], pins=node.pins))
-        upper.kv = Copies(kv.device[:above], kv.ram[:above], kv.entry, kv.used)
+        upper.kv = Copies(kv.device[:above], kv.ram[:above], kv.entry, kv.used, kv.sound)
         kv.device, kv.ram = kv.device[below:], kv.ram[below:]
         node.parent, node.start, node.tokens = upper, at, node.tokens[cut:]
         self._adopt(node)
         return upper
+
+    def withdraw(self, top: Node) -> list[Node]:
+        """Hide a node and all below it from matches, and list them."""
+        nodes = [top]
+        for node in nodes:
+            assert node.parent is not None
+            nodes += node.children.values()
+            del node.parent.children[node.key]
+            node.withdrawn = self.version = self.version + 1
+            node.parent.children[node.key] = node
+        return nodes
 
     def pin(self, node: Node, change: int, now: float) -> None:
         for step in node.upward():
@@ -141,7 +163,7 @@ class Tree:
         while node.parent is not None and node in self.nodes:
             if node.children or node.pins or node.kv or node.state:
                 break
-            del node.parent.children[int(node.tokens[0])], self.nodes[node]
+            del node.parent.children[node.key], self.nodes[node]
             node = node.parent
         self.version += 1
 
@@ -152,7 +174,7 @@ class Tree:
 
     def _adopt(self, node: Node) -> Node:
         assert node.parent is not None
-        node.parent.children[int(node.tokens[0])] = node
+        node.parent.children[node.key], node.salt = node, node.parent.salt
         self.nodes[node] = None
         self.version += 1
         return node

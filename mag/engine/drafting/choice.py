@@ -73,7 +73,7 @@ def _at(path: Path, model: ServedModel, options: EngineOptions) -> ServedDrafter
 
 def _learned(model: ServedModel, kind: drafters.Kind, checkpoint: Checkpoint) -> ServedDrafter:
     graph = drafters.attach(drafters.Target(model.id, model.graph), kind, checkpoint)
-    return ServedDrafter(kind, graph, checkpoint, model.context)
+    return ServedDrafter(kind, graph, checkpoint, model.max_context)
 
 
 def _smaller(model: ServedModel, checkpoint: Checkpoint) -> ServedDrafter:
@@ -86,4 +86,4 @@ def _smaller(model: ServedModel, checkpoint: Checkpoint) -> ServedDrafter:
             f"{checkpoint.path} cannot draft for {model.id}, since their vocabularies differ: "
             "name a smaller model of the same family, or use --draft suffix"
         )
-    return ServedDrafter("model", traced.graph, checkpoint, min(traced.context, model.context))
+    return ServedDrafter("model", traced.graph, checkpoint, min(traced.context, model.max_context))

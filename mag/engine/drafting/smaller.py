@@ -29,6 +29,7 @@ class _Lane:
     slot: int
     job: Job | None = None
     tokens: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))  # the last job's
+    salt: str = ""  # its cache salt
     length: int = 0  # of those, the ones that are in KV
     guesses: list[int] = field(default_factory=list)  # in KV after them
     pages: int = 0
@@ -118,9 +119,12 @@ class Smaller(Drafter):
             return None
         lane = max(shared, key=lambda lane: (2 * shared[lane] > lane.length, -lane.used))
         lane.job, lane.tokens, lane.length = job, job.tokens, shared[lane]
+        lane.salt = job.request.cache_salt
         return lane
 
     def _shared(self, lane: _Lane, job: Job) -> int:
+        if lane.salt != job.request.cache_salt:
+            return 0
         length = common_length(lane.tokens[: lane.length], job.tokens[: job.known - 1])
         return 0 if self._recurrent and length < lane.length else length
 

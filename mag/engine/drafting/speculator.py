@@ -97,13 +97,15 @@ class Speculator:
                 rows[draft[0]][row] = draft[1]
         drafts: list[list[int]] = [[] for _ in jobs]
         sources: list[tuple[Drafter, Sequence[int]] | None] = [None] * len(jobs)
-        began = time.monotonic()
+        began, vocabulary = time.monotonic(), range(self._executor.graph.vocabulary)
         for drafter, counts in rows.items():
             own, start = [jobs[row] for row in counts], time.monotonic()
             grades = [drafter.grades(job) for job in own]
             made = drafter.draft(own, list(counts.values()))
             for row, tokens, graded in zip(counts, made, grades, strict=True):
-                drafts[row], sources[row] = tokens, (drafter, graded)
+                # A drafter whose logits are not finite gives no tokens from there on.
+                drafts[row] = list(itertools.takewhile(vocabulary.__contains__, tokens))
+                sources[row] = drafter, graded
             if any(made) and (passes := drafter.passes(max(counts.values()))):
                 cost = self._in_steps(jobs, time.monotonic() - start) / passes
                 self._costs.record((drafter.name, self._size(jobs)), cost)

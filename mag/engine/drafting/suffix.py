@@ -22,9 +22,9 @@ _MIX, _LOW = 0x9E3779B1, 0xFFFFFFFF
 class Text:
     """A growing run of tokens, indexed by the `GRAM` tokens before each position."""
 
-    def __init__(self, tokens: Tokens, length: int) -> None:
-        """`tokens` has room for what is still to come."""
-        self.tokens, self.length = tokens, length
+    def __init__(self, tokens: Tokens, length: int, salt: str = "") -> None:
+        """`tokens` has room for what is still to come. `salt` is its request's cache salt."""
+        self.tokens, self.length, self.salt = tokens, length, salt
         keys = np.zeros(max(length - GRAM, 0), np.uint32)
         for i in range(GRAM):
             keys = (keys + tokens[i : i + len(keys)].view(np.uint32)) * np.uint32(_MIX)
@@ -105,7 +105,7 @@ class Suffixes(Drafter):
         self._cursors.pop(job, None)
 
     def _begin(self, job: Job) -> _Cursor:
-        own, name = Text(job.tokens, job.known), job.owner or job.number
+        own, name = Text(job.tokens, job.known, job.request.cache_salt), job.owner or job.number
         self._siblings.pop(name, None)
         self._siblings = dict([*self._siblings.items(), (name, own)][-_SIBLINGS - 1 :])
         self._cursors[job] = cursor = _Cursor(own, own)
@@ -114,7 +114,8 @@ class Suffixes(Drafter):
 
     def _search(self, cursor: _Cursor) -> None:
         own, key = cursor.own, cursor.own.key()
-        for text in dict.fromkeys([own, *self._siblings.values()]):
+        siblings = (text for text in self._siblings.values() if text.salt == own.salt)
+        for text in dict.fromkeys([own, *siblings]):
             length, at = text.find(own, key, cursor.at if text is cursor.source else None)
             if length > max(cursor.length, GRAM - 1):
                 cursor.source, cursor.at, cursor.length = text, at, length

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,7 +10,8 @@ from mag.engine.drafting.suffix import GRAM, Suffixes, Text
 class Session:
     """As much of a job as the drafter reads."""
 
-    def __init__(self, drafter, prompt, owner=""):
+    def __init__(self, drafter, prompt, owner="", salt=""):
+        self.request = SimpleNamespace(cache_salt=salt)
         self.tokens, self.known = np.array([*prompt, *[-1] * 99], np.int32), len(prompt)
         self.owner, self.number, self._drafter = owner, id(self), drafter
         drafter.follow(self)
@@ -53,6 +56,12 @@ def test_it_drafts_from_a_sibling_that_has_ended_but_not_past_its_end():
     session = Session(drafter, [2, 20, 21, 22], "coder")
     assert session.draft() == [23, 24]
     assert session.say(23, 24, 25) == [True, True] and session.draft() == []
+
+
+def test_it_never_drafts_from_the_text_of_another_cache_salt():
+    drafter = Suffixes()
+    Session(drafter, [1, 20, 21, 22, 23, 24], "planner")
+    assert Session(drafter, [2, 20, 21, 22], "coder", salt="uid 1001").draft() == []
 
 
 @settings(derandomize=True, deadline=None)
