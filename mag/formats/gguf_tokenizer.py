@@ -1,4 +1,7 @@
-"""Builds the tokenizer that a GGUF file describes."""
+"""Builds the tokenizer that a GGUF file describes, or refuses one that it cannot be sure of.
+
+A wrong tokenizer fails silently: the model reads text cut as it never was in training.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ from mag.formats.files import damaged, quoted
 from mag.formats.gguf_header import Strings
 from mag.formats.tokenizer import Tokenizer
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # token types
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # token types
+_NORMALISERS = ("remove_extra_whitespaces", "precompiled_charsmap")
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -57,21 +61,23 @@ _SPLITTINGS = {
 
 
 def gguf_tokenizer(file: Config) -> Tokenizer:
-    file.expect("tokenizer.ggml.model", "gpt2", "llama", "gemma4")
-    model = file.text("tokenizer.ggml.model")
+    model = _model(file)
     tokens = _strings(file, "tokenizer.ggml.tokens")
     types = _numbers(file, "tokenizer.ggml.token_type", len(tokens))
     vocabulary = {token: i for i, token in enumerate(tokens)}
     if len(vocabulary) < len(tokens):
         raise damaged(file.path, "its vocabulary holds a token twice")
+    add_bos = file.get("tokenizer.ggml.add_bos_token")
     if model == "gpt2":
-        splitting = _splitting(file)
-        backend, add_bos = _byte_level(file, vocabulary, splitting), splitting.add_bos
-    elif model == "gemma4":  # its scores are dummies
-        backend, add_bos = _pieces(vocabulary, _merges(file, vocabulary), prefix=False), True
+        splitting = _SPLITTINGS[file.text("tokenizer.ggml.pre")]
+        backend = _byte_level(file, vocabulary, splitting)
+        add_bos = splitting.add_bos if add_bos is None else add_bos
+    elif model == "gemma4":  # its scores are dummies, and it needs BOS whatever the file says
+        backend, add_bos = _pieces(file, vocabulary, _merges(file, vocabulary), prefix=False), True
     else:
         prefix = file.get("tokenizer.ggml.add_space_prefix") is not False
-        backend, add_bos = _pieces(vocabulary, _by_score(file, vocabulary), prefix=prefix), True
+        backend = _pieces(file, vocabulary, _ranked(file, vocabulary, types), prefix=prefix)
+        add_bos = add_bos is None or add_bos
     backend.add_tokens(
         [
             AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
@@ -80,31 +86,46 @@ def gguf_tokenizer(file: Config) -> Tokenizer:
         ]
     )
 
-    def token_id(role: str) -> int | None:
-        value = file.get(f"tokenizer.ggml.{role}_token_id")
-        return value if type(value) is int and 0 <= value < len(tokens) else None
+    def token_ids(*roles: str) -> list[int]:
+        """Ollama lists further tokens of a role under the plural."""
+        found = [file.get(f"tokenizer.ggml.{role}_token_id") for role in roles]
+        for role in roles:
+            more = file.get(f"tokenizer.ggml.{role}_token_ids")
+            found += more if isinstance(more, list) else []
+        return [i for i in found if type(i) is int and 0 <= i < len(tokens)]
 
-    stated = file.get("tokenizer.ggml.add_bos_token")
     return Tokenizer(
         backend,
         byte_level=model == "gpt2",
-        bos_id=token_id("bos"),
-        eos_id=token_id("eos"),
-        stop_ids=[i for i in map(token_id, ("eot", "eom")) if i is not None],
+        bos_id=next(iter(token_ids("bos")), None),
+        eos_id=next(iter(token_ids("eos")), None),
+        stop_ids=token_ids("eos", "eot", "eom"),
         suppressed=file.get("tokenizer.ggml.suppress_tokens"),
-        add_bos=add_bos if stated is None else bool(stated),
+        add_bos=bool(add_bos),
         chat_template=file.text("tokenizer.chat_template", default="") or None,
     )
 
 
-def _splitting(file: Config) -> _Splitting:
-    name = file.text("tokenizer.ggml.pre")
-    if name not in _SPLITTINGS:
-        raise MagError(
-            f"{file.path} needs the pre-tokenizer {quoted(name)}, which is not supported: "
-            "use the model's safetensors release"
-        )
-    return _SPLITTINGS[name]
+def _model(file: Config) -> str:
+    """The kind of tokenizer. Its model and its pre-tokenizer must be a pair that is known."""
+    file.expect("tokenizer.ggml.model", "gpt2", "llama", "gemma4")
+    model = file.text("tokenizer.ggml.model")
+    pre = file.text("tokenizer.ggml.pre", default=None if model == "gpt2" else "default")
+    if model == "llama" and "gemma4" in (pre, file.get("general.architecture")):
+        model = "gemma4"  # as Ollama spells it, and the first converters did
+    known = {"gpt2": _SPLITTINGS, "llama": ("default",), "gemma4": ("default", "gemma4")}
+    if pre not in known[model]:
+        raise _unsure(file, f"needs the pre-tokenizer {quoted(pre)} on a {quoted(model)} tokenizer")
+    for key in _NORMALISERS:
+        if file.get(f"tokenizer.ggml.{key}"):
+            raise _unsure(file, f"has its tokenizer rewrite text ({key})")
+    return model
+
+
+def _unsure(file: Config, problem: str) -> MagError:
+    return MagError(
+        f"{file.path} {problem}, which is not supported: use the model's safetensors release"
+    )
 
 
 def _merges(file: Config, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
@@ -129,9 +150,17 @@ def _byte_level(
     return backend
 
 
-def _by_score(file: Config, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins the pair that makes the best-scored token, so scores rank the merges."""
+def _ranked(file: Config, vocabulary: dict[str, int], types: list[float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the pair that makes the best-scored token, so scores rank the merges.
+
+    A converter that had only a tokenizer.json writes dummies: one number, or each token's id.
+    """
     scores = _numbers(file, "tokenizer.ggml.scores", len(vocabulary))
+    normal = {i: score for i, score in enumerate(scores) if types[i] == _NORMAL}
+    if len(set(normal.values())) < 2 or all(i == score for i, score in normal.items()):
+        if not file.get("tokenizer.ggml.merges"):
+            raise _unsure(file, "has a tokenizer with dummy scores and no merges")
+        return _merges(file, vocabulary)
     return [
         (token[:cut], token[cut:])
         for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
@@ -141,9 +170,11 @@ def _by_score(file: Config, vocabulary: dict[str, int]) -> list[tuple[str, str]]
 
 
 def _pieces(
-    vocabulary: dict[str, int], merges: list[tuple[str, str]], *, prefix: bool
+    file: Config, vocabulary: dict[str, int], merges: list[tuple[str, str]], *, prefix: bool
 ) -> tokenizers.Tokenizer:
     """Merges over whole texts, spelt as SentencePiece does. `prefix` puts a space before one."""
+    if any(f"<0x{byte:02X}>" not in vocabulary for byte in range(128, 192)):
+        raise _unsure(file, "has a vocabulary without byte tokens, which would drop rare letters")
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", "\u2581")]
     if prefix:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 import tokenizers
+from tokenizers.pre_tokenizers import Metaspace, PreTokenizer
 
 # Files name one end token, and often not the one that ends a turn of chat.
 _STOP_TEXTS = (
@@ -38,8 +39,17 @@ def _byte_alphabet() -> dict[str, bytes]:
 _BYTES = _byte_alphabet()
 
 
+def _without_added(backend: tokenizers.Tokenizer, splitter: PreTokenizer) -> tokenizers.Tokenizer:
+    plain = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
+    plain.normalizer, plain.pre_tokenizer = backend.normalizer, splitter
+    return plain
+
+
 class Tokenizer:
-    """Safe to share between threads. Encoding does not hold the GIL."""
+    """A model's vocabulary and its special tokens.
+
+    Safe to share between threads. Encoding does not hold the GIL.
+    """
 
     def __init__(
         self,
@@ -78,13 +88,19 @@ class Tokenizer:
         self._byte_level = byte_level
         self._special_ids = frozenset(added)
         self._bytes: dict[int, bytes] = {i: text.encode() for text, i in self.special.items()}
-        self._plain = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
-        self._plain.normalizer = backend.normalizer
-        self._plain.pre_tokenizer = backend.pre_tokenizer
+        self._plain = self._following = _without_added(backend, backend.pre_tokenizer)
+        spaces = backend.pre_tokenizer
+        if isinstance(spaces, Metaspace) and spaces.prepend_scheme == "first":
+            unprefixed = Metaspace(spaces.replacement, "never", spaces.split)
+            self._following = _without_added(backend, unprefixed)
 
-    def encode(self, text: str, *, special: bool) -> list[int]:
-        """Without `special`, the text of a special token stays plain text. Never adds BOS."""
-        backend, text = self.backend if special else self._plain, valid_unicode(text)
+    def encode(self, text: str, *, special: bool, follows: bool = False) -> list[int]:
+        """Without `special`, the text of a special token stays plain text. Never adds BOS.
+
+        Plain text that `follows` a special token lacks the space that some put before a whole text.
+        """
+        plain = self._following if follows else self._plain
+        backend, text = self.backend if special else plain, valid_unicode(text)
         ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         if special or self._special_ids.isdisjoint(ids):
             return ids

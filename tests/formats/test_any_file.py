@@ -60,7 +60,7 @@ def loads_or_is_refused(path):
 
 
 def rewrite(path, content):
-    path.unlink(missing_ok=True)  # the old one may still be mapped
+    path.unlink(missing_ok=True)
     path.write_bytes(content)
     return path
 

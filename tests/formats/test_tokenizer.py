@@ -89,3 +89,13 @@ def test_a_tokenizer_that_would_go_wrong_is_refused(tmp_path, key, value, cause)
     path = tiny_model(tmp_path, edit=lambda data, _: data.update({f"tokenizer.ggml.{key}": value}))
     with pytest.raises(MagError, match=cause):
         open_checkpoint(path).tokenizer.decode([])
+
+
+def test_text_after_a_special_token_is_cut_as_in_the_whole_text():
+    model = tokenizers.models.BPE({"\u2581": 0, "a": 1, "\u2581a": 2}, [("\u2581", "a")])
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.add_special_tokens(["<s>"])
+    encode = Tokenizer(backend, byte_level=False).encode
+    parts = [*encode("a", special=False), 3, *encode("a", special=False, follows=True)]
+    assert parts == encode("a<s>a", special=True) == [2, 3, 1]
