@@ -99,7 +99,9 @@ class Job:
         self.tail = Tail(request.markers)
         self._tokenizer = model.tokenizer
         self.stops = frozenset() if self.forced else self._tokenizer.stop_ids
-        self._text = TextStream(() if self.forced else request.stop_strings)
+        self._text = (
+            TextStream() if self.forced else TextStream(request.stop_strings, request.stop_finder)
+        )
 
     @property
     def output_tokens(self) -> int:
@@ -140,7 +142,8 @@ class Job:
 
     def forget_caller(self) -> None:
         """A finished job stays in the sessions table, and should not keep a client's objects."""
-        self.sink, self.request = None, replace(self.request, prompt=(), constraint=None)
+        self.sink = None
+        self.request = replace(self.request, prompt=(), constraint=None, stop_finder=None)
         self.tokens = self.tokens[: self.known].copy()
 
     def finish(self, reason: FinishReason, error: MagError | str | None = None) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mag.engine.tail import Markers
+from mag.engine.text import StopFinder
 from mag.errors import MagError
 
 FinishReason = Literal["stop", "stop_string", "length", "cancelled", "error"]
@@ -52,6 +53,7 @@ class Request:
     max_tokens: int | None = None  # clamped to the room left in the context
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     stop_strings: tuple[str, ...] = ()
+    stop_finder: StopFinder | None = None  # looks for `stop_strings` where only some text counts
     constraint: Constraint | None = None
     logprobs: int | None = None  # the number of alternatives to report with each token
     agent: str = ""

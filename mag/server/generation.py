@@ -154,7 +154,7 @@ class Generation:
             thought = bisect_left(ends, parser.thought_characters) + 1
             reply.reasoning_tokens = min(thought, len(ends))
         if end.reason == "error":
-            self.error = ApiError(500, end.error or "the engine failed")
+            self.error = ApiError.of(end.refusal or ApiError(500, end.error or "the engine failed"))
         elif end.reason == "cancelled":
             self.error = ApiError(499, "the request was cancelled in mag")
         elif end.reason == "length" or any(call.cut_off for call in reply.calls):

@@ -15,6 +15,7 @@ from mag import paths
 from mag.chat import ChatFormat, Conversation, Message, Prompt
 from mag.chat.format import common_length
 from mag.chat.tokens import Encoder, raw_prompt
+from mag.chat.validation import ReplyValidator
 from mag.engine import Engine, PromptTooLongError, Request, ServedModel
 from mag.errors import MagError
 from mag.server.dialect import Ask
@@ -67,13 +68,17 @@ class Service:
         )
         if conversation is None:
             return Turn(served, request, prompt)
-        chat = self._format(served, salt)
+        validator = ReplyValidator(conversation.answer_format, conversation.callable_tools)
+        chat, stops = self._format(served, salt), ask.stop_strings
         request = replace(
             request,
             constraint=chat.constraint(conversation, prompt),
             markers=chat.markers(conversation, prompt),
+            # The engine gets a parser of its own, so that it stops at the very token.
+            stop_finder=chat.parser(conversation, prompt, stops).find_stop if stops else None,
         )
-        return Turn(served, request, prompt, conversation, chat.parser(conversation, prompt))
+        parser = chat.parser(conversation, prompt, stops)
+        return Turn(served, request, prompt, conversation, parser, validator)
 
     def start(self, turn: Turn) -> Generation:
         """Call it on the event loop."""
@@ -141,7 +146,7 @@ class Service:
         if turn.conversation is None or (generation.error and generation.error.status >= 500):
             return
         self._format(turn.model, turn.request.cache_salt).remember(turn.prompt, generation.tokens)
-        if reply.finish in ("stop", "calls") and turn.conversation.schema is None:
+        if reply.finish in ("stop", "calls") and turn.conversation.answer_format is None:
             work = (turn, turn.conversation, reply.message(), generation.tokens)
             self._afterwards.submit(self._prewarm, *work)
 
