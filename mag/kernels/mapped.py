@@ -13,11 +13,10 @@ import mmap
 import os
 import shutil
 import time
-import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,13 +25,15 @@ import torch
 
 from mag import paths
 from mag.errors import MagError
+from mag.hardware import usable_threads
 from mag.kernels import ops
 from mag.kernels.backend import Backend, Config, Frame
 from mag.kernels.control import TENTATIVE_TOKENS, BatchField
+from mag.kernels.expert_file import ExpertFile
 from mag.kernels.spill import Spill
 from mag.kernels.weights import Weight
 
-_VERSION = 1
+_VERSION = 2
 _UNUSED_SECONDS = 30 * 86400  # after which another model's files are removed
 _madvise = ctypes.CDLL(None).madvise  # unlike `mmap.madvise`, it lets go of the GIL
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -47,6 +48,7 @@ class MappedExperts(Spill):
         name = f"v{_VERSION}-{self._model}-{_digest(backend.fingerprint)}"
         self._folder = paths.cache_dir() / "experts" / name
         self.weights = {w: torch.empty(0) for stacks in self._stacks for w in stacks}
+        self._files: dict[Weight, ExpertFile] = {}
         self.slot_bytes = sum(w.nbytes // w.shape[0] for w in self.weights)
         self.least_bytes = max(sum(w.nbytes for w in stacks) for stacks in self._stacks)
         self._stamps = [np.zeros(op.count, np.int64) for op in layers]  # 0: not mapped in
@@ -56,16 +58,13 @@ class MappedExperts(Spill):
         done = 0
         try:
             self._tidy()
-            for weight in self.weights:
-                self.weights[weight] = self._mapped(weight)
+            for number, weight in enumerate(self.weights):
+                self._files[weight] = file = self._open(number, weight)
+                self.weights[weight] = file.data
                 done += weight.nbytes
                 progress(done)
         except OSError as error:
-            raise MagError(
-                f"cannot keep the experts in {self._folder}: {error.strerror}; they take "
-                f"{sum(w.nbytes for w in self.weights) >> 20} MiB, so free some disk, or set "
-                "MAG_HOME to a larger one"
-            ) from error
+            raise self._no_room(error) from error
 
     def keep(self, slots: int) -> None:
         self.slots = slots
@@ -101,6 +100,10 @@ class MappedExperts(Spill):
             self._misses += len(missing)
         elif 2 * len(routed) > len(stamps) and layer + 1 < len(self._stamps):
             self._read_ahead(layer + 1, np.flatnonzero(self._stamps[layer + 1] == 0))
+        try:
+            self._check(layer, routed)
+        except OSError as error:
+            raise self._no_room(error) from error
 
     def _read_ahead(self, layer: int, experts: npt.NDArray[np.integer[Any]]) -> None:
         for expert in experts.tolist():
@@ -124,17 +127,28 @@ class MappedExperts(Spill):
             skew = start % mmap.PAGESIZE
             _madvise(start - skew, skew + (end - first) * stack.stride(0), advice)
 
-    def _mapped(self, weight: Weight) -> torch.Tensor:
-        """A file holds a stack as the backend packs it, and then the length of that."""
-        path = self._folder / _digest(f"{weight.name} {weight.shape} {weight.layout.name}")
-        if not _whole(path):
-            packed = self._backend.pack(weight).numpy()
-            paths.write_atomically(path, packed.tobytes() + packed.nbytes.to_bytes(8, "little"))
-        with path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapping.madvise(mmap.MADV_RANDOM)
-        with warnings.catch_warnings(action="ignore"):  # that it is read-only
-            return torch.frombuffer(mapping, dtype=torch.uint8)[:-8].view(weight.shape[0], -1)
+    def _open(self, number: int, weight: Weight) -> ExpertFile:
+        path = self._folder / _digest(f"{number} {weight.name} {weight.shape} {weight.layout.name}")
+        return ExpertFile(path, weight.shape[0], partial(self._backend.pack, weight))
+
+    def _check(self, layer: int, routed: npt.NDArray[np.int32]) -> None:
+        files, wanted = [self._files[weight] for weight in self._stacks[layer]], []
+        for file in files:
+            file.notice_writes()
+            wanted += [(file, expert) for expert in routed[file.unchecked[routed]].tolist()]
+        if not wanted:
+            return
+        with ThreadPoolExecutor(usable_threads(), "mag-check") as threads:
+            verdicts = [(file, threads.submit(file.check, expert)) for file, expert in wanted]
+        for file in {file for file, sound in verdicts if not sound.result()}:
+            file.repair()
+
+    def _no_room(self, error: OSError) -> MagError:
+        return MagError(
+            f"cannot keep the experts in {self._folder}: {error.strerror}; they take "
+            f"{sum(w.nbytes for w in self.weights) >> 20} MiB, so free some disk, or set "
+            "MAG_HOME to a larger one"
+        )
 
     def _tidy(self) -> None:
         """Remove this model's files for other kernels, and those that nobody has used for long."""
@@ -145,14 +159,6 @@ class MappedExperts(Spill):
                 unused = time.time() - other.stat().st_mtime > _UNUSED_SECONDS
                 if other != self._folder and (unused or self._model in other.name):
                     shutil.rmtree(other)
-
-
-def _whole(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.seek(-8, os.SEEK_END) == int.from_bytes(file.read(), "little") > 0
-    except OSError:
-        return False
 
 
 def _digest(text: str) -> str:

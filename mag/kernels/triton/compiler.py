@@ -21,6 +21,7 @@ from triton.backends.nvidia.driver import CudaLauncher
 
 from mag import paths
 from mag.errors import MagError
+from mag.kernels.triton.file_cache import CheckedCacheManager, check_cached_files
 from mag.kernels.triton.launch import Variant
 
 
@@ -51,6 +52,7 @@ class Compiler:
         # Triton's own keys do not cover the plain Python that lays data out for the kernels.
         folder = paths.cache_dir() / "triton" / hashlib.sha256(key.encode()).hexdigest()[:16]
         self._cache = os.environ.setdefault("TRITON_CACHE_DIR", str(folder))
+        check_cached_files()
         self._target, self._finish, self._key = target, finish, key
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="mag-compile")
         self._resting: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
@@ -81,14 +83,15 @@ class Compiler:
     def _compile(self, variant: Variant) -> Any:
         """A note beside Triton's cache spares a warm start the processes."""
         digest = hashlib.sha256(repr((self._key, self._target, variant)).encode()).hexdigest()
-        note = Path(self._cache) / "mag-v1" / digest
-        try:
-            shared = int(note.read_text())
-        except (OSError, ValueError):
+        shared = None
+        with suppress(OSError):
+            note = CheckedCacheManager("mag-v2").get_file(digest)
+            shared = int(Path(note).read_text()) if note else None
+        if shared is None:
             shared = self._ask_worker(variant)
             if self._key:
                 with suppress(OSError):
-                    paths.write_atomically(note, str(shared).encode())
+                    CheckedCacheManager("mag-v2").put(shared, digest)
         return self._finish(variant, shared)
 
     def _ask_worker(self, variant: Variant) -> int:
@@ -138,6 +141,7 @@ def _serve() -> None:
     """Answer each request with the kernel's shared memory, or with the reason that it failed."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # compilers print
+    check_cached_files()
     with suppress(EOFError):
         while True:
             variant, target, to_launch = pickle.load(sys.stdin.buffer)

@@ -1,0 +1,60 @@
+"""Whichever of Triton's cached files is damaged, it is made again."""
+
+import pytest
+import triton
+from triton.runtime.build import compile_module_from_src
+
+from mag.kernels import ops
+from mag.kernels.checks.samples import wide
+from mag.kernels.executor import Executor
+from mag.kernels.graph import Graph, Shape
+from mag.kernels.triton.compiler import Compiler
+from tests.support.triton import CARDS, Interpreted
+
+MODULE = """
+#include <Python.h>
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "launcher", "as compiled"};
+PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&module); }
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with triton.knobs.cache.scope():
+        yield tmp_path
+
+
+def test_a_kernel_and_its_note_are_compiled_again(folder):
+    backend = Interpreted(CARDS["sm_90"])
+    executor = Executor(backend, Graph((), wide(32)), {}, kv="f16", context=64, slots=1)
+    ((launch,),), _ = executor.lower([ops.Begin()], Shape(1, 1), [])
+
+    def shared_bytes():
+        compiler = Compiler("sm_90", 1, lambda _, shared: shared, "a toolchain")
+        try:
+            return compiler.submit(launch.variant).result()
+        finally:
+            compiler.close()
+
+    def written():
+        return {path: path.stat().st_mtime_ns for path in folder.glob("*/*")}
+
+    right, before = shared_bytes(), written()
+    assert shared_bytes() == right and written() == before
+    (binary,), (note,) = folder.glob("*/*.cubin"), folder.glob("mag-*/" + "?" * 64)
+    content = binary.read_bytes()
+    binary.write_bytes(content[:-300] + b"\x55" * 100 + content[-200:])
+    note.write_text("999999")
+    assert shared_bytes() == right and binary.read_bytes() == content
+
+
+def test_a_changed_launcher_is_not_loaded(folder):
+    Compiler("sm_90", 1, lambda _, shared: shared).close()
+    compile_module_from_src(MODULE, "launcher")
+    (library,) = folder.glob("*/launcher*.so")
+    content = library.read_bytes()
+    library.unlink()  # it is mapped
+    library.write_bytes(content.replace(b"as compiled", b"as damaged "))
+    compile_module_from_src(MODULE, "launcher")
+    assert b"as compiled" in library.read_bytes()
