@@ -3,6 +3,7 @@
 import ctypes
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -56,10 +57,11 @@ def _tensor(pointer):
 
 @contextmanager
 def _hastened():
-    """For one launch. It spares the interpreter two thirds of its time, and changes no result.
+    """For one launch. It spares the interpreter two thirds of its time.
 
     Left alone, it patches `triton.language` anew for every call of a device function, and works
-    out overflow checks that only its debug mode looks at.
+    out overflow checks that only its debug mode looks at. It is also made to drop a NaN in
+    `tl.minimum` and `tl.maximum`, as a GPU does.
     """
     patch_language, builder, done = interpreter._patch_lang, interpreter.interpreter_builder, {}
 
@@ -72,6 +74,8 @@ def _hastened():
     with (
         patch.object(interpreter, "_patch_lang", once),
         patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+        patch.object(builder, "create_minnumf", partial(builder.binary_op, op=np.fmin)),
+        patch.object(builder, "create_maxnumf", partial(builder.binary_op, op=np.fmax)),
     ):
         yield
 

@@ -93,6 +93,7 @@ def _route(s: Step, op: ops.Route) -> None:
         weights = chosen / (chosen.sum(-1, keepdims=True) + op.eps)
     else:
         weights = mx.softmax(chosen, -1)
+    weights = mx.where(mx.isnan(scores).any(-1, keepdims=True), mx.nan, weights)
     s[op.out_ids] = ids
     s[op.out_weights] = weights * op.scale * (s.array(op.gains)[ids] if op.gains else 1)
 

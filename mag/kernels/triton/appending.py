@@ -58,7 +58,8 @@ def _write(
         TOP: tl.constexpr = (1 << BITS) - 1
         groups = tl.reshape(x, ROWS, BLOCK // 32, 32)
         low = tl.min(groups, 2)
-        minimum, scale = (-low).to(tl.float16), ((tl.max(groups, 2) - low) / TOP).to(tl.float16)
+        span = tl.max(groups, 2) - low + tl.sum(groups * 0.0, 2)  # the sum keeps a NaN
+        minimum, scale = (-low).to(tl.float16), (span / TOP).to(tl.float16)
         step = tl.maximum(scale.to(tl.float32), 1e-30)[:, :, None]
         exact = (groups + minimum.to(tl.float32)[:, :, None]) / step
         codes = (tl.minimum(tl.maximum(exact, 0.0), TOP) + 0.5).to(tl.int32)

@@ -43,7 +43,7 @@ def is_real(batch: tl.tensor, row: tl.tensor, step_tokens: tl.tensor) -> tl.tens
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-tl.maximum(x, -80.0)))
+    return 1.0 / (1.0 + tl.exp(-tl.where(x < -80.0, -80.0, x)))  # `tl.maximum` drops a NaN
 
 
 @triton.jit
@@ -78,10 +78,16 @@ def load_float(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def saturated(x: tl.tensor) -> tl.tensor:
+    """As float16, with no overflow. A NaN or an infinity becomes NaN, for the sampler to see."""
+    return (tl.minimum(tl.maximum(x, -65504.0), 65504.0) + x * 0.0).to(tl.float16)
+
+
+@triton.jit
 def store_float(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     """A float16 target saturates instead of overflowing."""
     if pointer.dtype.element_ty == tl.float16:
-        value = tl.minimum(tl.maximum(value, -65504.0), 65504.0)
+        value = saturated(value)
     tl.store(pointer, value.to(pointer.dtype.element_ty), mask)
 
 

@@ -14,7 +14,7 @@ from mag.kernels.triton.common import await_inputs, is_real, load_float, ordered
 from mag.kernels.triton.launch import Site, cdiv, covering
 
 FINISHED = tl.constexpr(int(control.BatchField.FINISHED))
-LOWEST = tl.constexpr(-(2**31))
+LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ def choose(
         scores = _scores(logits + expert, expert < EXPERTS, C)
         if routing[3] is not None:
             scores += load_float(routing[3] + expert + 0 * row, expert < EXPERTS)
-        keys += (tl.where(expert < EXPERTS, ordered(scores), LOWEST),)
+        key = tl.where(scores == scores, ordered(scores), HIGHEST)  # so a NaN reaches the shares
+        keys += (tl.where(expert < EXPERTS, key, LOWEST),)
     chosen, best = tl.zeros((WARPS, RANKS), tl.int32), tl.zeros((WARPS, RANKS), tl.int32)
     for i in range(ACTIVE):
         own, owner = keys[0], lane + 0 * row

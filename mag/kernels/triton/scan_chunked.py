@@ -11,19 +11,13 @@ import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.triton.common import load_float, session_of, silu, softplus, store_float
+from mag.kernels.triton.common import load_float, saturated, session_of, silu, softplus, store_float
 from mag.kernels.triton.conv import filtered
 from mag.kernels.triton.launch import Card, Site, around, cdiv
 from mag.kernels.triton.scan_short import channels_of, scan_arguments
 
 _COLUMNS = 64
 COLUMNS = tl.constexpr(_COLUMNS)
-
-
-@triton.jit
-def _halved(x: tl.tensor) -> tl.tensor:
-    """Nothing normalises these operands, so they saturate instead of overflowing."""
-    return tl.minimum(tl.maximum(x, -65504.0), 65504.0).to(tl.float16)
 
 
 @triton.jit
@@ -66,10 +60,10 @@ def scan_chunked(
 
         fading = tl.exp(tl.minimum(g[:, None] - g[None, :], 0.0)) * lengths[None, :]
         scores = tl.where(t[:, None] >= t[None, :], tl.dot(c, tl.trans(b)) * fading, 0.0)
-        y = tl.dot(_halved(scores), x, tl.dot(c, _halved(state)) * tl.exp(g)[:, None])
+        y = tl.dot(saturated(scores), x, tl.dot(c, saturated(state)) * tl.exp(g)[:, None])
         at = row[:, None] * (S.heads * S.head_dim) + x_at + j
         store_float(out + at, (y + skipped * x) * silu(load_float(z + at, in_head)), in_head)
-        written = _halved(x * (lengths * tl.exp(tl.minimum(g_end - g, 0.0)))[:, None])
+        written = saturated(x * (lengths * tl.exp(tl.minimum(g_end - g, 0.0)))[:, None])
         state = tl.dot(tl.trans(b), written, state * tl.exp(g_end))
     tl.store(cells, state, in_state)
 

@@ -29,7 +29,11 @@ static void route_row(const void *context, int64_t row) {
     const int64_t experts = op->experts;
     const float *scores = op->logits + row * experts;
     int32_t *ids = op->ids + row * op->active;
-    float *weights = op->weights + row * op->active, squashed[experts], sum = op->eps;
+    float *weights = op->weights + row * op->active, squashed[experts];
+    vf taints = {0};
+    for (int64_t i = 0; i < experts; i += LANES)
+        taints += taint(load_some(scores + i, experts - i));
+    float sum = op->eps + total(taints);
     if (op->sigmoid) {
         for (int64_t i = 0; i < experts; i += LANES)
             store_some(squashed + i, sigmoid(load_some(scores + i, experts - i)), experts - i);

@@ -39,11 +39,13 @@ INLINE half *value_scales(const Pages *pages, const uint8_t *values, int64_t gro
 // One group, exactly as `planes.quantise` codes it.
 INLINE void encode(const float *x, int64_t bits, vi codes[GROUP / LANES], half *scale,
                    half *minimum) {
-    vf lows = load(x), highs = lows;
-    for (int i = LANES; i < GROUP; i += LANES)
+    vf lows = load(x), highs = lows, taints = taint(lows);
+    for (int i = LANES; i < GROUP; i += LANES) {
         lows = smaller(lows, load(x + i)), highs = larger(highs, load(x + i));
+        taints += taint(load(x + i));
+    }
     float below = largest(-lows), top = (1 << bits) - 1;
-    *scale = to_half((largest(highs) + below) / top);
+    *scale = to_half((largest(highs) + below) / top + total(taints));
     *minimum = to_half(below);
     float step = from_half(*scale), lift = from_half(*minimum);
     for (int i = 0; i < GROUP / LANES; i++) {

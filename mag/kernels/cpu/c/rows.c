@@ -107,10 +107,10 @@ static void round_row(void *blocks, int64_t row, const float *x, int64_t width, 
         UNROLL for (int i = 0; i < GROUP; i += LANES) {
             vi codes = nearest(load(x + i) * inverse);
             store_bytes(block->codes + i, codes);
-            sums[2 * i / GROUP] += to_floats(codes);
+            sums[2 * i / GROUP] += to_floats(codes) + taint(load(x + i));
         }
         float first = total(sums[0]), second = total(sums[1]);
-        block->scale = scale;
+        block->scale = scale + (first + second) * 0;  // with their taint
         block->sum = (first + second) * scale;
         block->half_sums[0] = first * scale;
         block->half_sums[1] = second * scale;

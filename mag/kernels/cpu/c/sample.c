@@ -24,10 +24,10 @@ static float adjust(float *scores, const float *logits, int64_t count, const int
     float repetition = setting(session, SESSION_REPETITION);
     float presence = setting(session, SESSION_PRESENCE),
           frequency = setting(session, SESSION_FREQUENCY);
-    vf top = splat(-INFINITY), zeros = {0};
+    vf top = splat(-INFINITY), taints = {0};
     for (int64_t i = 0; i < count; i += LANES) {
         vf x = load_some(logits + i, count - i);
-        zeros += x * 0;  // NaN from a NaN or an infinity
+        taints += taint(x);
         if (seen) {
             vi times = (vi)load_some((const float *)seen + i, count - i);
             x = choose(times > 0, choose(x > 0, x / repetition, x * repetition), x);
@@ -41,7 +41,7 @@ static float adjust(float *scores, const float *logits, int64_t count, const int
         top = larger(top, x);
         store_some(scores + i, x, count - i);
     }
-    return largest(top) + total(zeros);
+    return largest(top) + total(taints);
 }
 
 // The tokens still in the running, in order, and their scores.

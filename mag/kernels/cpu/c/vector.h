@@ -95,6 +95,9 @@ INLINE vi lane_numbers(void) {
     return READ(vi, numbers);
 }
 
+// Zero, or NaN where x is not finite. Comparing and rounding lose a NaN, and adding this keeps it.
+INLINE vf taint(vf x) { return x * 0; }
+
 INLINE vf magnitude(vf x) { return (vf)((vi)x & 0x7FFFFFFF); }
 
 // To the nearest integer, ties to even, for |x| < 2^22: the sum has no bits for a fraction.
