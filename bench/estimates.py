@@ -89,7 +89,11 @@ def report(name: str, depth: int, device_name: str) -> dict[str, object]:
     }
     if model.checkpoint.format != "gguf":
         return figures
-    state = sum(op.state_size for op in model.graph.ops if isinstance(op, ops.Delta | ops.Scan))
+    state = sum(
+        op.state_size
+        for op in model.graph.ops
+        if isinstance(op, ops.GatedDeltaRule | ops.SelectiveScan)
+    )
     moved = weight_bytes_read(model) + demand.attending(depth)[0] + 8 * state
     reading = gpu_bandwidth(device_name) if device.kind == "gpu" else bandwidth.of_ram()
     return figures | {

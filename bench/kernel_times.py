@@ -17,13 +17,11 @@ from mag.formats import open_checkpoint
 from mag.kernels import ops
 from mag.kernels.backend import Backend, Program
 from mag.kernels.control import PAGE_TOKENS, Sampling
-from mag.kernels.cost import op_cost
 from mag.kernels.executor import Executor, Row, load_weights, task_key
 from mag.kernels.graph import Shape
 from mag.kernels.rig import Rig
 from mag.kernels.select import open_backend
 from mag.kernels.tuner import Tuner
-from mag.kernels.tuner.tasks import name_of
 from mag.models import trace
 
 
@@ -65,15 +63,15 @@ def by_op(executor: Executor, shape: Shape, depth: int, every_candidate: bool) -
             for config in configs:
                 backend.compile(rig.launches(config))
             rig.fill(depth)
-            cost = op_cost(twins[0], shape, depth, kv)
+            cost = twins[0].cost(shape, depth, kv)
             for config in configs:
                 try:
                     each = best_of(backend, rig.timed(config)) / len(timed)
                 except MagError as error:
-                    print(f"  {name_of(twins[0]):28} {config}: {error}")
+                    print(f"  {twins[0].label:28} {config}: {error}")
                     continue
                 print(
-                    f"  {name_of(twins[0]):28} {len(twins):2} x {each * 1e6:7.1f} us"
+                    f"  {twins[0].label:28} {len(twins):2} x {each * 1e6:7.1f} us"
                     f" {cost.bytes / each / 1e9:5.0f} GB/s {cost.flops / each / 1e12:4.0f} TFLOP/s",
                     *(f"{name}={value}" for name, value in config.items()),
                     flush=True,

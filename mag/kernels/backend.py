@@ -15,7 +15,7 @@ import torch
 
 from mag.hardware import available_memory, usable_threads
 from mag.kernels.graph import Shape
-from mag.kernels.ops import Experts, Filter, Op, Store, Value
+from mag.kernels.ops import CausalConv1d, Experts, KVCache, Op, Value
 from mag.kernels.pool import Arena
 from mag.kernels.slabs import Slabs
 from mag.kernels.tables import Tables
@@ -31,7 +31,7 @@ Launch = TypeVar("Launch")
 
 
 class Ring(NamedTuple):
-    """Pages of a windowed store: a session's page p is at `p % pages` in its part."""
+    """Pages of a windowed KV cache: a session's page p is at `p % pages` in its part."""
 
     address: int
     stride: int  # bytes from one session's part to the next
@@ -48,17 +48,17 @@ class Frame:
     tables: Tables
     values: Mapping[Value, int]  # dense [rows, width]; an op's outputs never overlap its inputs
     weights: Mapping[Weight, torch.Tensor]  # matrices as `pack` left them; the rest float32
-    pages: Mapping[Store, int]  # its part of page 0, for a store with no window
+    pages: Mapping[KVCache, int]  # its part of page 0, for a KV cache with no window
     page_bytes: int
     states: Mapping[
-        Filter | Weight, int
-    ]  # a filter's part of slot 0's state, or by an op's `decay`
+        CausalConv1d | Weight, int
+    ]  # a convolution's part of slot 0's state, or by an op's `decay`
     state_bytes: int
-    rings: Mapping[Store, Ring]  # of windowed stores, by slot
+    rings: Mapping[KVCache, Ring]  # of windowed KV caches, by slot
     # A step longer than RING_SPARE would overwrite what it must still read. The op that appends
     # then copies the window's pages to this longer ring (by row of the step), works there, and
-    # copies the new window's pages back. All stores share its memory, which lasts for the step.
-    stages: Mapping[Store, Ring]
+    # copies the new window's pages back. All KV caches share its memory, which lasts for the step.
+    stages: Mapping[KVCache, Ring]
     temporary: Callable[[int], int]  # the address of so many bytes, for the current op alone
 
 
@@ -88,7 +88,7 @@ class Backend(ABC, Generic[Launch]):
         """A matrix, or a stack of them, rearranged without loss for this backend's kernels."""
 
     @abstractmethod
-    def page_bytes(self, store: Store, kv: KvType) -> int:
+    def page_bytes(self, kv_cache: KVCache, kv: KvType) -> int:
         """The store's part of one page."""
 
     @abstractmethod

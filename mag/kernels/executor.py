@@ -309,11 +309,11 @@ class Executor:
     def _relay(self, shape: Shape, draft: Draft | None) -> Relay:
         logits, where = self.graph.logits, self._split.where
         if draft:
-            steps = ops.Begin(), *fuse(Graph(draft.ops, logits)).ops
+            steps = ops.PrepareBatch(), *fuse(Graph(draft.ops, logits)).ops
             return Relay(self.shards, where, steps, shape, draft.picks)
         forward = self.ops_for(shape)
-        commit = [op for op in forward if shape.tentative and isinstance(op, ops.Recurrent)]
-        steps = ops.Begin(), *forward, ops.Sample(logits), *commit
+        commit = [op for op in forward if shape.tentative and op.recurrent]
+        steps = ops.PrepareBatch(), *forward, ops.Sample(logits), *commit
         return Relay(self.shards, where, steps, shape, [logits])
 
     def _joint(self, pool_of: Callable[[Shard], Pool]) -> Pool:

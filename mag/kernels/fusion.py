@@ -8,18 +8,13 @@ from dataclasses import replace
 
 from mag.kernels.graph import Graph
 from mag.kernels.ops import (
-    Activate,
-    Add,
-    Conv,
-    Delta,
-    Experts,
-    Last,
+    ActAndMul,
+    GatherRow,
     Linear,
     Norm,
     Op,
-    Product,
-    Route,
-    Scan,
+    ResidualAdd,
+    TopKRouter,
     Value,
     substitute,
 )
@@ -42,13 +37,12 @@ class _Edit:
         op = self.writer.get(value)
         return op if op and len(op.outputs) == 1 and len(self.readers[value]) == 1 else None
 
-    def plain_product(self, value: Value) -> tuple[Linear, Product] | None:
+    def bare_linear(self, value: Value) -> Linear | None:
+        """The private writer of `value`, if it is a `Linear` that only multiplies."""
         op = self.private_writer(value)
-        if not isinstance(op, Linear):
-            return None
-        product = op.products[0]
-        plain = product.activation == "linear" and not (product.up or product.residual)
-        return (op, product) if plain else None
+        return (
+            op if isinstance(op, Linear) and op.gemms[0].plain and op.gemms[0].scale == 1 else None
+        )
 
     def put(self, old: Op, new: Op, *absorbed: Op) -> None:
         self._changes |= {old: new, **dict.fromkeys(absorbed)}
@@ -58,77 +52,67 @@ class _Edit:
 
 
 def _gate_with_up(edit: _Edit, op: Op) -> None:
-    if not isinstance(op, Activate) or not (gate := edit.plain_product(op.x)) or gate[1].scale != 1:
+    if not isinstance(op, ActAndMul) or not (gate := edit.bare_linear(op.x)):
         return
-    x, product = gate[0].x, Product(op.out, gate[1].weight, activation=op.activation)
     if not op.up:
-        edit.put(op, Linear(x, (product,)), gate[0])
-    elif (up := edit.plain_product(op.up)) and up[0].x is x and up[1].scale == 1:
-        edit.put(op, Linear(x, (replace(product, up=up[1].weight),)), gate[0], up[0])
+        edit.put(op, Linear(gate.x, (gate.gemms[0].gated(op.out, op.activation, None),)), gate)
+    elif (up := edit.bare_linear(op.up)) and up.x is gate.x:
+        gemm = gate.gemms[0].gated(op.out, op.activation, up.gemms[0])
+        edit.put(op, Linear(gate.x, (gemm,)), gate, up)
 
 
 def _residual(edit: _Edit, op: Op) -> None:
-    if not isinstance(op, Add) or op.gain:
+    if not isinstance(op, ResidualAdd) or op.gain or not (writer := edit.private_writer(op.x)):
         return
-    if found := edit.plain_product(op.x):
-        linear, plain = found
-        product = Product(op.out, plain.weight, plain.scale * op.scale, None, op.residual, op.gate)
-        edit.put(op, replace(linear, products=(product,)), linear)
-    elif isinstance(experts := edit.private_writer(op.x), Experts) and not op.gate:
-        edit.put(op, replace(experts, out=op.out, scale=op.scale, residual=op.residual), experts)
+    if fused := writer.with_residual(op.out, op.residual, op.scale, op.gate):
+        edit.put(op, fused, writer)
 
 
 def _merged_projections(edit: _Edit, op: Op) -> None:
     if isinstance(op, Linear):
         group = [r for r in edit.readers[op.x] if isinstance(r, Linear) and r.inputs == [op.x]]
         if len(group) > 1 and op is group[0]:
-            products = tuple(product for linear in group for product in linear.products)
-            edit.put(op, replace(op, products=products), *group[1:])
+            gemms = tuple(gemm for linear in group for gemm in linear.gemms)
+            edit.put(op, replace(op, gemms=gemms), *group[1:])
 
 
-def _norm_into_product(edit: _Edit, op: Op) -> None:
-    if isinstance(op, Norm) and op.scaling.run == op.x.width and edit.readers[op.out]:
+def _norm_into_linear(edit: _Edit, op: Op) -> None:
+    if isinstance(op, Norm) and op.norm.run == op.x.width and edit.readers[op.out]:
         first, *others = edit.readers[op.out]
         if isinstance(first, Linear) and first.x is op.out:
             kept = op.out if others else None
-            edit.put(first, replace(first, x=op.x, scaling=op.scaling, out_scaled=kept), op)
+            edit.put(first, replace(first, x=op.x, norm=op.norm, out_normed=kept), op)
 
 
 def _norm_into_sum(edit: _Edit, op: Op) -> None:
-    norm = edit.private_writer(op.x) if isinstance(op, Add) else None
-    if isinstance(op, Add) and isinstance(norm, Norm) and norm.scaling.run == op.x.width:
-        edit.put(op, replace(op, x=norm.x, scaling=norm.scaling), norm)
+    norm = edit.private_writer(op.x) if isinstance(op, ResidualAdd) else None
+    if isinstance(op, ResidualAdd) and isinstance(norm, Norm) and norm.norm.run == op.x.width:
+        edit.put(op, replace(op, x=norm.x, norm=norm.norm), norm)
 
 
 def _conv_into_recurrence(edit: _Edit, op: Op) -> None:
-    if not isinstance(op, Delta | Scan):
-        return
-    conv = edit.private_writer(op.inputs[0])
-    if not isinstance(conv, Conv) or conv.gate or conv.filter.activation != "silu":
-        return
-    if isinstance(op, Scan):
-        edit.put(op, replace(op, xbc=conv.x, filter=conv.filter), conv)
-    elif not conv.filter.bias:
-        edit.put(op, replace(op, qkv=conv.x, filter=conv.filter), conv)
+    producer = edit.private_writer(op.inputs[0]) if op.recurrent else None
+    if producer and (fused := op.with_producer(producer)):
+        edit.put(op, fused, producer)
 
 
-def _top_k_into_product(edit: _Edit, op: Op) -> None:
-    """Into the last product that can take it. Beside one that it does not need, it is free."""
-    if isinstance(op, Route) and op.logits in edit.writer and edit.readers[op.out_ids]:
+def _top_k_into_linear(edit: _Edit, op: Op) -> None:
+    """Into the last `Linear` that can take it. Beside one that it does not need, it is free."""
+    if isinstance(op, TopKRouter) and op.logits in edit.writer and edit.readers[op.out_ids]:
         ends = edit.writer[op.logits], edit.readers[op.out_ids][0]
         between = edit.ops[slice(*map(edit.ops.index, ends))]
         if hosts := [other for other in between if isinstance(other, Linear)]:
             edit.put(hosts[-1], replace(hosts[-1], route=op), op)
 
 
-FUSIONS: dict[str, Callable[[_Edit, Op], None]] = {  # in the order in which they apply
+FUSIONS: dict[str, Callable[[_Edit, Op], None]] = {  # in order; saved tunings hold the names
     "gate-up": _gate_with_up,
     "residual": _residual,
     "merge": _merged_projections,
-    "norm": _norm_into_product,
+    "norm": _norm_into_linear,
     "post-norm": _norm_into_sum,
     "conv": _conv_into_recurrence,
-    "top-k": _top_k_into_product,
+    "top-k": _top_k_into_linear,
 }
 
 
@@ -145,10 +129,10 @@ def fuse(graph: Graph, chosen: Collection[str] = FUSIONS) -> Graph:
 
 def without_last(graph: Graph) -> Graph:
     """For steps in which every row is a last one, or all rows get logits."""
-    same = {op.out: op.x for op in graph.ops if isinstance(op, Last)}
+    same = {op.out: op.x for op in graph.ops if isinstance(op, GatherRow)}
     ops = (
         substitute(op, same) if any(value in same for value in op.inputs) else op
         for op in graph.ops
-        if not isinstance(op, Last)
+        if not isinstance(op, GatherRow)
     )
     return replace(graph, ops=tuple(ops))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from mag.kernels import ops
 from mag.kernels.control import PAGE_TOKENS
-from mag.kernels.cost import kv_bytes_per_token, op_cost
 from mag.kernels.graph import Graph, Shape
 from mag.kernels.state import SessionLayout
 from mag.kernels.weights import KvType, Weight
@@ -38,12 +37,12 @@ class Piece:
 
     @classmethod
     def of(cls, steps: Sequence[ops.Op], kv: KvType) -> Piece:
-        routed = [op for op in steps if isinstance(op, ops.Experts)]
-        others = [op for op in steps if not isinstance(op, ops.Experts)]
-        writing = [op for op in steps if not isinstance(op, ops.Attention) or op.k]
-        layout = SessionLayout(writing, lambda s: round(PAGE_TOKENS * kv_bytes_per_token(s, kv)))
+        routed = [op for op in steps if op.routed]
+        others = [op for op in steps if not op.routed]
+        writing = [op for op in steps if op.recurrent or op.appends_to]
+        layout = SessionLayout(writing, lambda s: round(PAGE_TOKENS * s.bytes_per_token(kv)))
         (dense_read, dense_flops), (experts_read, experts_flops) = (
-            [sum(op_cost(op, Shape(1, 1), 0, kv)[i] for op in group) for i in (0, 1)]
+            [sum(op.cost(Shape(1, 1), 0, kv)[i] for op in group) for i in (0, 1)]
             for group in (others, routed)
         )
         return cls(
@@ -67,7 +66,7 @@ def cut(graph: Graph) -> tuple[list[ops.Op], list[list[ops.Op]]]:
     layers: list[list[ops.Op]] = []
     inside = False
     for op in graph.ops:
-        (layers[-1] if inside and not isinstance(op, ops.Embed) else rest).append(op)
+        (layers[-1] if inside and not op.on_main_device else rest).append(op)
         if any(value is first or value in ends for value in op.outputs):
             inside = len(layers) < len(ends)
             layers += [[]] * inside

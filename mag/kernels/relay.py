@@ -13,18 +13,18 @@ import torch
 from mag.kernels import ops
 from mag.kernels.backend import Program
 from mag.kernels.graph import Shape
-from mag.kernels.shard import Receive, Send, Shard
+from mag.kernels.shard import ReceiveValue, SendValue, Shard
 from mag.kernels.weights import Weight
 
-Where = Mapping[Weight | ops.Store, int]  # a shard's number, for what is on one shard only
+Where = Mapping[Weight | ops.KVCache, int]  # a shard's number, for what is on one shard only
 
 
 def shards_of(steps: Sequence[ops.Op], where: Where) -> list[int]:
-    """An op runs where its store or its matrices are, and else where the op before it ran."""
+    """An op runs where its KV cache or its matrices are, and else where the op before it ran."""
     numbers = [0]
     for op in steps:
-        owned = chain(map(where.get, op.find(ops.Store)), map(where.get, op.find(Weight)))
-        stays = 0 if isinstance(op, ops.Begin | ops.Embed | ops.Sample | ops.Pick) else numbers[-1]
+        owned = chain(map(where.get, op.find(ops.KVCache)), map(where.get, op.find(Weight)))
+        stays = 0 if op.on_main_device else numbers[-1]
         numbers.append(next((number for number in owned if number is not None), stays))
     return numbers[1:]
 
@@ -67,11 +67,11 @@ class Relay:
                 informed.add(number)
                 part.append((None, _copy(shards[0].tables.batch, shards[number].tables.batch)))
             part += [(None if callable(item) else number, item) for item in next(launches[number])]
-            if isinstance(op, Send):
+            if isinstance(op, SendValue):
                 sender = number
-            elif isinstance(op, Receive):
+            elif isinstance(op, ReceiveValue):
                 part.append((None, _copy(self.view(op.out, sender), self.view(op.out, number))))
-            elif isinstance(op, ops.Begin | ops.Sample):
+            elif isinstance(op, ops.PrepareBatch | ops.Sample):
                 informed = {0}
 
     def view(self, value: ops.Value, number: int = 0) -> torch.Tensor:
@@ -104,7 +104,7 @@ def _with_crossings(
     for number, op in zip(numbers, steps, strict=True):
         for value in op.inputs:
             if number not in holders.setdefault(value, [number]):
-                yield from ((holders[value][0], Send(value)), (number, Receive(value)))
+                yield from ((holders[value][0], SendValue(value)), (number, ReceiveValue(value)))
                 holders[value].append(number)
         holders |= {value: [number] for value in op.outputs}
         yield number, op

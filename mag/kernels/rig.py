@@ -14,9 +14,7 @@ from mag.kernels.control import PAGE_TOKENS, Sampling
 from mag.kernels.executor import Row, Weights
 from mag.kernels.graph import Graph, Shape
 from mag.kernels.select import executor_for
-from mag.kernels.weights import KvType, Weight
-
-_CHECKED_ROWS = 2048
+from mag.kernels.weights import KvType
 
 
 class Rig:
@@ -38,7 +36,7 @@ class Rig:
             ops.substitute(twin, dict(zip(twin.find(ops.Value), shared, strict=True)))
             for twin in twins[1:]
         ]
-        self._checked = [*_writers(self.op), self.op]
+        self._checked = [*self.op.prerequisites(), self.op]
         self._given = list(dict.fromkeys(value for op in self._checked for value in op.inputs))
         self._kept = [*self._given, *self.op.outputs]
         graph = Graph(tuple(self._twins), ops.Value(32, "float"))
@@ -55,8 +53,8 @@ class Rig:
     def launches(
         self, config: Config | None, *, timed: bool = False, shape: Shape | None = None
     ) -> list[Any]:
-        # As in a model, the op does not directly follow the first `Begin`, which it may overlap.
-        steps = [ops.Begin(), ops.Begin(), *(self._twins if timed else self._checked)]
+        # As in a model, the op does not follow the first `PrepareBatch`, which it may overlap.
+        steps = [ops.PrepareBatch(), ops.PrepareBatch(), *(self._twins if timed else self._checked)]
         launches, scratch = self._executor.lower(steps, shape or self.shape, self._kept, config)
         self._executor.reserve_scratch(scratch.size)
         self._addresses = scratch.addresses
@@ -72,14 +70,14 @@ class Rig:
         self._script = []
         for step in counts:
             rows = [Row(self._slot(i), self._tokens(n), False) for i, n in enumerate(step)]
-            inputs = self._inputs(sum(step), few_experts=True)
-            if isinstance(self.op, ops.Attention | ops.Recurrent | ops.Blend | ops.Last):
+            inputs = self._inputs(sum(step))
+            if not self.op.independent_rows:
                 parts = zip(oracles, _split(inputs, step), rows, strict=True)
                 steps = self._checked
                 results = [o.step(steps, x, r.tokens) if r.tokens else {} for o, x, r in parts]
             else:  # all sessions at once, so that weights are read once
                 tokens = [token for row in rows for token in row.tokens]
-                results = _split(self._alone(oracles[0], inputs, tokens), step)
+                results = _split(oracles[0].step([self.op.abridged()], inputs, tokens), step)
             self._script.append((rows, results))
 
     def error(self, config: Config) -> float:
@@ -117,7 +115,7 @@ class Rig:
         executor.pages.fill_with_noise(self._pages_each * self.shape.sessions)
         executor.states.fill_with_noise(self.shape.sessions)
         self._open([depth] * self.shape.sessions, scattered=False)
-        for value, given in self._inputs(self.shape.rows).items():
+        for value, given in self._inputs(self.shape.rows, timed=True).items():
             target = self._rows(value).flatten(0, 1)
             target.copy_(given[: len(target)])
         sessions = range(self.shape.sessions)
@@ -139,24 +137,13 @@ class Rig:
             wanted = [(i, self._as_held(value, r)) for i, r in enumerate(results) if r]
             got = torch.cat([held[value][i, : len(want)] for i, want in wanted]).float()
             pairs[value] = got, torch.cat([want for _, want in wanted]).float()
-        if isinstance(op, ops.Linear) and op.route and op.route.logits in pairs:
-            # Rounding may swap two experts, so they must follow from the kernel's own logits.
-            logits = {op.route.logits: pairs[op.route.logits][0]}
-            routed = reference.Session(device=got.device).step([op.route], logits, ())
-            pairs |= {value: (pairs[value][0], routed[value].float()) for value in op.route.outputs}
+        own = {value: got for value, (got, _) in pairs.items()}
+        for value, want in op.rederived(reference.Session(device=got.device), own).items():
+            pairs[value] = own[value], want.float()
         for got, want in pairs.values():
             error = (got[:, -want.shape[1] :] - want).norm() / want.norm().clamp_min(1e-30)
             errors.append(float(error.nan_to_num(torch.inf)) if got.isfinite().all() else torch.inf)
         return max(errors)
-
-    def _alone(
-        self, oracle: reference.Session, inputs: reference.Values, tokens: Sequence[int]
-    ) -> reference.Values:
-        """Of a very tall matrix, such as the head, only the last rows are worked out."""
-        op = self.op
-        if isinstance(op, ops.Linear):
-            op = replace(op, products=tuple(p if p.residual else _tail(p) for p in op.products))
-        return oracle.step([op], inputs, tokens)
 
     def _slot(self, row: int) -> int:
         return self.shape.sessions - 1 - row
@@ -176,48 +163,19 @@ class Rig:
         return result[value][-1:] if last_only else result[value]
 
     def _tokens(self, count: int) -> list[int]:
-        top = self.op.table.shape[0] if isinstance(self.op, ops.Embed) else 1
-        device = self._random.device
+        top, device = self.op.token_count, self._random.device
         return torch.randint(top, (count,), generator=self._random, device=device).tolist()
 
-    def _inputs(self, rows: int, *, few_experts: bool = False) -> reference.Values:
+    def _inputs(self, rows: int, *, timed: bool = False) -> reference.Values:
         def normal(width: int) -> torch.Tensor:
             return torch.randn(rows, width, generator=self._random, device=self._random.device)
 
         inputs = {value: normal(value.width).half().float() for value in self._given}
-        if isinstance(self.op, ops.Embed) and self.op.ids:
-            inputs[self.op.ids] = torch.tensor(self._tokens(rows), device=self._random.device)[
-                :, None
-            ]
-        if isinstance(self.op, ops.Experts):
-            scores = normal(self.op.count)
-            if few_experts:  # the reference reads each routed expert from the file
-                scores[:, :: max(scores.shape[1] // (2 * self.op.ids.width), 1)] += 100
-            best = scores.topk(self.op.ids.width)
-            inputs |= {self.op.ids: best.indices.int(), self.op.weights: best.values.softmax(-1)}
+        for op in self._checked:
+            inputs |= op.valid_inputs(inputs, self._random, timed=timed)
         return inputs
-
-
-def _writers(op: ops.Op) -> list[ops.Op]:
-    """What must run before an op that only reads its store."""
-    if not isinstance(op, ops.Attention) or op.k:
-        return []
-    k, v = ops.Value(op.store.width), ops.Value(op.store.width)
-    return [ops.Append(k, v, op.store, op.frequencies, op.q_scaling)]
 
 
 def _split(values: reference.Values, counts: Sequence[int]) -> list[reference.Values]:
     parts = {value: tensor.split(list(counts)) for value, tensor in values.items()}
     return [{v: part[i] for v, part in parts.items() if n} for i, n in enumerate(counts)]
-
-
-def _tail(product: ops.Product) -> ops.Product:
-    def tail(weight: Weight) -> Weight:
-        skipped = max(weight.shape[0] - _CHECKED_ROWS, 0)
-        return replace(
-            weight,
-            shape=(weight.shape[0] - skipped, weight.shape[1]),
-            read=lambda start, stop, device: weight.read(start + skipped, stop + skipped, device),
-        )
-
-    return replace(product, weight=tail(product.weight), up=product.up and tail(product.up))

@@ -25,20 +25,22 @@ Weights = Mapping[Weight, torch.Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class Send(ops.Op):
+class SendValue(ops.Op):
     """Marks where a value leaves for another device. It launches nothing."""
 
     x: ops.Value
 
 
 @dataclass(frozen=True, eq=False)
-class Receive(ops.Op):
+class ReceiveValue(ops.Op):
+    """Marks where a value arrives from another device."""
+
     out: ops.Value
 
 
 def matrices(graph: Graph) -> list[Weight]:
     """The weights that a backend packs."""
-    taps = {f.weight for op in graph.ops for f in op.find(ops.Filter)}
+    taps = {f.weight for op in graph.ops for f in op.find(ops.CausalConv1d)}
     return [weight for weight in graph.weights if len(weight.shape) > 1 and weight not in taps]
 
 
@@ -68,8 +70,7 @@ def stand_ins(graph: Graph) -> Weights:
 
 def task_key(op: ops.Op, shape: Shape, kv: KvType) -> str:
     """What a tuning result applies to."""
-    suffix = f" {kv}" if isinstance(op, ops.Attention) else ""
-    return f"{shape.sessions}x{shape.tokens}{'?' * shape.tentative} {op.description}{suffix}"
+    return f"{shape.sessions}x{shape.tokens}{'?' * shape.tentative} {op.tuning_key(kv)}"
 
 
 class Shard:
@@ -130,7 +131,7 @@ class Shard:
             if len(launches) == tentative:
                 frame = replace(frame, shape=replace(shape, tentative=False))
             scratch.enter(op)
-            if isinstance(op, Send | Receive):
+            if isinstance(op, SendValue | ReceiveValue):
                 launches.append([])
                 continue
             key = task_key(op, frame.shape, self._kv)
@@ -165,17 +166,19 @@ class Shard:
         rings, stages = {}, {}
         stride = layout.stage_bytes(shape.tokens)
         stage = scratch.lasting(shape.sessions * stride)
-        for store, size in layout.windows.items():
-            rings[store] = Ring(state_at[store], states.item_bytes, ring_pages(store), size)
+        for kv_cache, size in layout.windows.items():
+            rings[kv_cache] = Ring(
+                state_at[kv_cache], states.item_bytes, ring_pages(kv_cache), size
+            )
             if stride:
-                stages[store] = Ring(stage, stride, ring_pages(store, shape.tokens), size)
+                stages[kv_cache] = Ring(stage, stride, ring_pages(kv_cache, shape.tokens), size)
         return Frame(
             shape,
             self._kv,
             self.tables,
             scratch.addresses,
             {**self.weights, **self.spill.weights} if self.spill else self.weights,
-            {store: self.pages.address + at for store, at in layout.page_at.items()},
+            {kv_cache: self.pages.address + at for kv_cache, at in layout.page_at.items()},
             self.pages.item_bytes,
             state_at,
             states.item_bytes,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,29 +11,30 @@ from mag.kernels.control import PAGE_TOKENS, RING_SPARE
 from mag.kernels.scratch import aligned
 
 
-def ring_pages(store: ops.Store, tokens: int = RING_SPARE) -> int:
+def ring_pages(kv_cache: ops.KVCache, tokens: int = RING_SPARE) -> int:
     """Enough for a window and a step of so many tokens, wherever in a page they begin."""
-    return -(-(store.window + tokens) // PAGE_TOKENS) + 1
+    return -(-(kv_cache.window + tokens) // PAGE_TOKENS) + 1
 
 
 class SessionLayout:
-    def __init__(self, steps: Sequence[ops.Op], page_bytes: Callable[[ops.Store], int]) -> None:
-        stores = dict.fromkeys(store for op in steps for store in op.find(ops.Store))
-        self.windows = {store: aligned(page_bytes(store)) for store in stores if store.window}
-        paged = {store: page_bytes(store) for store in stores if not store.window}
+    """The offsets of each layer's part in a KV page and in a session's state."""
+
+    def __init__(self, steps: Sequence[ops.Op], page_bytes: Callable[[ops.KVCache], int]) -> None:
+        kv_caches = dict.fromkeys(kv_cache for op in steps for kv_cache in op.find(ops.KVCache))
+        self.windows = {
+            kv_cache: aligned(page_bytes(kv_cache)) for kv_cache in kv_caches if kv_cache.window
+        }
+        paged = {kv_cache: page_bytes(kv_cache) for kv_cache in kv_caches if not kv_cache.window}
         self.page_at, self.page_bytes = _offsets(paged)
 
         sizes: dict[Any, int] = {s: ring_pages(s) * size for s, size in self.windows.items()}
         for op in steps:
-            for filter in op.find(ops.Filter):
-                sizes[filter] = 4 * ops.CONV_RING * filter.weight.shape[0]
-            if isinstance(op, ops.Delta | ops.Scan):  # `decay` stays the same object under fusion
-                sizes[op.decay] = 4 * op.state_size
+            sizes |= {key: 4 * math.prod(shape) for key, shape in op.states.items()}
         self.state_at, self.state_bytes = _offsets(sizes)
 
     def stage_bytes(self, tokens: int) -> int:
         """For one session in a step of so many tokens. Short steps work in the rings."""
-        sizes = (ring_pages(store, tokens) * size for store, size in self.windows.items())
+        sizes = (ring_pages(kv_cache, tokens) * size for kv_cache, size in self.windows.items())
         return max(sizes, default=0) if tokens > RING_SPARE else 0
 
 

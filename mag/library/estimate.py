@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 from mag.kernels import ops
 from mag.kernels.control import PAGE_TOKENS
-from mag.kernels.cost import kv_bytes_per_token, op_cost
 from mag.kernels.fusion import fuse, without_last
 from mag.kernels.graph import Shape
 from mag.kernels.mlx import sizes
@@ -30,7 +29,6 @@ _GPU_READ_SHARE, _GPU_OP_SECONDS, _GPU_ROW_OP_SECONDS = 0.83, 3.1e-6, 1.7e-6
 # Fitted to SmolLM2 and Granite with AVX2: the share of the RAM's bandwidth at which weights are
 # read, and the FLOPs of attention that take as long as reading a byte.
 _CPU_READ_SHARE, _CPU_FLOPS_A_BYTE = 0.75, 3
-_HEAVY = ops.Linear, ops.Experts, ops.Attention, ops.Delta, ops.Scan
 
 
 @dataclass(frozen=True)
@@ -65,18 +63,21 @@ class Demand:
         read, flops = Counter[int](), Counter[int]()
         for op, n in steps.items():
             if isinstance(op, ops.Attention):
-                read[op.store.window] += n * round(kv_bytes_per_token(op.store, kv))
-                flops[op.store.window] += n * 4 * op.q.width
-            if isinstance(op, ops.Recurrent) or (isinstance(op, ops.Attention) and op.k):
-                own = SessionLayout([op], lambda s: PAGE_TOKENS * round(kv_bytes_per_token(s, kv)))
+                read[op.kv_cache.window] += n * round(op.kv_cache.bytes_per_token(kv))
+                flops[op.kv_cache.window] += n * 4 * op.q.width
+            if op.recurrent or op.appends_to:
+                own = SessionLayout([op], lambda s: PAGE_TOKENS * round(s.bytes_per_token(kv)))
                 state_bytes += n * own.state_bytes
                 page_bytes += n * own.page_bytes
         weights, shape = weights_of(steps), Shape(agents, 1)
         weight_bytes = sum(weight.nbytes * n for weight, n in weights.items())
-        heavy = sum(n for op, n in steps.items() if isinstance(op, _HEAVY))
-        routed: Steps = {op: n for op, n in steps.items() if isinstance(op, ops.Experts)}
+        heavy = sum(n for op, n in steps.items() if op.heavy)
+        routed: Steps = {op: n for op, n in steps.items() if op.routed}
         assert model.graph.landmarks
-        outer = {model.graph.landmarks.head, *(op.table for op in steps if type(op) is ops.Embed)}
+        outer = {
+            model.graph.landmarks.head,
+            *(op.table for op in steps if type(op) is ops.Embedding),
+        }
         return cls(
             family=model.family,
             quant=model.quant,
@@ -88,14 +89,14 @@ class Demand:
             row_bytes=max(_row_bytes(op) for op in steps if not op.outputs[0].per_session),
             state_bytes=state_bytes,
             page_bytes=page_bytes,
-            step_bytes=sum(n * op_cost(op, shape, 0, kv).bytes for op, n in steps.items()),
+            step_bytes=sum(n * op.cost(shape, 0, kv).bytes for op, n in steps.items()),
             attended=[[window, read[window], flops[window]] for window in sorted(read)],
             heavy_ops=heavy,
             row_ops=sum(steps.values()) - heavy,
             layers=len(model.graph.landmarks.streams) - 1,
             outer_bytes=sum(weight.nbytes for weight in outer),
             expert_bytes=sum(weight.nbytes * n for weight, n in weights_of(routed).items()),
-            expert_read=sum(n * op_cost(op, shape, 0, kv).bytes for op, n in routed.items()),
+            expert_read=sum(n * op.cost(shape, 0, kv).bytes for op, n in routed.items()),
             mlx_growth=sum(_bytes_on_mlx(w) * n for w, n in weights.items()) / weight_bytes,
         )
 
@@ -152,7 +153,4 @@ def _bytes_on_mlx(weight: Weight) -> float:
 
 
 def _row_bytes(op: ops.Op) -> int:
-    values = sum(v.width * (2 if v.kind == "half" else 4) for v in op.find(ops.Value))
-    if isinstance(op, ops.Experts):  # each routed expert's hidden values and result
-        return values + 2 * op.ids.width * (op.up.shape[1] + op.x.width)
-    return values
+    return round(op.activation_bytes(Shape(1, 1))) + op.temporary_row_bytes

@@ -111,5 +111,5 @@ def _condensed(graph: Graph) -> Steps:
 
 def _likeness(op: ops.Op) -> object:
     if isinstance(op, ops.Attention):
-        return op.store.window
-    return op.products[0].weight.shape if isinstance(op, ops.Linear) else type(op)
+        return op.kv_cache.window
+    return op.gemms[0].weight.shape if isinstance(op, ops.Linear) else type(op)

@@ -12,10 +12,10 @@ import numpy as np
 from mag.formats import Checkpoint
 from mag.formats.tensor import computed
 from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import Scaling, Store, Value
+from mag.kernels.ops import KVCache, RMSNorm, Value
 from mag.kernels.weights import Weight
 from mag.models import rope
-from mag.models.layers import SLIDES, Heads, expert_count, mlp, route, routed_experts
+from mag.models.layers import SLIDES, AttentionHeads, expert_count, mlp, route, routed_experts
 from mag.models.parts import HF_NAMES, Parts
 
 ARCHITECTURES = dict.fromkeys(
@@ -82,9 +82,9 @@ def trace(checkpoint: Checkpoint) -> Graph:
 def _per_layer_inputs(t: Tracer, p: Parts, x: Value, layers: int, width: int) -> Value:
     """All layers' side by side: (a token's own row + a projection of its embedding) / sqrt(2)."""
     projection = p.matrix("per_layer_model_proj", layers * width, p.width)
-    scaling = Scaling(p.vector("per_layer_proj_norm", width, lambda w: w * 0.5**0.5), p.eps)
+    norm = RMSNorm(p.vector("per_layer_proj_norm", width, lambda w: w * 0.5**0.5), p.eps)
     projected = t.rms_norm(
-        t.linear(t.columns(x, 0, p.width), projection, scale=p.width**-0.5), scaling
+        t.linear(t.columns(x, 0, p.width), projection, scale=p.width**-0.5), norm
     )
     rows = t.embed(p.table("per_layer_token_embd", layers * width), (width / 2) ** 0.5)
     return t.add(rows, projected)
@@ -95,7 +95,7 @@ class _Attention:
 
     def __init__(self, t: Tracer, model: Parts) -> None:
         self._t, self._model = t, model
-        self._stores: dict[bool, Store] = {}  # by whether the layer slides
+        self._stores: dict[bool, KVCache] = {}  # by whether the layer slides
         self._frequencies: dict[tuple[bool, int], Weight] = {}
 
     def __call__(self, p: Parts, x: Value, *, shares: bool) -> Value:
@@ -112,22 +112,22 @@ class _Attention:
         q, k, v = t.linear(x, p.weight(wq)), None, None
         if shares:
             p.skip("attn_k", "attn_v", "attn_k_norm")
-            store = self._stores.get(slides)
-            if not store or store.head_dim != heads.dim or heads.queries % store.heads:
+            kv_cache = self._stores.get(slides)
+            if not kv_cache or kv_cache.head_dim != heads.dim or heads.queries % kv_cache.heads:
                 raise p.error(f"has no earlier layer whose keys layer {p.index} could share")
         else:
             projected = [t.linear(x, p.weight(w)) for w in others]
             ones = computed("ones", (heads.dim,), lambda: np.ones(heads.dim))
-            k, v = projected[0], t.rms_norm(projected[-1], Scaling(ones, p.eps))
+            k, v = projected[0], t.rms_norm(projected[-1], RMSNorm(ones, p.eps))
             window = p.integer("attention.sliding_window", "sliding_window") if slides else 0
-            store = self._stores[slides] = Store(heads.keys, heads.dim, window)
+            kv_cache = self._stores[slides] = KVCache(heads.keys, heads.dim, window)
         mixed = t.attention(
             *(q, k, v),
-            store=store,
+            kv_cache=kv_cache,
             scale=1.0,
             frequencies=self._frequencies[slides, heads.dim],
-            q_scaling=p.norm("attn_q_norm", heads.dim),
-            k_scaling=None if shares else p.norm("attn_k_norm", heads.dim),
+            q_norm=p.norm("attn_q_norm", heads.dim),
+            k_norm=None if shares else p.norm("attn_k_norm", heads.dim),
         )
         return t.linear(mixed, p.matrix("attn_output", p.width, q.width), wide=True)
 
@@ -137,18 +137,20 @@ def is_sliding(p: Parts) -> bool:
     return p.kind(SLIDES, "attention.sliding_window_pattern", "layer_types", default=usual)
 
 
-def heads_of(p: Parts, *, slides: bool) -> Heads:
+def heads_of(p: Parts, *, slides: bool) -> AttentionHeads:
     c = p.config
     if p.gguf:
-        return Heads.of(p, dim=p.integer("attention.key_length" + "_swa" * slides))
+        return AttentionHeads.of(p, dim=p.integer("attention.key_length" + "_swa" * slides))
     if c.get("per_layer_config") is not None:  # as `save_pretrained` writes them
         own = c.overridden(*(f"per_layer_config.{p.index:0{digits}}" for digits in (1, 2, 3)))
-        return Heads.of(p, keys=own.integer("num_key_value_heads"), dim=own.integer("head_dim"))
+        return AttentionHeads.of(
+            p, keys=own.integer("num_key_value_heads"), dim=own.integer("head_dim")
+        )
     if slides:
-        return Heads.of(p)
+        return AttentionHeads.of(p)
     fewer = c.get("attention_k_eq_v") and c.get("num_global_key_value_heads")
     keys = c.integer("num_global_key_value_heads") if fewer else None
-    return Heads.of(p, keys=keys, dim=c.integer("global_head_dim", default=512))
+    return AttentionHeads.of(p, keys=keys, dim=c.integer("global_head_dim", default=512))
 
 
 def _feed_forward(t: Tracer, p: Parts, x: Value, *, shares: bool) -> Value:
@@ -160,7 +162,7 @@ def _feed_forward(t: Tracer, p: Parts, x: Value, *, shares: bool) -> Value:
     scale = p.vector("ffn_gate_inp.scale", p.width, lambda w: w * p.width**-0.5)
     folded = p.gguf and not p.has("ffn_down_exps.scale")  # into the scales of NVFP4 experts
     gains = None if folded else p.vector("ffn_down_exps.scale", expert_count(p))
-    routing = route(t, p, t.rms_norm(x, Scaling(scale, p.eps)), gains=gains)
+    routing = route(t, p, t.rms_norm(x, RMSNorm(scale, p.eps)), gains=gains)
     routed = routed_experts(t, p, t.rms_norm(x, p.norm("pre_ffw_norm_2")), routing, "gelu")
     dense = t.rms_norm(dense, p.norm("post_ffw_norm_1"), wide=True)
     return t.add(dense, t.rms_norm(routed, p.norm("post_ffw_norm_2"), wide=True))

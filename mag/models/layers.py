@@ -9,7 +9,7 @@ import numpy as np
 
 from mag.formats.tensor import Tensor
 from mag.kernels.graph import Tracer
-from mag.kernels.ops import Activation, Store, Value
+from mag.kernels.ops import Activation, KVCache, Value
 from mag.kernels.weights import Weight
 from mag.models.parts import Parts
 
@@ -20,13 +20,13 @@ SLIDES: dict[object, bool] = {  # by a layer's entry in `layer_types`, or in GGU
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionHeads:
     queries: int
     keys: int
     dim: int
 
     @classmethod
-    def of(cls, p: Parts, *, keys: int | None = None, dim: int | None = None) -> Heads:
+    def of(cls, p: Parts, *, keys: int | None = None, dim: int | None = None) -> AttentionHeads:
         queries = p.integer("attention.head_count", "num_attention_heads")
         keys = keys or p.integer("attention.head_count_kv", "num_key_value_heads", default=queries)
         dim = dim or head_dim(p)
@@ -59,17 +59,17 @@ def attention(
     window: int = 0,
 ) -> Value:
     """`interleaved`: the file orders the rows of Q and K for rotating adjacent pairs."""
-    heads = Heads.of(p)
+    heads = AttentionHeads.of(p)
     q, k, v = p.split("attn_qkv", heads.rows)
     if frequencies and interleaved:
         q, k = (_half_split(w, heads.dim, frequencies.size) for w in (q, k))
     mixed = t.attention(
         *(t.linear(x, p.weight(w)) for w in (q, k, v)),
-        store=Store(heads.keys, heads.dim, window),
+        kv_cache=KVCache(heads.keys, heads.dim, window),
         scale=scale or heads.dim**-0.5,
         frequencies=frequencies,
-        q_scaling=p.norm("attn_q_norm", heads.dim) if head_norms else None,
-        k_scaling=p.norm("attn_k_norm", heads.dim) if head_norms else None,
+        q_norm=p.norm("attn_q_norm", heads.dim) if head_norms else None,
+        k_norm=p.norm("attn_k_norm", heads.dim) if head_norms else None,
     )
     return t.linear(mixed, p.matrix("attn_output", p.width, mixed.width))
 
@@ -109,7 +109,7 @@ def expert_width(p: Parts) -> int:
 
 
 def route(t: Tracer, p: Parts, x: Value, **options: Any) -> tuple[Value, Value]:
-    """A router that renormalises its chosen experts' scores. `options` are fields of `Route`."""
+    """A router that renormalises its chosen experts' scores. `options` are the op's fields."""
     count = expert_count(p)
     active = p.integer("expert_used_count", "num_experts_per_tok", "top_k_experts")
     if active > count:

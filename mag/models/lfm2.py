@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mag.formats import Checkpoint
 from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import Filter, Value
+from mag.kernels.ops import CausalConv1d, Value
 from mag.models import rope
 from mag.models.layers import attention, expert_count, head_dim, mlp, route, routed_experts
 from mag.models.parts import HF_NAMES, Parts
@@ -72,7 +72,7 @@ def _short_conv(t: Tracer, p: Parts, x: Value) -> Value:
     """C * conv(B * x)"""
     b, c, x = (t.linear(x, p.weight(w)) for w in p.runs("shortconv.in_proj", [p.width] * 3))
     taps = p.taps("shortconv.conv", p.width, p.integer("shortconv.l_cache", "conv_L_cache"))
-    mixed = t.conv(t.activate(b, "linear", x), Filter(taps, activation="linear"), gate=c)
+    mixed = t.conv(t.activate(b, "linear", x), CausalConv1d(taps, activation="linear"), gate=c)
     return t.linear(mixed, p.matrix("shortconv.out_proj", p.width, p.width))
 
 

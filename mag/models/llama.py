@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mag.formats import Checkpoint
 from mag.kernels.graph import Graph, Tracer
 from mag.models import rope
-from mag.models.layers import SLIDES, Heads, attention, expert_count, mlp, routed_experts
+from mag.models.layers import SLIDES, AttentionHeads, attention, expert_count, mlp, routed_experts
 from mag.models.parts import Parts
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama"}
@@ -40,7 +40,7 @@ def decoder(
     """`interleaved`: the family's GGUF files reorder the rows of Q and K."""
     t = Tracer()
     embedding, head = model.embedding_and_head()
-    frequencies = rope.frequencies(model, Heads.of(model).dim)
+    frequencies = rope.frequencies(model, AttentionHeads.of(model).dim)
     feed_forward = routed_experts if expert_count(model) else mlp
 
     x = t.embed(embedding, scales.embedding)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mag.formats import Checkpoint
 from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import Filter, Scaling, Value
+from mag.kernels.ops import CausalConv1d, RMSNorm, Value
 from mag.models.layers import attention, expert_count, expert_width, route
 from mag.models.parts import Parts
 
@@ -110,9 +110,9 @@ def _mamba(t: Tracer, p: Parts, x: Value) -> Value:
     z, xbc, step = p.runs("ssm_in", [inner, channels, heads])
     taps = p.taps("ssm_conv1d", channels, p.integer("ssm.conv_kernel", "conv_kernel"))
     biased = p.has("ssm_conv1d.bias") if p.gguf else p.config.get("use_conv_bias") is not False
-    filter = Filter(taps, p.vector("ssm_conv1d.bias", channels) if biased else None)
+    conv = CausalConv1d(taps, p.vector("ssm_conv1d.bias", channels) if biased else None)
     mixed = t.scan(
-        t.conv(t.linear(x, p.weight(xbc)), filter),
+        t.conv(t.linear(x, p.weight(xbc)), conv),
         t.linear(x, p.weight(z)),
         t.linear(x, p.weight(step, exact=True), wide=True),
         decay=p.vector("ssm_a", heads, lambda a: a if p.gguf else -np.exp(a)),
@@ -121,7 +121,7 @@ def _mamba(t: Tracer, p: Parts, x: Value) -> Value:
         groups=groups,
     )
     weight = p.vector("ssm_norm", inner, rows=groups if p.gguf else 1)
-    mixed = t.rms_norm(mixed, Scaling(weight, p.eps, inner // groups))
+    mixed = t.rms_norm(mixed, RMSNorm(weight, p.eps, inner // groups))
     return t.linear(mixed, p.matrix("ssm_out", p.width, inner), wide=True)
 
 

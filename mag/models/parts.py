@@ -14,7 +14,7 @@ from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
 from mag.formats.tensor import Floats, Tensor, computed
-from mag.kernels.ops import CONV_RING, Scaling
+from mag.kernels.ops import CONV_RING, RMSNorm
 from mag.kernels.weights import Q4_MIN, Q8, Layout, Weight
 
 T = TypeVar("T")
@@ -164,8 +164,8 @@ class Parts:
         tensor = self.floats(name, channels, count)
         return computed(tensor.name, (channels, count), tensor.floats)
 
-    def norm(self, name: str, size: int | None = None, *, offset: float = 0) -> Scaling:
-        return Scaling(self.vector(name, size or self.width, lambda w: w + offset), self.eps)
+    def norm(self, name: str, size: int | None = None, *, offset: float = 0) -> RMSNorm:
+        return RMSNorm(self.vector(name, size or self.width, lambda w: w + offset), self.eps)
 
     def table(self, name: str, width: int) -> Weight:
         """A row for each token, never rounded to fewer than 8 bits."""

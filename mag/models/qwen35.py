@@ -6,10 +6,10 @@ import numpy as np
 
 from mag.formats import Checkpoint
 from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import Filter, Scaling, Store, Value
+from mag.kernels.ops import CausalConv1d, KVCache, RMSNorm, Value
 from mag.kernels.weights import Weight
 from mag.models import rope
-from mag.models.layers import Heads, expert_count, mlp, routed_experts
+from mag.models.layers import AttentionHeads, expert_count, mlp, routed_experts
 from mag.models.parts import HF_NAMES, Parts
 
 ARCHITECTURES = {
@@ -59,7 +59,7 @@ def trace(checkpoint: Checkpoint) -> Graph:
     return graph
 
 
-def norm(p: Parts, name: str, size: int | None = None) -> Scaling:
+def norm(p: Parts, name: str, size: int | None = None) -> RMSNorm:
     """Norms multiply by 1 + w. GGUF stores the sum."""
     return p.norm(name, size, offset=0 if p.gguf else 1)
 
@@ -85,18 +85,18 @@ def _recurrent(p: Parts) -> bool:
 
 
 def gated_attention(t: Tracer, p: Parts, x: Value, frequencies: Weight) -> Value:
-    heads = Heads.of(p)
+    heads = AttentionHeads.of(p)
     queries, keys = heads.queries * heads.dim, heads.keys * heads.dim
     both, k, v = p.split("attn_qkv", {"attn_q": 2 * queries, "attn_k": keys, "attn_v": keys})
     rows = np.arange(2 * queries).reshape(-1, 2, heads.dim)  # each head's query, then its gate
     q, gate = (both.take(rows[:, half].ravel()) for half in (0, 1))
     mixed = t.attention(
         *(t.linear(x, p.weight(w)) for w in (q, k, v)),
-        store=Store(heads.keys, heads.dim),
+        kv_cache=KVCache(heads.keys, heads.dim),
         scale=heads.dim**-0.5,
         frequencies=frequencies,
-        q_scaling=norm(p, "attn_q_norm", heads.dim),
-        k_scaling=norm(p, "attn_k_norm", heads.dim),
+        q_norm=norm(p, "attn_q_norm", heads.dim),
+        k_norm=norm(p, "attn_k_norm", heads.dim),
         gate=t.linear(x, p.weight(gate)),
     )
     return t.linear(mixed, p.matrix("attn_output", p.width, queries))
@@ -117,15 +117,15 @@ def _delta_net(t: Tracer, p: Parts, x: Value) -> Value:
     channels = 2 * key_heads * key_dim + values
     qkv, z = p.split("attn_qkv_gate", {"attn_qkv": channels, "attn_gate": values})
     beta, alpha = p.split("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
-    filter = Filter(p.taps("ssm_conv1d", channels, taps))
+    conv = CausalConv1d(p.taps("ssm_conv1d", channels, taps))
     mixed = t.delta(
-        t.conv(t.linear(x, p.weight(qkv)), filter),
+        t.conv(t.linear(x, p.weight(qkv)), conv),
         t.linear(x, p.weight(z)),
         t.linear(x, p.weight(alpha, exact=True), wide=True),
         t.linear(x, p.weight(beta, exact=True), wide=True),
         decay=p.vector("ssm_a", heads, lambda a: a if p.gguf else -np.exp(a)),
         bias=p.vector("ssm_dt.bias", heads),
-        scaling=p.norm("ssm_norm", dim),
+        norm=p.norm("ssm_norm", dim),
         key_heads=key_heads,
         tiled=p.gguf,  # GGUF reorders the value heads, and `ssm_out` cannot be ordered back
     )

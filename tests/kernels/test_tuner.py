@@ -88,15 +88,15 @@ def test_a_fusion_that_loses_is_left_out(backend, monkeypatch):
     lower = backend.lower
 
     def slow_when_fused(op, frame, config):
-        extra = 50 * bool(isinstance(op, ops.Delta) and op.filter)
+        extra = 50 * bool(isinstance(op, ops.GatedDeltaRule) and op.conv)
         return [*lower(op, frame, config), (None, extra)]
 
     monkeypatch.setattr(backend, "lower", slow_when_fused)
     executor, _ = tuned(backend)
-    assert any(isinstance(op, ops.Conv) for op in executor.ops_for(Shape(1, 1)))
-    assert not any(isinstance(op, ops.Activate) for op in executor.ops_for(Shape(1, 1)))
+    assert any(isinstance(op, ops.ShortConv) for op in executor.ops_for(Shape(1, 1)))
+    assert not any(isinstance(op, ops.ActAndMul) for op in executor.ops_for(Shape(1, 1)))
 
-    path = store.Store(backend.fingerprint).path
+    path = store.TuningStore(backend.fingerprint).path
     saved = json.loads(path.read_text())
     dropped = [result["config"].pop("top-k", None) for result in saved["tasks"].values()]
     path.write_text(json.dumps(saved))
@@ -150,10 +150,10 @@ def test_an_older_release_gives_starting_points_to_the_same_device_only(backend)
     assert Tuner(executor).progress.done == 0 and choices(executor) == [None, None]
 
 
-@pytest.mark.parametrize("damage", [b"", b"{", b'{"version": 2}', b"\xff" * 9])
+@pytest.mark.parametrize("damage", [b"", b"{", b'{"version": 3}', b"\xff" * 9])
 def test_a_damaged_file_is_tuned_again(backend, damage):
     tuned(backend)
-    store.Store(backend.fingerprint).path.write_bytes(damage)
+    store.TuningStore(backend.fingerprint).path.write_bytes(damage)
     assert choices(tuned(backend)[0]) == [FAST, FAST]
 
 

@@ -152,7 +152,7 @@ def test_vision_and_mtp_tensors_are_left_alone(tmp_path, family, others):
 def test_a_tied_head_is_held_once(tmp_path, format):
     path = tiny_model(tmp_path, format=format, settings={"tie_word_embeddings": True})
     first, *_, last = traced(path).graph.ops
-    assert last.products[0].weight is first.table
+    assert last.gemms[0].weight is first.table
 
 
 def test_q4_spares_what_is_sensitive(tmp_path):
@@ -223,7 +223,10 @@ def test_a_window_that_the_context_never_reaches_is_dropped(tmp_path):
     for window, kept in ((1024, 1024), (4096, 0)):
         edit_json(folder / "config.json", model_type="mistral", sliding_window=window)
         model = traced(folder)
-        assert (model.context, {store.window for store in model.graph.stores}) == (4096, {kept})
+        assert (model.context, {kv_cache.window for kv_cache in model.graph.kv_caches}) == (
+            4096,
+            {kept},
+        )
 
 
 @pytest.mark.parametrize(
@@ -265,12 +268,16 @@ def test_published_configs_trace(tmp_path, name, billions, layers):
     graph = traced(tmp_path).graph
     (tmp_path / "model.safetensors").unlink()
     assert sum(weight.size for weight in graph.weights) == pytest.approx(billions * 1e9, rel=0.01)
-    stores = [
-        f"{s.heads}x{s.head_dim}" + f" within {s.window}" * bool(s.window) for s in graph.stores
+    kv_caches = [
+        f"{s.heads}x{s.head_dim}" + f" within {s.window}" * bool(s.window) for s in graph.kv_caches
     ]
-    assert Counter(stores + ["Conv" for op in graph.ops if isinstance(op, ops.Conv)]) == layers
+    assert (
+        Counter(kv_caches + ["Conv" for op in graph.ops if isinstance(op, ops.ShortConv)]) == layers
+    )
     assert len(graph.landmarks.streams) == config["num_hidden_layers"] + 1
     if "linear_num_key_heads" in config:
-        deltas = {(op.heads, op.key_heads) for op in graph.ops if isinstance(op, ops.Delta)}
+        deltas = {
+            (op.heads, op.key_heads) for op in graph.ops if isinstance(op, ops.GatedDeltaRule)
+        }
         assert deltas == {(config["linear_num_value_heads"], config["linear_num_key_heads"])}
         assert {op.frequencies.size for op in graph.ops if isinstance(op, ops.Attention)} == {32}

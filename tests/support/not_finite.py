@@ -7,10 +7,10 @@ import torch
 
 from mag.kernels import ops
 from mag.kernels.checks.cases import CASES
-from mag.kernels.checks.samples import matrix, wide
 from mag.kernels.control import NOT_FINITE, NOTHING
 from mag.kernels.executor import Row, load_weights
 from mag.kernels.graph import Graph, Shape
+from mag.kernels.ops.examples import matrix, wide
 from mag.kernels.select import rig_type
 from mag.kernels.weights import F32
 from tests.support import steps
@@ -19,7 +19,7 @@ from tests.support import steps
 NAMES = [
     name
     for name, case in CASES.items()
-    if not isinstance(case.op, ops.Pick | ops.Embed | ops.Last | ops.Join)
+    if not isinstance(case.op, ops.Argmax | ops.Embedding | ops.GatherRow | ops.Concat)
 ]
 ONE_OF_EACH = """linear-q4k linear-activated linear-residual linear-router norm geglu relu2 softcap
 add route route-sigmoid experts-k attention-f16 attention-unturned window-wide conv scan
@@ -32,7 +32,7 @@ def faults(backend, name, scripts=(DECODE, PREFILL)):
     """Each input in turn gets one NaN, in the first session's first token. Routers get a row."""
     case, found = CASES[name], set()
     weights = load_weights(backend, Graph((case.op,), wide(32)))
-    stateful = isinstance(case.op, ops.Attention | ops.Recurrent)
+    stateful = case.op.recurrent or case.op.find(ops.KVCache)
 
     class Spoilt(rig_type(backend)):
         def _inputs(self, *arguments, **options):
@@ -50,7 +50,7 @@ def faults(backend, name, scripts=(DECODE, PREFILL)):
                         found.add(f"{shape}, input {place}, output {number}: {fault}")
             return 0.0
 
-    places = [slice(0, 1), slice(None)] if isinstance(case.op, ops.Route) else [slice(0, 1)]
+    places = [slice(0, 1), slice(None)] if isinstance(case.op, ops.TopKRouter) else [slice(0, 1)]
     for shape, counts in scripts:
         with closing(Spoilt(backend, [case.op], weights, shape, kv=case.kv, context=64)) as rig:
             for place, value in enumerate(rig._given):  # noqa: B007

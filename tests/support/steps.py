@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 
 from mag.kernels import ops, reference
-from mag.kernels.checks.samples import array, frequencies, matrix, scaling
 from mag.kernels.control import NOTHING, PAGE_TOKENS, PREVIOUS, Sampling, SessionField
 from mag.kernels.executor import Row, load_weights
 from mag.kernels.graph import Shape, Tracer
+from mag.kernels.ops.examples import array, frequencies, matrix, reseed
+from mag.kernels.ops.norm import random_norm
 from mag.kernels.select import executor_for
 from mag.kernels.weights import F32, Q8
 from tests.support.kernels import hybrid_graph
@@ -20,30 +21,33 @@ GREEDY = Sampling(temperature=0)
 
 
 def windowed_graph(width=64):
-    """The other kinds of state: a window that a second layer shares, a scan and a short filter."""
-    t, turns, window = Tracer(), frequencies(16), ops.Store(1, 32, 24)
+    """The other kinds of state: a window that a second layer shares, a scan and a convolution."""
+    reseed("windowed")
+    t, turns, window = Tracer(), frequencies(16), ops.KVCache(1, 32, 24)
 
     def project(x, rows=width, **options):
         return t.linear(x, matrix(F32, rows, x.width), **options)
 
-    def attend(x, *kv, store):
-        mixed = t.attention(project(x), *kv, store=store, scale=0.2, frequencies=turns)
-        return t.add(x, t.rms_norm(project(mixed), scaling(width)), gain=array(1, mean=1, spread=0))
+    def attend(x, *kv, kv_cache):
+        mixed = t.attention(project(x), *kv, kv_cache=kv_cache, scale=0.2, frequencies=turns)
+        return t.add(
+            x, t.rms_norm(project(mixed), random_norm(width)), gain=array(1, mean=1, spread=0)
+        )
 
     x = t.embed(matrix(Q8, 300, width, gain=width**0.5))
-    x = attend(x, project(x, 32), project(x, 32), store=window)
-    x = attend(x, project(x, 32), project(x, 32), store=ops.Store(1, 32))
-    x = attend(x, None, None, store=window)
-    h = t.rms_norm(x, scaling(width))
-    xbc = t.conv(project(h, 128), ops.Filter(array(128, 4, spread=0.5), array(128)))
+    x = attend(x, project(x, 32), project(x, 32), kv_cache=window)
+    x = attend(x, project(x, 32), project(x, 32), kv_cache=ops.KVCache(1, 32))
+    x = attend(x, None, None, kv_cache=window)
+    h = t.rms_norm(x, random_norm(width))
+    xbc = t.conv(project(h, 128), ops.CausalConv1d(array(128, 4, spread=0.5), array(128)))
     decay, bias = array(2, mean=-0.5, spread=0.1), array(2, mean=-2.0)
     steps = project(h, 2, wide=True)
     y = t.scan(xbc, project(h), steps, decay=decay, bias=bias, skip=array(2), groups=1)
-    x = t.add(x, project(t.rms_norm(y, replace(scaling(width), group=32))))
-    h = t.rms_norm(x, scaling(width))
-    filter = ops.Filter(array(width, 3, spread=0.5), activation="linear")
-    x = t.add(x, t.conv(t.activate(project(h), "linear", project(h)), filter, project(h)))
-    return t.finish(x, scaling(width), matrix(F32, 300, width, gain=3.0), softcap=30.0)
+    x = t.add(x, project(t.rms_norm(y, replace(random_norm(width), group=32))))
+    h = t.rms_norm(x, random_norm(width))
+    conv = ops.CausalConv1d(array(width, 3, spread=0.5), activation="linear")
+    x = t.add(x, t.conv(t.activate(project(h), "linear", project(h)), conv, project(h)))
+    return t.finish(x, random_norm(width), matrix(F32, 300, width, gain=3.0), softcap=30.0)
 
 
 GRAPHS = {"hybrid": GRAPH, "windowed": windowed_graph()}
@@ -146,17 +150,17 @@ def check_verifying(backend, name, drafts=3):
 def check_drafting_ahead(backend, bound):
     """A drafter's kind of step: it reads only the past, and goes on at a later position."""
     t, graph = Tracer(), GRAPHS["windowed"]
-    table, turns, own = graph.ops[0].table, frequencies(16), graph.stores[1]
+    table, turns, own = graph.ops[0].table, frequencies(16), graph.kv_caches[1]
     x = t.embed(table)
-    for store in graph.stores:
-        options = {"store": store, "scale": 0.2, "frequencies": turns, "sight": "past"}
+    for kv_cache in graph.kv_caches:
+        options = {"kv_cache": kv_cache, "scale": 0.2, "frequencies": turns, "sight": "past"}
         x = t.add(x, t.attention(t.columns(x, 0, 64), None, None, **options))
     for ahead in (0, 1):
         if ahead:
             t.begin(ahead)
-            x = t.add(x, t.embed(table, ids=t.pick(x)))
+            x = t.add(x, t.embed(table, ids=t.argmax(x)))
         q, k, v = t.columns(x, 0, 64), t.columns(x, 0, 32), t.columns(x, 32, 32)
-        x = t.add(x, t.attention(q, k, v, store=own, scale=0.2, frequencies=turns))
+        x = t.add(x, t.attention(q, k, v, kv_cache=own, scale=0.2, frequencies=turns))
     assert _drafting_error(backend, t, x, 127, [7]) < bound
 
 
@@ -164,7 +168,7 @@ def check_block_sees_the_past(backend, bound):
     """Each row's window begins at its own place, in a ring that has wrapped, and all end alike."""
     t, graph = Tracer(), GRAPHS["windowed"]
     x = t.embed(graph.ops[0].table)
-    options = {"store": graph.stores[0], "scale": 0.2, "frequencies": frequencies(16)}
+    options = {"kv_cache": graph.kv_caches[0], "scale": 0.2, "frequencies": frequencies(16)}
     x = t.add(x, t.attention(t.columns(x, 0, 64), None, None, sight="past", **options))
     assert _drafting_error(backend, t, x, 211, TEXT[:8]) < bound
 
@@ -177,7 +181,7 @@ def _drafting_error(backend, t, x, start, tokens):
     oracle.forward(graph, TEXT[:start])
     executor.home.weights = {**executor.weights, **load_weights(backend, replace(graph, ops=t.ops))}
     shape = Shape(1, len(tokens), tentative=True)
-    launches, scratch = executor.lower([ops.Begin(), *t.ops], shape, [x])
+    launches, scratch = executor.lower([ops.PrepareBatch(), *t.ops], shape, [x])
     executor.reserve_scratch(scratch.size)
     executor.set_rows([Row(1, tokens)], shape)
     backend.program([launch for op in launches for launch in op])()

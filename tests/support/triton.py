@@ -12,11 +12,11 @@ import torch
 from triton.runtime import interpreter
 
 from mag.kernels import ops, reference
-from mag.kernels.checks.cases import Case
-from mag.kernels.checks.samples import array, attention, delta, route, scan, wide
 from mag.kernels.control import NOTHING, PREVIOUS
 from mag.kernels.executor import Executor, Row
 from mag.kernels.graph import Graph, Shape
+from mag.kernels.ops import Case
+from mag.kernels.ops.examples import array, wide
 from mag.kernels.pool import HostArena
 from mag.kernels.triton.backend import TritonKernels
 from mag.kernels.triton.launch import Card
@@ -31,14 +31,16 @@ CARDS = {
     "gfx1151": Card(0, 20, 65_536, "gfx1151"),
 }
 FULL_SIZE = {
-    "qwen-attention": Case(attention(16, 2, 256, 64, True), "k8v4"),
-    "qwen-delta": Case(delta(16, 32, 128, 128, True, True)),
-    "gemma-window": Case(attention(16, 8, 256, 256, True, window=1024), "k8v4"),
-    "gemma-global": Case(attention(16, 2, 512, 512, True), "k8v4"),
-    "gemma-global-f16": Case(attention(16, 1, 512, 512, True)),
-    "nemotron-attention": Case(attention(32, 2, 128, 0, False), "k8v8"),
-    "nemotron-scan": Case(scan(8, 64, 128, 64, True)),
-    "nemotron-route": Case(route(512, 22, score="sigmoid", bias=array(512), scale=5.0)),
+    "qwen-attention": Case(ops.Attention.example(16, 2, 256, 64, True), "k8v4"),
+    "qwen-delta": Case(ops.GatedDeltaRule.example(16, 32, 128, 128, True, True)),
+    "gemma-window": Case(ops.Attention.example(16, 8, 256, 256, True, window=1024), "k8v4"),
+    "gemma-global": Case(ops.Attention.example(16, 2, 512, 512, True), "k8v4"),
+    "gemma-global-f16": Case(ops.Attention.example(16, 1, 512, 512, True)),
+    "nemotron-attention": Case(ops.Attention.example(32, 2, 128, 0, False), "k8v8"),
+    "nemotron-scan": Case(ops.SelectiveScan.example(8, 64, 128, 64, True)),
+    "nemotron-route": Case(
+        ops.TopKRouter.of(wide(512), 22, score="sigmoid", bias=array(512), scale=5.0)
+    ),
 }
 TARGETS = [pytest.param(name, marks=[pytest.mark.amd] * ("gfx" in name)) for name in CARDS]
 _TYPES = {
@@ -119,7 +121,7 @@ def check_picking(backend, vocabulary):
     logits[3, -1] = 100
     for among in (0, 5):
         op, shape = (
-            ops.Pick(ops.Value(1, "index"), wide(vocabulary), wide(vocabulary), among),
+            ops.Argmax(ops.Value(1, "index"), wide(vocabulary), wide(vocabulary), among),
             Shape(4, 1),
         )
         executor = Executor(backend, Graph((op,), wide(32)), {}, kv="f16", context=64, slots=4)

@@ -11,10 +11,11 @@ import torch
 
 from mag.kernels import ops, reference
 from mag.kernels.backend import Backend, Config
-from mag.kernels.checks.cases import CASES, Case, rig_for, scripts
+from mag.kernels.checks.cases import CASES, rig_for, scripts
 from mag.kernels.control import NOTHING, Sampling
 from mag.kernels.executor import Row
 from mag.kernels.graph import Graph, Shape
+from mag.kernels.ops import Case
 from mag.kernels.select import executor_for
 from mag.kernels.tuner.trial import TOLERANCE
 

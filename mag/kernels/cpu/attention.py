@@ -1,34 +1,48 @@
-"""The launches that write a store and attend to it."""
+"""The launches that write a KV cache and attend to it."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from mag.kernels import ops
-from mag.kernels.backend import Ring
+from mag.kernels.backend import Config, Ring
 from mag.kernels.control import PAGE_TOKENS, TENTATIVE_ROWS, TENTATIVE_TOKENS
 from mag.kernels.cpu import packing
 from mag.kernels.cpu.builder import Builder
 from mag.kernels.cpu.records import Record, record
+from mag.kernels.cpu.registry import CANDIDATES, LOWERINGS, around
+from mag.kernels.graph import Shape
 from mag.kernels.weights import KV_LAYOUTS
 
 _SPLITS = 8  # of one session's context, to a thread. Not tuned: it decides how sums are rounded
 _UNEVEN = 2  # further ones, since a window and a step begin and end anywhere
 
 
-def append(b: Builder, op: ops.Attention | ops.Append, **queries: Any) -> Record:
-    store, staged = op.store, op.store in b.frame.stages
+@CANDIDATES.register(ops.Attention)
+def _candidates(op: ops.Attention, shape: Shape) -> list[Config]:
+    return around(block=[64] if shape.tokens == 1 else [64, 32, 16])
+
+
+@LOWERINGS.register(ops.AppendKV)
+def _append_alone(b: Builder, op: ops.AppendKV) -> list[Record]:
+    return [append(b, op)]
+
+
+def append(b: Builder, op: ops.Attention | ops.AppendKV, **queries: Any) -> Record:
+    kv_cache, staged = op.kv_cache, op.kv_cache in b.frame.stages
     return b.launch(
         "Append",
-        **b.own("k v frequencies k_scaling"),
+        **b.own("k v frequencies"),
+        k_scaling=op.k_norm,
         **queries,
-        pages=_pages(b, store),
-        lasting=_ring(b.frame.rings[store], by_row=False) if staged else None,
-        keys=op.k and b.floats(store.width),
+        pages=_pages(b, kv_cache),
+        lasting=_ring(b.frame.rings[kv_cache], by_row=False) if staged else None,
+        keys=op.k and b.floats(kv_cache.width),
         pairs=op.frequencies and op.frequencies.size,
     )
 
 
+@LOWERINGS.register(ops.Attention)
 def attend(b: Builder, op: ops.Attention) -> list[Record]:
     queries = {
         "heads": op.heads,
@@ -47,36 +61,36 @@ def attend(b: Builder, op: ops.Attention) -> list[Record]:
         **queries,
         **splitting,
         tiling=b.tiling,
-        pages=_pages(b, op.store),
+        pages=_pages(b, op.kv_cache),
         sees_step=op.sight == "step",
         sees_past=op.sight == "past",
     )
-    return [append(b, op, **queries, **b.own("q q_scaling")), launch]
+    return [append(b, op, **queries, q=op.q, q_scaling=op.q_norm), launch]
 
 
-def _pages(b: Builder, store: ops.Store) -> Record:
+def _pages(b: Builder, kv_cache: ops.KVCache) -> Record:
     frame = b.frame
-    if store in frame.stages:
-        places = _ring(frame.stages[store], by_row=True)
-    elif store.window:
-        places = _ring(frame.rings[store], by_row=False)
+    if kv_cache in frame.stages:
+        places = _ring(frame.stages[kv_cache], by_row=True)
+    elif kv_cache.window:
+        places = _ring(frame.rings[kv_cache], by_row=False)
     else:
         places = record(
             "Places",
-            data=frame.pages[store],
+            data=frame.pages[kv_cache],
             table=frame.tables.pages.data_ptr(),
             pages=frame.tables.pages.shape[1],
             page_bytes=frame.page_bytes,
         )
     keys, values = KV_LAYOUTS[frame.kv]
-    key_bytes, value_bytes = packing.head_bytes(store, frame.kv)
+    key_bytes, value_bytes = packing.head_bytes(kv_cache, frame.kv)
     return record(
         "Pages",
         places=places,
-        heads=store.heads,
-        dim=store.head_dim,
-        window=store.window,
-        keys=packing.matrix(keys, (PAGE_TOKENS, store.head_dim), b.isa.panel, None, b.rounds),
+        heads=kv_cache.heads,
+        dim=kv_cache.head_dim,
+        window=kv_cache.window,
+        keys=packing.matrix(keys, (PAGE_TOKENS, kv_cache.head_dim), b.isa.panel, None, b.rounds),
         value_bits=values.bits,
         key_bytes=key_bytes,
         value_bytes=value_bytes,

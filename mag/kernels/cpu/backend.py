@@ -17,9 +17,9 @@ from mag.kernels.backend import Activations, Backend, Config, Frame, Program
 from mag.kernels.cpu import packing
 from mag.kernels.cpu.build import INSTRUCTION_SETS, runnable
 from mag.kernels.cpu.builder import Builder
-from mag.kernels.cpu.lower import launches
 from mag.kernels.cpu.native import Native
 from mag.kernels.cpu.records import Record
+from mag.kernels.cpu.registry import CANDIDATES, LOWERINGS
 from mag.kernels.graph import Shape
 from mag.kernels.pool import Arena, HostArena
 from mag.kernels.weights import KvType, Weight
@@ -62,23 +62,15 @@ class CpuBackend(Backend[Record]):
     def pack(self, weight: Weight) -> torch.Tensor:
         return packing.pack(weight, self._native)
 
-    def page_bytes(self, store: ops.Store, kv: KvType) -> int:
-        return store.heads * sum(packing.head_bytes(store, kv))
+    def page_bytes(self, kv_cache: ops.KVCache, kv: KvType) -> int:
+        return kv_cache.heads * sum(packing.head_bytes(kv_cache, kv))
 
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
-        """Points of `Tiling` in c/launch.h."""
-        decode = shape.tokens == 1
-        if isinstance(op, ops.Attention):
-            return _around(block=[64] if decode else [64, 32, 16])
-        if isinstance(op, ops.Linear | ops.Experts):
-            if decode or op.outputs[0].per_session:
-                return _around(block=[64], ahead=[6144, 3072, 12288, 1024], pieces=[4, 2, 8, 1])
-            return _around(block=[64, 32, 16], ahead=[6144], pieces=[8, 4, 16])
-        return [{}]
+        return CANDIDATES[op](op, shape)
 
     def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[Record]:
         native, rounds = self._native, self.activations != "f16"
-        return launches(Builder(op, frame, config, native.isa, native.threads, rounds))
+        return LOWERINGS[op](Builder(op, frame, config, native.isa, native.threads, rounds), op)
 
     def compile(self, launches: Iterable[Record]) -> list[Future[Any]]:
         """One library holds every kernel, and it is loaded already."""
@@ -94,10 +86,3 @@ class CpuBackend(Backend[Record]):
 @cache
 def _cpu_name() -> str:
     return describe_cpu().name
-
-
-def _around(**choices: list[int]) -> list[Config]:
-    """The first choice of each, and then that with one of them changed."""
-    default = {name: values[0] for name, values in choices.items()}
-    changes = [(i, name, v) for name, values in choices.items() for i, v in enumerate(values) if i]
-    return [default, *(default | {name: value} for _, name, value in sorted(changes))]

@@ -55,7 +55,7 @@ class Builder:
     def tables(self, names: str) -> dict[str, int]:
         return {name: getattr(self.frame.tables, name).data_ptr() for name in names.split()}
 
-    def state(self, owner: Weight | ops.Filter) -> dict[str, int]:
+    def state(self, owner: Weight | ops.CausalConv1d) -> dict[str, int]:
         return {"state": self.frame.states[owner], "state_floats": self.frame.state_bytes // 4}
 
     def matrix(self, weight: Weight | None) -> Record | None:
@@ -80,7 +80,7 @@ class Builder:
                 return self.frame.values[item]
             case Weight():
                 return self.frame.weights[item].data_ptr()
-            case ops.Scaling(weight, eps):
+            case ops.RMSNorm(weight, eps):
                 return self.record(
                     "Scaling", weight=weight, width=weight.size, run=item.run, eps=eps
                 )

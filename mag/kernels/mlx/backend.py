@@ -43,14 +43,14 @@ class MlxBackend(Backend[None]):
         *,
         dtype: mx.Dtype | None = None,
         compiled: bool | None = None,
-        kernels: metal.Kernels | None = None,
+        kernels: metal.MetalKernels | None = None,
     ) -> None:
         """On a CPU the defaults differ: float16 is slow there, and a fused kernel takes seconds."""
         self._on_gpu = on_gpu = mx.metal.is_available() and mx.default_device().type == mx.gpu
         self.dtype = dtype or (mx.float16 if on_gpu else mx.float32)
         self.half = torch.float16 if self.dtype == mx.float16 else torch.float32
         self.compiled = on_gpu if compiled is None else compiled
-        self.metal = kernels or (metal.Kernels(mx.fast.metal_kernel) if on_gpu else None)
+        self.metal = kernels or (metal.MetalKernels(mx.fast.metal_kernel) if on_gpu else None)
         self.verdicts: dict[str, bool] = {}  # whether a Metal kernel has matched the reference
         self.pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
         mx.set_cache_limit(_CACHED_BYTES)
@@ -75,8 +75,8 @@ class MlxBackend(Backend[None]):
     def pack(self, weight: Weight) -> Any:
         return matrices.pack(weight, self.dtype)
 
-    def page_bytes(self, store: ops.Store, kv: KvType) -> int:
-        return 4 * PAGE_TOKENS * store.heads * record_words(store, kv)
+    def page_bytes(self, kv_cache: ops.KVCache, kv: KvType) -> int:
+        return 4 * PAGE_TOKENS * kv_cache.heads * record_words(kv_cache, kv)
 
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         """MLX's own ops, and then the Metal kernels."""

@@ -22,7 +22,7 @@ from mag.kernels.mlx.pipeline import Flight, Pipeline
 from mag.kernels.mlx.pools import Ints
 from mag.kernels.mlx.program import Program
 from mag.kernels.mlx.stateless import wide_matrices
-from mag.kernels.mlx.step import Model
+from mag.kernels.mlx.step import MlxModel
 from mag.kernels.weights import Weight
 
 _TOLERANCE = 0.01  # relative RMS error of a Metal kernel
@@ -95,9 +95,9 @@ class MlxExecutor(Executor):
         for weight in {w for op in steps for w in op.find(Weight)} - self._arrays.keys():
             held = self.weights[weight]
             self._arrays[weight] = mx.array(held.numpy()) if torch.is_tensor(held) else held
-        model = Model(self.kv, self.backend.dtype, self._arrays, self.backend.metal)
-        stores, parts = self.pipeline.pages.stores, list(self.pipeline.states.parts)
-        return Program(model, shape, steps, kept, stores, parts, configs, given)
+        model = MlxModel(self.kv, self.backend.dtype, self._arrays, self.backend.metal)
+        kv_caches, parts = self.pipeline.pages.kv_caches, list(self.pipeline.states.parts)
+        return Program(model, shape, steps, kept, kv_caches, parts, configs, given)
 
     def run(self, rows: Sequence[Row], shape: Shape) -> None:
         self.build(shape)

@@ -53,7 +53,7 @@ class Pipeline:
     def __init__(
         self, graph: Graph, kv: KvType, tables: Tables, pages: int, states: int, *, compiled: bool
     ) -> None:
-        self.pages = Pages(graph.stores, kv, pages, self.settle)
+        self.pages = Pages(graph.kv_caches, kv, pages, self.settle)
         self.states = States(state_parts(graph.ops, kv), states, self.settle)
         self._sessions, self._items = tables.sessions.numpy(), tables.pages.numpy()
         self._seen, self._bias = tables.seen.numpy(), tables.bias.numpy()
@@ -177,7 +177,9 @@ class Pipeline:
             positions = self._sessions[slots, SessionField.LENGTH][rows] + places
             if a["records"]:
                 records = (np.asarray(each)[rows, places] for each in a["records"])
-                self.pages.store(flight.items[rows, positions // PAGE_TOKENS], positions, records)
+                self.pages.kv_cache(
+                    flight.items[rows, positions // PAGE_TOKENS], positions, records
+                )
             self._sessions[slots], self._accepted[: len(slots)] = sessions, count[:, 0]
             drawn = flight.drawn.numpy().reshape(len(slots), -1)
             drawn[:] = np.asarray(a["drawn"])[: len(slots)] if "drawn" in a else NOTHING

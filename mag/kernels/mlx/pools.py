@@ -80,17 +80,23 @@ class _ArrayPool(Pool):
 
 
 class Pages(_ArrayPool):
-    """An array [places * PAGE_TOKENS + 1, heads, words] for each store. Its last row stays zero.
+    """An array [places * PAGE_TOKENS + 1, heads, words] for each KV cache. Its last row stays zero.
 
     Held items are packed into places. The arrays grow and shrink in steps of at most an eighth, one
     store at a time.
     """
 
     def __init__(
-        self, stores: Sequence[ops.Store], kv: KvType, capacity: int, settle: Callable[[], None]
+        self,
+        kv_caches: Sequence[ops.KVCache],
+        kv: KvType,
+        capacity: int,
+        settle: Callable[[], None],
     ) -> None:
-        self.stores = [store for store in stores if not store.window]
-        self.arrays = [mx.zeros((1, s.heads, record_words(s, kv)), mx.uint32) for s in self.stores]
+        self.kv_caches = [kv_cache for kv_cache in kv_caches if not kv_cache.window]
+        self.arrays = [
+            mx.zeros((1, s.heads, record_words(s, kv)), mx.uint32) for s in self.kv_caches
+        ]
         self.places = np.full(capacity, -1, np.int32)  # by item
         self.size = 0  # in places
         self._views = [np.asarray(array) for array in self.arrays]
@@ -128,8 +134,8 @@ class Pages(_ArrayPool):
                 with suppress(OutOfMemoryError):  # the larger arrays serve until the next change
                     self._resize(size)
 
-    def store(self, items: Ints, positions: Ints, records: Iterable[npt.NDArray[Any]]) -> None:
-        """Write tokens' records, [tokens, heads, words] for each store, into their pages."""
+    def kv_cache(self, items: Ints, positions: Ints, records: Iterable[npt.NDArray[Any]]) -> None:
+        """Write tokens' records, [tokens, heads, words] for each KV cache, into their pages."""
         places = self.places[items]
         held = places >= 0  # a session may have ended since its step was queued
         rows = (places * PAGE_TOKENS + positions % PAGE_TOKENS)[held]
@@ -171,25 +177,24 @@ class Pages(_ArrayPool):
             part[:], data = data[: len(part)], data[len(part) :]
 
 
-class Part(NamedTuple):
+class StatePart(NamedTuple):
     """One op's share of a session's state. Its numbers have 32 bits."""
 
     shape: tuple[int, ...]
     dtype: type[np.generic] = np.float32
 
 
-def state_parts(steps: Sequence[ops.Op], kv: KvType) -> Mapping[object, Part]:
-    """By store, filter or `decay`. Windows and filters keep their last inputs, oldest first."""
-    parts: dict[object, Part] = {}
+def state_parts(steps: Sequence[ops.Op], kv: KvType) -> Mapping[object, StatePart]:
+    """By KV cache, or by the op's key. Windows and convolutions keep last inputs, oldest first."""
+    parts: dict[object, StatePart] = {}
     for op in steps:
-        for store in (store for store in op.find(ops.Store) if store.window):
-            parts[store] = Part((store.window, store.heads, record_words(store, kv)), np.uint32)
-        for filter in op.find(ops.Filter):
-            parts[filter] = Part((filter.weight.shape[1] - 1, filter.weight.shape[0]))
-        if isinstance(op, ops.Delta):
-            parts[op.decay] = Part((op.heads, op.value_dim, op.key_dim))
-        elif isinstance(op, ops.Scan):
-            parts[op.decay] = Part((op.heads, op.head_dim, op.state_dim))
+        for kv_cache in (kv_cache for kv_cache in op.find(ops.KVCache) if kv_cache.window):
+            parts[kv_cache] = StatePart(
+                (kv_cache.window, kv_cache.heads, record_words(kv_cache, kv)), np.uint32
+            )
+        for key, shape in op.states.items():
+            conv = isinstance(key, ops.CausalConv1d) and key
+            parts[key] = StatePart((conv.weight.shape[1] - 1, shape[1]) if conv else shape)
     return parts
 
 
@@ -209,7 +214,7 @@ class States(_ArrayPool):
     """
 
     def __init__(
-        self, parts: Mapping[object, Part], capacity: int, settle: Callable[[], None]
+        self, parts: Mapping[object, StatePart], capacity: int, settle: Callable[[], None]
     ) -> None:
         self.parts = parts
         self._sizes = [4 * math.prod(part.shape) for part in parts.values()]

@@ -13,19 +13,20 @@ from mag.kernels import ops
 from mag.kernels.backend import Config
 from mag.kernels.control import PREVIOUS, SessionField
 from mag.kernels.graph import Shape
-from mag.kernels.mlx import attention, recurrent, stateless
-from mag.kernels.mlx.step import Model, Paged, Step
+from mag.kernels.mlx import attention
+from mag.kernels.mlx.registry import LOWERINGS
+from mag.kernels.mlx.step import MlxModel, MlxStep, Paged
 
 Arrays = dict[str, Any]  # each an array or a list of them, which is what `mx.compile` takes
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    model: Model
+    model: MlxModel
     shape: Shape
     steps: Sequence[ops.Op]
     kept: Sequence[ops.Value]
-    stores: Sequence[ops.Store]  # in the order of the `pools`
+    kv_caches: Sequence[ops.KVCache]  # in the order of the `pools`
     parts: Sequence[object]  # in the order of the `states`
     configs: Mapping[ops.Op, Config] = field(default_factory=dict)
     given: Sequence[ops.Value] = ()
@@ -33,7 +34,7 @@ class Program:
     @cached_property
     def reach(self) -> int:
         """How many positions past a session's end it writes, padding included."""
-        aheads = (op.ahead for op in self.steps if isinstance(op, ops.Begin))
+        aheads = (op.ahead for op in self.steps if isinstance(op, ops.PrepareBatch))
         return self.shape.tokens + max(aheads, default=0)
 
     def forward(self, a: Arrays) -> Arrays:
@@ -42,7 +43,7 @@ class Program:
         start, token, halted = (sessions[:, i : i + 1] for i in range(SessionField.LIMIT))
         count = mx.where(halted != 0, 0, a["count"])
         pools, previous = (
-            dict(zip(self.stores, a[n], strict=False)) for n in ("pools", "previous")
+            dict(zip(self.kv_caches, a[n], strict=False)) for n in ("pools", "previous")
         )
         s = self._step(start, count, a["states"], dict(zip(self.given, a["given"], strict=True)))
         s.tokens = mx.where(tokens == PREVIOUS, token, tokens)
@@ -52,11 +53,11 @@ class Program:
         results = {
             "count": count,
             "kept": [s.values[value] for value in self.kept],
-            "records": [s.tails[store] for store in self.stores if store in s.tails],
+            "records": [s.tails[kv_cache] for kv_cache in self.kv_caches if kv_cache in s.tails],
         }
         if not self.shape.tentative:
             return results | {"states": self._states(s)}
-        windows = [s.tails[store] for store in self._windows]
+        windows = [s.tails[kv_cache] for kv_cache in self._windows]
         return results | {"saved": [s.values[v] for v in self._saved], "windows": windows}
 
     def commit(self, a: Arrays) -> list[mx.array]:
@@ -70,16 +71,16 @@ class Program:
 
     @cached_property
     def _recurrent(self) -> list[ops.Op]:
-        return [op for op in self.steps if isinstance(op, ops.Recurrent)]
+        return [op for op in self.steps if op.recurrent]
 
     @cached_property
     def _saved(self) -> list[ops.Value]:
         return list(dict.fromkeys(value for op in self._recurrent for value in op.inputs))
 
     @cached_property
-    def _windows(self) -> list[ops.Store]:
-        writers = (op for op in self.steps if isinstance(op, ops.Attention | ops.Append) and op.k)
-        return list(dict.fromkeys(op.store for op in writers if op.store.window))
+    def _windows(self) -> list[ops.KVCache]:
+        written = (cache for op in self.steps if op.appends_to for cache in op.find(ops.KVCache))
+        return list(dict.fromkeys(cache for cache in written if cache.window))
 
     def _step(
         self,
@@ -87,23 +88,20 @@ class Program:
         count: mx.array,
         states: Sequence[mx.array],
         values: dict[ops.Value, mx.array],
-    ) -> Step:
+    ) -> MlxStep:
         by_key = dict(zip(self.parts, states, strict=True))
-        return Step(self.model, self.shape, start, count, by_key, values)
+        return MlxStep(self.model, self.shape, start, count, by_key, values)
 
-    def _states(self, s: Step) -> list[mx.array]:
-        for store in self._windows:
-            attention.slide_window(s, store)
+    def _states(self, s: MlxStep) -> list[mx.array]:
+        for kv_cache in self._windows:
+            attention.slide_window(s, kv_cache)
         return list(s.states.values())
 
-    def _run(self, s: Step, op: ops.Op) -> None:
-        if isinstance(op, ops.Begin):
-            s.ahead = op.ahead
-        elif isinstance(op, ops.Attention):
-            attention.attend(s, op, self.configs.get(op, {}))
-        elif isinstance(op, ops.Append):
-            attention.append(s, op, op.k, op.v)
-        elif isinstance(op, ops.Recurrent):
-            recurrent.run(s, op, self.configs.get(op, {}))
-        else:
-            stateless.run(s, op)
+    def _run(self, s: MlxStep, op: ops.Op) -> None:
+        s.config = self.configs.get(op, {})
+        LOWERINGS[op](s, op)
+
+
+@LOWERINGS.register(ops.PrepareBatch)
+def _prepare_batch(s: MlxStep, op: ops.PrepareBatch) -> None:
+    s.ahead = op.ahead

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mag.kernels.ops import Store
+from mag.kernels.ops import KVCache
 from mag.kernels.weights import KV_LAYOUTS, KvType, Layout
 
 
@@ -62,10 +62,10 @@ class Side:
         return records[..., self.first : self._middle], pairs[..., ::2], pairs[..., 1::2]
 
 
-def sides(store: Store, kv: KvType) -> tuple[Side, Side]:
-    keys = Side(KV_LAYOUTS[kv][0], store.head_dim, 0)
-    return keys, Side(KV_LAYOUTS[kv][1], store.head_dim, keys.end)
+def sides(kv_cache: KVCache, kv: KvType) -> tuple[Side, Side]:
+    keys = Side(KV_LAYOUTS[kv][0], kv_cache.head_dim, 0)
+    return keys, Side(KV_LAYOUTS[kv][1], kv_cache.head_dim, keys.end)
 
 
-def record_words(store: Store, kv: KvType) -> int:
-    return sides(store, kv)[1].end
+def record_words(kv_cache: KVCache, kv: KvType) -> int:
+    return sides(kv_cache, kv)[1].end

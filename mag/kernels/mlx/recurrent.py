@@ -6,34 +6,40 @@ import mlx.core as mx
 
 from mag.kernels import ops
 from mag.kernels.backend import Config
-from mag.kernels.mlx.step import Step, activated
+from mag.kernels.mlx.registry import LOWERINGS
+from mag.kernels.mlx.step import MlxStep, activated
 
 _CHUNK = 64  # tokens of a scan that are worked out as one product
 
 
-def run(s: Step, op: ops.Recurrent, config: Config) -> None:
-    match op:
-        case ops.Conv():
-            y = _filtered(s, s[op.x], op.filter)
-            s[op.out] = y * s[op.gate] if op.gate else y
-        case ops.Delta():
-            y = s.scaled(_delta(s, op, config), op.scaling)
-            s[op.out] = y.flatten(2) * activated(s[op.z], "silu")
-        case ops.Scan():
-            s[op.out] = _scan(s, op, config).flatten(2) * activated(s[op.z], "silu")
+@LOWERINGS.register(ops.ShortConv)
+def _short_conv(s: MlxStep, op: ops.ShortConv) -> None:
+    y = _convolved(s, s[op.x], op.conv)
+    s[op.out] = y * s[op.gate] if op.gate else y
 
 
-def _filtered(s: Step, x: mx.array, filter: ops.Filter | None) -> mx.array:
-    if filter is None:
+@LOWERINGS.register(ops.GatedDeltaRule)
+def _gated_delta_rule(s: MlxStep, op: ops.GatedDeltaRule) -> None:
+    y = s.normed(_delta(s, op, s.config), op.norm)
+    s[op.out] = y.flatten(2) * activated(s[op.z], "silu")
+
+
+@LOWERINGS.register(ops.SelectiveScan)
+def _selective_scan(s: MlxStep, op: ops.SelectiveScan) -> None:
+    s[op.out] = _scan(s, op, s.config).flatten(2) * activated(s[op.z], "silu")
+
+
+def _convolved(s: MlxStep, x: mx.array, conv: ops.CausalConv1d | None) -> mx.array:
+    if conv is None:
         return x
-    taps, inputs = s.array(filter.weight), mx.concatenate([s.states[filter], x], 1)
-    s.slide(filter, inputs)
+    taps, inputs = s.array(conv.weight), mx.concatenate([s.states[conv], x], 1)
+    s.slide(conv, inputs)
     y = mx.conv1d(inputs, taps[:, :, None], groups=len(taps))
-    return activated(y + s.array(filter.bias) if filter.bias else y, filter.activation)
+    return activated(y + s.array(conv.bias) if conv.bias else y, conv.activation)
 
 
-def _delta(s: Step, op: ops.Delta, config: Config) -> mx.array:
-    mixed, width = s.unpadded(_filtered(s, s[op.qkv], op.filter)), op.qkv.width - op.z.width
+def _delta(s: MlxStep, op: ops.GatedDeltaRule, config: Config) -> mx.array:
+    mixed, width = s.unpadded(_convolved(s, s[op.qkv], op.conv)), op.qkv.width - op.z.width
     both = mx.unflatten(mixed[..., :width], -1, (2, op.key_heads, op.key_dim))
     both = mx.fast.rms_norm(both, None, 1e-6 / op.key_dim)  # sqrt(key_dim) times the unit vectors
     q, k = both[:, :, 0] / op.key_dim, both[:, :, 1] * op.key_dim**-0.5
@@ -55,8 +61,8 @@ def _regrouped(x: mx.array, period: int) -> mx.array:
     return mx.unflatten(x, 2, (-1, period)).swapaxes(2, 3).flatten(2, 3)
 
 
-def _scan(s: Step, op: ops.Scan, config: Config) -> mx.array:
-    mixed = s.unpadded(_filtered(s, s[op.xbc], op.filter))
+def _scan(s: MlxStep, op: ops.SelectiveScan, config: Config) -> mx.array:
+    mixed = s.unpadded(_convolved(s, s[op.xbc], op.conv))
     x = mx.unflatten(mixed[..., : op.z.width], -1, (op.heads, -1))
     both = mx.unflatten(mixed[..., op.z.width :], -1, (2, op.groups, -1))
     b, c = both[:, :, 0], both[:, :, 1]

@@ -90,7 +90,7 @@ class MlxRig(Rig):
         rows = [
             Row(self._slot(i), self._tokens(shape.tokens), False) for i in range(shape.sessions)
         ]
-        inputs = [self._inputs(shape.tokens)] * shape.sessions
+        inputs = [self._inputs(shape.tokens, timed=True)] * shape.sessions
         given = [self._array(value, inputs, shape) for value in self._given]
 
         def run() -> None:
@@ -102,8 +102,8 @@ class MlxRig(Rig):
 
     def _write_past(self, rows: Sequence[Row], results: Sequence[reference.Values]) -> None:
         op, pipeline = self._checked[0], self._executor.pipeline
-        assert isinstance(op, ops.Attention | ops.Append) and op.k and op.v
-        append = ops.Append(op.k, op.v, op.store, op.frequencies, op.k_scaling)
+        append = op.append if isinstance(op, ops.Attention) else op
+        assert append
         for row, result in zip(rows, results, strict=True):
             shape = Shape(1, len(row.tokens))
             program = self._executor.program([append], shape, [], {}, append.inputs)

@@ -5,59 +5,78 @@ from __future__ import annotations
 import mlx.core as mx
 
 from mag.kernels import ops
-from mag.kernels.mlx.step import Step, activated
+from mag.kernels.mlx.registry import LOWERINGS
+from mag.kernels.mlx.step import MlxStep, activated
 from mag.kernels.weights import Weight
 
 _SORTED_FROM = 64  # routed rows; in order of expert, MLX reads an expert once for all of its rows
 
 
-def run(s: Step, op: ops.Op) -> None:
-    match op:
-        case ops.Embed():
-            ids = s.values[op.ids][..., 0] if op.ids else s.tokens
-            s[op.out] = s.model.weights[op.table].rows(ids) * op.scale
-        case ops.Norm():
-            s[op.out] = s.scaled(s[op.x], op.scaling)
-        case ops.Activate():
-            y = activated(s[op.x], op.activation)
-            s[op.out] = y * s[op.up] if op.up else y
-        case ops.Softcap():
-            s[op.out] = op.limit * mx.tanh(s[op.x] / op.limit)
-        case ops.Add():
-            y = _added(s, s.scaled(s[op.x], op.scaling), op.scale, op.residual, op.gate)
-            s[op.out] = y * s.array(op.gain) if op.gain else y
-        case ops.Join():
-            parts = [s.values[p.x][..., p.first : p.first + p.count] for p in op.parts]
-            s[op.out] = mx.concatenate(parts, -1)
-        case ops.Linear():
-            _linear(s, op)
-            if op.route:
-                _route(s, op.route)
-        case ops.Route():
-            _route(s, op)
-        case ops.Experts():
-            s[op.out] = _added(s, _experts(s, op), op.scale, op.residual)
-        case ops.Blend():
-            s[op.out] = _blend(s, op)
-        case ops.Last():
-            x = s.values[op.x]
-            row = mx.maximum(s.count - 1, 0) if op.row is None else mx.full_like(s.count, op.row)
-            s[op.out] = x[mx.arange(len(x))[:, None], row]
-        case ops.Pick():
-            s[op.out] = _pick(s, op)
-        case _:
-            raise TypeError(f"{type(op).__name__} is not an op of a model")
+@LOWERINGS.register(ops.Embedding)
+def _embedding(s: MlxStep, op: ops.Embedding) -> None:
+    ids = s.values[op.ids][..., 0] if op.ids else s.tokens
+    s[op.out] = s.model.weights[op.table].rows(ids) * op.scale
+
+
+@LOWERINGS.register(ops.Norm)
+def _norm(s: MlxStep, op: ops.Norm) -> None:
+    s[op.out] = s.normed(s[op.x], op.norm)
+
+
+@LOWERINGS.register(ops.ActAndMul)
+def _act_and_mul(s: MlxStep, op: ops.ActAndMul) -> None:
+    y = activated(s[op.x], op.activation)
+    s[op.out] = y * s[op.up] if op.up else y
+
+
+@LOWERINGS.register(ops.Softcap)
+def _softcap(s: MlxStep, op: ops.Softcap) -> None:
+    s[op.out] = op.limit * mx.tanh(s[op.x] / op.limit)
+
+
+@LOWERINGS.register(ops.ResidualAdd)
+def _residual_add(s: MlxStep, op: ops.ResidualAdd) -> None:
+    y = _added(s, s.normed(s[op.x], op.norm), op.scale, op.residual, op.gate)
+    s[op.out] = y * s.array(op.gain) if op.gain else y
+
+
+@LOWERINGS.register(ops.Concat)
+def _concat(s: MlxStep, op: ops.Concat) -> None:
+    parts = [s.values[p.x][..., p.first : p.first + p.count] for p in op.parts]
+    s[op.out] = mx.concatenate(parts, -1)
+
+
+@LOWERINGS.register(ops.Experts)
+def _routed_experts(s: MlxStep, op: ops.Experts) -> None:
+    s[op.out] = _added(s, _experts(s, op), op.scale, op.residual)
+
+
+@LOWERINGS.register(ops.DynamicConv)
+def _dynamic_conv(s: MlxStep, op: ops.DynamicConv) -> None:
+    s[op.out] = _blend(s, op)
+
+
+@LOWERINGS.register(ops.GatherRow)
+def _gather_row(s: MlxStep, op: ops.GatherRow) -> None:
+    x = s.values[op.x]
+    row = mx.maximum(s.count - 1, 0) if op.row is None else mx.full_like(s.count, op.row)
+    s[op.out] = x[mx.arange(len(x))[:, None], row]
+
+
+@LOWERINGS.register(ops.Argmax)
+def _argmax(s: MlxStep, op: ops.Argmax) -> None:
+    s[op.out] = _pick(s, op)
 
 
 def wide_matrices(op: ops.Op) -> list[Weight]:
     """Those whose products are in float32, since they may be beyond float16's range."""
     if isinstance(op, ops.Experts):
         return [op.down] if op.out.kind == "float" else []
-    return [product.weight for product in op.find(ops.Product) if product.out.kind == "float"]
+    return [gemm.weight for gemm in op.find(ops.GEMM) if gemm.out.kind == "float"]
 
 
 def _added(
-    s: Step, y: mx.array, scale: float, residual: ops.Value | None, gate: ops.Value | None = None
+    s: MlxStep, y: mx.array, scale: float, residual: ops.Value | None, gate: ops.Value | None = None
 ) -> mx.array:
     if scale != 1:
         y = y * scale
@@ -66,11 +85,12 @@ def _added(
     return s[residual] + y if residual else y
 
 
-def _linear(s: Step, op: ops.Linear) -> None:
-    x, weights = s.scaled(s[op.x], op.scaling) if op.scaling else s.values[op.x], s.model.weights
-    if op.out_scaled:
-        s[op.out_scaled] = x
-    for p in op.products:
+@LOWERINGS.register(ops.Linear)
+def _linear(s: MlxStep, op: ops.Linear) -> None:
+    x, weights = s.normed(s[op.x], op.norm) if op.norm else s.values[op.x], s.model.weights
+    if op.out_normed:
+        s[op.out_normed] = x
+    for p in op.gemms:
         held = x.astype(s.dtype(p.out))
         y = weights[p.weight].times(held)
         if p.activation != "linear" or p.up or p.residual or p.scale != 1:
@@ -78,6 +98,8 @@ def _linear(s: Step, op: ops.Linear) -> None:
         if p.up:
             y = y * weights[p.up].times(held)
         s[p.out] = _added(s, y, p.scale, p.residual, p.gate)
+    if op.route:
+        _route(s, op.route)
 
 
 def _best_first(x: mx.array, count: int) -> mx.array:
@@ -85,7 +107,8 @@ def _best_first(x: mx.array, count: int) -> mx.array:
     return mx.argsort(-x)[..., :count]
 
 
-def _route(s: Step, op: ops.Route) -> None:
+@LOWERINGS.register(ops.TopKRouter)
+def _route(s: MlxStep, op: ops.TopKRouter) -> None:
     scores = mx.sigmoid(s[op.logits]) if op.score == "sigmoid" else s[op.logits]
     ids = _best_first(scores + s.array(op.bias) if op.bias else scores, op.out_ids.width)
     chosen = mx.take_along_axis(scores, ids, -1)
@@ -98,7 +121,7 @@ def _route(s: Step, op: ops.Route) -> None:
     s[op.out_weights] = weights * op.scale * (s.array(op.gains)[ids] if op.gains else 1)
 
 
-def _experts(s: Step, op: ops.Experts) -> mx.array:
+def _experts(s: MlxStep, op: ops.Experts) -> mx.array:
     shares = s[op.weights]
     x = s.values[op.x].astype(s.model.half).reshape(-1, 1, 1, op.x.width)
     ids = s.values[op.ids].astype(mx.uint32).reshape(-1, op.ids.width)
@@ -119,7 +142,7 @@ def _experts(s: Step, op: ops.Experts) -> mx.array:
     return (y.reshape(*shares.shape, -1) * shares[..., None]).sum(-2)
 
 
-def _blend(s: Step, op: ops.Blend) -> mx.array:
+def _blend(s: MlxStep, op: ops.DynamicConv) -> mx.array:
     x = mx.unflatten(s[op.x], -1, (op.groups, -1))
     change = mx.unflatten(s[op.change], -1, (op.taps, op.groups, 1))
     taps, tokens = s.array(op.base).reshape(op.taps, op.groups, -1) + change, x.shape[1]
@@ -128,7 +151,7 @@ def _blend(s: Step, op: ops.Blend) -> mx.array:
     return (taps * mx.stack(earlier, 2)).sum(2).flatten(-2)
 
 
-def _pick(s: Step, op: ops.Pick) -> mx.array:
+def _pick(s: MlxStep, op: ops.Argmax) -> mx.array:
     logits = mx.where(mx.isnan(s[op.logits]), -mx.inf, s[op.logits])
     scores = logits + s[op.bonus] if op.bonus else logits
     scores = mx.where(mx.isnan(scores), -mx.inf, scores)

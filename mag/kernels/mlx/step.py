@@ -12,29 +12,29 @@ import mlx.core as mx
 from mag.kernels import ops
 from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.graph import Shape
-from mag.kernels.mlx.metal import Kernels
+from mag.kernels.mlx.metal import MetalKernels
 from mag.kernels.weights import KvType, Weight
 
 
 @dataclass(frozen=True)
-class Model:
+class MlxModel:
     """What all steps of a graph have in common."""
 
     kv: KvType
     half: mx.Dtype
     weights: Mapping[Weight, Any]  # a `Matrix`, or a float32 array
-    metal: Kernels | None
+    metal: MetalKernels | None
 
 
 @dataclass(frozen=True)
 class Paged:
     """The keys and values from before the step."""
 
-    pools: Mapping[ops.Store, mx.array]
+    pools: Mapping[ops.KVCache, mx.array]
     places: mx.array  # [sessions, pages]
     stored: mx.array  # [sessions, 1]: the pools hold the positions below this
     # In a decode step, the records of the step before it, which the pools may not hold yet.
-    previous: Mapping[ops.Store, mx.array]
+    previous: Mapping[ops.KVCache, mx.array]
 
     @cached_property
     def positions(self) -> mx.array:
@@ -48,8 +48,8 @@ class Paged:
 
 
 @dataclass
-class Step:
-    model: Model
+class MlxStep:
+    model: MlxModel
     shape: Shape
     start: mx.array  # [sessions, 1], as is `count`
     count: mx.array
@@ -58,9 +58,12 @@ class Step:
     tokens: mx.array | None = None
     paged: Paged | None = None
     ahead: int = 0
-    # Each store's new records [sessions, tokens, heads, words] from `start` on, and where they end.
-    tails: dict[ops.Store, mx.array] = field(default_factory=dict)
-    ends: dict[ops.Store, mx.array] = field(default_factory=dict)
+    config: Mapping[str, int] = field(
+        default_factory=dict
+    )  # of the op at hand; empty for MLX's own
+    # Each cache's new records [sessions, tokens, heads, words] from `start` on, and their end.
+    tails: dict[ops.KVCache, mx.array] = field(default_factory=dict)
+    ends: dict[ops.KVCache, mx.array] = field(default_factory=dict)
 
     def __getitem__(self, value: ops.Value) -> mx.array:
         """In float32."""
@@ -85,13 +88,13 @@ class Step:
         real = mx.arange(self.shape.tokens) < self.count
         return mx.where(real.reshape(*real.shape, *[1] * (x.ndim - 2)), x, 0)
 
-    def scaled(self, x: mx.array, scaling: ops.Scaling | None) -> mx.array:
-        if scaling is None:
+    def normed(self, x: mx.array, norm: ops.RMSNorm | None) -> mx.array:
+        if norm is None:
             return x
-        weight, runs = self.array(scaling.weight), mx.unflatten(x, -1, (-1, scaling.run))
-        if weight.size == scaling.run:
-            return mx.fast.rms_norm(runs, weight, scaling.eps).flatten(-2)
-        return mx.fast.rms_norm(runs, None, scaling.eps).flatten(-2) * weight
+        weight, runs = self.array(norm.weight), mx.unflatten(x, -1, (-1, norm.run))
+        if weight.size == norm.run:
+            return mx.fast.rms_norm(runs, weight, norm.eps).flatten(-2)
+        return mx.fast.rms_norm(runs, None, norm.eps).flatten(-2) * weight
 
     def slide(self, key: object, inputs: mx.array) -> None:
         """Move a state of last inputs on by each session's count. `inputs` begin with it."""

@@ -7,6 +7,7 @@ from mag.kernels import control, ops
 from mag.kernels.triton.common import PAGE_TOKENS, await_inputs, load_float, session_of, store_float
 from mag.kernels.triton.launch import Pointer, Site, cdiv, covering
 from mag.kernels.triton.pages import page_arguments, page_at, pages_of
+from mag.kernels.triton.registry import LOWERINGS
 
 _COPIED = 4096  # words a program
 
@@ -176,9 +177,9 @@ def copy_window(
         tl.store(ring if BACK else stage, words, word < WORDS)
 
 
-def _launch_copy(store: ops.Store, site: Site, *, back: bool) -> None:
-    ring, stage = site.frame.rings[store], site.frame.stages[store]
-    words, pages = ring.page_bytes // 4, cdiv(store.window, control.PAGE_TOKENS) + 1
+def _launch_copy(kv_cache: ops.KVCache, site: Site, *, back: bool) -> None:
+    ring, stage = site.frame.rings[kv_cache], site.frame.stages[kv_cache]
+    words, pages = ring.page_bytes // 4, cdiv(kv_cache.window, control.PAGE_TOKENS) + 1
     site.launch(
         copy_window,
         (cdiv(words, _COPIED), pages, site.shape.sessions),
@@ -186,7 +187,7 @@ def _launch_copy(store: ops.Store, site: Site, *, back: bool) -> None:
         staging=Pointer(stage.address, "i32"),
         ring_stride=ring.stride // 4,
         stage_stride=stage.stride // 4,
-        WINDOW=store.window,
+        WINDOW=kv_cache.window,
         RING=ring.pages,
         STAGE=stage.pages,
         WORDS=words,
@@ -195,15 +196,16 @@ def _launch_copy(store: ops.Store, site: Site, *, back: bool) -> None:
     )
 
 
-def launch_append(op: ops.Attention | ops.Append, site: Site) -> Pointer | None:
+@LOWERINGS.register(ops.AppendKV)
+def launch_append(op: ops.Attention | ops.AppendKV, site: Site) -> Pointer | None:
     """Returns the rotated queries."""
-    store = op.store
-    q, q_scaling = (op.q, op.q_scaling) if isinstance(op, ops.Attention) else (None, None)
+    kv_cache = op.kv_cache
+    q, q_norm = (op.q, op.q_norm) if isinstance(op, ops.Attention) else (None, None)
     queries = site.temporary("fp16", site.shape.rows * q.width) if q else None
-    heads, block = (q or store).width // store.head_dim, covering(store.head_dim)
-    scaling, staged = q_scaling or op.k_scaling, op.k and store in site.frame.stages
+    heads, block = (q or kv_cache).width // kv_cache.head_dim, covering(kv_cache.head_dim)
+    norm, staged = q_norm or op.k_norm, op.k and kv_cache in site.frame.stages
     if staged:
-        _launch_copy(store, site, back=False)
+        _launch_copy(kv_cache, site, back=False)
     site.launch(
         append,
         (site.shape.rows, bool(q) + 2 * bool(op.k)),
@@ -212,19 +214,19 @@ def launch_append(op: ops.Attention | ops.Append, site: Site) -> Pointer | None:
         q=q,
         k=op.k,
         v=op.v,
-        q_gain=q_scaling.weight if q_scaling else None,
-        k_gain=op.k_scaling.weight if op.k_scaling else None,
+        q_gain=q_norm.weight if q_norm else None,
+        k_gain=op.k_norm.weight if op.k_norm else None,
         frequencies=op.frequencies,
-        eps=float(scaling.eps) if scaling else 0.0,
+        eps=float(norm.eps) if norm else 0.0,
         HEADS=heads,
-        KV_HEADS=store.heads,
-        DIM=store.head_dim,
+        KV_HEADS=kv_cache.heads,
+        DIM=kv_cache.head_dim,
         PAIRS=op.frequencies.size if op.frequencies else 0,
         Q_ROWS=covering(heads),
-        KV_ROWS=covering(store.heads),
+        KV_ROWS=covering(kv_cache.heads),
         BLOCK=block,
         **page_arguments(op, site),
     )
     if staged:
-        _launch_copy(store, site, back=True)
+        _launch_copy(kv_cache, site, back=True)
     return queries

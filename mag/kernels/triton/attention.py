@@ -198,8 +198,8 @@ class Splits:
         self._op, self._site, self._tile = op, site, tile
         self._rows = site.shape.rows * op.heads
         wanted = site.config["waves"] * site.card.processors // programs
-        if op.store.window:
-            wanted = min(wanted, cdiv(op.store.window + site.shape.tokens, tile) + 1)
+        if op.kv_cache.window:
+            wanted = min(wanted, cdiv(op.kv_cache.window + site.shape.tokens, tile) + 1)
         self.count = min(max(wanted, least), _MOST_SPLITS)
         results = self._rows * self.count
         self.parts = site.temporary("fp32", results * op.head_dim) if self.count > 1 else None

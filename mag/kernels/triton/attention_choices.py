@@ -11,12 +11,14 @@ from mag.kernels.control import TENTATIVE_TOKENS
 from mag.kernels.graph import Shape
 from mag.kernels.triton import attention_decode
 from mag.kernels.triton.launch import Card, around
+from mag.kernels.triton.registry import CANDIDATES
 from mag.kernels.weights import KvType
 
 Configs = list[Mapping[str, int]]
 _EXPANDED_KIB = 64 << 10
 
 
+@CANDIDATES.register(ops.Attention)
 def candidates(op: ops.Attention, shape: Shape, kv: KvType, card: Card) -> Configs:
     if shape.tokens == 1:
         return _decoding(op, kv, card)

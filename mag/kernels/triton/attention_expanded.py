@@ -121,8 +121,8 @@ def lower(op: ops.Attention, site: Site) -> None:
     group, token_bytes = op.heads // op.kv_heads, 4 * op.kv_heads * block
     pages = max((config["window_kib"] << 10) // (token_bytes * control.PAGE_TOKENS), 1)
     most = site.frame.tables.pages.shape[1]
-    if op.store.window:
-        most = site.frame.stages[op.store].pages
+    if op.kv_cache.window:
+        most = site.frame.stages[op.kv_cache].pages
         pages = min(pages, most)
     tokens, slices = pages * control.PAGE_TOKENS, block // value_block(op, site)
     queries = launch_append(op, site)

@@ -28,11 +28,12 @@ from mag.kernels.planes import FLOAT_TYPES
 from mag.kernels.pool import Arena, HostArena
 from mag.kernels.slabs import Slabs
 from mag.kernels.spill import Spill
-from mag.kernels.triton import lowering, pages
+from mag.kernels.triton import pages
 from mag.kernels.triton.compiler import Compiler, compile_variant
 from mag.kernels.triton.driver import CudaMemory, DeviceArena, arena_fault, pinned
-from mag.kernels.triton.launch import Card, Launch, Site, Variant, cdiv, packing_of
+from mag.kernels.triton.launch import Card, KernelLaunch, Site, Variant, cdiv, packing_of
 from mag.kernels.triton.packing import BAND, pack
+from mag.kernels.triton.registry import CANDIDATES, LOWERINGS
 from mag.kernels.triton.rocm import HipMemory, runtime
 from mag.kernels.triton.streaming import StreamedExperts
 from mag.kernels.weights import KvType, Weight
@@ -44,7 +45,7 @@ _AMD_SHARED_BYTES = 64 << 10
 _LOADING = threading.Lock()  # Triton 3.6 imports all launchers as one module, which threads mix up
 
 
-class TritonKernels(Backend[Launch]):
+class TritonKernels(Backend[KernelLaunch]):
     """The part of the backend that needs no GPU: packing and lowering for a described card."""
 
     name = "triton"
@@ -73,15 +74,15 @@ class TritonKernels(Backend[Launch]):
             raise OutOfMemoryError(f"the GPU has no room left for {weight.name}") from error
         return packed
 
-    def page_bytes(self, store: ops.Store, kv: KvType) -> int:
-        return pages.page_bytes(store, kv)
+    def page_bytes(self, kv_cache: ops.KVCache, kv: KvType) -> int:
+        return pages.page_bytes(kv_cache, kv)
 
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
-        return lowering.candidates(op, shape, kv, self.card)
+        return CANDIDATES[op](op, shape, kv, self.card)
 
-    def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[Launch]:
+    def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[KernelLaunch]:
         site = self.site(frame, config)
-        lowering.lower(op, site)
+        LOWERINGS[op](op, site)
         return site.launches
 
     def site(self, frame: Frame, config: Config) -> Site:
@@ -137,11 +138,11 @@ class TritonBackend(TritonKernels):
     def pinned(self, size: int) -> torch.Tensor:
         return pinned(self._memory, size)
 
-    def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
+    def compile(self, launches: Iterable[KernelLaunch]) -> list[Future[Any]]:
         variants = dict.fromkeys(launch.variant for launch in launches)
         return [self._compiler.submit(variant) for variant in variants]
 
-    def program(self, launches: Sequence[Launch]) -> Program:
+    def program(self, launches: Sequence[KernelLaunch]) -> Program:
         futures = [self._compiler.submit(launch.variant) for launch in launches]
         kernels = [future.result() for future in futures]
         graph, main, aside, forked = torch.cuda.CUDAGraph(), self._capturing, self._aside, False

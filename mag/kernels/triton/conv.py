@@ -8,6 +8,7 @@ import triton.language as tl
 from mag.kernels import control, ops
 from mag.kernels.triton.common import activated, await_inputs, load_float, session_of, store_float
 from mag.kernels.triton.launch import Pointer, Site, cdiv
+from mag.kernels.triton.registry import LOWERINGS
 
 RING = tl.constexpr(ops.CONV_RING)
 
@@ -32,7 +33,7 @@ def from_ring(
 
 
 @triton.jit
-def conv(
+def causal_conv1d(
     out: tl.tensor,
     x: tl.tensor,
     gate: tl.tensor,
@@ -136,7 +137,7 @@ def launch_conv(
     site: Site,
     out: ops.Value | Pointer,
     x: ops.Value,
-    filter: ops.Filter,
+    conv: ops.CausalConv1d,
     gate: ops.Value | None = None,
 ) -> None:
     shape = site.shape
@@ -144,33 +145,34 @@ def launch_conv(
         "out": out,
         "x": x,
         "gate": gate,
-        "taps": filter.weight,
-        "bias": filter.bias,
-        "rings": Pointer(site.frame.states[filter], "fp32"),
+        "taps": conv.weight,
+        "bias": conv.bias,
+        "rings": Pointer(site.frame.states[conv], "fp32"),
         "state_stride": site.frame.state_bytes // 4,
         "WIDTH": x.width,
-        "TAPS": filter.weight.shape[1],
-        "ACTIVATION": filter.activation,
+        "TAPS": conv.weight.shape[1],
+        "ACTIVATION": conv.activation,
     }
-    # For one token, a filter without a gate is as a rule part of a recurrence's kernel.
+    # For one token, a convolution without a gate is as a rule part of a recurrence's kernel.
     if shape.tokens <= control.TENTATIVE_TOKENS and (shape.tokens > 1 or gate):
         grid = cdiv(x.width, 128), shape.sessions
         site.launch(conv_short, grid, TOKENS=shape.tokens, BLOCK=128, **arguments)
     else:
         tiles = cdiv(x.width, 256), cdiv(shape.tokens, 16), shape.sessions
-        site.launch(conv, tiles, BT=16, BLOCK=256, **arguments)
+        site.launch(causal_conv1d, tiles, BT=16, BLOCK=256, **arguments)
 
 
-def filtered(
-    site: Site, x: ops.Value, filter: ops.Filter | None, element: str
+def convolved(
+    site: Site, x: ops.Value, conv: ops.CausalConv1d | None, element: str
 ) -> ops.Value | Pointer:
-    """A recurrence's input, through its filter if it has one."""
-    if filter is None:
+    """A recurrence's input, through its convolution if it has one."""
+    if conv is None:
         return x
     out = site.temporary(element, site.shape.rows * x.width)
-    launch_conv(site, out, x, filter)
+    launch_conv(site, out, x, conv)
     return out
 
 
-def lower(op: ops.Conv, site: Site) -> None:
-    launch_conv(site, op.out, op.x, op.filter, op.gate)
+@LOWERINGS.register(ops.ShortConv)
+def lower(op: ops.ShortConv, site: Site) -> None:
+    launch_conv(site, op.out, op.x, op.conv, op.gate)

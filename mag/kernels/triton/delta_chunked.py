@@ -14,7 +14,7 @@ import triton.language as tl
 
 from mag.kernels import ops
 from mag.kernels.triton.common import load_float, session_of, sigmoid
-from mag.kernels.triton.conv import filtered
+from mag.kernels.triton.conv import convolved
 from mag.kernels.triton.delta_step import channels_of, heads_of, log_decay
 from mag.kernels.triton.launch import Card, Pointer, Site, around, cdiv
 from mag.kernels.triton.rowwise import launch_norm
@@ -144,9 +144,9 @@ def candidates(card: Card) -> list[Mapping[str, int]]:
     )
 
 
-def lower(op: ops.Delta, site: Site) -> None:
+def lower(op: ops.GatedDeltaRule, site: Site) -> None:
     shape, config, heads = site.shape, site.config, heads_of(op)
-    qkv = filtered(site, op.qkv, op.filter, "fp16")
+    qkv = convolved(site, op.qkv, op.conv, "fp16")
     chunks = cdiv(shape.tokens, _CHUNK)
     items = shape.sessions * op.heads * chunks
     widths = dict.fromkeys("wqk", heads.key_block) | {"u": heads.value_block, "scores": _CHUNK}
@@ -180,4 +180,4 @@ def lower(op: ops.Delta, site: Site) -> None:
         BV=columns,
         **{f"{name}_in": pointer for name, pointer in solved.items()},
     )
-    launch_norm(site, op.out, result, op.out.width, op.scaling, rows=shape.rows, gate=op.z)
+    launch_norm(site, op.out, result, op.out.width, op.norm, rows=shape.rows, gate=op.z)

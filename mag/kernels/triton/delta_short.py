@@ -11,7 +11,7 @@ import triton.language as tl
 
 from mag.kernels import ops
 from mag.kernels.triton.common import await_inputs, load_float, session_of, sigmoid
-from mag.kernels.triton.conv import filtered
+from mag.kernels.triton.conv import convolved
 from mag.kernels.triton.delta_step import channels_of, heads_of, log_decay
 from mag.kernels.triton.launch import Pointer, Site, around, cdiv
 from mag.kernels.triton.rowwise import launch_norm
@@ -85,10 +85,10 @@ def candidates() -> list[Mapping[str, int]]:
     return around({"columns": 8, "warps": 1}, {"columns": 16}, {"columns": 32, "warps": 4})
 
 
-def lower(op: ops.Delta, site: Site) -> None:
+def lower(op: ops.GatedDeltaRule, site: Site) -> None:
     """No prefill step is this short, so one that is not tentative is wanted for its state alone."""
     shape, columns = site.shape, site.config["columns"]
-    qkv = filtered(site, op.qkv, op.filter, "fp32")
+    qkv = convolved(site, op.qkv, op.conv, "fp32")
     result = site.temporary("fp32", shape.rows * op.out.width)
     site.launch(
         delta_short,
@@ -106,4 +106,4 @@ def lower(op: ops.Delta, site: Site) -> None:
         BV=columns,
     )
     if shape.tentative:
-        launch_norm(site, op.out, result, op.out.width, op.scaling, rows=shape.rows, gate=op.z)
+        launch_norm(site, op.out, result, op.out.width, op.norm, rows=shape.rows, gate=op.z)

@@ -24,7 +24,7 @@ from mag.kernels.triton.launch import Pointer, Site, around, covering
 
 
 @dataclass(frozen=True)
-class Heads:
+class DeltaHeads:
     """The sizes of a delta op. Blocks are dimensions rounded up for tiles."""
 
     count: int
@@ -40,11 +40,13 @@ class Heads:
         return f"{self.count}_{self.key_heads}_{self.key_dim}_{self.value_dim}_{self.tiled}"
 
 
-def heads_of(op: ops.Delta) -> Heads:
+def heads_of(op: ops.GatedDeltaRule) -> DeltaHeads:
     dims = op.key_dim, op.value_dim
     # On Hopper, Triton 3.6 and 3.7 miscompile a chain of products over operands 32 wide.
     blocks = (max(covering(dim), 64) for dim in dims)
-    return Heads(op.heads, op.key_heads, *dims, next(blocks), next(blocks), op.qkv.width, op.tiled)
+    return DeltaHeads(
+        op.heads, op.key_heads, *dims, next(blocks), next(blocks), op.qkv.width, op.tiled
+    )
 
 
 @triton.jit
@@ -90,7 +92,7 @@ def delta_step(
     in_state = in_key[:, None] & in_value[None, :]
     state = load_float(cells, in_state & (position > 0))
 
-    # The query, key and value go through the filter as one vector [BLOCK, 4], the last unused.
+    # The query, key and value go through the convolution as one vector [BLOCK, 4], the last unused.
     q_at, k_at, v_at = channels_of(head, H)
     part, d = tl.arange(0, 4 * BLOCK) % 4, tl.arange(0, 4 * BLOCK) // 4
     channel = tl.where(part == 0, q_at, tl.where(part == 2, k_at, v_at)) + d
@@ -126,8 +128,8 @@ def candidates() -> list[Mapping[str, int]]:
     return around({"warps": 4}, {"warps": 8})
 
 
-def lower(op: ops.Delta, site: Site) -> None:
-    frame, filter = site.frame, op.filter
+def lower(op: ops.GatedDeltaRule, site: Site) -> None:
+    frame, conv = site.frame, op.conv
     site.launch(
         delta_step,
         (op.heads, site.shape.sessions),
@@ -139,12 +141,12 @@ def lower(op: ops.Delta, site: Site) -> None:
         beta=op.beta,
         decay=op.decay,
         bias=op.bias,
-        gain=op.scaling.weight,
-        taps=filter.weight if filter else None,
-        rings=Pointer(frame.states[filter], "fp32") if filter else None,
+        gain=op.norm.weight,
+        taps=conv.weight if conv else None,
+        rings=Pointer(frame.states[conv], "fp32") if conv else None,
         states=Pointer(frame.states[op.decay], "fp32"),
         state_stride=frame.state_bytes // 4,
-        eps=float(op.scaling.eps),
+        eps=float(op.norm.eps),
         H=heads_of(op),
-        TAPS=filter.weight.shape[1] if filter else 0,
+        TAPS=conv.weight.shape[1] if conv else 0,
     )

@@ -15,6 +15,7 @@ from mag.kernels.triton.common import (
     store_sum,
 )
 from mag.kernels.triton.launch import Site, cdiv
+from mag.kernels.triton.registry import LOWERINGS
 
 _BLOCK = 1024
 BLOCK = tl.constexpr(_BLOCK)
@@ -96,24 +97,40 @@ def blend(
     store_float(out + row * WIDTH + column, y, column < WIDTH)
 
 
-def lower(op: ops.Activate | ops.Add | ops.Softcap | ops.Join | ops.Blend, site: Site) -> None:
-    grid = site.shape.rows_of(op.out), cdiv(op.out.width, _BLOCK)
-    own: dict[str, Any] = {"out": op.out, "WIDTH": op.out.width}
-    match op:
-        case ops.Activate():
-            own |= {"x": op.up, "argument": op.x, "ACTIVATION": op.activation}
-            site.launch(elementwise, grid, residual=None, gate=None, scale=1.0, **own)
-        case ops.Add():
-            own |= {"x": op.x, "residual": op.residual, "gate": op.gate, "scale": float(op.scale)}
-            site.launch(elementwise, grid, argument=None, ACTIVATION="linear", **own)
-        case ops.Softcap():
-            site.launch(softcap, grid, x=op.x, limit=float(op.limit), **own)
-        case ops.Join():
-            parts = tuple(
-                (part.x, part.x.width, part.first, part.count, sum(p.count for p in op.parts[:i]))
-                for i, part in enumerate(op.parts)
-            )
-            site.launch(join_columns, grid, parts=parts, **own)
-        case ops.Blend():
-            own |= {"x": op.x, "base": op.base, "change": op.change}
-            site.launch(blend, grid, TAPS=op.taps, GROUPS=op.groups, **own)
+def _grid(site: Site, out: ops.Value) -> tuple[int, int]:
+    return site.shape.rows_of(out), cdiv(out.width, _BLOCK)
+
+
+@LOWERINGS.register(ops.ActAndMul)
+def lower_act_and_mul(op: ops.ActAndMul, site: Site) -> None:
+    own: dict[str, Any] = {"out": op.out, "x": op.up, "argument": op.x, "WIDTH": op.out.width}
+    own |= {"residual": None, "gate": None, "scale": 1.0}
+    site.launch(elementwise, _grid(site, op.out), ACTIVATION=op.activation, **own)
+
+
+def lower_add(op: ops.ResidualAdd, site: Site) -> None:
+    own: dict[str, Any] = {"out": op.out, "x": op.x, "argument": None, "WIDTH": op.out.width}
+    own |= {"residual": op.residual, "gate": op.gate, "scale": float(op.scale)}
+    site.launch(elementwise, _grid(site, op.out), ACTIVATION="linear", **own)
+
+
+@LOWERINGS.register(ops.Softcap)
+def lower_softcap(op: ops.Softcap, site: Site) -> None:
+    grid = _grid(site, op.out)
+    site.launch(softcap, grid, out=op.out, x=op.x, limit=float(op.limit), WIDTH=op.out.width)
+
+
+@LOWERINGS.register(ops.Concat)
+def lower_concat(op: ops.Concat, site: Site) -> None:
+    parts = tuple(
+        (part.x, part.x.width, part.first, part.count, sum(p.count for p in op.parts[:i]))
+        for i, part in enumerate(op.parts)
+    )
+    site.launch(join_columns, _grid(site, op.out), out=op.out, parts=parts, WIDTH=op.out.width)
+
+
+@LOWERINGS.register(ops.DynamicConv)
+def lower_dynamic_conv(op: ops.DynamicConv, site: Site) -> None:
+    own: dict[str, Any] = {"out": op.out, "x": op.x, "base": op.base, "change": op.change}
+    grid = _grid(site, op.out)
+    site.launch(blend, grid, TAPS=op.taps, GROUPS=op.groups, WIDTH=op.out.width, **own)

@@ -56,7 +56,7 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     """Arguments with upper-case names, and those that are `None`, are compiled in."""
 
     kernel: Any
@@ -113,7 +113,7 @@ class Site:
     def __init__(self, frame: Frame, card: Card, config: Mapping[str, int], *, ptx: bool) -> None:
         self.frame, self.card, self.config = frame, card, config
         self.shape: Shape = frame.shape
-        self.launches: list[Launch] = []
+        self.launches: list[KernelLaunch] = []
         # Small steps start each kernel while the one before it ends (sm_90 and later).
         early = ptx and card.capability >= 90 and frame.shape.rows <= 32
         self._common = {
@@ -130,7 +130,7 @@ class Site:
         given = self._common | arguments
         ordered = {name: self._argument(given[name]) for name in kernel.arg_names}
         x, y, z = (*grid, 1, 1)[:3]
-        self.launches.append(Launch(kernel, (x, y, z), ordered, warps, stages))
+        self.launches.append(KernelLaunch(kernel, (x, y, z), ordered, warps, stages))
 
     def temporary(self, element: str, count: int) -> Pointer:
         return Pointer(self.frame.temporary(count * int(element[-2:]) // 8), element)

@@ -134,38 +134,38 @@ def candidates(rows: int, card: Card) -> list[Mapping[str, int]]:
 
 
 def lower(op: ops.Linear, site: Site) -> None:
-    rows, config = site.shape.rows_of(op.products[0].out), site.config
+    rows, config = site.shape.rows_of(op.gemms[0].out), site.config
     x: ops.Value | Pointer = op.x
-    if op.scaling:
-        x = op.out_scaled or site.temporary("fp16", rows * op.x.width)
-        launch_norm(site, x, op.x, op.x.width, op.scaling, rows=rows)
-    for product in op.products:
-        weight, layout = _operand(site, product.weight)
-        up, up_layout = _operand(site, product.up) if product.up else (None, None)
-        width = product.out.width
+    if op.norm:
+        x = op.out_normed or site.temporary("fp16", rows * op.x.width)
+        launch_norm(site, x, op.x, op.x.width, op.norm, rows=rows)
+    for gemm in op.gemms:
+        weight, layout = _operand(site, gemm.weight)
+        up, up_layout = _operand(site, gemm.up) if gemm.up else (None, None)
+        width = gemm.out.width
         m, n, warps = config["m"], config["n"], config["warps"]
         if width <= 512 or layout.name == "f32":  # more, smaller programs
             m, n, warps = min(m, 128 if width > 256 else 64), 64, 4
-        elif product.up:
+        elif gemm.up:
             m = min(m, 64 * warps // 4)
         site.launch(
             matmul,
             (cdiv(rows, m), cdiv(width, n)),
             warps=warps,
             stages=config["stages"],
-            out=product.out,
+            out=gemm.out,
             x=x,
             weight=weight,
             up=up,
-            residual=product.residual,
-            gate=product.gate,
+            residual=gemm.residual,
+            gate=gemm.gate,
             step_tokens=rows // site.shape.sessions,
             rows=rows,
-            scale=float(product.scale),
+            scale=float(gemm.scale),
             WIDTH=width,
             P=layout,
             UP=up_layout,
-            ACTIVATION=product.activation,
+            ACTIVATION=gemm.activation,
             BM=m,
             BN=n,
             BK=config["k"],

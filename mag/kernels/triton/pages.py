@@ -1,4 +1,4 @@
-"""A store's part of a KV page, and how it is found and read.
+"""A KV cache's part of a KV page, and how it is found and read.
 
 For each KV head a page holds [key codes | key scales | value codes | value scales], each with a
 row a token. In a word of codes, members 2i and 2i + 1 sit 16 bits apart. A word of scales is a
@@ -55,17 +55,17 @@ def _plane(layout: Layout, dim: int) -> Plane:
     return Plane(layout.bits, dim, codes, scales, tokens * codes, tokens * (codes + scales) * 4)
 
 
-def page_bytes(store: ops.Store, kv: KvType) -> int:
-    return store.heads * sum(_plane(layout, store.head_dim).size for layout in KV_LAYOUTS[kv])
+def page_bytes(kv_cache: ops.KVCache, kv: KvType) -> int:
+    return kv_cache.heads * sum(_plane(layout, kv_cache.head_dim).size for layout in KV_LAYOUTS[kv])
 
 
-def page_arguments(op: ops.Attention | ops.Append, site: Site) -> dict[str, Any]:
+def page_arguments(op: ops.Attention | ops.AppendKV, site: Site) -> dict[str, Any]:
     """What a kernel needs to find a token's keys and values."""
-    frame, store = site.frame, op.store
-    keys, values = (_plane(layout, store.head_dim) for layout in KV_LAYOUTS[frame.kv])
+    frame, kv_cache = site.frame, op.kv_cache
+    keys, values = (_plane(layout, kv_cache.head_dim) for layout in KV_LAYOUTS[frame.kv])
     element, size = ("fp16", 2) if keys.bits == 16 else ("i32", 4)
-    ring = frame.stages.get(store) or frame.rings.get(store)
-    address = ring.address if ring else frame.pages[store]
+    ring = frame.stages.get(kv_cache) or frame.rings.get(kv_cache)
+    address = ring.address if ring else frame.pages[kv_cache]
     sight = op.sight if isinstance(op, ops.Attention) else "own"
     return {
         "keys": Pointer(address, element),
@@ -76,7 +76,7 @@ def page_arguments(op: ops.Attention | ops.Append, site: Site) -> dict[str, Any]
         "HEAD_STRIDE": (keys.size + values.size) // size,
         "KEYS": keys,
         "VALUES": values,
-        "REACH": Reach(store.window, sight, ring.pages if ring else 0, store in frame.stages),
+        "REACH": Reach(kv_cache.window, sight, ring.pages if ring else 0, kv_cache in frame.stages),
     }
 
 

@@ -1,4 +1,4 @@
-"""`Pick`, in two launches: each block of the vocabulary nominates its best, and one of them wins.
+"""`Argmax`, in two launches: each block of the vocabulary nominates its best, and one of them wins.
 
 A score and its index are one int64 key, so a single reduction finds the best and breaks ties.
 """
@@ -11,6 +11,7 @@ import triton.language as tl
 from mag.kernels import ops
 from mag.kernels.triton.common import await_inputs, load_float, ordered
 from mag.kernels.triton.launch import Site, cdiv, covering
+from mag.kernels.triton.registry import LOWERINGS
 
 _BLOCK = 2048
 ABSENT, LARGEST = tl.constexpr(-(2**63)), tl.constexpr(2**31 - 1)
@@ -81,7 +82,8 @@ def elect(
     tl.store(out + row, _index_of(tl.max(keys, 0)))
 
 
-def lower(op: ops.Pick, site: Site) -> None:
+@LOWERINGS.register(ops.Argmax)
+def lower(op: ops.Argmax, site: Site) -> None:
     rows, blocks = site.shape.rows_of(op.out), cdiv(op.logits.width, _BLOCK)
     # With `among`, the bonus counts only once the largest logits are known.
     early, late = (None, op.bonus) if op.among else (op.bonus, None)

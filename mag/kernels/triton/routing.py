@@ -12,6 +12,7 @@ import triton.language as tl
 from mag.kernels import control, ops
 from mag.kernels.triton.common import await_inputs, is_real, load_float, ordered, sigmoid
 from mag.kernels.triton.launch import Site, cdiv, covering
+from mag.kernels.triton.registry import LOWERINGS
 
 FINISHED = tl.constexpr(int(control.BatchField.FINISHED))
 LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
@@ -109,15 +110,16 @@ def route(routing: tl.tuple, batch: tl.tensor, C: tl.constexpr, EARLY: tl.conste
     choose(routing, batch, tl.program_id(0) * C.warps, C, EARLY)
 
 
-def routing_of(op: ops.Route, site: Site) -> tuple[Any, ...]:
+def routing_of(op: ops.TopKRouter, site: Site) -> tuple[Any, ...]:
     values = op.out_ids, op.out_weights, op.logits, op.bias, op.gains
     return *values, site.shape.tokens, float(op.scale), float(op.eps)
 
 
-def choice_of(op: ops.Route, site: Site, warps: int, *, last: bool = False) -> Choice:
+def choice_of(op: ops.TopKRouter, site: Site, warps: int, *, last: bool = False) -> Choice:
     return Choice(op.score, op.logits.width, op.out_ids.width, site.shape.rows, warps, last)
 
 
-def lower(op: ops.Route, site: Site) -> None:
+@LOWERINGS.register(ops.TopKRouter)
+def lower(op: ops.TopKRouter, site: Site) -> None:
     choice = choice_of(op, site, 1)
     site.launch(route, (choice.programs,), warps=1, routing=routing_of(op, site), C=choice)

@@ -15,6 +15,7 @@ from mag.kernels.triton.common import (
     store_float,
 )
 from mag.kernels.triton.launch import Pointer, Site, cdiv, covering, packing_of
+from mag.kernels.triton.registry import LOWERINGS
 from mag.kernels.triton.tiles import read_block
 
 TOKEN = tl.constexpr(int(control.SessionField.TOKEN))
@@ -78,7 +79,7 @@ def norm_rows(
 
 
 @triton.jit
-def norm(
+def rms_norm(
     out: tl.tensor,
     x: tl.tensor,
     gain: tl.tensor,
@@ -130,7 +131,7 @@ def add_scaled(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """An `Add` with a norm before it, a gain after it, or both."""
+    """An `ResidualAdd` with a norm before it, a gain after it, or both."""
     row, column = tl.program_id(0), tl.arange(0, BLOCK)
     mask = column < WIDTH
     before = scale if norm_gain is None else scale * load_float(norm_gain + column, mask)
@@ -143,7 +144,8 @@ def add_scaled(
     store_float(out + row * WIDTH + column, (base + y * before * factor) * after, mask)
 
 
-def lower_embed(op: ops.Embed, site: Site) -> None:
+@LOWERINGS.register(ops.Embedding)
+def lower_embed(op: ops.Embedding, site: Site) -> None:
     tables, rows = site.frame.tables, site.shape.rows_of(op.out)
     site.launch(
         embed,
@@ -165,35 +167,36 @@ def launch_norm(
     out: ops.Value | Pointer,
     x: ops.Value | Pointer,
     width: int,
-    scaling: ops.Scaling,
+    norm: ops.RMSNorm,
     *,
     rows: int,
     gate: ops.Value | None = None,
 ) -> None:
-    run = scaling.run
+    run = norm.run
     site.launch(
-        norm,
+        rms_norm,
         (rows,),
         warps=4 if width <= 2048 else 8,
         out=out,
         x=x,
-        gain=scaling.weight,
+        gain=norm.weight,
         gate=gate,
         step_tokens=rows // site.shape.sessions,
-        eps=float(scaling.eps),
+        eps=float(norm.eps),
         WIDTH=width,
         RUN=run,
         RUNS=covering(width // run),
         BLOCK=covering(run),
-        GROUPED=scaling.weight.size > run,
+        GROUPED=norm.weight.size > run,
     )
 
 
+@LOWERINGS.register(ops.Norm)
 def lower_norm(op: ops.Norm, site: Site) -> None:
-    launch_norm(site, op.out, op.x, op.x.width, op.scaling, rows=site.shape.rows_of(op.x))
+    launch_norm(site, op.out, op.x, op.x.width, op.norm, rows=site.shape.rows_of(op.x))
 
 
-def lower_add(op: ops.Add, site: Site) -> None:
+def lower_add(op: ops.ResidualAdd, site: Site) -> None:
     width = op.out.width
     site.launch(
         add_scaled,
@@ -203,15 +206,16 @@ def lower_add(op: ops.Add, site: Site) -> None:
         x=op.x,
         residual=op.residual,
         gate=op.gate,
-        norm_gain=op.scaling.weight if op.scaling else None,
+        norm_gain=op.norm.weight if op.norm else None,
         gain=op.gain,
         scale=float(op.scale),
-        eps=float(op.scaling.eps) if op.scaling else 0.0,
+        eps=float(op.norm.eps) if op.norm else 0.0,
         WIDTH=width,
         BLOCK=covering(width),
     )
 
 
-def lower_last(op: ops.Last, site: Site) -> None:
+@LOWERINGS.register(ops.GatherRow)
+def lower_last(op: ops.GatherRow, site: Site) -> None:
     grid = site.shape.sessions, cdiv(op.x.width, _BLOCK)
     site.launch(last, grid, out=op.out, x=op.x, ROW=op.row, WIDTH=op.x.width, BLOCK=_BLOCK)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from mag.kernels import ops
 from mag.kernels.triton.common import load_float, saturated, session_of, silu, softplus, store_float
-from mag.kernels.triton.conv import filtered
+from mag.kernels.triton.conv import convolved
 from mag.kernels.triton.launch import Card, Site, around, cdiv
 from mag.kernels.triton.scan_short import channels_of, scan_arguments
 
@@ -75,8 +75,8 @@ def candidates(card: Card) -> list[Mapping[str, int]]:
     return around({"chunk": 32, "warps": 8, "stages": 2}, {"stages": 1}, {"warps": 4})
 
 
-def lower(op: ops.Scan, site: Site) -> None:
-    xbc = filtered(site, op.xbc, op.filter, "fp16")
+def lower(op: ops.SelectiveScan, site: Site) -> None:
+    xbc = convolved(site, op.xbc, op.conv, "fp16")
     site.launch(
         scan_chunked,
         (cdiv(op.head_dim, _COLUMNS), op.heads, site.shape.sessions),

@@ -20,7 +20,7 @@ from mag.kernels.triton.common import (
     softplus,
     store_float,
 )
-from mag.kernels.triton.conv import RING, filtered, from_ring
+from mag.kernels.triton.conv import RING, convolved, from_ring
 from mag.kernels.triton.launch import Pointer, Site, around, cdiv, covering
 
 
@@ -37,7 +37,7 @@ class Sizes:
         return f"{self.heads}_{self.groups}_{self.head_dim}_{self.state_dim}"
 
 
-def scan_arguments(op: ops.Scan, site: Site) -> dict[str, Any]:
+def scan_arguments(op: ops.SelectiveScan, site: Site) -> dict[str, Any]:
     block = max(covering(op.state_dim), 64)  # narrower is miscompiled; see `delta_step.heads_of`
     return {
         "out": op.out,
@@ -90,7 +90,7 @@ def scan_short(
     bias: tl.tensor,
     skip: tl.tensor,
     taps: tl.tensor,  # None unless the step has one token
-    filter_bias: tl.tensor,
+    conv_bias: tl.tensor,
     rings: tl.tensor,
     states: tl.tensor,
     batch: tl.tensor,
@@ -118,8 +118,8 @@ def scan_short(
     if taps is not None:
         for n in tl.static_range(3):
             history, tap = from_ring(rings + own, taps, channels[n], masks[n], start, WIDTH, TAPS)
-            if filter_bias is not None:
-                history += load_float(filter_bias + channels[n], masks[n])
+            if conv_bias is not None:
+                history += load_float(conv_bias + channels[n], masks[n])
             filters += (history, tap)
     rate, offset, skipped = tl.load(decay + head), tl.load(bias + head), tl.load(skip + head)
     await_inputs(EARLY)
@@ -151,20 +151,20 @@ def candidates() -> list[Mapping[str, int]]:
     return around({"columns": 32, "warps": 4}, {"columns": 8, "warps": 1}, {"columns": 64})
 
 
-def lower(op: ops.Scan, site: Site) -> None:
+def lower(op: ops.SelectiveScan, site: Site) -> None:
     shape, columns = site.shape, site.config["columns"]
-    filter = op.filter if shape.tokens == 1 else None
-    xbc = op.xbc if filter else filtered(site, op.xbc, op.filter, "fp32")
+    conv = op.conv if shape.tokens == 1 else None
+    xbc = op.xbc if conv else convolved(site, op.xbc, op.conv, "fp32")
     site.launch(
         scan_short,
         (cdiv(op.head_dim, columns), op.heads, shape.sessions),
         warps=site.config["warps"],
         xbc=xbc,
-        taps=filter.weight if filter else None,
-        filter_bias=filter.bias if filter else None,
-        rings=Pointer(site.frame.states[filter], "fp32") if filter else None,
+        taps=conv.weight if conv else None,
+        conv_bias=conv.bias if conv else None,
+        rings=Pointer(site.frame.states[conv], "fp32") if conv else None,
         BV=columns,
-        TAPS=filter.weight.shape[1] if filter else 0,
-        ACTIVATION=filter.activation if filter else None,
+        TAPS=conv.weight.shape[1] if conv else 0,
+        ACTIVATION=conv.activation if conv else None,
         **scan_arguments(op, site),
     )

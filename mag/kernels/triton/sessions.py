@@ -1,7 +1,7 @@
 """Kernels that work on `control.py`'s tables alone: opening a step, and closing a tentative one.
 
 Kernels with EARLY read `batch` ahead of their turn. Whatever writes it is therefore followed by a
-launch without EARLY: `begin` by an `Embed`, and `accept` by `advance`.
+launch without EARLY: `begin` by an `Embedding`, and `accept` by `advance`.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ from mag.kernels import control, ops
 from mag.kernels.control import PlanField, SessionField
 from mag.kernels.triton.common import COUNT, ROW_FIELDS, SESSION_FIELDS, SLOT, START, session_of
 from mag.kernels.triton.launch import Pointer, Site, covering
+from mag.kernels.triton.registry import LOWERINGS
 
 NOTHING, MAX_STOPS = tl.constexpr(control.NOTHING), tl.constexpr(control.MAX_STOPS)
 NOT_FINITE = tl.constexpr(control.NOT_FINITE)
@@ -89,7 +90,8 @@ def advance(
         tl.atomic_add(seen + slot * VOCABULARY + token, 2, token >= 0)
 
 
-def lower_begin(op: ops.Begin, site: Site) -> None:
+@LOWERINGS.register(ops.PrepareBatch)
+def lower_begin(op: ops.PrepareBatch, site: Site) -> None:
     tables, grid = site.frame.tables, (site.shape.sessions,)
     site.launch(begin, grid, warps=1, plan=tables.plan, sessions=tables.sessions, AHEAD=op.ahead)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from functools import cached_property
 
 from torch import OutOfMemoryError as TorchOutOfMemoryError
@@ -15,7 +15,7 @@ from mag.kernels.executor import Executor
 from mag.kernels.progress import TaskProgress, TuningProgress
 from mag.kernels.tuner import trial
 from mag.kernels.tuner.step_rig import chosen_fusions
-from mag.kernels.tuner.store import Result, Results, Store
+from mag.kernels.tuner.store import TuningResult, TuningResults, TuningStore
 from mag.kernels.tuner.tasks import Task, digest_of, tasks_of
 
 _COMPILED_AHEAD = 6  # tasks
@@ -27,18 +27,18 @@ class Tuner:
     def __init__(self, executor: Executor, seconds: float = 60.0, *, afresh: bool = False) -> None:
         """Applies saved results unless `afresh`. Only time in `step` counts as spent."""
         self._executor = executor
-        self._store = Store(executor.backend.fingerprint)
+        self._store = TuningStore(executor.backend.fingerprint)
         self._tasks = tasks_of(executor)
         self._digest = digest_of(task.key for task in self._tasks)
         self._budget, self._used, self._slice_start = seconds, 0.0, 0.0
         self._holding = False
-        self._results: dict[Task, Result] = {}
-        saved = Results(fingerprint="") if afresh else self._store.load()
+        self._results: dict[Task, TuningResult] = {}
+        saved = TuningResults(fingerprint="") if afresh else self._store.load()
         elsewhere = {} if afresh else self._store.starting_points()
         for task in self._tasks:
-            if result := _usable(saved.tasks.get(task.key), task):
+            if result := usable(saved.tasks, task):
                 self._results[task] = result
-            if result := result or _usable(elsewhere.get(task.key), task):
+            if result := result or usable(elsewhere, task):
                 self._apply(task, result.config)
         self._settled = set(self._results)
         self._work = None if self._digest in saved.finished else self._search()
@@ -129,7 +129,7 @@ class Tuner:
                 self._save({task.key: self._results[task]})
                 self._apply(task, self._results[task].config)
 
-    def _save(self, results: dict[str, Result], *finished: str) -> None:
+    def _save(self, results: dict[str, TuningResult], *finished: str) -> None:
         try:
             self._store.add(results, finished)
         except OSError as error:  # it costs only the next start's idle time
@@ -146,8 +146,9 @@ class Tuner:
             executor.build(task.shape)
 
 
-def _usable(result: Result | None, task: Task) -> Result | None:
-    """If it names a candidate. A fusion that came after it was measured stays on."""
+def usable(results: Mapping[str, TuningResult], task: Task) -> TuningResult | None:
+    """The task's result, if it names a candidate. A fusion that came after it stays on."""
+    result = results.get(task.key) or results.get(task.v1_key)
     if result and not task.twins:
         result = result.model_copy(update={"config": {**task.candidates[0], **result.config}})
     return result if result and result.config in task.candidates else None

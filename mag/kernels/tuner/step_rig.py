@@ -43,7 +43,7 @@ class StepRig:
 
     def launches(self, config: Config) -> list[Any]:
         executor, logits = self._executor, self._executor.graph.logits
-        steps = ops.Begin(), *executor.ops_for(self._shape, chosen_fusions(config))
+        steps = ops.PrepareBatch(), *executor.ops_for(self._shape, chosen_fusions(config))
         launches, scratch = executor.lower(steps, self._shape, [logits])
         executor.reserve_scratch(scratch.size)
         self._logits = scratch.addresses[logits]

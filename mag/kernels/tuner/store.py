@@ -7,21 +7,24 @@ import hashlib
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from filelock import FileLock
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from mag import paths
 from mag.errors import MagError
+from mag.kernels.tuner.migration import from_v1
 
-VERSION = 1
+VERSION = 2
 _SHIPPED = Path(__file__).with_name("starting_points.json")
 _LARGEST = 64 << 20
 log = logging.getLogger(__name__)
 
 
-class Result(BaseModel):
+class TuningResult(BaseModel):
+    """The config that won one task, and how fast it was."""
+
     config: dict[str, int]
     default_us: float
     best_us: float
@@ -29,41 +32,53 @@ class Result(BaseModel):
     limit_share: float | None = None
 
 
-class Results(BaseModel):
-    version: Literal[1] = 1
+class TuningResults(BaseModel):
+    """The results for one fingerprint. Those of version 1 are migrated as they are read."""
+
+    version: Literal[1, 2] = 1  # as in files that leave it out
     fingerprint: str
-    tasks: dict[str, Result] = {}
+    tasks: dict[str, TuningResult] = {}
     finished: set[str] = set()  # digests of the task lists whose budget has been spent
 
+    @model_validator(mode="after")
+    def _migrate(self) -> Self:
+        if self.version == 1:
+            self.version = 2
+            self.tasks = {from_v1(key): result for key, result in self.tasks.items()}
+        return self
 
-class Shared(BaseModel):
+
+class TuningExport(BaseModel):
     """An exported file."""
 
-    version: Literal[1]
-    results: list[Results]
+    version: Literal[1, 2]
+    results: list[TuningResults]
 
 
-class Store:
+class TuningStore:
+    """One fingerprint's file. It starts from that of version 1, which is never changed."""
+
     def __init__(self, fingerprint: str) -> None:
         self._fingerprint = fingerprint
         digest = hashlib.sha256(fingerprint.encode()).hexdigest()[:16]
         self.path = _folder() / f"v{VERSION}-{digest}.json"
+        self._older = _folder() / f"v1-{digest}.json"
 
-    def load(self) -> Results:
+    def load(self) -> TuningResults:
         """A missing or damaged file only means that tuning runs again."""
-        results = _read(self.path)
+        results = _read(self.path) or _read(self._older)
         if results and results.fingerprint == self._fingerprint:
             return results
-        return Results(fingerprint=self._fingerprint)
+        return TuningResults(fingerprint=self._fingerprint)
 
-    def starting_points(self) -> dict[str, Result]:
+    def starting_points(self) -> dict[str, TuningResult]:
         """What won on this model of device with another toolchain or release; the newest counts."""
-        shipped = Shared.model_validate_json(_SHIPPED.read_bytes()).results
+        shipped = TuningExport.model_validate_json(_SHIPPED.read_bytes()).results
         device = self._fingerprint.partition(",")[0]
         alike = (r for r in (*shipped, *_saved()) if r.fingerprint.partition(",")[0] == device)
         return {key: result for results in alike for key, result in results.tasks.items()}
 
-    def add(self, tasks: dict[str, Result], finished: Iterable[str] = ()) -> None:
+    def add(self, tasks: dict[str, TuningResult], finished: Iterable[str] = ()) -> None:
         """Merge with what other processes have saved."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path.with_suffix(".lock"), timeout=2):
@@ -75,7 +90,7 @@ class Store:
 
 def export_to(path: Path) -> int:
     """Write every saved result to one file, and count them."""
-    shared = Shared(version=1, results=_saved())
+    shared = TuningExport(version=2, results=_saved())
     if not shared.results:
         raise MagError("there are no tuning results to export: run `mag tune MODEL` first")
     try:
@@ -90,9 +105,9 @@ def import_from(path: Path) -> int:
     try:
         if path.stat().st_size > _LARGEST:
             raise MagError(f"{path} is over {_LARGEST >> 20} MiB, so it is no tuning export")
-        shared = Shared.model_validate_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        shared = TuningExport.model_validate_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
         for results in shared.results:
-            Store(results.fingerprint).add(results.tasks, results.finished)
+            TuningStore(results.fingerprint).add(results.tasks, results.finished)
     except OSError as error:
         where = "" if error.filename in (None, str(path)) else f"{error.filename}: "
         raise MagError(f"cannot import {path}: {where}{paths.trouble(error)}") from error
@@ -107,14 +122,19 @@ def _folder() -> Path:
     return paths.data_dir() / "tuning"
 
 
-def _saved() -> list[Results]:
-    files = sorted(_folder().glob(f"v{VERSION}-*.json"), key=lambda path: path.stat().st_mtime)
-    return [results for path in files if (results := _read(path))]
+def _saved() -> list[TuningResults]:
+    """Oldest first, and for each fingerprint only its latest version that can be read."""
+    files = sorted(_folder().glob("v[12]-*.json"), key=lambda p: (p.name[:2], p.stat().st_mtime))
+    latest: dict[str, TuningResults] = {}
+    for results in filter(None, map(_read, files)):
+        latest.pop(results.fingerprint, None)
+        latest[results.fingerprint] = results
+    return list(latest.values())
 
 
-def _read(path: Path) -> Results | None:
+def _read(path: Path) -> TuningResults | None:
     try:
-        return Results.model_validate_json(path.read_bytes())
+        return TuningResults.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValidationError):

@@ -5,15 +5,16 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from mag.kernels import ops
 from mag.kernels.backend import Config
-from mag.kernels.cost import Cost, op_cost, step_cost
+from mag.kernels.cost import step_cost
 from mag.kernels.executor import Executor, task_key
 from mag.kernels.fusion import FUSIONS
 from mag.kernels.graph import Shape
+from mag.kernels.tuner.migration import to_v1
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,31 +26,14 @@ class Task:
     shape: Shape
     depth: int  # tokens in each session while timing
     candidates: Sequence[Config]
-    cost: Cost  # of one twin
+    cost: ops.Cost  # of one twin
     share: float  # of the step, estimated from costs
     worth: float  # its claim on the budget
+    v1_key: str = ""  # of fusions: a digest cannot be migrated, so it is worked out both ways
 
     @property
     def name(self) -> str:
-        return name_of(self.twins[0]) if self.twins else "fusions"
-
-
-def name_of(op: ops.Op) -> str:
-    match op:
-        case ops.Linear():
-            rows = sum(p.out.width * (2 if p.up else 1) for p in op.products)
-            largest = max((p.weight for p in op.products), key=lambda weight: weight.size)
-            return f"linear {largest.layout.name} {rows}x{op.x.width}"
-        case ops.Experts():
-            layouts = f"{op.up.layout.name}/{op.down.layout.name}"
-            return f"experts {layouts} {op.ids.width} of {op.count}"
-        case ops.Attention():
-            return f"attention {op.heads}/{op.kv_heads}x{op.head_dim}"
-        case ops.Delta():
-            return f"delta {op.heads}x{op.key_dim}x{op.value_dim}"
-        case ops.Scan():
-            return f"scan {op.heads}x{op.state_dim}x{op.head_dim}"
-    return type(op).__name__.lower()
+        return self.twins[0].label if self.twins else "fusions"
 
 
 def tasks_of(executor: Executor) -> list[Task]:
@@ -63,7 +47,7 @@ def tasks_of(executor: Executor) -> list[Task]:
         for op in executor.ops_for(shape, frozenset(FUSIONS)):
             if executor.at_home(op):
                 groups[task_key(op, shape, executor.kv)].append(op)
-        costs = {key: op_cost(twins[0], shape, depth, executor.kv) for key, twins in groups.items()}
+        costs = {key: twins[0].cost(shape, depth, executor.kv) for key, twins in groups.items()}
         times = {
             key: len(groups[key]) * max(cost.bytes, cost.flops / flops_a_byte)
             for key, cost in costs.items()
@@ -80,15 +64,18 @@ def tasks_of(executor: Executor) -> list[Task]:
     return sorted(tasks, key=lambda task: -task.worth)
 
 
-def _fusions(executor: Executor, shape: Shape, depth: int, keys: Iterable[str]) -> Task:
+def _fusions(executor: Executor, shape: Shape, depth: int, keys: Collection[str]) -> Task:
     """All of them, against all but each one that applies."""
     everything = frozenset(FUSIONS)
     fewest = len(executor.ops_for(shape, everything))
     applying = [f for f in FUSIONS if len(executor.ops_for(shape, everything - {f})) > fewest]
     candidates = [{name: int(name != left) for name in FUSIONS} for left in ("", *applying)]
-    key = f"{shape.sessions}x{shape.tokens} fusions {digest_of(keys)}"
+    key, v1_key = (
+        f"{shape.sessions}x{shape.tokens} fusions {digest_of(each)}"
+        for each in (keys, map(to_v1, keys))
+    )
     cost = step_cost(executor.graph, shape, depth, executor.kv)
-    return Task(key, (), shape, depth, candidates, cost, 1.0, 0.02 * _use(shape, executor))
+    return Task(key, (), shape, depth, candidates, cost, 1.0, 0.02 * _use(shape, executor), v1_key)
 
 
 def digest_of(keys: Iterable[str]) -> str:

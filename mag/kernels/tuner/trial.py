@@ -14,7 +14,7 @@ from mag.kernels.executor import Executor
 from mag.kernels.rig import Rig
 from mag.kernels.select import rig_type
 from mag.kernels.tuner.step_rig import StepRig
-from mag.kernels.tuner.store import Result
+from mag.kernels.tuner.store import TuningResult
 from mag.kernels.tuner.tasks import Task
 
 TOLERANCE = 0.03  # relative RMS error; 8-bit activations give about 0.01
@@ -30,7 +30,9 @@ def compile_ahead(executor: Executor, task: Task) -> None:
             executor.backend.compile(launches[0])
 
 
-def run(executor: Executor, task: Task, in_time: Callable[[], bool]) -> Iterator[Result | None]:
+def run(
+    executor: Executor, task: Task, in_time: Callable[[], bool]
+) -> Iterator[TuningResult | None]:
     """Yields the best so far, or None while the default is still being timed."""
     shape = task.shape
     twins = task.twins[: max(40 // shape.rows, 2)]  # enough to hide the cost of starting
@@ -46,7 +48,7 @@ def run(executor: Executor, task: Task, in_time: Callable[[], bool]) -> Iterator
     with closing(rig):
         yield None
         rig.expect(counts)
-        best: Result | None = None
+        best: TuningResult | None = None
         leader: Program | None = None
         for tried, config in enumerate(task.candidates, 1):
             if best and not in_time():
@@ -64,7 +66,7 @@ def run(executor: Executor, task: Task, in_time: Callable[[], bool]) -> Iterator
             elif program:
                 seconds = min(executor.backend.seconds(program) for _ in range(3))
                 micros = seconds / max(len(twins), 1) * 1e6
-                best = Result(config=dict(config), default_us=micros, best_us=micros, tried=0)
+                best = TuningResult(config=dict(config), default_us=micros, best_us=micros, tried=0)
                 leader = program
             best = best and best.model_copy(update={"tried": tried})
             yield best
@@ -93,8 +95,8 @@ def _checked(rig: Rig | StepRig, task: Task, config: Config) -> Program | None:
 
 
 def _ratio(
-    executor: Executor, program: Program, leader: Program, best: Result
-) -> Generator[Result, None, float]:
+    executor: Executor, program: Program, leader: Program, best: TuningResult
+) -> Generator[TuningResult, None, float]:
     """Time over the leader's, from runs in turn; 1 unless it wins nearly all of them."""
     ratios: list[float] = []
     for _ in range(_ROUNDS):

@@ -12,11 +12,11 @@ from mag.formats import Checkpoint
 from mag.kernels.graph import Graph
 from mag.models.drafters import assistant, dflash, dflash2, dspark, mtp
 from mag.models.drafters.kinds import Kind, holds_mtp, kind_of
-from mag.models.drafters.target import Target
+from mag.models.drafters.target import TargetModel
 
-__all__ = ["Kind", "Target", "attach", "holds_mtp", "kind_of"]
+__all__ = ["Kind", "Target", "TargetModel", "attach", "holds_mtp", "kind_of"]
 
-_TRACES: dict[Kind, Callable[[Target, Checkpoint], Graph]] = {
+_TRACES: dict[Kind, Callable[[TargetModel, Checkpoint], Graph]] = {
     "mtp": mtp.trace,
     "dflash": dflash.trace,
     "dflash2": dflash2.trace,
@@ -25,6 +25,9 @@ _TRACES: dict[Kind, Callable[[Target, Checkpoint], Graph]] = {
 }
 
 
-def attach(target: Target, kind: Kind, checkpoint: Checkpoint) -> Graph:
+def attach(target: TargetModel, kind: Kind, checkpoint: Checkpoint) -> Graph:
     """The target's graph with the drafter in it. Refuses one that was made for another model."""
     return _TRACES[kind](target, checkpoint)
+
+
+Target = TargetModel  # SHIM

@@ -6,12 +6,12 @@ import functools
 
 from mag.formats import Checkpoint
 from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import Store, Value
+from mag.kernels.ops import KVCache, Value
 from mag.kernels.weights import Weight
 from mag.models import gemma4, rope
 from mag.models.drafters.chain import chained
-from mag.models.drafters.target import Target
-from mag.models.layers import Heads, mlp
+from mag.models.drafters.target import TargetModel
+from mag.models.layers import AttentionHeads, mlp
 from mag.models.parts import Parts
 
 _HF_NAMES = gemma4.NAMES | {
@@ -20,7 +20,7 @@ _HF_NAMES = gemma4.NAMES | {
 }
 
 
-def trace(target: Target, checkpoint: Checkpoint) -> Graph:
+def trace(target: TargetModel, checkpoint: Checkpoint) -> Graph:
     """Every pass stands at the position of the last drawn token, and sees those before it."""
     model = target.parts(checkpoint, _HF_NAMES, "embedding_length_out", "backbone_hidden_size")
     model.config.expect("hidden_activation", "gelu_pytorch_tanh")
@@ -35,17 +35,17 @@ def trace(target: Target, checkpoint: Checkpoint) -> Graph:
         mixed = t.attention(
             t.linear(x, p.matrix("attn_q", heads.queries * heads.dim, p.width)),
             *(None, None),
-            store=_store(target, p, heads, sliding),
+            kv_cache=_store(target, p, heads, sliding),
             scale=1.0,
             frequencies=frequencies(heads.dim, sliding),
-            q_scaling=p.norm("attn_q_norm", heads.dim),
+            q_norm=p.norm("attn_q_norm", heads.dim),
             sight="past",
         )
         return t.linear(mixed, p.matrix("attn_output", p.width, mixed.width), wide=True)
 
     def guess(t: Tracer, token: Value, hidden: Value) -> tuple[Value, Value]:
         inward = model.matrix("nextn.pre_projection", model.width, 2 * target.width)
-        x = t.linear(t.join(token, hidden), inward, wide=True)
+        x = t.linear(t.concat(token, hidden), inward, wide=True)
         for index in range(model.config.integer("block_count", "num_hidden_layers")):
             p = model.layer(index)
             y = attend(t, p, t.rms_norm(x, p.norm("attn_norm")))
@@ -63,9 +63,9 @@ def trace(target: Target, checkpoint: Checkpoint) -> Graph:
     return graph
 
 
-def _store(target: Target, p: Parts, heads: Heads, sliding: bool) -> Store:
+def _store(target: TargetModel, p: Parts, heads: AttentionHeads, sliding: bool) -> KVCache:
     """That of the target's last layer of this kind."""
-    alike = [store for store in target.graph.stores if bool(store.window) == sliding]
+    alike = [kv_cache for kv_cache in target.graph.kv_caches if bool(kv_cache.window) == sliding]
     if not alike or (alike[-1].heads, alike[-1].head_dim) != (heads.keys, heads.dim):
         kind = "sliding" if sliding else "global"
         raise target.misfit(p, f"{heads.keys} KV heads of {heads.dim} in its {kind} layers")

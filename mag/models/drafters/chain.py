@@ -10,9 +10,9 @@ import numpy as np
 from mag.formats.tensor import computed
 from mag.kernels.control import PREVIOUS
 from mag.kernels.graph import Draft, Graph, Tracer
-from mag.kernels.ops import Append, Attention, Filter, Op, Value, substitute
+from mag.kernels.ops import Attention, CausalConv1d, Op, Value, substitute
 from mag.kernels.weights import Weight
-from mag.models.drafters.target import Target
+from mag.models.drafters.target import TargetModel
 
 # From a token's embedding and a hidden state, to logits and the next hidden state.
 Guess = Callable[[Tracer, Value, Value], tuple[Value, Value]]
@@ -20,7 +20,7 @@ Guess = Callable[[Tracer, Value, Value], tuple[Value, Value]]
 _LENGTHS = 1, 2, 3, 5, 7
 
 
-def chained(target: Target, guess: Guess, table: Weight | None = None) -> Graph:
+def chained(target: TargetModel, guess: Guess, table: Weight | None = None) -> Graph:
     """The first pass takes the target's last hidden state, after its final norm.
 
     A drafter with keys and values of its own has an entry for each position p, made from token p
@@ -30,19 +30,17 @@ def chained(target: Target, guess: Guess, table: Weight | None = None) -> Graph:
     marks, width = target.landmarks, target.width
     table, scale = table or marks.embedding.table, marks.embedding.scale
     taps = computed("delay", (width, 2), lambda: np.tile([1.0, 0.0], (width, 1)))
-    delay = Filter(taps, activation="linear")  # gives the row before, and keeps the last as state
+    delay = CausalConv1d(
+        taps, activation="linear"
+    )  # gives the row before, and keeps the last as state
 
-    # One pass is traced, and then copied, so that all share its weights and stores.
+    # One pass is traced, and then copied, so that all share its weights and KV caches.
     once, token, hidden = Tracer(), Value(width, "float"), Value(width)
     logits, next_hidden = guess(once, token, hidden)
-    appends = [
-        Append(op.k, op.v, op.store, op.frequencies, op.k_scaling)
-        for op in once.ops
-        if isinstance(op, Attention) and op.k and op.v
-    ]
+    appends = [op.append for op in once.ops if isinstance(op, Attention) and op.append]
 
     upkeep = Tracer()
-    before = upkeep.conv(upkeep.rms_norm(marks.streams[-1], marks.scaling), delay)
+    before = upkeep.conv(upkeep.rms_norm(marks.streams[-1], marks.norm), delay)
     if appends:
         inputs = {token: upkeep.embed(table, scale), hidden: before}
         _copy(upkeep, _needed([*once.ops, *appends]), inputs)
@@ -54,7 +52,7 @@ def chained(target: Target, guess: Guess, table: Weight | None = None) -> Graph:
     drafts = []
     for count in range(1, max(_LENGTHS) + 1):
         made = _copy(t, once.ops, {token: embedded, hidden: before})
-        picks.append(t.pick(made[logits]))
+        picks.append(t.argmax(made[logits]))
         if count in _LENGTHS:
             drafts.append(Draft(_needed(t.ops, picks), (PREVIOUS,), tuple(picks), passes=count))
         if appends:

@@ -15,10 +15,10 @@ from mag.formats import Checkpoint
 from mag.formats.files import quoted
 from mag.kernels.control import PREVIOUS, TENTATIVE_TOKENS
 from mag.kernels.graph import Draft, Graph, Tracer
-from mag.kernels.ops import Scaling, Store, Value
+from mag.kernels.ops import AppendKV, KVCache, RMSNorm, Value
 from mag.models.drafters import yarn
-from mag.models.drafters.target import Target, joined_product
-from mag.models.layers import SLIDES, Heads, mlp
+from mag.models.drafters.target import TargetModel, joined_product
+from mag.models.layers import SLIDES, AttentionHeads, mlp
 from mag.models.parts import HF_NAMES, Parts
 
 NAMES = HF_NAMES | {"enc.output_norm": "hidden_norm", "output": "lm_head"}
@@ -27,17 +27,17 @@ NAMES = HF_NAMES | {"enc.output_norm": "hidden_norm", "output": "lm_head"}
 Around = Callable[[Tracer, Parts, str, Callable[[Value], Value], Value], Value]
 
 
-def trace(target: Target, checkpoint: Checkpoint) -> Graph:
-    block = Block(target, checkpoint, NAMES)
-    return block.finish([block.t.pick(block.logits)])
+def trace(target: TargetModel, checkpoint: Checkpoint) -> Graph:
+    block = DraftBlock(target, checkpoint, NAMES)
+    return block.finish([block.t.argmax(block.logits)])
 
 
-class Block:
+class DraftBlock:
     """The pass up to `hidden` and `logits`, on which DFlash2 and DSpark build too."""
 
     def __init__(
         self,
-        target: Target,
+        target: TargetModel,
         checkpoint: Checkpoint,
         hf_names: dict[str, str],
         *,
@@ -60,7 +60,7 @@ class Block:
 
         self._upkeep = Tracer()
         self._context = _context(self._upkeep, target, model)
-        self._frequencies, self._scale = yarn.rotation(model, Heads.of(model.layer(0)).dim)
+        self._frequencies, self._scale = yarn.rotation(model, AttentionHeads.of(model.layer(0)).dim)
 
         self.t, marks = Tracer(), target.landmarks
         table, head = (
@@ -84,37 +84,33 @@ class Block:
         return replace(self._target.graph, ops=tuple(self._upkeep.ops), drafts=(draft,))
 
     def _attention(self, p: Parts, x: Value) -> Value:
-        t, upkeep, heads, window = self.t, self._upkeep, Heads.of(p), _window(p)
+        t, upkeep, heads, window = self.t, self._upkeep, AttentionHeads.of(p), _window(p)
         q, k, v = p.split("attn_qkv", heads.rows)
         order = np.arange(heads.dim)
         if p.config.get("rope_is_neox_style") is False:  # its safetensors rotate adjacent pairs
             order = np.r_[order[::2], order[1::2]]
             rows = (np.arange(w.shape[0]).reshape(-1, heads.dim)[:, order] for w in (q, k))
             q, k = (w.take(own.ravel()) for w, own in zip((q, k), rows, strict=True))
-        q_scaling, k_scaling = (
-            Scaling(p.vector(name, heads.dim, lambda w: w[order]), p.eps)
+        q_norm, k_norm = (
+            RMSNorm(p.vector(name, heads.dim, lambda w: w[order]), p.eps)
             for name in ("attn_q_norm", "attn_k_norm")
         )
-        weights, store = [p.weight(w) for w in (q, k, v)], Store(heads.keys, heads.dim, window)
-        upkeep.append(
-            *(upkeep.linear(self._context, w) for w in weights[1:]),
-            store=store,
-            frequencies=self._frequencies,
-            k_scaling=k_scaling,
-        )
+        weights, kv_cache = [p.weight(w) for w in (q, k, v)], KVCache(heads.keys, heads.dim, window)
+        keys, values = (upkeep.linear(self._context, w) for w in weights[1:])
+        upkeep.ops.append(AppendKV(keys, values, kv_cache, self._frequencies, k_norm))
         mixed = t.attention(
             *(t.linear(x, w) for w in weights),
-            store=store,
+            kv_cache=kv_cache,
             scale=self._scale,
             frequencies=self._frequencies,
-            q_scaling=q_scaling,
-            k_scaling=k_scaling,
+            q_norm=q_norm,
+            k_norm=k_norm,
             sight="own" if _causal(p, usually=bool(window)) else "step",
         )
         return t.linear(mixed, p.matrix("attn_output", p.width, mixed.width), wide=True)
 
 
-def _context(t: Tracer, target: Target, p: Parts) -> Value:
+def _context(t: Tracer, target: TargetModel, p: Parts) -> Value:
     """Records the target's own ops, with each tapped stream taken in as soon as it is there."""
     taps = _taps(target, p)
 
@@ -130,7 +126,7 @@ def _context(t: Tracer, target: Target, p: Parts) -> Value:
     return t.rms_norm(mixed, p.norm("enc.output_norm"))
 
 
-def _taps(target: Target, p: Parts) -> list[int]:
+def _taps(target: TargetModel, p: Parts) -> list[int]:
     """The layers whose inputs it reads. GGUF names those, and config.json the layers before."""
     listed = p.config.get("target_layers", "target_layer_ids")
     numbers = listed and isinstance(listed, list) and all(type(n) is int for n in listed)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from mag.formats import Checkpoint
 from mag.formats.tensor import computed
 from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import Value
+from mag.kernels.ops import DynamicConv, Value
 from mag.models.drafters import dflash
-from mag.models.drafters.target import Target
+from mag.models.drafters.target import TargetModel
 from mag.models.parts import Parts
 
 _HF_NAMES = dflash.NAMES | {
@@ -21,12 +21,12 @@ _HF_NAMES = dflash.NAMES | {
     "selector_predecessor": "candidate_selector.predecessor_codebook",
     "selector_successor": "candidate_selector.successor_codebook",
 }
-_MOST_CANDIDATES = 16  # what `Pick` takes
+_MOST_CANDIDATES = 16  # what `Argmax` takes
 
 
-def trace(target: Target, checkpoint: Checkpoint) -> Graph:
+def trace(target: TargetModel, checkpoint: Checkpoint) -> Graph:
     """Of a row's likeliest tokens, it takes the one that best follows the token before."""
-    block = dflash.Block(target, checkpoint, _HF_NAMES, around=_convolved)
+    block = dflash.DraftBlock(target, checkpoint, _HF_NAMES, around=_convolved)
     t, model = block.t, block.model
     model.config.expect("final_logit_softcapping", 0)
     rank, among = (
@@ -39,7 +39,7 @@ def trace(target: Target, checkpoint: Checkpoint) -> Graph:
     for row in block.rows:
         before = t.embed(leading, ids=picks[-1]) if picks else t.row(t.embed(leading), 0)
         bonus = t.linear(t.activate(before, "linear", t.row(gates, row)), following, wide=True)
-        picks.append(t.pick(t.row(block.logits, row), bonus, among))
+        picks.append(t.argmax(t.row(block.logits, row), bonus, among))
     return block.finish(picks)
 
 
@@ -53,6 +53,6 @@ def _convolved(t: Tracer, p: Parts, name: str, inner: Callable[[Value], Value], 
 
     def blend(y: Value, side: int) -> Value:
         base = computed(bases.name, (taps * p.width,), lambda: bases.floats()[side])
-        return t.blend(y, base, t.linear(x, p.weight(changes[side])))
+        return t.record(DynamicConv.of(y, base, t.linear(x, p.weight(changes[side]))))
 
     return blend(inner(blend(x, 0)), 1)

@@ -6,7 +6,7 @@ from mag.formats import Checkpoint
 from mag.kernels.graph import Graph
 from mag.kernels.ops import Value
 from mag.models.drafters import dflash
-from mag.models.drafters.target import Target
+from mag.models.drafters.target import TargetModel
 
 _HF_NAMES = dflash.NAMES | {
     "markov_w1": "markov_head.markov_w1",
@@ -16,8 +16,8 @@ _HF_NAMES = dflash.NAMES | {
 }
 
 
-def trace(target: Target, checkpoint: Checkpoint) -> Graph:
-    block = dflash.Block(target, checkpoint, _HF_NAMES, from_anchor=True)
+def trace(target: TargetModel, checkpoint: Checkpoint) -> Graph:
+    block = dflash.DraftBlock(target, checkpoint, _HF_NAMES, from_anchor=True)
     t, model = block.t, block.model
     model.config.expect("markov_head_type", "vanilla")
     model.skip("conf_proj", "conf_proj.bias")  # it estimates acceptance, which the engine measures
@@ -27,5 +27,5 @@ def trace(target: Target, checkpoint: Checkpoint) -> Graph:
     for row in block.rows:
         before = t.embed(leading, ids=picks[-1]) if picks else t.row(t.embed(leading), 0)
         bonus = t.linear(t.columns(before, 0, rank), following, wide=True)
-        picks.append(t.pick(t.row(block.logits, row), bonus))
+        picks.append(t.argmax(t.row(block.logits, row), bonus))
     return block.finish(picks)

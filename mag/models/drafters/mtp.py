@@ -11,7 +11,7 @@ from mag.kernels.graph import Graph, Tracer
 from mag.kernels.ops import Value
 from mag.models import nemotron, qwen35
 from mag.models.drafters.chain import chained
-from mag.models.drafters.target import Target, joined_product
+from mag.models.drafters.target import TargetModel, joined_product
 from mag.models.layers import attention
 from mag.models.parts import Parts
 
@@ -40,7 +40,7 @@ _NEMOTRON_NAMES = {
 }
 
 
-def trace(target: Target, checkpoint: Checkpoint) -> Graph:
+def trace(target: TargetModel, checkpoint: Checkpoint) -> Graph:
     """`checkpoint` is the target's own, or a GGUF file with the head alone."""
     qwen = checkpoint.architecture in qwen35.ARCHITECTURES
     if not qwen and checkpoint.architecture not in nemotron.ARCHITECTURES:
@@ -70,7 +70,7 @@ def trace(target: Target, checkpoint: Checkpoint) -> Graph:
     return graph
 
 
-def _head(target: Target, checkpoint: Checkpoint, hf_names: Mapping[str, str]) -> Parts:
+def _head(target: TargetModel, checkpoint: Checkpoint, hf_names: Mapping[str, str]) -> Parts:
     """Its tensors alone. In GGUF it is the block after the model's last."""
     c, gguf = checkpoint.config, checkpoint.format == "gguf"
     layers = c.integer("block_count") - c.integer("nextn_predict_layers") if gguf else target.layers

@@ -16,7 +16,7 @@ from mag.models.parts import Parts
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetModel:
     name: str
     graph: Graph
 
@@ -62,9 +62,9 @@ def joined_product(t: Tracer, p: Parts, matrix: Tensor, inputs: Iterable[Value])
     Unless that would cut the file's blocks, each is multiplied as it comes, and need not be kept.
     """
     if p.width % matrix.encoding.weights:
-        return t.linear(t.join(*inputs), p.weight(matrix), wide=True)
-    products = (
+        return t.linear(t.concat(*inputs), p.weight(matrix), wide=True)
+    gemms = (
         t.linear(x, p.weight(matrix.columns(i * p.width, p.width)), wide=True)
         for i, x in enumerate(inputs)
     )
-    return functools.reduce(t.add, products)
+    return functools.reduce(t.add, gemms)

@@ -22,7 +22,7 @@ def exact(case):
     """
     if not isinstance(case.op, ops.Attention):
         return 1e-5
-    return 1e-3 if case.op.store.window and case.kv != "f16" else 3e-4
+    return 1e-3 if case.op.kv_cache.window and case.kv != "f16" else 3e-4
 
 
 def worst_error(backend, case, every_candidate):

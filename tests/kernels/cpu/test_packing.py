@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from mag.kernels import ops
-from mag.kernels.checks.samples import matrix, wide
 from mag.kernels.cpu import packing
 from mag.kernels.cpu.build import runnable
 from mag.kernels.executor import Executor, Row, load_weights
 from mag.kernels.graph import Graph
+from mag.kernels.ops.examples import matrix, wide
 from mag.kernels.planes import Planes, held
 from mag.kernels.weights import F32, IQ3_S, IQ4_NL, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS
 
@@ -32,7 +32,7 @@ def whole(weight):
 def test_every_weight_reads_back(backends, monkeypatch, instruction_set, layout):
     monkeypatch.setattr(packing, "_PACK_AT_ONCE", 1)
     table = matrix(layout, 75, 512)
-    got = run(backends(instruction_set), ops.Embed(wide(512), table))
+    got = run(backends(instruction_set), ops.Embedding(wide(512), table))
     torch.testing.assert_close(got, whole(table), rtol=0, atol=1e-7)
 
 
@@ -56,10 +56,8 @@ def test_the_largest_codes_do_not_overflow(backends, instruction_set, layout):
     weight = held("weight", Planes(layout, codes, scales, None, upper))
     uneven = 0.1 + torch.rand(30, 256, generator=torch.Generator().manual_seed(0))
     x = torch.cat([torch.ones(1, 256), -torch.ones(1, 256), uneven, -uneven])
-    embed = ops.Embed(wide(256), held("x", Planes(F32, x)))
-    got = run(
-        backends(instruction_set), embed, ops.Linear(embed.out, (ops.Product(wide(2), weight),))
-    )
+    embed = ops.Embedding(wide(256), held("x", Planes(F32, x)))
+    got = run(backends(instruction_set), embed, ops.Linear(embed.out, (ops.GEMM(wide(2), weight),)))
     want = x @ whole(weight).T
     torch.testing.assert_close(got[:2], want[:2], rtol=1e-5, atol=0)  # these round exactly
     torch.testing.assert_close(got, want, rtol=3e-3, atol=0)
@@ -67,12 +65,12 @@ def test_the_largest_codes_do_not_overflow(backends, instruction_set, layout):
 
 @pytest.mark.parametrize("instruction_set", runnable())
 def test_a_row_s_product_does_not_depend_on_how_many_there_are(backends, instruction_set):
-    x, products = matrix(F32, 15, 256), [matrix(it, 24, 256) for it in WEIGHT_LAYOUTS]
-    embed = ops.Embed(wide(256), x)
-    linear = ops.Linear(embed.out, tuple(ops.Product(wide(24), it) for it in products))
-    parts = tuple(ops.Columns(out, 0, 24) for out in linear.outputs)
-    steps, backend = (linear, ops.Join(wide(24 * len(parts)), parts)), backends(instruction_set)
+    x, gemms = matrix(F32, 15, 256), [matrix(it, 24, 256) for it in WEIGHT_LAYOUTS]
+    embed = ops.Embedding(wide(256), x)
+    linear = ops.Linear(embed.out, tuple(ops.GEMM(wide(24), it) for it in gemms))
+    parts = tuple(ops.ColumnSlice(out, 0, 24) for out in linear.outputs)
+    steps, backend = (linear, ops.Concat(wide(24 * len(parts)), parts)), backends(instruction_set)
     together = run(backend, embed, *steps)
     for count in (1, 2):
         first = held("x", Planes(F32, whole(x)[:count]))
-        assert run(backend, ops.Embed(embed.out, first), *steps).equal(together[:count])
+        assert run(backend, ops.Embedding(embed.out, first), *steps).equal(together[:count])

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from mag.kernels import ops, reference
-from mag.kernels.checks.samples import matrix, scaling
 from mag.kernels.control import TENTATIVE_TOKENS
 from mag.kernels.cpu.build import runnable
 from mag.kernels.executor import Row
 from mag.kernels.graph import Shape, Tracer
+from mag.kernels.ops.examples import matrix
+from mag.kernels.ops.norm import random_norm
 from mag.kernels.weights import Q8
 from tests.support.steps import (
     GRAPH,
@@ -122,8 +123,8 @@ def test_verifying_stays_exact_where_the_cuts_of_the_context_move(backends):
     """With one thread and four key heads, runs of pages double in length after position 512."""
     t = Tracer()
     x = t.embed(matrix(Q8, 300, 256, gain=16.0))
-    x = t.attention(x, x, x, store=ops.Store(4, 64), scale=0.02, frequencies=None)
-    graph = t.finish(x, scaling(256), matrix(Q8, 300, 256))
+    x = t.attention(x, x, x, kv_cache=ops.KVCache(4, 64), scale=0.02, frequencies=None)
+    graph = t.finish(x, random_norm(256), matrix(Q8, 300, 256))
     executor, tokens = executor_on(backends(threads=1), "k8v4", graph=graph), TEXT[505:521]
     read(executor, TEXT[:505], 256)
     executor.run([Row(0, tokens)], executor.verifying(1, len(tokens)))

@@ -37,7 +37,7 @@ def define(tmp_path_factory):
 
 def backend_with(define):
     """The shim works on the numbers at once, so it cannot be traced."""
-    return MlxBackend(dtype=mx.float32, kernels=metal.Kernels(define))
+    return MlxBackend(dtype=mx.float32, kernels=metal.MetalKernels(define))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def in_use(executor):
 def test_queued_steps_run_on_the_kernels(define):
     executor = tuned(backend_with(define))
     assert worst_of_queued_steps(executor) < 5e-3
-    assert in_use(executor) == {ops.Attention, ops.Scan}
+    assert in_use(executor) == {ops.Attention, ops.SelectiveScan}
 
 
 def test_a_kernel_that_is_wrong_or_does_not_compile_is_never_used(define, caplog):
@@ -142,4 +142,4 @@ def test_the_tuner_tries_the_kernels_and_applies_a_winner(define, monkeypatch):
         pass
     assert [task.tried for task in tuner.progress.tasks] == [2, 2]
     assert worst_of_queued_steps(executor) < 5e-3
-    assert in_use(executor) == {ops.Attention, ops.Scan}
+    assert in_use(executor) == {ops.Attention, ops.SelectiveScan}

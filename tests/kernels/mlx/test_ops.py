@@ -11,11 +11,11 @@ import torch
 from mag.kernels import ops
 from mag.kernels import weights as layouts
 from mag.kernels.checks.cases import CASES, rig_for, scripts
-from mag.kernels.checks.samples import matrix
 from mag.kernels.mlx.backend import MlxBackend
 from mag.kernels.mlx.matrices import pack
 from mag.kernels.mlx.records import sides
 from mag.kernels.mlx.sizes import bits_per_weight
+from mag.kernels.ops.examples import matrix
 from mag.kernels.planes import Planes, held, quantise
 
 WIDENED = layouts.Q3_K, layouts.Q6_K, layouts.NVFP4  # the last only with scales beyond its own
@@ -80,8 +80,8 @@ def test_four_bit_floats_keep_their_own_mode(layout):
     packed, got = unpacked(weight)
     assert packed.mode == layout.name and got.equal(numbers(weight))
     assert 8 * packed.nbytes / weight.size == bits_per_weight(layout)
-    product = np.array(packed.times(mx.eye(128)))
-    assert torch.from_numpy(product).T.equal(got)
+    gemm = np.array(packed.times(mx.eye(128)))
+    assert torch.from_numpy(gemm).T.equal(got)
 
 
 def test_larger_groups_are_found_again():
@@ -96,7 +96,7 @@ def test_larger_groups_are_found_again():
 def test_keys_and_values_are_coded_as_the_reference_codes_them(kv):
     x = torch.randn(2, 50, 96, generator=torch.Generator().manual_seed(0))
     x[:, 0] = 1.0  # a group with no range
-    both = sides(ops.Store(1, 96), kv)
+    both = sides(ops.KVCache(1, 96), kv)
     records = mx.concatenate([side.encode(mx.array(x[i])) for i, side in enumerate(both)], -1)
     for side, given in zip(both, x, strict=True):
         got = torch.from_numpy(np.array(side.decode(records, mx.float32)))

@@ -10,11 +10,11 @@ import torch
 
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels import reference
-from mag.kernels.checks.samples import frequencies
 from mag.kernels.control import PAGE_TOKENS, Sampling
 from mag.kernels.executor import Guest, Row, Split, load_weights
 from mag.kernels.graph import Draft, Tracer
 from mag.kernels.mlx.pools import bucket
+from mag.kernels.ops.examples import frequencies
 from mag.kernels.select import executor_for
 from tests.support import sampler, steps
 from tests.support.steps import GRAPH, GRAPHS, GREEDY, TEXT, errors, read, step
@@ -87,18 +87,18 @@ def test_steps_that_are_queued_ahead_draw_the_same_tokens(backend, kv):
 
 def test_a_drafter_reads_the_past_and_runs_ahead(backend):
     t, graph, picks = Tracer(), GRAPHS["windowed"], []
-    table, turns, own = graph.ops[0].table, frequencies(16), graph.stores[1]
+    table, turns, own = graph.ops[0].table, frequencies(16), graph.kv_caches[1]
     x = t.embed(table)
     for ahead in (0, 1, 2):
         if ahead:
             t.begin(ahead)
             x = t.add(x, t.embed(table, ids=picks[-1]))
-        for store in graph.stores[: 1 if ahead else 2]:
-            options = {"store": store, "scale": 0.2, "frequencies": turns, "sight": "past"}
+        for kv_cache in graph.kv_caches[: 1 if ahead else 2]:
+            options = {"kv_cache": kv_cache, "scale": 0.2, "frequencies": turns, "sight": "past"}
             x = t.add(x, t.attention(t.columns(x, 0, 64), None, None, **options))
         q, k, v = t.columns(x, 0, 64), t.columns(x, 0, 32), t.columns(x, 32, 32)
-        x = t.add(x, t.attention(q, k, v, store=own, scale=0.2, frequencies=turns))
-        picks.append(t.pick(x))
+        x = t.add(x, t.attention(q, k, v, kv_cache=own, scale=0.2, frequencies=turns))
+        picks.append(t.argmax(x))
     draft = Draft(tuple(t.ops), (7,), tuple(picks))
     executor = steps.executor_on(backend, graph=replace(graph, drafts=(draft,)))
     oracle = reference.Session()

@@ -3,35 +3,36 @@
 import pytest
 
 from mag.kernels import ops
-from mag.kernels.checks.cases import Case, rig_for
-from mag.kernels.checks.samples import experts, linear, matrix, routing_linear, scaling, wide
+from mag.kernels.checks.cases import CASES, rig_for
 from mag.kernels.graph import Shape
-from mag.kernels.ops import Product, Value
+from mag.kernels.ops import GEMM, Case, Value
+from mag.kernels.ops.examples import matrix, wide
+from mag.kernels.ops.norm import random_norm
 from mag.kernels.triton.bands import spread, unrolled
 from mag.kernels.weights import F32, IQ4_XS, Q4, Q5, Q8
 
 ALIKE = ops.Linear(
     Value(128),
     (
-        Product(Value(40), matrix(Q8, 40, 128), 0.5),
-        Product(Value(17), matrix(Q8, 17, 128), 2.0),
-        Product(Value(20), matrix(Q8, 20, 128)),
-        Product(wide(16), matrix(Q8, 16, 128)),
+        GEMM(Value(40), matrix(Q8, 40, 128), 0.5),
+        GEMM(Value(17), matrix(Q8, 17, 128), 2.0),
+        GEMM(Value(20), matrix(Q8, 20, 128)),
+        GEMM(wide(16), matrix(Q8, 16, 128)),
     ),
 )
-GATED = Product(Value(16), matrix(Q4, 16, 2112), up=matrix(Q5, 16, 2112), activation="gelu")
-NORMED = ops.Linear(wide(2112), (GATED, Product(wide(2), matrix(F32, 2, 2112))), scaling(2112))
+GATED = GEMM(Value(16), matrix(Q4, 16, 2112), up=matrix(Q5, 16, 2112), activation="gelu")
+NORMED = ops.Linear(wide(2112), (GATED, GEMM(wide(2), matrix(F32, 2, 2112))), random_norm(2112))
 WAYS = {  # an op, its rows, and changes to its default config
     "one body": (ALIKE, 8, {}),
     "paired": (ALIKE, 8, {"paired": 1}),
-    "a router routes": (routing_linear(router=True), 1, {}),
-    "a router routes many": (routing_linear(router=True), 8, {}),
-    "routing beside": (routing_linear(router=False), 4, {}),
-    "floats in turns": (linear(F32, 5, 4160), 16, {}),
+    "a router routes": (CASES["linear-router"].op, 1, {}),
+    "a router routes many": (CASES["linear-router"].op, 8, {}),
+    "routing beside": (CASES["linear-beside-top-k"].op, 4, {}),
+    "floats in turns": (ops.Linear.example(F32, 5, 4160), 16, {}),
     "pieces": (NORMED, 1, {}),
     "many rows loop": (NORMED, 16, {}),
-    "long bands loop": (linear(IQ4_XS, 16, 5120), 1, {}),
-    "experts in pieces": (experts(None, Q4, Q8, 20, 20, 32, 32, True, "relu2"), 1, {}),
+    "long bands loop": (ops.Linear.example(IQ4_XS, 16, 5120), 1, {}),
+    "experts in pieces": (ops.Experts.example(None, Q4, Q8, 20, 20, 32, 32, True, "relu2"), 1, {}),
 }
 
 

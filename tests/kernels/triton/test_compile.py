@@ -11,9 +11,9 @@ from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.kernels import ops
 from mag.kernels.checks.cases import CASES
-from mag.kernels.checks.samples import wide
 from mag.kernels.executor import Executor, stand_ins
 from mag.kernels.graph import Graph, Shape
+from mag.kernels.ops.examples import wide
 from mag.kernels.triton.compiler import Compiler
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
@@ -42,7 +42,7 @@ def variants(card):
         executor = Executor(
             Interpreted(card), graph, stand_ins(graph), kv="k8v4", context=4096, slots=1
         )
-        for op in (ops.Begin(), *graph.ops, ops.Sample(graph.logits)):
+        for op in (ops.PrepareBatch(), *graph.ops, ops.Sample(graph.logits)):
             launches, _ = executor.lower([op], shape, op.inputs)
             yield from (launch.variant for launch in launches[0])
 
@@ -60,7 +60,7 @@ def test_every_kernel_compiles_and_fits(target):
 
 
 @pytest.mark.parametrize(
-    "steps", [(ops.Sample(wide(3001)),), (ops.Begin(1), CASES["embed-ids"].op)]
+    "steps", [(ops.Sample(wide(3001)),), (ops.PrepareBatch(1), CASES["embed-ids"].op)]
 )
 def test_a_launch_that_waits_its_turn_follows_a_write_to_the_batch(steps):
     graph = Graph(steps, wide(3001))

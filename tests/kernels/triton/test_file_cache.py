@@ -5,9 +5,9 @@ import triton
 from triton.runtime.build import compile_module_from_src
 
 from mag.kernels import ops
-from mag.kernels.checks.samples import wide
 from mag.kernels.executor import Executor
 from mag.kernels.graph import Graph, Shape
+from mag.kernels.ops.examples import wide
 from mag.kernels.triton.compiler import Compiler
 from tests.support.triton import CARDS, Interpreted
 
@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
 def test_a_kernel_and_its_note_are_compiled_again(folder):
     backend = Interpreted(CARDS["sm_90"])
     executor = Executor(backend, Graph((), wide(32)), {}, kv="f16", context=64, slots=1)
-    ((launch,),), _ = executor.lower([ops.Begin()], Shape(1, 1), [])
+    ((launch,),), _ = executor.lower([ops.PrepareBatch()], Shape(1, 1), [])
 
     def shared_bytes():
         compiler = Compiler("sm_90", 1, lambda _, shared: shared, "a toolchain")

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from mag.kernels import ops, reference
-from mag.kernels.checks.cases import CASES, Case, rig_for, scripts
-from mag.kernels.checks.samples import experts, linear
+from mag.kernels.checks.cases import CASES, rig_for, scripts
 from mag.kernels.checks.verdicts import verdicts
 from mag.kernels.graph import Shape
+from mag.kernels.ops import Case
 from mag.kernels.pool import Pool
 from mag.kernels.triton.backend import TritonBackend
 from mag.kernels.weights import Q4_K, Q5_K, Q8
@@ -36,7 +36,7 @@ def check_every_candidate(gpu, case, plan):
 def test_every_candidate_matches_the_reference(gpu, name):
     case = CASES[name]
     larger = [(Shape(16, 1), [[1] * 13] * 2), (Shape(1, 1024), [[700], [333]])]
-    if isinstance(case.op, ops.Attention | ops.Recurrent):
+    if case.op.recurrent or case.op.find(ops.KVCache):
         larger += [(Shape(1, n, True, True), [[n], [1], [n - 1]] * 8) for n in (2, 4, 8)]
         larger += [(Shape(1, 1, tentative=True), [[1]] * 6)]
     check_every_candidate(gpu, case, scripts(gpu, case) + larger)
@@ -46,9 +46,9 @@ def test_every_candidate_matches_the_reference(gpu, name):
 def test_long_loops_on_a_full_card_match_the_reference(gpu, kind):
     """A race between decoding and the tensor cores shows only here."""
     op = (
-        linear(Q8, 4100, 2048)
+        ops.Linear.example(Q8, 4100, 2048)
         if kind == "linear"
-        else experts(Q4_K, Q4_K, Q5_K, 24, 8, 2048, 512, True)
+        else ops.Experts.example(Q4_K, Q4_K, Q5_K, 24, 8, 2048, 512, True)
     )
     check_every_candidate(gpu, Case(op), [(Shape(1, n), [[n - 3], [70]]) for n in (256, 4096)])
 

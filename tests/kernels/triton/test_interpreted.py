@@ -18,9 +18,9 @@ def check(interpreter, name, shape, counts, config=None):
 
 def short_scripts(interpreter, case):
     """Ops with state cost the interpreter dearly for each token. A GPU runs all of `scripts`."""
-    if not isinstance(case.op, ops.Attention | ops.Recurrent):
+    if not (case.op.recurrent or case.op.find(ops.KVCache)):
         return scripts(interpreter, case)
-    long = [[70], [1], [2], [77]] if isinstance(case.op, ops.Recurrent) else [[9], [3]]
+    long = [[70], [1], [2], [77]] if case.op.recurrent else [[9], [3]]
     return [
         (Shape(2, 8, True, True), [[5, 1], [0, 2]]),
         (Shape(4, 1), [[1, 0, 1], [1, 1, 0], [1, 0, 0]]),

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from mag.kernels import ops
-from mag.kernels.checks.samples import matrix, scaling
 from mag.kernels.control import Sampling
 from mag.kernels.executor import Executor, Row, Split, stand_ins
 from mag.kernels.graph import Shape, Tracer
+from mag.kernels.ops.examples import matrix
+from mag.kernels.ops.norm import random_norm
 from mag.kernels.triton.compiler import Compiler
 from mag.kernels.weights import F16, F32, Q4, Q5, Q8
 from tests.support.triton import CARDS, TARGETS, Interpreted
@@ -20,11 +21,11 @@ def moe_graph():
     t = Tracer()
     x = t.embed(matrix(F32, 40, 32, gain=6))
     for gate, up, down in ((Q4, Q4, Q5), (None, Q8, Q8), (None, Q4, F16), (None, Q4, Q4)):
-        h = t.rms_norm(x, scaling(32))
+        h = t.rms_norm(x, random_norm(32))
         routing = t.route(t.linear(h, matrix(F32, EXPERTS, 32, gain=4), wide=True), ACTIVE)
         stacks = [layout and matrix(layout, EXPERTS, 32, 32) for layout in (gate, up)]
         x = t.add(x, t.experts(h, routing, *stacks, matrix(down, EXPERTS, 32, 32)))
-    return t.finish(x, scaling(32), matrix(F32, 40, 32))
+    return t.finish(x, random_norm(32), matrix(F32, 40, 32))
 
 
 GRAPH = moe_graph()

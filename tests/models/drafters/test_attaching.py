@@ -35,7 +35,7 @@ def attached(target, drafter, quantize="none"):
     graph = trace(open_checkpoint(target, quantize)).graph
     checkpoint = open_checkpoint(drafter, quantize)
     kind = drafters.kind_of(checkpoint) or "mtp"
-    return drafters.attach(drafters.Target("the target", graph), kind, checkpoint)
+    return drafters.attach(drafters.TargetModel("the target", graph), kind, checkpoint)
 
 
 def dflash_file(folder, changes=(), kind="dflash", **config):
@@ -82,12 +82,14 @@ def test_the_published_dflash_adds_little_to_its_targets_steps(tmp_path):
         (folder / "model.safetensors").unlink()
     (draft,) = graph.drafts
     assert draft.length == 15 and set(draft.tokens[1:]) == {248077}
-    layers = Counter((op.store.window, op.sight) for op in draft.ops if type(op) is ops.Attention)
+    layers = Counter(
+        (op.kv_cache.window, op.sight) for op in draft.ops if type(op) is ops.Attention
+    )
     assert layers == {(4096, "own"): 5, (0, "step"): 1}
     for shape in (Shape(1, 1), Shape(1, 4096)):
         before, after = (step_cost(each, shape, 0, "k8v4") for each in (alone, graph))
         assert after.bytes < 1.03 * before.bytes and after.flops < 1.03 * before.flops
-    taps = [op.parts[0].x for op in graph.ops if isinstance(op, ops.Join)]
+    taps = [op.parts[0].x for op in graph.ops if isinstance(op, ops.Concat)]
     assert [graph.landmarks.streams.index(x) for x in taps] == [2, 7, 12, 17, 23, 28, 33, 38]
 
 
@@ -103,8 +105,8 @@ def test_all_passes_share_their_weights_and_the_targets_head(pairs):
 def test_the_upkeep_of_an_mtp_head_runs_no_attention_and_no_experts(pairs):
     target = pairs("mtp-qwen35moe").gguf[0]
     added = attached(target, target).ops[len(trace(open_checkpoint(target)).graph.ops) :]
-    products = [op.products[0].weight.name for op in added if isinstance(op, ops.Linear)]
-    assert [name.split(".")[2] for name in products] == ["nextn", "nextn", "attn_k", "attn_v"]
+    gemms = [op.gemms[0].weight.name for op in added if isinstance(op, ops.Linear)]
+    assert [name.split(".")[2] for name in gemms] == ["nextn", "nextn", "attn_k", "attn_v"]
     assert not any(isinstance(op, ops.Attention | ops.Experts) for op in added)
 
 
@@ -112,7 +114,7 @@ def guessed_logits(graph):
     session, draft = Session(), graph.drafts[-1]
     session.forward(graph, list(b"Some text"))
     values = session.step(draft.ops, {}, [65, *draft.tokens[1:]], tentative=True)
-    return values[next(op for op in reversed(draft.ops) if isinstance(op, ops.Pick)).logits]
+    return values[next(op for op in reversed(draft.ops) if isinstance(op, ops.Argmax)).logits]
 
 
 def test_a_matrix_whose_blocks_span_the_taps_is_multiplied_whole(pairs, tmp_path):

@@ -24,12 +24,14 @@ CHUNKS = 70, 1, 7, 44
 
 def attached(kind, target, drafter):
     graph = trace(open_checkpoint(target, "none")).graph
-    return drafters.attach(drafters.Target("it", graph), kind, open_checkpoint(drafter, "none"))
+    return drafters.attach(
+        drafters.TargetModel("it", graph), kind, open_checkpoint(drafter, "none")
+    )
 
 
 def scoring(executor, draft):
     """A function for the logits behind two sessions' guesses, and the bonus if there is one."""
-    picks = [op for op in draft.ops if isinstance(op, ops.Pick)]
+    picks = [op for op in draft.ops if isinstance(op, ops.Argmax)]
     groups = [op.logits for op in picks], [op.bonus for op in picks if op.bonus]
     keeping = replace(draft, picks=(*groups[0], *groups[1]))
     shape = executor.drafting(2, draft)

@@ -25,7 +25,7 @@ static void find_best(int32_t *places, int64_t count, const float *x, const floa
 }
 
 static void route_row(const void *context, int64_t row) {
-    const Route *op = context;
+    const TopKRouter *op = context;
     const int64_t experts = op->experts;
     const float *scores = op->logits + row * experts;
     int32_t *ids = op->ids + row * op->active;
@@ -47,7 +47,7 @@ static void route_row(const void *context, int64_t row) {
 }
 
 static void pick_row(const void *context, int64_t row) {
-    const Pick *op = context;
+    const Argmax *op = context;
     const float *logits = op->logits + row * op->width;
     const float *bonus = op->bonus ? op->bonus + row * op->width : NULL;
     int32_t *winner = op->out + row;
@@ -66,8 +66,8 @@ static void pick_row(const void *context, int64_t row) {
     }
 }
 
-static void run_Route(Pool *pool, const Route *op) {
+static void run_TopKRouter(Pool *pool, const TopKRouter *op) {
     each_row(pool, op, 16 * op->experts, route_row);
 }
 
-static void run_Pick(Pool *pool, const Pick *op) { each_row(pool, op, op->width, pick_row); }
+static void run_Argmax(Pool *pool, const Argmax *op) { each_row(pool, op, op->width, pick_row); }

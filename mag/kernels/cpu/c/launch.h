@@ -49,7 +49,7 @@ typedef struct {
     Matrix table;
     const int32_t *tokens, *sessions;
     double scale;
-} Embed;
+} Embedding;
 
 // Readies the input of products: normalises it into `out`, rounds it into `blocks`, or both.
 typedef struct {
@@ -57,7 +57,7 @@ typedef struct {
     float *out;
     void *blocks;
     const float *x;
-    Scaling scaling;
+    Scaling norm;
     int64_t width;
 } Prepare;
 
@@ -66,7 +66,7 @@ typedef struct {
     float *out;
     const float *x, *up;
     int64_t width, activation;
-} Activate;
+} ActAndMul;
 
 typedef struct {
     Rows rows;
@@ -80,17 +80,17 @@ typedef struct {
     Rows rows;
     float *out;
     const float *residual, *x, *gate, *gain;
-    Scaling scaling;
+    Scaling norm;
     int64_t width;
     double scale;
-} Add;
+} ResidualAdd;
 
 typedef struct {
     Rows rows;
     float *out;
     const float *x, *base, *change;
     int64_t width, taps, groups;
-} Blend;
+} DynamicConv;
 
 // `count` columns of each row. The pointers are to the first of them.
 typedef struct {
@@ -106,7 +106,7 @@ typedef struct {
     float *out;
     const float *x;
     int64_t width, row;
-} Last;
+} GatherRow;
 
 typedef struct {
     float *out;
@@ -114,14 +114,14 @@ typedef struct {
     const float *residual, *gate;
     int64_t activation;
     double scale;
-} Product;
+} GEMM;
 
 typedef struct {
     Rows rows;
     Tiling tiling;
     const float *x;
     const void *blocks;
-    const Product *products;
+    const GEMM *gemms;
     int64_t count;
 } Linear;
 
@@ -132,16 +132,16 @@ typedef struct {
     const float *logits, *bias, *gains;
     int64_t experts, active, sigmoid;
     double scale, eps;
-} Route;
+} TopKRouter;
 
 typedef struct {
     Rows rows;
     int32_t *out;
     const float *logits, *bonus;
     int64_t width, among;
-} Pick;
+} Argmax;
 
-// `weight`, `up` and `activation` make `hidden`, as in a `Product`. That, `order` and
+// `weight`, `up` and `activation` make `hidden`, as in a `GEMM`. That, `order` and
 // `hidden_blocks` are temporary, with a row for each choice of an expert.
 typedef struct {
     Rows rows;
@@ -205,22 +205,22 @@ typedef struct {
     float *out, *state;
     const float *x, *weight, *bias, *gate;
     int64_t width, taps, activation, state_floats;
-} Conv;
+} ShortConv;
 
 typedef struct {
     Rows rows;
     float *out, *state;
     const float *qkv, *z, *alpha, *beta, *decay, *bias;
-    Scaling scaling;
+    Scaling norm;
     int64_t heads, key_heads, key_dim, value_dim, tiled, state_floats;
-} Delta;
+} GatedDeltaRule;
 
 typedef struct {
     Rows rows;
     float *out, *state;
     const float *xbc, *z, *step, *decay, *bias, *skip;
     int64_t heads, groups, state_dim, head_dim, state_floats;
-} Scan;
+} SelectiveScan;
 
 // Temporary: `scores` and `candidates`, each [sessions, vocabulary].
 typedef struct {

@@ -17,9 +17,10 @@
 #include "recurrent.c"
 #include "sample.c"
 
-#define KERNELS                                                                                 \
-    X(Pack) X(Begin) X(Embed) X(Prepare) X(Activate) X(Softcap) X(Add) X(Blend) X(Copy) X(Last) \
-    X(Route) X(Pick) X(Linear) X(Experts) X(Append) X(Attend) X(Conv) X(Delta) X(Scan) X(Sample)
+#define KERNELS                                                                              \
+    X(Pack) X(Begin) X(Embedding) X(Prepare) X(ActAndMul) X(Softcap) X(ResidualAdd)          \
+    X(DynamicConv) X(Copy) X(GatherRow) X(TopKRouter) X(Argmax) X(Linear) X(Experts)         \
+    X(Append) X(Attend) X(ShortConv) X(GatedDeltaRule) X(SelectiveScan) X(Sample)
 
 #define X(name) KERNEL_##name,
 enum { KERNELS };

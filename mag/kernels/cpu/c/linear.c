@@ -1,7 +1,7 @@
-// Embeddings, and the products of one input.
+// Embeddings, and the GEMMs of one input.
 
 static void embed_row(const void *context, int64_t row) {
-    const Embed *op = context;
+    const Embedding *op = context;
     int64_t token = op->tokens[row];
     if (token == PREVIOUS && op->sessions) {
         int64_t slot = session_of(&op->rows, row / op->rows.tokens).slot;
@@ -18,7 +18,7 @@ static void embed_row(const void *context, int64_t row) {
     }
 }
 
-static void run_Embed(Pool *pool, const Embed *op) {
+static void run_Embedding(Pool *pool, const Embedding *op) {
     each_row(pool, op, 4 * op->table.columns, embed_row);
 }
 
@@ -61,26 +61,26 @@ INLINE void store_panel(float *out, const float *base, const Sums sums, float sc
 typedef struct {
     const Linear *op;
     const int32_t *live;
-    int64_t rows, panels, items;  // panels are counted through all the products
+    int64_t rows, panels, items;  // panels are counted through all the GEMMs
 } LinearJob;
 
-static void product_panel(const LinearJob *job, const Product *product, int64_t panel) {
+static void gemm_panel(const LinearJob *job, const GEMM *gemm, int64_t panel) {
     const Linear *op = job->op;
-    const Matrix *weight = &product->weight, *up = &product->up;
+    const Matrix *weight = &gemm->weight, *up = &gemm->up;
     int64_t block = even_block(job->rows, op->tiling.block), ahead = op->tiling.ahead;
-    bool closes = (panel + 1) * PANEL >= weight->rows && product + 1 < op->products + op->count;
-    const uint8_t *next = closes ? product[1].weight.data : NULL;
+    bool closes = (panel + 1) * PANEL >= weight->rows && gemm + 1 < op->gemms + op->count;
+    const uint8_t *next = closes ? gemm[1].weight.data : NULL;
     for (int64_t first = 0; first < job->rows; first += block) {
         Inputs inputs;
         Sums sums[MAX_BLOCK];
         inputs.count = 0;
         for (int64_t i = first; i < least(job->rows, first + block); i++)
             add_input(&inputs, op->x, op->blocks, job->live[i], weight->columns);
-        multiply_activated(weight, up, product->activation, 0, panel, next, ahead, &inputs, sums);
+        multiply_activated(weight, up, gemm->activation, 0, panel, next, ahead, &inputs, sums);
         for (int64_t r = 0; r < inputs.count; r++) {
             int64_t row = job->live[first + r], at = row * weight->rows + panel * PANEL;
-            store_panel(product->out + at, product->residual ? product->residual + at : NULL,
-                        sums[r], gated(product->scale, product->gate, row),
+            store_panel(gemm->out + at, gemm->residual ? gemm->residual + at : NULL,
+                        sums[r], gated(gemm->scale, gemm->gate, row),
                         weight->rows - panel * PANEL);
         }
     }
@@ -90,10 +90,10 @@ static void linear_item(const void *context, int64_t item, int thread) {
     const LinearJob *job = context;
     int64_t first = share(job->panels, item, job->items),
             end = share(job->panels, item + 1, job->items);
-    for (const Product *product = job->op->products; end > 0; product++) {
-        int64_t panels = ceil_div(product->weight.rows, PANEL);
+    for (const GEMM *gemm = job->op->gemms; end > 0; gemm++) {
+        int64_t panels = ceil_div(gemm->weight.rows, PANEL);
         for (int64_t panel = most(first, 0); panel < least(end, panels); panel++)
-            product_panel(job, product, panel);
+            gemm_panel(job, gemm, panel);
         first -= panels, end -= panels;
     }
 }
@@ -102,7 +102,7 @@ static void run_Linear(Pool *pool, const Linear *op) {
     int32_t live[rows_at_most(&op->rows)];
     LinearJob job = {op, live, find_live(&op->rows, live)};
     for (int64_t i = 0; i < op->count; i++)
-        job.panels += ceil_div(op->products[i].weight.rows, PANEL);
+        job.panels += ceil_div(op->gemms[i].weight.rows, PANEL);
     job.items = least(job.panels, pool->threads * op->tiling.pieces);
     if (job.rows) parallel(pool, job.items, linear_item, &job);
 }

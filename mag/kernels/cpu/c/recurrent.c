@@ -2,7 +2,7 @@
 #define CONV_ITEM 256  // channels
 
 static void conv_item(const void *context, int64_t item, int thread) {
-    const Conv *op = context;
+    const ShortConv *op = context;
     int64_t width = op->width, each = ceil_div(width, CONV_ITEM), from = item % each * CONV_ITEM;
     Session session = session_of(&op->rows, item / each);
     if (!session.count) return;
@@ -31,7 +31,7 @@ static void conv_item(const void *context, int64_t item, int thread) {
     }
 }
 
-static void run_Conv(Pool *pool, const Conv *op) {
+static void run_ShortConv(Pool *pool, const ShortConv *op) {
     parallel(pool, op->rows.sessions * ceil_div(op->width, CONV_ITEM), conv_item, op);
 }
 
@@ -70,7 +70,7 @@ INLINE vf delta_step(vf *state, int64_t key_dim, const float *q, const float *k,
 // A head's state is [value_dim / LANES][key_dim][LANES]. Columns do not affect each other, so each
 // vector of them runs through all the tokens while it is in the first cache.
 static void delta_item(const void *context, int64_t item, int thread) {
-    const Delta *op = context;
+    const GatedDeltaRule *op = context;
     int64_t head = item % op->heads, row = item / op->heads * op->rows.tokens;
     Session session = session_of(&op->rows, item / op->heads);
     if (!session.count) return;
@@ -101,13 +101,13 @@ static void delta_item(const void *context, int64_t item, int thread) {
                                                    load(v + t * width + i), gates[t]));
     }
     for (int64_t t = 0; t < session.count; t++, out += values, z += values) {
-        normalise(out, out, value_dim, &op->scaling);
+        normalise(out, out, value_dim, &op->norm);
         for (int64_t i = 0; i < value_dim; i += LANES)
             store(out + i, load(out + i) * silu(load(z + i)));
     }
 }
 
-static void run_Delta(Pool *pool, const Delta *op) {
+static void run_GatedDeltaRule(Pool *pool, const GatedDeltaRule *op) {
     parallel(pool, op->rows.sessions * op->heads, delta_item, op);
 }
 
@@ -126,7 +126,7 @@ INLINE vf scan_step(vf *state, int64_t state_dim, const float *b, const float *c
 
 // A head's state is [head_dim / LANES][state_dim][LANES], and is worked on as the delta rule's is.
 static void scan_item(const void *context, int64_t item, int thread) {
-    const Scan *op = context;
+    const SelectiveScan *op = context;
     int64_t head = item % op->heads, row = item / op->heads * op->rows.tokens;
     Session session = session_of(&op->rows, item / op->heads);
     if (!session.count) return;
@@ -154,6 +154,6 @@ static void scan_item(const void *context, int64_t item, int thread) {
     }
 }
 
-static void run_Scan(Pool *pool, const Scan *op) {
+static void run_SelectiveScan(Pool *pool, const SelectiveScan *op) {
     parallel(pool, op->rows.sessions * op->heads, scan_item, op);
 }

@@ -63,11 +63,11 @@ static float sum_of_squares(const float *x, int64_t width) {
 }
 
 // `out` may be `x`.
-static void normalise(float *out, const float *x, int64_t width, const Scaling *scaling) {
-    const int64_t run = scaling->run;
+static void normalise(float *out, const float *x, int64_t width, const Scaling *norm) {
+    const int64_t run = norm->run;
     for (int64_t first = 0; first < width; first += run, x += run, out += run) {
-        const float *weights = scaling->weight + first % scaling->width;
-        float factor = 1 / sqrtf(sum_of_squares(x, run) / run + (float)scaling->eps);
+        const float *weights = norm->weight + first % norm->width;
+        float factor = 1 / sqrtf(sum_of_squares(x, run) / run + (float)norm->eps);
         for (int64_t i = 0; i < run; i += LANES) {
             vf weight = load_some(weights + i, run - i);
             store_some(out + i, load_some(x + i, run - i) * factor * weight, run - i);

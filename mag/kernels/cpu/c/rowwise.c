@@ -4,14 +4,14 @@ static void prepare_row(const void *context, int64_t row) {
     const Prepare *op = context;
     const float *x = op->x + row * op->width;
     if (op->out) {
-        normalise(op->out + row * op->width, x, op->width, &op->scaling);
+        normalise(op->out + row * op->width, x, op->width, &op->norm);
         x = op->out + row * op->width;
     }
     if (op->blocks) round_row(op->blocks, row, x, op->width, 0, op->width / GROUP);
 }
 
 static void activate_row(const void *context, int64_t row) {
-    const Activate *op = context;
+    const ActAndMul *op = context;
     for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES) {
         vf y = activated(op->activation, load_some(op->x + i, end - i));
         store_some(op->out + i, op->up ? y * load_some(op->up + i, end - i) : y, end - i);
@@ -28,13 +28,13 @@ static void softcap_row(const void *context, int64_t row) {
 }
 
 static void add_row(const void *context, int64_t row) {
-    const Add *op = context;
+    const ResidualAdd *op = context;
     const int64_t width = op->width;
     const float *x = op->x + row * width, *residual = op->residual + row * width;
     float *out = op->out + row * width;
     float scale = gated(op->scale, op->gate, row), gain = op->gain ? *op->gain : 1;
-    if (op->scaling.weight) {
-        normalise(out, x, width, &op->scaling);
+    if (op->norm.weight) {
+        normalise(out, x, width, &op->norm);
         x = out;
     }
     for (int64_t i = 0; i < width; i += LANES) {
@@ -44,7 +44,7 @@ static void add_row(const void *context, int64_t row) {
 }
 
 static void blend_row(const void *context, int64_t row) {
-    const Blend *op = context;
+    const DynamicConv *op = context;
     const int64_t width = op->width, each = width / op->groups;
     const int64_t taps = least(op->taps, row % op->rows.tokens + 1);
     const float *change = op->change + row * op->taps * op->groups;
@@ -66,7 +66,7 @@ static void copy_row(const void *context, int64_t row) {
 }
 
 static void last_row(const void *context, int64_t row) {
-    const Last *op = context;
+    const GatherRow *op = context;
     int64_t index = op->rows.per_session ? row : row / op->rows.tokens, source = row;
     if (op->row >= 0) source = index * op->rows.tokens + op->row;
     else if (op->rows.per_session)
@@ -77,10 +77,10 @@ static void last_row(const void *context, int64_t row) {
 #define ROWWISE(Kind, task) \
     static void run_##Kind(Pool *pool, const Kind *op) { each_row(pool, op, op->width, task); }
 ROWWISE(Prepare, prepare_row)
-ROWWISE(Activate, activate_row)
+ROWWISE(ActAndMul, activate_row)
 ROWWISE(Softcap, softcap_row)
-ROWWISE(Add, add_row)
-ROWWISE(Blend, blend_row)
+ROWWISE(ResidualAdd, add_row)
+ROWWISE(DynamicConv, blend_row)
 ROWWISE(Copy, copy_row)
-ROWWISE(Last, last_row)
+ROWWISE(GatherRow, last_row)
 #undef ROWWISE

@@ -19,15 +19,19 @@ _SUMS_A_LANE = 64  # floats that attention may keep in a thread's registers
 
 def candidates(op: ops.Op, shape: Shape) -> list[Config]:
     """The most promising first."""
-    if isinstance(op, ops.Attention) and not op.store.window and shape.tokens <= TENTATIVE_TOKENS:
+    if (
+        isinstance(op, ops.Attention)
+        and not op.kv_cache.window
+        and shape.tokens <= TENTATIVE_TOKENS
+    ):
         sharing, most = op.heads // op.kv_heads, min(8, _SUMS_A_LANE * LANES // op.head_dim)
         heads = [n for n in range(most, 0, -1) if sharing % n == 0][:2]
         tilings = (256, 4), (128, 4), (512, 2), (64, 8)
         return [
             {"heads": n, "span": span, "simds": simds} for span, simds in tilings for n in heads
         ]
-    if isinstance(op, ops.Delta | ops.Scan):
-        delta = isinstance(op, ops.Delta)
+    if isinstance(op, ops.GatedDeltaRule | ops.SelectiveScan):
+        delta = isinstance(op, ops.GatedDeltaRule)
         key_dim, value_dim = op.state_size // op.z.width, op.z.width // op.heads
         tilings = ((2, 4), (1, 8), (4, 4), (8, 2)) if delta else ((4, 4), (2, 4), (1, 8), (8, 2))
         fitting = (t for t in tilings if key_dim % LANES == 0 and value_dim % (t[0] * t[1]) == 0)
@@ -35,7 +39,7 @@ def candidates(op: ops.Op, shape: Shape) -> list[Config]:
     return []
 
 
-class Kernels:
+class MetalKernels:
     def __init__(self, define: Callable[..., Any]) -> None:
         """`define` is `mx.fast.metal_kernel`, or something that stands in for it."""
         self._attention = define(
