@@ -49,7 +49,6 @@ class Conversation:
     allowed_tools: tuple[str, ...] | None = None  # the prompt still shows all, to keep its prefix
     parallel_calls: bool = True
     schema: Schema | None = None  # the answer is JSON that fits this
-    strict: bool = False  # the client asked for `schema` with `strict`
     grammar: TextGrammar | None = None  # the answer matches this; never beside `schema`
     thinking: bool | None = None  # None: as the template has it
     thinking_budget: int | None = None  # tokens

@@ -103,7 +103,8 @@ class ReplyParser:
             self._out += self._thought_calls
         else:
             self._release_thought()
-        return _joined(self._out)
+        out, self._out = self._out, []
+        return _joined(out)
 
     def _emit(self, delta: Delta) -> None:
         if not isinstance(delta, Reasoning) and not self._answered:
