@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,10 +10,13 @@ from functools import cached_property
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from mag.chat import schemas, text_grammars
+from mag.chat import probes, text_grammars
 from mag.chat.calls import JSON, CallSyntax
 from mag.chat.conversation import Schema, TextGrammar, Tool
-from mag.chat.lark import Lark, TooLargeError
+from mag.chat.lark import MAX_SECONDS, Lark, TooLargeError
+from mag.chat.schemas import mapping
+from mag.chat.validation import require_checkable
+from mag.chat.values import MAX_OPTIONAL, JsonValues
 from mag.engine import InvalidRequestError
 from mag.formats.tokenizer import Tokenizer
 
@@ -20,6 +24,10 @@ log = logging.getLogger(__name__)
 
 _KEPT = 32
 _LONGEST_TOKEN = 1000  # bytes; llguidance panics at about 1,024, and never allows an empty token
+
+
+class _EmptyError(Exception):
+    """No value fits a schema."""
 
 
 class _Vocabulary:
@@ -66,7 +74,10 @@ class Grammars:
             if isinstance(wanted, TextGrammar):
                 forms.append(lark.embedded(text_grammars.source(wanted)))
             elif wanted is not None:
-                forms.append(f"{lark.SPACE} {lark.json(wanted, wanted)}")
+                require_checkable(wanted)
+                if not (value := JsonValues(lark, wanted, ordered=True).value((wanted,))):
+                    raise _EmptyError
+                forms.append(f"{lark.SPACE} {value}")
             if tools:
                 opener = " | ".join(map(lark.literal, syntax.openers))
                 block = f"({opener}) {self._block(lark, tools, several)}"
@@ -78,8 +89,17 @@ class Grammars:
         return self._kept(("answer", wanted, several), tools, start)
 
     def _block(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
-        call = lark.rule(" | ".join(lark.rule(self.syntax.call_rule(lark, t)) for t in tools))
+        call = lark.rule(" | ".join(lark.rule(self._call(lark, tool)) for tool in tools))
         return lark.rule(self.syntax.block_rule(lark, call, several=several))
+
+    def _call(self, lark: Lark, tool: Tool) -> str:
+        values = self.syntax.values(lark, tool.parameters)
+        if (rule := self.syntax.call_rule(values, tool)) is None:
+            raise _EmptyError
+        if given_up := values.reader.given_up - {"format"}:
+            then = "checked only afterwards" if tool.strict or tool.grammar else "not enforced"
+            log.warning("in tool %r, %s: %s", tool.name, then, ", ".join(sorted(given_up)))
+        return rule
 
     def _kept(
         self, kind: object, tools: Sequence[Tool], start: Callable[[Lark, Sequence[Tool]], str]
@@ -103,17 +123,32 @@ class Grammars:
         return matcher
 
     def _usable(self, tool: Tool) -> Tool:
-        """One odd schema must not end a session, so it is loosened to its types, or to nothing."""
-        root = tool.parameters
-        kinds = {key: schemas.kinds(one, root) for key, one in schemas.properties(root).items()}
-        typed = {key: {} if "any" in k else {"type": sorted(k)} for key, k in kinds.items()}
-        loose = replace(tool, parameters={"properties": typed, "required": root.get("required")})
-        for candidate in (tool, loose):
-            error = self._compile(lambda lark, t=candidate: self._block(lark, [t], False))  # type: ignore[misc]
-            if not isinstance(error, str):
-                return candidate
-            log.warning("the schema of tool %r is enforced only in part: %s", tool.name, error)
-        return replace(tool, parameters={})
+        """One odd schema must not end a session, so the arguments that are at fault go free."""
+
+        def fault(candidate: Tool) -> str:
+            result = self._compile(lambda lark: self._block(lark, [candidate], False))
+            return result if isinstance(result, str) else ""
+
+        if not (cause := fault(tool)):
+            return tool
+        if tool.strict and not tool.grammar:
+            message = f"the schema of strict tool {tool.name!r} cannot be enforced: {cause}"
+            raise InvalidRequestError(message)
+        log.warning("the schema of tool %r is enforced only in part: %s", tool.name, cause)
+        root, declared = tool.parameters, mapping(tool.parameters, "properties")
+        shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
+
+        def having(properties: Schema, required: object) -> Tool:
+            schema = {**shared, "properties": properties, "required": required}
+            return replace(tool, parameters=schema, grammar=None)
+
+        deadline = time.thread_time() + MAX_SECONDS
+        sound: Schema = {
+            key: {} if time.thread_time() > deadline or fault(having({key: one}, [key])) else one
+            for key, one in list(declared.items())[: MAX_OPTIONAL + 1]
+        }
+        loose = having(sound, root.get("required"))
+        return replace(loose, parameters={}) if not sound or fault(loose) else loose
 
     def _compile(self, start: Callable[[Lark], str]) -> LLMatcher | str:
         """The matcher, or why there is none."""
@@ -121,9 +156,11 @@ class Grammars:
         lark = Lark(self.tokenizer.special, (*syntax.openers, syntax.closer, '<|"|>'))
         try:
             grammar = lark.grammar(start(lark))
-            matcher = LLMatcher(self.vocabulary, grammar, log_level=0)
+            matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=probes.LIMITS)
         except TooLargeError as error:
             return str(error)
+        except _EmptyError:
+            return "no value fits it"
         except (TypeError, ValueError, RecursionError) as error:
             return f"it is malformed ({error})"
-        return matcher.get_error().partition("\n")[0] if matcher.is_error() else matcher
+        return probes.error_of(matcher) or matcher

@@ -1,22 +1,17 @@
 """Builds a grammar in llguidance's dialect of Lark. Methods return expressions to use in rules."""
 
 import json
-import re
-from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+import time
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
-from mag.chat import schemas
-from mag.chat.conversation import Schema
-
-# White space is bounded, or a weak model could pad without end.
-_JSON_OPTIONS = {"lenient": True, "coerce_one_of": True, "whitespace_pattern": r"[ \n\t]{1,40}"}
-_ANY = "/(?s:.*)/"
-_PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
-_MAX_UNORDERED = 64  # llguidance gives a rule that many bits
-# The time to compile grows with the square of a schema's size in these two ways.
-MAX_OPTIONAL = 5000  # properties of one object
-MAX_COPIED = 1 << 20  # characters of definitions, over all members of one tool
+MAX_SECONDS = 10.0  # of CPU time, to write one grammar
+ANY = "/(?s:.*)/"
+_BITS = 64  # of a rule's parameter
+_MOST_UNORDERED = 48  # required members
+_COUNT_BITS = 8
+_FULL = (1 << _COUNT_BITS) - 1  # where the count stays
 
 
 class TooLargeError(Exception):
@@ -24,139 +19,151 @@ class TooLargeError(Exception):
 
 
 class Lark:
-    SPACE = "/[ \\n\\t]{1,40}/?"
-    JSON_STRING = '/"[^"\\\\\\x00-\\x1f]*"/'
+    """A grammar as it is being written. Rules and terminals with the same body are one."""
+
+    SPACE = "/[ \\n\\t]{1,40}/?"  # bounded, or a weak model could pad without end
 
     def __init__(self, special: Mapping[str, int], markers: tuple[str, ...]) -> None:
         """Those `markers` that are special tokens are matched as such by `literal`."""
         self._tokens = {marker: special[marker] for marker in markers if marker in special}
         self._lines: list[str] = []
-        self._shared: dict[str, str] = {}
+        self._names: dict[object, str] = {}
+        self._count = 0
         self._embedded: dict[str, str] = {}  # names, by source
-        self._values: dict[tuple[int, str], str] = {}  # rules, by a root's identity and a schema
-        self._copied: Counter[int] = Counter()  # by a root's identity
+        self._deadline = time.thread_time() + MAX_SECONDS
 
     def grammar(self, start: str) -> str:
         main = "\n".join(["%llguidance {}", f"start: {start}", *self._lines])
         others = [{"name": name, "lark_grammar": text} for text, name in self._embedded.items()]
         return json.dumps({"grammars": [{"lark_grammar": main}, *others]})
 
+    def check_time(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise TooLargeError(f"it takes over {MAX_SECONDS:g} s to compile")
+
     def embedded(self, source: str) -> str:
         """A whole grammar from a client, with names of its own."""
         return self.rule("@" + self._embedded.setdefault(source, f"g{len(self._embedded)}"))
 
-    def rule(self, body: str) -> str:
-        return self.shared(f"rule {body}", lambda: body)
+    def reserve(self, letter: str = "r") -> str:
+        """A name to `define` later."""
+        self._count += 1
+        return f"{letter}{self._count}"
 
-    def shared(self, key: str, body: Callable[[], str], options: str = "") -> str:
-        """One rule for each key. It has its name before its body, which may refer to it."""
-        if key not in self._shared:
-            name = self._shared[key] = f"r{len(self._shared)}"
-            self._lines.append(f"{name}{options}: {body()}")
-        return self._shared[key]
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body}")
+
+    def rule(self, body: str) -> str:
+        return self._named("r", body)
+
+    def terminal(self, body: str) -> str:
+        return self._named("T", body)
 
     @staticmethod
     def text(text: str) -> str:
         return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
+    def one_of(self, texts: Sequence[str]) -> str:
+        return self.terminal(" | ".join(map(self.text, texts)))
+
+    def is_token(self, markup: str) -> bool:
+        return markup in self._tokens
+
     def literal(self, markup: str) -> str:
         return f"<[{self._tokens[markup]}]>" if markup in self._tokens else self.text(markup)
 
-    def key(self, key: str | None, spell: Callable[[str], str], pattern: str) -> str:
-        """A member's name, or any name that fits `pattern`."""
-        return pattern if key is None else self.text(spell(key))
-
-    def json(self, schema: object, root: Schema) -> str:
-        """A JSON value. `schema` may refer to the definitions in `root`."""
-        whole = dict(schema) if isinstance(schema, Mapping) else {}
-        whole.pop("description", None)
-        key = id(root), json.dumps(whole)
-        if key not in self._values:
-            if schema is not root:
-                whole = self._with_definitions(whole, root)
-            if schemas.most_optional(whole) > MAX_OPTIONAL:
-                raise TooLargeError(f"an object has over {MAX_OPTIONAL:,} optional properties")
-            text = json.dumps(whole | {"x-guidance": _JSON_OPTIONS})
-            self._values[key] = self.rule(f"%json {text}")
-        return self._values[key]
-
-    def python_or_json(self, schema: object, root: Schema) -> str:
-        kinds = schemas.kinds(schema, root)
-        words = [words for kind, words in _PYTHON_WORDS.items() if kind in kinds]
-        return f"({' | '.join([self.json(schema, root), *words])})"
-
-    def text_until(self, schema: Schema, end: str, frame: str = "") -> str:
-        """Raw text that fits a string's schema, and then `frame` and `end`."""
-        limits = []
-        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-        if least or most != "":
-            limits.append(f"/(?s:.{{{least},{most}}})/")
-        if isinstance(pattern := schema.get("pattern"), str):
-            limits.append(_searching(pattern))
+    def text_until(self, limits: Sequence[str], end: str, frame: str = "") -> str:
+        """Raw text that matches all `limits`, and then `frame` and `end`."""
         if end in self._tokens:
-            text = self._terminal(" & ".join(limits) or _ANY)
-            return f"{text} {self.literal(end)}"
+            return f"{self.terminal(' & '.join(limits) or ANY)} {self.literal(end)}"
         if limits:
-            free = f"~({_ANY} {self.text(end)} {_ANY})"
+            free = f"~({ANY} {self.text(end)} {ANY})"
             body = f"({' & '.join([*limits, free])}) {self.text(frame + end)}"
         else:
-            body = f"{_ANY} {self.text(end)}"
-        return self.shared(f"lazy {body}", lambda: self._terminal(body), "[lazy]")
+            body = f"{ANY} {self.text(end)}"
+        return self.lazy(body)
 
-    def members(
-        self, schema: Schema, member: Callable[[str | None, object], str], separator: str
-    ) -> str:
-        """An object's members: each at most once, the required ones always, in any order.
+    def lazy(self, body: str) -> str:
+        """A terminal that ends at its first match. Only other lazy ones can match beside it."""
+        return self._named("r", self.terminal(body), "[lazy]")
 
-        A fixed order would bar a model from an optional member once it had written a later one.
-        Undeclared members (a key of `None`) are allowed where the schema has none or invites them.
-        """
-        declared = schemas.properties(schema)
-        names = schemas.required(schema)
-        required = [key for key in declared if key in names]
-        keys = required + [key for key in declared if key not in names]
-        rules = [self.rule(member(key, declared[key])) for key in keys]
-        others = schema.get("additionalProperties", "properties" not in schema)
-        if others is not False or schema.get("patternProperties"):
-            rules.append(self.rule(member(None, others)))
-        if not rules:
+    @staticmethod
+    def repeated(item: str, separator: str, least: int, most: float) -> str:
+        if most < 1:
             return '""'
-        if not keys:
-            return f"({rules[0]} ({separator} {rules[0]})*)?"
+        count = f"{{{max(least - 1, 0)},{'' if math.isinf(most) else int(most) - 1}}}"
+        more = f"({separator} {item}){count}" if most > 1 else ""
+        return f"({item} {more}){'' if least else '?'}"
 
-        name = f"m{len(self._lines)}"
-        counted = min(len(keys), _MAX_UNORDERED)
-        needed = min(len(required), _MAX_UNORDERED)
-        done = f'"" %if is_ones([0:{needed}])' if needed else '""'
-        for rule, before in ((name, ""), (f"{name}_more", separator)):
-            steps = [
-                f"{before} {one} {name}_more::set_bit({bit}) %if bit_clear({bit})"
-                if bit < counted
-                else f"{before} {one} {name}_more::_"
-                for bit, one in enumerate(rules)
+    @staticmethod
+    def tracked(required: int, *, ordered: bool) -> int:
+        """How many optional members `unordered` can keep from repeating."""
+        in_turn = ordered or required > _MOST_UNORDERED
+        return _BITS - _COUNT_BITS - (required.bit_length() if in_turn else required)
+
+    def unordered(
+        self,
+        required: Sequence[str],
+        optional: Sequence[str],
+        repeating: Sequence[str],
+        separator: str,
+        size: tuple[int, float],
+        *,
+        ordered: bool = False,
+    ) -> str | None:
+        """Members in any order, so that a model loses none by having written a later one first.
+
+        `ordered` keeps the required ones in turn, which loses nothing either. `size` is the least
+        and most members in all. `None` if that cannot be met.
+        """
+        least, most = max(size[0] - len(required), 0), size[1] - len(required)
+        if least > most or (least > len(optional) and not repeating):
+            return None
+        if not (required or optional or repeating):
+            return '""'
+        key = (*map(tuple, (required, optional, repeating)), separator, size, ordered)
+        if key in self._names:
+            return self._names[key]
+        # The parameter has three fields: the required members so far, the optional ones, and a
+        # count of the repeating ones.
+        name, last = self.reserve(), _BITS - _COUNT_BITS
+        first = last - self.tracked(len(required), ordered=ordered)
+        needed, chosen, count = f"[0:{first}]", f"[{first}:{last}]", f"[{last}:{_BITS}]"
+
+        def extras(number: int) -> str:
+            """The condition that there are at least so many members besides the required ones."""
+            sums = (
+                f"and(bit_count_ge({chosen}, {some}), ge({count}, {min(number - some, _FULL)}))"
+                for some in range(min(number, len(optional)) + 1)
+            )
+            return reduce("or({}, {})".format, sums)
+
+        steps: list[tuple[str, str, list[str]]] = []  # a member, the next parameter, conditions
+        if ordered or len(required) > _MOST_UNORDERED:
+            steps += [
+                (m, f"incr({needed})", [f"eq({needed}, {i})"]) for i, m in enumerate(required)
             ]
-            self._lines.append(f"{rule}::_: " + "\n  | ".join([done, *steps]))
-        return f"{name}::0"
+            done = [f"eq({needed}, {len(required)})"] if required else []
+        else:
+            steps += [(m, f"set_bit({i})", [f"bit_clear({i})"]) for i, m in enumerate(required)]
+            done = [f"is_ones({needed})"] if required else []
+        done += [extras(least)] if least else []
+        room = [f"not({extras(int(most))})"] if most <= _FULL else []
+        for bit, member in enumerate(optional, first):
+            steps.append((member, f"set_bit({bit})", [f"bit_clear({bit})", *room]))
+        steps += [(m, f"incr({count})" if least or room else "_", room) for m in repeating]
+        for rule, before in ((name, ""), (f"{name}_more", separator)):
+            lines = [f"{before} {m} {name}_more::{then}{_if(when)}" for m, then, when in steps]
+            self.define(f"{rule}::_", "\n  | ".join([f'""{_if(done)}', *lines]))
+        self._names[key] = f"{name}::0"
+        return self._names[key]
 
-    def _with_definitions(self, schema: dict[str, Any], root: Schema) -> dict[str, Any]:
-        """A member becomes a schema of its own, so what it refers to has to move in with it."""
-        if (kept := schemas.referred(schema, root)) is None:
-            return schema
-        moved = json.dumps(schema | {"$defs": {"root": kept}})
-        self._copied[id(root)] += len(moved)
-        if self._copied[id(root)] > MAX_COPIED:
-            raise TooLargeError(f"its references come to over {MAX_COPIED:,} characters")
-        return dict(json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root')))
-
-    def _terminal(self, body: str) -> str:
-        name = f"T{len(self._lines)}"
-        self._lines.append(f"{name}: {body}")
-        return name
+    def _named(self, letter: str, body: str, options: str = "") -> str:
+        if (key := (letter, body, options)) not in self._names:
+            self._names[key] = self.reserve(letter)
+            self.define(self._names[key] + options, body)
+        return self._names[key]
 
 
-def _searching(pattern: str) -> str:
-    """A schema's pattern may match anywhere, and a terminal must match whole."""
-    before = "" if pattern.startswith("^") else "(?s:.*)"
-    after = "" if pattern.endswith("$") else "(?s:.*)"
-    inner = re.sub(r"\\.|/", lambda m: "\\/" if m[0] == "/" else m[0], pattern)
-    return f"/{before}(?:{inner.removeprefix('^').removesuffix('$')}){after}/"
+def _if(conditions: Sequence[str]) -> str:
+    return f" %if {reduce('and({}, {})'.format, conditions)}" if conditions else ""

@@ -89,18 +89,58 @@ def _branches(pattern: str) -> Iterator[tuple[bool, str, bool]]:
         yield start, regex_to_lark(body, "dw") or "(?:)", end
 
 
-def as_json_text(pattern: str, flags: str = "") -> str:
-    """A pattern for the same texts as they are spelt between the quotes of a JSON string."""
+def as_json_terminal(pattern: str, flags: str = "") -> str:
+    """A terminal for the same texts as they are spelt between the quotes of a JSON string."""
     written = []
     for kind, text, dotall in _with_dotall(pattern, flags):
         if kind == "atom":
-            inner = (r"\s\S" if dotall else r"[^\n]") if text == "." else text
-            inner = f"\\{inner}" if inner in "]-&~" else inner
-            escapes = [rf"\\{e}" for c, e in _ESCAPES.items() if _matches(text, c, dotall)]
-            plain = rf'[{inner}&&[^"\\\x00-\x1f]]'
-            text = f"(?:{'|'.join([plain, *escapes])})"
+            plain, escapes = _in_json(text, dotall)
+            text = rf"(?:{plain}|\\[{escapes}])" if escapes else plain
         written.append(text)
-    return "".join(written)
+    return f"/{regex_to_lark(''.join(written), '')}/{flags}"
+
+
+def as_json_rule(pattern: str, flags: str = "") -> str:
+    """The same as the body of a rule, in which an escape's backslash is a terminal of its own.
+
+    A terminal that had taken the backslash of `\\n` in the hope of `\\t` could not give it back.
+    """
+    parts, written = list(_with_dotall(pattern, flags)), []
+    if not any(_in_json(text, dotall)[1] for kind, text, dotall in parts if kind == "atom"):
+        return as_json_terminal(pattern, flags)
+    flags = "i" if "i" in flags or "(?i" in pattern else ""
+    for at, (kind, text, dotall) in enumerate(parts):
+        if kind == "atom":
+            plain, escapes = _in_json(text, dotall)
+            run = "+" if _runs_out(parts, at) else ""  # a mask is quick only inside a terminal
+            escaped = f' | "\\\\" /[{escapes}]/' if escapes else ""
+            written.append(f"(/{regex_to_lark(plain, '')}{run}/{flags}{escaped})")
+        elif kind == "group":
+            written.append("" if text.endswith(")") else "(")
+        elif text != "?" or parts[at - 1][1][-1] not in "*+?}" or parts[at - 1][0] == "atom":
+            written.append(text)
+    return f"({' '.join(written)})"
+
+
+def _runs_out(parts: list[tuple[str, str, bool]], at: int) -> bool:
+    """Whether the atom `at` repeats freely, and what follows needs none of its characters."""
+    _, atom, dotall = parts[at]
+    after = [text for _, text, _ in parts[at + 1 :] if text != ")"]
+    if at + 1 == len(parts) or parts[at + 1][1] not in ("*", "+"):
+        return False
+    if len(after) == 1:
+        return True
+    follower = {r"\n": "\n"}.get(after[1], after[1])
+    certain = len(follower) == 1 and follower not in "(|*+?." and after[2:3] in ([], ["+"])
+    return certain and not _matches(atom, follower, dotall)
+
+
+def _in_json(atom: str, dotall: bool) -> tuple[str, str]:
+    """A class of its characters that need no escape, and the letters that escape the others."""
+    inner = (r"\s\S" if dotall else r"[^\n]") if atom == "." else atom
+    inner = f"\\{inner}" if inner in ("]", "-", "&", "~") else inner
+    escapes = "".join(letter for one, letter in _ESCAPES.items() if _matches(atom, one, dotall))
+    return rf'[{inner}&&[^"\\\x00-\x1f]]', escapes
 
 
 def may_hold(pattern: str, flags: str, characters: str) -> bool:

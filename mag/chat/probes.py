@@ -4,6 +4,9 @@ from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from mag.chat import patterns
+
+EMPTY = "no text matches it"
 # The defaults end a reply in an object with some hundreds of optional properties.
 LIMITS = LLParserLimits(
     max_items_in_row=50_000,
@@ -31,11 +34,18 @@ def error_of(matcher: LLMatcher) -> str:
 def fault(source: str) -> str:
     """Why no text can be written with a Lark grammar, or "" if one can."""
     matcher = _matcher(source)
-    if not any(matcher.compute_bitmask()) and not matcher.is_error():
-        return "no text matches it"
-    return error_of(matcher)
+    matcher.compute_bitmask()
+    return EMPTY if error_of(matcher) == "NoExtensionBias" else error_of(matcher)
 
 
 def matches(source: str, text: str) -> bool:
     matcher = _matcher(source)
     return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()
+
+
+def compiles(pattern: str) -> bool:
+    """Whether a grammar can hold a schema's pattern. It cannot look ahead or refer back."""
+    try:
+        return not fault(f"start: {patterns.searching(pattern)}")
+    except ValueError:
+        return False

@@ -1,103 +1,251 @@
-"""Reading JSON schemas as clients really send them: any part may be missing or malformed."""
+"""Reads a JSON schema as a list of variants, from which grammars and typed values are made.
+
+What cannot be read, or would take too long to, allows anything. Only that keyword is given up.
+"""
 
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
+from mag.chat import patterns, probes
+from mag.chat.bounds import MAX_DEPTH
 from mag.chat.conversation import Schema
+from mag.chat.variants import KINDS, Schemas, Variant, identity, kind_of, listed
 
-_REFERENCE = re.compile(r'"\$ref": "#([^"]*)')
-_KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+_MOST_ALTERNATIVES = 1024  # from `anyOf` and `oneOf`
+_MOST_CASES = 32  # from conditions, which a grammar has to follow side by side
+_STEPS_EACH = 20_000  # for one schema, so that it cannot use up those of the others
+_PATTERN_STEPS = 200
+_NOTES = {"title", "description", "default", "examples", "$comment", "format", "$schema"}
+_OPPOSITES = {  # the type that a limit applies to, the limit that breaks it, and how far beyond
+    "minimum": ("number", "exclusiveMaximum", 0),
+    "maximum": ("number", "exclusiveMinimum", 0),
+    "exclusiveMinimum": ("number", "maximum", 0),
+    "exclusiveMaximum": ("number", "minimum", 0),
+    "minLength": ("string", "maxLength", -1),
+    "maxLength": ("string", "minLength", 1),
+    "minItems": ("array", "maxItems", -1),
+    "maxItems": ("array", "minItems", 1),
+}
+
+_Cases = list[tuple[Schema, ...]]  # any of these, each of which is all of its parts
 
 
-def kind_of(value: object) -> str:
-    return "null" if value is None else _KINDS.get(type(value), "object")
+class SchemaReader:
+    """Reads the parts of one schema, in at most so many `steps` of a few microseconds."""
 
+    def __init__(self, root: Schema, steps: int) -> None:
+        self.root = root
+        self.given_up: set[str] = set()  # keywords
+        self._steps, self._floor = steps, 0
+        self._known: dict[frozenset[str], list[Variant]] = {}
 
-def resolve(schema: object, root: Schema) -> Schema:
-    """Follow references within `root`. What cannot be read allows anything."""
-    for _ in range(8):
+    @staticmethod
+    def key(schemas: Schemas) -> frozenset[str]:
+        return frozenset(map(json.dumps, schemas))
+
+    def arguments(self) -> list[Variant]:
+        """The root, as a tool's arguments."""
+        found = [one for one in self.variants((self.root,)) if one.kind == "object"]
+        return found or [Variant("object", (self.root,))]
+
+    def variants(self, schemas: Schemas) -> list[Variant]:
+        if (key := self.key(schemas)) not in self._known:
+            self._floor = max(0, self._steps - _STEPS_EACH)
+            cases = self._cases({"allOf": list(schemas)}, ())
+            self._known[key] = [Variant(kind, parts) for parts in cases for kind in _kinds(parts)]
+        return self._known[key]
+
+    def member(self, variant: Variant, key: str) -> Schemas:
+        return self.members(variant, key, lambda pattern: self._matches(pattern, key))
+
+    def members(self, variant: Variant, key: str | None, fits: Callable[[str], bool]) -> Schemas:
+        """What holds for a member. `None` is any undeclared key that `fits` just those patterns."""
+        found: list[object] = []
+        for part in variant.parts:
+            declared, named = mapping(part, "properties"), mapping(part, "patternProperties")
+            usable = [pattern for pattern in named if self.usable(pattern, "patternProperties")]
+            own = [named[pattern] for pattern in usable if fits(pattern)]
+            own += [declared[key]] if key is not None and key in declared else []
+            if not own and len(usable) == len(named) and "additionalProperties" in part:
+                own = [part["additionalProperties"]]
+            found += own
+        unknown = "patternProperties" in self.given_up
+        return tuple(found) or (() if unknown else variant.schemas("unevaluatedProperties"))
+
+    def usable(self, pattern: str, keyword: str = "pattern") -> bool:
+        if not (usable := probes.compiles(pattern)):
+            self.given_up.add(keyword)
+        return usable
+
+    def allows(self, schemas: Schemas, value: object) -> bool:
+        return any(self.admits(variant, value) for variant in self.variants(schemas))
+
+    def admits(self, variant: Variant, value: Any) -> bool:
+        """False only if `value` surely does not fit. An integer has no decimal point here."""
+        kind = kind_of(value)
+        if kind != variant.kind and (kind, variant.kind) != ("integer", "number"):
+            return False
+        self._steps -= 1
+        if self._steps <= 0:
+            return True
+        if variant.choices is not None and identity(value) not in variant.choices:
+            return False
+        if variant.excluded and identity(value) in variant.excluded:
+            return False
+        if kind in ("integer", "number"):
+            whole = [step for step in variant.steps if type(step) is type(value) is int]
+            return variant.within(value) and not any(value % step for step in whole)
+        if kind in ("boolean", "null"):
+            return True
+        least, most = variant.size({"string": "Length", "array": "Items"}.get(kind, "Properties"))
+        if not least <= len(value) <= most:
+            return False
+        if kind == "string":
+            usable = filter(self.usable, variant.all("pattern", str))
+            return all(self._matches(pattern, value) for pattern in usable)
+        if kind == "array":
+            return all(self.allows(variant.item(i), item) for i, item in enumerate(value))
+        return all(key in value for key in variant.required) and all(
+            self.allows(self.member(variant, key), item) for key, item in value.items()
+        )
+
+    def _matches(self, pattern: str, text: str) -> bool:
+        self._steps -= _PATTERN_STEPS
+        return self._steps > 0 and probes.matches(f"start: {patterns.searching(pattern)}", text)
+
+    def _cases(self, schema: object, inside: tuple[int, ...]) -> _Cases:
+        """`inside`: the identities of the schemas that led here, since references may loop."""
+        self._steps -= 1
         if not isinstance(schema, Mapping):
-            break
-        if isinstance(parts := schema.get("allOf"), list) and len(parts) == 1:
-            schema = parts[0]
-        elif isinstance(reference := schema.get("$ref"), str):
-            schema = root
-            for key in reference.split("/")[1:]:
-                schema = schema.get(key) if isinstance(schema, Mapping) else None
-        else:
-            return schema
-    return {}
+            return [] if schema is False else [()]
+        if id(schema) in inside or len(inside) > MAX_DEPTH or self._steps <= self._floor:
+            self.given_up.add("$ref" if self._steps > 0 else "all past its first parts")
+            return [()]
+        cases: _Cases = [(schema,)]
+        for keyword, choices in self._applied(schema):
+            more = [case for one in choices for case in self._cases(one, (*inside, id(schema)))]
+            most = _MOST_ALTERNATIVES if keyword.endswith(("Of", "$ref")) else _MOST_CASES
+            if min(len(cases), len(more)) > 1 and len(cases) * len(more) > most:
+                self.given_up.add(keyword)
+            else:
+                cases = [(*a, *b) for a in cases for b in more]
+                self._steps -= len(cases) + sum(map(len, cases)) // 16
+                cases = [case for case in cases if _kinds(case)]
+            if self._steps <= self._floor:
+                self.given_up.add(keyword)
+                break
+        return cases
+
+    def _applied(self, schema: Schema) -> Iterator[tuple[str, Sequence[object]]]:
+        """Each keyword that brings in other schemas, with those of which one must hold."""
+        if isinstance(schema.get("$ref"), str):
+            yield "$ref", [self._target(schema["$ref"])]
+        for one in _list(schema, "allOf"):
+            yield "allOf", [one]
+        if options := _list(schema, "anyOf"):
+            yield "anyOf", options
+        if options := _list(schema, "oneOf"):
+            # Most options exclude each other by themselves, but not those that only ask for keys.
+            asking = [
+                one for one in options[:8] if isinstance(one, dict) and [*one] == ["required"]
+            ]
+            others = ([{"not": other} for other in asking if other is not one] for one in options)
+            yield "oneOf", [{"allOf": [a, *b]} for a, b in zip(options, others, strict=True)]
+        if "not" in schema and (opposite := self._opposite(schema["not"])) is not None:
+            yield "not", opposite
+        if "if" in schema:
+            met = {"allOf": [schema["if"], schema.get("then")]}
+            yield "if", [met, {"allOf": [{"not": schema["if"]}, schema.get("else")]}]
+        for keyword in ("dependentRequired", "dependentSchemas", "dependencies"):
+            for key, then in mapping(schema, keyword).items():
+                needs = {"required": then} if isinstance(then, list) else then
+                present = {"type": "object", "required": [key], "allOf": [needs]}
+                yield keyword, [_without(key), present, _other_than("object")]
+
+    def _target(self, reference: str) -> object:
+        base, _, pointer = reference.partition("#")
+        found: Any = self.root if base in ("", self.root.get("$id")) else None
+        if pointer[:1] not in ("", "/"):
+            definitions = mapping(self.root, "$defs").values()
+            named = (one for one in definitions if isinstance(one, Mapping))
+            found = next((one for one in named if one.get("$anchor") == pointer), None)
+        for step in unquote(pointer).split("/")[1:]:
+            if isinstance(found, list):
+                found = {str(index): item for index, item in enumerate(found)}
+            step = step.replace("~1", "/").replace("~0", "~")
+            found = found.get(step) if isinstance(found, Mapping) else None
+        if found is None:
+            self.given_up.add("$ref")
+        return found
+
+    def _opposite(self, schema: object) -> list[object] | None:
+        """The ways to break a schema, or `None` if they are not all known."""
+        if not isinstance(schema, Mapping):
+            return [] if schema is True else None
+        if [*schema] in (["enum"], ["const"]):
+            return None  # `Variant.excluded` reads it
+        ways: list[object] = []
+        for keyword, value in schema.items():
+            if keyword in ("enum", "const"):
+                ways.append({"not": {keyword: value}})
+            elif keyword == "type" and (kinds := _named_kinds(schema)):
+                ways.append(_other_than(*kinds))
+            elif keyword == "required":
+                ways += [_without(key) for key in _list(schema, keyword) if isinstance(key, str)]
+            elif keyword == "properties":
+                for key, one in mapping(schema, keyword).items():
+                    inner = (
+                        one["not"] if isinstance(one, dict) and [*one] == ["not"] else {"not": one}
+                    )
+                    ways.append({"type": "object", "required": [key], "properties": {key: inner}})
+            elif keyword in _OPPOSITES and type(value) in (int, float):
+                kind, limit, beyond = _OPPOSITES[keyword]
+                ways += [{"type": kind, limit: value + beyond}]
+            elif keyword == "not":
+                ways.append(value)
+            elif keyword == "anyOf":
+                ways.append({"allOf": [{"not": one} for one in _list(schema, keyword)]})
+            elif keyword == "allOf":
+                ways += [{"not": one} for one in _list(schema, keyword)]
+            elif keyword not in _NOTES:
+                self.given_up.add("not")
+                return None
+        return ways
 
 
-def referred(schema: Schema, root: Schema) -> Schema | None:
-    """The part of `root` that `schema` needs, directly or not. `None` if it refers to nothing."""
-    kept: dict[str, dict[str, Any]] = {}
-    waiting = [schema]
-    while waiting:
-        for path in _REFERENCE.findall(json.dumps(waiting.pop())):
-            group, name = [*path.split("/"), "", ""][1:3]
-            if not isinstance(root.get(group), Mapping) or name not in root[group]:
-                return {key: value for key, value in root.items() if key not in ("$id", "$schema")}
-            if name not in kept.setdefault(group, {}):
-                kept[group][name] = root[group][name]
-                waiting.append(root[group][name])
-    return kept or None
-
-
-def options(schema: object, root: Schema) -> list[Schema]:
-    """The alternatives of a schema, each with at most one type."""
-    found: list[Schema] = []
-    waiting = [schema]
-    for _ in range(256):  # references may form a cycle
-        if not waiting:
-            return found
-        option = resolve(waiting.pop(0), root)
-        union, kinds = option.get("anyOf") or option.get("oneOf"), option.get("type")
-        if isinstance(union, list) and "type" not in option:
-            waiting += union
-        elif isinstance(kinds, list):
-            found += [{**option, "type": kind} for kind in kinds]
-        else:
-            found.append(option)
-    return [{}]
-
-
-def choices(schema: Schema) -> list[Any] | None:
-    """The only values allowed, if the schema lists them."""
-    if "const" in schema:
-        return [schema["const"]]
-    listed = schema.get("enum")
-    return listed if isinstance(listed, list) and listed else None
-
-
-def kinds(schema: object, root: Schema) -> set[str]:
-    """The JSON types that a schema allows, with "any" where it does not say."""
-    found: set[str] = set()
-    for option in options(schema, root):
-        if isinstance(kind := option.get("type"), str):
-            found.add(kind)
-        elif listed := choices(option):
-            found.update(map(kind_of, listed))
-        else:
-            found.add("object" if "properties" in option else "any")
-    return found
-
-
-def properties(schema: Schema) -> Mapping[str, Any]:
-    found = schema.get("properties")
+def mapping(schema: Schema, keyword: str) -> Mapping[str, Any]:
+    found = schema.get(keyword)
     return found if isinstance(found, Mapping) else {}
 
 
-def required(schema: Schema) -> set[str]:
-    listed = schema.get("required")
-    return {key for key in listed if isinstance(key, str)} if isinstance(listed, list) else set()
+def _list(schema: Schema, keyword: str) -> list[Any]:
+    found = schema.get(keyword)
+    return found if isinstance(found, list) else []
 
 
-def most_optional(schema: object) -> int:
-    """The largest number of optional properties that any object inside has."""
-    if isinstance(schema, Mapping):
-        own = len(properties(schema).keys() - required(schema))
-        return max(own, most_optional([*schema.values()]))
-    return max(map(most_optional, schema), default=0) if isinstance(schema, list) else 0
+def _without(key: str) -> Schema:
+    return {"type": "object", "properties": {key: False}}
+
+
+def _other_than(*kinds: str) -> object:
+    others = [kind for kind in KINDS if kind not in kinds]
+    return {"type": others} if others else False
+
+
+def _named_kinds(part: Schema) -> list[str]:
+    named = _list(part, "type") or [part.get("type")]
+    kinds = [kind for kind in (*KINDS, "integer") if kind in named]
+    return [*kinds, "null"] if kinds and part.get("nullable") is True else kinds  # OpenAPI's
+
+
+def _kinds(parts: tuple[Schema, ...]) -> list[str]:
+    given = [kinds for part in parts if (kinds := _named_kinds(part))]
+    given += [[*{*map(kind_of, values)}] for part in parts for values in listed(part)]
+    if not given and any("properties" in part for part in parts):
+        return ["object"]
+    kinds = [kind for kind in KINDS if all(kind in one for one in given)]
+    if "number" not in kinds and all("integer" in one or "number" in one for one in given):
+        kinds.append("integer")
+    return kinds

@@ -4,7 +4,6 @@ import json
 import re
 from functools import lru_cache
 
-from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from mag.chat import patterns, probes
@@ -23,6 +22,7 @@ _PART = re.compile(
     |(?P<opaque>%json|%regex|%lark|~(?!\s*\d)|<[^\s<>]+>)""",
     re.VERBOSE,
 )
+_NAMED = re.compile(rf"{_PART.pattern}|(?P<name>[\w-]+)(?P<defined>[ \t]*:)?", re.VERBOSE)
 _IMPORT = re.compile(r"%import\s+common(?:\.(\w+)(?:[ \t]*->[ \t]*(\w+))?|\s*\(([\w\s,]+)\))")
 _COMMON = {  # those of Lark's own terminals that can hold a character which JSON escapes
     "WS": r"/[ \t\f\r\n]+/",
@@ -59,25 +59,54 @@ def source(grammar: TextGrammar) -> str:
 
 def in_json_string(grammar: TextGrammar) -> str | None:
     """The grammar of the same texts with JSON's escapes. `None` if it cannot be rewritten."""
+    text = _without_imports(grammar)
+    # Only whole terminals can be ignored, and a lone one has no neighbour to take a backslash from.
+    split = "%ignore" not in text and grammar.syntax != "regex"
+    pattern = patterns.as_json_rule if split else patterns.as_json_terminal
 
     def rewrite(part: re.Match[str]) -> str:
         if part["opaque"]:
             raise ValueError(part[0])
         if part["string"]:
-            return json.dumps(json.dumps(_literal(part[0]), ensure_ascii=False)[1:-1])
+            spelt = json.dumps(_literal(part[0]), ensure_ascii=False)[1:-1]
+            if not split or "\\" not in spelt:
+                return json.dumps(spelt, ensure_ascii=False)
+            pieces = filter(None, re.split(r"(\\)(.)", spelt))
+            return f"({' '.join(json.dumps(piece, ensure_ascii=False) for piece in pieces)})"
         if part["first"]:
             first, last = (ord(_literal(part[end])) for end in ("first", "last"))
-            return "/" + patterns.as_json_text(rf"[\U{first:08x}-\U{last:08x}]") + "/"
-        if part["pattern"]:
-            text = patterns.as_json_text(part["pattern"], part["flags"])
-            return f"/{regex_to_lark(text, '')}/{part['flags']}"
-        return part[0]
+            return pattern(rf"[\U{first:08x}-\U{last:08x}]")
+        return pattern(part["pattern"], part["flags"]) if part["pattern"] else part[0]
 
     try:
-        text = _PART.sub(rewrite, _without_imports(grammar))
+        text = _PART.sub(rewrite, text)
     except (ValueError, TypeError):
         return None
+    text = _as_rules(text) if split else text
     return None if probes.fault(text) else text
+
+
+def _as_rules(text: str) -> str:
+    """Makes a rule of each named terminal that has a backslash in it, or they would merge again."""
+    users: dict[str, set[str]] = {}  # by a name or a backslash: the terminals that have it
+    defined = ""
+    for part in _NAMED.finditer(text):
+        if part["defined"]:
+            defined = part["name"] if part["name"].isupper() else ""
+        elif defined:
+            users.setdefault(part[0], set()).add(defined)
+    changed, waiting = set[str](), [json.dumps("\\")]
+    while waiting:
+        found = users.get(waiting.pop(), set()) - changed
+        changed |= found
+        waiting += found
+
+    def rename(part: re.Match[str]) -> str:
+        if part["name"] not in changed:
+            return part[0]
+        return f"terminal_{part['name'].lower()}{part['defined'] or ''}"
+
+    return _NAMED.sub(rename, text)
 
 
 def before(grammar: TextGrammar, marker: str) -> str | None:

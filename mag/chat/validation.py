@@ -45,7 +45,7 @@ class ReplyValidator:
         if isinstance(wanted, TextGrammar):
             self._answer = partial(_text_fault, text_grammars.source(wanted))
         elif wanted is not None:
-            self._answer = _schema_check(json.dumps(wanted), "the JSON schema")
+            self._answer = require_checkable(wanted)
         self._calls: dict[str, _Check] = {}
         for tool in tools:
             if tool.grammar:
@@ -68,6 +68,11 @@ class ReplyValidator:
     def call_fault(self, tool: str, arguments: str) -> str | None:
         fault = self._calls[tool](arguments) if self.covers(tool) else None
         return fault and f"the model's call to {tool!r} {fault}"
+
+
+def require_checkable(schema: Schema) -> _Check:
+    """Raises `InvalidRequestError`, with the keyword, for an answer's schema that is malformed."""
+    return _schema_check(json.dumps(schema), "the JSON schema")
 
 
 def _text_fault(grammar: str, text: str) -> str | None:

@@ -13,7 +13,6 @@ from mag.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text
 from mag.chat.history import arguments_of
 from mag.chat.parser import ReplyParser
 from mag.chat.sandbox import TemplateError
-from mag.chat.schemas import referred
 from mag.chat.traits import Thinking
 from mag.server.body import parse_object
 from mag.server.errors import ApiError
@@ -149,11 +148,3 @@ def test_numbers_that_json_lacks_come_back_from_a_history_as_text(chat):
     assert arguments_of(call) == {"a": "NaN", "b": ["Infinity"]}
     history = (Message("user"), Message("assistant", calls=(call,)), Message("tool"))
     assert "NaN" in chat.tokenizer.decode(chat.prompt(Conversation(history)).tokens)
-
-
-def test_a_member_takes_along_only_the_definitions_that_it_needs():
-    needed = {"a": {"items": {"$ref": "#/$defs/b/items"}}, "b": {"items": {"$ref": "#/$defs/a"}}}
-    root = {"$defs": needed | {"c": {}}}
-    assert referred({"$ref": "#/$defs/a"}, root) == {"$defs": needed}
-    assert referred({"$ref": "#"}, root) == root
-    assert referred({"type": "string"}, root) is None

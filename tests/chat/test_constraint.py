@@ -4,7 +4,7 @@ import random
 import pytest
 
 from mag.chat import Conversation, Message, Tool
-from mag.chat.lark import MAX_OPTIONAL
+from mag.chat.values import MAX_OPTIONAL
 from mag.engine import InvalidRequestError
 from tests.support.chat import EDIT, READ, allows, collect, spell, xml_call
 
@@ -259,4 +259,6 @@ def test_a_schema_that_would_take_long_to_compile_is_refused_or_loosened(chat_fo
     assert not caplog.text
     apart = {name: {"$ref": f"#/$defs/{name}"} for name in ring}
     start(chat, tools=(Tool("f", parameters={"properties": apart, "$defs": ring}),))
-    assert "enforced only in part: its references come to over" in caplog.text
+    assert not caplog.text
+    start(chat, tools=(Tool("f", parameters={"properties": {"a": wide}}),))
+    assert "enforced only in part: an object has over 5,000" in caplog.text

@@ -1,16 +1,18 @@
 """Gemma 4's calls: `<|tool_call>call:f{k:<|"|>text<|"|>,n:1}<tool_call|>`."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
+from typing import Any
 
-from mag.chat import schemas
+from mag.chat import scalars, text_grammars
 from mag.chat.bounds import MAX_DEPTH
-from mag.chat.calls.syntax import CallSyntax, Emit, dumps, escaped, read_name
-from mag.chat.conversation import Schema, Tool
+from mag.chat.calls.syntax import CallSyntax, Emit, dumps, escaped, from_json, read_json, read_name
+from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
 from mag.chat.lark import Lark
 from mag.chat.reader import MismatchError, Reader, Waiting
+from mag.chat.values import JsonValues, MemberStyle
+from mag.chat.variants import Variant
 
 _QUOTE = '<|"|>'
 _KEY = re.compile(r"[^:,{}\[\]<]*")
@@ -18,7 +20,38 @@ _SCALAR = re.compile(r"[^,{}\[\]<]*")
 _Take = Callable[[str], object]
 
 
+class _GemmaValues(JsonValues):
+    """Like JSON, but with bare keys, raw strings between markers, and no white space."""
+
+    space = ""
+    style = MemberStyle("", '":"', '","', bare=r'[^:,{}\[\]<\s"]([^:,{}\[\]<]*[^:,{}\[\]<\s])?')
+
+    def string(self, variant: Variant) -> str | None:
+        if (limits := scalars.raw_limits(variant, self.reader.given_up)) is None:
+            return None
+        return f"{self.lark.literal(_QUOTE)} {self.lark.text_until(limits, _QUOTE)}"
+
+    def scalars(self, values: list[Any]) -> str | None:
+        lark, quote = self.lark, self.lark.literal(_QUOTE)
+        texts = [value for value in values if isinstance(value, str)]
+        others = [value for value in values if not isinstance(value, str)]
+        quoted = f"{quote} {lark.one_of(texts)} {quote}" if texts else None
+        return self.either([quoted, super().scalars(others) if others else None])
+
+    def custom_input(self, tool: Tool) -> str | None:
+        if tool.grammar is None:
+            return None
+        lark, quote = self.lark, self.lark.literal(_QUOTE)
+        if lark.is_token(_QUOTE):
+            return f"{quote} {lark.embedded(text_grammars.source(tool.grammar))} {quote}"
+        inner = text_grammars.before(tool.grammar, _QUOTE)
+        return inner and f"{quote} {lark.embedded(inner)} {quote}"
+
+
 class GemmaCalls(CallSyntax):
+    """Calls in Gemma's own notation."""
+
+    values = _GemmaValues
     opener, closer = "<|tool_call>", "<tool_call|>"
 
     def parse(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[None]:
@@ -31,10 +64,10 @@ class GemmaCalls(CallSyntax):
         emit(CallEnd())
         yield from self.close(reader)
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
-        root = tool.parameters
-        arguments = _option_rule(lark, {**root, "type": "object"}, root)
-        return f"{lark.literal(f'call:{tool.name}')} {arguments}"
+    def call_rule(self, values: JsonValues, tool: Tool) -> str | None:
+        members = values.arguments(tool, values.style, values.value)
+        head = values.lark.literal(f"call:{tool.name}")
+        return members and f"{head} {values.enclosed('{}', members)}"
 
     def block_rule(self, lark: Lark, call: str, *, several: bool) -> str:
         return f"{call} {lark.literal(self.closer)}"
@@ -61,10 +94,7 @@ def _read_value(reader: Reader, take: _Take, depth: int) -> Waiting[None]:
             yield from reader.space()
         take(closer)
     elif text := (yield from reader.run(_SCALAR)).strip():
-        try:
-            take(dumps(json.loads(text)))
-        except ValueError:
-            take(dumps(text))
+        take((from_json(text) or (text, dumps(text)))[1])
     else:
         raise MismatchError
 
@@ -72,6 +102,8 @@ def _read_value(reader: Reader, take: _Take, depth: int) -> Waiting[None]:
 def _read_key(reader: Reader, take: _Take) -> Waiting[None]:
     if (yield from reader.sees(_QUOTE)):
         yield from _read_string(reader, take)
+    elif (yield from reader.sees('"')):
+        take(dumps((yield from read_json(reader))))
     else:
         take(dumps((yield from reader.run(_KEY)).strip()))
     yield from reader.expect(":")
@@ -84,43 +116,3 @@ def _read_string(reader: Reader, take: _Take) -> Waiting[None]:
     if not (yield from reader.until((_QUOTE,), lambda text: take(escaped(text)))):
         raise MismatchError
     take('"')
-
-
-def _value_rule(lark: Lark, schema: object, root: Schema) -> str:
-    def alternatives() -> str:
-        options = schemas.options(schema, root)
-        return " | ".join(_option_rule(lark, option, root) for option in options)
-
-    return lark.shared(json.dumps(schema) + str(id(root)), alternatives)  # schemas may recurse
-
-
-def _option_rule(lark: Lark, schema: Schema, root: Schema) -> str:
-    quote = lark.literal(_QUOTE)
-    listed = schemas.choices(schema)
-    if listed and not any(isinstance(value, dict | list) for value in listed):
-        return " | ".join(
-            f"{quote} {lark.text(value)} {quote}" if isinstance(value, str) else lark.text(text)
-            for value, text in zip(listed, map(dumps, listed), strict=True)
-        )
-    kind = min(schemas.kinds(schema, root))
-    if kind == "string":
-        return f"{quote} {lark.text_until(schema, _QUOTE)}"
-    if kind == "array":
-        item = _value_rule(lark, schema.get("items"), root)
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
-        if most == 0:
-            return '"[" "]"'
-        more = f'("," {item}){{{max(least - 1, 0)},{most - 1 if most else ""}}}'
-        return f'"[" ({item} {more if most != 1 else ""}){"" if least else "?"} "]"'
-    if kind == "object":
-
-        def member(key: str | None, value: object) -> str:
-            name = lark.key(key, str, "/[^:,{}\\[\\]<]+/")
-            return f'{name} ":" {_value_rule(lark, value, root)}'
-
-        members = lark.members(schema, member, '","')
-        return f'"{{" {members} "}}"'
-    if kind == "any":
-        every = ["string", "number", "boolean", "null", "array", "object"]
-        return _value_rule(lark, {"type": every}, root)
-    return lark.json(schema, root)

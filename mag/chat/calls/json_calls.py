@@ -3,11 +3,12 @@
 import json
 from collections.abc import Callable, Mapping
 
-from mag.chat.calls.syntax import Calls, CallSyntax, Emit, as_json, dumps, read_value
+from mag.chat.calls.syntax import Calls, CallSyntax, Emit, as_json, dumps, read_json, read_value
 from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
 from mag.chat.lark import Lark
 from mag.chat.reader import MismatchError, Reader, Waiting
+from mag.chat.values import JsonValues
 
 
 class JsonCalls(CallSyntax):
@@ -22,22 +23,10 @@ class JsonCalls(CallSyntax):
         yield from _read_call(reader, emit)
         yield from self.close(reader)
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
-        root = tool.parameters
-        if "properties" in root:
-            members = lark.members(
-                root,
-                lambda key, schema: (
-                    f"{lark.key(key, dumps, lark.JSON_STRING)} "
-                    f'":" {lark.SPACE} {lark.json(schema, root)}'
-                ),
-                f'"," {lark.SPACE}',
-            )
-            arguments = f'"{{" {lark.SPACE} {members} {lark.SPACE} "}}"'
-        else:
-            arguments = lark.json({**root, "type": "object"}, root)
-        head = lark.literal(f'{{"name": {dumps(tool.name)}, "arguments": ')
-        return f'{head} {arguments} "}}"'
+    def call_rule(self, values: JsonValues, tool: Tool) -> str | None:
+        members = values.arguments(tool, values.style, values.value)
+        head = values.lark.literal(f'{{"name": {dumps(tool.name)}, "arguments": ')
+        return members and f'{head} {values.enclosed("{}", members)} "}}"'
 
     def block_rule(self, lark: Lark, call: str, *, several: bool) -> str:
         return f"{lark.SPACE} {call} {lark.SPACE} {lark.literal(self.closer)}"
@@ -80,7 +69,7 @@ def _read_call(reader: Reader, emit: Emit) -> Waiting[None]:
         yield from reader.space()
         if not (yield from reader.sees('"')):
             raise MismatchError
-        key = yield from _read_json(reader)
+        key = yield from read_json(reader)
         yield from reader.expect(":")
         yield from reader.space()
         arguments = key in ("arguments", "parameters") and not streamed
@@ -88,7 +77,7 @@ def _read_call(reader: Reader, emit: Emit) -> Waiting[None]:
             streamed = True
             yield from read_value(reader, lambda text: emit(Arguments(text)))
         else:
-            value = yield from _read_json(reader)
+            value = yield from read_json(reader)
             if key == "name" and isinstance(value, str) and not named:
                 named = True
                 emit(CallStart(value))
@@ -105,12 +94,3 @@ def _read_call(reader: Reader, emit: Emit) -> Waiting[None]:
     else:
         yield from reader.accept("}")
     emit(CallEnd())
-
-
-def _read_json(reader: Reader) -> Waiting[object]:
-    parts: list[str] = []
-    yield from read_value(reader, parts.append)
-    try:
-        return json.loads("".join(parts), strict=False)
-    except (ValueError, RecursionError):
-        raise MismatchError from None

@@ -6,21 +6,28 @@ ends only at a quote that the rest of a call follows. Double quotes have JSON's 
 
 from collections.abc import Callable, Mapping
 
-from mag.chat import schemas
 from mag.chat.calls.syntax import (
+    STEPS,
     Calls,
     CallSyntax,
     Emit,
     dumps,
     escaped,
+    from_json,
+    from_python,
+    read_json,
     read_name,
     read_value,
-    readings,
 )
 from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
 from mag.chat.lark import Lark
 from mag.chat.reader import MismatchError, Reader, Waiting
+from mag.chat.schemas import SchemaReader
+from mag.chat.values import JsonValues, MemberStyle
+from mag.chat.variants import Schemas, Variant
+
+_STYLE = MemberStyle("", '"="', '", "', bare=r"[A-Za-z0-9_.:/@$-]+")
 
 
 class PythonCalls(CallSyntax):
@@ -40,16 +47,15 @@ class PythonCalls(CallSyntax):
         yield from reader.expect("]")
         yield from self.close(reader)
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
+    def call_rule(self, values: JsonValues, tool: Tool) -> str | None:
         """Strings take double quotes here, since nothing tells where the other kind ends."""
-        root = tool.parameters
 
-        def member(key: str | None, schema: object) -> str:
-            name = lark.key(key, str, "/[A-Za-z_][A-Za-z0-9_]*/")
-            return f'{name} "=" {lark.python_or_json(schema, root)}'
+        def argument(schemas: Schemas) -> str | None:
+            words = (_words(values, one) for one in values.reader.variants(schemas))
+            return values.either([values.value(schemas), *words])
 
-        members = lark.members(root, member, '", "')
-        return f'{lark.text(f"{tool.name}(")} {members} ")"'
+        members = values.arguments(tool, _STYLE, argument)
+        return members and f'{values.lark.text(f"{tool.name}(")} {members} ")"'
 
     def block_rule(self, lark: Lark, call: str, *, several: bool) -> str:
         more = f'(", " {call})*' if several else ""
@@ -65,12 +71,14 @@ class PythonCalls(CallSyntax):
     def _read_arguments(
         self, reader: Reader, name: str, tools: Mapping[str, Tool], take: Callable[[str], object]
     ) -> Waiting[None]:
-        keys = set(schemas.properties(tools[name].parameters)) if name in tools else set()
+        schema = SchemaReader(tools[name].parameters if name in tools else {}, STEPS)
+        keys = {key for variant in schema.arguments() for key in variant.keys}
         take("{")
         separator = ""
         yield from reader.space()
         while not (yield from reader.accept(")")):
-            key = yield from read_name(reader)
+            quoted = yield from reader.sees('"')
+            key = yield from (read_json if quoted else read_name)(reader)
             yield from reader.expect("=")
             take(f"{separator}{dumps(key)}: ")
             separator = ", "
@@ -90,7 +98,7 @@ class PythonCalls(CallSyntax):
                 parts: list[str] = []
                 yield from read_value(reader, parts.append, quotes="\"'")
                 text = "".join(parts)
-                take(next(readings(text), (text, dumps(text)))[1])
+                take((from_json(text) or from_python(text) or (text, dumps(text)))[1])
             yield from reader.space()
             yield from reader.accept(",")
             yield from reader.space()
@@ -115,6 +123,12 @@ class PythonCalls(CallSyntax):
             return False
         finally:
             reader.at = start
+
+
+def _words(values: JsonValues, variant: Variant) -> str | None:
+    """`True`, `False` or `None`, as the template prints an argument."""
+    choices = values.choices(variant) if variant.kind in ("boolean", "null") else None
+    return values.lark.one_of([*map(repr, choices)]) if choices else None
 
 
 def _literal(value: object) -> str:

@@ -5,17 +5,19 @@ import json
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 from mag.chat.conversation import Tool
 from mag.chat.events import Delta
 from mag.chat.lark import Lark
 from mag.chat.reader import MismatchError, Reader, Waiting
+from mag.chat.values import JsonValues
 
 Emit = Callable[[Delta], object]
 Calls = Sequence[tuple[str, Mapping[str, Any]]]  # names and arguments
 
+STEPS = 50_000  # to read a tool's schema while its call is parsed, which is on the event loop
 _NAME = re.compile(r"[\w.:/@$-]*")
 _PLAIN = re.compile(r"[^\s\"'\[\]{}(),]*")
 _IN_STRING = {quote: (quote, "\\", *map(chr, range(32))) for quote in "\"'"}
@@ -31,6 +33,7 @@ class CallSyntax(ABC):
     listed = False  # one opener is followed by a list of calls
     gap = ""  # between one block and the next
     instruction = ""  # teaches the syntax, for templates that do not
+    values = JsonValues  # writes the grammar of its arguments
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -41,8 +44,8 @@ class CallSyntax(ABC):
         """Read from after the opener to the end of the block, or raise `MismatchError`."""
 
     @abstractmethod
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
-        """The grammar of one call to `tool`."""
+    def call_rule(self, values: JsonValues, tool: Tool) -> str | None:
+        """The grammar of one call to `tool`. `None` if no arguments fit its schema."""
 
     @abstractmethod
     def block_rule(self, lark: Lark, call: str, *, several: bool) -> str:
@@ -75,14 +78,34 @@ def escaped(text: str) -> str:
     return dumps(text)[1:-1]
 
 
-def readings(text: str) -> Iterator[tuple[Any, str]]:
-    """What `text` means as JSON and as Python, if anything that JSON can hold; and that JSON."""
-    for read in (json.loads, ast.literal_eval):
-        try:
-            written = dumps(value := read(text.strip()))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
-            continue
-        yield value, written
+def from_json(text: str) -> tuple[Any, str] | None:
+    """What `text` means if it is JSON, and the text itself, so that no digit of it changes."""
+
+    def refuse(word: str) -> NoReturn:
+        raise ValueError(word)
+
+    try:
+        return json.loads(text, parse_constant=refuse), text.strip()
+    except (ValueError, RecursionError):
+        return None
+
+
+def from_python(text: str) -> tuple[Any, str] | None:
+    """What `text` means as Python, if that is something which JSON can hold; and that JSON."""
+    try:
+        written = dumps(ast.literal_eval(text.strip()))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
+        return None
+    return from_json(written)
+
+
+def read_json(reader: Reader) -> Waiting[Any]:
+    parts: list[str] = []
+    yield from read_value(reader, parts.append)
+    try:
+        return json.loads("".join(parts), strict=False)
+    except (ValueError, RecursionError):
+        raise MismatchError from None
 
 
 def read_name(reader: Reader) -> Waiting[str]:

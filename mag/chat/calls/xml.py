@@ -5,80 +5,141 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 
-from mag.chat import schemas
-from mag.chat.calls.syntax import CallSyntax, Emit, dumps, escaped, readings
-from mag.chat.conversation import Schema, Tool
+from mag.chat import numbers, patterns, scalars, text_grammars
+from mag.chat.calls.syntax import (
+    STEPS,
+    CallSyntax,
+    Emit,
+    dumps,
+    escaped,
+    from_json,
+    from_python,
+    read_json,
+)
+from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
-from mag.chat.lark import Lark
+from mag.chat.lark import ANY, Lark
 from mag.chat.reader import MismatchError, Reader, Waiting
+from mag.chat.schemas import SchemaReader
+from mag.chat.values import JsonValues, MemberStyle
+from mag.chat.variants import Schemas, Variant, kind_of
 
 _NAME = re.compile(r"[^<>\n]*")
 _END = "</parameter>"
+_FRAMED_END = f"\n{_END}\n"
+_STYLE = MemberStyle('"<parameter="', '">\\n"', "", bare=r'[^<>\s"]([^<>\n]*[^<>\s])?')
+
+
+class _TaggedValues(JsonValues):
+    """JSON, but for a custom tool's input, which is raw."""
+
+    def custom_input(self, tool: Tool) -> str | None:
+        if tool.grammar is None:
+            return None
+        if tool.grammar.syntax == "regex":
+            whole = patterns.whole(tool.grammar.definition)
+            return self.lark.text_until([whole], f"{_END}\n", frame="\n")
+        inner = text_grammars.before(tool.grammar, _FRAMED_END)
+        return inner and f"{self.lark.embedded(inner)} {self.lark.text(_FRAMED_END)}"
 
 
 class XmlCalls(CallSyntax):
+    """Calls in the tagged format, where only the schema tells the type of a value."""
+
     opener, closer, gap = "<tool_call>", "</tool_call>", "\n"
+    values = _TaggedValues
 
     def parse(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[None]:
         yield from reader.expect("<function=")
         name = yield from _read_name(reader)
-        root = tools[name].parameters if name in tools else {}
+        schema = SchemaReader(tools[name].parameters if name in tools else {}, STEPS)
+        roots, separator = schema.arguments(), ""
+        texts: dict[str, str] = {}
+        held: list[str] = []  # from the first key whose type depends on the other arguments
         emit(CallStart(name))
         emit(Arguments("{"))
-        separator = ""
         while True:
             yield from reader.space()
             if not (yield from reader.accept("<parameter=")):
                 break
-            key = yield from _read_name(reader)
-            emit(Arguments(f"{separator}{dumps(key)}: "))
-            separator = ", "
-            kinds = schemas.kinds(schemas.properties(root).get(key), root)
-            if kinds == {"string"}:
-                emit(Arguments('"'))
-                yield from _read_text(reader, lambda text: emit(Arguments(escaped(text))))
-                emit(Arguments('"'))
-            else:
-                parts: list[str] = []
+            key, parts = (yield from _read_name(reader)), list[str]()
+            members = [schema.member(root, key) for root in roots]
+            possible = [one for one in members if False not in one] or members
+            variants = schema.variants(possible[0])
+            text_only = _all_strings(schema, possible)
+            if held or not (text_only or all(one == possible[0] for one in possible)):
+                held.append(key)
                 yield from _read_text(reader, parts.append)
-                emit(Arguments(_typed("".join(parts), kinds)))
+            elif text_only:
+                emit(Arguments(f'{separator}{dumps(key)}: "'))
+                yield from _read_text(reader, partial(_stream, parts, emit))
+                emit(Arguments('"'))
+                separator = ", "
+            else:
+                emit(Arguments(f"{separator}{dumps(key)}: "))
+                yield from _read_text(reader, parts.append)
+                emit(Arguments(_typed("".join(parts), variants, schema)[1]))
+                separator = ", "
+            texts[key] = "".join(parts)
         if not (yield from reader.sees(self.closer)):
             yield from reader.expect("</function>")
-        emit(Arguments("}"))
+        typed = _typed_together(texts, roots, schema) if held else {}
+        rest = ", ".join(f"{dumps(key)}: {typed[key][1]}" for key in held)
+        emit(Arguments(f"{separator if held else ''}{rest}}}"))
         emit(CallEnd())
         yield from self.close(reader)
 
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
-        root = tool.parameters
-
-        def member(key: str | None, schema: object) -> str:
-            name = lark.key(key, str, "/[^<>\\n]+/")
-            values = " | ".join(_value_rule(lark, o, root) for o in schemas.options(schema, root))
-            return f'"<parameter=" {name} ">\\n" ({values})'
-
-        head = lark.literal(f"<function={tool.name}>\n")
-        return f'{head} {lark.members(root, member, "")} "</function>"'
+    def call_rule(self, values: JsonValues, tool: Tool) -> str | None:
+        members = values.arguments(tool, _STYLE, partial(_value_rule, values))
+        head = values.lark.literal(f"<function={tool.name}>\n")
+        return members and f'{head} {members} "</function>"'
 
     def block_rule(self, lark: Lark, call: str, *, several: bool) -> str:
         return f'"\\n" {call} "\\n" {lark.literal(self.closer)}'
 
 
-def _value_rule(lark: Lark, schema: Schema, root: Schema) -> str:
-    end = lark.literal(f"\n{_END}\n")
-    if listed := schemas.choices(schema):
-        texts = [value if isinstance(value, str) else dumps(value) for value in listed]
-        return f"({' | '.join(lark.text(text) for text in texts)}) {end}"
-    if schemas.kinds(schema, root) & {"string", "any"}:
-        return lark.text_until(schema, f"{_END}\n", frame="\n")
-    return f"{lark.python_or_json(schema, root)} {end}"
+def _value_rule(values: JsonValues, schemas: Schemas) -> str | None:
+    """A value and its closing tag."""
+    lark, variants, forms = values.lark, values.reader.variants(schemas), list[str | None]()
+    end = lark.text(_FRAMED_END)
+    # The lexer follows a string as far as it can, and could not go back to read a list instead.
+    brackets = {"array": r"\[", "object": r"\{"}
+    openers = "".join(brackets[kind] for kind in brackets if any(v.kind == kind for v in variants))
+    for variant in variants:
+        if variant.kind not in brackets and (choices := values.choices(variant)) is not None:
+            texts = [one if isinstance(one, str) else dumps(one) for one in choices]
+            texts += map(repr, choices) if variant.kind in ("boolean", "null") else ()
+            forms.append(lark.lazy(f"{lark.one_of(texts)} {end}") if texts else None)
+        elif variant.kind in ("integer", "number") and not variant.steps:
+            number = numbers.terminal(variant.kind, *variant.bounds)
+            forms.append(number and lark.lazy(f"({number}) {end}"))
+        elif variant.kind != "string":
+            forms.append((value := values.variant(variant)) and f"{value} {end}")
+        elif limits := scalars.raw_limits(variant, values.reader.given_up):
+            limits += [f"~(/[{openers}]/ {ANY})"] if openers else []
+            forms.append(lark.text_until(limits, f"{_END}\n", frame="\n"))
+        elif limits is not None:
+            return lark.text_until([], f"{_END}\n")
+    return values.either(forms)
+
+
+def _all_strings(schema: SchemaReader, members: list[Schemas]) -> bool:
+    return {variant.kind for one in members for variant in schema.variants(one)} == {"string"}
+
+
+def _stream(parts: list[str], emit: Emit, text: str) -> None:
+    parts.append(text)
+    emit(Arguments(escaped(text)))
 
 
 def _read_name(reader: Reader) -> Waiting[str]:
-    name = yield from reader.run(_NAME)
-    if not name or not (yield from reader.accept(">")):
+    quoted = yield from reader.sees('"')
+    name = (yield from read_json(reader)) if quoted else (yield from reader.run(_NAME)).strip()
+    if not (name or quoted) or not (yield from reader.accept(">")):
         raise MismatchError
-    return name.strip()
+    return str(name)
 
 
 def _read_text(reader: Reader, take: Callable[[str], object]) -> Waiting[None]:
@@ -97,13 +158,39 @@ def _read_text(reader: Reader, take: Callable[[str], object]) -> Waiting[None]:
     raise MismatchError
 
 
-def _typed(text: str, kinds: set[str]) -> str:
-    """JSON for a value: of a type that the schema allows if it reads as one, or else the text."""
-    for value, written in readings(text):
-        kind = schemas.kind_of(value)
-        if kind == "number" and "number" not in kinds and value.is_integer():
-            written, kind = dumps(int(value)), "integer"
-        fits = kind in kinds or "any" in kinds or (kind == "integer" and "number" in kinds)
-        if fits and kind != "string":
-            return written
-    return dumps(text)
+def _typed(text: str, variants: list[Variant], schema: SchemaReader) -> tuple[object, str]:
+    """What a text means, and that as JSON. Where a string would do, Python's `None` is a string."""
+    as_text, as_json = (text, dumps(text)), from_json(text)
+    as_python = None if as_json else from_python(text)
+    variants = variants or schema.variants(())
+    clear = as_python if text in ("True", "False") else as_json
+    if clear and not isinstance(clear[0], dict | list) and text != text.strip():
+        clear = None
+    other = [one for one in (as_json, as_python) if one and not isinstance(one[0], str)]
+    first = [clear] if clear and not isinstance(clear[0], str) else []
+    for value, written in [*first, as_text, *other]:
+        if any(schema.admits(variant, value) for variant in variants):
+            return value, written
+    kinds = {variant.kind for variant in variants}  # it breaks the schema, and the client decides
+    for value, written in other:
+        if "integer" in kinds and isinstance(value, float) and value.is_integer():
+            return int(value), dumps(int(value))
+        if kind_of(value) in kinds or (kind_of(value) == "integer" and "number" in kinds):
+            return value, written
+    return as_text
+
+
+def _typed_together(
+    texts: dict[str, str], roots: list[Variant], schema: SchemaReader
+) -> dict[str, tuple[object, str]]:
+    """By the first variant of the tool's schema that all the arguments fit."""
+
+    def typed(root: Variant) -> dict[str, tuple[object, str]]:
+        variants = {key: schema.variants(schema.member(root, key)) for key in texts}
+        return {key: _typed(text, variants[key], schema) for key, text in texts.items()}
+
+    for root in roots:
+        found = typed(root)
+        if schema.admits(root, {key: value for key, (value, _) in found.items()}):
+            return found
+    return typed(roots[0])
