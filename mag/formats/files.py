@@ -34,10 +34,6 @@ def open_file(path: Path, files: FileSet | None = None) -> OpenFile:
     return file
 
 
-def release_mapped_pages() -> None:
-    """No file is mapped. This goes with its last caller, in `engine/loading.py`."""
-
-
 def parse_object(path: Path, text: bytes) -> dict[str, Any]:
     try:
         value = json.loads(text)
