@@ -4,6 +4,7 @@ import errno
 import glob
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
@@ -55,8 +56,13 @@ def models_dir() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path` so that a crash leaves the old file or the new one, private to the user."""
+def write_atomically(
+    path: Path, content: bytes, finish: Callable[[Path], None] | None = None
+) -> None:
+    """Replace `path` so that a crash leaves the old file or the new one, private to the user.
+
+    `finish` is given the new file just before that takes the old one's place.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         handle, name = tempfile.mkstemp(_DRAFT, f".{path.name}.", path.parent)
@@ -65,6 +71,8 @@ def write_atomically(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
+            if finish:
+                finish(Path(name))
             Path(name).replace(path)
         finally:
             Path(name).unlink(missing_ok=True)

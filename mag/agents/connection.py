@@ -10,9 +10,8 @@ import json
 import logging
 import os
 import shutil
-import stat
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from filelock import FileLock
 from mag import paths
 from mag.agents.description import Agent, Target
 from mag.agents.editing import with_entries, without_entries
+from mag.agents.user_files import mode_of, read, write
 from mag.errors import MagError
 
 log = logging.getLogger(__name__)
@@ -31,15 +31,26 @@ _RECORD = "record.json"
 
 @dataclass(frozen=True)
 class Change:
+    """What `connect` did to one file."""
+
     path: str
     backup: str | None  # None: there was no file
-    mode: int
+    mode: int  # the user's, which mag narrows while the file holds a key
     folders: list[str]  # those that mag made for it, innermost first
     written: str  # the digest of what mag wrote
     entries: list[tuple[list[str], Any]]
 
     def is_in_place(self) -> bool:
         return _digest(read(Path(self.path)) or b"") == self.written
+
+    def with_mode_since(self, saved: int) -> "Change":
+        """A file that was edited or `chmod`ed after that time is never made less private."""
+        path = Path(self.path)
+        if not path.exists():
+            return self
+        mode = mode_of(path)
+        untouched = path.stat().st_ctime_ns <= saved and self.is_in_place()
+        return self if untouched and mode == self.mode & 0o700 else replace(self, mode=mode)
 
     def undone(self) -> bytes | None:
         """The file without mag's entries; `None` if there should be no file."""
@@ -68,10 +79,9 @@ def connect(agent: Agent, target: Target) -> list[Change]:
             if path.exists() and not os.access(path, os.W_OK):
                 raise MagError(f"{path} is read-only: use `mag launch`, or --print")
             backup = None if original is None else folder / _name(path, original)
-            usual = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o600
             made = [str(parent) for parent in path.parents if not parent.exists()]
             entries = [(list(keys), value) for keys, value in file.entries.items()]
-            mode, made = (old.mode, old.folders) if old else (usual, made)
+            mode, made = (old.mode, old.folders) if old else (mode_of(path), made)
             change = Change(
                 str(path), str(backup) if backup else None, mode, made, _digest(content), entries
             )
@@ -84,11 +94,11 @@ def connect(agent: Agent, target: Target) -> list[Change]:
         allowed = 0o700 if target.api_key else 0o777
         try:
             for change, (_, _, content) in zip(changes, contents, strict=True):
-                _write(Path(change.path), content, change.mode & allowed)
+                write(Path(change.path), content, change.mode & allowed)
         except OSError:
             if not earlier:
                 with contextlib.suppress(OSError):  # the record then stays, for `disconnect`
-                    _undo(folder)
+                    _undo(folder, changes)
             raise
         # Files that an earlier connect edited elsewhere stay on the record.
         _save(folder, (earlier | {change.path: change for change in changes}).values())
@@ -98,17 +108,16 @@ def connect(agent: Agent, target: Target) -> list[Change]:
 def disconnect(agent: Agent) -> list[Change]:
     """The changes that were undone: none if the agent was not connected."""
     with _locked(agent) as folder:
-        return _undo(folder)
+        return _undo(folder, _load(folder))
 
 
-def _undo(folder: Path) -> list[Change]:
-    changes = _load(folder)
+def _undo(folder: Path, changes: list[Change]) -> list[Change]:
     for change, content in [(change, change.undone()) for change in changes]:
         if content is None:
             paths.drop_drafts(path := Path(change.path).resolve())
             path.unlink(missing_ok=True)
         else:
-            _write(Path(change.path), content, change.mode)
+            write(Path(change.path), content, change.mode)
     for made in (made for change in changes for made in change.folders):
         with contextlib.suppress(OSError):  # the agent has put its own files there
             Path(made).rmdir()
@@ -120,13 +129,6 @@ def _undo(folder: Path) -> list[Change]:
 def edited(agent: Agent) -> list[str]:
     """The files that hold mag's entries: none if the agent is not connected."""
     return [change.path for change in _load(_folder(agent))]
-
-
-def read(path: Path) -> bytes | None:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return None
 
 
 def _folder(agent: Agent) -> Path:
@@ -159,18 +161,10 @@ def _load(folder: Path) -> list[Change]:
         for change in (Change(**fields) for fields in record["changes"]):
             if change.path not in changes or change.is_in_place():
                 changes[change.path] = change
-        return list(changes.values())
+        saved = path.stat().st_mtime_ns
+        return [change.with_mode_since(saved) for change in changes.values()]
     except (ValueError, KeyError, TypeError):
         raise MagError(f"{path} is damaged: restore the backups beside it, and remove it") from None
-
-
-def _write(path: Path, content: bytes, mode: int) -> None:
-    """Through a symbolic link, which a dotfiles manager may have put there."""
-    path = path.resolve()
-    paths.drop_drafts(path)
-    if read(path) != content:  # on a full disk, even the same bytes cannot be written
-        paths.write_atomically(path, content)
-    path.chmod(mode)
 
 
 def _name(path: Path, content: bytes) -> str:

@@ -2,7 +2,7 @@
 
 import codecs
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
@@ -45,7 +45,7 @@ def without_entries(path: Path, content: bytes, original: bytes, entries: Entrie
         document, before = _Document(path, content), _Document(path, original)
         for keys, value in entries.items():
             now = document.get(keys)
-            if now is _MISSING or (now != value and not isinstance(value, dict)):
+            if not _is_still_mags(keys, now, value):
                 continue  # the user has chosen otherwise since
             # Tables that were made only for this entry go with it.
             while len(keys) > 1 and not isinstance(before.get(keys[:-1]), dict):
@@ -54,6 +54,69 @@ def without_entries(path: Path, content: bytes, original: bytes, entries: Entrie
                 keys = keys[:-1]
             document.set(keys, before.get(keys))
         return document.content()
+
+
+def with_changes(
+    path: Path, content: bytes, file: File, states: tuple[bytes, bytes], server: Sequence[str]
+) -> tuple[bytes, bool]:
+    """`content` with the changes between two `states` of its copy, and whether any is a removal.
+
+    mag's entries are left out, as is whatever else has the `server`'s URL or key.
+    """
+    with _explained(path):
+        document = _Document(path, content)
+        before, after = (_Document(path, state) for state in states)
+        if all(after.get(keys) is _MISSING for keys in file.entries):
+            raise ValueError("its copy was emptied")
+        removes = False
+        for keys, value in _differences(before.get(()), after.get(()), (), file.entries):
+            outer = (document.get(keys[:depth]) for depth in range(len(keys)))
+            if _names_server(value, server) or not all(map(_can_hold_keys, outer)):
+                continue
+            removes |= value is _MISSING and document.get(keys) is not _MISSING
+            document.set(keys, value)
+        if document.content() != content:
+            for keys, value in file.defaults.items():
+                if document.get(keys) is _MISSING:
+                    document.set(keys, value)
+        return document.content(), removes
+
+
+def _differences(old: Any, new: Any, at: Keys, mags: Entries) -> Iterator[tuple[Keys, Any]]:
+    if at in mags or old == new:
+        return
+    holds_mags = any(keys[: len(at)] == at for keys in mags)
+    if holds_mags or (isinstance(old, dict) and isinstance(new, dict)):
+        old, new = (table if isinstance(table, dict) else {} for table in (old, new))
+        for key in {**old, **new}:
+            pair = old.get(key, _MISSING), new.get(key, _MISSING)
+            yield from _differences(*pair, (*at, key), mags)
+    else:
+        yield at, new
+
+
+def _can_hold_keys(value: Any) -> bool:
+    return value is _MISSING or value is None or isinstance(value, dict)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts(inner)
+
+
+def _names_server(value: Any, server: Sequence[str]) -> bool:
+    return any(text.removesuffix("/v1") in server for text in _texts(value))
+
+
+def _is_still_mags(keys: Keys, now: Any, written: Any) -> bool:
+    """A table under mag's name always is. One in a shared slot is while it has mag's URL."""
+    if now is _MISSING or not isinstance(written, dict):
+        return bool(now == written)
+    urls = {text for text in _texts(written) if "://" in text}
+    return "mag" in keys or not urls.isdisjoint(_texts(now))
 
 
 @contextmanager
