@@ -19,6 +19,8 @@ def _claude_environment(target: Target) -> dict[str, str]:
         "ANTHROPIC_BASE_URL": target.url,
         "ANTHROPIC_AUTH_TOKEN": target.key,
         **dict.fromkeys(["ANTHROPIC_MODEL", *tiers], target.model),
+        # Any of these would send prompts to that cloud, whatever the URL says.
+        **{f"CLAUDE_CODE_USE_{cloud}": "0" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")},
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",

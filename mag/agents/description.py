@@ -71,7 +71,7 @@ class Agent:
     home: str  # its folder, under the user's home
     variable: str  # which moves that folder
     files: Callable[[Target], list[File]]
-    # Given a private folder. If there is none, the agent runs on an edited view of its folder.
+    # Given a folder for its files. Without this, the agent runs on an edited view of its folder.
     launch: Callable[[Target, Path], Launch] | None = None
     within: str = ""  # the folder's name under `variable`
     least_context: int = 16384  # its first request and a little work fit in this

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -64,9 +65,7 @@ def launch(
         raise MagError(f"{flag(next(iter(given)))} cannot change a server that is running already")
     target = _target(settings, model, url)
     _warn_of_small_context(chosen, target)
-    plan = launching.prepare(chosen, target)
-    command = [program, *plan.arguments, *(arguments or ())]
-    os.execve(program, command, {**os.environ, **plan.environment})
+    raise typer.Exit(launching.run(program, launching.prepare(chosen, target), arguments or ()))
 
 
 @with_settings(*CLIENT, "context")
@@ -74,13 +73,14 @@ def connect(
     settings: Settings, agent: AgentName, model: Model = None, url: Url = None, show: Print = False
 ) -> None:
     """Add mag to a coding agent's settings, and make it the default."""
-    from mag.agents import connection, find
+    from mag.agents import connection, find, views
 
     chosen = find(agent)
     target = _target(settings, model, url)
     if show:
         _print_settings(chosen, target, tunnel=url is None)
     else:
+        views.recover(chosen)
         for change in connection.connect(chosen, target):
             note(
                 f"edited {change.path} (backup: {change.backup})"
@@ -94,9 +94,10 @@ def connect(
 
 def disconnect(agent: AgentName) -> None:
     """Undo `mag connect`."""
-    from mag.agents import connection, find
+    from mag.agents import connection, find, views
 
     chosen = find(agent)
+    views.recover(chosen)
     changes = connection.disconnect(chosen)
     for change in changes:
         note(f"took mag's entries out of {change.path}")
@@ -110,15 +111,18 @@ def _target(settings: Settings, model: str | None, url: str | None) -> Target:
     from mag.cli import running
 
     if found := discovery.base_url(url) if url is not None else running.listening(settings):
+        if url is None and model and os.path.exists(model):  # noqa: PTH110
+            model = str(Path(model).absolute())  # the server has a working directory of its own
         return discovery.ask_server(found, settings.api_key, model)
     from mag.cli import choice
     from mag.engine import Engine, EngineOptions
     from mag.server.options import local_url
 
-    served = choice.add(Engine(as_options(EngineOptions, settings)), model)
+    engine = Engine(as_options(EngineOptions, settings))
+    served = choice.add(engine, model)
     note(f"no server is running on port {settings.port} yet: start one with `mag` or `mag serve`")
     address = local_url(settings.host, settings.port)
-    return Target(address, served.id, served.context, settings.api_key)
+    return Target(address, served.id, engine.advertised_context(served), settings.api_key)
 
 
 def _print_settings(agent: Agent, target: Target, *, tunnel: bool) -> None:
@@ -126,7 +130,6 @@ def _print_settings(agent: Agent, target: Target, *, tunnel: bool) -> None:
     import shlex
     import socket
     from dataclasses import replace
-    from pathlib import Path
     from urllib.parse import urlsplit
 
     from mag.agents.editing import with_entries
