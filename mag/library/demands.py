@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -19,7 +20,7 @@ from mag.library.estimate import Demand
 from mag.models import FAMILIES, trace
 from mag.models.drafters import kind_of
 
-_VERSION = 4
+_VERSION = 5
 
 
 def demand_of(path: Path, agents: int, kv: KvType, quantize: Quantize) -> Demand | None:
@@ -48,10 +49,16 @@ def _kept(
     record = paths.cache_dir() / "demands" / f"{fingerprint(files, __version__, repr(facts))}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(record.read_bytes())
-        if stored["version"] == _VERSION:
+        if stored["version"] == _VERSION and stored["crc"] == _checksum(stored["demands"]):
             return [Demand(**demand) for demand in stored["demands"]]
     demands = work_out()
     with contextlib.suppress(OSError):
-        stored = {"version": _VERSION, "demands": [asdict(demand) for demand in demands]}
+        listed = [asdict(demand) for demand in demands]
+        stored = {"version": _VERSION, "demands": listed, "crc": _checksum(listed)}
         paths.write_atomically(record, json.dumps(stored).encode())
     return demands
+
+
+def _checksum(listed: object) -> int:
+    """A record with a damaged digit is still JSON."""
+    return zlib.crc32(json.dumps(listed).encode())

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from mag import paths
 from mag.errors import FileChangedError, MagError
 from mag.formats import open_checkpoint, versions
 from mag.library import demands
@@ -58,8 +60,8 @@ def model(request, tmp_path):
     if request.param == "hf":
         return (folder := tiny_model(tmp_path, format="hf")), folder / "model.safetensors"
     tiny_model(tmp_path, shard_tensors=8 if request.param == "shards" else 0)
-    paths = sorted(tmp_path.glob("*.gguf"))
-    return paths[0], paths[-1]
+    files = sorted(tmp_path.glob("*.gguf"))
+    return files[0], files[-1]
 
 
 def contents(checkpoint):
@@ -169,3 +171,13 @@ def test_a_kept_estimate_is_not_used_for_another_version(tmp_path):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(MagError, match="llamb"):
         demands.demand_of(path, 1, "f16", "q8")
+
+
+def test_a_kept_estimate_with_a_damaged_digit_is_worked_out_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAG_HOME", str(tmp_path / "mag"))
+    right = demands.demand_of(path := tiny_model(tmp_path), 1, "f16", "q8")
+    [record] = (paths.cache_dir() / "demands").iterdir()
+    text = record.read_text()
+    record.write_text(re.sub(r'(bytes": )([1-9])', r"\g<1>9\2", text, count=1))
+    assert record.read_text() != text
+    assert demands.demand_of(path, 1, "f16", "q8") == right

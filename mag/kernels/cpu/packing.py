@@ -14,7 +14,7 @@ from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.cpu.build import LAYOUTS
 from mag.kernels.cpu.native import Native
 from mag.kernels.cpu.records import Record, record
-from mag.kernels.ops import Store
+from mag.kernels.ops import KVCache
 from mag.kernels.planes import Planes
 from mag.kernels.weights import KV_LAYOUTS, KvType, Layout, Weight
 
@@ -23,9 +23,9 @@ _HUGE_PAGE = 2 << 20
 _PLANES = ("codes", "scales", "minimums", "super_scales", "super_minimums")
 
 
-def head_bytes(store: Store, kv: KvType) -> tuple[int, int]:
+def head_bytes(kv_cache: KVCache, kv: KvType) -> tuple[int, int]:
     """One head's keys, and its values, in a page."""
-    keys, values = (_bytes(layout, PAGE_TOKENS * store.head_dim) for layout in KV_LAYOUTS[kv])
+    keys, values = (_bytes(layout, PAGE_TOKENS * kv_cache.head_dim) for layout in KV_LAYOUTS[kv])
     return keys, values
 
 
