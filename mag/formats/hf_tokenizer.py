@@ -21,6 +21,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+_TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 
 def hf_tokenizer(
@@ -32,6 +33,7 @@ def hf_tokenizer(
         template = _template(folder, files, settings)
     except OSError as error:
         raise MagError(f"cannot read {error.filename or folder}: {error.strerror}") from error
+    _add_declared(folder, backend, settings.get("added_tokens_decoder"))
     size = config.integer("vocab_size")
 
     def token_ids(role: str) -> list[int]:
@@ -75,6 +77,24 @@ def _backend(path: Path, files: FileSet) -> tokenizers.Tokenizer:
     except BaseException as error:  # a panic in Rust is no `Exception`
         raise damaged(path, quoted(str(error))) from error
     return backend
+
+
+def _add_declared(folder: Path, backend: tokenizers.Tokenizer, declared: object) -> None:
+    """Special tokens that only tokenizer_config.json has. Left out, they would be cut as text."""
+    entries = declared.items() if isinstance(declared, dict) else ()
+    numbered = {int(i): t for i, t in entries if i.isascii() and i.isdigit() and len(i) < 10}
+    added = backend.get_added_tokens_decoder()
+    for number, entry in sorted(numbered.items()):
+        text = entry.get("content") if isinstance(entry, dict) else None
+        if not isinstance(text, str) or (number in added and added[number].content == text):
+            continue
+        flags = {flag: bool(entry.get(flag)) for flag in _TOKEN_FLAGS}
+        backend.add_tokens([tokenizers.AddedToken(text := valid_unicode(text), **flags)])
+        if backend.token_to_id(text) != number:
+            raise MagError(
+                f"{folder} has a tokenizer_config.json in which token {number} is {quoted(text)}, "
+                "and a tokenizer.json in which it is not: use both from the same model"
+            )
 
 
 def _template(folder: Path, files: FileSet, settings: Mapping[str, Any]) -> str | None:

@@ -97,3 +97,18 @@ def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path):
     folder = tiny_model(tmp_path, format="hf", settings={"vocab_size": 260})
     with pytest.raises(MagError, match="264 tokens for a model of 260"):
         open_checkpoint(folder).tokenizer.decode([])
+
+
+def test_a_special_token_that_only_the_tokenizers_config_has_is_one_token(tmp_path):
+    folder = tiny_model(tmp_path, format="hf", settings={"vocab_size": 288})
+    declared = {"264": {"content": "<|new|>", "special": True}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=declared)
+    tokenizer = open_checkpoint(folder).tokenizer
+    assert tokenizer.encode("<|new|>", special=True) == [264] and 264 in tokenizer.control_ids
+    assert tokenizer.encode("<|new|>", special=False) == list(b"<|new|>")
+
+
+def test_tokenizer_files_that_disagree_are_refused(folder):
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder={"257": {"content": "<x>"}})
+    with pytest.raises(MagError, match="token 257 is '<x>'"):
+        open_checkpoint(folder).tokenizer.decode([])
