@@ -1,20 +1,16 @@
 """Runs an agent against mag once, and keeps mag's entries out of its own configuration."""
 
-import contextlib
 import hashlib
 import os
 import shutil
-import signal
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from pathlib import Path
+from typing import NoReturn
 
 from mag.agents.description import Agent, Launch, Target
 from mag.agents.views import View, launch_dir
 from mag.errors import MagError
-
-_FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
-_FORWARDED = (*_FROM_KEYS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,41 +35,11 @@ def prepare(agent: Agent, target: Target) -> Launch:
     return ViewLaunch(environment={agent.variable: str(view.folder)}, view=view)
 
 
-def run(program: str, plan: Launch, arguments: Sequence[str]) -> int:
-    """The agent's exit status. Where nothing is left to do after it, it takes this process over."""
+def run(agent: Agent, program: str, plan: Launch, arguments: Sequence[str]) -> NoReturn:
+    """Replace this process with the agent, or with the supervisor that waits for it."""
     command = [program, *plan.arguments, *arguments]
-    environment = {**os.environ, **plan.environment}
-    if not isinstance(plan, ViewLaunch):
-        os.execve(program, command, environment)
-    os.set_inheritable(plan.view.lock, True)  # the view stays taken even if mag alone is killed
-    status = _supervise(command, environment)
-    plan.view.close()
-    return status
-
-
-def _supervise(command: list[str], environment: Mapping[str, str]) -> int:
-    """Signals go to the agent, and from here on none of them cuts the write-back short."""
-    ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-    child = os.posix_spawn(command[0], command, environment, setsigdef=ignored_by_python)
-    running = True
-
-    def forward(number: int, _: object) -> None:
-        if running and not (number in _FROM_KEYS and _in_foreground()):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(child, number)
-
-    for number in _FORWARDED:
-        signal.signal(number, forward)
-    while os.WIFSTOPPED(status := os.waitpid(child, os.WUNTRACED)[1]):
-        if os.WSTOPSIG(status) == signal.SIGTSTP:  # it suspended itself, and the shell waits for us
-            os.kill(os.getpid(), signal.SIGTSTP)
-            os.kill(child, signal.SIGCONT)
-    running, code = False, os.waitstatus_to_exitcode(status)
-    return code if code >= 0 else 128 - code
-
-
-def _in_foreground() -> bool:
-    """Then the terminal sends its keys' signals to the agent as well."""
-    with contextlib.suppress(OSError), Path("/dev/tty").open("rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+    if isinstance(plan, ViewLaunch):
+        os.set_inheritable(plan.view.lock, True)  # the agent holds it too, in case mag is killed
+        supervisor = [sys.executable, "-P", "-m", "mag.agents.supervisor"]
+        command = [*supervisor, agent.name, str(plan.view.folder), str(plan.view.lock), *command]
+    os.execve(command[0], command, {**os.environ, **plan.environment})

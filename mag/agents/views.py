@@ -47,10 +47,12 @@ class _Record:
 class View:
     """One folder in `launch/`, locked for as long as this process, or the agent, has `lock`."""
 
-    def __init__(self, agent: Agent, folder: Path) -> None:
-        """Raises `BlockingIOError` while another launch runs there."""
+    def __init__(self, agent: Agent, folder: Path, lock: int | None = None) -> None:
+        """Raises `BlockingIOError` while another launch runs there. A `lock` is one inherited."""
         self.folder, self._agent = folder, agent
-        self.lock = os.open(folder.with_suffix(".lock"), os.O_CREAT | os.O_RDWR, 0o600)
+        if lock is None:
+            lock = os.open(folder.with_suffix(".lock"), os.O_CREAT | os.O_RDWR, 0o600)
+        self.lock = lock
         self.release = weakref.finalize(self, os.close, self.lock)
         fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._files = {name: file for file in agent.files(_ANY_TARGET) for name in file.names}

@@ -65,7 +65,7 @@ def launch(
         raise MagError(f"{flag(next(iter(given)))} cannot change a server that is running already")
     target = _target(settings, model, url)
     _warn_of_small_context(chosen, target)
-    raise typer.Exit(launching.run(program, launching.prepare(chosen, target), arguments or ()))
+    launching.run(chosen, program, launching.prepare(chosen, target), arguments or ())
 
 
 @with_settings(*CLIENT, "context")

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from mag import paths
@@ -202,7 +203,7 @@ def launched(real, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     with ExitStack() as stack:
         url = Served.start(ScriptedEngine(), stack).url
-        command = [sys.executable, "-m", "mag", "launch", "pi", "--url", url]
+        command = [sys.executable, "-m", "mag", "launch", "pi", "--url", url, "--api-key", "secret"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         process = stack.enter_context(subprocess.Popen(command, start_new_session=True, **pipes))
         assert process.stdout.readline() == b"saved\n"
@@ -214,6 +215,11 @@ def test_mag_launch_saves_however_the_agent_ends(real, launched, number):
     launched.send_signal(number) if number else launched.stdin.close()
     assert launched.wait(60) == (128 + number if number else 7)
     assert texts(real) == MINE | {"auth.json": "new login"}
+
+
+def test_the_key_does_not_stay_on_a_command_line_while_the_agent_runs(launched):
+    process = psutil.Process(launched.pid)
+    assert not any("secret" in each.cmdline() for each in (process, *process.children()))
 
 
 def test_a_killed_launch_is_written_back_once_its_agent_has_gone_too(real, launched):
