@@ -1,12 +1,12 @@
 """Turns any history into messages that a given template renders without loss.
 
-An agent resends its history every turn, so nothing here refuses. No message moves either, since
-that would void the cached prefix.
+An agent resends its history every turn, so nothing here refuses. No message moves past one of the
+assistant's either, since that would void the cached prefix.
 """
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -15,6 +15,7 @@ import pydantic_core
 
 from mag.chat.bounds import too_deep
 from mag.chat.conversation import Conversation, Message, Tool, ToolCall
+from mag.chat.pairing import paired
 from mag.chat.template import Template
 from mag.chat.traits import Traits
 from mag.formats.tokenizer import valid_unicode
@@ -29,6 +30,10 @@ def template_inputs(
     tools = [template.foreign(_declaration(tool)) for tool in conversation.tools]
     leading = list(takewhile(lambda message: message.role == "system", conversation.messages))
     system = [template.foreign(message.text) for message in leading if message.text]
+    documents = conversation.variables.get("documents")
+    if documents and "documents" not in template.source:
+        listing = json.dumps(template.foreign(documents), ensure_ascii=False)
+        system.append(f"# Documents\n\n{listing}")
     if tools and not traits.shows_tools:
         listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         system.append(f"{_TOOLS_OPENING}{listing}\n</tools>")
@@ -42,7 +47,7 @@ def template_inputs(
         messages.append({"role": role, "content": "\n\n".join(system)})
     names: dict[str, str] = {}
     merged: dict[int, list[str]] = {}  # further content, by the index of the entry that takes it
-    for message in _placed(conversation.messages[len(leading) :], traits):
+    for message in _placed(paired(conversation.messages[len(leading) :]), traits):
         names.update((call.id, call.name) for call in message.calls)
         entry = _entry(message, names, template, traits)
         last = messages[-1] if messages else {}
@@ -90,20 +95,17 @@ def _declaration(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _placed(messages: tuple[Message, ...], traits: Traits) -> Iterator[Message]:
+def _placed(messages: Iterable[Message], traits: Traits) -> Iterator[Message]:
     """Give each message a role that the template accepts where it stands."""
     last: Message | None = None
     notes: list[str] = []  # to follow its text
     for message in messages:
-        after_call = last is not None and (last.role == "tool" or bool(last.calls))
         if message.role == "system" and not traits.late_system:
             if last and last.role == "tool":
                 # As a user's message it would end the tool loop, and drop the loop's reasoning.
                 notes.append(f"\n\n<system>\n{message.text}\n</system>")
                 continue
             message = replace(message, role="user")
-        elif message.role == "tool" and not after_call:
-            message = Message("user", f"Tool result:\n{message.text}")
         if last:
             yield replace(last, text=last.text + "".join(notes)) if notes else last
         last, notes = message, []

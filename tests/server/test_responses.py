@@ -60,9 +60,11 @@ def test_namespaces_and_custom_tools_are_mapped_both_ways(serve, streamed):
     )
 
     result = {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "applied"}
-    history = [{"role": "user", "content": "Go."}, call.to_dict(), custom.to_dict(), result]
+    read = {"type": "function_call_output", "call_id": call.call_id, "output": "text"}
+    history = [{"role": "user", "content": "Go."}, call.to_dict(), custom.to_dict(), result, read]
     respond(server, False, tools=CODEX_TOOLS, input=history)
-    assert f"{written}<|im_end|>\n<|im_start|>tool\napplied" in server.engine.prompt_text()
+    results = "<|im_end|>\n<|im_start|>tool\n".join([written, "text", "applied"])
+    assert results in server.engine.prompt_text()
 
 
 def test_instructions_and_leading_developer_messages_become_one_system_message(serve):
