@@ -14,6 +14,7 @@ from typing import Any
 import pydantic_core
 
 from mag.chat.bounds import too_deep
+from mag.chat.calls import XML
 from mag.chat.conversation import Conversation, Message, Tool, ToolCall
 from mag.chat.pairing import paired
 from mag.chat.template import Template
@@ -143,4 +144,8 @@ def _entry(
 
 
 def _as_needed(arguments: dict[str, Any], traits: Traits) -> object:
-    return json.dumps(arguments, ensure_ascii=False) if traits.arguments_as_text else arguments
+    if traits.arguments_as_text:
+        return json.dumps(arguments, ensure_ascii=False)
+    if traits.syntax is XML:  # its templates would print Python's None, which reads as a string
+        return {key: "null" if value is None else value for key, value in arguments.items()}
+    return arguments

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from collections.abc import Mapping
 from typing import NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -56,16 +57,19 @@ def parse_object(content: bytes) -> Json:
     return body
 
 
-def validate(model: type[Model], body: Json) -> Model:
-    """A null field counts as a missing one, and unknown fields are ignored."""
+def validate(model: type[Model], body: Json, given: Mapping[str, str] | None = None) -> Model:
+    """A null field counts as a missing one. `given` has the client's own names for fields."""
+    given = given or {}
     for field in model.model_fields.keys() & body.keys() - {"prompt"}:
         if isinstance(body[field], dict | list) and len(body[field]) > MAX_CONTAINERS:
-            raise ApiError(400, f"{field}: at most {MAX_CONTAINERS:,} entries", field)
+            name = given.get(field, field)
+            raise ApiError(400, f"{name}: at most {MAX_CONTAINERS:,} entries", name)
     try:
         return model.model_validate({k: value for k, value in body.items() if value is not None})
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         field = str(first["loc"][0]) if first["loc"] else "body"
+        field = given.get(field, field)
         place = [str(part) for part in first["loc"][1:] if "[" not in str(part)]
         raise ApiError(400, f"{'.'.join([field, *place])}: {first['msg']}", field) from None
 

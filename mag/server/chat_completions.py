@@ -1,65 +1,71 @@
 """OpenAI's Chat Completions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from mag.chat import Conversation, Message, ToolCall
-from mag.engine import Token
-from mag.engine.intake import MAX_LOGPROBS
+from mag.chat import Message, Tool, ToolCall
 from mag.server import content
-from mag.server.body import validate
-from mag.server.dialect import Count, Dialect, Fields, Objects, Strings, data
+from mag.server.dialect import Dialect, Fields, Objects, data
 from mag.server.errors import ApiError, Json
+from mag.server.fields import Api
+from mag.server.logprobs import token_logprobs
 from mag.server.reply import Block, Reply, Step
-from mag.server.tools import openai_tool_choice, output_schema, skip_tool, tool_of
+from mag.server.tools import (
+    custom_arguments,
+    custom_input,
+    custom_tool,
+    function_tool,
+    openai_tool_choice,
+    skip_tool,
+)
 
 DONE = "data: [DONE]\n\n"
 FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "calls": "tool_calls", "length": "length"}
-Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
-class OpenAiFields(Fields):
-    max_tokens: Count | None = None
-    stop: str | Strings = ""
-    n: Literal[1] = 1
+class _Fields(Fields):
+    messages: Annotated[list[Any], Field(min_length=1)]
+    tools: Objects = Field(default_factory=list)
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool = True
+    functions: Objects = Field(default_factory=list)
+    function_call: str | Json = "auto"
+    continue_final_message: bool = False
+    logprobs: bool = False
     stream_options: Json = Field(default_factory=dict)
 
 
-class _Fields(OpenAiFields):
-    messages: Annotated[list[Any], Field(min_length=1)]
-    max_completion_tokens: Count | None = None
-    tools: Objects = Field(default_factory=list)
-    tool_choice: str | Json = "auto"
-    parallel_tool_calls: bool = True
-    response_format: Json = Field(default_factory=dict)
-    reasoning_effort: str | None = None
-    enable_thinking: bool | None = None
-    logprobs: bool = False
-    top_logprobs: Alternatives = 0
-
-
 class ChatCompletions(Dialect):
+    """One request to `/v1/chat/completions`."""
+
     def __init__(self, body: Json) -> None:
-        fields = validate(_Fields, body)
-        functions = [tool for tool in fields.tools if _is_shown(tool)]
-        conversation = Conversation(
-            messages=tuple(map(_message, content.items(fields.messages))),
-            tools=tuple(
-                tool_of(content.mapping(tool.get("function")) or tool, "parameters")
-                for tool in functions
-            ),
-            schema=output_schema(fields.response_format, "response_format"),
-            **openai_tool_choice(fields.tool_choice, parallel=fields.parallel_tool_calls),
-            **fields.thinking_options(fields.reasoning_effort, fields.enable_thinking),
+        fields = _Fields.read(body, Api.CHAT)
+        items = content.items(fields.messages)
+        history = list(map(_message, items))
+        reply_start = ""
+        if fields.continue_final_message:
+            if not history or history[-1].role != "assistant" or history[-1].calls:
+                problem = "the last message must be the assistant's, with no calls"
+                raise ApiError(400, f"continue_final_message: {problem}", "continue_final_message")
+            reply_start = history.pop().text
+        content.refuse_new_media(items[: len(history)], "messages")
+
+        self._custom: set[str] = set()
+        tools = [tool for entry in fields.tools if (tool := self._tool(entry))]
+        tools += [function_tool(entry, "parameters") for entry in fields.functions]
+        # The older form of tools is answered in kind, and that has room for one call.
+        self._as_function = bool(fields.functions) and not fields.tools
+        choice = openai_tool_choice(
+            fields.function_call if fields.tool_choice is None else fields.tool_choice,
+            [tool.name for tool in tools],
+            parallel=fields.parallel_tool_calls and not self._as_function,
+        )
+        conversation = fields.conversation(
+            history, tools=tuple(tools), reply_start=reply_start, **choice
         )
         self._with_usage = bool(fields.stream_options.get("include_usage"))
-        self.ask = fields.ask(
-            conversation,
-            fields.max_completion_tokens or fields.max_tokens,
-            stop=fields.stop,
-            logprobs=fields.top_logprobs if fields.logprobs else None,
-        )
+        self.ask = fields.ask(conversation, logprobs=fields.logprobs)
 
     def opening(self) -> str:
         return self._chunk({"role": "assistant", "content": ""})
@@ -69,17 +75,15 @@ class ChatCompletions(Dialect):
 
     def step(self, step: Step) -> str:
         block = step.block
-        if block.kind == "call" and step.action == "open":
-            return self._chunk({"tool_calls": [{"index": block.call_index, **_call(block, "")}]})
+        if block.kind == "call":
+            delta = self._call_delta(step)
+            return self._chunk(delta) if delta else ""
         if step.action != "grow":
             return ""
-        if block.kind == "call":
-            call = {"index": block.call_index, "function": {"arguments": step.text}}
-            return self._chunk({"tool_calls": [call]})
         return self._chunk({"content" if block.kind == "text" else "reasoning_content": step.text})
 
     def closing(self) -> str:
-        text = self._chunk({}, FINISH_REASONS[self.reply.finish or "stop"])
+        text = self._chunk({}, self._finish_reason())
         if self._with_usage:
             text += data(self._envelope("chat.completion.chunk", []) | {"usage": usage(self.reply)})
         return text + DONE
@@ -93,10 +97,54 @@ class ChatCompletions(Dialect):
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if reasoning := reply.text("reasoning"):
             message["reasoning_content"] = reasoning
-        if reply.calls:
-            message["tool_calls"] = [_call(block, block.text) for block in reply.calls]
-        choice = self._choice(FINISH_REASONS[reply.finish or "stop"]) | {"message": message}
+        if reply.calls and self._as_function:
+            message["function_call"] = self._call(reply.calls[0])["function"]
+        elif reply.calls:
+            message["tool_calls"] = list(map(self._call, reply.calls))
+        choice = self._choice(self._finish_reason()) | {"message": message}
         return self._envelope("chat.completion", [choice]) | {"usage": usage(reply)}
+
+    def _tool(self, entry: Json) -> Tool | None:
+        kind = entry.get("type") or "function"
+        if kind == "function":
+            return function_tool(content.mapping(entry.get(kind)) or entry, "parameters")
+        if kind != "custom":
+            skip_tool(entry)
+            return None
+        tool = custom_tool(content.mapping(entry.get(kind)) or entry)
+        self._custom.add(tool.name)
+        return tool
+
+    def _finish_reason(self) -> str:
+        finish = self.reply.finish or "stop"
+        as_function = finish == "calls" and self._as_function
+        return "function_call" if as_function else FINISH_REASONS[finish]
+
+    def _call(self, block: Block) -> Json:
+        if block.name in self._custom:
+            custom = {"name": block.name, "input": custom_input(block)}
+            return {"id": f"call_{block.id}", "type": "custom", "custom": custom}
+        function = {"name": block.name, "arguments": block.text}
+        return {"id": f"call_{block.id}", "type": "function", "function": function}
+
+    def _call_delta(self, step: Step) -> Json | None:
+        block = step.block
+        call: Json = {"index": block.call_index}
+        if block.name in self._custom:
+            if step.action != "close":
+                return None
+            # Whole, and with no `type`: the official client's chunks allow only "function".
+            call |= {"id": f"call_{block.id}", "custom": self._call(block)["custom"]}
+        elif step.action == "open":
+            function = {"name": block.name, "arguments": ""}
+            call |= {"id": f"call_{block.id}", "type": "function", "function": function}
+        elif step.action == "grow":
+            call["function"] = {"arguments": step.text}
+        else:
+            return None
+        if self._as_function:
+            return None if block.call_index else {"function_call": call["function"]}
+        return {"tool_calls": [call]}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -108,7 +156,7 @@ class ChatCompletions(Dialect):
         }
 
     def _choice(self, finish: str | None) -> Json:
-        scored = [self._logprobs(token) for token in self.take_scored()]
+        scored = [token_logprobs(token, self.model.tokenizer) for token in self.take_scored()]
         asked = scored or (self.ask.logprobs is not None and not self.ask.stream)
         logprobs = {"content": scored, "refusal": None} if asked else None
         return {"index": 0, "logprobs": logprobs, "finish_reason": finish}
@@ -117,15 +165,6 @@ class ChatCompletions(Dialect):
         choice = self._choice(finish) | {"delta": delta}
         return data(self._envelope("chat.completion.chunk", [choice]))
 
-    def _logprobs(self, token: Token) -> Json:
-        def entry(token: int, logprob: float | None) -> Json:
-            spelt = self.model.tokenizer.token_bytes(token)
-            text = spelt.decode(errors="replace")
-            return {"token": text, "logprob": finite(logprob), "bytes": list(spelt)}
-
-        top = [entry(*alternative) for alternative in token.alternatives]
-        return entry(token.id, token.logprob) | {"top_logprobs": top}
-
 
 def usage(reply: Reply) -> Json:
     counts = reply.usage
@@ -133,40 +172,30 @@ def usage(reply: Reply) -> Json:
         "prompt_tokens": counts.prompt_tokens,
         "completion_tokens": counts.output_tokens,
         "total_tokens": counts.prompt_tokens + counts.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": counts.cached_tokens, "cache_write_tokens": 0},
         "completion_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
     }
-
-
-def finite(logprob: float | None) -> float:
-    """JSON has no infinity, and the API writes this figure in its place."""
-    return logprob if logprob is not None and logprob > -9999.0 else -9999.0
-
-
-def _call(block: Block, arguments: str) -> Json:
-    function = {"name": block.name, "arguments": arguments}
-    return {"id": f"call_{block.id}", "type": "function", "function": function}
-
-
-def _is_shown(tool: Json) -> bool:
-    if tool.get("type") in (None, "function"):
-        return True
-    skip_tool(tool)
-    return False
 
 
 def _message(item: Json) -> Message:
     role, string = content.role_of(item), content.string
     if role == "system":
         return Message(role, content.system_text(item.get("content")))
-    text = content.text_of(item.get("content"))
-    if role != "assistant":
-        return Message(role, text, call_id=string(item.get("tool_call_id")))
+    text, name = content.message_text(item), string(item.get("name"))
+    if role == "tool":
+        return Message(role, text, call_id=string(item.get("tool_call_id")) or name)
+    if role == "user":  # templates have no place for the name that tells speakers apart
+        return Message(role, f"{name}: {text}" if name else text)
     listed = content.objects(item.get("tool_calls")) or content.objects([item.get("function_call")])
-    calls = tuple(
-        ToolCall(string(call.get("id")), string(body.get("name")), string(body.get("arguments")))
-        for call in listed
-        for body in [content.mapping(call.get("function")) or call]
-    )
     reasoning = content.text_of(item.get("reasoning_content") or item.get("reasoning"))
-    return Message(role, text or string(item.get("refusal")), reasoning, calls)
+    return Message(role, text or string(item.get("refusal")), reasoning, tuple(map(_past, listed)))
+
+
+def _past(call: Json) -> ToolCall:
+    string = content.string
+    if custom := content.mapping(call.get("custom")):
+        name, arguments = custom.get("name"), custom_arguments(custom.get("input"))
+    else:
+        function = content.mapping(call.get("function")) or call
+        name, arguments = function.get("name"), string(function.get("arguments"))
+    return ToolCall(string(call.get("id")), string(name), arguments)

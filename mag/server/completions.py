@@ -1,34 +1,31 @@
 """OpenAI's Completions: a raw prompt, as text or as token ids."""
 
-from typing import Any, Literal
+from typing import Any
 
-from mag.server.body import validate
-from mag.server.chat_completions import (
-    DONE,
-    FINISH_REASONS,
-    Alternatives,
-    OpenAiFields,
-    finite,
-    usage,
-)
-from mag.server.dialect import Dialect, data
+from pydantic import Field
+
+from mag.server.chat_completions import DONE, FINISH_REASONS, usage
+from mag.server.dialect import Alternatives, Dialect, Fields, data
 from mag.server.errors import ApiError, Json
+from mag.server.fields import Api
+from mag.server.logprobs import finite
 from mag.server.reply import Step
 
 _DEFAULT_TOKENS = 16  # as the API defines it
 
 
-class _Fields(OpenAiFields):
+class _Fields(Fields):
     prompt: Any
     logprobs: Alternatives | None = None
-    echo: Literal[False] = False
-    suffix: Literal[""] = ""
-    best_of: Literal[1] = 1
+    echo: bool = False
+    stream_options: Json = Field(default_factory=dict)
 
 
 class Completions(Dialect):
+    """One request to `/v1/completions`."""
+
     def __init__(self, body: Json) -> None:
-        fields = validate(_Fields, body)
+        fields = _Fields.read(body, Api.COMPLETIONS)
         prompt = fields.prompt
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
             prompt = prompt[0]
@@ -37,11 +34,16 @@ class Completions(Dialect):
             raise ApiError(400, "prompt: give one text or one list of token ids", "prompt")
         self._with_usage = bool(fields.stream_options.get("include_usage"))
         self._offset = len(prompt) if isinstance(prompt, str) else 0
-        limit = fields.max_tokens or _DEFAULT_TOKENS
-        self.ask = fields.ask(prompt, limit, stop=fields.stop, logprobs=fields.logprobs)
+        if fields.max_tokens is None:
+            fields.max_tokens = _DEFAULT_TOKENS
+        fields.top_logprobs = fields.logprobs or fields.top_logprobs
+        self.ask = fields.ask(prompt, logprobs=fields.logprobs is not None)
+        self._echo: str | list[int] = prompt if fields.echo else ""
+        if fields.echo and self.ask.logprobs is not None:
+            raise ApiError(400, "echo: mag has no log-probabilities for the prompt", "echo")
 
     def opening(self) -> str:
-        return ""
+        return data(self._completion(self._echoed())) if self._echo else ""
 
     def keep_alive(self) -> str:
         return data(self._completion(""))
@@ -59,7 +61,13 @@ class Completions(Dialect):
 
     def whole(self) -> Json:
         finish = FINISH_REASONS[self.reply.finish or "stop"]
-        return self._completion(self.reply.text("text"), finish) | {"usage": usage(self.reply)}
+        text = self._echoed() + self.reply.text("text")
+        return self._completion(text, finish) | {"usage": usage(self.reply)}
+
+    def _echoed(self) -> str:
+        return (
+            self._echo if isinstance(self._echo, str) else self.model.tokenizer.decode(self._echo)
+        )
 
     def _completion(self, text: str, finish: str | None = None) -> Json:
         choice = {"index": 0, "text": text, "logprobs": self._logprobs(), "finish_reason": finish}

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from mag.chat.conversation import Role
-from mag.server.errors import Json
+from mag.server.errors import ApiError, Json
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -14,7 +14,10 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
-_MEDIA = {"image": "image", "audio": "audio", "video": "video", "file": "file", "document": "file"}
+_MEDIA = {  # by a word in a part's type
+    **{"image": "image", "screenshot": "image", "audio": "audio", "video": "video"},
+    **{"file": "file", "document": "file", "upload": "file"},
+}
 _BILLING = "x-anthropic-billing-header:"
 
 
@@ -48,18 +51,67 @@ def text_of(content: object) -> str:
     if not isinstance(content, dict):
         return string(content)
     kind = string(content.get("type"))
+    if medium := _medium(content):
+        return f"[{medium} omitted: this model reads only text]"
     for key in ("text", "refusal"):
         if key in content or kind.endswith(key):
             return string(content.get(key))
-    source = mapping(content.get("source"))
-    if source.get("type") in ("text", "content"):
-        return text_of(source.get("data") or source.get("content"))
-    for word, name in _MEDIA.items():
-        if word in kind:
-            return f"[{name} omitted: this model reads only text]"
+    if kind in ("document", "search_result"):
+        source = content.get("source")
+        origin = source if isinstance(source, str) else None
+        body = (
+            content.get("content") or mapping(source).get("data") or mapping(source).get("content")
+        )
+        return text_of([content.get("title"), origin, content.get("context"), body])
     if kind == "tool_reference":
         return f"The tool {string(content.get('tool_name'))} is now available."
     return text_of(content["content"]) if "content" in content else string(content or None)
+
+
+def refuse_new_media(history: list[Json], param: str) -> None:
+    """The user's question is about what the model cannot see, so any answer would be made up.
+
+    In older messages and from tools, media stay a note: the client resends those for good. Agents
+    put a tool's images into a user's message beside the result.
+    """
+    spoken = [item for item in history if role_of(item) != "system" and not _is_setting(item)]
+    if not spoken or role_of(last := spoken[-1]) != "user":
+        return
+    if any(_is_result(one) for item in spoken[-2:] for one in (item, *_parts(item))):
+        return
+    if medium := next(filter(None, map(_medium, _parts(last))), None):
+        problem = f"this model reads only text, and cannot read the {medium} in the last message"
+        raise ApiError(400, f"{param}: {problem}: send the message without it", param)
+
+
+def message_text(item: Json) -> str:
+    images = [{"type": "image"}] if item.get("images") else []  # as Ollama's clients send them
+    return text_of([item.get("content"), images])
+
+
+def _parts(item: Json) -> list[Json]:
+    content = item.get("content")
+    parts = objects(content if isinstance(content, list) else [content])
+    return [*parts, {"type": "image"}] if item.get("images") else parts
+
+
+def _is_result(entry: Json) -> bool:
+    kind = string(entry.get("type"))
+    return role_of(entry) == "tool" or kind == "tool_result" or kind.endswith("_output")
+
+
+def _is_setting(item: Json) -> bool:
+    return item.get("type") in ("configuration_update", "current_time_reminder")
+
+
+def _medium(part: Json) -> str | None:
+    """What a part holds, if that is not text."""
+    if isinstance(part.get("text"), str) and part["text"]:
+        return None
+    if mapping(part.get("source")).get("type") in ("text", "content"):
+        return None
+    kind = string(part.get("type")) or " ".join(part.keys() & {"image_url", "input_audio", "file"})
+    return next((name for word, name in _MEDIA.items() if word in kind), None)
 
 
 def system_text(content: object) -> str:

@@ -92,6 +92,7 @@ def _describe(engine: Engine, served: ServedModel) -> Json:
         "created": created,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "owned_by": "mag",
+        "lifecycle": "active",
         # Agents decide when to compact from this, and each looks under another name.
         "context_length": context,
         "max_model_len": context,

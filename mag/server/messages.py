@@ -1,20 +1,21 @@
 """Anthropic's Messages."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from mag.chat import Conversation, Message, ToolCall
-from mag.chat.history import arguments_of
+from mag.chat import Message
+from mag.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text
+from mag.engine import ServedModel
 from mag.server import content
-from mag.server.body import validate
-from mag.server.dialect import Budget, Count, Dialect, Fields, Objects, Strings, event
+from mag.server.dialect import Dialect, Fields, Objects, event
 from mag.server.errors import ApiError, Json
-from mag.server.reply import Block, Step
-from mag.server.tools import output_schema, skip_tool, tool_of
+from mag.server.fields import Api
+from mag.server.messages_input import read_effort, read_messages, read_tools
+from mag.server.reply import Block, Reply, Step
+from mag.server.tools import hosted_choice, written_arguments
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -29,11 +30,6 @@ _DELTAS = {
 }
 
 
-class _Thinking(BaseModel):
-    type: str = "disabled"
-    budget_tokens: Budget | None = None
-
-
 class _ToolChoice(BaseModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
@@ -43,45 +39,49 @@ class _ToolChoice(BaseModel):
 class _Fields(Fields):
     messages: Annotated[list[Any], Field(min_length=1)]
     system: Any = None
-    max_tokens: Count | None = None
-    stop_sequences: Strings = Field(default_factory=list)
     tools: Objects = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
-    thinking: _Thinking = _Thinking()
+    parallel_tool_calls: bool = True
     output_config: Json = Field(default_factory=dict)
-    output_format: Json = Field(default_factory=dict)
     metadata: Json = Field(default_factory=dict)
 
 
 class Messages(Dialect):
+    """One request to `/v1/messages`."""
+
     def __init__(self, body: Json) -> None:
-        fields = validate(_Fields, body)
-        history = [Message("system", content.system_text(fields.system))]
-        history += [m for item in content.items(fields.messages) for m in _messages(item)]
+        fields = _Fields.read(body, Api.MESSAGES)
+        items = content.items(fields.messages)
+        history = [Message("system", content.system_text(fields.system)), *read_messages(items)]
         # In this API, the reply goes on from a last message that is the assistant's.
         begun = history[-1].role == "assistant" and not history[-1].calls
         reply_start = history.pop().text if begun else ""
-        choice, config = fields.tool_choice, fields.output_config
-        thinking = fields.thinking_options(config.get("effort"), fields.thinking.type != "disabled")
-        if fields.thinking.budget_tokens is not None:
-            thinking["thinking_budget"] = fields.thinking.budget_tokens
-        form = content.mapping(config.get("format")) or fields.output_format
-        conversation = Conversation(
-            messages=tuple(history),
-            tools=tuple(tool_of(t, "input_schema") for t in fields.tools if _is_shown(t)),
+        content.refuse_new_media(items[:-1] if begun else items, "messages")
+
+        tools, choice = read_tools(fields.tools, items), fields.tool_choice
+        if choice.type == "tool" and all(tool.name != choice.name for tool in tools):
+            raise hosted_choice(choice.name)
+        several = fields.parallel_tool_calls and not choice.disable_parallel_tool_use
+        conversation = fields.conversation(
+            history,
+            tools=tools,
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
             allowed_tools=(choice.name,) if choice.type == "tool" else None,
-            parallel_calls=choice.type != "tool" and not choice.disable_parallel_tool_use,
-            schema=output_schema(form, "output_config.format"),
+            parallel_calls=several and choice.type != "tool",
             reply_start=reply_start,
-            **thinking,
+            thinking=False,
+            effort=read_effort(fields.output_config, items),
         )
-        self.ask = fields.ask(
-            conversation,
-            fields.max_tokens,
-            stop=fields.stop_sequences,
-            session=_session(fields.metadata),
-        )
+        # A limit of 0 only fills the cache. A prefill ends in a token, which is not reported.
+        self._only_prefill = fields.max_tokens == 0
+        if self._only_prefill:
+            fields.max_tokens = 1
+        self.ask = fields.ask(conversation, session=_session(fields.metadata))
+
+    def attach(self, model: ServedModel, reply: Reply) -> None:
+        super().attach(model, reply)
+        if self._only_prefill:
+            reply.hidden = (Reasoning, Text, CallStart, Arguments, CallEnd)
 
     def opening(self) -> str:
         return event("message_start", message=self._message([]))
@@ -121,7 +121,7 @@ class Messages(Dialect):
         }
 
     def _stop(self) -> Json:
-        finish = self.reply.finish
+        finish = "length" if self.reply.finish and self._only_prefill else self.reply.finish
         sequence = self.reply.stop_string if finish == "stop_string" else None
         return {"stop_reason": finish and _STOP_REASONS[finish], "stop_sequence": sequence}
 
@@ -132,7 +132,7 @@ class Messages(Dialect):
             "input_tokens": counts.prompt_tokens - counts.cached_tokens,
             "cache_read_input_tokens": counts.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": counts.output_tokens,
+            "output_tokens": 0 if self._only_prefill else counts.output_tokens,
         }
 
 
@@ -141,47 +141,8 @@ def _block(block: Block, text: str) -> Json:
         return {"type": "thinking", "thinking": text, "signature": ""}
     if block.kind == "text":
         return {"type": "text", "text": text}
-    arguments = arguments_of(ToolCall(block.id, block.name, text))
+    arguments = written_arguments(block) if text else {}
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
-
-
-def _is_shown(tool: Json) -> bool:
-    """Tools that Anthropic defines have a type and no schema."""
-    if tool.get("defer_loading") and tool.get("name") == "DeferredToolPlaceholder":
-        return False  # Claude Code's stand-in for tools that it has not loaded
-    if "input_schema" in tool or tool.get("type") in (None, "custom"):
-        return True
-    skip_tool(tool)
-    return False
-
-
-def _messages(item: Json) -> Iterator[Message]:
-    role, parts, string = content.role_of(item), item.get("content"), content.string
-    if role == "system":
-        yield Message(role, content.system_text(parts))
-        return
-    plain: list[object] = []
-    reasoning, calls, results = [], [], 0
-    for given in parts if isinstance(parts, list) else [parts]:
-        part = content.mapping(given)
-        kind = part.get("type")
-        if kind == "tool_result":
-            results += 1
-            text = content.text_of(part.get("content"))
-            text = f"Error: {text}" if part.get("is_error") and "rror" not in text[:40] else text
-            yield Message("tool", text, call_id=string(part.get("tool_use_id")))
-        elif kind in ("thinking", "redacted_thinking"):
-            reasoning.append(part.get("thinking"))
-        elif kind == "tool_use" and role == "assistant":
-            name, arguments = string(part.get("name")), string(part.get("input"))
-            calls.append(ToolCall(string(part.get("id")), name, arguments))
-        else:
-            plain.append(given)
-    text = content.text_of(plain)
-    if role == "assistant":
-        yield Message(role, text, content.text_of(reasoning), tuple(calls))
-    elif text or not results:
-        yield Message(role, text)
 
 
 def _session(metadata: Json) -> str:

@@ -49,9 +49,12 @@ class Reply:
     stop_string: str | None = None
     reasoning_tokens: int = 0
     calls: list[Block] = field(default_factory=list)  # those of the blocks
+    hidden: tuple[type[Delta], ...] = ()  # what the client asked not to get
     _open: Block | None = None
 
     def add(self, delta: Delta) -> list[Step]:
+        if isinstance(delta, self.hidden):
+            return []
         if isinstance(delta, CallEnd):
             return self.close(whole=True)
         if isinstance(delta, CallStart):

@@ -5,15 +5,17 @@ from typing import Any
 
 from pydantic import Field
 
-from mag.chat import Conversation, Message, ToolCall
-from mag.chat.history import arguments_of
+from mag.chat import Message
+from mag.engine import ServedModel, Token
 from mag.server import content
-from mag.server.body import validate
-from mag.server.dialect import Count, Dialect, Fields, Objects, event
+from mag.server.dialect import Dialect, Fields, Objects, Strings, event
 from mag.server.errors import ApiError, Json
-from mag.server.reply import Block, Step
-from mag.server.responses_input import read_items, read_tools
-from mag.server.tools import openai_tool_choice, output_schema
+from mag.server.fields import Api
+from mag.server.logprobs import TextLogprobs
+from mag.server.reply import Block, Reply, Step
+from mag.server.responses_input import read_items, with_updates
+from mag.server.responses_tools import call_fields, echoed_choice, echoed_tools, read_tools
+from mag.server.tools import openai_tool_choice
 
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _TEXTS = {"reasoning": "reasoning_text", "text": "output_text"}
@@ -22,33 +24,43 @@ _TEXTS = {"reasoning": "reasoning_text", "text": "output_text"}
 class _Fields(Fields):
     input: str | list[Any]
     instructions: Any = None
-    max_output_tokens: Count | None = None
     tools: Objects = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    text: Json = Field(default_factory=dict)
-    reasoning: Json = Field(default_factory=dict)
+    include: Strings = Field(default_factory=list)
+    logprobs: bool = False
     metadata: Json = Field(default_factory=dict)
 
 
 class Responses(Dialect):
+    """One request to `/v1/responses`."""
+
     def __init__(self, body: Json) -> None:
-        self._fields = fields = validate(_Fields, body)
-        for stored in ("previous_response_id", "conversation", "background"):
-            if body.get(stored):
-                mend = "mag stores no responses, so send the whole history in input"
-                raise ApiError(400, f"{stored}: {mend}", stored)
-        self._tools = {declared.tool.name: declared for declared in read_tools(fields.tools)}
-        history = read_items([fields.input] if isinstance(fields.input, str) else fields.input)
-        conversation = Conversation(
-            messages=(Message("system", content.system_text(fields.instructions)), *history),
+        self._fields = fields = _Fields.read(with_updates(body), Api.RESPONSES)
+        items = content.items([fields.input] if isinstance(fields.input, str) else fields.input)
+        history = [Message("system", content.system_text(fields.instructions)), *read_items(items)]
+        content.refuse_new_media(items, "input")
+        self._tools = read_tools(fields.tools, items)
+        conversation = fields.conversation(
+            history,
             tools=tuple(declared.tool for declared in self._tools.values()),
-            schema=output_schema(content.mapping(fields.text.get("format")), "text.format"),
-            **openai_tool_choice(fields.tool_choice, parallel=fields.parallel_tool_calls),
-            **fields.thinking_options(fields.reasoning.get("effort")),
+            **openai_tool_choice(
+                fields.tool_choice, self._tools, parallel=fields.parallel_tool_calls
+            ),
         )
-        self.ask = fields.ask(conversation, fields.max_output_tokens)
+        scored = fields.logprobs or "message.output_text.logprobs" in fields.include
+        self.ask = fields.ask(conversation, logprobs=scored)
+        self._choice = echoed_choice(conversation, self._tools)
         self._numbers = count()
+        self._sent = 0  # characters of the open block
+
+    def attach(self, model: ServedModel, reply: Reply) -> None:
+        super().attach(model, reply)
+        self._scores = TextLogprobs(reply, model.tokenizer)
+
+    def scored(self, tokens: list[Token]) -> None:
+        super().scored(tokens)
+        self._scores.add(self.take_scored())
 
     def opening(self) -> str:
         return self._event("created", response=self._response("in_progress")) + self.keep_alive()
@@ -85,11 +97,14 @@ class Responses(Dialect):
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._item(block) for block in self.reply.blocks],
-            "tools": self._fields.tools,
-            "instructions": self._fields.instructions,
+            "tools": echoed_tools(self._tools),
+            "instructions": content.text_of(self._fields.instructions) or None,
             "usage": {
                 "input_tokens": counts.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": counts.cached_tokens},
+                "input_tokens_details": {
+                    "cached_tokens": counts.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": counts.output_tokens,
                 "output_tokens_details": {"reasoning_tokens": self.reply.reasoning_tokens},
                 "total_tokens": counts.prompt_tokens + counts.output_tokens,
@@ -113,28 +128,44 @@ class Responses(Dialect):
             "output": [],
             "usage": None,
             "tools": [],
-            "tool_choice": fields.tool_choice,
+            "tool_choice": self._choice,
             "parallel_tool_calls": fields.parallel_tool_calls,
             "temperature": fields.temperature,
             "top_p": fields.top_p,
-            "max_output_tokens": fields.max_output_tokens,
-            "metadata": fields.metadata,
+            "max_output_tokens": self.ask.max_tokens,
+            "metadata": {key: content.string(value) for key, value in fields.metadata.items()},
             "store": False,
         }
 
     def _text_step(self, step: Step, place: Json) -> str:
         block, kind = step.block, _TEXTS[step.block.kind]
-        scores: Json = {"logprobs": []} if block.kind == "text" else {}
         if step.action == "open":
-            return self._event("content_part.added", **place, part=_part(block, ""))
+            self._sent = 0
+            return self._event("content_part.added", **place, part=self._part(block, ""))
         if step.action == "grow":
+            start, self._sent = self._sent, self._sent + len(step.text)
+            scores = self._logprobs(block, start, self._sent)
             return self._event(f"{kind}.delta", **place, delta=step.text, **scores)
+        scores = self._logprobs(block, 0, self._sent)
         done = self._event(f"{kind}.done", **place, text=block.text, **scores)
-        return done + self._event("content_part.done", **place, part=_part(block, block.text))
+        return done + self._event("content_part.done", **place, part=self._part(block, block.text))
+
+    def _part(self, block: Block, text: str) -> Json:
+        part = {"type": _TEXTS[block.kind], "text": text} | self._logprobs(block, 0, len(text))
+        return part | {"annotations": []} if block.kind == "text" else part
+
+    def _logprobs(self, block: Block, start: int, end: int) -> Json:
+        if block.kind != "text":
+            return {}
+        wanted = self.ask.logprobs is not None and end > start
+        return {"logprobs": self._scores.within(block, start, end) if wanted else []}
 
     def _call_step(self, step: Step, place: Json) -> str:
         block = step.block
-        custom = block.name in self._tools and self._tools[block.name].custom
+        kind = self._tools[block.name].kind if block.name in self._tools else "function"
+        if kind not in ("function", "custom"):
+            return ""  # its item carries all of it
+        custom = kind == "custom"
         if step.action == "grow" and not custom:
             return self._event("function_call_arguments.delta", **place, delta=step.text)
         if step.action != "close" or block.cut_off:
@@ -156,25 +187,12 @@ class Responses(Dialect):
         status = "in_progress" if begun else "incomplete" if cut else "completed"
         item: Json = {"id": _item_id(block), "status": status}
         if block.kind != "call":
-            item["content"] = [] if begun else [_part(block, block.text)]
+            item["content"] = [] if begun else [self._part(block, block.text)]
             if block.kind == "reasoning":
                 return item | {"type": "reasoning", "summary": []}
             return item | {"type": "message", "role": "assistant"}
-        declared = self._tools.get(block.name)
-        text = "" if begun else block.text
-        item |= {"call_id": f"call_{block.id}", "name": declared.name if declared else block.name}
-        if declared and declared.namespace:
-            item["namespace"] = declared.namespace
-        if declared and declared.custom:
-            raw = arguments_of(ToolCall(block.id, block.name, text)).get("input")
-            return item | {"type": "custom_tool_call", "input": content.string(raw)}
-        return item | {"type": "function_call", "arguments": text}
+        return item | call_fields(block, self._tools.get(block.name), begun=begun)
 
 
 def _item_id(block: Block) -> str:
     return f"{_PREFIXES[block.kind]}_{block.id}"
-
-
-def _part(block: Block, text: str) -> Json:
-    part = {"type": _TEXTS[block.kind], "text": text}
-    return part | {"annotations": [], "logprobs": []} if block.kind == "text" else part

@@ -13,7 +13,9 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from mag import paths
 from mag.chat import ChatFormat, Conversation, Message, Prompt
+from mag.chat.constraint import raw_constraint
 from mag.chat.format import common_length
+from mag.chat.grammars import Grammars
 from mag.chat.tokens import Encoder, raw_prompt
 from mag.chat.validation import ReplyValidator
 from mag.engine import Engine, PromptTooLongError, Request, ServedModel
@@ -33,6 +35,7 @@ class Service:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._formats: WeakKeyDictionary[ServedModel, dict[str, ChatFormat]] = WeakKeyDictionary()
+        self._raw_grammars: WeakKeyDictionary[ServedModel, Grammars] = WeakKeyDictionary()
         self._lock = threading.Lock()
         self._running: set[Generation] = set()
         self._afterwards = ThreadPoolExecutor(1, "mag-prewarm")
@@ -56,18 +59,19 @@ class Service:
             model=served.id,
             prompt=prompt.tokens,
             max_tokens=ask.max_tokens,
-            sampling=ask.sampling,
+            sampling=ask.sampling_for(served.tokenizer),
             stop_strings=ask.stop_strings,
             logprobs=ask.logprobs,
             agent=agent_name(headers),
             session=session_name(headers, ask.session, conversation or prompt.tokens),
             message_starts=prompt.message_starts,
             resume_points=prompt.resume_points,
+            reuse_prefix=ask.reuse_prefix,
             cache_salt=salt,
             identity=served.checkpoint.identity,
         )
         if conversation is None:
-            return Turn(served, request, prompt)
+            return self._raw_turn(Turn(served, request, prompt), ask)
         validator = ReplyValidator(conversation.answer_format, conversation.callable_tools)
         chat, stops = self._format(served, salt), ask.stop_strings
         request = replace(
@@ -113,6 +117,16 @@ class Service:
                 except OSError as error:
                     log.warning("the tokens of past replies were not saved: %s", error)
 
+    def _raw_turn(self, turn: Turn, ask: Ask) -> Turn:
+        """The model may have no template, and so no `ChatFormat` to compile a grammar."""
+        if (wanted := ask.output.wanted) is None:
+            return turn
+        validator = ReplyValidator(wanted)
+        with self._lock:
+            grammars = self._raw_grammars.setdefault(turn.model, Grammars(turn.model.tokenizer))
+        request = replace(turn.request, constraint=raw_constraint(grammars, wanted))
+        return replace(turn, request=request, validator=validator)
+
     def _format(self, served: ServedModel, salt: str) -> ChatFormat:
         """Remembered tokens are a cache too, so each cache salt has its own."""
         if chat := self._formats.get(served, {}).get(salt):
@@ -133,7 +147,10 @@ class Service:
         if isinstance(source, Conversation):
             return self._format(served, salt).prompt(source, limit)
         if isinstance(source, str):
-            return Prompt(raw_prompt(served.tokenizer, source, limit))
+            tokenizer = served.tokenizer
+            tokens = raw_prompt(tokenizer, source, limit)
+            added = tokenizer.add_bos and not source.startswith(tokenizer.decode(tokens[:1]))
+            return Prompt(tokens[1:] if added and not ask.add_bos else tokens)
         if not all(0 <= token < served.vocabulary for token in source[: served.context]):
             raise ApiError(
                 400, f"prompt: token ids run from 0 to {served.vocabulary - 1}", "prompt"
@@ -143,7 +160,8 @@ class Service:
     def _ended(self, generation: Generation) -> None:
         self._running.discard(generation)
         turn, reply = generation.turn, generation.reply
-        if turn.conversation is None or (generation.error and generation.error.status >= 500):
+        failed = generation.error and generation.error.status >= 500
+        if turn.conversation is None or failed or not turn.request.reuse_prefix:
             return
         self._format(turn.model, turn.request.cache_salt).remember(turn.prompt, generation.tokens)
         if reply.finish in ("stop", "calls") and turn.conversation.answer_format is None:

@@ -227,3 +227,9 @@ def test_tools_that_may_not_be_called_are_hidden_only_where_no_token_bars_a_call
     for markers in (True, False):
         text = text_of(chat_format("plain", markers), LOOP[1], tools=(READ,), tool_choice="none")
         assert ("Read a file." in text) is markers
+
+
+@pytest.mark.parametrize("name", ["xml", "qwen3.5", "qwen3.6", "nemotron3"])
+def test_a_null_argument_comes_back_as_the_model_must_write_it(chat_format, name):
+    reply = Message("assistant", calls=(replace(CALL, arguments='{"line": null}'),))
+    assert "=line>\nnull\n" in text_of(chat_format(name), LOOP[1], reply, LOOP[3], tools=(READ,))

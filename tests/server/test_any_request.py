@@ -34,7 +34,10 @@ RARE = {
     "/v1/responses": {
         **{"input": "Hello.", "instructions": "Be brief.", "max_output_tokens": 4},
         **{"text": {"format": FORMAT}, "metadata": {"a": "b"}},
-        "tools": [function(EDIT), {"type": "custom", "name": "c", "format": {"definition": "a"}}],
+        "tools": [
+            function(EDIT),
+            {"type": "custom", "name": "c", "format": {"definition": 'start: "a"'}},
+        ],
         "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"name": "edit"}]},
     },
     "/v1/messages": {

@@ -37,7 +37,7 @@ def test_an_odd_history_is_served_and_any_other_oddity_is_at_worst_refused(agent
     served = 0
     for keys, body in bodies:
         try:
-            service.prepare(dialect(turn | {"tools": shape["tools"][:1]} | body).ask, {})
+            service.prepare(dialect(turn | {"tools": shape["tools"][:1]} | body).ask, {}, "")
             served += 1
         except MagError:
             assert keys[0] not in ("messages", "input") or len(keys) == 1, keys

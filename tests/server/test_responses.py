@@ -7,10 +7,11 @@ from tests.support.chat import READ, xml_call
 from tests.support.serving import events, function
 
 TOOL = {"type": "function", **function(READ)}
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": r"start: /\*(.|\n)+/"}
 CODEX_TOOLS = [
     {"type": "web_search"},
     {"type": "namespace", "name": "files", "tools": [TOOL]},
-    {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "start: X"}},
+    {"type": "custom", "name": "patch", "format": GRAMMAR},
 ]
 either_way = pytest.mark.parametrize("streamed", [False, True])
 
@@ -55,7 +56,7 @@ def test_namespaces_and_custom_tools_are_mapped_both_ways(serve, streamed):
     assert (call.type, call.name, call.namespace) == ("function_call", "read", "files")
     assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", '*** "a"\n+b')
     assert (
-        "start: X" in server.engine.prompt_text()
+        "start: /" in server.engine.prompt_text()
         and "web_search" not in server.engine.prompt_text()
     )
 
