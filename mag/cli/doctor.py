@@ -74,6 +74,7 @@ def _findings(settings: Settings) -> Iterator[Finding]:
     yield Finding("CPU", f"{cpu.title}, {' '.join(cpu.vector_units)}")
     yield from _folders()
     yield _driver(machine)
+    yield from _passed_over(machine, settings.device)
     yield _attempt("compiler", _compiler)
     for device in dict.fromkeys(settings.device.split(",")):
         yield from _backend(device, settings)
@@ -98,20 +99,26 @@ def _folders() -> Iterator[Finding]:
 
 
 def _driver(machine: Machine) -> Finding:
-    import torch
+    from mag.hardware.usable import installed_torch
 
     if not machine.gpus:
         return Finding("driver", "no NVIDIA or AMD GPU is visible")
-    cards = ", ".join(f"{gpu.name} ({gpu.capability})" for gpu in machine.gpus)
-    found = f"{machine.gpu_driver}, {cards}"
-    amd = (machine.gpus[0].capability or "").startswith("gfx")
-    kit, version = ("ROCm", torch.version.hip) if amd else ("CUDA", torch.version.cuda)
-    if not version:
-        return Finding("driver", f"{found}; torch lacks {kit}", f"install a {kit} build of torch")
-    if not torch.cuda.is_available():
-        mend = f"update the driver to one for {kit} {version}, or install an older torch"
-        return Finding("driver", f"{found}; {kit} does not start", mend)
-    return Finding("driver", f"{found}, {kit} {version}")
+    cards = [f"{gpu.name} ({gpu.capability})" for gpu in machine.gpus]
+    kits = {"CUDA": installed_torch().cuda, "ROCm": installed_torch().rocm}
+    built = [f"{kit} {version[0]}.{version[1]}" for kit, version in kits.items() if version]
+    return Finding("driver", ", ".join([str(machine.gpu_driver), *cards, *built]))
+
+
+def _passed_over(machine: Machine, device: str) -> Iterator[Finding]:
+    """It is a failure where a faulty setup leaves `auto` with the CPU."""
+    from mag.hardware import usable_gpus
+
+    stranded = device == "auto" and not usable_gpus(machine.gpus)
+    for card in machine.passed_over:
+        if stranded and card.obstacle.broken_setup:
+            yield Finding("GPU", card.cause, card.obstacle.fix)
+        else:
+            yield Finding("GPU", str(card))
 
 
 def _compiler() -> str:

@@ -1,6 +1,7 @@
 """`mag models`."""
 
 import gc
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,7 @@ from mag.settings import Settings
 from mag.tui import text
 
 if TYPE_CHECKING:
+    from mag.hardware import PassedOver
     from mag.library.device import Device
     from mag.library.survey import Listing, Measured, Plan, Survey
 
@@ -33,6 +35,7 @@ def models(
 ) -> None:
     """List the catalog and this machine's models: what fits, and how fast it will run."""
     gc.disable()  # the process ends with the answer, and tracing makes many objects to look at
+    from mag.hardware import describe
     from mag.library.device import find_device, find_surroundings
     from mag.library.survey import Plan, survey
 
@@ -41,13 +44,15 @@ def models(
     device = find_device(settings.device, settings.memory)
     around = find_surroundings(settings.device, settings.memory, settings.ram)
     found = survey(device, plan, _measured(device, plan), around)
+    unused = describe().passed_over if settings.device == "auto" else ()
     gc.freeze()  # or the interpreter looks at them all as it exits
     if not json:
-        return _print(device, plan, found)
+        return _print(device, plan, found, unused)
     print_json(
         {
             "version": 1,
             "device": asdict(device),
+            "passed_over": [asdict(card) for card in unused],
             **asdict(plan),
             "recommended": found.recommended and found.recommended.model,
             "models": [asdict(listing) for listing in found.listings],
@@ -77,7 +82,7 @@ def _measured(device: "Device", plan: "Plan") -> "Measured":
     return rates
 
 
-def _print(device: "Device", plan: "Plan", found: "Survey") -> None:
+def _print(device: "Device", plan: "Plan", found: "Survey", unused: Sequence["PassedOver"]) -> None:
     def say(line: str = "") -> None:
         print(text.one_line(line))
 
@@ -104,6 +109,8 @@ def _print(device: "Device", plan: "Plan", found: "Survey") -> None:
         say('A model that fits "with" something is split to run; --json gives each layout.')
     for problem in found.problems:
         say(f"Cannot run: {problem}")
+    for card in unused:
+        say(f"GPU: {card}")
     if best := found.recommended:
         say(f"Recommended: mag {best.model}")
     else:

@@ -35,13 +35,19 @@ def run(
     if temperature is not None and not math.isfinite(temperature):
         raise MagError(f"--temperature must be a number from 0, not {temperature}")
     content = sys.stdin.buffer.read() if prompt == "-" else prompt.encode(errors="surrogateescape")
-    message = content.decode("utf-8-sig", "replace")
+    try:
+        message = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise MagError(
+            f"the prompt is not UTF-8, at byte {error.start}: save it as UTF-8, or use iconv"
+        ) from None
     if not message.strip():
         raise MagError("the prompt is empty")
 
     from mag.chat import ChatFormat, Conversation, Message
     from mag.cli import choice
     from mag.engine import Engine, EngineOptions, Finished, Request, SamplingOptions, Token
+    from mag.tui import wording
 
     engine = Engine(as_options(EngineOptions, settings, tune=False))
     served = choice.add(engine, model)
@@ -53,6 +59,8 @@ def run(
     request = Request(served.id, rendered.tokens, max_tokens, sampling, reuse_prefix=False)
     with engine:
         choice.load(engine, served)
+        if limits := wording.pacing(engine.snapshot):  # remembered, perhaps from long ago
+            note(f"limited to {limits}; `mag limit` changes that")
         for event in _events(engine, request):
             if isinstance(event, Token):
                 printer.write(parser.feed(event.text))

@@ -12,7 +12,7 @@ from mag.tui import text
 
 if TYPE_CHECKING:
     from mag.engine import Snapshot
-    from mag.hardware import Reading, Readings
+    from mag.hardware import Machine, Reading, Readings
 
 _STOP_SECONDS = 30
 
@@ -28,10 +28,11 @@ def status(settings: Settings, url: Url = None, json: Json = False) -> None:
         print_json(data)
     else:
         from mag.engine import Snapshot
-        from mag.hardware import Readings
+        from mag.hardware import Machine, Readings
 
         readings = client.parse(Readings, data.get("readings", {}))
-        _print_status(client.url, client.parse(Snapshot, data), readings)
+        machine = client.parse(Machine, data.get("machine"))
+        _print_status(client.url, client.parse(Snapshot, data), machine, readings)
 
 
 def _sensors(reading: "Reading") -> str:
@@ -43,7 +44,7 @@ def _sensors(reading: "Reading") -> str:
     )
 
 
-def _print_status(url: str, snapshot: "Snapshot", readings: "Readings") -> None:
+def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: "Readings") -> None:
     from mag.tui import wording
 
     memory, totals = snapshot.memory, snapshot.totals
@@ -65,6 +66,7 @@ def _print_status(url: str, snapshot: "Snapshot", readings: "Readings") -> None:
         parts = (f"{kind} {text.size(size)}" for kind, size in kinds.items() if size)
         lines.append(("memory", text.joined(held, *parts)))
     lines += [(f"GPU{index}", _sensors(reading)) for index, reading in enumerate(readings.gpus)]
+    lines += [("warning", str(card)) for card in machine.passed_over]
     lines.append(("CPU", _sensors(readings.cpu)))
     limits = (f"{name} {wording.limit(name, v)}" for name, v in vars(snapshot.limits).items())
     lines.append(("limits", text.joined(*limits)))

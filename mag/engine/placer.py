@@ -13,7 +13,7 @@ from mag.engine.budget import Budget
 from mag.engine.options import EngineOptions
 from mag.engine.served import ServedModel
 from mag.errors import MagError
-from mag.hardware import available_memory, bandwidth, describe, memory_limit
+from mag.hardware import available_memory, bandwidth, describe, memory_limit, usable_gpus
 from mag.kernels import ops, placement, select
 from mag.kernels.backend import Activations, Backend
 from mag.kernels.executor import Guest, Split
@@ -47,8 +47,10 @@ class Placer:
         self._names = options.device.split(",")
         self._asked = len(self._names) > 1  # for each of these devices to get a part
         if options.device == "auto":
-            gpus = sorted(describe().gpus, key=lambda gpu: -(gpu.memory_bytes or 0))
-            self._names = [f"cuda:{gpu.index}" for gpu in gpus] if len(gpus) > 1 else ["auto"]
+            machine = describe()
+            self._names = [f"cuda:{gpu.index}" for gpu in usable_gpus(machine.gpus)] or ["auto"]
+            for card in machine.passed_over:
+                log.warning("%s", card)
         self._names.sort(key=lambda name: name == "cpu")
         self._with_cpu = self._asked and self._names[-1] == "cpu"
         self._names = self._names[: len(self._names) - self._with_cpu]
@@ -62,7 +64,7 @@ class Placer:
         pieces = [Piece.of(steps, self._options.kv) for steps in (outside, *inside)]
         scratch = placement.scratch_bytes(whole.home_bytes, on_gpu=not budget.on_host)
         room = budget.unpinned() - (budget.limit - budget.soft_limit) - scratch - beside
-        context = min(model.context, placement.PLANNED_TOKENS)
+        context = min(model.max_context, placement.PLANNED_TOKENS)
         alone = budget.on_host and not self._asked
         can_spill = self.home.name == "cpu" and any(piece.experts for piece in pieces)
         fits = sum(piece.size(context) for piece in pieces) <= room
@@ -83,7 +85,11 @@ class Placer:
             )
         if layout is None or layout.whole:
             return whole
-        log.info("%s: %s", model.id, "; ".join(layout.lines()))
+        lines = "; ".join(layout.lines())
+        if layout.resident or self._asked:
+            log.info("%s: %s", model.id, lines)
+        else:
+            log.warning("%s does not fit in the free memory, and is slower: %s", model.id, lines)
         return self._realised(model, graph, layout)
 
     def idle(self) -> None:

@@ -2,10 +2,11 @@
 
 from mag.hardware.cpu import Cpu, apple_silicon, vector_units
 from mag.hardware.disk import Disk, describe_disk
-from mag.hardware.gpu import Gpu, number_gpus_by_bus
+from mag.hardware.gpu import Gpu, number_gpus_by_bus, usable_gpus
 from mag.hardware.limits import available_memory, memory_limit, usable_threads
 from mag.hardware.machine import Machine, describe
 from mag.hardware.monitor import Monitor
+from mag.hardware.passed_over import PassedOver
 from mag.hardware.sensors import Reading, Readings, Sensors
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Gpu",
     "Machine",
     "Monitor",
+    "PassedOver",
     "Reading",
     "Readings",
     "Sensors",
@@ -23,6 +25,7 @@ __all__ = [
     "describe_disk",
     "memory_limit",
     "number_gpus_by_bus",
+    "usable_gpus",
     "usable_threads",
     "vector_units",
 ]

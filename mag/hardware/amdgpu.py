@@ -10,7 +10,10 @@ from typing import Any
 from mag.hardware import sysfs
 from mag.hardware.sysfs import ROOT
 
-_INTEGRATED = {"gfx90c", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152"}
+_INTEGRATED = {
+    *("gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036"),
+    *("gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"),
+}
 _GENERATIONS = {"2.5": 1, "5.0": 2, "8.0": 3, "16.0": 4, "32.0": 5, "64.0": 6}  # by GT/s
 
 
@@ -72,13 +75,14 @@ class AmdGpus:
                 gfx = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
                 serial = facts.get("unique_id")
                 cards.append(_Card(folder, gfx, f"GPU-{serial:016x}" if serial else None))
-        cards = _chosen(cards, "ROCR_VISIBLE_DEVICES")
-        # HIP also obeys CUDA's variable, which is applied to all cards later.
-        if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        installed, cards = len(cards), _chosen(cards, "ROCR_VISIBLE_DEVICES")
+        # Where its own variable is empty, HIP obeys CUDA's, which is applied to all cards later.
+        if os.environ.get("HIP_VISIBLE_DEVICES") or "CUDA_VISIBLE_DEVICES" not in os.environ:
             cards = _chosen(cards, "HIP_VISIBLE_DEVICES")
         driver = sysfs.text(root / "sys/module/amdgpu/version")
         self._calls: dict[str, Any] = {
             "nvmlInit": lambda: None,
+            "nvmlSystemGetInstalledCount": lambda: installed,
             "nvmlDeviceGetCount": cards.__len__,
             "nvmlDeviceGetHandleByIndex": cards.__getitem__,
             "nvmlSystemGetDriverVersion": lambda: (

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from mag.hardware import sysfs
 from mag.hardware.nvml import Nvml
 from mag.hardware.sysfs import ROOT
+from mag.hardware.usable import Obstacle, obstacle
 
 _NVLINK_PORTS = 18
 
@@ -34,6 +36,7 @@ class Gpu:
     pcie_width: int | None
     nvlinks: tuple[NvLink, ...]
     numa_node: int | None
+    obstacle: Obstacle | None = None  # why mag cannot use it
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,8 @@ def visible_handles(nvml: Nvml) -> list[Handles]:
     An entry is an index or the start of a UUID, and the list ends at the first that names nothing.
     """
     chosen = cards = _cards(nvml)
-    if (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is not None and not (nvml.amd and os.environ.get("HIP_VISIBLE_DEVICES")):
         known = cards + [part for card in cards for part in _slices(nvml, card)]
         chosen = []
         for entry in (entry.strip() for entry in setting.split(",")):
@@ -120,7 +124,8 @@ def _describe(nvml: Nvml, index: int, handles: Handles, root: Path) -> Gpu:
     card = handles.card
     memory = nvml.ask("DeviceGetMemoryInfo", handles.device)
     total = None if memory is None else memory.total or None
-    capability = nvml.ask("DeviceGetCudaComputeCapability", card)
+    version = nvml.ask("DeviceGetCudaComputeCapability", card)
+    capability = "sm_{}{}".format(*version) if version else nvml.ask("DeviceGetGfxTarget", card)
     address = _address(nvml.ask("DeviceGetPciInfo", card))
     node = sysfs.integer(root / f"sys/bus/pci/devices/{address}/numa_node")
     return Gpu(
@@ -128,9 +133,7 @@ def _describe(nvml: Nvml, index: int, handles: Handles, root: Path) -> Gpu:
         name=nvml.ask("DeviceGetName", handles.device) or "NVIDIA GPU",
         uuid=handles.uuid,
         pci_address=address,
-        capability="sm_{}{}".format(*capability)
-        if capability
-        else nvml.ask("DeviceGetGfxTarget", card),
+        capability=capability,
         memory_bytes=total,
         unified_memory=total is None and not handles.mig,
         mig=handles.mig,
@@ -140,8 +143,15 @@ def _describe(nvml: Nvml, index: int, handles: Handles, root: Path) -> Gpu:
         pcie_width=nvml.ask("DeviceGetMaxPcieLinkWidth", card),
         nvlinks=_nvlinks(nvml, card),
         numa_node=node if node is not None and node >= 0 else None,
+        # Unlike the first version, this call asks the library that CUDA will load.
+        obstacle=obstacle(capability, nvml.ask("SystemGetCudaDriverVersion_v2"), root),
     )
 
 
 def describe_gpus(nvml: Nvml, root: Path = ROOT) -> tuple[Gpu, ...]:
     return tuple(_describe(nvml, n, h, root) for n, h in enumerate(visible_handles(nvml)))
+
+
+def usable_gpus(gpus: Iterable[Gpu]) -> list[Gpu]:
+    """Those that `--device auto` takes, in its order: the largest first."""
+    return sorted((gpu for gpu in gpus if not gpu.obstacle), key=lambda g: -(g.memory_bytes or 0))

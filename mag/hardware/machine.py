@@ -9,6 +9,7 @@ from mag.hardware.cpu import Cpu, describe_cpu
 from mag.hardware.disk import Disk
 from mag.hardware.gpu import Gpu, describe_gpus
 from mag.hardware.nvml import Nvml, system_nvml
+from mag.hardware.passed_over import PassedOver, passed_over
 from mag.hardware.sysfs import ROOT
 
 
@@ -21,15 +22,18 @@ class Machine:
     gpus: tuple[Gpu, ...]
     gpu_driver: str | None
     disk: Disk | None = None  # the one with the models, where the caller has added it
+    passed_over: tuple[PassedOver, ...] = ()
 
 
 def describe(root: Path = ROOT, nvml: Nvml | None = None) -> Machine:
     nvml = nvml or system_nvml()
+    gpus = describe_gpus(nvml, root)
     return Machine(
         system=f"{platform.system()} {platform.release()}",
         cpu=describe_cpu(root),
         memory_bytes=limits.host_memory(root)[0],
         memory_limit_bytes=limits.memory_limit(root),
-        gpus=describe_gpus(nvml, root),
+        gpus=gpus,
         gpu_driver=nvml.ask("SystemGetDriverVersion"),
+        passed_over=passed_over(gpus, nvml, root),
     )

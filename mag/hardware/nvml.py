@@ -5,12 +5,13 @@ import importlib
 from typing import Any
 
 from mag.hardware.amdgpu import AmdGpus
+from mag.hardware.usable import installed_torch
 
 
 class Nvml:
     def __init__(self, library: Any | None) -> None:
         """`library` is the pynvml module, or something that answers as it does."""
-        self._library = library
+        self._library, self.amd = library, isinstance(library, AmdGpus)
         if library is not None:
             try:
                 library.nvmlInit()
@@ -31,9 +32,12 @@ class Nvml:
 
 @functools.cache
 def system_nvml() -> Nvml:
-    """With no NVIDIA GPU, it answers for AMD's."""
+    """It answers for AMD's GPUs where torch is built for them, or there is none of NVIDIA's."""
+    amd = Nvml(AmdGpus())
+    if installed_torch().rocm and amd.ask("SystemGetInstalledCount"):
+        return amd
     try:
         nvml = Nvml(importlib.import_module("pynvml"))
     except ImportError:
         nvml = Nvml(None)
-    return nvml if nvml.ask("DeviceGetCount") else Nvml(AmdGpus())
+    return nvml if nvml.ask("DeviceGetCount") else amd

@@ -35,6 +35,7 @@ from mag.kernels.weights import Weight
 
 _VERSION = 2
 _UNUSED_SECONDS = 30 * 86400  # after which another model's files are removed
+_DRAFT_SECONDS = 600  # after which nobody is still writing a file
 _madvise = ctypes.CDLL(None).madvise  # unlike `mmap.madvise`, it lets go of the GIL
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -154,6 +155,10 @@ class MappedExperts(Spill):
         """Remove this model's files for other kernels, and those that nobody has used for long."""
         self._folder.mkdir(parents=True, exist_ok=True)
         os.utime(self._folder)
+        for draft in self._folder.glob(".*"):  # what a mag that was killed left half written
+            with contextlib.suppress(OSError):
+                if time.time() - draft.stat().st_mtime > _DRAFT_SECONDS:
+                    draft.unlink()
         for other in self._folder.parent.iterdir():
             with contextlib.suppress(OSError):
                 unused = time.time() - other.stat().st_mtime > _UNUSED_SECONDS

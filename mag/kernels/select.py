@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mag.errors import MagError
-from mag.hardware import apple_silicon
+from mag.hardware import PassedOver, apple_silicon, describe, number_gpus_by_bus, usable_gpus
 from mag.kernels.backend import Activations, Backend
 from mag.kernels.executor import Executor, Weights
 from mag.kernels.graph import Graph
@@ -22,7 +22,9 @@ def default_device() -> str:
     """What `auto` stands for."""
     if apple_silicon():
         return "mlx"
-    return "cuda:0" if torch.cuda.is_available() else "cpu"
+    if gpus := describe().gpus:
+        return next((f"cuda:{gpu.index}" for gpu in usable_gpus(gpus)), "cpu")
+    return "cuda:0" if torch.cuda.is_available() else "cpu"  # NVML can be missing where CUDA works
 
 
 def open_backend(device: str = "auto", activations: Activations = "auto") -> Backend[Any]:
@@ -43,14 +45,27 @@ def open_backend(device: str = "auto", activations: Activations = "auto") -> Bac
     match = re.fullmatch(r"cuda(?::(\d+))?", device)
     if not match:
         raise MagError(f"unknown device {device!r}: use auto, cpu, mlx or cuda:N")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
-    if not torch.backends.cuda.is_built():
-        raise MagError(f"{device} needs a CUDA build of torch: install one, or use --device cpu")
-    if index >= count:
-        raise MagError(f"there is no {device}: {count} GPUs are visible; see `mag hardware`")
+    index = int(match[1] or 0)
+    _require_gpu(index)
     from mag.kernels.triton.backend import TritonBackend
 
     return TritonBackend(index)
+
+
+def _require_gpu(index: int) -> None:
+    number_gpus_by_bus()  # or torch could mean another card by this number
+    device, gpu = f"cuda:{index}", next((g for g in describe().gpus if g.index == index), None)
+    if card := gpu and PassedOver.of(gpu):
+        raise MagError(str(card))
+    if not torch.backends.cuda.is_built():
+        raise MagError(f"{device} needs a CUDA build of torch: install one, or use --device cpu")
+    if gpu and not torch.cuda.is_available():
+        raise MagError(
+            f"torch cannot start {gpu.name} ({device}), though its driver answers: "
+            "restart the machine or reinstall the driver, or use --device cpu"
+        )
+    if index >= (count := torch.cuda.device_count()):
+        raise MagError(f"there is no {device}: {count} GPUs are visible; see `mag hardware`")
 
 
 def executor_for(backend: Backend[Any], graph: Graph, weights: Weights, **options: Any) -> Executor:

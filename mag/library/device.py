@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from mag.errors import MagError
-from mag.hardware import Gpu, apple_silicon, bandwidth, memory_limit
+from mag.hardware import Gpu, PassedOver, apple_silicon, bandwidth, memory_limit, usable_gpus
 from mag.hardware.cpu import describe_cpu
 from mag.hardware.gpu import describe_gpus, visible_handles
 from mag.hardware.nvml import Nvml, system_nvml
@@ -58,17 +58,19 @@ def _host(cap: int | None) -> Device:
 
 
 def _gpus(device: str, memory: int | None, nvml: Nvml) -> list[Device]:
-    """Those that `--device` names, or else all of them, the largest first."""
+    """Those that `--device` names, or else all that are usable, the largest first."""
     visible, found = describe_gpus(nvml), []
     named = [int(name[5:] or 0) for name in device.split(",") if name.startswith("cuda")]
     if device == "auto":
-        named = sorted(range(len(visible)), key=lambda i: -(visible[i].memory_bytes or 0))
+        named = [gpu.index for gpu in usable_gpus(visible)]
     for index in named:
         if index >= len(visible):
             raise MagError(
                 f"there is no cuda:{index}: {len(visible)} GPUs are visible; see `mag hardware`"
             )
         gpu = visible[index]
+        if card := PassedOver.of(gpu):
+            raise MagError(str(card))
         room = int(_GPU_SHARE * (gpu.memory_bytes or 0) or _HOST_SHARE * memory_limit())
         link = _LANE_BYTES * (gpu.pcie_width or 0) * 2 ** (gpu.pcie_generation or 0)
         room, more = min(room, memory or room), (f"cuda:{index}", link or None, gpu.unified_memory)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mag.hardware import Cpu, Disk, Gpu, Machine
+from mag.hardware import Cpu, Disk, Gpu, Machine, PassedOver
 from mag.tui import text
 
 
@@ -69,6 +69,11 @@ def _gpu(gpu: Gpu, machine: Machine) -> _Node:
     return _Node(f"GPU{gpu.index}", detail, children)
 
 
+def _unused(card: PassedOver) -> _Node:
+    children = [_Node("since", card.obstacle.reason), _Node("fix", card.obstacle.fix)]
+    return _Node("Not used", card.name, children)
+
+
 def _disk(disk: Disk) -> _Node:
     kind = {True: "spinning", False: "solid state", None: None}[disk.rotational]
     kind = kind if disk.model else None  # a virtual disk claims to spin
@@ -88,6 +93,7 @@ def _walk(nodes: Sequence[_Node], indent: str) -> Iterator[tuple[str, str, str]]
 def tree(machine: Machine) -> list[tuple[str, str, str]]:
     """Each line's guides, label and detail. Labels are padded so that details line up."""
     gpus = [_gpu(gpu, machine) for gpu in machine.gpus] or [_Node("GPU", "none visible")]
+    gpus += map(_unused, machine.passed_over)
     disks = [_disk(machine.disk)] if machine.disk else []
     lines = [
         ("", "Machine", text.joined(machine.system, machine.cpu.architecture)),

@@ -119,12 +119,13 @@ def mapped_bytes():
     return sum(m.rss for m in maps if m.path.startswith(str(paths.cache_dir() / "experts")))
 
 
-def test_experts_come_from_disk_with_no_flag_and_their_cache_gives_way(too_large):
+def test_experts_come_from_disk_with_no_flag_and_their_cache_gives_way(too_large, caplog):
     start, memory, expected = too_large
     engine = start(memory)
     assert_same_logits(ask(engine, PROMPT, 30, logprobs=5), expected)
     layout = until(lambda: (shown := engine.snapshot.models[0].layout).expert_hits and shown)
     assert layout.lines == ("layers 1-6 on cpu, experts from disk",) and layout.expert_hits < 1
+    assert "is slower: layers 1-6 on cpu, experts from disk" in caplog.text
     engine.command(Release())
     spill = runner_of(engine).cache.spill
 

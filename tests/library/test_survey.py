@@ -25,7 +25,7 @@ from mag.library.survey import Plan, survey
 from mag.models import trace
 from tests.support.convert import write_gguf
 from tests.support.logits import loaded
-from tests.support.machines import GIB, FakeNvml, card
+from tests.support.machines import GIB, FakeNvml, card, pretend_torch
 from tests.support.models import edit_json, shared_file, tiny_model
 from tests.support.processes import mag
 
@@ -178,7 +178,8 @@ def test_a_model_that_fits_by_a_layout_is_runnable(cards, ram, draws_on):
     assert listings["qwen3.6-27b:UD-Q8_K_XL"].runnable == (ram > 8)
 
 
-def test_a_gpus_bandwidth_comes_from_its_bus_and_clock():
+def test_a_gpus_bandwidth_comes_from_its_bus_and_clock(monkeypatch):
+    pretend_torch(monkeypatch, cuda=(13, 0))
     known = card(0, MemoryBusWidth=5120, MaxClockInfo=lambda kind: {2: 2619}[kind])
     silent = card(1, MemoryBusWidth=None, MaxClockInfo=None, MemoryInfo=None)
     nvml = Nvml(FakeNvml(known, silent))

@@ -3,7 +3,14 @@
 from pathlib import Path
 from types import SimpleNamespace
 
+from mag.hardware import passed_over, usable
+
 GIB = 1 << 30
+
+
+def pretend_torch(monkeypatch, **versions: tuple[int, int]) -> None:
+    for module in (usable, passed_over):
+        monkeypatch.setattr(module, "installed_torch", lambda: usable.TorchBuild(**versions))
 
 
 def write_tree(root: Path, files: dict[str, object]) -> Path:
@@ -61,8 +68,8 @@ class FakeNvml:
     class NVMLError(Exception):
         pass
 
-    def __init__(self, *cards: dict[str, object], driver: bool = True):
-        self.cards, self.driver = cards, driver
+    def __init__(self, *cards: dict[str, object], driver: bool = True, cuda: int = 13010):
+        self.cards, self.driver, self.cuda = cards, driver, cuda
 
     def nvmlInit(self):
         if not self.driver:
@@ -70,6 +77,9 @@ class FakeNvml:
 
     def nvmlSystemGetDriverVersion(self):
         return b"590.44"
+
+    def nvmlSystemGetCudaDriverVersion_v2(self):
+        return self.cuda
 
     def nvmlDeviceGetCount(self):
         return len(self.cards)

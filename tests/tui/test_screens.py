@@ -10,6 +10,8 @@ import pytest
 
 from mag.engine.commands import Limit, Load, Measure, Tune, Unload
 from mag.errors import MagError
+from mag.hardware import PassedOver
+from mag.hardware.usable import Obstacle
 from mag.library import STARTER
 from mag.tui.app import Workbench
 from mag.tui.frame import Connect, Disconnect, Entry, Installed, Page, RunBench
@@ -218,3 +220,17 @@ async def test_the_log_narrows_to_trouble_or_to_words():
     assert "a constraint failed" in trouble and "91288" not in trouble
     found = await look(FRAMES["busy"], "7", *"/912", "enter")
     assert "91288" in found and "a constraint failed" not in found
+
+
+async def test_a_gpu_that_is_not_used_is_named_and_its_fix_is_a_key_away():
+    fix = "update the NVIDIA driver to 580 or later, or install a build of torch for CUDA 12"
+    card = PassedOver("RTX 5090 (cuda:0)", Obstacle("the driver runs only 12.8", fix))
+    shown = replace(FRAMES["busy"], machine=replace(FRAMES["busy"].machine, passed_over=(card,)))
+    assert "Not used (2 says why, and the fix): RTX 5090" in await look(shown)
+    for size in (SMALL, WIDE):
+        left = [
+            line.split("│")[1]
+            for line in (await look(shown, "2", size=size)).split("\n")[3:8]
+            if "│" in line
+        ]
+        assert str(card) in " ".join(" ".join(left).split())

@@ -6,7 +6,7 @@ from mag.hardware import Reading
 from mag.tui import text, topology, wording
 from mag.tui.frame import Frame
 from mag.tui.widgets import banner
-from mag.tui.widgets.pane import MUTED, Column, Pane, bar, row, spare
+from mag.tui.widgets.pane import MUTED, WARNING, Column, Pane, bar, row, spare, wrap
 
 _ROOMY = 28  # rows of terminal from which the CPU shows beside GPUs
 
@@ -36,10 +36,24 @@ class Devices(Pane):
         on_cpu = not self._gpus() or self.frame.snapshot.device == "cpu"
         return on_cpu or self.has_class("all") or self.app.size.height >= _ROOMY
 
+    def _warnings(self) -> list[Content]:
+        """The first card that is not used in full, or else one line that leads there."""
+        cards = self.frame.machine.passed_over
+        if not cards:
+            return []
+        if self.has_class("all"):  # the topology below it has the others
+            width = (self.size.width or self.app.size.width) - 4
+            return wrap(f"▲ {text.one_line(str(cards[0]))}", max(width, 20), WARNING)
+        names = text.one_line(", ".join(card.name for card in cards))
+        return [Content.styled(f"▲ Not used (2 says why, and the fix): {names}", WARNING)]
+
     def show(self, frame: Frame) -> None:
         self.frame = frame
-        self.styles.height = 1 + len(self._gpus()) + self._shows_cpu()
+        self.styles.height = 1 + len(self._gpus()) + self._shows_cpu() + len(self._warnings())
         self.redraw()
+
+    def on_resize(self) -> None:
+        self.show(self.frame)  # a warning may now wrap otherwise
 
     def caption(self) -> tuple[str, str]:
         hidden = len(self.frame.machine.gpus) - len(self._gpus())
@@ -74,4 +88,4 @@ class Devices(Pane):
             cells = _cells(readings.cpu, None, bar_width)
             threads = Content.styled(text.counted(machine.cpu.usable_threads, "thread"), MUTED)
             lines.append(row(columns, ["CPU", text.one_line(machine.cpu.name), *cells, threads]))
-        return lines
+        return lines + self._warnings()

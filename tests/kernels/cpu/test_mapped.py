@@ -82,3 +82,13 @@ def test_sound_files_are_not_written_again(load):
     before = [path.stat().st_ino for path in files()]
     logits(load())
     assert [path.stat().st_ino for path in files()] == before
+
+
+def test_what_a_killed_write_left_is_removed_once_it_is_old(load):
+    load()
+    old, new = (files()[0].with_name(f".{name}.mag-draft") for name in ("old", "new"))
+    for draft in (old, new):
+        draft.touch()
+    os.utime(old, (0, 0))
+    load()
+    assert new.exists() and not old.exists()

@@ -1,0 +1,22 @@
+"""`mag run` neither alters its prompt nor slows down without a word."""
+
+import pytest
+
+from tests.support.processes import mag
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_a_prompt_in_another_encoding_is_refused(encoding, tmp_path):
+    (tmp_path / "prompt").write_text("Grüße", encoding)
+    with (tmp_path / "prompt").open("rb") as prompt:
+        result = mag("run", "model", "-", stdin=prompt)
+    assert result.returncode == 1 and "the prompt is not UTF-8" in result.stderr
+
+
+def test_a_remembered_limit_is_named(model, mag_home, tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    (mag_home / "cache").mkdir(exist_ok=True)
+    (tmp_path / "home/cache").symlink_to(mag_home / "cache")  # for its compiled kernels
+    monkeypatch.setenv("MAG_HOME", str(tmp_path / "home"))
+    assert mag("limit", "--compute", 50).returncode == 0
+    assert "limited to compute 50%" in mag("run", model, "hi", "--max-tokens", 1).stderr
