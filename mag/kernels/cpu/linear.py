@@ -34,8 +34,8 @@ def _linear(b: Builder, op: ops.Linear) -> list[Record]:
         b.record(
             "GEMM",
             out=gemm.out,
-            weight=b.matrix(gemm.weight),
-            up=b.matrix(gemm.up),
+            weight=_biased(b, gemm.weight, gemm.bias),
+            up=_biased(b, gemm.up, gemm.up_bias),
             residual=gemm.residual,
             gate=gemm.gate,
             activation=gemm.activation,
@@ -46,6 +46,13 @@ def _linear(b: Builder, op: ops.Linear) -> list[Record]:
     listed = {"gemms": pointer(array(gemms)), "count": len(gemms)}
     after = _route(replace(b, op=op.route), op.route) if op.route else []
     return [*before, b.launch("Linear", tiling=b.tiling, **inputs, **listed), *after]
+
+
+def _biased(b: Builder, weight: Weight | None, bias: Weight | None) -> Record | None:
+    matrix = b.matrix(weight)
+    if matrix and bias:
+        matrix.bias = b.frame.weights[bias].data_ptr()
+    return matrix
 
 
 @LOWERINGS.register(ops.TopKRouter)

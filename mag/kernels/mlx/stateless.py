@@ -85,18 +85,23 @@ def _added(
     return s[residual] + y if residual else y
 
 
+def _times(s: MlxStep, x: mx.array, weight: Weight, bias: Weight | None) -> mx.array:
+    y: mx.array = s.model.weights[weight].times(x)
+    return y + s.array(bias) if bias else y
+
+
 @LOWERINGS.register(ops.Linear)
 def _linear(s: MlxStep, op: ops.Linear) -> None:
-    x, weights = s.normed(s[op.x], op.norm) if op.norm else s.values[op.x], s.model.weights
+    x = s.normed(s[op.x], op.norm) if op.norm else s.values[op.x]
     if op.out_normed:
         s[op.out_normed] = x
     for p in op.gemms:
         held = x.astype(s.dtype(p.out))
-        y = weights[p.weight].times(held)
+        y = _times(s, held, p.weight, p.bias)
         if p.activation != "linear" or p.up or p.residual or p.scale != 1:
             y = activated(y.astype(mx.float32), p.activation)
         if p.up:
-            y = y * weights[p.up].times(held)
+            y = y * _times(s, held, p.up, p.up_bias)
         s[p.out] = _added(s, y, p.scale, p.residual, p.gate)
     if op.route:
         _route(s, op.route)

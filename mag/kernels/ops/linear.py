@@ -11,7 +11,7 @@ from mag.kernels.ops.examples import array, last_row, matrix, wide
 from mag.kernels.ops.norm import RMSNorm, normed, random_norm
 from mag.kernels.ops.residual_add import added
 from mag.kernels.ops.topk_router import TopKRouter
-from mag.kernels.weights import F32, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS, Layout, Weight
+from mag.kernels.weights import F16, F32, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS, Layout, Weight
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +24,8 @@ _CHECKED_ROWS = 2048  # of a very tall matrix, such as the head
 class GEMM(OpPart):
     """One matrix multiplication of a `Linear`, with its epilogue.
 
-    y = activation(weight @ x) * (up @ x); out = residual + y * scale * sigmoid(gate)
+    y = activation(weight @ x + bias) * (up @ x + up_bias)
+    out = residual + y * scale * sigmoid(gate)
     """
 
     out: Value
@@ -34,6 +35,8 @@ class GEMM(OpPart):
     residual: Value | None = None  # fused
     gate: Value | None = None  # fused
     activation: Activation = "linear"  # fused
+    bias: Weight | None = None  # float32 [rows]
+    up_bias: Weight | None = None  # fused; likewise
 
     tag = "gemm"
 
@@ -45,12 +48,12 @@ class GEMM(OpPart):
     def gated(self, out: Value, activation: Activation, up: GEMM | None) -> GEMM:
         """activation(self) * up, where both are plain and unscaled."""
         alone = replace(self, out=out, activation=activation)
-        return replace(alone, up=up.weight) if up else alone
+        return replace(alone, up=up.weight, up_bias=up.bias) if up else alone
 
     def reference(self, s: ReferenceState, v: Values, x: torch.Tensor) -> torch.Tensor:
-        y = activated(_times(s, x, self.weight), self.activation)
+        y = activated(_times(s, x, self.weight, self.bias), self.activation)
         if self.up:
-            y = y * _times(s, x, self.up)
+            y = y * _times(s, x, self.up, self.up_bias)
         return added(v, y * self.scale, self.residual, self.gate)
 
 
@@ -69,10 +72,18 @@ class Linear(Op):
     independent_rows = True
 
     @classmethod
-    def of(cls, x: Value, weight: Weight, *, scale: float = 1.0, wide: bool = False) -> Self:
+    def of(
+        cls,
+        x: Value,
+        weight: Weight,
+        bias: Weight | None = None,
+        *,
+        scale: float = 1.0,
+        wide: bool = False,
+    ) -> Self:
         """`wide` keeps the result in float32, as logits and gates need."""
         out = Value(weight.shape[0], "float" if wide else "half", x.per_session)
-        return cls(x, (GEMM(out, weight, scale),))
+        return cls(x, (GEMM(out, weight, scale, bias=bias),))
 
     @property
     def result(self) -> Value:
@@ -139,6 +150,7 @@ class Linear(Op):
                 cls(Value(96), (summed,), route=TopKRouter.of(wide(70), 4))
             ),
             "linear-head": Case(replace(head, norm=random_norm(576))),
+            **_biased_cases(),
         }
 
     @classmethod
@@ -146,13 +158,33 @@ class Linear(Op):
         return cls.of(Value(columns), matrix(layout, rows, columns))
 
 
-def _times(s: ReferenceState, x: torch.Tensor, weight: Weight) -> torch.Tensor:
+def _biased_cases() -> dict[str, Case]:
+    def gemm(layout: Layout, rows: int, **fused: Any) -> GEMM:
+        return replace(GEMM(Value(rows), matrix(layout, rows, 96), bias=array(rows)), **fused)
+
+    def up(layout: Layout, rows: int) -> dict[str, Any]:
+        return {"up": matrix(layout, rows, 96), "up_bias": array(rows), "activation": "silu"}
+
+    alike = gemm(Q8, 40), gemm(Q8, 17, scale=0.5), gemm(Q8, 20, bias=None), gemm(F16, 19)
+    fused = (
+        gemm(Q8, 24, **up(Q4, 24)),
+        gemm(F32, 5, **up(F32, 5), bias=None),
+        gemm(Q5, 17, out=wide(17), scale=0.22, residual=wide(17), gate=wide(1)),
+    )
+    return {
+        "linear-bias": Case(Linear(wide(96), alike, random_norm(96))),
+        "linear-bias-fused": Case(Linear(Value(96), fused)),
+    }
+
+
+def _times(s: ReferenceState, x: torch.Tensor, weight: Weight, bias: Weight | None) -> torch.Tensor:
     import torch
 
     rows, columns = weight.shape
     step = max(1, _READ_AT_ONCE // columns)
     parts = (s.read(weight, at, min(at + step, rows)) for at in range(0, rows, step))
-    return torch.cat([x @ part.T for part in parts], -1)
+    y = torch.cat([x @ part.T for part in parts], -1)
+    return y + s.read(bias) if bias else y
 
 
 def _tail(weight: Weight) -> Weight:

@@ -183,18 +183,29 @@ def band_sums(
 
 
 @triton.jit
-def gated(sums: tl.tuple, UP: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
+def biased(y: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    return y if bias is None else y + bias
+
+
+@triton.jit
+def gated(
+    sums: tl.tuple,
+    UP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    bias: tl.tensor = None,
+    up_bias: tl.tensor = None,
+) -> tl.tensor:
     """The first band's product, activated, times the second's if there is one, as [16, T]."""
     if UP is None:
-        result = activated(tl.sum(sums[0], 0), ACTIVATION)
+        result = activated(biased(tl.sum(sums[0], 0), bias), ACTIVATION)
     else:
         gate, up = tl.split(tl.sum(tl.join(sums[0], sums[1]), 0))
-        result = activated(gate, ACTIVATION) * up
+        result = activated(biased(gate, bias), ACTIVATION) * biased(up, up_bias)
     return result
 
 
 @triton.jit
-def stacked(sums: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tensor:
+def stacked(sums: tl.tuple, ACTIVATION: tl.constexpr, bias: tl.tensor) -> tl.tensor:
     """Both bands' products, activated, as [32, T]."""
     both = tl.permute(tl.sum(tl.join(sums[0], sums[1]), 0), 2, 0, 1)
-    return activated(tl.reshape(both, 32, both.shape[2]), ACTIVATION)
+    return activated(biased(tl.reshape(both, 32, both.shape[2]), bias), ACTIVATION)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from mag.kernels import ops
-from mag.kernels.triton.common import activated, await_inputs, is_real, store_sum
+from mag.kernels.triton.common import activated, await_inputs, is_real, load_float, store_sum
 from mag.kernels.triton.launch import Card, Pointer, Site, around, cdiv, packing_of
 from mag.kernels.triton.packing import Packing, packing
 from mag.kernels.triton.rowwise import launch_norm
@@ -41,6 +41,8 @@ def tile_product(
     BN: tl.constexpr,
     BK: tl.constexpr,
     PTX: tl.constexpr,
+    bias: tl.tensor = None,
+    up_bias: tl.tensor = None,
 ) -> tl.tensor:
     """BN weight rows times the input rows at `x` [M, 1], activated and times up's, as [BN, M].
 
@@ -56,6 +58,11 @@ def tile_product(
         y = _awaited(tl.dot(block, inputs, y), P, PTX)
         if UP is not None:
             y_up = _awaited(tl.dot(up_block, inputs, y_up), UP, PTX)
+    n = first_row + tl.arange(0, BN)[:, None]
+    if bias is not None:
+        y += load_float(bias + n, n < WIDTH)
+    if up_bias is not None:
+        y_up += load_float(up_bias + n, n < WIDTH)
     y = activated(y, ACTIVATION)
     if UP is not None:
         y *= y_up
@@ -68,6 +75,8 @@ def matmul(
     x: tl.tensor,
     weight: tl.tensor,
     up: tl.tensor,
+    bias: tl.tensor,
+    up_bias: tl.tensor,
     residual: tl.tensor,
     gate: tl.tensor,
     batch: tl.tensor,
@@ -92,7 +101,9 @@ def matmul(
         m, first_row = first + tl.arange(0, BM), tl.program_id(1) * BN
         row, n = tl.minimum(m, rows - 1)[:, None], first_row + tl.arange(0, BN)[None, :]
         inputs = x + row * P.columns
-        y = tile_product(inputs, weight, up, first_row, WIDTH, P, UP, ACTIVATION, BN, BK, PTX)
+        y = tile_product(
+            inputs, weight, up, first_row, WIDTH, P, UP, ACTIVATION, BN, BK, PTX, bias, up_bias
+        )
         mask = (m < rows)[:, None] & (n < WIDTH)
         store_sum(out, tl.trans(y) * scale, residual, gate, row, n, mask, WIDTH)
 
@@ -157,6 +168,8 @@ def lower(op: ops.Linear, site: Site) -> None:
             x=x,
             weight=weight,
             up=up,
+            bias=gemm.bias,
+            up_bias=gemm.up_bias,
             residual=gemm.residual,
             gate=gemm.gate,
             step_tokens=rows // site.shape.sessions,

@@ -15,6 +15,7 @@ import triton.language as tl
 from mag.kernels import ops
 from mag.kernels.triton.bands import (
     band_sums,
+    biased,
     fetch_round,
     gated,
     lane_registers,
@@ -86,11 +87,13 @@ def _quantised(
         band_up = gemm[0] + tl.minimum(2 * program + 1, (width - 1) // 16) * P.stride
     raws, raws_up = fetch_round(band, 0, P, S), fetch_round(band_up, 0, UP, S)
     gains = () if gain is None else read_round(gain, 0, P, S)
+    bias = None if gemm[6] is None else load_float(gemm[6] + n, n < width)
+    up_bias = None if gemm[7] is None else load_float(gemm[7] + n, n < width)
     await_inputs(EARLY)
     base, factor = addends(gemm[3], gemm[4], row[None, :], n, mask, width)
     rows = x + row[:, None] * P.columns
     sums = band_sums(band, band_up, raws, raws_up, rows, gains, eps, P, UP, S, PTX)
-    y = gated(sums, UP, ACTIVATION) if N == 16 else stacked(sums, ACTIVATION)
+    y = gated(sums, UP, ACTIVATION, bias, up_bias) if N == 16 else stacked(sums, ACTIVATION, bias)
     store_float(gemm[2] + row[None, :] * width + n, base + y * gemm[5] * factor, mask)
 
 
@@ -120,15 +123,17 @@ def _floats(
         up = tl.load(gemm[1] + at, inside, 0.0)
     if gain is not None:
         gains = load_float(gain + column, inside)
+    bias = None if gemm[6] is None else load_float(gemm[6] + n, n < WIDTH)
+    up_bias = None if gemm[7] is None else load_float(gemm[7] + n, n < WIDTH)
     await_inputs(EARLY)
     mask = (n < WIDTH) & (row < ROWS)
     base, factor = addends(gemm[3], gemm[4], row, n, mask, WIDTH)
     values = load_float(x + row * COLUMNS + column, inside)
     if gain is not None:
         values *= gains * tl.rsqrt(tl.sum(values * values, 2, keep_dims=True) / COLUMNS + eps)
-    y = activated(tl.sum(w.to(tl.float32) * values, 2, keep_dims=True), ACTIVATION)
+    y = activated(biased(tl.sum(w.to(tl.float32) * values, 2, keep_dims=True), bias), ACTIVATION)
     if PART.up is not None:
-        y *= tl.sum(up.to(tl.float32) * values, 2, keep_dims=True)
+        y *= biased(tl.sum(up.to(tl.float32) * values, 2, keep_dims=True), up_bias)
     store_float(gemm[2] + row * WIDTH + n, base + y * gemm[5] * factor, mask)
 
 
@@ -136,12 +141,12 @@ def _floats(
 def _chosen(
     program: tl.tensor, gemms: tl.tuple, INDEX: tl.constexpr, PART: tl.constexpr
 ) -> tl.tuple:
-    """In a part of several products: a program's place in its own, and what sets that apart."""
+    """In a share of several GEMMs: a program's place in its own, and what sets that apart."""
     COUNT: tl.constexpr = PART.gemms
     WIDTHS: tl.constexpr = PART.widths
     ENDS: tl.constexpr = PART.ends
     weight, out, scale = gemms[INDEX][0], gemms[INDEX][2], gemms[INDEX][5]
-    place, width = program, WIDTHS[0]
+    place, width, bias = program, WIDTHS[0], gemms[INDEX][6]
     for i in tl.static_range(1, COUNT):
         reached = program >= ENDS[i - 1]
         place = tl.where(reached, program - ENDS[i - 1], place)
@@ -149,7 +154,9 @@ def _chosen(
         weight = tl.where(reached, gemms[INDEX + i][0], weight)
         out = tl.where(reached, gemms[INDEX + i][2], out)
         scale = tl.where(reached, gemms[INDEX + i][5], scale)
-    return place, weight, out, scale, width
+        if gemms[INDEX][6] is not None:
+            bias = tl.where(reached, gemms[INDEX + i][6], bias)
+    return place, weight, out, scale, bias, width
 
 
 @triton.jit
@@ -172,8 +179,8 @@ def _dispatch(
     AFTER: tl.constexpr = INDEX + PART.gemms
     if program < PART.programs:
         if PART.gemms > 1:
-            place, weight, out, scale, width = _chosen(program, gemms, INDEX, PART)
-            gemm = weight, None, out, None, None, scale
+            place, weight, out, scale, bias, width = _chosen(program, gemms, INDEX, PART)
+            gemm = weight, None, out, None, None, scale, bias, None
             _quantised(place, x, gain, gemm, width, eps, PART, ROWS, S, PTX, EARLY)
         elif PART.weight.quantised:
             _quantised(program, x, gain, gemms[INDEX], WIDTHS[0], eps, PART, ROWS, S, PTX, EARLY)
@@ -189,7 +196,7 @@ def matvec(
     x: tl.tensor,
     gain: tl.tensor,
     normed: tl.tensor,
-    gemms: tl.tuple,  # each: weight, up, out, residual, gate, scale
+    gemms: tl.tuple,  # each: weight, up, out, residual, gate, scale, bias, up_bias
     routing: tl.tuple,
     batch: tl.tensor,
     eps: tl.tensor,
@@ -270,7 +277,7 @@ def lower(op: ops.Linear, site: Site) -> None:
         gain=norm.weight if norm else None,
         normed=normed,
         gemms=tuple(
-            (p.weight, p.up, p.out, p.residual, p.gate, float(p.scale))
+            (p.weight, p.up, p.out, p.residual, p.gate, float(p.scale), p.bias, p.up_bias)
             for group in groups
             for p in group
         ),
@@ -292,7 +299,7 @@ def _grouped(gemms: Sequence[ops.GEMM], *, share: bool) -> list[list[ops.GEMM]]:
     groups: dict[object, list[ops.GEMM]] = {}
     for p in sorted(gemms, key=lambda gemm: gemm.weight.size):
         plain = p.weight.layout.quantised and not (p.up or p.residual or p.gate)
-        kind = (p.weight.layout, p.activation, p.out.kind) if plain and share else p
+        kind = (p.weight.layout, p.activation, p.out.kind, bool(p.bias)) if plain and share else p
         groups.setdefault(kind, []).append(p)
     return list(groups.values())
 

@@ -25,6 +25,9 @@ NORMED = ops.Linear(wide(2112), (GATED, GEMM(wide(2), matrix(F32, 2, 2112))), ra
 WAYS = {  # an op, its rows, and changes to its default config
     "one body": (ALIKE, 8, {}),
     "paired": (ALIKE, 8, {"paired": 1}),
+    "one body with biases": (CASES["linear-bias"].op, 8, {}),
+    "paired with biases": (CASES["linear-bias"].op, 8, {"paired": 1}),
+    "paired beside fused biases": (CASES["linear-bias-fused"].op, 8, {"paired": 1}),
     "a router routes": (CASES["linear-router"].op, 1, {}),
     "a router routes many": (CASES["linear-router"].op, 8, {}),
     "routing beside": (CASES["linear-beside-top-k"].op, 4, {}),

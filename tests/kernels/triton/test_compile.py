@@ -18,11 +18,13 @@ from mag.kernels.triton.compiler import Compiler
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
 DECODE, VERIFY, PREFILL = Shape(1, 1), Shape(1, 8, True, True), Shape(1, 1024)
-BOTH = "embed-q4k norm swiglu add last route conv linear-q6k linear-merged experts-k"
+BOTH = (
+    "embed-q4k norm swiglu add last route conv linear-q6k linear-merged linear-bias-fused experts-k"
+)
 STEPS = {
     DECODE: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-wide"
     " softcap add-scaled join blend pick-among route-sigmoid linear-router linear-beside-top-k",
-    VERIFY: "attention-wide delta-wide",
+    VERIFY: "linear-bias attention-wide delta-wide",
     PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-f16",
 }
 

@@ -18,9 +18,11 @@ typedef struct {
 } Tiling;
 
 // A packed matrix, or a stack of them. `rounded`: it multiplies activations rounded to 8 bits.
+// Only a matrix that is in no stack may have a `bias`.
 typedef struct {
     uint8_t *data;
     int64_t layout, rows, columns, panel_bytes, rounded;
+    const float *bias;
 } Matrix;
 
 typedef struct {

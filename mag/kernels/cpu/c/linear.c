@@ -30,14 +30,22 @@ INLINE int64_t even_block(int64_t rows, int64_t limit) {
     return rows <= limit ? rows : ceil_div(rows, ceil_div(rows, limit));
 }
 
-// sums = activation(weight x) * (up x), for one panel of each. `up` may have no data. `next` is as
-// in `multiply`, after `weight`'s.
+static void add_bias(const Matrix *matrix, int64_t panel, int64_t count, Sums *sums) {
+    for (int64_t side = 0, i = panel * PANEL; side < 2 && i < matrix->rows; side++, i += LANES) {
+        vf bias = load_some(matrix->bias + i, matrix->rows - i);
+        for (int64_t r = 0; r < count; r++) sums[r][side] += bias;
+    }
+}
+
+// sums = activation(weight x + its bias) * (up x + its bias), for one panel of each. `up` may have
+// no data. `next` is as in `multiply`, after `weight`'s.
 static void multiply_activated(const Matrix *weight, const Matrix *up, int64_t activation,
                                int64_t expert, int64_t panel, const uint8_t *next, int64_t ahead,
                                const Inputs *x, Sums *sums) {
     const uint8_t *data = panel_of(weight, expert, panel);
     const uint8_t *up_data = up->data ? panel_of(up, expert, panel) : NULL;
     multiply(weight, data, up_data ? up_data : next, ahead, x, sums);
+    if (weight->bias) add_bias(weight, panel, x->count, sums);
     if (activation != ACTIVATION_LINEAR)
         for (int64_t r = 0; r < x->count; r++)
             for (int side = 0; side < 2; side++)
@@ -45,6 +53,7 @@ static void multiply_activated(const Matrix *weight, const Matrix *up, int64_t a
     if (!up_data) return;
     Sums ups[MAX_BLOCK];
     multiply(up, up_data, next ? next : data + weight->panel_bytes, ahead, x, ups);
+    if (up->bias) add_bias(up, panel, x->count, ups);
     for (int64_t r = 0; r < x->count; r++)
         for (int side = 0; side < 2; side++) sums[r][side] *= ups[r][side];
 }
