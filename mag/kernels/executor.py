@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -31,6 +32,8 @@ from mag.kernels.spill import Spill
 from mag.kernels.state import SessionLayout
 from mag.kernels.tables import Tables, upload
 from mag.kernels.weights import KvType, Weight
+
+log = logging.getLogger(__name__)
 
 
 class Guest(NamedTuple):
@@ -94,6 +97,9 @@ class Executor:
 
         `weights` may be `stand_ins`, and must be under a `split`, until `load` replaces them.
         """
+        asked, kv = kv, graph.kv_type(kv)
+        if kv != asked:
+            log.info("this model's KV cache is %s, since %s would ruin its biased keys", kv, asked)
         self.backend, self.graph, self.kv = backend, graph, kv
         self.context, self.slots = context, slots
         self.session_buckets = _buckets(backend.session_buckets, slots)

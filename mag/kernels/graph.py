@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec
 from mag.kernels import ops
 from mag.kernels.ops import KVCache, Op, RMSNorm, Value
 from mag.kernels.ops.base import Shape as Shape
-from mag.kernels.weights import Weight
+from mag.kernels.weights import KvType, Weight
 
 P = ParamSpec("P")
 
@@ -78,6 +78,10 @@ class Graph:
     @property
     def kv_caches(self) -> list[KVCache]:
         return list(dict.fromkeys(kv_cache for op in self.ops for kv_cache in op.find(KVCache)))
+
+    def kv_type(self, asked: KvType) -> KvType:
+        """The type in which its keys and values are kept."""
+        return "f16" if any(cache.outliers for cache in self.kv_caches) else asked
 
 
 def _recorded(make: Callable[P, Op]) -> Callable[Concatenate[Tracer, P], Value]:

@@ -9,13 +9,13 @@ from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
 from mag.kernels.graph import Graph
-from mag.models import drafters, gemma4, granite, lfm2, llama, nemotron, qwen3, qwen35
+from mag.models import drafters, gemma4, granite, lfm2, llama, nemotron, qwen2, qwen3, qwen35
 
 __all__ = ["FAMILIES", "Model", "check_architecture", "check_model", "drafters", "trace"]
 
 FAMILIES: dict[str, tuple[str, Callable[[Checkpoint], Graph]]] = {
     architecture: (family, module.trace)
-    for module in (llama, granite, qwen3, qwen35, gemma4, nemotron, lfm2)
+    for module in (llama, granite, qwen2, qwen3, qwen35, gemma4, nemotron, lfm2)
     for architecture, family in module.ARCHITECTURES.items()
 }
 
@@ -51,8 +51,6 @@ def trace(checkpoint: Checkpoint) -> Model:
     check_model(checkpoint)
     family, trace_family = FAMILIES[checkpoint.architecture]
     config = checkpoint.config
-    for key in ("attention_bias", "mlp_bias"):
-        config.expect(key, False)
     config.expect("hidden_act", "silu")
     context = config.integer("context_length", "max_position_embeddings")
     return Model(trace_family(checkpoint), context, family, checkpoint.quant)

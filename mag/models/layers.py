@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from mag.formats.tensor import Tensor
 from mag.kernels.graph import Tracer
 from mag.kernels.ops import Activation, KVCache, Value
 from mag.kernels.weights import Weight
 from mag.models.parts import Parts
 
+QKV = "attn_q", "attn_k", "attn_v"
 SLIDES: dict[object, bool] = {  # by a layer's entry in `layer_types`, or in GGUF's pattern
     **dict.fromkeys(("sliding_attention", True), True),
     **dict.fromkeys(("full_attention", False), False),
@@ -57,27 +59,46 @@ def attention(
     head_norms: bool = False,
     interleaved: bool = False,
     window: int = 0,
+    biased: Collection[str] = (),
 ) -> Value:
-    """`interleaved`: the file orders the rows of Q and K for rotating adjacent pairs."""
+    """`interleaved`: the file orders the rows of Q and K for rotating adjacent pairs.
+
+    `biased` names the matrices that have a bias.
+    """
     heads = AttentionHeads.of(p)
-    q, k, v = p.split("attn_qkv", heads.rows)
-    if frequencies and interleaved:
-        q, k = (_half_split(w, heads.dim, frequencies.size) for w in (q, k))
+    projected = []
+    for (name, rows), matrix in zip(
+        heads.rows.items(), p.split("attn_qkv", heads.rows), strict=True
+    ):
+        order = None
+        if frequencies and interleaved and name != "attn_v":
+            order = _half_split(rows, heads.dim, frequencies.size)
+            matrix = matrix.take(order)
+        bias = p.bias(name, rows, order) if name in biased else None
+        projected.append(t.linear(x, p.weight(matrix), bias))
+    outliers = "attn_k" in biased and not head_norms
     mixed = t.attention(
-        *(t.linear(x, p.weight(w)) for w in (q, k, v)),
-        kv_cache=KVCache(heads.keys, heads.dim, window),
+        *projected,
+        kv_cache=KVCache(heads.keys, heads.dim, window, outliers),
         scale=scale or heads.dim**-0.5,
         frequencies=frequencies,
         q_norm=p.norm("attn_q_norm", heads.dim) if head_norms else None,
         k_norm=p.norm("attn_k_norm", heads.dim) if head_norms else None,
     )
-    return t.linear(mixed, p.matrix("attn_output", p.width, mixed.width))
+    return _linear(t, p, mixed, "attn_output", p.width, biased)
 
 
-def _half_split(matrix: Tensor, dim: int, pairs: int) -> Tensor:
+def _linear(
+    t: Tracer, p: Parts, x: Value, name: str, rows: int, biased: Collection[str], wide: bool = False
+) -> Value:
+    matrix = p.matrix(name, rows, x.width)
+    return t.linear(x, matrix, p.bias(name, rows) if name in biased else None, wide=wide)
+
+
+def _half_split(rows: int, dim: int, pairs: int) -> npt.NDArray[np.intp]:
     """GGUF orders a head's rows for rotating (2i, 2i + 1); the op rotates (i, i + pairs)."""
     head = np.r_[0 : 2 * pairs : 2, 1 : 2 * pairs : 2, 2 * pairs : dim]
-    return matrix.take(np.arange(matrix.shape[0]).reshape(-1, dim)[:, head].ravel())
+    return np.arange(rows).reshape(-1, dim)[:, head].ravel()
 
 
 def mlp(
@@ -89,12 +110,12 @@ def mlp(
     *,
     activation: Activation = "silu",
     wide: bool = False,
+    biased: Collection[str] = (),
 ) -> Value:
     inner = inner or p.integer("feed_forward_length", "intermediate_size")
-    gate = t.linear(x, p.matrix(f"ffn_gate{suffix}", inner, p.width))
-    up = t.linear(x, p.matrix(f"ffn_up{suffix}", inner, p.width))
-    down = p.matrix(f"ffn_down{suffix}", p.width, inner)
-    return t.linear(t.activate(gate, activation, up), down, wide=wide)
+    gate, up = (_linear(t, p, x, f"ffn_{name}{suffix}", inner, biased) for name in ("gate", "up"))
+    hidden = t.activate(gate, activation, up)
+    return _linear(t, p, hidden, f"ffn_down{suffix}", p.width, biased, wide)
 
 
 def expert_count(p: Parts) -> int:

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from mag.formats import Checkpoint
 from mag.kernels.graph import Graph, Tracer
 from mag.models import rope
-from mag.models.layers import SLIDES, AttentionHeads, attention, expert_count, mlp, routed_experts
+from mag.models.layers import (
+    QKV,
+    SLIDES,
+    AttentionHeads,
+    attention,
+    expert_count,
+    mlp,
+    routed_experts,
+)
 from mag.models.parts import Parts
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama"}
+_BIASES = {"attention_bias": (*QKV, "attn_output"), "mlp_bias": ("ffn_gate", "ffn_up", "ffn_down")}
 
 
 @dataclass(frozen=True)
@@ -36,16 +46,20 @@ def decoder(
     head_norms: bool = False,
     interleaved: bool = True,
     window: int = 0,
+    biased: Collection[str] = (),
 ) -> Graph:
-    """`interleaved`: the family's GGUF files reorder the rows of Q and K."""
+    """`interleaved`: the family's GGUF files reorder the rows of Q and K.
+
+    `biased`: the matrices that have a bias whatever the settings say.
+    """
     t = Tracer()
     embedding, head = model.embedding_and_head()
     frequencies = rope.frequencies(model, AttentionHeads.of(model).dim)
-    feed_forward = routed_experts if expert_count(model) else mlp
 
     x = t.embed(embedding, scales.embedding)
     for index in range(model.config.integer("block_count", "num_hidden_layers")):
         p = model.layer(index)
+        biases = {*biased, *_stated_biases(p)}
         t.layer_input(x)
         slides = window and p.kind(SLIDES, "layer_types", default=True)
         mixed = attention(
@@ -57,10 +71,21 @@ def decoder(
             head_norms=head_norms,
             interleaved=interleaved and p.gguf,
             window=window if slides else 0,
+            biased=biases,
         )
         x = t.add(x, mixed, scale=scales.residual)
         h = t.rms_norm(x, p.norm("ffn_norm"))
-        x = t.add(x, feed_forward(t, p, h), scale=scales.residual)
+        y = routed_experts(t, p, h) if expert_count(model) else mlp(t, p, h, biased=biases)
+        x = t.add(x, y, scale=scales.residual)
     graph = t.finish(x, model.norm("output_norm"), head, scales.logits)
     model.check_all_used()
     return graph
+
+
+def _stated_biases(p: Parts) -> list[str]:
+    """config.json has a setting for each group of matrices. A GGUF file just holds the tensors."""
+    if p.gguf:
+        return [name for names in _BIASES.values() for name in names if p.has(f"{name}.bias")]
+    for key in _BIASES:
+        p.config.expect(key, False, True)
+    return [name for key, names in _BIASES.items() if p.config.get(key) for name in names]

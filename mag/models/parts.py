@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+import numpy.typing as npt
 
 from mag.errors import MagError
 from mag.formats import Checkpoint
@@ -158,6 +159,12 @@ class Parts:
         tensor = self.floats(name, rows, size // rows)
         return computed(tensor.name, (size,), lambda: change(tensor.floats()))
 
+    def bias(self, matrix: str, size: int, order: npt.NDArray[np.intp] | None = None) -> Weight:
+        """`order` is that in which the matrix's rows were taken."""
+        return self.vector(
+            f"{matrix}.bias", size, np.copy if order is None else lambda b: b.ravel()[order]
+        )
+
     def taps(self, name: str, channels: int, count: int) -> Weight:
         if count > CONV_RING:
             raise self.error(f"has convolutions of {count} taps: at most {CONV_RING} are supported")
@@ -198,6 +205,9 @@ class Parts:
 
     def _spelling(self, name: str) -> str:
         """The one that the file has, or else the first."""
+        if name.endswith(".bias") and name not in self._names:
+            matrix = self._spelling(name.removesuffix(".bias"))
+            return f"{matrix.removesuffix('.weight')}.bias"
         spellings = self._names.get(name, name).split()
         for bare in spellings:
             for full in (self._prefix + bare, f"{self._prefix}{bare}.weight"):

@@ -173,7 +173,7 @@ def test_q4_spares_what_is_sensitive(tmp_path):
         ({"general.architecture": "rwkv7"}, {}, "architecture 'rwkv7'"),
         ({}, {"blk.1.ffn_up.weight": None}, r"lacks tensor blk\.1\.ffn_up\.weight"),
         ({}, {"blk.0.attn_k.weight": (64, 64)}, r"attn_k\.weight as \[64, 64\].*\[32, 64\]"),
-        ({}, {"blk.0.attn_q.bias": (64,)}, r"'blk\.0\.attn_q\.bias', which is not supported"),
+        ({}, {"blk.0.attn_norm.bias": (64,)}, r"'blk\.0\.attn_norm\.bias', which is not supported"),
         ({"llama.block_count": 2**31 - 1}, {}, r"lacks tensor blk\.2\."),
         ({"llama.block_count": 1}, {}, r"holds tensor 'blk\.1\."),
         ({"llama.attention.head_count": 0}, {}, "head_count to 0"),
@@ -196,7 +196,13 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, settings, tensors, cause):
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        ("llama", {"attention_bias": True}, "attention_bias to True"),
+        ("llama", {"attention_bias": "no"}, "attention_bias to 'no'"),
+        (
+            "qwen35",
+            {"attention_bias": True, "layer_types": ["full_attention"] * 2},
+            r"_proj\.bias', which is not",
+        ),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window to True"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
         ("llama", {"intermediate_size": 40}, "rows of 40"),
         ("granitemoe", {"num_experts_per_tok": 5}, "5 experts, but has only 4"),

@@ -114,6 +114,7 @@ def tiny_config(family):
         "llama": llama,
         "granite": llama | granite,
         "granitemoe": llama | granite | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        "qwen2": llama | {"sliding_window": 32, "use_sliding_window": False},
         "qwen3": qwen3,
         "qwen3moe": qwen3 | experts | {"model_type": "qwen3_moe", "norm_topk_prob": True},
         "qwen35": qwen | {"model_type": "qwen3_5", "intermediate_size": 96},

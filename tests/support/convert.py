@@ -66,6 +66,9 @@ NAMES = {
     **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
     **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
     "self_attn.o_proj": "attn_output",
+    **{f"self_attn.{x}_proj.bias": f"attn_{x}.bias" for x in "qkv"},
+    "self_attn.o_proj.bias": "attn_output.bias",
+    **{f"mlp.{x}_proj.bias": f"ffn_{x}.bias" for x in ("gate", "up", "down")},
     **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
     **{f"mlp.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
@@ -213,6 +216,8 @@ def _settings(config):
         "rope.freq_base": float(rope["rope_theta"]),
         "rope.dimension_count": int(dim * rope.get("partial_rotary_factor", 1)),
     }
+    if config.get("use_sliding_window") is False:
+        settings.pop("attention.sliding_window", None)
     if rope.get("rope_type") == "linear":
         settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
     if heads := config.get("linear_num_value_heads"):
@@ -306,8 +311,10 @@ def _tensors(folder, config, architecture):
         name, block = tables.get(architecture[:4], NAMES)[part], f"blk.{layer}." if layer else ""
         if architecture.startswith("qwen35"):
             name, w = _qwen(config, name, w)
-        elif name in ("attn_q", "attn_k") and architecture.startswith(PERMUTED):
-            w = w.reshape(-1, 2, dim // 2, w.shape[1]).swapaxes(1, 2).reshape(w.shape)
+        elif name.removesuffix(".bias") in ("attn_q", "attn_k") and architecture.startswith(
+            PERMUTED
+        ):
+            w = w.reshape(-1, 2, dim // 2, *w.shape[1:]).swapaxes(1, 2).reshape(w.shape)
         elif name in ("ssm_conv1d", "shortconv.conv"):
             w = w[:, 0]
         elif name in ("ssm_a", "ssm_d"):

@@ -17,7 +17,7 @@ from tests.support.convert import convert
 from tests.support.shapes import hf_shapes
 
 FAMILIES = (
-    *("llama", "granitemoe", "qwen3", "qwen3moe", "qwen35", "qwen35moe"),
+    *("llama", "granitemoe", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"),
     *("gemma4", "gemma4moe", "nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe"),
 )
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -96,6 +96,8 @@ def _random(rng, name, shape, family):
         return 2 * values + 8 if gemma else 0.2 * values + 1
     if re.search(r"norm(_[12f])?\.weight$", name):
         return 0.2 * values + (0 if qwen and "linear_attn" not in name else 1)
+    if name.endswith("_proj.bias"):
+        return 0.5 * values
     if name.endswith(("A_log", "dt_bias")):
         return 0.5 * values - 1.5
     if name == "lm_head.weight" or (gemma and name.endswith("embed_tokens.weight")):

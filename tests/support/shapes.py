@@ -54,7 +54,11 @@ def _decoder_layer(c, i):
     layer = _norms(c["hidden_size"], "input_layernorm", "post_attention_layernorm")
     recurrent = qwen and c["layer_types"][i] == "linear_attention"
     layer |= _delta_shapes(c) if recurrent else _attention_shapes(c, qwen)
-    return layer | _feed_forward_shapes(c)
+    layer |= _feed_forward_shapes(c)
+    biased = [f"self_attn.{x}_proj" for x in "qkvo" if c.get("attention_bias")]
+    biased += [f"self_attn.{x}_proj" for x in "qkv" if c["model_type"] == "qwen2"]
+    biased += [f"mlp.{x}_proj" for x in ("gate", "up", "down") if c.get("mlp_bias")]
+    return layer | {f"{name}.bias": layer[f"{name}.weight"][:1] for name in biased}
 
 
 def _gemma_layer(c, i):
@@ -152,7 +156,7 @@ def _attention_shapes(c, gated):
         "o_proj": (width, heads * dim),
         **(
             {"q_norm": (dim,), "k_norm": (dim,)}
-            if c["model_type"].startswith(("qwen", "gemma"))
+            if c["model_type"].startswith(("qwen3", "gemma"))
             else {}
         ),
     }

@@ -99,7 +99,9 @@ def _gathered(s: MlxStep, op: ops.Attention, q: mx.array, ends: mx.array) -> mx.
     few = s.shape.tokens <= TENTATIVE_TOKENS and keys.layout.quantised
     if few:
         return _from_codes(q, records.swapaxes(1, 2), keys, values, visible)
-    return _from_floats(q.astype(s.model.half), records.swapaxes(1, 2), keys, values, visible)
+    # Where MLX has no fused kernel, scores have the queries' type, and outliers overflow float16.
+    dtype = mx.float32 if kv_cache.outliers else s.model.half
+    return _from_floats(q.astype(dtype), records.swapaxes(1, 2), keys, values, visible)
 
 
 def _from_codes(

@@ -21,6 +21,9 @@ class KVCache(OpPart):
     heads: int
     head_dim: int  # a multiple of 32
     window: int = 0  # a query at position p sees no position below p - window + 1
+    # Its keys have a bias, which can be hundreds of times the rest of a key. Eight bits would
+    # spend their range on that, so it is kept in 16, whatever type of KV was asked for.
+    outliers: bool = False
 
     tag = "kv"
 
@@ -29,7 +32,8 @@ class KVCache(OpPart):
         return self.heads * self.head_dim
 
     def bytes_per_token(self, kv: KvType) -> float:
-        return self.width * sum(layout.bits_per_weight for layout in KV_LAYOUTS[kv]) / 8
+        layouts = KV_LAYOUTS["f16" if self.outliers else kv]
+        return self.width * sum(layout.bits_per_weight for layout in layouts) / 8
 
 
 def positions(s: ReferenceState, count: int) -> torch.Tensor:

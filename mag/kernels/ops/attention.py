@@ -138,6 +138,7 @@ class Attention(Op):
             "attention-512": Case(example(4, 1, 512, 512, True), "k8v4"),
             "attention-unturned": Case(example(16, 1, 128, 0, False), "k8v4"),
             "attention-shared": Case(example(4, 2, 64, 64, True, k=None, v=None), "k8v8"),
+            "attention-sevens": Case(example(14, 2, 128, 128, False)),
             "window-f16": Case(example(3, 1, 64, 64, False, window=3)),
             "window-wide": Case(example(2, 1, 256, 256, True, window=30), "k8v4"),
             "window-shared": Case(example(4, 2, 64, 64, True, window=70, k=None, v=None), "k8v4"),
