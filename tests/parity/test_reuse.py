@@ -12,7 +12,7 @@ from tests.support.models import realistic_routing, tiny_model
 @pytest.mark.parametrize("family", ["gemma4", "gemma4moe", "nemotron_h_moe", "lfm2moe"])
 def test_warm_equals_cold(tmp_path, family, device):
     path = tiny_model(tmp_path, family, settings=realistic_routing(family))
-    options = {"tune": False, "activations": "f16", "kv": "f16", "kv_cache": tmp_path / "prefixes"}
+    options = {"tune": False, "activations": "f16", "kv": "f16", "store": tmp_path / "prefixes"}
     engine, first = Engine(EngineOptions(device, sessions=2, **options)), words(450)
     engine.add_model(LocalModel(family, path))
     with engine:
