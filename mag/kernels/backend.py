@@ -112,6 +112,10 @@ class Backend(ABC, Generic[Launch]):
 
         return MappedExperts(self, layers, model)
 
+    def rounds_to_8_bits(self, op: Op, kv: KvType) -> bool:
+        """Whether it rounds the op's inputs or weights so, which a check must allow for."""
+        return False
+
     def free_bytes(self) -> int:
         """What the device could still give, to mag or to another program."""
         return available_memory()

@@ -99,7 +99,9 @@ class Executor:
         """
         asked, kv = kv, graph.kv_type(kv)
         if kv != asked:
-            log.info("this model's KV cache is %s, since %s would ruin its biased keys", kv, asked)
+            log.warning(
+                "this model's KV cache is %s, since %s would ruin its biased keys", kv, asked
+            )
         self.backend, self.graph, self.kv = backend, graph, kv
         self.context, self.slots = context, slots
         self.session_buckets = _buckets(backend.session_buckets, slots)

@@ -1,7 +1,5 @@
 """Qwen2.5's key biases are huge in a few channels: the 7B model's reach a norm of about 900."""
 
-import logging
-
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -35,12 +33,12 @@ def outliers(tmp_path_factory):
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_default_kv_type_keeps_such_keys_in_16_bits(outliers, measured, caplog, device):
     folder, tokens, expected = outliers
-    with loaded(folder, device) as model, caplog.at_level(logging.INFO):
+    with loaded(folder, device) as model:
         kept = measured("KL", mean_kl(expected, model.logits(tokens, kv="k8v4")))
         rounded = measured(
             "KL in 8 bits", mean_kl(expected, Session("k8v8").forward(model.graph, tokens))
         )
-        assert kept < 0.002 and rounded > 50 * kept
+        assert kept < 3e-4 and rounded > 50 * kept
     assert "KV cache is f16" in caplog.text
 
 

@@ -1,8 +1,11 @@
 """The executor against transformers in float32."""
 
+from dataclasses import replace
+
 import pytest
 
-from tests.support.logits import DEVICES, loaded, mean_kl, prose_tokens
+from mag.kernels import ops
+from tests.support.logits import DEVICES, Loaded, loaded, mean_kl, prose_tokens, reference_logits
 from tests.support.models import (
     FAMILIES,
     GRANITE,
@@ -12,6 +15,7 @@ from tests.support.models import (
     tiny_model,
 )
 from tests.support.oracles import transformers_logits, transformers_model
+from tests.support.parity import ROUNDING, share_of_limit
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -67,18 +71,36 @@ def test_random_models_match_in_both_formats(tmp_path, measured, case, device):
         with loaded(path, device) as model:
             for chunk in chunks:
                 actual = model.logits(tokens, chunk=chunk)
-                assert measured(f"KL, {name} by {chunk}", mean_kl(expected, actual)) < 0.002
+                measured(f"KL, {name} by {chunk}", mean_kl(expected, actual))
+                assert share_of_limit(family, expected, actual) < 1
+
+
+@pytest.mark.parametrize("family", ROUNDING)
+def test_layers_that_are_a_percent_off_are_caught(tmp_path, family):
+    folder = tiny_model(tmp_path, family, "hf", settings=realistic_routing(family))
+    tokens = prose_tokens(folder, 128)
+    expected = transformers_logits(folder, tokens)
+    with loaded(folder) as model:
+        for mistake in (0.03, 0.01):
+            planted = tuple(
+                replace(op, scale=op.scale * (1 + mistake)) if type(op) is ops.ResidualAdd else op
+                for op in model.graph.ops
+            )
+            wrong = Loaded(model.backend, replace(model.graph, ops=planted))
+            assert share_of_limit(family, expected, wrong.logits(tokens)) > 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_tuned_model_matches(tmp_path, measured, device):
     folder = tiny_model(tmp_path, "qwen35moe", "hf", settings=realistic_routing("qwen35moe"))
     tokens = prose_tokens(folder, 256)
-    expected = transformers_logits(folder, tokens)
+    expected = reference_logits(folder, tokens, "q8")
+    assert measured("KL of q8", mean_kl(transformers_logits(folder, tokens), expected)) < 0.002
     with loaded(folder, device, "q8") as model:
         for chunk in (1, 256):
             actual = model.logits(tokens, chunk=chunk, tuned=True)
-            assert measured(f"KL, chunks of {chunk}", mean_kl(expected, actual)) < 0.002
+            measured(f"KL, chunks of {chunk}", mean_kl(expected, actual))
+            assert share_of_limit("qwen35moe", expected, actual) < 1
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -88,14 +110,15 @@ def test_what_save_pretrained_writes_in_shards_matches(tmp_path, family):
     assert len(list((tmp_path / "saved").glob("*.safetensors"))) > 1
     tokens = prose_tokens(folder, 64)
     with loaded(tmp_path / "saved") as model:
-        assert mean_kl(transformers_logits(folder, tokens), model.logits(tokens)) < 0.002
+        assert share_of_limit(family, transformers_logits(folder, tokens), model.logits(tokens)) < 1
 
 
 @pytest.mark.weights
-@pytest.mark.parametrize("hub_id", [SMOLLM, GRANITE])
-def test_real_models_match(measured, hub_id):
+@pytest.mark.parametrize(("hub_id", "limit"), [(SMOLLM, 8 * 5e-7), (GRANITE, 2.8 * 7e-4)])
+def test_real_models_match(measured, hub_id, limit):
+    """Each limit is a margin times what was measured. Ties between experts make up Granite's."""
     folder = real_model(hub_id)
     tokens = prose_tokens(folder, 512)
     expected = transformers_logits(folder, tokens)
     with loaded(folder) as model:
-        assert measured("KL", mean_kl(expected, model.logits(tokens))) < 0.002
+        assert measured("KL", mean_kl(expected, model.logits(tokens))) < limit

@@ -30,14 +30,18 @@ def reference_logits(path, tokens, quantize="none"):
     return Session().forward(trace(open_checkpoint(path, quantize)).graph, tokens)
 
 
-def mean_kl(expected, actual):
-    """In nats a token, from logits [tokens, vocabulary]."""
+def token_kl(expected, actual):
+    """In nats for each token, from logits [tokens, vocabulary]."""
     assert expected.shape == actual.shape
-    total = 0.0
+    parts = []
     for p, q in zip(expected.split(64), actual.split(64), strict=True):
         p, q = p.double().log_softmax(-1), q.double().log_softmax(-1)
-        total += float((p.exp() * (p - q)).sum())
-    return total / len(expected)
+        parts.append((p.exp() * (p - q)).sum(-1))
+    return torch.cat(parts)
+
+
+def mean_kl(expected, actual):
+    return float(token_kl(expected, actual).mean())
 
 
 class Loaded:

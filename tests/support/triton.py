@@ -12,6 +12,7 @@ import torch
 from triton.runtime import interpreter
 
 from mag.kernels import ops, reference
+from mag.kernels.checks.limits import limit
 from mag.kernels.control import NOTHING, PREVIOUS
 from mag.kernels.executor import Executor, Row
 from mag.kernels.graph import Graph, Shape
@@ -109,8 +110,8 @@ class Interpreted(TritonKernels):
 
 
 def bound_for(case):
-    """A key that is off by a float16 rounding may take the next code in its page."""
-    return 3e-3 if case.kv == "f16" else 1e-2
+    """The limit of `mag doctor`, and with 16-bit KV never over 3e-3."""
+    return min(limit(Interpreted(), case), 3e-3 if case.kv == "f16" else 1)
 
 
 def check_picking(backend, vocabulary):

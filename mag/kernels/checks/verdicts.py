@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,26 +12,29 @@ import torch
 from mag.kernels import ops, reference
 from mag.kernels.backend import Backend, Config
 from mag.kernels.checks.cases import CASES, rig_for, scripts
+from mag.kernels.checks.limits import limit
 from mag.kernels.control import NOTHING, Sampling
 from mag.kernels.executor import Row
 from mag.kernels.graph import Graph, Shape
 from mag.kernels.ops import Case
 from mag.kernels.select import executor_for
-from mag.kernels.tuner.trial import TOLERANCE
 
 COUNT = len(CASES) + 1
 _VOCABULARY = 3001
 
 
 class Verdict(NamedTuple):
+    """The outcome of one check."""
+
     name: str
     error: float | None  # relative RMS; for the sampler, the share of wrong draws
     fault: str = ""  # why it did not run
     rival: bool = False  # it would serve only after a check of its own
+    limit: float = 0.0  # the largest error that passes
 
     @property
     def passed(self) -> bool:
-        return self.error is not None and self.error <= TOLERANCE
+        return self.error is not None and self.error <= self.limit
 
 
 def count(backend: Backend[Any]) -> int:
@@ -39,16 +42,21 @@ def count(backend: Backend[Any]) -> int:
 
 
 def verdicts(backend: Backend[Any]) -> Iterator[Verdict]:
-    checks = {name: partial(_worst_error, backend, case) for name, case in CASES.items()}
-    checks["sampler"], rivals = partial(_wrong_draws, backend), _metal_checks(backend)
     if backend.device.type == "cuda":
         _compile_ahead(backend)
-    for name, check in (checks | rivals).items():
-        try:
-            yield Verdict(name, check(), rival=name in rivals)
-        except Exception as error:  # whatever a driver or a compiler raises belongs in the report
-            fault = f"{type(error).__name__}: {error}".splitlines()[0]
-            yield Verdict(name, None, fault, name in rivals)
+    for name, case in CASES.items():
+        yield _verdict(name, partial(_worst_error, backend, case), limit(backend, case))
+    yield _verdict("sampler", partial(_wrong_draws, backend), 0.0)
+    for name, (case, config) in _metal_checks(backend).items():
+        check = partial(_worst_error, backend, case, config)
+        yield _verdict(name, check, limit(backend, case))._replace(rival=True)
+
+
+def _verdict(name: str, check: Callable[[], float], most: float) -> Verdict:
+    try:
+        return Verdict(name, check(), limit=most)
+    except Exception as error:  # whatever a driver or a compiler raises belongs in the report
+        return Verdict(name, None, f"{type(error).__name__}: {error}".splitlines()[0])
 
 
 def _compile_ahead(backend: Backend[Any]) -> None:
@@ -59,14 +67,14 @@ def _compile_ahead(backend: Backend[Any]) -> None:
                 backend.compile(rig.launches(backend.candidates(case.op, shape, case.kv)[0]))
 
 
-def _metal_checks(backend: Backend[Any]) -> dict[str, partial[float]]:
+def _metal_checks(backend: Backend[Any]) -> dict[str, tuple[Case, Config]]:
     """None of mag's own kernels is a default on MLX, so each candidate gets a verdict."""
     checks = {}
     for name, case in CASES.items() if backend.name == "mlx" else ():
         for shape, _ in scripts(backend, case):
             for config in backend.candidates(case.op, shape, case.kv)[1:]:
                 tiling = " ".join(f"{key}={value}" for key, value in config.items())
-                checks[f"{name} in Metal, {tiling}"] = partial(_worst_error, backend, case, config)
+                checks[f"{name} in Metal, {tiling}"] = case, config
     return checks
 
 

@@ -72,6 +72,11 @@ class CpuBackend(Backend[Record]):
         native, rounds = self._native, self.activations != "f16"
         return LOWERINGS[op](Builder(op, frame, config, native.isa, native.threads, rounds), op)
 
+    def rounds_to_8_bits(self, op: ops.Op, kv: KvType) -> bool:
+        weights = op.heavy and any(weight.layout.quantised for weight in op.find(Weight))
+        keys = kv != "f16" and bool(op.find(ops.KVCache))
+        return self.activations != "f16" and (weights or keys)
+
     def compile(self, launches: Iterable[Record]) -> list[Future[Any]]:
         """One library holds every kernel, and it is loaded already."""
         return []

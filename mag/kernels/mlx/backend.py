@@ -23,8 +23,9 @@ from mag.kernels.graph import Shape
 from mag.kernels.mlx import matrices, metal
 from mag.kernels.mlx.pipeline import Pipeline
 from mag.kernels.mlx.records import record_words
+from mag.kernels.mlx.sizes import LEAST_GROUP
 from mag.kernels.pool import Arena, HostArena
-from mag.kernels.weights import KvType, Weight
+from mag.kernels.weights import BF16, KvType, Weight
 
 _CACHED_BYTES = 512 << 20  # of freed buffers that MLX keeps for the next step
 log = logging.getLogger(__name__)
@@ -91,6 +92,12 @@ class MlxBackend(Backend[None]):
 
     def program(self, launches: Sequence[None]) -> Program:
         raise TypeError("MLX runs no launches: use `select.executor_for`")
+
+    def rounds_to_8_bits(self, op: ops.Op, kv: KvType) -> bool:
+        """Weights in groups that are too small for MLX, and inputs that become bfloat16."""
+        layouts = {weight.layout for weight in op.find(Weight)}
+        short = BF16 in layouts and op.heavy and self.dtype == mx.float16
+        return short or any(0 < layout.group < LEAST_GROUP for layout in layouts)
 
     def free_bytes(self) -> int:
         free = super().free_bytes()

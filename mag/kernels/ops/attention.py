@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from mag.kernels.ops.append_kv import AppendKV, KVCache, positions, rotated
-from mag.kernels.ops.base import Case, Cost, Op, ReferenceState, Shape, Value, Values
+from mag.kernels.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
 from mag.kernels.ops.examples import frequencies
 from mag.kernels.ops.norm import RMSNorm, normed, random_norm
 from mag.kernels.weights import KvType, Weight
@@ -125,6 +125,10 @@ class Attention(Op):
 
     def valid_inputs(self, normal: Values, random: torch.Generator, *, timed: bool) -> Values:
         return self.append.valid_inputs(normal, random, timed=timed) if self.append else {}
+
+    def rounding(self, kv: KvType) -> Rounding:
+        """A key that is off by a bit may be stored as the next number, or the next code."""
+        return Rounding(1.1e-5, 6e-4) if kv == "f16" else Rounding(2.2e-4, 1e-3, 8.4e-3)
 
     @classmethod
     def cases(cls) -> dict[str, Case]:

@@ -53,6 +53,14 @@ class Cost(NamedTuple):
     flops: float
 
 
+class Rounding(NamedTuple):
+    """The largest relative RMS error that an op's cases have shown on any backend, by precision."""
+
+    float32: float = 5e-7
+    float16: float = 3e-4  # where `half` values have 16 bits
+    int8: float = 0.0  # where a backend rounds the op's inputs or weights to 8 bits
+
+
 @dataclass(frozen=True)
 class Case:
     """An op with random weights, which every backend must get right."""
@@ -153,6 +161,10 @@ class Op:
     def cases(cls) -> Mapping[str, Case]:
         """The awkward cases that every backend's tests and `mag doctor` run."""
         return {}
+
+    def rounding(self, kv: KvType) -> Rounding:
+        """What its limit is set from. The default is that of rounding each result once."""
+        return Rounding()
 
     @property
     def token_count(self) -> int:

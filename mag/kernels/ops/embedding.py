@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from mag.kernels.ops.base import Case, Cost, Op, ReferenceState, Shape, Value, Values
+from mag.kernels.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
 from mag.kernels.ops.examples import last_row, matrix
 from mag.kernels.weights import BF16, IQ4_XS, Q4_K, Q5, Q6_K, Q8, KvType, Weight
 
@@ -48,6 +48,9 @@ class Embedding(Op):
         if not self.ids:
             return {}
         return {self.ids: normal[self.ids].long().random_(self.token_count, generator=random)}
+
+    def rounding(self, kv: KvType) -> Rounding:
+        return Rounding(float16=8e-4, int8=4.3e-3)
 
     @classmethod
     def cases(cls) -> dict[str, Case]:

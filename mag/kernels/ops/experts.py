@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from mag.kernels.ops.act_and_mul import Activation, activated
-from mag.kernels.ops.base import Case, Cost, Op, ReferenceState, Shape, Value, Values
+from mag.kernels.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
 from mag.kernels.ops.examples import matrix, wide
-from mag.kernels.ops.residual_add import added
+from mag.kernels.ops.residual_add import added, faint
 from mag.kernels.weights import (
     F16,
     IQ4_NL,
@@ -110,7 +110,11 @@ class Experts(Op):
         if not timed:  # few experts, since the reference reads each from the file
             scores[:, :: max(self.count // (2 * self.ids.width), 1)] += 100
         best = scores.topk(self.ids.width)
-        return {self.ids: best.indices.int(), self.weights: best.values.softmax(-1)}
+        routing = {self.ids: best.indices.int(), self.weights: best.values.softmax(-1)}
+        return routing | faint(normal, self.residual)
+
+    def rounding(self, kv: KvType) -> Rounding:
+        return Rounding(6e-7, 8e-4, 1.5e-2)
 
     @classmethod
     def cases(cls) -> dict[str, Case]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Self
 
-from mag.kernels.ops.base import Case, Cost, Op, ReferenceState, Shape, Value, Values
+from mag.kernels.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
 from mag.kernels.ops.examples import array, wide
 from mag.kernels.ops.norm import RMSNorm, normed, random_norm
 from mag.kernels.ops.short_conv import CausalConv1d, ShortConv, conv_states, convolved, random_conv
@@ -105,6 +105,9 @@ class GatedDeltaRule(Op):
             out.append(torch.einsum("hk,hkv->hv", q[t] * self.key_dim**-0.5, state))
         s.tensors[self.decay] = state
         return {self.out: normed(s, torch.stack(out), self.norm).flatten(1) * silu(v[self.z])}
+
+    def rounding(self, kv: KvType) -> Rounding:
+        return Rounding(6e-7, 6e-4)
 
     @classmethod
     def cases(cls) -> dict[str, Case]:

@@ -6,12 +6,24 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from mag.kernels.ops.act_and_mul import Activation, activated
-from mag.kernels.ops.base import Case, Op, OpPart, ReferenceState, Value, Values
+from mag.kernels.ops.base import Case, Op, OpPart, ReferenceState, Rounding, Value, Values
 from mag.kernels.ops.examples import array, last_row, matrix, wide
 from mag.kernels.ops.norm import RMSNorm, normed, random_norm
-from mag.kernels.ops.residual_add import added
+from mag.kernels.ops.residual_add import added, faint
 from mag.kernels.ops.topk_router import TopKRouter
-from mag.kernels.weights import F16, F32, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS, Layout, Weight
+from mag.kernels.weights import (
+    F16,
+    F32,
+    Q4,
+    Q4_K,
+    Q5,
+    Q6_K,
+    Q8,
+    WEIGHT_LAYOUTS,
+    KvType,
+    Layout,
+    Weight,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -109,6 +121,9 @@ class Linear(Op):
             results[self.out_normed] = x
         return results | self.route.reference(s, v | results) if self.route else results
 
+    def valid_inputs(self, normal: Values, random: torch.Generator, *, timed: bool) -> Values:
+        return faint(normal, *(gemm.residual for gemm in self.gemms))
+
     def abridged(self) -> Op:
         def last_rows(gemm: GEMM) -> GEMM:
             weights = {name: w for name, w in vars(gemm).items() if isinstance(w, Weight)}
@@ -119,6 +134,10 @@ class Linear(Op):
 
     def rederived(self, s: ReferenceState, got: Values) -> Values:
         return self.route.reference(s, got) if self.route and self.route.logits in got else {}
+
+    def rounding(self, kv: KvType) -> Rounding:
+        """Fused GEMMs multiply errors, or have so few outputs that their errors vary more."""
+        return Rounding(6e-7, 8e-4, 8e-3 if len(self.gemms) == 1 else 1.7e-2)
 
     @classmethod
     def cases(cls) -> dict[str, Case]:

@@ -21,6 +21,11 @@ def added(v: Values, y: torch.Tensor, residual: Value | None, gate: Value | None
     return v[residual] + y if residual else y
 
 
+def faint(normal: Values, *residuals: Value | None) -> Values:
+    """Inputs for a check, so small that they hide no mistake in what is added to them."""
+    return {value: (normal[value] / 32).half().float() for value in residuals if value}
+
+
 @dataclass(frozen=True, eq=False)
 class ResidualAdd(Op):
     """(residual + norm(x) * scale * sigmoid(gate)) * gain, where `gate` has width 1."""

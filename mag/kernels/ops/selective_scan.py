@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Self
 
-from mag.kernels.ops.base import Case, Cost, Op, ReferenceState, Shape, Value, Values
+from mag.kernels.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
 from mag.kernels.ops.examples import array, wide
 from mag.kernels.ops.short_conv import CausalConv1d, ShortConv, conv_states, convolved, random_conv
 from mag.kernels.weights import KvType, Weight
@@ -99,6 +99,9 @@ class SelectiveScan(Op):
         s.tensors[self.decay] = state
         y = torch.stack(out) + s.read(self.skip)[:, None] * x
         return {self.out: y.flatten(1) * silu(v[self.z])}
+
+    def rounding(self, kv: KvType) -> Rounding:
+        return Rounding(6e-7, 6e-4)
 
     @classmethod
     def cases(cls) -> dict[str, Case]:

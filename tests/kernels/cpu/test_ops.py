@@ -4,6 +4,7 @@ import pytest
 
 from mag.kernels import ops
 from mag.kernels.checks.cases import CASES, rig_for, scripts
+from mag.kernels.checks.limits import limit
 from mag.kernels.cpu.build import runnable
 from mag.kernels.weights import Weight
 
@@ -40,7 +41,9 @@ def worst_error(backend, case, every_candidate):
 def test_a_kernel_matches_its_reference(backends, instruction_set, name):
     case = CASES[name]
     error = worst_error(backends(instruction_set), case, instruction_set == runnable()[0])
-    assert error < (0.02 if rounds_activations(case) else exact(case))
+    assert error < min(
+        limit(backends(instruction_set), case), 0.02 if rounds_activations(case) else exact(case)
+    )
 
 
 @pytest.mark.parametrize("name", [n for n, case in CASES.items() if rounds_activations(case)])

@@ -8,9 +8,10 @@ import torch
 from mag.formats import open_checkpoint
 from mag.kernels.mlx.backend import MlxBackend
 from mag.models import trace
-from tests.support.logits import Loaded, mean_kl, prose_tokens
+from tests.support.logits import Loaded, mean_kl, prose_tokens, reference_logits
 from tests.support.models import FAMILIES, SMOLLM, real_model, realistic_routing, tiny_model
 from tests.support.oracles import transformers_logits
+from tests.support.parity import share_of_limit
 from tests.support.processes import mag
 
 
@@ -23,7 +24,7 @@ def test_a_random_model_matches_transformers_alone_and_in_a_batch(backend, tmp_p
     folder = tiny_model(tmp_path, family, "hf", settings=realistic_routing(family))
     tokens, model = prose_tokens(folder, 200), loaded(backend, folder)
     whole = model.logits(tokens, chunk=64)
-    assert mean_kl(transformers_logits(folder, tokens), whole) < 0.002
+    assert share_of_limit(family, transformers_logits(folder, tokens), whole) < 1
     for logits in model.batch_logits([tokens[:40], tokens[:6]], chunks=[13, 1]):
         assert mean_kl(whole[: len(logits)], logits) < 1e-4
 
@@ -31,7 +32,12 @@ def test_a_random_model_matches_transformers_alone_and_in_a_batch(backend, tmp_p
 def test_a_mac_s_float16_activations_match_too(tmp_path):
     folder = tiny_model(tmp_path, "qwen35", "hf")
     tokens, model = prose_tokens(folder, 70), loaded(MlxBackend(dtype=mx.float16), folder, "q8")
-    assert mean_kl(transformers_logits(folder, tokens), model.logits(tokens, chunk=64)) < 0.002
+    assert (
+        share_of_limit(
+            "qwen35", reference_logits(folder, tokens, "q8"), model.logits(tokens, chunk=64)
+        )
+        < 1
+    )
 
 
 @pytest.mark.weights

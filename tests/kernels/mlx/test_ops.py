@@ -11,6 +11,7 @@ import torch
 from mag.kernels import ops
 from mag.kernels import weights as layouts
 from mag.kernels.checks.cases import CASES, rig_for, scripts
+from mag.kernels.checks.limits import limit
 from mag.kernels.mlx.backend import MlxBackend
 from mag.kernels.mlx.matrices import pack
 from mag.kernels.mlx.records import sides
@@ -39,7 +40,7 @@ def bound(case):
 
 @pytest.mark.parametrize("name", CASES)
 def test_an_op_matches_its_reference(backend, name):
-    assert worst_error(backend, CASES[name]) < bound(CASES[name])
+    assert worst_error(backend, CASES[name]) < min(bound(CASES[name]), limit(backend, CASES[name]))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,81 @@
+"""`mag doctor` catches planted mistakes: a kernel whose results are a little too large."""
+
+import os
+
+import pytest
+import torch
+
+from mag.kernels.checks import verdicts
+from mag.kernels.checks.cases import CASES
+from mag.kernels.checks.limits import limit
+from mag.kernels.cpu.backend import CpuBackend
+from mag.kernels.graph import Shape
+from mag.kernels.rig import Rig
+
+NUMERIC = [name for name, case in CASES.items() if case.op.outputs[-1].kind != "index"]
+FEW = "linear-q4k", "linear-residual", "attention-128", "norm", "swiglu", "conv"
+
+
+def passed(backend, names, monkeypatch, mistake):
+    """The cases that pass when each float that a kernel adds to its residual is off by a share."""
+    distance = Rig._distance
+
+    def planted(rig, held, results):
+        wrong = {v: x if v.kind == "index" else x.float() * (1 + mistake) for v, x in held.items()}
+        for part in (rig.op, *getattr(rig.op, "gemms", ())):
+            if residual := getattr(part, "residual", None):
+                for i, result in enumerate(results):
+                    if result:
+                        given = result[residual]
+                        wrong[part.out][i, : len(given)] -= mistake * given
+        return distance(rig, wrong, results)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Rig, "_distance", planted)
+        patch.setattr(verdicts, "CASES", {name: CASES[name] for name in names})
+        patch.setattr(verdicts, "scripts", lambda *_: [(Shape(1, 16), [[5]])])
+        patch.setattr(verdicts, "_wrong_draws", lambda _: 1.0)
+        found = list(verdicts.verdicts(backend))
+    assert [verdict.fault for verdict in found if verdict.fault] == []
+    return [verdict.name for verdict in found if verdict.passed and not verdict.rival]
+
+
+@pytest.mark.parametrize(
+    ("activations", "mistake"), [("auto", 0.03), ("auto", -0.03), ("f16", 0.004)]
+)
+def test_every_cpu_kernel_is_caught(monkeypatch, activations, mistake):
+    backend = CpuBackend(activations, threads=1)
+    assert passed(backend, NUMERIC, monkeypatch, 0) == NUMERIC
+    assert passed(backend, NUMERIC, monkeypatch, mistake) == []
+
+
+def test_in_float32_a_twentieth_of_a_percent_is_caught(monkeypatch):
+    names = [name for name in NUMERIC if CASES[name].kv == "f16"]
+    assert passed(CpuBackend("f16", threads=1), names, monkeypatch, 5e-4) == []
+
+
+def opened(where):
+    if where == "mlx":
+        mx = pytest.importorskip("mlx.core")
+        from mag.kernels.mlx.backend import MlxBackend
+
+        return MlxBackend(dtype=mx.float16)
+    pytest.importorskip("triton")
+    from mag.kernels.triton.backend import TritonBackend
+    from tests.support.triton import Interpreted
+
+    if where == "interpreter" and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("with a GPU, kernels run for real")
+    return TritonBackend(0) if where == "gpu" else Interpreted()
+
+
+@pytest.mark.parametrize(
+    "where", ["mlx", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_in_float16_half_a_percent_is_caught(monkeypatch, where):
+    backend = opened(where)
+    assert backend.half == torch.float16
+    assert passed(backend, FEW, monkeypatch, 0.005) == []
+    exact = (case for case in CASES.values() if not backend.rounds_to_8_bits(case.op, case.kv))
+    assert max(limit(backend, case) for case in exact) <= 0.004
+    backend.close()
