@@ -88,8 +88,9 @@ class ChatFormat:
             conversation.callable_tools,
             thinking,
             opened=prompt.thinking,
-            stops=stops,
+            stops=() if conversation.tool_choice == "required" else stops,  # it has no text
             verbatim=conversation.grammar is not None,
+            several=conversation.parallel_calls,
         )
 
     def markers(self, conversation: Conversation, prompt: Prompt) -> Markers:

@@ -112,7 +112,8 @@ class Grammars:
                 return self._matchers[key]
         matcher = self._compile(lambda lark: start(lark, tools))
         if isinstance(matcher, str) and tools:
-            usable = [self._usable(tool) for tool in tools]
+            deadline = time.thread_time() + 2 * MAX_SECONDS
+            usable = [self._usable(tool, deadline) for tool in tools]
             matcher = self._compile(lambda lark: start(lark, usable))
         if isinstance(matcher, str):
             raise InvalidRequestError(f"the JSON schema cannot be enforced: {matcher}")
@@ -122,10 +123,12 @@ class Grammars:
                 self._matchers.popitem(last=False)
         return matcher
 
-    def _usable(self, tool: Tool) -> Tool:
+    def _usable(self, tool: Tool, deadline: float) -> Tool:
         """One odd schema must not end a session, so the arguments that are at fault go free."""
 
         def fault(candidate: Tool) -> str:
+            if time.thread_time() > deadline:
+                return "the tools take too long to compile"
             result = self._compile(lambda lark: self._block(lark, [candidate], False))
             return result if isinstance(result, str) else ""
 
@@ -142,9 +145,8 @@ class Grammars:
             schema = {**shared, "properties": properties, "required": required}
             return replace(tool, parameters=schema, grammar=None)
 
-        deadline = time.thread_time() + MAX_SECONDS
         sound: Schema = {
-            key: {} if time.thread_time() > deadline or fault(having({key: one}, [key])) else one
+            key: {} if fault(having({key: one}, [key])) else one
             for key, one in list(declared.items())[: MAX_OPTIONAL + 1]
         }
         loose = having(sound, root.get("required"))

@@ -59,12 +59,14 @@ class ReplyParser:
         opened: bool,
         stops: Sequence[str] = (),
         verbatim: bool = False,
+        several: bool = True,
     ) -> None:
         """`opened`: the prompt ends inside the thinking block.
 
         `verbatim`: a grammar governs the answer, so white space after the thinking belongs to it.
+        `several`: the reply may have more than one call.
         """
-        self._stops, self._verbatim = StopStrings(stops), verbatim
+        self._stops, self._verbatim, self._several = StopStrings(stops), verbatim, several
         self._syntax, self._thinking, self._opened = syntax, thinking, opened
         self._tools = {tool.name: tool for tool in tools}
         self._openers = syntax.openers if tools else ()
@@ -100,7 +102,10 @@ class ReplyParser:
         self._reader.ended, self._whole = True, whole
         self._out = self.feed(text)
         if whole and not self._answered and self.stopped_by is None:
-            self._out += self._thought_calls
+            calls = self._thought_calls  # no grammar has limited their number
+            self._out += (
+                calls if self._several or not calls else calls[: calls.index(CallEnd()) + 1]
+            )
         else:
             self._release_thought()
         out, self._out = self._out, []

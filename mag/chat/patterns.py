@@ -19,7 +19,7 @@ _PART = re.compile(
 _LONGEST = 10_000  # characters
 _MOST_UNROLLED = 100_000  # atoms; `regex` copies a group once for each repeat that it must make
 _ESCAPES = {'"': '"', "\\": "\\\\", "\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
-_ASCII = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
+_ASCII = {r"\d": "0-9", r"\w": "0-9_A-Za-z"}
 
 
 def _parts(pattern: str) -> Iterator[tuple[str, str]]:

@@ -22,7 +22,9 @@ def _bytes() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
+@lru_cache(maxsize=32)
 def _matcher(source: str) -> LLMatcher:
+    """In its first state, so callers copy it."""
     return LLMatcher(_bytes(), LLMatcher.grammar_from_lark(source), log_level=0, limits=LIMITS)
 
 
@@ -33,13 +35,13 @@ def error_of(matcher: LLMatcher) -> str:
 @lru_cache(maxsize=1024)
 def fault(source: str) -> str:
     """Why no text can be written with a Lark grammar, or "" if one can."""
-    matcher = _matcher(source)
+    matcher = _matcher(source).deep_copy()
     matcher.compute_bitmask()
     return EMPTY if error_of(matcher) == "NoExtensionBias" else error_of(matcher)
 
 
 def matches(source: str, text: str) -> bool:
-    matcher = _matcher(source)
+    matcher = _matcher(source).deep_copy()
     return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()
 
 

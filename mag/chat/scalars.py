@@ -11,6 +11,8 @@ from mag.chat.variants import Bound, Variant
 
 T = TypeVar("T")
 
+# Without the escapes, a model that began `\u00e9` would be left only control characters.
+_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:([0-5]\d|60)(\.\d+)?([zZ]|[+-]{_CLOCK})"
@@ -80,7 +82,7 @@ def _compiling(limits: list[T], grammar: Callable[[list[T]], str]) -> list[T]:
 
 def _json(kind: str, limits: Iterable[tuple[str, object]]) -> str:
     parts = [{"type": kind}, *({"type": kind, keyword: value} for keyword, value in limits)]
-    return f"%json {json.dumps({'allOf': parts, 'x-guidance': {'whitespace_flexible': False}})}"
+    return f"%json {json.dumps({'allOf': parts, 'x-guidance': _OPTIONS})}"
 
 
 def _lengths(variant: Variant) -> list[tuple[str, object]]:

@@ -14,10 +14,12 @@ from mag.chat.conversation import Schema
 from mag.chat.variants import KINDS, Schemas, Variant, identity, kind_of, listed
 
 _MOST_ALTERNATIVES = 1024  # from `anyOf` and `oneOf`
+_MOST_ROOTS = 256  # variants of a tool's arguments, each of which is asked about each argument
 _MOST_CASES = 32  # from conditions, which a grammar has to follow side by side
 _STEPS_EACH = 20_000  # for one schema, so that it cannot use up those of the others
 _PATTERN_STEPS = 200
 _NOTES = {"title", "description", "default", "examples", "$comment", "format", "$schema"}
+_APPLIED = {"$ref", "allOf", "anyOf", "oneOf", "title", "description"}
 _OPPOSITES = {  # the type that a limit applies to, the limit that breaks it, and how far beyond
     "minimum": ("number", "exclusiveMaximum", 0),
     "maximum": ("number", "exclusiveMinimum", 0),
@@ -39,21 +41,28 @@ class SchemaReader:
         self.root = root
         self.given_up: set[str] = set()  # keywords
         self._steps, self._floor = steps, 0
+        self._checks = steps  # for values, which must not use up the steps for the schema
+        self._texts: dict[int, tuple[object, str]] = {}  # by identity, which the object keeps alive
         self._known: dict[frozenset[str], list[Variant]] = {}
 
-    @staticmethod
-    def key(schemas: Schemas) -> frozenset[str]:
-        return frozenset(map(json.dumps, schemas))
+    def key(self, schemas: Schemas) -> frozenset[str]:
+        for one in schemas:
+            if id(one) not in self._texts:
+                self._texts[id(one)] = one, json.dumps(one)
+        return frozenset(self._texts[id(one)][1] for one in schemas)
 
     def arguments(self) -> list[Variant]:
         """The root, as a tool's arguments."""
         found = [one for one in self.variants((self.root,)) if one.kind == "object"]
+        if len(found) > _MOST_ROOTS:
+            self.given_up.add("anyOf")
+            found = []
         return found or [Variant("object", (self.root,))]
 
     def variants(self, schemas: Schemas) -> list[Variant]:
         if (key := self.key(schemas)) not in self._known:
             self._floor = max(0, self._steps - _STEPS_EACH)
-            cases = self._cases({"allOf": list(schemas)}, ())
+            cases = self._cases(schemas[0] if len(schemas) == 1 else {"allOf": [*schemas]}, ())
             self._known[key] = [Variant(kind, parts) for parts in cases for kind in _kinds(parts)]
         return self._known[key]
 
@@ -87,8 +96,8 @@ class SchemaReader:
         kind = kind_of(value)
         if kind != variant.kind and (kind, variant.kind) != ("integer", "number"):
             return False
-        self._steps -= 1
-        if self._steps <= 0:
+        self._checks -= 1
+        if self._checks <= 0:
             return True
         if variant.choices is not None and identity(value) not in variant.choices:
             return False
@@ -112,19 +121,19 @@ class SchemaReader:
         )
 
     def _matches(self, pattern: str, text: str) -> bool:
-        self._steps -= _PATTERN_STEPS
-        return self._steps > 0 and probes.matches(f"start: {patterns.searching(pattern)}", text)
+        self._checks -= _PATTERN_STEPS
+        return self._checks <= 0 or probes.matches(f"start: {patterns.searching(pattern)}", text)
 
     def _cases(self, schema: object, inside: tuple[int, ...]) -> _Cases:
         """`inside`: the identities of the schemas that led here, since references may loop."""
         self._steps -= 1
         if not isinstance(schema, Mapping):
             return [] if schema is False else [()]
-        if id(schema) in inside or len(inside) > MAX_DEPTH or self._steps <= self._floor:
-            self.given_up.add("$ref" if self._steps > 0 else "all past its first parts")
-            return [()]
-        cases: _Cases = [(schema,)]
+        cases: _Cases = [() if schema.keys() <= _APPLIED else (schema,)]
         for keyword, choices in self._applied(schema):
+            if id(schema) in inside or len(inside) > MAX_DEPTH or self._steps <= self._floor:
+                self.given_up.add(keyword)
+                break
             more = [case for one in choices for case in self._cases(one, (*inside, id(schema)))]
             most = _MOST_ALTERNATIVES if keyword.endswith(("Of", "$ref")) else _MOST_CASES
             if min(len(cases), len(more)) > 1 and len(cases) * len(more) > most:
@@ -132,10 +141,7 @@ class SchemaReader:
             else:
                 cases = [(*a, *b) for a in cases for b in more]
                 self._steps -= len(cases) + sum(map(len, cases)) // 16
-                cases = [case for case in cases if _kinds(case)]
-            if self._steps <= self._floor:
-                self.given_up.add(keyword)
-                break
+                cases = [*{tuple(map(id, case)): case for case in cases if _kinds(case)}.values()]
         return cases
 
     def _applied(self, schema: Schema) -> Iterator[tuple[str, Sequence[object]]]:

@@ -9,6 +9,7 @@ from mag.chat.calls import GEMMA, JSON, JSON_LIST, PYTHON, XML
 from mag.chat.events import Arguments
 from mag.chat.parser import ReplyParser
 from mag.chat.traits import Thinking
+from mag.engine.text import TextStream
 from tests.support.chat import EDIT, READ, collect, xml_call
 
 THINK = Thinking("<think>", "</think>")
@@ -157,3 +158,29 @@ def test_a_long_argument_is_sent_as_it_is_written(syntax):
 def test_a_list_is_read_as_granite_really_writes_it(opener):
     reply = opener + '[{"arguments": {"path": "b"}, "name": "read"}}]'
     assert collect(parse(*reply, syntax=JSON_LIST)) == ("", "", TWO[1:])
+
+
+def test_only_one_call_made_while_thinking_counts_where_one_is_allowed():
+    parser = ReplyParser(XML, (READ,), THINK, opened=True, several=False)
+    assert collect(parser.finish(WRITTEN[XML], whole=True))[2] == TWO[:1]
+
+
+@every_syntax
+@pytest.mark.parametrize(("stop", "text"), [("read", "So, I "), ("\n", "So, I read. r")])
+def test_a_stop_string_ends_the_answer_at_once_and_nothing_else(syntax, stop, text):
+    def parser():
+        return ReplyParser(syntax, (READ,), THINK, opened=True, stops=[stop])
+
+    head = f"I read\n</think>\n\n{WRITTEN[syntax]}\n{text}{stop}"
+    stream, sent = TextStream([stop], parser().find_stop), ""
+    for character in head + " more":
+        sent += stream.push(character.encode())
+        if stream.stopped_by:
+            break
+    assert (sent, stream.stopped_by) == (head, stop)
+    assert collect(parser().finish(head + " more", whole=False)) == ("I read", text, TWO)
+
+
+def test_the_start_of_a_stop_string_is_not_lost_before_a_call_or_the_end():
+    parser = ReplyParser(XML, (READ,), None, opened=False, stops=["END"])
+    assert collect(parser.finish(f"EN{WRITTEN[XML]}D E", whole=True)) == ("", "END E", TWO)

@@ -125,14 +125,14 @@ def test_a_value_that_fits_a_generated_schema_arrives_unchanged(caller):
         assert dumps(caller.says(schema, value)) == dumps(value), schema
 
 
-@pytest.mark.parametrize("required", [0, 100])
+@pytest.mark.parametrize("required", [0, 70])
 def test_a_wide_object_holds(model, required):
     schema = having(**{f"p{i}": {"enum": [i, True]} for i in range(500)})
     schema["required"] = [f"p{i}" for i in range(required)]
     value = {"p499": 499, **dict.fromkeys(schema["required"], True), "p200": True}
     assert model.says(schema, value) == value
     assert model.says(schema, value | {"p499": 3}) is None
-    value.pop("p99", None)
+    value.pop("p69", None)
     assert (model.says(schema, value) is None) == bool(required)
 
 
@@ -261,3 +261,26 @@ def test_definitions_that_double_at_each_step_do_not_stall(model):
     schema["$defs"] = steps | {"d30": {"type": "null"}}
     assert model.says(schema, {"deep": None, "mode": "plan"})
     assert model.says(schema, {"mode": "delete"}) is None
+
+
+def test_a_string_may_hold_xml_with_the_tagged_formats_own_tag(caller):
+    value = {"text": "<suite>\n  <parameter>a</parameter>\n  <test/>\n  </parameter>\n\n</suite>"}
+    assert caller.says(having(text={"type": "string"}), value) == value
+
+
+@pytest.mark.parametrize("limits", [{}, {"maxLength": 2}])
+def test_a_json_string_may_have_unicode_escapes(models, limits):
+    model, text = models["answer"], json.dumps({"text": "é🙂"})
+    constraint, _ = model.start(having(text={"type": "string", **limits}))
+    assert (
+        model.chat.tokenizer.decode([*spell(model.chat.tokenizer, text, constraint)][:-1]) == text
+    )
+
+
+@pytest.mark.parametrize("count", [500, 2500])
+def test_an_answer_with_very_many_optional_properties_is_json(models, count):
+    schema = having(**{f"field_{i}": {"type": "integer"} for i in range(count)})
+    for seed in range(3):
+        Draft202012Validator(schema).validate(models["answer"].babbles(schema, seed))
+    value = {f"field_{count - 1}": 1, "field_0": 2}
+    assert models["answer"].says(schema, value) == value

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from mag.chat import numbers, patterns, scalars, text_grammars
+from mag.chat.bounds import too_deep
 from mag.chat.calls.syntax import (
     STEPS,
     CallSyntax,
@@ -28,8 +29,10 @@ from mag.chat.variants import Schemas, Variant, kind_of
 
 _NAME = re.compile(r"[^<>\n]*")
 _END = "</parameter>"
-_FRAMED_END = f"\n{_END}\n"
-_STYLE = MemberStyle('"<parameter="', '">\\n"', "", bare=r'[^<>\s"]([^<>\n]*[^<>\s])?')
+# In the grammar a value ends with the next tag's `<`, so that it can hold XML that has this tag.
+_CLOSING = f"{_END}\n<"
+_FRAMED_END = f"\n{_CLOSING}"
+_STYLE = MemberStyle('"parameter="', '">\\n"', "", bare=r'[^<>\s"]([^<>\n]*[^<>\s])?')
 
 
 class _TaggedValues(JsonValues):
@@ -40,7 +43,7 @@ class _TaggedValues(JsonValues):
             return None
         if tool.grammar.syntax == "regex":
             whole = patterns.whole(tool.grammar.definition)
-            return self.lark.text_until([whole], f"{_END}\n", frame="\n")
+            return self.lark.text_until([whole], _CLOSING, frame="\n")
         inner = text_grammars.before(tool.grammar, _FRAMED_END)
         return inner and f"{self.lark.embedded(inner)} {self.lark.text(_FRAMED_END)}"
 
@@ -93,8 +96,8 @@ class XmlCalls(CallSyntax):
 
     def call_rule(self, values: JsonValues, tool: Tool) -> str | None:
         members = values.arguments(tool, _STYLE, partial(_value_rule, values))
-        head = values.lark.literal(f"<function={tool.name}>\n")
-        return members and f'{head} {members} "</function>"'
+        head = values.lark.literal(f"<function={tool.name}>\n<")
+        return members and f'{head} {members} "/function>"'
 
     def block_rule(self, lark: Lark, call: str, *, several: bool) -> str:
         return f'"\\n" {call} "\\n" {lark.literal(self.closer)}'
@@ -119,9 +122,9 @@ def _value_rule(values: JsonValues, schemas: Schemas) -> str | None:
             forms.append((value := values.variant(variant)) and f"{value} {end}")
         elif limits := scalars.raw_limits(variant, values.reader.given_up):
             limits += [f"~(/[{openers}]/ {ANY})"] if openers else []
-            forms.append(lark.text_until(limits, f"{_END}\n", frame="\n"))
+            forms.append(lark.text_until(limits, _CLOSING, frame="\n"))
         elif limits is not None:
-            return lark.text_until([], f"{_END}\n")
+            return lark.text_until([], _CLOSING)
     return values.either(forms)
 
 
@@ -166,6 +169,8 @@ def _typed(text: str, variants: list[Variant], schema: SchemaReader) -> tuple[ob
     clear = as_python if text in ("True", "False") else as_json
     if clear and not isinstance(clear[0], dict | list) and text != text.strip():
         clear = None
+    if any(one and too_deep(one[0]) for one in (as_json, as_python)):
+        return as_text
     other = [one for one in (as_json, as_python) if one and not isinstance(one[0], str)]
     first = [clear] if clear and not isinstance(clear[0], str) else []
     for value, written in [*first, as_text, *other]:
