@@ -25,7 +25,7 @@ class _Marker:
     """Spots markup in a stream of tokens: its special token if it has one, or else its text."""
 
     def __init__(self, text: str, tokenizer: Tokenizer) -> None:
-        self.tokens = tokenizer.encode(text, special=True)
+        self.tokens = tokenizer.encode(text, special=True, follows=True)
         self.token = self.tokens[0] if self.tokens[0] in tokenizer.special.values() else None
         self._text, self._tokenizer = text.encode(), tokenizer
         self._tail = b""
@@ -150,7 +150,8 @@ class ReplyConstraint:
         if self._state == "thought" and self._budget is not None and not self._forced:
             self._budget -= tokens
             if self._budget <= 0:
-                self._forced = self._tokenizer.encode("\n", special=False) + self._unthink.tokens
+                newline = self._tokenizer.encode("\n", special=False, follows=True)
+                self._forced = newline + self._unthink.tokens
 
     def _begin(self, grammar: LLMatcher | None, text: bytes) -> None:
         if grammar:

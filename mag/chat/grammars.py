@@ -41,7 +41,7 @@ class _Vocabulary:
         self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), tokenizer.bos_id
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._tokenizer.encode(text.decode(), special=False)
+        return self._tokenizer.encode(text.decode(), special=False, follows=True)
 
 
 class Grammars:

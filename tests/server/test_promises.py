@@ -41,6 +41,19 @@ def test_json_that_a_stop_string_cut_is_not_reported_as_finished(serve):
     assert response.status_code == 500 and "is not JSON" in response.text
 
 
+@pytest.mark.parametrize("before", ["</think>", ""], ids=["answer", "thinking"])
+def test_a_strict_call_that_breaks_its_schema_is_never_done(serve, before):
+    server = serve(before + xml_call("f", ids=[1, 2]) + "\n" + xml_call("f", ids=[1, 1]))
+    body = {"input": "Hello.", "tools": [{"type": "function", **TOOL}], "stream": True}
+    sent = [*events(server.http.post("/v1/responses", json=body).iter_lines())]
+    done = [e["arguments"] for e in sent if e["type"] == "response.function_call_arguments.done"]
+    assert done == ['{"ids": [1, 2]}'] and "`uniqueItems`" in json.dumps(sent[-1])
+
+    loose = {"type": "function", "function": TOOL | {"strict": False}}
+    [choice] = server.http.post(CHAT, json={"messages": HELLO, "tools": [loose]}).json()["choices"]
+    assert choice["finish_reason"] == "tool_calls" and len(choice["message"]["tool_calls"]) == 2
+
+
 def test_a_stop_string_spares_reasoning_and_calls(serve):
     server = serve(f"It ends at END.\n</think>\n\n{xml_call('read', path='END')}\nOne END two")
     tools = [{"type": "function", "function": function(READ)}]
@@ -61,3 +74,12 @@ def test_the_engine_stops_at_the_answers_stop_string_and_no_sooner(tmp_path):
         assert choice["message"]["reasoning_content"] == "x" * 6
         [free] = server.http.post(CHAT, json=body | {"max_tokens": limit}).json()["choices"]
         assert free["message"]["content"] == "xxx"
+
+
+@pytest.mark.parametrize("thinking", ["Hmm.</think>", ""], ids=["chat", "raw"])
+def test_a_grammar_governs_the_whole_answer(serve, thinking):
+    server = serve(thinking + " yes")
+    route, body = (CHAT, {"messages": HELLO}) if thinking else ("/v1/completions", {"prompt": "A"})
+    [choice] = server.http.post(route, json=body | {"guided_regex": " (yes|no)"}).json()["choices"]
+    assert (choice["message"]["content"] if thinking else choice["text"]) == " yes"
+    assert "forbids" in server.http.post(route, json=body | {"guided_regex": "no"}).text
