@@ -25,7 +25,7 @@ class _Marker:
     """Spots markup in a stream of tokens: its special token if it has one, or else its text."""
 
     def __init__(self, text: str, tokenizer: Tokenizer) -> None:
-        self.tokens = tokenizer.encode(text, special=True, follows=True)
+        self.tokens = tokenizer.encode(text, special=True)
         self.token = self.tokens[0] if self.tokens[0] in tokenizer.special.values() else None
         self._text, self._tokenizer = text.encode(), tokenizer
         self._tail = b""
