@@ -95,7 +95,7 @@ class Replies:
         """A missing, damaged or foreign file adds nothing."""
         try:
             with path.open("rb") as file, np.load(file) as saved:
-                if saved["version"] != _VERSION:
+                if saved.zip.testzip() or saved["version"] != _VERSION:  # numpy checks no CRC
                     return
                 keys, ends, tokens = saved["keys"], saved["ends"], saved["tokens"]
             if not 0 <= tokens.min() <= tokens.max() < self._tokenizer.vocab_size:

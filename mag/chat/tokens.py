@@ -47,8 +47,10 @@ class Encoder:
             elif following:
                 reply, start, end = next(span for span in spans if span[2] is not None)
                 pieces.append(reply.tokens[start:end].tolist())
-            else:
+            elif pieces:
                 pieces.append(self._text(segment))
+            else:  # some tokenizers put a space before a prompt's first text alone
+                pieces.append(self._tokenizer.encode(segment, special=False))
         return pieces, key
 
     def refuse_far_too_long(self, segments: Sequence[Segment], limit: int) -> None:
@@ -74,7 +76,7 @@ class Encoder:
             if (tokens := self._memo.get(text)) is not None:
                 self._memo.move_to_end(text)
                 return tokens
-        tokens = self._tokenizer.encode(text, special=False)
+        tokens = self._tokenizer.encode(text, special=False, follows=True)
         with self._lock:
             if text not in self._memo:
                 self._memo[text] = tokens

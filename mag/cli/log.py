@@ -18,6 +18,7 @@ _KEEPERS = (
     "mag.bench.results",
     "mag.cli.running",
     "mag.engine.governor",
+    "mag.engine.placer",
     "mag.engine.reach",
     "mag.engine.roster",
     "mag.kernels.tuner",

@@ -187,10 +187,10 @@ def _owners(
 
 def _where(owners: Mapping[ops.Op, int]) -> Where:
     """A store is where it is written. A small weight that shards share is on all of them."""
-    shards: dict[Weight | ops.Store, set[int]] = defaultdict(set)
+    shards: dict[Weight | ops.KVCache, set[int]] = defaultdict(set)
     for op, shard in owners.items():
         for weight in op.find(Weight):
             shards[weight].add(shard)
-        if isinstance(op, ops.Attention | ops.Append) and op.k:
-            shards[op.store].add(shard)
+        for kv_cache in op.find(ops.KVCache) if op.appends_to else ():
+            shards[kv_cache].add(shard)
     return {part: min(own) for part, own in shards.items() if len(own) == 1}

@@ -51,14 +51,19 @@ def test_models_are_recommended_for_the_cpu():
     assert report["device"]["id"] == "cpu" and report["passed_over"][0]["obstacle"]["fix"] == FIX
 
 
-def test_a_servers_log_and_status_say_so(model):
+def test_run_says_so_and_answers(model):
+    result = mag("run", model, "hi", "--max-tokens", 1)
+    assert result.returncode == 0 and f"{SAID}: {FIX}" in result.stderr
+
+
+def test_serve_its_log_and_status_say_so(model):
     with started("serve", model, stderr=subprocess.PIPE, text=True) as server:
         said = ""
         while "serving" not in said:
             said += (line := server.stderr.readline())
             assert line, said
         status = mag("status", "--port", record_of(server).port).stdout
-    assert all(f"{SAID}: {FIX}" in words for words in (status, log_file().read_text()))
+    assert all(f"{SAID}: {FIX}" in words for words in (said, status, log_file().read_text()))
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ def as_account(uid):
 @contextmanager
 def client_of(url, uid):
     """It keeps one connection, which is that account's."""
-    with httpx.Client(base_url=url, trust_env=False, verify=False, timeout=120) as http:
+    options = {"trust_env": False, "verify": False, "limits": httpx.Limits(keepalive_expiry=None)}
+    with httpx.Client(base_url=url, timeout=120, **options) as http:
         http.get("/health", headers={"connection": "close"})  # imports read root's files
         with as_account(uid):
             http.get("/health")

@@ -72,7 +72,7 @@ def _at(path: Path, model: ServedModel, options: EngineOptions) -> ServedDrafter
 
 
 def _learned(model: ServedModel, kind: drafters.Kind, checkpoint: Checkpoint) -> ServedDrafter:
-    graph = drafters.attach(drafters.Target(model.id, model.graph), kind, checkpoint)
+    graph = drafters.attach(drafters.TargetModel(model.id, model.graph), kind, checkpoint)
     return ServedDrafter(kind, graph, checkpoint, model.max_context)
 
 

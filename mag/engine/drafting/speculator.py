@@ -16,7 +16,7 @@ from mag.engine.drafting.estimates import Chances, Costs, blend
 from mag.engine.drafting.policy import LEAST_GAIN, Offer, Plan, best_plan
 from mag.engine.drafting.shapes import Shapes, Step
 from mag.engine.job import Job
-from mag.kernels.cost import op_cost, step_cost
+from mag.kernels.cost import step_cost
 from mag.kernels.executor import Executor
 from mag.kernels.graph import Shape
 from mag.kernels.ops import Experts
@@ -54,7 +54,7 @@ class Speculator:
         self._step_bytes, self._token_bytes = shallow.bytes, deep.bytes - shallow.bytes
         routed = [op for op in executor.graph.ops if isinstance(op, Experts)]
         one, most = (
-            sum(op_cost(op, shape, 0, executor.kv).bytes for op in routed)
+            sum(op.cost(shape, 0, executor.kv).bytes for op in routed)
             for shape in (Shape(1, 1), Shape(1, LONGEST_DRAFT + 1))
         )
         self._draft_bytes = (most - one) / LONGEST_DRAFT  # of the further experts that one reads

@@ -11,14 +11,14 @@ from mag.engine.drafting.policy import Offer, best_plan
 from mag.engine.drafting.speculator import Speculator
 from mag.engine.job import Tally
 from mag.kernels.graph import Graph, Shape
-from mag.kernels.ops import Last, Value
+from mag.kernels.ops import GatherRow, Value
 
 
 class Simulation(Drafter):
     """Drafter, executor and job in one. A plain step takes one second."""
 
     name, kv, forced, limit, known = "simulated", "f16", False, 10**6, 0
-    graph = Graph((Last(Value(32), Value(32)),), Value(32))
+    graph = Graph((GatherRow(Value(32), Value(32)),), Value(32))
 
     def __init__(self, monkeypatch, each_pass, each_verified, backlog=0, rivals=()):
         monkeypatch.setattr(speculator, "time", SimpleNamespace(monotonic=lambda: self.now))
