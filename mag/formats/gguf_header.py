@@ -205,11 +205,13 @@ class _Reader:
         start, left, length = self.at, count, _LENGTH.unpack_from
         while left:
             self.skip(self.scalar("Q"))  # which moves the window here
-            window, at, left = self._window, self.at - self._window_at, left - 1
-            last = len(window) - 8
-            while left and at <= last:
-                at += 8 + length(window, at)[0]
-                left -= 1
+            window, at, stepped = self._window, self.at - self._window_at, 1
+            try:
+                for stepped in range(1, left):  # noqa: B007
+                    at += 8 + length(window, at)[0]
+                left = 0
+            except (struct.error, OverflowError):  # at the window's end
+                left -= stepped
             self.skip(self._window_at + at - self.at)
         return Strings(self.file, start, self.at - start, count)
 
