@@ -65,12 +65,14 @@ def _hf(key: str) -> tuple[str, str]:
 def _stretch(p: Parts, pairs: int) -> Callable[[Floats], Floats | float]:
     """From the plain frequencies to what each is divided by."""
     c = p.config
-    kind = c.text("rope.scaling.type", *_hf("rope_type"), *_hf("type"), default="default")
+    linear = "rope.scaling.factor", "rope.scale_linear"  # GGUF need not name the type
+    usual = "linear" if c.get(*linear) else "default"
+    kind = c.text("rope.scaling.type", *_hf("rope_type"), *_hf("type"), default=usual)
     if kind == "llama3":
         return _llama3(c)
     if kind not in ("default", "none", "linear"):
         raise p.error(f"uses {quoted(kind)} RoPE scaling, which is not supported")
-    factor = c.number("rope.scaling.factor", *_hf("factor")) if kind == "linear" else 1.0
+    factor = c.number(*linear, *_hf("factor")) if kind == "linear" else 1.0
     if p.has("rope_freqs"):  # GGUF's form of Llama 3 scaling
         divisors = p.floats("rope_freqs", pairs)
         return lambda _: factor * divisors.floats()
