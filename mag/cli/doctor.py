@@ -155,7 +155,10 @@ def _backend(device: str, settings: Settings) -> Iterator[Finding]:
     mend = _UNUSED if all(result.rival for result in failed) else _TICKET
     yield Finding("kernels", summary, mend if failed else None)
     for result in failed:
-        problem = result.fault or f"off by {result.error:.1%}"
+        problem = (
+            result.fault
+            or f"off by {100 * (result.error or 0):.3g}% (limit {100 * result.limit:.3g}%)"
+        )
         mend = f"delete {paths.cache_dir()} to compile it again; if it still fails, {_TICKET}"
         yield Finding("kernel", f"{result.name}: {problem}", _UNUSED if result.rival else mend)
 

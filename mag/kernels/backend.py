@@ -40,7 +40,7 @@ class Ring(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Frame:
+class StepFrame:
     """Where everything is, for steps of one shape. Addresses are multiples of 256."""
 
     shape: Shape
@@ -96,7 +96,7 @@ class Backend(ABC, Generic[Launch]):
         """Ways to run the op: the default, then the others, most promising first."""
 
     @abstractmethod
-    def lower(self, op: Op, frame: Frame, config: Config) -> list[Launch]: ...
+    def lower(self, op: Op, frame: StepFrame, config: Config) -> list[Launch]: ...
 
     @abstractmethod
     def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:

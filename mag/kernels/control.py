@@ -1,7 +1,7 @@
 """The tables through which the host steers a step. They are int32 and live on the device.
 
-The host writes `plan` and `tokens`. `Begin` turns them into `batch`, which every other kernel
-reads. `Sample` writes `drawn` and advances `sessions`, so the next step can be queued before this
+The host writes `plan` and `tokens`. `PrepareBatch` turns them into `batch`, which other kernels
+read. `Sample` writes `drawn` and advances `sessions`, so the next step can be queued before this
 one's tokens are known. A session that draws a stop token, or reaches its limit, halts: steps
 already queued then have a count of 0 for it and leave its pages and state alone.
 

@@ -27,7 +27,7 @@ from mag import paths
 from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.kernels import ops
-from mag.kernels.backend import Backend, Config, Frame
+from mag.kernels.backend import Backend, Config, StepFrame
 from mag.kernels.control import TENTATIVE_TOKENS, BatchField
 from mag.kernels.expert_file import ExpertFile
 from mag.kernels.spill import Spill
@@ -72,7 +72,7 @@ class MappedExperts(Spill):
         for layer in range(len(self._stacks)):
             self._trim(layer)
 
-    def lower(self, op: ops.Experts, frame: Frame, config: Config) -> list[Any]:
+    def lower(self, op: ops.Experts, frame: StepFrame, config: Config) -> list[Any]:
         shape, address = (
             frame.shape,
             ctypes.cast(frame.values[op.ids], ctypes.POINTER(ctypes.c_int32)),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mag.kernels import ops
-from mag.kernels.backend import Backend, Config, Frame, Ring
+from mag.kernels.backend import Backend, Config, Ring, StepFrame
 from mag.kernels.graph import Graph, Shape
 from mag.kernels.planes import FLOAT_TYPES
 from mag.kernels.pool import Pool
@@ -160,7 +160,7 @@ class Shard:
         if self.spill:
             self.spill.close()
 
-    def _frame(self, shape: Shape, scratch: Scratch) -> Frame:
+    def _frame(self, shape: Shape, scratch: Scratch) -> StepFrame:
         layout, states = self._layout, self.states
         state_at = {key: states.address + at for key, at in layout.state_at.items()}
         rings, stages = {}, {}
@@ -172,7 +172,7 @@ class Shard:
             )
             if stride:
                 stages[kv_cache] = Ring(stage, stride, ring_pages(kv_cache, shape.tokens), size)
-        return Frame(
+        return StepFrame(
             shape,
             self._kv,
             self.tables,

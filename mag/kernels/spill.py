@@ -12,7 +12,7 @@ from mag.kernels.weights import Weight
 if TYPE_CHECKING:
     import torch
 
-    from mag.kernels.backend import Config, Frame
+    from mag.kernels.backend import Config, StepFrame
 
 
 class Spill(ABC):
@@ -56,7 +56,7 @@ class Spill(ABC):
         """Set `slots`, in order with queued steps. It may stay lower for want of memory."""
 
     @abstractmethod
-    def lower(self, op: ops.Experts, frame: Frame, config: Config) -> list[Any]:
+    def lower(self, op: ops.Experts, frame: StepFrame, config: Config) -> list[Any]:
         """The backend's launches, among which plain functions are calls on the host."""
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""A new op is one file in `ops` and one in each backend. No other file knows of it."""
+"""A new op is a file in `ops` and one in each backend, with its C for the CPU. No more."""
 
 import importlib.util
 import shutil
@@ -38,11 +38,23 @@ from mag.kernels.ops.cube import Cube
 
 @LOWERINGS.register(Cube)
 def lower(b, op):
-    square, times = b.floats(op.x.width), {"up": op.x, "activation": "linear", "width": op.x.width}
-    return [
-        b.launch("ActAndMul", out=square, x=op.x, **times),
-        b.launch("ActAndMul", out=op.out, x=square, **times),
-    ]
+    return [b.launch("Cube", **b.own("out x"), width=op.x.width)]
+""",
+    "cpu/c/cube.c": """
+typedef struct {
+    Rows rows;
+    float *out;
+    const float *x;
+    int64_t width;
+} Cube;
+
+static void cube_row(const void *context, int64_t row) {
+    const Cube *op = context;
+    for (int64_t i = row * op->width; i < (row + 1) * op->width; i++)
+        op->out[i] = op->x[i] * op->x[i] * op->x[i];
+}
+
+static void run_Cube(Pool *pool, const Cube *op) { each_row(pool, op, op->width, cube_row); }
 """,
     "triton/cube.py": """
 import triton
@@ -93,7 +105,7 @@ from mag.kernels.checks import verdicts
 from mag.kernels.cpu.backend import CpuBackend
 from tests.support import steps
 
-backends = [CpuBackend(threads=1)]
+backends = [CpuBackend(instruction_set="plain", threads=1)]
 if "triton" in sys.argv:
     from tests.support.triton import Interpreted
     backends.append(Interpreted())

@@ -31,9 +31,8 @@ def _append_alone(b: Builder, op: ops.AppendKV) -> list[Record]:
 def append(b: Builder, op: ops.Attention | ops.AppendKV, **queries: Any) -> Record:
     kv_cache, staged = op.kv_cache, op.kv_cache in b.frame.stages
     return b.launch(
-        "Append",
-        **b.own("k v frequencies"),
-        k_scaling=op.k_norm,
+        "AppendKV",
+        **b.own("k v frequencies k_norm"),
         **queries,
         pages=_pages(b, kv_cache),
         lasting=_ring(b.frame.rings[kv_cache], by_row=False) if staged else None,
@@ -65,7 +64,7 @@ def attend(b: Builder, op: ops.Attention) -> list[Record]:
         sees_step=op.sight == "step",
         sees_past=op.sight == "past",
     )
-    return [append(b, op, **queries, q=op.q, q_scaling=op.q_norm), launch]
+    return [append(b, op, **queries, **b.own("q q_norm")), launch]
 
 
 def _pages(b: Builder, kv_cache: ops.KVCache) -> Record:

@@ -13,7 +13,7 @@ from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.hardware.cpu import describe_cpu
 from mag.kernels import ops
-from mag.kernels.backend import Activations, Backend, Config, Frame, Program
+from mag.kernels.backend import Activations, Backend, Config, Program, StepFrame
 from mag.kernels.cpu import packing
 from mag.kernels.cpu.build import INSTRUCTION_SETS, runnable
 from mag.kernels.cpu.builder import Builder
@@ -68,7 +68,7 @@ class CpuBackend(Backend[Record]):
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         return CANDIDATES[op](op, shape)
 
-    def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[Record]:
+    def lower(self, op: ops.Op, frame: StepFrame, config: Config) -> list[Record]:
         native, rounds = self._native, self.activations != "f16"
         return LOWERINGS[op](Builder(op, frame, config, native.isa, native.threads, rounds), op)
 

@@ -7,11 +7,13 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -65,6 +67,18 @@ def runnable() -> list[str]:
     return [name for name, isa in INSTRUCTION_SETS.items() if isa.unit in units]
 
 
+def unlisted_sources() -> list[Path]:
+    """The files that library.c does not include. Each holds its kernels and their records."""
+    listed = re.findall(r'#include "(.+)"', (SOURCES / "library.c").read_text())
+    return sorted(p for p in SOURCES.glob("*.c") if p.name not in ("library.c", "entry.c", *listed))
+
+
+def kernels_in(sources: Iterable[Path]) -> list[str]:
+    """A kernel is a function `run_Name(Pool *, const Name *)`."""
+    pattern = re.compile(r"^static void run_(\w+)\(Pool \*\w+, const \1 \*", re.MULTILINE)
+    return sorted(name for source in sources for name in pattern.findall(source.read_text()))
+
+
 def flags(isa: InstructionSet) -> list[str]:
     """The compiler's options, which also give C the constants that Python defines."""
     sizes = ("PAGE_TOKENS", "ROW_FIELDS", "SESSION_FIELDS", "MAX_STOPS")
@@ -75,6 +89,7 @@ def flags(isa: InstructionSet) -> list[str]:
         prefix = fields.__name__.removesuffix("Field").upper()
         constants |= {f"{prefix}_{field.name}": field.value for field in fields}
     constants |= {f"ACTIVATION_{name.upper()}": i for i, name in enumerate(ACTIVATIONS)}
+    constants["KERNELS"] = "".join(f"X({name})" for name in kernels_in(SOURCES.glob("*.c")))
     constants["QUANTISED_LAYOUTS"] = "".join(
         f"X({number},{_fields(it)})" for number, it in enumerate(LAYOUTS) if it.quantised
     )
@@ -136,7 +151,9 @@ def _compile(command: list[str], library: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="mag-") as folder:
         made = Path(folder, library.name)
         linking = ["-shared", "-fPIC", "-pthread", "-o", str(made), "-lm"]
-        result = _run([*command, str(SOURCES / "library.c"), *linking])
+        unit, names = Path(folder, "all.c"), [path.name for path in unlisted_sources()]
+        unit.write_text("".join(f'#include "{n}"\n' for n in ("library.c", *names, "entry.c")))
+        result = _run([*command, f"-I{SOURCES}", str(unit), *linking])
         content = made.read_bytes() if made.exists() and not result.returncode else None
     if content is None:
         if os.strerror(errno.ENOSPC) in result.stdout:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mag.kernels import ops
-from mag.kernels.backend import Config, Frame
+from mag.kernels.backend import Config, StepFrame
 from mag.kernels.cpu import packing
 from mag.kernels.cpu.build import ACTIVATIONS, InstructionSet
 from mag.kernels.cpu.records import Record, record
@@ -18,7 +18,7 @@ _GROUP = 32  # activations to a `Block` of c/rows.c
 @dataclass(frozen=True)
 class Builder:
     op: ops.Op
-    frame: Frame
+    frame: StepFrame
     config: Config
     isa: InstructionSet
     threads: int
@@ -82,7 +82,7 @@ class Builder:
                 return self.frame.weights[item].data_ptr()
             case ops.RMSNorm(weight, eps):
                 return self.record(
-                    "Scaling", weight=weight, width=weight.size, run=item.run, eps=eps
+                    "RMSNorm", weight=weight, width=weight.size, run=item.run, eps=eps
                 )
             case str():
                 return ACTIVATIONS.index(item)

@@ -1,4 +1,4 @@
-"""The structs of `c/launch.h` as ctypes, read from that file so that the two cannot disagree."""
+"""The kernels' structs as ctypes, read from the C source so that the two cannot disagree."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import re
 from functools import cache
 from typing import Any
 
-from mag.kernels.cpu.build import SOURCES
+from mag.kernels.cpu.build import SOURCES, kernels_in, unlisted_sources
 
 Record = ctypes.Structure
+_STRUCT = re.compile(r"typedef struct \{(.*?)\} (\w+);", re.DOTALL)
 
 
 def record(kind: str, /, **fields: Any) -> Record:
@@ -33,8 +34,13 @@ def pointer(target: ctypes.Array[Record]) -> ctypes.c_void_p:
 @cache
 def _structs() -> dict[str, Any]:
     types: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
-    header = (SOURCES / "launch.h").read_text()
-    for body, name in re.findall(r"typedef struct \{(.*?)\} (\w+);", header, re.DOTALL):
+    structs = _STRUCT.findall((SOURCES / "launch.h").read_text())
+    for source in unlisted_sources():
+        own = kernels_in([source])
+        structs += [
+            (body, name) for body, name in _STRUCT.findall(source.read_text()) if name in own
+        ]
+    for body, name in structs:
         fields = [
             (field.lstrip("*"), ctypes.c_void_p if field.startswith("*") else types[kind])
             for kind, declared in re.findall(r"(?:const )?(\w+) ([^;]+);", body)

@@ -11,7 +11,7 @@ from mag.kernels.cpu.registry import LOWERINGS
 @LOWERINGS.register(ops.PrepareBatch)
 def _prepare_batch(b: Builder, op: ops.PrepareBatch) -> list[Record]:
     tables = b.tables("plan sessions batch")
-    return [record("Begin", rows=b.frame.shape.sessions, ahead=op.ahead, **tables)]
+    return [record("PrepareBatch", rows=b.frame.shape.sessions, ahead=op.ahead, **tables)]
 
 
 @LOWERINGS.register(ops.Embedding)

@@ -17,7 +17,7 @@ import mlx.core as mx
 import torch
 
 from mag.kernels import ops
-from mag.kernels.backend import Backend, Config, Fence, Frame, Program
+from mag.kernels.backend import Backend, Config, Fence, Program, StepFrame
 from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.graph import Shape
 from mag.kernels.mlx import matrices, metal
@@ -83,7 +83,7 @@ class MlxBackend(Backend[None]):
         """MLX's own ops, and then the Metal kernels."""
         return [{}, *(metal.candidates(op, shape) if self.metal else ())]
 
-    def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[None]:
+    def lower(self, op: ops.Op, frame: StepFrame, config: Config) -> list[None]:
         """There is nothing to compile ahead."""
         return []
 

@@ -22,7 +22,7 @@ from mag.hardware import available_memory, usable_threads
 from mag.hardware.gpu import describe_gpus
 from mag.hardware.nvml import system_nvml
 from mag.kernels import ops
-from mag.kernels.backend import Backend, Config, Fence, Frame, Program
+from mag.kernels.backend import Backend, Config, Fence, Program, StepFrame
 from mag.kernels.graph import Shape
 from mag.kernels.planes import FLOAT_TYPES
 from mag.kernels.pool import Arena, HostArena
@@ -31,7 +31,7 @@ from mag.kernels.spill import Spill
 from mag.kernels.triton import pages
 from mag.kernels.triton.compiler import Compiler, compile_variant
 from mag.kernels.triton.driver import CudaMemory, DeviceArena, arena_fault, pinned
-from mag.kernels.triton.launch import Card, KernelLaunch, Site, Variant, cdiv, packing_of
+from mag.kernels.triton.launch import Card, KernelLaunch, KernelVariant, Site, cdiv, packing_of
 from mag.kernels.triton.packing import BAND, pack
 from mag.kernels.triton.registry import CANDIDATES, LOWERINGS
 from mag.kernels.triton.rocm import HipMemory, runtime
@@ -80,12 +80,12 @@ class TritonKernels(Backend[KernelLaunch]):
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         return CANDIDATES[op](op, shape, kv, self.card)
 
-    def lower(self, op: ops.Op, frame: Frame, config: Config) -> list[KernelLaunch]:
+    def lower(self, op: ops.Op, frame: StepFrame, config: Config) -> list[KernelLaunch]:
         site = self.site(frame, config)
         LOWERINGS[op](op, site)
         return site.launches
 
-    def site(self, frame: Frame, config: Config) -> Site:
+    def site(self, frame: StepFrame, config: Config) -> Site:
         return Site(frame, self.card, config, ptx=self._ptx)
 
     def spill(self, layers: Sequence[ops.Experts], model: str) -> Spill:
@@ -223,7 +223,7 @@ class TritonBackend(TritonKernels):
         with torch.cuda.stream(self._aside):
             return super()._lasting(size, dtype)
 
-    def _load(self, variant: Variant, shared_bytes: int) -> Any:
+    def _load(self, variant: KernelVariant, shared_bytes: int) -> Any:
         if shared_bytes > self.card.shared_bytes:
             raise MagError(
                 f"kernel {variant.name} needs {shared_bytes} bytes of shared memory, and "
@@ -251,7 +251,7 @@ def _card_of(gpu: Any) -> Card:
 
 
 @cache
-def _loaded(variant: Variant, target: str, device: torch.device) -> Any:
+def _loaded(variant: KernelVariant, target: str, device: torch.device) -> Any:
     """Once for the process, since Triton never unloads a module."""
     torch.cuda.set_device(device)
     kernel = compile_variant(variant, target)

@@ -22,10 +22,10 @@ from triton.backends.nvidia.driver import CudaLauncher
 from mag import paths
 from mag.errors import MagError
 from mag.kernels.triton.file_cache import CheckedCacheManager, check_cached_files
-from mag.kernels.triton.launch import Variant
+from mag.kernels.triton.launch import KernelVariant
 
 
-def compile_variant(variant: Variant, target: str) -> Any:
+def compile_variant(variant: KernelVariant, target: str) -> Any:
     kernel = getattr(importlib.import_module(variant.module), variant.name)
     hints = {path: [["tt.divisibility", 16]] for path in variant.aligned}
     source = triton.compiler.ASTSource(
@@ -43,7 +43,7 @@ def _described(target: str) -> GPUTarget:
 
 class Compiler:
     def __init__(
-        self, target: str, workers: int, finish: Callable[[Variant, int], Any], key: str = ""
+        self, target: str, workers: int, finish: Callable[[KernelVariant, int], Any], key: str = ""
     ) -> None:
         """Once a variant is on disk, `finish` gets it and its shared memory, on a helper thread.
 
@@ -56,9 +56,9 @@ class Compiler:
         self._target, self._finish, self._key = target, finish, key
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="mag-compile")
         self._resting: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
-        self._futures: dict[Variant, Future[Any]] = {}
+        self._futures: dict[KernelVariant, Future[Any]] = {}
 
-    def submit(self, variant: Variant) -> Future[Any]:
+    def submit(self, variant: KernelVariant) -> Future[Any]:
         if variant not in self._futures or self._futures[variant].cancelled():
             self._futures[variant] = self._threads.submit(self._compile, variant)
         return self._futures[variant]
@@ -80,7 +80,7 @@ class Compiler:
             while True:
                 _end(self._resting.get_nowait())
 
-    def _compile(self, variant: Variant) -> Any:
+    def _compile(self, variant: KernelVariant) -> Any:
         """A note beside Triton's cache spares a warm start the processes."""
         digest = hashlib.sha256(repr((self._key, self._target, variant)).encode()).hexdigest()
         shared = None
@@ -94,7 +94,7 @@ class Compiler:
                     CheckedCacheManager("mag-v2").put(shared, digest)
         return self._finish(variant, shared)
 
-    def _ask_worker(self, variant: Variant) -> int:
+    def _ask_worker(self, variant: KernelVariant) -> int:
         try:
             worker = self._resting.get_nowait()
         except Empty:

@@ -15,7 +15,7 @@ from mag.kernels.weights import Weight
 if TYPE_CHECKING:
     import torch
 
-    from mag.kernels.backend import Frame
+    from mag.kernels.backend import StepFrame
 
 Path = tuple[int, ...]
 _ELEMENTS = {"half": "fp16", "float": "fp32", "index": "i32"}
@@ -44,7 +44,7 @@ class Pointer:
     element: str  # Triton's name of the type
 
 
-class Variant(NamedTuple):
+class KernelVariant(NamedTuple):
     """All that a compiled kernel depends on. It crosses to compiler processes."""
 
     module: str
@@ -67,7 +67,7 @@ class KernelLaunch:
     aside: int = 0  # 1: on a second stream, beside the launches that follow; -1: waits for it
 
     @cached_property
-    def variant(self) -> Variant:
+    def variant(self) -> KernelVariant:
         constants: list[tuple[Path, Any]] = []
         aligned: list[Path] = []
 
@@ -89,7 +89,7 @@ class KernelLaunch:
         if self.arguments.get("EARLY"):
             options["launch_pdl"] = True
         function = self.kernel.fn
-        return Variant(
+        return KernelVariant(
             function.__module__,
             function.__name__,
             signature,
@@ -110,7 +110,9 @@ class KernelLaunch:
 class Site:
     """Collects one op's launches. Kernels may be handed values, weights and tables directly."""
 
-    def __init__(self, frame: Frame, card: Card, config: Mapping[str, int], *, ptx: bool) -> None:
+    def __init__(
+        self, frame: StepFrame, card: Card, config: Mapping[str, int], *, ptx: bool
+    ) -> None:
         self.frame, self.card, self.config = frame, card, config
         self.shape: Shape = frame.shape
         self.launches: list[KernelLaunch] = []

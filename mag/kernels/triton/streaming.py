@@ -26,7 +26,7 @@ import triton.language as tl
 
 from mag.errors import OutOfMemoryError
 from mag.kernels import ops
-from mag.kernels.backend import Config, Frame
+from mag.kernels.backend import Config, StepFrame
 from mag.kernels.control import TENTATIVE_TOKENS
 from mag.kernels.planes import FLOAT_TYPES
 from mag.kernels.pool import Pool
@@ -210,7 +210,7 @@ class StreamedExperts(Spill):
         self._pool.drop(range(max(slots, self.least_slots), self._pool.capacity))
         self.slots = slots
 
-    def lower(self, op: ops.Experts, frame: Frame, config: Config) -> list[Any]:
+    def lower(self, op: ops.Experts, frame: StepFrame, config: Config) -> list[Any]:
         site, layer = self._backend.site(frame, config), self._layers[op.up]
         products = experts_grouped if "m" in config else experts_direct
         pairs, places = frame.shape.rows * op.ids.width, self._places[layer]

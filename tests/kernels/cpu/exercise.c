@@ -70,7 +70,7 @@ static void attention(int value_bits, bool rounded) {
     Places places = {memory, table, 2, PAGE_BYTES};
     Pages pages = {places, matrix, 1, DIM, WINDOW, value_bits, PAGE_BYTES / 2, PAGE_BYTES / 2};
     memset(memory, 0xFF, sizeof memory);
-    RUN(Append, rows, pages, {0}, queries, keys, blocks, x, x + 1, x + 2, .heads = HEADS);
+    RUN(AppendKV, rows, pages, {0}, queries, keys, blocks, x, x + 1, x + 2, .heads = HEADS);
     RUN(Attend, rows, tiling, pages, out, NULL, queries, x, blocks, HEADS, .scale = 0.5);
     print("attention", value_bits, rounded, TOKENS * HEADS * DIM);
 }

@@ -51,6 +51,7 @@ def test_a_damaged_library_is_built_again(compiler, kept):
 
 def test_changed_source_is_not_served_from_the_cache(compiler, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "SOURCES", tmp_path)
+    (tmp_path / "library.c").touch()
     (tmp_path / "vector.h").write_text("one")
     first = build.build(PLAIN)
     (tmp_path / "vector.h").write_text("two")

@@ -29,7 +29,7 @@ typedef struct {
     const float *weight;
     int64_t width, run;
     double eps;
-} Scaling;
+} RMSNorm;
 
 // `Planes` of `count` rows, which go to the matrix's rows from `first`, the start of a panel.
 typedef struct {
@@ -42,7 +42,7 @@ typedef struct {
     const int32_t *plan, *sessions;
     int32_t *batch;
     int64_t rows, ahead;
-} Begin;
+} PrepareBatch;
 
 // `sessions` is null where `tokens` cannot hold PREVIOUS.
 typedef struct {
@@ -59,7 +59,7 @@ typedef struct {
     float *out;
     void *blocks;
     const float *x;
-    Scaling norm;
+    RMSNorm norm;
     int64_t width;
 } Prepare;
 
@@ -82,7 +82,7 @@ typedef struct {
     Rows rows;
     float *out;
     const float *residual, *x, *gate, *gain;
-    Scaling norm;
+    RMSNorm norm;
     int64_t width;
     double scale;
 } ResidualAdd;
@@ -185,9 +185,9 @@ typedef struct {
     float *queries, *keys;
     void *blocks;
     const float *q, *k, *v, *frequencies;
-    Scaling q_scaling, k_scaling;
+    RMSNorm q_norm, k_norm;
     int64_t heads, pairs;
-} Append;
+} AppendKV;
 
 // A context is cut into about `splits` parts at most, and never more than `room`, if there is the
 // temporary `partial`, [rows, heads, room, dim + 2].
@@ -213,7 +213,7 @@ typedef struct {
     Rows rows;
     float *out, *state;
     const float *qkv, *z, *alpha, *beta, *decay, *bias;
-    Scaling norm;
+    RMSNorm norm;
     int64_t heads, key_heads, key_dim, value_dim, tiled, state_floats;
 } GatedDeltaRule;
 

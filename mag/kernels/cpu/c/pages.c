@@ -98,9 +98,9 @@ static void store_value(const Pages *pages, uint8_t *values, int64_t token, cons
 }
 
 // `turn` has the cosines and then the sines.
-static void rotate(const Append *op, float *out, const float *x, const Scaling *scaling,
+static void rotate(const AppendKV *op, float *out, const float *x, const RMSNorm *norm,
                    const float *turn) {
-    if (scaling->weight) normalise(out, x, op->pages.dim, scaling);
+    if (norm->weight) normalise(out, x, op->pages.dim, norm);
     else memcpy(out, x, op->pages.dim * sizeof(float));
     for (int64_t i = 0, n = op->pairs; i < n; i += LANES) {
         vf a = load_some(out + i, n - i), b = load_some(out + n + i, n - i);
@@ -111,7 +111,7 @@ static void rotate(const Append *op, float *out, const float *x, const Scaling *
 }
 
 static void rotate_row(const void *context, int64_t row) {
-    const Append *op = context;
+    const AppendKV *op = context;
     int64_t position = session_of(&op->rows, row / op->rows.tokens).start + row % op->rows.tokens;
     int64_t dim = op->pages.dim, key_heads = op->k ? op->pages.heads : 0;
     float turn[dim];
@@ -121,11 +121,11 @@ static void rotate_row(const void *context, int64_t row) {
     }
     for (int64_t head = row * op->heads; head < (row + 1) * op->heads; head++) {
         float *query = op->queries + head * dim;
-        rotate(op, query, op->q + head * dim, &op->q_scaling, turn);
+        rotate(op, query, op->q + head * dim, &op->q_norm, turn);
         if (op->blocks) round_row(op->blocks, head, query, dim, 0, dim / GROUP);
     }
     for (int64_t head = row * key_heads; head < (row + 1) * key_heads; head++)
-        rotate(op, op->keys + head * dim, op->k + head * dim, &op->k_scaling, turn);
+        rotate(op, op->keys + head * dim, op->k + head * dim, &op->k_norm, turn);
 }
 
 INLINE int64_t pages_touched(const Rows *rows) {
@@ -134,7 +134,7 @@ INLINE int64_t pages_touched(const Rows *rows) {
 
 // Tokens share bytes, so an item is all that one head adds to one page.
 static void store_item(const void *context, int64_t item, int thread) {
-    const Append *op = context;
+    const AppendKV *op = context;
     const Pages *pages = &op->pages;
     int64_t head = item % pages->heads, index = item / pages->heads / pages_touched(&op->rows);
     Session session = session_of(&op->rows, index);
@@ -158,7 +158,7 @@ static void copy_pages(const Pages *pages, const Places *to, const Places *from,
 }
 
 static void stage_item(const void *context, int64_t item, int thread) {
-    const Append *op = context;
+    const AppendKV *op = context;
     const Pages *pages = &op->pages;
     Session session = session_of(&op->rows, item / pages->heads);
     copy_pages(pages, &pages->places, &op->lasting, session, item % pages->heads,
@@ -168,7 +168,7 @@ static void stage_item(const void *context, int64_t item, int thread) {
 
 // The ring still has the pages that the step did not write.
 static void save_item(const void *context, int64_t item, int thread) {
-    const Append *op = context;
+    const AppendKV *op = context;
     const Pages *pages = &op->pages;
     Session session = session_of(&op->rows, item / pages->heads);
     int64_t end = ceil_div(session.start + session.count, PAGE_TOKENS);
@@ -176,7 +176,7 @@ static void save_item(const void *context, int64_t item, int thread) {
                most(session.start / PAGE_TOKENS, end - op->lasting.pages), end);
 }
 
-static void run_Append(Pool *pool, const Append *op) {
+static void run_AppendKV(Pool *pool, const AppendKV *op) {
     each_row(pool, op, 2 * most(op->heads, op->pages.heads) * op->pages.dim, rotate_row);
     if (!op->k) return;
     int64_t heads = op->rows.sessions * op->pages.heads;

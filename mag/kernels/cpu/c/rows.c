@@ -63,7 +63,7 @@ static float sum_of_squares(const float *x, int64_t width) {
 }
 
 // `out` may be `x`.
-static void normalise(float *out, const float *x, int64_t width, const Scaling *norm) {
+static void normalise(float *out, const float *x, int64_t width, const RMSNorm *norm) {
     const int64_t run = norm->run;
     for (int64_t first = 0; first < width; first += run, x += run, out += run) {
         const float *weights = norm->weight + first % norm->width;

@@ -74,13 +74,30 @@ static void last_row(const void *context, int64_t row) {
     memcpy(op->out + row * op->width, op->x + source * op->width, op->width * sizeof(float));
 }
 
-#define ROWWISE(Kind, task) \
-    static void run_##Kind(Pool *pool, const Kind *op) { each_row(pool, op, op->width, task); }
-ROWWISE(Prepare, prepare_row)
-ROWWISE(ActAndMul, activate_row)
-ROWWISE(Softcap, softcap_row)
-ROWWISE(ResidualAdd, add_row)
-ROWWISE(DynamicConv, blend_row)
-ROWWISE(Copy, copy_row)
-ROWWISE(GatherRow, last_row)
-#undef ROWWISE
+static void run_Prepare(Pool *pool, const Prepare *op) {
+    each_row(pool, op, op->width, prepare_row);
+}
+
+static void run_ActAndMul(Pool *pool, const ActAndMul *op) {
+    each_row(pool, op, op->width, activate_row);
+}
+
+static void run_Softcap(Pool *pool, const Softcap *op) {
+    each_row(pool, op, op->width, softcap_row);
+}
+
+static void run_ResidualAdd(Pool *pool, const ResidualAdd *op) {
+    each_row(pool, op, op->width, add_row);
+}
+
+static void run_DynamicConv(Pool *pool, const DynamicConv *op) {
+    each_row(pool, op, op->width, blend_row);
+}
+
+static void run_Copy(Pool *pool, const Copy *op) {
+    each_row(pool, op, op->width, copy_row);
+}
+
+static void run_GatherRow(Pool *pool, const GatherRow *op) {
+    each_row(pool, op, op->width, last_row);
+}

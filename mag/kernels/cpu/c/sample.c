@@ -3,7 +3,7 @@
 #define RADIX_BITS 11
 #define MAX_SETS 1024
 
-static void run_Begin(Pool *pool, const Begin *op) {
+static void run_PrepareBatch(Pool *pool, const PrepareBatch *op) {
     for (int64_t row = 0; row < op->rows; row++) {
         const int32_t *plan = op->plan + row * ROW_FIELDS;
         const int32_t *session = op->sessions + plan[PLAN_SLOT] * SESSION_FIELDS;
