@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -74,6 +75,36 @@ ENCODINGS = {
 
 
 @dataclass(frozen=True)
+class _Extent:
+    """The `fetch` of a tensor that lies in one piece in its file."""
+
+    file: OpenFile
+    offset: int
+    shape: tuple[int, ...]  # the last axis counts bytes
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        rows = np.empty(self._shape_of(start, stop), np.uint8)
+        self._read(start, 0, rows.reshape(-1))
+        return rows
+
+    def onto(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
+        """The same bytes on a device. They are read straight into the buffers that feed it."""
+        import torch
+
+        from mag.kernels import staging
+
+        rows = torch.empty(self._shape_of(start, stop), dtype=torch.uint8, device=device)
+        staging.fill(rows.view(-1), partial(self._read, start))
+        return rows
+
+    def _shape_of(self, start: int, stop: int) -> tuple[int, ...]:
+        return max(0, min(stop, self.shape[0]) - start), *self.shape[1:]
+
+    def _read(self, row: int, skipped: int, target: Bytes) -> None:
+        self.file.read_into(self.offset + row * math.prod(self.shape[1:]) + skipped, target.data)
+
+
+@dataclass(frozen=True)
 class Tensor:
     """`fetch(start, stop)` gives that range of the first axis, with each row as its bytes.
 
@@ -90,14 +121,8 @@ class Tensor:
     def stored(
         cls, name: str, shape: tuple[int, ...], encoding: Encoding, file: OpenFile, offset: int
     ) -> Tensor:
-        count, *item = (*(shape[:-1] or (1,)), encoding.row_bytes(shape[-1]))
-
-        def fetch(start: int, stop: int) -> Bytes:
-            rows = np.empty((max(0, min(stop, count) - start), *item), np.uint8)
-            file.read_into(offset + start * math.prod(item), rows.reshape(-1).data)
-            return rows
-
-        return cls(name, shape, encoding, fetch)
+        rows = (*(shape[:-1] or (1,)), encoding.row_bytes(shape[-1]))
+        return cls(name, shape, encoding, _Extent(file, offset, rows))
 
     @classmethod
     def stacked(cls, name: str, matrices: Sequence[Tensor]) -> Tensor:
@@ -172,16 +197,11 @@ class Tensor:
         """A matrix or a stack for the kernels. `layout` quantises floats as they are read."""
 
         def read(start: int, stop: int, device: torch.device) -> Planes:
-            import torch
-
             from mag.formats.blocks import unpack
             from mag.kernels.planes import quantise
-            from mag.kernels.staging import to_device
 
-            rows = np.ascontiguousarray(self.fetch(start, stop))
-            there = torch.from_numpy(rows) if device.type == "cpu" else to_device(rows, device)
             try:
-                planes = unpack(self.encoding, there)
+                planes = unpack(self.encoding, self._onto(start, stop, device))
             except OverflowError:
                 raise MagError(
                     f"tensor {quoted(self.name)} has {self.encoding.name} scales too large for "
@@ -190,6 +210,16 @@ class Tensor:
             return quantise(planes.codes, layout) if layout else planes
 
         return Weight(self.name, self.shape, layout or self.encoding.layout, read)
+
+    def _onto(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
+        import torch
+
+        from mag.kernels.staging import to_device
+
+        if isinstance(self.fetch, _Extent):
+            return self.fetch.onto(start, stop, device)
+        rows = np.ascontiguousarray(self.fetch(start, stop))
+        return torch.from_numpy(rows) if device.type == "cpu" else to_device(rows, device)
 
 
 def check_factors(path: Path, factors: Tensor, tensor: Tensor) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
@@ -19,7 +20,7 @@ _local = threading.local()
 
 
 def to_device(source: Bytes, device: torch.device) -> torch.Tensor:
-    """A copy of `source`, which may be a read-only view of a mapped file."""
+    """A copy of `source`."""
     if device.type == "cpu" or source.nbytes < _PIECE:
         return torch.from_numpy(np.array(source, order="C")).to(device)
     target = torch.empty(source.shape, dtype=torch.uint8, device=device)
@@ -33,6 +34,19 @@ def write(target: torch.Tensor, source: Bytes) -> None:
         _exchange(target, source, to_host=False)
     else:
         target.numpy()[:] = source
+
+
+def fill(target: torch.Tensor, produce: Callable[[int, Bytes], None]) -> None:
+    """Like `write`, for bytes that `produce(offset, buffer)` puts straight into pinned memory."""
+    if not target.is_cuda:
+        produce(0, target.numpy())
+        return
+
+    def move(start: int, there: torch.Tensor, buffer: torch.Tensor) -> None:
+        produce(start, buffer.numpy())
+        there.copy_(buffer)
+
+    _in_pieces(target, move)
 
 
 def read(source: torch.Tensor, target: Bytes) -> None:
@@ -53,24 +67,36 @@ def together(device: torch.device) -> AbstractContextManager[object]:
 
 
 def _exchange(device: torch.Tensor, host: Bytes, *, to_host: bool) -> None:
+    def move(start: int, there: torch.Tensor, buffer: torch.Tensor) -> None:
+        here = host[start : start + _PIECE]
+        if to_host:
+            buffer.copy_(there)
+            np.copyto(here, buffer.numpy())
+        else:
+            np.copyto(buffer.numpy(), here)
+            there.copy_(buffer)
+
+    _in_pieces(device, move)
+
+
+def _in_pieces(
+    device: torch.Tensor, move: Callable[[int, torch.Tensor, torch.Tensor], None]
+) -> None:
     """One thread cannot fault pages in and copy them as fast as the link moves them."""
 
-    def move(start: int) -> None:
-        there, here = device[start : start + _PIECE], host[start : start + _PIECE]
+    def piece(start: int) -> None:
+        there = device[start : start + _PIECE]
         if not hasattr(_local, "buffer"):
             with torch.cuda.device(device.device):
                 _local.buffer = torch.empty(_PIECE, dtype=torch.uint8, pin_memory=True)
-        buffer = _local.buffer[: len(here)]
         with torch.cuda.stream(_stream(device.device)):
-            if to_host:
-                buffer.copy_(there)
-                np.copyto(here, buffer.numpy())
-            else:
-                np.copyto(buffer.numpy(), here)
-                there.copy_(buffer)
+            move(start, there, _local.buffer[: len(there)])
 
     torch.cuda.current_stream(device.device).synchronize()
-    list(_movers().map(move, range(0, len(host), _PIECE)))
+    moves = [_movers().submit(piece, start) for start in range(0, len(device), _PIECE)]
+    wait(moves)  # also after a failure: none may go on writing to memory that is then freed
+    for done in moves:
+        done.result()
 
 
 @cache

@@ -148,13 +148,19 @@ def test_samples_tell_files_apart_where_dates_say_nothing(tmp_path, monkeypatch)
     assert open_checkpoint(path).identity != before
 
 
-def test_a_long_header_and_a_large_tensor_are_read_in_pieces(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_long_header_and_a_large_tensor_are_read_in_pieces(tmp_path, device):
     words = [f"{i}" * (i % 23) for i in range(40_000)]
     values = np.random.default_rng(0).random((2100, 1056), np.float32)
     metadata = {"general.architecture": "x", "x.words": words, "x.after": 7}
     checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", metadata, [("t", values, "F32")]))
     assert (checkpoint.config.get("words").read(), checkpoint.config.get("after")) == (words, 7)
     assert checkpoint.tensors["t"].fetch(3, 9999).tobytes() == values[3:].tobytes()
+    weight, there = checkpoint.tensors["t"].weight(), torch.device(device)
+    assert weight.read(3, 2100, there).codes.cpu().equal(torch.from_numpy(values[3:]))
+    os.truncate(tmp_path / "m.gguf", 6 << 20)
+    with pytest.raises(FileChangedError):
+        weight.read(3, 2100, there)
 
 
 def test_a_file_is_closed_with_its_checkpoint(model):
