@@ -145,3 +145,14 @@ def test_a_missing_or_unfetched_shard_is_named(shards):
 def test_a_renamed_shard_is_explained(tmp_path, shards):
     with pytest.raises(MagError, match="is shard 1 of 4"):
         open_checkpoint(shards[0].rename(tmp_path / "model.gguf"))
+
+
+@pytest.mark.parametrize("key", ["rope.scaling.factor", "rope.scale_linear"])
+def test_a_rope_factor_without_a_type_scales_linearly(tmp_path, key):
+    def logits(name, settings):
+        given = {f"llama.{key}": value for key, value in settings.items()}
+        path = tiny_model(tmp_path / name, edit=lambda data, _: data.update(given))
+        return reference_logits(path, [5, 6, 7])
+
+    named = logits("named", {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0})
+    assert logits("bare", {key: 4.0}).equal(named) and not logits("plain", {}).equal(named)
