@@ -42,6 +42,8 @@ RING_SPARE = 32  # the longest step that fits a window's ring beside the window
 
 
 class PlanField(IntEnum):
+    """The columns of the `plan` table."""
+
     SLOT = 0
     COUNT = 1
     DRAW = 2  # 0 in the middle of a prompt
@@ -49,6 +51,8 @@ class PlanField(IntEnum):
 
 
 class BatchField(IntEnum):
+    """The columns of the `batch` table."""
+
     SLOT = 0
     COUNT = 1  # the tokens accepted into KV and recurrent state; 0 for a halted session
     START = 2  # position of the row's first token
@@ -56,6 +60,8 @@ class BatchField(IntEnum):
 
 
 class SessionField(IntEnum):
+    """The columns of the `sessions` table."""
+
     LENGTH = 0  # tokens in KV
     TOKEN = 1  # the last drawn, not yet in KV
     HALTED = 2

@@ -1,6 +1,5 @@
 """The least that a step must move and compute: the basis of speed limits and tuning shares."""
 
-from mag.kernels import ops  # SHIM
 from mag.kernels.graph import Graph, Shape
 from mag.kernels.ops import Cost
 from mag.kernels.weights import KvType
@@ -9,7 +8,3 @@ from mag.kernels.weights import KvType
 def step_cost(graph: Graph, shape: Shape, depth: int, kv: KvType) -> Cost:
     costs = [op.cost(shape, depth, kv) for op in graph.ops]
     return Cost(sum(cost.bytes for cost in costs), sum(cost.flops for cost in costs))
-
-
-def op_cost(op: ops.Op, shape: Shape, depth: int, kv: KvType) -> Cost:  # SHIM
-    return op.cost(shape, depth, kv)  # SHIM

@@ -41,6 +41,8 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class MappedExperts(Spill):
+    """Offloaded experts that the CPU reads from a mapped file."""
+
     def __init__(self, backend: Backend[Any], layers: Sequence[ops.Experts], model: str) -> None:
         """`model` identifies the weights."""
         super().__init__(layers)

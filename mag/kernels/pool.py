@@ -31,6 +31,8 @@ class Arena(Protocol):
 
 
 class HostArena:
+    """An `Arena` in the host's memory."""
+
     granule = 1 << 16
 
     def __init__(self, size: int) -> None:

@@ -20,6 +20,8 @@ class TaskProgress:
 
 @dataclass(frozen=True)
 class TuningProgress:
+    """How far the tuner has got with a model."""
+
     state: Literal["waiting", "running", "done"] = "waiting"
     done: int = 0
     total: int = 0

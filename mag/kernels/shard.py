@@ -74,6 +74,8 @@ def task_key(op: ops.Op, shape: Shape, kv: KvType) -> str:
 
 
 class Shard:
+    """One device's share of a graph, with its weights, pools and scratch."""
+
     def __init__(
         self,
         backend: Backend[Any],

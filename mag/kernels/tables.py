@@ -22,6 +22,8 @@ from mag.kernels.control import (
 
 
 class Tables:
+    """The tables of `control.py`, on one device."""
+
     def __init__(
         self, device: torch.device, slots: int, rows: int, context: int, vocabulary: int
     ) -> None:

@@ -22,6 +22,8 @@ FAMILIES: dict[str, tuple[str, Callable[[Checkpoint], Graph]]] = {
 
 @dataclass(frozen=True)
 class Model:
+    """A traced checkpoint."""
+
     graph: Graph
     context: int  # the length that it was trained for
     family: str

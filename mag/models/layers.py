@@ -23,6 +23,8 @@ SLIDES: dict[object, bool] = {  # by a layer's entry in `layer_types`, or in GGU
 
 @dataclass(frozen=True)
 class AttentionHeads:
+    """The numbers of a layer's query and KV heads, and their width."""
+
     queries: int
     keys: int
     dim: int

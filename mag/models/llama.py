@@ -25,6 +25,8 @@ _BIASES = {"attention_bias": (*QKV, "attn_output"), "mlp_bias": ("ffn_gate", "ff
 
 @dataclass(frozen=True)
 class Scales:
+    """The multipliers by which a family departs from Llama."""
+
     embedding: float = 1.0
     residual: float = 1.0
     attention: float | None = None  # in place of 1 / sqrt(head width)

@@ -37,6 +37,8 @@ _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """A kind of vector unit that the C kernels can be built for."""
+
     name: str
     unit: str | None  # what `vector_units` must list
     lanes: int  # floats to a vector

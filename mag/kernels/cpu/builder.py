@@ -17,6 +17,8 @@ _GROUP = 32  # activations to a `Block` of c/rows.c
 
 @dataclass(frozen=True)
 class Builder:
+    """The maker of one op's launch records."""
+
     op: ops.Op
     frame: StepFrame
     config: Config

@@ -50,6 +50,8 @@ class Flight(Fence):
 
 
 class Pipeline:
+    """The queue of steps that MLX is running, and the pools that they write."""
+
     def __init__(
         self, graph: Graph, kv: KvType, tables: Tables, pages: int, states: int, *, compiled: bool
     ) -> None:

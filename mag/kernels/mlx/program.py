@@ -22,6 +22,8 @@ Arrays = dict[str, Any]  # each an array or a list of them, which is what `mx.co
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A list of ops at one size of step, as functions that MLX can compile."""
+
     model: MlxModel
     shape: Shape
     steps: Sequence[ops.Op]

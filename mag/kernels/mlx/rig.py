@@ -23,6 +23,8 @@ _PAST = 570  # tokens: over several pages, and over the longest span of a Metal 
 
 
 class MlxRig(Rig):
+    """A `Rig` whose ops take their inputs as MLX arrays."""
+
     _executor: MlxExecutor
 
     def __init__(

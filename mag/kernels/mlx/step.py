@@ -49,6 +49,8 @@ class Paged:
 
 @dataclass
 class MlxStep:
+    """The arrays of a step that is being traced."""
+
     model: MlxModel
     shape: Shape
     start: mx.array  # [sessions, 1], as is `count`

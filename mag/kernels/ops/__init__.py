@@ -62,7 +62,3 @@ __all__ = [
     "Value",
     "substitute",
 ]
-
-Store = KVCache  # SHIM
-Append = AppendKV  # SHIM
-Last = GatherRow  # SHIM

@@ -64,7 +64,6 @@ class AppendKV(Op):
     k_norm: RMSNorm | None = None
 
     tag = "append-kv"
-    store = property(lambda self: self.kv_cache)  # SHIM
 
     @property
     def appends_to(self) -> Sequence[KVCache]:

@@ -45,7 +45,6 @@ class Attention(Op):
     sight: Sight = "own"
 
     tag = "attention"
-    store = property(lambda self: self.kv_cache)  # SHIM
     heavy = True
 
     @classmethod

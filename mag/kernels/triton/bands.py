@@ -21,6 +21,8 @@ _LOOP_ROOM = 32  # registers for one of a loop's two rounds; two programs then f
 
 @dataclass(frozen=True)
 class Spread:
+    """How a band's tiles are shared among warps and rounds."""
+
     warps: int
     depth: int  # tiles a warp in one piece
     pieces: int = 1  # in a round

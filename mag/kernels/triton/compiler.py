@@ -42,6 +42,8 @@ def _described(target: str) -> GPUTarget:
 
 
 class Compiler:
+    """A pool of processes that compile Triton kernels."""
+
     def __init__(
         self, target: str, workers: int, finish: Callable[[KernelVariant, int], Any], key: str = ""
     ) -> None:

@@ -40,6 +40,8 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True)
 class Pointer:
+    """A device address as a kernel's argument."""
+
     address: int
     element: str  # Triton's name of the type
 

@@ -33,6 +33,8 @@ def runtime() -> Any:
 
 
 class HipMemory:
+    """HIP's virtual memory calls for one device."""
+
     def __init__(self, library: Any, index: int) -> None:
         self._library = library
         self._properties = _Properties(_PINNED, 0, _ON_DEVICE, index)

@@ -20,6 +20,8 @@ LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 @dataclass(frozen=True)
 class Choice:
+    """The constants of a kernel that chooses experts."""
+
     score: str
     experts: int
     active: int

@@ -26,6 +26,8 @@ from mag.kernels.triton.launch import Pointer, Site, around, cdiv, covering
 
 @dataclass(frozen=True)
 class Sizes:
+    """The constants of a selective scan's kernels."""
+
     heads: int
     groups: int
     head_dim: int

@@ -141,6 +141,8 @@ def _matrix_bytes(stack: Weight) -> int:
 
 
 class StreamedExperts(Spill):
+    """Offloaded experts in the host's memory, with a cache of them on the GPU."""
+
     def __init__(self, backend: TritonKernels, layers: Sequence[ops.Experts]) -> None:
         super().__init__(layers)
         self._backend, self._ops = backend, layers

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Tuner:
+    """The search for a model's fastest kernels and fusions."""
+
     def __init__(self, executor: Executor, seconds: float = 60.0, *, afresh: bool = False) -> None:
         """Applies saved results unless `afresh`. Only time in `step` counts as spent."""
         self._executor = executor

@@ -14,7 +14,7 @@ from mag.models.drafters import assistant, dflash, dflash2, dspark, mtp
 from mag.models.drafters.kinds import Kind, holds_mtp, kind_of
 from mag.models.drafters.target import TargetModel
 
-__all__ = ["Kind", "Target", "TargetModel", "attach", "holds_mtp", "kind_of"]
+__all__ = ["Kind", "TargetModel", "attach", "holds_mtp", "kind_of"]
 
 _TRACES: dict[Kind, Callable[[TargetModel, Checkpoint], Graph]] = {
     "mtp": mtp.trace,
@@ -28,6 +28,3 @@ _TRACES: dict[Kind, Callable[[TargetModel, Checkpoint], Graph]] = {
 def attach(target: TargetModel, kind: Kind, checkpoint: Checkpoint) -> Graph:
     """The target's graph with the drafter in it. Refuses one that was made for another model."""
     return _TRACES[kind](target, checkpoint)
-
-
-Target = TargetModel  # SHIM

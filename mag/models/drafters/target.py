@@ -17,6 +17,8 @@ from mag.models.parts import Parts
 
 @dataclass(frozen=True)
 class TargetModel:
+    """The model that a learned drafter guesses for."""
+
     name: str
     graph: Graph
 

@@ -40,6 +40,8 @@ def candidates(op: ops.Op, shape: Shape) -> list[Config]:
 
 
 class MetalKernels:
+    """mag's own Metal kernels, as functions of arrays."""
+
     def __init__(self, define: Callable[..., Any]) -> None:
         """`define` is `mx.fast.metal_kernel`, or something that stands in for it."""
         self._attention = define(
