@@ -16,7 +16,7 @@ import torch
 
 from mag import library
 from mag.bench import speed
-from mag.engine import Engine, EngineOptions, ServedModel
+from mag.engine import Engine, EngineOptions, ModelSpec
 from mag.formats.tensor import Tensor
 from mag.hardware import bandwidth, number_gpus_by_bus
 from mag.kernels import ops
@@ -39,7 +39,7 @@ def gpu_bandwidth(device: str) -> float:
     return data.nbytes / min(seconds() for _ in range(3))
 
 
-def weight_bytes_read(model: ServedModel) -> float:
+def weight_bytes_read(model: ModelSpec) -> float:
     """Of a GGUF file. Safetensors are rounded as they load, so their bytes are not what is read."""
     experts = next((op for op in model.graph.ops if isinstance(op, ops.Experts)), None)
     used = {weight.name.partition("[")[0] for weight in model.graph.weights}

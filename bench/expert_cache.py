@@ -18,8 +18,8 @@ import psutil
 from mag import library
 from mag.bench import text
 from mag.engine import Engine, EngineOptions
-from mag.engine.cache.tree import pages_for
-from mag.engine.loading import Device
+from mag.engine.cache.radix_tree import pages_for
+from mag.engine.lifecycle.loader import ModelLoader
 from mag.kernels.control import Sampling
 from mag.kernels.executor import Executor, Row
 from mag.settings import parse_size
@@ -53,7 +53,7 @@ def main() -> None:
     if args.random:
         tokens = np.random.default_rng(0).integers(model.vocabulary, size=length).tolist()
 
-    with closing(Device(options, lambda: None)) as device:
+    with closing(ModelLoader(options, lambda: None)) as device:
         runner, _ = device.load(model, [], lambda *_: False)
         executor, layout = runner.executor, runner.cache.placed.layout
         spill = next((shard.spill for shard in executor.shards if shard.spill), None)

@@ -26,7 +26,7 @@ from mag import library
 from mag.bench import text
 from mag.chat import user_prompt
 from mag.cli.service import _SWITCH_SECONDS
-from mag.engine import Engine, EngineOptions, Event, Finished, Request, SamplingOptions, ServedModel
+from mag.engine import Engine, EngineOptions, Event, Finished, ModelSpec, Request, SamplingOptions
 from mag.server import ServerOptions, ServerThread
 
 Json = dict[str, Any]
@@ -84,7 +84,7 @@ def client_waits(url: str, decoder: Json, reader: Json) -> Json:
     }
 
 
-def engine_speed(engine: Engine, model: ServedModel, body: Json) -> float:
+def engine_speed(engine: Engine, model: ModelSpec, body: Json) -> float:
     """The same request with no server in its way."""
     ends: list[Finished] = []
     done = threading.Event()
@@ -103,7 +103,7 @@ def engine_speed(engine: Engine, model: ServedModel, body: Json) -> float:
     return (ends[0].usage.output_tokens - 1) / ends[0].decode_seconds
 
 
-def request(model: ServedModel, depth: int, tokens: int) -> Json:
+def request(model: ModelSpec, depth: int, tokens: int) -> Json:
     """A prompt within a few tokens of `depth`, which shares no prefix with another."""
     tokenizer = model.tokenizer
     words = tokenizer.encode(f"{text.nonce()} {text.prose(7 * depth, depth)}", special=False)

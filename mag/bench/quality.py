@@ -18,10 +18,10 @@ from mag.bench.results import Row
 from mag.bench.targets import Local, Target
 from mag.bench.watch import Watch
 from mag.bench.workloads import Parameters
-from mag.engine import Engine, EngineOptions, ServedModel
-from mag.engine.cache.tree import pages_for
-from mag.engine.loading import Device
-from mag.engine.snapshot import ModelState
+from mag.engine import Engine, EngineOptions, ModelSpec
+from mag.engine.cache.radix_tree import pages_for
+from mag.engine.lifecycle.loader import ModelLoader
+from mag.engine.status.snapshot import ModelState
 from mag.errors import MagError
 from mag.kernels import executor as steps
 from mag.kernels.control import Sampling
@@ -87,8 +87,8 @@ def compare(
 
 
 def _open_baseline(
-    model: ServedModel, name: str | None, options: EngineOptions, watch: Watch
-) -> ServedModel:
+    model: ModelSpec, name: str | None, options: EngineOptions, watch: Watch
+) -> ModelSpec:
     local = library.LocalModel(model.id, model.path)
     if name:
         local = library.resolve(name, progress=lambda *_: watch.stage(f"downloading {name}"))
@@ -96,7 +96,7 @@ def _open_baseline(
         return engine.add_model(local)
 
 
-def _explain(baseline: ServedModel) -> str:
+def _explain(baseline: ModelSpec) -> str:
     said = f"The baseline is {baseline.id} with {baseline.quant} weights"
     if baseline.quant.upper() in _UNQUANTISED:
         return f"{said}, 16-bit activations and f16 KV."
@@ -106,7 +106,7 @@ def _explain(baseline: ServedModel) -> str:
     )
 
 
-def _text(model: ServedModel, count: int) -> list[int]:
+def _text(model: ModelSpec, count: int) -> list[int]:
     """Running text, with the same ending at any length. A long one repeats, but not its ending."""
     tokenizer, tokens = model.tokenizer, list[int]()
     ending, earlier = text.paragraphs()[:_ENDING], text.paragraphs()[_ENDING:]
@@ -121,7 +121,7 @@ def _text(model: ServedModel, count: int) -> list[int]:
 
 
 def _with_model(
-    model: ServedModel, options: EngineOptions, watch: Watch, work: Callable[[steps.Executor], None]
+    model: ModelSpec, options: EngineOptions, watch: Watch, work: Callable[[steps.Executor], None]
 ) -> None:
     """Loads it as the engine does, with the same tuned kernels, and gives its memory back after."""
 
@@ -129,7 +129,7 @@ def _with_model(
         watch.stage(f"{state} {model.id} at {model.quant}")
         return False
 
-    device = Device(options, lambda: None)
+    device = ModelLoader(options, lambda: None)
     with contextlib.closing(device):
         runner, tuner = device.load(model, [], report)
         try:

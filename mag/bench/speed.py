@@ -14,7 +14,7 @@ from mag.bench.client import AGENT, check_room, connect, decode_rate, prefill_ra
 from mag.bench.targets import Local, Remote, Target
 from mag.bench.watch import POLL_SECONDS, Watch
 from mag.bench.workloads import Parameters
-from mag.engine import Engine, Event, Finished, Request, SamplingOptions, ServedModel, Token
+from mag.engine import Engine, Event, Finished, ModelSpec, Request, SamplingOptions, Token
 from mag.errors import MagError
 
 _WARM_UP_DEPTH, _WARM_UP_TOKENS = 128, 8
@@ -105,7 +105,7 @@ class _Stopwatch:
 
 
 def _measure(
-    engine: Engine, model: ServedModel, depth: int, sessions: int, tokens: int, watch: Watch
+    engine: Engine, model: ModelSpec, depth: int, sessions: int, tokens: int, watch: Watch
 ) -> Result:
     requests = [
         Request(

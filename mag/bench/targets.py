@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from mag.bench.watch import POLL_SECONDS, Watch
-from mag.engine import Engine, EngineStoppedError, ServedModel
+from mag.engine import Engine, EngineStoppedError, ModelSpec
 from mag.engine.commands import Load, Unload
 from mag.errors import MagError
 
@@ -23,7 +23,7 @@ class Local:
     model: str | None = None  # None: the default one
 
     @property
-    def served(self) -> ServedModel:
+    def served(self) -> ModelSpec:
         if (served := self.engine.model(self.model)) is None:
             raise MagError("there is no model to measure: load one first")
         return served

@@ -15,7 +15,7 @@ from mag.chat.template import Segment, Template
 from mag.chat.tokens import Encoder
 from mag.chat.traits import EFFORTS, find_traits
 from mag.engine import InvalidRequestError
-from mag.engine.tail import Kind, Markers
+from mag.engine.status.preview import Markers, OutputKind
 from mag.formats.tokenizer import Tokenizer
 
 _CHATML = (
@@ -95,7 +95,7 @@ class ChatFormat:
 
     def markers(self, conversation: Conversation, prompt: Prompt) -> Markers:
         """Where the reply turns between thinking, speech and calls, for the workbench's labels."""
-        syntax, switches = self.traits.syntax, list[tuple[str, Kind]]()
+        syntax, switches = self.traits.syntax, list[tuple[str, OutputKind]]()
         if thinking := self.traits.thinking:
             switches += [(thinking.opener, "think"), (thinking.closer, "say")]
         if conversation.callable_tools:

@@ -12,7 +12,7 @@ from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart, Delta, Reasoning, Text
 from mag.chat.reader import MismatchError, Reader, Waiting
 from mag.chat.traits import Thinking
-from mag.engine.text import StopStrings
+from mag.engine.detokenizer import StopStrings
 
 _REREADS = 8  # of the whole reply, at most
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from mag import library, paths
 from mag.cli.console import note
 from mag.cli.meter import Meter
-from mag.engine import Engine, ServedModel
-from mag.engine.drafting.choice import DrafterError, named
+from mag.engine import Engine, ModelSpec
+from mag.engine.lifecycle.drafter_choice import DrafterError, named
 from mag.errors import MagError
 from mag.library import LocalModel
 
@@ -27,7 +27,7 @@ def _record() -> Path:
     return paths.state_dir() / "last-model.json"
 
 
-def remember(model: ServedModel) -> None:
+def remember(model: ModelSpec) -> None:
     record = {"version": _VERSION, "id": model.id, "path": str(model.path.absolute())}
     with contextlib.suppress(OSError):  # a convenience, and no reason to stop serving
         paths.write_atomically(_record(), json.dumps(record).encode())
@@ -41,7 +41,7 @@ def _candidates() -> Iterator[LocalModel]:
     yield from sorted(library.installed(), key=lambda model: model.id != library.STARTER)
 
 
-def add_usual(engine: Engine) -> ServedModel | None:
+def add_usual(engine: Engine) -> ModelSpec | None:
     """Serve the last model served, or else the first installed one that mag can read."""
     _fetch_drafter(engine)
     for local in _candidates():
@@ -54,7 +54,7 @@ def add_usual(engine: Engine) -> ServedModel | None:
     return None
 
 
-def add_named(engine: Engine, name: str) -> ServedModel:
+def add_named(engine: Engine, name: str) -> ModelSpec:
     _fetch_drafter(engine)
     return engine.add_model(_fetched(name))
 
@@ -70,7 +70,7 @@ def _fetched(name: str) -> LocalModel:
         return library.resolve(name, progress=partial(meter.downloading, name))
 
 
-def add_if_here(engine: Engine, name: str) -> ServedModel | None:
+def add_if_here(engine: Engine, name: str) -> ModelSpec | None:
     """`None` if the model or its drafter has yet to be downloaded. A wrong name fails here."""
 
     def give_up(done: int, total: int) -> None:
@@ -85,14 +85,14 @@ def add_if_here(engine: Engine, name: str) -> ServedModel | None:
         return None
 
 
-def add(engine: Engine, name: str | None) -> ServedModel:
+def add(engine: Engine, name: str | None) -> ModelSpec:
     model = add_usual(engine) if name is None else add_named(engine, name)
     if model is None:
         raise MagError(f"no model is installed: name one, such as {library.STARTER}")
     return model
 
 
-def add_or_starter(engine: Engine, name: str | None) -> ServedModel:
+def add_or_starter(engine: Engine, name: str | None) -> ModelSpec:
     if name is None and (usual := add_usual(engine)):
         return usual
     if name is None:
@@ -100,6 +100,6 @@ def add_or_starter(engine: Engine, name: str | None) -> ServedModel:
     return add_named(engine, library.STARTER if name is None else name)
 
 
-def load(engine: Engine, model: ServedModel) -> None:
+def load(engine: Engine, model: ModelSpec) -> None:
     with Meter() as meter:
         engine.load(model.id, meter.loading)

@@ -18,9 +18,9 @@ _KEEPERS = (
     "mag.bench.results",
     "mag.cli.running",
     "mag.engine.governor",
-    "mag.engine.placer",
-    "mag.engine.reach",
-    "mag.engine.roster",
+    "mag.engine.placement.placer",
+    "mag.engine.lifecycle.context_length",
+    "mag.engine.lifecycle.registry",
     "mag.kernels.tuner",
 )
 

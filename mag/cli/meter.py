@@ -11,7 +11,7 @@ from mag.tui import text
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from mag.engine.snapshot import Snapshot
+    from mag.engine.status.snapshot import Snapshot
 
 _QUIET_SECONDS = 5.0  # between lines of progress that go to a file or a pipe
 

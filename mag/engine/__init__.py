@@ -12,8 +12,8 @@ from mag.engine.errors import (
 )
 from mag.engine.options import EngineOptions
 from mag.engine.request import Event, Finished, Request, SamplingOptions, Started, Token, Usage
-from mag.engine.served import ServedModel
-from mag.engine.snapshot import Snapshot
+from mag.engine.spec import ModelSpec
+from mag.engine.status.snapshot import Snapshot
 
 __all__ = [
     "Command",
@@ -29,7 +29,7 @@ __all__ = [
     "QueueFullError",
     "Request",
     "SamplingOptions",
-    "ServedModel",
+    "ModelSpec",
     "Snapshot",
     "Started",
     "Token",

@@ -5,28 +5,29 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from mag import paths
-from mag.engine.budget import size_text
+from mag.engine.cache.budget import size_text
 from mag.engine.commands import Command, Limit, Load, Measure, Release, Tune, Unload
+from mag.engine.core import EngineCore
 from mag.engine.errors import (
     EngineStoppedError,
     InvalidRequestError,
     ModelUnavailableError,
     UnknownModelError,
 )
-from mag.engine.job import Job, tickets
+from mag.engine.lifecycle.context_length import estimated_reach
 from mag.engine.options import EngineOptions
-from mag.engine.reach import estimated_reach
 from mag.engine.request import Request, Sink
-from mag.engine.served import ServedModel
-from mag.engine.snapshot import Snapshot
-from mag.engine.worker import Worker
+from mag.engine.scheduling.sequence import Sequence, tickets
+from mag.engine.spec import ModelSpec
+from mag.engine.status.snapshot import Snapshot
 from mag.errors import MagError
 
 if TYPE_CHECKING:
@@ -36,29 +37,29 @@ _WATCH_SECONDS = 0.1
 
 
 class Handle:
-    def __init__(self, worker: Worker, job: Job) -> None:
-        self._worker, self._job = worker, job
+    def __init__(self, core: EngineCore, seq: Sequence) -> None:
+        self._core, self._seq = core, seq
 
     def cancel(self) -> None:
         """The request ends within a step, with `Finished("cancelled")`. Harmless once it has."""
-        if self._job.phase != "done":
+        if self._seq.phase != "done":
             with contextlib.suppress(EngineStoppedError):
-                self._worker.post(lambda: self._worker.cancel(self._job))
+                self._core.post(lambda: self._core.cancel(self._seq))
 
 
 class Engine:
     def __init__(self, options: EngineOptions | None = None) -> None:
         self.options = options or EngineOptions()
-        self._worker = Worker(self.options)
-        self.options = replace(self.options, memory=self._worker.governor.limits.memory)
-        self._roster, self._board = self._worker.roster, self._worker.board
-        self._thread = threading.Thread(target=self._worker.run, name="mag-engine", daemon=True)
+        self._core = EngineCore(self.options)
+        self.options = replace(self.options, memory=self._core.governor.limits.memory)
+        self._registry, self._publisher = self._core.registry, self._core.publisher
+        self._thread = threading.Thread(target=self._core.run, name="mag-engine", daemon=True)
         self._starting, self._measuring = threading.Lock(), threading.Lock()
 
     @property
     def snapshot(self) -> Snapshot:
         """Replaced about ten times a second, and at each change of state."""
-        return self._board.snapshot
+        return self._publisher.snapshot
 
     def start(self) -> None:
         """Returns at once. `with Engine(options) as engine` starts and stops."""
@@ -68,7 +69,7 @@ class Engine:
 
     def stop(self) -> None:
         """Cancel requests, save live prefixes, unload, and wait for the thread."""
-        self._worker.stop()
+        self._core.stop()
         self.start()  # even then, whatever was submitted gets its last event
         self._thread.join()
 
@@ -79,26 +80,26 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def add_model(self, local: LocalModel, *, default: bool = True) -> ServedModel:
+    def add_model(self, local: LocalModel, *, default: bool = True) -> ModelSpec:
         """Read a model's headers and serve it. It loads at its first request, or at `Load`."""
-        model = self._roster.add(local, default=default)
-        self._board.list_models()
+        model = self._registry.add(local, default=default)
+        self._publisher.list_models()
         return model
 
-    def models(self) -> list[ServedModel]:
+    def models(self) -> list[ModelSpec]:
         """The default comes first."""
-        return list(self._roster.models)
+        return list(self._registry.models)
 
-    def model(self, name: str | None = None) -> ServedModel | None:
+    def model(self, name: str | None = None) -> ModelSpec | None:
         """The served model of that name, in any spelling, or the default one."""
-        return self._roster.find(name)
+        return self._registry.find(name)
 
-    def current(self, model: ServedModel) -> ServedModel:
+    def current(self, model: ModelSpec) -> ModelSpec:
         """The model to make a request for. A loaded one stays as it is, whatever its files do."""
         status = self.snapshot.model(model.id)
         return model if status and status.state == "ready" else self._reread(model)
 
-    def advertised_context(self, model: ServedModel) -> int:
+    def advertised_context(self, model: ModelSpec) -> int:
         """What one session can reach. Until the first load has measured that, a low estimate."""
         return model.context if model.reach else estimated_reach(model, self.options)
 
@@ -111,24 +112,24 @@ class Engine:
         """Queue a request, or raise one of `errors.py` at once."""
         return self.submit_together([(request, sink)])[0]
 
-    def submit_together(self, requests: Sequence[tuple[Request, Sink]]) -> list[Handle]:
+    def submit_together(self, requests: abc.Sequence[tuple[Request, Sink]]) -> list[Handle]:
         """Queue all or none. Those that fit in memory together begin to decode together."""
-        jobs = [Job(r, self.current(self._served(r.model)), sink) for r, sink in requests]
-        for job in jobs:
-            job.group = [other for other in jobs if other is not job]
-        self._worker.post(lambda: self._worker.enqueue(*jobs), requests=len(jobs))
-        return [Handle(self._worker, job) for job in jobs]
+        seqs = [Sequence(r, self.current(self._served(r.model)), sink) for r, sink in requests]
+        for seq in seqs:
+            seq.group = [other for other in seqs if other is not seq]
+        self._core.post(lambda: self._core.enqueue(*seqs), requests=len(seqs))
+        return [Handle(self._core, seq) for seq in seqs]
 
     def prewarm(self, request: Request) -> None:
         """Prefill all of `request.prompt` into the cache in idle time, if its model is loaded."""
         with contextlib.suppress(InvalidRequestError, ModelUnavailableError, EngineStoppedError):
-            job = Job(request, self._served(request.model), None)
+            seq = Sequence(request, self._served(request.model), None)
             if request.reuse_prefix:
-                self._worker.post(lambda: self._worker.enqueue(job))
+                self._core.post(lambda: self._core.enqueue(seq))
 
     def command(self, command: Command) -> None:
         """Returns at once, and the outcome shows in the snapshot. Raises on an unknown name."""
-        worker = self._worker
+        core = self._core
         if isinstance(command, Load):
             self._load(command)
         elif isinstance(command, Unload):
@@ -139,15 +140,15 @@ class Engine:
                 raise InvalidRequestError("tuning needs a number of seconds above 0")
             if command.action != "stop":
                 self._ask_for(model)
-            worker.post(lambda: worker.upkeep.steer_tuning(worker.residency.of(model), command))
+            core.post(lambda: core.idle_tasks.steer_tuning(core.manager.of(model), command))
         elif isinstance(command, Limit):
             self._limit(command)
         elif isinstance(command, Measure):
             threading.Thread(target=self._measure, name="mag-probe", daemon=True).start()
         elif isinstance(command, Release):
-            worker.post(worker.upkeep.release)
+            core.post(core.idle_tasks.release)
         elif any(session.id == command.session for session in self.snapshot.sessions):
-            worker.post(lambda: worker.steer(command))
+            core.post(lambda: core.steer(command))
         else:
             raise InvalidRequestError(f"there is no session {command.session[:80]!r}")
 
@@ -165,64 +166,64 @@ class Engine:
     @contextlib.contextmanager
     def tuning_held(self) -> Iterator[None]:
         """No tuning runs inside this context, nor other work that fills idle time."""
-        with self._roster.lock:
-            self._board.tuning_holds += 1
+        with self._registry.lock:
+            self._publisher.tuning_holds += 1
         try:
             yield
         finally:
-            with self._roster.lock:
-                self._board.tuning_holds -= 1
+            with self._registry.lock:
+                self._publisher.tuning_holds -= 1
 
-    def _served(self, name: str | None) -> ServedModel:
-        if model := self._roster.find(name):
+    def _served(self, name: str | None) -> ModelSpec:
+        if model := self._registry.find(name):
             return model
         if name is None:
             raise UnknownModelError("no model is being served: load one first")
         raise UnknownModelError(f"the model {name[:200]!r} is not being served")
 
-    def _reread(self, model: ServedModel) -> ServedModel:
+    def _reread(self, model: ModelSpec) -> ModelSpec:
         """If its files have changed, its replies end and it unloads, and their new model serves."""
         if not model.changed():
             return model
         try:
-            fresh = self._roster.reopen(model)
+            fresh = self._registry.reopen(model)
         except (MagError, OSError) as error:
             raise ModelUnavailableError(f"the files of {model.id} have changed: {error}") from error
         ticket = next(tickets)
-        self._worker.post(lambda: self._worker.residency.retire(model, ticket))
+        self._core.post(lambda: self._core.manager.retire(model, ticket))
         return fresh
 
     def _limit(self, command: Limit) -> None:
-        worker, changes, held = self._worker, command.changes(), self.snapshot.memory
+        core, changes, held = self._core, command.changes(), self.snapshot.memory
         fixed = held.weights + held.scratch + held.overhead
         if (changes.get("memory") or math.inf) < fixed:
             raise InvalidRequestError(
                 f"a memory limit of {size_text(changes['memory'])} is too low: weights, scratch "
                 f"and the driver take {size_text(fixed)}; allow more, or unload the model first"
             )
-        worker.governor.set(changes)
-        self._board.show_limits()
+        core.governor.set(changes)
+        self._publisher.show_limits()
         if "memory" in changes:
-            self.options = replace(self.options, memory=worker.governor.limits.memory)
-            worker.post(lambda: worker.residency.cap_memory(worker.governor.limits.memory))
-        worker.wake()
+            self.options = replace(self.options, memory=core.governor.limits.memory)
+            core.post(lambda: core.manager.cap_memory(core.governor.limits.memory))
+        core.wake()
 
     def _measure(self) -> None:
-        from mag.engine import probe
+        from mag.engine.placement import probe
 
         def finish() -> None:
             gpu = link = None
-            if device := self._worker.residency.device:
+            if device := self._core.manager.device:
                 gpu, link = probe.on_gpu(device.backend)
                 device.backend.idle()
-            self._board.bandwidths = replace(found, gpu=gpu, link=link)
+            self._publisher.bandwidths = replace(found, gpu=gpu, link=link)
 
         if self._measuring.acquire(blocking=False):  # two at once would halve each other
             try:
-                self._board.bandwidths, model = None, self.model()
+                self._publisher.bandwidths, model = None, self.model()
                 with self.tuning_held(), contextlib.suppress(EngineStoppedError):
                     found = probe.on_host(model.path if model else None)
-                    self._worker.post(finish)
+                    self._core.post(finish)
             finally:
                 self._measuring.release()
 
@@ -230,29 +231,29 @@ class Engine:
         def serve(local: LocalModel) -> None:
             self._ask_for(self._reread(self.add_model(local, default=command.default)))
 
-        if command.model is not None and not self._roster.find(command.model):
-            self._roster.fetch(command.model, serve)
+        if command.model is not None and not self._registry.find(command.model):
+            self._registry.fetch(command.model, serve)
         else:
             model = self._reread(self._served(command.model))
             if command.default:
-                self._roster.prefer(model)
+                self._registry.prefer(model)
             self._ask_for(model)
-        self._board.list_models()
+        self._publisher.list_models()
 
-    def _ask_for(self, model: ServedModel) -> Future[None]:
+    def _ask_for(self, model: ModelSpec) -> Future[None]:
         loaded: Future[None] = Future()
         ticket = next(tickets)
-        self._worker.post(lambda: self._worker.residency.of(model).ask_load(ticket, loaded))
+        self._core.post(lambda: self._core.manager.of(model).ask_load(ticket, loaded))
         return loaded
 
     def _unload(self, name: str | None) -> None:
-        if self._roster.abandon(name) and name is not None:
-            self._board.list_models()
+        if self._registry.abandon(name) and name is not None:
+            self._publisher.list_models()
             return
         models, ticket = self.models() if name is None else [self._served(name)], next(tickets)
 
         def ask() -> None:
             for model in models:
-                self._worker.residency.of(model).ask_unload(ticket)
+                self._core.manager.of(model).ask_unload(ticket)
 
-        self._worker.post(ask)
+        self._core.post(ask)

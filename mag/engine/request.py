@@ -9,8 +9,8 @@ from typing import Literal, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from mag.engine.tail import Markers
-from mag.engine.text import StopFinder
+from mag.engine.detokenizer import StopFinder
+from mag.engine.status.preview import Markers
 from mag.errors import MagError
 
 FinishReason = Literal["stop", "stop_string", "length", "cancelled", "error"]
@@ -48,7 +48,7 @@ class Constraint(Protocol):
 
 @dataclass(frozen=True)
 class Request:
-    model: str  # a `ServedModel.id`
+    model: str  # a `ModelSpec.id`
     prompt: Sequence[int]
     max_tokens: int | None = None  # clamped to the room left in the context
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
@@ -62,7 +62,9 @@ class Request:
     resume_points: tuple[int, ...] = ()  # prompt lengths at which a later prompt may branch off
     markers: Markers = field(default_factory=Markers)  # only for labels in the snapshot
     cache_salt: str = ""  # prefixes and drafts are shared only between requests with the same one
-    identity: str | None = None  # of the checkpoint whose tokenizer made `prompt`, if that matters
+    identity: str | None = (
+        None  # of the state snapshot whose tokenizer made `prompt`, if that matters
+    )
     reuse_prefix: bool = True  # False: take nothing from the cache and leave nothing in it
     feed_seed: int | None = None  # for benchmarks: sample, but feed random tokens and never stop
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mag.engine import Engine, ModelUnavailableError, ServedModel
+from mag.engine import Engine, ModelSpec, ModelUnavailableError
 from mag.engine.commands import Limit, command_from_json
 from mag.hardware import Machine, Monitor, Readings
 from mag.server.body import read_object
@@ -80,7 +80,7 @@ async def _obey(request: Request, body: Json) -> Response:
     return json_response({"accepted": True})
 
 
-def _describe(engine: Engine, served: ServedModel) -> Json:
+def _describe(engine: Engine, served: ModelSpec) -> Json:
     with contextlib.suppress(ModelUnavailableError):  # a request for it gets the cause
         served = engine.current(served)
     created, context = int(engine.snapshot.started), engine.advertised_context(served)

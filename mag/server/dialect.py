@@ -11,8 +11,8 @@ from pydantic import BaseModel, BeforeValidator, Field, PrivateAttr
 
 from mag.chat import Conversation, Message
 from mag.chat.events import Reasoning
-from mag.engine import SamplingOptions, ServedModel, Token
-from mag.engine.intake import MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from mag.engine import ModelSpec, SamplingOptions, Token
+from mag.engine.scheduling.validation import MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from mag.formats.tokenizer import Tokenizer, valid_unicode
 from mag.server.body import validate
 from mag.server.content import mapping
@@ -224,7 +224,7 @@ class Dialect(ABC):
     def __init__(self, body: Json) -> None:
         """Set `ask`, or raise `ApiError`."""
 
-    def attach(self, model: ServedModel, reply: Reply) -> None:
+    def attach(self, model: ModelSpec, reply: Reply) -> None:
         self.model, self.reply = model, reply
         self.id, self.created = new_id(), int(time.time())
         self._scored: list[Token] = []

@@ -13,7 +13,7 @@ from mag.chat import Conversation, Prompt
 from mag.chat.events import CallEnd, Delta, Text
 from mag.chat.parser import ReplyParser
 from mag.chat.validation import ReplyValidator
-from mag.engine import Engine, Event, Finished, Request, ServedModel, Token, Usage
+from mag.engine import Engine, Event, Finished, ModelSpec, Request, Token, Usage
 from mag.server.errors import ApiError
 from mag.server.reply import Reply, Step
 
@@ -22,7 +22,7 @@ from mag.server.reply import Reply, Step
 class Turn:
     """A request that is ready for the engine, with what reads and checks its reply."""
 
-    model: ServedModel
+    model: ModelSpec
     request: Request
     prompt: Prompt
     conversation: Conversation | None = None  # None for a raw prompt

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from mag.chat import Message
 from mag.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text
-from mag.engine import ServedModel
+from mag.engine import ModelSpec
 from mag.server import content
 from mag.server.dialect import Dialect, Fields, Objects, event
 from mag.server.errors import ApiError, Json
@@ -78,7 +78,7 @@ class Messages(Dialect):
             fields.max_tokens = 1
         self.ask = fields.ask(conversation, session=_session(fields.metadata))
 
-    def attach(self, model: ServedModel, reply: Reply) -> None:
+    def attach(self, model: ModelSpec, reply: Reply) -> None:
         super().attach(model, reply)
         if self._only_prefill:
             reply.hidden = (Reasoning, Text, CallStart, Arguments, CallEnd)

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mag.engine.governor.limits import Name
-from mag.engine.snapshot import SessionState, Snapshot
+from mag.engine.status.snapshot import SessionState, Snapshot
 from mag.hardware import Readings
 from mag.server.control import survey
 

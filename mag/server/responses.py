@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from mag.chat import Message
-from mag.engine import ServedModel, Token
+from mag.engine import ModelSpec, Token
 from mag.server import content
 from mag.server.dialect import Dialect, Fields, Objects, Strings, event
 from mag.server.errors import ApiError, Json
@@ -54,7 +54,7 @@ class Responses(Dialect):
         self._numbers = count()
         self._sent = 0  # characters of the open block
 
-    def attach(self, model: ServedModel, reply: Reply) -> None:
+    def attach(self, model: ModelSpec, reply: Reply) -> None:
         super().attach(model, reply)
         self._scores = TextLogprobs(reply, model.tokenizer)
 

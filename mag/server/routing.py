@@ -1,6 +1,6 @@
 """Which model answers a request: the one that it names, or none."""
 
-from mag.engine import Engine, ServedModel
+from mag.engine import Engine, ModelSpec
 from mag.formats.files import quoted
 from mag.library import matching
 from mag.server.errors import ApiError
@@ -8,7 +8,7 @@ from mag.server.errors import ApiError
 _LOCAL = "anthropic-local/"  # how Magnitude names a local model to Claude Code
 
 
-def named_model(engine: Engine, name: str) -> ServedModel | None:
+def named_model(engine: Engine, name: str) -> ModelSpec | None:
     """`None` for a name that means nothing to mag. It reads the disk, but never fetches a model."""
     name = name.removeprefix(_LOCAL)
     if served := engine.model(name or None):
@@ -21,7 +21,7 @@ def named_model(engine: Engine, name: str) -> ServedModel | None:
     return None
 
 
-def answering_model(engine: Engine, name: str) -> ServedModel:
+def answering_model(engine: Engine, name: str) -> ModelSpec:
     """A foreign name, such as a cloud model's, means the served model while there is only one."""
     if served := named_model(engine, name):
         return served

@@ -18,7 +18,7 @@ from mag.chat.format import common_length
 from mag.chat.grammars import Grammars
 from mag.chat.tokens import Encoder, raw_prompt
 from mag.chat.validation import ReplyValidator
-from mag.engine import Engine, PromptTooLongError, Request, ServedModel
+from mag.engine import Engine, ModelSpec, PromptTooLongError, Request
 from mag.errors import MagError
 from mag.server.dialect import Ask
 from mag.server.errors import ApiError
@@ -34,8 +34,8 @@ _FOLLOW_SECONDS = 0.5
 class Service:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._formats: WeakKeyDictionary[ServedModel, dict[str, ChatFormat]] = WeakKeyDictionary()
-        self._raw_grammars: WeakKeyDictionary[ServedModel, Grammars] = WeakKeyDictionary()
+        self._formats: WeakKeyDictionary[ModelSpec, dict[str, ChatFormat]] = WeakKeyDictionary()
+        self._raw_grammars: WeakKeyDictionary[ModelSpec, Grammars] = WeakKeyDictionary()
         self._lock = threading.Lock()
         self._running: set[Generation] = set()
         self._afterwards = ThreadPoolExecutor(1, "mag-prewarm")
@@ -92,7 +92,7 @@ class Service:
 
     async def follow_loads(self) -> None:
         """Index a model's vocabulary while it loads, or its first request would wait for that."""
-        seen: WeakSet[ServedModel] = WeakSet()
+        seen: WeakSet[ModelSpec] = WeakSet()
         while True:
             for served in self.engine.models():
                 status = self.engine.snapshot.model(served.id)
@@ -127,7 +127,7 @@ class Service:
         request = replace(turn.request, constraint=raw_constraint(grammars, wanted))
         return replace(turn, request=request, validator=validator)
 
-    def _format(self, served: ServedModel, salt: str) -> ChatFormat:
+    def _format(self, served: ModelSpec, salt: str) -> ChatFormat:
         """Remembered tokens are a cache too, so each cache salt has its own."""
         if chat := self._formats.get(served, {}).get(salt):
             return chat
@@ -142,7 +142,7 @@ class Service:
                 chats[salt] = chat
             return chats[salt]
 
-    def _prompt(self, served: ServedModel, ask: Ask, salt: str) -> Prompt:
+    def _prompt(self, served: ModelSpec, ask: Ask, salt: str) -> Prompt:
         source, limit = ask.source, served.context
         if isinstance(source, Conversation):
             return self._format(served, salt).prompt(source, limit)
@@ -198,6 +198,6 @@ class Service:
             log.exception("prewarming failed")
 
 
-def _replies_file(served: ServedModel, salt: str) -> Path:
+def _replies_file(served: ModelSpec, salt: str) -> Path:
     name = hashlib.sha256(f"{served.checkpoint.identity}{salt}".encode()).hexdigest()[:32]
     return paths.cache_dir() / "replies" / f"{name}.npz"

@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from mag.engine import Command
-from mag.engine.snapshot import Snapshot
+from mag.engine.status.snapshot import Snapshot
 from mag.hardware import Machine, Monitor, Readings
 from mag.hardware.gauge import gpu_index
 from mag.tui.frame import (

@@ -1,7 +1,7 @@
 """What a snapshot means, in the words that the workbench and the command line both use."""
 
-from mag.engine.governor.status import GovernorStatus
-from mag.engine.snapshot import LayoutStatus, ModelStatus, Progress, SessionStatus, Snapshot
+from mag.engine.status.governor import GovernorStatus
+from mag.engine.status.snapshot import LayoutStatus, ModelStatus, Progress, SessionStatus, Snapshot
 from mag.kernels.progress import TaskProgress
 from mag.tui import text
 

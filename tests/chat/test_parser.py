@@ -9,7 +9,7 @@ from mag.chat.calls import GEMMA, JSON, JSON_LIST, PYTHON, XML
 from mag.chat.events import Arguments
 from mag.chat.parser import ReplyParser
 from mag.chat.traits import Thinking
-from mag.engine.text import TextStream
+from mag.engine.detokenizer import Detokenizer
 from tests.support.chat import EDIT, READ, collect, xml_call
 
 THINK = Thinking("<think>", "</think>")
@@ -172,7 +172,7 @@ def test_a_stop_string_ends_the_answer_at_once_and_nothing_else(syntax, stop, te
         return ReplyParser(syntax, (READ,), THINK, opened=True, stops=[stop])
 
     head = f"I read\n</think>\n\n{WRITTEN[syntax]}\n{text}{stop}"
-    stream, sent = TextStream([stop], parser().find_stop), ""
+    stream, sent = Detokenizer([stop], parser().find_stop), ""
     for character in head + " more":
         sent += stream.push(character.encode())
         if stream.stopped_by:

@@ -4,8 +4,8 @@ import functools
 import pytest
 
 from mag.engine import Engine, EngineOptions
-from mag.engine.drafting import shapes, speculator
-from mag.engine.drafting.estimates import Costs
+from mag.engine.speculative import shapes, speculator
+from mag.engine.speculative.estimates import Costs
 from mag.kernels.backend import Fence
 from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.cpu.backend import CpuBackend

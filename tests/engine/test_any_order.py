@@ -39,11 +39,11 @@ class Agents:
             self._next = self.done.set
 
     def run(self, count, monkeypatch):
-        upkeep = self.engine._worker.upkeep
-        advance, self._next = upkeep.advance, lambda: self.act(count)
-        monkeypatch.setattr(upkeep, "advance", lambda: (self._next(), advance(), True)[-1])
+        idle_tasks = self.engine._core.idle_tasks
+        advance, self._next = idle_tasks.advance, lambda: self.act(count)
+        monkeypatch.setattr(idle_tasks, "advance", lambda: (self._next(), advance(), True)[-1])
         assert self.done.wait(300), self.engine.snapshot.error
-        monkeypatch.setattr(upkeep, "advance", advance)
+        monkeypatch.setattr(idle_tasks, "advance", advance)
 
     def submit(self, opening=()):
         prompt = [*opening, *self._more()][:900]

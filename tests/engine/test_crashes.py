@@ -17,7 +17,7 @@ pwrite = os.pwrite
 os.pwrite = lambda *given: (pwrite(*given), os.kill(os.getpid(), signal.SIGKILL))
 """
 FAILING_AT_A_REQUEST = """
-from mag.engine.conversations import Conversations
+from mag.engine.reporting.sessions import Conversations
 Conversations.add = lambda *_: 1 / 0
 """
 

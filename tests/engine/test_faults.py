@@ -17,9 +17,9 @@ from mag.engine import (
     SamplingOptions,
     UnknownModelError,
 )
-from mag.engine.board import Board
 from mag.engine.commands import Pause, Release, Tune, Unload
-from mag.engine.intake import resolved_sampling
+from mag.engine.reporting.publisher import StatusPublisher
+from mag.engine.scheduling.validation import resolved_sampling
 from mag.errors import MagError
 from mag.kernels.cpu.backend import CpuBackend
 from mag.kernels.executor import Executor
@@ -104,7 +104,7 @@ def test_a_request_s_values_come_before_the_model_s_and_those_before_mag_s():
 
 def test_a_stop_cancels_running_and_waiting_requests(serve):
     engine = serve(sessions=1)
-    replies = send_together(engine, [[1], [2]], 4000, on_events=lambda _: engine._worker.stop())
+    replies = send_together(engine, [[1], [2]], 4000, on_events=lambda _: engine._core.stop())
     assert [reply.finished.reason for reply in replies] == ["cancelled"] * 2
     engine.stop()
     assert engine.snapshot.health == "stopped" and engine.snapshot.memory.held == 0
@@ -128,7 +128,9 @@ def test_a_fault_in_a_step_fails_the_model_s_requests_and_the_next_one_works(ser
 
 def test_a_fault_in_the_engine_itself_fails_everything_and_shows(serve, monkeypatch):
     engine = serve(sessions=1)
-    break_it = once_drawn(3, lambda _: monkeypatch.setattr(Board, "publish", lambda *_: 1 / 0))
+    break_it = once_drawn(
+        3, lambda _: monkeypatch.setattr(StatusPublisher, "publish", lambda *_: 1 / 0)
+    )
     for reply in send_together(engine, [[1], [2], [3]], 50, on_events=break_it)[1:]:
         assert "the engine failed: ZeroDivisionError" in reply.finished.error
     assert engine.snapshot.health == "failed" and "ZeroDivisionError" in engine.snapshot.error

@@ -106,7 +106,9 @@ def test_a_cancelled_reply_ends_at_once_and_frees_its_slot(serve, family):
 
 
 def test_decode_steps_are_queued_ahead_and_never_past_the_limit(serve, monkeypatch):
-    monkeypatch.setattr("mag.engine.scheduler.MOST_AHEAD", 3)  # however fast this machine is
+    monkeypatch.setattr(
+        "mag.engine.scheduling.scheduler.MOST_AHEAD", 3
+    )  # however fast this machine is
     engine, ahead, forward = serve(), [], Executor.forward
 
     def counted(executor, rows):

@@ -22,7 +22,7 @@ class Oven(Gauge):
 
 
 def pacer_of(engine):
-    return engine._worker.governor.pacer
+    return engine._core.governor.pacer
 
 
 def keep_busy(engine, condition):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 from mag.engine.governor.limits import Limits
-from mag.engine.governor.loops import LEAST_SHARE, Controller, Sample
+from mag.engine.governor.loops import LEAST_SHARE, Controller, SensorSample
 from mag.engine.governor.pacer import Pacer
 
 TICK = 0.005
@@ -54,7 +54,9 @@ def simulate(device, limits_at, seconds, step, wanted=lambda now: True):
             limits, heat, recent = limits_at(now), 35 + die + cooler, list(draws)[-50:]
             before, demand = demand, pacer.worked + pacer.rested
             watts = statistics.fmean(draws if device.averaged else recent)
-            controller.update(limits, Sample(0.25, round(heat), watts, (demand - before) / 0.25))
+            controller.update(
+                limits, SensorSample(0.25, round(heat), watts, (demand - before) / 0.25)
+            )
             pacer.share = controller.least(limits)[1]
             worked = recent.count(device.full) / 50
             rows.append((now, pacer.share, statistics.fmean(recent), heat, worked))
@@ -125,7 +127,7 @@ def test_a_target_below_the_idle_draw_slows_the_engine_without_stopping_it():
 
 def test_a_limit_without_its_sensor_holds_nothing_back():
     controller, limits = Controller(), Limits(temperature=30, power=10)
-    controller.update(limits, Sample(0.25, None, None, 1.0))
+    controller.update(limits, SensorSample(0.25, None, None, 1.0))
     assert controller.least(limits) == ("compute", 1.0)
 
 
@@ -144,6 +146,6 @@ def test_without_degrees_a_temperature_limit_yields_to_thermal_pressure():
     controller, limits, shares = Controller(), Limits(temperature=80), []
     for pressure in (0, 1, 0):
         for _ in range(4 * 20):
-            controller.update(limits, Sample(0.25, None, None, 1.0, pressure))
+            controller.update(limits, SensorSample(0.25, None, None, 1.0, pressure))
         shares.append(controller.least(limits)[1])
     assert shares[0] == 1 and 0.5 < shares[1] < 0.8 and shares[2] > 0.95

@@ -131,7 +131,7 @@ def test_experts_come_from_disk_with_no_flag_and_their_cache_gives_way(too_large
 
     def full():
         return inside(
-            engine, lambda: engine._worker.residency.device.budget.spend_spare() or spill.slots
+            engine, lambda: engine._core.manager.device.budget.spend_spare() or spill.slots
         )
 
     settle(engine)

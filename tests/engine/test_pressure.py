@@ -34,7 +34,7 @@ def held(monkeypatch):
         figures, forward = [], Executor.forward
 
         def noted(executor, rows):
-            figures.append(engine._worker.residency.device.budget.held)
+            figures.append(engine._core.manager.device.budget.held)
             forward(executor, rows)
 
         monkeypatch.setattr(Executor, "forward", noted)
@@ -74,13 +74,13 @@ def test_a_lowered_cap_pauses_as_many_sessions_as_it_must_at_once(serve):
     engine, seen = serve(), []
 
     def lower(_):
-        worker, cache = engine._worker, runner_of(engine).cache
-        budget = worker.residency.device.budget
+        core, cache = engine._core, runner_of(engine).cache
+        budget = core.manager.device.budget
         cap = budget.fixed + cache.bytes_for(24, 1) + 3 * HostArena.granule
         seen.append(len(runner_of(engine).running))
-        worker.residency.cap_memory(cap)
-        worker.upkeep._measured = 0
-        worker.upkeep.advance()
+        core.manager.cap_memory(cap)
+        core.idle_tasks._measured = 0
+        core.idle_tasks.advance()
         seen.extend([len(runner_of(engine).running), budget.held <= cap])
 
     prompts = [[seed, *words(1200)] for seed in range(4)]
@@ -98,13 +98,13 @@ def test_a_lowered_cap_is_kept_where_two_models_have_a_session_each(serve, local
     engine.load(other)
 
     def lower(_):
-        worker, cache = engine._worker, runner_of(engine).cache
-        budget = worker.residency.device.budget
+        core, cache = engine._core, runner_of(engine).cache
+        budget = core.manager.device.budget
         cap = budget.fixed + cache.bytes_for(24, 1) + 3 * HostArena.granule
         seen.append([len(each.leases) for each in budget.caches])
-        worker.residency.cap_memory(cap)
-        worker.upkeep._measured = 0
-        worker.upkeep.advance()
+        core.manager.cap_memory(cap)
+        core.idle_tasks._measured = 0
+        core.idle_tasks.advance()
         seen.append(budget.held <= cap)
 
     replies = [Reply(), Reply(once_drawn(2, lower))]
@@ -160,7 +160,7 @@ def test_after_the_device_refuses_memory_the_next_request_works(serve, family, m
 
     with monkeypatch.context() as patch:
         patch.setattr(HostArena, "back", refuse)
-        patch.setattr("mag.engine.admission.PATIENCE", 0)
+        patch.setattr("mag.engine.scheduling.admission.PATIENCE", 0)
         assert "out of memory" in ask(engine, words(3000, 1)).finished.error
     assert assert_as_cold(engine, words(3000, 1)).finished.reason == "length"
     assert_pages_add_up(engine)
@@ -187,7 +187,7 @@ def test_a_session_is_paused_when_another_program_takes_its_memory(serve, monkey
     def squeeze(_):
         reach = budget.held + 70_000
         monkeypatch.setattr(CpuBackend, "free_bytes", lambda self: reach - budget.held)
-        engine._worker.upkeep._measured = 0
+        engine._core.idle_tasks._measured = 0
 
     def look(reply):
         squeeze_once(reply)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from mag.engine.scheduler import DECODE_SHARE, DECODER_WAIT, Scheduler
+from mag.engine.scheduling.scheduler import DECODE_SHARE, DECODER_WAIT, Scheduler
 
 BUCKETS = (32, 256, 1024, 4096)
 DECODE = 0.002

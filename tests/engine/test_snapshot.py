@@ -44,7 +44,7 @@ def test_running_siblings_show_their_speed_and_their_shared_memory_once(serve, f
             seen.append(snapshot)
             reply.handle.cancel()
         elif len(reply.drawn) > 5:
-            engine._worker.wake()
+            engine._core.wake()
 
     prompts = [[*words(640), i] for i in range(2)]
     for reply in send_together(engine, prompts, 3000, session="same", on_events=look):

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from mag import hardware
-from mag.engine import EngineOptions, placer
+from mag.engine import EngineOptions
+from mag.engine.placement import placer
 from mag.errors import MagError
 from mag.hardware import usable
 from mag.hardware.amdgpu import AmdGpus

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from tests.engine.drafting import test_exactness
 
 from mag.engine.commands import Release, Unload
 from mag.errors import OutOfMemoryError
@@ -21,7 +22,6 @@ from tests.engine.conftest import (  # noqa: F401
     serve,
     store_folder,
 )
-from tests.engine.drafting import test_exactness
 from tests.engine.test_pressure import held  # noqa: F401
 from tests.support import steps
 from tests.support.engines import ask, runner_of, settle, state_of, until, words

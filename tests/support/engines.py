@@ -147,7 +147,7 @@ def inside(engine, function):
             outcome.append((None, error))
         done.set()
 
-    engine._worker.post(call)
+    engine._core.post(call)
     assert done.wait(PATIENCE)
     result, error = outcome[0]
     if error:
@@ -156,7 +156,7 @@ def inside(engine, function):
 
 
 def runner_of(engine, model=None):
-    return engine._worker.residency.of(engine.model(model)).runner
+    return engine._core.manager.of(engine.model(model)).runner
 
 
 def state_of(engine, model=None):
@@ -171,14 +171,14 @@ def settle(engine):
     """Wait until nothing runs or moves, and a snapshot says so."""
 
     def quiet():
-        residents = engine._worker.residency.residents.values()
+        models = engine._core.manager.models.values()
         return all(
             r.state != "unloading"
-            and all(job.paused for job in r.waiting)
+            and all(seq.paused for seq in r.waiting)
             and (
                 r.runner is None or (r.runner.idle and not any(a._spare for a in _pools(r.runner)))
             )
-            for r in residents
+            for r in models
         )
 
     until(lambda: inside(engine, quiet))

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from mag import bench
 from mag.engine.governor.limits import Limits
-from mag.engine.governor.status import GovernorStatus
-from mag.engine.snapshot import (
+from mag.engine.status.governor import GovernorStatus
+from mag.engine.status.preview import Markers, OutputPreview
+from mag.engine.status.snapshot import (
     Bandwidths,
     MemoryStatus,
     ModelStatus,
@@ -13,7 +14,6 @@ from mag.engine.snapshot import (
     SessionStatus,
     Snapshot,
 )
-from mag.engine.tail import Markers, Tail
 from mag.hardware import Cpu, Disk, Gpu, Machine, Reading, Readings
 from mag.hardware.cpu import Cache, NumaNode, Socket
 from mag.kernels.progress import TaskProgress, TuningProgress
@@ -70,7 +70,7 @@ def session(id, agent, state, prompt, cached, **more):
 
 
 def reply(text):
-    tail = Tail(Markers("think", (("</think>", "say"), ("<tool_call>", "tool"))))
+    tail = OutputPreview(Markers("think", (("</think>", "say"), ("<tool_call>", "tool"))))
     tail.add(text)
     return dict(zip(("output", "parts"), tail.read(), strict=True))
 

@@ -1,4 +1,4 @@
-"""Moves a tree's KV and checkpoints between the device, RAM and the disk."""
+"""Moves a tree's KV and state snapshots between the device, RAM and the disk."""
 
 from __future__ import annotations
 
@@ -12,23 +12,23 @@ from operator import itemgetter
 
 import torch
 
-from mag.engine.budget import Budget
 from mag.engine.cache.allocator import Allocator, runs
-from mag.engine.cache.entry import Entry
-from mag.engine.cache.lanes import Lanes, beside_steps
-from mag.engine.cache.store import Store
-from mag.engine.cache.tree import Copies, Kind, Node, Tree
+from mag.engine.cache.budget import MemoryBudget
+from mag.engine.cache.disk_entry import DiskEntry
+from mag.engine.cache.disk_store import DiskStore
+from mag.engine.cache.radix_tree import CacheKind, Copies, Node, RadixTree
+from mag.engine.cache.transfers import Transfers, beside_steps
 from mag.kernels import staging
 from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.executor import Executor
 from mag.kernels.pool import HostArena, Pool
 
 _RAM_TARGET = 0.85  # of the limit: writing ahead to disk keeps room for the next eviction
-Source = tuple[Allocator | Entry, list[int]]  # items of a pool, or of a file
+Source = tuple[Allocator | DiskEntry, list[int]]  # items of a pool, or of a file
 
 
 class _RamArena(HostArena):
-    granule = 1 << 20  # fewer calls to give a checkpoint back
+    granule = 1 << 20  # fewer calls to give a state snapshot back
 
 
 class Tiers:
@@ -37,16 +37,16 @@ class Tiers:
     def __init__(
         self,
         executor: Executor,
-        budget: Budget,
-        store: Store | None,
+        budget: MemoryBudget,
+        store: DiskStore | None,
         key: bytes,
         wake: Callable[[], None],
     ) -> None:
         pools = executor.pages, executor.states
         self.device = [Allocator(pool) for pool in pools]  # by kind
         self.ram = [_ram_allocator(pool.stored_bytes, budget.ram_cap) for pool in pools]
-        self.tree = Tree(self._share)
-        self.lanes = Lanes(executor.backend, wake)
+        self.tree = RadixTree(self._share)
+        self.transfers = Transfers(executor.backend, wake)
         self.recurrent = executor.graph.recurrent
         self._budget, self._store, self._key = budget, store, key
         self._deadline = math.inf
@@ -68,7 +68,7 @@ class Tiers:
             self._graft(self._store, root)
         return root
 
-    def spill(self, node: Node, kind: Kind) -> None:
+    def spill(self, node: Node, kind: CacheKind) -> None:
         """Take something off the device. Its memory is free once the lanes have moved it."""
         copies, device = node.copies(kind), self.device[kind]
         if not (copies.ram or copies.saved):
@@ -76,14 +76,14 @@ class Tiers:
                 copies.ram = items
                 held = [(device, device.share(copies.device)), self._hold(self.ram[kind], items)]
                 work = partial(_copy, device.pool, copies.device, self.ram[kind].pool, items)
-                self.lanes.copy(work, lambda _: self._let_go(held))
+                self.transfers.copy(work, lambda _: self._let_go(held))
             else:
                 self._save(node, kind)
         device.release(copies.device)
         copies.device = []
         self.tree.prune(node)
 
-    def drop(self, node: Node, kind: Kind) -> None:
+    def drop(self, node: Node, kind: CacheKind) -> None:
         """Forget something's copies in memory."""
         copies = node.copies(kind)
         self.device[kind].release(copies.device)
@@ -91,13 +91,13 @@ class Tiers:
         copies.device, copies.ram = [], []
         self.tree.prune(node)
 
-    def erase(self, node: Node, kind: Kind) -> None:
+    def erase(self, node: Node, kind: CacheKind) -> None:
         """Forget something's file too, and with it whatever else that file holds."""
         copies = node.copies(kind)
         if self._store and copies.entry and copies.saved:
             copies.entry.lost = True
-            self.lanes.write(partial(self._store.remove, copies.entry), lambda _: None)
-        if kind is Kind.STATE or not node.pins:
+            self.transfers.write(partial(self._store.remove, copies.entry), lambda _: None)
+        if kind is CacheKind.STATE or not node.pins:
             self.drop(node, kind)
 
     def restore(
@@ -108,19 +108,19 @@ class Tiers:
         slot: int,
         done: Callable[[bool], None],
     ) -> None:
-        """Bring a chain of pinned nodes into `pages`, and a node's checkpoint into `slot`.
+        """Bring a chain of pinned nodes into `pages`, and a node's state snapshot into `slot`.
 
         The caller's use of `pages` passes to this.
         """
-        moves: list[tuple[Kind, Source, list[int]]] = []
+        moves: list[tuple[CacheKind, Source, list[int]]] = []
         at = 0
-        for source in self._sources(missing, Kind.KV):
-            moves.append((Kind.KV, source, pages[at : at + len(source[1])]))
+        for source in self._sources(missing, CacheKind.KV):
+            moves.append((CacheKind.KV, source, pages[at : at + len(source[1])]))
             at += len(source[1])
         if state:
-            moves.append((Kind.STATE, next(self._sources([state], Kind.STATE)), [slot]))
+            moves.append((CacheKind.STATE, next(self._sources([state], CacheKind.STATE)), [slot]))
         held = [self._hold(a, items) for _, (a, items), _ in moves if isinstance(a, Allocator)]
-        held.append((self.device[Kind.KV], pages))
+        held.append((self.device[CacheKind.KV], pages))
         last, start = (missing[-1], missing[0].start) if missing else (None, 0)
 
         def attach(sound: bool) -> None:
@@ -128,13 +128,13 @@ class Tiers:
             for node in last.upward() if last and sound else ():  # it may have been split meanwhile
                 if node.start >= start and not node.kv.device:
                     own = pages[node.pages.start - first : node.pages.stop - first]
-                    node.kv.device = self.device[Kind.KV].share(own)
-                    self.ram[Kind.KV].release(node.kv.ram)
+                    node.kv.device = self.device[CacheKind.KV].share(own)
+                    self.ram[CacheKind.KV].release(node.kv.ram)
                     node.kv.ram = []
             self._let_go(held)
             done(sound)
 
-        self.lanes.copy(lambda: all(self._fetch(*move) for move in moves), attach)
+        self.transfers.copy(lambda: all(self._fetch(*move) for move in moves), attach)
 
     def trim_ram(self) -> None:
         """Keep below the limit, ahead of need."""
@@ -154,9 +154,9 @@ class Tiers:
             resumable = [i for i, node in enumerate(path) if node.state]
             if self.recurrent:
                 path = path[: resumable[-1] + 1] if resumable else []
-            wanted += [(node, Kind.KV) for node in reversed(path)]
-            wanted += [(path[i], Kind.STATE) for i in resumable[-1:]]
-        wanted += [(node, Kind.STATE) for node in nodes if node.state]
+            wanted += [(node, CacheKind.KV) for node in reversed(path)]
+            wanted += [(path[i], CacheKind.STATE) for i in resumable[-1:]]
+        wanted += [(node, CacheKind.STATE) for node in nodes if node.state]
         room = self._store.cap  # past it, older prefixes would push the newer ones out
         for node, kind in wanted:
             if room > 0 and node.copies(kind) and not node.copies(kind).saved:
@@ -164,14 +164,14 @@ class Tiers:
 
     def close(self) -> None:
         self._deadline = 0
-        self.lanes.close()
+        self.transfers.close()
         for allocator in self.ram:
             allocator.pool.clear()
 
-    def _graft(self, store: Store, root: Node) -> None:
+    def _graft(self, store: DiskStore, root: Node) -> None:
         sizes = [allocator.pool.stored_bytes for allocator in self.device]
         for age, (entry, tokens) in enumerate(store.scan(self._key_of(root), sizes)):
-            if entry.kind is Kind.KV:
+            if entry.kind is CacheKind.KV:
                 self.tree.insert(tokens[: entry.start], root)
             for node in self.tree.insert(tokens, root).upward():
                 if node.end > entry.start:
@@ -179,11 +179,11 @@ class Tiers:
                     copies.entry, copies.used = entry, age - 1e9  # older than anything in memory
 
     def _key_of(self, node: Node) -> bytes:
-        return Store.model_key(self._key, node.salt)
+        return DiskStore.model_key(self._key, node.salt)
 
     def _share(self, copies: Copies) -> None:
-        self.device[Kind.KV].share(copies.device)
-        self.ram[Kind.KV].share(copies.ram)
+        self.device[CacheKind.KV].share(copies.device)
+        self.ram[CacheKind.KV].share(copies.ram)
 
     def _hold(self, allocator: Allocator, items: list[int]) -> tuple[Allocator, list[int]]:
         return allocator, allocator.share(items)
@@ -193,7 +193,7 @@ class Tiers:
             allocator.release(items)
         self.tree.version += 1
 
-    def _sources(self, chain: Sequence[Node], kind: Kind) -> Iterator[Source]:
+    def _sources(self, chain: Sequence[Node], kind: CacheKind) -> Iterator[Source]:
         """The nearest copy of each item. A page that several nodes touch comes from the last."""
         parts: list[Source] = []
         for node in chain:
@@ -205,12 +205,12 @@ class Tiers:
             else:
                 assert copies.entry
                 first = pages.start - copies.entry.start // PAGE_TOKENS
-                items = list(range(first, first + count)) if kind is Kind.KV else [0]
+                items = list(range(first, first + count)) if kind is CacheKind.KV else [0]
                 parts.append((copies.entry, items))
         for place, group in groupby((part for part in parts if part[1]), itemgetter(0)):
             yield place, [item for _, items in group for item in items]
 
-    def _fetch(self, kind: Kind, source: Source, targets: list[int]) -> bool:
+    def _fetch(self, kind: CacheKind, source: Source, targets: list[int]) -> bool:
         (place, items), pool = source, self.device[kind].pool
         if isinstance(place, Allocator):
             _copy(place.pool, items, pool, targets)
@@ -222,13 +222,15 @@ class Tiers:
         self._store.touch([place])
         return sound
 
-    def _take_ram(self, kind: Kind, count: int) -> list[int] | None:
+    def _take_ram(self, kind: CacheKind, count: int) -> list[int] | None:
         ram, budget = self.ram[kind], self._budget
         size = count * ram.pool.item_bytes
         if size > budget.ram_limit - (budget.ram_held - self.ram_bytes):
             return None
         while (excess := budget.ram_held + size - budget.ram_limit) > 0:
-            if not (self._evict_ram(excess) or (self._ram_leaving and self.lanes.wait_for_one())):
+            if not (
+                self._evict_ram(excess) or (self._ram_leaving and self.transfers.wait_for_one())
+            ):
                 return None
         ram.trim()
         if items := ram.choose_run(count):
@@ -240,7 +242,7 @@ class Tiers:
         size -= self._ram_leaving
         if size <= 0:
             return False
-        held = [(n, kind) for n in self.tree.nodes for kind in Kind if n.copies(kind).ram]
+        held = [(n, kind) for n in self.tree.nodes for kind in CacheKind if n.copies(kind).ram]
         held.sort(key=lambda pair: (pair[0].copies(pair[1]).used, -pair[0].end))
         for node, kind in held:
             copies = node.copies(kind)
@@ -255,19 +257,19 @@ class Tiers:
         return bool(held)
 
     def _save(
-        self, node: Node, kind: Kind, *, with_device: bool = False, most: float = math.inf
+        self, node: Node, kind: CacheKind, *, with_device: bool = False, most: float = math.inf
     ) -> int:
         """Queue one file and give its size. Unsaved ancestors join it: large files read faster."""
         if not (store := self._store) or node.withdrawn:
             return 0
         chain = [node]
-        for above in list(node.upward())[1:] if kind is Kind.KV else ():
+        for above in list(node.upward())[1:] if kind is CacheKind.KV else ():
             if above.kv.saved or not (above.kv.ram or (with_device and above.kv.device)):
                 break
             chain.append(above)
         chain.reverse()
         tokens, item_bytes = node.prefix(), self.device[kind].pool.stored_bytes
-        start = chain[0].start if kind is Kind.KV else node.end - 1
+        start = chain[0].start if kind is CacheKind.KV else node.end - 1
         entry = store.entry(self._key_of(node), kind, tokens, start, item_bytes)
         if entry.size > most:
             return 0
@@ -289,7 +291,7 @@ class Tiers:
             self._ram_leaving -= leaving
             self._let_go(held)
 
-        entry.written = self.lanes.write(write, written)
+        entry.written = self.transfers.write(write, written)
         return entry.size
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from mag.engine.governor.limits import Limits, Name, recall, remember
-from mag.engine.governor.loops import LEAST_SHARE, Controller, Sample, smoothed
+from mag.engine.governor.loops import LEAST_SHARE, Controller, SensorSample, smoothed
 from mag.engine.governor.pacer import Pacer
-from mag.engine.governor.status import GovernorStatus
-from mag.engine.snapshot import Snapshot
+from mag.engine.status.governor import GovernorStatus
+from mag.engine.status.snapshot import Snapshot
 from mag.hardware.gauge import Gauge, open_gauge
 
 log = logging.getLogger(__name__)
@@ -88,14 +88,16 @@ class Governor:
             gauge = gauge or open_gauge(seen.device)
             before, wanted = wanted, self.pacer.worked + self.pacer.rested
             demand = min(1.0, (wanted - before) / (now - then))
-            sample = Sample(now - then, gauge.celsius(), gauge.watts(), demand, gauge.pressure())
+            sample = SensorSample(
+                now - then, gauge.celsius(), gauge.watts(), demand, gauge.pressure()
+            )
             then = now
             with self._lock:
                 self._controller.update(self.limits, sample)
                 self._steer()
             self._record(sample, seen.tokens_per_second)
 
-    def _record(self, sample: Sample, token_rate: float) -> None:
+    def _record(self, sample: SensorSample, token_rate: float) -> None:
         readings: dict[Name, float | None] = {"temperature": sample.heat(0), "power": sample.watts}
         self._sensed = {name for name, reading in readings.items() if reading is not None}
         watts = joules = None

@@ -15,7 +15,7 @@ _HEAT_SMOOTHING = 0.4  # seconds; thermometers give whole degrees, and ripple wi
 
 
 @dataclass(frozen=True)
-class Sample:
+class SensorSample:
     seconds: float  # since the last
     celsius: float | None
     watts: float | None  # the mean over that time
@@ -47,7 +47,7 @@ class PowerLoop:
     def __init__(self, share: float) -> None:
         self.share = _clamp(share)
 
-    def update(self, target: float, watts: float, sample: Sample) -> float:
+    def update(self, target: float, watts: float, sample: SensorSample) -> float:
         step = _POWER_RATE * min(sample.seconds, 0.5) * (target - watts) / target
         if step > 0:
             step *= sample.demand  # an idle device says nothing of what a busy one would draw
@@ -62,7 +62,7 @@ class HeatLoop:
         self._base = _clamp(share)
         self._celsius: float | None = None
 
-    def update(self, target: float, celsius: float, sample: Sample) -> float:
+    def update(self, target: float, celsius: float, sample: SensorSample) -> float:
         self._celsius = smoothed(self._celsius, celsius, sample.seconds, _HEAT_SMOOTHING)
         error = target - self._celsius
         step = _HEAT_RATE * min(sample.seconds, 0.5) * error
@@ -83,7 +83,7 @@ class Controller:
         shares |= {name: s for name, s in self.allowed.items() if getattr(limits, name) is not None}
         return min(shares.items(), key=lambda item: item[1])
 
-    def update(self, limits: Limits, sample: Sample) -> None:
+    def update(self, limits: Limits, sample: SensorSample) -> None:
         share = self.least(limits)[1]
         allowed: dict[Name, float] = {}
         if limits.power is None or sample.watts is None:

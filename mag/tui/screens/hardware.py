@@ -9,7 +9,7 @@ from textual.content import Content
 from textual.widget import Widget
 
 from mag.engine.commands import Measure
-from mag.engine.snapshot import Bandwidths, Snapshot
+from mag.engine.status.snapshot import Bandwidths, Snapshot
 from mag.tui import text, topology, wording
 from mag.tui.frame import Frame
 from mag.tui.screens.view import WIDE, View

@@ -8,7 +8,7 @@ from textual.content import Content
 from textual.widget import Widget
 
 from mag.engine.commands import Load, Unload
-from mag.engine.snapshot import ModelStatus
+from mag.engine.status.snapshot import ModelStatus
 from mag.errors import MagError
 from mag.library import STARTER, catalog
 from mag.tui import text, wording

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from textual.content import Content
 
-from mag.engine.snapshot import SessionStatus
-from mag.engine.tail import Part
+from mag.engine.status.preview import OutputSpan
+from mag.engine.status.snapshot import SessionStatus
 from mag.tui import text, wording
 from mag.tui.widgets.pane import ACCENT, MUTED, Line, Pane, labelled, wrap
 
@@ -45,7 +45,7 @@ def _drafts(session: SessionStatus) -> str:
 def _paragraphs(session: SessionStatus) -> list[tuple[str, int, str]]:
     """Each with its kind, and the number of its part."""
     paragraphs: list[tuple[str, int, str]] = []
-    for n, part in enumerate(session.parts or [Part("say", 0, len(session.output))]):
+    for n, part in enumerate(session.parts or [OutputSpan("say", 0, len(session.output))]):
         words = text.plain(session.output[part.start : part.end])
         for markup, shown in _CALL_MARKUP if part.kind == "tool" else ():
             words = markup.sub(shown, words)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from textual.content import Content
 
-from mag.engine.snapshot import SessionStatus
+from mag.engine.status.snapshot import SessionStatus
 from mag.tui import text, wording
 from mag.tui.frame import Frame
 from mag.tui.widgets.empty import empty_state

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from mag.engine.cache.store import Store
-from mag.engine.cache.tree import Kind
+from mag.engine.cache.disk_store import DiskStore
+from mag.engine.cache.radix_tree import CacheKind
 
-MODEL = Store.model_key("a model")
+MODEL = DiskStore.model_key("a model")
 TOKENS = np.arange(64 * 40, dtype=np.int32)
 
 
@@ -19,9 +19,9 @@ def noise(size, device):
 
 def test_any_range_of_pages_is_read_back_into_scattered_places(tmp_path, device):
     page = 560 << 10
-    data, store = noise(39 * page, device), Store(tmp_path, 1 << 30)
-    store.write(store.entry(MODEL, Kind.KV, TOKENS, 70, page), TOKENS, data.split(25 * page))
-    ((entry, tokens),) = Store(tmp_path, 1 << 30).scan(MODEL, [page, 0])
+    data, store = noise(39 * page, device), DiskStore(tmp_path, 1 << 30)
+    store.write(store.entry(MODEL, CacheKind.KV, TOKENS, 70, page), TOKENS, data.split(25 * page))
+    ((entry, tokens),) = DiskStore(tmp_path, 1 << 30).scan(MODEL, [page, 0])
     targets = [torch.zeros(count * page, dtype=torch.uint8, device=device) for count in (1, 30, 2)]
     assert store.read(entry, 5, targets) and (tokens == TOKENS).all()
     assert torch.equal(torch.cat(targets), data[5 * page : 38 * page])
@@ -29,8 +29,8 @@ def test_any_range_of_pages_is_read_back_into_scattered_places(tmp_path, device)
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_large_checkpoint_is_checked_to_its_last_byte(tmp_path, device, damaged):
-    data, store = noise((20 << 20) + 256, device), Store(tmp_path, 1 << 30)
-    entry = store.entry(MODEL, Kind.STATE, TOKENS, len(TOKENS) - 1, len(data))
+    data, store = noise((20 << 20) + 256, device), DiskStore(tmp_path, 1 << 30)
+    entry = store.entry(MODEL, CacheKind.STATE, TOKENS, len(TOKENS) - 1, len(data))
     store.write(entry, TOKENS, [data])
     if damaged:
         with entry.path.open("r+b") as file:
@@ -42,7 +42,7 @@ def test_a_large_checkpoint_is_checked_to_its_last_byte(tmp_path, device, damage
 
 
 def test_a_write_past_its_deadline_leaves_nothing(tmp_path):
-    store = Store(tmp_path, 1 << 30)
-    entry = store.entry(MODEL, Kind.STATE, TOKENS, len(TOKENS) - 1, 256)
+    store = DiskStore(tmp_path, 1 << 30)
+    entry = store.entry(MODEL, CacheKind.STATE, TOKENS, len(TOKENS) - 1, 256)
     store.write(entry, TOKENS, [noise(256, "cpu")], deadline=iter([1e18, 0]).__next__)
     assert entry.lost and not list(tmp_path.iterdir())

@@ -64,7 +64,7 @@ def test_after_mlx_refuses_memory_the_next_request_works(engine, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(mx, "zeros", refuse_pools)
-        patch.setattr("mag.engine.admission.PATIENCE", 0)
+        patch.setattr("mag.engine.scheduling.admission.PATIENCE", 0)
         assert "out of memory" in ask(engine, words(700, 1)).finished.error
     assert assert_as_cold(engine, words(400)).cached == 399
     with monkeypatch.context() as patch:  # to shrink takes new arrays too

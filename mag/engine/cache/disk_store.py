@@ -1,0 +1,174 @@
+"""Prefixes on disk: a file for each stretch of KV or state snapshot, under one cap for all models.
+
+Nothing here raises because of the disk: an entry that cannot be written or read is `lost`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import logging
+import math
+import os
+import shutil
+import struct
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from mag.engine.cache.disk_entry import (
+    VERSION,
+    DiskEntry,
+    check_time,
+    read_entry,
+    read_file,
+    write_file,
+)
+from mag.engine.cache.radix_tree import CacheKind, Tokens
+
+log = logging.getLogger(__name__)
+
+_LEAVE_FREE = 256 << 20  # on the disk, for other programs
+_SUFFIX = ".prefix"
+_ABANDONED = 60e9  # nanoseconds, after which a half-written file is taken for a crash's
+
+
+class DiskStore:
+    """Several processes may share a folder. The files used longest ago make room for new ones."""
+
+    def __init__(self, folder: Path, cap: int) -> None:
+        self.folder, self.cap = folder, cap
+        self.used_bytes = 0
+        self._entries: weakref.WeakValueDictionary[Path, DiskEntry] = weakref.WeakValueDictionary()
+        self._writing = threading.Lock()
+        self._warned: set[int | None] = set()  # the error numbers that the log has had
+
+    @staticmethod
+    def model_key(*facts: object) -> bytes:
+        """From everything that decides what the bytes of a page mean."""
+        return hashlib.blake2b(repr((VERSION, *facts)).encode(), digest_size=16).digest()
+
+    def scan(self, model: bytes, item_bytes: Sequence[int]) -> Iterator[tuple[DiskEntry, Tokens]]:
+        """A model's sound entries, those used longest ago first. `item_bytes` is by kind."""
+        files = self._files()
+        self.used_bytes = sum(size for _, size, _ in files)
+        for used, size, name in files:
+            path = self.folder / name
+            if path.suffix != _SUFFIX and time.time_ns() - used > _ABANDONED:
+                self._remove(path, size)
+            if not (path.name.startswith(model.hex()) and path.suffix == _SUFFIX):
+                continue
+            try:
+                with path.open("rb") as file:
+                    entry, tokens = read_entry(file.fileno(), path, model, item_bytes)
+            except (OSError, ValueError) as error:
+                self._drop(path, size, error)
+            else:
+                self._entries[path] = entry
+                yield entry, tokens
+
+    def entry(
+        self, model: bytes, kind: CacheKind, tokens: Tokens, start: int, item_bytes: int
+    ) -> DiskEntry:
+        """Names a file for `write`."""
+        name = hashlib.blake2b(struct.pack("<QI", start, kind) + tokens.tobytes(), digest_size=16)
+        path = self.folder / f"{model.hex()}-{name.hexdigest()}{_SUFFIX}"
+        entry = self._entries[path] = DiskEntry(path, model, kind, start, len(tokens), item_bytes)
+        return entry
+
+    def write(
+        self,
+        entry: DiskEntry,
+        tokens: Tokens,
+        payload: Sequence[torch.Tensor],
+        deadline: Callable[[], float] = lambda: math.inf,
+    ) -> None:
+        """Blocks, but not past the monotonic time that `deadline` gives."""
+        with self._writing:
+            try:
+                check_time(deadline)
+                self._make_room(entry.size)
+                handle, name = tempfile.mkstemp(dir=self.folder, suffix=".partial")
+                try:
+                    write_file(handle, entry, tokens, payload, deadline)
+                    Path(name).replace(entry.path)
+                finally:
+                    os.close(handle)
+                    Path(name).unlink(missing_ok=True)
+                self.used_bytes += entry.size
+            except OSError as error:
+                entry.lost = True
+                level = logging.DEBUG if error.errno in self._warned else logging.WARNING
+                log.log(
+                    level, "a prefix was not saved in %s: %s", self.folder, error.strerror or error
+                )
+                self._warned.add(error.errno)
+
+    def read(self, entry: DiskEntry, first: int, targets: Sequence[torch.Tensor]) -> bool:
+        """Fill `targets` with the entry's items from its `first` on, and say if they were sound."""
+        if entry.written:
+            entry.written.result()
+        try:
+            with entry.path.open("rb") as file:
+                read_file(file.fileno(), entry, first * entry.item_bytes, targets)
+        except (OSError, ValueError) as error:
+            entry.lost = True
+            self._drop(entry.path, entry.size, error)
+        return not entry.lost
+
+    def remove(self, entry: DiskEntry) -> None:
+        """Blocks."""
+        self._remove(entry.path, entry.size)
+
+    def touch(self, entries: Sequence[DiskEntry]) -> None:
+        """Mark entries as used, in this order."""
+        now = time.time_ns()
+        for i, entry in enumerate(entries):
+            with contextlib.suppress(OSError):
+                os.utime(entry.path, ns=(now + i, now + i))
+
+    def _files(self) -> list[tuple[int, int, str]]:
+        """Time of last use, size and name. What a crash left half written is among them.
+
+        Every write asks, while decoding may wait for it, so this makes no `Path` for each file.
+        """
+        files = []
+        with contextlib.suppress(OSError), os.scandir(self.folder) as found:
+            for file in found:
+                with contextlib.suppress(OSError):
+                    if file.name.endswith((_SUFFIX, ".partial")):
+                        status = file.stat()
+                        files.append((status.st_mtime_ns, status.st_size, file.name))
+        return sorted(files)
+
+    def _make_room(self, size: int) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files = self._files()
+        self.used_bytes = sum(size for _, size, _ in files)
+        most = min(self.cap, self.used_bytes + shutil.disk_usage(self.folder).free - _LEAVE_FREE)
+        if size > most:
+            full = errno.ENOSPC, "the disk is nearly full; free some of it, or use --disk off"
+            raise OSError(*full if size <= self.cap else (errno.EFBIG, "it is larger than --disk"))
+        for _, old_size, name in files:
+            if self.used_bytes + size <= most:
+                break
+            path = self.folder / name
+            self._remove(path, old_size)
+            if old := self._entries.get(path):
+                old.lost = True
+
+    def _drop(self, path: Path, size: int, error: Exception) -> None:
+        if not isinstance(error, FileNotFoundError):  # anyone may delete them
+            log.warning("the saved prefix %s is dropped, to be computed again: %s", path, error)
+        self._remove(path, size)
+
+    def _remove(self, path: Path, size: int) -> None:
+        with contextlib.suppress(OSError):
+            path.unlink()
+            self.used_bytes -= size

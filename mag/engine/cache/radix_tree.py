@@ -1,0 +1,190 @@
+"""Radix trees over tokens. They know where each stretch's KV and state are, and move nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+import numpy as np
+import numpy.typing as npt
+
+from mag.kernels.control import PAGE_TOKENS
+
+if TYPE_CHECKING:
+    from mag.engine.cache.disk_entry import DiskEntry
+
+Tokens = npt.NDArray[np.int32]
+
+
+class CacheKind(IntEnum):
+    KV = 0
+    STATE = 1  # a state snapshot of the recurrent layers
+
+
+@dataclass(eq=False)
+class Copies:
+    """One thing's copies in each tier. It is a user of every pool item that it lists."""
+
+    device: list[int] = field(default_factory=list)
+    ram: list[int] = field(default_factory=list)
+    entry: DiskEntry | None = None  # a KV entry may cover neighbouring nodes too
+    used: float = 0.0  # monotonic seconds
+    sound: bool = False  # a reply that went by it has had finite logits to its end
+
+    @property
+    def saved(self) -> bool:
+        return self.entry is not None and not self.entry.lost
+
+    def __bool__(self) -> bool:
+        return bool(self.device or self.ram) or self.saved
+
+
+@dataclass(eq=False)
+class Node:
+    """Positions `start` to `end`, with every page that they touch.
+
+    Each page is valid from its own beginning, so where a node starts inside a page, its first page
+    is the parent's last or a copy of it. KV is on the device only if the parent's is.
+    """
+
+    parent: Node | None
+    start: int
+    tokens: Tokens
+    children: dict[int, Node] = field(default_factory=dict)  # by first token
+    kv: Copies = field(default_factory=Copies)
+    state: Copies = field(default_factory=Copies)  # after `end` tokens
+    owner: str = ""  # the conversation that made the state snapshot
+    pins: int = 0  # leases that reach this node or go past it
+    salt: str = ""  # that of its root
+    withdrawn: int = 0  # if not 0, no match finds it, and it goes with its last lease
+
+    @property
+    def key(self) -> int:
+        """Among its parent's children. No token is negative."""
+        return -self.withdrawn or int(self.tokens[0])
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def pages(self) -> range:
+        """Page numbers, as a session counts them."""
+        return range(self.start // PAGE_TOKENS, pages_for(self.end))
+
+    def copies(self, kind: CacheKind) -> Copies:
+        return self.kv if kind is CacheKind.KV else self.state
+
+    def upward(self) -> Iterator[Node]:
+        """This node and its ancestors, without the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
+
+    def path(self) -> list[Node]:
+        return list(self.upward())[::-1]
+
+    def prefix(self) -> Tokens:
+        return np.concatenate([node.tokens for node in self.path()])
+
+    def device_pages(self) -> int:
+        """Without a first page that is also the parent's last."""
+        pages, above = self.kv.device, self.parent.kv.device if self.parent else []
+        return len(pages) - bool(pages and above and pages[0] == above[-1])
+
+
+class RadixTree:
+    def __init__(self, share: Callable[[Copies], None]) -> None:
+        """`share` adds a user to the items of some copies."""
+        self.roots: dict[str, Node] = {}  # by cache salt, so that no match crosses between them
+        self.nodes: dict[Node, None] = {}  # all but the roots, in a repeatable order
+        self.version = 0  # rises whenever what is on the device, or who uses it, changes
+        self._share = share
+
+    def root(self, salt: str) -> Node:
+        if salt not in self.roots:
+            self.roots[salt] = Node(None, 0, np.zeros(0, np.int32), salt=salt)
+        return self.roots[salt]
+
+    def walk(self, tokens: Tokens, node: Node) -> Iterator[tuple[Node, int]]:
+        """The nodes below `node` that `tokens` enter, each with the position matched so far."""
+        while node.end < len(tokens) and (child := node.children.get(int(tokens[node.end]))):
+            matched = child.start + common_length(child.tokens, tokens[child.start :])
+            yield child, matched
+            if matched < child.end:
+                return
+            node = child
+
+    def insert(self, tokens: Tokens, node: Node) -> Node:
+        """The node below `node` that ends where `tokens` do. What is new has no copies yet."""
+        for child, matched in list(self.walk(tokens, node)):
+            node = self.split(child, matched)
+        if node.end < len(tokens):
+            node = self._adopt(Node(node, node.end, tokens[node.end :].copy()))
+        return node
+
+    def split(self, node: Node, at: int) -> Node:
+        """The node that ends at `at`. `node` itself keeps its end, and so its meaning."""
+        if at == node.end:
+            return node
+        cut, first = at - node.start, node.pages.start
+        above, below = pages_for(at) - first, at // PAGE_TOKENS - first
+        kv = node.kv
+        self._share(Copies(kv.device[below:above], kv.ram[below:above]))
+        upper = self._adopt(Node(node.parent, node.start, node.tokens[:cut], pins=node.pins))
+        upper.kv = Copies(kv.device[:above], kv.ram[:above], kv.entry, kv.used, kv.sound)
+        kv.device, kv.ram = kv.device[below:], kv.ram[below:]
+        node.parent, node.start, node.tokens = upper, at, node.tokens[cut:]
+        self._adopt(node)
+        return upper
+
+    def withdraw(self, top: Node) -> list[Node]:
+        """Hide a node and all below it from matches, and list them."""
+        nodes = [top]
+        for node in nodes:
+            assert node.parent is not None
+            nodes += node.children.values()
+            del node.parent.children[node.key]
+            node.withdrawn = self.version = self.version + 1
+            node.parent.children[node.key] = node
+        return nodes
+
+    def pin(self, node: Node, change: int, now: float) -> None:
+        for step in node.upward():
+            step.pins += change
+            step.kv.used = now
+        self.version += 1
+
+    def prune(self, node: Node) -> None:
+        """Remove `node` if it is a leaf with nothing left, and likewise its ancestors."""
+        while node.parent is not None and node in self.nodes:
+            if node.children or node.pins or node.kv or node.state:
+                break
+            del node.parent.children[node.key], self.nodes[node]
+            node = node.parent
+        self.version += 1
+
+    def sweep(self) -> None:
+        """Remove the leaves whose last copy was a file that has since been lost."""
+        for node in [n for n in self.nodes if not (n.children or n.pins or n.kv or n.state)]:
+            self.prune(node)
+
+    def _adopt(self, node: Node) -> Node:
+        assert node.parent is not None
+        node.parent.children[node.key], node.salt = node, node.parent.salt
+        self.nodes[node] = None
+        self.version += 1
+        return node
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def common_length(a: Tokens, b: Tokens) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length

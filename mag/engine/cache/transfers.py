@@ -1,0 +1,91 @@
+"""Transfers run in the background, and their books are closed on the engine's thread."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+import torch
+
+from mag.kernels.backend import Backend
+
+T = TypeVar("T")
+
+
+class Transfers:
+    """Two queues, so that a slow disk write never holds up a session's restore.
+
+    Work begins after the steps and the copies that were queued before it.
+    """
+
+    def __init__(self, backend: Backend[Any], wake: Callable[[], None]) -> None:
+        self._backend, self._wake = backend, wake
+        self._copies = ThreadPoolExecutor(1, thread_name_prefix="mag-transfer")
+        self._writes = ThreadPoolExecutor(1, thread_name_prefix="mag-save")
+        self._last_copy: Future[Any] | None = None
+        self._pending: dict[Future[Any], Callable[[Any], None]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._pending)
+
+    def copy(self, work: Callable[[], T], done: Callable[[T], None]) -> Future[T]:
+        self._last_copy = future = self._submit(self._copies, work, done, None)
+        return future
+
+    def write(self, work: Callable[[], T], done: Callable[[T], None]) -> Future[T]:
+        return self._submit(self._writes, work, done, self._last_copy)
+
+    def poll(self) -> bool:
+        """Call `done` for the work that has ended, and say whether there was any.
+
+        Work that failed raises every time: the first caller may be another model, short of room.
+        """
+        ended = [future for future in self._pending if future.done()]
+        for future in ended:
+            result = future.result()
+            self._pending.pop(future)(result)
+        return bool(ended)
+
+    def wait_for_one(self) -> bool:
+        """False if there was nothing to wait for."""
+        wait(self._pending, return_when=FIRST_COMPLETED)
+        return self.poll()
+
+    def close(self) -> None:
+        """Work that has not begun is dropped."""
+        for lane in (self._writes, self._copies):
+            lane.shutdown(cancel_futures=True)
+        self._pending.clear()
+
+    def _submit(
+        self,
+        lane: ThreadPoolExecutor,
+        work: Callable[[], T],
+        done: Callable[[T], None],
+        after: Future[Any] | None,
+    ) -> Future[T]:
+        fence, wake = self._backend.fence(), self._wake
+
+        def run() -> T:
+            fence.wait()
+            if after:
+                after.result()
+            return work()
+
+        future = lane.submit(run)
+        self._pending[future] = done
+        future.add_done_callback(lambda _: wake())
+        return future
+
+
+def beside_steps(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """Lets a copy go ahead of queued steps, once a fence has shown that they are not in its way."""
+    if not tensor.is_cuda:
+        return contextlib.nullcontext()
+    torch.cuda.set_device(tensor.device)  # or a new thread would open a context on GPU 0
+    # Streams come from a pool for each priority, and graphs are captured on one of the usual.
+    stream = torch.cuda.Stream(tensor.device, priority=-1)
+    return torch.cuda.stream(stream)

@@ -1,0 +1,271 @@
+"""The engine's thread, which alone touches the device. Others reach it through its inbox."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from mag.engine.commands import Cancel, Pause, Resume
+from mag.engine.errors import EngineStoppedError, QueueFullError, one_line
+from mag.engine.governor.governor import Governor
+from mag.engine.idle_tasks import IdleTasks
+from mag.engine.lifecycle.manager import ManagedModel, ModelManager
+from mag.engine.lifecycle.registry import ModelRegistry
+from mag.engine.options import EngineOptions
+from mag.engine.reporting.publisher import StatusPublisher
+from mag.engine.scheduling.sequence import Sequence
+from mag.errors import MagError
+
+log = logging.getLogger(__name__)
+
+_SNAPSHOT_SECONDS = 0.1
+_MOST_PREWARMS = 16  # waiting, for one model
+
+
+class EngineCore:
+    def __init__(self, options: EngineOptions) -> None:
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.registry = ModelRegistry(options, self.wake)
+        self.governor = Governor(options.memory, options.limits)
+        self.publisher = StatusPublisher(options, self.registry, self.governor)
+        self.manager = ModelManager(options, self.wake, self._serve)
+        self.manager.cap_memory(self.governor.limits.memory)
+        self.idle_tasks = IdleTasks(self.manager, self.publisher)
+        self._options = options
+        self._door = threading.Lock()  # guards the two fields below
+        self._closed: str | None = None
+        self._accepted = 0  # requests that have not finished
+        self._seqs: list[Sequence] = []
+        self._published = 0.0
+        self._stale = True
+
+    def post(self, action: Callable[[], None], requests: int = 0) -> None:
+        """From any thread. An action that gets in is run, even if the engine stops first."""
+        with self._door:
+            if self._closed:
+                raise EngineStoppedError(self._closed)
+            if requests and self._accepted + requests > self._options.queue:
+                raise QueueFullError(f"{self._accepted} requests are in the queue: try again soon")
+            self._accepted += requests
+            self._inbox.put(action)
+
+    def wake(self) -> None:
+        self._inbox.put(lambda: None)
+
+    def stop(self) -> None:
+        """From any thread."""
+        self.manager.stopping = True
+        self.wake()
+
+    def run(self) -> None:
+        self.publisher.health = "ok"
+        self.governor.start(lambda: self.publisher.snapshot)
+        pacer = self.governor.pacer
+        try:
+            while not self.manager.stopping:
+                busy = self._serve()
+                if moved := self.manager.advance():
+                    pacer.count(time.monotonic(), busy=False)  # loading is not paced
+                if pacer.resting:
+                    self._wait(min(pacer.rest_left, _SNAPSHOT_SECONDS))
+                elif self.idle_tasks.advance() or busy:
+                    self._pace()
+                elif not moved:
+                    self._wait(_SNAPSHOT_SECONDS)
+            self.close()
+        except BaseException as error:  # nothing may be left waiting for a dead thread
+            log.exception("the engine failed")
+            self.publisher.health, self.publisher.error = (
+                "failed",
+                f"{one_line(error)}; restart mag",
+            )
+            self._abort(f"the engine failed: {self.publisher.error}")
+        finally:
+            self.governor.stop()
+
+    def close(self) -> None:
+        """Cancel every sequence, then save and unload."""
+        self._shut("the engine has stopped")
+        for seq in self._seqs:
+            self.cancel(seq)
+        self._show()
+        self.manager.close()
+        self.publisher.health, self._stale = "stopped", True
+        self._show()
+
+    def enqueue(self, *seqs: Sequence) -> None:
+        self._seqs += seqs
+        for seq in seqs:
+            managed = self.manager.of(seq.model)
+            prewarms = [
+                j for j in self._seqs if j.prewarm and j.model is seq.model and j is not seq
+            ]
+            for i, other in enumerate(reversed(prewarms)):
+                if (seq.owner and other.owner == seq.owner) or i + 1 >= _MOST_PREWARMS:
+                    self.cancel(other)  # what it has read stays in the cache
+            if seq.prewarm and managed.state != "ready":
+                seq.finish("cancelled")
+                continue
+            if not seq.prewarm:
+                self.publisher.conversations.add(seq)
+            managed.waiting.append(seq)
+            managed.waiting.sort(key=lambda seq: seq.number)
+            if managed.runner:
+                managed.runner.admission.due = True
+
+    def cancel(self, seq: Sequence) -> None:
+        managed = self.manager.of(seq.model)
+        if seq.phase == "queued":
+            managed.waiting.remove(seq)
+            seq.finish("cancelled")
+            self.manager.look_again()
+        elif seq.phase != "done" and (runner := managed.runner):
+            self._guarded(managed, lambda: runner.end(seq, "cancelled"))
+
+    def steer(self, command: Pause | Resume | Cancel) -> None:
+        if not (conversation := self.publisher.conversations.by_id.get(command.session)):
+            return
+        seq = conversation.seq
+        seq.paused = conversation.paused = isinstance(command, Pause)
+        managed = self.manager.of(seq.model)
+        if isinstance(command, Cancel):
+            self.cancel(seq)
+        elif seq.paused and seq.lease and (runner := managed.runner) and seq.phase != "done":
+            self._guarded(managed, lambda: runner.suspend(seq))
+        self.manager.look_again()
+
+    def _serve(self) -> bool:
+        """Take messages, give each loaded model a turn, and report. True if any had work."""
+        while not self._inbox.empty():
+            self._obey(self._inbox.get())
+        self.manager.set_barriers()
+        busy, pacer = False, self.governor.pacer
+        if pacer.resting:
+            pacer.count(time.monotonic(), busy=False)
+        for managed in list(self.manager.models.values()):
+            if managed.runner and managed.state != "failed" and not pacer.resting:
+                busy |= bool(self._guarded(managed, managed.runner.step))
+        if busy:
+            self._pace()
+        elif not pacer.resting:
+            pacer.count(time.monotonic(), busy=False)
+        self._show()
+        return busy
+
+    def _pace(self) -> None:
+        """Book the work just done. A rest begins only once the device has nothing queued."""
+        pacer = self.governor.pacer
+        pacer.count(time.monotonic(), busy=True)
+        if pacer.share >= 1:
+            return
+        models = self.manager.models.values()
+        runners = {r: r.runner for r in models if r.runner and r.state != "failed"}
+        # A prefill step can be a whole burst by itself, so nothing is queued behind one.
+        if pacer.tired or any(j.phase == "prefill" for r in runners.values() for j in r.running):
+            for managed, runner in runners.items():
+                self._guarded(managed, runner.drain)
+            pacer.count(time.monotonic(), busy=True)
+            if pacer.tired:
+                pacer.rest()
+
+    def _wait(self, seconds: float) -> None:
+        self._show()
+        with contextlib.suppress(Empty):
+            self._obey(self._inbox.get(timeout=seconds))
+        self.governor.pacer.count(time.monotonic(), busy=False)
+
+    def _obey(self, action: Callable[[], None]) -> None:
+        action()
+        self._stale = True
+
+    def _guarded(self, managed: ManagedModel, work: Callable[[], bool | None]) -> bool | None:
+        """A fault costs the model's requests and its cache. The next request loads it anew."""
+        try:
+            return work()
+        except Exception as error:
+            self.publisher.error = self.manager.fail(managed, error)
+        return True
+
+    def _show(self) -> None:
+        """The snapshot goes out before the events, so that whoever gets one finds it up to date."""
+        now, seqs, ended = time.monotonic(), self._seqs, False
+        for seq in seqs:
+            if seq.phase is not seq.shown:
+                seq.shown, self._stale = seq.phase, True
+                if seq.phase == "done":
+                    ended = True
+                    self._count_out(seq)
+        if self._stale or self.manager.changed or now - self._published > _SNAPSHOT_SECONDS:
+            self._stale = self.manager.changed = False
+            self._published = now
+            self.publisher.publish(self.manager)
+            self._answer_loads()
+        for seq in seqs:
+            if seq.events:
+                self._deliver(seq)
+        if ended:
+            self._seqs = [seq for seq in seqs if seq.shown != "done"]
+
+    def _count_out(self, seq: Sequence) -> None:
+        if not seq.prewarm:
+            self.publisher.count(seq)
+            log.info(
+                "%.80s: %d tokens in (%d cached), %d out in %.1f s, %s",
+                seq.request.agent or "a request",
+                seq.prompt_tokens,
+                seq.cached_tokens or 0,
+                seq.output_tokens,
+                time.monotonic() - seq.submitted,
+                seq.finish_reason,
+            )
+            with self._door:
+                self._accepted -= 1
+        elif seq.node:
+            for conversation in self.publisher.conversations.named(seq)[:1]:
+                conversation.node = seq.node
+
+    def _deliver(self, seq: Sequence) -> None:
+        events, seq.events = seq.events, []
+        try:
+            if seq.sink:
+                seq.sink(events)
+        except Exception:
+            log.exception("a request's receiver failed, so the request is cancelled")
+            seq.sink = None
+            self._inbox.put(lambda: self.cancel(seq))
+        if seq.phase == "done":
+            seq.forget_caller()
+
+    def _answer_loads(self) -> None:
+        for managed in self.manager.models.values():
+            while managed.loaded and (managed.load_asked == math.inf or self._closed):
+                future = managed.loaded.pop()
+                if managed.state == "ready":
+                    future.set_result(None)
+                else:
+                    reason = managed.error or self._closed or "the load was given up"
+                    future.set_exception(MagError(reason))
+
+    def _shut(self, reason: str) -> None:
+        with self._door:
+            self._closed = reason
+        self.registry.abandon(None)
+        while not self._inbox.empty():
+            self._obey(self._inbox.get())
+
+    def _abort(self, reason: str) -> None:
+        """Trusts as little as it can of the state that a fault left behind."""
+        while not (self._closed and self._inbox.empty()):
+            with contextlib.suppress(Exception):
+                self._shut(reason)
+        self.publisher.announce()
+        for seq in self._seqs:
+            if seq.phase != "done":
+                seq.finish("error", reason)
+            self._deliver(seq)
+        self._answer_loads()

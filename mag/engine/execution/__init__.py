@@ -1,0 +1,1 @@
+"""Runs a loaded model's steps: continuous batching, chunked prefill and sampling."""

@@ -1,0 +1,1 @@
+"""Which models are served, which of them are loaded, and all that a loaded one owns."""

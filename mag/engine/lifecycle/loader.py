@@ -1,0 +1,222 @@
+"""Puts a model on the device, and takes it off again. This is where torch comes in."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import logging
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any
+
+import mag
+from mag import paths
+from mag.engine.cache.budget import MemoryBudget, size_text
+from mag.engine.cache.disk_store import DiskStore
+from mag.engine.cache.prefix_cache import PrefixCache
+from mag.engine.cache.radix_tree import pages_for
+from mag.engine.cache.tiers import Tiers
+from mag.engine.execution.runner import ModelRunner
+from mag.engine.options import EngineOptions
+from mag.engine.placement.placer import Placer
+from mag.engine.scheduling.sequence import Sequence
+from mag.engine.spec import DrafterSpec, ModelSpec
+from mag.engine.speculative.draft_model import LANES, DraftModel
+from mag.engine.speculative.drafter import Drafter, GrammarDrafter
+from mag.engine.speculative.learned import LearnedDrafter
+from mag.engine.speculative.suffix import SuffixDrafter
+from mag.engine.status.snapshot import ModelState
+from mag.errors import OutOfMemoryError
+from mag.kernels.backend import Activations, Backend
+from mag.kernels.executor import Executor, Split, stand_ins
+from mag.kernels.graph import Graph
+from mag.kernels.placement import scratch_bytes
+from mag.kernels.select import executor_for
+from mag.kernels.tuner import Tuner
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[ModelState, int, int], bool]  # may raise; True if it has other work to do
+_LEAST_PAGES, _CHECKPOINTS = 16384, 256  # addresses for the cache; memory comes only with use
+_DRAFTER_ROOM = 2 << 30  # bytes for scratch and sessions that an optional drafter must leave
+
+
+@functools.cache
+def _freeze_imports() -> None:
+    """A full collection that had to visit all of torch's objects would stall a reply."""
+    gc.freeze()
+
+
+class ModelLoader:
+    """The backend, with the budget and the store that all its models share."""
+
+    def __init__(self, options: EngineOptions, wake: Callable[[], None]) -> None:
+        self._options, self._wake = options, wake
+        self._activations: Activations = (
+            "f16" if options.quantize == "none" else options.activations
+        )
+        self._placer = Placer(options, self._activations)
+        self.backend: Backend[Any] = self._placer.home
+        self.name = "mlx" if self.backend.name == "mlx" else str(self.backend.device)
+        _freeze_imports()
+        self.budget = MemoryBudget(self.backend, options)
+        folder = options.store or paths.cache_dir() / "prefixes"
+        self.store = DiskStore(folder, options.disk) if options.disk else None
+
+    def load(
+        self, model: ModelSpec, waiting: list[Sequence], report: Report
+    ) -> tuple[ModelRunner, Tuner]:
+        """Every size of step is built before this returns, so that no request waits for one."""
+        options, budget, drafter = self._options, self.budget, self._drafter(model)
+        graphs = _graphs(model, drafter)
+        total = sum(graph.weight_bytes for graph in graphs)
+        beside = sum(graph.weight_bytes for graph in graphs[1:])
+        # As if alone: other models make way sooner than this one is split for want of their room.
+        others = sum(cache.fixed_bytes + cache.pinned_bytes() for cache in budget.caches)
+        placed = self._placer.place(model, graphs[0], budget, beside - others)
+        needed = placed.home_bytes + beside
+        scratch = int(scratch_bytes(needed, on_gpu=not budget.on_host))
+        budget.make_room(needed)
+        if budget.held + needed > budget.limit:
+            raise self._too_large(model, needed)
+
+        def book(size: int) -> None:
+            """Other models run meanwhile, and would fill the room that is still needed."""
+            budget.loading = size
+            budget.make_room(max(0, needed + scratch - size))
+            if budget.held > budget.limit:
+                raise self._too_large(model, max(size, needed))
+
+        def building(state: ModelState, done: int, total: int) -> bool:
+            book(needed + sum(each.scratch_bytes for each in executors))
+            return report(state, done, total)
+
+        def progress(done: int) -> None:
+            book(min(loaded + done, needed))
+            report("loading", min(loaded + done, total), total)
+
+        try:
+            loaded = 0
+            progress(0)
+            pages = max(_LEAST_PAGES, options.sessions * pages_for(model.max_context))
+            executor = self._executor(
+                graphs[0], model.max_context, options.sessions, pages, placed.split
+            )
+            executors, smaller = [executor], None
+            if drafter and len(graphs) > 1:
+                transfers = min(LANES, options.sessions)
+                executors.append(self._executor(drafter.graph, drafter.context, transfers))
+                smaller = DraftModel(executors[1], budget, model.vocabulary)
+            tuner = Tuner(executor, afresh=options.untuned)
+            futures = {f for each in executors for s in each.shapes for f in each.compile(s)}
+            for each in executors:
+                each.load(progress)
+                loaded = total - beside
+            self._build(executors, futures, building)
+            _ = model.tokenizer  # or it would be read later, from files that may have changed
+        finally:
+            budget.loading = 0
+        facts = [model.checkpoint.identity, options.kv, self._activations, self.backend.fingerprint]
+        facts += filter(None, [placed.key])
+        if drafter and not smaller:  # its keys and values are in the pages too
+            facts += [drafter.name, drafter.checkpoint.identity]
+        tiers = Tiers(
+            executor, budget, self.store, DiskStore.model_key(mag.__version__, *facts), self._wake
+        )
+        cache = PrefixCache(executor, tiers, budget, placed, smaller)
+        drafters = _drafters(cache, drafter) if options.draft != "off" else []
+        runner = ModelRunner(executor, cache, budget, waiting, drafters)
+        budget.caches.append(cache)
+        self._trim()
+        budget.make_room()
+        if budget.held > budget.limit:
+            self.unload(runner, tuner)
+            raise self._too_large(model, cache.fixed_bytes)
+        budget.spend_spare()
+        return runner, tuner
+
+    def unload(self, runner: ModelRunner, tuner: Tuner) -> None:
+        """Call `give_back` once the last reference to either has gone."""
+        self.budget.caches.remove(runner.cache)
+        runner.cache.tiers.close()
+        tuner.close()
+        for executor in runner.cache.executors:
+            executor.close()
+
+    def give_back(self) -> None:
+        """Free what is left of an unloaded model, or of a load that failed."""
+        gc.collect()
+        self._trim()
+
+    def rest(self) -> None:
+        """Let go of the backends' helpers. The next use starts them again."""
+        self._placer.idle()
+
+    def close(self) -> None:
+        self._placer.close()
+
+    def _trim(self) -> None:
+        """Return what the backend and the C library keep for later."""
+        self.rest()
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
+        self.budget.measure(overhead=True)
+
+    def _drafter(self, model: ModelSpec) -> DrafterSpec | None:
+        drafter = model.drafter
+        if drafter and drafter.optional:
+            size = sum(graph.weight_bytes for graph in _graphs(model, drafter))
+            if size + min(_DRAFTER_ROOM, size) > self.budget.unpinned():
+                log.warning("%s loads without its drafter, for want of memory", model.id)
+                return None
+        return drafter
+
+    def _executor(
+        self,
+        graph: Graph,
+        context: int,
+        slots: int,
+        pages: int | None = None,
+        split: Split | None = None,
+    ) -> Executor:
+        return executor_for(
+            self.backend,
+            graph,
+            stand_ins(graph),
+            kv=self._options.kv,
+            context=context,
+            slots=slots,
+            pages=pages,
+            checkpoints=_CHECKPOINTS,
+            split=split,
+        )
+
+    def _build(self, executors: list[Executor], futures: set[Future[Any]], report: Report) -> None:
+        shapes = [(executor, shape) for executor in executors for shape in executor.shapes]
+        total, pending = len(futures) + len(shapes), futures
+        while pending:
+            busy = report("compiling", len(futures) - len(pending), total)
+            pending = wait(pending, timeout=0 if busy else 0.05).not_done
+        for built, (executor, shape) in enumerate(shapes):
+            report("compiling", len(futures) + built, total)
+            executor.build(shape)
+
+    def _too_large(self, model: ModelSpec, size: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"out of memory: {model.id} needs {size_text(size)}, but {self.budget.figures()}; "
+            "choose a smaller model or quantisation, or allow more memory"
+        )
+
+
+def _graphs(model: ModelSpec, drafter: DrafterSpec | None) -> list[Graph]:
+    """The model's, which holds a learned drafter too, and then that of a smaller model."""
+    if drafter is None:
+        return [model.graph]
+    return [drafter.graph] if drafter.graph.drafts else [model.graph, drafter.graph]
+
+
+def _drafters(cache: PrefixCache, served: DrafterSpec | None) -> list[Drafter]:
+    free = [GrammarDrafter(), SuffixDrafter()]
+    return [*free, cache.smaller or LearnedDrafter(served.name, cache)] if served else free

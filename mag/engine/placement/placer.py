@@ -1,0 +1,198 @@
+"""Chooses a layout for a model about to load, from what the devices have free and can do."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mag.engine.cache.budget import MemoryBudget
+from mag.engine.options import EngineOptions
+from mag.engine.placement import probe
+from mag.engine.spec import ModelSpec
+from mag.errors import MagError
+from mag.hardware import available_memory, bandwidth, describe, memory_limit, usable_gpus
+from mag.kernels import ops, placement, select
+from mag.kernels.backend import Activations, Backend
+from mag.kernels.executor import Guest, Split
+from mag.kernels.graph import Graph
+from mag.kernels.pieces import Piece, cut
+from mag.kernels.placement import Device, Layout
+from mag.kernels.relay import Where
+from mag.kernels.weights import Weight
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_PLAN = 1024  # tokens of context, where the usual plan does not fit
+_PROBED_BYTES = 512 << 20
+_FOR_SESSIONS = 0.15  # of the RAM that is spare, beside a cache of experts from disk
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`layout` is `None` for a model that is whole on its device."""
+
+    home_bytes: int  # of weights
+    layout: Layout | None = None
+    split: Split = field(default_factory=Split)
+    ram_bytes: int = 0  # that it may take beside a GPU
+    key: str = ""  # what the format of its pages and states depends on
+
+
+class Placer:
+    def __init__(self, options: EngineOptions, activations: Activations) -> None:
+        self._options, self._activations = options, activations
+        self._names = options.device.split(",")
+        self._asked = len(self._names) > 1  # for each of these devices to get a part
+        if options.device == "auto":
+            machine = describe()
+            self._names = [f"cuda:{gpu.index}" for gpu in usable_gpus(machine.gpus)] or ["auto"]
+            for card in machine.passed_over:
+                log.warning("%s", card)
+        self._names.sort(key=lambda name: name == "cpu")
+        self._with_cpu = self._asked and self._names[-1] == "cpu"
+        self._names = self._names[: len(self._names) - self._with_cpu]
+        self._backends: dict[int, Backend[Any]] = {}  # by place in `_names`; the CPU's is at -1
+        self.home = self._backend(0)
+
+    def place(
+        self, model: ModelSpec, graph: Graph, budget: MemoryBudget, beside: int = 0
+    ) -> Placement:
+        """`beside`: bytes that must stay free at home. What fits nowhere is left whole."""
+        whole = Placement(graph.weight_bytes)
+        outside, inside = cut(graph)
+        pieces = [Piece.of(steps, self._options.kv) for steps in (outside, *inside)]
+        scratch = placement.scratch_bytes(whole.home_bytes, on_gpu=not budget.on_host)
+        room = budget.unpinned() - (budget.limit - budget.soft_limit) - scratch - beside
+        context = min(model.max_context, placement.PLANNED_TOKENS)
+        alone = budget.on_host and not self._asked
+        can_spill = self.home.name == "cpu" and any(piece.experts for piece in pieces)
+        fits = sum(piece.size(context) for piece in pieces) <= room
+        if (fits and not self._asked) or (alone and not can_spill):
+            return whole
+
+        host, gpus = self._host(model, room if alone else None, scratch), list[Device]()
+        layout = self._solved(pieces, [], host, context) if alone else None
+        for number in range(0 if alone else len(self._names)):
+            gpus.append(self._measured(number, None if number else room, scratch))
+            layout = self._solved(pieces, gpus, host, context)
+            if layout and layout.managed and not self._asked:
+                break
+        if layout is None and self._asked:
+            raise MagError(
+                f"{model.id} cannot be split over {self._options.device}: each needs a layer, and "
+                "all must fit; name other devices, or use --device auto"
+            )
+        if layout is None or layout.whole:
+            return whole
+        lines = "; ".join(layout.lines())
+        if layout.managed or self._asked:
+            log.info("%s: %s", model.id, lines)
+        else:
+            log.warning("%s does not fit in the free memory, and is slower: %s", model.id, lines)
+        return self._realised(model, graph, layout)
+
+    def idle(self) -> None:
+        for backend in self._backends.values():
+            backend.idle()
+
+    def close(self) -> None:
+        for backend in self._backends.values():
+            backend.close()
+
+    def _backend(self, number: int) -> Backend[Any]:
+        if number not in self._backends:
+            name = self._names[number] if number >= 0 else "cpu"
+            self._backends[number] = select.open_backend(name, self._activations)
+        return self._backends[number]
+
+    def _solved(
+        self, pieces: Sequence[Piece], gpus: Sequence[Device], host: Device, context: int
+    ) -> Layout | None:
+        rest, *layers = pieces
+        wanted = {"all_gpus": self._asked, "with_cpu": self._with_cpu}
+        plans = (context, min(context, _SHORTEST_PLAN))
+        found = (placement.solve(rest, layers, gpus, host, n, **wanted) for n in plans)
+        return next(filter(None, found), None)
+
+    def _host(self, model: ModelSpec, room: float | None, scratch: float) -> Device:
+        """With no `room` given, it has the RAM that is free, within `--ram`."""
+        if room is None:
+            free, cap = available_memory() - 0.1 * memory_limit(), self._options.ram
+            room = (free if cap is None else min(free, cap)) - scratch / 4
+        probed = int(min(room / 2, _PROBED_BYTES))
+        return placement.cpu(room, bandwidth.of_ram(probed), bandwidth.of_disk(model.path))
+
+    def _measured(self, number: int, room: float | None, scratch: float) -> Device:
+        """With no `room` given, it has what is free. One that cannot be opened has none."""
+        try:
+            backend = self._backend(number)
+        except (MagError, RuntimeError) as error:
+            if self._asked:
+                raise
+            log.warning("%s is left out: %s", self._names[number], str(error).partition("\n")[0])
+            return placement.gpu(self._names[number], 0, None, None)
+        speeds = probe.on_gpu(backend)
+        backend.idle()
+        if room is None:
+            cap = (self._options.memory or float("inf")) - backend.overhead_bytes()
+            room = min(0.97 * backend.free_bytes(), cap) - scratch
+        index = backend.device.index
+        unified = any(gpu.unified_memory for gpu in describe().gpus if gpu.index == index)
+        return placement.gpu(str(backend.device), room, *speeds, unified=unified)
+
+    def _realised(self, model: ModelSpec, graph: Graph, layout: Layout) -> Placement:
+        """The devices that got nothing get no shard."""
+        cpu = len(layout.devices) - 1
+        used = sorted({0, *(number for place in layout.places for number in place[:2])})
+        backends = [self._backend(-1 if 0 < number == cpu else number) for number in used]
+        owners, spilled = _owners(graph, layout, used)
+        identity = model.checkpoint.identity
+        spills = {shard: backends[shard].spill(own, identity) for shard, own in spilled.items()}
+        guests, for_prefixes = [], layout.spare[cpu]
+        for shard, number in list(enumerate(used))[1:]:
+            spare = layout.spare[number]
+            if spill := spills.get(shard):
+                spill.resize(spare * (1 - _FOR_SESSIONS))
+                spare, for_prefixes = spare - spill.cache_bytes, 0
+            elif number == cpu:
+                spare = for_prefixes = spare / 2
+            guests.append(Guest(backends[shard], layout.sessions[number] + spare))
+        where = _where(owners)
+        away = {weight for spill in spills.values() for weight in spill.weights}
+        own = sum(w.nbytes for w in graph.weights if not where.get(w) and w not in away)
+        shards = [used.index(place.device) for place in layout.places]
+        return Placement(
+            own + (spills[0].least_bytes if 0 in spills else 0),
+            layout,
+            Split(guests, where, spills),
+            int(layout.devices[cpu].room - for_prefixes) if cpu else 0,
+            f"{shards} {[backend.fingerprint for backend in backends]}" if any(shards) else "",
+        )
+
+
+def _owners(
+    graph: Graph, layout: Layout, used: Sequence[int]
+) -> tuple[dict[ops.Op, int], dict[int, list[ops.Experts]]]:
+    """Each op's shard, and each shard's spilled experts. `used` has the shards' devices."""
+    outside, inside = cut(graph)
+    owners, spilled = dict.fromkeys(outside, 0), defaultdict(list)
+    for place, steps in zip(layout.places, inside, strict=True):
+        for op in steps:
+            owners[op] = used.index(place.experts if isinstance(op, ops.Experts) else place.device)
+            if place.spilled and isinstance(op, ops.Experts):
+                spilled[owners[op]].append(op)
+    return owners, spilled
+
+
+def _where(owners: Mapping[ops.Op, int]) -> Where:
+    """A store is where it is written. A small weight that shards share is on all of them."""
+    shards: dict[Weight | ops.KVCache, set[int]] = defaultdict(set)
+    for op, shard in owners.items():
+        for weight in op.find(Weight):
+            shards[weight].add(shard)
+        for kv_cache in op.find(ops.KVCache) if op.appends_to else ():
+            shards[kv_cache].add(shard)
+    return {part: min(own) for part, own in shards.items() if len(own) == 1}

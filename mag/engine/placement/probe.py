@@ -1,0 +1,42 @@
+"""Measures how fast bytes move on this machine. It takes about a second."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mag.engine.errors import one_line
+from mag.engine.status.snapshot import Bandwidths
+from mag.hardware import bandwidth
+
+if TYPE_CHECKING:
+    from mag.kernels.backend import Backend
+
+log = logging.getLogger(__name__)
+
+_COPY_BYTES = 64 << 20
+
+
+def on_host(model: Path | None) -> Bandwidths:
+    """On any thread."""
+    return Bandwidths(bandwidth.of_ram(), bandwidth.of_disk(model) if model else None)
+
+
+def on_gpu(backend: Backend[Any]) -> tuple[float | None, float | None]:
+    """Reading its own memory, and copying to it from the host's. On the engine's thread."""
+    import torch
+
+    if backend.device.type == "cpu":
+        return None, None
+    try:
+        source = torch.zeros(_COPY_BYTES, dtype=torch.uint8, pin_memory=True)
+        target = torch.empty_like(source, device=backend.device)
+
+        def copy() -> None:
+            target.copy_(source, non_blocking=True)
+
+        return backend.bandwidth(), _COPY_BYTES / min(backend.seconds(copy) for _ in range(3))
+    except RuntimeError as error:  # such as a card without room for the buffers
+        log.warning("the GPU's bandwidth was not measured: %s", one_line(error))
+        return None, None

@@ -1,0 +1,155 @@
+"""The rows of the sessions table: one for each conversation, running or at rest."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from mag.engine.cache.radix_tree import Node, common_length
+from mag.engine.scheduling.sequence import Sequence
+from mag.engine.status.snapshot import SessionState, SessionStatus
+
+_MOST_RESTING, _RESTING_SECONDS = 64, 3600
+_SPEEDS = 30  # seconds of history
+_RATE_SECONDS = 1.0  # the window of a current speed
+_NAME_LENGTH = 200
+
+
+@dataclass(eq=False)
+class SessionRow:
+    id: str
+    seq: Sequence  # its latest
+    turn: int = 1
+    paused: bool = False  # holds its later turns too
+    state: SessionState = "queued"
+    since: float = field(default_factory=time.time)
+    node: Node | None = None  # the end of what it has in the cache
+    diverged: int | None = None  # where the prompt left the one before
+    speeds: deque[float] = field(default_factory=lambda: deque(maxlen=_SPEEDS))
+    _second: int = 0  # the one that `_tally` is counting
+    _tally: int = 0
+    _counted: int = 0  # of the sequence's output
+    _samples: deque[tuple[float, int]] = field(default_factory=deque)  # when, and output by then
+
+    def follow(self, seq: Sequence, common: int) -> None:
+        before = min(self.seq.prompt_tokens, seq.prompt_tokens)
+        self.diverged = common if common < before else None
+        self.seq, self.turn, self._counted = seq, self.turn + 1, 0
+        self._samples.clear()
+
+    def update(self, now: float) -> None:
+        seq = self.seq
+        state: SessionState
+        if self.paused or (seq.phase == "queued" and seq.starved_since and seq.admitted):
+            state = "paused"
+        elif seq.phase == "done":
+            state = "resting"
+        elif seq.phase == "queued":
+            state = "queued"
+        else:
+            state = "decode" if seq.read >= seq.goal else "prefill"
+        if state != self.state:
+            self.state, self.since = state, time.time()
+            self._samples.clear()
+        self.node = seq.lease.node if seq.lease else seq.node or self.node
+        seq.node = None
+        self._second = max(self._second or int(now), int(now) - _SPEEDS - 1)
+        while self._second < int(now):
+            self.speeds.append(float(self._tally))
+            self._second, self._tally = self._second + 1, 0
+        self._tally += seq.output_tokens - self._counted
+        self._counted = seq.output_tokens
+        samples = self._samples
+        if state == "decode" and not (samples and samples[-1][1] == seq.output_tokens):
+            samples.append((seq.last_token, seq.output_tokens))
+            while len(samples) > 2 and samples[1][0] < now - _RATE_SECONDS:
+                samples.popleft()
+
+    def status(self, now: float, own_bytes: int, shared_bytes: int) -> SessionStatus:
+        seq, cached = self.seq, self.seq.cached_tokens or 0
+        read = min(seq.read, seq.prompt_tokens)
+        reading = (seq.first_token or now) - (seq.admitted or now)
+        stalled = seq.first_token is None and seq.phase not in ("prefill", "decode")
+        missed = self.diverged if self.diverged is not None and cached <= self.diverged else None
+        starts = seq.request.message_starts
+        output, parts = seq.tail.read()
+        return SessionStatus(
+            id=self.id,
+            agent=seq.request.agent[:_NAME_LENGTH],
+            name=seq.request.session[:_NAME_LENGTH],
+            model=seq.model.id,
+            state=self.state,
+            since=self.since,
+            turn=self.turn,
+            context_tokens=seq.known,
+            prompt_tokens=seq.prompt_tokens,
+            cached_tokens=cached,
+            prefilled_tokens=read,
+            output_tokens=seq.output_tokens,
+            own_bytes=own_bytes,
+            shared_bytes=shared_bytes,
+            tokens_per_second=self._rate(),
+            prefill_tokens_per_second=0 if stalled or reading <= 0 else (read - cached) / reading,
+            time_to_first_token=seq.first_token - seq.submitted if seq.first_token else None,
+            speeds=tuple(self.speeds),
+            output=output,
+            parts=parts,
+            finish_reason=seq.finish_reason,
+            diverged_token=missed,
+            diverged_message=(
+                max(0, bisect.bisect(starts, missed) - 1) if starts and missed is not None else None
+            ),
+            paused_for_memory=seq.phase == "queued" and seq.starved_since is not None,
+            drafter=seq.draft_stats.drafter,
+            drafted_tokens=seq.draft_stats.drafted,
+            accepted_tokens=seq.draft_stats.accepted,
+            draft_gain=seq.draft_stats.gain,
+        )
+
+    def _rate(self) -> float:
+        if len(self._samples) < 2:
+            return 0.0
+        (start, before), (end, after) = self._samples[0], self._samples[-1]
+        return (after - before) / (end - start) if end > start else 0.0
+
+
+class SessionTable:
+    def __init__(self) -> None:
+        self.by_id: dict[str, SessionRow] = {}
+        self._ids = itertools.count(1)
+
+    def add(self, seq: Sequence) -> SessionRow:
+        """Siblings may share a name, so a turn follows the resting one that it is most like."""
+        likeness = {
+            conversation: common_length(conversation.seq.prompt, seq.prompt)
+            for conversation in self.named(seq)
+            if conversation.seq.phase == "done"
+        }
+        if likeness:
+            conversation = max(likeness, key=likeness.__getitem__)
+            conversation.follow(seq, likeness[conversation])
+        else:
+            conversation = SessionRow(str(next(self._ids)), seq)
+            self.by_id[conversation.id] = conversation
+        seq.paused = conversation.paused
+        return conversation
+
+    def named(self, seq: Sequence) -> list[SessionRow]:
+        return [
+            conversation
+            for conversation in self.by_id.values()
+            if seq.owner
+            and (conversation.seq.owner, conversation.seq.model) == (seq.owner, seq.model)
+        ]
+
+    def update(self, now: float) -> None:
+        for conversation in self.by_id.values():
+            conversation.update(now)
+        ended = [c for c in self.by_id.values() if c.seq.phase == "done"]
+        ended.sort(key=lambda conversation: -conversation.since)
+        for i, conversation in enumerate(ended):
+            if i >= _MOST_RESTING or time.time() - conversation.since > _RESTING_SECONDS:
+                del self.by_id[conversation.id]

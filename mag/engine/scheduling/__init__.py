@@ -1,0 +1,1 @@
+"""Sequences, their admission, and what the next step holds. No tensors."""

@@ -1,0 +1,93 @@
+"""Decides what the next step is. It is policy over integers, and holds no tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+DECODER_WAIT = 0.08  # seconds that a prefill chunk may keep decoding sessions waiting
+DECODE_SHARE = 0.2  # of the time, for decoding sessions while others prefill
+QUEUED_SECONDS = 0.025  # of decoding on the device, which rides out a frame of the workbench
+FEWEST_AHEAD, MOST_AHEAD = 3, 16
+
+
+class Prefilling(Protocol):
+    """A session that is reading its prompt."""
+
+    number: int  # lower for those that came earlier
+    fed: int
+    goal: int
+    marks: list[int]  # ascending positions after `fed` at which a chunk must end
+
+
+R = TypeVar("R", bound=Prefilling)
+
+
+class Scheduler:
+    """A step is one session's prefill chunk, or one token for every decoding session."""
+
+    def __init__(self, buckets: Sequence[int], doubling_depth: float) -> None:
+        """A token at `doubling_depth` is expected to take twice as long as one at the start."""
+        self._buckets, self._doubling_depth = buckets, doubling_depth
+        self._token_seconds: dict[int, float] = {}  # by bucket, at the start of a prompt
+        self._decode_seconds = 0.0
+        self._owed = 0.0  # seconds of decoding due before the next chunk
+        self._oldest_next = False
+        self._reading = False
+
+    @property
+    def steps_ahead(self) -> int:
+        """How many steps may be queued. Beside a prefill, more would lengthen decoders' waits."""
+        if self._reading or not self._decode_seconds:
+            return FEWEST_AHEAD
+        return min(max(int(QUEUED_SECONDS / self._decode_seconds), FEWEST_AHEAD), MOST_AHEAD)
+
+    def plan(self, readers: Sequence[R], *, decoding: bool, brief: bool) -> tuple[R, int] | None:
+        """A reader and its chunk's size, or `None` to decode. `brief` asks for a short chunk."""
+        self._reading = bool(readers)
+        if not readers or (decoding and self._owed > 0):
+            self._owed -= self._decode_seconds or self._owed
+            return None
+        # The shortest lets a warm turn past a cold prompt, and the oldest keeps that from starving.
+        self._oldest_next = not self._oldest_next
+        if self._oldest_next:
+            reader = min(readers, key=lambda r: r.number)
+        else:
+            reader = min(readers, key=lambda r: (r.goal - r.fed, r.number))
+        most = self._brief_chunk(reader.fed) if decoding or brief else self._buckets[-1]
+        count = min(most, (reader.marks[0] if reader.marks else reader.goal) - reader.fed)
+        seconds = self._seconds(count, reader.fed) if self._token_seconds else 0
+        self._owed = max(1e-9, min(seconds, self._wait()) * DECODE_SHARE / (1 - DECODE_SHARE))
+        return reader, count
+
+    def prefilled(self, count: int, depth: int, seconds: float) -> None:
+        bucket = self._bucket(count)
+        if 2 * count > bucket:  # a nearly empty chunk says little about a full one
+            each = seconds / count / (1 + depth / self._doubling_depth)
+            self._token_seconds[bucket] = _blend(self._token_seconds.get(bucket), each)
+
+    def decoded(self, seconds: float) -> None:
+        self._decode_seconds = _blend(self._decode_seconds, seconds)
+
+    def _wait(self) -> float:
+        """Where decoding itself is slow, shorter chunks would only waste passes over weights."""
+        return max(DECODER_WAIT, 2 * self._decode_seconds)
+
+    def _brief_chunk(self, depth: int) -> int:
+        if not self._token_seconds:
+            return self._buckets[0]
+        fitting = (n for n in self._buckets if self._seconds(n, depth) <= self._wait())
+        return max(fitting, default=self._buckets[0])
+
+    def _seconds(self, count: int, depth: int) -> float:
+        """A larger chunk is never slower by the token, which also mends one bad measurement."""
+        known, bucket = self._token_seconds, self._bucket(count)
+        each = min((known[n] for n in known if n <= bucket), default=known[min(known)])
+        return count * each * (1 + depth / self._doubling_depth)
+
+    def _bucket(self, count: int) -> int:
+        return next(n for n in self._buckets if n >= count)
+
+
+def _blend(old: float | None, new: float) -> float:
+    return (old + new) / 2 if old else new

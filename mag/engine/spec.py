@@ -1,0 +1,62 @@
+"""A model that the engine answers for, loaded or not."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mag.formats import Checkpoint
+    from mag.formats.tokenizer import Tokenizer
+    from mag.kernels.graph import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class DrafterSpec:
+    """A smaller model with a graph of its own, or a learned drafter within its target's graph."""
+
+    name: str
+    graph: Graph = field(repr=False)
+    checkpoint: Checkpoint = field(repr=False)
+    context: int
+    optional: bool = False  # nobody asked for it, so it is left out where memory is short
+
+
+@dataclass(eq=False)
+class ModelSpec:
+    """One version of a model's files. When they change, a new one takes its place."""
+
+    id: str
+    path: Path
+    max_context: int  # what it was trained for, or less if `--context` says so
+    family: str
+    quant: str
+    checkpoint: Checkpoint = field(repr=False)
+    graph: Graph = field(repr=False)
+    drafter: DrafterSpec | None = None
+    reach: int | None = None  # the tokens that memory holds of one session; measured while loaded
+
+    @property
+    def context(self) -> int:
+        """Prompt and reply together, so a prompt has at most one token less."""
+        return self.max_context if self.reach is None else self.reach
+
+    def changed(self) -> bool:
+        """Whether its files, or its drafter's, are no longer as they were when it was opened."""
+        return self.checkpoint.changed() or bool(self.drafter and self.drafter.checkpoint.changed())
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Built at first use."""
+        return self.checkpoint.tokenizer
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return self.graph.weight_bytes
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of logits, which may exceed the tokenizer's."""
+        return self.graph.vocabulary

@@ -1,0 +1,92 @@
+"""The steps that drafting needs. They are made in idle time, or beside decoding once they pay."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from mag.engine.speculative.drafter import LONGEST_DRAFT
+from mag.errors import MagError
+from mag.kernels.executor import Executor
+from mag.kernels.graph import Draft, Shape
+
+log = logging.getLogger(__name__)
+
+BUILDS = 4  # what a new step takes from decoding: it is lowered, and its kernels are loaded
+
+
+class DraftStep(NamedTuple):
+    shape: Shape
+    draft: Draft | None = None  # in a learned drafter's step; else it verifies
+
+
+class DraftSteps:
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self.may_build = True
+        self._compiling: dict[DraftStep, list[Future[Any]]] = {}
+        self._failed: set[DraftStep] = set()
+        self._verifying: dict[int, list[DraftStep]] = {}  # by sessions, and then by length of draft
+        self._missed: dict[DraftStep, float] = defaultdict(
+            float
+        )  # seconds that it would have saved
+
+    def longest(self, sessions: int) -> int:
+        """The longest draft that a step of so many sessions can verify."""
+        return len(self._by_length(sessions))
+
+    def verifying(self, sessions: int, length: int) -> DraftStep:
+        return self._by_length(sessions)[length - 1]
+
+    def drafting(self, sessions: int, draft: Draft) -> DraftStep:
+        return DraftStep(self._executor.drafting(sessions, draft), draft)
+
+    def built(self, step: DraftStep) -> bool:
+        return self._executor.built(*step)
+
+    def want(self, step: DraftStep, saving: float) -> bool:
+        """Whether a step can run, which would save `saving` seconds now.
+
+        It is not begun until doing without it has cost as much as making it will.
+        """
+        if not self.built(step):
+            self._missed[step] += max(saving, 0)
+            if self.may_build and self._missed[step] >= BUILDS * self._executor.build_seconds:
+                self._advance(step)
+        return self.built(step)
+
+    def prepare(self, sessions: Iterable[int]) -> bool:
+        """Work at the first step that so many sessions still lack. False if there is none."""
+        for count in sessions:
+            drafts = [self.drafting(count, draft) for draft in self._executor.graph.drafts]
+            for step in [*reversed(self._by_length(count)), *drafts]:
+                if not self.built(step) and step not in self._failed:
+                    self._advance(step)
+                    return True
+        return False
+
+    def _by_length(self, sessions: int) -> list[DraftStep]:
+        if sessions not in self._verifying:
+            shapes = (self._executor.verifying(sessions, n + 2) for n in range(LONGEST_DRAFT))
+            self._verifying[sessions] = [DraftStep(shape) for shape in shapes if shape]
+        return self._verifying[sessions]
+
+    def _advance(self, step: DraftStep) -> None:
+        """Start compiling, and build once that is done."""
+        if step in self._failed:
+            return
+        try:
+            if step not in self._compiling:
+                self._compiling[step] = self._executor.compile(*step)
+            if not all(future.done() for future in self._compiling[step]):
+                return
+            # An idle engine drops the compiling that has not begun, which is then asked again.
+            if not any(future.cancelled() for future in self._compiling.pop(step)):
+                self._executor.build(*step)
+        except MagError as error:
+            self._failed.add(step)
+            shape = step.shape
+            log.error("no drafts in steps of %d x %d: %s", shape.sessions, shape.tokens, error)

@@ -1,0 +1,168 @@
+"""Everything that the engine shows of itself, as immutable data that survives JSON.
+
+Times are seconds since the epoch, and sizes are bytes. Names and output are untrusted text.
+"""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from mag.engine.governor.limits import Limits
+from mag.engine.status.governor import GovernorStatus
+from mag.engine.status.preview import OutputSpan
+from mag.kernels.progress import TuningProgress
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+Health = Literal["starting", "ok", "failed", "stopped"]
+ModelState = Literal[
+    "unloaded", "downloading", "waiting", "loading", "compiling", "ready", "unloading", "failed"
+]  # `waiting`: for another model's replies to end and make room
+SessionState = Literal["queued", "prefill", "decode", "paused", "resting"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Bytes while downloading or loading, and kernels or programs while compiling."""
+
+    done: int
+    total: int
+    seconds: float = 0.0  # since this stage began
+
+
+@dataclass(frozen=True)
+class LayoutStatus:
+    """Of a model that is not whole on one device."""
+
+    lines: tuple[str, ...]
+    expected_tokens_per_second: float  # for one session, if experts were chosen evenly
+    expert_cache_bytes: int = 0
+    expert_hits: float | None = None  # the share that the cache has served, while decoding
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    id: str
+    state: ModelState = "unloaded"
+    default: bool = False
+    family: str = ""
+    quant: str = ""
+    context: int = 0
+    weight_bytes: int = 0
+    progress: Progress | None = None
+    tuning: TuningProgress | None = None  # None until loaded, or with tuning off
+    tuning_enabled: bool = False  # False once stopped, and while a benchmark runs
+    error: str | None = None
+    layout: LayoutStatus | None = None
+
+
+@dataclass(frozen=True)
+class MemoryStatus:
+    """The kinds up to `overhead` are on the compute device, and add up to `held`."""
+
+    weights: int = 0
+    own: int = 0  # KV and state that one running session uses
+    shared: int = 0  # KV that several running sessions use, counted once
+    evictable: int = 0  # cached prefixes that no running session uses, and cached experts
+    scratch: int = 0
+    overhead: int = 0  # the driver's context, and compiled code
+    held: int = 0
+    limit: int = 0  # the most that mag may hold now: `--memory`, or less if others have taken it
+    ram: int = 0  # prefixes and state snapshots waiting in host memory
+    ram_checkpoints: int = 0  # the state snapshots' part of `ram`
+    disk: int = 0
+
+
+@dataclass(frozen=True)
+class SessionStatus:
+    """A conversation: its running request, or else its last one."""
+
+    id: str  # unique, and steady from turn to turn
+    agent: str = ""
+    name: str = ""  # `Request.session`
+    model: str = ""
+    state: SessionState = "queued"
+    since: float = 0.0  # when it entered this state
+    turn: int = 1
+    context_tokens: int = 0  # prompt and output
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    prefilled_tokens: int = 0  # of the prompt, the cached ones included
+    output_tokens: int = 0
+    own_bytes: int = 0  # on the compute device
+    shared_bytes: int = 0  # there too, and used by other listed sessions as well
+    tokens_per_second: float = 0.0  # decoding now; 0 in any other state
+    prefill_tokens_per_second: float = 0.0
+    time_to_first_token: float | None = None  # from submission
+    speeds: tuple[float, ...] = ()  # tokens decoded in each recent second, oldest first
+    output: str = ""  # the tail of the reply
+    parts: tuple[OutputSpan, ...] = ()  # of `output`
+    finish_reason: str | None = None
+    diverged_token: int | None = None  # where this prompt left the previous turn's prompt
+    diverged_message: int | None = None  # the same, as an index into `Request.message_starts`
+    paused_for_memory: bool = False
+    drafter: str = ""  # the latest in this reply
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
+    draft_gain: float | None = None  # this reply's decode speed, against that without drafts
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Since the start."""
+
+    requests: int = 0
+    errors: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Bandwidths:
+    """Measured bytes a second, reading. `None`: there is no such thing, or no way to measure it."""
+
+    ram: float | None = None
+    disk: float | None = None  # the default model's
+    gpu: float | None = None
+    link: float | None = None  # from RAM to the GPU
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    time: float = 0.0
+    started: float = 0.0
+    health: Health = "starting"  # `failed`: the engine cannot go on, and `error` says why
+    error: str | None = None  # also the latest fault that the engine outlived
+    backend: str = ""  # empty until the first load
+    device: str = ""
+    kv: str = ""
+    models: tuple[ModelStatus, ...] = ()
+    sessions: tuple[SessionStatus, ...] = ()  # oldest first
+    memory: MemoryStatus = MemoryStatus()
+    tokens_per_second: float = 0.0  # decoding, in all
+    totals: Totals = Totals()
+    limits: Limits = field(default_factory=Limits)
+    governor: GovernorStatus = field(default_factory=GovernorStatus)
+    bandwidths: Bandwidths | None = None  # None until a `Measure` has ended
+
+    def model(self, id: str) -> ModelStatus | None:
+        return next((model for model in self.models if model.id == id), None)
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(_adapter().dump_python(self, mode="json"))
+
+    @staticmethod
+    def from_json(data: object) -> "Snapshot":
+        """`data` is parsed JSON. Unknown keys are ignored."""
+        return _adapter().validate_python(data)
+
+
+@cache
+def _adapter() -> "TypeAdapter[Snapshot]":
+    from pydantic import TypeAdapter  # slow to import, and `mag --help` comes this way
+
+    return TypeAdapter(Snapshot)

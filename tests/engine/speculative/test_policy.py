@@ -1,0 +1,222 @@
+"""The speculator against a simulated device, whose clock moves only by the costs given here."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from mag.engine.scheduling.sequence import DraftStats
+from mag.engine.speculative import speculator
+from mag.engine.speculative.drafter import Drafter
+from mag.engine.speculative.policy import Offer, best_plan
+from mag.engine.speculative.speculator import Speculator
+from mag.kernels.graph import Graph, Shape
+from mag.kernels.ops import GatherRow, Value
+
+
+class Simulation(Drafter):
+    """Drafter, executor and sequence in one. A plain step takes one second."""
+
+    name, kv, forced, limit, known = "simulated", "f16", False, 10**6, 0
+    graph = Graph((GatherRow(Value(32), Value(32)),), Value(32))
+
+    def __init__(self, monkeypatch, each_pass, each_verified, backlog=0, rivals=()):
+        monkeypatch.setattr(speculator, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.now, self.fed, self.output_tokens, self.draft_stats = 0.0, 0, 0, DraftStats()
+        self.each_pass, self.each_verified, self.behind = each_pass, each_verified, backlog
+        self._random, self._speculator = random.Random(0), Speculator(self, [self, *rivals])
+
+    def verifying(self, sessions, tokens):
+        return Shape(sessions, tokens)
+
+    def built(self, shape, draft):
+        return True
+
+    def grades(self, seq):
+        return [0] * 15
+
+    def passes(self, count):
+        return count if self.each_pass else 0
+
+    def backlog(self, seq):
+        return self.behind
+
+    def catch_up(self, seq):
+        self.behind, self.now = max(self.behind - 64, 0), self.now + 64 * 0.05
+
+    def draft(self, seqs, counts):
+        self.now += self.each_pass * counts[0]
+        return [[0] * counts[0]]
+
+    def speed(self, acceptance, tokens=3000):
+        began, first = self.now, self.fed
+        while self.fed < first + tokens:
+            plan, count = self._speculator.plan([self]), 1
+            if plan and (round := self._speculator.draft([self], plan)):
+                length = len(round.drafts[0])
+                while count <= length and self._random.random() < acceptance:
+                    count += 1
+                self.now += 1 + self.each_verified * length
+                self._speculator.verified(round, [count], self.now)
+            else:
+                self.now += 1
+                self._speculator.decoded([self], 1.0)
+            self.fed += count
+        return (self.fed - first) / (self.now - began)
+
+
+def best_speed(acceptance, each):
+    return max(sum(acceptance**i for i in range(n + 1)) / (1 + each * n) for n in range(16))
+
+
+@pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.8, 0.98])
+@pytest.mark.parametrize(
+    ("each_pass", "each_verified"), [(0, 0.05), (0, 0.6), (0.1, 0.2), (0.4, 0.1), (1.5, 0.1)]
+)
+def test_it_comes_near_the_best_fixed_length_and_hardly_loses(
+    monkeypatch, acceptance, each_pass, each_verified
+):
+    simulation = Simulation(monkeypatch, each_pass, each_verified)
+    speed = simulation.speed(acceptance)
+    assert speed > max(0.97, 0.9 * best_speed(acceptance, each_pass + each_verified))
+    assert simulation.draft_stats.gain == pytest.approx(speed)
+
+
+def test_it_drafts_again_once_that_pays_again(monkeypatch):
+    simulation = Simulation(monkeypatch, 0.1, 0.1)
+    assert simulation.speed(0.0, 2000) > 0.97
+    assert simulation.speed(0.95, 1000) > 2
+
+
+def test_a_stall_in_the_first_verified_steps_is_got_over(monkeypatch):
+    simulation = Simulation(monkeypatch, 0, 3.0)
+    simulation.speed(0.95, 40)
+    simulation.each_verified = 0.3
+    simulation.speed(0.95, 100)
+    assert simulation.speed(0.95, 500) > 0.85 * best_speed(0.95, 0.3)
+
+
+@pytest.mark.parametrize(("backlog", "read"), [(300, True), (50_000, False)])
+def test_a_context_is_read_only_if_drafts_will_repay_it(monkeypatch, backlog, read):
+    simulation = Simulation(monkeypatch, 0.1, 0.1, backlog)
+    assert simulation.speed(0.9, 500) > (1.5 if read else 0.97)
+    assert (simulation.behind == 0) == read
+
+
+class Copier(Drafter):
+    """Needs no time, and is always right once the reply has begun to copy."""
+
+    name = "copier"
+
+    def __init__(self, begins):
+        self.begins = begins
+
+    def grades(self, seq):
+        return [0] * 15 if seq.fed >= self.begins else []
+
+    def draft(self, seqs, counts):
+        return [[0] * counts[0]]
+
+
+@pytest.mark.parametrize(("copies_from", "read"), [(4, False), (400, True)])
+def test_a_context_is_not_read_for_a_reply_that_soon_copies(monkeypatch, copies_from, read):
+    simulation = Simulation(monkeypatch, 0.1, 0.1, 1000, [Copier(copies_from)])
+    assert simulation.speed(1.0, 600) > 2
+    assert simulation.behind == (0 if read else 1000)
+
+
+class Unbuilt(Simulation):
+    """A verifying step has to be made first, in two stages of 50 plain steps each."""
+
+    build_seconds, ready = 50, False
+
+    def verifying(self, sessions, tokens):
+        return Shape(sessions, 16)
+
+    def built(self, shape, draft):
+        return self.ready
+
+    def compile(self, shape, draft):
+        self.now += self.build_seconds
+        return []
+
+    def build(self, shape, draft):
+        self.now, self.ready = self.now + self.build_seconds, True
+
+    def follow(self, seq):
+        return [(0, self._random.random() < self.acceptance)]
+
+
+@pytest.mark.parametrize(("acceptance", "least"), [(0.05, 1), (0.98, 1.5)])
+def test_a_verifying_step_is_made_only_where_it_will_pay(monkeypatch, acceptance, least):
+    simulation = Unbuilt(monkeypatch, 0, 0.2)
+    simulation.acceptance, simulation.hindsight = acceptance, True
+    assert simulation.speed(acceptance, 1500) >= least
+    assert simulation.ready == (least > 1)
+
+
+class Head(Unbuilt):
+    """Its verifying step is there, but the step in which it guesses has to be made."""
+
+    guessing = object()
+
+    def step(self, count):
+        return self.guessing
+
+    def drafting(self, sessions, draft):
+        return Shape(sessions, 1)
+
+    def built(self, shape, draft):
+        return self.ready or not draft
+
+    def draft(self, seqs, counts):
+        assert self.ready, "asking for drafts empties the device's queue"
+        return super().draft(seqs, counts)
+
+
+def test_a_learned_drafter_waits_for_its_step_which_waits_for_a_prefill(monkeypatch):
+    simulation = Head(monkeypatch, 0.1, 0.1)
+    simulation.acceptance = 0.95
+    simulation._speculator.beside_prefill(True)
+    assert simulation.speed(0.95, 1000) == 1 and not simulation.ready
+    simulation._speculator.beside_prefill(False)
+    assert simulation.speed(0.95, 1000) > 1.5
+
+
+class Graded(Unbuilt):
+    """It has the step for 7 drafts, and lacks that for 15."""
+
+    def verifying(self, sessions, tokens):
+        return Shape(sessions, 8 if tokens <= 8 else 16)
+
+    def built(self, shape, draft):
+        return self.ready or shape.tokens == 8
+
+
+def test_a_step_that_is_there_serves_until_a_better_one_has_earned_its_making(monkeypatch):
+    simulation = Graded(monkeypatch, 0, 0.1)
+    simulation.acceptance, simulation.hindsight = 1, True
+    assert simulation.speed(1, 500) > 4 and not simulation.ready
+    simulation.speed(1, 10_000)
+    assert simulation.speed(1, 500) > 6
+
+
+class Pensive(Simulation):
+    """Looking for a draft takes a fifth of a plain step."""
+
+    def follow(self, seq):
+        self.now += 0.2
+        return ()
+
+
+@pytest.mark.parametrize(("acceptance", "least"), [(0, 0.95), (0.25, 0.95), (0.95, 4)])
+def test_planning_is_seldom_while_nothing_comes_of_it_and_counts_as_a_cost(
+    monkeypatch, acceptance, least
+):
+    assert Pensive(monkeypatch, 0, 0.1).speed(acceptance) > least
+
+
+def test_rows_go_to_the_session_whose_drafts_are_likelier():
+    offers = [[Offer("a", [0.2, 0.04]), Offer("b", [0.9, 0.8, 0.1])], [Offer("a", [0.1])], []]
+    plan = best_plan(offers, 0, lambda longest, total: 1 + 0.1 * total)
+    assert plan.drafts == [("b", 2), None, None] and plan.gain == pytest.approx(4.7 / 3 / 1.2)
