@@ -32,7 +32,7 @@ from mag.bench import speed
 from mag.chat import ChatFormat, Conversation, Message
 from mag.engine import Engine, EngineOptions
 from mag.engine.cache.allocator import Allocator
-from mag.engine.cache.radix_tree import pages_for
+from mag.engine.cache.units import pages_for
 from mag.engine.commands import Release, Unload
 from mag.formats import open_checkpoint
 from mag.formats.tokenizer import Tokenizer

@@ -18,7 +18,7 @@ import psutil
 from mag import library
 from mag.bench import text
 from mag.engine import Engine, EngineOptions
-from mag.engine.cache.radix_tree import pages_for
+from mag.engine.cache.units import pages_for
 from mag.engine.lifecycle.loader import ModelLoader
 from mag.kernels.control import Sampling
 from mag.kernels.executor import Executor, Row
@@ -54,14 +54,14 @@ def main() -> None:
         tokens = np.random.default_rng(0).integers(model.vocabulary, size=length).tolist()
 
     with closing(ModelLoader(options, lambda: None)) as device:
-        runner, _ = device.load(model, [], lambda *_: False)
-        executor, layout = runner.executor, runner.cache.placed.layout
+        loaded = device.load(model, [], lambda *_: False)
+        executor, layout = loaded.executor, loaded.placement.layout
         spill = next((shard.spill for shard in executor.shards if shard.spill), None)
         if not (layout and spill):
             raise SystemExit("its experts need no cache: set a lower --memory")
         print(*layout.lines(), f"{1 / layout.decode_seconds:.1f} tok/s expected", sep="; ")
         pages = range(pages_for(length))
-        device.budget.make_room(runner.cache.bytes_for(len(pages), 1))
+        device.budget.make_room(loaded.cache.bytes_for(len(pages), 1))
         executor.pages.hold(pages)
         executor.states.hold([0])
         for slots in args.slots or [0, spill.slots]:

@@ -19,7 +19,7 @@ from mag.bench.targets import Local, Target
 from mag.bench.watch import Watch
 from mag.bench.workloads import Parameters
 from mag.engine import Engine, EngineOptions, ModelSpec
-from mag.engine.cache.radix_tree import pages_for
+from mag.engine.cache.units import pages_for
 from mag.engine.lifecycle.loader import ModelLoader
 from mag.engine.status.snapshot import ModelState
 from mag.errors import MagError
@@ -129,15 +129,14 @@ def _with_model(
         watch.stage(f"{state} {model.id} at {model.quant}")
         return False
 
-    device = ModelLoader(options, lambda: None)
-    with contextlib.closing(device):
-        runner, tuner = device.load(model, [], report)
+    with contextlib.closing(ModelLoader(options, lambda: None)) as loader:
+        loaded = loader.load(model, [], report)
         try:
-            work(runner.executor)
+            work(loaded.executor)
         finally:
-            device.unload(runner, tuner)
-            del runner, tuner
-            device.give_back()
+            loaded.close()
+            del loaded
+            loader.give_back()
 
 
 def _predict(

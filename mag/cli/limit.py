@@ -33,6 +33,7 @@ def limit(
     from mag.cli import running
     from mag.engine.commands import Limit
     from mag.engine.governor import limits
+    from mag.engine.status.governor import Limits
     from mag.tui import wording
 
     given = {"compute": compute, "temperature": temperature, "power": power, "memory": cap}
@@ -47,7 +48,7 @@ def limit(
     else:
         if changes:
             limits.remember(limits.usual_file(), changes)
-        current = limits.Limits(**limits.recall(limits.usual_file()))
+        current = Limits(**limits.recall(limits.usual_file()))
         effect = f"no server is running on port {settings.port}: these hold from the next start"
     if json:
         print_json(asdict(current))

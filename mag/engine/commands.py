@@ -34,18 +34,24 @@ class Unload:
 
 @dataclass(frozen=True)
 class Pause:
+    """Hold a session, now and in its later turns."""
+
     session: str  # a `SessionStatus.id`
     kind: Literal["pause"] = "pause"
 
 
 @dataclass(frozen=True)
 class Resume:
+    """Let a paused session go on."""
+
     session: str
     kind: Literal["resume"] = "resume"
 
 
 @dataclass(frozen=True)
 class Cancel:
+    """End a session's running request."""
+
     session: str
     kind: Literal["cancel"] = "cancel"
 

@@ -14,11 +14,11 @@ from mag.engine.commands import Cancel, Pause, Resume
 from mag.engine.errors import EngineStoppedError, QueueFullError, one_line
 from mag.engine.governor.governor import Governor
 from mag.engine.idle_tasks import IdleTasks
-from mag.engine.lifecycle.manager import ManagedModel, ModelManager
+from mag.engine.lifecycle.manager import ModelManager
 from mag.engine.lifecycle.registry import ModelRegistry
 from mag.engine.options import EngineOptions
 from mag.engine.reporting.publisher import StatusPublisher
-from mag.engine.scheduling.sequence import Sequence
+from mag.engine.scheduling.sequence import Phase, Sequence
 from mag.errors import MagError
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,8 @@ _MOST_PREWARMS = 16  # waiting, for one model
 
 
 class EngineCore:
+    """The loop: take messages, run a step of each loaded model, publish, and fill idle time."""
+
     def __init__(self, options: EngineOptions) -> None:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.registry = ModelRegistry(options, self.wake)
@@ -35,12 +37,12 @@ class EngineCore:
         self.publisher = StatusPublisher(options, self.registry, self.governor)
         self.manager = ModelManager(options, self.wake, self._serve)
         self.manager.cap_memory(self.governor.limits.memory)
-        self.idle_tasks = IdleTasks(self.manager, self.publisher)
+        self.idle_tasks = IdleTasks(self.manager)
         self._options = options
         self._door = threading.Lock()  # guards the two fields below
         self._closed: str | None = None
         self._accepted = 0  # requests that have not finished
-        self._seqs: list[Sequence] = []
+        self._seqs: dict[Sequence, Phase | None] = {}  # each as the last snapshot showed it
         self._published = 0.0
         self._stale = True
 
@@ -99,7 +101,7 @@ class EngineCore:
         self._show()
 
     def enqueue(self, *seqs: Sequence) -> None:
-        self._seqs += seqs
+        self._seqs |= dict.fromkeys(seqs)
         for seq in seqs:
             managed = self.manager.of(seq.model)
             prewarms = [
@@ -107,14 +109,14 @@ class EngineCore:
             ]
             for i, other in enumerate(reversed(prewarms)):
                 if (seq.owner and other.owner == seq.owner) or i + 1 >= _MOST_PREWARMS:
-                    self.cancel(other)  # what it has read stays in the cache
+                    self.cancel(other)  # what it has prefilled stays in the cache
             if seq.prewarm and managed.state != "ready":
                 seq.finish("cancelled")
                 continue
             if not seq.prewarm:
-                self.publisher.conversations.add(seq)
+                self.publisher.sessions.add(seq)
             managed.waiting.append(seq)
-            managed.waiting.sort(key=lambda seq: seq.number)
+            managed.waiting.sort(key=lambda seq: seq.arrival)
             if managed.runner:
                 managed.runner.admission.due = True
 
@@ -125,18 +127,18 @@ class EngineCore:
             seq.finish("cancelled")
             self.manager.look_again()
         elif seq.phase != "done" and (runner := managed.runner):
-            self._guarded(managed, lambda: runner.end(seq, "cancelled"))
+            self.manager.guarded(managed, lambda: runner.end(seq, "cancelled"))
 
     def steer(self, command: Pause | Resume | Cancel) -> None:
-        if not (conversation := self.publisher.conversations.by_id.get(command.session)):
+        if not (row := self.publisher.sessions.by_id.get(command.session)):
             return
-        seq = conversation.seq
-        seq.paused = conversation.paused = isinstance(command, Pause)
+        seq = row.seq
+        seq.paused = row.paused = isinstance(command, Pause)
         managed = self.manager.of(seq.model)
         if isinstance(command, Cancel):
             self.cancel(seq)
         elif seq.paused and seq.lease and (runner := managed.runner) and seq.phase != "done":
-            self._guarded(managed, lambda: runner.suspend(seq))
+            self.manager.guarded(managed, lambda: runner.suspend(seq))
         self.manager.look_again()
 
     def _serve(self) -> bool:
@@ -149,7 +151,7 @@ class EngineCore:
             pacer.count(time.monotonic(), busy=False)
         for managed in list(self.manager.models.values()):
             if managed.runner and managed.state != "failed" and not pacer.resting:
-                busy |= bool(self._guarded(managed, managed.runner.step))
+                busy |= bool(self.manager.guarded(managed, managed.runner.step))
         if busy:
             self._pace()
         elif not pacer.resting:
@@ -168,7 +170,7 @@ class EngineCore:
         # A prefill step can be a whole burst by itself, so nothing is queued behind one.
         if pacer.tired or any(j.phase == "prefill" for r in runners.values() for j in r.running):
             for managed, runner in runners.items():
-                self._guarded(managed, runner.drain)
+                self.manager.guarded(managed, runner.drain)
             pacer.count(time.monotonic(), busy=True)
             if pacer.tired:
                 pacer.rest()
@@ -183,33 +185,24 @@ class EngineCore:
         action()
         self._stale = True
 
-    def _guarded(self, managed: ManagedModel, work: Callable[[], bool | None]) -> bool | None:
-        """A fault costs the model's requests and its cache. The next request loads it anew."""
-        try:
-            return work()
-        except Exception as error:
-            self.publisher.error = self.manager.fail(managed, error)
-        return True
-
     def _show(self) -> None:
         """The snapshot goes out before the events, so that whoever gets one finds it up to date."""
-        now, seqs, ended = time.monotonic(), self._seqs, False
-        for seq in seqs:
-            if seq.phase is not seq.shown:
-                seq.shown, self._stale = seq.phase, True
+        now, seqs = time.monotonic(), self._seqs
+        for seq, shown in seqs.items():
+            if seq.phase is not shown:
+                seqs[seq], self._stale = seq.phase, True
                 if seq.phase == "done":
-                    ended = True
                     self._count_out(seq)
         if self._stale or self.manager.changed or now - self._published > _SNAPSHOT_SECONDS:
             self._stale = self.manager.changed = False
             self._published = now
             self.publisher.publish(self.manager)
             self._answer_loads()
-        for seq in seqs:
-            if seq.events:
+        for seq, shown in list(seqs.items()):
+            if seq.output.events:
                 self._deliver(seq)
-        if ended:
-            self._seqs = [seq for seq in seqs if seq.shown != "done"]
+            if shown == "done":
+                del seqs[seq]
 
     def _count_out(self, seq: Sequence) -> None:
         if not seq.prewarm:
@@ -218,33 +211,33 @@ class EngineCore:
                 "%.80s: %d tokens in (%d cached), %d out in %.1f s, %s",
                 seq.request.agent or "a request",
                 seq.prompt_tokens,
-                seq.cached_tokens or 0,
+                seq.output.cached_tokens or 0,
                 seq.output_tokens,
-                time.monotonic() - seq.submitted,
-                seq.finish_reason,
+                time.monotonic() - seq.timings.submitted,
+                seq.output.finish_reason,
             )
             with self._door:
                 self._accepted -= 1
         elif seq.node:
-            for conversation in self.publisher.conversations.named(seq)[:1]:
-                conversation.node = seq.node
+            for row in self.publisher.sessions.named(seq)[:1]:
+                row.node = seq.node
 
     def _deliver(self, seq: Sequence) -> None:
-        events, seq.events = seq.events, []
+        events, seq.output.events = seq.output.events, []
         try:
-            if seq.sink:
-                seq.sink(events)
+            if seq.output.sink:
+                seq.output.sink(events)
         except Exception:
             log.exception("a request's receiver failed, so the request is cancelled")
-            seq.sink = None
+            seq.output.sink = None
             self._inbox.put(lambda: self.cancel(seq))
         if seq.phase == "done":
             seq.forget_caller()
 
     def _answer_loads(self) -> None:
         for managed in self.manager.models.values():
-            while managed.loaded and (managed.load_asked == math.inf or self._closed):
-                future = managed.loaded.pop()
+            while managed.load_waiters and (managed.load_asked == math.inf or self._closed):
+                future = managed.load_waiters.pop()
                 if managed.state == "ready":
                     future.set_result(None)
                 else:

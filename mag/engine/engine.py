@@ -37,6 +37,8 @@ _WATCH_SECONDS = 0.1
 
 
 class Handle:
+    """A submitted request."""
+
     def __init__(self, core: EngineCore, seq: Sequence) -> None:
         self._core, self._seq = core, seq
 
@@ -48,6 +50,8 @@ class Handle:
 
 
 class Engine:
+    """Takes requests and commands, and shows a `Snapshot`. Its own thread does the work."""
+
     def __init__(self, options: EngineOptions | None = None) -> None:
         self.options = options or EngineOptions()
         self._core = EngineCore(self.options)
@@ -167,12 +171,12 @@ class Engine:
     def tuning_held(self) -> Iterator[None]:
         """No tuning runs inside this context, nor other work that fills idle time."""
         with self._registry.lock:
-            self._publisher.tuning_holds += 1
+            self._core.manager.tuning_holds += 1
         try:
             yield
         finally:
             with self._registry.lock:
-                self._publisher.tuning_holds -= 1
+                self._core.manager.tuning_holds -= 1
 
     def _served(self, name: str | None) -> ModelSpec:
         if model := self._registry.find(name):
@@ -213,9 +217,9 @@ class Engine:
 
         def finish() -> None:
             gpu = link = None
-            if device := self._core.manager.device:
-                gpu, link = probe.on_gpu(device.backend)
-                device.backend.idle()
+            if loader := self._core.manager.loader:
+                gpu, link = probe.on_gpu(loader.backend)
+                loader.backend.idle()
             self._publisher.bandwidths = replace(found, gpu=gpu, link=link)
 
         if self._measuring.acquire(blocking=False):  # two at once would halve each other

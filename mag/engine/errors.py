@@ -10,6 +10,8 @@ class InvalidRequestError(MagError):
 
 
 class PromptTooLongError(InvalidRequestError):
+    """The prompt leaves no room in the context for a reply."""
+
     def __init__(self, tokens: int, limit: int) -> None:
         super().__init__(f"prompt is too long: {tokens} tokens > {limit} maximum")
         self.tokens, self.limit = tokens, limit

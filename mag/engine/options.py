@@ -12,9 +12,11 @@ MAX_SESSIONS = 32  # the largest decode step that every backend has
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """What an engine is started with. `mag.settings` has the ones that users set."""
+
     device: str = "auto"
     kv: KvType = "k8v4"
-    quantize: Literal["none", "q8", "q4"] = "q8"  # for 16-bit state snapshots
+    quantize: Literal["none", "q8", "q4"] = "q8"  # for 16-bit checkpoints
     context: int | None = None  # None: what the model was trained for
     activations: Literal["auto", "f16"] = "auto"  # `quantize="none"` implies f16
     draft: str = "auto"  # or off, suffix, or the name of a drafter's weights

@@ -18,7 +18,7 @@ FinishReason = Literal["stop", "stop_string", "length", "cancelled", "error"]
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    """`None` means the model's own default; with no seed, the engine draws one."""
+    """How tokens are sampled. `None` means the model's own default; no seed, a random one."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -32,7 +32,7 @@ class SamplingOptions:
 
 
 class Constraint(Protocol):
-    """Limits what may be drawn. Called on the engine's thread, once a token."""
+    """Limits what may be sampled. Called on the engine's thread, once a token."""
 
     def mask(self) -> npt.NDArray[np.int32] | None:
         """Bit `token % 32` of word `token // 32` allows a token; missing words allow none."""
@@ -48,6 +48,8 @@ class Constraint(Protocol):
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt as tokens, and how to continue it."""
+
     model: str  # a `ModelSpec.id`
     prompt: Sequence[int]
     max_tokens: int | None = None  # clamped to the room left in the context
@@ -62,15 +64,15 @@ class Request:
     resume_points: tuple[int, ...] = ()  # prompt lengths at which a later prompt may branch off
     markers: Markers = field(default_factory=Markers)  # only for labels in the snapshot
     cache_salt: str = ""  # prefixes and drafts are shared only between requests with the same one
-    identity: str | None = (
-        None  # of the state snapshot whose tokenizer made `prompt`, if that matters
-    )
+    identity: str | None = None  # of the checkpoint whose tokenizer made `prompt`, if that matters
     reuse_prefix: bool = True  # False: take nothing from the cache and leave nothing in it
     feed_seed: int | None = None  # for benchmarks: sample, but feed random tokens and never stop
 
 
 @dataclass(frozen=True)
 class Usage:
+    """A request's counts of tokens."""
+
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int  # a stop token counts
@@ -85,8 +87,9 @@ class Started:
 
 @dataclass(frozen=True)
 class Token:
-    """`text` has only whole characters and no part of a stop string, so it may lag or be empty.
+    """A sampled token.
 
+    `text` has only whole characters and no part of a stop string, so it may lag or be empty.
     Control tokens come as their text, except the one that ends the reply.
     """
 

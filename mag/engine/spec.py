@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class DrafterSpec:
-    """A smaller model with a graph of its own, or a learned drafter within its target's graph."""
+    """A draft model with a graph of its own, or a learned drafter within its target's graph."""
 
     name: str
     graph: Graph = field(repr=False)

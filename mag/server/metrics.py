@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mag.engine.governor.limits import Name
+from mag.engine.status.governor import Name
 from mag.engine.status.snapshot import SessionState, Snapshot
 from mag.hardware import Readings
 from mag.server.control import survey

@@ -10,8 +10,8 @@ from tests.support.engines import (
     ask,
     assert_pages_add_up,
     inside,
+    loaded_of,
     request,
-    runner_of,
     send,
     settle,
     words,
@@ -117,7 +117,7 @@ def test_any_order_of_events(cramped, serve, family, device, tiers, seed, monkey
     settle(engine)
     assert_pages_add_up(engine)
     engine.command(Release())
-    memory, cache = settle(engine).memory, runner_of(engine).cache
-    assert (memory.own, memory.shared, memory.evictable, cache.pooled_bytes) == (0, 0, 0, 0)
+    memory, loaded = settle(engine).memory, loaded_of(engine)
+    assert (memory.own, memory.shared, memory.evictable, loaded.pooled_bytes) == (0, 0, 0, 0)
     assert engine.snapshot.error is None
     assert bool(engine.snapshot.totals.accepted_tokens) == (tiers == "drafts")

@@ -17,8 +17,8 @@ pwrite = os.pwrite
 os.pwrite = lambda *given: (pwrite(*given), os.kill(os.getpid(), signal.SIGKILL))
 """
 FAILING_AT_A_REQUEST = """
-from mag.engine.reporting.sessions import Conversations
-Conversations.add = lambda *_: 1 / 0
+from mag.engine.reporting.sessions import SessionTracker
+SessionTracker.add = lambda *_: 1 / 0
 """
 
 

@@ -172,7 +172,7 @@ def test_a_failed_transfer_reaches_its_model_whoever_waits_for_it(serve, monkeyp
     def restore_while_another_makes_room(*arguments):
         restore(*arguments)
         with pytest.raises(ZeroDivisionError) as seen:
-            runner.cache.settle()
+            runner.cache.evictor.settle()
         later.append(seen.type)
 
     monkeypatch.setattr(runner.cache.tiers, "restore", restore_while_another_makes_room)

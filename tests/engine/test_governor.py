@@ -8,7 +8,7 @@ import pytest
 from mag.engine import InvalidRequestError, SamplingOptions
 from mag.engine.commands import Limit, command_from_json, command_to_json
 from mag.engine.governor import governor
-from mag.engine.governor.limits import Limits
+from mag.engine.status.governor import Limits
 from mag.hardware.gauge import Gauge
 from tests.support.engines import ask, inside, runner_of, send, settle, until, words
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from mag.engine.governor.limits import Limits
 from mag.engine.governor.loops import LEAST_SHARE, Controller, SensorSample
 from mag.engine.governor.pacer import Pacer
+from mag.engine.status.governor import Limits
 
 TICK = 0.005
 

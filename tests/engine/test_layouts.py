@@ -18,6 +18,7 @@ from tests.support.engines import (
     assert_pages_add_up,
     assert_same_logits,
     inside,
+    loaded_of,
     runner_of,
     settle,
     state_of,
@@ -127,11 +128,11 @@ def test_experts_come_from_disk_with_no_flag_and_their_cache_gives_way(too_large
     assert layout.lines == ("layers 1-6 on cpu, experts from disk",) and layout.expert_hits < 1
     assert "is slower: layers 1-6 on cpu, experts from disk" in caplog.text
     engine.command(Release())
-    spill = runner_of(engine).cache.spill
+    spill = loaded_of(engine).expert_cache
 
     def full():
         return inside(
-            engine, lambda: engine._core.manager.device.budget.spend_spare() or spill.slots
+            engine, lambda: engine._core.manager.loader.budget.grow_expert_caches() or spill.slots
         )
 
     settle(engine)

@@ -148,7 +148,7 @@ def test_a_load_beside_a_busy_model_stays_under_the_cap(serve, local_model, monk
         reply.wait()
 
     def note(publisher, manager):
-        caches = manager.device.budget.caches
+        caches = manager.loader.budget.tenants
         held.append(sum(e.scratch_bytes + e.weight_bytes for e in executors))
         held[-1] += sum(cache.pooled_bytes for cache in caches)
         publish(publisher, manager)
@@ -261,7 +261,7 @@ def test_ten_loads_and_unloads_leave_memory_level(tmp_path, device):
     process, levels = psutil.Process(os.getpid()), []
 
     def level():
-        backend, host = engine._core.manager.device.backend, process.memory_info()
+        backend, host = engine._core.manager.loader.backend, process.memory_info()
         on_device = (backend.process_bytes() or -backend.free_bytes()) if device == "cuda" else 0
         return host.rss - getattr(host, "shared", 0), on_device, process.num_fds()
 

@@ -34,7 +34,7 @@ def held(monkeypatch):
         figures, forward = [], Executor.forward
 
         def noted(executor, rows):
-            figures.append(engine._core.manager.device.budget.held)
+            figures.append(engine._core.manager.loader.budget.held)
             forward(executor, rows)
 
         monkeypatch.setattr(Executor, "forward", noted)
@@ -75,7 +75,7 @@ def test_a_lowered_cap_pauses_as_many_sessions_as_it_must_at_once(serve):
 
     def lower(_):
         core, cache = engine._core, runner_of(engine).cache
-        budget = core.manager.device.budget
+        budget = core.manager.loader.budget
         cap = budget.fixed + cache.bytes_for(24, 1) + 3 * HostArena.granule
         seen.append(len(runner_of(engine).running))
         core.manager.cap_memory(cap)
@@ -99,9 +99,9 @@ def test_a_lowered_cap_is_kept_where_two_models_have_a_session_each(serve, local
 
     def lower(_):
         core, cache = engine._core, runner_of(engine).cache
-        budget = core.manager.device.budget
+        budget = core.manager.loader.budget
         cap = budget.fixed + cache.bytes_for(24, 1) + 3 * HostArena.granule
-        seen.append([len(each.leases) for each in budget.caches])
+        seen.append([len(each.cache.leases) for each in budget.tenants])
         core.manager.cap_memory(cap)
         core.idle_tasks._measured = 0
         core.idle_tasks.advance()

@@ -201,6 +201,6 @@ def test_a_prefix_that_has_long_been_unused_leaves_the_device(serve, monkeypatch
     engine = serve()
     ask(engine, PROMPT)
     assert settle(engine).memory.evictable > 0
-    inside(engine, lambda: monkeypatch.setattr("mag.engine.idle_tasks._STALE_SECONDS", 0))
+    inside(engine, lambda: monkeypatch.setattr("mag.engine.lifecycle.pressure._STALE_SECONDS", 0))
     until(lambda: engine.snapshot.memory.evictable == 0)
     assert ask(engine, PROMPT).cached == 699

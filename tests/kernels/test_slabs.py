@@ -142,7 +142,7 @@ def test_the_engine_on_slabs(request, test, given):
 def test_the_status_counts_the_slabs_and_they_go_back(serve, slabs):  # noqa: F811
     engine = serve("qwen35", disk=0)
     engine.load()
-    tables, loaded = runner_of(engine).cache.executors[0].tables.nbytes, settle(engine).memory
+    tables, loaded = runner_of(engine).executor.tables.nbytes, settle(engine).memory
     unseen = slabs.held - (loaded.scratch - tables)
     assert 0 <= unseen < slabs.granule and loaded.evictable == 0
     ask(engine, words(1000))

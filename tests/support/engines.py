@@ -155,6 +155,10 @@ def inside(engine, function):
     return result
 
 
+def loaded_of(engine, model=None):
+    return engine._core.manager.of(engine.model(model)).loaded
+
+
 def runner_of(engine, model=None):
     return engine._core.manager.of(engine.model(model)).runner
 
@@ -213,7 +217,7 @@ def assert_pages_add_up(engine, model=None):
         if not (runner := runner_of(engine, model)):
             return
         cache = runner.cache
-        while cache.settle():
+        while cache.evictor.settle():
             runner.admission.due = True
         tiers, nodes = cache.tiers, cache.tree.nodes
         expected = {

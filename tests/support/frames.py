@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from mag import bench
-from mag.engine.governor.limits import Limits
-from mag.engine.status.governor import GovernorStatus
+from mag.engine.status.governor import GovernorStatus, Limits
 from mag.engine.status.preview import Markers, OutputPreview
 from mag.engine.status.snapshot import (
     Bandwidths,

@@ -1,1 +1,1 @@
-"""Prefixes that sessions share, on the device, in RAM and on disk."""
+"""The paged KV cache and the prefix cache over it, on the device, in RAM and on disk."""

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from mag.engine.options import EngineOptions
 from mag.errors import OutOfMemoryError
 from mag.hardware import available_memory, memory_limit
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # they import torch
     from mag.engine.cache.allocator import Allocator
-    from mag.engine.cache.prefix_cache import PrefixCache
     from mag.kernels.backend import Backend
+    from mag.kernels.spill import Spill
 
 _RAM_SHARE = 0.25  # of the host's memory, for prefixes beside a GPU
 _HOST_RESERVE, _GPU_RESERVE = 0.10, 0.03  # of what is within reach, left free for other programs
@@ -21,12 +21,49 @@ _HOST_GRANULE, _GPU_GRANULE = 1 << 16, 2 << 20
 _UNSPENT = 0.015  # of the limit, for code and graphs that are built later
 
 
+class Tenant(Protocol):
+    """A loaded model, as far as its memory goes. Sizes are bytes on the compute device."""
+
+    expert_cache: Spill | None
+
+    @property
+    def busy(self) -> bool:
+        """Whether it has running sequences."""
+
+    @property
+    def fixed_bytes(self) -> int:
+        """Weights and scratch."""
+
+    @property
+    def pooled_bytes(self) -> int:
+        """KV cache, states and cached experts."""
+
+    def pinned_bytes(self) -> int:
+        """The part of `pooled_bytes` that running sequences need."""
+
+    def ram_use(self) -> tuple[int, int]:
+        """Host memory beside a GPU: of offloaded prefixes, and of the model's own parts."""
+
+    def free_unused(self) -> bool:
+        """Give back memory that holds nothing, or wait for a transfer that frees some."""
+
+    def drop_draft_contexts(self) -> bool: ...
+
+    def oldest(self) -> float | None:
+        """When the prefix that `evict` would take was last used."""
+
+    def evict(self, size: float) -> bool: ...
+
+
 class MemoryBudget:
-    """Cached prefixes stay out of the reserve. Only a running session may reach into it."""
+    """What all loaded models hold, and who gives way when that is too much.
+
+    Cached prefixes stay out of a reserve. Only a running sequence may reach into it.
+    """
 
     def __init__(self, backend: Backend[Any], options: EngineOptions) -> None:
-        self.caches: list[PrefixCache] = []  # one for each loaded model
-        self.loading = 0  # bytes of a model that has no cache yet
+        self.tenants: list[Tenant] = []
+        self.loading = 0  # bytes of a model that is no tenant yet
         self.on_host = backend.device.type == "cpu"
         # Pools are backed a granule at a time: a run of pages overhangs twice, and a state once.
         self.rounding = 3 * (_HOST_GRANULE if self.on_host else _GPU_GRANULE)
@@ -43,20 +80,25 @@ class MemoryBudget:
 
     @property
     def fixed(self) -> int:
-        models = sum(cache.fixed_bytes for cache in self.caches)
+        models = sum(tenant.fixed_bytes for tenant in self.tenants)
         return models + self.loading + self.overhead
 
     @property
     def held(self) -> int:
-        return self.fixed + sum(cache.pooled_bytes for cache in self.caches)
+        return self.fixed + sum(tenant.pooled_bytes for tenant in self.tenants)
 
     @property
     def ram_held(self) -> int:
-        return sum(cache.ram_bytes for cache in self.caches)
+        return sum(tenant.ram_use()[0] for tenant in self.tenants)
 
     def unpinned(self) -> int:
         """The bytes that sessions could have if every cached prefix went."""
-        return self.limit - self.fixed - sum(cache.pinned_bytes() for cache in self.caches)
+        return self.limit - self.fixed - sum(tenant.pinned_bytes() for tenant in self.tenants)
+
+    @property
+    def room(self) -> int:
+        """The same, outside the reserve."""
+        return self.unpinned() - (self.limit - self.soft_limit)
 
     def set_cap(self, cap: int | None) -> None:
         self._cap, self.highest_limit = cap, 0
@@ -74,7 +116,7 @@ class MemoryBudget:
         self.highest_limit = max(self.highest_limit, self.limit)
         if self.ram_cap:
             spare = available_memory() - int(_HOST_RESERVE * memory_limit())
-            layers = sum(cache.placed.ram_bytes for cache in self.caches) * self._ram_given
+            layers = sum(tenant.ram_use()[1] for tenant in self.tenants) * self._ram_given
             self.ram_limit = max(0, min(self.ram_cap - layers, self.ram_held + spare))
 
     def back(self, allocator: Allocator, items: Sequence[int], *, urgent: bool) -> None:
@@ -103,24 +145,26 @@ class MemoryBudget:
 
     def free_some(self, size: int) -> bool:
         """Take the cheapest next step towards freeing `size` bytes, if one is left."""
-        if any(cache.trim() for cache in self.caches) or any(c.settle() for c in self.caches):
+        tenants = self.tenants
+        if any(t.free_unused() for t in tenants) or any(t.drop_draft_contexts() for t in tenants):
             return True
-        if any(cache.smaller and cache.smaller.release() for cache in self.caches):
-            return True
-        ages = {cache: used for cache in self.caches if (used := cache.oldest()) is not None}
-        for cache in self.caches:
-            spill = cache.spill
-            wide = spill and spill.cache_bytes > _EXPERTS_SHARE * cache.pooled_bytes * bool(ages)
-            if spill and wide and spill.resize(spill.cache_bytes - size):
+        ages = {tenant: used for tenant in tenants if (used := tenant.oldest()) is not None}
+        for tenant in tenants:
+            experts, kept = tenant.expert_cache, _EXPERTS_SHARE * tenant.pooled_bytes * bool(ages)
+            if (
+                experts
+                and experts.cache_bytes > kept
+                and experts.resize(experts.cache_bytes - size)
+            ):
                 return True
         return bool(ages) and min(ages, key=ages.__getitem__).evict(size)
 
-    def spend_spare(self) -> None:
-        """Let caches of experts grow into what nothing else holds."""
-        for cache in self.caches:
+    def grow_expert_caches(self) -> None:
+        """Into what nothing else holds."""
+        for tenant in self.tenants:
             spare = self.soft_limit * (1 - _UNSPENT) - self.held
-            if cache.spill and spare >= 0:
-                cache.spill.resize(cache.spill.cache_bytes + spare)
+            if (experts := tenant.expert_cache) and spare >= 0:
+                experts.resize(experts.cache_bytes + spare)
 
     def figures(self) -> str:
         source = "--memory allows" if self.limit == self._cap else "other programs leave"

@@ -21,8 +21,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mag.engine.cache.radix_tree import CacheKind, Tokens, pages_for
 from mag.engine.cache.transfers import beside_steps
+from mag.engine.cache.units import CacheKind, Tokens, pages_for
 from mag.hardware import usable_threads
 from mag.kernels import staging
 from mag.kernels.control import PAGE_TOKENS
@@ -35,6 +35,8 @@ _PIECE = 8 << 20  # bytes that one thread moves at a time
 
 @dataclass(eq=False)
 class DiskEntry:
+    """One file of the disk tier: positions `start` to `end` of a prefix."""
+
     path: Path
     model: bytes
     kind: CacheKind

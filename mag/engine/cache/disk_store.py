@@ -30,7 +30,7 @@ from mag.engine.cache.disk_entry import (
     read_file,
     write_file,
 )
-from mag.engine.cache.radix_tree import CacheKind, Tokens
+from mag.engine.cache.units import CacheKind, Tokens
 
 log = logging.getLogger(__name__)
 

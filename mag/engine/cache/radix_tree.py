@@ -4,23 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import TYPE_CHECKING
 
 import numpy as np
-import numpy.typing as npt
 
+from mag.engine.cache.units import CacheKind, Tokens, common_length, pages_for
 from mag.kernels.control import PAGE_TOKENS
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it imports torch
     from mag.engine.cache.disk_entry import DiskEntry
-
-Tokens = npt.NDArray[np.int32]
-
-
-class CacheKind(IntEnum):
-    KV = 0
-    STATE = 1  # a state snapshot of the recurrent layers
 
 
 @dataclass(eq=False)
@@ -97,6 +89,8 @@ class Node:
 
 
 class RadixTree:
+    """Every cached prefix of one model, in whichever tier."""
+
     def __init__(self, share: Callable[[Copies], None]) -> None:
         """`share` adds a user to the items of some copies."""
         self.roots: dict[str, Node] = {}  # by cache salt, so that no match crosses between them
@@ -178,13 +172,3 @@ class RadixTree:
         self.nodes[node] = None
         self.version += 1
         return node
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
-def common_length(a: Tokens, b: Tokens) -> int:
-    length = min(len(a), len(b))
-    differs = a[:length] != b[:length]
-    return int(differs.argmax()) if differs.any() else length

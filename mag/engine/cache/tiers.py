@@ -16,8 +16,9 @@ from mag.engine.cache.allocator import Allocator, runs
 from mag.engine.cache.budget import MemoryBudget
 from mag.engine.cache.disk_entry import DiskEntry
 from mag.engine.cache.disk_store import DiskStore
-from mag.engine.cache.radix_tree import CacheKind, Copies, Node, RadixTree
+from mag.engine.cache.radix_tree import Copies, Node, RadixTree
 from mag.engine.cache.transfers import Transfers, beside_steps
+from mag.engine.cache.units import CacheKind
 from mag.kernels import staging
 from mag.kernels.control import PAGE_TOKENS
 from mag.kernels.executor import Executor
@@ -32,7 +33,10 @@ class _RamArena(HostArena):
 
 
 class Tiers:
-    """A copy on its way down is listed at once, and one on its way up only once it is sound."""
+    """The device, RAM and the disk.
+
+    A copy on its way down is listed at once, and one on its way up only once it is sound.
+    """
 
     def __init__(
         self,
@@ -68,8 +72,8 @@ class Tiers:
             self._graft(self._store, root)
         return root
 
-    def spill(self, node: Node, kind: CacheKind) -> None:
-        """Take something off the device. Its memory is free once the lanes have moved it."""
+    def offload(self, node: Node, kind: CacheKind) -> None:
+        """Take something off the device. Its memory is free once the transfer has ended."""
         copies, device = node.copies(kind), self.device[kind]
         if not (copies.ram or copies.saved):
             if items := self._take_ram(kind, len(copies.device)):

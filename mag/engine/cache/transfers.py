@@ -56,13 +56,13 @@ class Transfers:
 
     def close(self) -> None:
         """Work that has not begun is dropped."""
-        for lane in (self._writes, self._copies):
-            lane.shutdown(cancel_futures=True)
+        for queue in (self._writes, self._copies):
+            queue.shutdown(cancel_futures=True)
         self._pending.clear()
 
     def _submit(
         self,
-        lane: ThreadPoolExecutor,
+        queue: ThreadPoolExecutor,
         work: Callable[[], T],
         done: Callable[[T], None],
         after: Future[Any] | None,
@@ -75,7 +75,7 @@ class Transfers:
                 after.result()
             return work()
 
-        future = lane.submit(run)
+        future = queue.submit(run)
         self._pending[future] = done
         future.add_done_callback(lambda _: wake())
         return future

@@ -1,8 +1,8 @@
 """Runs one loaded model's sequences, keeping the device a few steps ahead of the host.
 
-A decode step feeds each session the token that the step before drew, without the host having seen
-it. A session that draws a stop token halts on the device, so the steps queued after that leave it
-alone. A step that verifies drafts runs by itself, since its drafts follow from the token before it.
+A decode step feeds each sequence the token that the step before sampled, which the host has yet to
+see. A sequence that samples a stop token halts on the device, so the steps queued after that leave
+it alone. A verify step runs by itself, since its drafts follow from the token before it.
 Nothing here is linear in the length of a context.
 """
 
@@ -13,10 +13,11 @@ import math
 import time
 from collections import abc, deque
 from dataclasses import dataclass
+from typing import cast
 
 from mag.engine.cache.budget import MemoryBudget
 from mag.engine.cache.prefix_cache import PrefixCache
-from mag.engine.execution.sampling import Logprobs, masks_of, score
+from mag.engine.execution.sampling import Logprobs, logprobs_of, masks_of
 from mag.engine.request import FinishReason
 from mag.engine.scheduling.admission import Admission
 from mag.engine.scheduling.scheduler import Scheduler
@@ -35,16 +36,18 @@ CHUNKS_AHEAD = 2
 
 
 @dataclass(frozen=True)
-class _Step:
+class _QueuedStep:
     seqs: abc.Sequence[Sequence]
     chunk: int  # 0 in a decode step
-    draws: bool
-    drawn: Drawn
-    scores: dict[tuple[int, int], Logprobs]  # by row, and place in it
+    samples: bool
+    sampled: Drawn
+    logprobs: dict[tuple[int, int], Logprobs]  # by row, and place in it
     queued_at: float
 
 
 class ModelRunner:
+    """Turns the scheduler's choices into queued steps, and their tokens into replies."""
+
     def __init__(
         self,
         executor: Executor,
@@ -54,12 +57,12 @@ class ModelRunner:
         drafters: abc.Sequence[Drafter],
     ) -> None:
         self.executor, self.cache = executor, cache
-        self.admission = Admission(executor, cache, budget, waiting)
+        self.admission = Admission(cache, budget, waiting, executor.slots, self._begin)
         self.running = self.admission.running
         self.speculator = Speculator(executor, drafters)
         self._budget = budget
         self._scheduler = Scheduler(executor.token_buckets, _doubling_depth(executor))
-        self._steps: deque[_Step] = deque()
+        self._steps: deque[_QueuedStep] = deque()
         self._last_retired = 0.0
 
     @property
@@ -78,7 +81,7 @@ class ModelRunner:
         if steps and (not queued or len(steps) >= self._scheduler.steps_ahead):
             self._retire()
             queued = True
-        while steps and steps[0].drawn.fence.passed():
+        while steps and steps[0].sampled.fence.passed():
             self._retire()
         return queued or admission.due
 
@@ -86,12 +89,19 @@ class ModelRunner:
         """Finish a running sequence, and leave in the cache what a later prompt can use."""
         if seq.phase == "restoring":
             self._await_restore(seq)
-        elif reason == "stop" and seq.tokens[seq.known - 1] in sorted(seq.stops)[:MAX_STOPS]:
-            self._publish(seq, seq.known - 1, exact=True)  # it halted there
+        elif (
+            reason == "stop"
+            and seq.tokens[seq.num_tokens - 1] in sorted(seq.output.stops)[:MAX_STOPS]
+        ):
+            self._publish(seq, seq.num_tokens - 1, exact=True)  # it halted there
         elif reason == "length" or not seq.output_tokens:
-            self._publish(seq, min(seq.fed, seq.known), exact=seq.fed <= seq.known)
+            self._publish(
+                seq,
+                min(seq.num_scheduled, seq.num_tokens),
+                exact=seq.num_scheduled <= seq.num_tokens,
+            )
         else:  # the host stopped it, and queued steps may have carried its state past that
-            self._publish(seq, min(seq.fed, seq.known - 1), exact=False)
+            self._publish(seq, min(seq.num_scheduled, seq.num_tokens - 1), exact=False)
         if seq.lease and seq.output_tokens and seq.phase == "decode":
             self.cache.vouch(seq.lease)
         self._leave(seq, reason, error)
@@ -110,14 +120,14 @@ class ModelRunner:
         if seq.phase == "restoring":
             self._await_restore(seq)
         else:
-            self._publish(seq, seq.fed, exact=True)
+            self._publish(seq, seq.num_scheduled, exact=True)
         self.admission.leave(seq)
         self.admission.requeue(seq)
         self.speculator.forget(seq)
 
     def preempt(self) -> None:
-        """Pause the latest session, so that its memory can be evicted."""
-        seq = max(self.running, key=lambda seq: seq.number)
+        """Suspend the latest sequence, so that its memory can be evicted."""
+        seq = max(self.running, key=lambda seq: seq.arrival)
         self.suspend(seq)
         if seq.phase == "queued":
             self.admission.ran_short(seq)
@@ -126,6 +136,17 @@ class ModelRunner:
         while self._steps:
             self._retire()
 
+    def _begin(self, seq: Sequence) -> None:
+        assert seq.lease
+        self.executor.tables.open(
+            seq.lease.slot,
+            seq.num_scheduled,
+            seq.sampling,
+            stops=sorted(seq.output.stops)[:MAX_STOPS],
+            prompt=cast(list[int], seq.prompt),
+            reply=cast(list[int], seq.tokens[seq.prompt_tokens : seq.num_tokens]),
+        )
+
     def _yield_prewarm(self) -> None:
         prewarm = next((seq for seq in self.running if seq.prewarm), None)
         if prewarm and self.admission.wanted():
@@ -133,55 +154,62 @@ class ModelRunner:
 
     def _await_restore(self, seq: Sequence) -> None:
         while seq.lease and seq.lease.ready is None:
-            self.cache.settle()
+            self.cache.evictor.settle()
 
     def _publish(self, seq: Sequence, length: int, *, exact: bool) -> None:
         """`exact`: the slot's state has seen just `length` tokens, once queued steps have run."""
         assert seq.lease
         if seq.request.reuse_prefix and (exact or not self.cache.recurrent):
-            self.cache.publish(seq.lease, seq.tokens[:length], checkpoint=exact)
+            self.cache.publish(seq.lease, seq.tokens[:length], snapshot=exact)
 
     def _queue_step(self) -> bool:
-        readers = [seq for seq in self.running if seq.phase == "prefill"]
-        decoders = [seq for seq in self.running if seq.phase == "decode" and seq.fed < seq.limit]
-        if readers:
+        prefilling = [seq for seq in self.running if seq.phase == "prefill"]
+        decoders = [
+            seq for seq in self.running if seq.phase == "decode" and seq.num_scheduled < seq.limit
+        ]
+        if prefilling:
             if sum(step.chunk > 0 for step in self._steps) >= CHUNKS_AHEAD:
                 return False
             decoders = [seq for seq in decoders if not any(j.phase == "prefill" for j in seq.group)]
         elif not decoders:
             return False
-        brief = any(seq.prewarm for seq in readers) or any(
-            cache.leases for cache in self._budget.caches if cache is not self.cache
-        )
-        if chunk := self._scheduler.plan(readers, decoding=bool(decoders), brief=brief):
+        shares_device = sum(tenant.busy for tenant in self._budget.tenants) > 1
+        brief = shares_device or any(seq.prewarm for seq in prefilling)
+        if chunk := self._scheduler.plan(prefilling, decoding=bool(decoders), brief=brief):
             self._prefill(*chunk)
         else:
-            self.speculator.beside_prefill(bool(readers))
+            self.speculator.beside_prefill(bool(prefilling))
             self._decode(decoders)
         return True
 
     def _prefill(self, seq: Sequence, count: int) -> None:
         assert seq.lease
         if count:
-            if not self._grow(seq, seq.fed + count):
+            if not self._grow(seq, seq.num_scheduled + count):
                 return
-            draws = seq.fed + count == seq.goal and not seq.prewarm
-            row = Row(seq.lease.slot, seq.tokens[seq.fed : seq.fed + count].tolist(), draws)
-            if draws:
-                seq.phase, seq.starved_since = "decode", None
-            self._queue([seq], [row], count, draws)
+            samples = seq.num_scheduled + count == seq.prefill.end and not seq.prewarm
+            row = Row(
+                seq.lease.slot,
+                seq.tokens[seq.num_scheduled : seq.num_scheduled + count].tolist(),
+                samples,
+            )
+            if samples:
+                seq.phase, seq.memory_wait.since = "decode", None
+            self._queue([seq], [row], count, samples)
             self.admission.due |= bool(self.admission.waiting)
         if seq.phase == "done":
             return
-        if seq.prewarm and seq.fed == seq.goal:
+        if seq.prewarm and seq.num_scheduled == seq.prefill.end:
             self.end(seq, "length")
-        elif seq.marks[:1] == [seq.fed]:
-            del seq.marks[0]
-            self._publish(seq, seq.fed, exact=True)
-        elif seq.fed <= seq.overlap:  # trades the pages just written for the tree's
-            self.cache.publish(seq.lease, seq.tokens[: seq.fed], checkpoint=False)
-        elif seq.fed == seq.goal:
-            self._publish(seq, seq.fed, exact=False)
+        elif seq.prefill.marks[:1] == [seq.num_scheduled]:
+            del seq.prefill.marks[0]
+            self._publish(seq, seq.num_scheduled, exact=True)
+        elif (
+            seq.num_scheduled <= seq.prefill.overlap
+        ):  # trades the pages just written for the tree's
+            self.cache.publish(seq.lease, seq.tokens[: seq.num_scheduled], snapshot=False)
+        elif seq.num_scheduled == seq.prefill.end:
+            self._publish(seq, seq.num_scheduled, exact=False)
 
     def _decode(self, seqs: abc.Sequence[Sequence]) -> None:
         plan = self.speculator.plan(seqs)
@@ -196,9 +224,11 @@ class ModelRunner:
         for seq in seqs:
             lease = seq.lease
             assert lease
-            if seq.fed >= lease.room and not self._grow(seq, seq.fed + 1):
+            if seq.num_scheduled >= lease.room and not self._grow(seq, seq.num_scheduled + 1):
                 return
-            rows.append(Row(lease.slot, (seq.tokens[seq.fed],)) if seq.forced else Row(lease.slot))
+            rows.append(
+                Row(lease.slot, (seq.tokens[seq.num_scheduled],)) if seq.forced else Row(lease.slot)
+            )
         self._queue(seqs, rows, 0, True)
 
     def _verify(self, round: DraftRound) -> bool:
@@ -206,14 +236,17 @@ class ModelRunner:
         executor, seqs, rows = self.executor, round.seqs, []
         for seq, draft in zip(seqs, round.drafts, strict=True):
             assert seq.lease
-            if not self.cache.try_extend(seq.lease, seq.fed + 1 + len(draft)):
+            if not self.cache.paging.try_extend(seq.lease, seq.num_scheduled + 1 + len(draft)):
                 return False
             rows.append(
-                Row(seq.lease.slot, (seq.tokens[seq.fed] if seq.forced else PREVIOUS, *draft))
+                Row(
+                    seq.lease.slot,
+                    (seq.tokens[seq.num_scheduled] if seq.forced else PREVIOUS, *draft),
+                )
             )
         executor.run(rows, round.shape)
-        drawn, scores, faults = self._sample(seqs, round.drafts)
-        tokens, now, each = drawn.result(), time.monotonic(), round.shape.tokens
+        sampled, logprobs, faults = self._sample(seqs, round.drafts)
+        tokens, now, each = sampled.result(), time.monotonic(), round.shape.tokens
         kept = [
             [t for t in tokens[at : at + each] if t != NOTHING]
             for at in range(0, len(tokens), each)
@@ -222,18 +255,18 @@ class ModelRunner:
         self._last_retired = now
         self.speculator.verified(round, list(map(len, kept)), now)
         for row, seq in enumerate(seqs):
-            seq.fed = seq.read = seq.fed + len(kept[row])
+            seq.num_scheduled = seq.num_computed = seq.num_scheduled + len(kept[row])
             if seq in faults:
                 self._fail(seq, faults[seq])
             for place, token in enumerate(kept[row] or [NOTHING]):
-                self._take(seq, token, now, scores.get((row, place)))
+                self._take(seq, token, now, logprobs.get((row, place)))
         return True
 
     def _grow(self, seq: Sequence, end: int) -> bool:
         """False if memory ran out, in which case the running sequences have changed."""
         assert seq.lease
         try:
-            self.cache.extend(seq.lease, end)
+            self.cache.paging.extend(seq.lease, end)
         except OutOfMemoryError:
             if self._steps:
                 self.drain()  # some of these may be the last of their replies
@@ -243,25 +276,27 @@ class ModelRunner:
         return True
 
     def _queue(
-        self, seqs: abc.Sequence[Sequence], rows: abc.Sequence[Row], chunk: int, draws: bool
+        self, seqs: abc.Sequence[Sequence], rows: abc.Sequence[Row], chunk: int, samples: bool
     ) -> None:
         queued_at = time.monotonic()
         self.executor.forward(rows)
         for seq in seqs:
-            seq.fed += chunk or 1
-        drawn, scores, faults = self._sample(seqs if draws else (), [()] * len(seqs))
-        self._steps.append(_Step(seqs, chunk, draws, drawn, scores, queued_at))
+            seq.num_scheduled += chunk or 1
+        sampled, logprobs, faults = self._sample(seqs if samples else (), [()] * len(seqs))
+        self._steps.append(_QueuedStep(seqs, chunk, samples, sampled, logprobs, queued_at))
         for seq, fault in faults.items():
             self._fail(seq, fault)
 
     def _sample(
         self, seqs: abc.Sequence[Sequence], drafts: abc.Sequence[abc.Sequence[int]]
     ) -> tuple[Drawn, dict[tuple[int, int], Logprobs], dict[Sequence, Exception]]:
-        """Queue the draws that follow a forward pass. It also gives the constraints that failed."""
-        executor, scores, masks, faults = self.executor, {}, {}, {}
+        """Queue the sampling after a forward pass. It also gives the constraints that failed."""
+        executor, logprobs, masks, faults = self.executor, {}, {}, {}
         for row, seq in enumerate(seqs):
             for place in range(len(drafts[row]) + 1) if seq.request.logprobs is not None else ():
-                scores[row, place] = score(executor.logits()[row, place], seq.request.logprobs or 0)
+                logprobs[row, place] = logprobs_of(
+                    executor.logits()[row, place], seq.request.logprobs or 0
+                )
         for row, seq in enumerate(seqs):
             if constraint := seq.request.constraint:
                 self.drain()  # the mask depends on the last token; the forward pass runs meanwhile
@@ -271,31 +306,31 @@ class ModelRunner:
                         masks[row] = masks_of(constraint, drafts[row], words)
                 except Exception as error:
                     faults[seq] = error
-        return executor.sample({r: m for r, m in masks.items() if m is not None}), scores, faults
+        return executor.sample({r: m for r, m in masks.items() if m is not None}), logprobs, faults
 
     def _retire(self) -> None:
         step = self._steps.popleft()
-        tokens, now = step.drawn.result(), time.monotonic()
+        tokens, now = step.sampled.result(), time.monotonic()
         seconds, self._last_retired = now - max(step.queued_at, self._last_retired), now
         if step.chunk:
-            self._scheduler.prefilled(step.chunk, step.seqs[0].read, seconds)
+            self._scheduler.prefilled(step.chunk, step.seqs[0].num_computed, seconds)
         else:
             self._scheduler.decoded(seconds)
             self.speculator.decoded(step.seqs, seconds)
         for row, (seq, token) in enumerate(zip(step.seqs, tokens, strict=True)):
             if seq.phase != "done":
-                seq.read += step.chunk or 1
-            if step.draws:
-                self._take(seq, token, now, step.scores.get((row, 0)))
+                seq.num_computed += step.chunk or 1
+            if step.samples:
+                self._take(seq, token, now, step.logprobs.get((row, 0)))
 
-    def _take(self, seq: Sequence, token: int, now: float, scores: Logprobs | None) -> None:
+    def _take(self, seq: Sequence, token: int, now: float, logprobs: Logprobs | None) -> None:
         if seq.phase == "done":
             return
         if token == NOT_FINITE:
             return self._poisoned(seq)
         if not 0 <= token < seq.model.vocabulary:
             raise MagError(f"{seq.model.id} sampled no token")
-        if reason := seq.take(token, now, *(scores.of(token) if scores else (None, ()))):
+        if reason := seq.append(token, now, *(logprobs.of(token) if logprobs else (None, ()))):
             self.end(seq, reason)
         elif seq.request.constraint:
             try:
@@ -306,7 +341,7 @@ class ModelRunner:
     def _poisoned(self, seq: Sequence) -> None:
         """Fail a sequence whose logits are not finite. Its KV and state are likely the same."""
         assert seq.lease
-        problem = f"the logits of {seq.model.id} were not finite after {seq.known} tokens"
+        problem = f"the logits of {seq.model.id} were not finite after {seq.num_tokens} tokens"
         fix = "check the model's files, and the kernels with `mag doctor`"
         log.error("%s: %s", problem, fix)
         self.cache.withdraw(seq.lease)

@@ -1,4 +1,4 @@
-"""What the host adds to a draw: a constraint's masks before it, and log-probabilities after."""
+"""What the host adds to sampling: a constraint's masks before it, and log-probabilities after."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from mag.errors import MagError
 
 
 class Logprobs(NamedTuple):
+    """The log-probabilities at one position."""
+
     everything: torch.Tensor  # every token's log-probability
     best: torch.Tensor  # the likeliest tokens
 
@@ -23,7 +25,7 @@ class Logprobs(NamedTuple):
         return float(self.everything[token]), tuple(ranked)
 
 
-def score(logits: torch.Tensor, count: int) -> Logprobs:
+def logprobs_of(logits: torch.Tensor, count: int) -> Logprobs:
     """Before penalties and temperature. They reach the host with the step's tokens."""
     scores = logits.log_softmax(-1)
     best = scores.topk(min(count, len(scores))).indices
@@ -33,7 +35,7 @@ def score(logits: torch.Tensor, count: int) -> Logprobs:
 def masks_of(
     constraint: Constraint, draft: Sequence[int], words: int
 ) -> npt.NDArray[np.int32] | None:
-    """For the next draw and one after each drafted token. `None` if all of them are free."""
+    """For the next sample and one after each drafted token. `None` if all of them are free."""
     given = constraint.masks_along(draft) if draft else [constraint.mask()]
     if all(mask is None for mask in given):
         return None

@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mag.engine.governor.limits import Limits, Name, recall, remember
+from mag.engine.governor.limits import recall, remember
 from mag.engine.governor.loops import LEAST_SHARE, Controller, SensorSample, smoothed
 from mag.engine.governor.pacer import Pacer
-from mag.engine.status.governor import GovernorStatus
+from mag.engine.status.governor import GovernorStatus, Limits, Name
 from mag.engine.status.snapshot import Snapshot
 from mag.hardware.gauge import Gauge, open_gauge
 
@@ -24,6 +24,8 @@ _SHOWN_SMOOTHING = 1.5  # seconds
 
 
 class Governor:
+    """Keeps the limits, and sets the share of the time that the engine may work."""
+
     def __init__(self, memory: int | None, file: Path | None) -> None:
         """`file` remembers the limits. `memory`, if given, comes before the remembered cap."""
         self.limits = Limits(**recall(file)) if file else Limits()

@@ -3,9 +3,8 @@
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from mag import paths
 from mag.engine.errors import InvalidRequestError
@@ -17,7 +16,6 @@ log = logging.getLogger(__name__)
 _VERSION = 1
 _UNREADABLE = (OSError, ValueError, RecursionError, MagError)
 
-Name = Literal["compute", "temperature", "power"]  # the limits that pace
 RANGES = {  # least, most, and the words for it
     "compute": (1, 100, "a percentage from 1 to 100"),
     "temperature": (20, 110, "degrees Celsius from 20 to 110"),
@@ -25,14 +23,6 @@ RANGES = {  # least, most, and the words for it
     "memory": (1 << 20, 2**63, "a size such as 8GiB, at least 1MiB"),
 }
 _UNITS = {"compute": "%", "temperature": "°cC", "power": "wW"}
-
-
-@dataclass(frozen=True)
-class Limits:
-    compute: float = 100.0  # percent of the time
-    temperature: float | None = None  # °C
-    power: float | None = None  # W
-    memory: int | None = None  # bytes on the compute device
 
 
 def parse(changes: Mapping[str, object]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from mag.engine.governor.limits import Limits, Name
+from mag.engine.status.governor import Limits, Name
 
 LEAST_SHARE = 0.05  # a target that cannot be met slows replies, and never stops them
 
@@ -16,6 +16,8 @@ _HEAT_SMOOTHING = 0.4  # seconds; thermometers give whole degrees, and ripple wi
 
 @dataclass(frozen=True)
 class SensorSample:
+    """One reading of the compute device."""
+
     seconds: float  # since the last
     celsius: float | None
     watts: float | None  # the mean over that time

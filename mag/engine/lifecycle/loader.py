@@ -16,14 +16,15 @@ from mag import paths
 from mag.engine.cache.budget import MemoryBudget, size_text
 from mag.engine.cache.disk_store import DiskStore
 from mag.engine.cache.prefix_cache import PrefixCache
-from mag.engine.cache.radix_tree import pages_for
 from mag.engine.cache.tiers import Tiers
+from mag.engine.cache.units import pages_for
 from mag.engine.execution.runner import ModelRunner
+from mag.engine.lifecycle.loaded_model import LoadedModel
 from mag.engine.options import EngineOptions
 from mag.engine.placement.placer import Placer
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.spec import DrafterSpec, ModelSpec
-from mag.engine.speculative.draft_model import LANES, DraftModel
+from mag.engine.speculative.draft_model import DRAFT_CONTEXTS, DraftModel
 from mag.engine.speculative.drafter import Drafter, GrammarDrafter
 from mag.engine.speculative.learned import LearnedDrafter
 from mag.engine.speculative.suffix import SuffixDrafter
@@ -39,7 +40,7 @@ from mag.kernels.tuner import Tuner
 log = logging.getLogger(__name__)
 
 Report = Callable[[ModelState, int, int], bool]  # may raise; True if it has other work to do
-_LEAST_PAGES, _CHECKPOINTS = 16384, 256  # addresses for the cache; memory comes only with use
+_LEAST_PAGES, _SNAPSHOTS = 16384, 256  # addresses for the cache; memory comes only with use
 _DRAFTER_ROOM = 2 << 30  # bytes for scratch and sessions that an optional drafter must leave
 
 
@@ -50,7 +51,7 @@ def _freeze_imports() -> None:
 
 
 class ModelLoader:
-    """The backend, with the budget and the store that all its models share."""
+    """Loads models onto the backend, under the budget and with the disk tier that they share."""
 
     def __init__(self, options: EngineOptions, wake: Callable[[], None]) -> None:
         self._options, self._wake = options, wake
@@ -65,17 +66,15 @@ class ModelLoader:
         folder = options.store or paths.cache_dir() / "prefixes"
         self.store = DiskStore(folder, options.disk) if options.disk else None
 
-    def load(
-        self, model: ModelSpec, waiting: list[Sequence], report: Report
-    ) -> tuple[ModelRunner, Tuner]:
+    def load(self, model: ModelSpec, waiting: list[Sequence], report: Report) -> LoadedModel:
         """Every size of step is built before this returns, so that no request waits for one."""
         options, budget, drafter = self._options, self.budget, self._drafter(model)
         graphs = _graphs(model, drafter)
         total = sum(graph.weight_bytes for graph in graphs)
         beside = sum(graph.weight_bytes for graph in graphs[1:])
         # As if alone: other models make way sooner than this one is split for want of their room.
-        others = sum(cache.fixed_bytes + cache.pinned_bytes() for cache in budget.caches)
-        placed = self._placer.place(model, graphs[0], budget, beside - others)
+        others = sum(tenant.fixed_bytes + tenant.pinned_bytes() for tenant in budget.tenants)
+        placed = self._placer.place(model, graphs[0], budget.room + others - beside)
         needed = placed.home_bytes + beside
         scratch = int(scratch_bytes(needed, on_gpu=not budget.on_host))
         budget.make_room(needed)
@@ -94,56 +93,51 @@ class ModelLoader:
             return report(state, done, total)
 
         def progress(done: int) -> None:
-            book(min(loaded + done, needed))
-            report("loading", min(loaded + done, total), total)
+            book(min(before + done, needed))
+            report("loading", min(before + done, total), total)
 
         try:
-            loaded = 0
+            before = 0  # bytes of the executors that have loaded
             progress(0)
             pages = max(_LEAST_PAGES, options.sessions * pages_for(model.max_context))
             executor = self._executor(
                 graphs[0], model.max_context, options.sessions, pages, placed.split
             )
-            executors, smaller = [executor], None
+            executors, draft_model = [executor], None
             if drafter and len(graphs) > 1:
-                transfers = min(LANES, options.sessions)
-                executors.append(self._executor(drafter.graph, drafter.context, transfers))
-                smaller = DraftModel(executors[1], budget, model.vocabulary)
+                contexts = min(DRAFT_CONTEXTS, options.sessions)
+                executors.append(self._executor(drafter.graph, drafter.context, contexts))
+                draft_model = DraftModel(executors[1], budget, model.vocabulary)
             tuner = Tuner(executor, afresh=options.untuned)
             futures = {f for each in executors for s in each.shapes for f in each.compile(s)}
             for each in executors:
                 each.load(progress)
-                loaded = total - beside
+                before = total - beside
             self._build(executors, futures, building)
             _ = model.tokenizer  # or it would be read later, from files that may have changed
         finally:
             budget.loading = 0
         facts = [model.checkpoint.identity, options.kv, self._activations, self.backend.fingerprint]
         facts += filter(None, [placed.key])
-        if drafter and not smaller:  # its keys and values are in the pages too
+        if drafter and not draft_model:  # its keys and values are in the pages too
             facts += [drafter.name, drafter.checkpoint.identity]
-        tiers = Tiers(
-            executor, budget, self.store, DiskStore.model_key(mag.__version__, *facts), self._wake
-        )
-        cache = PrefixCache(executor, tiers, budget, placed, smaller)
-        drafters = _drafters(cache, drafter) if options.draft != "off" else []
+        key = DiskStore.model_key(mag.__version__, *facts)
+        tiers = Tiers(executor, budget, self.store, key, self._wake)
+        cache = PrefixCache(tiers, budget, executor.slots, executor.tables.map_pages)
+        drafters: list[Drafter] = []
+        if options.draft != "off":
+            drafters += [GrammarDrafter(), SuffixDrafter()]
+        if drafter:
+            drafters.append(draft_model or LearnedDrafter(drafter.name, executor, cache.paging))
         runner = ModelRunner(executor, cache, budget, waiting, drafters)
-        budget.caches.append(cache)
+        loaded = LoadedModel(placed, executor, draft_model, cache, runner, tuner, budget)
         self._trim()
         budget.make_room()
         if budget.held > budget.limit:
-            self.unload(runner, tuner)
-            raise self._too_large(model, cache.fixed_bytes)
-        budget.spend_spare()
-        return runner, tuner
-
-    def unload(self, runner: ModelRunner, tuner: Tuner) -> None:
-        """Call `give_back` once the last reference to either has gone."""
-        self.budget.caches.remove(runner.cache)
-        runner.cache.tiers.close()
-        tuner.close()
-        for executor in runner.cache.executors:
-            executor.close()
+            loaded.close()
+            raise self._too_large(model, loaded.fixed_bytes)
+        budget.grow_expert_caches()
+        return loaded
 
     def give_back(self) -> None:
         """Free what is left of an unloaded model, or of a load that failed."""
@@ -189,7 +183,7 @@ class ModelLoader:
             context=context,
             slots=slots,
             pages=pages,
-            checkpoints=_CHECKPOINTS,
+            checkpoints=_SNAPSHOTS,
             split=split,
         )
 
@@ -211,12 +205,7 @@ class ModelLoader:
 
 
 def _graphs(model: ModelSpec, drafter: DrafterSpec | None) -> list[Graph]:
-    """The model's, which holds a learned drafter too, and then that of a smaller model."""
+    """The model's, which holds a learned drafter too, and then that of a draft model."""
     if drafter is None:
         return [model.graph]
     return [drafter.graph] if drafter.graph.drafts else [model.graph, drafter.graph]
-
-
-def _drafters(cache: PrefixCache, served: DrafterSpec | None) -> list[Drafter]:
-    free = [GrammarDrafter(), SuffixDrafter()]
-    return [*free, cache.smaller or LearnedDrafter(served.name, cache)] if served else free

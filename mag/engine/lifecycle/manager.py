@@ -7,24 +7,20 @@ import math
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from mag.engine.cache.stats import MemoryStats
 from mag.engine.errors import one_line
 from mag.engine.lifecycle.context_length import settle_reach
+from mag.engine.lifecycle.managed_model import ManagedModel, TuningState
 from mag.engine.options import EngineOptions
-from mag.engine.scheduling.sequence import Sequence
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import ModelState, Progress
 from mag.errors import FileChangedError, MagError, OutOfMemoryError
-from mag.kernels.progress import TuningProgress
 
-if TYPE_CHECKING:
-    from mag.engine.execution.runner import ModelRunner
+if TYPE_CHECKING:  # they import torch
+    from mag.engine.lifecycle.loaded_model import LoadedModel
     from mag.engine.lifecycle.loader import ModelLoader
-    from mag.kernels.tuner import Tuner
 
 log = logging.getLogger(__name__)
 
@@ -36,61 +32,29 @@ class _AbandonedError(Exception):
     """Breaks off a load that nobody wants any more."""
 
 
-@dataclass(eq=False)
-class ManagedModel:
-    """A served model and its queue. Numbers are tickets, which say what was asked for first."""
-
-    model: ModelSpec
-    tuning: bool
-    state: ModelState = "unloaded"
-    progress: Progress | None = None
-    error: str | None = None
-    waiting: list[Sequence] = field(default_factory=list)
-    runner: ModelRunner | None = None
-    tuner: Tuner | None = None
-    accounts: MemoryStats | None = None
-    load_asked: float = math.inf
-    unload_asked: float = math.inf
-    loaded: list[Future[None]] = field(default_factory=list)  # of callers that wait for the load
-    used: float = 0.0  # when it last had work
-    footprint: int | None = None  # bytes with one empty session, as of its last load
-    alone: bool = False  # its last load ran out of memory beside another model
-    tuned: TuningProgress | None = None  # as of the tuner's last slice
-    expert_hits: float | None = None  # the share that its cache of experts has served
-    tuning_asked: bool = False
-    tuning_seconds: float | None = None  # a fresh budget that the tuner has yet to get
-
-    @property
-    def ticket(self) -> float:
-        """That of the earliest thing that waits for it."""
-        seqs = (seq.number for seq in self.waiting if not (seq.paused or seq.prewarm))
-        return min(self.load_asked, next(seqs, math.inf))
-
-    def ask_load(self, ticket: int, loaded: Future[None]) -> None:
-        self.loaded.append(loaded)
-        self.unload_asked, self.used = math.inf, time.monotonic()
-        if self.state != "ready":
-            self.load_asked = min(self.load_asked, ticket)
-
-    def ask_unload(self, ticket: int) -> None:
-        self.load_asked, self.unload_asked = math.inf, min(self.unload_asked, ticket)
-
-
 class ModelManager:
+    """Loads and unloads models, and contains the fault of one. It lives on the engine's thread."""
+
     def __init__(
         self, options: EngineOptions, wake: Callable[[], None], serve: Callable[[], bool]
     ) -> None:
         """`serve` gives the other models a turn during a load, and says if they had work."""
         self.models: dict[ModelSpec, ManagedModel] = {}
-        self.device: ModelLoader | None = None
+        self.loader: ModelLoader | None = None
         self._retired: weakref.WeakSet[ModelSpec] = weakref.WeakSet()
         self.changed = False  # a model's state, since the last snapshot
         self.stopping = False
+        self.tuning_holds = 0  # changed under the registry's lock
+        self.fault: str | None = None  # the latest that the engine has outlived
         self._options, self._wake, self._serve = options, wake, serve
+
+    @property
+    def loaded(self) -> list[LoadedModel]:
+        return [managed.loaded for managed in self.models.values() if managed.loaded]
 
     def of(self, model: ModelSpec) -> ManagedModel:
         if model not in self.models:
-            self.models[model] = ManagedModel(model, self._options.tune)
+            self.models[model] = ManagedModel(model, TuningState(self._options.tune))
         return self.models[model]
 
     def retire(self, model: ModelSpec, ticket: int) -> None:
@@ -99,7 +63,7 @@ class ModelManager:
         self.of(model).ask_unload(ticket)
 
     def set_barriers(self) -> None:
-        """Hold back the sequences that came after an unload, or after another model's claim to room."""
+        """Hold back sequences that came after an unload, or after another model's claim to room."""
         claimant = self._claimant()
         for managed in self.models.values():
             if managed.runner and managed.state == "ready":
@@ -113,7 +77,7 @@ class ModelManager:
         """Begin or finish one load or unload, if one is due."""
         now, models = time.monotonic(), self.models.values()
         for gone in [r for r in models if r.model in self._retired]:
-            if not (gone.runner or gone.waiting or gone.loaded):
+            if not (gone.runner or gone.waiting or gone.load_waiters):
                 del self.models[gone.model]
         if any(self._advance_unload(managed, now) for managed in models):
             return True
@@ -126,20 +90,28 @@ class ModelManager:
         if claimant.runner is None:
             self._set(claimant, "waiting")
         if not any(other.state == "unloading" for other in others):
-            done = [other for other in others if _done_with(other, claimant.ticket)]
+            done = [other for other in others if other.done_with(claimant.ticket)]
             if done:
                 self._begin_unload(min(done, key=lambda other: other.used))
                 return True
         return False
+
+    def guarded(self, managed: ManagedModel, work: Callable[[], bool | None]) -> bool | None:
+        """A fault costs the model's requests and its cache. The next request loads it anew."""
+        try:
+            return work()
+        except Exception as error:
+            self.fault = self.fail(managed, error)
+        return True
 
     def fail(self, managed: ManagedModel, error: BaseException) -> str:
         """End all of a model's sequences. Its memory goes at the next `advance`.
 
         Raises if the device is lost, as a CUDA context is after an illegal memory access.
         """
-        if self.device:
+        if self.loader:
             shards = managed.runner.executor.shards if managed.runner else ()
-            for backend in (self.device.backend, *(shard.backend for shard in shards)):
+            for backend in (self.loader.backend, *(shard.backend for shard in shards)):
                 backend.fence().wait()
         message = managed.error = one_line(error)
         log.error(
@@ -158,16 +130,16 @@ class ModelManager:
         for model, managed in self.models.items():
             if not managed.runner:
                 model.reach = None
-        if self.device:
-            self.device.budget.set_cap(cap)
+        if self.loader:
+            self.loader.budget.set_cap(cap)
         self.measure_reach()
         self.look_again()
 
     def measure_reach(self) -> None:
         """Set each loaded model's context to what memory holds of one session."""
         for model, managed in self.models.items():
-            if managed.runner:
-                fitting, cause = managed.runner.cache.longest_session(model.max_context)
+            if managed.loaded:
+                fitting, cause = managed.loaded.longest_sequence(model.max_context)
                 self.changed |= settle_reach(model, fitting, cause)
 
     def look_again(self) -> None:
@@ -183,14 +155,18 @@ class ModelManager:
             if managed.state == "ready":
                 self._begin_unload(managed)
         for managed in loaded:
-            while managed.state == "unloading" and managed.runner and managed.runner.cache.settle():
+            while (
+                managed.state == "unloading"
+                and managed.runner
+                and managed.runner.cache.evictor.settle()
+            ):
                 pass
             self._discard(managed)
-        if self.device:
-            self.device.close()
+        if self.loader:
+            self.loader.close()
 
     def _claimant(self) -> ManagedModel | None:
-        lacking = filter(_lacks_room, self.models.values())
+        lacking = (managed for managed in self.models.values() if managed.lacks_room)
         return min(lacking, key=lambda managed: managed.ticket, default=None)
 
     def _advance_unload(self, managed: ManagedModel, now: float) -> bool:
@@ -209,7 +185,7 @@ class ModelManager:
         if runner.running or managed.ticket < math.inf:
             managed.used = now
         expired = 0 < self._options.idle < now - managed.used
-        if expired or _done_with(managed, managed.unload_asked):
+        if expired or managed.done_with(managed.unload_asked):
             self._begin_unload(managed)
             return True
         return False
@@ -225,12 +201,12 @@ class ModelManager:
 
     def _discard(self, managed: ManagedModel) -> None:
         """Free a model, or what a load that failed has left."""
-        if self.device and managed.runner and managed.tuner:
-            self.device.unload(managed.runner, managed.tuner)
-        managed.runner = managed.tuner = managed.accounts = None
-        managed.progress, managed.tuned, managed.unload_asked = None, None, math.inf
-        if self.device:
-            self.device.give_back()
+        if managed.loaded:
+            managed.loaded.close()
+        managed.loaded = None
+        managed.progress, managed.tuning.progress, managed.unload_asked = None, None, math.inf
+        if self.loader:
+            self.loader.give_back()
         if managed.state == "unloading":
             self._set(managed, "unloaded")
         self.changed = True
@@ -238,12 +214,12 @@ class ModelManager:
 
     def _too_large(self, managed: ManagedModel) -> bool:
         """To load beside the others, with their cached prefixes evicted."""
-        assert self.device
+        assert self.loader
         weights = managed.model.weight_bytes
         need = managed.footprint or weights + min(_MOST_SCRATCH, weights)
-        if managed.state == "waiting" and any(c.leases for c in self.device.budget.caches):
+        if managed.state == "waiting" and any(loaded.busy for loaded in self.loaded):
             return True  # asked at every step, and no less true than before
-        return managed.alone or need > self.device.budget.unpinned()
+        return managed.alone or need > self.loader.budget.unpinned()
 
     def _load(self, managed: ManagedModel, *, beside_others: bool) -> None:
         began = time.monotonic()
@@ -264,13 +240,13 @@ class ModelManager:
             report("loading", 0, managed.model.weight_bytes)
             if managed.model.changed():
                 raise FileChangedError(f"the files of {managed.model.id} have changed: ask again")
-            if self.device is None:
+            if self.loader is None:
                 from mag.engine.lifecycle.loader import ModelLoader
 
-                self.device = ModelLoader(self._options, self._wake)
-            self.device.budget.measure()
-            managed.runner, managed.tuner = self.device.load(managed.model, managed.waiting, report)
-            tuned = managed.tuner.progress
+                self.loader = ModelLoader(self._options, self._wake)
+            self.loader.budget.measure()
+            managed.loaded = self.loader.load(managed.model, managed.waiting, report)
+            managed.tuning.progress = managed.loaded.tuner.progress
         except _AbandonedError:
             self._set(managed, "unloaded")
         except Exception as error:
@@ -279,29 +255,15 @@ class ModelManager:
                 self._set(managed, "waiting")
             else:
                 self.fail(managed, error)
-        if managed.runner is None:
+        if not (loaded := managed.loaded):
             self._discard(managed)
             return
         log.info("loaded %s", managed.model.id)
-        cache = managed.runner.cache
-        managed.footprint = cache.fixed_bytes + cache.bytes_for(0, 1)
+        managed.footprint, managed.alone = loaded.fixed_bytes + loaded.cache.bytes_for(0, 1), False
         self.measure_reach()
-        managed.accounts, managed.tuned, managed.alone = MemoryStats(cache), tuned, False
         managed.load_asked, managed.progress, managed.used = math.inf, None, time.monotonic()
         self._set(managed, "ready")
 
     def _set(self, managed: ManagedModel, state: ModelState) -> None:
         self.changed |= state != managed.state
         managed.state = state
-
-
-def _lacks_room(managed: ManagedModel) -> bool:
-    if managed.runner:
-        cramped = managed.runner.admission.cramped
-        return cramped is not None and cramped.phase == "queued" and not cramped.paused
-    return managed.ticket < math.inf and managed.state not in ("loading", "compiling")
-
-
-def _done_with(managed: ManagedModel, ticket: float) -> bool:
-    """Whether a loaded model has served everything that came before a ticket."""
-    return managed.runner is not None and not managed.runner.running and managed.ticket > ticket

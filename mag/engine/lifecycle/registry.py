@@ -27,6 +27,8 @@ class _AbandonedError(Exception):
 
 
 class ModelRegistry:
+    """The served models by name, and the downloads that will add to them."""
+
     def __init__(self, options: EngineOptions, wake: Callable[[], None]) -> None:
         self.lock = threading.RLock()
         self.models: tuple[ModelSpec, ...] = ()  # the default first

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mag.engine.cache.budget import MemoryBudget
 from mag.engine.options import EngineOptions
 from mag.engine.placement import probe
 from mag.engine.spec import ModelSpec
@@ -31,8 +30,8 @@ _FOR_SESSIONS = 0.15  # of the RAM that is spare, beside a cache of experts from
 
 
 @dataclass(frozen=True)
-class Placement:
-    """`layout` is `None` for a model that is whole on its device."""
+class ModelPlacement:
+    """Where a model's parts go. `layout` is `None` for one that is whole on its device."""
 
     home_bytes: int  # of weights
     layout: Layout | None = None
@@ -42,6 +41,8 @@ class Placement:
 
 
 class Placer:
+    """Opens the devices' backends, measures them, and solves for a model's `ModelPlacement`."""
+
     def __init__(self, options: EngineOptions, activations: Activations) -> None:
         self._options, self._activations = options, activations
         self._names = options.device.split(",")
@@ -57,17 +58,16 @@ class Placer:
         self._backends: dict[int, Backend[Any]] = {}  # by place in `_names`; the CPU's is at -1
         self.home = self._backend(0)
 
-    def place(
-        self, model: ModelSpec, graph: Graph, budget: MemoryBudget, beside: int = 0
-    ) -> Placement:
-        """`beside`: bytes that must stay free at home. What fits nowhere is left whole."""
-        whole = Placement(graph.weight_bytes)
+    def place(self, model: ModelSpec, graph: Graph, room: float) -> ModelPlacement:
+        """`room`: the bytes that it may have at home. What fits nowhere is left whole."""
+        whole = ModelPlacement(graph.weight_bytes)
         outside, inside = cut(graph)
         pieces = [Piece.of(steps, self._options.kv) for steps in (outside, *inside)]
-        scratch = placement.scratch_bytes(whole.home_bytes, on_gpu=not budget.on_host)
-        room = budget.unpinned() - (budget.limit - budget.soft_limit) - scratch - beside
+        on_host = self.home.device.type == "cpu"
+        scratch = placement.scratch_bytes(whole.home_bytes, on_gpu=not on_host)
+        room -= scratch
         context = min(model.max_context, placement.PLANNED_TOKENS)
-        alone = budget.on_host and not self._asked
+        alone = on_host and not self._asked
         can_spill = self.home.name == "cpu" and any(piece.experts for piece in pieces)
         fits = sum(piece.size(context) for piece in pieces) <= room
         if (fits and not self._asked) or (alone and not can_spill):
@@ -78,7 +78,7 @@ class Placer:
         for number in range(0 if alone else len(self._names)):
             gpus.append(self._measured(number, None if number else room, scratch))
             layout = self._solved(pieces, gpus, host, context)
-            if layout and layout.managed and not self._asked:
+            if layout and layout.resident and not self._asked:
                 break
         if layout is None and self._asked:
             raise MagError(
@@ -143,7 +143,7 @@ class Placer:
         unified = any(gpu.unified_memory for gpu in describe().gpus if gpu.index == index)
         return placement.gpu(str(backend.device), room, *speeds, unified=unified)
 
-    def _realised(self, model: ModelSpec, graph: Graph, layout: Layout) -> Placement:
+    def _realised(self, model: ModelSpec, graph: Graph, layout: Layout) -> ModelPlacement:
         """The devices that got nothing get no shard."""
         cpu = len(layout.devices) - 1
         used = sorted({0, *(number for place in layout.places for number in place[:2])})
@@ -164,7 +164,7 @@ class Placer:
         away = {weight for spill in spills.values() for weight in spill.weights}
         own = sum(w.nbytes for w in graph.weights if not where.get(w) and w not in away)
         shards = [used.index(place.device) for place in layout.places]
-        return Placement(
+        return ModelPlacement(
             own + (spills[0].least_bytes if 0 in spills else 0),
             layout,
             Split(guests, where, spills),

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from mag.engine.cache.stats import memory_status
+from mag.engine.cache.units import CacheKind
 from mag.engine.governor.governor import Governor
-from mag.engine.lifecycle.manager import ManagedModel, ModelManager
+from mag.engine.lifecycle.managed_model import ManagedModel
+from mag.engine.lifecycle.manager import ModelManager
 from mag.engine.lifecycle.registry import ModelRegistry
 from mag.engine.options import EngineOptions
-from mag.engine.reporting.sessions import SessionTable
+from mag.engine.reporting.sessions import SessionTracker
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import (
@@ -23,15 +25,19 @@ from mag.engine.status.snapshot import (
     Totals,
 )
 
+if TYPE_CHECKING:  # it imports torch
+    from mag.engine.lifecycle.loaded_model import LoadedModel
+
 
 class StatusPublisher:
+    """Keeps the latest `Snapshot`, which any thread may read without a lock."""
+
     def __init__(self, options: EngineOptions, registry: ModelRegistry, governor: Governor) -> None:
         self.snapshot = Snapshot(time.time(), time.time(), kv=options.kv, limits=governor.limits)
-        self.conversations = SessionTable()
+        self.sessions = SessionTracker()
         self.health: Health = "starting"
         self.error: str | None = None
         self.bandwidths: Bandwidths | None = None
-        self.tuning_holds = 0  # changed under the registry's lock
         self._options, self._registry, self._governor = options, registry, governor
         self._totals = Totals()
 
@@ -40,9 +46,9 @@ class StatusPublisher:
         totals = self._totals
         self._totals = Totals(
             totals.requests + 1,
-            totals.errors + (seq.finish_reason == "error"),
+            totals.errors + (seq.output.finish_reason == "error"),
             totals.prompt_tokens + seq.prompt_tokens,
-            totals.cached_tokens + (seq.cached_tokens or 0),
+            totals.cached_tokens + (seq.output.cached_tokens or 0),
             totals.output_tokens + seq.output_tokens,
             totals.drafted_tokens + seq.draft_stats.drafted,
             totals.accepted_tokens + seq.draft_stats.accepted,
@@ -72,32 +78,32 @@ class StatusPublisher:
             self.snapshot = replace(self.snapshot, health=self.health, error=self.error)
 
     def publish(self, manager: ModelManager) -> None:
-        now, device = time.monotonic(), manager.device
-        self.conversations.update(now)
-        conversations = self.conversations.by_id.values()
-        books = {r.model: r.accounts for r in manager.models.values() if r.accounts}
-        for model, accounts in books.items():
-            accounts.update(c for c in conversations if c.seq.model is model)
+        now, loader = time.monotonic(), manager.loader
+        self.sessions.update(now)
+        rows = self.sessions.by_id.values()
+        stats = {model: each.loaded.stats for model, each in manager.models.items() if each.loaded}
+        for model, own in stats.items():
+            own.update({row.id: row.node for row in rows if row.seq.model is model})
         sessions = []
-        for conversation in conversations:
-            known = books.get(conversation.seq.model)
+        for row in rows:
+            known = stats.get(row.seq.model)
             if not known:  # one node would keep an unloaded model's whole tree
-                conversation.node = None
-            sizes = known.session(conversation) if known else (0, 0)
-            sessions.append(conversation.status(now, *sizes))
-        memory = memory_status(device, books.values()) if device else MemoryStatus()
+                row.node = None
+            sizes = known.session(row.id, row.seq.lease) if known else (0, 0)
+            sessions.append(row.status(now, *sizes))
+        memory, held = _memory(manager), bool(manager.tuning_holds)
         with self._registry.lock:
             models = [
-                self._model(manager.of(model), default=i == 0)
+                self._model(manager.of(model), default=i == 0, held=held)
                 for i, model in enumerate(self._registry.models)
             ]
             self.snapshot = replace(
                 self.snapshot,
                 time=time.time(),
                 health=self.health,
-                error=self.error,
-                backend=device.backend.name if device else "",
-                device=device.name if device else "",
+                error=self.error or manager.fault,
+                backend=loader.backend.name if loader else "",
+                device=loader.name if loader else "",
                 models=self._with_fetches(models),
                 sessions=tuple(sessions),
                 memory=memory,
@@ -111,27 +117,46 @@ class StatusPublisher:
         fetches = self._registry.fetches()
         return (*models, *(status for status in fetches if not self._registry.by_id(status.id)))
 
-    def _model(self, managed: ManagedModel, *, default: bool) -> ModelStatus:
-        shown = (self._options.tune or managed.tuning_asked) and managed.tuning_seconds is None
+    def _model(self, managed: ManagedModel, *, default: bool, held: bool) -> ModelStatus:
+        """`held`: no tuning may run now."""
+        shown = (self._options.tune or managed.tuning.asked) and managed.tuning.seconds is None
         return replace(
             _unloaded(managed.model),
             state=managed.state,
             default=default,
             progress=managed.progress,
-            tuning=managed.tuned if shown else None,
-            tuning_enabled=managed.tuning and not self.tuning_holds,
+            tuning=managed.tuning.progress if shown else None,
+            tuning_enabled=managed.tuning.enabled and not held,
             error=managed.error,
-            layout=_layout(managed),
+            layout=_layout(managed.loaded),
         )
 
 
-def _layout(managed: ManagedModel) -> LayoutStatus | None:
-    if not (managed.runner and (layout := managed.runner.cache.placed.layout)):
+def _layout(loaded: LoadedModel | None) -> LayoutStatus | None:
+    if not (loaded and (layout := loaded.placement.layout)):
         return None
-    spills = [shard.spill for shard in managed.runner.executor.shards if shard.spill]
-    cached = sum(spill.slots * spill.slot_bytes for spill in spills)
-    return LayoutStatus(
-        tuple(layout.lines()), 1 / layout.decode_seconds, cached, managed.expert_hits
+    speed = 1 / layout.decode_seconds
+    return LayoutStatus(tuple(layout.lines()), speed, loaded.expert_cache_bytes, loaded.expert_hits)
+
+
+def _memory(manager: ModelManager) -> MemoryStatus:
+    if not manager.loader:
+        return MemoryStatus()
+    budget, store, models = manager.loader.budget, manager.loader.store, manager.loaded
+    running = [model.stats.running() for model in models]
+    own, shared = sum(pair[0] for pair in running), sum(pair[1] for pair in running)
+    return MemoryStatus(
+        weights=budget.loading + sum(model.weight_bytes for model in models),
+        own=own,
+        shared=shared,
+        evictable=sum(model.pooled_bytes for model in models) - own - shared,
+        scratch=sum(model.scratch_bytes for model in models),
+        overhead=budget.overhead,
+        held=budget.held,
+        limit=budget.limit,
+        ram=budget.ram_held,
+        ram_checkpoints=sum(m.cache.tiers.ram[CacheKind.STATE].used_bytes for m in models),
+        disk=max(0, store.used_bytes) if store else 0,
     )
 
 

@@ -8,7 +8,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from mag.engine.cache.radix_tree import Node, common_length
+from mag.engine.cache.radix_tree import Node
+from mag.engine.cache.units import common_length
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.status.snapshot import SessionState, SessionStatus
 
@@ -20,6 +21,8 @@ _NAME_LENGTH = 200
 
 @dataclass(eq=False)
 class SessionRow:
+    """One conversation: its latest sequence, and its recent speeds."""
+
     id: str
     seq: Sequence  # its latest
     turn: int = 1
@@ -43,14 +46,16 @@ class SessionRow:
     def update(self, now: float) -> None:
         seq = self.seq
         state: SessionState
-        if self.paused or (seq.phase == "queued" and seq.starved_since and seq.admitted):
+        if self.paused or (
+            seq.phase == "queued" and seq.memory_wait.since and seq.timings.admitted
+        ):
             state = "paused"
         elif seq.phase == "done":
             state = "resting"
         elif seq.phase == "queued":
             state = "queued"
         else:
-            state = "decode" if seq.read >= seq.goal else "prefill"
+            state = "decode" if seq.num_computed >= seq.prefill.end else "prefill"
         if state != self.state:
             self.state, self.since = state, time.time()
             self._samples.clear()
@@ -64,18 +69,18 @@ class SessionRow:
         self._counted = seq.output_tokens
         samples = self._samples
         if state == "decode" and not (samples and samples[-1][1] == seq.output_tokens):
-            samples.append((seq.last_token, seq.output_tokens))
+            samples.append((seq.timings.last_token, seq.output_tokens))
             while len(samples) > 2 and samples[1][0] < now - _RATE_SECONDS:
                 samples.popleft()
 
     def status(self, now: float, own_bytes: int, shared_bytes: int) -> SessionStatus:
-        seq, cached = self.seq, self.seq.cached_tokens or 0
-        read = min(seq.read, seq.prompt_tokens)
-        reading = (seq.first_token or now) - (seq.admitted or now)
-        stalled = seq.first_token is None and seq.phase not in ("prefill", "decode")
+        seq, cached = self.seq, self.seq.output.cached_tokens or 0
+        prefilled = min(seq.num_computed, seq.prompt_tokens)
+        seconds = (seq.timings.first_token or now) - (seq.timings.admitted or now)
+        stalled = seq.timings.first_token is None and seq.phase not in ("prefill", "decode")
         missed = self.diverged if self.diverged is not None and cached <= self.diverged else None
         starts = seq.request.message_starts
-        output, parts = seq.tail.read()
+        output, parts = seq.output.preview.read()
         return SessionStatus(
             id=self.id,
             agent=seq.request.agent[:_NAME_LENGTH],
@@ -84,25 +89,29 @@ class SessionRow:
             state=self.state,
             since=self.since,
             turn=self.turn,
-            context_tokens=seq.known,
+            context_tokens=seq.num_tokens,
             prompt_tokens=seq.prompt_tokens,
             cached_tokens=cached,
-            prefilled_tokens=read,
+            prefilled_tokens=prefilled,
             output_tokens=seq.output_tokens,
             own_bytes=own_bytes,
             shared_bytes=shared_bytes,
             tokens_per_second=self._rate(),
-            prefill_tokens_per_second=0 if stalled or reading <= 0 else (read - cached) / reading,
-            time_to_first_token=seq.first_token - seq.submitted if seq.first_token else None,
+            prefill_tokens_per_second=0
+            if stalled or seconds <= 0
+            else (prefilled - cached) / seconds,
+            time_to_first_token=seq.timings.first_token - seq.timings.submitted
+            if seq.timings.first_token
+            else None,
             speeds=tuple(self.speeds),
             output=output,
             parts=parts,
-            finish_reason=seq.finish_reason,
+            finish_reason=seq.output.finish_reason,
             diverged_token=missed,
             diverged_message=(
                 max(0, bisect.bisect(starts, missed) - 1) if starts and missed is not None else None
             ),
-            paused_for_memory=seq.phase == "queued" and seq.starved_since is not None,
+            paused_for_memory=seq.phase == "queued" and seq.memory_wait.since is not None,
             drafter=seq.draft_stats.drafter,
             drafted_tokens=seq.draft_stats.drafted,
             accepted_tokens=seq.draft_stats.accepted,
@@ -116,7 +125,9 @@ class SessionRow:
         return (after - before) / (end - start) if end > start else 0.0
 
 
-class SessionTable:
+class SessionTracker:
+    """The conversations that are running, or have rested for under an hour."""
+
     def __init__(self) -> None:
         self.by_id: dict[str, SessionRow] = {}
         self._ids = itertools.count(1)
@@ -124,32 +135,31 @@ class SessionTable:
     def add(self, seq: Sequence) -> SessionRow:
         """Siblings may share a name, so a turn follows the resting one that it is most like."""
         likeness = {
-            conversation: common_length(conversation.seq.prompt, seq.prompt)
-            for conversation in self.named(seq)
-            if conversation.seq.phase == "done"
+            row: common_length(row.seq.prompt, seq.prompt)
+            for row in self.named(seq)
+            if row.seq.phase == "done"
         }
         if likeness:
-            conversation = max(likeness, key=likeness.__getitem__)
-            conversation.follow(seq, likeness[conversation])
+            row = max(likeness, key=likeness.__getitem__)
+            row.follow(seq, likeness[row])
         else:
-            conversation = SessionRow(str(next(self._ids)), seq)
-            self.by_id[conversation.id] = conversation
-        seq.paused = conversation.paused
-        return conversation
+            row = SessionRow(str(next(self._ids)), seq)
+            self.by_id[row.id] = row
+        seq.paused = row.paused
+        return row
 
     def named(self, seq: Sequence) -> list[SessionRow]:
         return [
-            conversation
-            for conversation in self.by_id.values()
-            if seq.owner
-            and (conversation.seq.owner, conversation.seq.model) == (seq.owner, seq.model)
+            row
+            for row in self.by_id.values()
+            if seq.owner and (row.seq.owner, row.seq.model) == (seq.owner, seq.model)
         ]
 
     def update(self, now: float) -> None:
-        for conversation in self.by_id.values():
-            conversation.update(now)
+        for row in self.by_id.values():
+            row.update(now)
         ended = [c for c in self.by_id.values() if c.seq.phase == "done"]
-        ended.sort(key=lambda conversation: -conversation.since)
-        for i, conversation in enumerate(ended):
-            if i >= _MOST_RESTING or time.time() - conversation.since > _RESTING_SECONDS:
-                del self.by_id[conversation.id]
+        ended.sort(key=lambda row: -row.since)
+        for i, row in enumerate(ended):
+            if i >= _MOST_RESTING or time.time() - row.since > _RESTING_SECONDS:
+                del self.by_id[row.id]

@@ -1,8 +1,9 @@
-"""Decides what the next step is. It is policy over integers, and holds no tensors."""
+"""Continuous batching with chunked prefill: what the next step holds. Policy over integers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 DECODER_WAIT = 0.08  # seconds that a prefill chunk may keep decoding sessions waiting
@@ -11,20 +12,31 @@ QUEUED_SECONDS = 0.025  # of decoding on the device, which rides out a frame of 
 FEWEST_AHEAD, MOST_AHEAD = 3, 16
 
 
-class Prefilling(Protocol):
-    """A session that is reading its prompt."""
+@dataclass
+class PrefillPlan:
+    """Where a sequence's prefill ends, and where its chunks must."""
 
-    number: int  # lower for those that came earlier
-    fed: int
-    goal: int
-    marks: list[int]  # ascending positions after `fed` at which a chunk must end
+    end: int = 0
+    marks: list[int] = field(default_factory=list)  # ascending; a state snapshot is taken at each
+    overlap: int = 0  # up to here the cache has KV, which is computed again for the state's sake
+    common: dict[int, int] = field(
+        default_factory=dict
+    )  # the opening shared with others, by arrival
+
+
+class Prefilling(Protocol):
+    """As much of a sequence in prefill as the scheduler sees."""
+
+    arrival: int  # lower for those that came earlier
+    num_scheduled: int
+    prefill: PrefillPlan
 
 
 R = TypeVar("R", bound=Prefilling)
 
 
 class Scheduler:
-    """A step is one session's prefill chunk, or one token for every decoding session."""
+    """A step is one sequence's prefill chunk, or one token for every decoding sequence."""
 
     def __init__(self, buckets: Sequence[int], doubling_depth: float) -> None:
         """A token at `doubling_depth` is expected to take twice as long as one at the start."""
@@ -33,32 +45,35 @@ class Scheduler:
         self._decode_seconds = 0.0
         self._owed = 0.0  # seconds of decoding due before the next chunk
         self._oldest_next = False
-        self._reading = False
+        self._prefilling = False
 
     @property
     def steps_ahead(self) -> int:
         """How many steps may be queued. Beside a prefill, more would lengthen decoders' waits."""
-        if self._reading or not self._decode_seconds:
+        if self._prefilling or not self._decode_seconds:
             return FEWEST_AHEAD
         return min(max(int(QUEUED_SECONDS / self._decode_seconds), FEWEST_AHEAD), MOST_AHEAD)
 
-    def plan(self, readers: Sequence[R], *, decoding: bool, brief: bool) -> tuple[R, int] | None:
-        """A reader and its chunk's size, or `None` to decode. `brief` asks for a short chunk."""
-        self._reading = bool(readers)
-        if not readers or (decoding and self._owed > 0):
+    def plan(self, prefilling: Sequence[R], *, decoding: bool, brief: bool) -> tuple[R, int] | None:
+        """A sequence and its chunk's size, or `None` to decode. `brief` asks for a short chunk."""
+        self._prefilling = bool(prefilling)
+        if not prefilling or (decoding and self._owed > 0):
             self._owed -= self._decode_seconds or self._owed
             return None
         # The shortest lets a warm turn past a cold prompt, and the oldest keeps that from starving.
         self._oldest_next = not self._oldest_next
         if self._oldest_next:
-            reader = min(readers, key=lambda r: r.number)
+            seq = min(prefilling, key=lambda r: r.arrival)
         else:
-            reader = min(readers, key=lambda r: (r.goal - r.fed, r.number))
-        most = self._brief_chunk(reader.fed) if decoding or brief else self._buckets[-1]
-        count = min(most, (reader.marks[0] if reader.marks else reader.goal) - reader.fed)
-        seconds = self._seconds(count, reader.fed) if self._token_seconds else 0
+            seq = min(prefilling, key=lambda r: (r.prefill.end - r.num_scheduled, r.arrival))
+        most = self._brief_chunk(seq.num_scheduled) if decoding or brief else self._buckets[-1]
+        count = min(
+            most,
+            (seq.prefill.marks[0] if seq.prefill.marks else seq.prefill.end) - seq.num_scheduled,
+        )
+        seconds = self._seconds(count, seq.num_scheduled) if self._token_seconds else 0
         self._owed = max(1e-9, min(seconds, self._wait()) * DECODE_SHARE / (1 - DECODE_SHARE))
-        return reader, count
+        return seq, count
 
     def prefilled(self, count: int, depth: int, seconds: float) -> None:
         bucket = self._bucket(count)
@@ -80,7 +95,7 @@ class Scheduler:
         return max(fitting, default=self._buckets[0])
 
     def _seconds(self, count: int, depth: int) -> float:
-        """A larger chunk is never slower by the token, which also mends one bad measurement."""
+        """A larger chunk is never slower by the token, which also corrects one bad measurement."""
         known, bucket = self._token_seconds, self._bucket(count)
         each = min((known[n] for n in known if n <= bucket), default=known[min(known)])
         return count * each * (1 + depth / self._doubling_depth)

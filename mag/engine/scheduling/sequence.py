@@ -1,33 +1,57 @@
-"""A request inside the engine: its tokens, how far it has come, and the events that it owes."""
+"""A request inside the engine: its tokens, and how far it has come."""
 
 from __future__ import annotations
 
 import itertools
 import time
-from collections import abc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from mag.engine.cache.radix_tree import Node, Tokens
-from mag.engine.detokenizer import Detokenizer
-from mag.engine.request import Event, Finished, FinishReason, Request, Sink, Started, Token, Usage
+from mag.engine.cache.radix_tree import Node
+from mag.engine.cache.units import Tokens
+from mag.engine.request import FinishReason, Request, Sink, Usage
 from mag.engine.scheduling import validation
+from mag.engine.scheduling.output import Alternatives, OutputProcessor
+from mag.engine.scheduling.scheduler import PrefillPlan
 from mag.engine.spec import ModelSpec
-from mag.engine.status.preview import OutputPreview
 from mag.errors import MagError
 
-if TYPE_CHECKING:
-    from mag.engine.cache.prefix_cache import Lease
+if TYPE_CHECKING:  # it imports torch
+    from mag.engine.cache.paging import Lease
 
 Phase = Literal["queued", "restoring", "prefill", "decode", "done"]
+
 tickets = itertools.count()  # orders sequences and commands by arrival
 
 
 @dataclass
+class Timings:
+    """When things happened to a sequence, in monotonic seconds."""
+
+    submitted: float = field(default_factory=time.monotonic)
+    admitted: float | None = None
+    first_token: float | None = None
+    last_token: float = 0.0
+
+    def spans(self) -> tuple[float, float]:
+        """The seconds of prefill and of decoding, so far."""
+        first = self.first_token or time.monotonic()
+        return first - (self.admitted or first), max(0.0, self.last_token - first)
+
+
+@dataclass
+class MemoryWait:
+    """A sequence's wait for room in the KV cache."""
+
+    since: float | None = None
+    compacted: bool = False  # the device has been emptied for it once
+
+
+@dataclass
 class DraftStats:
-    """What drafting has done for a reply."""
+    """What speculative decoding has done for a reply."""
 
     drafter: str = ""  # the latest
     drafted: int = 0
@@ -46,126 +70,83 @@ class DraftStats:
 
 
 class Sequence:
-    """Made on the caller's thread, and from then on touched only by the engine's."""
+    """One request's prompt and reply. Made on the caller's thread, and then the engine's alone."""
 
     def __init__(self, request: Request, model: ModelSpec, sink: Sink | None) -> None:
-        """Without a sink it is a prewarm: it reads the prompt and draws nothing."""
+        """Without a sink it is a prewarm: it prefills the prompt and samples nothing."""
         prompt = validation.checked_prompt(request, model)
         validation.check_limits(request)
         defaults, suppressed = model.checkpoint.sampling_defaults, model.tokenizer.suppressed_ids
         self.sampling = validation.resolved_sampling(
             request.sampling, defaults, model.vocabulary, suppressed
         )
-        self.request, self.model, self.sink = request, model, sink
-        self.prewarm = sink is None
-        self.number = next(tickets)
-        self.owner = request.session and f"{request.cache_salt}\0{request.agent}\0{request.session}"
-        self.group: abc.Sequence[
-            Sequence
-        ] = ()  # it decodes only once these have read their prompts
+        self.request, self.model, self.prewarm = request, model, sink is None
+        self.arrival = next(tickets)
+        self.group: list[Sequence] = []  # it decodes only once these have been prefilled
 
         room = model.context - len(prompt)
         reply = 0 if self.prewarm else min(request.max_tokens or room, room)
         self.tokens: Tokens = np.empty(len(prompt) + reply, np.int32)
         self.tokens[: len(prompt)] = prompt
-        self.forced = request.feed_seed is not None  # the reply's tokens are filled in already
         if request.feed_seed is not None:
             random = np.random.default_rng(request.feed_seed % 2**64)
             self.tokens[len(prompt) :] = random.integers(model.vocabulary, size=reply)
         self.prompt_tokens = len(prompt)
-        self.known = len(prompt)  # the tokens that the host has seen
-        self.fed = 0  # those in KV once all queued steps have run, unless it halts before
-        self.read = 0  # those in KV for certain
-        self.limit = len(self.tokens) - 1  # the last token drawn is never fed
-        self.goal = 0  # where prefill ends
-        self.marks: list[int] = []  # ascending positions at which to publish and state snapshot
-        self.overlap = 0  # up to here the tree has KV that prefill must compute again for the state
-        self.common: dict[
-            int, int
-        ] = {}  # by sequence number: the opening shared with that sequence
+        self.num_tokens = len(prompt)  # that the host has seen
+        self.num_scheduled = 0  # in the KV cache once all queued steps have run, unless it halts
+        self.num_computed = 0  # in the KV cache for certain
 
         self.phase: Phase = "queued"
-        self.shown: Phase | None = None  # in the last snapshot
-        self.lease: Lease | None = None
-        self.node: Node | None = None  # the end of what it left in the cache
         self.paused = False  # by the user
-        self.starved_since: float | None = None  # paused for want of memory
-        self.compacted = False  # the device has been emptied for it once
-        self.cached_tokens: int | None = None
-        self.finish_reason: FinishReason | None = None
-        self.submitted = time.monotonic()
-        self.admitted: float | None = None
-        self.first_token: float | None = None
-        self.last_token = 0.0
-        self.draft_stats = DraftStats()
+        self.lease: Lease | None = None
+        self.node: Node | None = None  # the end of what it left in the prefix cache
+        self.prefill, self.memory_wait = PrefillPlan(), MemoryWait()
+        self.timings, self.draft_stats = Timings(), DraftStats()
+        self.output = OutputProcessor(request, model, sink)
 
-        self.events: list[Event] = []
-        self.tail = OutputPreview(request.markers)
-        self._tokenizer = model.tokenizer
-        self.stops = frozenset() if self.forced else self._tokenizer.stop_ids
-        self._text = (
-            Detokenizer() if self.forced else Detokenizer(request.stop_strings, request.stop_finder)
-        )
+    @property
+    def owner(self) -> str:
+        """Names its conversation, if it has one."""
+        request = self.request
+        return request.session and f"{request.cache_salt}\0{request.agent}\0{request.session}"
+
+    @property
+    def forced(self) -> bool:
+        """Whether the reply's tokens are filled in already, as for a benchmark."""
+        return self.request.feed_seed is not None
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that are ever scheduled: the last one sampled is not."""
+        return len(self.tokens) - 1
 
     @property
     def output_tokens(self) -> int:
-        return self.known - self.prompt_tokens
+        return self.num_tokens - self.prompt_tokens
 
     @property
     def prompt(self) -> Tokens:
         return self.tokens[: self.prompt_tokens]
 
-    def start(self, cached: int) -> None:
-        """A sequence that was paused starts only once."""
-        if self.cached_tokens is None:
-            self.cached_tokens = cached
-            self.events.append(Started(cached))
-
-    def take(
-        self,
-        token: int,
-        now: float,
-        logprob: float | None = None,
-        alternatives: tuple[tuple[int, float], ...] = (),
+    def append(
+        self, token: int, now: float, logprob: float | None = None, alternatives: Alternatives = ()
     ) -> FinishReason | None:
-        """Add a drawn token to the reply, and say why the reply ends, if it does."""
+        """Add a sampled token to the reply, and say why the reply ends, if it does."""
         if not self.forced:
-            self.tokens[self.known] = token
-        self.known += 1
-        self.first_token, self.last_token = self.first_token or now, now
-        if token in self.stops:
-            self.events.append(Token(token, "", logprob, alternatives))
-            return "stop"
-        padding = token >= self._tokenizer.vocab_size
-        text = self._text.push(b"" if padding else self._tokenizer.token_bytes(token))
-        self.events.append(Token(token, text, logprob, alternatives))
-        self.tail.add(text)
-        if self._text.stopped_by is not None:
-            return "stop_string"
-        return "length" if self.known >= min(len(self.tokens), self.model.context) else None
-
-    def forget_caller(self) -> None:
-        """A finished sequence stays in the sessions table, and should not keep a client's objects."""
-        self.sink = None
-        self.request = replace(self.request, prompt=(), constraint=None, stop_finder=None)
-        self.tokens = self.tokens[: self.known].copy()
+            self.tokens[self.num_tokens] = token
+        self.num_tokens += 1
+        self.timings.first_token, self.timings.last_token = self.timings.first_token or now, now
+        full = self.num_tokens >= min(len(self.tokens), self.model.context)
+        return self.output.add(token, logprob, alternatives) or ("length" if full else None)
 
     def finish(self, reason: FinishReason, error: MagError | str | None = None) -> None:
         """An error that is given as such reaches the caller as `Finished.refusal`."""
-        self.phase, self.finish_reason, self.group = "done", reason, ()
-        text = self._text.flush()
-        self.tail.add(text)
-        now = time.monotonic()
-        first = self.first_token or now
-        self.events.append(
-            Finished(
-                reason,
-                Usage(self.prompt_tokens, self.cached_tokens or 0, self.output_tokens),
-                text,
-                self._text.stopped_by,
-                None if error is None else str(error),
-                error if isinstance(error, MagError) else None,
-                prefill_seconds=first - (self.admitted or first),
-                decode_seconds=max(0.0, self.last_token - first),
-            )
-        )
+        self.phase, self.group = "done", []
+        usage = Usage(self.prompt_tokens, self.output.cached_tokens or 0, self.output_tokens)
+        self.output.finish(reason, error, usage, self.timings.spans())
+
+    def forget_caller(self) -> None:
+        """A finished sequence stays in the sessions table, but need not keep a client's objects."""
+        self.output.sink = None
+        self.request = replace(self.request, prompt=(), constraint=None, stop_finder=None)
+        self.tokens = self.tokens[: self.num_tokens].copy()

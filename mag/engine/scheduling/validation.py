@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mag.engine.cache.radix_tree import Tokens
+from mag.engine.cache.units import Tokens
 from mag.engine.errors import InvalidRequestError, ModelUnavailableError, PromptTooLongError
 from mag.engine.request import Request, SamplingOptions
 from mag.engine.spec import ModelSpec

@@ -1,4 +1,4 @@
-"""A smaller model with the same vocabulary. It reads a context only once it is asked to draft."""
+"""A small model with the same vocabulary. It prefills a context only once it is asked to draft."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mag.engine.cache.budget import MemoryBudget
-from mag.engine.cache.radix_tree import Tokens, common_length, pages_for
+from mag.engine.cache.units import Tokens, common_length, pages_for
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.speculative.drafter import LONGEST_DRAFT, Drafter
 from mag.errors import OutOfMemoryError
 from mag.kernels.control import Sampling
 from mag.kernels.executor import Executor, Row
 
-LANES = 4  # contexts that it keeps
-_READ_AT_ONCE = 64  # tokens; more would hold up decoding, and make finding out its cost dear
+DRAFT_CONTEXTS = 4  # contexts that it keeps
+_PREFILL_CHUNK = 64  # tokens; more would hold up decoding, and make finding out its cost dear
 _GRADES = (0, *[1] * 6)
 
 
 @dataclass(eq=False)
-class _Lane:
-    """A slot of the smaller model. It outlives its sequence, for the conversation's next turn."""
+class _Context:
+    """A slot of the draft model. It outlives its sequence, for the conversation's next turn."""
 
     slot: int
     seq: Sequence | None = None
@@ -37,7 +37,7 @@ class _Lane:
 
 
 class DraftModel(Drafter):
-    """It draws with the reply's own seed, so where the two models agree, so do their samples."""
+    """A small model that drafts. It samples with the reply's seed, so like models sample alike."""
 
     name = "model"
 
@@ -46,51 +46,58 @@ class DraftModel(Drafter):
         self.executor, self._budget = executor, budget
         self._vocabulary = min(vocabulary, executor.graph.vocabulary)
         self._recurrent = executor.graph.recurrent
-        self._lanes = [_Lane(slot) for slot in range(executor.slots)]
+        self._contexts = [_Context(slot) for slot in range(executor.slots)]
         self._pages_each = pages_for(executor.context)
 
     def release(self, unused_since: float = math.inf) -> bool:
         """Give back every context, and say whether there was any."""
-        held = any(lane.pages for lane in self._lanes)
-        held &= all(lane.used <= unused_since for lane in self._lanes)
+        held = any(context.pages for context in self._contexts)
+        held &= all(context.used <= unused_since for context in self._contexts)
         if held:
             self.executor.pages.clear()
             self.executor.states.clear()
-            self._lanes = [_Lane(lane.slot) for lane in self._lanes]
+            self._contexts = [_Context(context.slot) for context in self._contexts]
         return held
 
     def grades(self, seq: Sequence) -> abc.Sequence[int]:
-        fits = seq.known + LONGEST_DRAFT < self.executor.context
-        return _GRADES if fits and (lane := self._lane(seq)) and self._affords(lane, seq) else ()
+        fits = seq.num_tokens + LONGEST_DRAFT < self.executor.context
+        return (
+            _GRADES
+            if fits and (context := self._context(seq)) and self._affords(context, seq)
+            else ()
+        )
 
     def passes(self, count: int) -> int:
         return count
 
     def backlog(self, seq: Sequence) -> int:
-        lane = self._lane(seq)
-        behind = seq.known - (self._settled(lane, seq) if lane else 0)
+        context = self._context(seq)
+        behind = seq.num_tokens - (self._settled(context, seq) if context else 0)
         return behind if behind > self.executor.token_buckets[0] else 0
 
     def catch_up(self, seq: Sequence) -> None:
-        if (lane := self._lane(seq)) and self._open(lane, seq):
+        if (context := self._context(seq)) and self._open(context, seq):
             end = min(
-                lane.length + min(_READ_AT_ONCE, self.executor.token_buckets[-1]), seq.known - 1
+                context.length + min(_PREFILL_CHUNK, self.executor.token_buckets[-1]),
+                seq.num_tokens - 1,
             )
-            self.executor.forward([Row(lane.slot, self._read(lane, end), False)])
+            self.executor.forward([Row(context.slot, self._advance(context, end), False)])
             self.executor.sample().result()
 
     def draft(self, seqs: abc.Sequence[Sequence], counts: abc.Sequence[int]) -> list[list[int]]:
         executor = self.executor
-        transfers = {
-            seq: lane for seq in seqs if (lane := self._lane(seq)) and self._open(lane, seq)
+        contexts = {
+            seq: context
+            for seq in seqs
+            if (context := self._context(seq)) and self._open(context, seq)
         }
-        if not transfers:
+        if not contexts:
             return [[] for _ in seqs]
         drawn = []
-        for seq, lane in transfers.items():
-            executor.forward([Row(lane.slot, self._read(lane, seq.known))])
+        for seq, context in contexts.items():
+            executor.forward([Row(context.slot, self._advance(context, seq.num_tokens))])
             drawn.append(executor.sample())
-        slots = [lane.slot for lane in transfers.values()]
+        slots = [context.slot for context in contexts.values()]
         for slot in slots if self._recurrent else ():
             executor.states.copy(slot, executor.slots + slot)
         for _ in range(max(counts) - 1):
@@ -99,67 +106,75 @@ class DraftModel(Drafter):
         for slot in slots if self._recurrent else ():
             executor.states.copy(executor.slots + slot, slot)
         tokens = [token for step in drawn for token in step.result()]
-        made = {seq: tokens[row :: len(transfers)] for row, seq in enumerate(transfers)}
-        for seq, lane in transfers.items():
-            lane.guesses = [] if self._recurrent else made[seq][:-1]
+        made = {seq: tokens[row :: len(contexts)] for row, seq in enumerate(contexts)}
+        for seq, context in contexts.items():
+            context.guesses = [] if self._recurrent else made[seq][:-1]
         return [
             [min(token, self._vocabulary - 1) for token in made.get(seq, [])[:count]]
             for seq, count in zip(seqs, counts, strict=True)
         ]
 
     def forget(self, seq: Sequence) -> None:
-        for lane in self._lanes:
-            if lane.seq is seq:
-                lane.seq, lane.guesses = None, []
+        for context in self._contexts:
+            if context.seq is seq:
+                context.seq, context.guesses = None, []
 
-    def _lane(self, seq: Sequence) -> _Lane | None:
-        """The sequence's own. At first it takes a free one that it continues, or else the oldest."""
-        if lane := next((lane for lane in self._lanes if lane.seq is seq), None):
-            return lane
-        shared = {lane: self._shared(lane, seq) for lane in self._lanes if not lane.seq}
+    def _context(self, seq: Sequence) -> _Context | None:
+        """The sequence's own. At first, a free one that it continues, or else the oldest."""
+        if context := next((context for context in self._contexts if context.seq is seq), None):
+            return context
+        shared = {
+            context: self._shared(context, seq) for context in self._contexts if not context.seq
+        }
         if not shared:
             return None
-        lane = max(shared, key=lambda lane: (2 * shared[lane] > lane.length, -lane.used))
-        lane.seq, lane.tokens, lane.length = seq, seq.tokens, shared[lane]
-        lane.salt = seq.request.cache_salt
-        return lane
+        context = max(
+            shared, key=lambda context: (2 * shared[context] > context.length, -context.used)
+        )
+        context.seq, context.tokens, context.length = seq, seq.tokens, shared[context]
+        context.salt = seq.request.cache_salt
+        return context
 
-    def _shared(self, lane: _Lane, seq: Sequence) -> int:
-        if lane.salt != seq.request.cache_salt:
+    def _shared(self, context: _Context, seq: Sequence) -> int:
+        if context.salt != seq.request.cache_salt:
             return 0
-        length = common_length(lane.tokens[: lane.length], seq.tokens[: seq.known - 1])
-        return 0 if self._recurrent and length < lane.length else length
+        length = common_length(context.tokens[: context.length], seq.tokens[: seq.num_tokens - 1])
+        return 0 if self._recurrent and length < context.length else length
 
-    def _settled(self, lane: _Lane, seq: Sequence) -> int:
-        """The sequence's tokens that are in KV. The last is always left to read."""
-        came = seq.tokens[lane.length : seq.known - 1]
-        return lane.length + common_length(np.array(lane.guesses, np.int32), came)
+    def _settled(self, context: _Context, seq: Sequence) -> int:
+        """The sequence's tokens that are in KV. The last is always left to compute."""
+        came = seq.tokens[context.length : seq.num_tokens - 1]
+        return context.length + common_length(np.array(context.guesses, np.int32), came)
 
-    def _affords(self, lane: _Lane, seq: Sequence) -> bool:
+    def _affords(self, context: _Context, seq: Sequence) -> bool:
         pages, states = self.executor.pages, self.executor.states
-        missing = pages_for(seq.known + LONGEST_DRAFT) - lane.pages
-        size = missing * pages.item_bytes + (0 if lane.pages else 2 * states.item_bytes)
+        missing = pages_for(seq.num_tokens + LONGEST_DRAFT) - context.pages
+        size = missing * pages.item_bytes + (0 if context.pages else 2 * states.item_bytes)
         return missing <= 0 or self._budget.held + size <= self._budget.soft_limit
 
-    def _open(self, lane: _Lane, seq: Sequence) -> bool:
+    def _open(self, context: _Context, seq: Sequence) -> bool:
         """Point the slot at what is settled, with room to draft. False for want of memory."""
-        executor, first = self.executor, lane.slot * self._pages_each
-        new = range(first + lane.pages, first + pages_for(seq.known + LONGEST_DRAFT))
+        executor, first = self.executor, context.slot * self._pages_each
+        new = range(first + context.pages, first + pages_for(seq.num_tokens + LONGEST_DRAFT))
         if new:
             try:
-                executor.states.hold([lane.slot, executor.slots + lane.slot])
+                executor.states.hold([context.slot, executor.slots + context.slot])
                 executor.pages.hold(new)
             except OutOfMemoryError:
                 return False
-            executor.tables.map_pages(lane.slot, lane.pages, new)
-            lane.pages += len(new)
-        lane.length, lane.guesses, lane.used = self._settled(lane, seq), [], time.monotonic()
-        executor.tables.open(lane.slot, lane.length, _unpenalised(seq.sampling))
+            executor.tables.map_pages(context.slot, context.pages, new)
+            context.pages += len(new)
+        context.length, context.guesses, context.used = (
+            self._settled(context, seq),
+            [],
+            time.monotonic(),
+        )
+        executor.tables.open(context.slot, context.length, _unpenalised(seq.sampling))
         return True
 
-    def _read(self, lane: _Lane, end: int) -> list[int]:
-        start, lane.length = lane.length, end
-        return list(np.minimum(lane.tokens[start:end], self._vocabulary - 1).tolist())
+    def _advance(self, context: _Context, end: int) -> list[int]:
+        start, context.length = context.length, end
+        return list(np.minimum(context.tokens[start:end], self._vocabulary - 1).tolist())
 
 
 def _unpenalised(sampling: Sampling) -> Sampling:

@@ -14,8 +14,9 @@ LONGEST_DRAFT = TENTATIVE_TOKENS - 1
 
 
 class Drafter(ABC):
-    """A wrong draft costs time and never changes a reply, so a drafter may guess as it likes.
+    """A source of guesses at a reply's next tokens.
 
+    A wrong draft costs time and never changes a reply, so a drafter may guess as it likes.
     It goes by the tokens that the host has seen. Only `draft` may assume that there are no more.
     """
 
@@ -43,11 +44,11 @@ class Drafter(ABC):
         return ()
 
     def backlog(self, seq: Sequence) -> int:
-        """The tokens that `catch_up` must read before it can draft."""
+        """The tokens that `catch_up` must prefill before it can draft."""
         return 0
 
     def catch_up(self, seq: Sequence) -> None:  # noqa: B027
-        """Read a part of the backlog."""
+        """Prefill a part of the backlog."""
 
     def forget(self, seq: Sequence) -> None:  # noqa: B027
         """The sequence has ended."""

@@ -8,21 +8,26 @@ from __future__ import annotations
 
 from collections import abc
 
-from mag.engine.cache.prefix_cache import PrefixCache
+from mag.engine.cache.paging import PageManager
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.speculative.drafter import LONGEST_DRAFT, Drafter
+from mag.kernels.executor import Executor
 from mag.kernels.graph import Draft
 
 _GRADES = (0, 1, 2, *[3] * LONGEST_DRAFT)  # by place in the draft
 
 
 class LearnedDrafter(Drafter):
-    def __init__(self, name: str, cache: PrefixCache) -> None:
-        self.name, self._cache, self._executor = name, cache, cache.executors[0]
+    """An MTP head, an assistant or a block drafter, which runs as a part of its target's graph."""
+
+    def __init__(self, name: str, executor: Executor, paging: PageManager) -> None:
+        self.name, self._executor, self._paging = name, executor, paging
         self._drafts = self._executor.graph.drafts
 
     def grades(self, seq: Sequence) -> abc.Sequence[int]:
-        fitting = [d.length for d in self._drafts if seq.fed + d.reach <= seq.model.context]
+        fitting = [
+            d.length for d in self._drafts if seq.num_scheduled + d.reach <= seq.model.context
+        ]
         return _GRADES[: max(fitting, default=0)]
 
     def passes(self, count: int) -> int:
@@ -34,8 +39,8 @@ class LearnedDrafter(Drafter):
             seq: seq.lease.slot
             for seq in seqs
             if seq.lease
-            and seq.fed + draft.reach <= seq.model.context
-            and self._cache.try_extend(seq.lease, seq.fed + draft.reach)
+            and seq.num_scheduled + draft.reach <= seq.model.context
+            and self._paging.try_extend(seq.lease, seq.num_scheduled + draft.reach)
         }
         if not slots or not executor.built(executor.drafting(len(slots), draft), draft):
             return [[] for _ in seqs]

@@ -12,11 +12,15 @@ LEAST_GAIN = 1.05  # below which the estimates are too rough to act on
 
 @dataclass(frozen=True)
 class Offer(Generic[D]):
+    """What one drafter could propose for one sequence."""
+
     drafter: D
     chances: Sequence[float]  # that each token is accepted, together with all before it
 
 
 class DraftPlan(NamedTuple, Generic[D]):
+    """Who drafts how many tokens in the next step."""
+
     gain: float  # expected speed, against plain steps
     drafts: Sequence[tuple[D, int] | None]  # for each session: who drafts, and how many tokens
 

@@ -19,11 +19,15 @@ BUILDS = 4  # what a new step takes from decoding: it is lowered, and its kernel
 
 
 class DraftStep(NamedTuple):
+    """A verify step, or a step of a learned drafter."""
+
     shape: Shape
     draft: Draft | None = None  # in a learned drafter's step; else it verifies
 
 
 class DraftSteps:
+    """Which of those steps are built, and when a missing one is worth building."""
+
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.may_build = True

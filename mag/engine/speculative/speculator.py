@@ -23,7 +23,7 @@ from mag.kernels.ops import Experts
 _SESSION_MEMORY, _MODEL_MEMORY = 48, 512  # tokens after which evidence counts half
 _PAID_LENGTHS = (1, 2, 3, 5, 7, LONGEST_DRAFT)  # that are weighed for a drafter that takes time
 _HORIZON = 128  # tokens that a reply is expected to go on for, at the least
-_VERIFY_GUESS, _PASS_GUESS, _READ_GUESS = 0.04, 0.1, 0.005  # plain steps, until measured
+_VERIFY_GUESS, _PASS_GUESS, _PREFILL_GUESS = 0.04, 0.1, 0.005  # plain steps, until measured
 _PLANNING_SHARE = 0.03  # of the host's time, while no drafts come of it
 MOST_REST = 8  # plain steps between two plans
 
@@ -41,6 +41,8 @@ class DraftRound:
 
 
 class Speculator:
+    """One model's speculative decoding: it plans, gets drafts, and measures what they gain."""
+
     def __init__(self, executor: Executor, drafters: abc.Sequence[Drafter]) -> None:
         self.drafters = drafters
         self._executor, self._shapes = executor, DraftSteps(executor)
@@ -58,9 +60,9 @@ class Speculator:
         )
         self._draft_bytes = (most - one) / LONGEST_DRAFT  # of the further experts that one reads
 
-    def beside_prefill(self, reading: bool) -> None:
+    def beside_prefill(self, prefilling: bool) -> None:
         """A new step takes some 0.1 s to lower, which must not add to the wait for a chunk."""
-        self._shapes.may_build = not reading
+        self._shapes.may_build = not prefilling
 
     def prepare(self) -> bool:
         """In idle time, make the steps for one session and for the batches seen. False if done."""
@@ -117,7 +119,7 @@ class Speculator:
         return DraftRound(seqs, drafts, sources, shape, began, time.monotonic())
 
     def verified(self, round: DraftRound, counts: abc.Sequence[int], now: float) -> None:
-        """`counts`: the tokens that each sequence drew, which is one more than it accepted."""
+        """`counts`: the tokens that each sequence sampled, which is one more than it accepted."""
         seqs, lengths = round.seqs, [len(draft) for draft in round.drafts]
         # The device waits for this step's plan, where a plain step is queued ahead.
         extra = self._in_steps(seqs, now - round.drafted + self._planning) - 1
@@ -151,7 +153,7 @@ class Speculator:
             return []
         if seq not in self._chances:
             self._chances[seq] = Chances(_SESSION_MEMORY, self._model_chances)
-        chances, room, offers = self._chances[seq], max(seq.limit - seq.fed - 1, 0), []
+        chances, room, offers = self._chances[seq], max(seq.limit - seq.num_scheduled - 1, 0), []
         for drafter in self.drafters:
             for grade, right in drafter.follow(seq):
                 chances.record((drafter.name, grade), right)
@@ -206,17 +208,17 @@ class Speculator:
     def _repays(
         self, drafter: Drafter, seqs: abc.Sequence[Sequence], plan: DraftPlan[Drafter], rival: float
     ) -> bool:
-        """Whether a plan beats the gain `rival`, though its drafter may have to read first.
+        """Whether a plan beats the gain `rival`, though its drafter may have to prefill.
 
-        The reading must be repaid within the reply. It also waits until doing without it has cost
+        That prefill must be repaid within the reply. It also waits until doing without it has cost
         as much, since a reply may go on to copy, and then never need this drafter.
         """
         if plan.gain <= rival:
             return False
-        each_token, debt, due = self._costs.of(drafter.name, _READ_GUESS), 0.0, True
+        each_token, debt, due = self._costs.of(drafter.name, _PREFILL_GUESS), 0.0, True
         for seq, draft in zip(seqs, plan.drafts, strict=True):
             if draft and draft[0] is drafter and (cost := drafter.backlog(seq) * each_token):
-                debt += cost / min(seq.limit - seq.fed, max(_HORIZON, seq.output_tokens))
+                debt += cost / min(seq.limit - seq.num_scheduled, max(_HORIZON, seq.output_tokens))
                 self._missed[seq] += 1 - rival / plan.gain
                 due &= self._missed[seq] >= cost
         return due and plan.gain / (1 + debt * plan.gain) > rival
@@ -257,7 +259,7 @@ class Speculator:
         return self._size(seqs), longest.bit_length()
 
     def _bytes(self, seqs: abc.Sequence[Sequence]) -> float:
-        return self._step_bytes + self._token_bytes * sum(seq.known for seq in seqs)
+        return self._step_bytes + self._token_bytes * sum(seq.num_tokens for seq in seqs)
 
     def _in_steps(self, seqs: abc.Sequence[Sequence], seconds: float) -> float:
         """As a number of plain steps of these sequences, at their depths."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mag.engine.cache.radix_tree import Tokens
+from mag.engine.cache.units import Tokens
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.speculative.drafter import LONGEST_DRAFT, Drafter
 
@@ -70,7 +70,10 @@ class _Cursor:
 
 
 class SuffixDrafter(Drafter):
-    """While a match holds, following it takes one comparison a token."""
+    """Prompt lookup, over sibling sessions too.
+
+    While a match holds, following it takes one comparison a token.
+    """
 
     name = "suffix"
     hindsight = True
@@ -84,7 +87,7 @@ class SuffixDrafter(Drafter):
     def follow(self, seq: Sequence) -> Iterable[tuple[int, bool]]:
         cursor, outcomes = self._cursors.get(seq) or self._begin(seq), []
         own = cursor.own
-        while own.length < seq.known:
+        while own.length < seq.num_tokens:
             token = own.tokens[own.length]
             own.advance()
             if cursor.length and cursor.at is not None:
@@ -92,7 +95,7 @@ class SuffixDrafter(Drafter):
                 outcomes.append((_grade(cursor.length), right))
                 cursor.at += 1
                 cursor.length = (cursor.length + 1) * (right and cursor.at < cursor.source.length)
-            if cursor.length < _LONGEST_MATCH and own.length == seq.known:
+            if cursor.length < _LONGEST_MATCH and own.length == seq.num_tokens:
                 self._search(cursor)
         return outcomes
 
@@ -108,8 +111,8 @@ class SuffixDrafter(Drafter):
 
     def _begin(self, seq: Sequence) -> _Cursor:
         own, name = (
-            SuffixIndex(seq.tokens, seq.known, seq.request.cache_salt),
-            seq.owner or seq.number,
+            SuffixIndex(seq.tokens, seq.num_tokens, seq.request.cache_salt),
+            seq.owner or seq.arrival,
         )
         self._siblings.pop(name, None)
         self._siblings = dict([*self._siblings.items(), (name, own)][-_SIBLINGS - 1 :])

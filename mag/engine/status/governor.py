@@ -1,12 +1,25 @@
 """The governor's part of a snapshot."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from mag.engine.governor.limits import Name
+Name = Literal["compute", "temperature", "power"]  # the limits that pace
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the user has allowed."""
+
+    compute: float = 100.0  # percent of the time
+    temperature: float | None = None  # °C
+    power: float | None = None  # W
+    memory: int | None = None  # bytes on the compute device
 
 
 @dataclass(frozen=True)
 class GovernorStatus:
+    """What the limits are doing to the engine now."""
+
     share: float = 1.0  # of the time, that the engine may work
     holding: Name | None = None  # the limit that is making it rest now
     unreachable: bool = False  # that limit is exceeded even at the least share

@@ -14,6 +14,8 @@ OutputKind = Literal["think", "say", "tool"]
 
 @dataclass(frozen=True)
 class Markers:
+    """The texts at which a reply turns between thinking, speech and tool calls."""
+
     first: OutputKind = "say"
     switches: tuple[tuple[str, OutputKind], ...] = ()  # each marker, and what follows it
 
@@ -28,6 +30,8 @@ class OutputSpan:
 
 
 class OutputPreview:
+    """The last characters of a reply, in labelled spans."""
+
     def __init__(self, markers: Markers) -> None:
         self._kinds = {marker: kind for marker, kind in markers.switches if marker}
         self._pattern = re.compile("|".join(map(re.escape, self._kinds)) or "(?!)")

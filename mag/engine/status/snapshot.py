@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
-from mag.engine.governor.limits import Limits
-from mag.engine.status.governor import GovernorStatus
+from mag.engine.status.governor import GovernorStatus, Limits
 from mag.engine.status.preview import OutputSpan
 from mag.kernels.progress import TuningProgress
 
@@ -43,6 +42,8 @@ class LayoutStatus:
 
 @dataclass(frozen=True)
 class ModelStatus:
+    """A served model, or one that is on its way."""
+
     id: str
     state: ModelState = "unloaded"
     default: bool = False
@@ -70,7 +71,7 @@ class MemoryStatus:
     held: int = 0
     limit: int = 0  # the most that mag may hold now: `--memory`, or less if others have taken it
     ram: int = 0  # prefixes and state snapshots waiting in host memory
-    ram_checkpoints: int = 0  # the state snapshots' part of `ram`
+    ram_checkpoints: int = 0  # state snapshots' part of `ram`
     disk: int = 0
 
 
@@ -133,6 +134,8 @@ class Bandwidths:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The whole engine at one moment."""
+
     time: float = 0.0
     started: float = 0.0
     health: Health = "starting"  # `failed`: the engine cannot go on, and `error` says why

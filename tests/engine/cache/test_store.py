@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mag.engine.cache.disk_store import DiskStore
-from mag.engine.cache.radix_tree import CacheKind
+from mag.engine.cache.units import CacheKind
 
 MODEL = DiskStore.model_key("a model")
 TOKENS = np.arange(64 * 40, dtype=np.int32)

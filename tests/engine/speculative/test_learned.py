@@ -48,7 +48,9 @@ def guesses(monkeypatch):
 
     def noted(self, seqs, counts):
         drafts = draft(self, seqs, counts)
-        made.update((seq.fed, own[0]) for seq, own in zip(seqs, drafts, strict=True) if own)
+        made.update(
+            (seq.num_scheduled, own[0]) for seq, own in zip(seqs, drafts, strict=True) if own
+        )
         return drafts
 
     monkeypatch.setattr(LearnedDrafter, "draft", noted)

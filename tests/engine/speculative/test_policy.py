@@ -17,12 +17,12 @@ from mag.kernels.ops import GatherRow, Value
 class Simulation(Drafter):
     """Drafter, executor and sequence in one. A plain step takes one second."""
 
-    name, kv, forced, limit, known = "simulated", "f16", False, 10**6, 0
+    name, kv, forced, limit, num_tokens = "simulated", "f16", False, 10**6, 0
     graph = Graph((GatherRow(Value(32), Value(32)),), Value(32))
 
     def __init__(self, monkeypatch, each_pass, each_verified, backlog=0, rivals=()):
         monkeypatch.setattr(speculator, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.now, self.fed, self.output_tokens, self.draft_stats = 0.0, 0, 0, DraftStats()
+        self.now, self.num_scheduled, self.output_tokens, self.draft_stats = 0.0, 0, 0, DraftStats()
         self.each_pass, self.each_verified, self.behind = each_pass, each_verified, backlog
         self._random, self._speculator = random.Random(0), Speculator(self, [self, *rivals])
 
@@ -49,8 +49,8 @@ class Simulation(Drafter):
         return [[0] * counts[0]]
 
     def speed(self, acceptance, tokens=3000):
-        began, first = self.now, self.fed
-        while self.fed < first + tokens:
+        began, first = self.now, self.num_scheduled
+        while self.num_scheduled < first + tokens:
             plan, count = self._speculator.plan([self]), 1
             if plan and (round := self._speculator.draft([self], plan)):
                 length = len(round.drafts[0])
@@ -61,8 +61,8 @@ class Simulation(Drafter):
             else:
                 self.now += 1
                 self._speculator.decoded([self], 1.0)
-            self.fed += count
-        return (self.fed - first) / (self.now - began)
+            self.num_scheduled += count
+        return (self.num_scheduled - first) / (self.now - began)
 
 
 def best_speed(acceptance, each):
@@ -112,7 +112,7 @@ class Copier(Drafter):
         self.begins = begins
 
     def grades(self, seq):
-        return [0] * 15 if seq.fed >= self.begins else []
+        return [0] * 15 if seq.num_scheduled >= self.begins else []
 
     def draft(self, seqs, counts):
         return [[0] * counts[0]]

@@ -12,13 +12,13 @@ class Session:
 
     def __init__(self, drafter, prompt, owner="", salt=""):
         self.request = SimpleNamespace(cache_salt=salt)
-        self.tokens, self.known = np.array([*prompt, *[-1] * 99], np.int32), len(prompt)
-        self.owner, self.number, self._drafter = owner, id(self), drafter
+        self.tokens, self.num_tokens = np.array([*prompt, *[-1] * 99], np.int32), len(prompt)
+        self.owner, self.arrival, self._drafter = owner, id(self), drafter
         drafter.follow(self)
 
     def say(self, *tokens):
-        self.tokens[self.known : self.known + len(tokens)] = tokens
-        self.known += len(tokens)
+        self.tokens[self.num_tokens : self.num_tokens + len(tokens)] = tokens
+        self.num_tokens += len(tokens)
         return [right for _, right in self._drafter.follow(self)]
 
     def draft(self, count=4):

@@ -1,0 +1,110 @@
+"""All that belongs to a model while it is on the device."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass
+
+from mag.engine.cache.budget import MemoryBudget
+from mag.engine.cache.prefix_cache import PrefixCache
+from mag.engine.cache.stats import MemoryStats
+from mag.engine.cache.units import pages_for
+from mag.engine.execution.runner import ModelRunner
+from mag.engine.placement.placer import ModelPlacement
+from mag.engine.speculative.draft_model import DraftModel
+from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.executor import Executor
+from mag.kernels.tuner import Tuner
+
+
+@dataclass(eq=False)
+class LoadedModel:
+    """A model's executors, prefix cache, runner and tuner. It is a `Tenant` of the budget."""
+
+    placement: ModelPlacement
+    executor: Executor
+    draft_model: DraftModel | None
+    cache: PrefixCache
+    runner: ModelRunner
+    tuner: Tuner
+    budget: MemoryBudget
+
+    def __post_init__(self) -> None:
+        self.executors = [self.executor, *([self.draft_model.executor] if self.draft_model else [])]
+        self.expert_cache = self.executor.home.spill  # the compute device's
+        self.expert_hits: float | None = None  # the share that expert caches have served
+        self.weight_bytes = sum(each.weight_bytes for each in self.executors)
+        self.stats = MemoryStats(self.cache)
+        self.budget.tenants.append(self)
+
+    def close(self) -> None:
+        """The weights go with the last reference to this."""
+        self.budget.tenants.remove(self)
+        self.cache.tiers.close()
+        self.tuner.close()
+        for executor in self.executors:
+            executor.close()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.cache.leases)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(each.scratch_bytes for each in self.executors)
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weight_bytes + self.scratch_bytes
+
+    @property
+    def pooled_bytes(self) -> int:
+        pools = sum(e.pages.backed_bytes + e.states.backed_bytes for e in self.executors)
+        return pools + (self.expert_cache.cache_bytes if self.expert_cache else 0)
+
+    @property
+    def expert_cache_bytes(self) -> int:
+        """On all of its devices."""
+        caches = filter(None, (shard.spill for shard in self.executor.shards))
+        return sum(cache.slots * cache.slot_bytes for cache in caches)
+
+    def pinned_bytes(self) -> int:
+        return self.cache.pinned_bytes()
+
+    def ram_use(self) -> tuple[int, int]:
+        return self.cache.tiers.ram_bytes, self.placement.ram_bytes
+
+    def free_unused(self) -> bool:
+        return self.cache.evictor.trim() or self.cache.evictor.settle()
+
+    def drop_draft_contexts(self) -> bool:
+        return bool(self.draft_model and self.draft_model.release())
+
+    def oldest(self) -> float | None:
+        return self.cache.evictor.oldest()
+
+    def evict(self, size: float) -> bool:
+        return self.cache.evictor.evict(size)
+
+    def evict_unused_since(self, moment: float) -> None:
+        if self.draft_model:
+            self.draft_model.release(moment)
+        self.cache.evictor.evict_unused_since(moment)
+
+    def count_expert_hits(self) -> None:
+        """It asks the devices, so do it seldom."""
+        counts = [shard.spill.counts() for shard in self.executor.shards if shard.spill]
+        asked = sum(map(sum, counts))
+        self.expert_hits = sum(hits for hits, _ in counts) / asked if asked else None
+
+    def longest_sequence(self, most: int) -> tuple[int, str]:
+        """The tokens, up to `most`, that one sequence could hold by itself, and why no more."""
+        budget, pool = self.budget, self.executor.pages
+        room = budget.highest_limit - budget.overhead - self.fixed_bytes - budget.rounding
+
+        def too_many(pages: int) -> bool:
+            return self.cache.bytes_for(pages, 1) > room or not pool.could_hold(pages)
+
+        pages = bisect.bisect(range(1, pages_for(most) + 1), False, key=too_many)
+        cause = budget.figures() if pool.could_hold(pages + 1) else "its further devices are full"
+        return min(most, pages * PAGE_TOKENS), cause

@@ -1,0 +1,44 @@
+"""Looks once a second at what other programs have left, and gives way: evicts, then preempts."""
+
+from __future__ import annotations
+
+from mag.engine.cache.budget import MemoryBudget
+from mag.engine.lifecycle.manager import ModelManager
+
+_STALE_SECONDS = 600.0  # after which an unused prefix leaves the device, if it has a place to go
+
+
+def watch_memory(manager: ModelManager, budget: MemoryBudget, now: float, *, idle: bool) -> None:
+    budget.measure(overhead=idle)
+    manager.measure_reach()
+    manager.look_again()
+    if not budget.make_room():
+        _preempt(manager, budget)
+    for loaded in manager.loaded:
+        cache, running = loaded.cache, loaded.runner.running
+        cache.tiers.trim_ram()
+        if not any(seq.phase == "prefill" for seq in running):  # these take a while
+            if cache.tiers.has_lower and not running:
+                loaded.evict_unused_since(now - _STALE_SECONDS)
+            cache.evictor.trim()
+            cache.tree.sweep()
+    budget.grow_expert_caches()
+    for loaded in manager.loaded:
+        loaded.count_expert_hits()
+
+
+def _preempt(manager: ModelManager, budget: MemoryBudget) -> None:
+    """Preempt one sequence to free the reserve, and as many as it takes to keep the limit.
+
+    A model's last sequence is preempted only where the unload of another can make room for it.
+    """
+    for spared in (1, 0) if len(budget.tenants) > 1 else (1,):
+        for managed in manager.models.values():
+            runner = managed.runner
+            while managed.state == "ready" and runner and runner.running[spared:]:
+                if not spared and budget.held <= budget.limit:
+                    return
+                manager.guarded(managed, runner.preempt)  # it meets the faults of queued steps
+                budget.make_room()
+                if budget.held <= budget.limit:
+                    return
