@@ -13,8 +13,8 @@ from pathlib import Path
 from mag import library
 from mag.chat import ChatFormat, Conversation
 from mag.formats import open_checkpoint
+from mag.server.api.chat_completions import ChatCompletions
 from mag.server.body import parse_object
-from mag.server.chat_completions import ChatCompletions
 
 SOURCE = inspect.getsource(argparse) + inspect.getsource(inspect) + inspect.getsource(statistics)
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}

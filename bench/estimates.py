@@ -19,7 +19,7 @@ from mag.bench import speed
 from mag.engine import Engine, EngineOptions, ModelSpec
 from mag.formats.tensor import Tensor
 from mag.hardware import bandwidth, number_gpus_by_bus
-from mag.kernels import ops
+from mag.kernels.ir import ops
 from mag.library.device import find_device
 from mag.library.estimate import Demand
 from mag.models import trace

@@ -20,8 +20,8 @@ from mag.bench import text
 from mag.engine import Engine, EngineOptions
 from mag.engine.cache.units import pages_for
 from mag.engine.lifecycle.loader import ModelLoader
-from mag.kernels.control import Sampling
-from mag.kernels.executor import Executor, Row
+from mag.kernels.ir.control import Sampling
+from mag.kernels.runtime.executor import Executor, Row
 from mag.settings import parse_size
 
 WARMING = 32  # tokens decoded before the counting starts
@@ -56,27 +56,29 @@ def main() -> None:
     with closing(ModelLoader(options, lambda: None)) as device:
         loaded = device.load(model, [], lambda *_: False)
         executor, layout = loaded.executor, loaded.placement.layout
-        spill = next((shard.spill for shard in executor.shards if shard.spill), None)
-        if not (layout and spill):
+        expert_cache = next(
+            (stage.expert_cache for stage in executor.stages if stage.expert_cache), None
+        )
+        if not (layout and expert_cache):
             raise SystemExit("its experts need no cache: set a lower --memory")
         print(*layout.lines(), f"{1 / layout.decode_seconds:.1f} tok/s expected", sep="; ")
         pages = range(pages_for(length))
         device.budget.make_room(loaded.cache.bytes_for(len(pages), 1))
         executor.pages.hold(pages)
         executor.states.hold([0])
-        for slots in args.slots or [0, spill.slots]:
-            spill.keep(slots)
+        for slots in args.slots or [0, expert_cache.slots]:
+            expert_cache.keep(slots)
             executor.tables.open(0, 0, Sampling())
             executor.tables.map_pages(0, 0, pages)
             prefill = feed(executor, tokens[: args.depth], executor.token_buckets[-1])
             feed(executor, tokens[args.depth : -args.tokens], 1)
-            before = spill.counts()
+            before = expert_cache.counts()
             decode = feed(executor, tokens[-args.tokens :], 1)
-            hits, misses = np.subtract(spill.counts(), before).tolist()
+            hits, misses = np.subtract(expert_cache.counts(), before).tolist()
             of_driver = getattr(device.backend, "process_bytes", None)
             held = of_driver() if of_driver else psutil.Process().memory_info().rss
             row = {
-                "slots": f"{slots} of {spill.most_slots}",
+                "slots": f"{slots} of {expert_cache.most_slots}",
                 "hit_rate": round(hits / (hits + misses), 3),
                 "prefill_tok_s": round(prefill, 1),
                 "decode_tok_s": round(decode, 1),

@@ -29,7 +29,7 @@ from mag.hardware import number_gpus_by_bus
 from mag.hardware.gauge import open_gauge
 from mag.tui.host import Host
 from mag.tui.source import LocalSource
-from mag.tui.terminal import Session
+from mag.tui.terminal import TerminalSession
 
 OUT = os.fdopen(os.dup(1), "w", buffering=1)  # descriptor 1 goes to the workbench for a while
 
@@ -130,7 +130,7 @@ def on_a_pty() -> Iterator[None]:
 def with_workbench(engine: Engine, traffic: Traffic, seconds: float) -> Window:
     windows = []
     with on_a_pty(), Path(os.devnull).open("w") as log:
-        screen = Session(LocalSource(Host(engine), "http://127.0.0.1:10100"), log)
+        screen = TerminalSession(LocalSource(Host(engine), "http://127.0.0.1:10100"), log)
 
         def watch() -> None:
             windows.append(measure(engine, traffic, 2.0, seconds))

@@ -14,14 +14,14 @@ import torch
 
 from mag.errors import MagError
 from mag.formats import open_checkpoint
-from mag.kernels import ops
-from mag.kernels.backend import Backend, Program
-from mag.kernels.control import PAGE_TOKENS, Sampling
-from mag.kernels.executor import Executor, Row, load_weights, task_key
-from mag.kernels.graph import Shape
-from mag.kernels.rig import Rig
-from mag.kernels.select import open_backend
-from mag.kernels.tuner import Tuner
+from mag.kernels.backends.select import open_backend
+from mag.kernels.checks.harness import Harness
+from mag.kernels.ir import ops
+from mag.kernels.ir.control import PAGE_TOKENS, Sampling
+from mag.kernels.ir.graph import Shape
+from mag.kernels.runtime.backend import Backend, Program
+from mag.kernels.runtime.executor import Executor, Row, load_weights, task_key
+from mag.kernels.tuner.search import Tuner
 from mag.models import trace
 
 
@@ -58,15 +58,17 @@ def by_op(executor: Executor, shape: Shape, depth: int, every_candidate: bool) -
         candidates = backend.candidates(twins[0], shape, kv)
         configs = candidates if every_candidate else [executor.configs.get(key, candidates[0])]
         timed = twins if shape.tokens <= 16 else twins[:2]
-        rig = Rig(backend, timed, executor.weights, shape, kv=kv, context=depth + shape.tokens)
-        with closing(rig):
+        harness = Harness(
+            backend, timed, executor.weights, shape, kv=kv, context=depth + shape.tokens
+        )
+        with closing(harness):
             for config in configs:
-                backend.compile(rig.launches(config))
-            rig.fill(depth)
+                backend.compile(harness.launches(config))
+            harness.fill(depth)
             cost = twins[0].cost(shape, depth, kv)
             for config in configs:
                 try:
-                    each = best_of(backend, rig.timed(config)) / len(timed)
+                    each = best_of(backend, harness.timed(config)) / len(timed)
                 except MagError as error:
                     print(f"  {twins[0].label:28} {config}: {error}")
                     continue

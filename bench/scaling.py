@@ -21,18 +21,18 @@ from typing import Any
 from mag import library
 from mag.chat import ChatFormat, Conversation, Tool
 from mag.chat.calls import GEMMA, JSON, JSON_LIST, PYTHON, XML, CallSyntax
+from mag.chat.encoding.tokens import Encoder
 from mag.chat.parser import ReplyParser
-from mag.chat.tokens import Encoder
-from mag.chat.traits import Thinking
+from mag.chat.templates.traits import Thinking
 from mag.engine import Usage
 from mag.errors import MagError
 from mag.formats import open_checkpoint
+from mag.server.api.chat_completions import ChatCompletions
+from mag.server.api.dialect import Dialect
+from mag.server.api.messages import Messages
+from mag.server.api.responses import Responses
 from mag.server.body import MAX_BYTES, MAX_CONTAINERS, MAX_VALUES, parse_object
-from mag.server.chat_completions import ChatCompletions
-from mag.server.dialect import Dialect
-from mag.server.messages import Messages
 from mag.server.reply import Reply
-from mag.server.responses import Responses
 
 Json = dict[str, Any]
 SOURCE = inspect.getsource(argparse) + inspect.getsource(inspect) + inspect.getsource(statistics)

@@ -9,7 +9,7 @@ from dataclasses import astuple, dataclass
 from typing import NoReturn
 
 from mag.agents.description import Agent, Launch, Target
-from mag.agents.views import View, launch_dir
+from mag.agents.views import FolderView, launch_dir
 from mag.errors import MagError
 
 
@@ -17,7 +17,7 @@ from mag.errors import MagError
 class ViewLaunch(Launch):
     """The launch of an agent that runs on a view of its folder."""
 
-    view: View
+    view: FolderView
 
 
 def executable(agent: Agent) -> str:
@@ -31,7 +31,7 @@ def prepare(agent: Agent, target: Target) -> Launch:
     if agent.launch:
         digest = hashlib.sha256(repr(astuple(target)).encode()).hexdigest()[:8]
         return agent.launch(target, launch_dir() / f"{agent.name}-{digest}")
-    view = View.open(agent, target)
+    view = FolderView.open(agent, target)
     return ViewLaunch(environment={agent.variable: str(view.folder)}, view=view)
 
 

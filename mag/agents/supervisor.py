@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mag import paths
 from mag.agents.catalog import find
-from mag.agents.views import View
+from mag.agents.views import FolderView
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def main(agent: str, folder: str, lock: str, *command: str) -> int:
     """The agent's exit status."""
     (handler := logging.StreamHandler()).setFormatter(_Printable())
     logging.basicConfig(handlers=[handler])
-    view, status = View(find(agent), Path(folder), int(lock)), 1
+    view, status = FolderView(find(agent), Path(folder), int(lock)), 1
     try:
         status = _supervise(command)
         view.close()

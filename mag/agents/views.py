@@ -44,7 +44,7 @@ class _Record:
     version: int = _VERSION
 
 
-class View:
+class FolderView:
     """One folder in `launch/`, locked for as long as this process, or the agent, has `lock`."""
 
     def __init__(self, agent: Agent, folder: Path, lock: int | None = None) -> None:
@@ -61,7 +61,7 @@ class View:
         self._source = Path(self._record.source)
 
     @classmethod
-    def open(cls, agent: Agent, target: Target) -> View:
+    def open(cls, agent: Agent, target: Target) -> FolderView:
         """The first free view of the agent's folder, with settings that point at `target`."""
         source = agent.folder()
         digest = hashlib.sha256(os.fsencode(source)).hexdigest()[:8]
@@ -193,7 +193,7 @@ def _recover(agent: Agent, root: Path) -> None:
     pattern = re.compile(rf"{re.escape(agent.name)}-[0-9a-f]{{8}}(-\d+)?")
     for folder in sorted(path for path in root.iterdir() if pattern.fullmatch(path.name)):
         with contextlib.suppress(BlockingIOError):
-            view = View(agent, folder)
+            view = FolderView(agent, folder)
             view.write_back()
             view.release()
 

@@ -9,23 +9,23 @@ print(to_markdown([run, *history()]))
 
 from mag.bench.benchmark import Benchmark
 from mag.bench.report import cell, export, to_json, to_markdown
-from mag.bench.results import Column, Row, Run, Setup, history
+from mag.bench.results import ResultColumn, Row, Run, RunSetup, history
 from mag.bench.targets import Local, Remote, Target
-from mag.bench.watch import Progress
+from mag.bench.watch import BenchProgress
 from mag.bench.workloads import WORKLOADS, Parameter, Parameters, Workload, find
 
 __all__ = [
     "WORKLOADS",
+    "BenchProgress",
     "Benchmark",
-    "Column",
     "Local",
     "Parameter",
     "Parameters",
-    "Progress",
     "Remote",
+    "ResultColumn",
     "Row",
     "Run",
-    "Setup",
+    "RunSetup",
     "Target",
     "Workload",
     "cell",

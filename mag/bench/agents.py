@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from mag.bench import text
-from mag.bench.client import AGENT, Client, Reply, check_room, connect, decode_rate
+from mag.bench.client import AGENT, BenchClient, TimedReply, check_room, connect, decode_rate
 from mag.bench.results import Row
 from mag.bench.targets import Target
 from mag.bench.watch import POLL_SECONDS, Watch
@@ -41,12 +41,18 @@ class _Team:
     """Agent 0 leads. Each other one takes its history at some turn, and goes its own way."""
 
     def __init__(
-        self, client: Client, ruler: text.Ruler, watch: Watch, depth: int, size: int, tokens: int
+        self,
+        client: BenchClient,
+        ruler: text.Ruler,
+        watch: Watch,
+        depth: int,
+        size: int,
+        tokens: int,
     ) -> None:
         self._client, self._ruler, self._watch = client, ruler, watch
         self._depth, self._tokens, self._nonce = depth, tokens, text.nonce()
         self._names = [f"{self._nonce[:4]}-{agent + 1}" for agent in range(size)]
-        self._replies: list[list[Reply]] = [[] for _ in range(size)]
+        self._replies: list[list[TimedReply]] = [[] for _ in range(size)]
 
     async def play(self) -> Row:
         notes = self._ruler.filling(self._depth // 2, self._depth, _ROLE + _TASK)
@@ -113,7 +119,7 @@ class _Team:
         return None
 
 
-def _cached_share(replies: Sequence[Reply]) -> float | None:
+def _cached_share(replies: Sequence[TimedReply]) -> float | None:
     if all(reply.cached_tokens is None for reply in replies):
         return None
     cached = sum(reply.cached_tokens or 0 for reply in replies)

@@ -11,9 +11,9 @@ from typing import Literal
 
 from mag import paths
 from mag.bench import results
-from mag.bench.results import Row, Run, Setup
+from mag.bench.results import Row, Run, RunSetup
 from mag.bench.targets import Local, Remote, Target
-from mag.bench.watch import CancelledError, Progress, Watch
+from mag.bench.watch import BenchProgress, CancelledError, Watch
 from mag.bench.workloads import Parameters, Workload
 from mag.errors import MagError
 
@@ -30,7 +30,7 @@ class Benchmark:
         self._watch = Watch(len(parameters.depth) * max(1, len(parameters.kv)))
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> BenchProgress:
         return self._watch.progress
 
     @property
@@ -48,7 +48,7 @@ class Benchmark:
 
         target, watch, started = self.target, self._watch, time.time()
         module = importlib.import_module(f"mag.bench.{self.workload.name}")
-        setup = Setup(target.model or "")
+        setup = RunSetup(target.model or "")
         state: Literal["done", "cancelled", "failed"] = "failed"
         try:
             with contextlib.ExitStack() as stack:
@@ -74,7 +74,7 @@ class Benchmark:
         return run
 
     def _store(
-        self, started: float, state: Literal["done", "cancelled", "failed"], setup: Setup
+        self, started: float, state: Literal["done", "cancelled", "failed"], setup: RunSetup
     ) -> Run:
         workload, stamp = self.workload, time.strftime("%Y%m%d-%H%M%S", time.gmtime(started))
         values = {p.name: getattr(self.parameters, p.name) for p in workload.parameters}

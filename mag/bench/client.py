@@ -17,7 +17,7 @@ AGENT = "bench"
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     """Times are by `time.perf_counter`."""
 
     text: str
@@ -33,7 +33,7 @@ class Reply:
         return self.first - self.sent
 
 
-class Client(Protocol):
+class BenchClient(Protocol):
     async def prepare(self) -> None:
         """Load the model, and run a short request so that no measured one is the first."""
 
@@ -42,14 +42,14 @@ class Client(Protocol):
 
     async def chat(
         self, messages: Sequence[Message], tokens: int, session: str = "1", *, keep: bool = False
-    ) -> Reply:
+    ) -> TimedReply:
         """Greedy, with thinking off. `keep`: later prompts will go on from this one."""
 
     async def snapshot(self) -> Snapshot | None:
         """`None` from a server that is not mag."""
 
 
-def connect(target: Target, watch: Watch) -> Client:
+def connect(target: Target, watch: Watch) -> BenchClient:
     from mag.bench.local import LocalClient
     from mag.bench.remote import RemoteClient
 
@@ -74,13 +74,13 @@ def check_room(
         )
 
 
-def prefill_rate(replies: Sequence[Reply]) -> float:
+def prefill_rate(replies: Sequence[TimedReply]) -> float:
     """Of requests that were sent together. Tokens that the server says it had do not count."""
     seconds = max(reply.first for reply in replies) - min(reply.sent for reply in replies)
     return sum(reply.prompt_tokens - (reply.cached_tokens or 0) for reply in replies) / seconds
 
 
-def decode_rate(replies: Iterable[Reply]) -> float | None:
+def decode_rate(replies: Iterable[TimedReply]) -> float | None:
     """All their tokens, over the time in which at least one of them was decoding."""
     tokens, seconds, reached = 0, 0.0, -math.inf
     for reply in sorted(replies, key=lambda reply: reply.first):

@@ -9,7 +9,7 @@ from importlib import metadata
 
 import mag
 from mag import hardware
-from mag.bench.results import Setup
+from mag.bench.results import RunSetup
 from mag.bench.targets import Local
 from mag.engine import Snapshot
 from mag.hardware.cpu import describe_cpu
@@ -17,7 +17,7 @@ from mag.hardware.cpu import describe_cpu
 _SETTINGS = ("device", "kv", "activations", "memory")
 
 
-def with_client(setup: Setup) -> Setup:
+def with_client(setup: RunSetup) -> RunSetup:
     """Adds this machine, without what would identify its cards."""
     machine = hardware.describe()
     described = json.loads(json.dumps(asdict(machine)))
@@ -41,14 +41,14 @@ def limits(snapshot: Snapshot) -> dict[str, object]:
     return {f"{name}_limit": value for name, value in named.items() if value is not None}
 
 
-def local(target: Local) -> Setup:
+def local(target: Local) -> RunSetup:
     served, options = target.served, target.engine.options
     settings = {"weights": served.quant, "context": served.context}
     settings |= {name: getattr(options, name) for name in _SETTINGS}
     settings |= limits(target.engine.snapshot)
     if options.quantize == "none":
         settings["activations"] = "f16"
-    setup = with_client(Setup(served.id, settings=settings))
+    setup = with_client(RunSetup(served.id, settings=settings))
     versions = dict(setup.versions)
     for package in ("torch", "triton"):
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -58,9 +58,9 @@ def local(target: Local) -> Setup:
     return replace(setup, versions=versions)
 
 
-def after(target: Local, setup: Setup, *, compared_kv: bool) -> Setup:
+def after(target: Local, setup: RunSetup, *, compared_kv: bool) -> RunSetup:
     """Adds what is known only once the model has run."""
-    from mag.kernels.select import default_device
+    from mag.kernels.backends.select import default_device
 
     settings, cuda = dict(setup.settings), sys.modules["torch"].cuda
     home = target.engine.snapshot.device or default_device()

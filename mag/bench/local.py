@@ -5,10 +5,10 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from mag.bench.client import AGENT, Reply
+from mag.bench.client import AGENT, TimedReply
 from mag.bench.targets import Local
 from mag.bench.watch import Watch
-from mag.chat import ChatFormat, Conversation, Message, Prompt
+from mag.chat import ChatFormat, Conversation, Message, RenderedPrompt
 from mag.engine import Event, Finished, Request, SamplingOptions, Snapshot, Token
 from mag.errors import MagError
 
@@ -29,7 +29,7 @@ class LocalClient:
 
     async def chat(
         self, messages: Sequence[Message], tokens: int, session: str = "1", *, keep: bool = False
-    ) -> Reply:
+    ) -> TimedReply:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         received: list[tuple[float, Event]] = []
 
@@ -65,7 +65,7 @@ class LocalClient:
         drawn = [(when, event) for when, event in received if isinstance(event, Token)]
         if keep:
             self._format.remember(prompt, [token.id for _, token in drawn])
-        return Reply(
+        return TimedReply(
             "".join(token.text for _, token in drawn) + end.text,
             end.usage.prompt_tokens,
             end.usage.cached_tokens,
@@ -78,5 +78,5 @@ class LocalClient:
     async def snapshot(self) -> Snapshot:
         return self._target.engine.snapshot
 
-    def _prompt(self, messages: Sequence[Message]) -> Prompt:
+    def _prompt(self, messages: Sequence[Message]) -> RenderedPrompt:
         return self._format.prompt(Conversation(tuple(messages), thinking=False))

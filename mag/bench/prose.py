@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from mag.bench import text
-from mag.bench.client import Client, Reply, check_room, connect, decode_rate, prefill_rate
+from mag.bench.client import BenchClient, TimedReply, check_room, connect, decode_rate, prefill_rate
 from mag.bench.targets import Target
 from mag.bench.watch import Watch
 from mag.bench.workloads import Parameters
@@ -22,8 +22,8 @@ _PROMPT = (
 
 @dataclass(frozen=True)
 class Round:
-    prefill: Sequence[Reply]
-    decode: Sequence[Reply]
+    prefill: Sequence[TimedReply]
+    decode: Sequence[TimedReply]
     passages: Sequence[str]
 
 
@@ -55,7 +55,7 @@ def measure(target: Target, parameters: Parameters, watch: Watch) -> None:
 
 
 async def one_round(
-    client: Client, ruler: text.Ruler, depth: int, sessions: int, tokens: int
+    client: BenchClient, ruler: text.Ruler, depth: int, sessions: int, tokens: int
 ) -> Round:
     """Several sessions first read their prompts and then ask again, so that they decode together.
 
@@ -69,7 +69,7 @@ async def one_round(
         filling = ruler.filling(depth, (depth, i), _PROMPT.format(filling="", **parts))
         prompts.append([Message("user", _PROMPT.format(filling=filling, **parts))])
 
-    async def ask(tokens: int) -> list[Reply]:
+    async def ask(tokens: int) -> list[TimedReply]:
         chats = (
             client.chat(p, tokens, str(i), keep=sessions > 1) for i, p in enumerate(prompts, 1)
         )

@@ -23,8 +23,8 @@ from mag.engine.cache.units import pages_for
 from mag.engine.lifecycle.loader import ModelLoader
 from mag.engine.status.snapshot import ModelState
 from mag.errors import MagError
-from mag.kernels import executor as steps
-from mag.kernels.control import Sampling
+from mag.kernels.ir.control import Sampling
+from mag.kernels.runtime import executor as steps
 
 _UNQUANTISED = ("F16", "BF16", "F32")
 _ENDING = 150  # paragraphs, which is more than can be scored

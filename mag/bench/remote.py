@@ -11,8 +11,8 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from mag.bench import describe
-from mag.bench.client import AGENT, Reply
-from mag.bench.results import Setup
+from mag.bench.client import AGENT, TimedReply
+from mag.bench.results import RunSetup
 from mag.bench.targets import Remote
 from mag.bench.watch import Watch
 from mag.chat import Message
@@ -73,7 +73,7 @@ class RemoteClient:
 
     async def chat(
         self, messages: Sequence[Message], tokens: int, session: str = "1", *, keep: bool = False
-    ) -> Reply:
+    ) -> TimedReply:
         body = {
             "model": self._target.model,
             "messages": [{"role": message.role, "content": message.text} for message in messages],
@@ -100,7 +100,7 @@ class RemoteClient:
         async with _connection(self._target) as http:
             return await _snapshot(http, await _models(http))
 
-    async def _read(self, response: httpx.Response, sent: float) -> Reply:
+    async def _read(self, response: httpx.Response, sent: float) -> TimedReply:
         text, usage, first, last, url = "", None, None, None, self._target.url
         async for line in response.aiter_lines():
             now, data = time.perf_counter(), line.removeprefix("data:").strip()
@@ -125,10 +125,10 @@ class RemoteClient:
             raise MagError(f"{url} reports no token counts in a stream, so it cannot be measured")
         cached = (usage.prompt_tokens_details or _Details()).cached_tokens
         counts = usage.prompt_tokens, cached, usage.completion_tokens
-        return Reply(text, *counts, sent, first or last, last)
+        return TimedReply(text, *counts, sent, first or last, last)
 
 
-async def identify(target: Remote) -> Setup:
+async def identify(target: Remote) -> RunSetup:
     """Which model to ask for, and what the server tells of itself."""
     async with _connection(target) as http:
         models = await _models(http)
@@ -144,7 +144,7 @@ async def identify(target: Remote) -> Setup:
     if snapshot and (status := snapshot.model(name)):
         settings |= {"weights": status.quant, "context": status.context, "kv": snapshot.kv}
         settings |= describe.limits(snapshot)
-    return Setup(name, target.url, snapshot.device if snapshot else "", settings)
+    return RunSetup(name, target.url, snapshot.device if snapshot else "", settings)
 
 
 @functools.cache

@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from mag import paths
-from mag.bench.results import Column, Row, Run
+from mag.bench.results import ResultColumn, Row, Run
 from mag.errors import MagError
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|#&~]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def cell(column: Column, row: Row) -> str:
+def cell(column: ResultColumn, row: Row) -> str:
     value = row.get(column.key)
     if value is None or isinstance(value, str):
         return "n/a" if value is None else value

@@ -10,12 +10,12 @@ from mag import paths
 log = logging.getLogger(__name__)
 
 VERSION = 1
-Row = dict[str, int | float | str | None]  # by `Column.key`; None: it could not be measured
+Row = dict[str, int | float | str | None]  # by `ResultColumn.key`; None: it could not be measured
 Unit = Literal["text", "count", "tok/s", "seconds", "bytes", "share", "nats", "ratio"]
 
 
 @dataclass(frozen=True)
-class Column:
+class ResultColumn:
     key: str
     title: str
     unit: Unit
@@ -23,7 +23,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Setup:
+class RunSetup:
     """What was measured. Of a server, only what it tells is known."""
 
     model: str
@@ -44,8 +44,8 @@ class Run:
     seconds: float
     state: Literal["done", "cancelled", "failed"]
     parameters: dict[str, Any]
-    setup: Setup
-    columns: tuple[Column, ...]
+    setup: RunSetup
+    columns: tuple[ResultColumn, ...]
     rows: tuple[Row, ...]
     notes: tuple[str, ...] = ()  # what a reader of the figures must know
 

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mag.bench.client import Client
+from mag.bench.client import BenchClient
 from mag.chat import Message
 from mag.errors import MagError
 
@@ -54,7 +54,7 @@ class Ruler:
     characters_per_token: float
 
     @staticmethod
-    async def measure(client: Client, depths: Sequence[int]) -> "Ruler":
+    async def measure(client: BenchClient, depths: Sequence[int]) -> "Ruler":
         frame = await client.count([Message("user", ".")]) - 1
 
         async def probe(characters: int) -> Ruler:

@@ -17,7 +17,7 @@ class CancelledError(Exception):
 
 
 @dataclass(frozen=True)
-class Progress:
+class BenchProgress:
     stage: str = STARTING
     done: int = 0  # rows
     total: int = 1
@@ -31,7 +31,7 @@ class Watch:
     """Its values are replaced and never changed, so any thread may read them."""
 
     def __init__(self, total: int = 1) -> None:
-        self.progress = Progress(total=total)
+        self.progress = BenchProgress(total=total)
         self.rows: tuple[Row, ...] = ()
         self.notes: tuple[str, ...] = ()
         self.cancelled = threading.Event()
@@ -42,11 +42,11 @@ class Watch:
 
     def stage(self, stage: str) -> None:
         self.check()
-        self.progress = Progress(stage, len(self.rows), self.progress.total)
+        self.progress = BenchProgress(stage, len(self.rows), self.progress.total)
 
     def add(self, row: Row) -> None:
         self.rows += (row,)
-        self.progress = Progress(self.progress.stage, len(self.rows), self.progress.total)
+        self.progress = BenchProgress(self.progress.stage, len(self.rows), self.progress.total)
 
     def note(self, note: str) -> None:
         if note not in self.notes:

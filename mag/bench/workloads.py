@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from mag.bench.results import Column
+from mag.bench.results import ResultColumn
 from mag.engine.options import MAX_SESSIONS
 from mag.errors import MagError
-from mag.kernels.weights import KV_LAYOUTS, KvType
+from mag.kernels.ir.weights import KV_LAYOUTS, KvType
 
 _MOST_DEPTHS, _DEEPEST = 32, 1 << 22
 
@@ -38,7 +38,7 @@ class Workload:
     name: str  # also that of its module
     summary: str
     parameters: tuple[Parameter, ...]
-    columns: tuple[Column, ...]
+    columns: tuple[ResultColumn, ...]
     remote: bool = True  # it can measure a server
     reloads: bool = False  # it unloads a local engine's models, to load them with other settings
 
@@ -89,12 +89,12 @@ _SESSIONS = Parameter("sessions", "1", "Requests at once.", _count(1, MAX_SESSIO
 _TOKENS = Parameter("tokens", "256", "Tokens to decode.", _count(1, 1 << 20))
 _KV = Parameter("kv", "f16,k8v8,k8v4", "KV types to compare, with commas.", _kv_types)
 
-_AT_DEPTH = Column("depth", "Depth", "count")
-_OF_SESSIONS = Column("sessions", "Sessions", "count")
-_OF_KV = Column("kv", "KV", "text")
-_PROMPT = Column("prompt_tokens", "Prompt", "count")
-_PREFILL = Column("prefill_tok_s", "Prefill tok/s", "tok/s", plotted=True)
-_DECODE = Column("decode_tok_s", "Decode tok/s", "tok/s", plotted=True)
+_AT_DEPTH = ResultColumn("depth", "Depth", "count")
+_OF_SESSIONS = ResultColumn("sessions", "Sessions", "count")
+_OF_KV = ResultColumn("kv", "KV", "text")
+_PROMPT = ResultColumn("prompt_tokens", "Prompt", "count")
+_PREFILL = ResultColumn("prefill_tok_s", "Prefill tok/s", "tok/s", plotted=True)
+_DECODE = ResultColumn("decode_tok_s", "Decode tok/s", "tok/s", plotted=True)
 
 _ALL = (
     Workload(
@@ -111,10 +111,10 @@ _ALL = (
             _AT_DEPTH,
             _OF_SESSIONS,
             _PROMPT,
-            Column("output_tokens", "Reply", "count"),
+            ResultColumn("output_tokens", "Reply", "count"),
             _PREFILL,
             _DECODE,
-            Column("copied", "Copied", "share"),
+            ResultColumn("copied", "Copied", "share"),
         ),
     ),
     Workload(
@@ -128,13 +128,13 @@ _ALL = (
         (
             _AT_DEPTH,
             replace(_OF_SESSIONS, title="Agents"),
-            Column("cold_ttft_s", "Cold", "seconds", plotted=True),
-            Column("fork_ttft_s", "Fork", "seconds"),
-            Column("warm_ttft_s", "Warm", "seconds", plotted=True),
-            Column("worst_ttft_s", "Worst", "seconds"),
-            Column("cached", "Cached", "share"),
-            Column("agent_tok_s", "Tok/s", "tok/s", plotted=True),
-            Column("bytes_per_agent", "Each", "bytes"),
+            ResultColumn("cold_ttft_s", "Cold", "seconds", plotted=True),
+            ResultColumn("fork_ttft_s", "Fork", "seconds"),
+            ResultColumn("warm_ttft_s", "Warm", "seconds", plotted=True),
+            ResultColumn("worst_ttft_s", "Worst", "seconds"),
+            ResultColumn("cached", "Cached", "share"),
+            ResultColumn("agent_tok_s", "Tok/s", "tok/s", plotted=True),
+            ResultColumn("bytes_per_agent", "Each", "bytes"),
         ),
     ),
     Workload(
@@ -149,10 +149,10 @@ _ALL = (
             _OF_KV,
             _AT_DEPTH,
             _PROMPT,
-            Column("recall", "Recall", "share", plotted=True),
-            Column("early", "Early", "share"),
-            Column("middle", "Middle", "share"),
-            Column("late", "Late", "share"),
+            ResultColumn("recall", "Recall", "share", plotted=True),
+            ResultColumn("early", "Early", "share"),
+            ResultColumn("middle", "Middle", "share"),
+            ResultColumn("late", "Late", "share"),
         ),
         reloads=True,
     ),
@@ -166,13 +166,13 @@ _ALL = (
             Parameter("baseline", "", "The 16-bit model to compare with.", lambda s: s or None),
         ),
         (
-            Column("weights", "Weights", "text"),
+            ResultColumn("weights", "Weights", "text"),
             _OF_KV,
             _AT_DEPTH,
-            Column("kl", "Mean KL", "nats", plotted=True),
-            Column("kl_p99", "KL p99", "nats"),
-            Column("top1", "Top-1", "share", plotted=True),
-            Column("perplexity_ratio", "PPL ratio", "ratio"),
+            ResultColumn("kl", "Mean KL", "nats", plotted=True),
+            ResultColumn("kl_p99", "KL p99", "nats"),
+            ResultColumn("top1", "Top-1", "share", plotted=True),
+            ResultColumn("perplexity_ratio", "PPL ratio", "ratio"),
         ),
         remote=False,
         reloads=True,

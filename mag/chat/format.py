@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, chain, takewhile
 from typing import Any
 
-from mag.chat.constraint import ReplyConstraint
 from mag.chat.conversation import Conversation, Message
-from mag.chat.grammars import Grammars
-from mag.chat.history import template_inputs
-from mag.chat.overflow import refuse_unrendered
+from mag.chat.encoding.overflow import refuse_unrendered
+from mag.chat.encoding.tokens import Encoder
 from mag.chat.parser import ReplyParser
-from mag.chat.template import Segment, Template
-from mag.chat.tokens import Encoder
-from mag.chat.traits import EFFORTS, find_traits
+from mag.chat.structured_output.constraint import ReplyConstraint
+from mag.chat.structured_output.grammars import Grammars
+from mag.chat.templates.history import template_inputs
+from mag.chat.templates.template import Segment, Template
+from mag.chat.templates.traits import EFFORTS, find_traits
 from mag.engine import InvalidRequestError
 from mag.engine.status.preview import Markers, OutputKind
 from mag.formats.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_tok
 
 
 @dataclass(frozen=True)
-class Prompt:
+class RenderedPrompt:
     tokens: list[int]
     message_starts: tuple[int, ...] = ()
     resume_points: tuple[int, ...] = ()
@@ -48,7 +48,7 @@ class ChatFormat:
         self.encoder = Encoder(tokenizer)
         self.grammars = Grammars(tokenizer, self.traits.syntax)
 
-    def prompt(self, conversation: Conversation, limit: int | None = None) -> Prompt:
+    def prompt(self, conversation: Conversation, limit: int | None = None) -> RenderedPrompt:
         """Raises `PromptTooLongError` early for a prompt that is far over `limit` tokens."""
         if limit is not None:
             refuse_unrendered(conversation, limit, self.tokenizer)
@@ -70,7 +70,7 @@ class ChatFormat:
         offsets = list(accumulate(map(len, pieces), initial=0))
         turns = [i for i, segment in enumerate(segments) if segment == self.traits.turn_token]
         points = {offsets[i] for i in self._branches(conversation, segments, turns)} - {0}
-        return Prompt(
+        return RenderedPrompt(
             tokens=list(chain.from_iterable(pieces)),
             message_starts=tuple(offsets[i] for i in turns),
             resume_points=tuple(sorted(points)),
@@ -80,7 +80,7 @@ class ChatFormat:
         )
 
     def parser(
-        self, conversation: Conversation, prompt: Prompt, stops: Sequence[str] = ()
+        self, conversation: Conversation, prompt: RenderedPrompt, stops: Sequence[str] = ()
     ) -> ReplyParser:
         thinking = None if conversation.reply_start else self.traits.thinking
         return ReplyParser(
@@ -93,7 +93,7 @@ class ChatFormat:
             several=conversation.parallel_calls,
         )
 
-    def markers(self, conversation: Conversation, prompt: Prompt) -> Markers:
+    def markers(self, conversation: Conversation, prompt: RenderedPrompt) -> Markers:
         """Where the reply turns between thinking, speech and calls, for the workbench's labels."""
         syntax, switches = self.traits.syntax, list[tuple[str, OutputKind]]()
         if thinking := self.traits.thinking:
@@ -103,7 +103,9 @@ class ChatFormat:
             switches.append((syntax.closer, "say"))
         return Markers("think" if prompt.thinking else "say", tuple(switches))
 
-    def constraint(self, conversation: Conversation, prompt: Prompt) -> ReplyConstraint | None:
+    def constraint(
+        self, conversation: Conversation, prompt: RenderedPrompt
+    ) -> ReplyConstraint | None:
         """`None` where the whole reply is free."""
         declared = {tool.name for tool in conversation.tools}
         for name in conversation.allowed_tools or ():
@@ -121,16 +123,16 @@ class ChatFormat:
         thinking = None if conversation.reply_start else self.traits.thinking
         return ReplyConstraint(conversation, self.grammars, thinking, opened=prompt.thinking)
 
-    def remember(self, prompt: Prompt, reply: Sequence[int]) -> None:
+    def remember(self, prompt: RenderedPrompt, reply: Sequence[int]) -> None:
         """When this reply comes back in a later prompt, it will have these very tokens."""
         if reply and reply[-1] in self.tokenizer.stop_ids:
             reply = reply[:-1]
         if reply:
             self.encoder.replies.add(prompt.key, [*prompt.last_segment, *reply])
 
-    def next_opening(self, conversation: Conversation, reply: Message) -> Prompt:
+    def next_opening(self, conversation: Conversation, reply: Message) -> RenderedPrompt:
         """What the next prompt will begin with, whatever the user or the tools then say."""
-        answers: list[Prompt] = []
+        answers: list[RenderedPrompt] = []
         for filler in ("a", "b"):
             results = [Message("tool", filler, call_id=call.id) for call in reply.calls]
             messages = (*conversation.messages, reply, *(results or [Message("user", filler)]))
@@ -142,7 +144,7 @@ class ChatFormat:
         end = next((i for i in range(shared - 1, 0, -1) if first.tokens[i] in special), 0)
         starts = tuple(start for start in first.message_starts if start <= end)
         end = starts[-1] if starts and shared - starts[-1] <= 32 else end
-        return Prompt(first.tokens[:end], starts[:-1] if end in starts else starts)
+        return RenderedPrompt(first.tokens[:end], starts[:-1] if end in starts else starts)
 
     def _render(self, conversation: Conversation) -> str:
         variables: dict[str, Any] = self.template.foreign(conversation.variables)

@@ -7,11 +7,11 @@ from itertools import groupby
 from typing import NoReturn
 
 from mag.chat.calls import CallSyntax
+from mag.chat.calls.reader import MismatchError, Reader, Waiting
 from mag.chat.calls.syntax import Emit
 from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart, Delta, Reasoning, Text
-from mag.chat.reader import MismatchError, Reader, Waiting
-from mag.chat.traits import Thinking
+from mag.chat.templates.traits import Thinking
 from mag.engine.detokenizer import StopStrings
 
 _REREADS = 8  # of the whole reply, at most

@@ -23,7 +23,7 @@ from mag.tui import text
 
 if TYPE_CHECKING:
     from mag.hardware import Machine
-    from mag.kernels.backend import Backend
+    from mag.kernels.runtime.backend import Backend
 
 _PACKAGES = ("torch", "triton", "cuda-bindings", "mlx", "numpy")
 _LEAST_DISK = 1 << 30
@@ -123,14 +123,14 @@ def _passed_over(machine: Machine, device: str) -> Iterator[Finding]:
 
 def _compiler() -> str:
     """Triton needs one too, for its launchers."""
-    from mag.kernels.cpu.build import find_compiler
+    from mag.kernels.backends.cpu.build import find_compiler
 
     return find_compiler()[1].partition("\n")[0]
 
 
 def _backend(device: str, settings: Settings) -> Iterator[Finding]:
+    from mag.kernels.backends.select import open_backend
     from mag.kernels.checks import verdicts
-    from mag.kernels.select import open_backend
 
     opened: list[Backend[Any]] = []
 

@@ -57,9 +57,9 @@ def _serve(settings: Settings, name: str | None) -> None:
             f"mag is already serving on port {record.port}: "
             "end it with `mag stop`, or choose another --port"
         )
-    from mag.cli.service import Service
+    from mag.cli.service import ServingProcess
 
-    with Service(settings) as service:
+    with ServingProcess(settings) as service:
         choice.add_or_starter(service.engine, name)
         service.serve()
 
@@ -67,7 +67,7 @@ def _serve(settings: Settings, name: str | None) -> None:
 def _show(settings: Settings, name: str | None) -> None:
     """All that the first frame does not need comes after it: the server, the model, torch."""
     gc.disable()  # imports make no garbage, and looking for some holds up the first frame
-    from mag.cli.service import Service
+    from mag.cli.service import ServingProcess
     from mag.engine.commands import Load
 
     def choose() -> Load | None:
@@ -78,7 +78,7 @@ def _show(settings: Settings, name: str | None) -> None:
         # The engine downloads what is not here, and the screen shows how far it is.
         return Load() if choice.add_if_here(service.engine, name) else Load(name)
 
-    with Service(settings) as service:
+    with ServingProcess(settings) as service:
         service.show(choose)
 
 
@@ -86,7 +86,7 @@ def _attach(settings: Settings, name: str | None, url: str | None, context: type
     from mag.cli import running
     from mag.engine.commands import Load
     from mag.tui.source import HttpSource
-    from mag.tui.terminal import Session
+    from mag.tui.terminal import TerminalSession
 
     client = running.connect(settings, url)
     client.status()
@@ -100,7 +100,7 @@ def _attach(settings: Settings, name: str | None, url: str | None, context: type
         path = Path(name).expanduser()
         client.send(Load(str(path.absolute()) if path.exists() and url is None else name))
     with open_log() as log:
-        screen = Session(HttpSource(client), log)
+        screen = TerminalSession(HttpSource(client), log)
         for number in (signal.SIGHUP, signal.SIGTERM):
             signal.signal(number, lambda *_: screen.close())
         screen.run()

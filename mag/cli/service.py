@@ -26,7 +26,7 @@ from mag.settings import Settings
 from mag.tui.host import Host
 
 if TYPE_CHECKING:
-    from mag.tui.terminal import Session
+    from mag.tui.terminal import TerminalSession
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def _let_go_of_terminal() -> None:
             os.dup2(nothing.fileno(), descriptor)
 
 
-class Service:
+class ServingProcess:
     """An engine and its server. Leaving the context stops both, and saves live prefixes."""
 
     def __init__(self, settings: Settings) -> None:
@@ -57,7 +57,7 @@ class Service:
         self._cleanup = contextlib.ExitStack()
         self._closing = threading.Lock()  # also held while starting
         self._closed = False
-        self._screen: Session | None = None
+        self._screen: TerminalSession | None = None
         self._stopping = self._hung_up = False  # plain flags: signal handlers set them
 
     def __enter__(self) -> Self:
@@ -149,7 +149,7 @@ class Service:
         `choose` and the server's start follow the first frame, and a failure of either ends it.
         """
         from mag.tui.source import LocalSource
-        from mag.tui.terminal import Session
+        from mag.tui.terminal import TerminalSession
 
         source = LocalSource(self._host, "", self._settings.api_key)
         faults: list[Exception] = []
@@ -171,7 +171,7 @@ class Service:
         self._take_signals()
         starter = threading.Thread(target=start, name="mag-start", daemon=True)
         with open_log() as file:
-            screen = self._screen = Session(source, file, starter.start)
+            screen = self._screen = TerminalSession(source, file, starter.start)
             if self._stopping or self._hung_up:
                 screen.close()
             try:

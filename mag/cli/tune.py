@@ -16,7 +16,7 @@ from mag.settings import Settings
 
 if TYPE_CHECKING:
     from mag.engine import Engine
-    from mag.kernels.progress import TuningProgress
+    from mag.kernels.tuner.progress import TuningProgress
 
 _TITLES = ("KERNEL", "STEP", "SHARE", "TRIED", "DEFAULT", "BEST", "GAIN", "LIMIT")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from mag.errors import MagError
-from mag.kernels.weights import KV_LAYOUTS, KvType
+from mag.kernels.ir.weights import KV_LAYOUTS, KvType
 
 MAX_SESSIONS = 32  # the largest decode step that every backend has
 

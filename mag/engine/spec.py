@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from mag.formats import Checkpoint
     from mag.formats.tokenizer import Tokenizer
-    from mag.kernels.graph import Graph
+    from mag.kernels.ir.graph import Graph
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from mag.formats.tensor import Affine, Encoding
-from mag.kernels import weights as layouts
-from mag.kernels.planes import FLOAT_TYPES, Planes
+from mag.kernels.ir import weights as layouts
+from mag.kernels.ir.quantized_tensor import FLOAT_TYPES, QuantizedTensor
 
 
-def unpack(encoding: Encoding, rows: Tensor) -> Planes:
+def unpack(encoding: Encoding, rows: Tensor) -> QuantizedTensor:
     """`rows` is uint8 [..., bytes of a row]."""
     if not encoding.layout.quantised:
-        return Planes(encoding.layout, rows.view(FLOAT_TYPES[encoding.layout]))
+        return QuantizedTensor(encoding.layout, rows.view(FLOAT_TYPES[encoding.layout]))
     blocks = torch.unflatten(rows, -1, (-1, encoding.size))
     if isinstance(encoding, Affine):
         planes = _affine(blocks, encoding)
@@ -30,7 +30,9 @@ def unpack(encoding: Encoding, rows: Tensor) -> Planes:
         if encoding.scaled:
             scales = scales * _numbers(blocks[..., -4:], torch.float32)
         largest = max(encoding.layout.table)
-        planes = Planes(encoding.layout, codes, _narrowed(scales / 2, largest))  # a doubled table
+        planes = QuantizedTensor(
+            encoding.layout, codes, _narrowed(scales / 2, largest)
+        )  # a doubled table
     else:
         planes = _UNPACKERS[encoding.name](blocks)
     return planes.map(lambda plane: plane.flatten(-2).contiguous())
@@ -58,38 +60,38 @@ def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     return fields.bitwise_and_(2**bits - 1).flatten(-3)
 
 
-def _q8_0(b: Tensor) -> Planes:
-    return Planes(layouts.Q8, b[..., 2:] ^ 128, _half(b, 0))
+def _q8_0(b: Tensor) -> QuantizedTensor:
+    return QuantizedTensor(layouts.Q8, b[..., 2:] ^ 128, _half(b, 0))
 
 
-def _q4_0(b: Tensor) -> Planes:
-    return Planes(layouts.Q4, _fields(b[..., 2:], 4, 16), _half(b, 0))
+def _q4_0(b: Tensor) -> QuantizedTensor:
+    return QuantizedTensor(layouts.Q4, _fields(b[..., 2:], 4, 16), _half(b, 0))
 
 
-def _q4_1(b: Tensor) -> Planes:
+def _q4_1(b: Tensor) -> QuantizedTensor:
     """The file adds its offset, and the layout subtracts its minimum."""
-    return Planes(layouts.Q4_MIN, _fields(b[..., 4:], 4, 16), _half(b, 0), -_half(b, 2))
+    return QuantizedTensor(layouts.Q4_MIN, _fields(b[..., 4:], 4, 16), _half(b, 0), -_half(b, 2))
 
 
-def _q5_0(b: Tensor) -> Planes:
+def _q5_0(b: Tensor) -> QuantizedTensor:
     codes = _fields(b[..., 6:], 4, 16).add_(_fields(b[..., 2:6], 1, 1), alpha=16)
-    return Planes(layouts.Q5, codes, _half(b, 0))
+    return QuantizedTensor(layouts.Q5, codes, _half(b, 0))
 
 
-def _q5_1(b: Tensor) -> Planes:
+def _q5_1(b: Tensor) -> QuantizedTensor:
     codes = _fields(b[..., 8:], 4, 16).add_(_fields(b[..., 4:8], 1, 1), alpha=16)
-    return Planes(layouts.Q5_MIN, codes, _half(b, 0), -_half(b, 2))
+    return QuantizedTensor(layouts.Q5_MIN, codes, _half(b, 0), -_half(b, 2))
 
 
 def _signed_scales(low: Tensor, high: Tensor) -> Tensor:
     return low.add_(high, alpha=16).view(torch.int8) - 32
 
 
-def _q3_k(b: Tensor) -> Planes:
+def _q3_k(b: Tensor) -> QuantizedTensor:
     """The file's codes count from -4, and the layout's from -8."""
     codes = _fields(b[..., 32:96], 2, 32).add_(_fields(b[..., :32], 1, 32), alpha=4).add_(4)
     scales = _signed_scales(_fields(b[..., 96:104], 4, 8), _fields(b[..., 104:108], 2, 4))
-    return Planes(layouts.Q3_K, codes, scales, None, _half(b, 108))
+    return QuantizedTensor(layouts.Q3_K, codes, scales, None, _half(b, 108))
 
 
 def _k_scales(b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -100,27 +102,29 @@ def _k_scales(b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return scales.view(torch.int8), minimums.view(torch.int8), _half(b, 0), _half(b, 2)
 
 
-def _q4_k(b: Tensor) -> Planes:
-    return Planes(layouts.Q4_K, _fields(b[..., 16:], 4, 32), *_k_scales(b))
+def _q4_k(b: Tensor) -> QuantizedTensor:
+    return QuantizedTensor(layouts.Q4_K, _fields(b[..., 16:], 4, 32), *_k_scales(b))
 
 
-def _q5_k(b: Tensor) -> Planes:
+def _q5_k(b: Tensor) -> QuantizedTensor:
     codes = _fields(b[..., 48:], 4, 32).add_(_fields(b[..., 16:48], 1, 32), alpha=16)
-    return Planes(layouts.Q5_K, codes, *_k_scales(b))
+    return QuantizedTensor(layouts.Q5_K, codes, *_k_scales(b))
 
 
-def _q6_k(b: Tensor) -> Planes:
+def _q6_k(b: Tensor) -> QuantizedTensor:
     codes = _fields(b[..., :128], 4, 64).add_(_fields(b[..., 128:192], 2, 32), alpha=16)
-    return Planes(layouts.Q6_K, codes, b[..., 192:208].view(torch.int8), None, _half(b, 208))
+    return QuantizedTensor(
+        layouts.Q6_K, codes, b[..., 192:208].view(torch.int8), None, _half(b, 208)
+    )
 
 
-def _iq4_nl(b: Tensor) -> Planes:
+def _iq4_nl(b: Tensor) -> QuantizedTensor:
     return replace(_q4_0(b), layout=layouts.IQ4_NL)
 
 
-def _iq4_xs(b: Tensor) -> Planes:
+def _iq4_xs(b: Tensor) -> QuantizedTensor:
     scales = _signed_scales(_fields(b[..., 4:8], 4, 1), _fields(b[..., 2:4], 2, 1))
-    return Planes(layouts.IQ4_XS, _fields(b[..., 8:], 4, 16), scales, None, _half(b, 0))
+    return QuantizedTensor(layouts.IQ4_XS, _fields(b[..., 8:], 4, 16), scales, None, _half(b, 0))
 
 
 @cache
@@ -133,13 +137,13 @@ def _iq3_grid() -> Tensor:
     return codes.to(torch.uint8).flatten().view(torch.int32)
 
 
-def _iq3_s(b: Tensor) -> Planes:
+def _iq3_s(b: Tensor) -> QuantizedTensor:
     """Indices of 9 bits into a grid, and a sign for each weight, which mirrors its code."""
     index = b[..., 2:66].int().add_(_fields(b[..., 66:74], 1, 1), alpha=256)
     codes = _iq3_grid().to(b.device).index_select(0, index.flatten()).view(torch.uint8)
     codes = codes.view(*b.shape[:-1], -1) ^ _fields(b[..., 74:106], 1, 1).mul_(15)
     scales = _fields(b[..., 106:], 4, 1).mul_(2).add_(1).view(torch.int8)
-    return Planes(layouts.IQ3_S, codes, scales, None, _half(b, 0))
+    return QuantizedTensor(layouts.IQ3_S, codes, scales, None, _half(b, 0))
 
 
 def _e8m0(field: Tensor) -> Tensor:
@@ -163,7 +167,7 @@ def _stream(packed: Tensor, bits: int) -> Tensor:
     return torch.stack(codes, -1).flatten(-2)
 
 
-def _affine(b: Tensor, encoding: Affine) -> Planes:
+def _affine(b: Tensor, encoding: Affine) -> QuantizedTensor:
     """A group that is longer than the layout's becomes several."""
     at, layout = encoding.weights * encoding.bits // 8, encoding.layout
     numbers = _numbers(b[..., at:], FLOAT_TYPES[encoding.numbers])
@@ -171,7 +175,7 @@ def _affine(b: Tensor, encoding: Affine) -> Planes:
     minimums = _narrowed(-numbers[..., 1:], 1)
     groups = (*b.shape[:-1], encoding.weights // layout.group)
     codes = _stream(b[..., :at], encoding.bits)
-    return Planes(layout, codes, scales.expand(groups), minimums.expand(groups))
+    return QuantizedTensor(layout, codes, scales.expand(groups), minimums.expand(groups))
 
 
 _FLOAT4: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {  # E2M1 codes, float32 scales
@@ -180,7 +184,7 @@ _FLOAT4: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {  # E2M1 codes,
     "MLX-MXFP4": lambda b: (_stream(b[..., :16], 4), _e8m0(b[..., 16:17])),
     "MLX-NVFP4": lambda b: (_stream(b[..., :8], 4), _e4m3(b[..., 8:9])),
 }
-_UNPACKERS: dict[str, Callable[[Tensor], Planes]] = {
+_UNPACKERS: dict[str, Callable[[Tensor], QuantizedTensor]] = {
     "Q8_0": _q8_0,
     "Q4_0": _q4_0,
     "Q4_1": _q4_1,

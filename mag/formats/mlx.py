@@ -23,8 +23,8 @@ from mag.formats.tensor import (
     check_factors,
     interleaved,
 )
-from mag.kernels import weights as layouts
-from mag.kernels.weights import Layout
+from mag.kernels.ir import weights as layouts
+from mag.kernels.ir.weights import Layout
 
 PACKED = {  # the types of codes and of 8-bit scales. `joined` leaves no tensor of them
     "U32": Encoding("U32", Layout("u32", 32), 1, 4),

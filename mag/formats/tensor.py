@@ -13,8 +13,8 @@ import numpy.typing as npt
 
 from mag.errors import MagError
 from mag.formats.files import damaged, quoted
-from mag.kernels import weights as layouts
-from mag.kernels.weights import Layout, Weight
+from mag.kernels.ir import weights as layouts
+from mag.kernels.ir.weights import Layout, Weight
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import torch
 
     from mag.formats.versions import OpenFile
-    from mag.kernels.planes import Planes
+    from mag.kernels.ir.quantized_tensor import QuantizedTensor
 
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.floating]
@@ -91,7 +91,7 @@ class _Extent:
         """The same bytes on a device. They are read straight into the buffers that feed it."""
         import torch
 
-        from mag.kernels import staging
+        from mag.kernels.memory import staging
 
         rows = torch.empty(self._shape_of(start, stop), dtype=torch.uint8, device=device)
         staging.fill(rows.view(-1), partial(self._read, start))
@@ -196,9 +196,9 @@ class Tensor:
     def weight(self, layout: Layout | None = None) -> Weight:
         """A matrix or a stack for the kernels. `layout` quantises floats as they are read."""
 
-        def read(start: int, stop: int, device: torch.device) -> Planes:
+        def read(start: int, stop: int, device: torch.device) -> QuantizedTensor:
             from mag.formats.blocks import unpack
-            from mag.kernels.planes import quantise
+            from mag.kernels.ir.quantized_tensor import quantise
 
             try:
                 planes = unpack(self.encoding, self._onto(start, stop, device))
@@ -214,7 +214,7 @@ class Tensor:
     def _onto(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
         import torch
 
-        from mag.kernels.staging import to_device
+        from mag.kernels.memory.staging import to_device
 
         if isinstance(self.fetch, _Extent):
             return self.fetch.onto(start, stop, device)
@@ -242,12 +242,12 @@ def interleaved(*fields: tuple[Bytes, int]) -> Bytes:
 def computed(name: str, shape: tuple[int, ...], compute: Callable[[], Floats]) -> Weight:
     """A small float32 array that is worked out on the host when it is read."""
 
-    def read(start: int, stop: int, device: torch.device) -> Planes:
+    def read(start: int, stop: int, device: torch.device) -> QuantizedTensor:
         import torch
 
-        from mag.kernels.planes import Planes
+        from mag.kernels.ir.quantized_tensor import QuantizedTensor
 
         values = compute().astype(np.float32).reshape(shape)[start:stop]
-        return Planes(layouts.F32, torch.from_numpy(values).to(device))
+        return QuantizedTensor(layouts.F32, torch.from_numpy(values).to(device))
 
     return Weight(name, shape, layouts.F32, read)

@@ -52,7 +52,7 @@ def resolve(name: str, *, download: bool = True, progress: Progress | None = Non
 
 
 def resolve_drafter(
-    drafter: catalog.Drafter, *, download: bool = True, progress: Progress | None = None
+    drafter: catalog.CatalogDrafter, *, download: bool = True, progress: Progress | None = None
 ) -> Path | None:
     """Its GGUF file or its folder. `None` if it is not here and may not be downloaded."""
     found = cache.find_drafter(drafter)

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from mag.errors import MagError
 from mag.formats.hf_checkpoint import read_config, weight_files
-from mag.library.catalog import Drafter
+from mag.library.catalog import CatalogDrafter
 from mag.library.local import LocalModel
 from mag.library.variants import Variant, choose, variants
 from mag.models.drafters.kinds import describes_drafter
@@ -46,7 +46,7 @@ def find(repo: str, quant: str | None) -> LocalModel | None:
     return None
 
 
-def find_drafter(drafter: Drafter) -> Path | None:
+def find_drafter(drafter: CatalogDrafter) -> Path | None:
     """Only a whole model among drafters has a tokenizer."""
     for snapshot in _snapshots(drafter.repo):
         if drafter.file and (snapshot / drafter.file).exists():

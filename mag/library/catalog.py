@@ -15,7 +15,7 @@ _VERSION = 2
 
 
 @dataclass(frozen=True)
-class Drafter:
+class CatalogDrafter:
     """The best published way to guess a model's next tokens."""
 
     kind: Literal["assistant", "dflash", "dflash2", "dspark", "model"]
@@ -25,7 +25,7 @@ class Drafter:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     id: str
     repo: str
     config: Mapping[str, Any]  # as much of config.json as decides the shapes
@@ -35,7 +35,7 @@ class Entry:
     shards: Mapping[str, int] = field(default_factory=dict)
     mtp: bool = False  # its files hold a layer that predicts further tokens
     fine_trunk: bool = False  # its files keep all but the routed experts at 8 bits
-    drafter: Drafter | None = None
+    drafter: CatalogDrafter | None = None
     rank: int | None = None  # 1 is the ablest
 
     @property
@@ -52,7 +52,7 @@ class Entry:
 
 
 @functools.cache
-def entries() -> Mapping[str, Entry]:
+def entries() -> Mapping[str, CatalogEntry]:
     stored = tomllib.loads(resources.files(__package__).joinpath("catalog.toml").read_text())
     if stored["version"] != _VERSION:
         raise MagError("the catalog belongs to another version of mag: install mag again")
@@ -62,20 +62,20 @@ def entries() -> Mapping[str, Entry]:
         config = stored["configs"].get(config.pop("like", None), {}) | config
         own = {"repo": facts["repo"], "revision": facts.get("revision")}
         drafter = facts.pop("drafter", None)
-        drafter = drafter and Drafter(**(drafter if "repo" in drafter else own | drafter))
+        drafter = drafter and CatalogDrafter(**(drafter if "repo" in drafter else own | drafter))
         rank = stored["ranking"].index(name) + 1 if name in stored["ranking"] else None
-        found[name] = Entry(name, config=config, drafter=drafter, rank=rank, **facts)
+        found[name] = CatalogEntry(name, config=config, drafter=drafter, rank=rank, **facts)
     return found
 
 
-def lookup(name: str) -> tuple[Entry, str | None] | None:
+def lookup(name: str) -> tuple[CatalogEntry, str | None] | None:
     """For `id` or `id:quant`, in any case."""
     short, colon, quant = name.partition(":")
     entry = entries().get(short.lower())
     return (entry, quant or None) if entry and (quant or not colon) else None
 
 
-def of_repository(name: str) -> Entry | None:
+def of_repository(name: str) -> CatalogEntry | None:
     """For `repo` or `repo:quant`, as a downloaded model's id is."""
     repo = name.partition(":")[0].lower()
     return next((entry for entry in entries().values() if entry.repo.lower() == repo), None)

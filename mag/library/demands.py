@@ -13,9 +13,9 @@ from mag import __version__, paths
 from mag.formats import Quantize, open_checkpoint
 from mag.formats.gguf_checkpoint import shard_paths
 from mag.formats.versions import fingerprint
-from mag.kernels.weights import KvType
+from mag.kernels.ir.weights import KvType
 from mag.library import stand_in
-from mag.library.catalog import Entry
+from mag.library.catalog import CatalogEntry
 from mag.library.estimate import Demand
 from mag.models import FAMILIES, trace
 from mag.models.drafters import kind_of
@@ -37,7 +37,9 @@ def demand_of(path: Path, agents: int, kv: KvType, quantize: Quantize) -> Demand
     return next(iter(_kept(files, (path.name, agents, kv, quantize), work_out)), None)
 
 
-def catalog_demands(entry: Entry, agents: int, kv: KvType, quantize: Quantize) -> list[Demand]:
+def catalog_demands(
+    entry: CatalogEntry, agents: int, kv: KvType, quantize: Quantize
+) -> list[Demand]:
     """For each of its `quants`."""
     facts = entry, agents, kv, quantize
     return _kept((), facts, lambda: stand_in.demands(entry, agents, kv, quantize))

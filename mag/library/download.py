@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mag.errors import MagError
 from mag.formats.hf_checkpoint import INDEX, check_quantisation, read_config, weight_files
-from mag.library.catalog import Drafter
+from mag.library.catalog import CatalogDrafter
 from mag.library.local import LocalModel
 from mag.library.repository import Progress, Repository
 from mag.library.variants import choose, variants
@@ -40,7 +40,7 @@ def fetch(
     raise MagError(f"{repo} has no model in GGUF or safetensors form")
 
 
-def fetch_drafter(drafter: Drafter, progress: Progress) -> Path:
+def fetch_drafter(drafter: CatalogDrafter, progress: Progress) -> Path:
     """It is recorded as `repo:FILE`, without ".gguf", or as `repo`."""
     if drafter.kind == "model":
         return fetch(drafter.repo, None, progress, drafter.revision).path

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from mag.kernels import ops
-from mag.kernels.control import PAGE_TOKENS
-from mag.kernels.fusion import fuse, without_last
-from mag.kernels.graph import Shape
-from mag.kernels.mlx import sizes
-from mag.kernels.pieces import STATES
-from mag.kernels.state import SessionLayout
-from mag.kernels.weights import WEIGHT_LAYOUTS, KvType, Weight
+from mag.kernels.backends.mlx import sizes
+from mag.kernels.ir import ops
+from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.weights import WEIGHT_LAYOUTS, KvType, Weight
+from mag.kernels.planning.fusion import fuse, without_last
+from mag.kernels.planning.layer_cost import STATES
+from mag.kernels.planning.state_layout import SessionLayout
 from mag.library.device import Device
 from mag.models import Model
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from mag.kernels import placement
-from mag.kernels.control import PAGE_TOKENS
-from mag.kernels.pieces import Piece
+from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.planning import placement
+from mag.kernels.planning.layer_cost import LayerCost
 from mag.library.device import Device, Surroundings
 from mag.library.estimate import Demand
 
 
 def lay_out(
     demand: Demand, device: Device, around: Surroundings, context: int
-) -> placement.Layout | None:
+) -> placement.DeviceLayout | None:
     """With the layers taken to be alike, and a typical disk."""
     d, count = demand, demand.layers
     dense, dense_read = (
@@ -19,7 +19,7 @@ def lay_out(
         d.step_bytes - d.expert_read,
     )
     flops_a_byte = 2 * d.parameters / d.weight_bytes
-    layer = Piece(
+    layer = LayerCost(
         dense / count,
         d.expert_bytes / count,
         d.agents * d.state_bytes / count,
@@ -41,13 +41,13 @@ def lay_out(
         for card in cards
     ]
     cpu = placement.cpu(room(host) if host.kind == "cpu" else 0, host.bandwidth or 20e9, None)
-    return placement.solve(Piece(d.outer_bytes), [layer] * count, gpus, cpu, context)
+    return placement.solve(LayerCost(d.outer_bytes), [layer] * count, gpus, cpu, context)
 
 
-def in_short(layout: placement.Layout) -> str:
+def in_short(layout: placement.DeviceLayout) -> str:
     """The slowest thing that it draws on."""
     cpu = len(layout.devices) - 1
-    if any(place.spilled and place.experts == cpu for place in layout.places):
+    if any(place.offloaded and place.experts == cpu for place in layout.places):
         return "disk"
     if any(place.experts == cpu for place in layout.places):
         return "CPU"

@@ -16,7 +16,7 @@ from mag.formats.gguf_header import TensorTypeError, read_start
 from mag.hardware import describe_disk
 from mag.library import cache
 from mag.library.ledger import Ledger, is_inside, partial_path
-from mag.library.transfer import Remote, resumable_bytes, transfer
+from mag.library.transfer import RemoteFile, resumable_bytes, transfer
 from mag.models import check_architecture
 from mag.models.drafters import kinds
 
@@ -31,7 +31,9 @@ class NoRepositoryError(MagError):
     """Or it is private: the hub gives the same answer."""
 
 
-def _vetting(remote: Remote, partial: Path, report: Callable[[int], None]) -> Callable[[int], None]:
+def _vetting(
+    remote: RemoteFile, partial: Path, report: Callable[[int], None]
+) -> Callable[[int], None]:
     """`report`, which also refuses a GGUF file that cannot run as soon as its header is in."""
     due = remote.name.endswith(".gguf")
 
@@ -117,7 +119,7 @@ class Repository:
                 ledger.intend(model, {self._file(r): self._blob(r) for r in missing})
                 for remote in missing:
 
-                    def advance(done: int, remote: Remote = remote) -> None:
+                    def advance(done: int, remote: RemoteFile = remote) -> None:
                         here[remote] = done
                         report()
 
@@ -126,7 +128,7 @@ class Repository:
                 self._name_branch(ledger)
         return [self._file(remote) for remote in remotes]
 
-    def _describe(self, name: str) -> Remote:
+    def _describe(self, name: str) -> RemoteFile:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         with self._explained():
@@ -135,15 +137,17 @@ class Repository:
         if not (_HASH.fullmatch(commit) and _HASH.fullmatch(digest)):
             raise MagError(f"the hub gave no hash for {quoted(name)}: check HF_ENDPOINT")
         self._revision = commit
-        return Remote(name, hf_hub_url(self.name, name, revision=commit), self.sizes[name], digest)
+        return RemoteFile(
+            name, hf_hub_url(self.name, name, revision=commit), self.sizes[name], digest
+        )
 
-    def _file(self, remote: Remote) -> Path:
+    def _file(self, remote: RemoteFile) -> Path:
         return self._folder / "snapshots" / self._revision / remote.name
 
-    def _blob(self, remote: Remote) -> Path:
+    def _blob(self, remote: RemoteFile) -> Path:
         return self._folder / "blobs" / remote.hash
 
-    def _bytes_here(self, remote: Remote) -> int:
+    def _bytes_here(self, remote: RemoteFile) -> int:
         if self._file(remote).exists() or self._blob(remote).exists():
             return remote.size
         return resumable_bytes(remote, partial_path(self._blob(remote)))
@@ -157,7 +161,7 @@ class Repository:
                 "make room with `mag rm`, or set HF_HUB_CACHE to a folder on another disk"
             )
 
-    def _store(self, ledger: Ledger, remote: Remote, report: Callable[[int], None]) -> None:
+    def _store(self, ledger: Ledger, remote: RemoteFile, report: Callable[[int], None]) -> None:
         file, blob = self._file(remote), self._blob(remote)
         partial = partial_path(blob)
         if file.exists():  # another mag fetched it while this one waited

@@ -11,11 +11,11 @@ from typing import NoReturn
 from mag.formats import Quantize
 from mag.formats.config import Config
 from mag.formats.tensor import ENCODINGS, Encoding, Tensor
-from mag.kernels import ops
-from mag.kernels.fusion import fuse, without_last
-from mag.kernels.graph import Graph
-from mag.kernels.weights import KvType, Layout, Weight
-from mag.library.catalog import Entry
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Graph
+from mag.kernels.ir.weights import KvType, Layout, Weight
+from mag.kernels.planning.fusion import fuse, without_last
+from mag.library.catalog import CatalogEntry
 from mag.library.estimate import Demand, Steps, weights_of
 from mag.models import trace
 from mag.models.parts import Outline
@@ -35,7 +35,7 @@ class _Mixture(Layout):
         return self.mean[0]
 
 
-def demands(entry: Entry, agents: int, kv: KvType, quantize: Quantize) -> list[Demand]:
+def demands(entry: CatalogEntry, agents: int, kv: KvType, quantize: Quantize) -> list[Demand]:
     """For each of its `quants`."""
     mixture = _Mixture("mixed", 8, group=32)
     model = trace(_outline(entry, Encoding("mixed", mixture, 32, 0), quantize))
@@ -56,7 +56,7 @@ def demands(entry: Entry, agents: int, kv: KvType, quantize: Quantize) -> list[D
     return found
 
 
-def _outline(entry: Entry, mixed: Encoding, quantize: Quantize) -> Outline:
+def _outline(entry: CatalogEntry, mixed: Encoding, quantize: Quantize) -> Outline:
     def invent(name: str, shape: tuple[int, ...]) -> Tensor:
         encoding = mixed
         if not entry.files:

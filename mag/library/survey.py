@@ -11,7 +11,7 @@ from typing import Literal
 
 from mag.errors import MagError
 from mag.formats import Quantize
-from mag.kernels.weights import KvType
+from mag.kernels.ir.weights import KvType
 from mag.library import cache, catalog
 from mag.library.demands import catalog_demands, demand_of
 from mag.library.device import Device, Surroundings
@@ -58,7 +58,7 @@ class Listing:
     draws_on: str | None = None  # the slowest thing in the layout: GPUs, RAM, CPU or disk
     in_catalog: bool = False
     rank: int | None = None  # 1 is the ablest
-    drafter: catalog.Drafter | None = None
+    drafter: catalog.CatalogDrafter | None = None
     repository: str | None = None
     revision: str | None = None
     files: tuple[str, ...] = ()  # of the weights, where their names are known
@@ -169,7 +169,7 @@ def _located(listing: Listing, keeper: str, path: Path) -> Listing:
     return replace(listing, repository=repo, revision=names[0][0], files=inside)
 
 
-def _offered(listing: Listing, entry: catalog.Entry, quant: str | None) -> Listing:
+def _offered(listing: Listing, entry: catalog.CatalogEntry, quant: str | None) -> Listing:
     return replace(
         listing,
         repository=entry.repo,

@@ -21,7 +21,7 @@ _SILENT_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteFile:
     name: str
     url: str
     size: int
@@ -36,12 +36,12 @@ class _StartAgainError(Exception):
     """The server sends whole files only."""
 
 
-def resumable_bytes(remote: Remote, partial: Path) -> int:
+def resumable_bytes(remote: RemoteFile, partial: Path) -> int:
     size = partial.stat().st_size if partial.exists() else 0
     return size if size <= remote.size else 0
 
 
-def transfer(remote: Remote, partial: Path, report: Callable[[int], None]) -> None:
+def transfer(remote: RemoteFile, partial: Path, report: Callable[[int], None]) -> None:
     """On return `partial` is whole, checked and on the disk. `report` may raise to give up."""
     if start := resumable_bytes(remote, partial):
         try:
@@ -58,7 +58,7 @@ def transfer(remote: Remote, partial: Path, report: Callable[[int], None]) -> No
     raise MagError(f"{remote.name} arrived damaged, with the wrong size or hash: try again")
 
 
-def _complete(remote: Remote, partial: Path, done: int, report: Callable[[int], None]) -> bool:
+def _complete(remote: RemoteFile, partial: Path, done: int, report: Callable[[int], None]) -> bool:
     """Keeps the first `done` bytes, fetches the rest, and says whether the whole is right."""
     git = len(remote.hash) == 40
     digest = hashlib.sha1(b"blob %d\0" % remote.size) if git else hashlib.sha256()
@@ -90,7 +90,7 @@ def _complete(remote: Remote, partial: Path, done: int, report: Callable[[int], 
     return digest.hexdigest() == remote.hash
 
 
-def _chunks(remote: Remote, start: int) -> Iterator[bytes]:
+def _chunks(remote: RemoteFile, start: int) -> Iterator[bytes]:
     """The client's session keeps the token from the host that it is redirected to."""
     from huggingface_hub import constants, errors, get_session, utils
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
-from mag.kernels.graph import Graph
+from mag.kernels.ir.graph import Graph
 from mag.models import drafters, gemma4, granite, lfm2, llama, nemotron, qwen2, qwen3, qwen35
 
 __all__ = ["FAMILIES", "Model", "check_architecture", "check_model", "drafters", "trace"]

@@ -11,9 +11,9 @@ import numpy as np
 
 from mag.formats import Checkpoint
 from mag.formats.tensor import computed
-from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import KVCache, RMSNorm, Value
-from mag.kernels.weights import Weight
+from mag.kernels.ir.graph import Graph, Tracer
+from mag.kernels.ir.ops import KVCache, RMSNorm, Value
+from mag.kernels.ir.weights import Weight
 from mag.models import rope
 from mag.models.layers import SLIDES, AttentionHeads, expert_count, mlp, route, routed_experts
 from mag.models.parts import HF_NAMES, Parts

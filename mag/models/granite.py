@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mag.formats import Checkpoint
-from mag.kernels.graph import Graph
+from mag.kernels.ir.graph import Graph
 from mag.models.llama import Scales, decoder
 from mag.models.parts import HF_NAMES, Parts
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from mag.kernels.graph import Tracer
-from mag.kernels.ops import Activation, KVCache, Value
-from mag.kernels.weights import Weight
+from mag.kernels.ir.graph import Tracer
+from mag.kernels.ir.ops import Activation, KVCache, Value
+from mag.kernels.ir.weights import Weight
 from mag.models.parts import Parts
 
 QKV = "attn_q", "attn_k", "attn_v"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mag.formats import Checkpoint
-from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import CausalConv1d, Value
+from mag.kernels.ir.graph import Graph, Tracer
+from mag.kernels.ir.ops import CausalConv1d, Value
 from mag.models import rope
 from mag.models.layers import attention, expert_count, head_dim, mlp, route, routed_experts
 from mag.models.parts import HF_NAMES, Parts

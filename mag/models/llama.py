@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from mag.formats import Checkpoint
-from mag.kernels.graph import Graph, Tracer
+from mag.kernels.ir.graph import Graph, Tracer
 from mag.models import rope
 from mag.models.layers import (
     QKV,

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from mag.formats import Checkpoint
-from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import CausalConv1d, RMSNorm, Value
+from mag.kernels.ir.graph import Graph, Tracer
+from mag.kernels.ir.ops import CausalConv1d, RMSNorm, Value
 from mag.models.layers import attention, expert_count, expert_width, route
 from mag.models.parts import Parts
 

@@ -15,8 +15,8 @@ from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
 from mag.formats.tensor import Floats, Tensor, computed
-from mag.kernels.ops import CONV_RING, RMSNorm
-from mag.kernels.weights import Q4_MIN, Q8, Layout, Weight
+from mag.kernels.ir.ops import CONV_RING, RMSNorm
+from mag.kernels.ir.weights import Q4_MIN, Q8, Layout, Weight
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from mag.formats import Checkpoint
-from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import CausalConv1d, KVCache, RMSNorm, Value
-from mag.kernels.weights import Weight
+from mag.kernels.ir.graph import Graph, Tracer
+from mag.kernels.ir.ops import CausalConv1d, KVCache, RMSNorm, Value
+from mag.kernels.ir.weights import Weight
 from mag.models import rope
 from mag.models.layers import AttentionHeads, expert_count, mlp, routed_experts
 from mag.models.parts import HF_NAMES, Parts

@@ -9,7 +9,7 @@ import numpy as np
 from mag.formats.config import Config
 from mag.formats.files import quoted
 from mag.formats.tensor import Floats, computed
-from mag.kernels.weights import Weight
+from mag.kernels.ir.weights import Weight
 from mag.models.parts import Parts
 
 

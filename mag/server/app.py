@@ -15,18 +15,18 @@ from starlette.routing import Route
 from mag.engine import Engine
 from mag.errors import MagError
 from mag.hardware import Monitor
-from mag.server import control
+from mag.server.access.callers import caller_of
+from mag.server.access.guards import Guards
+from mag.server.api.chat_completions import ChatCompletions
+from mag.server.api.completions import Completions
+from mag.server.api.dialect import Dialect
+from mag.server.api.messages import Messages
+from mag.server.api.responses import Responses
 from mag.server.body import parse_object, read_body
-from mag.server.callers import caller_of
-from mag.server.chat_completions import ChatCompletions
-from mag.server.completions import Completions
-from mag.server.dialect import Dialect
+from mag.server.control import commands, models, status
+from mag.server.control.metrics import metrics
 from mag.server.errors import ApiError, error_response, json_response
-from mag.server.guards import Guards
-from mag.server.messages import Messages
-from mag.server.metrics import metrics
 from mag.server.options import ServerOptions
-from mag.server.responses import Responses
 from mag.server.routing import is_foreign
 from mag.server.service import Service
 from mag.server.stream import ReplyResponse
@@ -83,18 +83,18 @@ def create_app(
     count = "/v1/messages/count_tokens"
     posts[count] = inference(count, Messages, counting=True)
     routes = [
-        Route("/health", control.health),
+        Route("/health", status.health),
         Route("/metrics", metrics),
-        Route("/mag/status", control.status),
-        Route("/mag/commands", control.command, methods=["POST"]),
-        Route("/mag/limits", control.limits, methods=["GET", "POST"]),
-        Route("/mag/unload", control.unload, methods=["POST"]),
+        Route("/mag/status", status.status),
+        Route("/mag/commands", commands.command, methods=["POST"]),
+        Route("/mag/limits", commands.limits, methods=["GET", "POST"]),
+        Route("/mag/unload", commands.unload, methods=["POST"]),
         *more,
     ]
     for prefix in PREFIXES:
         routes += [Route(prefix + path, post, methods=["POST"]) for path, post in posts.items()]
-        routes.append(Route(f"{prefix}/v1/models", control.models))
-        routes.append(Route(f"{prefix}/v1/models/{{name:path}}", control.model))
+        routes.append(Route(f"{prefix}/v1/models", models.models))
+        routes.append(Route(f"{prefix}/v1/models/{{name:path}}", models.model))
     app = Starlette(
         routes=routes,
         middleware=[Middleware(Guards, options)],

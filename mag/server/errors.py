@@ -41,6 +41,8 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class ApiError(MagError):
+    """A failure with its HTTP status, and the request's field that caused it."""
+
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message[:_LONGEST_MESSAGE])
         self.status, self.param = status, param

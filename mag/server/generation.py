@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
-from mag.chat import Conversation, Prompt
+from mag.chat import Conversation, RenderedPrompt
 from mag.chat.events import CallEnd, Delta, Text
 from mag.chat.parser import ReplyParser
-from mag.chat.validation import ReplyValidator
+from mag.chat.structured_output.validation import ReplyValidator
 from mag.engine import Engine, Event, Finished, ModelSpec, Request, Token, Usage
 from mag.server.errors import ApiError
 from mag.server.reply import Reply, Step
@@ -24,7 +24,7 @@ class Turn:
 
     model: ModelSpec
     request: Request
-    prompt: Prompt
+    prompt: RenderedPrompt
     conversation: Conversation | None = None  # None for a raw prompt
     parser: ReplyParser | None = None
     validator: ReplyValidator | None = None

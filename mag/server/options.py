@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """Where the server listens, and whom it lets in."""
+
     host: str = "127.0.0.1"
     port: int = 10100  # 0: any free one
     api_key: str | None = field(default=None, repr=False)

@@ -18,6 +18,8 @@ def new_id() -> str:
 
 @dataclass
 class Block:
+    """A stretch of reasoning or text, or one tool call."""
+
     kind: Kind
     index: int
     name: str = ""  # of the tool
@@ -43,6 +45,8 @@ class Step:
 
 @dataclass
 class Reply:
+    """The blocks so far, and how the reply ended."""
+
     usage: Usage
     blocks: list[Block] = field(default_factory=list)
     finish: Finish | None = None  # None until it has ended well

@@ -11,16 +11,18 @@ from dataclasses import replace
 from pathlib import Path
 from weakref import WeakKeyDictionary, WeakSet
 
+from starlette.requests import HTTPConnection
+
 from mag import paths
-from mag.chat import ChatFormat, Conversation, Message, Prompt
-from mag.chat.constraint import raw_constraint
+from mag.chat import ChatFormat, Conversation, Message, RenderedPrompt
+from mag.chat.encoding.tokens import Encoder, raw_prompt
 from mag.chat.format import common_length
-from mag.chat.grammars import Grammars
-from mag.chat.tokens import Encoder, raw_prompt
-from mag.chat.validation import ReplyValidator
+from mag.chat.structured_output.constraint import raw_constraint
+from mag.chat.structured_output.grammars import Grammars
+from mag.chat.structured_output.validation import ReplyValidator
 from mag.engine import Engine, ModelSpec, PromptTooLongError, Request
 from mag.errors import MagError
-from mag.server.dialect import Ask
+from mag.server.api.dialect import Ask
 from mag.server.errors import ApiError
 from mag.server.generation import Generation, Turn
 from mag.server.routing import answering_model
@@ -32,6 +34,8 @@ _FOLLOW_SECONDS = 0.5
 
 
 class Service:
+    """Serves `Ask`s on an engine, and keeps each model's chat format."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._formats: WeakKeyDictionary[ModelSpec, dict[str, ChatFormat]] = WeakKeyDictionary()
@@ -142,7 +146,7 @@ class Service:
                 chats[salt] = chat
             return chats[salt]
 
-    def _prompt(self, served: ModelSpec, ask: Ask, salt: str) -> Prompt:
+    def _prompt(self, served: ModelSpec, ask: Ask, salt: str) -> RenderedPrompt:
         source, limit = ask.source, served.context
         if isinstance(source, Conversation):
             return self._format(served, salt).prompt(source, limit)
@@ -150,12 +154,12 @@ class Service:
             tokenizer = served.tokenizer
             tokens = raw_prompt(tokenizer, source, limit)
             added = tokenizer.add_bos and not source.startswith(tokenizer.decode(tokens[:1]))
-            return Prompt(tokens[1:] if added and not ask.add_bos else tokens)
+            return RenderedPrompt(tokens[1:] if added and not ask.add_bos else tokens)
         if not all(0 <= token < served.vocabulary for token in source[: served.context]):
             raise ApiError(
                 400, f"prompt: token ids run from 0 to {served.vocabulary - 1}", "prompt"
             )
-        return Prompt(source)
+        return RenderedPrompt(source)
 
     def _ended(self, generation: Generation) -> None:
         self._running.discard(generation)
@@ -196,6 +200,11 @@ class Service:
             log.debug("no prewarming: %s", error)
         except Exception:
             log.exception("prewarming failed")
+
+
+def engine_of(connection: HTTPConnection) -> Engine:
+    service: Service = connection.app.state.service
+    return service.engine
 
 
 def _replies_file(served: ModelSpec, salt: str) -> Path:

@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from mag.server.dialect import Dialect
+from mag.server.api.dialect import Dialect
 from mag.server.errors import error_response, json_response
 from mag.server.generation import Generation
 
@@ -40,6 +40,8 @@ async def until_disconnect(work: Coroutine[None, None, None], receive: Receive) 
 
 
 class ReplyResponse(Response):
+    """A generation as an HTTP response, in its dialect."""
+
     def __init__(self, generation: Generation, dialect: Dialect, keep_alive: float) -> None:
         self._generation, self._dialect, self._keep_alive = generation, dialect, keep_alive
         dialect.attach(generation.turn.model, generation.reply)

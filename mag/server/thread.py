@@ -19,6 +19,8 @@ _UNREAD_SECONDS = 600  # after which a connection with unread bytes goes; a clos
 
 
 class ServerThread:
+    """uvicorn with mag's routes, from `start` until `stop`."""
+
     def __init__(
         self, engine: Engine, options: ServerOptions | None = None, more: Sequence[Route] = ()
     ) -> None:

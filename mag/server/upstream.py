@@ -9,8 +9,8 @@ from starlette.types import Receive, Scope, Send
 
 from mag.errors import MagError
 from mag.formats.files import quoted
+from mag.server.access.guards import is_key
 from mag.server.errors import ApiError, error_response
-from mag.server.guards import is_key
 from mag.server.sessions import agent_name
 from mag.server.stream import until_disconnect
 
@@ -23,6 +23,8 @@ _OF_ONE_HOP = frozenset(
 
 
 class Upstream:
+    """The server that `--upstream` names."""
+
     def __init__(self, url: str, api_key: str | None) -> None:
         try:
             parsed = httpx.URL(url)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mag.bench import Progress, Row, Run
+from mag.bench import BenchProgress, Row, Run
 from mag.engine import Command, Snapshot
 from mag.hardware import Machine, Reading, Readings
 
@@ -13,7 +13,7 @@ Topic = Literal["bench", "models", "agents", "log"]  # read only while their scr
 @dataclass(frozen=True)
 class Benches:
     running: str | None = None  # the workload's name
-    progress: Progress | None = None
+    progress: BenchProgress | None = None
     rows: tuple[Row, ...] = ()  # of the running one
     error: str | None = None  # of the latest
     runs: tuple[Run, ...] = ()  # newest first
@@ -35,7 +35,7 @@ class AgentStatus:
 
 
 @dataclass(frozen=True)
-class Entry:
+class LogEntry:
     time: float
     level: Literal["info", "warning", "error"]
     message: str
@@ -48,7 +48,7 @@ class Page:
     bench: Benches | None = None
     models: tuple[Installed, ...] | None = None
     agents: tuple[AgentStatus, ...] | None = None
-    log: tuple[Entry, ...] | None = None
+    log: tuple[LogEntry, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from mag import bench
 from mag.engine import Engine
 from mag.errors import MagError
 from mag.tui import text
-from mag.tui.frame import Benches, CancelBench, Entry, Installed, Page, RunBench, Topic
+from mag.tui.frame import Benches, CancelBench, Installed, LogEntry, Page, RunBench, Topic
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +27,15 @@ _CANCEL_SECONDS = 5.0
 class _Journal(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.INFO)
-        self.entries: deque[Entry] = deque(maxlen=_LOG_ENTRIES)
+        self.entries: deque[LogEntry] = deque(maxlen=_LOG_ENTRIES)
 
     def emit(self, record: logging.LogRecord) -> None:
         message = text.logged(record)[:_LOG_LENGTH]
         if record.levelno >= logging.ERROR:
-            self.entries.append(Entry(record.created, "error", message))
+            self.entries.append(LogEntry(record.created, "error", message))
         else:
             warning = record.levelno >= logging.WARNING
-            self.entries.append(Entry(record.created, "warning" if warning else "info", message))
+            self.entries.append(LogEntry(record.created, "warning" if warning else "info", message))
 
 
 class Host:

@@ -43,7 +43,7 @@ def _screen_to_itself(log: TextIO, lost: Callable[[], None]) -> Iterator[None]:
             os.close(kept)
 
 
-class Session:
+class TerminalSession:
     """One showing of the workbench, on the main thread."""
 
     def __init__(

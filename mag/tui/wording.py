@@ -2,7 +2,7 @@
 
 from mag.engine.status.governor import GovernorStatus
 from mag.engine.status.snapshot import LayoutStatus, ModelStatus, Progress, SessionStatus, Snapshot
-from mag.kernels.progress import TaskProgress
+from mag.kernels.tuner.progress import TaskProgress
 from mag.tui import text
 
 BUSY_STATES = ("downloading", "waiting", "loading", "compiling", "unloading")

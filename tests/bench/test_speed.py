@@ -2,7 +2,7 @@ import pytest
 
 from mag.bench import speed
 from mag.errors import MagError
-from mag.kernels.executor import Executor
+from mag.kernels.runtime.executor import Executor
 
 
 def test_sessions_read_their_own_prompts_and_then_decode_random_tokens_together(

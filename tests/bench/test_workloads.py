@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from mag.bench import WORKLOADS, Benchmark, Local, history, prose, quality, recall, text
-from mag.bench.client import Reply, decode_rate, prefill_rate
+from mag.bench.client import TimedReply, decode_rate, prefill_rate
 from mag.bench.local import LocalClient
 from mag.engine import Engine, EngineOptions
 from mag.errors import MagError
-from mag.kernels.executor import Executor
+from mag.kernels.runtime.executor import Executor
 from mag.library import LocalModel
 from tests.support.logits import mean_kl, reference_logits
 from tests.support.models import tiny_model
@@ -45,7 +45,7 @@ def test_a_reply_counts_as_copied_only_where_it_follows_the_passage():
 
 def test_rates_leave_out_cached_tokens_first_tokens_and_idle_time():
     def reply(first, last):
-        return Reply("", 100, 20, 11, sent=0, first=first, last=last)
+        return TimedReply("", 100, 20, 11, sent=0, first=first, last=last)
 
     assert prefill_rate([reply(1, 3), reply(2, 3)]) == 160 / 2
     assert decode_rate([reply(1, 3), reply(2, 4), reply(9, 11)]) == 30 / 5
@@ -79,7 +79,7 @@ def test_recall_scores_each_kv_type_by_position_and_then_reloads_the_model(engin
         reply = await chat(client, messages, *arguments, **options)
         known = messages[0].text[len(messages[0].text) // 3 :]
         fact = re.search(rf"{' '.join(messages[-1].text[:-1].split()[-2:])} is \d+", known)
-        return Reply(**vars(reply) | {"text": fact[0] if fact else ""})
+        return TimedReply(**vars(reply) | {"text": fact[0] if fact else ""})
 
     monkeypatch.setattr(LocalClient, "chat", forgets_the_opening)
     engine.load()

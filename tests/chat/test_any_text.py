@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from mag.chat import Conversation, Message, Tool, ToolCall
 from mag.chat.calls import GEMMA, JSON, JSON_LIST, PYTHON, XML
 from mag.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text
-from mag.chat.history import arguments_of
 from mag.chat.parser import ReplyParser
-from mag.chat.sandbox import TemplateError
-from mag.chat.traits import Thinking
+from mag.chat.templates.history import arguments_of
+from mag.chat.templates.sandbox import TemplateError
+from mag.chat.templates.traits import Thinking
 from mag.server.body import parse_object
 from mag.server.errors import ApiError
 from tests.support.chat import EDIT, READ, xml_call

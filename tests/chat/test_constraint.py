@@ -4,7 +4,7 @@ import random
 import pytest
 
 from mag.chat import Conversation, Message, Tool
-from mag.chat.values import MAX_OPTIONAL
+from mag.chat.grammar.values import MAX_OPTIONAL
 from mag.engine import InvalidRequestError
 from tests.support.chat import EDIT, READ, allows, collect, spell, xml_call
 

@@ -8,7 +8,7 @@ from mag.chat import Conversation, Message, ToolCall
 from mag.chat.calls import GEMMA, JSON, JSON_LIST, PYTHON, XML
 from mag.chat.events import Arguments
 from mag.chat.parser import ReplyParser
-from mag.chat.traits import Thinking
+from mag.chat.templates.traits import Thinking
 from mag.engine.detokenizer import Detokenizer
 from tests.support.chat import EDIT, READ, collect, xml_call
 

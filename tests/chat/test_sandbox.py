@@ -1,8 +1,8 @@
 import jinja2
 import pytest
 
-from mag.chat import sandbox
-from mag.chat.sandbox import TemplateError
+from mag.chat.templates import sandbox
+from mag.chat.templates.sandbox import TemplateError
 
 
 def render(source, **variables):

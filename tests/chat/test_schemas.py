@@ -7,11 +7,12 @@ import random
 import pytest
 from jsonschema import Draft202012Validator
 
-from mag.chat import ChatFormat, Conversation, Message, Tool, numbers, probes
+from mag.chat import ChatFormat, Conversation, Message, Tool
 from mag.chat.calls import GEMMA, JSON, JSON_LIST, PYTHON, XML
 from mag.chat.conversation import TextGrammar
-from mag.chat.grammars import Grammars
-from mag.chat.traits import Traits
+from mag.chat.grammar import numbers, probes
+from mag.chat.structured_output.grammars import Grammars
+from mag.chat.templates.traits import Traits
 from mag.engine import InvalidRequestError
 from tests.support.chat import SPECIAL, chat_tokenizer, collect, spell
 from tests.support.models import CHATML

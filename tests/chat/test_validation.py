@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from mag.chat import Tool, validation
+from mag.chat import Tool
 from mag.chat.conversation import TextGrammar
-from mag.chat.validation import ReplyValidator
+from mag.chat.structured_output import validation
+from mag.chat.structured_output.validation import ReplyValidator
 from mag.engine import InvalidRequestError
 
 

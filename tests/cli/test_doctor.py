@@ -6,10 +6,10 @@ import pytest
 import typer
 
 from mag.cli import doctor
+from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.checks import verdicts
 from mag.kernels.checks.cases import CASES
-from mag.kernels.cpu.backend import CpuBackend
-from mag.kernels.slabs import Slabs
+from mag.kernels.memory.slabs import Slabs
 from tests.support.processes import mag
 
 

@@ -6,11 +6,11 @@ import pytest
 from mag.engine import Engine, EngineOptions
 from mag.engine.speculative import shapes, speculator
 from mag.engine.speculative.estimates import Costs
-from mag.kernels.backend import Fence
-from mag.kernels.control import PAGE_TOKENS
-from mag.kernels.cpu.backend import CpuBackend
-from mag.kernels.executor import Executor
-from mag.kernels.pool import HostArena
+from mag.kernels.backends.cpu.backend import CpuBackend
+from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.memory.pool import HostArena
+from mag.kernels.runtime.backend import Fence
+from mag.kernels.runtime.executor import Executor
 from mag.library import LocalModel
 from tests.support.engines import DEVICES, runner_of
 from tests.support.models import tiny_model

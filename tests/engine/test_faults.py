@@ -21,8 +21,8 @@ from mag.engine.commands import Pause, Release, Tune, Unload
 from mag.engine.reporting.publisher import StatusPublisher
 from mag.engine.scheduling.validation import resolved_sampling
 from mag.errors import MagError
-from mag.kernels.cpu.backend import CpuBackend
-from mag.kernels.executor import Executor
+from mag.kernels.backends.cpu.backend import CpuBackend
+from mag.kernels.runtime.executor import Executor
 from tests.support.engines import (
     Script,
     ask,

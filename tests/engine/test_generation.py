@@ -3,8 +3,8 @@
 import pytest
 
 from mag.engine import SamplingOptions, Started, Usage
-from mag.kernels import reference
-from mag.kernels.executor import Executor
+from mag.kernels.ir import reference
+from mag.kernels.runtime.executor import Executor
 from tests.support.engines import (
     Script,
     ask,
@@ -23,7 +23,7 @@ from tests.support.engines import (
 def test_a_reply_follows_the_reference(serve, family, device):
     engine, prompt = serve(family, device, kv="f16"), words(300)
     reply = ask(engine, prompt, 12, logprobs=3)
-    logits = reference.Session().forward(engine.model().graph, prompt + reply.tokens)
+    logits = reference.ReferenceSession().forward(engine.model().graph, prompt + reply.tokens)
     for token, scores in zip(reply.drawn, logits[299:].log_softmax(-1), strict=False):
         assert token.logprob == pytest.approx(float(scores[token.id]), abs=0.05)
         assert token.logprob == pytest.approx(float(scores.max()), abs=0.05)

@@ -9,8 +9,8 @@ import pytest
 from mag import paths
 from mag.engine.commands import Limit, Release, Unload
 from mag.errors import MagError
-from mag.kernels import placement
-from mag.kernels.placement import Place
+from mag.kernels.planning import placement
+from mag.kernels.planning.placement import Place
 from mag.library import LocalModel
 from tests.support.engines import (
     ask,
@@ -31,8 +31,8 @@ LAYOUTS = {  # the layers' places in turn; device 1 is the second that is named
     "layers": [Place(0, 0), Place(1, 1)],
     "layers, the first away": [Place(1, 1), Place(0, 0)],
     "experts": [Place(0, 1)],
-    "experts from below": [Place(0, 0, spilled=True)],
-    "experts from below the other": [Place(0, 1, spilled=True), Place(1, 1, spilled=True)],
+    "experts from below": [Place(0, 0, offloaded=True)],
+    "experts from below the other": [Place(0, 1, offloaded=True), Place(1, 1, offloaded=True)],
 }
 PAIRS = ["cpu,cpu", *(pytest.param(d, marks=pytest.mark.gpu) for d in ("cuda,cpu", "cuda,cuda"))]
 PROMPT = words(150) * 2
@@ -128,23 +128,26 @@ def test_experts_come_from_disk_with_no_flag_and_their_cache_gives_way(too_large
     assert layout.lines == ("layers 1-6 on cpu, experts from disk",) and layout.expert_hits < 1
     assert "is slower: layers 1-6 on cpu, experts from disk" in caplog.text
     engine.command(Release())
-    spill = loaded_of(engine).expert_cache
+    expert_cache = loaded_of(engine).expert_cache
 
     def full():
         return inside(
-            engine, lambda: engine._core.manager.loader.budget.grow_expert_caches() or spill.slots
+            engine,
+            lambda: engine._core.manager.loader.budget.grow_expert_caches() or expert_cache.slots,
         )
 
     settle(engine)
     slots = full()
-    assert 4 < slots < 24 and 0 < mapped_bytes() < 1.3 * (spill.cache_bytes + spill.least_bytes)
+    assert 4 < slots < 24 and 0 < mapped_bytes() < 1.3 * (
+        expert_cache.cache_bytes + expert_cache.least_bytes
+    )
     assert ask(engine, words(4000), 1).finished.reason == "length"
-    assert spill.slots < slots and engine.snapshot.memory.held <= memory
+    assert expert_cache.slots < slots and engine.snapshot.memory.held <= memory
     engine.command(Release())
     settle(engine)
     assert full() == slots
     engine.command(Limit(memory=10 * memory))
-    until(lambda: spill.slots == 32)
+    until(lambda: expert_cache.slots == 32)
 
 
 def test_damaged_expert_files_are_written_again_and_a_full_disk_is_named(too_large, monkeypatch):

@@ -15,8 +15,8 @@ from mag.engine.lifecycle import loader
 from mag.engine.placement.placer import Placer
 from mag.engine.reporting.publisher import StatusPublisher
 from mag.errors import MagError
-from mag.kernels.cpu.backend import CpuBackend
-from mag.kernels.executor import Executor
+from mag.kernels.backends.cpu.backend import CpuBackend
+from mag.kernels.runtime.executor import Executor
 from mag.library import LocalModel
 from tests.support.engines import (
     ask,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mag.kernels.executor import Executor
+from mag.kernels.runtime.executor import Executor
 from tests.support.engines import (
     ask,
     assert_as_cold,

@@ -6,8 +6,8 @@ import pytest
 
 from mag.engine import SamplingOptions
 from mag.engine.commands import Pause, Resume
-from mag.kernels.control import PAGE_TOKENS
-from mag.kernels.executor import Executor
+from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.runtime.executor import Executor
 from tests.support.engines import (
     Script,
     ask,

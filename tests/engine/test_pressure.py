@@ -7,9 +7,9 @@ import pytest
 from mag.engine import PromptTooLongError
 from mag.engine.cache.allocator import Allocator
 from mag.errors import MagError, OutOfMemoryError
-from mag.kernels.cpu.backend import CpuBackend
-from mag.kernels.executor import Executor
-from mag.kernels.pool import HostArena
+from mag.kernels.backends.cpu.backend import CpuBackend
+from mag.kernels.memory.pool import HostArena
+from mag.kernels.runtime.executor import Executor
 from tests.support.engines import (
     Reply,
     ask,

@@ -13,7 +13,7 @@ from mag.errors import MagError
 from mag.hardware import usable
 from mag.hardware.amdgpu import AmdGpus
 from mag.hardware.nvml import Nvml
-from mag.kernels import select
+from mag.kernels.backends import select
 from mag.library.device import find_device, find_surroundings
 from tests.support.machines import GIB, FakeNvml, card, pretend_torch, server_tree, write_tree
 

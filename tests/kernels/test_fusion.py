@@ -2,12 +2,12 @@
 
 import pytest
 
-from mag.kernels import ops, reference
-from mag.kernels.fusion import FUSIONS, fuse
-from mag.kernels.graph import Tracer
-from mag.kernels.ops.examples import array, matrix, reseed
-from mag.kernels.ops.norm import random_norm
-from mag.kernels.weights import F32
+from mag.kernels.ir import ops, reference
+from mag.kernels.ir.graph import Tracer
+from mag.kernels.ir.ops.examples import array, matrix, reseed
+from mag.kernels.ir.ops.norm import random_norm
+from mag.kernels.ir.weights import F32
+from mag.kernels.planning.fusion import FUSIONS, fuse
 
 
 def biased_graph():
@@ -29,7 +29,7 @@ def test_biases_pass_through_each_fusion(chosen):
     graph = biased_graph()
     fused = fuse(graph, chosen)
     assert len(fused.ops) < len(graph.ops) and set(fused.weights) == set(graph.weights)
-    got, want = (reference.Session().forward(each, [3, 1, 4]) for each in (fused, graph))
+    got, want = (reference.ReferenceSession().forward(each, [3, 1, 4]) for each in (fused, graph))
     assert (got - want).norm() < 1e-6 * want.norm()
 
 

@@ -5,12 +5,12 @@ import os
 import pytest
 import torch
 
+from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.checks import verdicts
 from mag.kernels.checks.cases import CASES
+from mag.kernels.checks.harness import Harness
 from mag.kernels.checks.limits import limit
-from mag.kernels.cpu.backend import CpuBackend
-from mag.kernels.graph import Shape
-from mag.kernels.rig import Rig
+from mag.kernels.ir.graph import Shape
 
 NUMERIC = [name for name, case in CASES.items() if case.op.outputs[-1].kind != "index"]
 FEW = "linear-q4k", "linear-residual", "attention-128", "norm", "swiglu", "conv"
@@ -18,20 +18,20 @@ FEW = "linear-q4k", "linear-residual", "attention-128", "norm", "swiglu", "conv"
 
 def passed(backend, names, monkeypatch, mistake):
     """The cases that pass when each float that a kernel adds to its residual is off by a share."""
-    distance = Rig._distance
+    distance = Harness._distance
 
-    def planted(rig, held, results):
+    def planted(harness, held, results):
         wrong = {v: x if v.kind == "index" else x.float() * (1 + mistake) for v, x in held.items()}
-        for part in (rig.op, *getattr(rig.op, "gemms", ())):
+        for part in (harness.op, *getattr(harness.op, "gemms", ())):
             if residual := getattr(part, "residual", None):
                 for i, result in enumerate(results):
                     if result:
                         given = result[residual]
                         wrong[part.out][i, : len(given)] -= mistake * given
-        return distance(rig, wrong, results)
+        return distance(harness, wrong, results)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Rig, "_distance", planted)
+        patch.setattr(Harness, "_distance", planted)
         patch.setattr(verdicts, "CASES", {name: CASES[name] for name in names})
         patch.setattr(verdicts, "scripts", lambda *_: [(Shape(1, 16), [[5]])])
         patch.setattr(verdicts, "_wrong_draws", lambda _: 1.0)
@@ -57,11 +57,11 @@ def test_in_float32_a_twentieth_of_a_percent_is_caught(monkeypatch):
 def opened(where):
     if where == "mlx":
         mx = pytest.importorskip("mlx.core")
-        from mag.kernels.mlx.backend import MlxBackend
+        from mag.kernels.backends.mlx.backend import MlxBackend
 
         return MlxBackend(dtype=mx.float16)
     pytest.importorskip("triton")
-    from mag.kernels.triton.backend import TritonBackend
+    from mag.kernels.backends.triton.backend import TritonBackend
     from tests.support.triton import Interpreted
 
     if where == "interpreter" and os.environ.get("TRITON_INTERPRET") != "1":

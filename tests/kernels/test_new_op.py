@@ -10,9 +10,9 @@ import mag
 
 ROOT = Path(mag.__file__).parents[1]
 NEW_FILES = {
-    "ops/cube.py": """
+    "ir/ops/cube.py": """
 from dataclasses import dataclass
-from mag.kernels.ops.base import Case, Op, Value
+from mag.kernels.ir.ops.base import Case, Op, Value
 
 @dataclass(frozen=True, eq=False)
 class Cube(Op):
@@ -32,15 +32,15 @@ class Cube(Op):
     def cases(cls):
         return {"cube": Case(cls.of(Value(64)))}
 """,
-    "cpu/cube.py": """
-from mag.kernels.cpu.registry import LOWERINGS
-from mag.kernels.ops.cube import Cube
+    "backends/cpu/cube.py": """
+from mag.kernels.backends.cpu.registry import LOWERINGS
+from mag.kernels.ir.ops.cube import Cube
 
 @LOWERINGS.register(Cube)
 def lower(b, op):
     return [b.launch("Cube", **b.own("out x"), width=op.x.width)]
 """,
-    "cpu/c/cube.c": """
+    "backends/cpu/c/cube.c": """
 typedef struct {
     Rows rows;
     float *out;
@@ -56,11 +56,11 @@ static void cube_row(const void *context, int64_t row) {
 
 static void run_Cube(Pool *pool, const Cube *op) { each_row(pool, op, op->width, cube_row); }
 """,
-    "triton/cube.py": """
+    "backends/triton/cube.py": """
 import triton
 import triton.language as tl
-from mag.kernels.ops.cube import Cube
-from mag.kernels.triton.registry import LOWERINGS
+from mag.kernels.ir.ops.cube import Cube
+from mag.kernels.backends.triton.core.registry import LOWERINGS
 
 @triton.jit
 def cube(out, x, WIDTH: tl.constexpr):
@@ -72,9 +72,9 @@ def cube(out, x, WIDTH: tl.constexpr):
 def lower(op, site):
     site.launch(cube, (site.shape.rows,), out=op.out, x=op.x, WIDTH=op.x.width)
 """,
-    "mlx/cube.py": """
-from mag.kernels.mlx.registry import LOWERINGS
-from mag.kernels.ops.cube import Cube
+    "backends/mlx/cube.py": """
+from mag.kernels.backends.mlx.registry import LOWERINGS
+from mag.kernels.ir.ops.cube import Cube
 
 @LOWERINGS.register(Cube)
 def lower(s, op):
@@ -84,13 +84,13 @@ def lower(s, op):
 USE = """
 import os, sys
 os.environ["TRITON_INTERPRET"] = "1"
-from mag.kernels.cost import step_cost
-from mag.kernels.fusion import fuse
-from mag.kernels.graph import Shape, Tracer
-from mag.kernels.ops.cube import Cube
-from mag.kernels.ops.examples import matrix
-from mag.kernels.ops.norm import random_norm
-from mag.kernels.weights import F32
+from mag.kernels.planning.cost import step_cost
+from mag.kernels.planning.fusion import fuse
+from mag.kernels.ir.graph import Shape, Tracer
+from mag.kernels.ir.ops.cube import Cube
+from mag.kernels.ir.ops.examples import matrix
+from mag.kernels.ir.ops.norm import random_norm
+from mag.kernels.ir.weights import F32
 
 t = Tracer()
 x = t.embed(matrix(F32, 300, 64, gain=8))
@@ -102,7 +102,7 @@ assert "torch" not in sys.modules
 
 from mag.kernels import reference
 from mag.kernels.checks import verdicts
-from mag.kernels.cpu.backend import CpuBackend
+from mag.kernels.backends.cpu.backend import CpuBackend
 from tests.support import steps
 
 backends = [CpuBackend(instruction_set="plain", threads=1)]
@@ -110,10 +110,10 @@ if "triton" in sys.argv:
     from tests.support.triton import Interpreted
     backends.append(Interpreted())
 if "mlx" in sys.argv:
-    from mag.kernels.mlx.backend import MlxBackend
+    from mag.kernels.backends.mlx.backend import MlxBackend
     backends.append(MlxBackend())
 verdicts.CASES = {"cube": verdicts.CASES["cube"]}
-want = reference.Session().forward(graph, steps.TEXT[:5])
+want = reference.ReferenceSession().forward(graph, steps.TEXT[:5])
 for backend in backends:
     assert next(verdicts.verdicts(backend)).passed, backend.name
     got = steps.read(steps.executor_on(backend, graph=graph), steps.TEXT[:5], 5)

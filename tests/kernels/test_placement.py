@@ -3,16 +3,16 @@
 import pytest
 
 from mag.formats import open_checkpoint
-from mag.kernels import placement
-from mag.kernels.pieces import Piece, cut
-from mag.kernels.placement import Place, solve
+from mag.kernels.planning import placement
+from mag.kernels.planning.layer_cost import LayerCost, cut
+from mag.kernels.planning.placement import Place, solve
 from mag.models import trace
 from tests.support.models import tiny_model
 
 GB = 1e9
-REST = Piece(dense=1.08 * GB, dense_read=0.54 * GB, launches=3)
-MOE = [Piece(39e6, 490e6, 1.6e6, 224, 42e6, 15e6, 75e6, 50e6, 9)] * 40  # 22 GB in all
-DENSE = [Piece(260e6, 0, 2.4e6, 224, 262e6, 0, 760e6, 0, 7)] * 64  # 18 GB
+REST = LayerCost(dense=1.08 * GB, dense_read=0.54 * GB, launches=3)
+MOE = [LayerCost(39e6, 490e6, 1.6e6, 224, 42e6, 15e6, 75e6, 50e6, 9)] * 40  # 22 GB in all
+DENSE = [LayerCost(260e6, 0, 2.4e6, 224, 262e6, 0, 760e6, 0, 7)] * 64  # 18 GB
 
 
 def card(room, number=0, bandwidth=900e9, link=25e9, **options):
@@ -45,7 +45,7 @@ def test_unequal_cards_get_unequal_parts():
 
 def test_a_small_card_streams_experts_from_ram():
     layout = solve(REST, MOE, [card(7)], host(), 16384)
-    assert set(layout.places) == {Place(0, 0, spilled=True)}
+    assert set(layout.places) == {Place(0, 0, offloaded=True)}
     assert layout.caches[0] == pytest.approx(0.2, abs=0.02)
     assert layout.lines() == ["layers 1-40 on cuda:0, experts from RAM"]
 
@@ -63,7 +63,7 @@ def test_without_enough_ram_experts_come_from_disk():
 
 def test_a_second_card_takes_whole_layers_off_the_stream():
     alone, both = (solve(REST, MOE, cards, host(), 16384) for cards in ([card(7)], [card(7)] * 2))
-    assert both.places[0].spilled and both.places[-1] == Place(1, 1)
+    assert both.places[0].offloaded and both.places[-1] == Place(1, 1)
     assert both.decode_seconds < 0.8 * alone.decode_seconds
 
 
@@ -75,7 +75,7 @@ def test_a_dense_model_overflows_to_the_cpu():
 def test_unified_memory_counts_once():
     assert solve(REST, DENSE, [card(12, unified=True)], host(12), 16384) is None
     layout = solve(REST, MOE, [card(12, unified=True)], host(12), 16384)
-    assert set(layout.places) == {Place(0, 1, spilled=True)}
+    assert set(layout.places) == {Place(0, 1, offloaded=True)}
     assert layout.caches[1] * 40 * 490e6 < 9 * GB
 
 
@@ -103,6 +103,6 @@ def test_the_pieces_of_a_graph_hold_each_op_once(tmp_path, family):
     assert sorted(map(id, sum(layers, rest))) == sorted(map(id, graph.ops))
     for ops, stream in zip(layers, graph.landmarks.streams[1:], strict=True):
         assert stream in ops[-1].outputs
-    pieces = [Piece.of(ops, "k8v4") for ops in (rest, *layers)]
+    pieces = [LayerCost.of(ops, "k8v4") for ops in (rest, *layers)]
     total = sum(weight.nbytes for weight in graph.weights)
     assert sum(p.dense + p.experts for p in pieces) == pytest.approx(total, rel=0.01)

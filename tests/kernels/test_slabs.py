@@ -10,9 +10,9 @@ from tests.engine.drafting import test_exactness
 
 from mag.engine.commands import Release, Unload
 from mag.errors import OutOfMemoryError
-from mag.kernels.cpu.backend import CpuBackend
-from mag.kernels.joint import JointPool
-from mag.kernels.slabs import SlabPool, Slabs
+from mag.kernels.backends.cpu.backend import CpuBackend
+from mag.kernels.memory.multi_device_pool import MultiDevicePool
+from mag.kernels.memory.slabs import SlabPool, Slabs
 from tests.engine import test_prefixes, test_pressure, test_tiers
 from tests.engine.conftest import (  # noqa: F401
     cramped,
@@ -97,7 +97,7 @@ def test_fixed_items_stay_in_place_and_are_counted_held_or_not(slabs):
 
 def test_a_pool_over_two_devices_moves_items_across_slabs(slabs):
     first, second = (SlabPool(slabs, size, 50, paged=True) for size in (ITEM, 512))
-    pool, data = JointPool(first, [(second, lambda: 1 << 30)]), noise(30 * (ITEM + 512))
+    pool, data = MultiDevicePool(first, [(second, lambda: 1 << 30)]), noise(30 * (ITEM + 512))
     cost = pool.cost(range(30))
     pool.hold(range(30))
     with pool.writing(0, 30) as there:

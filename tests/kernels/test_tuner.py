@@ -5,11 +5,12 @@ import json
 import pytest
 
 from mag.errors import MagError
-from mag.kernels import ops
-from mag.kernels.cpu.backend import CpuBackend
-from mag.kernels.graph import Shape
-from mag.kernels.rig import Rig
-from mag.kernels.tuner import Tuner, store
+from mag.kernels.backends.cpu.backend import CpuBackend
+from mag.kernels.checks.harness import Harness
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Shape
+from mag.kernels.tuner import store
+from mag.kernels.tuner.search import Tuner
 from mag.kernels.tuner.tasks import tasks_of
 from tests.support import steps
 
@@ -122,7 +123,7 @@ def test_saved_results_can_be_ignored(backend):
 
 def test_a_pause_gives_the_trial_up_and_tuning_goes_on_later(backend, monkeypatch):
     closed = []
-    monkeypatch.setattr(Rig, "close", lambda rig: closed.append(rig))
+    monkeypatch.setattr(Harness, "close", lambda harness: closed.append(harness))
     executor = steps.executor_on(backend, slots=1)
     tuner = Tuner(executor)
     while not any(task.tried for task in tuner.progress.tasks):

@@ -9,15 +9,15 @@ import pytest
 
 from mag.formats import open_checkpoint
 from mag.formats.tensor import ENCODINGS
-from mag.kernels import ops
+from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.checks.cases import CASES
-from mag.kernels.cpu.backend import CpuBackend
-from mag.kernels.executor import Executor, stand_ins
-from mag.kernels.fusion import FUSIONS
-from mag.kernels.registry import op_types
-from mag.kernels.tuner import Tuner, store
+from mag.kernels.ir import ops
+from mag.kernels.ir.registry import op_types
+from mag.kernels.planning.fusion import FUSIONS
+from mag.kernels.runtime.executor import Executor, stand_ins
+from mag.kernels.tuner import store
 from mag.kernels.tuner.migration import from_v1, to_v1
-from mag.kernels.tuner.search import usable
+from mag.kernels.tuner.search import Tuner, usable
 from mag.kernels.tuner.tasks import tasks_of
 from mag.library import catalog, stand_in
 from mag.models import trace

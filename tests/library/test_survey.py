@@ -16,7 +16,7 @@ from mag.bench import results
 from mag.errors import MagError
 from mag.formats import open_checkpoint
 from mag.hardware.nvml import Nvml
-from mag.kernels.executor import Executor
+from mag.kernels.runtime.executor import Executor
 from mag.library import catalog, stand_in
 from mag.library.demands import catalog_demands
 from mag.library.device import Device, Surroundings, find_device
@@ -57,7 +57,7 @@ def expected(name, quant=None, agents=1):
 @pytest.mark.parametrize("family", ["qwen35moe", "gemma4", "gemma4moe", "nemotron_h_moe", "lfm2"])
 def test_a_stand_in_demands_what_the_model_itself_does(tmp_path, family):
     checkpoint = open_checkpoint(tiny_model(tmp_path, family, "hf"))
-    entry = catalog.Entry("tiny", "org/tiny", checkpoint.config.values)
+    entry = catalog.CatalogEntry("tiny", "org/tiny", checkpoint.config.values)
     (made,) = stand_in.demands(entry, 3, "k8v4", "q8")
     real = Demand.of(trace(checkpoint), 3, "k8v4")
     close = {name: getattr(made, name) for name in ("weight_bytes", "step_bytes", "mlx_growth")}
@@ -272,7 +272,7 @@ def test_the_command_needs_neither_torch_nor_the_network(hub):
 def test_only_a_matching_benchmark_counts_as_measured(home):
     tiny_model(home / ".cache/llama.cpp")
     device, settings = find_device("cpu", None).name, {"kv": "k8v4", "weights": "Q8_0"}
-    good = results.Setup("tiny-llama", device=device, settings=settings)
+    good = results.RunSetup("tiny-llama", device=device, settings=settings)
     others = (
         replace(good, device="another"),
         replace(good, settings=settings | {"kv": "f16"}),

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from mag.errors import MagError
 from mag.formats import open_checkpoint
-from mag.kernels import ops
+from mag.kernels.ir import ops
 from mag.models import trace
 from tests.support.logits import mean_kl, reference_logits
 from tests.support.models import FAMILIES, edit_json, shared_file, tiny_model

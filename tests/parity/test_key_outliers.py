@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from mag.formats import open_checkpoint
-from mag.kernels.reference import Session
+from mag.kernels.ir.reference import ReferenceSession
 from mag.library.estimate import Demand
 from mag.models import trace
 from tests.support.logits import DEVICES, Loaded, loaded, mean_kl, prose_tokens
@@ -36,7 +36,7 @@ def test_the_default_kv_type_keeps_such_keys_in_16_bits(outliers, measured, capl
     with loaded(folder, device) as model:
         kept = measured("KL", mean_kl(expected, model.logits(tokens, kv="k8v4")))
         rounded = measured(
-            "KL in 8 bits", mean_kl(expected, Session("k8v8").forward(model.graph, tokens))
+            "KL in 8 bits", mean_kl(expected, ReferenceSession("k8v8").forward(model.graph, tokens))
         )
         assert kept < 3e-4 and rounded > 50 * kept
     assert "KV cache is f16" in caplog.text
@@ -62,7 +62,7 @@ def test_scores_beyond_float16_do_not_overflow(overflowing, device):
 
 def test_nor_do_they_on_mlx(overflowing):
     mx = pytest.importorskip("mlx.core")
-    from mag.kernels.mlx.backend import MlxBackend
+    from mag.kernels.backends.mlx.backend import MlxBackend
 
     folder, tokens, _ = overflowing
     model = Loaded(MlxBackend(dtype=mx.float16), trace(open_checkpoint(folder)).graph)

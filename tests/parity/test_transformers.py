@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mag.kernels import ops
+from mag.kernels.ir import ops
 from tests.support.logits import DEVICES, Loaded, loaded, mean_kl, prose_tokens, reference_logits
 from tests.support.models import (
     FAMILIES,

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mag.chat import bounds
-from mag.chat.template import Template
+from mag.chat.templates.template import Template
 from mag.formats.tokenizer import Tokenizer
 from mag.server.body import MAX_CONTAINERS, MAX_VALUES
 from tests.support.mutation import seeded

@@ -12,12 +12,12 @@ from openai.types.responses import ResponseTextConfigParam, response_create_para
 from openai.types.shared_params import Reasoning
 
 from mag.chat.conversation import TextGrammar
-from mag.server.chat_completions import ChatCompletions
-from mag.server.completions import Completions
+from mag.server.api.chat_completions import ChatCompletions
+from mag.server.api.completions import Completions
+from mag.server.api.fields import FIELDS, Api
+from mag.server.api.messages import Messages
+from mag.server.api.responses import Responses
 from mag.server.errors import ApiError
-from mag.server.fields import FIELDS, Api
-from mag.server.messages import Messages
-from mag.server.responses import Responses
 from tests.support.chat import READ
 from tests.support.serving import HELLO, ROUTES, anthropic_tool, events, function
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from mag.server.chat_completions import ChatCompletions
+from mag.server.api.chat_completions import ChatCompletions
+from mag.server.api.messages import Messages
+from mag.server.api.responses import Responses
 from mag.server.errors import ApiError
-from mag.server.messages import Messages
-from mag.server.responses import Responses
 from tests.support.chat import READ
 from tests.support.serving import HELLO, anthropic_tool, function
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from mag.errors import MagError
-from mag.server.chat_completions import ChatCompletions
-from mag.server.messages import Messages
-from mag.server.responses import Responses
+from mag.server.api.chat_completions import ChatCompletions
+from mag.server.api.messages import Messages
+from mag.server.api.responses import Responses
 from mag.server.service import Service
 from tests.support.scripted import ScriptedEngine
 

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from mag.chat.conversation import TextGrammar
-from mag.server.chat_completions import ChatCompletions
+from mag.server.api.chat_completions import ChatCompletions
+from mag.server.api.messages import Messages
+from mag.server.api.responses import Responses
 from mag.server.errors import ApiError
-from mag.server.messages import Messages
-from mag.server.responses import Responses
 from tests.server.test_chat_completions import complete, either_way
 from tests.server.test_responses import respond
 from tests.support.chat import READ, xml_call

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mag.engine import Finished, Request, SamplingOptions, Started, Token
-from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.ir.control import PAGE_TOKENS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PATIENCE = 300  # seconds; only a hang takes so long

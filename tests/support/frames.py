@@ -15,8 +15,8 @@ from mag.engine.status.snapshot import (
 )
 from mag.hardware import Cpu, Disk, Gpu, Machine, Reading, Readings
 from mag.hardware.cpu import Cache, NumaNode, Socket
-from mag.kernels.progress import TaskProgress, TuningProgress
-from mag.tui.frame import AgentStatus, Benches, Entry, Frame, Installed, Moment, Page
+from mag.kernels.tuner.progress import TaskProgress, TuningProgress
+from mag.tui.frame import AgentStatus, Benches, Frame, Installed, LogEntry, Moment, Page
 
 MIB, GIB, NOW = 1 << 20, 1 << 30, 10_000.0
 
@@ -79,7 +79,9 @@ def run(started, speed):
         {"depth": depth, "sessions": 1, "prefill_tok_s": 40 * rate, "decode_tok_s": rate}
         for depth, rate in ((512, speed), (32768, 0.8 * speed))
     )
-    setup = bench.Setup(MODEL.id, device="RTX 5090", settings={"weights": "Q4_K_M", "kv": "k8v4"})
+    setup = bench.RunSetup(
+        MODEL.id, device="RTX 5090", settings={"weights": "Q4_K_M", "kv": "k8v4"}
+    )
     columns = bench.WORKLOADS["speed"].columns[:4]
     return bench.Run(
         str(started), "speed", started, 9.0, "done", {"sessions": 1}, setup, columns, rows
@@ -122,9 +124,9 @@ PAGE = Page(
         AgentStatus("hermes", False, "pipx install hermes-agent", 64000),
     ),
     (
-        Entry(NOW - 60, "info", "loaded example/Coder-35B"),
-        Entry(NOW - 30, "warning", "a constraint failed: ValueError"),
-        Entry(NOW - 5, "info", "coder: 91288 tokens in (90375 cached), 212 out in 1.7 s, stop"),
+        LogEntry(NOW - 60, "info", "loaded example/Coder-35B"),
+        LogEntry(NOW - 30, "warning", "a constraint failed: ValueError"),
+        LogEntry(NOW - 5, "info", "coder: 91288 tokens in (90375 cached), 212 out in 1.7 s, stop"),
     ),
 )
 HISTORY = tuple(

@@ -1,10 +1,10 @@
 """A small model with every common kind of layer."""
 
-from mag.kernels import ops
-from mag.kernels.graph import Tracer
-from mag.kernels.ops.examples import array, frequencies, matrix, reseed
-from mag.kernels.ops.norm import random_norm
-from mag.kernels.weights import F32, Q4_K, Q5, Q6_K, Q8
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Tracer
+from mag.kernels.ir.ops.examples import array, frequencies, matrix, reseed
+from mag.kernels.ir.ops.norm import random_norm
+from mag.kernels.ir.weights import F32, Q4_K, Q5, Q6_K, Q8
 
 
 def hybrid_graph(vocabulary=300, width=256):

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from mag.formats import open_checkpoint
-from mag.kernels.control import NOTHING, PAGE_TOKENS, Sampling
-from mag.kernels.executor import Row, load_weights
-from mag.kernels.reference import Session
-from mag.kernels.select import executor_for, open_backend
-from mag.kernels.tuner import Tuner
+from mag.kernels.backends.select import executor_for, open_backend
+from mag.kernels.ir.control import NOTHING, PAGE_TOKENS, Sampling
+from mag.kernels.ir.reference import ReferenceSession
+from mag.kernels.runtime.executor import Row, load_weights
+from mag.kernels.tuner.search import Tuner
 from mag.models import trace
 
 DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
@@ -27,7 +27,7 @@ def prose_tokens(path, count):
 
 
 def reference_logits(path, tokens, quantize="none"):
-    return Session().forward(trace(open_checkpoint(path, quantize)).graph, tokens)
+    return ReferenceSession().forward(trace(open_checkpoint(path, quantize)).graph, tokens)
 
 
 def token_kl(expected, actual):

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from mag.kernels import ops
+from mag.kernels.backends.select import harness_type
 from mag.kernels.checks.cases import CASES
-from mag.kernels.control import NOT_FINITE, NOTHING
-from mag.kernels.executor import Row, load_weights
-from mag.kernels.graph import Graph, Shape
-from mag.kernels.ops.examples import matrix, wide
-from mag.kernels.select import rig_type
-from mag.kernels.weights import F32
+from mag.kernels.ir import ops
+from mag.kernels.ir.control import NOT_FINITE, NOTHING
+from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops.examples import matrix, wide
+from mag.kernels.ir.weights import F32
+from mag.kernels.runtime.executor import Row, load_weights
 from tests.support import steps
 
 # A drafter's pick is only a guess, and copies do no arithmetic.
@@ -34,7 +34,7 @@ def faults(backend, name, scripts=(DECODE, PREFILL)):
     weights = load_weights(backend, Graph((case.op,), wide(32)))
     stateful = case.op.recurrent or case.op.find(ops.KVCache)
 
-    class Spoilt(rig_type(backend)):
+    class Spoilt(harness_type(backend)):
         def _inputs(self, *arguments, **options):
             inputs = super()._inputs(*arguments, **options)
             if not self._script:
@@ -52,11 +52,11 @@ def faults(backend, name, scripts=(DECODE, PREFILL)):
 
     places = [slice(0, 1), slice(None)] if isinstance(case.op, ops.TopKRouter) else [slice(0, 1)]
     for shape, counts in scripts:
-        with closing(Spoilt(backend, [case.op], weights, shape, kv=case.kv, context=64)) as rig:
-            for place, value in enumerate(rig._given):  # noqa: B007
+        with closing(Spoilt(backend, [case.op], weights, shape, kv=case.kv, context=64)) as harness:
+            for place, value in enumerate(harness._given):  # noqa: B007
                 for columns in places if value.kind != "index" else ():  # noqa: B007
-                    rig.expect(counts if stateful else counts[:1])
-                    rig.error(backend.candidates(case.op, shape, case.kv)[0])
+                    harness.expect(counts if stateful else counts[:1])
+                    harness.error(backend.candidates(case.op, shape, case.kv)[0])
     return sorted(found)
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from mag.kernels import ops, reference
-from mag.kernels.control import NOT_FINITE, NOTHING, Sampling, SessionField
-from mag.kernels.executor import Row
-from mag.kernels.graph import Graph
-from mag.kernels.select import executor_for
+from mag.kernels.backends.select import executor_for
+from mag.kernels.ir import ops, reference
+from mag.kernels.ir.control import NOT_FINITE, NOTHING, Sampling, SessionField
+from mag.kernels.ir.graph import Graph
+from mag.kernels.runtime.executor import Row
 
 VOCABULARY = 3001
 SETTINGS = {

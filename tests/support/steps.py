@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from mag.kernels import ops, reference
-from mag.kernels.control import NOTHING, PAGE_TOKENS, PREVIOUS, Sampling, SessionField
-from mag.kernels.executor import Row, load_weights
-from mag.kernels.graph import Shape, Tracer
-from mag.kernels.ops.examples import array, frequencies, matrix, reseed
-from mag.kernels.ops.norm import random_norm
-from mag.kernels.select import executor_for
-from mag.kernels.weights import F32, Q8
+from mag.kernels.backends.select import executor_for
+from mag.kernels.ir import ops, reference
+from mag.kernels.ir.control import NOTHING, PAGE_TOKENS, PREVIOUS, Sampling, SessionField
+from mag.kernels.ir.graph import Shape, Tracer
+from mag.kernels.ir.ops.examples import array, frequencies, matrix, reseed
+from mag.kernels.ir.ops.norm import random_norm
+from mag.kernels.ir.weights import F32, Q8
+from mag.kernels.runtime.executor import Row, load_weights
 from tests.support.kernels import hybrid_graph
 
 GRAPH = hybrid_graph()
@@ -88,7 +88,7 @@ def errors(got, want):
 
 
 def check_feedback(backend, steps=8):
-    executor, oracle = executor_on(backend), reference.Session()
+    executor, oracle = executor_on(backend), reference.ReferenceSession()
     assert step(executor, Row(1, TEXT[:10], False)) == [NOTHING]
     drawn = step(executor, Row(1, TEXT[10:20]))
     for _ in range(steps):
@@ -118,7 +118,7 @@ def check_chunks(backend, name, bound):
     executor, sizes = executor_on(backend, graph=GRAPHS[name]), (100, 1, 7, 128, 1, 30, 40)
     starts = [sum(sizes[:i]) for i in range(len(sizes))]
     got = [read(executor, TEXT[at : at + n], n) for at, n in zip(starts, sizes, strict=True)]
-    want = reference.Session().forward(GRAPHS[name], TEXT[: sum(sizes)])
+    want = reference.ReferenceSession().forward(GRAPHS[name], TEXT[: sum(sizes)])
     assert errors(torch.cat(got), want).median() < bound
 
 
@@ -176,7 +176,7 @@ def check_block_sees_the_past(backend, bound):
 def _drafting_error(backend, t, x, start, tokens):
     """Of `x` in a tentative step of `t`'s ops, once the windowed model has read up to `start`."""
     graph = GRAPHS["windowed"]
-    executor, oracle = executor_on(backend, graph=graph), reference.Session()
+    executor, oracle = executor_on(backend, graph=graph), reference.ReferenceSession()
     read(executor, TEXT[:start], 128, slot=1)
     oracle.forward(graph, TEXT[:start])
     executor.home.weights = {**executor.weights, **load_weights(backend, replace(graph, ops=t.ops))}

@@ -11,16 +11,16 @@ import pytest
 import torch
 from triton.runtime import interpreter
 
-from mag.kernels import ops, reference
+from mag.kernels.backends.triton.backend import TritonKernels
+from mag.kernels.backends.triton.core.launch import Card
 from mag.kernels.checks.limits import limit
-from mag.kernels.control import NOTHING, PREVIOUS
-from mag.kernels.executor import Executor, Row
-from mag.kernels.graph import Graph, Shape
-from mag.kernels.ops import Case
-from mag.kernels.ops.examples import array, wide
-from mag.kernels.pool import HostArena
-from mag.kernels.triton.backend import TritonKernels
-from mag.kernels.triton.launch import Card
+from mag.kernels.ir import ops, reference
+from mag.kernels.ir.control import NOTHING, PREVIOUS
+from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops import Case
+from mag.kernels.ir.ops.examples import array, wide
+from mag.kernels.memory.pool import HostArena
+from mag.kernels.runtime.executor import Executor, Row
 from tests.support import steps
 
 CARDS = {
@@ -133,7 +133,7 @@ def check_picking(backend, vocabulary):
             executor.view(scratch.addresses[value], value, shape).copy_(rows)
         backend.program(launches)()
         got = executor.view(scratch.addresses[op.out], op.out, shape).cpu()
-        assert got.equal(reference.Session().step([op], given, [0] * 4)[op.out])
+        assert got.equal(reference.ReferenceSession().step([op], given, [0] * 4)[op.out])
 
 
 def check_rolling_back(backend):
@@ -141,7 +141,7 @@ def check_rolling_back(backend):
     graph = steps.GRAPHS["windowed"]
     executor, text = steps.executor_on(backend, graph=graph), steps.TEXT[:3]
     for _ in range(4):
-        want = reference.Session().forward(graph, text)[-1]
+        want = reference.ReferenceSession().forward(graph, text)[-1]
         text = [*text, int(want.argmax())]
     assert steps.step(executor, Row(1, text[:3])) == text[3:4]
     drafts = [text[4], (text[5] + 1) % 300, text[6]]

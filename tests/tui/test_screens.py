@@ -14,7 +14,7 @@ from mag.hardware import PassedOver
 from mag.hardware.usable import Obstacle
 from mag.library import STARTER
 from mag.tui.app import Workbench
-from mag.tui.frame import Connect, Disconnect, Entry, Installed, Page, RunBench
+from mag.tui.frame import Connect, Disconnect, Installed, LogEntry, Page, RunBench
 from mag.tui.screens.view import TABS
 from tests.support.frames import FRAMES, GIB, MODEL, SESSIONS, FixedSource, frame, screen_text
 
@@ -181,7 +181,7 @@ async def test_names_from_files_and_servers_show_as_text(key):
     benches = replace(
         shown.page.bench, runs=(replace(run, setup=replace(run.setup, model="[b]\x1b[2J")),)
     )
-    page = Page(benches, (Installed(hostile, 1),), (), (Entry(0, "error", hostile),))
+    page = Page(benches, (Installed(hostile, 1),), (), (LogEntry(0, "error", hostile),))
     drawn = await look(replace(shown, page=page), key)
     assert "]␛[2J" in drawn and "\x1b" not in drawn
 

@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mag.chat import scalars, text_grammars
 from mag.chat.bounds import MAX_DEPTH
+from mag.chat.calls.reader import MismatchError, Reader, Waiting
 from mag.chat.calls.syntax import CallSyntax, Emit, dumps, escaped, from_json, read_json, read_name
 from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
-from mag.chat.lark import Lark
-from mag.chat.reader import MismatchError, Reader, Waiting
-from mag.chat.values import JsonValues, MemberStyle
-from mag.chat.variants import Variant
+from mag.chat.grammar import scalars, text_grammars
+from mag.chat.grammar.lark import Lark
+from mag.chat.grammar.values import JsonValues, MemberStyle
+from mag.chat.grammar.variants import SchemaVariant
 
 _QUOTE = '<|"|>'
 _KEY = re.compile(r"[^:,{}\[\]<]*")
@@ -26,7 +26,7 @@ class _GemmaValues(JsonValues):
     space = ""
     style = MemberStyle("", '":"', '","', bare=r'[^:,{}\[\]<\s"]([^:,{}\[\]<]*[^:,{}\[\]<\s])?')
 
-    def string(self, variant: Variant) -> str | None:
+    def string(self, variant: SchemaVariant) -> str | None:
         if (limits := scalars.raw_limits(variant, self.reader.given_up)) is None:
             return None
         return f"{self.lark.literal(_QUOTE)} {self.lark.text_until(limits, _QUOTE)}"

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Callable, Mapping
 
+from mag.chat.calls.reader import MismatchError, Reader, Waiting
 from mag.chat.calls.syntax import Calls, CallSyntax, Emit, as_json, dumps, read_json, read_value
 from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
-from mag.chat.lark import Lark
-from mag.chat.reader import MismatchError, Reader, Waiting
-from mag.chat.values import JsonValues
+from mag.chat.grammar.lark import Lark
+from mag.chat.grammar.values import JsonValues
 
 
 class JsonCalls(CallSyntax):

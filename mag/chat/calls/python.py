@@ -6,6 +6,7 @@ ends only at a quote that the rest of a call follows. Double quotes have JSON's 
 
 from collections.abc import Callable, Mapping
 
+from mag.chat.calls.reader import MismatchError, Reader, Waiting
 from mag.chat.calls.syntax import (
     STEPS,
     Calls,
@@ -21,11 +22,10 @@ from mag.chat.calls.syntax import (
 )
 from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
-from mag.chat.lark import Lark
-from mag.chat.reader import MismatchError, Reader, Waiting
-from mag.chat.schemas import SchemaReader
-from mag.chat.values import JsonValues, MemberStyle
-from mag.chat.variants import Schemas, Variant
+from mag.chat.grammar.lark import Lark
+from mag.chat.grammar.schemas import SchemaReader
+from mag.chat.grammar.values import JsonValues, MemberStyle
+from mag.chat.grammar.variants import Schemas, SchemaVariant
 
 _STYLE = MemberStyle("", '"="', '", "', bare=r"[A-Za-z0-9_.:/@$-]+")
 
@@ -125,7 +125,7 @@ class PythonCalls(CallSyntax):
             reader.at = start
 
 
-def _words(values: JsonValues, variant: Variant) -> str | None:
+def _words(values: JsonValues, variant: SchemaVariant) -> str | None:
     """`True`, `False` or `None`, as the template prints an argument."""
     choices = values.choices(variant) if variant.kind in ("boolean", "null") else None
     return values.lark.one_of([*map(repr, choices)]) if choices else None

@@ -8,11 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+from mag.chat.calls.reader import MismatchError, Reader, Waiting
 from mag.chat.conversation import Tool
 from mag.chat.events import Delta
-from mag.chat.lark import Lark
-from mag.chat.reader import MismatchError, Reader, Waiting
-from mag.chat.values import JsonValues
+from mag.chat.grammar.lark import Lark
+from mag.chat.grammar.values import JsonValues
 
 Emit = Callable[[Delta], object]
 Calls = Sequence[tuple[str, Mapping[str, Any]]]  # names and arguments

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from mag.chat import numbers, patterns, scalars, text_grammars
 from mag.chat.bounds import too_deep
+from mag.chat.calls.reader import MismatchError, Reader, Waiting
 from mag.chat.calls.syntax import (
     STEPS,
     CallSyntax,
@@ -21,11 +21,11 @@ from mag.chat.calls.syntax import (
 )
 from mag.chat.conversation import Tool
 from mag.chat.events import Arguments, CallEnd, CallStart
-from mag.chat.lark import ANY, Lark
-from mag.chat.reader import MismatchError, Reader, Waiting
-from mag.chat.schemas import SchemaReader
-from mag.chat.values import JsonValues, MemberStyle
-from mag.chat.variants import Schemas, Variant, kind_of
+from mag.chat.grammar import numbers, patterns, scalars, text_grammars
+from mag.chat.grammar.lark import ANY, Lark
+from mag.chat.grammar.schemas import SchemaReader
+from mag.chat.grammar.values import JsonValues, MemberStyle
+from mag.chat.grammar.variants import Schemas, SchemaVariant, kind_of
 
 _NAME = re.compile(r"[^<>\n]*")
 _END = "</parameter>"
@@ -161,7 +161,7 @@ def _read_text(reader: Reader, take: Callable[[str], object]) -> Waiting[None]:
     raise MismatchError
 
 
-def _typed(text: str, variants: list[Variant], schema: SchemaReader) -> tuple[object, str]:
+def _typed(text: str, variants: list[SchemaVariant], schema: SchemaReader) -> tuple[object, str]:
     """What a text means, and that as JSON. Where a string would do, Python's `None` is a string."""
     as_text, as_json = (text, dumps(text)), from_json(text)
     as_python = None if as_json else from_python(text)
@@ -186,11 +186,11 @@ def _typed(text: str, variants: list[Variant], schema: SchemaReader) -> tuple[ob
 
 
 def _typed_together(
-    texts: dict[str, str], roots: list[Variant], schema: SchemaReader
+    texts: dict[str, str], roots: list[SchemaVariant], schema: SchemaReader
 ) -> dict[str, tuple[object, str]]:
     """By the first variant of the tool's schema that all the arguments fit."""
 
-    def typed(root: Variant) -> dict[str, tuple[object, str]]:
+    def typed(root: SchemaVariant) -> dict[str, tuple[object, str]]:
         variants = {key: schema.variants(schema.member(root, key)) for key in texts}
         return {key: _typed(text, variants[key], schema) for key, text in texts.items()}
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mag.kernels.pool import Pool
+from mag.kernels.memory.pool import Pool
 
 
 class Allocator:

@@ -11,8 +11,8 @@ from mag.hardware import available_memory, memory_limit
 
 if TYPE_CHECKING:  # they import torch
     from mag.engine.cache.allocator import Allocator
-    from mag.kernels.backend import Backend
-    from mag.kernels.spill import Spill
+    from mag.kernels.memory.expert_cache import ExpertCache
+    from mag.kernels.runtime.backend import Backend
 
 _RAM_SHARE = 0.25  # of the host's memory, for prefixes beside a GPU
 _HOST_RESERVE, _GPU_RESERVE = 0.10, 0.03  # of what is within reach, left free for other programs
@@ -24,7 +24,7 @@ _UNSPENT = 0.015  # of the limit, for code and graphs that are built later
 class Tenant(Protocol):
     """A loaded model, as far as its memory goes. Sizes are bytes on the compute device."""
 
-    expert_cache: Spill | None
+    expert_cache: ExpertCache | None
 
     @property
     def busy(self) -> bool:

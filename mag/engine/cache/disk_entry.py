@@ -24,8 +24,8 @@ import torch
 from mag.engine.cache.transfers import beside_steps
 from mag.engine.cache.units import CacheKind, Tokens, pages_for
 from mag.hardware import usable_threads
-from mag.kernels import staging
-from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.memory import staging
 
 VERSION = 1
 _MAGIC = b"magprefx"

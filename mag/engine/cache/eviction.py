@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from mag.engine.cache.radix_tree import Node
 from mag.engine.cache.tiers import Tiers
 from mag.engine.cache.units import CacheKind
-from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.ir.control import PAGE_TOKENS
 
 _LEAST_EVICTION = 32 << 20  # bytes; smaller pieces would only make many small files
 

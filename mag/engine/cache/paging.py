@@ -11,7 +11,7 @@ from mag.engine.cache.radix_tree import Node
 from mag.engine.cache.tiers import Tiers
 from mag.engine.cache.units import CacheKind, pages_for
 from mag.errors import OutOfMemoryError
-from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.ir.control import PAGE_TOKENS
 
 MapPages = Callable[[int, int, Sequence[int]], None]  # a slot, its first page, and the pool's
 

@@ -14,7 +14,7 @@ from mag.engine.cache.state_snapshots import StateSnapshots
 from mag.engine.cache.tiers import Tiers
 from mag.engine.cache.units import CacheKind, Tokens
 from mag.errors import OutOfMemoryError
-from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.ir.control import PAGE_TOKENS
 
 
 class PrefixMatch(NamedTuple):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mag.engine.cache.units import CacheKind, Tokens, common_length, pages_for
-from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.ir.control import PAGE_TOKENS
 
 if TYPE_CHECKING:  # it imports torch
     from mag.engine.cache.disk_entry import DiskEntry

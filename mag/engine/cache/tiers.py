@@ -19,10 +19,10 @@ from mag.engine.cache.disk_store import DiskStore
 from mag.engine.cache.radix_tree import Copies, Node, RadixTree
 from mag.engine.cache.transfers import Transfers, beside_steps
 from mag.engine.cache.units import CacheKind
-from mag.kernels import staging
-from mag.kernels.control import PAGE_TOKENS
-from mag.kernels.executor import Executor
-from mag.kernels.pool import HostArena, Pool
+from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.memory import staging
+from mag.kernels.memory.pool import HostArena, Pool
+from mag.kernels.runtime.executor import Executor
 
 _RAM_TARGET = 0.85  # of the limit: writing ahead to disk keeps room for the next eviction
 Source = tuple[Allocator | DiskEntry, list[int]]  # items of a pool, or of a file

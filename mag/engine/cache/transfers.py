@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from mag.kernels.backend import Backend
+from mag.kernels.runtime.backend import Backend
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 import numpy.typing as npt
 
-from mag.kernels.control import PAGE_TOKENS
+from mag.kernels.ir.control import PAGE_TOKENS
 
 Tokens = npt.NDArray[np.int32]
 

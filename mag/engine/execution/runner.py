@@ -25,10 +25,10 @@ from mag.engine.scheduling.sequence import Sequence
 from mag.engine.speculative.drafter import Drafter
 from mag.engine.speculative.speculator import DraftRound, Speculator
 from mag.errors import MagError, OutOfMemoryError
-from mag.kernels.control import MAX_STOPS, NOT_FINITE, NOTHING, PREVIOUS
-from mag.kernels.cost import step_cost
-from mag.kernels.executor import Drawn, Executor, Row
-from mag.kernels.graph import Shape
+from mag.kernels.ir.control import MAX_STOPS, NOT_FINITE, NOTHING, PREVIOUS
+from mag.kernels.ir.graph import Shape
+from mag.kernels.planning.cost import step_cost
+from mag.kernels.runtime.executor import Drawn, Executor, Row
 
 log = logging.getLogger(__name__)
 

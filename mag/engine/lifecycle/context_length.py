@@ -12,8 +12,8 @@ import logging
 from mag.engine.options import EngineOptions
 from mag.engine.spec import ModelSpec
 from mag.errors import MagError
-from mag.kernels.control import PAGE_TOKENS
-from mag.kernels.placement import PLANNED_TOKENS
+from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.planning.placement import PLANNED_TOKENS
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from mag.engine.cache.units import pages_for
 from mag.engine.execution.runner import ModelRunner
 from mag.engine.placement.placer import ModelPlacement
 from mag.engine.speculative.draft_model import DraftModel
-from mag.kernels.control import PAGE_TOKENS
-from mag.kernels.executor import Executor
-from mag.kernels.tuner import Tuner
+from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.tuner.search import Tuner
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class LoadedModel:
 
     def __post_init__(self) -> None:
         self.executors = [self.executor, *([self.draft_model.executor] if self.draft_model else [])]
-        self.expert_cache = self.executor.home.spill  # the compute device's
+        self.expert_cache = self.executor.home.expert_cache  # the compute device's
         self.expert_hits: float | None = None  # the share that expert caches have served
         self.weight_bytes = sum(each.weight_bytes for each in self.executors)
         self.stats = MemoryStats(self.cache)
@@ -65,7 +65,7 @@ class LoadedModel:
     @property
     def expert_cache_bytes(self) -> int:
         """On all of its devices."""
-        caches = filter(None, (shard.spill for shard in self.executor.shards))
+        caches = filter(None, (stage.expert_cache for stage in self.executor.stages))
         return sum(cache.slots * cache.slot_bytes for cache in caches)
 
     def pinned_bytes(self) -> int:
@@ -93,7 +93,9 @@ class LoadedModel:
 
     def count_expert_hits(self) -> None:
         """It asks the devices, so do it seldom."""
-        counts = [shard.spill.counts() for shard in self.executor.shards if shard.spill]
+        counts = [
+            stage.expert_cache.counts() for stage in self.executor.stages if stage.expert_cache
+        ]
         asked = sum(map(sum, counts))
         self.expert_hits = sum(hits for hits, _ in counts) / asked if asked else None
 

@@ -30,12 +30,12 @@ from mag.engine.speculative.learned import LearnedDrafter
 from mag.engine.speculative.suffix import SuffixDrafter
 from mag.engine.status.snapshot import ModelState
 from mag.errors import OutOfMemoryError
-from mag.kernels.backend import Activations, Backend
-from mag.kernels.executor import Executor, Split, stand_ins
-from mag.kernels.graph import Graph
-from mag.kernels.placement import scratch_bytes
-from mag.kernels.select import executor_for
-from mag.kernels.tuner import Tuner
+from mag.kernels.backends.select import executor_for
+from mag.kernels.ir.graph import Graph
+from mag.kernels.planning.placement import scratch_bytes
+from mag.kernels.runtime.backend import Activations, Backend
+from mag.kernels.runtime.executor import Executor, Split, stand_ins
+from mag.kernels.tuner.search import Tuner
 
 log = logging.getLogger(__name__)
 

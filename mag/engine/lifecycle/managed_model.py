@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import ModelState, Progress
-from mag.kernels.progress import TuningProgress
+from mag.kernels.tuner.progress import TuningProgress
 
 if TYPE_CHECKING:  # they import torch
     from mag.engine.execution.runner import ModelRunner

@@ -110,8 +110,8 @@ class ModelManager:
         Raises if the device is lost, as a CUDA context is after an illegal memory access.
         """
         if self.loader:
-            shards = managed.runner.executor.shards if managed.runner else ()
-            for backend in (self.loader.backend, *(shard.backend for shard in shards)):
+            stages = managed.runner.executor.stages if managed.runner else ()
+            for backend in (self.loader.backend, *(stage.backend for stage in stages)):
                 backend.fence().wait()
         message = managed.error = one_line(error)
         log.error(

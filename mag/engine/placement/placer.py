@@ -13,14 +13,16 @@ from mag.engine.placement import probe
 from mag.engine.spec import ModelSpec
 from mag.errors import MagError
 from mag.hardware import available_memory, bandwidth, describe, memory_limit, usable_gpus
-from mag.kernels import ops, placement, select
-from mag.kernels.backend import Activations, Backend
-from mag.kernels.executor import Guest, Split
-from mag.kernels.graph import Graph
-from mag.kernels.pieces import Piece, cut
-from mag.kernels.placement import Device, Layout
-from mag.kernels.relay import Where
-from mag.kernels.weights import Weight
+from mag.kernels.backends import select
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Graph
+from mag.kernels.ir.weights import Weight
+from mag.kernels.planning import placement
+from mag.kernels.planning.layer_cost import LayerCost, cut
+from mag.kernels.planning.placement import DeviceLayout, DeviceProfile
+from mag.kernels.runtime.backend import Activations, Backend
+from mag.kernels.runtime.executor import Guest, Split
+from mag.kernels.runtime.pipeline import Where
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class ModelPlacement:
     """Where a model's parts go. `layout` is `None` for one that is whole on its device."""
 
     home_bytes: int  # of weights
-    layout: Layout | None = None
+    layout: DeviceLayout | None = None
     split: Split = field(default_factory=Split)
     ram_bytes: int = 0  # that it may take beside a GPU
     key: str = ""  # what the format of its pages and states depends on
@@ -62,18 +64,18 @@ class Placer:
         """`room`: the bytes that it may have at home. What fits nowhere is left whole."""
         whole = ModelPlacement(graph.weight_bytes)
         outside, inside = cut(graph)
-        pieces = [Piece.of(steps, self._options.kv) for steps in (outside, *inside)]
+        pieces = [LayerCost.of(steps, self._options.kv) for steps in (outside, *inside)]
         on_host = self.home.device.type == "cpu"
         scratch = placement.scratch_bytes(whole.home_bytes, on_gpu=not on_host)
         room -= scratch
         context = min(model.max_context, placement.PLANNED_TOKENS)
         alone = on_host and not self._asked
-        can_spill = self.home.name == "cpu" and any(piece.experts for piece in pieces)
+        can_offload = self.home.name == "cpu" and any(piece.experts for piece in pieces)
         fits = sum(piece.size(context) for piece in pieces) <= room
-        if (fits and not self._asked) or (alone and not can_spill):
+        if (fits and not self._asked) or (alone and not can_offload):
             return whole
 
-        host, gpus = self._host(model, room if alone else None, scratch), list[Device]()
+        host, gpus = self._host(model, room if alone else None, scratch), list[DeviceProfile]()
         layout = self._solved(pieces, [], host, context) if alone else None
         for number in range(0 if alone else len(self._names)):
             gpus.append(self._measured(number, None if number else room, scratch))
@@ -88,7 +90,7 @@ class Placer:
         if layout is None or layout.whole:
             return whole
         lines = "; ".join(layout.lines())
-        if layout.managed or self._asked:
+        if layout.resident or self._asked:
             log.info("%s: %s", model.id, lines)
         else:
             log.warning("%s does not fit in the free memory, and is slower: %s", model.id, lines)
@@ -109,15 +111,19 @@ class Placer:
         return self._backends[number]
 
     def _solved(
-        self, pieces: Sequence[Piece], gpus: Sequence[Device], host: Device, context: int
-    ) -> Layout | None:
+        self,
+        pieces: Sequence[LayerCost],
+        gpus: Sequence[DeviceProfile],
+        host: DeviceProfile,
+        context: int,
+    ) -> DeviceLayout | None:
         rest, *layers = pieces
         wanted = {"all_gpus": self._asked, "with_cpu": self._with_cpu}
         plans = (context, min(context, _SHORTEST_PLAN))
         found = (placement.solve(rest, layers, gpus, host, n, **wanted) for n in plans)
         return next(filter(None, found), None)
 
-    def _host(self, model: ModelSpec, room: float | None, scratch: float) -> Device:
+    def _host(self, model: ModelSpec, room: float | None, scratch: float) -> DeviceProfile:
         """With no `room` given, it has the RAM that is free, within `--ram`."""
         if room is None:
             free, cap = available_memory() - 0.1 * memory_limit(), self._options.ram
@@ -125,7 +131,7 @@ class Placer:
         probed = int(min(room / 2, _PROBED_BYTES))
         return placement.cpu(room, bandwidth.of_ram(probed), bandwidth.of_disk(model.path))
 
-    def _measured(self, number: int, room: float | None, scratch: float) -> Device:
+    def _measured(self, number: int, room: float | None, scratch: float) -> DeviceProfile:
         """With no `room` given, it has what is free. One that cannot be opened has none."""
         try:
             backend = self._backend(number)
@@ -143,56 +149,60 @@ class Placer:
         unified = any(gpu.unified_memory for gpu in describe().gpus if gpu.index == index)
         return placement.gpu(str(backend.device), room, *speeds, unified=unified)
 
-    def _realised(self, model: ModelSpec, graph: Graph, layout: Layout) -> ModelPlacement:
-        """The devices that got nothing get no shard."""
+    def _realised(self, model: ModelSpec, graph: Graph, layout: DeviceLayout) -> ModelPlacement:
+        """The devices that got nothing get no stage."""
         cpu = len(layout.devices) - 1
         used = sorted({0, *(number for place in layout.places for number in place[:2])})
         backends = [self._backend(-1 if 0 < number == cpu else number) for number in used]
-        owners, spilled = _owners(graph, layout, used)
+        owners, offloaded = _owners(graph, layout, used)
         identity = model.checkpoint.identity
-        spills = {shard: backends[shard].spill(own, identity) for shard, own in spilled.items()}
+        expert_caches = {
+            stage: backends[stage].expert_cache(own, identity) for stage, own in offloaded.items()
+        }
         guests, for_prefixes = [], layout.spare[cpu]
-        for shard, number in list(enumerate(used))[1:]:
+        for stage, number in list(enumerate(used))[1:]:
             spare = layout.spare[number]
-            if spill := spills.get(shard):
-                spill.resize(spare * (1 - _FOR_SESSIONS))
-                spare, for_prefixes = spare - spill.cache_bytes, 0
+            if expert_cache := expert_caches.get(stage):
+                expert_cache.resize(spare * (1 - _FOR_SESSIONS))
+                spare, for_prefixes = spare - expert_cache.cache_bytes, 0
             elif number == cpu:
                 spare = for_prefixes = spare / 2
-            guests.append(Guest(backends[shard], layout.sessions[number] + spare))
+            guests.append(Guest(backends[stage], layout.sessions[number] + spare))
         where = _where(owners)
-        away = {weight for spill in spills.values() for weight in spill.weights}
+        away = {
+            weight for expert_cache in expert_caches.values() for weight in expert_cache.weights
+        }
         own = sum(w.nbytes for w in graph.weights if not where.get(w) and w not in away)
-        shards = [used.index(place.device) for place in layout.places]
+        stages = [used.index(place.device) for place in layout.places]
         return ModelPlacement(
-            own + (spills[0].least_bytes if 0 in spills else 0),
+            own + (expert_caches[0].least_bytes if 0 in expert_caches else 0),
             layout,
-            Split(guests, where, spills),
+            Split(guests, where, expert_caches),
             int(layout.devices[cpu].room - for_prefixes) if cpu else 0,
-            f"{shards} {[backend.fingerprint for backend in backends]}" if any(shards) else "",
+            f"{stages} {[backend.fingerprint for backend in backends]}" if any(stages) else "",
         )
 
 
 def _owners(
-    graph: Graph, layout: Layout, used: Sequence[int]
+    graph: Graph, layout: DeviceLayout, used: Sequence[int]
 ) -> tuple[dict[ops.Op, int], dict[int, list[ops.Experts]]]:
-    """Each op's shard, and each shard's spilled experts. `used` has the shards' devices."""
+    """Each op's stage, and each stage's offloaded experts. `used` has the stages' devices."""
     outside, inside = cut(graph)
-    owners, spilled = dict.fromkeys(outside, 0), defaultdict(list)
+    owners, offloaded = dict.fromkeys(outside, 0), defaultdict(list)
     for place, steps in zip(layout.places, inside, strict=True):
         for op in steps:
             owners[op] = used.index(place.experts if isinstance(op, ops.Experts) else place.device)
-            if place.spilled and isinstance(op, ops.Experts):
-                spilled[owners[op]].append(op)
-    return owners, spilled
+            if place.offloaded and isinstance(op, ops.Experts):
+                offloaded[owners[op]].append(op)
+    return owners, offloaded
 
 
 def _where(owners: Mapping[ops.Op, int]) -> Where:
-    """A store is where it is written. A small weight that shards share is on all of them."""
-    shards: dict[Weight | ops.KVCache, set[int]] = defaultdict(set)
-    for op, shard in owners.items():
+    """A store is where it is written. A small weight that stages share is on all of them."""
+    stages: dict[Weight | ops.KVCache, set[int]] = defaultdict(set)
+    for op, stage in owners.items():
         for weight in op.find(Weight):
-            shards[weight].add(shard)
+            stages[weight].add(stage)
         for kv_cache in op.find(ops.KVCache) if op.appends_to else ():
-            shards[kv_cache].add(shard)
-    return {part: min(own) for part, own in shards.items() if len(own) == 1}
+            stages[kv_cache].add(stage)
+    return {part: min(own) for part, own in stages.items() if len(own) == 1}

@@ -11,7 +11,7 @@ from mag.engine.status.snapshot import Bandwidths
 from mag.hardware import bandwidth
 
 if TYPE_CHECKING:
-    from mag.kernels.backend import Backend
+    from mag.kernels.runtime.backend import Backend
 
 log = logging.getLogger(__name__)
 

@@ -97,6 +97,10 @@ class StatusPublisher:
                 self._model(manager.of(model), default=i == 0, held=held)
                 for i, model in enumerate(self._registry.models)
             ]
+            # Some models keep a wider KV cache than was asked for.
+            default = filter(
+                None, (manager.of(model).loaded for model in self._registry.models[:1])
+            )
             self.snapshot = replace(
                 self.snapshot,
                 time=time.time(),
@@ -104,6 +108,7 @@ class StatusPublisher:
                 error=self.error or manager.fault,
                 backend=loader.backend.name if loader else "",
                 device=loader.name if loader else "",
+                kv=next((loaded.executor.kv for loaded in default), self._options.kv),
                 models=self._with_fetches(models),
                 sessions=tuple(sessions),
                 memory=memory,

@@ -13,7 +13,7 @@ from mag.engine.cache.units import Tokens
 from mag.engine.errors import InvalidRequestError, ModelUnavailableError, PromptTooLongError
 from mag.engine.request import Request, SamplingOptions
 from mag.engine.spec import ModelSpec
-from mag.kernels.control import Sampling
+from mag.kernels.ir.control import Sampling
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 20
 _LARGEST = 1e4  # of a temperature, penalty or bias, so that float32 logits stay finite

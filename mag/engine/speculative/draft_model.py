@@ -14,8 +14,8 @@ from mag.engine.cache.units import Tokens, common_length, pages_for
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.speculative.drafter import LONGEST_DRAFT, Drafter
 from mag.errors import OutOfMemoryError
-from mag.kernels.control import Sampling
-from mag.kernels.executor import Executor, Row
+from mag.kernels.ir.control import Sampling
+from mag.kernels.runtime.executor import Executor, Row
 
 DRAFT_CONTEXTS = 4  # contexts that it keeps
 _PREFILL_CHUNK = 64  # tokens; more would hold up decoding, and make finding out its cost dear

@@ -7,8 +7,8 @@ from collections import abc
 from collections.abc import Iterable
 
 from mag.engine.scheduling.sequence import Sequence
-from mag.kernels.control import TENTATIVE_TOKENS
-from mag.kernels.graph import Draft
+from mag.kernels.ir.control import TENTATIVE_TOKENS
+from mag.kernels.ir.graph import Draft
 
 LONGEST_DRAFT = TENTATIVE_TOKENS - 1
 

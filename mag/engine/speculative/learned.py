@@ -11,8 +11,8 @@ from collections import abc
 from mag.engine.cache.paging import PageManager
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.speculative.drafter import LONGEST_DRAFT, Drafter
-from mag.kernels.executor import Executor
-from mag.kernels.graph import Draft
+from mag.kernels.ir.graph import Draft
+from mag.kernels.runtime.executor import Executor
 
 _GRADES = (0, 1, 2, *[3] * LONGEST_DRAFT)  # by place in the draft
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from mag.engine.speculative.drafter import LONGEST_DRAFT
 from mag.errors import MagError
-from mag.kernels.executor import Executor
-from mag.kernels.graph import Draft, Shape
+from mag.kernels.ir.graph import Draft, Shape
+from mag.kernels.runtime.executor import Executor
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from mag.engine.speculative.drafter import LONGEST_DRAFT, Drafter
 from mag.engine.speculative.estimates import Chances, Costs, blend
 from mag.engine.speculative.policy import LEAST_GAIN, DraftPlan, Offer, best_plan
 from mag.engine.speculative.shapes import DraftStep, DraftSteps
-from mag.kernels.cost import step_cost
-from mag.kernels.executor import Executor
-from mag.kernels.graph import Shape
-from mag.kernels.ops import Experts
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.ops import Experts
+from mag.kernels.planning.cost import step_cost
+from mag.kernels.runtime.executor import Executor
 
 _SESSION_MEMORY, _MODEL_MEMORY = 48, 512  # tokens after which evidence counts half
 _PAID_LENGTHS = (1, 2, 3, 5, 7, LONGEST_DRAFT)  # that are weighed for a drafter that takes time

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from mag.engine.status.governor import GovernorStatus, Limits
 from mag.engine.status.preview import OutputSpan
-from mag.kernels.progress import TuningProgress
+from mag.kernels.tuner.progress import TuningProgress
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter

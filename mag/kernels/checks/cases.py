@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mag.kernels import ops
-from mag.kernels.backend import Backend
-from mag.kernels.executor import load_weights
-from mag.kernels.graph import Graph, Shape
-from mag.kernels.ops import Case
-from mag.kernels.ops.examples import reseed, wide
-from mag.kernels.registry import op_types
-from mag.kernels.rig import Rig
-from mag.kernels.select import rig_type
+from mag.kernels.backends.select import harness_type
+from mag.kernels.checks.harness import Harness
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops import Case
+from mag.kernels.ir.ops.examples import reseed, wide
+from mag.kernels.ir.registry import op_types
+from mag.kernels.runtime.backend import Backend
+from mag.kernels.runtime.executor import load_weights
 
 Counts = Sequence[Sequence[int]]  # tokens for each session, in each step
 
@@ -29,12 +29,12 @@ def _all_cases() -> dict[str, Case]:
 CASES = _all_cases()
 
 
-def rig_for(backend: Backend[Any], case: Case, shape: Shape, counts: Counts) -> Rig:
+def rig_for(backend: Backend[Any], case: Case, shape: Shape, counts: Counts) -> Harness:
     weights = load_weights(backend, Graph((case.op,), wide(32)))
     context = max(map(sum, zip(*counts, strict=True))) + shape.tokens
-    rig = rig_type(backend)(backend, [case.op], weights, shape, kv=case.kv, context=context)
-    rig.expect(counts)
-    return rig
+    harness = harness_type(backend)(backend, [case.op], weights, shape, kv=case.kv, context=context)
+    harness.expect(counts)
+    return harness
 
 
 def scripts(backend: Backend[Any], case: Case) -> list[tuple[Shape, Counts]]:

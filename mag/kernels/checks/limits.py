@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from mag.kernels.backend import Backend
-from mag.kernels.ops import Case
+from mag.kernels.ir.ops import Case
+from mag.kernels.runtime.backend import Backend
 
 # Errors in float32 are a few last bits, and vary most with the order of sums. Those in 8 bits
 # come from the rounding of seeded inputs, which is the same on every machine.

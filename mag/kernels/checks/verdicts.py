@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mag.kernels import ops, reference
-from mag.kernels.backend import Backend, Config
+from mag.kernels.backends.select import executor_for
 from mag.kernels.checks.cases import CASES, rig_for, scripts
 from mag.kernels.checks.limits import limit
-from mag.kernels.control import NOTHING, Sampling
-from mag.kernels.executor import Row
-from mag.kernels.graph import Graph, Shape
-from mag.kernels.ops import Case
-from mag.kernels.select import executor_for
+from mag.kernels.ir import ops, reference
+from mag.kernels.ir.control import NOTHING, Sampling
+from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops import Case
+from mag.kernels.runtime.backend import Backend, Config
+from mag.kernels.runtime.executor import Row
 
 COUNT = len(CASES) + 1
 _VOCABULARY = 3001
@@ -63,8 +63,8 @@ def _compile_ahead(backend: Backend[Any]) -> None:
     """One case has too few kernels to keep the compilers busy. Faults are met again in its turn."""
     for case in CASES.values():
         for shape, counts in scripts(backend, case):
-            with suppress(Exception), closing(rig_for(backend, case, shape, counts)) as rig:
-                backend.compile(rig.launches(backend.candidates(case.op, shape, case.kv)[0]))
+            with suppress(Exception), closing(rig_for(backend, case, shape, counts)) as harness:
+                backend.compile(harness.launches(backend.candidates(case.op, shape, case.kv)[0]))
 
 
 def _metal_checks(backend: Backend[Any]) -> dict[str, tuple[Case, Config]]:
@@ -87,15 +87,15 @@ def _worst_error(backend: Backend[Any], case: Case, rival: Config | None = None)
     rigs = {rig_for(backend, case, shape, counts): shape for shape, counts in plan.items()}
     try:
         configs = {
-            rig: rival or backend.candidates(case.op, shape, case.kv)[0]
-            for rig, shape in rigs.items()
+            harness: rival or backend.candidates(case.op, shape, case.kv)[0]
+            for harness, shape in rigs.items()
         }
-        for rig, config in configs.items():
-            backend.compile(rig.launches(config))
-        return max(rig.error(config) for rig, config in configs.items())
+        for harness, config in configs.items():
+            backend.compile(harness.launches(config))
+        return max(harness.error(config) for harness, config in configs.items())
     finally:
-        for rig in rigs:
-            rig.close()
+        for harness in rigs:
+            harness.close()
 
 
 def _wrong_draws(backend: Backend[Any]) -> float:

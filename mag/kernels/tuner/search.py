@@ -10,11 +10,11 @@ from functools import cached_property
 from torch import OutOfMemoryError as TorchOutOfMemoryError
 
 from mag.errors import OutOfMemoryError
-from mag.kernels.backend import Config
-from mag.kernels.executor import Executor
-from mag.kernels.progress import TaskProgress, TuningProgress
+from mag.kernels.runtime.backend import Config
+from mag.kernels.runtime.executor import Executor
 from mag.kernels.tuner import trial
-from mag.kernels.tuner.step_rig import chosen_fusions
+from mag.kernels.tuner.progress import TaskProgress, TuningProgress
+from mag.kernels.tuner.step_harness import chosen_fusions
 from mag.kernels.tuner.store import TuningResult, TuningResults, TuningStore
 from mag.kernels.tuner.tasks import Task, digest_of, tasks_of
 

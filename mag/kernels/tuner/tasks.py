@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from mag.kernels import ops
-from mag.kernels.backend import Config
-from mag.kernels.cost import step_cost
-from mag.kernels.executor import Executor, task_key
-from mag.kernels.fusion import FUSIONS
-from mag.kernels.graph import Shape
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Shape
+from mag.kernels.planning.cost import step_cost
+from mag.kernels.planning.fusion import FUSIONS
+from mag.kernels.runtime.backend import Config
+from mag.kernels.runtime.executor import Executor, task_key
 from mag.kernels.tuner.migration import to_v1
 
 

@@ -9,11 +9,11 @@ from concurrent.futures import wait
 from contextlib import closing
 
 from mag.errors import MagError, OutOfMemoryError
-from mag.kernels.backend import Config, Program
-from mag.kernels.executor import Executor
-from mag.kernels.rig import Rig
-from mag.kernels.select import rig_type
-from mag.kernels.tuner.step_rig import StepRig
+from mag.kernels.backends.select import harness_type
+from mag.kernels.checks.harness import Harness
+from mag.kernels.runtime.backend import Config, Program
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.tuner.step_harness import StepHarness
 from mag.kernels.tuner.store import TuningResult
 from mag.kernels.tuner.tasks import Task
 
@@ -38,25 +38,25 @@ def run(
     twins = task.twins[: max(40 // shape.rows, 2)]  # enough to hide the cost of starting
     counts = [[min(shape.tokens, n)] * shape.sessions for n in (70, 3)]
     context = max(task.depth + shape.tokens, 80)
-    rig = (
-        rig_type(executor.backend)(
+    harness = (
+        harness_type(executor.backend)(
             executor.backend, twins, executor.weights, shape, kv=executor.kv, context=context
         )
         if twins
-        else StepRig(executor, shape, task.depth)
+        else StepHarness(executor, shape, task.depth)
     )
-    with closing(rig):
+    with closing(harness):
         yield None
-        rig.expect(counts)
+        harness.expect(counts)
         best: TuningResult | None = None
         leader: Program | None = None
         for tried, config in enumerate(task.candidates, 1):
             if best and not in_time():
                 return
-            compiling = executor.backend.compile(rig.launches(config))
+            compiling = executor.backend.compile(harness.launches(config))
             while wait(compiling, timeout=0.02).not_done:
                 yield best
-            program = _checked(rig, task, config)
+            program = _checked(harness, task, config)
             yield best
             if program and best and leader:
                 ratio = yield from _ratio(executor, program, leader, best)
@@ -72,10 +72,10 @@ def run(
             yield best
 
 
-def _checked(rig: Rig | StepRig, task: Task, config: Config) -> Program | None:
+def _checked(harness: Harness | StepHarness, task: Task, config: Config) -> Program | None:
     """The candidate's timing program, if it compiles and agrees with the reference."""
     try:
-        error = rig.error(config)
+        error = harness.error(config)
     except OutOfMemoryError:
         raise
     except MagError as failure:
@@ -90,8 +90,8 @@ def _checked(rig: Rig | StepRig, task: Task, config: Config) -> Program | None:
             error,
         )
         return None
-    rig.fill(task.depth)
-    return rig.timed(config)
+    harness.fill(task.depth)
+    return harness.timed(config)
 
 
 def _ratio(

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from mag.formats import Checkpoint
-from mag.kernels.graph import Graph
+from mag.kernels.ir.graph import Graph
 from mag.models.drafters import assistant, dflash, dflash2, dspark, mtp
 from mag.models.drafters.kinds import Kind, holds_mtp, kind_of
 from mag.models.drafters.target import TargetModel

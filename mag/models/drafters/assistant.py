@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 
 from mag.formats import Checkpoint
-from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import KVCache, Value
-from mag.kernels.weights import Weight
+from mag.kernels.ir.graph import Graph, Tracer
+from mag.kernels.ir.ops import KVCache, Value
+from mag.kernels.ir.weights import Weight
 from mag.models import gemma4, rope
 from mag.models.drafters.chain import chained
 from mag.models.drafters.target import TargetModel

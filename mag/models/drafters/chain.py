@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from mag.formats.tensor import computed
-from mag.kernels.control import PREVIOUS
-from mag.kernels.graph import Draft, Graph, Tracer
-from mag.kernels.ops import Attention, CausalConv1d, Op, Value, substitute
-from mag.kernels.weights import Weight
+from mag.kernels.ir.control import PREVIOUS
+from mag.kernels.ir.graph import Draft, Graph, Tracer
+from mag.kernels.ir.ops import Attention, CausalConv1d, Op, Value, substitute
+from mag.kernels.ir.weights import Weight
 from mag.models.drafters.target import TargetModel
 
 # From a token's embedding and a hidden state, to logits and the next hidden state.

@@ -13,9 +13,9 @@ import numpy as np
 
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
-from mag.kernels.control import PREVIOUS, TENTATIVE_TOKENS
-from mag.kernels.graph import Draft, Graph, Tracer
-from mag.kernels.ops import AppendKV, KVCache, RMSNorm, Value
+from mag.kernels.ir.control import PREVIOUS, TENTATIVE_TOKENS
+from mag.kernels.ir.graph import Draft, Graph, Tracer
+from mag.kernels.ir.ops import AppendKV, KVCache, RMSNorm, Value
 from mag.models.drafters import yarn
 from mag.models.drafters.target import TargetModel, joined_product
 from mag.models.layers import SLIDES, AttentionHeads, mlp

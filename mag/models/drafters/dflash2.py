@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from mag.formats import Checkpoint
 from mag.formats.tensor import computed
-from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import DynamicConv, Value
+from mag.kernels.ir.graph import Graph, Tracer
+from mag.kernels.ir.ops import DynamicConv, Value
 from mag.models.drafters import dflash
 from mag.models.drafters.target import TargetModel
 from mag.models.parts import Parts

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mag.formats import Checkpoint
-from mag.kernels.graph import Graph
-from mag.kernels.ops import Value
+from mag.kernels.ir.graph import Graph
+from mag.kernels.ir.ops import Value
 from mag.models.drafters import dflash
 from mag.models.drafters.target import TargetModel
 

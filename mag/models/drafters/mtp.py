@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from mag.errors import MagError
 from mag.formats import Checkpoint
-from mag.kernels.graph import Graph, Tracer
-from mag.kernels.ops import Value
+from mag.kernels.ir.graph import Graph, Tracer
+from mag.kernels.ir.ops import Value
 from mag.models import nemotron, qwen35
 from mag.models.drafters.chain import chained
 from mag.models.drafters.target import TargetModel, joined_product

@@ -10,8 +10,8 @@ from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.config import Config
 from mag.formats.tensor import Tensor
-from mag.kernels.graph import Graph, Landmarks, Tracer
-from mag.kernels.ops import Value
+from mag.kernels.ir.graph import Graph, Landmarks, Tracer
+from mag.kernels.ir.ops import Value
 from mag.models.parts import Parts
 
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from mag.formats.tensor import Floats, computed
-from mag.kernels.weights import Weight
+from mag.kernels.ir.weights import Weight
 from mag.models import rope
 from mag.models.parts import Parts
 

@@ -9,7 +9,7 @@ from textual.content import Content
 from textual.widget import Widget
 
 from mag.tui import text
-from mag.tui.frame import Entry
+from mag.tui.frame import LogEntry
 from mag.tui.screens.dialogs import Field, Form
 from mag.tui.screens.view import View
 from mag.tui.widgets.pane import ERROR, MUTED, WARNING, Line, ScrollPane, labelled, wrap
@@ -21,10 +21,10 @@ _TIME = 10  # columns
 class Entries(ScrollPane):
     filter = ""
     trouble_only = False
-    last: Entry | None = None  # at the bottom; None follows the newest
+    last: LogEntry | None = None  # at the bottom; None follows the newest
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[LogEntry]:
         return [
             entry
             for entry in self.frame.page.log or ()
@@ -32,7 +32,7 @@ class Entries(ScrollPane):
             and not (self.trouble_only and entry.level == "info")
         ]
 
-    def _end(self, entries: list[Entry]) -> int:
+    def _end(self, entries: list[LogEntry]) -> int:
         return entries.index(self.last) + 1 if self.last in entries else len(entries)
 
     def move(self, lines: int) -> None:

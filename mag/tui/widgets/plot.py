@@ -14,22 +14,24 @@ _CHANGE = 6  # columns
 _SHORTEST_BAR = 4
 
 
-def _case(columns: Sequence[bench.Column], figures: bench.Row) -> str:
+def _case(columns: Sequence[bench.ResultColumn], figures: bench.Row) -> str:
     """What a row measures, by which it is matched with those of other runs."""
     return _aligned(columns, lambda column: text.one_line(bench.cell(column, figures)))
 
 
-def _aligned(columns: Sequence[bench.Column], word: Callable[[bench.Column], str]) -> str:
+def _aligned(
+    columns: Sequence[bench.ResultColumn], word: Callable[[bench.ResultColumn], str]
+) -> str:
     names = [word(c).ljust(max(4, len(c.title))) for c in columns if c.unit == "text"]
     return " ".join([*names, *(word(c).rjust(7) for c in columns if c.key == "depth")])
 
 
-def _number(figures: bench.Row, column: bench.Column) -> float | None:
+def _number(figures: bench.Row, column: bench.ResultColumn) -> float | None:
     value = figures.get(column.key)
     return value if isinstance(value, int | float) and 0 <= value < float("inf") else None
 
 
-def plot(columns: Sequence[bench.Column], series: Sequence[Series], width: int) -> list[Line]:
+def plot(columns: Sequence[bench.ResultColumn], series: Sequence[Series], width: int) -> list[Line]:
     """A line for each case and run. Changes are against the first run that has the case."""
     cases: dict[str, list[tuple[str, bench.Row]]] = {}
     for letter, rows in series:
@@ -67,7 +69,7 @@ def plot(columns: Sequence[bench.Column], series: Sequence[Series], width: int) 
     return lines
 
 
-def table(columns: Sequence[bench.Column], rows: Sequence[bench.Row]) -> list[Line]:
+def table(columns: Sequence[bench.ResultColumn], rows: Sequence[bench.Row]) -> list[Line]:
     cells = [[text.one_line(bench.cell(column, each)) for column in columns] for each in rows]
     layout = [
         Column(

@@ -1,5 +1,5 @@
 from mag.engine.cache.allocator import Allocator, runs
-from mag.kernels.pool import HostArena, Pool
+from mag.kernels.memory.pool import HostArena, Pool
 
 
 def allocator(capacity):

@@ -4,8 +4,8 @@ import pytest
 
 from mag.engine import Engine, EngineOptions
 from mag.errors import MagError
-from mag.kernels.cpu.backend import CpuBackend
-from mag.kernels.executor import Executor
+from mag.kernels.backends.cpu.backend import CpuBackend
+from mag.kernels.runtime.executor import Executor
 from mag.library import LocalModel
 from tests.support import drafters
 from tests.support.engines import ask, inside, runner_of, send_together, settle, until, words

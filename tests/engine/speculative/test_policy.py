@@ -10,8 +10,8 @@ from mag.engine.speculative import speculator
 from mag.engine.speculative.drafter import Drafter
 from mag.engine.speculative.policy import Offer, best_plan
 from mag.engine.speculative.speculator import Speculator
-from mag.kernels.graph import Graph, Shape
-from mag.kernels.ops import GatherRow, Value
+from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops import GatherRow, Value
 
 
 class Simulation(Drafter):

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from mag.kernels.cpu.backend import CpuBackend
+from mag.kernels.backends.cpu.backend import CpuBackend
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from mag.errors import MagError
-from mag.kernels.cpu import build
-from mag.kernels.cpu.backend import CpuBackend
+from mag.kernels.backends.cpu import build
+from mag.kernels.backends.cpu.backend import CpuBackend
 
 PLAIN = build.INSTRUCTION_SETS["plain"]
 
@@ -31,7 +31,7 @@ def compiler(tmp_path, monkeypatch):
 
 def test_two_processes_compile_once(compiler):
     code = (
-        "import ctypes; from mag.kernels.cpu.build import *;"
+        "import ctypes; from mag.kernels.backends.cpu.build import *;"
         "ctypes.CDLL(build(INSTRUCTION_SETS['plain'])).mag_run"
     )
     root = build.SOURCES.parents[3]

@@ -5,9 +5,9 @@ import os
 import pytest
 
 from mag import paths
-from mag.kernels import ops
-from mag.kernels.control import Sampling
-from mag.kernels.executor import Executor, Row, Split, stand_ins
+from mag.kernels.ir import ops
+from mag.kernels.ir.control import Sampling
+from mag.kernels.runtime.executor import Executor, Row, Split, stand_ins
 from tests.support.steps import GRAPH, TEXT
 
 LAYERS = [op for op in GRAPH.ops if isinstance(op, ops.Experts)]
@@ -38,7 +38,7 @@ def load(backends, tmp_path, monkeypatch):
     monkeypatch.setenv("MAG_HOME", str(tmp_path))
 
     def load():
-        split = Split(spills={0: backends().spill(LAYERS, "a model")})
+        split = Split(expert_caches={0: backends().expert_cache(LAYERS, "a model")})
         options = {"kv": "f16", "context": 64, "slots": 1, "split": split}
         executor = Executor(backends(), GRAPH, stand_ins(GRAPH), **options)
         executor.load()

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mag.kernels.cpu.build import INSTRUCTION_SETS, LAYOUTS, SOURCES, flags
+from mag.kernels.backends.cpu.build import INSTRUCTION_SETS, LAYOUTS, SOURCES, flags
 
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 pytestmark = pytest.mark.skipif(

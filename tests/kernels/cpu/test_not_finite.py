@@ -2,7 +2,7 @@
 
 import pytest
 
-from mag.kernels.cpu.build import runnable
+from mag.kernels.backends.cpu.build import runnable
 from tests.support import not_finite
 
 

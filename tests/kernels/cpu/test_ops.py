@@ -2,11 +2,11 @@
 
 import pytest
 
-from mag.kernels import ops
+from mag.kernels.backends.cpu.build import runnable
 from mag.kernels.checks.cases import CASES, rig_for, scripts
 from mag.kernels.checks.limits import limit
-from mag.kernels.cpu.build import runnable
-from mag.kernels.weights import Weight
+from mag.kernels.ir import ops
+from mag.kernels.ir.weights import Weight
 
 
 def rounds_activations(case):
@@ -29,10 +29,12 @@ def exact(case):
 def worst_error(backend, case, every_candidate):
     errors = []
     for shape, counts in scripts(backend, case):
-        rig = rig_for(backend, case, shape, counts)
+        harness = rig_for(backend, case, shape, counts)
         configs = backend.candidates(case.op, shape, case.kv)
-        errors += [rig.error(config) for config in (configs if every_candidate else configs[:1])]
-        rig.close()
+        errors += [
+            harness.error(config) for config in (configs if every_candidate else configs[:1])
+        ]
+        harness.close()
     return max(errors)
 
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from mag.kernels import ops
-from mag.kernels.cpu import packing
-from mag.kernels.cpu.build import runnable
-from mag.kernels.executor import Executor, Row, load_weights
-from mag.kernels.graph import Graph
-from mag.kernels.ops.examples import matrix, wide
-from mag.kernels.planes import Planes, held
-from mag.kernels.weights import F32, IQ3_S, IQ4_NL, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS
+from mag.kernels.backends.cpu import packing
+from mag.kernels.backends.cpu.build import runnable
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Graph
+from mag.kernels.ir.ops.examples import matrix, wide
+from mag.kernels.ir.quantized_tensor import QuantizedTensor, held
+from mag.kernels.ir.weights import F32, IQ3_S, IQ4_NL, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS
+from mag.kernels.runtime.executor import Executor, Row, load_weights
 
 
 def run(backend, *steps):
@@ -53,10 +53,10 @@ def test_the_largest_codes_do_not_overflow(backends, instruction_set, layout):
         2, 256 // layout.group, dtype=torch.int8 if layout.two_level else torch.half
     )
     upper = torch.ones(2, 1, dtype=torch.half) if layout.two_level else None
-    weight = held("weight", Planes(layout, codes, scales, None, upper))
+    weight = held("weight", QuantizedTensor(layout, codes, scales, None, upper))
     uneven = 0.1 + torch.rand(30, 256, generator=torch.Generator().manual_seed(0))
     x = torch.cat([torch.ones(1, 256), -torch.ones(1, 256), uneven, -uneven])
-    embed = ops.Embedding(wide(256), held("x", Planes(F32, x)))
+    embed = ops.Embedding(wide(256), held("x", QuantizedTensor(F32, x)))
     got = run(backends(instruction_set), embed, ops.Linear(embed.out, (ops.GEMM(wide(2), weight),)))
     want = x @ whole(weight).T
     torch.testing.assert_close(got[:2], want[:2], rtol=1e-5, atol=0)  # these round exactly
@@ -72,5 +72,5 @@ def test_a_row_s_product_does_not_depend_on_how_many_there_are(backends, instruc
     steps, backend = (linear, ops.Concat(wide(24 * len(parts)), parts)), backends(instruction_set)
     together = run(backend, embed, *steps)
     for count in (1, 2):
-        first = held("x", Planes(F32, whole(x)[:count]))
+        first = held("x", QuantizedTensor(F32, whole(x)[:count]))
         assert run(backend, ops.Embedding(embed.out, first), *steps).equal(together[:count])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mag.kernels.cpu.build import runnable
+from mag.kernels.backends.cpu.build import runnable
 from tests.support import sampler
 
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from mag.kernels import ops, reference
-from mag.kernels.control import TENTATIVE_TOKENS
-from mag.kernels.cpu.build import runnable
-from mag.kernels.executor import Row
-from mag.kernels.graph import Shape, Tracer
-from mag.kernels.ops.examples import matrix
-from mag.kernels.ops.norm import random_norm
-from mag.kernels.weights import Q8
+from mag.kernels.backends.cpu.build import runnable
+from mag.kernels.ir import ops, reference
+from mag.kernels.ir.control import TENTATIVE_TOKENS
+from mag.kernels.ir.graph import Shape, Tracer
+from mag.kernels.ir.ops.examples import matrix
+from mag.kernels.ir.ops.norm import random_norm
+from mag.kernels.ir.weights import Q8
+from mag.kernels.runtime.executor import Row
 from tests.support.steps import (
     GRAPH,
     GRAPHS,
@@ -31,7 +31,7 @@ from tests.support.steps import (
 @pytest.mark.parametrize(("activations", "bound"), [("f16", 2e-3), ("auto", 0.05)])
 def test_a_model_matches_the_reference(backends, kv, activations, bound):
     got = read(executor_on(backends(activations=activations), kv), TEXT[:150], 64)
-    want = reference.Session(kv).forward(GRAPH, TEXT[:150])
+    want = reference.ReferenceSession(kv).forward(GRAPH, TEXT[:150])
     # The median, since rounding may send a token to another expert.
     assert got.isfinite().all() and errors(got, want).median() < bound
 

@@ -17,6 +17,6 @@ def traced_but_not_fused():
 @pytest.fixture(scope="session")
 def backend(traced_but_not_fused):
     """Its steps are compiled, as on a Mac. Its numbers are float32, so that bounds are tight."""
-    from mag.kernels.mlx.backend import MlxBackend
+    from mag.kernels.backends.mlx.backend import MlxBackend
 
     return MlxBackend(dtype=mx.float32, compiled=True)

@@ -9,7 +9,7 @@ from tests.engine.drafting import test_exactness, test_learned
 from tests.engine.drafting.test_learned import guesses, start  # noqa: F401
 
 from mag.engine.commands import Unload
-from mag.kernels.mlx.backend import MlxBackend
+from mag.kernels.backends.mlx.backend import MlxBackend
 from tests.engine import test_generation, test_prefixes, test_tiers
 from tests.engine.conftest import eager, local_model, serve, store_folder  # noqa: F401
 from tests.support.engines import ask, inside, state_of, until, words

@@ -26,7 +26,7 @@ for name in names:
     importlib.import_module(name)
 
 from mag.hardware import usable_threads
-from mag.kernels.select import open_backend
+from mag.kernels.backends.select import open_backend
 print(open_backend().name, usable_threads() > 0)
 """
 

@@ -10,14 +10,14 @@ import pytest
 import typer
 
 from mag.cli import doctor
-from mag.kernels import ops, reference
+from mag.kernels.backends.mlx import metal
+from mag.kernels.backends.mlx.backend import MlxBackend
 from mag.kernels.checks import verdicts
 from mag.kernels.checks.cases import CASES, rig_for
-from mag.kernels.executor import Row, task_key
-from mag.kernels.graph import Shape
-from mag.kernels.mlx import metal
-from mag.kernels.mlx.backend import MlxBackend
-from mag.kernels.tuner import Tuner
+from mag.kernels.ir import ops, reference
+from mag.kernels.ir.graph import Shape
+from mag.kernels.runtime.executor import Row, task_key
+from mag.kernels.tuner.search import Tuner
 from tests.kernels.mlx import shim
 from tests.support.steps import GRAPHS, TEXT, errors, executor_on, read
 
@@ -58,8 +58,8 @@ def test_a_kernel_matches_its_reference(define, name, choice, scripts):
     backend, case = backend_with(define), CASES[name]
     for shape, counts in scripts:
         config = backend.candidates(case.op, shape, case.kv)[choice]
-        with closing(rig_for(backend, case, shape, counts)) as rig:
-            assert config and rig.error(config) < (1e-3 if "attention" in name else 1e-5)
+        with closing(rig_for(backend, case, shape, counts)) as harness:
+            assert config and harness.error(config) < (1e-3 if "attention" in name else 1e-5)
 
 
 def tuned(backend):
@@ -78,7 +78,7 @@ def worst_of_queued_steps(executor):
         executor.forward([Row(0, [token])])
         flights.append(executor.logits()[0].clone())
         executor.sample()
-    want = reference.Session("k8v4").forward(GRAPH, TEXT[:67])[61:]
+    want = reference.ReferenceSession("k8v4").forward(GRAPH, TEXT[:67])[61:]
     return max(errors(got, each) for got, each in zip(flights, want, strict=True))
 
 
@@ -120,7 +120,7 @@ def test_the_doctor_runs_every_candidate_and_names_a_wrong_one(define, monkeypat
         return call
 
     backend, case = backend_with(spoilt), CASES["scan"]
-    monkeypatch.setattr("mag.kernels.select.open_backend", lambda *_: backend)
+    monkeypatch.setattr("mag.kernels.backends.select.open_backend", lambda *_: backend)
     monkeypatch.setattr(verdicts, "CASES", {"scan": case})
     monkeypatch.setattr(verdicts, "scripts", lambda *_: [DECODE])
     with pytest.raises(typer.Exit) as ended:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mag.formats import open_checkpoint
-from mag.kernels.mlx.backend import MlxBackend
+from mag.kernels.backends.mlx.backend import MlxBackend
 from mag.models import trace
 from tests.support.logits import Loaded, mean_kl, prose_tokens, reference_logits
 from tests.support.models import FAMILIES, SMOLLM, real_model, realistic_routing, tiny_model

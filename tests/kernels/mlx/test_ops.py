@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from mag.kernels import ops
-from mag.kernels import weights as layouts
+from mag.kernels.backends.mlx.backend import MlxBackend
+from mag.kernels.backends.mlx.matrices import pack
+from mag.kernels.backends.mlx.records import sides
+from mag.kernels.backends.mlx.sizes import bits_per_weight
 from mag.kernels.checks.cases import CASES, rig_for, scripts
 from mag.kernels.checks.limits import limit
-from mag.kernels.mlx.backend import MlxBackend
-from mag.kernels.mlx.matrices import pack
-from mag.kernels.mlx.records import sides
-from mag.kernels.mlx.sizes import bits_per_weight
-from mag.kernels.ops.examples import matrix
-from mag.kernels.planes import Planes, held, quantise
+from mag.kernels.ir import ops
+from mag.kernels.ir import weights as layouts
+from mag.kernels.ir.ops.examples import matrix
+from mag.kernels.ir.quantized_tensor import QuantizedTensor, held, quantise
 
 WIDENED = layouts.Q3_K, layouts.Q6_K, layouts.NVFP4  # the last only with scales beyond its own
 
@@ -25,8 +25,8 @@ WIDENED = layouts.Q3_K, layouts.Q6_K, layouts.NVFP4  # the last only with scales
 def worst_error(backend, case, chosen=slice(None)):
     errors = []
     for shape, counts in scripts(backend, case)[chosen]:
-        with closing(rig_for(backend, case, shape, counts)) as rig:
-            errors.append(rig.error({}))
+        with closing(rig_for(backend, case, shape, counts)) as harness:
+            errors.append(harness.error({}))
     return max(errors)
 
 
@@ -88,7 +88,7 @@ def test_four_bit_floats_keep_their_own_mode(layout):
 def test_larger_groups_are_found_again():
     planes = matrix(layouts.Q4_MIN, 9, 256).read(0, 9, torch.device("cpu"))
     twice = (plane[:, :4].repeat_interleave(2, -1) for plane in (planes.scales, planes.minimums))
-    weight = held("matrix", Planes(planes.layout, planes.codes, *twice))
+    weight = held("matrix", QuantizedTensor(planes.layout, planes.codes, *twice))
     packed, got = unpacked(weight)
     assert packed.nbytes * 8 / weight.size == 4.5 and got.equal(numbers(weight))
 

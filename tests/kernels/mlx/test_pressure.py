@@ -7,8 +7,8 @@ import pytest
 
 from mag.engine import InvalidRequestError
 from mag.engine.commands import Release
-from mag.kernels.control import PAGE_TOKENS
-from mag.kernels.mlx.backend import MlxBackend
+from mag.kernels.backends.mlx.backend import MlxBackend
+from mag.kernels.ir.control import PAGE_TOKENS
 from tests.engine import test_pressure
 from tests.engine.conftest import cramped, local_model, serve, store_folder  # noqa: F401
 from tests.engine.test_pressure import held  # noqa: F401

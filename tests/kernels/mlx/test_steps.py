@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from mag.errors import MagError, OutOfMemoryError
-from mag.kernels import reference
-from mag.kernels.control import PAGE_TOKENS, Sampling
-from mag.kernels.executor import Guest, Row, Split, load_weights
-from mag.kernels.graph import Draft, Tracer
-from mag.kernels.mlx.pools import bucket
-from mag.kernels.ops.examples import frequencies
-from mag.kernels.select import executor_for
+from mag.kernels.backends.mlx.pools import bucket
+from mag.kernels.backends.select import executor_for
+from mag.kernels.ir import reference
+from mag.kernels.ir.control import PAGE_TOKENS, Sampling
+from mag.kernels.ir.graph import Draft, Tracer
+from mag.kernels.ir.ops.examples import frequencies
+from mag.kernels.runtime.executor import Guest, Row, Split, load_weights
 from tests.support import sampler, steps
 from tests.support.steps import GRAPH, GRAPHS, GREEDY, TEXT, errors, read, step
 
@@ -40,7 +40,7 @@ def pools_full_of_nans(monkeypatch):
 def test_a_model_matches_the_reference(backend, kv):
     graph = GRAPHS["windowed"]
     got = read(steps.executor_on(backend, kv, graph=graph), TEXT[:300], 64)
-    assert errors(got, reference.Session(kv).forward(graph, TEXT[:300])).median() < 2e-3
+    assert errors(got, reference.ReferenceSession(kv).forward(graph, TEXT[:300])).median() < 2e-3
 
 
 def test_long_and_short_steps_may_alternate(backend):
@@ -101,13 +101,13 @@ def test_a_drafter_reads_the_past_and_runs_ahead(backend):
         picks.append(t.argmax(x))
     draft = Draft(tuple(t.ops), (7,), tuple(picks))
     executor = steps.executor_on(backend, graph=replace(graph, drafts=(draft,)))
-    oracle = reference.Session()
+    oracle = reference.ReferenceSession()
     read(executor, TEXT[:127], 127, slot=1)
     oracle.forward(graph, TEXT[:127])
     want = oracle.step(t.ops, {}, [7], tentative=True)
     assert executor.draft([1], draft) == [[int(want[pick]) for pick in picks]]
     program = executor.program(t.ops, executor.drafting(1, draft), [x], {})
-    got = executor.pipeline.forward(program, [Row(1, [7])]).arrays["kept"][0]
+    got = executor.queue.forward(program, [Row(1, [7])]).arrays["kept"][0]
     assert errors(torch.from_numpy(np.array(got[0])), want[x]).max() < 1e-3
 
 

@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 @pytest.fixture(scope="session")
 def gpu():
-    from mag.kernels.triton.backend import TritonBackend
+    from mag.kernels.backends.triton.backend import TritonBackend
 
     backend = TritonBackend(0)
     yield backend

@@ -2,14 +2,14 @@
 
 import pytest
 
-from mag.kernels import ops
+from mag.kernels.backends.triton.gemm.bands import spread, unrolled
 from mag.kernels.checks.cases import CASES, rig_for
-from mag.kernels.graph import Shape
-from mag.kernels.ops import GEMM, Case, Value
-from mag.kernels.ops.examples import matrix, wide
-from mag.kernels.ops.norm import random_norm
-from mag.kernels.triton.bands import spread, unrolled
-from mag.kernels.weights import F32, IQ4_XS, Q4, Q5, Q8
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.ops import GEMM, Case, Value
+from mag.kernels.ir.ops.examples import matrix, wide
+from mag.kernels.ir.ops.norm import random_norm
+from mag.kernels.ir.weights import F32, IQ4_XS, Q4, Q5, Q8
 
 ALIKE = ops.Linear(
     Value(128),

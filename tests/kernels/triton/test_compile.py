@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-import mag.kernels.triton
+import mag.kernels.backends.triton
 from mag.errors import MagError
 from mag.hardware import usable_threads
-from mag.kernels import ops
+from mag.kernels.backends.triton.driver.compiler import Compiler
 from mag.kernels.checks.cases import CASES
-from mag.kernels.executor import Executor, stand_ins
-from mag.kernels.graph import Graph, Shape
-from mag.kernels.ops.examples import wide
-from mag.kernels.triton.compiler import Compiler
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops.examples import wide
+from mag.kernels.runtime.executor import Executor, stand_ins
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
 DECODE, VERIFY, PREFILL = Shape(1, 1), Shape(1, 8, True, True), Shape(1, 1024)
@@ -31,8 +31,8 @@ STEPS = {
 
 def kernel_names():
     """Everything that the backend's source launches for an op that is wholly on the card."""
-    folder = Path(mag.kernels.triton.__file__).parent
-    sources = set(folder.glob("*.py")) - {folder / "streaming.py"}
+    folder = Path(mag.kernels.backends.triton.__file__).parent
+    sources = set(folder.rglob("*.py")) - {folder / "moe" / "offload.py"}
     return {
         name for path in sources for name in re.findall(r"\.launch\(\s*(\w+),", path.read_text())
     }

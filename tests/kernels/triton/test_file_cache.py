@@ -4,11 +4,11 @@ import pytest
 import triton
 from triton.runtime.build import compile_module_from_src
 
-from mag.kernels import ops
-from mag.kernels.executor import Executor
-from mag.kernels.graph import Graph, Shape
-from mag.kernels.ops.examples import wide
-from mag.kernels.triton.compiler import Compiler
+from mag.kernels.backends.triton.driver.compiler import Compiler
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops.examples import wide
+from mag.kernels.runtime.executor import Executor
 from tests.support.triton import CARDS, Interpreted
 
 MODULE = """

@@ -5,14 +5,14 @@ from contextlib import closing
 import pytest
 import torch
 
-from mag.kernels import ops, reference
+from mag.kernels.backends.triton.backend import TritonBackend
 from mag.kernels.checks.cases import CASES, rig_for, scripts
 from mag.kernels.checks.verdicts import verdicts
-from mag.kernels.graph import Shape
-from mag.kernels.ops import Case
-from mag.kernels.pool import Pool
-from mag.kernels.triton.backend import TritonBackend
-from mag.kernels.weights import Q4_K, Q5_K, Q8
+from mag.kernels.ir import ops, reference
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.ops import Case
+from mag.kernels.ir.weights import Q4_K, Q5_K, Q8
+from mag.kernels.memory.pool import Pool
 from tests.support import sampler, steps
 from tests.support.triton import FULL_SIZE, bound_for, check_picking
 
@@ -24,11 +24,11 @@ ATTENTION = [name for name, case in CASES.items() if isinstance(case.op, ops.Att
 def check_every_candidate(gpu, case, plan):
     trials = []
     for shape, counts in plan:
-        rig = rig_for(gpu, case, shape, counts)
-        trials += [(rig, config) for config in gpu.candidates(case.op, shape, case.kv)]
-    for rig, config in trials:
-        gpu.compile(rig.launches(config))
-    errors = [(rig.error(config), rig.shape, config) for rig, config in trials]
+        harness = rig_for(gpu, case, shape, counts)
+        trials += [(harness, config) for config in gpu.candidates(case.op, shape, case.kv)]
+    for harness, config in trials:
+        gpu.compile(harness.launches(config))
+    errors = [(harness.error(config), harness.shape, config) for harness, config in trials]
     assert [trial for trial in errors if not trial[0] < bound_for(case)] == []
 
 
@@ -56,17 +56,17 @@ def test_long_loops_on_a_full_card_match_the_reference(gpu, kind):
 @pytest.mark.parametrize("name", ATTENTION)
 def test_decoding_attends_over_many_pages(gpu, name):
     case, shape = CASES[name], Shape(1, 1)
-    rig = rig_for(gpu, case, shape, [[1]] * 300)
+    harness = rig_for(gpu, case, shape, [[1]] * 300)
     config = {**gpu.candidates(case.op, shape, case.kv)[0], "waves": 0}  # so that a program loops
-    assert rig.error(config) < bound_for(case)
+    assert harness.error(config) < bound_for(case)
 
 
 @pytest.mark.parametrize("name", ATTENTION)
 def test_verifying_attends_over_many_pages(gpu, name):
     case, shape = CASES[name], Shape(1, 16, True, True)
-    rig = rig_for(gpu, case, shape, [[16], [5]] * 20)
+    harness = rig_for(gpu, case, shape, [[16], [5]] * 20)
     config = {**gpu.candidates(case.op, shape, case.kv)[0], "waves": 0}
-    assert rig.error(config) < bound_for(case)
+    assert harness.error(config) < bound_for(case)
 
 
 @pytest.mark.parametrize("name", FULL_SIZE)
@@ -113,7 +113,7 @@ def test_a_model_matches_the_reference(gpu, kv, bound, chunk, fused):
     if not fused:
         executor.fusions[executor.shape_for(1, chunk, True)] = frozenset()
     got = steps.read(executor, steps.TEXT[:600], chunk)
-    want = reference.Session(kv).forward(steps.GRAPH, steps.TEXT[:600])
+    want = reference.ReferenceSession(kv).forward(steps.GRAPH, steps.TEXT[:600])
     # The median, since rounding may send a token to another expert.
     assert got.isfinite().all() and steps.errors(got, want).median() < bound
 

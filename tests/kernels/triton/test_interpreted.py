@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from mag.kernels import ops, reference
 from mag.kernels.checks.cases import CASES, rig_for, scripts
-from mag.kernels.graph import Shape
+from mag.kernels.ir import ops, reference
+from mag.kernels.ir.graph import Shape
 from tests.support import sampler, steps
 from tests.support.triton import bound_for, check_picking, check_rolling_back
 
@@ -94,7 +94,9 @@ def test_a_model_matches_the_reference(interpreter):
     executor = steps.executor_on(interpreter, "k8v8")
     prefilled = steps.read(executor, steps.TEXT[:20], 20)
     got = torch.cat([prefilled, steps.read(executor, steps.TEXT[20:21], 1)])
-    errors = steps.errors(got, reference.Session("k8v8").forward(steps.GRAPH, steps.TEXT[:21]))
+    errors = steps.errors(
+        got, reference.ReferenceSession("k8v8").forward(steps.GRAPH, steps.TEXT[:21])
+    )
     assert errors.median() < 5e-3 and errors[-1] < 5e-3
 
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from mag.errors import MagError, OutOfMemoryError
-from mag.kernels.cpu.build import find_compiler
-from mag.kernels.triton.backend import TritonBackend
-from mag.kernels.triton.rocm import HipMemory
+from mag.kernels.backends.cpu.build import find_compiler
+from mag.kernels.backends.triton.backend import TritonBackend
+from mag.kernels.backends.triton.driver.rocm import HipMemory
 
 FAR, GRANULE = 0x7F12_3400_0000, 2 << 20
 SOURCE = f"""
@@ -61,6 +61,6 @@ def test_ranges_are_reserved_and_backed_and_failures_are_named(tmp_path):
 )
 def test_unified_memory_is_free_only_as_far_as_the_host_s_is(monkeypatch, unified, gfx, ram, free):
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda device: (40, 128))
-    monkeypatch.setattr("mag.kernels.triton.backend.available_memory", lambda: ram)
+    monkeypatch.setattr("mag.kernels.backends.triton.backend.available_memory", lambda: ram)
     backend = SimpleNamespace(device=0, unified=unified, card=SimpleNamespace(gfx=gfx))
     assert TritonBackend.free_bytes(backend) == free

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from mag.errors import OutOfMemoryError
+from mag.kernels.backends.triton.backend import TritonBackend
+from mag.kernels.backends.triton.driver.memory import arena_fault
+from mag.kernels.backends.triton.driver.rocm import HipMemory
 from mag.kernels.checks.cases import CASES, rig_for
 from mag.kernels.checks.verdicts import verdicts
-from mag.kernels.graph import Shape
-from mag.kernels.pool import HostArena
-from mag.kernels.slabs import SlabPool, Slabs
-from mag.kernels.triton.backend import TritonBackend
-from mag.kernels.triton.driver import arena_fault
-from mag.kernels.triton.rocm import HipMemory
+from mag.kernels.ir.graph import Shape
+from mag.kernels.memory.pool import HostArena
+from mag.kernels.memory.slabs import SlabPool, Slabs
 from tests.engine import test_tiers
 from tests.engine.conftest import local_model, serve, store_folder  # noqa: F401
 from tests.kernels.triton import test_streaming
@@ -61,23 +61,30 @@ def test_interpreted_attention_finds_pages_below_the_pool_s_address(interpreter,
 
     monkeypatch.setattr(backend.slabs, "take", downwards)
     shape = Shape(2, 1)
-    with closing(rig_for(backend, case, shape, [[1, 1], [1, 1]])) as rig:
-        assert rig.error(backend.candidates(case.op, shape, case.kv)[0]) < bound_for(case)
-        assert rig._executor.tables.pages.min() < 0
+    with closing(rig_for(backend, case, shape, [[1, 1], [1, 1]])) as harness:
+        assert harness.error(backend.candidates(case.op, shape, case.kv)[0]) < bound_for(case)
+        assert harness._executor.tables.pages.min() < 0
 
 
 def test_interpreted_experts_stream_through_slabs(interpreter):
     backend = Interpreted()
     backend.slabs = Slabs(CPU, "a test", granule=1024)
-    resident, streamed = (test_streaming.executor_on(backend, spills) for spills in (False, True))
+    resident, streamed = (
+        test_streaming.executor_on(backend, expert_caches) for expert_caches in (False, True)
+    )
     resident.load()
     streamed.load()
-    spill, expected = streamed.home.spill, test_streaming.logits(resident, [3])
-    spill.keep(test_streaming.EXPERTS)
-    spill._stamps[:, : spill.least_slots] = 1  # so that experts go to slabs of their own
+    expert_cache, expected = streamed.home.expert_cache, test_streaming.logits(resident, [3])
+    expert_cache.keep(test_streaming.EXPERTS)
+    expert_cache._stamps[:, : expert_cache.least_slots] = (
+        1  # so that experts go to slabs of their own
+    )
     for _ in range(2):
         assert test_streaming.logits(streamed, [3]).equal(expected)
-    assert spill.counts()[0] > 0 and spill._residents[:, spill.least_slots :].max() >= 0
+    assert (
+        expert_cache.counts()[0] > 0
+        and expert_cache._residents[:, expert_cache.least_slots :].max() >= 0
+    )
 
 
 @pytest.mark.gpu

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from mag.kernels import ops
-from mag.kernels.control import Sampling
-from mag.kernels.executor import Executor, Row, Split, stand_ins
-from mag.kernels.graph import Shape, Tracer
-from mag.kernels.ops.examples import matrix
-from mag.kernels.ops.norm import random_norm
-from mag.kernels.triton.compiler import Compiler
-from mag.kernels.weights import F16, F32, Q4, Q5, Q8
+from mag.kernels.backends.triton.driver.compiler import Compiler
+from mag.kernels.ir import ops
+from mag.kernels.ir.control import Sampling
+from mag.kernels.ir.graph import Shape, Tracer
+from mag.kernels.ir.ops.examples import matrix
+from mag.kernels.ir.ops.norm import random_norm
+from mag.kernels.ir.weights import F16, F32, Q4, Q5, Q8
+from mag.kernels.runtime.executor import Executor, Row, Split, stand_ins
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
 EXPERTS, ACTIVE = 8, 2
@@ -33,7 +33,7 @@ LAYERS = [op for op in GRAPH.ops if isinstance(op, ops.Experts)]
 
 
 def executor_on(backend, streamed):
-    split = Split(spills={0: backend.spill(LAYERS, "")}) if streamed else None
+    split = Split(expert_caches={0: backend.expert_cache(LAYERS, "")}) if streamed else None
     return Executor(backend, GRAPH, stand_ins(GRAPH), kv="f16", context=128, slots=1, split=split)
 
 
@@ -52,26 +52,28 @@ def test_any_cache_gives_the_resident_logits(backend):
     resident, streamed = executor_on(backend, False), executor_on(backend, True)
     resident.load()
     streamed.load()
-    spill, short, long = streamed.home.spill, [3, 9, 30], list(range(40))
-    assert spill.least_slots < EXPERTS
+    expert_cache, short, long = streamed.home.expert_cache, [3, 9, 30], list(range(40))
+    assert expert_cache.least_slots < EXPERTS
     expected = {tuple(t): logits(resident, t) for t in ([3], [9], short, long)}
 
     def misses(tokens):
-        before = spill.counts()[1]
+        before = expert_cache.counts()[1]
         assert torch.equal(logits(streamed, tokens), expected[tuple(tokens)])
-        return spill.counts()[1] - before
+        return expert_cache.counts()[1] - before
 
     every = len(LAYERS) * ACTIVE
-    spill.keep(EXPERTS)
+    expert_cache.keep(EXPERTS)
     assert (misses([3]), misses([3])) == (every, 0)
     assert 0 < misses([9]) <= every and misses([3]) == 0
     assert misses(short) == 0  # it is not counted, and admits nothing
-    spill._residents[:], spill._places[:] = -1, spill._at_home
-    spill._stamps[:, : spill.least_slots] = 1  # so that the next experts go above the stages
+    expert_cache._residents[:], expert_cache._places[:] = -1, expert_cache._at_home
+    expert_cache._stamps[:, : expert_cache.least_slots] = (
+        1  # so that the next experts go above the stages
+    )
     assert misses([3]) == every and misses(long) == 0 and misses([3]) < every
-    spill.keep(1)
+    expert_cache.keep(1)
     assert misses([9]) >= every / 2 and misses([9]) == every / 2
-    spill.keep(0)
+    expert_cache.keep(0)
     assert misses([9]) == every
 
 

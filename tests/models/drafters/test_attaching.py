@@ -10,11 +10,11 @@ import pytest
 
 from mag.errors import MagError
 from mag.formats import open_checkpoint
-from mag.kernels import ops
-from mag.kernels.cost import step_cost
-from mag.kernels.executor import Executor, stand_ins
-from mag.kernels.graph import Shape
-from mag.kernels.reference import Session
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.reference import ReferenceSession
+from mag.kernels.planning.cost import step_cost
+from mag.kernels.runtime.executor import Executor, stand_ins
 from mag.models import drafters, trace
 from tests.support.convert import write_gguf
 from tests.support.drafters import (
@@ -111,7 +111,7 @@ def test_the_upkeep_of_an_mtp_head_runs_no_attention_and_no_experts(pairs):
 
 
 def guessed_logits(graph):
-    session, draft = Session(), graph.drafts[-1]
+    session, draft = ReferenceSession(), graph.drafts[-1]
     session.forward(graph, list(b"Some text"))
     values = session.step(draft.ops, {}, [65, *draft.tokens[1:]], tentative=True)
     return values[next(op for op in reversed(draft.ops) if isinstance(op, ops.Argmax)).logits]

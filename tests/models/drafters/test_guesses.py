@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from mag.formats import open_checkpoint
-from mag.kernels import ops
-from mag.kernels.control import NOTHING, PREVIOUS
-from mag.kernels.executor import Row
-from mag.kernels.select import open_backend
+from mag.kernels.backends.select import open_backend
+from mag.kernels.ir import ops
+from mag.kernels.ir.control import NOTHING, PREVIOUS
+from mag.kernels.runtime.executor import Row
 from mag.models import drafters, trace
 from tests.support.drafter_oracles import oracle_of
 from tests.support.drafters import PAIRS

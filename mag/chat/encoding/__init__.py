@@ -1,0 +1,1 @@
+"""Rendered prompts to tokens, at the cost of the new ones only."""

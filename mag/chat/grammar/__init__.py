@@ -1,0 +1,1 @@
+"""JSON schemas and clients' grammars, compiled for llguidance."""

@@ -1,0 +1,1 @@
+"""Chat templates: rendering them safely, and fitting any history to one."""

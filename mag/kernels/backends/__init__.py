@@ -1,0 +1,1 @@
+"""A folder for each backend, and `select`, which alone knows their names."""

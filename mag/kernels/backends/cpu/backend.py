@@ -1,0 +1,93 @@
+"""The CPU backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+
+import torch
+
+from mag.errors import MagError
+from mag.hardware import usable_threads
+from mag.hardware.cpu import describe_cpu
+from mag.kernels.backends.cpu import packing
+from mag.kernels.backends.cpu.build import INSTRUCTION_SETS, runnable
+from mag.kernels.backends.cpu.builder import Builder
+from mag.kernels.backends.cpu.native import Native
+from mag.kernels.backends.cpu.records import Record
+from mag.kernels.backends.cpu.registry import CANDIDATES, LOWERINGS
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.weights import KvType, Weight
+from mag.kernels.memory.pool import Arena, HostArena
+from mag.kernels.runtime.backend import Activations, Backend, Config, Program, StepFrame
+
+
+class CpuBackend(Backend[Record]):
+    """Kernels skip padding rows, so a few sizes of step serve for all."""
+
+    name = "cpu"
+    device = torch.device("cpu")
+    half = torch.float32
+    session_buckets = (1, 4, 16, 64)
+    token_buckets = (16, 64, 256)
+    verify_buckets = (4, 16)
+
+    def __init__(
+        self,
+        activations: Activations = "auto",
+        *,
+        instruction_set: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        """By default, this CPU's fastest instruction set and all the threads that mag may use."""
+        offered = runnable()
+        if instruction_set and instruction_set not in offered:
+            raise MagError(f"this CPU runs {', '.join(offered)}, but not {instruction_set!r}")
+        self.activations = activations
+        self._native = Native(
+            INSTRUCTION_SETS[instruction_set or offered[0]], threads or usable_threads()
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        kernels, threads = self._native.path.stem, self._native.threads
+        return f"{_cpu_name()}, {threads} threads, {kernels}, {self.activations} activations"
+
+    def arena(self, size: int) -> Arena:
+        return HostArena(size)
+
+    def pack(self, weight: Weight) -> torch.Tensor:
+        return packing.pack(weight, self._native)
+
+    def page_bytes(self, kv_cache: ops.KVCache, kv: KvType) -> int:
+        return kv_cache.heads * sum(packing.head_bytes(kv_cache, kv))
+
+    def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
+        return CANDIDATES[op](op, shape)
+
+    def lower(self, op: ops.Op, frame: StepFrame, config: Config) -> list[Record]:
+        native, rounds = self._native, self.activations != "f16"
+        return LOWERINGS[op](Builder(op, frame, config, native.isa, native.threads, rounds), op)
+
+    def rounds_to_8_bits(self, op: ops.Op, kv: KvType) -> bool:
+        weights = op.heavy and any(weight.layout.quantised for weight in op.find(Weight))
+        keys = kv != "f16" and bool(op.find(ops.KVCache))
+        return self.activations != "f16" and (weights or keys)
+
+    def compile(self, launches: Iterable[Record]) -> list[Future[Any]]:
+        """One library holds every kernel, and it is loaded already."""
+        return []
+
+    def program(self, launches: Sequence[Record]) -> Program:
+        return self._native.program(launches)
+
+    def close(self) -> None:
+        self._native.stop()
+
+
+@cache
+def _cpu_name() -> str:
+    return describe_cpu().name

@@ -1,0 +1,89 @@
+"""The sizes of what `c/layout.c` and `c/pages.c` lay out, and packing a weight."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from operator import itemgetter
+
+import torch
+
+from mag.errors import OutOfMemoryError
+from mag.kernels.backends.cpu.build import LAYOUTS
+from mag.kernels.backends.cpu.native import Native
+from mag.kernels.backends.cpu.records import Record, record
+from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.ir.ops import KVCache
+from mag.kernels.ir.quantized_tensor import QuantizedTensor
+from mag.kernels.ir.weights import KV_LAYOUTS, KvType, Layout, Weight
+
+_PACK_AT_ONCE = 1 << 22  # weights; bounds the memory that packing takes
+_HUGE_PAGE = 2 << 20
+_PLANES = ("codes", "scales", "minimums", "super_scales", "super_minimums")
+
+
+def head_bytes(kv_cache: KVCache, kv: KvType) -> tuple[int, int]:
+    """One head's keys, and its values, in a page."""
+    keys, values = (_bytes(layout, PAGE_TOKENS * kv_cache.head_dim) for layout in KV_LAYOUTS[kv])
+    return keys, values
+
+
+def matrix(
+    layout: Layout, shape: tuple[int, ...], panel: int, address: int | None, rounds: bool
+) -> Record:
+    """With `rounds`, a quantised matrix multiplies activations that are rounded to 8 bits."""
+    return record(
+        "Matrix",
+        data=address,
+        layout=LAYOUTS.index(layout),
+        rows=shape[-2],
+        columns=shape[-1],
+        panel_bytes=_bytes(layout, panel * shape[-1]),
+        rounded=rounds and layout.quantised,
+    )
+
+
+def pack(weight: Weight, native: Native) -> torch.Tensor:
+    """Bytes, or [experts, bytes] for a stack. Each matrix is padded to whole panels."""
+    *experts, rows, columns = weight.shape
+    panel = native.isa.panel
+    padded = -(-rows // panel) * panel
+    packed = _allocate(_bytes(weight.layout, math.prod(experts) * padded * columns), weight.name)
+    target = matrix(weight.layout, weight.shape, panel, packed.data_ptr(), False)
+
+    def write(planes: QuantizedTensor, first: int) -> None:
+        planes = planes.map(torch.Tensor.contiguous)
+        sources = {n: p.data_ptr() for n in _PLANES if (p := getattr(planes, n)) is not None}
+        launch = record("Pack", matrix=target, first=first, count=len(planes.codes), **sources)
+        native.program([launch])()
+
+    unit = 1 if experts else panel  # of the first axis
+    step = unit * max(1, _PACK_AT_ONCE // (unit * math.prod(weight.shape[1:])))
+    for start in range(0, weight.shape[0], step):
+        planes = weight.read(start, min(start + step, weight.shape[0]), packed.device)
+        if not experts:
+            write(planes, start)
+        for i in range(len(planes.codes) if experts else 0):
+            write(planes.map(itemgetter(i)), (start + i) * padded)
+    return packed.view(*experts, -1)
+
+
+def _bytes(layout: Layout, numbers: int) -> int:
+    return int(numbers * layout.bits_per_weight) // 8
+
+
+def _allocate(size: int, name: str) -> torch.Tensor:
+    """Large weights get a mapping of their own, in huge pages: streaming them misses no TLB."""
+    if size < _HUGE_PAGE:
+        return torch.empty(size, dtype=torch.uint8)
+    try:
+        memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise OutOfMemoryError(f"no memory for the {size} bytes of {name}: {error}") from error
+    data = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -data.data_ptr() % _HUGE_PAGE
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # the system may have none
+            memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return data[start : start + size]

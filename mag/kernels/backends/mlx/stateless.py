@@ -1,0 +1,166 @@
+"""The ops that keep nothing from one step to the next."""
+
+from __future__ import annotations
+
+import mlx.core as mx
+
+from mag.kernels.backends.mlx.registry import LOWERINGS
+from mag.kernels.backends.mlx.step import MlxStep, activated
+from mag.kernels.ir import ops
+from mag.kernels.ir.weights import Weight
+
+_SORTED_FROM = 64  # routed rows; in order of expert, MLX reads an expert once for all of its rows
+
+
+@LOWERINGS.register(ops.Embedding)
+def _embedding(s: MlxStep, op: ops.Embedding) -> None:
+    ids = s.values[op.ids][..., 0] if op.ids else s.tokens
+    s[op.out] = s.model.weights[op.table].rows(ids) * op.scale
+
+
+@LOWERINGS.register(ops.Norm)
+def _norm(s: MlxStep, op: ops.Norm) -> None:
+    s[op.out] = s.normed(s[op.x], op.norm)
+
+
+@LOWERINGS.register(ops.ActAndMul)
+def _act_and_mul(s: MlxStep, op: ops.ActAndMul) -> None:
+    y = activated(s[op.x], op.activation)
+    s[op.out] = y * s[op.up] if op.up else y
+
+
+@LOWERINGS.register(ops.Softcap)
+def _softcap(s: MlxStep, op: ops.Softcap) -> None:
+    s[op.out] = op.limit * mx.tanh(s[op.x] / op.limit)
+
+
+@LOWERINGS.register(ops.ResidualAdd)
+def _residual_add(s: MlxStep, op: ops.ResidualAdd) -> None:
+    y = _added(s, s.normed(s[op.x], op.norm), op.scale, op.residual, op.gate)
+    s[op.out] = y * s.array(op.gain) if op.gain else y
+
+
+@LOWERINGS.register(ops.Concat)
+def _concat(s: MlxStep, op: ops.Concat) -> None:
+    parts = [s.values[p.x][..., p.first : p.first + p.count] for p in op.parts]
+    s[op.out] = mx.concatenate(parts, -1)
+
+
+@LOWERINGS.register(ops.Experts)
+def _routed_experts(s: MlxStep, op: ops.Experts) -> None:
+    s[op.out] = _added(s, _experts(s, op), op.scale, op.residual)
+
+
+@LOWERINGS.register(ops.DynamicConv)
+def _dynamic_conv(s: MlxStep, op: ops.DynamicConv) -> None:
+    s[op.out] = _blend(s, op)
+
+
+@LOWERINGS.register(ops.GatherRow)
+def _gather_row(s: MlxStep, op: ops.GatherRow) -> None:
+    x = s.values[op.x]
+    row = mx.maximum(s.count - 1, 0) if op.row is None else mx.full_like(s.count, op.row)
+    s[op.out] = x[mx.arange(len(x))[:, None], row]
+
+
+@LOWERINGS.register(ops.Argmax)
+def _argmax(s: MlxStep, op: ops.Argmax) -> None:
+    s[op.out] = _pick(s, op)
+
+
+def wide_matrices(op: ops.Op) -> list[Weight]:
+    """Those whose products are in float32, since they may be beyond float16's range."""
+    if isinstance(op, ops.Experts):
+        return [op.down] if op.out.kind == "float" else []
+    return [gemm.weight for gemm in op.find(ops.GEMM) if gemm.out.kind == "float"]
+
+
+def _added(
+    s: MlxStep, y: mx.array, scale: float, residual: ops.Value | None, gate: ops.Value | None = None
+) -> mx.array:
+    if scale != 1:
+        y = y * scale
+    if gate:
+        y = y * mx.sigmoid(s[gate])
+    return s[residual] + y if residual else y
+
+
+def _times(s: MlxStep, x: mx.array, weight: Weight, bias: Weight | None) -> mx.array:
+    y: mx.array = s.model.weights[weight].times(x)
+    return y + s.array(bias) if bias else y
+
+
+@LOWERINGS.register(ops.Linear)
+def _linear(s: MlxStep, op: ops.Linear) -> None:
+    x = s.normed(s[op.x], op.norm) if op.norm else s.values[op.x]
+    if op.out_normed:
+        s[op.out_normed] = x
+    for p in op.gemms:
+        held = x.astype(s.dtype(p.out))
+        y = _times(s, held, p.weight, p.bias)
+        if p.activation != "linear" or p.up or p.residual or p.scale != 1:
+            y = activated(y.astype(mx.float32), p.activation)
+        if p.up:
+            y = y * _times(s, held, p.up, p.up_bias)
+        s[p.out] = _added(s, y, p.scale, p.residual, p.gate)
+    if op.route:
+        _route(s, op.route)
+
+
+def _best_first(x: mx.array, count: int) -> mx.array:
+    """MLX's sort is stable, so the lower index wins a tie."""
+    return mx.argsort(-x)[..., :count]
+
+
+@LOWERINGS.register(ops.TopKRouter)
+def _route(s: MlxStep, op: ops.TopKRouter) -> None:
+    scores = mx.sigmoid(s[op.logits]) if op.score == "sigmoid" else s[op.logits]
+    ids = _best_first(scores + s.array(op.bias) if op.bias else scores, op.out_ids.width)
+    chosen = mx.take_along_axis(scores, ids, -1)
+    if op.score == "sigmoid":
+        weights = chosen / (chosen.sum(-1, keepdims=True) + op.eps)
+    else:
+        weights = mx.softmax(chosen, -1)
+    weights = mx.where(mx.isnan(scores).any(-1, keepdims=True), mx.nan, weights)
+    s[op.out_ids] = ids
+    s[op.out_weights] = weights * op.scale * (s.array(op.gains)[ids] if op.gains else 1)
+
+
+def _experts(s: MlxStep, op: ops.Experts) -> mx.array:
+    shares = s[op.weights]
+    x = s.values[op.x].astype(s.model.half).reshape(-1, 1, 1, op.x.width)
+    ids = s.values[op.ids].astype(mx.uint32).reshape(-1, op.ids.width)
+    if in_order := ids.size >= _SORTED_FROM:
+        order = mx.argsort(ids.flatten())
+        x, ids = x[order // op.ids.width, 0], ids.flatten()[order]
+
+    def times(x: mx.array, stack: Weight) -> mx.array:
+        y: mx.array = s.model.weights[stack].routed(x, ids, in_order=in_order)
+        return y.astype(mx.float32)
+
+    hidden = activated(times(x, op.gate or op.up), op.activation)
+    if op.gate:
+        hidden = hidden * times(x, op.up)
+    y = times(hidden.astype(s.dtype(op.out)), op.down)
+    if in_order:
+        y = y[mx.argsort(order)]
+    return (y.reshape(*shares.shape, -1) * shares[..., None]).sum(-2)
+
+
+def _blend(s: MlxStep, op: ops.DynamicConv) -> mx.array:
+    x = mx.unflatten(s[op.x], -1, (op.groups, -1))
+    change = mx.unflatten(s[op.change], -1, (op.taps, op.groups, 1))
+    taps, tokens = s.array(op.base).reshape(op.taps, op.groups, -1) + change, x.shape[1]
+    padded = mx.pad(x, [(0, 0), (op.taps, 0), (0, 0), (0, 0)])
+    earlier = [padded[:, op.taps - t : op.taps - t + tokens] for t in range(op.taps)]
+    return (taps * mx.stack(earlier, 2)).sum(2).flatten(-2)
+
+
+def _pick(s: MlxStep, op: ops.Argmax) -> mx.array:
+    logits = mx.where(mx.isnan(s[op.logits]), -mx.inf, s[op.logits])
+    scores = logits + s[op.bonus] if op.bonus else logits
+    scores = mx.where(mx.isnan(scores), -mx.inf, scores)
+    if not op.among:
+        return scores.argmax(-1, keepdims=True)
+    ids = mx.sort(_best_first(logits, op.among))
+    return mx.take_along_axis(ids, mx.take_along_axis(scores, ids, -1).argmax(-1, True), -1)

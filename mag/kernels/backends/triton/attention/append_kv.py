@@ -1,0 +1,238 @@
+"""What precedes attention: queries and keys are rotated, and keys and values go to their pages."""
+
+import triton
+import triton.language as tl
+
+from mag.kernels.backends.triton.attention.pages import page_arguments, page_at, pages_of
+from mag.kernels.backends.triton.core.common import (
+    PAGE_TOKENS,
+    await_inputs,
+    load_float,
+    session_of,
+    store_float,
+)
+from mag.kernels.backends.triton.core.launch import Pointer, Site, cdiv, covering
+from mag.kernels.backends.triton.core.registry import LOWERINGS
+from mag.kernels.ir import control, ops
+
+_COPIED = 4096  # words a program
+
+
+@triton.jit
+def _rotated(
+    x: tl.tensor,
+    gain: tl.tensor,
+    frequencies: tl.tensor,
+    position: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> tl.tensor:
+    """A token's heads [ROWS, BLOCK], normalised if there is a gain, and rotated."""
+    head, d = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    partner = tl.where(d < PAIRS, d + PAIRS, d - PAIRS)
+    if frequencies is None:
+        own, other = tl.full(d.shape, 1.0, tl.float32), tl.zeros(d.shape, tl.float32)
+    else:
+        angle = position.to(tl.float32) * load_float(frequencies + d % PAIRS, d < 2 * PAIRS)
+        own, other = tl.cos(angle), tl.where(d < PAIRS, -1.0, 1.0) * tl.sin(angle)
+    if gain is not None:
+        own *= load_float(gain + d, d < DIM)
+        other *= load_float(gain + partner, d < DIM)
+    await_inputs(EARLY)
+    mask = (head < HEADS) & (d < DIM)
+    values = load_float(x + head * DIM + d, mask)
+    turned = values * own + load_float(x + head * DIM + partner, mask) * other
+    if gain is not None:
+        turned *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None]
+    return turned
+
+
+@triton.jit
+def _write(
+    heads: tl.tensor, token: tl.tensor, x: tl.tensor, mask: tl.tensor, PLANE: tl.constexpr
+) -> None:
+    """Encode x [heads, BLOCK] as `planes.quantise` does, into each head's plane [heads, 1]."""
+    ROWS: tl.constexpr = x.shape[0]
+    BLOCK: tl.constexpr = x.shape[1]
+    row = heads + token * PLANE.code_stride
+    if PLANE.bits != 16:
+        BITS: tl.constexpr = PLANE.bits
+        TOP: tl.constexpr = (1 << BITS) - 1
+        groups = tl.reshape(x, ROWS, BLOCK // 32, 32)
+        low = tl.min(groups, 2)
+        span = tl.max(groups, 2) - low + tl.sum(groups * 0.0, 2)  # the sum keeps a NaN
+        minimum, scale = (-low).to(tl.float16), (span / TOP).to(tl.float16)
+        step = tl.maximum(scale.to(tl.float32), 1e-30)[:, :, None]
+        exact = (groups + minimum.to(tl.float32)[:, :, None]) / step
+        codes = (tl.minimum(tl.maximum(exact, 0.0), TOP) + 0.5).to(tl.int32)
+        place = tl.arange(0, 32 // BITS)[None, None, :]
+        codes = tl.reshape(codes, ROWS, BLOCK * BITS // 32, 32 // BITS)
+        word = tl.arange(0, BLOCK * BITS // 32)[None, :]
+        words = tl.sum(codes << (place // 2 * BITS + place % 2 * 16), 2)
+        tl.store(row + word, words, mask & (word < PLANE.code_stride))
+        group = tl.arange(0, BLOCK // 32)[None, :]
+        both = scale.to(tl.uint16, bitcast=True).to(tl.int32)
+        both |= minimum.to(tl.uint16, bitcast=True).to(tl.int32) << 16
+        scales = heads + PLANE.scales_at + token * PLANE.scale_stride
+        tl.store(scales + group, both, mask & (group < PLANE.scale_stride))
+    else:
+        d = tl.arange(0, BLOCK)[None, :]
+        store_float(row + d, x, mask & (d < PLANE.code_stride))
+
+
+@triton.jit
+def append(
+    queries: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    frequencies: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_table: tl.tensor,
+    batch: tl.tensor,
+    step_tokens: tl.tensor,
+    table_stride: tl.tensor,
+    page_stride: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    Q_ROWS: tl.constexpr,
+    KV_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    REACH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program for each of a token's queries, keys and values, where the op has them."""
+    row, job, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
+    if q is None:
+        job += 1
+    slot, count, start = session_of(batch, row // step_tokens)
+    position = start + row % step_tokens
+    if row % step_tokens >= count:
+        await_inputs(EARLY)
+    elif job == 0:
+        if q is not None:
+            own = row * HEADS * DIM
+            turned = _rotated(
+                q + own, q_gain, frequencies, position, eps, HEADS, DIM, PAIRS, Q_ROWS, BLOCK, EARLY
+            )
+            q_head = tl.arange(0, Q_ROWS)[:, None]
+            store_float(queries + own + q_head * DIM + d, turned, (q_head < HEADS) & (d < DIM))
+    elif k is not None:
+        pages = pages_of(page_table, table_stride, slot, row // step_tokens, REACH)
+        head, at = tl.arange(0, KV_ROWS)[:, None], row * KV_HEADS * DIM
+        offset = page_at(pages, position, page_stride, REACH) + head * HEAD_STRIDE
+        token = position % PAGE_TOKENS
+        if job == 1:
+            x = _rotated(
+                k + at,
+                k_gain,
+                frequencies,
+                position,
+                eps,
+                KV_HEADS,
+                DIM,
+                PAIRS,
+                KV_ROWS,
+                BLOCK,
+                EARLY,
+            )
+            _write(keys + offset, token, x, head < KV_HEADS, KEYS)
+        else:
+            await_inputs(EARLY)
+            x = load_float(v + at + head * DIM + d, (head < KV_HEADS) & (d < DIM))
+            _write(values + offset, token, x, head < KV_HEADS, VALUES)
+
+
+@triton.jit
+def copy_window(
+    rings: tl.tensor,
+    staging: tl.tensor,
+    batch: tl.tensor,
+    ring_stride: tl.tensor,
+    stage_stride: tl.tensor,
+    WINDOW: tl.constexpr,
+    RING: tl.constexpr,
+    STAGE: tl.constexpr,
+    WORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BACK: tl.constexpr,
+) -> None:
+    """The old window's pages to the stage, or BACK, those of the new one that the step wrote."""
+    session, word = tl.program_id(2), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    slot, count, start = session_of(batch, session)
+    end = start + count if BACK else start
+    page = tl.maximum(end - WINDOW, start if BACK else 0) // PAGE_TOKENS + tl.program_id(1)
+    if (count > 0) & (page * PAGE_TOKENS < end):
+        ring = rings + slot.to(tl.int64) * ring_stride + page % RING * WORDS + word
+        stage = staging + session.to(tl.int64) * stage_stride + page % STAGE * WORDS + word
+        words = tl.load(stage if BACK else ring, word < WORDS)
+        tl.store(ring if BACK else stage, words, word < WORDS)
+
+
+def _launch_copy(kv_cache: ops.KVCache, site: Site, *, back: bool) -> None:
+    ring, stage = site.frame.rings[kv_cache], site.frame.staged_rings[kv_cache]
+    words, pages = ring.page_bytes // 4, cdiv(kv_cache.window, control.PAGE_TOKENS) + 1
+    site.launch(
+        copy_window,
+        (cdiv(words, _COPIED), pages, site.shape.sessions),
+        rings=Pointer(ring.address, "i32"),
+        staging=Pointer(stage.address, "i32"),
+        ring_stride=ring.stride // 4,
+        stage_stride=stage.stride // 4,
+        WINDOW=kv_cache.window,
+        RING=ring.pages,
+        STAGE=stage.pages,
+        WORDS=words,
+        BLOCK=_COPIED,
+        BACK=back,
+    )
+
+
+@LOWERINGS.register(ops.AppendKV)
+def launch_append(op: ops.Attention | ops.AppendKV, site: Site) -> Pointer | None:
+    """Returns the rotated queries."""
+    kv_cache = op.kv_cache
+    q, q_norm = (op.q, op.q_norm) if isinstance(op, ops.Attention) else (None, None)
+    queries = site.temporary("fp16", site.shape.rows * q.width) if q else None
+    heads, block = (q or kv_cache).width // kv_cache.head_dim, covering(kv_cache.head_dim)
+    norm, staged = q_norm or op.k_norm, op.k and kv_cache in site.frame.staged_rings
+    if staged:
+        _launch_copy(kv_cache, site, back=False)
+    site.launch(
+        append,
+        (site.shape.rows, bool(q) + 2 * bool(op.k)),
+        warps=4 if covering(heads) * block <= 8192 else 8,
+        queries=queries,
+        q=q,
+        k=op.k,
+        v=op.v,
+        q_gain=q_norm.weight if q_norm else None,
+        k_gain=op.k_norm.weight if op.k_norm else None,
+        frequencies=op.frequencies,
+        eps=float(norm.eps) if norm else 0.0,
+        HEADS=heads,
+        KV_HEADS=kv_cache.heads,
+        DIM=kv_cache.head_dim,
+        PAIRS=op.frequencies.size if op.frequencies else 0,
+        Q_ROWS=covering(heads),
+        KV_ROWS=covering(kv_cache.heads),
+        BLOCK=block,
+        **page_arguments(op, site),
+    )
+    if staged:
+        _launch_copy(kv_cache, site, back=True)
+    return queries

@@ -1,0 +1,89 @@
+"""The ways in which attention can run, by size of step, width of head and card.
+
+A config with "window_kib" is for `attention_expanded`, any other with "m" for `attention`, and the
+rest for `attention_decode`.
+"""
+
+from collections.abc import Mapping
+
+from mag.kernels.backends.triton.attention import decode
+from mag.kernels.backends.triton.core.launch import Card, around
+from mag.kernels.backends.triton.core.registry import CANDIDATES
+from mag.kernels.ir import ops
+from mag.kernels.ir.control import TENTATIVE_TOKENS
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.weights import KvType
+
+Configs = list[Mapping[str, int]]
+_EXPANDED_KIB = 64 << 10
+
+
+@CANDIDATES.register(ops.Attention)
+def candidates(op: ops.Attention, shape: Shape, kv: KvType, card: Card) -> Configs:
+    if shape.tokens == 1:
+        return _decoding(op, kv, card)
+    if shape.tokens <= TENTATIVE_TOKENS:
+        return _verifying(op, shape.tokens * op.heads // op.kv_heads, kv, card)
+    expands = shape.sessions == 1 and shape.tokens >= 1024 and kv != "f16" and op.sight == "own"
+    return _prefilling(op, expands, card)
+
+
+def _decoding(op: ops.Attention, kv: KvType, card: Card) -> Configs:
+    if op.head_dim > 256:
+        tiled = around(_broad(16, card), {"waves": 1})
+        direct = around({"warps": 4, "waves": 3}, {"waves": 2}, {"warps": 2, "waves": 4})
+    else:
+        stages = 3 if card.roomy else 2
+        tiled = around(
+            {"m": 16, "n": _tile(op, card), "warps": 4, "stages": stages, "waves": 2},
+            {"n": 32, "warps": 2, "waves": 4},
+            {"n": 32, "waves": 4},
+        )
+        direct = around(
+            {"warps": 2, "waves": 4}, {"warps": 4, "waves": 2}, {"warps": 4, "waves": 1}
+        )
+    return [*direct, tiled[0]] if decode.suits(op, kv) else tiled
+
+
+def _verifying(op: ops.Attention, pairs: int, kv: KvType, card: Card) -> Configs:
+    """One tile holds all of a KV head's queries where it can, so that a page is decoded once."""
+    prefetch = {"prefetch": int(kv != "f16")}  # Triton pipelines only plain float16 loads
+    if op.head_dim > 256:
+        return around({**_broad(min(pairs, 64), card), **prefetch}, {"prefetch": 0}, {"waves": 1})
+    stages = 2 if card.roomy else 1
+    m = 16 if pairs <= 16 else 64
+    default = {"m": m, "n": _tile(op, card), "warps": 4, "stages": stages, "waves": 2, **prefetch}
+    if pairs > 64 and card.roomy:
+        return around(default | {"m": 128, "warps": 8, "waves": 1}, default, {"prefetch": 0})
+    return around(default, {"n": 32}, {"waves": 4}, {"prefetch": 0})
+
+
+def _prefilling(op: ops.Attention, expands: bool, card: Card) -> Configs:
+    if op.head_dim > 256:
+        tiled = around(_broad(128, card), _broad(64 if card.roomy else 16, card))
+        expanded = around({**tiled[0], "stages": 2, "window_kib": _EXPANDED_KIB})
+    elif card.roomy:
+        tiled = around({"m": 128, "n": 64, "warps": 8, "stages": 3, "waves": 1}, {"stages": 2})
+        expanded = around(
+            {"m": 128, "n": 64, "warps": 8, "stages": 2, "window_kib": _EXPANDED_KIB},
+            {"n": 32, "stages": 4},
+            {"m": 64, "n": 32, "warps": 4},
+        )
+    else:
+        default = {"m": 64, "n": _tile(op, card), "warps": 4, "stages": 1, "waves": 2}
+        return around(default, {"stages": 2})
+    return [*expanded, tiled[0]] if expands and card.roomy else tiled
+
+
+def _tile(op: ops.Attention, card: Card) -> int:
+    return 32 if op.head_dim > 128 and not card.roomy else 64
+
+
+def _broad(pairs: int, card: Card) -> dict[str, int]:
+    """The largest tile that a head of 512 leaves room for, if there are queries to fill it."""
+    if pairs <= 16:
+        return {"m": 16, "n": 32, "warps": 4, "stages": 1, "waves": 2}
+    if pairs <= 32 or not card.roomy:
+        return {"m": 32, "n": 32, "warps": 8, "stages": 1, "waves": 1}
+    m = 64 if pairs <= 64 else 128
+    return {"m": m, "n": 32, "warps": m // 16, "stages": 1, "waves": 128 // m, "columns": 256}

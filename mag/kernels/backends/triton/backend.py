@@ -1,0 +1,278 @@
+"""Runs ops on a GPU: each program is a CUDA or HIP graph of Triton kernels."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import triton
+
+from mag.errors import MagError, OutOfMemoryError
+from mag.hardware import available_memory, usable_threads
+from mag.hardware.gpu import describe_gpus
+from mag.hardware.nvml import system_nvml
+from mag.kernels.backends.triton.attention import pages
+from mag.kernels.backends.triton.core.launch import (
+    Card,
+    KernelLaunch,
+    KernelVariant,
+    Site,
+    cdiv,
+    packing_of,
+)
+from mag.kernels.backends.triton.core.packing import BAND, pack
+from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS
+from mag.kernels.backends.triton.driver.compiler import Compiler, compile_variant
+from mag.kernels.backends.triton.driver.memory import CudaMemory, DeviceArena, arena_fault, pinned
+from mag.kernels.backends.triton.driver.rocm import HipMemory, runtime
+from mag.kernels.backends.triton.moe.offload import StreamedExperts
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.quantized_tensor import FLOAT_TYPES
+from mag.kernels.ir.weights import KvType, Weight
+from mag.kernels.memory.expert_cache import ExpertCache
+from mag.kernels.memory.pool import Arena, HostArena
+from mag.kernels.memory.slabs import Slabs
+from mag.kernels.runtime.backend import Backend, Config, Fence, Program, StepFrame
+
+log = logging.getLogger(__name__)
+
+_PACKED_AT_ONCE = 1 << 27  # weights; bounds the memory that loading takes beyond the model's
+_AMD_SHARED_BYTES = 64 << 10
+_LOADING = threading.Lock()  # Triton 3.6 imports all launchers as one module, which threads mix up
+
+
+class TritonKernels(Backend[KernelLaunch]):
+    """The part of the backend that needs no GPU: packing and lowering for a described card."""
+
+    name = "triton"
+    half = torch.float16
+    slow_builds = True
+    session_buckets: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    token_buckets: tuple[int, ...] = (32, 256, 1024, 4096)
+
+    def __init__(self, device: torch.device, card: Card, *, ptx: bool) -> None:
+        """Without `ptx`, kernels use their portable forms."""
+        self.device, self.card, self._ptx = device, card, ptx
+
+    def pack(self, weight: Weight) -> torch.Tensor:
+        layout, (*stacked, rows, _) = packing_of(weight), weight.shape
+        count, step = weight.shape[0], max(1, _PACKED_AT_ONCE // math.prod(weight.shape[1:]))
+        step = step if stacked else cdiv(step, BAND) * BAND
+        try:
+            dtype = FLOAT_TYPES.get(weight.layout, torch.int32)
+            size = math.prod(stacked) * layout.size(rows)
+            packed, done = self._lasting(size, dtype), 0
+            for start in range(0, count, step):
+                part = pack(weight.read(start, min(start + step, count), self.device))
+                packed[done : done + len(part)] = part
+                done += len(part)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(f"the GPU has no room left for {weight.name}") from error
+        return packed
+
+    def page_bytes(self, kv_cache: ops.KVCache, kv: KvType) -> int:
+        return pages.page_bytes(kv_cache, kv)
+
+    def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
+        return CANDIDATES[op](op, shape, kv, self.card)
+
+    def lower(self, op: ops.Op, frame: StepFrame, config: Config) -> list[KernelLaunch]:
+        site = self.site(frame, config)
+        LOWERINGS[op](op, site)
+        return site.launches
+
+    def site(self, frame: StepFrame, config: Config) -> Site:
+        return Site(frame, self.card, config, ptx=self._ptx)
+
+    def expert_cache(self, layers: Sequence[ops.Experts], model: str) -> ExpertCache:
+        return StreamedExperts(self, layers)
+
+    def pinned(self, size: int) -> torch.Tensor:
+        """Bytes of the host's memory that kernels can read, from the start of a page."""
+        return HostArena(size).data[:size]
+
+    def _lasting(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(size, dtype=dtype, device=self.device)
+
+
+class TritonBackend(TritonKernels):
+    """Use it from one thread, the one that made it."""
+
+    def __init__(self, index: int, *, ptx: bool = True, slabs: bool = False) -> None:
+        """`slabs`, like MAG_SLABS=1, does without the driver's virtual memory calls."""
+        device = torch.device("cuda", index)
+        gpu: Any = torch.cuda.get_device_properties(device)
+        self._gpu = gpu
+        card = _card_of(gpu)
+        super().__init__(device, card, ptx=ptx and not card.gfx)
+        cards = describe_gpus(system_nvml()) if getattr(gpu, "is_integrated", False) else ()
+        self.unified = any(each.unified_memory for each in cards if each.index == index)
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize(device)  # makes the context, which driver calls need
+        self._memory = HipMemory(runtime(), index) if card.gfx else CudaMemory(index)
+        if reason := _forcing(slabs) or arena_fault(self._memory, device):
+            self.slabs = Slabs(device, reason)
+            log.warning("%s holds its memory in slabs, which takes more of it: %s", device, reason)
+        self._capturing, self._aside = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._arenas: WeakSet[DeviceArena] = WeakSet()
+        self._compiler = Compiler(
+            card.target, min(usable_threads(), 16), self._load, self.fingerprint
+        )
+        triton.runtime.driver.active.get_current_target()  # its first use is not thread-safe
+
+    @cached_property
+    def fingerprint(self) -> str:
+        source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+        digest = hashlib.sha256(source).hexdigest()[:12]
+        return f"{self._gpu.name}, Triton {triton.__version__}, kernels {digest}"
+
+    def arena(self, size: int) -> Arena:
+        arena = DeviceArena(self._memory, self.device, size)
+        self._arenas.add(arena)
+        return arena
+
+    def pinned(self, size: int) -> torch.Tensor:
+        return pinned(self._memory, size)
+
+    def compile(self, launches: Iterable[KernelLaunch]) -> list[Future[Any]]:
+        variants = dict.fromkeys(launch.variant for launch in launches)
+        return [self._compiler.submit(variant) for variant in variants]
+
+    def program(self, launches: Sequence[KernelLaunch]) -> Program:
+        futures = [self._compiler.submit(launch.variant) for launch in launches]
+        kernels = [future.result() for future in futures]
+        graph, main, aside, forked = torch.cuda.CUDAGraph(), self._capturing, self._aside, False
+        with torch.cuda.device(self.device), torch.cuda.stream(main):
+            graph.capture_begin(capture_error_mode="relaxed")
+            try:
+                for kernel, launch in zip(kernels, launches, strict=True):
+                    if launch.aside and forked:
+                        main.wait_stream(aside)
+                    if launch.aside > 0:
+                        aside.wait_stream(main)
+                    forked = launch.aside > 0 or (forked and not launch.aside)
+                    stream = aside if launch.aside > 0 else main
+                    arguments = launch.values(lambda pointer: pointer.address)
+                    kernel[launch.grid](*arguments, stream=stream.cuda_stream)
+            finally:
+                if forked:
+                    main.wait_stream(aside)
+                graph.capture_end()
+        return graph.replay
+
+    def seconds(self, program: Program) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for _ in range(4):  # also keeps the device busy while the timed run is queued
+            self._filler.sum()
+        start.record(torch.cuda.current_stream(self.device))
+        program()
+        end.record(torch.cuda.current_stream(self.device))
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+    def bandwidth(self) -> float:
+        data = torch.ones(min(1 << 28, self.free_bytes() // 8), device=self.device)
+
+        def read() -> None:
+            data.sum()
+
+        return data.nbytes / min(self.seconds(read) for _ in range(3))
+
+    @cached_property
+    def _filler(self) -> Any:
+        return torch.ones(self._gpu.L2_cache_size // 2, device=self.device)
+
+    def fence(self) -> Fence:
+        return _EventFence(self.device)
+
+    def free_bytes(self) -> int:
+        """Of unified memory, CUDA takes the page cache for used, and ROCm offers only a part."""
+        free = torch.cuda.mem_get_info(self.device)[0]
+        if not self.unified:
+            return free
+        return min(free, available_memory()) if self.card.gfx else available_memory()
+
+    def process_bytes(self) -> int:
+        """The driver's figure for this process; 0 where it is not listed, as in some containers."""
+        nvml = system_nvml()
+        card = nvml.ask("DeviceGetHandleByUUID", f"GPU-{self._gpu.uuid}")
+        users = card and nvml.ask("DeviceGetComputeRunningProcesses", card)
+        return sum(user.usedGpuMemory or 0 for user in users or () if user.pid == os.getpid())
+
+    def overhead_bytes(self) -> int:
+        """At least what torch holds without using it."""
+        unpooled = self.process_bytes() - sum(arena.backed_bytes for arena in self._arenas)
+        reserved = torch.cuda.memory_reserved(self.device)
+        return max(unpooled, reserved) - torch.cuda.memory_allocated(self.device)
+
+    def idle(self) -> None:
+        super().idle()
+        self._compiler.rest()
+        torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        self.idle()
+        self._compiler.close()
+
+    def _lasting(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """Torch keeps a pool for each stream. A weight in a freed temporary would pin all of it."""
+        with torch.cuda.stream(self._aside):
+            return super()._lasting(size, dtype)
+
+    def _load(self, variant: KernelVariant, shared_bytes: int) -> Any:
+        if shared_bytes > self.card.shared_bytes:
+            raise MagError(
+                f"kernel {variant.name} needs {shared_bytes} bytes of shared memory, and "
+                f"{self._gpu.name} has {self.card.shared_bytes}"
+            )
+        with _LOADING:
+            return _loaded(variant, self.card.target, self.device)
+
+
+def _forcing(slabs: bool) -> str:
+    """Who asks for slabs, if anyone does."""
+    if os.environ.get("MAG_SLABS", "").strip() not in ("", "0"):
+        return "MAG_SLABS is set"
+    return "the caller chose so" if slabs else ""
+
+
+def _card_of(gpu: Any) -> Card:
+    if torch.version.hip:
+        gfx = gpu.gcnArchName.partition(":")[0]
+        return Card(0, gpu.multi_processor_count, _AMD_SHARED_BYTES, gfx)
+    if gpu.major < 8:
+        raise MagError(f"{gpu.name} is older than Ampere, which mag needs: use --device cpu")
+    capability = gpu.major * 10 + gpu.minor
+    return Card(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+@cache
+def _loaded(variant: KernelVariant, target: str, device: torch.device) -> Any:
+    """Once for the process, since Triton never unloads a module."""
+    torch.cuda.set_device(device)
+    kernel = compile_variant(variant, target)
+    kernel[1, 1, 1]  # loads the module and builds its launcher
+    return kernel
+
+
+class _EventFence(Fence):
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.Event()
+        self._event.record(torch.cuda.current_stream(device))
+
+    def passed(self) -> bool:
+        return bool(self._event.query())
+
+    def wait(self) -> None:
+        self._event.synchronize()

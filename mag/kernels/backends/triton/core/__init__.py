@@ -1,0 +1,1 @@
+"""What all kernels build on: device helpers, weight packing, launches and their registry."""

@@ -1,0 +1,128 @@
+"""Pieces of device code that several kernels use."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from mag.kernels.ir import control
+
+ROW_FIELDS = tl.constexpr(control.ROW_FIELDS)
+SESSION_FIELDS = tl.constexpr(control.SESSION_FIELDS)
+PAGE_TOKENS = tl.constexpr(control.PAGE_TOKENS)
+SLOT = tl.constexpr(int(control.BatchField.SLOT))
+COUNT = tl.constexpr(int(control.BatchField.COUNT))
+START = tl.constexpr(int(control.BatchField.START))
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """With EARLY, a kernel starts before earlier ones end, and every program must call this.
+
+    Above the call it may read only weights, `batch` and state from earlier steps, and write
+    nothing. 1 lets the next kernel start at once, and 2 only when this one's inputs are ready.
+    """
+    if EARLY == 1:
+        gdc_launch_dependents()
+    if EARLY != 0:
+        gdc_wait()
+    if EARLY == 2:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def session_of(batch: tl.tensor, row: tl.tensor) -> tl.tuple:
+    """The slot, token count and first position of a row of the step."""
+    entry = batch + row * ROW_FIELDS
+    return tl.load(entry + SLOT), tl.load(entry + COUNT), tl.load(entry + START)
+
+
+@triton.jit
+def is_real(batch: tl.tensor, row: tl.tensor, step_tokens: tl.tensor) -> tl.tensor:
+    return row % step_tokens < tl.load(batch + row // step_tokens * ROW_FIELDS + COUNT)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(-tl.where(x < -80.0, -80.0, x)))  # `tl.maximum` drops a NaN
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * sigmoid(x)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    log1p = tl.where(small < 1e-2, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+    return tl.maximum(x, 0.0) + log1p
+
+
+@triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """ACTIVATION is an `ops.Activation`."""
+    if ACTIVATION == "silu":
+        x = silu(x)
+    elif ACTIVATION == "gelu":  # (1 + tanh(u)) / 2 = sigmoid(2u)
+        x *= sigmoid(1.5957691216057308 * x * (1.0 + 0.044715 * x * x))
+    elif ACTIVATION == "relu2":
+        x *= tl.maximum(x, 0.0)
+    else:
+        tl.static_assert(ACTIVATION == "linear")
+    return x
+
+
+@triton.jit
+def load_float(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointer, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def saturated(x: tl.tensor) -> tl.tensor:
+    """As float16, with no overflow. A NaN or an infinity becomes NaN, for the sampler to see."""
+    return (tl.minimum(tl.maximum(x, -65504.0), 65504.0) + x * 0.0).to(tl.float16)
+
+
+@triton.jit
+def store_float(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """A float16 target saturates instead of overflowing."""
+    if pointer.dtype.element_ty == tl.float16:
+        value = saturated(value)
+    tl.store(pointer, value.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def addends(
+    residual: tl.tensor,
+    gate: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """What `store_sum` reads, for kernels that ask for it ahead of their work."""
+    base = 0.0 if residual is None else load_float(residual + row * WIDTH + column, mask)
+    return base, 1.0 if gate is None else sigmoid(tl.load(gate + row).to(tl.float32))
+
+
+@triton.jit
+def store_sum(
+    out: tl.tensor,
+    y: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """out = residual + y * sigmoid(gate), where either may be None."""
+    base, factor = addends(residual, gate, row, column, mask, WIDTH)
+    store_float(out + row * WIDTH + column, base + y * factor, mask)
+
+
+@triton.jit
+def ordered(x: tl.tensor) -> tl.tensor:
+    """int32 keys that sort as the floats do."""
+    bits = x.to(tl.int32, bitcast=True)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)

@@ -1,0 +1,174 @@
+"""A kernel call as data, and the site at which an op is lowered to such calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mag.kernels.backends.triton.core.packing import Packing, packing
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.ops import Value
+from mag.kernels.ir.weights import Weight
+
+if TYPE_CHECKING:
+    import torch
+
+    from mag.kernels.runtime.backend import StepFrame
+
+Path = tuple[int, ...]
+_ELEMENTS = {"half": "fp16", "float": "fp32", "index": "i32"}
+
+
+class Card(NamedTuple):
+    """What the choice of tiles depends on."""
+
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # the most that one program may use
+    gfx: str = ""  # of an AMD card, whose capability is 0
+
+    @property
+    def target(self) -> str:
+        return self.gfx or f"sm_{self.capability}"
+
+    @property
+    def roomy(self) -> bool:
+        return self.shared_bytes >= 200_000
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A device address as a kernel's argument."""
+
+    address: int
+    element: str  # Triton's name of the type
+
+
+class KernelVariant(NamedTuple):
+    """All that a compiled kernel depends on. It crosses to compiler processes."""
+
+    module: str
+    name: str
+    signature: tuple[tuple[str, Any], ...]
+    constants: tuple[tuple[Path, Any], ...]
+    aligned: tuple[Path, ...]  # arguments that are multiples of 16
+    options: tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    """Arguments with upper-case names, and those that are `None`, are compiled in."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    arguments: Mapping[str, Any]  # in the kernel's order
+    warps: int
+    stages: int
+    aside: int = 0  # 1: on a second stream, beside the launches that follow; -1: waits for it
+
+    @cached_property
+    def variant(self) -> KernelVariant:
+        constants: list[tuple[Path, Any]] = []
+        aligned: list[Path] = []
+
+        def type_of(value: Any, path: Path, constant: bool = False) -> Any:
+            if constant or value is None:
+                constants.append((path, value))
+                return "constexpr"
+            if isinstance(value, tuple):
+                return tuple(type_of(item, (*path, i)) for i, item in enumerate(value))
+            if isinstance(value, float):
+                return "fp32"
+            if (value.address if isinstance(value, Pointer) else value) % 16 == 0:
+                aligned.append(path)
+            return f"*{value.element}" if isinstance(value, Pointer) else "i32"
+
+        named = enumerate(self.arguments.items())
+        signature = tuple((name, type_of(v, (i,), name.isupper())) for i, (name, v) in named)
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        if self.arguments.get("EARLY"):
+            options["launch_pdl"] = True
+        function = self.kernel.fn
+        return KernelVariant(
+            function.__module__,
+            function.__name__,
+            signature,
+            tuple(constants),
+            tuple(aligned),
+            tuple(options.items()),
+        )
+
+    def values(self, convert: Callable[[Pointer], Any]) -> list[Any]:
+        def converted(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(converted, value))
+            return convert(value) if isinstance(value, Pointer) else value
+
+        return [converted(value) for value in self.arguments.values()]
+
+
+class Site:
+    """Collects one op's launches. Kernels may be handed values, weights and tables directly."""
+
+    def __init__(
+        self, frame: StepFrame, card: Card, config: Mapping[str, int], *, ptx: bool
+    ) -> None:
+        self.frame, self.card, self.config = frame, card, config
+        self.shape: Shape = frame.shape
+        self.launches: list[KernelLaunch] = []
+        # Small steps start each kernel while the one before it ends (sm_90 and later).
+        early = ptx and card.capability >= 90 and frame.shape.rows <= 32
+        self._common = {
+            "batch": frame.tables.batch,
+            "step_tokens": frame.shape.tokens,
+            "EARLY": config.get("early", 2) if early else 0,
+            "PTX": ptx,
+            "TENTATIVE": frame.shape.tentative,
+        }
+
+    def launch(
+        self, kernel: Any, grid: Sequence[int], *, warps: int = 4, stages: int = 1, **arguments: Any
+    ) -> None:
+        given = self._common | arguments
+        ordered = {name: self._argument(given[name]) for name in kernel.arg_names}
+        x, y, z = (*grid, 1, 1)[:3]
+        self.launches.append(KernelLaunch(kernel, (x, y, z), ordered, warps, stages))
+
+    def temporary(self, element: str, count: int) -> Pointer:
+        return Pointer(self.frame.temporary(count * int(element[-2:]) // 8), element)
+
+    def _argument(self, item: Any) -> Any:
+        if isinstance(item, Value):
+            return Pointer(self.frame.values[item], _ELEMENTS[item.kind])
+        if isinstance(item, Weight):
+            return _pointer(self.frame.weights[item])
+        if isinstance(item, tuple):
+            return tuple(map(self._argument, item))
+        return _pointer(item) if hasattr(item, "data_ptr") else item
+
+
+def _pointer(tensor: torch.Tensor) -> Pointer:
+    name = str(tensor.dtype).removeprefix("torch.")
+    element = name.replace("bfloat", "bf").replace("float", "fp").replace("int", "i")
+    return Pointer(tensor.data_ptr(), element)
+
+
+def packing_of(weight: Weight) -> Packing:
+    return packing(weight.layout, weight.shape[-1])
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def covering(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << (n - 1).bit_length()
+
+
+def around(default: Mapping[str, int], *changes: Mapping[str, int]) -> list[Mapping[str, int]]:
+    """A search space: the default, then each distinct change to it."""
+    configs = [default, *({**default, **change} for change in changes)]
+    return list({tuple(sorted(config.items())): config for config in configs}.values())

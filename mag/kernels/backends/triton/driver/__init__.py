@@ -1,0 +1,1 @@
+"""The CUDA and HIP drivers, and the compiler's processes."""

@@ -1,0 +1,99 @@
+"""For ops with rival kernels: which ones compete at a size of step, and which a config means.
+
+An op with one kernel is registered in that kernel's file.
+"""
+
+from mag.kernels.backends.triton.attention import decode, flash, prefill
+from mag.kernels.backends.triton.core.launch import Card, Site
+from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS, Configs
+from mag.kernels.backends.triton.gemm import matmul, matvec
+from mag.kernels.backends.triton.moe import direct, grouped
+from mag.kernels.backends.triton.rows import elementwise, routing, rowwise
+from mag.kernels.backends.triton.sampling import sampler
+from mag.kernels.backends.triton.ssm import (
+    delta_chunked,
+    delta_short,
+    delta_step,
+    scan_chunked,
+    scan_short,
+)
+from mag.kernels.ir import ops
+from mag.kernels.ir.control import TENTATIVE_TOKENS
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.weights import KvType, Weight
+
+LOWERINGS.register(ops.Sample)(sampler.lower)
+
+
+@CANDIDATES.register(ops.Linear)
+def _linear_candidates(op: ops.Linear, shape: Shape, kv: KvType, card: Card) -> Configs:
+    rows = shape.rows_of(op.gemms[0].out)
+    if rows > 32 or not matvec.suits(op):
+        return matmul.candidates(rows, card)
+    direct, tiled = matvec.candidates(op, rows), matmul.candidates(rows, card)
+    if rows < 4:
+        return direct
+    floats = not max(op.find(Weight), key=lambda weight: weight.size).layout.quantised
+    return [*tiled, *direct] if floats else [*direct, *tiled]
+
+
+@LOWERINGS.register(ops.Linear)
+def _linear(op: ops.Linear, site: Site) -> None:
+    if "m" not in site.config:
+        matvec.lower(op, site)
+        return
+    matmul.lower(op, site)
+    if op.route:
+        routing.lower(op.route, site)
+
+
+@CANDIDATES.register(ops.Experts)
+def _experts_candidates(op: ops.Experts, shape: Shape, kv: KvType, card: Card) -> Configs:
+    few = shape.rows <= 8 or shape.rows * op.ids.width <= op.count
+    if few and direct.suits(op):
+        return direct.candidates(shape.rows)
+    return grouped.candidates(op, shape.rows, card)
+
+
+@LOWERINGS.register(ops.Experts)
+def _experts(op: ops.Experts, site: Site) -> None:
+    (grouped if "m" in site.config else direct).lower(op, site)
+
+
+@LOWERINGS.register(ops.Attention)
+def _attention(op: ops.Attention, site: Site) -> None:
+    if "window_kib" in site.config:
+        prefill.lower(op, site)
+    else:
+        (flash if "m" in site.config else decode).lower(op, site)
+
+
+@CANDIDATES.register(ops.GatedDeltaRule)
+def _delta_candidates(op: ops.GatedDeltaRule, shape: Shape, kv: KvType, card: Card) -> Configs:
+    if shape.tokens > TENTATIVE_TOKENS:
+        return delta_chunked.candidates(card)
+    return delta_step.candidates() if shape.tokens == 1 else delta_short.candidates()
+
+
+@LOWERINGS.register(ops.GatedDeltaRule)
+def _delta(op: ops.GatedDeltaRule, site: Site) -> None:
+    if site.shape.tokens > TENTATIVE_TOKENS:
+        delta_chunked.lower(op, site)
+    else:
+        (delta_step if site.shape.tokens == 1 else delta_short).lower(op, site)
+
+
+@CANDIDATES.register(ops.SelectiveScan)
+def _scan_candidates(op: ops.SelectiveScan, shape: Shape, kv: KvType, card: Card) -> Configs:
+    long = shape.tokens > TENTATIVE_TOKENS
+    return scan_chunked.candidates(card) if long else scan_short.candidates()
+
+
+@LOWERINGS.register(ops.SelectiveScan)
+def _scan(op: ops.SelectiveScan, site: Site) -> None:
+    (scan_chunked if site.shape.tokens > TENTATIVE_TOKENS else scan_short).lower(op, site)
+
+
+@LOWERINGS.register(ops.ResidualAdd)
+def _add(op: ops.ResidualAdd, site: Site) -> None:
+    (rowwise if op.norm or op.gain else elementwise).lower_add(op, site)

@@ -1,0 +1,1 @@
+"""Routed experts, on the device or offloaded to RAM."""

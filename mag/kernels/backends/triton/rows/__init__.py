@@ -1,0 +1,1 @@
+"""Ops that work on one row at a time: norms, activations and routing."""

@@ -1,0 +1,136 @@
+"""Ops in which a program takes a block of one row's columns. Bound by bandwidth."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from mag.kernels.backends.triton.core.common import (
+    activated,
+    await_inputs,
+    load_float,
+    sigmoid,
+    store_float,
+    store_sum,
+)
+from mag.kernels.backends.triton.core.launch import Site, cdiv
+from mag.kernels.backends.triton.core.registry import LOWERINGS
+from mag.kernels.ir import ops
+
+_BLOCK = 1024
+BLOCK = tl.constexpr(_BLOCK)
+
+
+@triton.jit
+def _place() -> tl.tuple:
+    return tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def elementwise(
+    out: tl.tensor,
+    x: tl.tensor,
+    argument: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
+    scale: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """residual + x * scale * ACTIVATION(argument) * sigmoid(gate), less whatever is None."""
+    await_inputs(EARLY)
+    row, column = _place()
+    y = scale if x is None else load_float(x + row * WIDTH + column, column < WIDTH) * scale
+    if argument is not None:
+        y *= activated(load_float(argument + row * WIDTH + column, column < WIDTH), ACTIVATION)
+    store_sum(out, y, residual, gate, row, column, column < WIDTH, WIDTH)
+
+
+@triton.jit
+def softcap(
+    out: tl.tensor, x: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    await_inputs(EARLY)
+    row, column = _place()
+    y = load_float(x + row * WIDTH + column, column < WIDTH) / limit
+    store_float(out + row * WIDTH + column, limit * (2.0 * sigmoid(2.0 * y) - 1.0), column < WIDTH)
+
+
+@triton.jit
+def join_columns(
+    out: tl.tensor,
+    parts: tl.tuple,  # each: x, its width, its first column, how many, and where they go
+    WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    row, column = _place()
+    y = tl.zeros((BLOCK,), tl.float32)
+    for i in tl.static_range(len(parts)):
+        x, width, first, count, target = parts[i]
+        own = column - target
+        y += load_float(x + row * width + first + own, (own >= 0) & (own < count))
+    store_float(out + row * WIDTH + column, y, column < WIDTH)
+
+
+@triton.jit
+def blend(
+    out: tl.tensor,
+    x: tl.tensor,
+    base: tl.tensor,
+    change: tl.tensor,
+    step_tokens: tl.tensor,
+    TAPS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    row, column = _place()
+    y = tl.zeros((BLOCK,), tl.float32)
+    for back in tl.static_range(TAPS):
+        mask = (column < WIDTH) & (back <= row % step_tokens)
+        tap = load_float(base + back * WIDTH + column, mask)
+        tap += load_float(change + (row * TAPS + back) * GROUPS + column // (WIDTH // GROUPS), mask)
+        y += tap * load_float(x + (row - back) * WIDTH + column, mask)
+    store_float(out + row * WIDTH + column, y, column < WIDTH)
+
+
+def _grid(site: Site, out: ops.Value) -> tuple[int, int]:
+    return site.shape.rows_of(out), cdiv(out.width, _BLOCK)
+
+
+@LOWERINGS.register(ops.ActAndMul)
+def lower_act_and_mul(op: ops.ActAndMul, site: Site) -> None:
+    own: dict[str, Any] = {"out": op.out, "x": op.up, "argument": op.x, "WIDTH": op.out.width}
+    own |= {"residual": None, "gate": None, "scale": 1.0}
+    site.launch(elementwise, _grid(site, op.out), ACTIVATION=op.activation, **own)
+
+
+def lower_add(op: ops.ResidualAdd, site: Site) -> None:
+    own: dict[str, Any] = {"out": op.out, "x": op.x, "argument": None, "WIDTH": op.out.width}
+    own |= {"residual": op.residual, "gate": op.gate, "scale": float(op.scale)}
+    site.launch(elementwise, _grid(site, op.out), ACTIVATION="linear", **own)
+
+
+@LOWERINGS.register(ops.Softcap)
+def lower_softcap(op: ops.Softcap, site: Site) -> None:
+    grid = _grid(site, op.out)
+    site.launch(softcap, grid, out=op.out, x=op.x, limit=float(op.limit), WIDTH=op.out.width)
+
+
+@LOWERINGS.register(ops.Concat)
+def lower_concat(op: ops.Concat, site: Site) -> None:
+    parts = tuple(
+        (part.x, part.x.width, part.first, part.count, sum(p.count for p in op.parts[:i]))
+        for i, part in enumerate(op.parts)
+    )
+    site.launch(join_columns, _grid(site, op.out), out=op.out, parts=parts, WIDTH=op.out.width)
+
+
+@LOWERINGS.register(ops.DynamicConv)
+def lower_dynamic_conv(op: ops.DynamicConv, site: Site) -> None:
+    own: dict[str, Any] = {"out": op.out, "x": op.x, "base": op.base, "change": op.change}
+    grid = _grid(site, op.out)
+    site.launch(blend, grid, TAPS=op.taps, GROUPS=op.groups, WIDTH=op.out.width, **own)

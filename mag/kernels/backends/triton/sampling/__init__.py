@@ -1,0 +1,1 @@
+"""Opening a step, and closing it with the sampler."""

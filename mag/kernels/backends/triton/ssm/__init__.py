@@ -1,0 +1,1 @@
+"""Recurrent layers: convolutions, the gated delta rule and the selective scan."""

@@ -1,0 +1,93 @@
+"""A layer's KV cache, and the op that appends keys and values to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mag.kernels.ir.ops.base import Op, OpPart, ReferenceState, Value, Values
+from mag.kernels.ir.ops.norm import RMSNorm, normed
+from mag.kernels.ir.weights import KV_LAYOUTS, Q4_MIN, KvType, Weight
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, eq=False)
+class KVCache(OpPart):
+    """One layer's keys and values: in the session's pages, or with a window, in its state."""
+
+    heads: int
+    head_dim: int  # a multiple of 32
+    window: int = 0  # a query at position p sees no position below p - window + 1
+    # Its keys have a bias, which can be hundreds of times the rest of a key. Eight bits would
+    # spend their range on that, so it is kept in 16, whatever type of KV was asked for.
+    outliers: bool = False
+
+    tag = "kv"
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+    def bytes_per_token(self, kv: KvType) -> float:
+        layouts = KV_LAYOUTS["f16" if self.outliers else kv]
+        return self.width * sum(layout.bits_per_weight for layout in layouts) / 8
+
+
+def positions(s: ReferenceState, count: int) -> torch.Tensor:
+    import torch
+
+    return s.length + s.ahead + torch.arange(count, device=s.device)
+
+
+def rotated(s: ReferenceState, heads: torch.Tensor, frequencies: Weight | None) -> torch.Tensor:
+    """RoPE on [tokens, heads, width]."""
+    import torch
+
+    if frequencies is None:
+        return heads
+    angles, n = (positions(s, len(heads))[:, None] * s.read(frequencies))[:, None], frequencies.size
+    a, b, cos, sin = heads[..., :n], heads[..., n : 2 * n], angles.cos(), angles.sin()
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., 2 * n :]], -1)
+
+
+@dataclass(frozen=True, eq=False)
+class AppendKV(Op):
+    """Normalise and rotate k, and append k and v to a KV cache: `Attention` with no query."""
+
+    k: Value
+    v: Value
+    kv_cache: KVCache
+    frequencies: Weight | None
+    k_norm: RMSNorm | None = None
+
+    tag = "append-kv"
+
+    @property
+    def appends_to(self) -> Sequence[KVCache]:
+        return (self.kv_cache,)
+
+    def reference(self, s: ReferenceState, v: Values) -> Values:
+        import torch
+
+        from mag.kernels.ir.quantized_tensor import quantise
+
+        k = v[self.k].unflatten(-1, (-1, self.kv_cache.head_dim))
+        k = rotated(s, normed(s, k, self.k_norm), self.frequencies)
+        for side, new in enumerate((k, v[self.v].reshape(k.shape))):
+            kept = s.tensors.get((self.kv_cache, side), new[:0])[: s.length + s.ahead]
+            stored = quantise(new, KV_LAYOUTS[s.kv][side]).dequantise()
+            s.tensors[self.kv_cache, side] = torch.cat([kept, stored])
+        return {}
+
+    def valid_inputs(self, normal: Values, random: torch.Generator, *, timed: bool) -> Values:
+        """No value lies midway between two 4-bit codes, where either code would be right."""
+        from mag.kernels.ir.quantized_tensor import quantise
+
+        planes = quantise(normal[self.v], Q4_MIN)
+        assert planes.scales is not None
+        nearest, step = planes.dequantise(), planes.scales.repeat_interleave(Q4_MIN.group, -1)
+        tied = (nearest - normal[self.v]).abs() > 0.499 * step.float()
+        return {self.v: nearest.half().float().where(tied, normal[self.v])}

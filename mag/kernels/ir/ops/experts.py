@@ -1,0 +1,147 @@
+"""The routed experts of a mixture-of-experts (MoE) layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+from mag.kernels.ir.ops.act_and_mul import Activation, activated
+from mag.kernels.ir.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
+from mag.kernels.ir.ops.examples import matrix, wide
+from mag.kernels.ir.ops.residual_add import added, faint
+from mag.kernels.ir.weights import (
+    F16,
+    IQ4_NL,
+    MXFP4,
+    NVFP4,
+    Q3_K,
+    Q4,
+    Q4_K,
+    Q4_MIN,
+    Q5_K,
+    Q5_MIN,
+    KvType,
+    Layout,
+    Weight,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Op):
+    """Routed experts: residual + scale * sum over a token's experts of weight * down(hidden)
+
+    hidden = activation(gate x) * up x, or with no `gate`, activation(up x).
+    """
+
+    out: Value
+    x: Value
+    ids: Value
+    weights: Value
+    gate: Weight | None
+    up: Weight
+    down: Weight
+    scale: float = 1.0  # fused
+    residual: Value | None = None  # fused
+    activation: Activation = "silu"
+
+    tag = "experts"
+    heavy = True
+    routed = True
+    independent_rows = True
+
+    @classmethod
+    def of(
+        cls,
+        x: Value,
+        routing: tuple[Value, Value],
+        gate: Weight | None,
+        up: Weight,
+        down: Weight,
+        activation: Activation = "silu",
+    ) -> Self:
+        return cls(x.like(wide=True), x, *routing, gate, up, down, activation=activation)
+
+    @property
+    def count(self) -> int:
+        return self.up.shape[0]
+
+    @property
+    def label(self) -> str:
+        layouts = f"{self.up.layout.name}/{self.down.layout.name}"
+        return f"experts {layouts} {self.ids.width} of {self.count}"
+
+    @property
+    def temporary_row_bytes(self) -> int:
+        """Each routed expert's hidden values and result."""
+        return 2 * self.ids.width * (self.up.shape[1] + self.x.width)
+
+    def cost(self, shape: Shape, depth: int, kv: KvType) -> Cost:
+        stacks, rows, share = self.find(Weight), self.rows(shape), self.ids.width / self.count
+        read = sum(stack.nbytes for stack in stacks) * (1 - (1 - share) ** rows)
+        flops = 2 * rows * sum(stack.size for stack in stacks) * share
+        return Cost(self.activation_bytes(shape) + read, flops)
+
+    def with_residual(
+        self, out: Value, residual: Value, scale: float, gate: Value | None
+    ) -> Op | None:
+        return None if gate else replace(self, out=out, scale=scale, residual=residual)
+
+    def reference(self, s: ReferenceState, v: Values) -> Values:
+        x, ids = v[self.x], v[self.ids]
+        out = x.new_zeros(x.shape)
+
+        def times(x: torch.Tensor, stack: Weight, e: int) -> torch.Tensor:
+            return x @ s.read(stack, e, e + 1)[0].T
+
+        for e in ids.flatten().unique().tolist():
+            rows, ranks = (ids == e).nonzero(as_tuple=True)
+            hidden = activated(times(x[rows], self.gate or self.up, e), self.activation)
+            if self.gate:
+                hidden = hidden * times(x[rows], self.up, e)
+            y = times(hidden, self.down, e)
+            out.index_add_(0, rows, y * v[self.weights][rows, ranks, None])
+        return {self.out: added(v, out * self.scale, self.residual, None)}
+
+    def valid_inputs(self, normal: Values, random: torch.Generator, *, timed: bool) -> Values:
+        scores = normal[self.x].new_empty(len(normal[self.x]), self.count).normal_(generator=random)
+        if not timed:  # few experts, since the reference reads each from the file
+            scores[:, :: max(self.count // (2 * self.ids.width), 1)] += 100
+        best = scores.topk(self.ids.width)
+        routing = {self.ids: best.indices.int(), self.weights: best.values.softmax(-1)}
+        return routing | faint(normal, self.residual)
+
+    def rounding(self, kv: KvType) -> Rounding:
+        return Rounding(6e-7, 8e-4, 1.5e-2)
+
+    @classmethod
+    def cases(cls) -> dict[str, Case]:
+        return {
+            "experts-gelu": Case(cls.example(MXFP4, IQ4_NL, Q5_MIN, 5, 2, 96, 160, True, "gelu")),
+            "experts-relu2": Case(cls.example(None, Q3_K, NVFP4, 6, 3, 256, 96, False, "relu2")),
+            "experts-k": Case(cls.example(Q4_K, Q4_K, Q5_K, 5, 2, 256, 256, True)),
+            "experts-mixed": Case(cls.example(Q4_MIN, F16, Q4, 6, 3, 160, 96, False)),
+        }
+
+    @classmethod
+    def example(
+        cls,
+        gate: Layout | None,
+        up: Layout,
+        down: Layout,
+        count: int,
+        active: int,
+        width: int,
+        inner: int,
+        residual: bool,
+        activation: Activation = "silu",
+    ) -> Self:
+        stacks = (
+            matrix(gate, count, inner, width) if gate else None,
+            matrix(up, count, inner, width),
+            matrix(down, count, width, inner),
+        )
+        op = cls.of(Value(width), (Value(active, "index"), wide(active)), *stacks, activation)
+        return replace(op, scale=0.22, residual=wide(width)) if residual else op

@@ -1,0 +1,85 @@
+"""The short causal convolution of recurrent layers: as an op, and as a part that other ops hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from mag.kernels.ir.ops.act_and_mul import activated
+from mag.kernels.ir.ops.base import Case, Op, OpPart, ReferenceState, Value, Values
+from mag.kernels.ir.ops.examples import array
+from mag.kernels.ir.weights import Weight
+
+if TYPE_CHECKING:
+    import torch
+
+CONV_RING = 4  # inputs that a convolution keeps: position p is in row p % CONV_RING
+
+
+@dataclass(frozen=True)
+class CausalConv1d(OpPart):
+    """A causal depthwise convolution. Inputs before position 0 are zero, whatever its state is."""
+
+    weight: Weight  # float32 [width, taps], oldest tap first; taps <= CONV_RING
+    bias: Weight | None = None  # float32 [width]
+    activation: Literal["linear", "silu"] = "silu"
+
+    tag = "conv1d"
+
+
+def conv_states(conv: CausalConv1d | None) -> dict[object, tuple[int, ...]]:
+    return {conv: (CONV_RING, conv.weight.shape[0])} if conv else {}
+
+
+def convolved(s: ReferenceState, x: torch.Tensor, conv: CausalConv1d | None) -> torch.Tensor:
+    import torch
+
+    if conv is None:
+        return x
+    taps = s.read(conv.weight)
+    kept = taps.shape[1] - 1
+    window = torch.cat([s.tensors.get(conv, x.new_zeros(kept, x.shape[1])), x])
+    s.tensors[conv] = window[len(x) :]
+    y = (window.unfold(0, kept + 1, 1) * taps).sum(-1)
+    return activated(y + s.read(conv.bias) if conv.bias else y, conv.activation)
+
+
+def random_conv(width: int, taps: int = 4, **options: Any) -> CausalConv1d:
+    return CausalConv1d(array(width, taps, spread=0.5), **options)
+
+
+@dataclass(frozen=True, eq=False)
+class ShortConv(Op):
+    """conv(x) * gate, for a `CausalConv1d` that is fused into no other op."""
+
+    out: Value
+    x: Value
+    conv: CausalConv1d
+    gate: Value | None = None
+
+    tag = "short-conv"
+
+    @classmethod
+    def of(cls, x: Value, conv: CausalConv1d, gate: Value | None = None) -> Self:
+        return cls(x.like(), x, conv, gate)
+
+    @property
+    def fusable(self) -> bool:
+        """Whether it is the kind that a recurrence's kernels can take in."""
+        return not self.gate and self.conv.activation == "silu"
+
+    @property
+    def states(self) -> dict[object, tuple[int, ...]]:
+        return conv_states(self.conv)
+
+    def reference(self, s: ReferenceState, v: Values) -> Values:
+        return {self.out: convolved(s, v[self.x], self.conv) * (v[self.gate] if self.gate else 1)}
+
+    @classmethod
+    def cases(cls) -> dict[str, Case]:
+        unbent = random_conv(96, 3, activation="linear")
+        return {
+            "conv": Case(cls.of(Value(160), random_conv(160))),
+            "conv-bias": Case(cls.of(Value(96), random_conv(96, bias=array(96)))),
+            "conv-gated": Case(cls.of(Value(96), unbent, Value(96))),
+        }

@@ -1,0 +1,105 @@
+"""Weights as the kernels see them: a shape, one of a few layouts, and a way to read the numbers.
+
+Nothing here imports torch, so that a model can be traced before anything is loaded.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    import torch
+
+    from mag.kernels.ir.quantized_tensor import QuantizedTensor
+
+SUPER_GROUP = 256  # weights that share the upper level of a two-level scale
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a row is coded: weight = (code - zero) * scale - minimum, with unsigned codes.
+
+    A scale and a minimum cover `group` weights. They are float16, or with `two_level` an int8
+    times a float16 that covers `SUPER_GROUP` weights. Float layouts have no groups.
+    With a `table` of 16 int8 values, weight = table[code] * scale.
+    """
+
+    name: str
+    bits: int
+    group: int = 0
+    zero: int = 0
+    has_minimum: bool = False
+    two_level: bool = False
+    table: tuple[int, ...] = ()
+
+    @property
+    def quantised(self) -> bool:
+        return self.group > 0
+
+    @property
+    def bits_per_weight(self) -> float:
+        if not self.quantised:
+            return self.bits
+        scale = 8 / self.group + 16 / SUPER_GROUP if self.two_level else 16 / self.group
+        return self.bits + scale * (1 + self.has_minimum)
+
+
+F32 = Layout("f32", 32)
+F16 = Layout("f16", 16)
+BF16 = Layout("bf16", 16)
+Q8 = Layout("q8", 8, group=32, zero=128)
+Q5 = Layout("q5", 5, group=32, zero=16)
+Q4 = Layout("q4", 4, group=32, zero=8)
+Q8_MIN = Layout("q8m", 8, group=32, has_minimum=True)
+Q6_MIN = Layout("q6m", 6, group=32, has_minimum=True)
+Q5_MIN = Layout("q5m", 5, group=32, has_minimum=True)
+Q4_MIN = Layout("q4m", 4, group=32, has_minimum=True)
+Q4_K = Layout("q4k", 4, group=32, has_minimum=True, two_level=True)
+Q5_K = Layout("q5k", 5, group=32, has_minimum=True, two_level=True)
+Q6_K = Layout("q6k", 6, group=16, zero=32, two_level=True)
+Q3_K = Layout("q3k", 4, group=16, zero=8, two_level=True)  # its 3-bit codes, held in 4
+
+_UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+IQ4_NL = Layout("iq4nl", 4, group=32, table=_UNEVEN)
+IQ4_XS = Layout("iq4xs", 4, group=32, two_level=True, table=_UNEVEN)
+IQ3_S = Layout("iq3s", 4, group=32, two_level=True, table=tuple(range(-15, 16, 2)))
+MXFP4 = Layout("mxfp4", 4, group=32, table=_TWICE_E2M1)
+NVFP4 = Layout("nvfp4", 4, group=16, table=_TWICE_E2M1)
+
+WEIGHT_LAYOUTS = (
+    *(F32, F16, BF16, Q8, Q5, Q4, Q8_MIN, Q6_MIN, Q5_MIN, Q4_MIN),
+    *(Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, IQ3_S, MXFP4, NVFP4),
+)
+
+KvType = Literal["k8v4", "k8v8", "f16"]
+KV_LAYOUTS: dict[KvType, tuple[Layout, Layout]] = {  # of keys and of values, along a head
+    "k8v4": (Q8_MIN, Q4_MIN),
+    "k8v8": (Q8_MIN, Q8_MIN),
+    "f16": (F16, F16),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix [rows, columns], a stack of them [experts, rows, columns], or a float32 array.
+
+    `read(start, stop, device)` gives that range of the first axis, decoded on `device`.
+    A matrix's columns are a multiple of 32, and of `SUPER_GROUP` under two-level scales.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    layout: Layout
+    read: Callable[[int, int, torch.device], QuantizedTensor] = field(repr=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.ceil(self.size * self.layout.bits_per_weight / 8)

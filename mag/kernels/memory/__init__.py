@@ -1,0 +1,1 @@
+"""Paged pools, the expert cache, scratch and the control tables."""

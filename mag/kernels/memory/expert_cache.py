@@ -1,0 +1,67 @@
+"""Routed experts that do not fit on their device: they live a level below it, behind a cache."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mag.kernels.ir import ops
+from mag.kernels.ir.weights import Weight
+
+if TYPE_CHECKING:
+    import torch
+
+    from mag.kernels.runtime.backend import Config, StepFrame
+
+
+class ExpertCache(ABC):
+    """Each layer keeps its least recently used experts out. All have the same number of slots.
+
+    A cache shared by the layers would evict, on every token, just what the next layers want.
+    """
+
+    weights: dict[Weight, torch.Tensor]  # stand-ins until `load`
+    slot_bytes: int  # of one slot in every layer
+    least_bytes: int  # that it holds on the device with no cache
+    least_slots = 0  # that fit in those
+    slots = 0
+
+    def __init__(self, layers: Sequence[ops.Experts]) -> None:
+        self._layers = {op.up: number for number, op in enumerate(layers)}
+        self.most_slots = max(op.count for op in layers)
+
+    @property
+    def cache_bytes(self) -> int:
+        """What it could give back."""
+        return max(self.slots - self.least_slots, 0) * self.slot_bytes
+
+    def holds(self, op: ops.Experts) -> bool:
+        return op.up in self._layers
+
+    def resize(self, size: float) -> bool:
+        """Aim at so many `cache_bytes`, and say whether anything changed."""
+        slots = min(self.least_slots + int(max(size, 0) // self.slot_bytes), self.most_slots)
+        before = self.slots
+        if slots != before:
+            self.keep(slots)
+        return self.slots != before
+
+    @abstractmethod
+    def load(self, progress: Callable[[int], None]) -> None:
+        """`progress` gets the bytes done, and may raise to give up."""
+
+    @abstractmethod
+    def keep(self, slots: int) -> None:
+        """Set `slots`, in order with queued steps. It may stay lower for want of memory."""
+
+    @abstractmethod
+    def lower(self, op: ops.Experts, frame: StepFrame, config: Config) -> list[Any]:
+        """The backend's launches, among which plain functions are calls on the host."""
+
+    @abstractmethod
+    def counts(self) -> tuple[int, int]:
+        """Hits and misses so far, in steps that decode."""
+
+    @abstractmethod
+    def close(self) -> None: ...

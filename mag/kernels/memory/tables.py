@@ -1,0 +1,100 @@
+"""The tables of `control.py` as tensors, and the host's writes to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from mag.kernels.ir.control import (
+    MAX_STOPS,
+    PAGE_TOKENS,
+    ROW_FIELDS,
+    SESSION_FIELDS,
+    TENTATIVE_ROWS,
+    TENTATIVE_TOKENS,
+    Sampling,
+    SessionField,
+)
+
+
+class Tables:
+    """The tables of `control.py`, on one device."""
+
+    def __init__(
+        self, device: torch.device, slots: int, rows: int, context: int, vocabulary: int
+    ) -> None:
+        def table(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        self.plan = table(slots, ROW_FIELDS)
+        self.tokens = table(max(rows, slots * TENTATIVE_TOKENS))
+        self.batch = table(slots, ROW_FIELDS)
+        self.sessions = table(slots, SESSION_FIELDS)
+        self.pages = table(slots, -(-context // (16 * PAGE_TOKENS)) * 16)  # rows stay aligned
+        self.seen = table(slots, vocabulary)
+        self.bias = table(slots, vocabulary, dtype=torch.float32)
+        self.masks = table(max(slots, TENTATIVE_ROWS), -(-vocabulary // 32))
+        self.drawn = table(max(slots, TENTATIVE_ROWS))
+        self.mirrors: list[Tables] = []  # on other stages, which need `pages` too
+        self.numbers: Callable[[Sequence[int]], Sequence[int]] = list  # the pool's, for its pages
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in vars(self).values() if torch.is_tensor(table))
+
+    def open(
+        self,
+        slot: int,
+        length: int,
+        sampling: Sampling,
+        *,
+        limit: int = 2**31 - 1,
+        stops: Collection[int] = (),
+        prompt: Sequence[int] = (),
+        reply: Sequence[int] = (),
+    ) -> None:
+        """Start a session that has `length` tokens in KV. `prompt` and `reply` feed penalties."""
+        if len(stops) > MAX_STOPS:
+            raise ValueError(f"a session takes at most {MAX_STOPS} stop tokens")
+        vocabulary = self.seen.shape[1]
+        row = np.zeros(SESSION_FIELDS, np.int32)
+        row[SessionField.LENGTH] = length
+        row[SessionField.LIMIT] = limit
+        row[SessionField.SEED_LOW : SessionField.SEED_HIGH + 1].view("<u8")[0] = (
+            sampling.seed % 2**64
+        )
+        row[SessionField.TOP_K] = sampling.top_k if sampling.top_k < vocabulary else 0
+        row[SessionField.ADJUSTED] = sampling.adjusts
+        row[SessionField.TEMPERATURE : SessionField.FREQUENCY + 1].view(np.float32)[:] = (
+            sampling.temperature,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+        )
+        row[SessionField.STOPS :] = [*stops, *[-1] * (MAX_STOPS - len(stops))]
+        upload(self.sessions[slot], row)
+        if sampling.adjusts:
+            seen = 2 * np.bincount(np.asarray(reply, np.int64), minlength=vocabulary)
+            seen[np.asarray(prompt, np.int64)] |= 1
+            bias = np.zeros(vocabulary, np.float32)
+            bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+            upload(self.seen[slot], seen.astype(np.int32))
+            upload(self.bias[slot], bias)
+
+    def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        """Say which held pool pages have the session's pages from number `first` on."""
+        for tables in (self, *self.mirrors):
+            numbers = np.asarray(tables.numbers(pages), np.int32)
+            upload(tables.pages[slot, first : first + len(pages)], numbers)
+
+
+def upload(target: torch.Tensor, source: npt.NDArray[Any]) -> None:
+    """Write in order with queued steps, without waiting for them."""
+    staged = torch.from_numpy(source)
+    target.copy_(staged.pin_memory() if target.is_cuda else staged, non_blocking=True)

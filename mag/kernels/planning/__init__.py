@@ -1,0 +1,1 @@
+"""What is worked out before anything runs: fusion, costs, placement and memory layout."""

@@ -1,0 +1,1 @@
+"""Who may do what: keys, accounts, `Host` and `Origin`."""

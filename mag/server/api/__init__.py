@@ -1,0 +1,1 @@
+"""A file for each API dialect, and what they share in reading a request."""

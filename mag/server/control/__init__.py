@@ -1,0 +1,1 @@
+"""The routes that describe or steer the engine."""
