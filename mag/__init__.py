@@ -1,6 +1,20 @@
 """mag: a local inference engine for coding agents."""
 
-from mag.errors import MagError
+from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
-__all__ = ["MagError", "__version__"]
+from mag.errors import MagError
+from mag.version import __version__
+
+if TYPE_CHECKING:
+    from mag.llm import LLM
+
+__all__ = ["LLM", "MagError", "__version__"]
+
+
+def __getattr__(name: str) -> Any:
+    """`LLM` is imported at first use, since every command imports this package."""
+    if name != "LLM":
+        raise AttributeError(f"module 'mag' has no attribute {name!r}")
+    from mag.llm import LLM
+
+    return LLM

@@ -7,12 +7,12 @@ import sys
 from dataclasses import asdict, replace
 from importlib import metadata
 
-import mag
 from mag import hardware
 from mag.bench.results import RunSetup
 from mag.bench.targets import Local
 from mag.engine import Snapshot
 from mag.hardware.cpu import describe_cpu
+from mag.version import __version__
 
 _SETTINGS = ("device", "kv", "activations", "memory")
 
@@ -29,7 +29,7 @@ def with_client(setup: RunSetup) -> RunSetup:
         *(gpu.name for gpu in machine.gpus),
         machine.system,
     )
-    versions = {"mag": mag.__version__, "python": platform.python_version(), **setup.versions}
+    versions = {"mag": __version__, "python": platform.python_version(), **setup.versions}
     return replace(setup, hardware={"summary": "; ".join(parts), **described}, versions=versions)
 
 

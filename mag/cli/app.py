@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from mag import __version__, paths
+from mag import paths
 from mag.cli import (
     agents,
     bench,
@@ -26,6 +26,7 @@ from mag.cli.console import note
 from mag.cli.log import log_file, start_log
 from mag.errors import MagError
 from mag.hardware import number_gpus_by_bus
+from mag.version import __version__
 
 _DEFAULT = "workbench"
 _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from mag import __version__, paths
+from mag import paths
 from mag.cli.console import print_json
 from mag.cli.meter import Meter
 from mag.cli.options import Json, with_settings
 from mag.errors import MagError
 from mag.settings import Settings
 from mag.tui import text
+from mag.version import __version__
 
 if TYPE_CHECKING:
     from mag.hardware import Machine

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from mag import __version__, paths
+from mag import paths
 from mag.formats import Quantize, open_checkpoint
 from mag.formats.gguf_checkpoint import shard_paths
 from mag.formats.versions import fingerprint
@@ -19,6 +19,7 @@ from mag.library.catalog import CatalogEntry
 from mag.library.estimate import Demand
 from mag.models import FAMILIES, trace
 from mag.models.drafters import kind_of
+from mag.version import __version__
 
 _VERSION = 5
 

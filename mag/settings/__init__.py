@@ -5,7 +5,7 @@ A field of `Settings` is a flag, a variable and a key at once, and is declared n
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -153,12 +153,14 @@ def config_file() -> Path:
     return paths.config_dir() / "config.toml"
 
 
-def load(flags: Mapping[str, object] | None = None) -> Settings:
-    """`flags` holds what was typed, by field name. `None` there means not given."""
+def load(
+    flags: Mapping[str, object] | None = None, spelling: Callable[[str], str] = flag
+) -> Settings:
+    """`flags` holds what was typed, by field name; `None` is unset. `spelling` is for errors."""
     values = _from_config(config_file())
     for name in SPECS:
         if (given := (flags or {}).get(name)) is not None:
-            values[name] = _parse(name, given, flag(name))
+            values[name] = _parse(name, given, spelling(name))
         elif variable := os.environ.get(f"MAG_{name.upper()}", "").strip():
             values[name] = _parse(name, variable, f"MAG_{name.upper()}")
     return Settings(**values)

@@ -100,7 +100,7 @@ step = Shape(1, 1), 0, "f16"
 assert step_cost(fuse(graph), *step).bytes > cube.cost(*step).bytes == 256
 assert "torch" not in sys.modules
 
-from mag.kernels import reference
+from mag.kernels.ir import reference
 from mag.kernels.checks import verdicts
 from mag.kernels.backends.cpu.backend import CpuBackend
 from tests.support import steps

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from tests.engine.drafting import test_exactness
+from tests.engine.speculative import test_exactness
 
 from mag.engine.commands import Release, Unload
 from mag.errors import OutOfMemoryError

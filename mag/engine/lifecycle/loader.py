@@ -11,7 +11,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-import mag
 from mag import paths
 from mag.engine.cache.budget import MemoryBudget, size_text
 from mag.engine.cache.disk_store import DiskStore
@@ -36,6 +35,7 @@ from mag.kernels.planning.placement import scratch_bytes
 from mag.kernels.runtime.backend import Activations, Backend
 from mag.kernels.runtime.executor import Executor, Split, stand_ins
 from mag.kernels.tuner.search import Tuner
+from mag.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ class ModelLoader:
         facts += filter(None, [placed.key])
         if drafter and not draft_model:  # its keys and values are in the pages too
             facts += [drafter.name, drafter.checkpoint.identity]
-        key = DiskStore.model_key(mag.__version__, *facts)
+        key = DiskStore.model_key(__version__, *facts)
         tiers = Tiers(executor, budget, self.store, key, self._wake)
         cache = PrefixCache(tiers, budget, executor.slots, executor.tables.map_pages)
         drafters: list[Drafter] = []

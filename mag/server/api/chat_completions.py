@@ -1,6 +1,6 @@
 """OpenAI's Chat Completions."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -18,10 +18,15 @@ from mag.server.api.tools import (
     skip_tool,
 )
 from mag.server.errors import ApiError, Json
-from mag.server.reply import Block, Reply, Step
+from mag.server.reply import Block, Finish, Reply, Step
 
 DONE = "data: [DONE]\n\n"
-FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "calls": "tool_calls", "length": "length"}
+FINISH_REASONS: dict[Finish, Literal["stop", "length", "tool_calls"]] = {
+    "stop": "stop",
+    "stop_string": "stop",
+    "calls": "tool_calls",
+    "length": "length",
+}
 
 
 class _Fields(Fields):

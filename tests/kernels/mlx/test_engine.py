@@ -5,8 +5,8 @@ import inspect
 
 import mlx.core as mx
 import pytest
-from tests.engine.drafting import test_exactness, test_learned
-from tests.engine.drafting.test_learned import guesses, start  # noqa: F401
+from tests.engine.speculative import test_exactness, test_learned
+from tests.engine.speculative.test_learned import guesses, start  # noqa: F401
 
 from mag.engine.commands import Unload
 from mag.kernels.backends.mlx.backend import MlxBackend
