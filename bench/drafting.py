@@ -8,7 +8,7 @@ it includes the making of any steps that `--idle` left unmade. `same` counts the
 the plain one.
 
 A real model writes `copy`, `edit` and `prose` greedily. The others are for random weights, and are
-sampled so hot that the seed decides the reply: `noise` draws from all tokens, so that nothing
+sampled so hot that the seed decides the reply: `noise` samples from all tokens, so that nothing
 matches; `decoy` from four letters, so that matches abound and mostly fail; and `again` is `noise`
 that another session has just written. A session sees six others, so `again` is for up to three.
 """

@@ -32,8 +32,8 @@ def feed(executor: Executor, tokens: list[int], chunk: int) -> float:
     start = time.perf_counter()
     for at in range(0, len(tokens), chunk):
         executor.forward([Row(0, tokens[at : at + chunk])])
-        drawn = executor.sample()
-    drawn.result()
+        sampled = executor.sample()
+    sampled.result()
     return len(tokens) / (time.perf_counter() - start)
 
 

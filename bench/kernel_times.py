@@ -81,7 +81,7 @@ def by_op(executor: Executor, shape: Shape, depth: int, every_candidate: bool) -
 
 
 def chunking_divergence(executor: Executor, length: int = 1100) -> list[float]:
-    """KL of the last logits, from reading a prompt token by token to each larger size of step."""
+    """KL of the last logits, from prefilling token by token to each larger size of step."""
     tokens, logits = torch.randint(executor.graph.vocabulary, (length,)).tolist(), []
     pages = range(-(-length // PAGE_TOKENS))
     executor.pages.hold(pages)

@@ -62,17 +62,17 @@ class LocalClient:
         assert isinstance(end, Finished)
         if end.reason in ("error", "cancelled"):
             raise MagError(end.error or "a request of the benchmark was cancelled")
-        drawn = [(when, event) for when, event in received if isinstance(event, Token)]
+        sampled = [(when, event) for when, event in received if isinstance(event, Token)]
         if keep:
-            self._format.remember(prompt, [token.id for _, token in drawn])
+            self._format.remember(prompt, [token.id for _, token in sampled])
         return TimedReply(
-            "".join(token.text for _, token in drawn) + end.text,
+            "".join(token.text for _, token in sampled) + end.text,
             end.usage.prompt_tokens,
             end.usage.cached_tokens,
             end.usage.output_tokens,
             sent,
-            first=drawn[0][0],
-            last=drawn[-1][0],
+            first=sampled[0][0],
+            last=sampled[-1][0],
         )
 
     async def snapshot(self) -> Snapshot:

@@ -151,7 +151,7 @@ def _predict(
     cuts = [*range(0, depth - 1, chunk), *range(depth - 1, len(tokens))]
     for start, end in itertools.pairwise(cuts):
         watch.check()
-        executor.forward([steps.Row(0, tokens[start:end], draw=False)])
+        executor.forward([steps.Row(0, tokens[start:end], sample=False)])
         if end >= depth:
             yield executor.logits()[0, -1].to("cpu", copy=True)
         executor.sample().result()  # commits the step

@@ -83,7 +83,7 @@ class Agents:
 
     def _history(self):
         prompt, reply = self.random.choice(self.sent[-8:])
-        return prompt + [token.id for token in reply.drawn]
+        return prompt + [token.id for token in reply.sampled]
 
     def _more(self):
         return words(self.random.choice([1, 2, 63, 64, 65, 150, 300]), self.random.randrange(3))
@@ -111,9 +111,9 @@ def test_any_order_of_events(cramped, serve, family, device, tiers, seed, monkey
     assert {reply.finished.reason for _, reply in agents.sent} <= {"length", "cancelled", "stop"}
     assert sum(reply.finished.usage.cached_tokens > 0 for _, reply in agents.sent) > 10
     for prompt, reply in agents.sent:
-        if reply.drawn:
+        if reply.sampled:
             cold = ask(engine, prompt + reply.tokens[:-1], 1, logprobs=3, reuse_prefix=False)
-            assert cold.drawn[0].logprob == pytest.approx(reply.drawn[-1].logprob, abs=0.1)
+            assert cold.sampled[0].logprob == pytest.approx(reply.sampled[-1].logprob, abs=0.1)
     settle(engine)
     assert_pages_add_up(engine)
     engine.command(Release())

@@ -27,7 +27,7 @@ from tests.support.engines import (
     Script,
     ask,
     inside,
-    once_drawn,
+    once_sampled,
     runner_of,
     send,
     send_together,
@@ -116,7 +116,7 @@ def test_a_fault_in_a_step_fails_the_model_s_requests_and_the_next_one_works(ser
     def break_it(_):
         monkeypatch.setattr(Executor, "sample", lambda *_: 1 / 0)
 
-    for reply in send_together(engine, [[1], [2]], 50, on_events=once_drawn(3, break_it)):
+    for reply in send_together(engine, [[1], [2]], 50, on_events=once_sampled(3, break_it)):
         assert reply.finished.error == "ZeroDivisionError: division by zero"
     snapshot = settle(engine)
     assert (snapshot.health, snapshot.totals.errors, state_of(engine)) == ("ok", 2, "failed")
@@ -128,7 +128,7 @@ def test_a_fault_in_a_step_fails_the_model_s_requests_and_the_next_one_works(ser
 
 def test_a_fault_in_the_engine_itself_fails_everything_and_shows(serve, monkeypatch):
     engine = serve(sessions=1)
-    break_it = once_drawn(
+    break_it = once_sampled(
         3, lambda _: monkeypatch.setattr(StatusPublisher, "publish", lambda *_: 1 / 0)
     )
     for reply in send_together(engine, [[1], [2], [3]], 50, on_events=break_it)[1:]:
@@ -152,7 +152,7 @@ def test_a_lost_device_fails_everything_and_asks_for_a_restart(serve, monkeypatc
 
     if during == "a load":
         monkeypatch.setattr(Executor, "build", lambda *_: lost(lose(_)))
-    replies = send_together(engine, [[1], [2]], 50, on_events=once_drawn(3, lose))
+    replies = send_together(engine, [[1], [2]], 50, on_events=once_sampled(3, lose))
     for reply in replies:
         assert reply.finished.error.endswith("memory access was encountered; restart mag")
         assert engine.snapshot.health == "failed"
@@ -185,7 +185,7 @@ def test_a_kernel_that_does_not_compile_costs_the_load_or_only_the_drafts(serve,
     engine, build, refused = serve(draft="suffix"), Executor.build, []
 
     def build_unless(executor, shape, draft=None):
-        if shape.tentative or not refused:
+        if shape.verify or not refused:
             refused.append(shape)
             raise MagError("kernel matmul failed to compile")
         build(executor, shape, draft)
@@ -195,7 +195,7 @@ def test_a_kernel_that_does_not_compile_costs_the_load_or_only_the_drafts(serve,
     assert (settle(engine).health, engine.snapshot.memory.held) == ("ok", 0)
     repeating = SamplingOptions(logit_bias={97: 100})
     assert ask(engine, [97] * 40, 40, repeating).tokens == [97] * 40
-    assert any(shape.tentative for shape in refused) and len(set(refused)) == len(refused)
+    assert any(shape.verify for shape in refused) and len(set(refused)) == len(refused)
 
 
 def test_a_device_that_is_not_there_fails_the_load_by_name(serve):

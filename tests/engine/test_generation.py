@@ -1,4 +1,4 @@
-"""Replies: what is drawn, how it is streamed, and how it ends."""
+"""Replies: what is sampled, how it is streamed, and how it ends."""
 
 import pytest
 
@@ -12,7 +12,7 @@ from tests.support.engines import (
     assert_same_logits,
     end_of_turn,
     inside,
-    once_drawn,
+    once_sampled,
     runner_of,
     send,
     send_together,
@@ -24,7 +24,7 @@ def test_a_reply_follows_the_reference(serve, family, device):
     engine, prompt = serve(family, device, kv="f16"), words(300)
     reply = ask(engine, prompt, 12, logprobs=3)
     logits = reference.ReferenceSession().forward(engine.model().graph, prompt + reply.tokens)
-    for token, scores in zip(reply.drawn, logits[299:].log_softmax(-1), strict=False):
+    for token, scores in zip(reply.sampled, logits[299:].log_softmax(-1), strict=False):
         assert token.logprob == pytest.approx(float(scores[token.id]), abs=0.05)
         assert token.logprob == pytest.approx(float(scores.max()), abs=0.05)
         assert len(token.alternatives) == 3 and token.alternatives[0] == (token.id, token.logprob)
@@ -68,7 +68,7 @@ def test_a_stop_token_ends_the_reply_without_text(serve, family, device):
 def test_text_comes_in_whole_characters_and_without_its_stop_string(serve):
     engine, script = serve(), "aé😀 EN END tail".encode()
     reply = ask(engine, words(10), 50, constraint=Script(script), stop_strings=("END",))
-    assert [token.text for token in reply.drawn if token.text] == ["a", "é", "😀", " ", "EN "]
+    assert [token.text for token in reply.sampled if token.text] == ["a", "é", "😀", " ", "EN "]
     assert (reply.finished.reason, reply.finished.stop_string) == ("stop_string", "END")
 
 
@@ -98,7 +98,7 @@ def test_a_reply_ends_where_the_context_does(serve):
 
 def test_a_cancelled_reply_ends_at_once_and_frees_its_slot(serve, family):
     engine = serve(family, sessions=1)
-    reply = ask(engine, words(10), 3000, on_events=once_drawn(5, lambda r: r.handle.cancel()))
+    reply = ask(engine, words(10), 3000, on_events=once_sampled(5, lambda r: r.handle.cancel()))
     assert reply.finished.reason == "cancelled" and len(reply.tokens) < 10
     reply.handle.cancel()
     assert ask(engine, words(10, 1)).finished.reason == "length"
@@ -128,10 +128,10 @@ def test_a_long_prompt_does_not_stall_a_decoding_session(serve, monkeypatch):
         forward(executor, rows)
 
     monkeypatch.setattr(Executor, "forward", noted)
-    readers = []
-    start = once_drawn(3, lambda _: readers.append(send(engine, words(2000, 1), 1)))
+    prefilling = []
+    start = once_sampled(3, lambda _: prefilling.append(send(engine, words(2000, 1), 1)))
     decoder = ask(engine, words(10), 1000, on_events=start)
-    assert readers[0].finished.reason == decoder.finished.reason == "length"
+    assert prefilling[0].finished.reason == decoder.finished.reason == "length"
     assert steps.count("P") > 8 and "PP" not in "".join(steps)
 
 

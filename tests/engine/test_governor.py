@@ -44,7 +44,7 @@ def test_pacing_changes_no_token_and_no_score(serve, family, device):
     free = ask(engine, words(300), 120, feed_seed=1, **asked)
     engine.command(Limit(compute=40))
     while not pacer_of(engine).rested:
-        assert ask(engine, words(300), 120, feed_seed=1, **asked).drawn == free.drawn
+        assert ask(engine, words(300), 120, feed_seed=1, **asked).sampled == free.sampled
 
 
 def test_nothing_is_queued_on_the_device_during_a_rest(serve):

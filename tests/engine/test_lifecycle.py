@@ -21,7 +21,7 @@ from mag.library import LocalModel
 from tests.support.engines import (
     ask,
     inside,
-    once_drawn,
+    once_sampled,
     runner_of,
     send,
     send_together,
@@ -83,7 +83,7 @@ def test_an_unload_waits_for_the_reply_and_a_later_request_for_the_reload(serve,
         engine.command(Unload())
         later.append(send(engine, words(9, 1)))
 
-    assert len(ask(engine, words(20), 200, on_events=once_drawn(2, unload)).tokens) == 200
+    assert len(ask(engine, words(20), 200, on_events=once_sampled(2, unload)).tokens) == 200
     assert later[0].finished.reason == "length" and len(loads) == 2
 
 
@@ -91,7 +91,7 @@ def test_a_paused_session_outlives_an_unload(serve, family):
     engine = serve(family)
     expected = ask(engine, words(90), 30, reuse_prefix=False).tokens
     reply = send(
-        engine, words(90), 30, on_events=once_drawn(5, lambda _: engine.command(Pause("2")))
+        engine, words(90), 30, on_events=once_sampled(5, lambda _: engine.command(Pause("2")))
     )
     until(lambda: engine.snapshot.sessions[-1].state == "paused")
     engine.command(Unload())
@@ -103,7 +103,7 @@ def test_a_paused_session_outlives_an_unload(serve, family):
 def test_models_that_fit_stay_loaded_together(serve, local_model, loads):
     engine, second = serve(), []
     other = engine.add_model(local_model("qwen35"), default=False).id
-    start = once_drawn(2, lambda _: second.append(send(engine, words(20), model=other)))
+    start = once_sampled(2, lambda _: second.append(send(engine, words(20), model=other)))
     assert len(ask(engine, words(20), 300, on_events=start).tokens) == 300
     assert second[0].finished.reason == ask(engine, words(9)).finished.reason == "length"
     assert loads == ["llama-0", other]
@@ -120,7 +120,7 @@ def test_a_swap_serves_requests_in_their_order_and_cuts_none_off(cramped, local_
     def interrupt(_):
         replies.extend(send(engine, words(20), model=model) for model in (other, "llama-0"))
 
-    assert len(ask(engine, words(20), 300, on_events=once_drawn(2, interrupt)).tokens) == 300
+    assert len(ask(engine, words(20), 300, on_events=once_sampled(2, interrupt)).tokens) == 300
     assert [reply.finished.reason for reply in replies] == ["length"] * 2
     assert loads == ["llama-0", other, "llama-0"] and replies[1].cached == 19
 

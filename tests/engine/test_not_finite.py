@@ -8,7 +8,7 @@ from tests.support.engines import (
     assert_as_cold,
     assert_pages_add_up,
     inside,
-    once_drawn,
+    once_sampled,
     request,
     runner_of,
     send,
@@ -77,7 +77,7 @@ def test_a_sibling_that_runs_on_a_withdrawn_prefix_goes_on(serve, family):
     def send_bad(_):
         failed.append(send(engine, [*opening, POISON, *words(700, 2)]))
 
-    fields = {"on_events": once_drawn(1, send_bad), "resume_points": (256,)}
+    fields = {"on_events": once_sampled(1, send_bad), "resume_points": (256,)}
     assert len(ask(engine, opening + words(20, 1), 400, **fields).tokens) == 400
     assert_failed(failed[0])
     assert failed[0].cached == 256

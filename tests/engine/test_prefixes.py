@@ -15,7 +15,7 @@ from tests.support.engines import (
     assert_pages_add_up,
     end_of_turn,
     inside,
-    once_drawn,
+    once_sampled,
     request,
     runner_of,
     send,
@@ -76,7 +76,7 @@ def test_a_hybrid_resumes_at_a_resume_point_and_then_at_the_branch(serve, device
     assert_pages_add_up(engine)
 
 
-def test_steps_queued_past_a_stop_token_leave_its_checkpoint_alone(serve, family, device):
+def test_steps_queued_past_a_stop_token_leave_its_snapshot_alone(serve, family, device):
     engine, prompt = serve(family, device), words(60)
     stop_soon = SamplingOptions(1, top_k=0, top_p=1, logit_bias={end_of_turn(engine): 7})
     replies = (ask(engine, prompt, 200, replace(stop_soon, seed=seed)) for seed in range(50))
@@ -86,7 +86,7 @@ def test_steps_queued_past_a_stop_token_leave_its_checkpoint_alone(serve, family
 
 
 @pytest.mark.parametrize("ending", ["stop_string", "cancelled"])
-def test_what_ran_past_the_host_s_stop_reaches_no_checkpoint(serve, family, ending):
+def test_what_ran_past_the_host_s_stop_reaches_no_snapshot(serve, family, ending):
     engine, prompt = serve(family), words(60)
     letters = SamplingOptions(0, frequency_penalty=9, logit_bias=dict.fromkeys(range(97, 123), 50))
     whole = ask(engine, prompt, 20, letters, reuse_prefix=False)
@@ -94,7 +94,7 @@ def test_what_ran_past_the_host_s_stop_reaches_no_checkpoint(serve, family, endi
         reply = ask(engine, prompt, 20, letters, stop_strings=(whole.text[4:7],))
     else:
         reply = ask(
-            engine, prompt, 20, letters, on_events=once_drawn(7, lambda r: r.handle.cancel())
+            engine, prompt, 20, letters, on_events=once_sampled(7, lambda r: r.handle.cancel())
         )
     assert reply.finished.reason == ending
     cached = assert_as_cold(engine, prompt + whole.tokens).cached
@@ -181,7 +181,7 @@ def test_a_conversation_s_pages_stay_adjacent_beside_another_s(serve, family):
         assert pages == list(range(pages[0], pages[0] + leaf.pages.stop))
 
 
-def test_a_conversation_keeps_two_checkpoints_on_the_device_and_a_few_in_ram(serve, device):
+def test_a_conversation_keeps_two_snapshots_on_the_device_and_a_few_in_ram(serve, device):
     engine, history = serve("qwen35", device, ram=1 << 30), words(100)
     for turn in range(8):
         points = (40, len(history) - 20)
@@ -196,7 +196,7 @@ def test_a_pause_changes_nothing_in_a_reply(serve, family):
     engine, prompt = serve(family, sessions=1), words(100)
     sampling = SamplingOptions(1, seed=3, frequency_penalty=0.5)
     expected = ask(engine, prompt, 40, sampling, reuse_prefix=False).tokens
-    pause = once_drawn(9, lambda _: engine.command(Pause(engine.snapshot.sessions[-1].id)))
+    pause = once_sampled(9, lambda _: engine.command(Pause(engine.snapshot.sessions[-1].id)))
     reply = send(engine, prompt, 40, sampling, on_events=pause, constraint=Script([]))
     paused = until(lambda: [s for s in engine.snapshot.sessions if s.state == "paused"])[0]
     assert ask(engine, words(30, 1)).finished.reason == "length"  # it has left its slot

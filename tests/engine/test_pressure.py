@@ -15,7 +15,7 @@ from tests.support.engines import (
     ask,
     assert_as_cold,
     assert_pages_add_up,
-    once_drawn,
+    once_sampled,
     request,
     runner_of,
     send,
@@ -66,7 +66,7 @@ def test_sessions_that_outgrow_memory_take_turns(cramped, family, held, disk):
     assert paused and max(figures) <= engine.options.memory
     last = replies[-1]
     cold = ask(engine, prompts[-1] + last.tokens[:-1], 1, logprobs=5, reuse_prefix=False)
-    assert cold.drawn[0].logprob == pytest.approx(last.drawn[-1].logprob, abs=0.1)
+    assert cold.sampled[0].logprob == pytest.approx(last.sampled[-1].logprob, abs=0.1)
     assert_pages_add_up(engine)
 
 
@@ -84,7 +84,7 @@ def test_a_lowered_cap_pauses_as_many_sessions_as_it_must_at_once(serve):
         seen.extend([len(runner_of(engine).running), budget.held <= cap])
 
     prompts = [[seed, *words(1200)] for seed in range(4)]
-    replies = [Reply(), Reply(), Reply(), Reply(once_drawn(2, lower))]
+    replies = [Reply(), Reply(), Reply(), Reply(once_sampled(2, lower))]
     engine.submit_together(
         [(request(engine, p, 40), reply) for p, reply in zip(prompts, replies, strict=True)]
     )
@@ -107,7 +107,7 @@ def test_a_lowered_cap_is_kept_where_two_models_have_a_session_each(serve, local
         core.idle_tasks.advance()
         seen.append(budget.held <= cap)
 
-    replies = [Reply(), Reply(once_drawn(2, lower))]
+    replies = [Reply(), Reply(once_sampled(2, lower))]
     requests = [request(engine, words(1200), 40, model=model) for model in (None, other)]
     engine.submit_together(list(zip(requests, replies, strict=True)))
     assert [len(reply.tokens) for reply in replies] == [40] * 2 and seen == [[1, 1], True]
@@ -193,7 +193,7 @@ def test_a_session_is_paused_when_another_program_takes_its_memory(serve, monkey
         squeeze_once(reply)
         states.update((s.state, s.paused_for_memory) for s in engine.snapshot.sessions)
 
-    squeeze_once = once_drawn(5, squeeze)
+    squeeze_once = once_sampled(5, squeeze)
     replies = send_together(engine, [[1, *words(2000)], [2, *words(2000)]], 300, on_events=look)
     assert [len(reply.tokens) for reply in replies] == [300, 300]
     assert ("paused", True) in states

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mag.engine import InvalidRequestError, Snapshot, commands
-from tests.support.engines import ask, once_drawn, send, send_together, settle, until, words
+from tests.support.engines import ask, once_sampled, send, send_together, settle, until, words
 
 
 def test_turns_of_a_conversation_share_a_row_that_is_current_at_the_last_event(serve):
@@ -43,7 +43,7 @@ def test_running_siblings_show_their_speed_and_their_shared_memory_once(serve, f
         if [s.state for s in snapshot.sessions if s.tokens_per_second > 0] == ["decode"] * 2:
             seen.append(snapshot)
             reply.handle.cancel()
-        elif len(reply.drawn) > 5:
+        elif len(reply.sampled) > 5:
             engine._core.wake()
 
     prompts = [[*words(640), i] for i in range(2)]
@@ -61,7 +61,7 @@ def test_running_siblings_show_their_speed_and_their_shared_memory_once(serve, f
 
 def test_a_command_cancels_a_session_and_a_pause_holds_its_next_turn(serve):
     engine = serve()
-    cancel = once_drawn(3, lambda _: engine.command(commands.Cancel("1")))
+    cancel = once_sampled(3, lambda _: engine.command(commands.Cancel("1")))
     assert ask(engine, [1], 4000, session="s", on_events=cancel).finished.reason == "cancelled"
     engine.command(commands.Pause("1"))
     reply = send(engine, [1, 2], session="s")

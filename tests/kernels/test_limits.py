@@ -34,7 +34,7 @@ def passed(backend, names, monkeypatch, mistake):
         patch.setattr(Harness, "_distance", planted)
         patch.setattr(verdicts, "CASES", {name: CASES[name] for name in names})
         patch.setattr(verdicts, "scripts", lambda *_: [(Shape(1, 16), [[5]])])
-        patch.setattr(verdicts, "_wrong_draws", lambda _: 1.0)
+        patch.setattr(verdicts, "_wrong_samples", lambda _: 1.0)
         found = list(verdicts.verdicts(backend))
     assert [verdict.fault for verdict in found if verdict.fault] == []
     return [verdict.name for verdict in found if verdict.passed and not verdict.rival]

@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-from tests.engine.speculative import test_exactness
 
 from mag.engine.commands import Release, Unload
 from mag.errors import OutOfMemoryError
@@ -22,6 +21,7 @@ from tests.engine.conftest import (  # noqa: F401
     serve,
     store_folder,
 )
+from tests.engine.speculative import test_exactness
 from tests.engine.test_pressure import held  # noqa: F401
 from tests.support import steps
 from tests.support.engines import ask, runner_of, settle, state_of, until, words
@@ -123,7 +123,7 @@ def test_logits_are_those_of_a_reserved_range_as_the_scratch_grows(name):
 
 REUSED = [
     (test_prefixes.test_attention_resumes_at_any_token_and_leaves_the_old_branch_whole, {}),
-    (test_prefixes.test_a_conversation_keeps_two_checkpoints_on_the_device_and_a_few_in_ram, {}),
+    (test_prefixes.test_a_conversation_keeps_two_snapshots_on_the_device_and_a_few_in_ram, {}),
     (test_tiers.test_a_prefix_comes_back_from_ram, {"family": "llama"}),
     (test_tiers.test_a_session_resumes_after_an_unload_and_after_a_restart, {}),
     (test_pressure.test_old_prefixes_make_way_for_new_ones, {}),

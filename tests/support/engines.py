@@ -61,16 +61,16 @@ class Reply:
         return started[0]
 
     @property
-    def drawn(self):
+    def sampled(self):
         return [event for event in self.events if isinstance(event, Token)]
 
     @property
     def tokens(self):
-        return [token.id for token in self.wait().drawn]
+        return [token.id for token in self.wait().sampled]
 
     @property
     def text(self):
-        return "".join(token.text for token in self.wait().drawn) + self.finished.text
+        return "".join(token.text for token in self.wait().sampled) + self.finished.text
 
 
 class Script:
@@ -125,12 +125,12 @@ def send_together(engine, prompts, max_tokens=8, sampling=GREEDY, **fields):
     )
 
 
-def once_drawn(count, action):
+def once_sampled(count, action):
     """An `on_events` that calls `action(reply)` once, when `count` tokens have come."""
     acted = []
 
     def on_events(reply):
-        if len(reply.drawn) >= count and not acted:
+        if len(reply.sampled) >= count and not acted:
             acted.append(action(reply))
 
     return on_events
@@ -192,9 +192,9 @@ def settle(engine):
 
 
 def assert_same_logits(warm, cold):
-    """Of two replies with `logprobs`, as far as they drew the same tokens, and one further."""
+    """Of two replies with `logprobs`, as far as they sampled the same tokens, and one further."""
     assert warm.finished.reason == cold.finished.reason == "length", warm.finished
-    for ours, theirs in zip(warm.drawn, cold.drawn, strict=True):
+    for ours, theirs in zip(warm.sampled, cold.sampled, strict=True):
         scores = [[score for _, score in token.alternatives] for token in (ours, theirs)]
         assert scores[0] and scores[0] == pytest.approx(scores[1], abs=0.1)
         if ours.id != theirs.id:

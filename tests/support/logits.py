@@ -59,7 +59,7 @@ class Loaded:
     def verified_logits(self, prompts, size, kv="f16"):
         """From verifying steps of `size` tokens, for all but each prompt's last token.
 
-        Masks force the prompts to be drawn. Each draft goes wrong one place later than the last.
+        Masks force the prompts to be sampled. Each draft goes wrong one place later than the last.
         """
         parts, rights = [[] for _ in prompts], itertools.cycle(range(size))
         with self._opened(prompts, kv) as executor:
@@ -68,9 +68,9 @@ class Loaded:
                 rows, masks, counts = [], {}, []
                 for row, slot in enumerate(slots):
                     *fed, last = prompts[slot][len(parts[slot]) :][: size + 1]
-                    drawn, right = np.array([*fed[1:], last]), next(rights)
+                    sampled, right = np.array([*fed[1:], last]), next(rights)
                     masks[row] = np.zeros((len(fed), words), np.int32)
-                    masks[row][range(len(fed)), drawn // 32] = 1 << drawn % 32
+                    masks[row][range(len(fed)), sampled // 32] = 1 << sampled % 32
                     rows.append(Row(slot, [t ^ (i == right + 1) for i, t in enumerate(fed)]))
                     counts.append(min(right + 1, len(fed)))
                 executor.run(rows, shape)
@@ -105,7 +105,7 @@ class Loaded:
     def _run(self, executor, prompts, chunks):
         parts = [[] for _ in prompts]
         while rows := [
-            Row(slot, tokens, draw=False)
+            Row(slot, tokens, sample=False)
             for slot, (prompt, chunk) in enumerate(zip(prompts, chunks, strict=True))
             if (tokens := prompt[len(parts[slot]) * chunk :][:chunk])
         ]:

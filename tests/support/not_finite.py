@@ -66,10 +66,10 @@ def check_sessions(backend, name, spoilt=299):
     table = matrix(F32, *graph.ops[0].table.shape, gain=8)
 
     def read(start, stop, device):
-        planes = table.read(start, stop, device)
-        codes = planes.codes.clone()
+        quantized = table.read(start, stop, device)
+        codes = quantized.codes.clone()
         codes[torch.arange(start, stop) == spoilt, 3] = torch.nan
-        return replace(planes, codes=codes)
+        return replace(quantized, codes=codes)
 
     embed = replace(graph.ops[0], table=replace(table, read=read))
     graph = replace(graph, ops=(embed, *graph.ops[1:]))

@@ -1,4 +1,4 @@
-"""Checks that a backend's sampler draws the very token that the reference does."""
+"""Checks that a backend's sampler picks the very token that the reference does."""
 
 from dataclasses import replace
 
@@ -37,7 +37,7 @@ def bits(allowed):
     return np.packbits(padded, bitorder="little").view(np.int32)
 
 
-def check_draws(backend, name, turns=20):
+def check_samples(backend, name, turns=20):
     executor, random = sampler(backend), torch.Generator().manual_seed(2)
     settings = [replace(SETTINGS[name], seed=seed) for seed in (0, 12345, 2**63 + 2**40 + 5)]
     prompt, slots = list(range(0, VOCABULARY, 3)), (2, 0, 1)
@@ -52,15 +52,15 @@ def check_draws(backend, name, turns=20):
         allowed = {2: torch.rand(VOCABULARY, generator=random) < 0.1} if turn % 2 else {}
         executor.forward([Row(slot, [0]) for slot in slots])
         executor.logits()[:, 0].copy_(logits)
-        drawn = executor.sample({row: bits(mask) for row, mask in allowed.items()}).result()
-        assert drawn == [
+        sampled = executor.sample({row: bits(mask) for row, mask in allowed.items()}).result()
+        assert sampled == [
             reference.sample(logits[row], it, 10 * row + turn, seen[row], allowed.get(row))
             for row, it in enumerate(settings)
         ]
-        seen[range(3), drawn] += 2
+        seen[range(3), sampled] += 2
 
 
-def check_verified_draws(backend, name, turns=8):
+def check_verified_samples(backend, name, turns=8):
     """Each turn has a wrong draft one place later, but for the row that ends at a stop token."""
     executor, random = sampler(backend), torch.Generator().manual_seed(3)
     shape, sampling = executor.verifying(2, 8), replace(SETTINGS[name], seed=9)
@@ -80,11 +80,11 @@ def check_verified_draws(backend, name, turns=8):
         guesses = [(token + (i == turn)) % VOCABULARY for i, token in enumerate(wanted[1][:7])]
         executor.run([Row(2, [0, *wanted[0][:6]]), Row(0, [0, *guesses])], shape)
         executor.logits()[:, :8].copy_(logits)
-        drawn = executor.sample({1: np.stack([bits(mask) for mask in allowed])}).result()
+        sampled = executor.sample({1: np.stack([bits(mask) for mask in allowed])}).result()
         counts = wanted[0].index(wanted[0][3]) + 1, turn + 1
         for row, (slot, count) in enumerate(zip((2, 0), counts, strict=True)):
             kept, session = wanted[row][:count], executor.tables.sessions[slot].tolist()
-            own = drawn[row * shape.tokens : (row + 1) * shape.tokens]
+            own = sampled[row * shape.tokens : (row + 1) * shape.tokens]
             assert own == kept + [NOTHING] * (shape.tokens - count)
             assert session[: SessionField.LIMIT] == [10 + count, kept[-1], 1 - row]
             assert executor.tables.batch[row, 1] == count
@@ -124,9 +124,9 @@ def _check_broken_verify_step(executor, fill):
         executor.tables.open(slot, 5, sampling)
     executor.run([Row(0, [0, 11, 12, 13]), Row(1, [0, 11, 99, 13])], shape)
     executor.logits()[:, :4].copy_(logits)
-    drawn = executor.sample().result()
-    assert drawn[:4] == [11, 12, NOT_FINITE, NOTHING]
-    assert drawn[shape.tokens :][:4] == [11, 12, NOTHING, NOTHING]
+    sampled = executor.sample().result()
+    assert sampled[:4] == [11, 12, NOT_FINITE, NOTHING]
+    assert sampled[shape.tokens :][:4] == [11, 12, NOTHING, NOTHING]
     assert executor.tables.sessions[:2, SessionField.HALTED].tolist() == [1, 0]
     assert executor.tables.sessions[0, SessionField.TOKEN].item() in range(VOCABULARY)
     assert executor.tables.seen[:2].sum(1).tolist() == [4, 4]

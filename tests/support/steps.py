@@ -90,10 +90,10 @@ def errors(got, want):
 def check_feedback(backend, steps=8):
     executor, oracle = executor_on(backend), reference.ReferenceSession()
     assert step(executor, Row(1, TEXT[:10], False)) == [NOTHING]
-    drawn = step(executor, Row(1, TEXT[10:20]))
+    sampled = step(executor, Row(1, TEXT[10:20]))
     for _ in range(steps):
-        drawn += step(executor, Row(1))
-    assert drawn == oracle.forward(GRAPH, TEXT[:20] + drawn[:-1])[19:].argmax(-1).tolist()
+        sampled += step(executor, Row(1))
+    assert sampled == oracle.forward(GRAPH, TEXT[:20] + sampled[:-1])[19:].argmax(-1).tolist()
 
 
 def check_halting(backend, cause):
@@ -138,10 +138,10 @@ def check_verifying(backend, name, drafts=3):
         if right < drafts:
             guess[right] = (guess[right] + 1) % 300
         executor.run([Row(1, [PREVIOUS, *guess]), Row(0)], shape)
-        drawn = executor.sample().result()
+        sampled = executor.sample().result()
         rest = [NOTHING] * shape.tokens
-        assert drawn[: shape.tokens] == (plain[done : done + right + 1] + rest)[: shape.tokens]
-        assert drawn[shape.tokens :] == [plain[1 + right], *rest[1:]]
+        assert sampled[: shape.tokens] == (plain[done : done + right + 1] + rest)[: shape.tokens]
+        assert sampled[shape.tokens :] == [plain[1 + right], *rest[1:]]
         done += right + 1
     assert step(executor, Row(1)) == plain[done:]
     assert errors(executor.logits().cpu(), want).max() < 0.02
@@ -174,16 +174,16 @@ def check_block_sees_the_past(backend, bound):
 
 
 def _drafting_error(backend, t, x, start, tokens):
-    """Of `x` in a tentative step of `t`'s ops, once the windowed model has read up to `start`."""
+    """Of `x` in a verify step of `t`'s ops, once the windowed model has prefilled up to `start`."""
     graph = GRAPHS["windowed"]
     executor, oracle = executor_on(backend, graph=graph), reference.ReferenceSession()
     read(executor, TEXT[:start], 128, slot=1)
     oracle.forward(graph, TEXT[:start])
     executor.home.weights = {**executor.weights, **load_weights(backend, replace(graph, ops=t.ops))}
-    shape = Shape(1, len(tokens), tentative=True)
+    shape = Shape(1, len(tokens), verify=True)
     launches, scratch = executor.lower([ops.PrepareBatch(), *t.ops], shape, [x])
     executor.reserve_scratch(scratch.size)
     executor.set_rows([Row(1, tokens)], shape)
     backend.program([launch for op in launches for launch in op])()
     got = executor.view(scratch.addresses[x], x, shape).cpu()
-    return errors(got, oracle.step(t.ops, {}, tokens, tentative=True)[x]).max()
+    return errors(got, oracle.step(t.ops, {}, tokens, verify=True)[x]).max()

@@ -1,4 +1,4 @@
-"""Follows a reply token by token, and limits what may be drawn only where something must hold.
+"""Follows a reply token by token, and limits what may be sampled only where something must hold.
 
 Reasoning and prose are free, so they cost no mask. A grammar takes over inside a tool call, or
 for the whole answer when that must be JSON or a call.

@@ -28,7 +28,7 @@ from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.ir.control import MAX_STOPS, NOT_FINITE, NOTHING, PREVIOUS
 from mag.kernels.ir.graph import Shape
 from mag.kernels.planning.cost import step_cost
-from mag.kernels.runtime.executor import Drawn, Executor, Row
+from mag.kernels.runtime.executor import Executor, Row, SampledTokens
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class _QueuedStep:
     seqs: abc.Sequence[Sequence]
     chunk: int  # 0 in a decode step
     samples: bool
-    sampled: Drawn
+    sampled: SampledTokens
     logprobs: dict[tuple[int, int], Logprobs]  # by row, and place in it
     queued_at: float
 
@@ -289,7 +289,7 @@ class ModelRunner:
 
     def _sample(
         self, seqs: abc.Sequence[Sequence], drafts: abc.Sequence[abc.Sequence[int]]
-    ) -> tuple[Drawn, dict[tuple[int, int], Logprobs], dict[Sequence, Exception]]:
+    ) -> tuple[SampledTokens, dict[tuple[int, int], Logprobs], dict[Sequence, Exception]]:
         """Queue the sampling after a forward pass. It also gives the constraints that failed."""
         executor, logprobs, masks, faults = self.executor, {}, {}, {}
         for row, seq in enumerate(seqs):

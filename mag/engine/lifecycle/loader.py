@@ -183,7 +183,7 @@ class ModelLoader:
             context=context,
             slots=slots,
             pages=pages,
-            checkpoints=_SNAPSHOTS,
+            snapshots=_SNAPSHOTS,
             split=split,
         )
 

@@ -93,19 +93,19 @@ class DraftModel(Drafter):
         }
         if not contexts:
             return [[] for _ in seqs]
-        drawn = []
+        sampled = []
         for seq, context in contexts.items():
             executor.forward([Row(context.slot, self._advance(context, seq.num_tokens))])
-            drawn.append(executor.sample())
+            sampled.append(executor.sample())
         slots = [context.slot for context in contexts.values()]
         for slot in slots if self._recurrent else ():
             executor.states.copy(slot, executor.slots + slot)
         for _ in range(max(counts) - 1):
             executor.forward([Row(slot) for slot in slots])
-            drawn.append(executor.sample())
+            sampled.append(executor.sample())
         for slot in slots if self._recurrent else ():
             executor.states.copy(executor.slots + slot, slot)
-        tokens = [token for step in drawn for token in step.result()]
+        tokens = [token for step in sampled for token in step.result()]
         made = {seq: tokens[row :: len(contexts)] for row, seq in enumerate(contexts)}
         for seq, context in contexts.items():
             context.guesses = [] if self._recurrent else made[seq][:-1]

@@ -7,10 +7,10 @@ from collections import abc
 from collections.abc import Iterable
 
 from mag.engine.scheduling.sequence import Sequence
-from mag.kernels.ir.control import TENTATIVE_TOKENS
+from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.ir.graph import Draft
 
-LONGEST_DRAFT = TENTATIVE_TOKENS - 1
+LONGEST_DRAFT = VERIFY_TOKENS - 1
 
 
 class Drafter(ABC):

@@ -29,7 +29,7 @@ def _all_cases() -> dict[str, Case]:
 CASES = _all_cases()
 
 
-def rig_for(backend: Backend[Any], case: Case, shape: Shape, counts: Counts) -> Harness:
+def harness_for(backend: Backend[Any], case: Case, shape: Shape, counts: Counts) -> Harness:
     weights = load_weights(backend, Graph((case.op,), wide(32)))
     context = max(map(sum, zip(*counts, strict=True))) + shape.tokens
     harness = harness_type(backend)(backend, [case.op], weights, shape, kv=case.kv, context=context)
@@ -43,7 +43,7 @@ def scripts(backend: Backend[Any], case: Case) -> list[tuple[Shape, Counts]]:
     caches = case.op.find(ops.KVCache)
     stateful = case.op.recurrent or bool(caches)
     steps = 6 if stateful else 1
-    tentative = Shape(2, backend.verify_buckets[-1], True, True), [[5, 2], [0, 16], [1, 3]]
+    verifying = Shape(2, backend.verify_buckets[-1], True, True), [[5, 2], [0, 16], [1, 3]]
     if any(cache.window for cache in caches):  # twice round the ring
         around: list[tuple[Shape, Counts]] = [
             (Shape(1, tokens), [[100], [128], [3], [90], [70]]),
@@ -53,7 +53,7 @@ def scripts(backend: Backend[Any], case: Case) -> list[tuple[Shape, Counts]]:
         around = []
     return [
         *around,
-        *([tentative] if stateful else []),
+        *([verifying] if stateful else []),
         (Shape(1, 1), [[1]] * steps),
         (Shape(4, 1), [[1, 0, 1], [1, 1, 0], [1, 1, 1]][:steps]),
         (Shape(1, tokens), [[70], [1], [2], [77]][:steps]),

@@ -63,7 +63,7 @@ class Harness:
     def expect(self, counts: Sequence[Sequence[int]]) -> None:
         """Work out the reference's results for some steps, each given as its tokens per session.
 
-        Under a tentative shape, each step runs tentatively and then for good, on the same inputs.
+        A verify step runs twice on the same inputs: without writing state, and then writing it.
         """
         executor = self._executor
         oracles = [
@@ -86,8 +86,8 @@ class Harness:
         """The worst relative RMS error of any output over the expected steps; NaN counts as inf."""
         executor = self._executor
         program, commit = executor.backend.program(self.launches(config)), None
-        if self.shape.tentative:
-            lasting = replace(self.shape, tentative=False)
+        if self.shape.verify:
+            lasting = replace(self.shape, verify=False)
             commit = executor.backend.program(self.launches(None, shape=lasting))
         for pool, count in ((executor.pages, self._pages_each), (executor.states, 1)):
             pool.view(0, count * self.shape.sessions).fill_(0xFF)  # NaNs: nothing may leak in

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mag.kernels.backends.select import executor_for
-from mag.kernels.checks.cases import CASES, rig_for, scripts
+from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.control import NOTHING, Sampling
@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
     """The outcome of one check."""
 
     name: str
-    error: float | None  # relative RMS; for the sampler, the share of wrong draws
+    error: float | None  # relative RMS; for the sampler, the share of wrong samples
     fault: str = ""  # why it did not run
     rival: bool = False  # it would serve only after a check of its own
     limit: float = 0.0  # the largest error that passes
@@ -46,7 +46,7 @@ def verdicts(backend: Backend[Any]) -> Iterator[Verdict]:
         _compile_ahead(backend)
     for name, case in CASES.items():
         yield _verdict(name, partial(_worst_error, backend, case), limit(backend, case))
-    yield _verdict("sampler", partial(_wrong_draws, backend), 0.0)
+    yield _verdict("sampler", partial(_wrong_samples, backend), 0.0)
     for name, (case, config) in _metal_checks(backend).items():
         check = partial(_worst_error, backend, case, config)
         yield _verdict(name, check, limit(backend, case))._replace(rival=True)
@@ -63,7 +63,7 @@ def _compile_ahead(backend: Backend[Any]) -> None:
     """One case has too few kernels to keep the compilers busy. Faults are met again in its turn."""
     for case in CASES.values():
         for shape, counts in scripts(backend, case):
-            with suppress(Exception), closing(rig_for(backend, case, shape, counts)) as harness:
+            with suppress(Exception), closing(harness_for(backend, case, shape, counts)) as harness:
                 backend.compile(harness.launches(backend.candidates(case.op, shape, case.kv)[0]))
 
 
@@ -84,21 +84,21 @@ def _worst_error(backend: Backend[Any], case: Case, rival: Config | None = None)
         for shape, counts in scripts(backend, case)
         if rival is None or rival in backend.candidates(case.op, shape, case.kv)
     }
-    rigs = {rig_for(backend, case, shape, counts): shape for shape, counts in plan.items()}
+    harnesses = {harness_for(backend, case, shape, counts): shape for shape, counts in plan.items()}
     try:
         configs = {
             harness: rival or backend.candidates(case.op, shape, case.kv)[0]
-            for harness, shape in rigs.items()
+            for harness, shape in harnesses.items()
         }
         for harness, config in configs.items():
             backend.compile(harness.launches(config))
         return max(harness.error(config) for harness, config in configs.items())
     finally:
-        for harness in rigs:
+        for harness in harnesses:
             harness.close()
 
 
-def _wrong_draws(backend: Backend[Any]) -> float:
+def _wrong_samples(backend: Backend[Any]) -> float:
     """In a plain step, and in one that verifies a right draft and then a wrong one."""
     graph = Graph((), ops.Value(_VOCABULARY, "float", True))
     logits = 3 * torch.randn(3, _VOCABULARY, generator=torch.Generator().manual_seed(0))

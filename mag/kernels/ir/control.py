@@ -1,29 +1,30 @@
 """The tables through which the host steers a step. They are int32 and live on the device.
 
 The host writes `plan` and `tokens`. `PrepareBatch` turns them into `batch`, which other kernels
-read. `Sample` writes `drawn` and advances `sessions`, so the next step can be queued before this
-one's tokens are known. A session that draws a stop token, or reaches its limit, halts: steps
+read. `Sample` writes `sampled` and advances `sessions`, so the next step can be queued before this
+one's tokens are known. A session that samples a stop token, or reaches its limit, halts: steps
 already queued then have a count of 0 for it and leave its pages and state alone.
 
-Where the model's logits hold a NaN or an infinity, before any bias or mask, the draw is NOT_FINITE
-and the session halts. Its KV and state are then of no use. Its TOKEN stays within the vocabulary.
+Where the model's logits hold a NaN or an infinity, before any bias or mask, the sample is
+NOT_FINITE and the session halts. Its KV and state are then of no use. Its TOKEN stays within the
+vocabulary.
 
-A tentative step verifies drafts. A row's tokens are the last drawn one and then the drafts. The
-forward pass writes KV but no recurrent state. `Sample` draws at each token in turn, just as plain
-steps would, and goes on while the draw equals the next draft and does not halt. It sets the row's
-COUNT in `batch` to the number of draws. The recurrent ops then run again, and write their state.
+A verify step checks drafts. A row's tokens are the last sampled one and then the drafts. The
+forward pass writes KV but no recurrent state. `Sample` samples at each token in turn, just as plain
+steps would, and goes on while the sample equals the next draft and does not halt. It sets the row's
+COUNT in `batch` to the number of samples. The recurrent ops then run again, and write their state.
 
     plan       [row, PlanField]
-    tokens     [row * q + i]            a token, or PREVIOUS for the session's last drawn one
+    tokens     [row * q + i]            a token, or PREVIOUS for the session's last sampled one
     batch      [row, BatchField]        rows at and past COUNT are padding and hold anything
     sessions   [slot, SESSION_FIELDS]   SessionField, then stop tokens padded with -1
     pages      [slot, position // PAGE_TOKENS]
-    seen       [slot, token]            2 * times drawn + (1 if in the prompt)
+    seen       [slot, token]            2 * times sampled + (1 if in the prompt)
     bias       [slot, token]            float32
-    masks      [draw, token // 32]      bit token % 32 allows the token
-    drawn      [draw]                   the token, NOTHING or NOT_FINITE
+    masks      [sample, token // 32]    bit token % 32 allows the token
+    sampled    [sample]                 the token, NOTHING or NOT_FINITE
 
-A draw's number is its row, or in a tentative step, row * q + i.
+A sample's number is its row, or in a verify step, row * q + i.
 """
 
 from collections.abc import Mapping
@@ -37,7 +38,7 @@ NOT_FINITE = -2
 ROW_FIELDS = 4
 SESSION_FIELDS = 32
 MAX_STOPS = 16
-TENTATIVE_TOKENS, TENTATIVE_ROWS = 16, 64  # the most in such a step: of one session, and of all
+VERIFY_TOKENS, VERIFY_ROWS = 16, 64  # the most in such a step: of one session, and of all
 RING_SPARE = 32  # the longest step that fits a window's ring beside the window
 
 
@@ -46,7 +47,7 @@ class PlanField(IntEnum):
 
     SLOT = 0
     COUNT = 1
-    DRAW = 2  # 0 in the middle of a prompt
+    SAMPLE = 2  # 0 in the middle of a prompt
     MASKED = 3
 
 
@@ -63,9 +64,9 @@ class SessionField(IntEnum):
     """The columns of the `sessions` table."""
 
     LENGTH = 0  # tokens in KV
-    TOKEN = 1  # the last drawn, not yet in KV
+    TOKEN = 1  # the last sampled, not yet in KV
     HALTED = 2
-    LIMIT = 3  # halt on drawing a token when LENGTH has reached this
+    LIMIT = 3  # halt on sampling a token when LENGTH has reached this
     SEED_LOW = 4
     SEED_HIGH = 5
     TOP_K = 6

@@ -26,7 +26,7 @@ class Landmarks:
 
 @dataclass(frozen=True, eq=False)
 class Draft:
-    """A tentative step in which a learned drafter guesses tokens, over its target's KV caches."""
+    """A step in which a learned drafter guesses tokens over its target's KV, writing no state."""
 
     ops: tuple[Op, ...]
     tokens: tuple[int, ...]  # each session's, starting with `control.PREVIOUS`

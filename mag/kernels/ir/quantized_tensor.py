@@ -14,7 +14,7 @@ FLOAT_TYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
 
 @dataclass(frozen=True)
 class QuantizedTensor:
-    """Rows of `layout`. Leading axes are shared by all planes; the last runs along the row."""
+    """Rows of `layout`. Leading axes are shared by all fields; the last runs along the row."""
 
     layout: Layout
     codes: torch.Tensor  # uint8 [..., columns], or the floats themselves
@@ -24,7 +24,7 @@ class QuantizedTensor:
     super_minimums: torch.Tensor | None = None  # likewise
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> QuantizedTensor:
-        """Apply one change of the leading axes, or of the device, to every plane."""
+        """Apply one change of the leading axes, or of the device, to every field."""
         rest = (self.scales, self.minimums, self.super_scales, self.super_minimums)
         return QuantizedTensor(
             self.layout, change(self.codes), *(None if p is None else change(p) for p in rest)
@@ -71,10 +71,10 @@ def quantise(values: torch.Tensor, layout: Layout) -> QuantizedTensor:
     return QuantizedTensor(layout, codes.flatten(-2), scales, minimums)
 
 
-def held(name: str, planes: QuantizedTensor) -> Weight:
+def held(name: str, quantized: QuantizedTensor) -> Weight:
     """A weight whose numbers are already in memory."""
 
     def read(start: int, stop: int, device: torch.device) -> QuantizedTensor:
-        return planes.map(lambda plane: plane[start:stop].to(device))
+        return quantized.map(lambda field: field[start:stop].to(device))
 
-    return Weight(name, tuple(planes.codes.shape), planes.layout, read)
+    return Weight(name, tuple(quantized.codes.shape), quantized.layout, read)

@@ -27,14 +27,14 @@ class ReferenceSession(ReferenceState):
         return self.step(graph.ops, {}, tokens)[graph.logits]
 
     def step(
-        self, steps: Sequence[Op], inputs: Values, tokens: Sequence[int], *, tentative: bool = False
+        self, steps: Sequence[Op], inputs: Values, tokens: Sequence[int], *, verify: bool = False
     ) -> Values:
-        """Run ops on the next tokens. A tentative step leaves the session as it was."""
+        """Run ops on the next tokens. A verify step leaves the session as it was."""
         values, before = dict(inputs), dict(self.tensors)
         self.tokens, self.ahead = tokens, 0
         for op in steps:
             values.update(op.reference(self, values))
-        if tentative:
+        if verify:
             self.tensors = before
         else:
             self.length += len(tokens)

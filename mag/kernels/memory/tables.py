@@ -14,8 +14,8 @@ from mag.kernels.ir.control import (
     PAGE_TOKENS,
     ROW_FIELDS,
     SESSION_FIELDS,
-    TENTATIVE_ROWS,
-    TENTATIVE_TOKENS,
+    VERIFY_ROWS,
+    VERIFY_TOKENS,
     Sampling,
     SessionField,
 )
@@ -31,14 +31,14 @@ class Tables:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         self.plan = table(slots, ROW_FIELDS)
-        self.tokens = table(max(rows, slots * TENTATIVE_TOKENS))
+        self.tokens = table(max(rows, slots * VERIFY_TOKENS))
         self.batch = table(slots, ROW_FIELDS)
         self.sessions = table(slots, SESSION_FIELDS)
         self.pages = table(slots, -(-context // (16 * PAGE_TOKENS)) * 16)  # rows stay aligned
         self.seen = table(slots, vocabulary)
         self.bias = table(slots, vocabulary, dtype=torch.float32)
-        self.masks = table(max(slots, TENTATIVE_ROWS), -(-vocabulary // 32))
-        self.drawn = table(max(slots, TENTATIVE_ROWS))
+        self.masks = table(max(slots, VERIFY_ROWS), -(-vocabulary // 32))
+        self.sampled = table(max(slots, VERIFY_ROWS))
         self.mirrors: list[Tables] = []  # on other stages, which need `pages` too
         self.numbers: Callable[[Sequence[int]], Sequence[int]] = list  # the pool's, for its pages
 

@@ -89,7 +89,7 @@ class Backend(ABC, Generic[Launch]):
 
     @abstractmethod
     def page_bytes(self, kv_cache: KVCache, kv: KvType) -> int:
-        """The store's part of one page."""
+        """The KV cache's part of one page."""
 
     @abstractmethod
     def candidates(self, op: Op, shape: Shape, kv: KvType) -> Sequence[Config]:

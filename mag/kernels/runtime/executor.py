@@ -16,7 +16,7 @@ import numpy.typing as npt
 import torch
 
 from mag.kernels.ir import ops
-from mag.kernels.ir.control import PAGE_TOKENS, PREVIOUS, ROW_FIELDS, TENTATIVE_ROWS, PlanField
+from mag.kernels.ir.control import PAGE_TOKENS, PREVIOUS, ROW_FIELDS, VERIFY_ROWS, PlanField
 from mag.kernels.ir.graph import Draft, Graph, Shape
 from mag.kernels.ir.weights import KvType, Weight
 from mag.kernels.memory.expert_cache import ExpertCache
@@ -57,18 +57,18 @@ class Row(NamedTuple):
 
     slot: int
     tokens: Sequence[int] = (PREVIOUS,)
-    draw: bool = True  # False in the middle of a prompt
+    sample: bool = True  # False in the middle of a prompt
 
 
 @dataclass(frozen=True)
-class Drawn:
+class SampledTokens:
     """The tokens of a queued step."""
 
     fence: Fence
     _tokens: torch.Tensor
 
     def result(self) -> list[int]:
-        """Waits for the step. A token for each draw, or `NOTHING`; see `control.py`."""
+        """Waits for the step. A token for each sample, or `NOTHING`; see `control.py`."""
         self.fence.wait()
         return self._tokens.tolist()
 
@@ -77,7 +77,7 @@ class Executor:
     """Queues steps. A step is `forward` and then `sample`; both return before the device is done.
 
     The caller holds the pages that a step will write, and state item `slot` for each open
-    session. State items from `slots` on are the caller's to copy checkpoints into.
+    session. State items from `slots` on are the caller's to copy snapshots into.
     """
 
     def __init__(
@@ -90,10 +90,10 @@ class Executor:
         context: int,
         slots: int,
         pages: int | None = None,
-        checkpoints: int = 0,
+        snapshots: int = 0,
         split: Split | None = None,
     ) -> None:
-        """`pages` and `checkpoints` reserve addresses only; by default, a full context a slot.
+        """`pages` and `snapshots` reserve addresses only; by default, a full context a slot.
 
         `weights` may be `stand_ins`, and must be under a `split`, until `load` replaces them.
         """
@@ -122,7 +122,7 @@ class Executor:
                 SessionLayout(own, partial(each.page_bytes, kv=kv)),
                 kv=kv,
                 pages=pages or slots * -(-context // PAGE_TOKENS),
-                states=slots + checkpoints,
+                states=slots + snapshots,
                 expert_cache=split.expert_caches.get(number),
             )
             self.stages.append(stage)
@@ -211,14 +211,14 @@ class Executor:
         )
 
     def verifying(self, sessions: int, tokens: int) -> Shape | None:
-        """The tentative step that holds so many, if there is one."""
+        """The verify step that holds so many, if there is one."""
         size = next((n for n in self.backend.verify_buckets if n >= tokens), None)
         shape = size and Shape(self.shape_for(sessions, 1).sessions, size, True, True)
-        return shape if shape and shape.rows <= TENTATIVE_ROWS else None
+        return shape if shape and shape.rows <= VERIFY_ROWS else None
 
     def drafting(self, sessions: int, draft: Draft) -> Shape:
         tokens = 1 << (len(draft.tokens) - 1).bit_length()
-        return Shape(self.shape_for(sessions, 1).sessions, tokens, tentative=True)
+        return Shape(self.shape_for(sessions, 1).sessions, tokens, verify=True)
 
     def compile(self, shape: Shape, draft: Draft | None = None) -> list[Future[Any]]:
         """Start compiling in the background. Once all are done, `build` is quick."""
@@ -261,13 +261,13 @@ class Executor:
         self.set_rows(rows, shape)
         self._programs[shape, None][0]()
 
-    def sample(self, masks: Mapping[int, npt.NDArray[np.int32]] | None = None) -> Drawn:
-        """Draw and commit. `masks` holds the allowed tokens' bits, by row of the step.
+    def sample(self, masks: Mapping[int, npt.NDArray[np.int32]] | None = None) -> SampledTokens:
+        """Sample and commit. `masks` holds the allowed tokens' bits, by row of the step.
 
-        In a tentative step, a row's masks are [tokens, words]. After any other step with
-        `every_token`, no row may draw.
+        In a verify step, a row's masks are [tokens, words]. After any other step with
+        `every_token`, no row may sample.
         """
-        each = self._shape.tokens if self._shape.tentative else 1
+        each = self._shape.tokens if self._shape.verify else 1
         if masks:
             plan = self._plan.copy()
             for row, mask in masks.items():
@@ -276,11 +276,13 @@ class Executor:
                 plan[row, PlanField.MASKED] = 1
             self._set_plan(plan)
         self._programs[self._shape, None][1]()
-        drawn = self.tables.drawn[: len(self._rows) * each].to("cpu", non_blocking=True, copy=True)
-        return Drawn(self.backend.fence(), drawn)
+        sampled = self.tables.sampled[: len(self._rows) * each].to(
+            "cpu", non_blocking=True, copy=True
+        )
+        return SampledTokens(self.backend.fence(), sampled)
 
     def draft(self, slots: Sequence[int], draft: Draft) -> list[list[int]]:
-        """Each session's guesses at what follows its last drawn token. Waits for them."""
+        """Each session's guesses at what follows its last sampled token. Waits for them."""
         shape = self.drafting(len(slots), draft)
         self.build(shape, draft)
         self.set_rows([Row(slot, draft.tokens, False) for slot in slots], shape)
@@ -316,7 +318,7 @@ class Executor:
         plan = np.zeros((shape.sessions, ROW_FIELDS), np.int32)
         tokens = np.zeros((shape.sessions, shape.tokens), np.int32)
         for i, row in enumerate(rows):
-            plan[i, : PlanField.MASKED] = row.slot, len(row.tokens), row.draw
+            plan[i, : PlanField.MASKED] = row.slot, len(row.tokens), row.sample
             tokens[i, : len(row.tokens)] = row.tokens
         self._shape, self._rows = shape, rows
         self._set_plan(plan)
@@ -330,7 +332,7 @@ class Executor:
             steps = ops.PrepareBatch(), *fuse(Graph(draft.ops, logits)).ops
             return Pipeline(self.stages, where, steps, shape, draft.picks)
         forward = self.ops_for(shape)
-        commit = [op for op in forward if shape.tentative and op.recurrent]
+        commit = [op for op in forward if shape.verify and op.recurrent]
         steps = ops.PrepareBatch(), *forward, ops.Sample(logits), *commit
         return Pipeline(self.stages, where, steps, shape, [logits])
 

@@ -52,7 +52,7 @@ class Pipeline:
                 [op for at, op in placed if at == number],
                 shape,
                 () if number else kept,
-                tentative=sum(at == number for at, _ in placed[: cut + 1]),
+                verify_ops=sum(at == number for at, _ in placed[: cut + 1]),
             )
             for number, stage in enumerate(stages)
         ]

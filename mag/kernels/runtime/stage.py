@@ -54,8 +54,8 @@ def load_weights(
     packed, loaded, done = set(matrices(graph)), {}, 0
     for weight in graph.weights:
         if weight not in packed:
-            planes = weight.read(0, weight.shape[0], backend.device)
-            loaded[weight] = planes.dequantise().clone(memory_format=torch.contiguous_format)
+            quantized = weight.read(0, weight.shape[0], backend.device)
+            loaded[weight] = quantized.dequantise().clone(memory_format=torch.contiguous_format)
         elif wanted(weight):
             loaded[weight] = backend.pack(weight)
         done += weight.nbytes * (weight in loaded)
@@ -70,7 +70,7 @@ def stand_ins(graph: Graph) -> Weights:
 
 def task_key(op: ops.Op, shape: Shape, kv: KvType) -> str:
     """What a tuning result applies to."""
-    return f"{shape.sessions}x{shape.tokens}{'?' * shape.tentative} {op.tuning_key(kv)}"
+    return f"{shape.sessions}x{shape.tokens}{'?' * shape.verify} {op.tuning_key(kv)}"
 
 
 class Stage:
@@ -124,19 +124,19 @@ class Stage:
         shape: Shape,
         kept: Sequence[ops.Value],
         config: Config | None = None,
-        tentative: int | None = None,
+        verify_ops: int | None = None,
     ) -> tuple[list[list[Any]], Scratch]:
         """Each op's launches, and where the values are. `config` overrides the tuned ones.
 
-        With `tentative`, only so many of the first ops are.
+        In a verify step, the ops after the first `verify_ops` do write their state.
         """
         scratch = Scratch(self.scratch, steps, lambda v: self._size(v, shape), kept)
         frame = self._frame(shape, scratch)
         chosen: dict[str, Config] = {}
         launches: list[list[Any]] = []
         for op in steps:
-            if len(launches) == tentative:
-                frame = replace(frame, shape=replace(shape, tentative=False))
+            if len(launches) == verify_ops:
+                frame = replace(frame, shape=replace(shape, verify=False))
             scratch.enter(op)
             if isinstance(op, SendValue | ReceiveValue):
                 launches.append([])

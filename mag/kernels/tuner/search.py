@@ -115,7 +115,7 @@ class Tuner:
                 trial.compile_ahead(self._executor, waiting[compiled])
                 compiled += 1
                 yield
-            # The worthiest may overdraw their part, since most tasks leave some of theirs.
+            # The worthiest may exceed their part, since most tasks leave some of theirs.
             part = min(3 * task.worth / sum(rest.worth for rest in waiting[i:]), 0.5)
             until = self._spent() + part * (self._budget - self._spent())
             try:

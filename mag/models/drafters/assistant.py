@@ -21,7 +21,7 @@ _HF_NAMES = gemma4.NAMES | {
 
 
 def trace(target: TargetModel, checkpoint: Checkpoint) -> Graph:
-    """Every pass stands at the position of the last drawn token, and sees those before it."""
+    """Every pass stands at the position of the last sampled token, and sees those before it."""
     model = target.parts(checkpoint, _HF_NAMES, "embedding_length_out", "backbone_hidden_size")
     model.config.expect("hidden_activation", "gelu_pytorch_tanh")
 

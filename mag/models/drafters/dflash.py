@@ -1,4 +1,4 @@
-"""DFlash: a few Qwen3 layers fill in a block of masks after the last drawn token, in one pass.
+"""DFlash: a few Qwen3 layers fill in a block of masks after the last sampled token, in one pass.
 
 Their keys and values for the context come straight from the target's residual streams.
 """
@@ -13,7 +13,7 @@ import numpy as np
 
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
-from mag.kernels.ir.control import PREVIOUS, TENTATIVE_TOKENS
+from mag.kernels.ir.control import PREVIOUS, VERIFY_TOKENS
 from mag.kernels.ir.graph import Draft, Graph, Tracer
 from mag.kernels.ir.ops import AppendKV, KVCache, RMSNorm, Value
 from mag.models.drafters import yarn
@@ -53,7 +53,7 @@ class DraftBlock:
         mask = c.integer("tokenizer.ggml.mask_token_id", "mask_token_id", least=0)
         if mask >= target.graph.vocabulary:
             raise model.error(f"has the mask token {mask}, which is not in its vocabulary")
-        size = min(c.integer("block_size", default=16, least=2), TENTATIVE_TOKENS)
+        size = min(c.integer("block_size", default=16, least=2), VERIFY_TOKENS)
         self._tokens, self._target = (PREVIOUS, *[mask] * (size - 1)), target
         stated = c.get("sample_from_anchor")
         self.rows = range(0 if (from_anchor if stated is None else stated) else 1, size)

@@ -28,7 +28,7 @@ def test_any_range_of_pages_is_read_back_into_scattered_places(tmp_path, device)
 
 
 @pytest.mark.parametrize("damaged", [False, True])
-def test_a_large_checkpoint_is_checked_to_its_last_byte(tmp_path, device, damaged):
+def test_a_large_snapshot_is_checked_to_its_last_byte(tmp_path, device, damaged):
     data, store = noise((20 << 20) + 256, device), DiskStore(tmp_path, 1 << 30)
     entry = store.entry(MODEL, CacheKind.STATE, TOKENS, len(TOKENS) - 1, len(data))
     store.write(entry, TOKENS, [data])

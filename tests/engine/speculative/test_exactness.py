@@ -61,13 +61,13 @@ def draft_stats(engine):
 @either_sampling
 @pytest.mark.parametrize("family", ["llama", "qwen35", "gemma4", "nemotron_h", "lfm2"])
 def test_a_rejection_at_every_position_changes_nothing(serve, family, device, sampling):
-    """In 4-bit KV, a rounding can tip a value into the next code, and that can change a draw."""
+    """In 4-bit KV, a rounding can tip a value into the next code, and that can change a sample."""
     engine, prompt = serve(family, device, kv="f16"), words(50)
     plain = ask(engine, prompt, 90, sampling, logprobs=2)
     foretell(engine, {tuple(prompt): plain.tokens})
     drafted = ask(engine, prompt, 90, sampling, logprobs=2)
     assert drafted.tokens == plain.tokens and drafted.finished.reason == "length"
-    scores = [[token.logprob for token in reply.drawn] for reply in (drafted, plain)]
+    scores = [[token.logprob for token in reply.sampled] for reply in (drafted, plain)]
     assert scores[0] == pytest.approx(scores[1], abs=0.05)
     made, accepted = draft_stats(engine)
     assert 0.4 * made < accepted < 0.6 * made and made > 100

@@ -60,7 +60,7 @@ def test_one_that_does_not_compile_is_left_out_and_the_model_serves(serve, monke
     compile = Executor.compile
 
     def failing(self, shape, draft=None):
-        if shape.tentative and shape.tokens == 16:
+        if shape.verify and shape.tokens == 16:
             raise MagError("too much shared memory")
         return compile(self, shape, draft)
 

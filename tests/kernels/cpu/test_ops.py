@@ -3,7 +3,7 @@
 import pytest
 
 from mag.kernels.backends.cpu.build import runnable
-from mag.kernels.checks.cases import CASES, rig_for, scripts
+from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
@@ -29,7 +29,7 @@ def exact(case):
 def worst_error(backend, case, every_candidate):
     errors = []
     for shape, counts in scripts(backend, case):
-        harness = rig_for(backend, case, shape, counts)
+        harness = harness_for(backend, case, shape, counts)
         configs = backend.candidates(case.op, shape, case.kv)
         errors += [
             harness.error(config) for config in (configs if every_candidate else configs[:1])

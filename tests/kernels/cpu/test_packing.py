@@ -41,8 +41,8 @@ def test_each_expert_is_one_blob_of_the_size_it_has_in_a_file(backends, monkeypa
     stack = matrix(Q4_K, 5, 64, 256)
     packed = backends().pack(stack)
     assert packed.nbytes == stack.nbytes
-    planes = stack.read(4, 5, packed.device).map(lambda plane: plane[0])
-    assert packed[4].equal(backends().pack(held("expert", planes)))
+    quantized = stack.read(4, 5, packed.device).map(lambda field: field[0])
+    assert packed[4].equal(backends().pack(held("expert", quantized)))
 
 
 @pytest.mark.parametrize("layout", [Q4, Q5, Q6_K, Q8, IQ4_NL, IQ3_S], ids=lambda it: it.name)

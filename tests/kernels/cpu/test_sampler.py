@@ -1,4 +1,4 @@
-"""The sampler draws the very token that the reference does."""
+"""The sampler picks the very token that the reference does."""
 
 import pytest
 import torch
@@ -9,13 +9,13 @@ from tests.support import sampler
 
 @pytest.mark.parametrize("name", sampler.SETTINGS)
 @pytest.mark.parametrize("instruction_set", runnable())
-def test_draws_match_the_reference(backends, instruction_set, name):
-    sampler.check_draws(backends(instruction_set), name)
+def test_samples_match_the_reference(backends, instruction_set, name):
+    sampler.check_samples(backends(instruction_set), name)
 
 
 @pytest.mark.parametrize("name", ["greedy", "all"])
-def test_drafts_are_kept_while_they_equal_the_draws(backends, name):
-    sampler.check_verified_draws(backends(), name)
+def test_drafts_are_kept_while_they_equal_the_samples(backends, name):
+    sampler.check_verified_samples(backends(), name)
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])

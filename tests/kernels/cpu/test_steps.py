@@ -5,7 +5,7 @@ import torch
 
 from mag.kernels.backends.cpu.build import runnable
 from mag.kernels.ir import ops, reference
-from mag.kernels.ir.control import TENTATIVE_TOKENS
+from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.ir.graph import Shape, Tracer
 from mag.kernels.ir.ops.examples import matrix
 from mag.kernels.ir.ops.norm import random_norm
@@ -70,7 +70,7 @@ def test_a_session_is_not_affected_by_the_rest_of_its_batch(backends):
             assert alone.sample().result() == [token]
 
 
-def test_decoding_feeds_each_drawn_token_back(backends):
+def test_decoding_feeds_each_sampled_token_back(backends):
     check_feedback(backends(activations="f16"))
 
 
@@ -92,7 +92,7 @@ def test_verifying_drafts_gives_the_tokens_of_plain_steps(backends, name):
 def test_verifying_gives_the_very_logits_of_decoding(backends, instruction_set, name, kv, start):
     """The step crosses a place where attention cuts the context."""
     executor = executor_on(backends(instruction_set), kv, graph=GRAPHS[name])
-    tokens = TEXT[start : start + TENTATIVE_TOKENS - 1]
+    tokens = TEXT[start : start + VERIFY_TOKENS - 1]
     read(executor, TEXT[:start], 256)
     executor.run([Row(0, tokens)], executor.verifying(1, len(tokens)))
     verified = executor.logits()[0, : len(tokens)].clone()

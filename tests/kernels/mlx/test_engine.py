@@ -5,13 +5,13 @@ import inspect
 
 import mlx.core as mx
 import pytest
-from tests.engine.speculative import test_exactness, test_learned
-from tests.engine.speculative.test_learned import guesses, start  # noqa: F401
 
 from mag.engine.commands import Unload
 from mag.kernels.backends.mlx.backend import MlxBackend
 from tests.engine import test_generation, test_prefixes, test_tiers
 from tests.engine.conftest import eager, local_model, serve, store_folder  # noqa: F401
+from tests.engine.speculative import test_exactness, test_learned
+from tests.engine.speculative.test_learned import guesses, start  # noqa: F401
 from tests.support.engines import ask, inside, state_of, until, words
 
 PLAIN = [
@@ -20,7 +20,7 @@ PLAIN = [
     (test_generation.test_a_constraint_binds_its_own_session_only, {}),
     (test_prefixes.test_each_turn_resumes_at_the_last_token_of_the_reply, {}),
     (test_prefixes.test_attention_resumes_at_any_token_and_leaves_the_old_branch_whole, {}),
-    (test_prefixes.test_steps_queued_past_a_stop_token_leave_its_checkpoint_alone, {}),
+    (test_prefixes.test_steps_queued_past_a_stop_token_leave_its_snapshot_alone, {}),
     (test_tiers.test_a_prefix_comes_back_from_ram, {"family": "lfm2"}),
     (test_tiers.test_a_session_resumes_after_an_unload_and_after_a_restart, {}),
 ]

@@ -13,7 +13,7 @@ from mag.cli import doctor
 from mag.kernels.backends.mlx import metal
 from mag.kernels.backends.mlx.backend import MlxBackend
 from mag.kernels.checks import verdicts
-from mag.kernels.checks.cases import CASES, rig_for
+from mag.kernels.checks.cases import CASES, harness_for
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.graph import Shape
 from mag.kernels.runtime.executor import Row, task_key
@@ -23,7 +23,7 @@ from tests.support.steps import GRAPHS, TEXT, errors, executor_on, read
 
 GRAPH = GRAPHS["windowed"]
 DECODE = Shape(2, 1), [[1, 1], [0, 1], [1, 1]]
-TENTATIVE = Shape(2, 4, True, True), [[3, 2], [0, 4]]
+VERIFY = Shape(2, 4, True, True), [[3, 2], [0, 4]]
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +43,14 @@ def backend_with(define):
 @pytest.mark.parametrize(
     ("name", "choice", "scripts"),
     [
-        ("attention-k8v4", 1, [DECODE, TENTATIVE]),
+        ("attention-k8v4", 1, [DECODE, VERIFY]),
         ("attention-k8v4", -1, [DECODE]),
         ("attention-wide", 1, [DECODE]),
         ("attention-k8v8", 3, [DECODE]),
         ("attention-f16", 2, [DECODE]),
-        ("delta-tiled", 1, [DECODE, TENTATIVE]),
+        ("delta-tiled", 1, [DECODE, VERIFY]),
         ("delta-wide", -1, [DECODE]),
-        ("scan", 1, [DECODE, TENTATIVE]),
+        ("scan", 1, [DECODE, VERIFY]),
         ("scan-wide", 2, [DECODE]),
     ],
 )
@@ -58,7 +58,7 @@ def test_a_kernel_matches_its_reference(define, name, choice, scripts):
     backend, case = backend_with(define), CASES[name]
     for shape, counts in scripts:
         config = backend.candidates(case.op, shape, case.kv)[choice]
-        with closing(rig_for(backend, case, shape, counts)) as harness:
+        with closing(harness_for(backend, case, shape, counts)) as harness:
             assert config and harness.error(config) < (1e-3 if "attention" in name else 1e-5)
 
 

@@ -12,7 +12,7 @@ from mag.kernels.backends.mlx.backend import MlxBackend
 from mag.kernels.backends.mlx.matrices import pack
 from mag.kernels.backends.mlx.records import sides
 from mag.kernels.backends.mlx.sizes import bits_per_weight
-from mag.kernels.checks.cases import CASES, rig_for, scripts
+from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops
 from mag.kernels.ir import weights as layouts
@@ -25,7 +25,7 @@ WIDENED = layouts.Q3_K, layouts.Q6_K, layouts.NVFP4  # the last only with scales
 def worst_error(backend, case, chosen=slice(None)):
     errors = []
     for shape, counts in scripts(backend, case)[chosen]:
-        with closing(rig_for(backend, case, shape, counts)) as harness:
+        with closing(harness_for(backend, case, shape, counts)) as harness:
             errors.append(harness.error({}))
     return max(errors)
 
@@ -75,9 +75,11 @@ def test_repacking_loses_nothing_where_groups_allow(layout):
 
 @pytest.mark.parametrize("layout", [layouts.MXFP4, layouts.NVFP4], ids=lambda layout: layout.name)
 def test_four_bit_floats_keep_their_own_mode(layout):
-    planes = matrix(layout, 9, 128).read(0, 9, torch.device("cpu"))
-    scales = torch.randint(-8, 3, planes.scales.shape).exp2() * (1 if layout.group == 32 else 1.5)
-    weight = held("matrix", replace(planes, scales=scales.half()))
+    quantized = matrix(layout, 9, 128).read(0, 9, torch.device("cpu"))
+    scales = torch.randint(-8, 3, quantized.scales.shape).exp2() * (
+        1 if layout.group == 32 else 1.5
+    )
+    weight = held("matrix", replace(quantized, scales=scales.half()))
     packed, got = unpacked(weight)
     assert packed.mode == layout.name and got.equal(numbers(weight))
     assert 8 * packed.nbytes / weight.size == bits_per_weight(layout)
@@ -86,9 +88,11 @@ def test_four_bit_floats_keep_their_own_mode(layout):
 
 
 def test_larger_groups_are_found_again():
-    planes = matrix(layouts.Q4_MIN, 9, 256).read(0, 9, torch.device("cpu"))
-    twice = (plane[:, :4].repeat_interleave(2, -1) for plane in (planes.scales, planes.minimums))
-    weight = held("matrix", QuantizedTensor(planes.layout, planes.codes, *twice))
+    quantized = matrix(layouts.Q4_MIN, 9, 256).read(0, 9, torch.device("cpu"))
+    twice = (
+        field[:, :4].repeat_interleave(2, -1) for field in (quantized.scales, quantized.minimums)
+    )
+    weight = held("matrix", QuantizedTensor(quantized.layout, quantized.codes, *twice))
     packed, got = unpacked(weight)
     assert packed.nbytes * 8 / weight.size == 4.5 and got.equal(numbers(weight))
 

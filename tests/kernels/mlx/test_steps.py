@@ -48,7 +48,7 @@ def test_long_and_short_steps_may_alternate(backend):
     steps.check_chunks(backend, "hybrid", 0.01)  # its values' Q6_K is coded anew
 
 
-def test_decoding_feeds_each_drawn_token_back(backend):
+def test_decoding_feeds_each_sampled_token_back(backend):
     steps.check_feedback(backend)
 
 
@@ -63,7 +63,7 @@ def test_verifying_drafts_gives_the_tokens_of_plain_steps(backend, name):
 
 
 @pytest.mark.parametrize("kv", ["f16", "k8v4"])
-def test_steps_that_are_queued_ahead_draw_the_same_tokens(backend, kv):
+def test_steps_that_are_queued_ahead_sample_the_same_tokens(backend, kv):
     """They cross a page's end, and one session halts on the way."""
     sampling = Sampling(temperature=2, seed=1, presence_penalty=2.0)
 
@@ -80,7 +80,7 @@ def test_steps_that_are_queued_ahead_draw_the_same_tokens(backend, kv):
             if wait:
                 queued[-1].result()
         assert queued[-2].fence.passed() == wait
-        return [drawn.result() for drawn in queued], executor.tables.seen.tolist()
+        return [sampled.result() for sampled in queued], executor.tables.seen.tolist()
 
     assert reply(wait=False) == reply(wait=True)
 
@@ -104,7 +104,7 @@ def test_a_drafter_reads_the_past_and_runs_ahead(backend):
     oracle = reference.ReferenceSession()
     read(executor, TEXT[:127], 127, slot=1)
     oracle.forward(graph, TEXT[:127])
-    want = oracle.step(t.ops, {}, [7], tentative=True)
+    want = oracle.step(t.ops, {}, [7], verify=True)
     assert executor.draft([1], draft) == [[int(want[pick]) for pick in picks]]
     program = executor.program(t.ops, executor.drafting(1, draft), [x], {})
     got = executor.queue.forward(program, [Row(1, [7])]).arrays["kept"][0]
@@ -112,13 +112,13 @@ def test_a_drafter_reads_the_past_and_runs_ahead(backend):
 
 
 @pytest.mark.parametrize("name", sampler.SETTINGS)
-def test_draws_match_the_reference(backend, name):
-    sampler.check_draws(backend, name)
+def test_samples_match_the_reference(backend, name):
+    sampler.check_samples(backend, name)
 
 
 @pytest.mark.parametrize("name", ["greedy", "all"])
-def test_drafts_are_kept_while_they_equal_the_draws(backend, name):
-    sampler.check_verified_draws(backend, name)
+def test_drafts_are_kept_while_they_equal_the_samples(backend, name):
+    sampler.check_verified_samples(backend, name)
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
@@ -143,8 +143,8 @@ def test_a_step_allocates_nothing_of_the_pool_s_size(backend):
     before = mx.get_active_memory()
     for _ in range(5):
         executor.forward([Row(0)])
-        drawn = executor.sample()
-    drawn.result()
+        sampled = executor.sample()
+    sampled.result()
     assert mx.get_peak_memory() - before < executor.pages.backed_bytes / 20
 
 
@@ -191,7 +191,7 @@ def test_decoding_is_traced_once_for_a_depth(backend, monkeypatch):
     for _ in range(50):
         executor.forward([Row(0)])
         executor.sample()
-    assert len(traced) == 2  # the forward pass and the draw
+    assert len(traced) == 2  # the forward pass and the sample
 
 
 def test_a_split_is_refused(backend):

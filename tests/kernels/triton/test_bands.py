@@ -3,7 +3,7 @@
 import pytest
 
 from mag.kernels.backends.triton.gemm.bands import spread, unrolled
-from mag.kernels.checks.cases import CASES, rig_for
+from mag.kernels.checks.cases import CASES, harness_for
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops import GEMM, Case, Value
@@ -45,7 +45,7 @@ def test_each_way_matches_the_reference(request, where, way):
     backend, (op, rows, changes) = request.getfixturevalue(where), WAYS[way]
     shape = Shape(1, rows)
     config = {**backend.candidates(op, shape, "f16")[0], **changes}
-    assert rig_for(backend, Case(op), shape, [[max(rows - 1, 1)]]).error(config) < 3e-3
+    assert harness_for(backend, Case(op), shape, [[max(rows - 1, 1)]]).error(config) < 3e-3
 
 
 @pytest.mark.parametrize("columns", [1856, 2112, 2688, 2816, 3712, 5120, 6 * 1856, 17408])

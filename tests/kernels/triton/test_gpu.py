@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mag.kernels.backends.triton.backend import TritonBackend
-from mag.kernels.checks.cases import CASES, rig_for, scripts
+from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.checks.verdicts import verdicts
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.graph import Shape
@@ -24,7 +24,7 @@ ATTENTION = [name for name, case in CASES.items() if isinstance(case.op, ops.Att
 def check_every_candidate(gpu, case, plan):
     trials = []
     for shape, counts in plan:
-        harness = rig_for(gpu, case, shape, counts)
+        harness = harness_for(gpu, case, shape, counts)
         trials += [(harness, config) for config in gpu.candidates(case.op, shape, case.kv)]
     for harness, config in trials:
         gpu.compile(harness.launches(config))
@@ -38,7 +38,7 @@ def test_every_candidate_matches_the_reference(gpu, name):
     larger = [(Shape(16, 1), [[1] * 13] * 2), (Shape(1, 1024), [[700], [333]])]
     if case.op.recurrent or case.op.find(ops.KVCache):
         larger += [(Shape(1, n, True, True), [[n], [1], [n - 1]] * 8) for n in (2, 4, 8)]
-        larger += [(Shape(1, 1, tentative=True), [[1]] * 6)]
+        larger += [(Shape(1, 1, verify=True), [[1]] * 6)]
     check_every_candidate(gpu, case, scripts(gpu, case) + larger)
 
 
@@ -56,7 +56,7 @@ def test_long_loops_on_a_full_card_match_the_reference(gpu, kind):
 @pytest.mark.parametrize("name", ATTENTION)
 def test_decoding_attends_over_many_pages(gpu, name):
     case, shape = CASES[name], Shape(1, 1)
-    harness = rig_for(gpu, case, shape, [[1]] * 300)
+    harness = harness_for(gpu, case, shape, [[1]] * 300)
     config = {**gpu.candidates(case.op, shape, case.kv)[0], "waves": 0}  # so that a program loops
     assert harness.error(config) < bound_for(case)
 
@@ -64,7 +64,7 @@ def test_decoding_attends_over_many_pages(gpu, name):
 @pytest.mark.parametrize("name", ATTENTION)
 def test_verifying_attends_over_many_pages(gpu, name):
     case, shape = CASES[name], Shape(1, 16, True, True)
-    harness = rig_for(gpu, case, shape, [[16], [5]] * 20)
+    harness = harness_for(gpu, case, shape, [[16], [5]] * 20)
     config = {**gpu.candidates(case.op, shape, case.kv)[0], "waves": 0}
     assert harness.error(config) < bound_for(case)
 
@@ -83,17 +83,17 @@ def test_every_candidate_matches_the_reference_at_a_models_size(gpu, name):
 def test_attention_carries_its_result_from_window_to_window(gpu, name):
     case = CASES[name]
     config = {"m": 64, "n": 32, "warps": 4, "stages": 2, "window_kib": 256}
-    assert rig_for(gpu, case, Shape(1, 1024), [[700], [333]]).error(config) < bound_for(case)
+    assert harness_for(gpu, case, Shape(1, 1024), [[700], [333]]).error(config) < bound_for(case)
 
 
 @pytest.mark.parametrize("name", sampler.SETTINGS)
-def test_draws_match_the_reference(gpu, name):
-    sampler.check_draws(gpu, name)
+def test_samples_match_the_reference(gpu, name):
+    sampler.check_samples(gpu, name)
 
 
 @pytest.mark.parametrize("name", sampler.SETTINGS)
-def test_verified_draws_match_the_reference(gpu, name):
-    sampler.check_verified_draws(gpu, name)
+def test_verified_samples_match_the_reference(gpu, name):
+    sampler.check_verified_samples(gpu, name)
 
 
 def test_picking_breaks_ties_and_passes_over_nan(gpu):
@@ -124,7 +124,7 @@ def test_long_and_short_steps_take_turns(gpu, name):
 
 
 @pytest.mark.parametrize("name", steps.GRAPHS)
-def test_verifying_draws_what_plain_steps_do(gpu, name):
+def test_verifying_samples_what_plain_steps_do(gpu, name):
     steps.check_verifying(gpu, name)
 
 
@@ -132,7 +132,7 @@ def test_a_drafter_goes_on_at_later_positions(gpu):
     steps.check_drafting_ahead(gpu, 5e-3)
 
 
-def test_decoding_feeds_each_drawn_token_back(gpu):
+def test_decoding_feeds_each_sampled_token_back(gpu):
     steps.check_feedback(gpu)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mag.kernels.checks.cases import CASES, rig_for, scripts
+from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.graph import Shape
 from tests.support import sampler, steps
@@ -13,7 +13,7 @@ from tests.support.triton import bound_for, check_picking, check_rolling_back
 def check(interpreter, name, shape, counts, config=None):
     case = CASES[name]
     config = config or interpreter.candidates(case.op, shape, case.kv)[0]
-    assert rig_for(interpreter, case, shape, counts).error(config) < bound_for(case), shape
+    assert harness_for(interpreter, case, shape, counts).error(config) < bound_for(case), shape
 
 
 def short_scripts(interpreter, case):
@@ -81,8 +81,8 @@ def test_picking_breaks_ties_and_passes_over_nan(interpreter):
 
 
 @pytest.mark.parametrize("name", sampler.SETTINGS)
-def test_draws_match_the_reference(interpreter, name):
-    sampler.check_draws(interpreter, name, turns=3)
+def test_samples_match_the_reference(interpreter, name):
+    sampler.check_samples(interpreter, name, turns=3)
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
@@ -101,8 +101,8 @@ def test_a_model_matches_the_reference(interpreter):
 
 
 @pytest.mark.parametrize(("name", "turns"), [("all", 1), ("greedy-penalties", 8), ("plain", 3)])
-def test_verified_draws_match_the_reference(interpreter, name, turns):
-    sampler.check_verified_draws(interpreter, name, turns)
+def test_verified_samples_match_the_reference(interpreter, name, turns):
+    sampler.check_verified_samples(interpreter, name, turns)
 
 
 def test_verifying_rolls_back_every_kind_of_state(interpreter):

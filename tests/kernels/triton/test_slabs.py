@@ -11,7 +11,7 @@ from mag.errors import OutOfMemoryError
 from mag.kernels.backends.triton.backend import TritonBackend
 from mag.kernels.backends.triton.driver.memory import arena_fault
 from mag.kernels.backends.triton.driver.rocm import HipMemory
-from mag.kernels.checks.cases import CASES, rig_for
+from mag.kernels.checks.cases import CASES, harness_for
 from mag.kernels.checks.verdicts import verdicts
 from mag.kernels.ir.graph import Shape
 from mag.kernels.memory.pool import HostArena
@@ -61,7 +61,7 @@ def test_interpreted_attention_finds_pages_below_the_pool_s_address(interpreter,
 
     monkeypatch.setattr(backend.slabs, "take", downwards)
     shape = Shape(2, 1)
-    with closing(rig_for(backend, case, shape, [[1, 1], [1, 1]])) as harness:
+    with closing(harness_for(backend, case, shape, [[1, 1], [1, 1]])) as harness:
         assert harness.error(backend.candidates(case.op, shape, case.kv)[0]) < bound_for(case)
         assert harness._executor.tables.pages.min() < 0
 

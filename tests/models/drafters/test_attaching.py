@@ -113,7 +113,7 @@ def test_the_upkeep_of_an_mtp_head_runs_no_attention_and_no_experts(pairs):
 def guessed_logits(graph):
     session, draft = ReferenceSession(), graph.drafts[-1]
     session.forward(graph, list(b"Some text"))
-    values = session.step(draft.ops, {}, [65, *draft.tokens[1:]], tentative=True)
+    values = session.step(draft.ops, {}, [65, *draft.tokens[1:]], verify=True)
     return values[next(op for op in reversed(draft.ops) if isinstance(op, ops.Argmax)).logits]
 
 

@@ -35,10 +35,10 @@ def scoring(executor, draft):
     groups = [op.logits for op in picks], [op.bonus for op in picks if op.bonus]
     keeping = replace(draft, picks=(*groups[0], *groups[1]))
     shape = executor.drafting(2, draft)
-    relay, rows = executor._relay(shape, keeping), slice(draft.first_row, len(draft.tokens))
+    pipeline, rows = executor._pipeline(shape, keeping), slice(draft.first_row, len(draft.tokens))
 
     def read(value):
-        whole = relay.view(value).view(shape.sessions, -1, value.width).cpu()
+        whole = pipeline.view(value).view(shape.sessions, -1, value.width).cpu()
         return whole if value.per_session else whole[:, rows]
 
     def scores():
@@ -49,15 +49,15 @@ def scoring(executor, draft):
 
 
 def read_prompts(executor):
-    """Each session's tokens, with the first one drawn."""
+    """Each session's tokens, with the first one sampled."""
     texts = []
     for slot, prompt in enumerate(PROMPTS):
         executor.tables.open(slot, 0, GREEDY)
         at = 0
         for size in CHUNKS:
             if chunk := prompt[at : (at := at + size)]:
-                drawn = step(executor, Row(slot, chunk, at >= len(prompt)))
-        texts.append(prompt + drawn)
+                sampled = step(executor, Row(slot, chunk, at >= len(prompt)))
+        texts.append(prompt + sampled)
     return texts
 
 
@@ -75,9 +75,9 @@ def rounds(executor):
             ahead = plain[slot][len(texts[slot]) :][:3]
             rows.append(Row(slot, [PREVIOUS, *(t ^ (i == right) for i, t in enumerate(ahead))]))
         executor.run(rows, shape := executor.verifying(2, 4))
-        drawn = executor.sample().result()
+        sampled = executor.sample().result()
         for slot, right in enumerate(accepted):
-            kept = [t for t in drawn[slot * shape.tokens :][: shape.tokens] if t != NOTHING]
+            kept = [t for t in sampled[slot * shape.tokens :][: shape.tokens] if t != NOTHING]
             assert kept == plain[slot][len(texts[slot]) :][: right + 1]
             texts[slot] += kept
         yield texts

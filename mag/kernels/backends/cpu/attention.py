@@ -9,7 +9,7 @@ from mag.kernels.backends.cpu.builder import Builder
 from mag.kernels.backends.cpu.records import Record, record
 from mag.kernels.backends.cpu.registry import CANDIDATES, LOWERINGS, around
 from mag.kernels.ir import ops
-from mag.kernels.ir.control import PAGE_TOKENS, TENTATIVE_ROWS, TENTATIVE_TOKENS
+from mag.kernels.ir.control import PAGE_TOKENS, VERIFY_ROWS, VERIFY_TOKENS
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import KV_LAYOUTS
 from mag.kernels.runtime.backend import Config, Ring
@@ -49,8 +49,8 @@ def attend(b: Builder, op: ops.Attention) -> list[Record]:
         "blocks": b.blocks([KV_LAYOUTS[b.frame.kv][0]], op.q.width),
     }
     splitting = {}
-    if b.frame.shape.tokens <= TENTATIVE_TOKENS:
-        crowding = -(-b.rows // TENTATIVE_ROWS)  # 1 for all steps that decode or verify
+    if b.frame.shape.tokens <= VERIFY_TOKENS:
+        crowding = -(-b.rows // VERIFY_ROWS)  # 1 for all steps that decode or verify
         splits = -(-b.threads * _SPLITS // (op.kv_heads * crowding))
         partial = b.floats(op.heads * (splits + _UNEVEN) * (op.head_dim + 2))
         splitting = {"splits": splits, "room": splits + _UNEVEN, "partial": partial}

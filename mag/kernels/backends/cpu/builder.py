@@ -43,7 +43,7 @@ class Builder:
             sessions=shape.sessions,
             tokens=shape.tokens,
             per_session=self.rows < shape.rows,
-            tentative=shape.tentative,
+            verify=shape.verify,
         )
         return self.record(kind, rows=rows, **fields)
 

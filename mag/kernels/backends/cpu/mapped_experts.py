@@ -28,7 +28,7 @@ from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.kernels.backends.cpu.expert_file import ExpertFile
 from mag.kernels.ir import ops
-from mag.kernels.ir.control import TENTATIVE_TOKENS, BatchField
+from mag.kernels.ir.control import VERIFY_TOKENS, BatchField
 from mag.kernels.ir.weights import Weight
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.runtime.backend import Backend, Config, StepFrame
@@ -98,7 +98,7 @@ class MappedExperts(ExpertCache):
         missing = routed[stamps[routed] == 0]
         stamps[routed] = self._now
         self._read_ahead(layer, missing)
-        if counts.max() <= TENTATIVE_TOKENS:
+        if counts.max() <= VERIFY_TOKENS:
             self._hits += len(routed) - len(missing)
             self._misses += len(missing)
         elif 2 * len(routed) > len(stamps) and layer + 1 < len(self._stamps):

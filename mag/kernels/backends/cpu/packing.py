@@ -20,7 +20,7 @@ from mag.kernels.ir.weights import KV_LAYOUTS, KvType, Layout, Weight
 
 _PACK_AT_ONCE = 1 << 22  # weights; bounds the memory that packing takes
 _HUGE_PAGE = 2 << 20
-_PLANES = ("codes", "scales", "minimums", "super_scales", "super_minimums")
+_FIELDS = ("codes", "scales", "minimums", "super_scales", "super_minimums")
 
 
 def head_bytes(kv_cache: KVCache, kv: KvType) -> tuple[int, int]:
@@ -52,20 +52,20 @@ def pack(weight: Weight, native: Native) -> torch.Tensor:
     packed = _allocate(_bytes(weight.layout, math.prod(experts) * padded * columns), weight.name)
     target = matrix(weight.layout, weight.shape, panel, packed.data_ptr(), False)
 
-    def write(planes: QuantizedTensor, first: int) -> None:
-        planes = planes.map(torch.Tensor.contiguous)
-        sources = {n: p.data_ptr() for n in _PLANES if (p := getattr(planes, n)) is not None}
-        launch = record("Pack", matrix=target, first=first, count=len(planes.codes), **sources)
+    def write(quantized: QuantizedTensor, first: int) -> None:
+        quantized = quantized.map(torch.Tensor.contiguous)
+        sources = {n: p.data_ptr() for n in _FIELDS if (p := getattr(quantized, n)) is not None}
+        launch = record("Pack", matrix=target, first=first, count=len(quantized.codes), **sources)
         native.program([launch])()
 
     unit = 1 if experts else panel  # of the first axis
     step = unit * max(1, _PACK_AT_ONCE // (unit * math.prod(weight.shape[1:])))
     for start in range(0, weight.shape[0], step):
-        planes = weight.read(start, min(start + step, weight.shape[0]), packed.device)
+        quantized = weight.read(start, min(start + step, weight.shape[0]), packed.device)
         if not experts:
-            write(planes, start)
-        for i in range(len(planes.codes) if experts else 0):
-            write(planes.map(itemgetter(i)), (start + i) * padded)
+            write(quantized, start)
+        for i in range(len(quantized.codes) if experts else 0):
+            write(quantized.map(itemgetter(i)), (start + i) * padded)
     return packed.view(*experts, -1)
 
 

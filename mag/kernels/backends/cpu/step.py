@@ -30,7 +30,7 @@ def _sample(b: Builder, op: ops.Sample) -> list[Record]:
     size = 4 * b.frame.shape.sessions * op.logits.width
     launch = b.launch(
         "Sample",
-        **b.tables("plan tokens batch sessions seen bias masks drawn"),
+        **b.tables("plan tokens batch sessions seen bias masks sampled"),
         logits=op.logits,
         vocabulary=b.frame.tables.seen.shape[1],
         scores=b.frame.temporary(size),

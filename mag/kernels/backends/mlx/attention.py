@@ -8,7 +8,7 @@ from mag.kernels.backends.mlx.records import Side, record_words, sides
 from mag.kernels.backends.mlx.registry import LOWERINGS
 from mag.kernels.backends.mlx.step import MlxStep
 from mag.kernels.ir import ops
-from mag.kernels.ir.control import TENTATIVE_TOKENS
+from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.runtime.backend import Config
 
 _SCORES_AT_ONCE = 1 << 27  # MLX holds them all, for sizes of head that it has no fused kernel for
@@ -96,7 +96,7 @@ def _gathered(s: MlxStep, op: ops.Attention, q: mx.array, ends: mx.array) -> mx.
         records[mx.arange(len(at))[:, None], at] = tail
         visible = paged.positions < ends[..., None]
     keys, values = sides(kv_cache, s.model.kv)
-    few = s.shape.tokens <= TENTATIVE_TOKENS and keys.layout.quantised
+    few = s.shape.tokens <= VERIFY_TOKENS and keys.layout.quantised
     if few:
         return _from_codes(q, records.swapaxes(1, 2), keys, values, visible)
     # Where MLX has no fused kernel, scores have the queries' type, and outliers overflow float16.

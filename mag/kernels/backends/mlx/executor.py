@@ -23,7 +23,7 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Draft, Graph, Shape
 from mag.kernels.ir.weights import Weight
 from mag.kernels.runtime.backend import Backend, Config
-from mag.kernels.runtime.executor import Drawn, Executor, Row, Weights, task_key
+from mag.kernels.runtime.executor import Executor, Row, SampledTokens, Weights, task_key
 
 _TOLERANCE = 0.01  # relative RMS error of a Metal kernel
 log = logging.getLogger(__name__)
@@ -81,8 +81,8 @@ class MlxExecutor(Executor):
         return (shape, draft) in self._built
 
     def forget(self, shape: Shape) -> None:
-        """Tentative steps go too, since they follow a decode step's tuning."""
-        self._built = {k: v for k, v in self._built.items() if k[0] != shape and not k[0].tentative}
+        """Verify steps go too, since they follow a decode step's tuning."""
+        self._built = {k: v for k, v in self._built.items() if k[0] != shape and not k[0].verify}
 
     def program(
         self,
@@ -105,7 +105,7 @@ class MlxExecutor(Executor):
         given = [mx.zeros((sessions, shape.rows_of(v) // sessions, v.width)) for v in program.given]
         self._flight = self.queue.forward(program, rows, given)
 
-    def sample(self, masks: Mapping[int, Ints] | None = None) -> Drawn:
+    def sample(self, masks: Mapping[int, Ints] | None = None) -> SampledTokens:
         assert self._flight
         return self.queue.sample(self._flight, masks or {})
 
@@ -140,7 +140,7 @@ class MlxExecutor(Executor):
 
     def _tuned(self, op: ops.Op, shape: Shape) -> Config:
         """A saved result may come from another machine, so its kernel is checked here first."""
-        like = Shape(shape.sessions, 1) if shape.tentative else shape
+        like = Shape(shape.sessions, 1) if shape.verify else shape
         config = self.configs.get(task_key(op, like, self.kv))
         if not config or config not in self.backend.candidates(op, shape, self.kv):
             return {}

@@ -80,7 +80,7 @@ def pack(weight: Weight, half: mx.Dtype) -> Matrix:
     """Without loss, but for groups of 16 that no mode of MLX's holds: those are coded in 8 bits."""
     layout = weight.layout
     if not layout.quantised:
-        (floats,) = _converted(weight, lambda planes: [planes.codes])
+        (floats,) = _converted(weight, lambda quantized: [quantized.codes])
         array = mx.array(floats)
         return Matrix(array.astype(half) if half == mx.float32 else array).evaluated()
     if layout in _FLOAT4 and (parts := _converted(weight, _float4)):
@@ -109,15 +109,19 @@ def _converted(
     return [torch.cat(parts) for parts in zip(*slices, strict=True)]
 
 
-def _affine(planes: QuantizedTensor) -> list[torch.Tensor]:
+def _affine(quantized: QuantizedTensor) -> list[torch.Tensor]:
     """Words, scales and biases, such that weight = code * scale + bias."""
-    if planes.layout.group < LEAST_GROUP:
-        planes = quantise(planes.dequantise(), Q8_MIN)
-    layout, codes = planes.layout, planes.codes
-    assert planes.scales is not None
-    scales = _flat(planes.scales, planes.super_scales)
-    if planes.minimums is not None:
-        return [_words(codes, layout.bits), scales, -_flat(planes.minimums, planes.super_minimums)]
+    if quantized.layout.group < LEAST_GROUP:
+        quantized = quantise(quantized.dequantise(), Q8_MIN)
+    layout, codes = quantized.layout, quantized.codes
+    assert quantized.scales is not None
+    scales = _flat(quantized.scales, quantized.super_scales)
+    if quantized.minimums is not None:
+        return [
+            _words(codes, layout.bits),
+            scales,
+            -_flat(quantized.minimums, quantized.super_minimums),
+        ]
     if not layout.table:
         return [_words(codes, layout.bits), scales, -layout.zero * scales]
     lowest, step, bits = grid(layout)
@@ -125,14 +129,14 @@ def _affine(planes: QuantizedTensor) -> list[torch.Tensor]:
     return [_words(codes, bits), step * scales, lowest * scales]
 
 
-def _float4(planes: QuantizedTensor) -> list[torch.Tensor]:
+def _float4(quantized: QuantizedTensor) -> list[torch.Tensor]:
     """Words and scale bytes, if a byte holds each scale. The layout's table is twice MLX's."""
-    assert planes.scales is not None
-    known, scales = _FLOAT4[planes.layout][1], 2 * planes.scales.float()
+    assert quantized.scales is not None
+    known, scales = _FLOAT4[quantized.layout][1], 2 * quantized.scales.float()
     found = torch.searchsorted(known, scales.contiguous()).clamp_max(len(known) - 1)
     if not ((known[found] == scales) | (scales == 0)).all():
         return []
-    return [_words(planes.codes, 4), found.to(torch.uint8)]
+    return [_words(quantized.codes, 4), found.to(torch.uint8)]
 
 
 def _flat(lower: torch.Tensor, upper: torch.Tensor | None) -> torch.Tensor:

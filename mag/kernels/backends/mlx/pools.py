@@ -83,7 +83,7 @@ class Pages(_ArrayPool):
     """An array [places * PAGE_TOKENS + 1, heads, words] for each KV cache. Its last row stays zero.
 
     Held items are packed into places. The arrays grow and shrink in steps of at most an eighth, one
-    store at a time.
+    KV cache at a time.
     """
 
     def __init__(
@@ -134,7 +134,7 @@ class Pages(_ArrayPool):
                 with suppress(OutOfMemoryError):  # the larger arrays serve until the next change
                     self._resize(size)
 
-    def kv_cache(self, items: Ints, positions: Ints, records: Iterable[npt.NDArray[Any]]) -> None:
+    def store(self, items: Ints, positions: Ints, records: Iterable[npt.NDArray[Any]]) -> None:
         """Write tokens' records, [tokens, heads, words] for each KV cache, into their pages."""
         places = self.places[items]
         held = places >= 0  # a session may have ended since its step was queued
@@ -210,7 +210,7 @@ class Group:
 class States(_ArrayPool):
     """A running session's state is a row of a group, which passes from step to step uncopied.
 
-    Checkpoints, and sessions whose group has broken up, are bytes that are never changed.
+    Snapshots, and sessions whose group has broken up, are bytes that are never changed.
     """
 
     def __init__(

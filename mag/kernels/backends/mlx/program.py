@@ -40,7 +40,7 @@ class Program:
         return self.shape.tokens + max(aheads, default=0)
 
     def forward(self, a: Arrays) -> Arrays:
-        """Its `records` are for the pools. After a tentative step, `commit` gives the states."""
+        """Its `records` are for the pools. After a verify step, `commit` gives the states."""
         sessions, tokens = a["sessions"], a["tokens"]
         start, token, halted = (sessions[:, i : i + 1] for i in range(SessionField.LIMIT))
         count = mx.where(halted != 0, 0, a["count"])
@@ -57,13 +57,13 @@ class Program:
             "kept": [s.values[value] for value in self.kept],
             "records": [s.tails[kv_cache] for kv_cache in self.kv_caches if kv_cache in s.tails],
         }
-        if not self.shape.tentative:
+        if not self.shape.verify:
             return results | {"states": self._states(s)}
         windows = [s.tails[kv_cache] for kv_cache in self._windows]
         return results | {"saved": [s.values[v] for v in self._saved], "windows": windows}
 
     def commit(self, a: Arrays) -> list[mx.array]:
-        """The states after the accepted `count` of a tentative step's tokens."""
+        """The states after the accepted `count` of a verify step's tokens."""
         s = self._step(a["start"], a["count"], a["states"], {})
         s.tails = dict(zip(self._windows, a["windows"], strict=True))
         for op in self._recurrent:

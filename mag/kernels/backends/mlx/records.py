@@ -27,7 +27,7 @@ class Side:
         return self._middle + (self.dim // self.layout.group if self.layout.quantised else 0)
 
     def encode(self, x: mx.array) -> mx.array:
-        """As `planes.quantise` rounds."""
+        """As `quantized_tensor.quantise` rounds."""
         layout, outer = self.layout, x.shape[:-1]
         if not layout.quantised:
             return x.astype(mx.float16).view(mx.uint32)
@@ -44,12 +44,12 @@ class Side:
     def decode(self, records: mx.array, dtype: mx.Dtype) -> mx.array:
         if not self.layout.quantised:
             return records.view(mx.float16)[..., 2 * self.first : 2 * self.end].astype(dtype)
-        codes, scales, biases = self._planes(records, dtype)
+        codes, scales, biases = self._fields(records, dtype)
         return mx.dequantize(codes, scales, biases, self.layout.group, self.layout.bits)
 
     def times(self, x: mx.array, records: mx.array, *, transpose: bool) -> mx.array:
         """x @ decode(records), with the codes decoded inside the product."""
-        codes, scales, biases = self._planes(records, x.dtype)
+        codes, scales, biases = self._fields(records, x.dtype)
         group, bits = self.layout.group, self.layout.bits
         return mx.quantized_matmul(x, codes, scales, biases, transpose, group, bits)
 
@@ -57,7 +57,7 @@ class Side:
     def _middle(self) -> int:
         return self.first + self.dim * self.layout.bits // 32
 
-    def _planes(self, records: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.array, mx.array]:
+    def _fields(self, records: mx.array, dtype: mx.Dtype) -> tuple[mx.array, mx.array, mx.array]:
         pairs = records[..., self._middle : self.end].view(mx.float16).astype(dtype)
         return records[..., self.first : self._middle], pairs[..., ::2], pairs[..., 1::2]
 

@@ -1,4 +1,4 @@
-"""`Sample`, for all of a step's draws at once. See `control.py` and `reference.sample`."""
+"""`Sample`, for all of a step's samples at once. See `control.py` and `reference.sample`."""
 
 from __future__ import annotations
 
@@ -20,33 +20,33 @@ def sample(
     random: bool,
     truncated: bool,
 ) -> tuple[mx.array, mx.array, mx.array]:
-    """The draws [sessions, places], the rows of `sessions` after them, and the counts accepted.
+    """The samples [sessions, places], the rows of `sessions` after them, and the counts accepted.
 
     `count` and `wanted` are [sessions, 1]. `extras` has `seen`, `bias` and `unseen` (a token that
     `seen` lacks) if any session is adjusted, and `masks` if any is masked. The flags say whether
     any has a temperature, and a top-k or top-p.
     """
-    places, drawing = logits.shape[1], wanted & (count > 0)
+    places, sampling = logits.shape[1], wanted & (count > 0)
     place, length = mx.arange(places), _field(sessions, SessionField.LENGTH)
     positions = length + (count if places == 1 else place + 1)
     x = _adjusted(logits, sessions, tokens, extras)
-    drawn = _draw(x, sessions, positions, truncated) if random else x.argmax(-1)
+    sampled = _sample(x, sessions, positions, truncated) if random else x.argmax(-1)
     finite = mx.isfinite(logits).all(-1)
-    drawn = mx.where(finite, drawn.astype(mx.int32), NOT_FINITE)
+    sampled = mx.where(finite, sampled.astype(mx.int32), NOT_FINITE)
 
-    stopped = (drawn[..., None] == sessions[:, None, SessionField.STOPS :]).any(-1)
+    stopped = (sampled[..., None] == sessions[:, None, SessionField.STOPS :]).any(-1)
     halts = stopped | ~finite | (positions >= _field(sessions, SessionField.LIMIT))
     last = mx.zeros_like(count)
     if places > 1:
-        ends = halts | (place + 1 >= count) | (drawn != mx.roll(tokens, -1, 1))
+        ends = halts | (place + 1 >= count) | (sampled != mx.roll(tokens, -1, 1))
         last = mx.where(ends, place, places).min(-1, keepdims=True)
-        count = mx.where(drawing, last + 1, count)
-    fields = mx.maximum(drawn, 0), halts.astype(mx.int32)
+        count = mx.where(sampling, last + 1, count)
+    fields = mx.maximum(sampled, 0), halts.astype(mx.int32)
     outcome = [mx.take_along_axis(each, last, 1) for each in fields]
     before = sessions[:, SessionField.TOKEN : SessionField.LIMIT]
-    changed = [length + count, mx.where(drawing, mx.concatenate(outcome, 1), before)]
+    changed = [length + count, mx.where(sampling, mx.concatenate(outcome, 1), before)]
     sessions = mx.concatenate([*changed, sessions[:, SessionField.LIMIT :]], 1)
-    return mx.where(drawing & (place <= last), drawn, NOTHING), sessions, count
+    return mx.where(sampling & (place <= last), sampled, NOTHING), sessions, count
 
 
 def _field(sessions: mx.array, field: SessionField) -> mx.array:
@@ -61,7 +61,7 @@ def _adjusted(
     x: mx.array, sessions: mx.array, tokens: mx.array, extras: Mapping[str, mx.array]
 ) -> mx.array:
     ids = mx.arange(x.shape[-1])
-    if "seen" in extras:  # a draw counts only if the drafts before it were all drawn
+    if "seen" in extras:  # a sample counts only if the drafts before it were all sampled
         newer = mx.concatenate([extras["unseen"], tokens[:, 1 : x.shape[1]]], 1)
         seen = extras["seen"][:, None] + 2 * mx.cumsum(
             (newer[..., None] == ids).astype(mx.int32), 1
@@ -78,7 +78,7 @@ def _adjusted(
     return mx.where(mx.isnan(x), -mx.inf, x)
 
 
-def _draw(x: mx.array, sessions: mx.array, positions: mx.array, truncated: bool) -> mx.array:
+def _sample(x: mx.array, sessions: mx.array, positions: mx.array, truncated: bool) -> mx.array:
     temperature = _setting(sessions, SessionField.TEMPERATURE)
     x = x / mx.where(temperature > 0, temperature, 1)
     top = x.max(-1, keepdims=True)

@@ -24,7 +24,7 @@ from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.weights import KvType
 from mag.kernels.memory.tables import Tables
 from mag.kernels.runtime.backend import Fence
-from mag.kernels.runtime.executor import Drawn, Row
+from mag.kernels.runtime.executor import Row, SampledTokens
 
 _TRACES_KEPT = 128
 
@@ -38,7 +38,7 @@ class Flight(Fence):
     group: Group
     items: Ints  # the sessions' pages, [sessions, pages]
     arrays: Arrays  # its tables, and then its results
-    drawn: torch.Tensor
+    sampled: torch.Tensor
     land: Callable[[Flight], None] | None
 
     def passed(self) -> bool:
@@ -69,7 +69,7 @@ class StepQueue:
     ) -> Flight:
         """A flight that is never sampled leaves pages and lengths as they are."""
         shape, slots = program.shape, tuple(row.slot for row in rows)
-        decoding = shape.tokens == 1 and not shape.tentative
+        decoding = shape.tokens == 1 and not shape.verify
         last = self._flights[-1] if self._flights else None
         if not (decoding and last and (last.program, last.group.slots) == (program, slots)):
             last = None
@@ -103,23 +103,23 @@ class StepQueue:
         results = self._traced(program.forward, program, depth, self.pages.size)(inputs)
         mx.async_eval(results)
         group.arrays = results.pop("states", group.arrays)
-        drawn = torch.empty(len(rows) * (shape.tokens if shape.tentative else 1), dtype=torch.int32)
-        return Flight(program, rows, group, items, tables | results, drawn, self._land)
+        sampled = torch.empty(len(rows) * (shape.tokens if shape.verify else 1), dtype=torch.int32)
+        return Flight(program, rows, group, items, tables | results, sampled, self._land)
 
-    def sample(self, flight: Flight, masks: Mapping[int, Ints]) -> Drawn:
+    def sample(self, flight: Flight, masks: Mapping[int, Ints]) -> SampledTokens:
         program, a = flight.program, flight.arrays
         start = a["sessions"][:, : SessionField.LENGTH + 1]
-        if any(row.draw for row in flight.rows):
-            a["drawn"], a["sessions"], a["count"] = self._draw(flight, masks)
+        if any(row.sample for row in flight.rows):
+            a["sampled"], a["sessions"], a["count"] = self._sample(flight, masks)
         else:
             a["sessions"] = mx.concatenate([start + a["count"], a["sessions"][:, 1:]], 1)
-        if program.shape.tentative and flight.group.arrays:
+        if program.shape.verify and flight.group.arrays:
             inputs = {name: a[name] for name in ("count", "saved", "windows")}
             inputs |= {"start": start, "states": flight.group.arrays}
             flight.group.arrays = self._traced(program.commit, program)(inputs)
         mx.async_eval(a, flight.group.arrays)
         self._flights.append(flight)
-        return Drawn(flight, flight.drawn)
+        return SampledTokens(flight, flight.sampled)
 
     def settle(self) -> None:
         if self._flights:
@@ -147,7 +147,7 @@ class StepQueue:
             return list(last.arrays["records"])
         return [mx.zeros((sessions, 1, *pool.shape[1:]), mx.uint32) for pool in self.pages.arrays]
 
-    def _draw(self, flight: Flight, masks: Mapping[int, Ints]) -> Any:
+    def _sample(self, flight: Flight, masks: Mapping[int, Ints]) -> Any:
         a, slots, size = flight.arrays, list(flight.group.slots), flight.group.size
         logits, own = a["kept"][0], self._sessions[slots]
         settings, extras = own.view(np.float32), {}
@@ -155,7 +155,7 @@ class StepQueue:
             extras["seen"] = mx.array(_padded(self._seen[slots], size))
             extras["bias"] = mx.array(_padded(self._bias[slots], size))
             before = self._flights[-1].arrays if self._flights else {}
-            extras["unseen"] = before.get("drawn", mx.full((size, 1), NOTHING, mx.int32))
+            extras["unseen"] = before.get("sampled", mx.full((size, 1), NOTHING, mx.int32))
         if masks:
             allowed = np.full((*logits.shape[:2], -(-logits.shape[2] // 32)), -1, np.int32)
             for row, mask in masks.items():
@@ -165,7 +165,7 @@ class StepQueue:
         cut = (own[:, SessionField.TOP_K] > 0) | (settings[:, SessionField.TOP_P] < 1)
         random, truncated = bool(warm.any()), bool((warm & cut).any())
         key = *logits.shape, flight.program.shape, *extras, random, truncated
-        wanted = mx.array(_padded(np.array([[row.draw] for row in flight.rows]), size))
+        wanted = mx.array(_padded(np.array([[row.sample] for row in flight.rows]), size))
         function = self._traced(partial(sampling.sample, random=random, truncated=truncated), *key)
         return function(logits, a["sessions"], a["count"], wanted, a["tokens"], extras)
 
@@ -179,14 +179,12 @@ class StepQueue:
             positions = self._sessions[slots, SessionField.LENGTH][rows] + places
             if a["records"]:
                 records = (np.asarray(each)[rows, places] for each in a["records"])
-                self.pages.kv_cache(
-                    flight.items[rows, positions // PAGE_TOKENS], positions, records
-                )
+                self.pages.store(flight.items[rows, positions // PAGE_TOKENS], positions, records)
             self._sessions[slots], self._accepted[: len(slots)] = sessions, count[:, 0]
-            drawn = flight.drawn.numpy().reshape(len(slots), -1)
-            drawn[:] = np.asarray(a["drawn"])[: len(slots)] if "drawn" in a else NOTHING
+            sampled = flight.sampled.numpy().reshape(len(slots), -1)
+            sampled[:] = np.asarray(a["sampled"])[: len(slots)] if "sampled" in a else NOTHING
             for row in np.flatnonzero(sessions[:, SessionField.ADJUSTED]):
-                np.add.at(self._seen[slots[row]], drawn[row][drawn[row] >= 0], 2)
+                np.add.at(self._seen[slots[row]], sampled[row][sampled[row] >= 0], 2)
             flight.arrays, flight.land = {"kept": a["kept"]}, None
 
 

@@ -18,7 +18,7 @@ from mag.kernels.backends.triton.ssm import (
     scan_short,
 )
 from mag.kernels.ir import ops
-from mag.kernels.ir.control import TENTATIVE_TOKENS
+from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import KvType, Weight
 
@@ -70,14 +70,14 @@ def _attention(op: ops.Attention, site: Site) -> None:
 
 @CANDIDATES.register(ops.GatedDeltaRule)
 def _delta_candidates(op: ops.GatedDeltaRule, shape: Shape, kv: KvType, card: Card) -> Configs:
-    if shape.tokens > TENTATIVE_TOKENS:
+    if shape.tokens > VERIFY_TOKENS:
         return delta_chunked.candidates(card)
     return delta_step.candidates() if shape.tokens == 1 else delta_short.candidates()
 
 
 @LOWERINGS.register(ops.GatedDeltaRule)
 def _delta(op: ops.GatedDeltaRule, site: Site) -> None:
-    if site.shape.tokens > TENTATIVE_TOKENS:
+    if site.shape.tokens > VERIFY_TOKENS:
         delta_chunked.lower(op, site)
     else:
         (delta_step if site.shape.tokens == 1 else delta_short).lower(op, site)
@@ -85,13 +85,13 @@ def _delta(op: ops.GatedDeltaRule, site: Site) -> None:
 
 @CANDIDATES.register(ops.SelectiveScan)
 def _scan_candidates(op: ops.SelectiveScan, shape: Shape, kv: KvType, card: Card) -> Configs:
-    long = shape.tokens > TENTATIVE_TOKENS
+    long = shape.tokens > VERIFY_TOKENS
     return scan_chunked.candidates(card) if long else scan_short.candidates()
 
 
 @LOWERINGS.register(ops.SelectiveScan)
 def _scan(op: ops.SelectiveScan, site: Site) -> None:
-    (scan_chunked if site.shape.tokens > TENTATIVE_TOKENS else scan_short).lower(op, site)
+    (scan_chunked if site.shape.tokens > VERIFY_TOKENS else scan_short).lower(op, site)
 
 
 @LOWERINGS.register(ops.ResidualAdd)

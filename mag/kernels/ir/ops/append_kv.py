@@ -86,8 +86,8 @@ class AppendKV(Op):
         """No value lies midway between two 4-bit codes, where either code would be right."""
         from mag.kernels.ir.quantized_tensor import quantise
 
-        planes = quantise(normal[self.v], Q4_MIN)
-        assert planes.scales is not None
-        nearest, step = planes.dequantise(), planes.scales.repeat_interleave(Q4_MIN.group, -1)
+        quantized = quantise(normal[self.v], Q4_MIN)
+        assert quantized.scales is not None
+        nearest, step = quantized.dequantise(), quantized.scales.repeat_interleave(Q4_MIN.group, -1)
         tied = (nearest - normal[self.v]).abs() > 0.499 * step.float()
         return {self.v: nearest.half().float().where(tied, normal[self.v])}

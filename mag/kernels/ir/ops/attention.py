@@ -41,7 +41,7 @@ class Attention(Op):
     k_norm: RMSNorm | None = None
     gate: Value | None = None
     # The newest position that a row sees: its own, the step's last, or the last before the step.
-    # The last two are for tentative steps, which never start at position 0.
+    # The last two are for verify steps, which never start at position 0.
     sight: Sight = "own"
 
     tag = "attention"

@@ -36,7 +36,7 @@ class Shape:
     sessions: int
     tokens: int
     every_token: bool = False  # logits for all rows, not just each session's last
-    tentative: bool = False  # recurrent ops write no state; see `control.py`
+    verify: bool = False  # recurrent ops write no state; see `control.py`
 
     @property
     def rows(self) -> int:
@@ -209,7 +209,7 @@ class Op:
 
     @property
     def recurrent(self) -> bool:
-        """Whether it has state, which a tentative step leaves alone."""
+        """Whether it has state, which a verify step leaves alone."""
         return bool(self.states)
 
     def rows(self, shape: Shape) -> int:

@@ -60,13 +60,13 @@ def _deferred(
     seed = _seeds.getrandbits(32)
 
     @cache
-    def planes() -> QuantizedTensor:
+    def quantized() -> QuantizedTensor:
         import torch
 
         return make(torch.Generator().manual_seed(seed))
 
     def read(start: int, stop: int, device: torch.device) -> QuantizedTensor:
-        return planes().map(lambda plane: plane[start:stop].to(device))
+        return quantized().map(lambda field: field[start:stop].to(device))
 
     return Weight("random", shape, layout, read)
 
@@ -89,22 +89,22 @@ def _coded(
 
     from mag.kernels.ir.quantized_tensor import QuantizedTensor
 
-    def plane(per: int, low: int, high: int, dtype: torch.dtype) -> torch.Tensor:
+    def field(per: int, low: int, high: int, dtype: torch.dtype) -> torch.Tensor:
         size = (*shape[:-1], shape[-1] // per)
         return torch.randint(low, high, size, generator=random).to(dtype)
 
     levels = 2**layout.bits
-    codes = plane(1, 0, levels, torch.uint8)
+    codes = field(1, 0, levels, torch.uint8)
     if layout.table:
         levels = 2 * max(map(abs, layout.table))
     if not layout.two_level:
-        scales = plane(layout.group, -100, 100, torch.float32) * spread / (15 * levels)
+        scales = field(layout.group, -100, 100, torch.float32) * spread / (15 * levels)
         return QuantizedTensor(layout, codes, scales.half())
-    upper = plane(256, 80, 120, torch.float32) * spread / (1300 * levels)
+    upper = field(256, 80, 120, torch.float32) * spread / (1300 * levels)
     if not layout.has_minimum:
-        scales = plane(layout.group, -128, 128, torch.int8)
+        scales = field(layout.group, -128, 128, torch.int8)
         return QuantizedTensor(layout, codes, scales, None, (upper / 2).half())
-    scales = plane(layout.group, 4, 60, torch.int8)
-    minimums = scales + plane(layout.group, -4, 5, torch.int8)
+    scales = field(layout.group, 4, 60, torch.int8)
+    minimums = scales + field(layout.group, -4, 5, torch.int8)
     middle = upper * (levels - 1) / 2
     return QuantizedTensor(layout, codes, scales, minimums, upper.half(), middle.half())

@@ -9,7 +9,7 @@
 // The rows of a step: `tokens` to a session, or one if `per_session`. `batch` says which are real.
 typedef struct {
     const int32_t *batch;
-    int64_t sessions, tokens, per_session, tentative;
+    int64_t sessions, tokens, per_session, verify;
 } Rows;
 
 // Tunable: items of work to a thread, rows to a pass (MAX_BLOCK at most), bytes to prefetch ahead.
@@ -31,7 +31,7 @@ typedef struct {
     double eps;
 } RMSNorm;
 
-// `Planes` of `count` rows, which go to the matrix's rows from `first`, the start of a panel.
+// A `QuantizedTensor` of `count` rows, for the matrix's rows from `first`, the start of a panel.
 typedef struct {
     Matrix matrix;
     const uint8_t *codes, *scales, *minimums, *super_scales, *super_minimums;
@@ -229,7 +229,7 @@ typedef struct {
     Rows rows;
     const float *logits, *bias;
     const int32_t *plan, *tokens, *masks;
-    int32_t *batch, *sessions, *seen, *drawn, *candidates;
+    int32_t *batch, *sessions, *seen, *sampled, *candidates;
     float *scores;
     int64_t vocabulary;
 } Sample;

@@ -1,4 +1,4 @@
-// Writes rows from `Planes` into the panels of layout.c.
+// Writes a `QuantizedTensor`'s rows into the panels of layout.c.
 
 INLINE void pack_codes(Layout layout, const uint8_t *codes, uint8_t *lane) {
     uint32_t words[GROUP / 4] = {0};
@@ -44,7 +44,7 @@ INLINE void pack_floats(int size, const Pack *op, int64_t row, uint8_t *panel, i
         memcpy(panel + (i * PANEL + place) * size, source + i * size, size);
 }
 
-// Row `row` of the planes becomes row `place` of the panel.
+// Row `row` of the tensor becomes row `place` of the panel.
 static void pack_row(const Pack *op, int64_t row, uint8_t *panel, int place) {
     switch (op->matrix.layout) {
 #define X(number, ...) \

@@ -25,7 +25,7 @@ static void conv_item(const void *context, int64_t item, int thread) {
             UNROLL for (int age = 0; age < CONV_RING; age++) sum += window[age] * taps[age];
             vf y = activated(op->activation, sum);
             store_some(op->out + at, op->gate ? y * load_some(op->gate + at, some) : y, some);
-            if (token + CONV_RING >= session.count && !op->rows.tentative)
+            if (token + CONV_RING >= session.count && !op->rows.verify)
                 store_some(ring + (session.start + token) % CONV_RING * width, window[0], some);
         }
     }
@@ -37,11 +37,11 @@ static void run_ShortConv(Pool *pool, const ShortConv *op) {
 
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-// Where a step works on `count` vectors of state: in place, or if it is tentative, in `spare`.
+// Where a step works on `count` vectors of state: in place, or in a verify step, in `spare`.
 INLINE vf *open_state(const Rows *rows, Session session, vf *kept, vf *spare, int64_t count) {
-    vf *state = rows->tentative ? spare : kept;
+    vf *state = rows->verify ? spare : kept;
     if (!session.start) memset(state, 0, count * sizeof(vf));
-    else if (rows->tentative) memcpy(state, kept, count * sizeof(vf));
+    else if (rows->verify) memcpy(state, kept, count * sizeof(vf));
     return state;
 }
 

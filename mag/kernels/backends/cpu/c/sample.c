@@ -127,7 +127,7 @@ INLINE uint32_t mix(uint32_t h) {
     return h ^ h >> 16;
 }
 
-static int32_t draw(Field field, const int32_t *session) {
+static int32_t sample(Field field, const int32_t *session) {
     if (!setting(session, SESSION_TEMPERATURE) || isinf(field.top)) {
         gather(&field, field.top);
         return field.tokens[0];
@@ -153,7 +153,7 @@ static int32_t draw(Field field, const int32_t *session) {
     return winner;
 }
 
-// Makes draw `number` for a session, from a row of the logits, and says whether it may go on.
+// Makes sample `number` for a session, from a row of the logits, and says whether it may go on.
 static bool advance(const Sample *op, int64_t index, int64_t number, int64_t row) {
     int64_t count = op->vocabulary, slot = session_of(&op->rows, index).slot;
     int32_t *session = op->sessions + slot * SESSION_FIELDS;
@@ -164,11 +164,11 @@ static bool advance(const Sample *op, int64_t index, int64_t number, int64_t row
     field.top = adjust(field.scores, op->logits + row * count, count, session, seen,
                        op->bias + slot * count, mask);
     if (isnan(field.top)) {
-        op->drawn[number] = NOT_FINITE;
+        op->sampled[number] = NOT_FINITE;
         session[SESSION_HALTED] = true;
         return false;
     }
-    int32_t token = op->drawn[number] = session[SESSION_TOKEN] = draw(field, session);
+    int32_t token = op->sampled[number] = session[SESSION_TOKEN] = sample(field, session);
 
     if (seen) seen[token] += 2;
     bool halts = session[SESSION_LENGTH] >= session[SESSION_LIMIT];
@@ -180,12 +180,12 @@ static bool advance(const Sample *op, int64_t index, int64_t number, int64_t row
 static void sample_item(const void *context, int64_t index, int thread) {
     const Sample *op = context;
     Session batch = session_of(&op->rows, index);
-    int64_t first = index * op->rows.tokens, draws = op->rows.tentative ? op->rows.tokens : 1;
-    for (int64_t i = 0; i < draws; i++) op->drawn[index * draws + i] = NOTHING;
+    int64_t first = index * op->rows.tokens, samples = op->rows.verify ? op->rows.tokens : 1;
+    for (int64_t i = 0; i < samples; i++) op->sampled[index * samples + i] = NOTHING;
     if (!batch.count) return;
     int32_t *length = op->sessions + batch.slot * SESSION_FIELDS + SESSION_LENGTH;
-    bool wanted = op->plan[index * ROW_FIELDS + PLAN_DRAW];
-    if (!wanted || !op->rows.tentative) {
+    bool wanted = op->plan[index * ROW_FIELDS + PLAN_SAMPLE];
+    if (!wanted || !op->rows.verify) {
         *length += batch.count;
         int64_t last = op->rows.per_session ? index : first + batch.count - 1;
         if (wanted) advance(op, index, index, last);
@@ -195,7 +195,7 @@ static void sample_item(const void *context, int64_t index, int thread) {
     for (bool going = true; going; row++) {
         ++*length;
         going = advance(op, index, row, row) && row + 1 < first + batch.count &&
-                op->drawn[row] == op->tokens[row + 1];
+                op->sampled[row] == op->tokens[row + 1];
     }
     op->batch[index * ROW_FIELDS + BATCH_COUNT] = row - first;
 }

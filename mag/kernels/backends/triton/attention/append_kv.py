@@ -30,7 +30,7 @@ def _rotated(
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> tl.tensor:
     """A token's heads [ROWS, BLOCK], normalised if there is a gain, and rotated."""
     head, d = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
@@ -43,7 +43,7 @@ def _rotated(
     if gain is not None:
         own *= load_float(gain + d, d < DIM)
         other *= load_float(gain + partner, d < DIM)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     mask = (head < HEADS) & (d < DIM)
     values = load_float(x + head * DIM + d, mask)
     turned = values * own + load_float(x + head * DIM + partner, mask) * other
@@ -54,14 +54,14 @@ def _rotated(
 
 @triton.jit
 def _write(
-    heads: tl.tensor, token: tl.tensor, x: tl.tensor, mask: tl.tensor, PLANE: tl.constexpr
+    heads: tl.tensor, token: tl.tensor, x: tl.tensor, mask: tl.tensor, HEAD: tl.constexpr
 ) -> None:
-    """Encode x [heads, BLOCK] as `planes.quantise` does, into each head's plane [heads, 1]."""
+    """Encode x [heads, BLOCK] as `quantized_tensor.quantise` does, at each head's address."""
     ROWS: tl.constexpr = x.shape[0]
     BLOCK: tl.constexpr = x.shape[1]
-    row = heads + token * PLANE.code_stride
-    if PLANE.bits != 16:
-        BITS: tl.constexpr = PLANE.bits
+    row = heads + token * HEAD.code_stride
+    if HEAD.bits != 16:
+        BITS: tl.constexpr = HEAD.bits
         TOP: tl.constexpr = (1 << BITS) - 1
         groups = tl.reshape(x, ROWS, BLOCK // 32, 32)
         low = tl.min(groups, 2)
@@ -74,15 +74,15 @@ def _write(
         codes = tl.reshape(codes, ROWS, BLOCK * BITS // 32, 32 // BITS)
         word = tl.arange(0, BLOCK * BITS // 32)[None, :]
         words = tl.sum(codes << (place // 2 * BITS + place % 2 * 16), 2)
-        tl.store(row + word, words, mask & (word < PLANE.code_stride))
+        tl.store(row + word, words, mask & (word < HEAD.code_stride))
         group = tl.arange(0, BLOCK // 32)[None, :]
         both = scale.to(tl.uint16, bitcast=True).to(tl.int32)
         both |= minimum.to(tl.uint16, bitcast=True).to(tl.int32) << 16
-        scales = heads + PLANE.scales_at + token * PLANE.scale_stride
-        tl.store(scales + group, both, mask & (group < PLANE.scale_stride))
+        scales = heads + HEAD.scales_at + token * HEAD.scale_stride
+        tl.store(scales + group, both, mask & (group < HEAD.scale_stride))
     else:
         d = tl.arange(0, BLOCK)[None, :]
-        store_float(row + d, x, mask & (d < PLANE.code_stride))
+        store_float(row + d, x, mask & (d < HEAD.code_stride))
 
 
 @triton.jit
@@ -113,7 +113,7 @@ def append(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     REACH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program for each of a token's queries, keys and values, where the op has them."""
     row, job, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
@@ -122,12 +122,12 @@ def append(
     slot, count, start = session_of(batch, row // step_tokens)
     position = start + row % step_tokens
     if row % step_tokens >= count:
-        await_inputs(EARLY)
+        await_inputs(PDL)
     elif job == 0:
         if q is not None:
             own = row * HEADS * DIM
             turned = _rotated(
-                q + own, q_gain, frequencies, position, eps, HEADS, DIM, PAIRS, Q_ROWS, BLOCK, EARLY
+                q + own, q_gain, frequencies, position, eps, HEADS, DIM, PAIRS, Q_ROWS, BLOCK, PDL
             )
             q_head = tl.arange(0, Q_ROWS)[:, None]
             store_float(queries + own + q_head * DIM + d, turned, (q_head < HEADS) & (d < DIM))
@@ -148,11 +148,11 @@ def append(
                 PAIRS,
                 KV_ROWS,
                 BLOCK,
-                EARLY,
+                PDL,
             )
             _write(keys + offset, token, x, head < KV_HEADS, KEYS)
         else:
-            await_inputs(EARLY)
+            await_inputs(PDL)
             x = load_float(v + at + head * DIM + d, (head < KV_HEADS) & (d < DIM))
             _write(values + offset, token, x, head < KV_HEADS, VALUES)
 

@@ -10,7 +10,7 @@ from mag.kernels.backends.triton.attention import decode
 from mag.kernels.backends.triton.core.launch import Card, around
 from mag.kernels.backends.triton.core.registry import CANDIDATES
 from mag.kernels.ir import ops
-from mag.kernels.ir.control import TENTATIVE_TOKENS
+from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import KvType
 
@@ -22,7 +22,7 @@ _EXPANDED_KIB = 64 << 10
 def candidates(op: ops.Attention, shape: Shape, kv: KvType, card: Card) -> Configs:
     if shape.tokens == 1:
         return _decoding(op, kv, card)
-    if shape.tokens <= TENTATIVE_TOKENS:
+    if shape.tokens <= VERIFY_TOKENS:
         return _verifying(op, shape.tokens * op.heads // op.kv_heads, kv, card)
     expands = shape.sessions == 1 and shape.tokens >= 1024 and kv != "f16" and op.sight == "own"
     return _prefilling(op, expands, card)

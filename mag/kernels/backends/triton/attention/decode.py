@@ -30,17 +30,17 @@ from mag.kernels.ir.weights import KvType
 
 @triton.jit
 def _fetch(
-    plane: tl.tensor,
+    head_at: tl.tensor,
     first: tl.tensor,
     token: tl.tensor,
     run: tl.tensor,
-    PLANE: tl.constexpr,
+    HEAD: tl.constexpr,
 ) -> tl.tuple:
     """Runs of 16 codes, and their scales, for tokens counted from position `first`."""
     at = first & (PAGE_TOKENS - 1)
-    codes = plane + at * PLANE.code_stride
-    scales = plane + PLANE.scales_at + at * PLANE.scale_stride
-    return fetch_runs(codes, scales, token, run, PLANE)
+    codes = head_at + at * HEAD.code_stride
+    scales = head_at + HEAD.scales_at + at * HEAD.scale_stride
+    return fetch_runs(codes, scales, token, run, HEAD)
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def attend_decode(
     VALUES: tl.constexpr,
     REACH: tl.constexpr,
     PTX: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     DIM: tl.constexpr = KEYS.dim
     D: tl.constexpr = DIM // W if SLICED else DIM  # a warp's columns
@@ -76,7 +76,7 @@ def attend_decode(
     slot, count, start = session_of(batch, session)
     low, high, tiles = split_context(start, 1, splits, TILE, REACH)
     begin = low + split * (tiles * TILE)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     if (count > 0) & (begin <= high - 1):
         keys, values = keys + kv_head * HEAD_STRIDE, values + kv_head * HEAD_STRIDE
         pages = pages_of(page_table, table_stride, slot, session, REACH)

@@ -92,14 +92,14 @@ def attend(
     VALUES: tl.constexpr,
     REACH: tl.constexpr,
     PTX: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest first
     item, column = tl.program_id(1) // (BLOCK // BV), tl.program_id(1) % (BLOCK // BV) * BV
     session, kv_head = item // (HEADS // GROUP), item % (HEADS // GROUP)
     split, splits = tl.program_id(2), tl.num_programs(2)
     slot, count, start = session_of(batch, session)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     low, high, tiles = split_context(start, count, splits, BN, REACH)
     begin = low + split * (tiles * BN)
     if (tile * BM < count * GROUP) & (begin < high):
@@ -163,11 +163,11 @@ def join_splits(
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     REACH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, d = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     _, count, start = session_of(batch, row // HEADS // step_tokens)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     if row // HEADS % step_tokens < count:
         split = tl.arange(0, SPLITS)
         low, high, tiles = split_context(start, count, splits, BN, REACH)

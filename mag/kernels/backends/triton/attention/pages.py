@@ -20,7 +20,7 @@ from mag.kernels.ir.weights import KV_LAYOUTS, KvType, Layout
 
 
 @dataclass(frozen=True)
-class Plane:
+class HeadLayout:
     """Keys or values. Strides and offsets count words, or float16 elements."""
 
     bits: int
@@ -47,22 +47,26 @@ class Reach:
         return f"{self.window}_{self.sight}_{self.ring}_{self.staged}"
 
 
-def _plane(layout: Layout, dim: int) -> Plane:
+def _head_layout(layout: Layout, dim: int) -> HeadLayout:
     tokens = control.PAGE_TOKENS
     if not layout.quantised:
-        return Plane(16, dim, dim, 0, 0, tokens * dim * 2)
+        return HeadLayout(16, dim, dim, 0, 0, tokens * dim * 2)
     codes, scales = dim * layout.bits // 32, dim // layout.group
-    return Plane(layout.bits, dim, codes, scales, tokens * codes, tokens * (codes + scales) * 4)
+    return HeadLayout(
+        layout.bits, dim, codes, scales, tokens * codes, tokens * (codes + scales) * 4
+    )
 
 
 def page_bytes(kv_cache: ops.KVCache, kv: KvType) -> int:
-    return kv_cache.heads * sum(_plane(layout, kv_cache.head_dim).size for layout in KV_LAYOUTS[kv])
+    return kv_cache.heads * sum(
+        _head_layout(layout, kv_cache.head_dim).size for layout in KV_LAYOUTS[kv]
+    )
 
 
 def page_arguments(op: ops.Attention | ops.AppendKV, site: Site) -> dict[str, Any]:
     """What a kernel needs to find a token's keys and values."""
     frame, kv_cache = site.frame, op.kv_cache
-    keys, values = (_plane(layout, kv_cache.head_dim) for layout in KV_LAYOUTS[frame.kv])
+    keys, values = (_head_layout(layout, kv_cache.head_dim) for layout in KV_LAYOUTS[frame.kv])
     element, size = ("fp16", 2) if keys.bits == 16 else ("i32", 4)
     ring = frame.staged_rings.get(kv_cache) or frame.rings.get(kv_cache)
     address = ring.address if ring else frame.pages[kv_cache]
@@ -129,40 +133,40 @@ def prefetch_head(head: tl.tensor, WORDS: tl.constexpr, PTX: tl.constexpr) -> No
 
 @triton.jit
 def fetch_runs(
-    codes: tl.tensor, scales: tl.tensor, token: tl.tensor, run: tl.tensor, PLANE: tl.constexpr
+    codes: tl.tensor, scales: tl.tensor, token: tl.tensor, run: tl.tensor, HEAD: tl.constexpr
 ) -> tl.tuple:
     """Runs of 16 codes in tokens' rows, and their scales."""
-    WORDS: tl.constexpr = PLANE.bits // 2
-    words = load_runs(codes + (token * PLANE.code_stride + run * WORDS), WORDS)
-    return words, load_runs(scales + (token * PLANE.scale_stride + run // 2), 1)
+    WORDS: tl.constexpr = HEAD.bits // 2
+    words = load_runs(codes + (token * HEAD.code_stride + run * WORDS), WORDS)
+    return words, load_runs(scales + (token * HEAD.scale_stride + run // 2), 1)
 
 
 @triton.jit
 def decode_runs(
-    codes: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr, PTX: tl.constexpr
+    codes: tl.tensor, scales: tl.tensor, HEAD: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
     words = words_of(codes)
     scale, minimum = halves_of(scales)
     w = ()
     for pair in tl.static_range(8):
-        w += decode(words, words, pair, PLANE.bits, 0, (scale, scale), -minimum, PTX)
+        w += decode(words, words, pair, HEAD.bits, 0, (scale, scale), -minimum, PTX)
     return sixteen(w)
 
 
 @triton.jit
 def read_tokens(
-    plane: tl.tensor,
+    head_at: tl.tensor,
     token: tl.tensor,
     first: tl.tensor,
     BLOCK: tl.constexpr,
-    PLANE: tl.constexpr,
+    HEAD: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
     """Tokens [N, 1] from column `first`, as float16 [N, BLOCK], finite past the head's end."""
-    if PLANE.bits == 16:
-        rows = read_columns(plane + token * PLANE.code_stride, first, BLOCK, PLANE.dim)
+    if HEAD.bits == 16:
+        rows = read_columns(head_at + token * HEAD.code_stride, first, BLOCK, HEAD.dim)
     else:
-        run = tl.minimum(first // 16 + tl.arange(0, BLOCK // 16), PLANE.dim // 16 - 1)[None, :]
-        codes, scales = fetch_runs(plane, plane + PLANE.scales_at, token, run, PLANE)
-        rows = tl.reshape(decode_runs(codes, scales, PLANE, PTX), token.shape[0], BLOCK)
+        run = tl.minimum(first // 16 + tl.arange(0, BLOCK // 16), HEAD.dim // 16 - 1)[None, :]
+        codes, scales = fetch_runs(head_at, head_at + HEAD.scales_at, token, run, HEAD)
+        rows = tl.reshape(decode_runs(codes, scales, HEAD, PTX), token.shape[0], BLOCK)
     return rows

@@ -15,17 +15,18 @@ START = tl.constexpr(int(control.BatchField.START))
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
-    """With EARLY, a kernel starts before earlier ones end, and every program must call this.
+def await_inputs(PDL: tl.constexpr) -> None:
+    """With PDL (programmatic dependent launch), every program must call this.
 
-    Above the call it may read only weights, `batch` and state from earlier steps, and write
-    nothing. 1 lets the next kernel start at once, and 2 only when this one's inputs are ready.
+    The kernel starts before earlier ones end. Above the call it may read only weights, `batch` and
+    state from earlier steps, and write nothing. 1 lets the next kernel start at once, and 2 only
+    when this one's inputs are ready.
     """
-    if EARLY == 1:
+    if PDL == 1:
         gdc_launch_dependents()
-    if EARLY != 0:
+    if PDL != 0:
         gdc_wait()
-    if EARLY == 2:
+    if PDL == 2:
         gdc_launch_dependents()
 
 

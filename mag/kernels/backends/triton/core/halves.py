@@ -94,7 +94,7 @@ def decode(
     offset: tl.tensor,
     PTX: tl.constexpr,
 ) -> tl.tuple:
-    """(code - ZERO) * scale + offset for one pair of codes, from the words of their planes.
+    """(code - ZERO) * scale + offset for one pair of codes, from the words of their bit planes.
 
     Nothing is converted: the bits 0x6400 + n are the float16 1024 + n, and for a code that sits
     four bits up, 0x5400 + 16 n are 64 + n.

@@ -88,7 +88,7 @@ class KernelLaunch:
         named = enumerate(self.arguments.items())
         signature = tuple((name, type_of(v, (i,), name.isupper())) for i, (name, v) in named)
         options = {"num_warps": self.warps, "num_stages": self.stages}
-        if self.arguments.get("EARLY"):
+        if self.arguments.get("PDL"):
             options["launch_pdl"] = True
         function = self.kernel.fn
         return KernelVariant(
@@ -118,14 +118,14 @@ class Site:
         self.frame, self.card, self.config = frame, card, config
         self.shape: Shape = frame.shape
         self.launches: list[KernelLaunch] = []
-        # Small steps start each kernel while the one before it ends (sm_90 and later).
-        early = ptx and card.capability >= 90 and frame.shape.rows <= 32
+        # Programmatic dependent launch: in small steps a kernel starts while the last one ends.
+        pdl = ptx and card.capability >= 90 and frame.shape.rows <= 32
         self._common = {
             "batch": frame.tables.batch,
             "step_tokens": frame.shape.tokens,
-            "EARLY": config.get("early", 2) if early else 0,
+            "PDL": config.get("pdl", 2) if pdl else 0,
             "PTX": ptx,
-            "TENTATIVE": frame.shape.tentative,
+            "VERIFY": frame.shape.verify,
         }
 
     def launch(

@@ -86,20 +86,20 @@ def packing(layout: Layout, columns: int) -> Packing:
     )
 
 
-def pack(planes: QuantizedTensor) -> torch.Tensor:
+def pack(quantized: QuantizedTensor) -> torch.Tensor:
     """Whole matrices, or whole bands of one, as a flat tensor: int32 if quantised."""
     import torch
 
-    layout = planes.layout
-    if planes.scales is None:
-        return planes.codes.flatten()
+    layout = quantized.layout
+    if quantized.scales is None:
+        return quantized.codes.flatten()
 
-    def tiled(plane: torch.Tensor, each: int) -> torch.Tensor:
+    def tiled(field: torch.Tensor, each: int) -> torch.Tensor:
         """[band, tile, g, h, each]"""
-        rows, columns = plane.shape[-2:]
+        rows, columns = field.shape[-2:]
         if rows % BAND or columns % each:
-            plane = torch.nn.functional.pad(plane, (0, -columns % each, 0, -rows % BAND))
-        return plane.reshape(-1, 2, 8, plane.shape[-1] // each, each).permute(0, 3, 2, 1, 4)
+            field = torch.nn.functional.pad(field, (0, -columns % each, 0, -rows % BAND))
+        return field.reshape(-1, 2, 8, field.shape[-1] // each, each).permute(0, 3, 2, 1, 4)
 
     def words(codes: torch.Tensor, bits: int) -> torch.Tensor:
         """Runs of (pair, member) codes, as the bytes of words."""
@@ -109,7 +109,7 @@ def pack(planes: QuantizedTensor) -> torch.Tensor:
             merged = merged | split[..., place, :] << place * bits
         return merged.transpose(-1, -2)
 
-    codes = tiled(planes.codes, TILE).unflatten(-1, (8, 4, 2))  # band, tile, g, h, j, t, member
+    codes = tiled(quantized.codes, TILE).unflatten(-1, (8, 4, 2))  # band, tile, g, h, j, t, member
     if layout.bits == 8:  # a lane's two rows go to two runs of 16 bytes
         parts = [words(codes.permute(0, 1, 3, 2, 5, 4, 6), 8)]
     elif layout.table:
@@ -121,14 +121,20 @@ def pack(planes: QuantizedTensor) -> torch.Tensor:
         parts = [words(codes & 15, 4)]
         parts += [words(codes >> 4, layout.bits - 4)] if layout.bits > 4 else []
 
-    scales = tiled(planes.scales, TILE // layout.group)
-    minimums = None if planes.minimums is None else tiled(planes.minimums, TILE // layout.group)
-    if planes.super_scales is None:
+    scales = tiled(quantized.scales, TILE // layout.group)
+    minimums = (
+        None if quantized.minimums is None else tiled(quantized.minimums, TILE // layout.group)
+    )
+    if quantized.super_scales is None:
         parts.append(scales if minimums is None else torch.stack([scales, -minimums], -1))
     else:  # pairs (scale, minimum) or (scale, next scale), and the pair that they multiply
         lower = scales if minimums is None else torch.stack([scales, minimums], -1).flatten(-2)
-        second = planes.super_scales if planes.super_minimums is None else -planes.super_minimums
+        second = (
+            quantized.super_scales
+            if quantized.super_minimums is None
+            else -quantized.super_minimums
+        )
         parts.append(words(lower.contiguous().view(torch.uint8) ^ 128, 8))
-        parts.append(torch.cat([tiled(planes.super_scales, 1), tiled(second, 1)], -1))
+        parts.append(torch.cat([tiled(quantized.super_scales, 1), tiled(second, 1)], -1))
     flat = [part.contiguous().flatten(1).view(torch.int32) for part in parts]
     return torch.cat(flat, 1).flatten()

@@ -97,12 +97,12 @@ def matmul(
     BN: tl.constexpr,
     BK: tl.constexpr,
     PTX: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * BM
     spans_sessions = first % step_tokens + BM > step_tokens
     needed = spans_sessions | is_real(batch, first, step_tokens)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     if needed:
         m, first_row = first + tl.arange(0, BM), tl.program_id(1) * BN
         row, n = tl.minimum(m, rows - 1)[:, None], first_row + tl.arange(0, BN)[None, :]

@@ -84,7 +84,7 @@ def _quantised(
     ROWS: tl.constexpr,
     S: tl.constexpr,
     PTX: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     P: tl.constexpr = PART.weight
     N: tl.constexpr = PART.block
@@ -102,7 +102,7 @@ def _quantised(
     gains = () if gain is None else read_round(gain, 0, P, S)
     bias = None if gemm[6] is None else load_float(gemm[6] + n, n < width)
     up_bias = None if gemm[7] is None else load_float(gemm[7] + n, n < width)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     base, factor = addends(gemm[3], gemm[4], row[None, :], n, mask, width)
     rows = x + row[:, None] * P.columns
     sums = band_sums(band, band_up, raws, raws_up, rows, gains, eps, P, UP, S, PTX)
@@ -121,7 +121,7 @@ def _floats(
     PART: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """In float32. Neighbouring programs take the same weights, each for some rows of input."""
     COLUMNS: tl.constexpr = PART.weight.columns
@@ -138,7 +138,7 @@ def _floats(
         gains = load_float(gain + column, inside)
     bias = None if gemm[6] is None else load_float(gemm[6] + n, n < WIDTH)
     up_bias = None if gemm[7] is None else load_float(gemm[7] + n, n < WIDTH)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     mask = (n < WIDTH) & (row < ROWS)
     base, factor = addends(gemm[3], gemm[4], row, n, mask, WIDTH)
     values = load_float(x + row * COLUMNS + column, inside)
@@ -185,7 +185,7 @@ def _dispatch(
     BLOCK: tl.constexpr,
     S: tl.constexpr,
     PTX: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     NEXT: tl.constexpr = PART.following
     WIDTHS: tl.constexpr = PART.widths
@@ -194,14 +194,14 @@ def _dispatch(
         if PART.gemms > 1:
             place, weight, out, scale, bias, width = _chosen(program, gemms, INDEX, PART)
             gemm = weight, None, out, None, None, scale, bias, None
-            _quantised(place, x, gain, gemm, width, eps, PART, ROWS, S, PTX, EARLY)
+            _quantised(place, x, gain, gemm, width, eps, PART, ROWS, S, PTX, PDL)
         elif PART.weight.quantised:
-            _quantised(program, x, gain, gemms[INDEX], WIDTHS[0], eps, PART, ROWS, S, PTX, EARLY)
+            _quantised(program, x, gain, gemms[INDEX], WIDTHS[0], eps, PART, ROWS, S, PTX, PDL)
         else:
-            _floats(program, x, gain, gemms[INDEX], eps, WIDTHS[0], PART, ROWS, BLOCK, EARLY)
+            _floats(program, x, gain, gemms[INDEX], eps, WIDTHS[0], PART, ROWS, BLOCK, PDL)
     elif NEXT is not None:
         rest = program - PART.programs
-        _dispatch(rest, x, gain, gemms, eps, AFTER, NEXT, ROWS, BLOCK, S, PTX, EARLY)
+        _dispatch(rest, x, gain, gemms, eps, AFTER, NEXT, ROWS, BLOCK, S, PTX, PDL)
 
 
 @triton.jit
@@ -219,18 +219,18 @@ def matvec(
     BLOCK: tl.constexpr,
     S: tl.constexpr,
     PTX: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The first programs route, the next write the scaled rows, and the rest multiply."""
     ROUTING: tl.constexpr = 0 if CHOICE is None else CHOICE.programs
     FIRST: tl.constexpr = ROUTING + (0 if normed is None else ROWS)
     program = tl.program_id(0)
     if FIRST == 0 or program >= FIRST:
-        _dispatch(program - FIRST, x, gain, gemms, eps, 0, PARTS, ROWS, BLOCK, S, PTX, EARLY)
+        _dispatch(program - FIRST, x, gain, gemms, eps, 0, PARTS, ROWS, BLOCK, S, PTX, PDL)
     elif ROUTING != 0 and program < ROUTING:
-        choose(routing, batch, program * S.warps, CHOICE, EARLY)
+        choose(routing, batch, program * S.warps, CHOICE, PDL)
     elif normed is not None:
-        await_inputs(EARLY)
+        await_inputs(PDL)
         WIDTH: tl.constexpr = PARTS.weight.columns
         norm_rows(normed, x, gain, None, program - ROUTING, eps, WIDTH, WIDTH, 1, BLOCK)
     if CHOICE is not None and CHOICE.last:

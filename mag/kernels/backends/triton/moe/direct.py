@@ -53,10 +53,10 @@ def experts_up(
     ACTIVATION: tl.constexpr,
     S: tl.constexpr,
     PTX: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Writes each pair's hidden row, times its routing weight."""
-    await_inputs(2 if EARLY else 0)  # so that `experts_down` may read `ids` as soon as it starts
+    await_inputs(2 if PDL else 0)  # so that `experts_down` may read `ids` as soon as it starts
     band, pair = tl.program_id(0), tl.program_id(1)
     expert, share = tl.load(ids + pair), tl.load(weights + pair)
     if expert >= 0:
@@ -83,7 +83,7 @@ def experts_down(
     P: tl.constexpr,
     S: tl.constexpr,
     PTX: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A token's experts side by side make one long band, so their sum needs no further pass."""
     TILES: tl.constexpr = ACTIVE * P.tiles
@@ -93,7 +93,7 @@ def experts_down(
     band, row = tl.program_id(0), tl.program_id(1)
     n = band * 16 + tl.arange(0, 16)[:, None]
     if tl.load(ids + row * ACTIVE) < 0:
-        await_inputs(EARLY)
+        await_inputs(PDL)
     else:
         y = tl.zeros((WARPS, 16, 1), tl.float32)
         for start in tl.static_range(0, TILES, ROUND):
@@ -104,7 +104,7 @@ def experts_down(
                 blob = expert_at(down, places, expert, WIDTH, P)
                 raws += (fetch(blob + band * P.stride, tile % P.tiles, P),)
             if start == 0:
-                await_inputs(EARLY)
+                await_inputs(PDL)
                 base, _ = addends(residual, None, row, n, n < WIDTH, WIDTH)
             values: tl.tuple = ()
             for i in tl.static_range(len(raws)):

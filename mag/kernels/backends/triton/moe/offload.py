@@ -28,7 +28,7 @@ from mag.errors import OutOfMemoryError
 from mag.kernels.backends.triton.core.launch import Pointer, Site, cdiv, covering, packing_of
 from mag.kernels.backends.triton.moe import direct, grouped
 from mag.kernels.ir import ops
-from mag.kernels.ir.control import TENTATIVE_TOKENS
+from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.ir.quantized_tensor import FLOAT_TYPES
 from mag.kernels.ir.weights import Weight
 from mag.kernels.memory.expert_cache import ExpertCache
@@ -216,9 +216,9 @@ class StreamedExperts(ExpertCache):
         site, layer = self._backend.site(frame, config), self._layers[op.up]
         products = grouped if "m" in config else direct
         pairs, places = frame.shape.rows * op.ids.width, self._places[layer]
-        if frame.shape.tokens <= TENTATIVE_TOKENS:
+        if frame.shape.tokens <= VERIFY_TOKENS:
             self._admit(site, layer, pairs, op.ids)
-        if frame.shape.tokens <= TENTATIVE_TOKENS or pairs < _STAGED_PAIRS * op.count:
+        if frame.shape.tokens <= VERIFY_TOKENS or pairs < _STAGED_PAIRS * op.count:
             products.lower(op, site, places=Pointer(places.data_ptr(), "i64"))
             return list(site.launches)
         if layer == 0:

@@ -36,10 +36,10 @@ def elementwise(
     scale: tl.tensor,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """residual + x * scale * ACTIVATION(argument) * sigmoid(gate), less whatever is None."""
-    await_inputs(EARLY)
+    await_inputs(PDL)
     row, column = _place()
     y = scale if x is None else load_float(x + row * WIDTH + column, column < WIDTH) * scale
     if argument is not None:
@@ -49,9 +49,9 @@ def elementwise(
 
 @triton.jit
 def softcap(
-    out: tl.tensor, x: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr, EARLY: tl.constexpr
+    out: tl.tensor, x: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     row, column = _place()
     y = load_float(x + row * WIDTH + column, column < WIDTH) / limit
     store_float(out + row * WIDTH + column, limit * (2.0 * sigmoid(2.0 * y) - 1.0), column < WIDTH)
@@ -62,9 +62,9 @@ def join_columns(
     out: tl.tensor,
     parts: tl.tuple,  # each: x, its width, its first column, how many, and where they go
     WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     row, column = _place()
     y = tl.zeros((BLOCK,), tl.float32)
     for i in tl.static_range(len(parts)):
@@ -84,9 +84,9 @@ def blend(
     TAPS: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     row, column = _place()
     y = tl.zeros((BLOCK,), tl.float32)
     for back in tl.static_range(TAPS):

@@ -56,7 +56,7 @@ def _scores(logits: tl.tensor, mask: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def choose(
-    routing: tl.tuple, batch: tl.tensor, first: tl.tensor, C: tl.constexpr, EARLY: tl.constexpr
+    routing: tl.tuple, batch: tl.tensor, first: tl.tensor, C: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """For a row a warp, from `first` on. Padding gets expert -1, which the expert kernels skip."""
     EXPERTS: tl.constexpr = C.experts
@@ -67,7 +67,7 @@ def choose(
     row = tl.minimum(first + tl.arange(0, WARPS), C.rows - 1)[:, None]
     lane, rank = tl.arange(0, 32)[None, :], tl.arange(0, RANKS)[None, :]
     logits, real = routing[2] + row * EXPERTS, is_real(batch, row, routing[5])
-    await_inputs(EARLY)
+    await_inputs(PDL)
     keys: tl.tuple = ()
     for run in tl.static_range(RUNS):
         expert = 32 * run + lane
@@ -114,8 +114,8 @@ def choose_if_last(routing: tl.tuple, batch: tl.tensor, C: tl.constexpr) -> None
 
 
 @triton.jit
-def route(routing: tl.tuple, batch: tl.tensor, C: tl.constexpr, EARLY: tl.constexpr) -> None:
-    choose(routing, batch, tl.program_id(0) * C.warps, C, EARLY)
+def route(routing: tl.tuple, batch: tl.tensor, C: tl.constexpr, PDL: tl.constexpr) -> None:
+    choose(routing, batch, tl.program_id(0) * C.warps, C, PDL)
 
 
 def routing_of(op: ops.TopKRouter, site: Site) -> tuple[Any, ...]:

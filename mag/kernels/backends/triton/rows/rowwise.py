@@ -92,10 +92,10 @@ def rms_norm(
     RUNS: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUPED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     real = is_real(batch, tl.program_id(0), step_tokens)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     if real:
         norm_rows(out, x, gain, gate, tl.program_id(0), eps, WIDTH, RUN, RUNS, BLOCK, GROUPED)
 
@@ -129,14 +129,14 @@ def add_scaled(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """An `ResidualAdd` with a norm before it, a gain after it, or both."""
     row, column = tl.program_id(0), tl.arange(0, BLOCK)
     mask = column < WIDTH
     before = scale if norm_gain is None else scale * load_float(norm_gain + column, mask)
     after = 1.0 if gain is None else tl.load(gain)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     y = load_float(x + row * WIDTH + column, mask)
     base, factor = addends(residual, gate, row, column, mask, WIDTH)
     if norm_gain is not None:

@@ -49,9 +49,9 @@ def nominate(
     AMONG: tl.constexpr,
     RANKS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     block, row = tl.program_id(0), tl.program_id(1)
     index = block * BLOCK + tl.arange(0, BLOCK)
     if bonus is not None:
@@ -71,9 +71,9 @@ def elect(
     RANKS: tl.constexpr,
     NOMINEES: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(PDL)
     row, i = tl.program_id(0), tl.arange(0, BLOCK)
     keys = tl.where(i < NOMINEES, tl.load(nominees + row * NOMINEES + i, i < NOMINEES), ABSENT)
     if bonus is not None:

@@ -1,7 +1,7 @@
-"""Kernels that work on `control.py`'s tables alone: opening a step, and closing a tentative one.
+"""Kernels that work on `control.py`'s tables alone: opening a step, and closing a verify step.
 
-Kernels with EARLY read `batch` ahead of their turn. Whatever writes it is therefore followed by a
-launch without EARLY: `begin` by an `Embedding`, and `accept` by `advance`.
+Kernels with PDL read `batch` ahead of their turn. Whatever writes it is therefore followed by a
+launch without PDL: `begin` by an `Embedding`, and `accept` by `advance`.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ from mag.kernels.ir.control import PlanField, SessionField
 
 NOTHING, MAX_STOPS = tl.constexpr(control.NOTHING), tl.constexpr(control.MAX_STOPS)
 NOT_FINITE = tl.constexpr(control.NOT_FINITE)
-PLANNED_SLOT, PLANNED_COUNT, DRAW, MASKED = (tl.constexpr(int(field)) for field in PlanField)
+PLANNED_SLOT, PLANNED_COUNT, SAMPLE, MASKED = (tl.constexpr(int(field)) for field in PlanField)
 LENGTH, TOKEN, HALTED, LIMIT, SEED_LOW, SEED_HIGH, TOP_K, ADJUSTED, *_FLOATS, STOPS = (
     tl.constexpr(int(field)) for field in SessionField
 )
@@ -50,7 +50,7 @@ def _halts(session: tl.tensor, token: tl.tensor, length: tl.tensor) -> tl.tensor
 
 @triton.jit
 def accept(
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     candidates: tl.tensor,
     tokens: tl.tensor,
     plan: tl.tensor,
@@ -59,22 +59,22 @@ def accept(
     step_tokens: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Keep a row's draws up to the first that halts, or that differs from the next draft."""
+    """Keep a row's samples up to the first that halts, or that differs from the next draft."""
     row, i = tl.program_id(0), tl.arange(0, BLOCK)
     slot, count, start = session_of(batch, row)
     at = row * step_tokens + i
     token = tl.load(candidates + at, i < count, NOTHING)
     ends = token != tl.load(tokens + at + 1, i + 1 < count, NOTHING)
     ends |= _halts(sessions + slot * SESSION_FIELDS, token, start + i + 1)
-    ends &= tl.load(plan + row * ROW_FIELDS + DRAW) != 0
+    ends &= tl.load(plan + row * ROW_FIELDS + SAMPLE) != 0
     kept = tl.min(tl.where(ends & (i < count), i + 1, count), 0)
-    tl.store(drawn + at, tl.where(i < kept, token, NOTHING), i < step_tokens)
+    tl.store(sampled + at, tl.where(i < kept, token, NOTHING), i < step_tokens)
     tl.store(batch + row * ROW_FIELDS + COUNT, kept)
 
 
 @triton.jit
 def advance(
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     sessions: tl.tensor,
     seen: tl.tensor,
     batch: tl.tensor,
@@ -82,11 +82,11 @@ def advance(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Enter the kept draws in their session."""
+    """Enter the kept samples in their session."""
     row, i = tl.program_id(0), tl.arange(0, BLOCK)
     slot, count, start = session_of(batch, row)
     session = sessions + slot * SESSION_FIELDS
-    token = tl.load(drawn + row * step_tokens + i, i < count, NOTHING)
+    token = tl.load(sampled + row * step_tokens + i, i < count, NOTHING)
     last = (token != NOTHING) & (i == count - 1)
     halted = tl.max((last & _halts(session, token, start + i + 1)).to(tl.int32), 0)
     newest = tl.max(tl.where(last, token, NOTHING), 0)
@@ -104,10 +104,10 @@ def lower_begin(op: ops.PrepareBatch, site: Site) -> None:
 
 
 def launch_accept(site: Site, candidates: Pointer, vocabulary: int) -> None:
-    """`candidates` holds a draw for every token of the step."""
+    """`candidates` holds a sample for every token of the step."""
     tables, grid = site.frame.tables, (site.shape.sessions,)
     shared: dict[str, Any] = {
-        "drawn": tables.drawn,
+        "sampled": tables.sampled,
         "sessions": tables.sessions,
         "BLOCK": covering(site.shape.tokens),
         "warps": 1,

@@ -1,9 +1,9 @@
 """Closing a step: `reference.sample` without a sort.
 
 `survey` adjusts the logits in parallel and notes each block's largest. Those bound the level
-below which no token is kept, so `draw` looks only at the few blocks that reach it.
+below which no token is kept, so `sample` looks only at the few blocks that reach it.
 
-A tentative step draws at all its tokens at once, each as if the drafts before it had been drawn.
+A verify step samples at all its tokens at once, each as if the drafts before it had been sampled.
 """
 
 from typing import Any
@@ -15,7 +15,6 @@ from mag.kernels.backends.triton.core.common import ROW_FIELDS, SESSION_FIELDS, 
 from mag.kernels.backends.triton.core.launch import Site, cdiv, covering
 from mag.kernels.backends.triton.sampling.batch import (
     ADJUSTED,
-    DRAW,
     FREQUENCY,
     HALTED,
     LENGTH,
@@ -27,6 +26,7 @@ from mag.kernels.backends.triton.sampling.batch import (
     NOTHING,
     PRESENCE,
     REPETITION,
+    SAMPLE,
     SEED_HIGH,
     SEED_LOW,
     STOPS,
@@ -72,11 +72,11 @@ def _noise(session: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tens
 
 @triton.jit
 def _place(
-    batch: tl.tensor, index: tl.tensor, EACH: tl.constexpr, TENTATIVE: tl.constexpr
+    batch: tl.tensor, index: tl.tensor, EACH: tl.constexpr, VERIFY: tl.constexpr
 ) -> tl.tuple:
-    """A draw's row and slot, the step's tokens up to it (0 for no draw), and START."""
+    """A sample's row and slot, the step's tokens up to it (0 for no sample), and START."""
     slot, count, start = session_of(batch, index // EACH)
-    if TENTATIVE:
+    if VERIFY:
         count = tl.where(index % EACH < count, index % EACH + 1, 0)
     return index // EACH, slot, count, start
 
@@ -98,15 +98,15 @@ def survey(
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
     EACH: tl.constexpr,
-    TENTATIVE: tl.constexpr,
+    VERIFY: tl.constexpr,
 ) -> None:
     """Where nothing is cut, `tops` already includes the noise, and `winners` has each block's.
 
     A block's top is NaN if one of its logits is not finite.
     """
     index = tl.program_id(1)
-    row, slot, count, start = _place(batch, index, EACH, TENTATIVE)
-    if (count > 0) & (tl.load(plan + row * ROW_FIELDS + DRAW) != 0):
+    row, slot, count, start = _place(batch, index, EACH, VERIFY)
+    if (count > 0) & (tl.load(plan + row * ROW_FIELDS + SAMPLE) != 0):
         session = sessions + slot * SESSION_FIELDS
         block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
         token = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -115,7 +115,7 @@ def survey(
         broken = tl.max(tl.where((tl.abs(x) < float("inf")) | ~known, 0, 1), 1)
         if tl.load(session + ADJUSTED) != 0:
             uses = tl.load(seen + slot * VOCABULARY + token, known, 0)
-            if TENTATIVE:
+            if VERIFY:
                 for i in range(1, count):
                     uses += tl.where(token == tl.load(drafts + row * EACH + i), 2, 0)
             penalty = _setting(session + REPETITION)
@@ -194,7 +194,7 @@ def _gather(
 
 
 @triton.jit
-def _draw_truncated(
+def _sample_truncated(
     session: tl.tensor,
     position: tl.tensor,
     adjusted: tl.tensor,
@@ -242,8 +242,8 @@ def _draw_truncated(
 
 
 @triton.jit
-def draw(
-    drawn: tl.tensor,
+def sample(
+    sampled: tl.tensor,
     adjusted: tl.tensor,
     tops: tl.tensor,
     masses: tl.tensor,
@@ -257,20 +257,20 @@ def draw(
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
     EACH: tl.constexpr,
-    TENTATIVE: tl.constexpr,
+    VERIFY: tl.constexpr,
 ) -> None:
     USED: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
     index = tl.program_id(0)
-    row, slot, count, start = _place(batch, index, EACH, TENTATIVE)
+    row, slot, count, start = _place(batch, index, EACH, VERIFY)
     session, length, token = sessions + slot * SESSION_FIELDS, start + count, NOTHING
-    if (count > 0) & (tl.load(plan + row * ROW_FIELDS + DRAW) != 0):
+    if (count > 0) & (tl.load(plan + row * ROW_FIELDS + SAMPLE) != 0):
         at, wide = index * LANES, index * LANES * BLOCK
         lane = tl.arange(0, LANES)
         scores = tl.load(tops + at + lane, lane < USED, -float("inf"))
         if tl.max((scores != scores).to(tl.int32), 0) != 0:
             token = NOT_FINITE
         elif _truncates(session):
-            token = _draw_truncated(
+            token = _sample_truncated(
                 session,
                 length,
                 adjusted + wide,
@@ -284,21 +284,21 @@ def draw(
             )
         else:
             token = tl.load(winners + at + tl.argmax(scores, 0))
-        if not TENTATIVE:
+        if not VERIFY:
             stopped = tl.max((tl.load(session + STOPS + tl.arange(0, MAX_STOPS)) == token) * 1, 0)
             ended = (token == NOT_FINITE) | (length >= tl.load(session + LIMIT))
             tl.store(session + TOKEN, token, token >= 0)
             tl.store(session + HALTED, stopped | ended)
             if tl.load(session + ADJUSTED) != 0:
                 tl.atomic_add(seen + slot * VOCABULARY + token, 2, token >= 0)
-    if not TENTATIVE:
+    if not VERIFY:
         tl.store(session + LENGTH, length, count > 0)
-    tl.store(drawn + index, token)
+    tl.store(sampled + index, token)
 
 
 def lower(op: ops.Sample, site: Site) -> None:
     tables, shape, vocabulary = site.frame.tables, site.shape, op.logits.width
-    rows = shape.rows if shape.tentative else shape.sessions
+    rows = shape.rows if shape.verify else shape.sessions
     programs = cdiv(vocabulary, _BLOCK * _BLOCKS)
     lanes = covering(programs * _BLOCKS)
     shared: dict[str, Any] = {
@@ -323,8 +323,8 @@ def lower(op: ops.Sample, site: Site) -> None:
         **shared,
     )
     values, tokens = (site.temporary(kind, rows * lanes * _BLOCK) for kind in ("fp32", "i32"))
-    candidates = site.temporary("i32", rows) if shape.tentative else None
-    drawn = candidates or tables.drawn
-    site.launch(draw, (rows,), warps=8, drawn=drawn, values=values, tokens=tokens, **shared)
+    candidates = site.temporary("i32", rows) if shape.verify else None
+    sampled = candidates or tables.sampled
+    site.launch(sample, (rows,), warps=8, sampled=sampled, values=values, tokens=tokens, **shared)
     if candidates:
         launch_accept(site, candidates, vocabulary)

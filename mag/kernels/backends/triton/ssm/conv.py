@@ -54,12 +54,12 @@ def causal_conv1d(
     ACTIVATION: tl.constexpr,
     BT: tl.constexpr,
     BLOCK: tl.constexpr,
-    TENTATIVE: tl.constexpr,
-    EARLY: tl.constexpr,
+    VERIFY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     session, first = tl.program_id(2), tl.program_id(1) * BT
     slot, count, start = session_of(batch, session)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     if first < count:
         token = first + tl.arange(0, BT)[:, None]
         channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -81,7 +81,7 @@ def causal_conv1d(
             y *= load_float(gate + at + channel, mask)
         store_float(out + at + channel, y, mask)
         # The only program that reads these channels' ring also renews it.
-        if not TENTATIVE and first == 0:
+        if not VERIFY and first == 0:
             tl.debug_barrier()
             newest = count - 1 - tl.arange(0, RING)[:, None]
             renewed = (newest >= 0) & (channel < WIDTH)
@@ -104,8 +104,8 @@ def conv_short(
     ACTIVATION: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
-    TENTATIVE: tl.constexpr,
-    EARLY: tl.constexpr,
+    VERIFY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A thread takes one channel through a few tokens. Bound by latency, so all loads go first."""
     session, channel = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -120,7 +120,7 @@ def conv_short(
         position = start - (TAPS - 1 - tap)
         inputs += (load_float(ring + (position + RING) % RING * WIDTH, used & (position >= 0)),)
     base = tl.zeros((BLOCK,), tl.float32) if bias is None else load_float(bias + channel, used)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     at = session * TOKENS * WIDTH + channel
     for t in tl.static_range(TOKENS):
         inputs += (load_float(x + at + t * WIDTH, used & (t < count)),)
@@ -134,7 +134,7 @@ def conv_short(
         if gate is not None:
             y *= gates[t]
         store_float(out + at + t * WIDTH, y, used & (t < count))
-        if not TENTATIVE:
+        if not VERIFY:
             renewed = used & (t < count) & (t + RING >= count)
             tl.store(ring + (start + t) % RING * WIDTH, inputs[t + TAPS - 1], renewed)
 
@@ -160,7 +160,7 @@ def launch_conv(
         "ACTIVATION": conv.activation,
     }
     # For one token, a convolution without a gate is as a rule part of a recurrence's kernel.
-    if shape.tokens <= control.TENTATIVE_TOKENS and (shape.tokens > 1 or gate):
+    if shape.tokens <= control.VERIFY_TOKENS and (shape.tokens > 1 or gate):
         grid = cdiv(x.width, 128), shape.sessions
         site.launch(conv_short, grid, TOKENS=shape.tokens, BLOCK=128, **arguments)
     else:

@@ -53,8 +53,8 @@ def delta_short(
     state_stride: tl.tensor,
     H: tl.constexpr,
     BV: tl.constexpr,
-    TENTATIVE: tl.constexpr,
-    EARLY: tl.constexpr,
+    VERIFY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     head, session = tl.program_id(1), tl.program_id(2)
     slot, count, start = session_of(batch, session)
@@ -64,7 +64,7 @@ def delta_short(
     in_state = (i[:, None] < H.key_dim) & (j[None, :] < H.value_dim) & (count > 0)
     state = load_float(cells, in_state & (start > 0))
     rate, offset = tl.load(decay + head), tl.load(bias + head)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     first = session * step_tokens
     inputs = _inputs(qkv, alpha, beta, first, head, j, count > 0, H)
     for t in range(count):
@@ -73,11 +73,11 @@ def delta_short(
         k *= tl.rsqrt(tl.sum(k * k, 0) + 1e-6)
         state *= tl.exp(log_decay(a, rate, offset))
         state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * sigmoid(b))[None, :]
-        if TENTATIVE:
+        if VERIFY:
             q *= tl.rsqrt(tl.sum(q * q, 0) + 1e-6) * H.key_dim**-0.5
             at = ((first + t) * H.count + head) * H.value_dim + j
             tl.store(out + at, tl.sum(state * q[:, None], 0), j < H.value_dim)
-    if not TENTATIVE:
+    if not VERIFY:
         tl.store(cells, state, in_state)
 
 
@@ -86,7 +86,7 @@ def candidates() -> list[Mapping[str, int]]:
 
 
 def lower(op: ops.GatedDeltaRule, site: Site) -> None:
-    """No prefill step is this short, so one that is not tentative is wanted for its state alone."""
+    """No prefill step is this short, so one that does not verify is wanted for its state alone."""
     shape, columns = site.shape, site.config["columns"]
     qkv = convolved(site, op.qkv, op.conv, "fp32")
     result = site.temporary("fp32", shape.rows * op.out.width)
@@ -105,5 +105,5 @@ def lower(op: ops.GatedDeltaRule, site: Site) -> None:
         H=heads_of(op),
         BV=columns,
     )
-    if shape.tentative:
+    if shape.verify:
         launch_norm(site, op.out, result, op.out.width, op.norm, rows=shape.rows, gate=op.z)

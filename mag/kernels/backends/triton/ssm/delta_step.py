@@ -80,8 +80,8 @@ def delta_step(
     eps: tl.tensor,
     H: tl.constexpr,
     TAPS: tl.constexpr,
-    TENTATIVE: tl.constexpr,
-    EARLY: tl.constexpr,
+    VERIFY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     head, row = tl.program_id(0), tl.program_id(1)
     slot, count, position = session_of(batch, row)
@@ -101,7 +101,7 @@ def delta_step(
         history, tap = from_ring(rings + own, taps, channel, used, position, H.width, TAPS)
     rate, offset = tl.load(decay + head), tl.load(bias + head)
     gains = load_float(gain + i, in_value)
-    await_inputs(EARLY)
+    await_inputs(PDL)
 
     at = (row * H.count + head) * H.value_dim + i
     x, gates = load_float(qkv + row * H.width + channel, used), load_float(z + at, in_value)
@@ -109,7 +109,7 @@ def delta_step(
     strength = sigmoid(tl.load(beta + row * H.count + head).to(tl.float32))
     if taps is not None:
         # Heads that share a key head write the same inputs, to a row that no head reads now.
-        if not TENTATIVE:
+        if not VERIFY:
             tl.store(rings + own + position % RING * H.width + channel, x, used)
         x = silu(history + tap * x)
     qk, values = tl.split(tl.reshape(x, BLOCK, 2, 2))
@@ -120,7 +120,7 @@ def delta_step(
     y = tl.sum(state * q[:, None], 0) * H.key_dim**-0.5
     y *= tl.rsqrt(tl.sum(y * y, 0) / H.value_dim + eps) * gains * silu(gates)
     store_float(out + at, y, in_value)
-    if not TENTATIVE:
+    if not VERIFY:
         tl.store(cells, state, in_state)
 
 

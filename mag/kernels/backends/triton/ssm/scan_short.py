@@ -102,8 +102,8 @@ def scan_short(
     BV: tl.constexpr,
     TAPS: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    TENTATIVE: tl.constexpr,
-    EARLY: tl.constexpr,
+    VERIFY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = S.width
     head, session = tl.program_id(1), tl.program_id(2)
@@ -116,28 +116,28 @@ def scan_short(
     state = load_float(cells, in_state & (start > 0))
     x_at, b_at, c_at = channels_of(head, S)
     channels, masks = (x_at + j, b_at + i, c_at + i), (in_head, in_group, in_group)
-    filters: tl.tuple = ()
+    convs: tl.tuple = ()
     if taps is not None:
         for n in tl.static_range(3):
             history, tap = from_ring(rings + own, taps, channels[n], masks[n], start, WIDTH, TAPS)
             if conv_bias is not None:
                 history += load_float(conv_bias + channels[n], masks[n])
-            filters += (history, tap)
+            convs += (history, tap)
     rate, offset, skipped = tl.load(decay + head), tl.load(bias + head), tl.load(skip + head)
-    await_inputs(EARLY)
+    await_inputs(PDL)
 
     first = session * step_tokens
     x, b, c, gates, raw = _inputs(xbc, z, step, first, head, channels, masks, count > 0, S)
     if taps is not None:
         # Programs that share a channel write the same input, to a row that none reads now.
-        if not TENTATIVE:
+        if not VERIFY:
             ring = rings + own + start % RING * WIDTH
             tl.store(ring + channels[0], x, in_head)
             tl.store(ring + channels[1], b, in_group)
             tl.store(ring + channels[2], c, in_group)
-        x = activated(filters[0] + filters[1] * x, ACTIVATION)
-        b = activated(filters[2] + filters[3] * b, ACTIVATION)
-        c = activated(filters[4] + filters[5] * c, ACTIVATION)
+        x = activated(convs[0] + convs[1] * x, ACTIVATION)
+        b = activated(convs[2] + convs[3] * b, ACTIVATION)
+        c = activated(convs[4] + convs[5] * c, ACTIVATION)
     for t in range(count):
         following = _inputs(xbc, z, step, first + t + 1, head, channels, masks, t + 1 < count, S)
         length = softplus(raw + offset)
@@ -145,7 +145,7 @@ def scan_short(
         y = (tl.sum(state * c[:, None], 0) + skipped * x) * silu(gates)
         store_float(out + (first + t) * S.heads * S.head_dim + channels[0], y, in_head)
         x, b, c, gates, raw = following
-    if not TENTATIVE:
+    if not VERIFY:
         tl.store(cells, state, in_state)
 
 
