@@ -2,7 +2,10 @@
 
 
 class MagError(Exception):
-    """Its message is one line that names the cause and, where there is one, the mend."""
+    """A failure that a user can act on.
+
+    Its message is one line that names the cause and, where there is one, the fix.
+    """
 
 
 class OutOfMemoryError(MagError):

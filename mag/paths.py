@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 
 _DRAFT = ".mag-draft"
-_MENDS = {
+_FIXES = {
     errno.ENOSPC: "free some of that disk",
     errno.EDQUOT: "free some of that disk",
     errno.EROFS: "make it writable",
@@ -87,6 +87,6 @@ def drop_drafts(path: Path) -> None:
 
 
 def trouble(error: OSError) -> str:
-    """The cause of a failed read or write, and the mend where there is a usual one."""
-    cause, mend = error.strerror or str(error), _MENDS.get(error.errno or 0)
-    return f"{cause}; {mend}" if mend else cause
+    """The cause of a failed read or write, and the fix where there is a usual one."""
+    cause, fix = error.strerror or str(error), _FIXES.get(error.errno or 0)
+    return f"{cause}; {fix}" if fix else cause

@@ -1,7 +1,11 @@
-"""What a user installs is what the tests ran."""
+"""What a user installs is what the tests ran, and a reader can find what each class is."""
 
+import ast
+import functools
+import sys
 import tomllib
 import zipfile
+from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 
@@ -10,6 +14,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+MODULES = {  # of the dependencies that are not imported under their own names
+    "cuda-bindings": {"cuda"},
+    "nvidia-ml-py": {"pynvml"},
+    "pydantic": {"pydantic", "pydantic_core"},  # which pins its core to one version
+    "ruamel.yaml": {"ruamel"},
+}
 
 
 def test_the_wheel_holds_every_file_of_the_package(tmp_path):
@@ -22,11 +33,10 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
 
 
 def test_no_test_tool_holds_back_a_release_that_users_would_get():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     allowed = {
-        canonicalize_name(r.name): r.specifier for r in map(Requirement, project["dependencies"])
+        canonicalize_name(r.name): r.specifier for r in map(Requirement, PROJECT["dependencies"])
     }
-    tools = map(Requirement, project["optional-dependencies"]["dev"])
+    tools = map(Requirement, PROJECT["optional-dependencies"]["dev"])
     untested = [
         f"{tool.name} needs {need}"
         for tool in filter(applies, tools)
@@ -35,6 +45,46 @@ def test_no_test_tool_holds_back_a_release_that_users_would_get():
         and any(limit.operator == "<" and limit.version in ours for limit in need.specifier)
     ]
     assert untested == []
+
+
+def test_the_dependencies_are_exactly_what_the_package_imports():
+    names = [Requirement(line).name for line in PROJECT["dependencies"]]
+    declared = {module for name in names for module in MODULES.get(name, [name.replace("-", "_")])}
+    imported = {name.partition(".")[0] for _, node in nodes() for name in imports_of(node)}
+    assert imported - sys.stdlib_module_names - {"mag", "_typeshed"} == declared
+
+
+def test_no_public_class_name_is_used_twice():
+    places = defaultdict(list)
+    for path, node in public_classes():
+        places[node.name].append(path)
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
+
+
+@functools.cache
+def nodes():
+    """The package's imports, calls and classes, each with its file."""
+    return [
+        (path.relative_to(ROOT).as_posix(), node)
+        for path in (ROOT / "mag").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Import | ast.ImportFrom | ast.Call | ast.ClassDef)
+    ]
+
+
+def public_classes():
+    return [(p, n) for p, n in nodes() if isinstance(n, ast.ClassDef) and n.name[0] != "_"]
+
+
+def imports_of(node):
+    match node:
+        case ast.Import(names=names):
+            return [alias.name for alias in names]
+        case ast.ImportFrom(module=name, level=0):
+            return [name]
+        case ast.Call(func=ast.Attribute(attr="import_module"), args=[ast.Constant(value=name)]):
+            return [name]
+    return []
 
 
 def applies(requirement):

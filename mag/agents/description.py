@@ -48,6 +48,8 @@ class Target:
 
 @dataclass(frozen=True)
 class File:
+    """A configuration file of an agent, and the entries that mag puts in it."""
+
     names: tuple[str, ...]  # in the agent's folder: the first that exists, or else the last
     entries: Entries
     defaults: Entries = field(default_factory=dict)  # what a valid file needs, if it is missing
@@ -59,12 +61,16 @@ class File:
 
 @dataclass(frozen=True)
 class Launch:
+    """The arguments and variables that start an agent against mag."""
+
     arguments: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Agent:
+    """A coding agent: how to find it, configure it and start it."""
+
     name: str
     command: str
     install: str

@@ -16,7 +16,10 @@ from mag.agents.spans import Json5Reader, Span, read_yaml
 
 
 class Format(Protocol):
-    """In `put` and `remove`, all of `keys` but the last lead through tables that exist."""
+    """A configuration format whose entries can be put and removed in place.
+
+    In `put` and `remove`, all of `keys` but the last lead through tables that exist.
+    """
 
     def data(self, text: str) -> Any: ...
     def put(self, text: str, keys: Keys, value: Any) -> str: ...
@@ -24,6 +27,8 @@ class Format(Protocol):
 
 
 class Toml:
+    """The `Format` of TOML files."""
+
     def data(self, text: str) -> Any:
         return tomlkit.parse(text).unwrap()
 
@@ -43,7 +48,7 @@ class Toml:
 
 
 class Spliced:
-    """JSON, and YAML, whose mappings may be braced like JSON's or indented."""
+    """The `Format` of JSON, and of YAML, whose mappings may be braced like JSON's or indented."""
 
     def __init__(self, read: Callable[[str], tuple[Any, Span | None]], *, yaml: bool) -> None:
         self._read, self._yaml = read, yaml

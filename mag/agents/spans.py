@@ -12,6 +12,8 @@ from ruamel.yaml import YAML, events
 
 @dataclass
 class Span:
+    """Where a value starts and ends in a file's text."""
+
     start: int
     end: int
     members: "dict[str, tuple[int, Span]] | None" = None  # of a mapping: where the key starts
@@ -27,6 +29,8 @@ _CONSTANTS = {"true": True, "false": False, "null": None, "NaN": math.nan}  # on
 
 
 class Json5Reader:
+    """A parser of JSON5 that records each value's span."""
+
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
 

@@ -6,7 +6,8 @@ import statistics
 from collections.abc import Sequence
 
 from mag.bench import text
-from mag.bench.client import AGENT, BenchClient, TimedReply, check_room, connect, decode_rate
+from mag.bench.client import AGENT, BenchClient, TimedReply, check_room, decode_rate
+from mag.bench.connection import connect
 from mag.bench.results import Row
 from mag.bench.targets import Target
 from mag.bench.watch import POLL_SECONDS, Watch

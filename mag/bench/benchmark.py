@@ -19,7 +19,10 @@ from mag.errors import MagError
 
 
 class Benchmark:
-    """`run` blocks. Meanwhile any thread may read `progress` and `rows`, and call `cancel`."""
+    """One run of a workload on a target.
+
+    `run` blocks. Meanwhile any thread may read `progress` and `rows`, and call `cancel`.
+    """
 
     def __init__(self, workload: Workload, parameters: Parameters, target: Target) -> None:
         if isinstance(target, Remote):

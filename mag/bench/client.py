@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mag.bench.targets import Local, Target
-from mag.bench.watch import Watch
 from mag.chat import Message
 from mag.engine import Snapshot
 from mag.errors import MagError
@@ -18,7 +17,7 @@ AGENT = "bench"
 
 @dataclass(frozen=True)
 class TimedReply:
-    """Times are by `time.perf_counter`."""
+    """A reply and its times, by `time.perf_counter`."""
 
     text: str
     prompt_tokens: int
@@ -34,6 +33,8 @@ class TimedReply:
 
 
 class BenchClient(Protocol):
+    """A client that sends a benchmark's chat requests and times them."""
+
     async def prepare(self) -> None:
         """Load the model, and run a short request so that no measured one is the first."""
 
@@ -47,13 +48,6 @@ class BenchClient(Protocol):
 
     async def snapshot(self) -> Snapshot | None:
         """`None` from a server that is not mag."""
-
-
-def connect(target: Target, watch: Watch) -> BenchClient:
-    from mag.bench.local import LocalClient
-    from mag.bench.remote import RemoteClient
-
-    return LocalClient(target, watch) if isinstance(target, Local) else RemoteClient(target, watch)
 
 
 def check_room(

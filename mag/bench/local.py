@@ -16,6 +16,8 @@ _GREEDY = SamplingOptions(0.0, repetition_penalty=1.0, presence_penalty=0.0, fre
 
 
 class LocalClient:
+    """The `BenchClient` of an engine in this process."""
+
     def __init__(self, target: Local, watch: Watch) -> None:
         self._target, self._watch, self._model = target, watch, target.served
         self._format = ChatFormat(self._model.tokenizer)

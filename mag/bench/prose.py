@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from mag.bench import text
-from mag.bench.client import BenchClient, TimedReply, check_room, connect, decode_rate, prefill_rate
+from mag.bench.client import BenchClient, TimedReply, check_room, decode_rate, prefill_rate
+from mag.bench.connection import connect
 from mag.bench.targets import Target
 from mag.bench.watch import Watch
 from mag.bench.workloads import Parameters
@@ -22,6 +23,8 @@ _PROMPT = (
 
 @dataclass(frozen=True)
 class Round:
+    """The replies at one depth, and the passages that they should repeat."""
+
     prefill: Sequence[TimedReply]
     decode: Sequence[TimedReply]
     passages: Sequence[str]

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from mag.bench import text
-from mag.bench.client import check_room, connect
+from mag.bench.client import check_room
+from mag.bench.connection import connect
 from mag.bench.targets import Local, Remote, Target
 from mag.bench.watch import Watch
 from mag.bench.workloads import Parameters
@@ -46,10 +47,10 @@ def measure(target: Target, parameters: Parameters, watch: Watch) -> None:
 
 def facts(count: int, seed: int) -> dict[str, int]:
     """Seven digits each, by a key of two words."""
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     keys = [" ".join(pair) for pair in itertools.product(_COLOURS.split(), _ANIMALS.split())]
-    values = draw.sample(range(10**6, 10**7), count)
-    return dict(zip(draw.sample(keys, count), values, strict=True))
+    values = rng.sample(range(10**6, 10**7), count)
+    return dict(zip(rng.sample(keys, count), values, strict=True))
 
 
 def haystack(ruler: text.Ruler, depth: int, hidden: Mapping[str, int]) -> str:

@@ -61,6 +61,8 @@ class _Models(BaseModel):
 
 
 class RemoteClient:
+    """The `BenchClient` of a server."""
+
     def __init__(self, target: Remote, watch: Watch) -> None:
         self._target, self._watch = target, watch
 
@@ -197,8 +199,8 @@ async def _check(response: httpx.Response) -> None:
         cause = _message(response.json()["error"])
     except (ValueError, KeyError, TypeError):
         cause = response.reason_phrase
-    mend = "; give its key with --api-key" if response.status_code == 401 else ""
-    raise MagError(f"{response.url} answered {response.status_code}: {cause}{mend}")
+    fix = "; give its key with --api-key" if response.status_code == 401 else ""
+    raise MagError(f"{response.url} answered {response.status_code}: {cause}{fix}")
 
 
 def _message(error: object) -> str:

@@ -16,6 +16,8 @@ Unit = Literal["text", "count", "tok/s", "seconds", "bytes", "share", "nats", "r
 
 @dataclass(frozen=True)
 class ResultColumn:
+    """A figure that a workload reports, with its title and unit."""
+
     key: str
     title: str
     unit: Unit
@@ -36,7 +38,10 @@ class RunSetup:
 
 @dataclass(frozen=True)
 class Run:
-    """Names that came from a server or a file are untrusted text."""
+    """A benchmark's setup and figures, as they are stored.
+
+    Names that came from a server or a file are untrusted text.
+    """
 
     id: str  # sorts by time
     workload: str
@@ -70,6 +75,6 @@ def history(workload: str | None = None) -> list[Run]:
             runs.append(adapter.validate_python(stored))
         except (OSError, ValueError) as error:
             cause = str(error).partition("\n")[0]
-            log.warning("%s was passed over (%s): mend or delete it", path, cause)
+            log.warning("%s was passed over (%s): fix or delete it", path, cause)
     runs.sort(key=lambda run: run.started, reverse=True)
     return [run for run in runs if workload in (None, run.workload)]

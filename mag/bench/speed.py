@@ -10,7 +10,8 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from mag.bench import prose, text
-from mag.bench.client import AGENT, check_room, connect, decode_rate, prefill_rate
+from mag.bench.client import AGENT, check_room, decode_rate, prefill_rate
+from mag.bench.connection import connect
 from mag.bench.targets import Local, Remote, Target
 from mag.bench.watch import POLL_SECONDS, Watch
 from mag.bench.workloads import Parameters
@@ -22,6 +23,8 @@ _WARM_UP_DEPTH, _WARM_UP_TOKENS = 128, 8
 
 @dataclass(frozen=True)
 class Result:
+    """The prefill and decode rates at one depth."""
+
     depth: int
     sessions: int
     prefill_tok_s: float

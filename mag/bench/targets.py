@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Local:
+    """A model on an engine in this process."""
+
     engine: Engine
     model: str | None = None  # None: the default one
 

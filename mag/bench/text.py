@@ -45,7 +45,7 @@ def nonce() -> str:
 
 @dataclass(frozen=True)
 class Ruler:
-    """Sizes text in tokens without the tokenizer, which a server does not share.
+    """A measure of text in tokens that needs no tokenizer, which a server does not share.
 
     An engine in this process is sized in the same way, so that both get prompts of one length.
     """

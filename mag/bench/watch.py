@@ -13,11 +13,13 @@ T = TypeVar("T")
 
 
 class CancelledError(Exception):
-    """Unwinds a workload."""
+    """The error that unwinds a cancelled workload."""
 
 
 @dataclass(frozen=True)
 class BenchProgress:
+    """How far a benchmark has come."""
+
     stage: str = STARTING
     done: int = 0  # rows
     total: int = 1
@@ -28,7 +30,10 @@ class BenchProgress:
 
 
 class Watch:
-    """Its values are replaced and never changed, so any thread may read them."""
+    """A workload's progress and rows, and the means to cancel it.
+
+    Its values are replaced and never changed, so any thread may read them.
+    """
 
     def __init__(self, total: int = 1) -> None:
         self.progress = BenchProgress(total=total)

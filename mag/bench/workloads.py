@@ -15,7 +15,7 @@ _MOST_DEPTHS, _DEEPEST = 32, 1 << 22
 
 @dataclass(frozen=True)
 class Parameters:
-    """Made by `Workload.parse`. A workload reads only those that it lists."""
+    """The values that `Workload.parse` makes. A workload reads only those that it lists."""
 
     depth: tuple[int, ...]
     sessions: int = 1
@@ -27,6 +27,8 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Parameter:
+    """A setting of a workload, and how to parse it."""
+
     name: str  # a field of `Parameters`, and a flag of `mag bench`
     default: str  # as a user would type it
     help: str
@@ -35,6 +37,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Workload:
+    """A kind of benchmark, with its parameters and the figures that it reports."""
+
     name: str  # also that of its module
     summary: str
     parameters: tuple[Parameter, ...]

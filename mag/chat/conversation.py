@@ -18,6 +18,8 @@ class TextGrammar:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: Schema = field(default_factory=dict)
@@ -27,6 +29,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a tool by the model."""
+
     id: str
     name: str
     arguments: str  # JSON text, which may be cut off or no object at all
@@ -34,6 +38,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a conversation."""
+
     role: Role
     text: str = ""
     reasoning: str = ""
@@ -43,6 +49,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Conversation:
+    """The messages so far, the tools, and what the reply must be like."""
+
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"

@@ -27,6 +27,8 @@ _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_tok
 
 @dataclass(frozen=True)
 class RenderedPrompt:
+    """A conversation as tokens, with the places where a later prompt may branch off."""
+
     tokens: list[int]
     message_starts: tuple[int, ...] = ()
     resume_points: tuple[int, ...] = ()
@@ -36,7 +38,10 @@ class RenderedPrompt:
 
 
 class ChatFormat:
-    """Keep one for each model, since it remembers tokens. Any thread may use it."""
+    """One model's way of rendering prompts and parsing replies.
+
+    Keep one for each model, since it remembers tokens. Any thread may use it.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         source = tokenizer.chat_template

@@ -17,6 +17,8 @@ _QUIET_SECONDS = 5.0  # between lines of progress that go to a file or a pipe
 
 
 class Meter:
+    """A progress display on stderr."""
+
     def __init__(self) -> None:
         self._bar: Progress | None = None
         self._stage, self._printed = "", 0.0

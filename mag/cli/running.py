@@ -28,6 +28,8 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Record:
+    """A running server's process and address, as its file holds them."""
+
     pid: int
     born: float  # seconds after boot; with `pid` it names one process, though ids are reused
     url: str
@@ -95,8 +97,8 @@ def listening(settings: Settings) -> str | None:
 
 def absent(port: int) -> MagError:
     others = ", ".join(f"--port {record.port}" for record in records())
-    mend = f"try {others}" if others else "start one with `mag` or `mag serve`"
-    return MagError(f"no server is running on port {port}: {mend}")
+    fix = f"try {others}" if others else "start one with `mag` or `mag serve`"
+    return MagError(f"no server is running on port {port}: {fix}")
 
 
 def connect(settings: Settings, url: str | None = None) -> Client:

@@ -1,4 +1,4 @@
-"""A file's blocks to planes, in torch ops, so that it happens on whichever device holds the bytes.
+"""Unpacks a file's blocks, in torch ops, so that it happens on whichever device holds the bytes.
 
 Each unpacker takes uint8 [..., blocks, bytes], and returns planes of [..., blocks, numbers].
 Scales of other types than float16 are rounded to it; where that overflows, so does `unpack`.
@@ -13,7 +13,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from mag.formats.tensor import Affine, Encoding
+from mag.formats.encodings import Affine, Encoding
 from mag.kernels.ir import weights as layouts
 from mag.kernels.ir.quantized_tensor import FLOAT_TYPES, QuantizedTensor
 

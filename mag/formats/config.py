@@ -13,7 +13,10 @@ from mag.formats.files import quoted
 
 @dataclass(frozen=True)
 class Config:
-    """Getters take every spelling of a key, and use the first that the file has."""
+    """A model's settings.
+
+    Getters take every spelling of a key, and use the first that the file has.
+    """
 
     path: Path
     values: Mapping[str, Any]  # nested keys are joined by dots

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from mag.errors import MagError
+from mag.formats.encodings import ENCODINGS, Encoding
 from mag.formats.files import damaged, open_file, quoted
-from mag.formats.tensor import ENCODINGS, Encoding, Tensor
+from mag.formats.tensor import Tensor
 from mag.formats.versions import FileSet, OpenFile
 
 _TENSOR_TYPES = {
@@ -71,6 +72,8 @@ class Header:
 
 
 class TensorTypeError(MagError):
+    """A tensor of a type that mag does not support."""
+
     def __init__(self, path: Path, tensor: str, kind: str) -> None:
         super().__init__(
             f"{path} holds tensor {quoted(tensor)} of type {kind}, which is not supported: "

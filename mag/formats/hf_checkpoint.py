@@ -15,10 +15,11 @@ from mag.errors import MagError
 from mag.formats import mlx
 from mag.formats.checkpoint import Checkpoint, Quantize, usable_sampling
 from mag.formats.config import Config
+from mag.formats.encodings import ENCODINGS, Encoding
 from mag.formats.files import damaged, open_file, parse_object, quoted, read_object
 from mag.formats.gguf_checkpoint import commonest_encoding
 from mag.formats.hf_tokenizer import TOKENIZER_FILES, hf_tokenizer
-from mag.formats.tensor import ENCODINGS, Encoding, Tensor
+from mag.formats.tensor import Tensor
 from mag.formats.versions import FileSet, OpenFile
 
 INDEX = "model.safetensors.index.json"

@@ -13,16 +13,9 @@ import numpy as np
 
 from mag.errors import MagError
 from mag.formats.config import Config
+from mag.formats.encodings import ENCODINGS, Affine, Encoding
 from mag.formats.files import damaged, quoted
-from mag.formats.tensor import (
-    ENCODINGS,
-    Affine,
-    Bytes,
-    Encoding,
-    Tensor,
-    check_factors,
-    interleaved,
-)
+from mag.formats.tensor import Bytes, Tensor, check_factors, interleaved
 from mag.kernels.ir import weights as layouts
 from mag.kernels.ir.weights import Layout
 

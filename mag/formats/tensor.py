@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mag.errors import MagError
+from mag.formats.encodings import Encoding
 from mag.formats.files import damaged, quoted
 from mag.kernels.ir import weights as layouts
 from mag.kernels.ir.weights import Layout, Weight
@@ -26,52 +27,6 @@ if TYPE_CHECKING:
 
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.floating]
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """How a file stores a row: blocks of `weights` numbers in `size` bytes each."""
-
-    name: str
-    layout: Layout  # what `blocks.py` unpacks it to
-    weights: int
-    size: int
-    scaled: bool = False  # each block ends in a float32 that multiplies its weights
-
-    def row_bytes(self, columns: int) -> int:
-        return columns // self.weights * self.size
-
-
-@dataclass(frozen=True, kw_only=True)
-class Affine(Encoding):
-    """MLX's scale * code + bias. A block is a stream of codes, then those two numbers."""
-
-    bits: int
-    numbers: Layout  # the float type of the scale and the bias
-
-
-ENCODINGS = {
-    encoding.name: encoding
-    for encoding in (
-        Encoding("F32", layouts.F32, 1, 4),
-        Encoding("F16", layouts.F16, 1, 2),
-        Encoding("BF16", layouts.BF16, 1, 2),
-        Encoding("Q8_0", layouts.Q8, 32, 34),
-        Encoding("Q4_0", layouts.Q4, 32, 18),
-        Encoding("Q4_1", layouts.Q4_MIN, 32, 20),
-        Encoding("Q5_0", layouts.Q5, 32, 22),
-        Encoding("Q5_1", layouts.Q5_MIN, 32, 24),
-        Encoding("Q3_K", layouts.Q3_K, 256, 110),
-        Encoding("Q4_K", layouts.Q4_K, 256, 144),
-        Encoding("Q5_K", layouts.Q5_K, 256, 176),
-        Encoding("Q6_K", layouts.Q6_K, 256, 210),
-        Encoding("IQ3_S", layouts.IQ3_S, 256, 110),
-        Encoding("IQ4_NL", layouts.IQ4_NL, 32, 18),
-        Encoding("IQ4_XS", layouts.IQ4_XS, 256, 136),
-        Encoding("MXFP4", layouts.MXFP4, 32, 17),
-        Encoding("NVFP4", layouts.NVFP4, 64, 36),
-    )
-}
 
 
 @dataclass(frozen=True)
@@ -106,7 +61,9 @@ class _Extent:
 
 @dataclass(frozen=True)
 class Tensor:
-    """`fetch(start, stop)` gives that range of the first axis, with each row as its bytes.
+    """A tensor of a checkpoint, which is read only when it is asked for.
+
+    `fetch(start, stop)` gives that range of the first axis, with each row as its bytes.
 
     The bytes are the caller's own: never a view of the file. To `fetch`, a vector is a matrix of
     one row.

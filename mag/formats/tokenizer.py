@@ -65,7 +65,7 @@ class Tokenizer:
     ) -> None:
         """Without `byte_level`, tokens are spelt as SentencePiece spells them.
 
-        `suppressed` is the publisher's list of tokens never to be drawn, as the file has it.
+        `suppressed` is the publisher's list of tokens never to be sampled, as the file has it.
         """
         backend.no_padding()
         backend.no_truncation()

@@ -18,7 +18,7 @@ _GENERATIONS = {"2.5": 1, "5.0": 2, "8.0": 3, "16.0": 4, "32.0": 5, "64.0": 6}  
 
 
 class UnsupportedError(Exception):
-    pass
+    """A query that an AMD card cannot answer."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,10 @@ _ANSWERS: dict[str, Any] = {  # in NVML's units
 
 
 class AmdGpus:
-    """Cards are in ROCm's order, and only those that its variables leave visible."""
+    """A stand-in for the pynvml module that answers for AMD cards.
+
+    Cards are in ROCm's order, and only those that its variables leave visible.
+    """
 
     NVMLError = UnsupportedError
 

@@ -28,6 +28,8 @@ _UNITS = {  # each unit and the /proc/cpuinfo flags that it needs, widest first
 
 @dataclass(frozen=True)
 class Cache:
+    """One kind of CPU cache."""
+
     name: str  # L1d, L1i, L2, L3
     size_bytes: int  # of one instance
     count: int
@@ -35,6 +37,8 @@ class Cache:
 
 @dataclass(frozen=True)
 class Socket:
+    """One processor package."""
+
     index: int
     cores: int
     threads: int
@@ -43,6 +47,8 @@ class Socket:
 
 @dataclass(frozen=True)
 class NumaNode:
+    """A NUMA node: its CPUs and its RAM."""
+
     index: int
     cpus: str  # as the kernel lists them: 0-15,32-47
     memory_bytes: int | None
@@ -50,6 +56,8 @@ class NumaNode:
 
 @dataclass(frozen=True)
 class Cpu:
+    """The machine's processors, and how much of them mag may use."""
+
     name: str
     architecture: str
     vector_units: tuple[str, ...]

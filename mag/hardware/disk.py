@@ -11,6 +11,8 @@ from mag.hardware.sysfs import ROOT
 
 @dataclass(frozen=True)
 class Disk:
+    """The disk that holds a folder, and its free space."""
+
     folder: str
     total_bytes: int
     free_bytes: int

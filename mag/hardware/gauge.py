@@ -20,7 +20,7 @@ Clock = Callable[[], float]
 
 
 class Gauge:
-    """As it is, for a device without sensors."""
+    """A device's heat and power sensors. This base has none."""
 
     def celsius(self) -> float | None:
         return None
@@ -48,7 +48,7 @@ class MacGauge(Gauge):
 
 
 class CpuGauge(Gauge):
-    """hwmon and RAPL."""
+    """The `Gauge` of a CPU on Linux, through hwmon and RAPL."""
 
     def __init__(self, root: Path = ROOT, clock: Clock = time.monotonic) -> None:
         self._clock = clock
@@ -87,6 +87,8 @@ class CpuGauge(Gauge):
 
 
 class GpuGauge(Gauge):
+    """The `Gauge` of a GPU, through NVML."""
+
     def __init__(self, nvml: Nvml, card: object, clock: Clock = time.monotonic) -> None:
         self._nvml, self._card, self._clock = nvml, card, clock
         self._energy: tuple[float, int | None] = 0.0, None

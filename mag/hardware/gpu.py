@@ -17,12 +17,16 @@ _NVLINK_PORTS = 18
 
 @dataclass(frozen=True)
 class NvLink:
+    """An NVLink connection from a card."""
+
     peer: str  # the PCI address of the card or switch at the far end
     lanes: int
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU, or a MIG slice of one."""
+
     index: int  # the N of cuda:N
     name: str
     uuid: str | None
@@ -41,7 +45,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Handles:
-    """A MIG slice has its own memory, and its card's heat and power."""
+    """A GPU's NVML handles. A MIG slice has its own memory, and its card's heat and power."""
 
     device: Any
     card: Any

@@ -15,6 +15,8 @@ from mag.hardware.sysfs import ROOT
 
 @dataclass(frozen=True)
 class Machine:
+    """The machine's system, processors, memory, GPUs and disks."""
+
     system: str
     cpu: Cpu
     memory_bytes: int  # installed

@@ -14,7 +14,7 @@ _OLD_SECONDS, _MOMENT_SECONDS = 20.0, 0.1
 
 
 class Monitor:
-    """Touches nothing until the first `read`."""
+    """The machine and its latest readings. It touches nothing until the first `read`."""
 
     def __init__(self, *, fresh: bool = False) -> None:
         """`fresh` spends a moment on a new mean of load and power, where the last is old."""

@@ -9,6 +9,8 @@ from mag.hardware.usable import installed_torch
 
 
 class Nvml:
+    """A wrapper of NVML whose queries give `None` where they fail."""
+
     def __init__(self, library: Any | None) -> None:
         """`library` is the pynvml module, or something that answers as it does."""
         self._library, self.amd = library, isinstance(library, AmdGpus)

@@ -16,6 +16,8 @@ from mag.hardware.sysfs import ROOT
 
 @dataclass(frozen=True)
 class Reading:
+    """One device's load, memory, heat and power at one moment."""
+
     busy: float | None = None  # 0 to 1
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
@@ -25,12 +27,17 @@ class Reading:
 
 @dataclass(frozen=True)
 class Readings:
+    """A `Reading` of the CPU and of each GPU."""
+
     cpu: Reading = Reading()
     gpus: tuple[Reading, ...] = ()  # in the order of `Machine.gpus`
 
 
 class Sensors:
-    """CPU load and power are averages since the last sample, so each reader keeps its own."""
+    """A sampler of the CPU's and the GPUs' sensors.
+
+    CPU load and power are averages since the last sample, so each reader keeps its own.
+    """
 
     def __init__(
         self,

@@ -33,8 +33,8 @@ def resolve(name: str, *, download: bool = True, progress: Progress | None = Non
     if not match or (name.endswith((".gguf", ".safetensors")) and not match[2]):
         if kept := next((model for _, model in found_elsewhere() if model.id == name), None):
             return kept
-        mend = "name a GGUF file, a folder, a Hugging Face repository or an id from `mag models`"
-        raise MagError(f"there is no model {quoted(name)}: {_guess(name) or mend}")
+        fix = "name a GGUF file, a folder, a Hugging Face repository or an id from `mag models`"
+        raise MagError(f"there is no model {quoted(name)}: {_guess(name) or fix}")
     repo, quant = match.groups()
     listed = catalog.lookup(name)
     wanted = [*listed[0].quants, None] if listed and not quant else [quant]

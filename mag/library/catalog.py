@@ -26,6 +26,8 @@ class CatalogDrafter:
 
 @dataclass(frozen=True)
 class CatalogEntry:
+    """A model of the catalog: where it is published, its shapes and its files."""
+
     id: str
     repo: str
     config: Mapping[str, Any]  # as much of config.json as decides the shapes

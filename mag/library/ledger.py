@@ -39,7 +39,10 @@ def _stamp(path: Path) -> list[int]:
 
 
 class Ledger:
-    """Change it only within `Ledger.held`. Stored paths are relative to the folder."""
+    """The record of what mag has downloaded into one repository's folder.
+
+    Change it only within `Ledger.held`. Stored paths are relative to the folder.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -57,8 +60,8 @@ class Ledger:
             if not all(map(is_inside, (*named, *self._made))):
                 raise ValueError("a path leads out of the folder")
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            mend = "delete it, and mag treats the files there as another program's"
-            raise MagError(f"{record} is damaged: {mend}") from error
+            fix = "delete it, and mag treats the files there as another program's"
+            raise MagError(f"{record} is damaged: {fix}") from error
 
     @classmethod
     @contextlib.contextmanager

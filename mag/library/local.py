@@ -15,6 +15,8 @@ from mag.models import check_model
 
 @dataclass(frozen=True)
 class LocalModel:
+    """A model on this machine."""
+
     id: str  # the name that the API knows it by
     path: Path  # a GGUF file (the first shard of a split one), or a folder of safetensors
 

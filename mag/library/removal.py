@@ -49,5 +49,5 @@ def _not_downloaded(name: str) -> MagError:
     own = list(downloaded())
     short = [entry.id for entry in map(catalog.of_repository, own) if entry]
     guess = nearest(hub_name(name), [*own, *short])
-    mend = f"did you mean {guess}?" if guess else "it removes only its own downloads"
-    return MagError(f"mag has not downloaded {quoted(name)}: {mend}")
+    fix = f"did you mean {guess}?" if guess else "it removes only its own downloads"
+    return MagError(f"mag has not downloaded {quoted(name)}: {fix}")

@@ -28,7 +28,7 @@ _SPARE_BYTES = 256 << 20  # that a download leaves free on the disk
 
 
 class NoRepositoryError(MagError):
-    """Or it is private: the hub gives the same answer."""
+    """A repository does not exist, or is private: the hub gives the same answer."""
 
 
 def _vetting(
@@ -65,7 +65,10 @@ def _check_start(name: str, partial: Path) -> None:
 
 
 class Repository:
-    """The first file that is asked about fixes the commit for all the others."""
+    """A Hugging Face repository, at one commit.
+
+    The first file that is asked about fixes the commit for all the others.
+    """
 
     def __init__(self, name: str, revision: str | None) -> None:
         from huggingface_hub import HfApi
@@ -88,8 +91,8 @@ class Repository:
         try:
             get_session().head(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except errors.OfflineModeIsEnabled as error:
-            mend = "unset HF_HUB_OFFLINE, or choose a model that is here"
-            raise MagError(f"cannot download {self.name}: mag is offline; {mend}") from error
+            fix = "unset HF_HUB_OFFLINE, or choose a model that is here"
+            raise MagError(f"cannot download {self.name}: mag is offline; {fix}") from error
         except Exception as error:  # the client's errors share no base class
             raise MagError(
                 f"cannot download {self.name}: the hub cannot be reached ({_cause(error)}); "
@@ -191,9 +194,9 @@ class Repository:
         try:
             yield
         except OSError as error:
-            mend = "or set HF_HUB_CACHE to another folder"
+            fix = "or set HF_HUB_CACHE to another folder"
             raise MagError(
-                f"cannot write to {self._folder}: {paths.trouble(error)}, {mend}"
+                f"cannot write to {self._folder}: {paths.trouble(error)}, {fix}"
             ) from error
 
     @contextmanager
@@ -203,18 +206,16 @@ class Repository:
         try:
             yield
         except errors.GatedRepoError as error:
-            mend = "accept its terms on huggingface.co and run `hf auth login`"
-            raise MagError(f"{self.name} is gated: {mend}") from error
+            fix = "accept its terms on huggingface.co and run `hf auth login`"
+            raise MagError(f"{self.name} is gated: {fix}") from error
         except errors.RepositoryNotFoundError as error:
-            mend = "check the name, and run `hf auth login` if it is private"
+            fix = "check the name, and run `hf auth login` if it is private"
             problem = f"Hugging Face has no repository {self.name}"
-            raise NoRepositoryError(f"{problem}: {mend}") from error
+            raise NoRepositoryError(f"{problem}: {fix}") from error
         except Exception as error:  # the client's errors share no base class
             if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 403:
-                mend = (
-                    "check that your token may read it, and that HF_ENDPOINT or a proxy offers it"
-                )
-                raise MagError(f"the hub refuses access to {self.name}: {mend}") from error
+                fix = "check that your token may read it, and that HF_ENDPOINT or a proxy offers it"
+                raise MagError(f"the hub refuses access to {self.name}: {fix}") from error
             raise MagError(f"cannot download {self.name}: {_cause(error)}") from error
 
 

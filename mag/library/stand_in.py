@@ -10,7 +10,8 @@ from typing import NoReturn
 
 from mag.formats import Quantize
 from mag.formats.config import Config
-from mag.formats.tensor import ENCODINGS, Encoding, Tensor
+from mag.formats.encodings import ENCODINGS, Encoding
+from mag.formats.tensor import Tensor
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.weights import KvType, Layout, Weight

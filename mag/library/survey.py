@@ -31,6 +31,8 @@ Measured = Mapping[tuple[str, str], Mapping[int, float]]  # id, quant -> depth -
 
 @dataclass(frozen=True)
 class Plan:
+    """The use that models are judged for: how many agents, and how much context each."""
+
     context: int  # of each agent
     agents: int = 1
     kv: KvType = "k8v4"
@@ -39,7 +41,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Listing:
-    """Its fields are the JSON of `mag models`."""
+    """One model's row in `mag models`. Its fields are that command's JSON."""
 
     model: str  # what to give as MODEL
     name: str
@@ -69,6 +71,8 @@ class Listing:
 
 @dataclass(frozen=True)
 class Survey:
+    """All that `mag models` reports."""
+
     listings: list[Listing]
     problems: list[str]  # why each of the other models on this machine cannot run
     recommended: Listing | None

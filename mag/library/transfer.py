@@ -22,6 +22,8 @@ _SILENT_SECONDS = 30
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """A file to download, with its size and hash."""
+
     name: str
     url: str
     size: int
@@ -29,7 +31,7 @@ class RemoteFile:
 
 
 class _InterruptedError(Exception):
-    """The connection failed in a way that another try may mend."""
+    """The connection failed in a way that another try may fix."""
 
 
 class _StartAgainError(Exception):
@@ -82,9 +84,9 @@ def _complete(remote: RemoteFile, partial: Path, done: int, report: Callable[[in
                     report(done)
             except _InterruptedError as error:
                 if not pauses:
-                    mend = "try again, and it carries on from there"
+                    fix = "try again, and it carries on from there"
                     problem = f"the download of {remote.name} broke off ({error})"
-                    raise MagError(f"{problem}: {mend}") from error
+                    raise MagError(f"{problem}: {fix}") from error
                 time.sleep(pauses.pop(0))
         os.fsync(file.fileno())
     return digest.hexdigest() == remote.hash

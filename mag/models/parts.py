@@ -64,7 +64,7 @@ class Outline(Checkpoint):
 
 
 class Parts:
-    """The top of a model, or after `layer`, one of its layers."""
+    """The settings and weights of a model's top, or after `layer`, of one of its layers."""
 
     def __init__(self, checkpoint: Checkpoint, hf_names: Mapping[str, str] = HF_NAMES) -> None:
         self.config = checkpoint.config

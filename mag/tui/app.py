@@ -29,7 +29,7 @@ _ECHO_SECONDS = 0.05  # for the engine to act on a command, before the frame tha
 
 
 class Workbench(App[bool]):
-    """Ends with `True` if the user asked to quit."""
+    """The terminal app. It ends with `True` if the user asked to quit."""
 
     TITLE = "mag"
     CSS_PATH = "workbench.tcss"

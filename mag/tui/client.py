@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class Client:
+    """An HTTP client of a running server's control routes."""
+
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url, self.api_key = url, api_key
         self._adapters: dict[type, TypeAdapter[Any]] = {}

@@ -12,6 +12,8 @@ Topic = Literal["bench", "models", "agents", "log"]  # read only while their scr
 
 @dataclass(frozen=True)
 class Benches:
+    """The running benchmark and the earlier runs."""
+
     running: str | None = None  # the workload's name
     progress: BenchProgress | None = None
     rows: tuple[Row, ...] = ()  # of the running one
@@ -21,12 +23,16 @@ class Benches:
 
 @dataclass(frozen=True)
 class Installed:
+    """A model on disk."""
+
     id: str
     file_bytes: int
 
 
 @dataclass(frozen=True)
 class AgentStatus:
+    """Whether a coding agent is installed, and connected to mag."""
+
     name: str
     installed: bool
     install: str  # the command that would install it
@@ -36,6 +42,8 @@ class AgentStatus:
 
 @dataclass(frozen=True)
 class LogEntry:
+    """One record of the server's log."""
+
     time: float
     level: Literal["info", "warning", "error"]
     message: str
@@ -53,12 +61,16 @@ class Page:
 
 @dataclass(frozen=True)
 class Moment:
+    """One point of the history charts."""
+
     tokens_per_second: float
     device: Reading  # the compute device's
 
 
 @dataclass(frozen=True)
 class Frame:
+    """All that the screens show at one moment."""
+
     snapshot: Snapshot
     machine: Machine
     readings: Readings
@@ -71,22 +83,28 @@ class Frame:
 
 @dataclass(frozen=True)
 class RunBench:
+    """The action that starts a benchmark."""
+
     workload: str
     parameters: dict[str, str] = field(default_factory=dict)  # as typed
 
 
 @dataclass(frozen=True)
 class CancelBench:
-    pass
+    """The action that stops the running benchmark."""
 
 
 @dataclass(frozen=True)
 class Connect:
+    """The action that points an agent's settings at mag."""
+
     agent: str
 
 
 @dataclass(frozen=True)
 class Disconnect:
+    """The action that takes mag out of an agent's settings."""
+
     agent: str
 
 

@@ -39,7 +39,7 @@ class _Journal(logging.Handler):
 
 
 class Host:
-    """Any thread may use it."""
+    """The serving process's side of the workbench. Any thread may use it."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine

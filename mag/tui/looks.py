@@ -25,6 +25,8 @@ _ASCII = dict(zip(_GLYPHS, _LETTERS, strict=True))
 
 
 class AsciiFilter(LineFilter):
+    """A filter that replaces each glyph with ASCII of the same width."""
+
     def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
         return [
             Segment(

@@ -36,7 +36,10 @@ _HISTORY_SECONDS = 300
 
 
 class Source(ABC):
-    """Its methods may block, and raise `MagError`. Agents are those of the screen's machine."""
+    """Where the workbench gets its frames and sends its actions.
+
+    Its methods may block, and raise `MagError`. Agents are those of the screen's machine.
+    """
 
     owns_server: bool  # the server ends when the workbench quits
 

@@ -5,7 +5,8 @@ import torch
 
 from mag.errors import MagError
 from mag.formats import open_checkpoint
-from mag.formats.tensor import ENCODINGS, Tensor
+from mag.formats.encodings import ENCODINGS
+from mag.formats.tensor import Tensor
 from mag.kernels.ir.weights import Q4_MIN, Q8
 from tests.support.convert import write_gguf
 from tests.support.logits import DEVICES

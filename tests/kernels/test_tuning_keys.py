@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from mag.formats import open_checkpoint
-from mag.formats.tensor import ENCODINGS
+from mag.formats.encodings import ENCODINGS
 from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.checks.cases import CASES
 from mag.kernels.ir import ops

@@ -12,6 +12,8 @@ from mag.chat.grammar.values import JsonValues
 
 
 class JsonCalls(CallSyntax):
+    """Calls as JSON objects, each between tags."""
+
     opener, closer, gap = "<tool_call>", "</tool_call>", "\n"
     instruction = (
         "To call a function, write its name and arguments as JSON in this form, once for each "
@@ -33,7 +35,10 @@ class JsonCalls(CallSyntax):
 
 
 class JsonListCalls(JsonCalls):
-    """Granite's template asks for `<|tool_call|>`, and Granite 3.1 then writes `<tool_call>`."""
+    """Calls as one JSON list.
+
+    Granite's template asks for `<|tool_call|>`, and Granite 3.1 then writes `<tool_call>`.
+    """
 
     opener, other_openers = "<tool_call>", ("<|tool_call|>",)
     closer, gap, listed = "", "", True

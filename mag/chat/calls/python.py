@@ -31,6 +31,8 @@ _STYLE = MemberStyle("", '"="', '", "', bare=r"[A-Za-z0-9_.:/@$-]+")
 
 
 class PythonCalls(CallSyntax):
+    """Calls as a Python list of function calls."""
+
     opener, closer, listed = "<|tool_call_start|>", "<|tool_call_end|>", True
 
     def parse(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[None]:

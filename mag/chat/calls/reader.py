@@ -20,6 +20,8 @@ class MismatchError(Exception):
 
 
 class Reader:
+    """A cursor over text that is still arriving."""
+
     def __init__(self) -> None:
         self.text = ""
         self.at = 0  # a parser may set it back to any earlier value

@@ -27,6 +27,8 @@ warnings.filterwarnings("ignore", module="<unknown>")
 
 
 class CallSyntax(ABC):
+    """One way of writing tool calls: its parser and its grammar."""
+
     opener: str
     other_openers: tuple[str, ...] = ()  # that models write in its place
     closer: str = ""

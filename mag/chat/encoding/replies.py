@@ -50,7 +50,10 @@ class Spelling:
 
 
 class Replies:
-    """Keyed by a digest of all of the prompt but its last segment; least recently used go first."""
+    """A cache of the tokens in which the model wrote its recent replies.
+
+    Keyed by a digest of all of the prompt but its last segment; least recently used go first.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

@@ -19,6 +19,8 @@ _MEMO_TOKENS = 2 << 20  # some thirty agents at 64k tokens, in about 100 MB
 
 
 class Encoder:
+    """A tokenizer of prompts that remembers the segments and replies it has seen."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.replies = Replies(tokenizer)

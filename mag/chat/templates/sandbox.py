@@ -37,12 +37,14 @@ _render = threading.local()
 
 
 class TemplateError(InvalidRequestError):
+    """A failure of the model's chat template."""
+
     def __init__(self, cause: object) -> None:
         super().__init__(f"the model's chat template failed: {' '.join(str(cause).split())}")
 
 
 class TemplateLimitError(TemplateError):
-    """It ran too long or wrote too much."""
+    """A template ran too long or wrote too much."""
 
 
 def compile_template(source: str, rewrite: Callable[[str], str]) -> jinja2.Template:

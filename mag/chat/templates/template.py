@@ -26,6 +26,8 @@ def _any_of(texts: list[str]) -> re.Pattern[str]:
 
 
 class Template:
+    """A model's compiled chat template."""
+
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
         self._special = tokenizer.special

@@ -12,12 +12,16 @@ from mag.formats.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Thinking:
+    """The markers around a model's reasoning."""
+
     opener: str
     closer: str
 
 
 @dataclass(frozen=True)
 class Traits:
+    """What a chat template can render, and how its model writes calls and reasoning."""
+
     syntax: CallSyntax
     thinking: Thinking | None
     shows_tools: bool

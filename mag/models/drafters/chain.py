@@ -39,11 +39,11 @@ def chained(target: TargetModel, guess: Guess, table: Weight | None = None) -> G
     logits, next_hidden = guess(once, token, hidden)
     appends = [op.append for op in once.ops if isinstance(op, Attention) and op.append]
 
-    upkeep = Tracer()
-    before = upkeep.conv(upkeep.rms_norm(marks.streams[-1], marks.norm), delay)
+    in_target = Tracer()
+    before = in_target.conv(in_target.rms_norm(marks.streams[-1], marks.norm), delay)
     if appends:
-        inputs = {token: upkeep.embed(table, scale), hidden: before}
-        _copy(upkeep, _needed([*once.ops, *appends]), inputs)
+        inputs = {token: in_target.embed(table, scale), hidden: before}
+        _copy(in_target, _needed([*once.ops, *appends]), inputs)
 
     t = Tracer()
     embedded = t.embed(table, scale)
@@ -58,7 +58,7 @@ def chained(target: TargetModel, guess: Guess, table: Weight | None = None) -> G
         if appends:
             t.begin(count)
         embedded, before = t.embed(table, scale, picks[-1]), made[next_hidden]
-    return replace(target.graph, ops=(*target.graph.ops, *upkeep.ops), drafts=tuple(drafts))
+    return replace(target.graph, ops=(*target.graph.ops, *in_target.ops), drafts=tuple(drafts))
 
 
 def _copy(t: Tracer, ops: Sequence[Op], inputs: dict[Value, Value]) -> dict[Value, Value]:

@@ -58,8 +58,8 @@ class DraftBlock:
         stated = c.get("sample_from_anchor")
         self.rows = range(0 if (from_anchor if stated is None else stated) else 1, size)
 
-        self._upkeep = Tracer()
-        self._context = _context(self._upkeep, target, model)
+        self._in_target = Tracer()
+        self._context = _context(self._in_target, target, model)
         self._frequencies, self._scale = yarn.rotation(model, AttentionHeads.of(model.layer(0)).dim)
 
         self.t, marks = Tracer(), target.landmarks
@@ -81,10 +81,10 @@ class DraftBlock:
     def finish(self, picks: Sequence[Value]) -> Graph:
         self.model.check_all_used()
         draft = Draft(tuple(self.t.ops), self._tokens, tuple(picks), self.rows.start)
-        return replace(self._target.graph, ops=tuple(self._upkeep.ops), drafts=(draft,))
+        return replace(self._target.graph, ops=tuple(self._in_target.ops), drafts=(draft,))
 
     def _attention(self, p: Parts, x: Value) -> Value:
-        t, upkeep, heads, window = self.t, self._upkeep, AttentionHeads.of(p), _window(p)
+        t, in_target, heads, window = self.t, self._in_target, AttentionHeads.of(p), _window(p)
         q, k, v = p.split("attn_qkv", heads.rows)
         order = np.arange(heads.dim)
         if p.config.get("rope_is_neox_style") is False:  # its safetensors rotate adjacent pairs
@@ -96,8 +96,8 @@ class DraftBlock:
             for name in ("attn_q_norm", "attn_k_norm")
         )
         weights, kv_cache = [p.weight(w) for w in (q, k, v)], KVCache(heads.keys, heads.dim, window)
-        keys, values = (upkeep.linear(self._context, w) for w in weights[1:])
-        upkeep.ops.append(AppendKV(keys, values, kv_cache, self._frequencies, k_norm))
+        keys, values = (in_target.linear(self._context, w) for w in weights[1:])
+        in_target.ops.append(AppendKV(keys, values, kv_cache, self._frequencies, k_norm))
         mixed = t.attention(
             *(t.linear(x, w) for w in weights),
             kv_cache=kv_cache,

@@ -18,6 +18,8 @@ from mag.tui.widgets.rows import Rows
 
 
 class Agents(Rows):
+    """The table of coding agents."""
+
     def keys(self) -> list[str]:
         return [agent.name for agent in self.frame.page.agents or ()]
 
@@ -53,6 +55,8 @@ class Agents(Rows):
 
 
 class Directions(Pane):
+    """The pane that says how to use the chosen agent with mag."""
+
     agents: Agents
 
     def caption(self) -> tuple[str, str]:
@@ -83,6 +87,8 @@ class Directions(Pane):
 
 
 class AgentsScreen(View):
+    """The screen that connects and disconnects coding agents."""
+
     NAME, TOPIC = "agents", "agents"
     LEGEND = (
         ("run once", "Starts the agent against mag, and leaves its settings alone"),

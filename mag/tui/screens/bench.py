@@ -20,6 +20,8 @@ _TALL = 36  # rows from which the plot and the table show together
 
 
 class BenchScreen(View):
+    """The screen that runs and compares benchmarks."""
+
     NAME, TOPIC = "bench", "bench"
     LEGEND = (
         ("A, B, C", "The run under the cursor, then those marked or the one before"),

@@ -20,6 +20,8 @@ _KEY = f"bold {ACCENT}"
 
 
 class Confirm(ModalScreen[bool]):
+    """A dialog that asks a yes-or-no question."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y", "dismiss(True)", "yes"),
         Binding("n,escape", "dismiss(False)", "no"),
@@ -41,6 +43,8 @@ class Confirm(ModalScreen[bool]):
 
 
 class Help(ModalScreen[None]):
+    """A dialog that lists a screen's keys and explains its words."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss", "close")]
 
     def __init__(self, keys: Sequence[tuple[str, str]], legend: Sequence[tuple[str, str]]) -> None:
@@ -59,12 +63,16 @@ class Help(ModalScreen[None]):
 
 @dataclass(frozen=True)
 class Field:
+    """One input of a form."""
+
     name: str
     value: str
     hint: str
 
 
 class Form(ModalScreen[None]):
+    """A dialog of text inputs."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "dismiss", "close"),
         Binding("down", "app.focus_next"),

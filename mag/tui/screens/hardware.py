@@ -28,6 +28,8 @@ def _speeds(snapshot: Snapshot) -> dict[str, float | None]:
 
 
 class Topology(ScrollPane):
+    """The pane with the tree of processors, GPUs and disks."""
+
     def caption(self) -> tuple[str, str]:
         return "Topology", self.position
 
@@ -40,6 +42,8 @@ class Topology(ScrollPane):
 
 
 class Speeds(Pane):
+    """The pane of measured bandwidths."""
+
     asked = False
 
     def caption(self) -> tuple[str, str]:
@@ -60,6 +64,8 @@ class Speeds(Pane):
 
 
 class Placement(Pane):
+    """The pane that shows what each device holds."""
+
     def caption(self) -> tuple[str, str]:
         return "Placement", ""
 
@@ -86,7 +92,7 @@ class Placement(Pane):
         }
         places["RAM"] |= {
             "parked prefixes": memory.ram - memory.ram_checkpoints,
-            "checkpoints": memory.ram_checkpoints,
+            "state snapshots": memory.ram_checkpoints,
         }
         for place, parts in places.items():
             listed = [f"{name} {text.size(size)}" for name, size in parts.items() if size]
@@ -96,6 +102,8 @@ class Placement(Pane):
 
 
 class HardwareScreen(View):
+    """The screen of sensors, topology, bandwidths and placement."""
+
     NAME = "hardware"
     LEGEND = (
         ("n/a", "There is no such sensor, or only root may read it"),

@@ -19,6 +19,8 @@ _TIME = 10  # columns
 
 
 class Entries(ScrollPane):
+    """The pane of log records."""
+
     filter = ""
     trouble_only = False
     last: LogEntry | None = None  # at the bottom; None follows the newest
@@ -65,6 +67,8 @@ class Entries(ScrollPane):
 
 
 class LogScreen(View):
+    """The screen of the server's log."""
+
     NAME, TOPIC = "log", "log"
     LEGEND = (("▲  ✗", "A warning, an error. These also go to mag.log, with tracebacks"),)
     BINDINGS: ClassVar[list[BindingType]] = [

@@ -25,6 +25,8 @@ def _download_bytes(name: str) -> int | None:
 
 
 class Library(Rows):
+    """The table of models."""
+
     @property
     def sizes(self) -> dict[str, int]:
         return {model.id: model.file_bytes for model in self.frame.page.models or ()}
@@ -94,6 +96,8 @@ class Library(Rows):
 
 
 class About(Pane):
+    """The pane that describes the chosen model."""
+
     library: Library
 
     def caption(self) -> tuple[str, str]:
@@ -125,6 +129,8 @@ class About(Pane):
 
 
 class ModelsScreen(View):
+    """The screen that downloads, loads and unloads models."""
+
     NAME, TOPIC = "models", "models"
     LEGEND = (
         ("default", "Answers requests for any model that mag does not serve"),

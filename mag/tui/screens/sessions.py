@@ -28,6 +28,8 @@ _LEAP = 5  # stops of a slider
 
 
 class SessionsScreen(View):
+    """The main screen: devices, sessions, memory, limits and output."""
+
     NAME = "sessions"
     LEGEND = (
         ("CACHED", "The share of the prompt that was not computed again"),

@@ -14,6 +14,8 @@ from mag.tui.widgets.pane import MUTED, Column, Line, Pane, ScrollPane, bar, hea
 
 
 class Summary(Pane):
+    """The pane of the tuner's overall progress."""
+
     def caption(self) -> tuple[str, str]:
         model = wording.default_model(self.frame.snapshot)
         if model is None or (tuning := model.tuning) is None:
@@ -36,6 +38,8 @@ class Summary(Pane):
 
 
 class Kernels(ScrollPane):
+    """The table of kernels and their tuning."""
+
     def caption(self) -> tuple[str, str]:
         return "Kernels", self.position
 
@@ -65,6 +69,8 @@ class Kernels(ScrollPane):
 
 
 class TuningScreen(View):
+    """The screen of the tuner's progress."""
+
     NAME = "tuning"
     LEGEND = (
         ("STEP", "Sessions x tokens of the step that the kernel is tuned for"),

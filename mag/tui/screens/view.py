@@ -24,16 +24,22 @@ _PAGE = 10  # lines
 
 @dataclass
 class Send(Message):
+    """A screen's request that the app carry out an action."""
+
     action: Action
     then: Callable[[], None] | None = None  # once a frame shows the outcome
 
 
 @dataclass
 class Prompt(Message):
+    """A screen's request that the app send a prompt to the model."""
+
     text: str
 
 
 class View(Screen[None]):
+    """The base of the numbered screens."""
+
     NAME: ClassVar[str]
     TOPIC: ClassVar[Topic | None] = None
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (WIDE, "wide")]  # noqa: RUF012

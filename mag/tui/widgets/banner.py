@@ -12,6 +12,8 @@ ROOMY = 112  # columns from which the engine's activity fits beside the tabs
 
 
 class Banner(Drawing):
+    """The two lines above every screen."""
+
     def __init__(self, frame: Frame, names: Sequence[str], current: str) -> None:
         super().__init__(frame)
         self._tabs, self._current = names, current

@@ -36,6 +36,8 @@ def _listed(parameters: dict[str, object]) -> str:
 
 
 class Setup(Pane):
+    """The pane of the chosen workload and its parameters."""
+
     def __init__(self, frame: Frame, classes: str) -> None:
         super().__init__(frame, classes)
         self.workload = _FIRST
@@ -69,6 +71,8 @@ class Setup(Pane):
 
 
 class Runs(Rows):
+    """The table of a workload's runs."""
+
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
         self.workload = _FIRST
@@ -154,6 +158,8 @@ class _Results(ScrollPane):
 
 
 class Plot(_Results):
+    """The pane that plots runs against depth."""
+
     def caption(self) -> tuple[str, str]:
         return "Plot", self.position
 
@@ -162,6 +168,8 @@ class Plot(_Results):
 
 
 class Figures(_Results):
+    """The pane of one run's figures."""
+
     def caption(self) -> tuple[str, str]:
         return "Figures of A", self.position
 

@@ -25,7 +25,7 @@ def _cells(reading: Reading, power_limit: float | None, bar_width: int) -> list[
 
 
 class Devices(Pane):
-    """Shows the GPUs in use, unless it has the class `all`."""
+    """The pane of devices' sensors: the GPUs in use, unless it has the class `all`."""
 
     def _gpus(self) -> list[int]:
         indices = list(range(len(self.frame.machine.gpus)))

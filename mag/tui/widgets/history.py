@@ -33,7 +33,7 @@ def area(values: Sequence[float | None], top: float, width: int, height: int) ->
 
 
 class History(Pane):
-    """Shows those of `wanted` that have a sensor, as many as fit."""
+    """The pane of charts: those of `wanted` that have a sensor, as many as fit."""
 
     def __init__(self, frame: Frame, wanted: Sequence[str]) -> None:
         super().__init__(frame)

@@ -37,6 +37,8 @@ def stops(name: str, frame: Frame) -> list[float]:
 
 
 class Sliders(Pane):
+    """The pane of the governor's limits."""
+
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
         self.chosen: str | None = None

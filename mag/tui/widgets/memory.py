@@ -16,6 +16,8 @@ def apportion(sizes: Sequence[int], width: int) -> list[int]:
 
 
 class Memory(Pane):
+    """The pane of what mag holds on the compute device."""
+
     def caption(self) -> tuple[str, str]:
         memory, device = self.frame.snapshot.memory, text.one_line(self.frame.snapshot.device)
         totals = text.joined(

@@ -60,6 +60,8 @@ def _wrapped(paragraph: str, width: int, kind: str) -> list[Content]:
 
 
 class Output(Pane):
+    """The pane of the selected session's reply."""
+
     session: SessionStatus | None = None
 
     def caption(self) -> tuple[str, str]:

@@ -59,6 +59,8 @@ def bar(share: float | None, width: int) -> Content:
 
 @dataclass(frozen=True)
 class Column:
+    """A column of a table: its title, width and alignment."""
+
     title: str
     width: int
     align: Literal["left", "right"] = "right"
@@ -84,7 +86,7 @@ def _framed(line: Line, width: int) -> Content:
 
 
 class Drawing(Widget):
-    """Draws the latest frame, and repaints only the lines that it changed."""
+    """A widget that draws the latest frame, and repaints only the lines that it changed."""
 
     ALLOW_SELECT = False
 
@@ -128,7 +130,10 @@ class Drawing(Widget):
 
 
 class Pane(Drawing):
-    """The class `first` opens the frame above, and `last` closes it below."""
+    """A framed block of lines.
+
+    The class `first` opens the frame above, and `last` closes it below.
+    """
 
     def caption(self) -> tuple[str, str]:
         """The title, and the totals. Asked for after `lines`."""

@@ -8,6 +8,8 @@ from mag.tui.widgets.pane import ACCENT, SELECTED, Column, Line, ScrollPane, hea
 
 
 class Rows(ScrollPane):
+    """A table with a cursor that stays on its row."""
+
     _chosen: str | None = None
 
     def keys(self) -> Sequence[str]:

@@ -79,6 +79,8 @@ def _drafts(session: SessionStatus) -> str:
 
 
 class SessionTable(ScrollPane):
+    """The table of sessions."""
+
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
         self.filter = ""
