@@ -3,20 +3,22 @@ from functools import cache
 import pytest
 
 from mag.chat import ChatFormat
-from tests.support.chat import PUBLISHED, SPECIAL, THINKING_XML, chat_tokenizer
-from tests.support.models import CHATML, shared_file
+from tests.support.chat import SPECIAL, THINKING_XML, chat_tokenizer
+from tests.support.models import CHATML, PUBLISHED
+from tests.support.templates import LIKE_PUBLISHED
 
 # Like Granite's: it lists tools and names the opener of calls, but drops past calls.
 LISTING = (
     "{% if tools %}<|im_start|>tools\nUse <|tool_call|>: {{ tools | tojson }}<|im_end|>{% endif %}"
     + CHATML
 )
-OWN = {"xml": THINKING_XML, "plain": CHATML, "listing": LISTING}
+OWN = {"xml": THINKING_XML, "plain": CHATML, "listing": LISTING} | LIKE_PUBLISHED
+AT_HAND = {f"published-{path.stem}": path for path in sorted(PUBLISHED.glob("templates/*.jinja"))}
 
 
 @cache
 def _format(name, markers=True):
-    source = OWN.get(name) or shared_file(f"templates/{name}.jinja").read_text()
+    source = OWN.get(name) or AT_HAND[name].read_text()
     return ChatFormat(chat_tokenizer(source, SPECIAL if markers else SPECIAL[:3]))
 
 
@@ -26,6 +28,6 @@ def chat_format():
     return _format
 
 
-@pytest.fixture(params=[*OWN, *PUBLISHED])
+@pytest.fixture(params=[*OWN, *AT_HAND])
 def chat(request):
     return _format(request.param)

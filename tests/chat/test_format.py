@@ -139,7 +139,7 @@ def test_a_turn_tokenises_only_its_new_text(monkeypatch):
     monkeypatch.setattr(
         chat.tokenizer,
         "encode",
-        lambda text, special: seen.append(text) or encode(text, special=False),
+        lambda text, **how: seen.append(text) or encode(text, **how),
     )
     chat.prompt(Conversation((*LOOP, LOOP[2], replace(LOOP[3], text="more")), (READ,)))
     assert seen == ["tool\nmore"]
@@ -188,7 +188,7 @@ def test_a_hopeless_prompt_is_refused_without_reading_it_all(monkeypatch):
     monkeypatch.setattr(
         chat.tokenizer,
         "encode",
-        lambda text, special: read.append(text) or encode(text, special=False),
+        lambda text, **how: read.append(text) or encode(text, **how),
     )
     with pytest.raises(PromptTooLongError) as caught:
         chat.prompt(Conversation((Message("user", "0 1 2 " * 3_000_000),)), limit=4096)

@@ -24,9 +24,10 @@ from mag.library.estimate import Demand
 from mag.library.survey import Plan, survey
 from mag.models import trace
 from tests.support.convert import write_gguf
+from tests.support.full_size import NAMES, SOURCES, catalog_id, full_size_config
 from tests.support.logits import loaded
 from tests.support.machines import GIB, FakeNvml, card, pretend_torch
-from tests.support.models import edit_json, shared_file, tiny_model
+from tests.support.models import edit_json, tiny_model
 from tests.support.processes import mag
 
 H100 = Device("gpu", "H100", 77 * GIB, 3.03e12, "measured")
@@ -101,14 +102,14 @@ def test_the_catalogs_sizes_agree_with_its_shapes():
             assert nominal + 0.49 < bits < (8.53 if quant == "Q8_0" else nominal + 3.6), entry.id
 
 
-def test_the_catalogs_settings_are_the_published_ones():
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_catalogs_settings_say_as_much_as_a_whole_config(source):
     spellings = {"full_attn_idxs", "sliding_window_pattern", "hybrid_override_pattern"}
     compared = 0
-    for path in shared_file("configs").iterdir():
-        name = path.stem.lower().removesuffix("-it").removesuffix("-instruct")
-        if not (entry := catalog.entries().get(name)):
+    for name in NAMES:
+        if not (entry := catalog.entries().get(catalog_id(name))):
             continue
-        config = json.loads(path.read_text())
+        config = full_size_config(name, source)
         config = config | config.get("text_config", {}) | {"model_type": config["model_type"]}
         config.setdefault("tie_word_embeddings", config.get("tie_embedding"))
         for key in entry.config.keys() & config.keys() | entry.config.keys() - spellings:

@@ -12,8 +12,9 @@ from mag.errors import MagError
 from mag.formats import open_checkpoint
 from mag.kernels.ir import ops
 from mag.models import trace
+from tests.support.full_size import SOURCES, full_size_config
 from tests.support.logits import mean_kl, reference_logits
-from tests.support.models import FAMILIES, edit_json, shared_file, tiny_model
+from tests.support.models import FAMILIES, edit_json, tiny_model
 from tests.support.shapes import hf_shapes
 
 TOKENS = list(b"Some text, to be read")
@@ -258,9 +259,10 @@ def test_a_window_that_the_context_never_reaches_is_dropped(tmp_path):
         ("gemma-4-31B-it", 30.7, {"16x256 within 1024": 50, "4x512": 10}),
     ],
 )
-def test_published_configs_trace(tmp_path, name, billions, layers):
+@pytest.mark.parametrize("source", SOURCES)
+def test_full_size_configs_trace(tmp_path, source, name, billions, layers):
     """Over a sparse file, which has the real header and takes no room."""
-    config = json.loads(shared_file(f"configs/{name}.json").read_text())
+    config = full_size_config(name, source)
     (tmp_path / "config.json").write_text(json.dumps(config))
     config |= config.get("text_config", {})
     entries, end = {}, 0

@@ -39,10 +39,6 @@ THINKING_XML = r"""
   {%- if enable_thinking is false %}{{ '\n</think>\n\n' }}{% endif %}
 {%- endif %}"""
 
-PUBLISHED = (
-    *("qwen3", "qwen3.5", "qwen3.5-small", "qwen3.6", "qwen3.8", "nemotron3", "nemotron3.5"),
-    *("gemma4", "gemma4-edge", "lfm2.5", "lfm2.5-instruct"),
-)
 SPECIAL = (
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>", "<tool_call>"),
     *("</tool_call>", "<tool_response>", "</tool_response>", "<|tool_call|>", "<|turn>"),

@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pytest
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
@@ -22,6 +21,9 @@ FAMILIES = (
 )
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# Published templates and configs, which the repository does not carry. Where they are at hand,
+# tests run on them as well as on our own.
+PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -36,14 +38,6 @@ VOCABULARY = PLAIN_TOKENS + len(CONTROL) + len(USER_DEFINED)
 def real_model(hub_id):
     """The folder of a real model, downloaded if need be. For tests marked `weights`."""
     return library.resolve(hub_id).path
-
-
-def shared_file(name):
-    """A published config or template, which the repository does not carry."""
-    path = Path(__file__).parents[3] / "shared" / "models" / name
-    if not path.exists():
-        pytest.skip(f"needs {path}")
-    return path
 
 
 def edit_json(path, **changes):

@@ -26,7 +26,8 @@ from tests.support.drafters import (
     random_weights,
     write_drafter,
 )
-from tests.support.models import shared_file, tiny_model
+from tests.support.full_size import SOURCES, full_size_config
+from tests.support.models import tiny_model
 from tests.support.shapes import hf_shapes
 from tests.support.triton import CARDS, Interpreted
 
@@ -70,11 +71,9 @@ def test_every_step_lowers_for_triton(pairs, name):
         assert executor.built(shape, draft)
 
 
-def test_the_published_dflash_adds_little_to_its_targets_steps(tmp_path):
-    target, drafter = (
-        json.loads(shared_file(f"configs/Qwen3.6-35B-A3B{end}.json").read_text())
-        for end in ("", "-DFlash")
-    )
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_full_size_dflash_adds_little_to_its_targets_steps(tmp_path, source):
+    target, drafter = (full_size_config(f"Qwen3.6-35B-A3B{end}", source) for end in ("", "-DFlash"))
     target = sparse_folder(tmp_path / "target", target, hf_shapes(target | target["text_config"]))
     drafter = sparse_folder(tmp_path / "drafter", drafter, block_shapes(drafter))
     alone, graph = trace(open_checkpoint(target)).graph, attached(target, drafter, "q8")
