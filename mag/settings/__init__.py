@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mag import paths
+from mag.kernels.backends import select
 from mag.settings import parsers
 from mag.settings.parsers import Parser, parse_size
 from mag.settings.toml_file import SettingError, read_toml
@@ -18,6 +19,7 @@ from mag.settings.toml_file import SettingError, read_toml
 __all__ = ["SPECS", "SettingError", "Settings", "config_file", "flag", "load", "parse_size"]
 
 CONFIG_VERSION = 1
+_DEVICES = select.device_forms()
 
 Group = Literal["engine", "server"]
 
@@ -41,7 +43,8 @@ class Settings:
         "engine",
         parsers.device,
         "NAME",
-        "auto (default), cpu, mlx or cuda:N. A comma list splits the model.",
+        f"auto (default), {', '.join(_DEVICES[:-1])} or {_DEVICES[-1]}. "
+        "A comma list splits the model.",
     )
     kv: str = _setting(
         "k8v4",

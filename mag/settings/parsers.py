@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Callable
 
+from mag.kernels.backends import select
+
 Parser = Callable[[str], object]  # raises ValueError with what it expected
 
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
@@ -68,9 +70,10 @@ def switch(text: str) -> bool:
 
 
 def device(text: str) -> str:
-    listed, gpu = re.sub(r"\s*,\s*", ",", text.lower()), r"cuda(:\d{1,3})?"
-    if not re.fullmatch(rf"auto|cpu|mlx|(cpu,)?{gpu}(,{gpu})*|({gpu},)+cpu", listed):
-        raise ValueError("auto, cpu, mlx, cuda:N, or a list such as cuda:0,cuda:1 or cuda:0,cpu")
+    listed = re.sub(r"\s*,\s*", ",", text.lower())
+    if not select.is_valid(listed):
+        forms = ", ".join(select.device_forms())
+        raise ValueError(f"auto, {forms}, or a list such as cuda:0,cuda:1 or cuda:0,cpu")
     return listed
 
 

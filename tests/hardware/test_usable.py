@@ -163,9 +163,10 @@ def mixed(root, monkeypatch):
     """The larger card, which comes first, is too old."""
     pretend_torch(monkeypatch, **CUDA)
     nvml = Nvml(FakeNvml(card(0, **TURING), card(1)))
-    for module in (select, placer):
-        monkeypatch.setattr(module, "describe", lambda: hardware.describe(root, nvml))
-    monkeypatch.setattr(select, "apple_silicon", lambda: False)
+    machine = hardware.describe(root, nvml)
+    for module in (hardware, placer):
+        monkeypatch.setattr(module, "describe", lambda: machine)
+    monkeypatch.setattr(hardware, "apple_silicon", lambda: False)
     return nvml
 
 

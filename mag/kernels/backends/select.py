@@ -1,75 +1,87 @@
-"""Chooses the backend that `--device` asks for, and what runs graphs on it."""
+"""The list of backends, and which of them `--device` asks for. Importing it imports no torch."""
 
 from __future__ import annotations
 
 import re
-from importlib.util import find_spec
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from mag.errors import MagError
-from mag.hardware import PassedOver, apple_silicon, describe, number_gpus_by_bus, usable_gpus
-from mag.kernels.ir.graph import Graph
-from mag.kernels.runtime.backend import Activations, Backend
-from mag.kernels.runtime.executor import Executor, Weights
+from mag.kernels.backends.spec import BackendSpec
 
 if TYPE_CHECKING:
     from mag.kernels.checks.harness import Harness
+    from mag.kernels.ir.graph import Graph
+    from mag.kernels.runtime.backend import Activations, Backend
+    from mag.kernels.runtime.executor import Executor, Weights
+
+FOLDERS = ("cpu", "mlx", "triton")  # `auto` takes the first that has a usable device, or the host
+SPECS: list[BackendSpec] = [import_module(f"{__package__}.{name}.spec").SPEC for name in FOLDERS]
+HOST = SPECS[0].device  # what runs anywhere, and can take layers beside GPUs
+_BY_WORD = {spec.device: spec for spec in SPECS}
+
+
+def device_forms() -> list[str]:
+    """What `--device` takes beside `auto`, for help and errors: `cpu`, `cuda:N`."""
+    return [spec.device + ":N" * spec.numbered for spec in SPECS]
+
+
+def spec_of(device: str) -> BackendSpec:
+    """For one device's name, which is not `auto`."""
+    if spec := _find(device):
+        return spec
+    *others, last = device_forms()
+    raise MagError(f"unknown device {device!r}: use auto, {', '.join(others)} or {last}")
+
+
+def on_host(device: str) -> bool:
+    """Whether it names one device whose memory is the host's. Any other text does not."""
+    spec = _find(device)
+    return spec is not None and not spec.numbered
+
+
+def is_valid(devices: str) -> bool:
+    """Whether it is `auto`, one device, or a list of cards with the host first or last."""
+    names = devices.split(",")
+    if len(names) == 1:
+        return devices == "auto" or _find(devices) is not None
+    cards = names[1:] if names[0] == HOST else names[:-1] if names[-1] == HOST else names
+    return all(spec and spec.numbered and spec.splits for spec in map(_find, cards))
+
+
+def usable_devices() -> list[str]:
+    """What `auto` may spread a model over, the best first; or just the host. Without torch."""
+    return next(filter(None, (spec.usable() for spec in SPECS)), [HOST])
 
 
 def default_device() -> str:
-    """What `auto` stands for."""
-    if apple_silicon():
-        return "mlx"
-    if gpus := describe().gpus:
-        return next((f"cuda:{gpu.index}" for gpu in usable_gpus(gpus)), "cpu")
-    return "cuda:0" if torch.cuda.is_available() else "cpu"  # NVML can be missing where CUDA works
+    """What `auto` stands for. Where no other device is seen, it asks torch."""
+    if (best := usable_devices()[0]) != HOST:
+        return best
+    return next((device for spec in SPECS for device in spec.undetected()), HOST)
+
+
+def packages() -> list[str]:
+    """Those whose versions belong in a report."""
+    return ["torch", *(package for spec in SPECS for package in spec.packages)]
 
 
 def open_backend(device: str = "auto", activations: Activations = "auto") -> Backend[Any]:
     if device == "auto":
         device = default_device()
-    if device == "cpu":
-        from mag.kernels.backends.cpu.backend import CpuBackend
-
-        return CpuBackend(activations)
-    if device == "mlx":
-        if not find_spec("mlx"):
-            raise MagError(
-                "MLX is missing: `pip install mlx` (on Linux, 'mlx[cpu]'), or use --device cpu"
-            )
-        from mag.kernels.backends.mlx.backend import MlxBackend
-
-        return MlxBackend()
-    match = re.fullmatch(r"cuda(?::(\d+))?", device)
-    if not match:
-        raise MagError(f"unknown device {device!r}: use auto, cpu, mlx or cuda:N")
-    index = int(match[1] or 0)
-    _require_gpu(index)
-    from mag.kernels.backends.triton.backend import TritonBackend
-
-    return TritonBackend(index)
+    return spec_of(device).open(int(device.partition(":")[2] or 0), activations)
 
 
-def _require_gpu(index: int) -> None:
-    number_gpus_by_bus()  # or torch could mean another card by this number
-    device, gpu = f"cuda:{index}", next((g for g in describe().gpus if g.index == index), None)
-    if card := gpu and PassedOver.of(gpu):
-        raise MagError(str(card))
-    if not torch.backends.cuda.is_built():
-        raise MagError(f"{device} needs a CUDA build of torch: install one, or use --device cpu")
-    if gpu and not torch.cuda.is_available():
-        raise MagError(
-            f"torch cannot start {gpu.name} ({device}), though its driver answers: "
-            "restart the machine or reinstall the driver, or use --device cpu"
-        )
-    if index >= (count := torch.cuda.device_count()):
-        raise MagError(f"there is no {device}: {count} GPUs are visible; see `mag hardware`")
+def _find(device: str) -> BackendSpec | None:
+    match = re.fullmatch(r"(\w+)(:\d{1,3})?", device)
+    spec = _BY_WORD.get(match[1]) if match else None
+    return spec if spec and match and (spec.numbered or not match[2]) else None
 
 
 def executor_for(backend: Backend[Any], graph: Graph, weights: Weights, **options: Any) -> Executor:
     """`options` are those of `Executor`."""
+    from mag.kernels.runtime.executor import Executor
+
     if backend.name == "mlx":
         from mag.kernels.backends.mlx.executor import MlxExecutor
 
