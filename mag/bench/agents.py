@@ -3,10 +3,9 @@
 import asyncio
 import random
 import statistics
-from collections.abc import Sequence
 
 from mag.bench import text
-from mag.bench.client import AGENT, BenchClient, TimedReply, check_room, decode_rate
+from mag.bench.client import AGENT, BenchClient, TimedReply, cached_share, check_room, decode_rate
 from mag.bench.connection import connect
 from mag.bench.results import Row
 from mag.bench.targets import Target
@@ -79,7 +78,7 @@ class _Team:
             "fork_ttft_s": statistics.median(reply.wait for reply in forked) if forked else None,
             "warm_ttft_s": statistics.median(reply.wait for reply in warm),
             "worst_ttft_s": max(reply.wait for reply in (*forked, *warm)),
-            "cached": _cached_share([*forked, *warm]),
+            "cached": cached_share([*forked, *warm]),
             "agent_tok_s": statistics.median(rates) if rates else None,
             "bytes_per_agent": await self._memory(),
         }
@@ -118,10 +117,3 @@ class _Team:
                 total = sum(s.own_bytes for s in ours) + max(s.shared_bytes for s in ours)
                 return total // len(ours)
         return None
-
-
-def _cached_share(replies: Sequence[TimedReply]) -> float | None:
-    if all(reply.cached_tokens is None for reply in replies):
-        return None
-    cached = sum(reply.cached_tokens or 0 for reply in replies)
-    return cached / sum(reply.prompt_tokens for reply in replies)

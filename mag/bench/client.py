@@ -1,4 +1,4 @@
-"""One timed chat request, the same whether it goes to an engine or to a server."""
+"""One timed request, the same whether it goes to an engine or to a server."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class TimedReply:
 
 
 class BenchClient(Protocol):
-    """A client that sends a benchmark's chat requests and times them."""
+    """A client that sends a benchmark's requests and times them."""
 
     async def prepare(self) -> None:
         """Load the model, and run a short request so that no measured one is the first."""
@@ -45,6 +45,9 @@ class BenchClient(Protocol):
         self, messages: Sequence[Message], tokens: int, session: str = "1", *, keep: bool = False
     ) -> TimedReply:
         """Greedy, with thinking off. `keep`: later prompts will go on from this one."""
+
+    async def complete(self, prompt: list[int], tokens: int) -> TimedReply:
+        """Exactly so many tokens after a raw prompt, at temperature 1, in a nameless session."""
 
     async def snapshot(self) -> Snapshot | None:
         """`None` from a server that is not mag."""
@@ -66,6 +69,14 @@ def check_room(
             f"depth {max(depths)} and {tokens} tokens after it do not fit in the context of "
             f"{model.id}, which is {model.context}"
         )
+
+
+def cached_share(replies: Sequence[TimedReply]) -> float | None:
+    """Of their prompts. `None` from a server that does not say."""
+    if all(reply.cached_tokens is None for reply in replies):
+        return None
+    cached = sum(reply.cached_tokens or 0 for reply in replies)
+    return cached / sum(reply.prompt_tokens for reply in replies)
 
 
 def prefill_rate(replies: Sequence[TimedReply]) -> float:

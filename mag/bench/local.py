@@ -1,7 +1,8 @@
-"""Chat requests to an engine in this process, rendered as the server renders them."""
+"""Requests to an engine in this process, with chats rendered as the server renders them."""
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 
@@ -32,16 +33,6 @@ class LocalClient:
     async def chat(
         self, messages: Sequence[Message], tokens: int, session: str = "1", *, keep: bool = False
     ) -> TimedReply:
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
-        received: list[tuple[float, Event]] = []
-
-        def sink(events: Sequence[Event]) -> None:
-            now = time.perf_counter()
-            received.extend((now, event) for event in events)
-            if events and isinstance(events[-1], Finished):
-                with contextlib.suppress(RuntimeError):  # cancelled, and the loop has closed
-                    loop.call_soon_threadsafe(ended.set)
-
         sent = time.perf_counter()  # a client waits for the tokeniser too
         prompt = self._prompt(messages)
         request = Request(
@@ -55,6 +46,29 @@ class LocalClient:
             resume_points=prompt.resume_points,
             reuse_prefix=keep,
         )
+        reply, sampled = await self._timed(request, sent)
+        if keep:
+            self._format.remember(prompt, sampled)
+        return reply
+
+    async def complete(self, prompt: list[int], tokens: int) -> TimedReply:
+        endless = dict.fromkeys(self._model.tokenizer.stop_ids, -math.inf)
+        sampling = SamplingOptions(1.0, logit_bias=endless)
+        request = Request(self._model.id, prompt, tokens, sampling, agent=AGENT)
+        return (await self._timed(request, time.perf_counter()))[0]
+
+    async def _timed(self, request: Request, sent: float) -> tuple[TimedReply, list[int]]:
+        """With the reply's tokens."""
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        received: list[tuple[float, Event]] = []
+
+        def sink(events: Sequence[Event]) -> None:
+            now = time.perf_counter()
+            received.extend((now, event) for event in events)
+            if events and isinstance(events[-1], Finished):
+                with contextlib.suppress(RuntimeError):  # cancelled, and the loop has closed
+                    loop.call_soon_threadsafe(ended.set)
+
         handle = self._target.engine.submit(request, sink)
         try:
             await ended.wait()
@@ -65,9 +79,7 @@ class LocalClient:
         if end.reason in ("error", "cancelled"):
             raise MagError(end.error or "a request of the benchmark was cancelled")
         sampled = [(when, event) for when, event in received if isinstance(event, Token)]
-        if keep:
-            self._format.remember(prompt, [token.id for _, token in sampled])
-        return TimedReply(
+        reply = TimedReply(
             "".join(token.text for _, token in sampled) + end.text,
             end.usage.prompt_tokens,
             end.usage.cached_tokens,
@@ -76,6 +88,7 @@ class LocalClient:
             first=sampled[0][0],
             last=sampled[-1][0],
         )
+        return reply, [token.id for _, token in sampled]
 
     async def snapshot(self) -> Snapshot:
         return self._target.engine.snapshot

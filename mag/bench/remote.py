@@ -1,4 +1,4 @@
-"""Streamed chat requests to any server that speaks OpenAI's Chat Completions."""
+"""Streamed requests to any server that speaks OpenAI's Chat Completions and Completions."""
 
 import contextlib
 import functools
@@ -31,6 +31,7 @@ class _Delta(BaseModel):
 
 class _Choice(BaseModel):
     delta: _Delta = _Delta()
+    text: str | None = None  # of a raw prompt's reply
     finish_reason: str | None = None
 
 
@@ -77,20 +78,26 @@ class RemoteClient:
         self, messages: Sequence[Message], tokens: int, session: str = "1", *, keep: bool = False
     ) -> TimedReply:
         body = {
-            "model": self._target.model,
             "messages": [{"role": message.role, "content": message.text} for message in messages],
-            "max_tokens": tokens,
             "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
             "chat_template_kwargs": {"enable_thinking": False},
         }
+        return await self._timed("/v1/chat/completions", body, tokens, {"x-mag-session": session})
+
+    async def complete(self, prompt: list[int], tokens: int) -> TimedReply:
+        body = {"prompt": prompt, "temperature": 1, "ignore_eos": True}
+        return await self._timed("/v1/completions", body, tokens, {})
+
+    async def _timed(
+        self, route: str, body: dict[str, Any], tokens: int, headers: dict[str, str]
+    ) -> TimedReply:
+        streamed = {"stream": True, "stream_options": {"include_usage": True}}
         async with _connection(self._target) as http:
             request = http.build_request(
                 "POST",
-                "/v1/chat/completions",
-                json=body,
-                headers={"x-mag-agent": AGENT, "x-mag-session": session},
+                route,
+                json={"model": self._target.model, "max_tokens": tokens} | streamed | body,
+                headers={"x-mag-agent": AGENT} | headers,
                 timeout=httpx.Timeout(None, connect=_ANSWER_SECONDS),
             )
             sent = time.perf_counter()
@@ -116,8 +123,8 @@ class RemoteClient:
             usage = chunk.usage or usage
             for choice in chunk.choices or ():
                 delta = choice.delta
-                text += delta.content or ""
-                if delta.content or delta.reasoning_content or delta.reasoning:
+                text += delta.content or choice.text or ""
+                if text or delta.reasoning_content or delta.reasoning:
                     first = first or now
                 if choice.finish_reason:
                     last = now

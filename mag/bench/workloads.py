@@ -10,7 +10,7 @@ from mag.engine.options import MAX_SESSIONS
 from mag.errors import MagError
 from mag.kernels.ir.weights import KV_LAYOUTS, KvType
 
-_MOST_DEPTHS, _DEEPEST = 32, 1 << 22
+_MOST_DEPTHS, _DEEPEST, _MOST_AGENTS = 32, 1 << 22, 256
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,24 @@ _ALL = (
             ResultColumn("cached", "Cached", "share"),
             ResultColumn("agent_tok_s", "Tok/s", "tok/s", plotted=True),
             ResultColumn("bytes_per_agent", "Each", "bytes"),
+        ),
+    ),
+    Workload(
+        "load",
+        "Many agents at a long context, nine tenths of it cached, with no pauses.",
+        (
+            replace(_DEPTH, default="65536", help="The context of each agent."),
+            Parameter("sessions", "32", "Agents.", _count(1, _MOST_AGENTS)),
+            replace(_TOKENS, default="400", help="The tokens of each reply."),
+        ),
+        (
+            _AT_DEPTH,
+            replace(_OF_SESSIONS, title="Agents"),
+            ResultColumn("total_tok_s", "Total tok/s", "tok/s", plotted=True),
+            ResultColumn("agent_tok_s", "Each tok/s", "tok/s", plotted=True),
+            ResultColumn("median_ttft_s", "First token", "seconds", plotted=True),
+            ResultColumn("worst_ttft_s", "Worst", "seconds"),
+            ResultColumn("cached", "Cached", "share"),
         ),
     ),
     Workload(

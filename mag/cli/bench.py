@@ -33,7 +33,7 @@ def bench(
     context_: typer.Context,
     model: OptionalModel = None,
     workload: Annotated[
-        str | None, _option("NAME", "speed (default), prose, agents, recall or quality.")
+        str | None, _option("NAME", "speed (default), prose, agents, load, recall or quality.")
     ] = None,
     depth: Annotated[str | None, _option("N,N", "Prompt lengths in tokens.")] = None,
     sessions: Annotated[str | None, _option("N", "Requests or agents at once.")] = None,

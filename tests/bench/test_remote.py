@@ -127,3 +127,11 @@ def test_an_address_that_is_unsound_or_holds_a_secret_is_refused(url):
     with pytest.raises(MagError, match="--url") as refusal:
         Remote(url)
     assert "secret" not in str(refusal.value)
+
+
+def test_the_load_goes_to_a_server_as_token_ids(url, engine, monkeypatch):
+    monkeypatch.setattr("mag.bench.load.TOKEN_IDS", range(32, 127))
+    target = Remote(url, api_key="sesame")
+    [row] = benchmark(target, "load", depth=1000, sessions=3, tokens=6).run().rows
+    assert row["cached"] == 0.9 and row["agent_tok_s"] > 0
+    assert [session.turn for session in engine.snapshot.sessions[-3:]] == [5, 5, 5]

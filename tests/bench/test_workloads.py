@@ -62,6 +62,15 @@ def test_agents_fork_grow_to_the_depth_and_share_memory(engine):
     assert all(2300 < agent.context_tokens < 2500 for agent in agents)
 
 
+def test_under_load_more_agents_than_slots_all_keep_nine_tenths_cached(engine):
+    before = engine.snapshot.totals.output_tokens
+    [row] = measured(engine, "load", depth=1000, sessions=10, tokens=6).rows
+    assert (row["sessions"], row["cached"]) == (10, 0.9)
+    assert row["total_tok_s"] > 0 and 0 < row["median_ttft_s"] <= row["worst_ttft_s"]
+    warming, histories, turns = 8, 10 * 1, 10 * 4 * 6
+    assert engine.snapshot.totals.output_tokens - before == warming + histories + turns
+
+
 def test_facts_are_spread_evenly_and_only_the_first_number_of_an_answer_counts():
     hidden = recall.facts(10, seed=1)
     stack = recall.haystack(text.Ruler(0, 4.0), 10_000, hidden)
