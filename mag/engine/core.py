@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+from mag.engine.cache.units import common_length
 from mag.engine.commands import Cancel, Pause, Resume
 from mag.engine.errors import EngineStoppedError, QueueFullError, one_line
 from mag.engine.governor.governor import Governor
@@ -108,7 +109,7 @@ class EngineCore:
                 j for j in self._seqs if j.prewarm and j.model is seq.model and j is not seq
             ]
             for i, other in enumerate(reversed(prewarms)):
-                if (seq.owner and other.owner == seq.owner) or i + 1 >= _MOST_PREWARMS:
+                if _overtakes(seq, other) or i + 1 >= _MOST_PREWARMS:
                     self.cancel(other)  # what it has prefilled stays in the cache
             if seq.prewarm and managed.state != "ready":
                 seq.finish("cancelled")
@@ -218,9 +219,8 @@ class EngineCore:
             )
             with self._door:
                 self._accepted -= 1
-        elif seq.node:
-            for row in self.publisher.sessions.named(seq)[:1]:
-                row.node = seq.node
+        elif seq.node and (row := self.publisher.sessions.nearest(seq)[0]):
+            row.node = seq.node
 
     def _deliver(self, seq: Sequence) -> None:
         events, seq.output.events = seq.output.events, []
@@ -262,3 +262,10 @@ class EngineCore:
                 seq.finish("error", reason)
             self._deliver(seq)
         self._answer_loads()
+
+
+def _overtakes(seq: Sequence, prewarm: Sequence) -> bool:
+    """Whether a prompt is the turn that a prewarm was for: the same, up to its last message."""
+    needed = max(prewarm.request.message_starts, default=prewarm.prompt_tokens)
+    same_cache = seq.request.cache_salt == prewarm.request.cache_salt
+    return same_cache and common_length(seq.prompt, prewarm.prompt) >= needed

@@ -12,6 +12,7 @@ DECODE = 0.002
 
 class Prompt:
     def __init__(self, arrival, length, done=0, marks=()):
+        self.client = "", "one"
         self.arrival, self.num_scheduled = arrival, done
         self.prefill = PrefillPlan(length, list(marks))
 

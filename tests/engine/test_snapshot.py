@@ -31,8 +31,14 @@ def test_a_missed_turn_says_at_which_message_it_diverged(serve):
     engine, name = serve(), {"session": "s", "message_starts": (0, 50, 120, 190)}
     ask(engine, words(200), **name)
     ask(engine, [*words(200)[:130], 1, *words(99, 1)], **name)
-    (session,) = engine.snapshot.sessions
-    assert (session.diverged_token, session.diverged_message) == (130, 2)
+    _, branch = engine.snapshot.sessions
+    assert (branch.diverged_token, branch.diverged_message) == (130, 2)
+    longer = name | {"message_starts": (0, 50, 120, 190, 230, 290)}
+    ask(
+        engine, [*words(200)[:20], 2, *words(300, 2)], **longer
+    )  # as with a time in its system text
+    session, _ = engine.snapshot.sessions
+    assert (session.turn, session.diverged_token, session.diverged_message) == (2, 20, 0)
 
 
 def test_running_siblings_show_their_speed_and_their_shared_memory_once(serve, family):

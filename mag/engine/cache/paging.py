@@ -22,7 +22,6 @@ class Lease:
 
     slot: int
     node: Node
-    owner: str
     pages: list[int] = field(default_factory=list)  # from the one that holds position `node.end`
     room: int = 0  # the positions below this have pages
     ready: bool | None = None  # None while being restored, False if that failed

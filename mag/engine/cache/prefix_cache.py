@@ -60,7 +60,7 @@ class PrefixCache:
                 resumable = node
         return PrefixMatch(resumable if self.recurrent else self.tree.split(last, known), known)
 
-    def acquire(self, node: Node, owner: str) -> Lease | None:
+    def acquire(self, node: Node) -> Lease | None:
         """Begin a sequence at `node`, or raise `OutOfMemoryError`.
 
         `None` if making room cost what it was to resume from, so that a new match is needed.
@@ -68,13 +68,15 @@ class PrefixCache:
         now = time.monotonic()
         node.state.used = now
         self.tree.pin(node, 1, now)
+        for step in node.upward():
+            step.resumed = True
         missing = [step for step in node.path() if not step.kv.device]
         try:
             slot = self.paging.take_state(self._slots, urgent=True)
         except OutOfMemoryError:
             self.tree.pin(node, -1, now)
             raise
-        lease, pages = Lease(slot, node, owner, room=node.end), []
+        lease, pages = Lease(slot, node, room=node.end), []
         self.leases[lease] = None
         if missing:
             above = missing[0].parent.kv.device if missing[0].parent else []

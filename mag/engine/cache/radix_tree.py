@@ -47,7 +47,8 @@ class Node:
     children: dict[int, Node] = field(default_factory=dict)  # by first token
     kv: Copies = field(default_factory=Copies)
     state: Copies = field(default_factory=Copies)  # after `end` tokens
-    owner: str = ""  # the conversation that made the state snapshot
+    resumed: bool = False  # a sequence has begun at it, or beyond it
+    passed_by: bool = False  # since it was last on a sequence's path, another has branched off it
     pins: int = 0  # leases that reach this node or go past it
     salt: str = ""  # that of its root
     withdrawn: int = 0  # if not 0, no match finds it, and it goes with its last lease
@@ -75,6 +76,13 @@ class Node:
         while node.parent is not None:
             yield node
             node = node.parent
+
+    def downward(self) -> list[Node]:
+        """This node and all below it, each after its parent."""
+        nodes = [self]
+        for node in nodes:
+            nodes += node.children.values()
+        return nodes
 
     def path(self) -> list[Node]:
         return list(self.upward())[::-1]
@@ -129,6 +137,7 @@ class RadixTree:
         kv = node.kv
         self._share(Copies(kv.device[below:above], kv.ram[below:above]))
         upper = self._adopt(Node(node.parent, node.start, node.tokens[:cut], pins=node.pins))
+        upper.resumed = node.resumed
         upper.kv = Copies(kv.device[:above], kv.ram[:above], kv.entry, kv.used, kv.sound)
         kv.device, kv.ram = kv.device[below:], kv.ram[below:]
         node.parent, node.start, node.tokens = upper, at, node.tokens[cut:]
@@ -137,10 +146,9 @@ class RadixTree:
 
     def withdraw(self, top: Node) -> list[Node]:
         """Hide a node and all below it from matches, and list them."""
-        nodes = [top]
+        nodes = top.downward()
         for node in nodes:
             assert node.parent is not None
-            nodes += node.children.values()
             del node.parent.children[node.key]
             node.withdrawn = self.version = self.version + 1
             node.parent.children[node.key] = node
@@ -149,7 +157,7 @@ class RadixTree:
     def pin(self, node: Node, change: int, now: float) -> None:
         for step in node.upward():
             step.pins += change
-            step.kv.used = now
+            step.kv.used, step.passed_by = now, False
         self.version += 1
 
     def prune(self, node: Node) -> None:

@@ -1,4 +1,8 @@
-"""Copies of recurrent state. It cannot be rewound, so a hybrid model resumes only at one."""
+"""Copies of recurrent state. It cannot be rewound, so a hybrid model resumes only at one.
+
+What is kept follows from the tree, from use and from the memory budget, and never from a name. A
+new snapshot thins out only those on its own path, so every branch keeps its tip.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,14 @@ from mag.engine.cache.tiers import Tiers
 from mag.engine.cache.units import CacheKind
 from mag.errors import OutOfMemoryError
 
-ON_DEVICE = 2  # of one conversation, where there is RAM for the others to wait in
-_RECENT, _OLDER = 4, 4  # of one conversation, in memory
+ON_DEVICE = 2  # of one path, where there is RAM for the others to wait in
+_RECENT, _OLDER = 4, 4  # of one path, in memory
 _NEARLY_FREE = 16  # tokens that are quicker to prefill again than a snapshot is to move
+_TWIGS_SHARE = 1 / 8  # of the memory in which they wait
 
 
 class StateSnapshots:
-    """Takes state snapshots, and thins out a conversation's older ones."""
+    """Takes state snapshots, and thins out the older ones."""
 
     def __init__(
         self, tiers: Tiers, paging: PageManager, budget: MemoryBudget, items: range
@@ -27,11 +32,12 @@ class StateSnapshots:
     def take(self, lease: Lease, now: float) -> None:
         """Of the lease's slot, which must have seen just the tokens up to its node's end."""
         node, states = lease.node, self._states
-        node.owner, node.state.used = lease.owner, now
+        node.state.used = now
         if node.state.device:
             return
         node.state.sound = False
-        self._thin_out(node)
+        self._thin_out_path(node)
+        self._thin_out_twigs(node, now)
         try:
             item = self._paging.take_state(self._items, urgent=False)
         except OutOfMemoryError:  # straight down from the slot, which no step may touch yet
@@ -44,26 +50,47 @@ class StateSnapshots:
             node.state.device = [item]
         self._tiers.tree.version += 1
 
-    def _thin_out(self, new: Node) -> None:
-        """Drop an older snapshot of the conversation, and keep only its latest on the device."""
-        related = self._tiers.tree.nodes if new.owner else new.upward()
-        others = [
-            node
-            for node in related
-            if node is not new and node.owner == new.owner and (node.state.device or node.state.ram)
-        ]
+    def _thin_out_path(self, new: Node) -> None:
+        """Drop an older snapshot of the path, and keep only its latest on the device."""
+        others = [node for node in new.upward() if node is not new and _in_memory(node)]
         others.sort(key=lambda node: (-node.state.used, -node.end))
         older = others[_RECENT - 1 :]
         if len(older) > _OLDER:
-            on_path = set(new.upward())
-            least = min(older, key=lambda n: (n in on_path and _is_opening(n), _tokens_saved(n)))
+            least = min(older, key=lambda node: (_is_opening(node), _tokens_saved(node)))
             self._tiers.drop(least, CacheKind.STATE)
-        if self._budget.ram_cap or not self._budget.on_host:
-            for node in [node for node in others if node.state.device][ON_DEVICE - 1 :]:
-                if _tokens_saved(node) > _NEARLY_FREE:
-                    self._tiers.offload(node, CacheKind.STATE)
-                else:
-                    self._tiers.drop(node, CacheKind.STATE)
+        for node in [node for node in others if node.state.device][ON_DEVICE - 1 :]:
+            self._demote(node)
+
+    def _thin_out_twigs(self, new: Node, now: float) -> None:
+        """A twig is a single turn that a later prompt has passed by, and none has gone on from.
+
+        It may be a new sibling's, or a reply that was rewritten or retried and never comes back.
+        So twigs wait off the device, and within a share of the memory.
+        """
+        for fork in new.upward():
+            for child in list(fork.children.values()) if fork is not new else ():
+                if not (child.pins or child.resumed):
+                    for node in filter(_in_memory, child.downward()):
+                        node.passed_by = True
+                        self._demote(node)
+        twigs = [n for n in self._tiers.tree.nodes if n.passed_by and _in_memory(n)]
+        room = _TWIGS_SHARE * (self._budget.ram_limit or self._budget.soft_limit)
+        if (excess := len(twigs) - int(room / self._states.pool.stored_bytes)) > 0:
+            twigs.sort(key=lambda n: (not n.children, _tokens_saved(n) / (1 + now - n.state.used)))
+            for node in twigs[:excess]:
+                self._tiers.drop(node, CacheKind.STATE)
+
+    def _demote(self, node: Node) -> None:
+        """Off the device, unless the device is the host and there is no RAM tier beside it."""
+        if node.state.device and (self._budget.ram_cap or not self._budget.on_host):
+            if _tokens_saved(node) > _NEARLY_FREE or not node.children:
+                self._tiers.offload(node, CacheKind.STATE)
+            else:
+                self._tiers.drop(node, CacheKind.STATE)
+
+
+def _in_memory(node: Node) -> bool:
+    return bool(node.state.device or node.state.ram)
 
 
 def _tokens_saved(node: Node) -> int:

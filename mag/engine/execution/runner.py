@@ -20,6 +20,7 @@ from mag.engine.cache.prefix_cache import PrefixCache
 from mag.engine.execution.sampling import Logprobs, logprobs_of, masks_of
 from mag.engine.request import FinishReason
 from mag.engine.scheduling.admission import Admission
+from mag.engine.scheduling.fair_share import victim
 from mag.engine.scheduling.scheduler import Scheduler
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.speculative.drafter import Drafter
@@ -57,11 +58,12 @@ class ModelRunner:
         drafters: abc.Sequence[Drafter],
     ) -> None:
         self.executor, self.cache = executor, cache
-        self.admission = Admission(cache, budget, waiting, executor.slots, self._begin)
+        self._scheduler = Scheduler(executor.token_buckets, _doubling_depth(executor))
+        fair_share = self._scheduler.fair_share
+        self.admission = Admission(cache, budget, waiting, executor.slots, fair_share, self._begin)
         self.running = self.admission.running
         self.speculator = Speculator(executor, drafters)
         self._budget = budget
-        self._scheduler = Scheduler(executor.token_buckets, _doubling_depth(executor))
         self._steps: deque[_QueuedStep] = deque()
         self._last_retired = 0.0
 
@@ -76,7 +78,8 @@ class ModelRunner:
             admission.due = True
         if admission.due:
             self._yield_prewarm()
-            admission.admit()
+            if (blocked := admission.admit()) and (greedy := victim(self.running, blocked)):
+                self.suspend(greedy)
         queued = self._queue_step()
         if steps and (not queued or len(steps) >= self._scheduler.steps_ahead):
             self._retire()
@@ -126,8 +129,9 @@ class ModelRunner:
         self.speculator.forget(seq)
 
     def preempt(self) -> None:
-        """Suspend the latest sequence, so that its memory can be evicted."""
-        seq = max(self.running, key=lambda seq: seq.arrival)
+        """Suspend a sequence, so that its memory can be evicted."""
+        seq = victim(self.running)
+        assert seq
         self.suspend(seq)
         if seq.phase == "queued":
             self.admission.ran_short(seq)
@@ -204,9 +208,7 @@ class ModelRunner:
         elif seq.prefill.marks[:1] == [seq.num_scheduled]:
             del seq.prefill.marks[0]
             self._publish(seq, seq.num_scheduled, exact=True)
-        elif (
-            seq.num_scheduled <= seq.prefill.overlap
-        ):  # trades the pages just written for the tree's
+        elif seq.num_scheduled <= seq.prefill.overlap:  # trades the new pages for the tree's
             self.cache.publish(seq.lease, seq.tokens[: seq.num_scheduled], snapshot=False)
         elif seq.num_scheduled == seq.prefill.end:
             self._publish(seq, seq.num_scheduled, exact=False)

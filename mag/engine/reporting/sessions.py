@@ -13,7 +13,7 @@ from mag.engine.cache.units import common_length
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.status.snapshot import SessionState, SessionStatus
 
-_MOST_RESTING, _RESTING_SECONDS = 64, 3600
+_MOST_RESTING, _RESTING_SECONDS = 128, 3600
 _SPEEDS = 30  # seconds of history
 _RATE_SECONDS = 1.0  # the window of a current speed
 _NAME_LENGTH = 200
@@ -132,28 +132,26 @@ class SessionTracker:
         self.by_id: dict[str, SessionRow] = {}
         self._ids = itertools.count(1)
 
-    def add(self, seq: Sequence) -> SessionRow:
-        """Siblings may share a name, so a turn follows the resting one that it is most like."""
-        likeness = {
-            row: common_length(row.seq.prompt, seq.prompt)
-            for row in self.named(seq)
-            if row.seq.phase == "done"
-        }
-        if likeness:
-            row = max(likeness, key=likeness.__getitem__)
-            row.follow(seq, likeness[row])
+    def add(self, seq: Sequence) -> None:
+        """Give a sequence the resting row that it goes on from, or a new one for a new branch."""
+        nearest, common = self.nearest(seq)
+        if nearest and _goes_on(nearest.seq, seq, common):
+            row, seq.branch = nearest, nearest.seq.branch
+            row.follow(seq, common)
         else:
-            row = SessionRow(str(next(self._ids)), seq)
+            row = SessionRow(str(next(self._ids)), seq, diverged=common if nearest else None)
             self.by_id[row.id] = row
         seq.paused = row.paused
-        return row
 
-    def named(self, seq: Sequence) -> list[SessionRow]:
-        return [
-            row
-            for row in self.by_id.values()
-            if seq.owner and (row.seq.owner, row.seq.model) == (seq.owner, seq.model)
+    def nearest(self, seq: Sequence) -> tuple[SessionRow | None, int]:
+        """The resting row of its name whose prompt is most like its own, and what they share."""
+        rows = (row for row in self.by_id.values() if row.seq.phase == "done")
+        alike = [
+            (row, common_length(row.seq.prompt, seq.prompt))
+            for row in rows
+            if seq.request.session and _name(row.seq) == _name(seq)
         ]
+        return max(alike, key=lambda pair: pair[1], default=(None, 0))
 
     def update(self, now: float) -> None:
         for row in self.by_id.values():
@@ -163,3 +161,18 @@ class SessionTracker:
         for i, row in enumerate(ended):
             if i >= _MOST_RESTING or time.time() - row.since > _RESTING_SECONDS:
                 del self.by_id[row.id]
+
+
+def _name(seq: Sequence) -> object:
+    return seq.model, seq.client, seq.request.session
+
+
+def _goes_on(before: Sequence, after: Sequence, common: int) -> bool:
+    """Whether a prompt is the same branch's next turn or its retry, and not a sibling's.
+
+    One with more messages counts even where it differs early: the row then shows that miss.
+    """
+    starts, later_starts = before.request.message_starts, after.request.message_starts
+    if not (starts and later_starts):
+        return 2 * common > before.prompt_tokens
+    return common >= starts[-1] or len(later_starts) > len(starts)

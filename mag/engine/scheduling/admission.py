@@ -11,6 +11,7 @@ from mag.engine.cache.budget import MemoryBudget, size_text
 from mag.engine.cache.prefix_cache import PrefixCache, PrefixMatch
 from mag.engine.cache.units import common_length, pages_for
 from mag.engine.errors import PromptTooLongError
+from mag.engine.scheduling.fair_share import FairShare
 from mag.engine.scheduling.sequence import Sequence
 from mag.errors import MagError, OutOfMemoryError
 
@@ -29,6 +30,7 @@ class Admission:
         budget: MemoryBudget,
         waiting: list[Sequence],
         slots: int,
+        fair_share: FairShare,
         begin: Callable[[Sequence], None],
     ) -> None:
         """`begin` sets up the slot of a sequence whose cached prefix is on the device."""
@@ -39,20 +41,24 @@ class Admission:
         self.due = True  # something has changed since the last look
         self.short_of_memory = False  # until a sequence ends or memory is measured again
         self._cache, self._budget, self._slots, self._begin = cache, budget, slots, begin
+        self._fair_share = fair_share
 
-    def admit(self) -> None:
+    def admit(self) -> Sequence | None:
+        """Gives the sequence that is next in turn, if it has found no slot or no memory."""
         self.due = False
         for seq in [seq for seq in self.running if seq.phase == "restoring"]:
             self._open(seq)
         if self.short_of_memory:
-            return
+            return None
         self.cramped = None
-        seqs = [seq for seq in self.wanted() if seq.arrival < self.barrier]
+        before_barrier = (seq for seq in self.wanted() if seq.arrival < self.barrier)
+        seqs = self._fair_share.admission_order(before_barrier, self.running)
         if not (seqs or self.running) and self.barrier == math.inf:
             seqs = [seq for seq in self.waiting if seq.prewarm][:1]
         for seq in seqs:
             if len(self.running) == self._slots or not self._try(seq):
-                break
+                return seq
+        return None
 
     def wanted(self) -> list[Sequence]:
         """The waiting sequences that a client is waiting for."""
@@ -85,7 +91,7 @@ class Admission:
                 return True
             try:
                 self._check_room(seq, match)
-                lease = self._cache.acquire(match.node, seq.owner)
+                lease = self._cache.acquire(match.node)
             except OutOfMemoryError:
                 return self._starve(seq)
         self.waiting.remove(seq)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
+from mag.engine.scheduling.fair_share import Client, FairShare, Queued
+
 DECODER_WAIT = 0.08  # seconds that a prefill chunk may keep decoding sessions waiting
 DECODE_SHARE = 0.2  # of the time, for decoding sessions while others prefill
 QUEUED_SECONDS = 0.025  # of decoding on the device, which rides out a frame of the workbench
@@ -19,15 +21,12 @@ class PrefillPlan:
     end: int = 0
     marks: list[int] = field(default_factory=list)  # ascending; a state snapshot is taken at each
     overlap: int = 0  # up to here the cache has KV, which is computed again for the state's sake
-    common: dict[int, int] = field(
-        default_factory=dict
-    )  # the opening shared with others, by arrival
+    common: dict[int, int] = field(default_factory=dict)  # with other prompts, by their arrival
 
 
-class Prefilling(Protocol):
+class Prefilling(Queued, Protocol):
     """As much of a sequence in prefill as the scheduler sees."""
 
-    arrival: int  # lower for those that came earlier
     num_scheduled: int
     prefill: PrefillPlan
 
@@ -44,7 +43,8 @@ class Scheduler:
         self._token_seconds: dict[int, float] = {}  # by bucket, at the start of a prompt
         self._decode_seconds = 0.0
         self._owed = 0.0  # seconds of decoding due before the next chunk
-        self._oldest_next = False
+        self._had_oldest: set[Client] = set()  # those whose last chunk went to their oldest
+        self.fair_share = FairShare()
         self._prefilling = False
 
     @property
@@ -60,18 +60,13 @@ class Scheduler:
         if not prefilling or (decoding and self._owed > 0):
             self._owed -= self._decode_seconds or self._owed
             return None
-        # The shortest lets a warm turn past a cold prompt, and the oldest keeps that from starving.
-        self._oldest_next = not self._oldest_next
-        if self._oldest_next:
-            seq = min(prefilling, key=lambda r: r.arrival)
-        else:
-            seq = min(prefilling, key=lambda r: (r.prefill.end - r.num_scheduled, r.arrival))
-        most = self._brief_chunk(seq.num_scheduled) if decoding or brief else self._buckets[-1]
-        count = min(
-            most,
-            (seq.prefill.marks[0] if seq.prefill.marks else seq.prefill.end) - seq.num_scheduled,
-        )
-        seconds = self._seconds(count, seq.num_scheduled) if self._token_seconds else 0
+        client = self.fair_share.next_client(prefilling)
+        seq = self._next_of([seq for seq in prefilling if seq.client == client])
+        done, stops = seq.num_scheduled, seq.prefill.marks or [seq.prefill.end]
+        most = self._brief_chunk(done) if decoding or brief else self._buckets[-1]
+        count = min(most, stops[0] - done)
+        seconds = self._seconds(count, done) if self._token_seconds else 0
+        self.fair_share.charge(client, round(seconds * 1e6) or count)
         self._owed = max(1e-9, min(seconds, self._wait()) * DECODE_SHARE / (1 - DECODE_SHARE))
         return seq, count
 
@@ -83,6 +78,16 @@ class Scheduler:
 
     def decoded(self, seconds: float) -> None:
         self._decode_seconds = _blend(self._decode_seconds, seconds)
+
+    def _next_of(self, own: Sequence[R]) -> R:
+        """A client's oldest and shortest in turn, so a warm turn passes a cold one that goes on."""
+        client = own[0].client
+        if client in self._had_oldest:
+            self._had_oldest.remove(client)
+            return min(own, key=lambda seq: (seq.prefill.end - seq.num_scheduled, seq.arrival))
+        if len(own) > 1:
+            self._had_oldest.add(client)
+        return min(own, key=lambda seq: seq.arrival)
 
     def _wait(self) -> float:
         """Where decoding itself is slow, shorter chunks would only waste passes over weights."""

@@ -13,6 +13,7 @@ from mag.engine.cache.radix_tree import Node
 from mag.engine.cache.units import Tokens
 from mag.engine.request import FinishReason, Request, Sink, Usage
 from mag.engine.scheduling import validation
+from mag.engine.scheduling.fair_share import Client
 from mag.engine.scheduling.output import Alternatives, OutputProcessor
 from mag.engine.scheduling.scheduler import PrefillPlan
 from mag.engine.spec import ModelSpec
@@ -82,6 +83,7 @@ class Sequence:
         )
         self.request, self.model, self.prewarm = request, model, sink is None
         self.arrival = next(tickets)
+        self.branch = self.arrival  # that of its conversation's first turn, once that is known
         self.group: list[Sequence] = []  # it decodes only once these have been prefilled
 
         room = model.context - len(prompt)
@@ -105,10 +107,8 @@ class Sequence:
         self.output = OutputProcessor(request, model, sink)
 
     @property
-    def owner(self) -> str:
-        """Names its conversation, if it has one."""
-        request = self.request
-        return request.session and f"{request.cache_salt}\0{request.agent}\0{request.session}"
+    def client(self) -> Client:
+        return self.request.cache_salt, self.request.agent
 
     @property
     def forced(self) -> bool:

@@ -110,10 +110,7 @@ class SuffixDrafter(Drafter):
         self._cursors.pop(seq, None)
 
     def _begin(self, seq: Sequence) -> _Cursor:
-        own, name = (
-            SuffixIndex(seq.tokens, seq.num_tokens, seq.request.cache_salt),
-            seq.owner or seq.arrival,
-        )
+        own, name = SuffixIndex(seq.tokens, seq.num_tokens, seq.request.cache_salt), seq.branch
         self._siblings.pop(name, None)
         self._siblings = dict([*self._siblings.items(), (name, own)][-_SIBLINGS - 1 :])
         self._cursors[seq] = cursor = _Cursor(own, own)

@@ -1,3 +1,4 @@
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -6,14 +7,16 @@ from hypothesis import strategies as st
 
 from mag.engine.speculative.suffix import GRAM, SuffixDrafter, SuffixIndex
 
+BRANCHES = itertools.count()
+
 
 class Session:
     """As much of a sequence as the drafter reads."""
 
-    def __init__(self, drafter, prompt, owner="", salt=""):
+    def __init__(self, drafter, prompt, salt=""):
         self.request = SimpleNamespace(cache_salt=salt)
         self.tokens, self.num_tokens = np.array([*prompt, *[-1] * 99], np.int32), len(prompt)
-        self.owner, self.arrival, self._drafter = owner, id(self), drafter
+        self.branch, self._drafter = next(BRANCHES), drafter
         drafter.follow(self)
 
     def say(self, *tokens):
@@ -50,18 +53,18 @@ def test_a_pattern_repeats_past_the_end_of_the_text():
 
 def test_it_drafts_from_a_sibling_that_has_ended_but_not_past_its_end():
     drafter = SuffixDrafter()
-    sibling = Session(drafter, [1], "planner")
+    sibling = Session(drafter, [1])
     sibling.say(20, 21, 22, 23, 24)
     drafter.forget(sibling)
-    session = Session(drafter, [2, 20, 21, 22], "coder")
+    session = Session(drafter, [2, 20, 21, 22])
     assert session.draft() == [23, 24]
     assert session.say(23, 24, 25) == [True, True] and session.draft() == []
 
 
 def test_it_never_drafts_from_the_text_of_another_cache_salt():
     drafter = SuffixDrafter()
-    Session(drafter, [1, 20, 21, 22, 23, 24], "planner")
-    assert Session(drafter, [2, 20, 21, 22], "coder", salt="uid 1001").draft() == []
+    Session(drafter, [1, 20, 21, 22, 23, 24])
+    assert Session(drafter, [2, 20, 21, 22], salt="uid 1001").draft() == []
 
 
 @settings(derandomize=True, deadline=None)
