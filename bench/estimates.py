@@ -21,7 +21,7 @@ from mag.formats.tensor import Tensor
 from mag.hardware import bandwidth, number_gpus_by_bus
 from mag.kernels.ir import ops
 from mag.library.device import find_device
-from mag.library.estimate import Demand
+from mag.library.summary import ModelSummary
 from mag.models import trace
 
 KV = EngineOptions().kv
@@ -72,9 +72,9 @@ def report(name: str, depth: int, device_name: str) -> dict[str, object]:
     device = find_device(device_name, None)
     engine = Engine(EngineOptions(device_name, draft="off", tune=False, disk=0))
     model = engine.add_model(library.resolve(name))
-    demand = Demand.of(trace(model.checkpoint), 1, KV)
+    cost = ModelSummary.of(trace(model.checkpoint), 1, KV).cost_on(device)
     result, held = measure(engine, depth)
-    rate, memory = demand.decode_rate(device, depth), demand.memory_bytes(device, depth)
+    rate, memory = cost.decode_rate(device, depth), cost.memory_bytes(device, depth)
     figures: dict[str, object] = {
         "model": model.id,
         "device": device.name,
@@ -94,7 +94,7 @@ def report(name: str, depth: int, device_name: str) -> dict[str, object]:
         for op in model.graph.ops
         if isinstance(op, ops.GatedDeltaRule | ops.SelectiveScan)
     )
-    moved = weight_bytes_read(model) + demand.attending(depth)[0] + 8 * state
+    moved = weight_bytes_read(model) + cost.total.attention(depth).bytes + 8 * state
     reading = gpu_bandwidth(device_name) if device.kind == "gpu" else bandwidth.of_ram()
     return figures | {
         "bytes_a_token": round(moved),

@@ -12,6 +12,7 @@ from mag.bench.results import RunSetup
 from mag.bench.targets import Local
 from mag.engine import Snapshot
 from mag.hardware.cpu import describe_cpu
+from mag.kernels.backends import select
 from mag.version import __version__
 
 _SETTINGS = ("device", "kv", "activations", "memory")
@@ -50,7 +51,7 @@ def local(target: Local) -> RunSetup:
         settings["activations"] = "f16"
     setup = with_client(RunSetup(served.id, settings=settings))
     versions = dict(setup.versions)
-    for package in ("torch", "triton"):
+    for package in select.packages():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     if driver := setup.hardware["gpu_driver"]:
@@ -60,15 +61,13 @@ def local(target: Local) -> RunSetup:
 
 def after(target: Local, setup: RunSetup, *, compared_kv: bool) -> RunSetup:
     """Adds what is known only once the model has run."""
-    from mag.kernels.backends.select import default_device
-
     settings, cuda = dict(setup.settings), sys.modules["torch"].cuda
-    home = target.engine.snapshot.device or default_device()
+    home = target.engine.snapshot.device or select.default_device()
     if settings["device"] == "auto":
         settings["device"] = home
     if compared_kv:
         del settings["kv"]
-    if settings["device"] == "cpu" or not home.startswith("cuda"):
+    if select.on_host(str(settings["device"])) or select.on_host(home):
         device = describe_cpu().title
     else:
         device = cuda.get_device_name(home)

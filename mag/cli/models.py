@@ -15,9 +15,19 @@ from mag.tui import text
 
 if TYPE_CHECKING:
     from mag.hardware import PassedOver
-    from mag.library.device import Device
+    from mag.kernels.planning.device import DeviceProfile
     from mag.library.survey import Listing, Measured, Plan, Survey
 
+_DEVICE_FIELDS = (
+    "kind",
+    "name",
+    "memory_bytes",
+    "bandwidth",
+    "bandwidth_source",
+    "id",
+    "link",
+    "unified",
+)
 _USUAL_CONTEXT = 32768
 _CONTEXT_HELP = f"Tokens that each agent holds. Default: the setting, or {_USUAL_CONTEXT}."
 
@@ -51,7 +61,7 @@ def models(
     print_json(
         {
             "version": 1,
-            "device": asdict(device),
+            "device": {name: getattr(device, name) for name in _DEVICE_FIELDS},
             "passed_over": [asdict(card) for card in unused],
             **asdict(plan),
             "recommended": found.recommended and found.recommended.model,
@@ -61,7 +71,7 @@ def models(
     )
 
 
-def _measured(device: "Device", plan: "Plan") -> "Measured":
+def _measured(device: "DeviceProfile", plan: "Plan") -> "Measured":
     """The newest figures of `mag bench` on this device, with these settings and no limit."""
     if not paths.bench_dir().is_dir():
         return {}
@@ -82,7 +92,9 @@ def _measured(device: "Device", plan: "Plan") -> "Measured":
     return rates
 
 
-def _print(device: "Device", plan: "Plan", found: "Survey", unused: Sequence["PassedOver"]) -> None:
+def _print(
+    device: "DeviceProfile", plan: "Plan", found: "Survey", unused: Sequence["PassedOver"]
+) -> None:
     def say(line: str = "") -> None:
         print(text.one_line(line))
 

@@ -1,46 +1,50 @@
-"""The compute device, as far as an estimate needs it. Nothing here imports torch."""
+"""This machine's devices, described without opening them. Nothing here imports torch."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 from mag.errors import MagError
-from mag.hardware import Gpu, PassedOver, apple_silicon, bandwidth, memory_limit, usable_gpus
+from mag.hardware import Gpu, PassedOver, bandwidth, memory_limit, usable_gpus
 from mag.hardware.cpu import describe_cpu
 from mag.hardware.gpu import describe_gpus, visible_handles
 from mag.hardware.nvml import Nvml, system_nvml
+from mag.kernels.backends import select
+from mag.kernels.planning.cost import ModelCost
+from mag.kernels.planning.device import DeviceProfile
+from mag.kernels.planning.placement import DeviceLayout, solve
 
 _HOST_SHARE, _GPU_SHARE = 0.90, 0.97  # of the memory; the engine leaves the rest to others
 _PROBE_BYTES = 192 << 20  # fresh memory is slow to get, and the answer must be quick
 _NVML_MEMORY_CLOCK = 2
 _LANE_BYTES = 0.08e9  # a second and PCIe lane, times 2 ** generation: an H100 gets 40 GB/s
 _READ_SHARE = 0.9  # of the rated bandwidth: an H100 reads 3.03 of its 3.35 TB/s
-
-
-@dataclass(frozen=True)
-class Device:
-    kind: Literal["cpu", "gpu"]
-    name: str  # as a stored benchmark gives it
-    memory_bytes: int  # that mag may hold
-    bandwidth: float | None  # bytes a second, reading
-    bandwidth_source: Literal["measured", "estimated"]
-    id: str = "cpu"  # as `--device` names it
-    link: float | None = None  # bytes a second from RAM to a GPU
-    unified: bool = False
+_NO_HOST = DeviceProfile("cpu", "", 0, None, "estimated", select.HOST)
 
 
 class Surroundings(NamedTuple):
-    """What the compute device can draw on for a model that it cannot hold."""
+    """The other devices, for a model that the compute device cannot hold."""
 
-    gpus: tuple[Device, ...] = ()  # the further ones
-    host: Device | None = None  # beside a GPU
+    gpus: tuple[DeviceProfile, ...] = ()  # the further ones
+    host: DeviceProfile | None = None  # beside a GPU
+
+    def lay_out(self, cost: ModelCost, home: DeviceProfile, context: int) -> DeviceLayout | None:
+        """As the placer would. `None` if the model fits nowhere."""
+        if not select.spec_of(home.id).splits:
+            return None
+        if home.kind == "cpu":
+            return solve(cost, [], home, context)
+        return solve(cost, [home, *self.gpus], self.host or _NO_HOST, context)
 
 
-def find_device(device: str, memory: int | None, nvml: Nvml | None = None) -> Device:
+def find_device(device: str, memory: int | None, nvml: Nvml | None = None) -> DeviceProfile:
     """For `--device` and `--memory`. Memory that is in use counts too: it may be mag's own."""
-    if device == "mlx" or (device == "auto" and apple_silicon()):
-        return replace(_host(memory), id="mlx")
+    if device == "auto":
+        on_host = (name for spec in select.SPECS if not spec.numbered for name in spec.usable())
+        device = next(on_host, device)
+    if select.on_host(device):
+        return replace(_host(memory), id=device)
     return next(iter(_gpus(device, memory, nvml or system_nvml())), None) or _host(memory)
 
 
@@ -51,13 +55,14 @@ def find_surroundings(
     return Surroundings(tuple(gpus[1:]), _host(ram)) if gpus else Surroundings()
 
 
-def _host(cap: int | None) -> Device:
+def _host(cap: int | None) -> DeviceProfile:
     room = int(_HOST_SHARE * memory_limit())
     room = room if cap is None else min(room, cap)
-    return Device("cpu", describe_cpu().title, room, bandwidth.of_ram(_PROBE_BYTES), "measured")
+    speed = bandwidth.of_ram(_PROBE_BYTES)
+    return DeviceProfile("cpu", describe_cpu().title, room, speed, "measured", select.HOST)
 
 
-def _gpus(device: str, memory: int | None, nvml: Nvml) -> list[Device]:
+def _gpus(device: str, memory: int | None, nvml: Nvml) -> list[DeviceProfile]:
     """Those that `--device` names, or else all that are usable, the largest first."""
     visible, found = describe_gpus(nvml), []
     named = [int(name[5:] or 0) for name in device.split(",") if name.startswith("cuda")]
@@ -74,7 +79,7 @@ def _gpus(device: str, memory: int | None, nvml: Nvml) -> list[Device]:
         room = int(_GPU_SHARE * (gpu.memory_bytes or 0) or _HOST_SHARE * memory_limit())
         link = _LANE_BYTES * (gpu.pcie_width or 0) * 2 ** (gpu.pcie_generation or 0)
         room, more = min(room, memory or room), (f"cuda:{index}", link or None, gpu.unified_memory)
-        found.append(Device("gpu", gpu.name, room, _rated(nvml, gpu), "estimated", *more))
+        found.append(DeviceProfile("gpu", gpu.name, room, _rated(nvml, gpu), "estimated", *more))
     return found
 
 

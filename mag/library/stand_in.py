@@ -1,9 +1,8 @@
-"""A catalog model's demands before its download: its family's own trace, over empty tensors."""
+"""A catalog model's summary before its download: its family's own trace, over empty tensors."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
@@ -13,11 +12,10 @@ from mag.formats.config import Config
 from mag.formats.encodings import ENCODINGS, Encoding
 from mag.formats.tensor import Tensor
 from mag.kernels.ir import ops
-from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.weights import KvType, Layout, Weight
-from mag.kernels.planning.fusion import fuse, without_last
+from mag.kernels.planning.layer_cost import fused_parts
 from mag.library.catalog import CatalogEntry
-from mag.library.estimate import Demand, Steps, weights_of
+from mag.library.summary import ModelSummary, weights_of
 from mag.models import trace
 from mag.models.parts import Outline
 
@@ -36,24 +34,26 @@ class _Mixture(Layout):
         return self.mean[0]
 
 
-def demands(entry: CatalogEntry, agents: int, kv: KvType, quantize: Quantize) -> list[Demand]:
+def summaries(
+    entry: CatalogEntry, agents: int, kv: KvType, quantize: Quantize
+) -> list[ModelSummary]:
     """For each of its `quants`."""
     mixture = _Mixture("mixed", 8, group=32)
     model = trace(_outline(entry, Encoding("mixed", mixture, 32, 0), quantize))
-    steps = _condensed(model.graph)
+    parts = fused_parts(model.graph, _likeness)
     if not entry.files:
-        return [Demand.of(model, agents, kv, steps)]
+        return [ModelSummary.of(model, agents, kv, parts)]
 
-    stored = Counter(weights_of(steps))
+    stored = Counter(weights_of(parts))
     if entry.mtp:  # about one more of the last layer
-        stored.update({w for op in [*_layers(model.graph)][-2] for w in op.find(Weight)})
+        stored.update({w for op in parts[-1] for w in op.find(Weight)})
     known = sum(w.nbytes * n for w, n in stored.items() if w.layout is not mixture)
     known += _HEADER_BYTES * model.graph.vocabulary
     mixed = sum(w.size * n for w, n in stored.items() if w.layout is mixture)
     found = []
     for quant, size in entry.files.items():
         mixture.mean[0] = 8 * (size - known) / mixed
-        found.append(Demand.of(replace(model, quant=quant), agents, kv, steps))
+        found.append(ModelSummary.of(replace(model, quant=quant), agents, kv, parts))
     return found
 
 
@@ -88,29 +88,8 @@ def _absent(*_: int) -> NoReturn:
     raise LookupError("a stand-in has shapes only")
 
 
-def _layers(graph: Graph) -> Iterator[tuple[ops.Op, ...]]:
-    """What comes before the first layer, each layer, and the head."""
-    assert graph.landmarks
-    ends, start = set(graph.landmarks.streams), 0
-    for stop, op in enumerate(graph.ops, 1):
-        if getattr(op, "out", None) in ends or stop == len(graph.ops):
-            yield graph.ops[start:stop]
-            start = stop
-
-
-def _condensed(graph: Graph) -> Steps:
-    """Fusing and costing every layer of every model would take seconds: one of a kind will do."""
-    first: dict[object, tuple[ops.Op, ...]] = {}
-    counts = Counter[object]()
-    for layer in _layers(graph):
-        kind = tuple(map(_likeness, layer))
-        first.setdefault(kind, layer)
-        counts[kind] += 1
-    fused = {kind: without_last(fuse(replace(graph, ops=layer))) for kind, layer in first.items()}
-    return {op: counts[kind] for kind, part in fused.items() for op in part.ops}
-
-
 def _likeness(op: ops.Op) -> object:
+    """Fusing and costing every layer of every model would take seconds: one of a kind will do."""
     if isinstance(op, ops.Attention):
         return op.kv_cache.window
     return op.gemms[0].weight.shape if isinstance(op, ops.Linear) else type(op)

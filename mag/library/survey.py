@@ -12,14 +12,15 @@ from typing import Literal
 from mag.errors import MagError
 from mag.formats import Quantize
 from mag.kernels.ir.weights import KvType
+from mag.kernels.planning.device import DeviceProfile
+from mag.kernels.planning.placement import DeviceLayout
 from mag.library import cache, catalog
-from mag.library.demands import catalog_demands, demand_of
-from mag.library.device import Device, Surroundings
+from mag.library.device import Surroundings
 from mag.library.elsewhere import found_elsewhere
-from mag.library.estimate import Demand
-from mag.library.layouts import in_short, lay_out
 from mag.library.local import LocalModel, at_path, files_of
 from mag.library.names import HUB_NAME, hub_name
+from mag.library.summary import ModelSummary
+from mag.library.summary_cache import catalog_summaries, summary_of
 
 BRISK = 20.0  # tokens a second for each agent, below which work with one drags
 _ALONE = Surroundings()
@@ -78,30 +79,31 @@ class Survey:
     recommended: Listing | None
 
 
-def survey(device: Device, plan: Plan, measured: Measured, around: Surroundings = _ALONE) -> Survey:
-    def listing(name: str, served_as: str, demand: Demand) -> Listing:
-        demand = demand.on(device)
-        context, longest = min(plan.context, demand.context), demand.longest_context(device)
-        rates = measured.get((served_as, demand.quant)) or measured.get((name, demand.quant), {})
+def survey(
+    device: DeviceProfile, plan: Plan, measured: Measured, around: Surroundings = _ALONE
+) -> Survey:
+    def listing(name: str, served_as: str, summary: ModelSummary) -> Listing:
+        cost, context = summary.cost_on(device), min(plan.context, summary.context)
+        longest = cost.longest_context(device, summary.context)
+        rates = measured.get((served_as, summary.quant)) or measured.get((name, summary.quant), {})
         near = [depth for depth in rates if abs(depth - context) <= _NEAR * context]
         depth = min(near, key=lambda depth: abs(depth - context), default=None)
-        alone = longest >= context or device.id == "mlx"
-        layout = None if alone else lay_out(demand, device, around, context)
-        rate = 1 / layout.decode_seconds if layout else demand.decode_rate(device, context)
+        layout = None if longest >= context else around.lay_out(cost, device, context)
+        rate = 1 / layout.decode_seconds if layout else cost.decode_rate(device, context)
         rate = rate if depth is None else rates[depth]
         return Listing(
             model=name,
             name=name,
-            family=demand.family,
-            quant=demand.quant,
-            parameters=demand.parameters,
+            family=summary.family,
+            quant=summary.quant,
+            parameters=summary.parameters,
             context=context,
             fits=longest >= context,
             runnable=longest >= context or layout is not None,
             layout=tuple(layout.lines()) if layout else (),
-            draws_on=in_short(layout) if layout else None,
+            draws_on=_slowest(layout) if layout else None,
             longest_context=longest,
-            memory_bytes=demand.memory_bytes(device, context),
+            memory_bytes=cost.memory_bytes(device, context),
             decode_tok_s=rate and round(rate, 2),
             decode_source="estimated" if depth is None else "measured",
         )
@@ -110,10 +112,10 @@ def survey(device: Device, plan: Plan, measured: Measured, around: Surroundings 
     problems, names = [], set()
     for keeper, local in _on_this_machine():
         try:
-            if not (demand := demand_of(local.path, plan.agents, plan.kv, plan.quantize)):
+            if not (summary := summary_of(local.path, plan.agents, plan.kv, plan.quantize)):
                 continue
             served_as = local.id if keeper == HUB else at_path(local.path).id
-            found = _located(listing(local.id, served_as, demand), keeper, local.path)
+            found = _located(listing(local.id, served_as, summary), keeper, local.path)
             if keeper != HUB and (local.id in names or not _stands_alone(local.id)):
                 found = replace(found, model=str(local.path))
             names.add(local.id)
@@ -122,13 +124,13 @@ def survey(device: Device, plan: Plan, measured: Measured, around: Surroundings 
             problems.append(str(error))
     listings = []
     for entry in catalog.entries().values():
-        demands = catalog_demands(entry, plan.agents, plan.kv, plan.quantize)
-        for quant, demand in zip(entry.quants, demands, strict=True):
+        summaries = catalog_summaries(entry, plan.agents, plan.kv, plan.quantize)
+        for quant, summary in zip(entry.quants, summaries, strict=True):
             name, hub_id = (f"{n}:{quant}" if quant else n for n in (entry.id, entry.repo))
             if hub_id in here:
                 found = replace(here.pop(hub_id), model=name, name=name)
             else:
-                found = _offered(listing(name, hub_id, demand), entry, quant)
+                found = _offered(listing(name, hub_id, summary), entry, quant)
             listings.append(replace(found, in_catalog=True, rank=entry.rank, drafter=entry.drafter))
     return Survey([*listings, *here.values()], problems, recommend(listings))
 
@@ -143,6 +145,16 @@ def recommend(listings: Sequence[Listing]) -> Listing | None:
             key=lambda one: (one.rank or math.inf, -one.parameters, not one.path, one.memory_bytes),
         )
     return max(able, key=lambda one: one.decode_tok_s or 0, default=None)
+
+
+def _slowest(layout: DeviceLayout) -> str:
+    """The slowest thing that it uses."""
+    cpu = len(layout.devices) - 1
+    if any(place.offloaded and place.experts == cpu for place in layout.places):
+        return "disk"
+    if any(place.experts == cpu for place in layout.places):
+        return "CPU"
+    return "GPUs" if layout.resident else "RAM"
 
 
 def _on_this_machine() -> Iterator[tuple[str, LocalModel]]:

@@ -10,7 +10,7 @@ from mag import paths
 from mag.engine.commands import Limit, Release, Unload
 from mag.errors import MagError
 from mag.kernels.planning import placement
-from mag.kernels.planning.placement import Place
+from mag.kernels.planning.cost import Place
 from mag.library import LocalModel
 from tests.support.engines import (
     ask,
@@ -41,10 +41,10 @@ PROMPT = words(150) * 2
 @pytest.fixture
 def impose(monkeypatch):
     def impose(name):
-        def solve(rest, layers, gpus, host, context, **wanted):
-            pairs = zip(itertools.cycle(LAYOUTS[name]), layers)
+        def solve(cost, gpus, host, context, **wanted):
+            pairs = zip(itertools.cycle(LAYOUTS[name]), cost.layers)
             places = [place if layer.experts else Place(*place[:1] * 2) for place, layer in pairs]
-            return placement._Problem(rest, layers, [*gpus, host], context).judge(places)
+            return placement._Problem(cost, [*gpus, host], context).judge(places)
 
         monkeypatch.setattr(placement, "solve", solve)
 

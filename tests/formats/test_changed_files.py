@@ -13,7 +13,7 @@ import torch
 from mag import paths
 from mag.errors import FileChangedError, MagError
 from mag.formats import open_checkpoint, versions
-from mag.library import demands
+from mag.library import summary_cache
 from tests.support.convert import write_gguf
 from tests.support.models import tiny_model
 
@@ -172,18 +172,18 @@ def test_a_file_is_closed_with_its_checkpoint(model):
 def test_a_kept_estimate_is_not_used_for_another_version(tmp_path):
     path = tiny_model(tmp_path)
     before, content = path.stat(), path.read_bytes()
-    assert demands.demand_of(path, 1, "f16", "q8")
+    assert summary_cache.summary_of(path, 1, "f16", "q8")
     path.write_bytes(content.replace(b"\5\0\0\0\0\0\0\0llama", b"\5\0\0\0\0\0\0\0llamb"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(MagError, match="llamb"):
-        demands.demand_of(path, 1, "f16", "q8")
+        summary_cache.summary_of(path, 1, "f16", "q8")
 
 
 def test_a_kept_estimate_with_a_damaged_digit_is_worked_out_again(tmp_path, monkeypatch):
     monkeypatch.setenv("MAG_HOME", str(tmp_path / "mag"))
-    right = demands.demand_of(path := tiny_model(tmp_path), 1, "f16", "q8")
-    [record] = (paths.cache_dir() / "demands").iterdir()
+    right = summary_cache.summary_of(path := tiny_model(tmp_path), 1, "f16", "q8")
+    [record] = (paths.cache_dir() / "summaries").iterdir()
     text = record.read_text()
     record.write_text(re.sub(r'(bytes": )([1-9])', r"\g<1>9\2", text, count=1))
     assert record.read_text() != text
-    assert demands.demand_of(path, 1, "f16", "q8") == right
+    assert summary_cache.summary_of(path, 1, "f16", "q8") == right

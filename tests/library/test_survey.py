@@ -16,11 +16,12 @@ from mag.bench import results
 from mag.errors import MagError
 from mag.formats import open_checkpoint
 from mag.hardware.nvml import Nvml
+from mag.kernels.planning.device import DeviceProfile
 from mag.kernels.runtime.executor import Executor
 from mag.library import catalog, stand_in
-from mag.library.demands import catalog_demands
-from mag.library.device import Device, Surroundings, find_device
-from mag.library.estimate import Demand
+from mag.library.device import Surroundings, find_device
+from mag.library.summary import ModelSummary
+from mag.library.summary_cache import catalog_summaries, summary_of
 from mag.library.survey import Plan, survey
 from mag.models import trace
 from tests.support.convert import write_gguf
@@ -30,7 +31,8 @@ from tests.support.machines import GIB, FakeNvml, card, pretend_torch
 from tests.support.models import edit_json, tiny_model
 from tests.support.processes import mag
 
-H100 = Device("gpu", "H100", 77 * GIB, 3.03e12, "measured")
+H100 = DeviceProfile("gpu", "H100", 77 * GIB, 3.03e12, "measured", "cuda:0")
+HOST = DeviceProfile("cpu", "CPU", 115 * GIB, 100e9, "measured", "cpu")
 
 
 @pytest.fixture(scope="module")
@@ -52,41 +54,45 @@ def home(tmp_path, mag_folder, monkeypatch):
 
 def expected(name, quant=None, agents=1):
     entry = catalog.entries()[name]
-    return catalog_demands(entry, agents, "k8v4", "q8")[entry.quants.index(quant)]
+    return catalog_summaries(entry, agents, "k8v4", "q8")[entry.quants.index(quant)]
 
 
 @pytest.mark.parametrize("family", ["qwen35moe", "gemma4", "gemma4moe", "nemotron_h_moe", "lfm2"])
-def test_a_stand_in_demands_what_the_model_itself_does(tmp_path, family):
+def test_a_stand_in_costs_what_the_model_itself_does(tmp_path, family):
     checkpoint = open_checkpoint(tiny_model(tmp_path, family, "hf"))
     entry = catalog.CatalogEntry("tiny", "org/tiny", checkpoint.config.values)
-    (made,) = stand_in.demands(entry, 3, "k8v4", "q8")
-    real = Demand.of(trace(checkpoint), 3, "k8v4")
-    close = {name: getattr(made, name) for name in ("weight_bytes", "step_bytes", "mlx_growth")}
-    assert made == replace(real, **close)
+    (made,) = stand_in.summaries(entry, 3, "k8v4", "q8")
+    real = ModelSummary.of(trace(checkpoint), 3, "k8v4")
+    assert made == replace(real, cost=made.cost, growth=made.growth)
+    assert made.growth == pytest.approx(real.growth, rel=0.02)
+    made, real = made.cost, real.cost
+    assert made == replace(real, rest=made.rest, layers=made.layers)
+    close = {name: getattr(made.total, name) for name in ("dense", "dense_read")}
+    assert made.total == real.total._replace(**close)
     for name, value in close.items():  # its routers are 16-bit, and it repeats constants
-        assert value == pytest.approx(getattr(real, name), rel=0.02)
+        assert value == pytest.approx(getattr(real.total, name), rel=0.02)
 
 
 @pytest.mark.parametrize("family", ["qwen35", "gemma4", "nemotron_h"])
 def test_an_agents_memory_is_what_the_executor_lays_out(tmp_path, family):
     """With windows, shared keys and recurrent state."""
     path = tiny_model(tmp_path, family)
-    demand = Demand.of(trace(open_checkpoint(path)), 1, "k8v4")
+    cost = ModelSummary.of(trace(open_checkpoint(path)), 1, "k8v4").cost
     with loaded(path) as model:
         executor = Executor(
             model.backend, model.graph, model.weights, kv="k8v4", context=64, slots=1
         )
         executor.close()
-    assert demand.page_bytes == executor.pages.item_bytes
-    assert demand.state_bytes == executor.states.item_bytes
+    assert cost.total.page == executor.pages.item_bytes
+    assert cost.total.state == executor.states.item_bytes
 
 
 def test_windows_shared_keys_and_per_layer_rows_bound_a_step():
-    demand, head = expected("gemma-4-e2b", "UD-Q4_K_XL"), 14 / 8  # bytes a column of K and V
-    assert demand.attending(32768)[0] == head * (7 * 512 * 32768 + 28 * 256 * 512)
-    assert demand.page_bytes == head * 3 * 512 * 64
-    assert demand.row_bytes < 100_000  # the logits are not made for each token of a prompt
-    assert 0.48 < demand.step_bytes / demand.weight_bytes < 0.51
+    cost, head = expected("gemma-4-e2b", "UD-Q4_K_XL").cost, 14 / 8  # bytes a column of K and V
+    assert cost.total.attention(32768).bytes == head * (7 * 512 * 32768 + 28 * 256 * 512)
+    assert cost.total.page == head * 3 * 512 * 64
+    assert cost.row_bytes < 100_000  # the logits are not made for each token of a prompt
+    assert 0.48 < cost.total.dense_read / cost.weight_bytes < 0.51
 
 
 def test_the_catalogs_sizes_agree_with_its_shapes():
@@ -96,9 +102,9 @@ def test_the_catalogs_sizes_agree_with_its_shapes():
         if entry.bytes:
             assert 2 * expected(entry.id).parameters == pytest.approx(entry.bytes, rel=0.001)
         for quant, size in entry.files.items():
-            demand, nominal = expected(entry.id, quant), int(re.search(r"\d", quant)[0])
-            bits = 8 * demand.weight_bytes / demand.parameters
-            assert 0.95 * size < demand.weight_bytes < size, (entry.id, quant)
+            summary, nominal = expected(entry.id, quant), int(re.search(r"\d", quant)[0])
+            bits = 8 * summary.cost.weight_bytes / summary.parameters
+            assert 0.95 * size < summary.cost.weight_bytes < size, (entry.id, quant)
             assert nominal + 0.49 < bits < (8.53 if quant == "Q8_0" else nominal + 3.6), entry.id
 
 
@@ -116,7 +122,9 @@ def test_the_catalogs_settings_say_as_much_as_a_whole_config(source):
             if key != "block_auto_adjust_ff_dim" or key in config:
                 assert entry.config[key] == config[key], (name, key)
         whole = replace(entry, config=config)
-        assert stand_in.demands(whole, 1, "k8v4", "q8") == catalog_demands(entry, 1, "k8v4", "q8")
+        assert stand_in.summaries(whole, 1, "k8v4", "q8") == catalog_summaries(
+            entry, 1, "k8v4", "q8"
+        )
         compared += 1
     assert compared == 17
 
@@ -124,26 +132,54 @@ def test_the_catalogs_settings_say_as_much_as_a_whole_config(source):
 @pytest.mark.parametrize("name", reference_model.MODELS)
 def test_the_reference_files_have_the_real_sizes(name):
     entry, tensors = catalog.entries()[name], reference_model.MODELS[name](False).tensors
-    demand, blocks = expected(name, entry.quants[0]), gguf.GGML_QUANT_SIZES
+    summary, blocks = expected(name, entry.quants[0]), gguf.GGML_QUANT_SIZES
     size = sum(math.prod(t.shape) // blocks[t.kind][0] * blocks[t.kind][1] for t in tensors)
-    assert sum(math.prod(t.shape) for t in tensors) == pytest.approx(demand.parameters, rel=1e-5)
-    assert size == pytest.approx(demand.weight_bytes, rel=0.015)
+    assert sum(math.prod(t.shape) for t in tensors) == pytest.approx(summary.parameters, rel=1e-5)
+    assert size == pytest.approx(summary.cost.weight_bytes, rel=0.015)
 
 
 def test_estimates_agree_with_the_figures_of_an_h100():
-    demand = expected("qwen3.6-35b-a3b", "UD-Q4_K_XL")
+    cost = expected("qwen3.6-35b-a3b", "UD-Q4_K_XL").cost
     for context, measured in ((4096, 551), (65536, 490), (196608, 401)):
-        assert demand.decode_rate(H100, context) == pytest.approx(measured, rel=0.05)
-    assert demand.memory_bytes(H100, 0) / 2**20 == pytest.approx(21594 + 716 + 612, rel=0.02)
+        assert cost.decode_rate(H100, context) == pytest.approx(measured, rel=0.05)
+    assert cost.memory_bytes(H100, 0) / 2**20 == pytest.approx(21594 + 716 + 612, rel=0.02)
+
+
+def test_offloaded_experts_agree_with_the_figure_of_an_h100():
+    cost = expected("qwen3.6-35b-a3b", "UD-Q4_K_XL").cost
+    capped = replace(H100, memory_bytes=8 * GIB, link=40e9)
+    layout = Surroundings((), HOST).lay_out(cost, capped, 4096)
+    assert layout.lines() == ["layers 1-40 on cuda:0, experts from RAM"]
+    assert 1 / layout.decode_seconds == pytest.approx(75.2, rel=0.05)
+
+
+@pytest.mark.parametrize("device", [H100, HOST], ids=["gpu", "cpu"])
+@pytest.mark.parametrize("agents", [1, 3])
+def test_the_solver_and_the_listing_agree_on_every_whole_model(device, agents):
+    """On its speed, and to the byte on whether it fits."""
+    around, context = Surroundings((), HOST), 5000
+    for entry in catalog.entries().values():
+        cost = expected(entry.id, entry.quants[0], agents).cost
+        needed = cost.memory_bytes(device, context)
+        enough, short = (replace(device, memory_bytes=needed + more) for more in (1, -1))
+        layout = around.lay_out(cost, enough, context)
+        assert layout.whole and cost.longest_context(enough, context) == context
+        assert 1 / layout.decode_seconds == pytest.approx(cost.decode_rate(device, context))
+        split = around.lay_out(cost, short, context)
+        assert not (split and split.whole) and cost.longest_context(short, context) < context
+
+
+def test_a_summary_comes_back_from_its_file_as_it_was_made(tmp_path):
+    path = tiny_model(tmp_path, "gemma4moe")
+    made, kept = (summary_of(path, 2, "k8v4", "q8") for _ in range(2))
+    assert kept == made and kept.cost.decode_rate(H100, 99) == made.cost.decode_rate(H100, 99)
 
 
 def test_the_longest_context_is_where_memory_ends():
-    demand = expected("qwen3.6-27b", "UD-Q4_K_XL", agents=4)
+    cost = expected("qwen3.6-27b", "UD-Q4_K_XL", agents=4).cost
     device = replace(H100, memory_bytes=23 * GIB)
-    longest = demand.longest_context(device)
-    assert (
-        demand.memory_bytes(device, longest) <= 23 * GIB < demand.memory_bytes(device, longest + 1)
-    )
+    longest = cost.longest_context(device, 262144)
+    assert cost.memory_bytes(device, longest) <= 23 * GIB < cost.memory_bytes(device, longest + 1)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +206,9 @@ def test_a_model_that_fits_by_a_layout_is_runnable(cards, ram, draws_on):
         replace(H100, memory_bytes=gib * GIB, id=f"cuda:{i}", link=40e9)
         for i, gib in enumerate(cards)
     )
-    around = Surroundings(tuple(others), Device("cpu", "CPU", ram * GIB, 40e9, "measured"))
+    around = Surroundings(
+        tuple(others), DeviceProfile("cpu", "CPU", ram * GIB, 40e9, "measured", "cpu")
+    )
     listings = {one.name: one for one in survey(first, Plan(32768), {}, around).listings}
     moe, small = listings["qwen3.6-35b-a3b:UD-Q4_K_XL"], listings["smollm2-135m"]
     assert (moe.fits, moe.runnable, moe.draws_on) == (False, True, draws_on)
@@ -295,9 +333,10 @@ def test_only_a_matching_benchmark_counts_as_measured(home):
 def test_weights_count_as_mlx_holds_them_and_are_not_laid_out(tmp_path):
     mac, host = find_device("mlx", 26 * GIB), find_device("cpu", 26 * GIB)
     mac, host = (replace(device, memory_bytes=26 * GIB) for device in (mac, host))
-    eight = Demand.of(trace(open_checkpoint(tiny_model(tmp_path))), 1, "k8v4")
-    assert eight.on(host) == eight
-    assert eight.on(mac).weight_bytes / eight.weight_bytes == pytest.approx(9 / 8.5, abs=0.01)
+    eight = ModelSummary.of(trace(open_checkpoint(tiny_model(tmp_path))), 1, "k8v4")
+    assert eight.cost_on(host) == eight.cost
+    growth = eight.cost_on(mac).weight_bytes / eight.cost.weight_bytes
+    assert growth == pytest.approx(9 / 8.5, abs=0.01)
 
     def listed(device):
         found = survey(device, Plan(32768, 1, "k8v4", "q8"), {}).listings

@@ -5,7 +5,7 @@ from safetensors.numpy import load_file, save_file
 
 from mag.formats import open_checkpoint
 from mag.kernels.ir.reference import ReferenceSession
-from mag.library.estimate import Demand
+from mag.library.summary import ModelSummary
 from mag.models import trace
 from tests.support.logits import DEVICES, Loaded, loaded, mean_kl, prose_tokens
 from tests.support.models import tiny_model
@@ -44,7 +44,7 @@ def test_the_default_kv_type_keeps_such_keys_in_16_bits(outliers, measured, capl
 
 def test_estimates_count_16_bits(outliers):
     model = trace(open_checkpoint(outliers[0]))
-    assert Demand.of(model, 1, "k8v4") == Demand.of(model, 1, "f16")
+    assert ModelSummary.of(model, 1, "k8v4") == ModelSummary.of(model, 1, "f16")
 
 
 @pytest.fixture(scope="module")

@@ -48,14 +48,15 @@ def estimated_reach(model: ModelSpec, options: EngineOptions) -> int:
 @functools.lru_cache(maxsize=4)  # describing the devices takes a tenth of a second
 def _estimate(model: ModelSpec, options: EngineOptions) -> int | None:
     """`None` for a model that fits nowhere, whose load will fail with the figures."""
-    from mag.library import device, layouts  # slow to import
-    from mag.library.estimate import Demand
+    from mag.library import device  # slow to import
+    from mag.library.summary import ModelSummary
     from mag.models import trace
 
     home = device.find_device(options.device, options.memory)
-    demand = Demand.of(trace(model.checkpoint), 1, options.kv).on(home)
-    if longest := demand.longest_context(home):
+    summary = ModelSummary.of(trace(model.checkpoint), 1, options.kv)
+    cost = summary.cost_on(home)
+    if longest := cost.longest_context(home, summary.context):
         return longest
     around = device.find_surroundings(options.device, options.memory, options.ram)
     plans = (PLANNED_TOKENS >> n for n in range(5))
-    return next((plan for plan in plans if layouts.lay_out(demand, home, around, plan)), None)
+    return next((plan for plan in plans if around.lay_out(cost, home, plan)), None)

@@ -5,21 +5,23 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mag.engine.options import EngineOptions
 from mag.engine.placement import probe
 from mag.engine.spec import ModelSpec
 from mag.errors import MagError
-from mag.hardware import available_memory, bandwidth, describe, memory_limit, usable_gpus
+from mag.hardware import available_memory, bandwidth, describe, memory_limit
 from mag.kernels.backends import select
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.weights import Weight
 from mag.kernels.planning import placement
-from mag.kernels.planning.layer_cost import LayerCost, cut
-from mag.kernels.planning.placement import DeviceLayout, DeviceProfile
+from mag.kernels.planning.cost import ModelCost
+from mag.kernels.planning.device import DeviceKind, DeviceProfile
+from mag.kernels.planning.layer_cost import cut
+from mag.kernels.planning.placement import DeviceLayout
 from mag.kernels.runtime.backend import Activations, Backend
 from mag.kernels.runtime.executor import Guest, Split
 from mag.kernels.runtime.pipeline import Where
@@ -36,6 +38,7 @@ class ModelPlacement:
     """Where a model's parts go. `layout` is `None` for one that is whole on its device."""
 
     home_bytes: int  # of weights
+    scratch_bytes: int  # that it is expected to need there besides
     layout: DeviceLayout | None = None
     split: Split = field(default_factory=Split)
     ram_bytes: int = 0  # that it may take beside a GPU
@@ -50,36 +53,32 @@ class Placer:
         self._names = options.device.split(",")
         self._asked = len(self._names) > 1  # for each of these devices to get a part
         if options.device == "auto":
-            machine = describe()
-            self._names = [f"cuda:{gpu.index}" for gpu in usable_gpus(machine.gpus)] or ["auto"]
-            for card in machine.passed_over:
+            usable = select.usable_devices()
+            self._names = usable if len(usable) > 1 else [select.default_device()]
+            for card in describe().passed_over:
                 log.warning("%s", card)
-        self._names.sort(key=lambda name: name == "cpu")
-        self._with_cpu = self._asked and self._names[-1] == "cpu"
+        self._names.sort(key=lambda name: name == select.HOST)
+        self._with_cpu = self._asked and self._names[-1] == select.HOST
         self._names = self._names[: len(self._names) - self._with_cpu]
         self._backends: dict[int, Backend[Any]] = {}  # by place in `_names`; the CPU's is at -1
         self.home = self._backend(0)
 
     def place(self, model: ModelSpec, graph: Graph, room: float) -> ModelPlacement:
         """`room`: the bytes that it may have at home. What fits nowhere is left whole."""
-        whole = ModelPlacement(graph.weight_bytes)
-        outside, inside = cut(graph)
-        pieces = [LayerCost.of(steps, self._options.kv) for steps in (outside, *inside)]
-        on_host = self.home.device.type == "cpu"
-        scratch = placement.scratch_bytes(whole.home_bytes, on_gpu=not on_host)
-        room -= scratch
+        cost, home = ModelCost.of(graph, self._options.kv), _profile(self._names[0], room)
+        whole = ModelPlacement(graph.weight_bytes, cost.scratch_bytes(home))
         context = min(model.max_context, placement.PLANNED_TOKENS)
-        alone = on_host and not self._asked
-        can_offload = self.home.name == "cpu" and any(piece.experts for piece in pieces)
-        fits = sum(piece.size(context) for piece in pieces) <= room
+        alone = home.kind == "cpu" and not self._asked
+        can_offload = select.spec_of(home.id).splits and cost.total.experts
+        fits = cost.memory_bytes(home, context) <= room
         if (fits and not self._asked) or (alone and not can_offload):
             return whole
 
-        host, gpus = self._host(model, room if alone else None, scratch), list[DeviceProfile]()
-        layout = self._solved(pieces, [], host, context) if alone else None
+        host, gpus = self._host(model, room if alone else None), list[DeviceProfile]()
+        layout = self._solved(cost, [], host, context) if alone else None
         for number in range(0 if alone else len(self._names)):
-            gpus.append(self._measured(number, None if number else room, scratch))
-            layout = self._solved(pieces, gpus, host, context)
+            gpus.append(self._measured(number, None if number else room))
+            layout = self._solved(cost, gpus, host, context)
             if layout and layout.resident and not self._asked:
                 break
         if layout is None and self._asked:
@@ -94,7 +93,7 @@ class Placer:
             log.info("%s: %s", model.id, lines)
         else:
             log.warning("%s does not fit in the free memory, and is slower: %s", model.id, lines)
-        return self._realised(model, graph, layout)
+        return self._realised(model, graph, cost, layout)
 
     def idle(self) -> None:
         for backend in self._backends.values():
@@ -106,32 +105,27 @@ class Placer:
 
     def _backend(self, number: int) -> Backend[Any]:
         if number not in self._backends:
-            name = self._names[number] if number >= 0 else "cpu"
+            name = self._names[number] if number >= 0 else select.HOST
             self._backends[number] = select.open_backend(name, self._activations)
         return self._backends[number]
 
     def _solved(
-        self,
-        pieces: Sequence[LayerCost],
-        gpus: Sequence[DeviceProfile],
-        host: DeviceProfile,
-        context: int,
+        self, cost: ModelCost, gpus: Sequence[DeviceProfile], host: DeviceProfile, context: int
     ) -> DeviceLayout | None:
-        rest, *layers = pieces
         wanted = {"all_gpus": self._asked, "with_cpu": self._with_cpu}
         plans = (context, min(context, _SHORTEST_PLAN))
-        found = (placement.solve(rest, layers, gpus, host, n, **wanted) for n in plans)
+        found = (placement.solve(cost, gpus, host, n, **wanted) for n in plans)
         return next(filter(None, found), None)
 
-    def _host(self, model: ModelSpec, room: float | None, scratch: float) -> DeviceProfile:
+    def _host(self, model: ModelSpec, room: float | None) -> DeviceProfile:
         """With no `room` given, it has the RAM that is free, within `--ram`."""
         if room is None:
             free, cap = available_memory() - 0.1 * memory_limit(), self._options.ram
-            room = (free if cap is None else min(free, cap)) - scratch / 4
+            room = free if cap is None else min(free, cap)
         probed = int(min(room / 2, _PROBED_BYTES))
-        return placement.cpu(room, bandwidth.of_ram(probed), bandwidth.of_disk(model.path))
+        return _profile(select.HOST, room, bandwidth.of_ram(probed), bandwidth.of_disk(model.path))
 
-    def _measured(self, number: int, room: float | None, scratch: float) -> DeviceProfile:
+    def _measured(self, number: int, room: float | None) -> DeviceProfile:
         """With no `room` given, it has what is free. One that cannot be opened has none."""
         try:
             backend = self._backend(number)
@@ -139,17 +133,19 @@ class Placer:
             if self._asked:
                 raise
             log.warning("%s is left out: %s", self._names[number], str(error).partition("\n")[0])
-            return placement.gpu(self._names[number], 0, None, None)
+            return _profile(self._names[number], 0)
         speeds = probe.on_gpu(backend)
         backend.idle()
         if room is None:
             cap = (self._options.memory or float("inf")) - backend.overhead_bytes()
-            room = min(0.97 * backend.free_bytes(), cap) - scratch
+            room = min(0.97 * backend.free_bytes(), cap)
         index = backend.device.index
         unified = any(gpu.unified_memory for gpu in describe().gpus if gpu.index == index)
-        return placement.gpu(str(backend.device), room, *speeds, unified=unified)
+        return replace(_profile(str(backend.device), room, *speeds), unified=unified)
 
-    def _realised(self, model: ModelSpec, graph: Graph, layout: DeviceLayout) -> ModelPlacement:
+    def _realised(
+        self, model: ModelSpec, graph: Graph, cost: ModelCost, layout: DeviceLayout
+    ) -> ModelPlacement:
         """The devices that got nothing get no stage."""
         cpu = len(layout.devices) - 1
         used = sorted({0, *(number for place in layout.places for number in place[:2])})
@@ -176,11 +172,20 @@ class Placer:
         stages = [used.index(place.device) for place in layout.places]
         return ModelPlacement(
             own + (expert_caches[0].least_bytes if 0 in expert_caches else 0),
+            cost.scratch_bytes(layout.devices[0]),
             layout,
             Split(guests, where, expert_caches),
-            int(layout.devices[cpu].room - for_prefixes) if cpu else 0,
+            int(cost.room(layout.devices[cpu]) - for_prefixes) if cpu else 0,
             f"{stages} {[backend.fingerprint for backend in backends]}" if any(stages) else "",
         )
+
+
+def _profile(
+    name: str, room: float, speed: float | None = None, link: float | None = None
+) -> DeviceProfile:
+    """Of a device that is open."""
+    kind: DeviceKind = "cpu" if select.on_host(name) else "gpu"
+    return DeviceProfile(kind, name, int(room), speed, "measured", name, link, opened=True)
 
 
 def _owners(
@@ -188,6 +193,7 @@ def _owners(
 ) -> tuple[dict[ops.Op, int], dict[int, list[ops.Experts]]]:
     """Each op's stage, and each stage's offloaded experts. `used` has the stages' devices."""
     outside, inside = cut(graph)
+    outside += [op for draft in graph.drafts for op in draft.ops]
     owners, offloaded = dict.fromkeys(outside, 0), defaultdict(list)
     for place, steps in zip(layout.places, inside, strict=True):
         for op in steps:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mag.engine.errors import one_line
 from mag.engine.status.snapshot import Bandwidths
 from mag.hardware import bandwidth
+from mag.kernels.backends import select
 
 if TYPE_CHECKING:
     from mag.kernels.runtime.backend import Backend
@@ -27,7 +28,7 @@ def on_gpu(backend: Backend[Any]) -> tuple[float | None, float | None]:
     """Reading its own memory, and copying to it from the host's. On the engine's thread."""
     import torch
 
-    if backend.device.type == "cpu":
+    if select.on_host(backend.device.type):
         return None, None
     try:
         source = torch.zeros(_COPY_BYTES, dtype=torch.uint8, pin_memory=True)

@@ -6,48 +6,14 @@ The first device is home: it has the embedding, the head and the sampler. Nothin
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import groupby
 
-from mag.hardware import usable_threads
-from mag.kernels.planning.layer_cost import LayerCost
+from mag.kernels.planning.cost import HOME, ModelCost, Place
+from mag.kernels.planning.device import DeviceProfile
 
 PLANNED_TOKENS = 16384  # of context that a layout leaves room for, at the least
-_READ_PER_WRITTEN = 16  # new prompt tokens for each token of a reply, in an agent's work
-_CROSSING_SECONDS = 60e-6  # a few copies that each wait for the device, and a replay
-# From prefill and decode on an H100; and between the prefills of EPYCs with AVX2 and with AVX-512.
-_GPU_FLOPS_A_BYTE, _GPU_LAUNCH_SECONDS, _CPU_THREAD_FLOPS = 100, 3.2e-6, 150e9
-
-
-@dataclass(frozen=True)
-class DeviceProfile:
-    name: str  # cuda:N or cpu
-    room: float  # bytes for weights, sessions and a cache of experts
-    bandwidth: float  # bytes a second, reading its memory
-    link: float  # the same from the level below: RAM for a GPU, and the disk for the CPU
-    flops: float  # a second, in a prefill
-    chunk: int  # tokens in a prefill step
-    launch_seconds: float = 0.0
-    unified: bool = False  # a GPU whose room is the CPU's too
-
-
-def gpu(
-    name: str, room: float, bandwidth: float | None, link: float | None, *, unified: bool = False
-) -> DeviceProfile:
-    """A speed that is not known counts as that of a modest card."""
-    bandwidth = bandwidth or 400e9
-    flops = _GPU_FLOPS_A_BYTE * bandwidth
-    return DeviceProfile(
-        name, room, bandwidth, link or 12e9, flops, 4096, _GPU_LAUNCH_SECONDS, unified
-    )
-
-
-def cpu(
-    room: float, bandwidth: float, disk: float | None, threads: int | None = None
-) -> DeviceProfile:
-    flops = _CPU_THREAD_FLOPS * (threads or usable_threads())
-    return DeviceProfile("cpu", room, bandwidth, disk or 1e9, flops, 256)
+_PREFILLED_PER_DECODED = 16  # new prompt tokens for each token of a reply, in an agent's work
 
 
 def scratch_bytes(weights: float, *, on_gpu: bool) -> float:
@@ -55,16 +21,11 @@ def scratch_bytes(weights: float, *, on_gpu: bool) -> float:
     return min(weights, 768 << 20) if on_gpu else min(weights / 8, 128 << 20)
 
 
-class Place(NamedTuple):
-    """Of a layer. Devices go by their numbers."""
-
-    device: int
-    experts: int
-    offloaded: bool = False  # the experts are a level below their device, behind its cache
-
-
 @dataclass(frozen=True)
 class DeviceLayout:
+    """The place of each layer, with the memory that is left and the speed to expect."""
+
+    cost: ModelCost
     devices: Sequence[DeviceProfile]
     places: Sequence[Place]
     spare: Sequence[float]  # bytes on each device, beyond its weights and the planned session
@@ -75,11 +36,11 @@ class DeviceLayout:
 
     @property
     def seconds(self) -> float:
-        return self.decode_seconds + _READ_PER_WRITTEN * self.prefill_seconds
+        return self.decode_seconds + _PREFILLED_PER_DECODED * self.prefill_seconds
 
     @property
     def whole(self) -> bool:
-        return all(place == Place(0, 0) for place in self.places)
+        return all(place == HOME for place in self.places)
 
     @property
     def resident(self) -> bool:
@@ -89,22 +50,31 @@ class DeviceLayout:
     def lines(self) -> list[str]:
         """For people: a line for each run of layers that are placed alike."""
         lines, first = [], 1
-        for place, run in groupby(self.places):
-            last, home = first + len(list(run)) - 1, self.devices[place.experts].name
+        for place, run in groupby(self._shown()):
+            last, home = first + len(list(run)) - 1, self.devices[place.experts]
             words = f"layers {first}-{last}" if last > first else f"layer {first}"
-            words += f" on {self.devices[place.device].name}"
+            words += f" on {self.devices[place.device].id}"
             if place.offloaded:
-                words += f", experts {'from disk' if home == 'cpu' else 'from RAM'}"
+                words += f", experts {'from disk' if home.kind == 'cpu' else 'from RAM'}"
             if place.experts != place.device:
-                words += f" on {home}" if place.offloaded else f", experts on {home}"
+                words += f" on {home.id}" if place.offloaded else f", experts on {home.id}"
             lines.append(words)
             first = last + 1
         return lines
 
+    def _shown(self) -> Iterator[Place]:
+        """A layer without experts goes with its neighbours on the same device."""
+        pairs = zip(self.places, self.cost.layers, strict=True)
+        for _, run in groupby(pairs, key=lambda pair: pair[0].device):
+            own = list(run)
+            latest = next((place for place, layer in own if layer.experts), own[0][0])
+            for place, layer in own:
+                latest = place if layer.experts else latest
+                yield latest
+
 
 def solve(
-    rest: LayerCost,
-    layers: Sequence[LayerCost],
+    cost: ModelCost,
     gpus: Sequence[DeviceProfile],
     host: DeviceProfile,
     context: int,
@@ -115,7 +85,7 @@ def solve(
     """`None` if nothing fits. `all_gpus` and `with_cpu` say which devices must get a part."""
     found = []
     for count in [len(gpus)] if all_gpus or not gpus else range(1, len(gpus) + 1):
-        problem = _Problem(rest, layers, [*gpus[:count], host], context)
+        problem = _Problem(cost, [*gpus[:count], host], context)
         wanted = {*range(count if all_gpus else 0), *([count] if with_cpu else [])}
         for places in problem.candidates(with_cpu):
             used = {number for place in places for number in place[:2]}
@@ -129,17 +99,12 @@ def solve(
 class _Problem:
     """The last device is the CPU."""
 
-    def __init__(
-        self,
-        rest: LayerCost,
-        layers: Sequence[LayerCost],
-        devices: Sequence[DeviceProfile],
-        context: int,
-    ) -> None:
-        self._rest, self._layers, self._devices = rest, layers, devices
+    def __init__(self, cost: ModelCost, devices: Sequence[DeviceProfile], context: int) -> None:
+        self._cost, self._layers, self._devices = cost, cost.layers, devices
         self._context, self._cpu = context, len(devices) - 1
-        self._rooms = [device.room for device in devices]
-        self._rooms[0] -= rest.size(context)
+        self._rooms: list[float] = [cost.room(device) for device in devices]
+        self._home_room = self._rooms[0]
+        self._rooms[0] -= cost.rest.size(context)
 
     def candidates(self, with_cpu: bool) -> Iterator[list[Place]]:
         """Each with the CPU's experts in RAM, and with them on disk."""
@@ -158,14 +123,14 @@ class _Problem:
         spare, offloaded = list(self._rooms), [list[float]() for _ in devices]
         sessions = [0.0] * len(devices)
         for place, layer in zip(places, self._layers, strict=True):
-            sessions[place.device] += layer.session(self._context)
+            sessions[place.device] += layer.session_bytes(self._context)
             spare[place.device] -= layer.size(self._context) - layer.experts
             if place.offloaded:
                 offloaded[place.experts].append(layer.experts)
             if not place.offloaded or place.experts != cpu:
                 spare[cpu if place.offloaded else place.experts] -= layer.experts
         if devices[0].unified:
-            spare[cpu] -= devices[0].room - spare[0]
+            spare[cpu] -= self._home_room - spare[0]
         # A prefill goes through one layer's experts at a time, and a GPU fetches the next ones too.
         staged = [max(own, default=0) * (1 if n == cpu else 2) for n, own in enumerate(offloaded)]
         if any(left < least for left, least in zip(spare, staged, strict=True)):
@@ -175,9 +140,8 @@ class _Problem:
             min(left / sum(own), 1) if own else 0
             for left, own in zip(spare, offloaded, strict=True)
         ]
-        return DeviceLayout(
-            devices, places, spare, sessions, caches, *self._seconds(places, caches)
-        )
+        times = self._cost.step_times(devices, self._context, places, caches)
+        return DeviceLayout(self._cost, devices, places, spare, sessions, caches, *times)
 
     def _arrangements(self, with_cpu: bool) -> Iterator[list[Place]]:
         layers, cpu = self._layers, self._cpu
@@ -200,22 +164,6 @@ class _Problem:
         yield [Place(0, 0 if i < kept or not n else cpu) for i, n in enumerate(experts)] + others
         if not self._devices[0].unified:
             yield [Place(0, 0, bool(size)) for size in experts] + others
-
-    def _seconds(self, places: Sequence[Place], caches: Sequence[float]) -> tuple[float, float]:
-        """Routing is taken to be even. A real model's is not, and then the caches do better."""
-        stops = [0, *(n for p in places for n in (p.device, p.experts, p.device)), 0]
-        decode = _CROSSING_SECONDS * sum(a != b for a, b in pairwise(stops))
-        prefill = 0.0
-        rest = replace(self._rest, dense_flops=0)  # the head sees one token of a prompt
-        for place, piece in zip([Place(0, 0), *places], [rest, *self._layers], strict=True):
-            device, other = self._devices[place.device], self._devices[place.experts]
-            missed = 1 - caches[place.experts] if place.offloaded else 0
-            decode += (piece.dense_read + self._context * piece.token) / device.bandwidth
-            decode += piece.launches * device.launch_seconds
-            decode += piece.experts_read * (1 / other.bandwidth + missed / other.link)
-            prefill += piece.dense_flops / device.flops + piece.experts_flops / other.flops
-            prefill += piece.experts * missed / other.link / self._devices[0].chunk
-        return decode, prefill
 
 
 def _filled(sizes: Sequence[float], rooms: Sequence[float]) -> list[int]:

@@ -10,6 +10,7 @@ from textual.widget import Widget
 
 from mag.engine.commands import Measure
 from mag.engine.status.snapshot import Bandwidths, Snapshot
+from mag.kernels.backends import select
 from mag.tui import text, topology, wording
 from mag.tui.frame import Frame
 from mag.tui.screens.view import WIDE, View
@@ -76,7 +77,7 @@ class Placement(Pane):
             return [Content.styled("No model is loaded.", MUTED)]
         places: dict[str, dict[str, int]] = {"RAM": {}, "disk": {"saved prefixes": memory.disk}}
         device = (
-            "RAM" if snapshot.device in ("cpu", "mlx") else snapshot.device.replace("cuda:", "GPU")
+            "RAM" if select.on_host(snapshot.device) else snapshot.device.replace("cuda:", "GPU")
         )
         places = {device: {}} | places
         layouts = [model.layout for model in snapshot.models if model.layout]

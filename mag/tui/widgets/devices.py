@@ -3,6 +3,7 @@
 from textual.content import Content
 
 from mag.hardware import Reading
+from mag.kernels.backends import select
 from mag.tui import text, topology, wording
 from mag.tui.frame import Frame
 from mag.tui.widgets import banner
@@ -33,7 +34,7 @@ class Devices(Pane):
         return indices if self.has_class("all") else used or indices[:2]
 
     def _shows_cpu(self) -> bool:
-        on_cpu = not self._gpus() or self.frame.snapshot.device == "cpu"
+        on_cpu = not self._gpus() or select.on_host(self.frame.snapshot.device)
         return on_cpu or self.has_class("all") or self.app.size.height >= _ROOMY
 
     def _warnings(self) -> list[Content]:
