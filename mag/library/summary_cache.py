@@ -81,8 +81,10 @@ def _decoded(stored: dict[str, Any]) -> ModelSummary:
 
     rest, kinds, layers, *sizes = stored["cost"]
     kinds = [part(kind) for kind in kinds]
-    cost = ModelCost(part(rest), tuple(kinds[number] for number in layers), *sizes)
-    return ModelSummary(**stored | {"cost": cost})
+    fields = dict(
+        stored, cost=ModelCost(part(rest), tuple(kinds[number] for number in layers), *sizes)
+    )
+    return ModelSummary(**fields)
 
 
 def _checksum(listed: object) -> int:

@@ -169,6 +169,15 @@ def test_the_solver_and_the_listing_agree_on_every_whole_model(device, agents):
         assert not (split and split.whole) and cost.longest_context(short, context) < context
 
 
+def test_like_cards_that_hold_a_model_together_keep_like_room_for_context():
+    for name in ("gemma-4-26b-a4b", "qwen3.6-35b-a3b"):
+        for quant in catalog.entries()[name].quants:
+            cost = expected(name, quant).cost
+            each = replace(H100, memory_bytes=cost.weight_bytes)
+            layout = Surroundings((each,), HOST).lay_out(cost, each, 16384)
+            assert abs(layout.spare[0] - layout.spare[1]) < cost.weight_bytes / 10
+
+
 def test_a_summary_comes_back_from_its_file_as_it_was_made(tmp_path):
     path = tiny_model(tmp_path, "gemma4moe")
     made, kept = (summary_of(path, 2, "k8v4", "q8") for _ in range(2))

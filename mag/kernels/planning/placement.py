@@ -5,6 +5,7 @@ The first device is home: it has the embedding, the head and the sampler. Nothin
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -93,7 +94,9 @@ def solve(
                 found.append(layout)
         if whole := next((layout for layout in found if layout.whole), None):
             return whole
-    return min(found, key=lambda layout: layout.seconds, default=None)
+    # Of those that are as quick but for rounding, the first: it has the most even room.
+    least = min((layout.seconds for layout in found), default=0)
+    return next((layout for layout in found if math.isclose(layout.seconds, least)), None)
 
 
 class _Problem:
