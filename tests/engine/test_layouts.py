@@ -85,7 +85,7 @@ def test_a_split_models_prefixes_pass_through_the_tiers(serve, devices, tier):
 
 def test_a_full_second_device_refuses_a_prompt_and_serves_the_next(serve, monkeypatch, caplog):
     monkeypatch.setattr(placement, "PLANNED_TOKENS", 64)
-    engine = serve("llama", "cpu,cpu", ram=500_000, kv="f16")
+    engine = serve("llama", "cpu,cpu", ram=900_000, kv="f16")  # 400,000 of it are for scratch
     assert "prompt is too long" in ask(engine, words(4000)).finished.error
     assert "further devices are full" in caplog.text
     assert ask(engine, words(50)).finished.reason == "length"
