@@ -81,7 +81,7 @@ def _decoded(stored: dict[str, Any]) -> ModelSummary:
 
     rest, kinds, layers, *sizes = stored["cost"]
     kinds = [part(kind) for kind in kinds]
-    fields = dict(
+    fields: dict[str, Any] = dict(
         stored, cost=ModelCost(part(rest), tuple(kinds[number] for number in layers), *sizes)
     )
     return ModelSummary(**fields)
