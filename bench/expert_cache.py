@@ -21,7 +21,8 @@ from mag.engine import Engine, EngineOptions
 from mag.engine.cache.units import pages_for
 from mag.engine.lifecycle.loader import ModelLoader
 from mag.kernels.ir.control import Sampling
-from mag.kernels.runtime.executor import Executor, Row
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Row
 from mag.settings import parse_size
 
 WARMING = 32  # tokens decoded before the counting starts
@@ -56,9 +57,7 @@ def main() -> None:
     with closing(ModelLoader(options, lambda: None)) as device:
         loaded = device.load(model, [], lambda *_: False)
         executor, layout = loaded.executor, loaded.placement.layout
-        expert_cache = next(
-            (stage.expert_cache for stage in executor.stages if stage.expert_cache), None
-        )
+        expert_cache = next(iter(executor.split.expert_caches.values()), None)
         if not (layout and expert_cache):
             raise SystemExit("its experts need no cache: set a lower --memory")
         print(*layout.lines(), f"{1 / layout.decode_seconds:.1f} tok/s expected", sep="; ")
@@ -70,7 +69,7 @@ def main() -> None:
             expert_cache.keep(slots)
             executor.tables.open(0, 0, Sampling())
             executor.tables.map_pages(0, 0, pages)
-            prefill = feed(executor, tokens[: args.depth], executor.token_buckets[-1])
+            prefill = feed(executor, tokens[: args.depth], executor.shapes.token_buckets[-1])
             feed(executor, tokens[args.depth : -args.tokens], 1)
             before = expert_cache.counts()
             decode = feed(executor, tokens[-args.tokens :], 1)

@@ -8,24 +8,25 @@ import time
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from mag.errors import MagError
 from mag.formats import open_checkpoint
 from mag.kernels.backends.select import open_backend
-from mag.kernels.checks.harness import Harness
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import PAGE_TOKENS, Sampling
 from mag.kernels.ir.graph import Shape
-from mag.kernels.runtime.backend import Backend, Program
-from mag.kernels.runtime.executor import Executor, Row, load_weights, task_key
+from mag.kernels.runtime.backend import Backend
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.harness import Harness
+from mag.kernels.runtime.loading import load_weights
+from mag.kernels.runtime.step import Program, Row, task_key
 from mag.kernels.tuner.search import Tuner
 from mag.models import trace
 
 
-def best_of(backend: Backend[Any], program: Program) -> float:
+def best_of(backend: Backend, program: Program) -> float:
     return min(backend.seconds(program) for _ in range(3))
 
 
@@ -52,23 +53,24 @@ def whole_step(executor: Executor, shape: Shape, depth: int, count: int) -> floa
 def by_op(executor: Executor, shape: Shape, depth: int, every_candidate: bool) -> None:
     backend, kv = executor.backend, executor.kv
     groups: dict[str, list[ops.Op]] = defaultdict(list)
-    for op in executor.ops_for(shape):
+    for op in executor.ops.of(shape):
         groups[task_key(op, shape, kv)].append(op)
     for key, twins in groups.items():
         candidates = backend.candidates(twins[0], shape, kv)
-        configs = candidates if every_candidate else [executor.configs.get(key, candidates[0])]
+        configs = (
+            candidates if every_candidate else [executor.runtime.configs.get(key, candidates[0])]
+        )
         timed = twins if shape.tokens <= 16 else twins[:2]
         harness = Harness(
-            backend, timed, executor.weights, shape, kv=kv, context=depth + shape.tokens
+            backend, timed, executor.runtime.weights, shape, kv=kv, context=depth + shape.tokens
         )
         with closing(harness):
             for config in configs:
-                backend.compile(harness.launches(config))
-            harness.fill(depth)
+                harness.compile(config)
             cost = twins[0].cost(shape, depth, kv)
             for config in configs:
                 try:
-                    each = best_of(backend, harness.timed(config)) / len(timed)
+                    each = best_of(backend, harness.timed(config, depth)) / len(timed)
                 except MagError as error:
                     print(f"  {twins[0].label:28} {config}: {error}")
                     continue
@@ -86,7 +88,7 @@ def chunking_divergence(executor: Executor, length: int = 1100) -> list[float]:
     pages = range(-(-length // PAGE_TOKENS))
     executor.pages.hold(pages)
     executor.states.hold([0])
-    for chunk in (1, *executor.token_buckets):
+    for chunk in (1, *executor.shapes.token_buckets):
         executor.tables.open(0, 0, Sampling())
         executor.tables.map_pages(0, 0, pages)
         for at in range(0, length, chunk):
@@ -120,14 +122,14 @@ def main() -> None:
     args = parser.parse_args()
     executor = load(args.model)
     Tuner(executor)  # applies saved results
-    for shape in executor.shapes:
+    for shape in executor.shapes.plain:
         executor.compile(shape)
     print(f"KL against single steps, by chunk size: {chunking_divergence(executor)}")
     for shape, depth in args.step or [parse_step("1x1@4096")]:
         seconds = whole_step(executor, shape, depth, shape.tokens)
         print(f"{shape} at {depth}: {seconds * 1e3:.3f} ms, {shape.rows / seconds:.0f} tok/s")
         by_op(executor, shape, depth, args.candidates)
-        verifying = args.drafts and executor.verifying(shape.sessions, args.drafts + 1)
+        verifying = args.drafts and executor.shapes.verifying(shape.sessions, args.drafts + 1)
         if verifying and shape.tokens == 1:
             ratio = whole_step(executor, verifying, depth, args.drafts + 1) / seconds
             print(f"verifying {args.drafts} drafts takes {ratio:.2f} plain steps; with full rows:")

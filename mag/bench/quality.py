@@ -24,7 +24,8 @@ from mag.engine.lifecycle.loader import ModelLoader
 from mag.engine.status.snapshot import ModelState
 from mag.errors import MagError
 from mag.kernels.ir.control import Sampling
-from mag.kernels.runtime import executor as steps
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Row as StepRow
 
 _UNQUANTISED = ("F16", "BF16", "F32")
 _ENDING = 150  # paragraphs, which is more than can be scored
@@ -48,12 +49,12 @@ def measure(target: Target, parameters: Parameters, watch: Watch) -> None:
 
     expected: list[list[torch.Tensor]] = []
 
-    def score_baseline(executor: steps.Executor) -> None:
+    def score_baseline(executor: Executor) -> None:
         for depth, sample in zip(depths, texts, strict=True):
             watch.stage(f"scoring the baseline at depth {depth}")
             expected.append(list(_predict(executor, sample, depth, watch)))
 
-    def score(executor: steps.Executor) -> None:
+    def score(executor: Executor) -> None:
         for depth, sample, wanted in zip(depths, texts, expected, strict=True):
             watch.stage(f"scoring {executor.kv} at depth {depth}")
             figures = compare(wanted, _predict(executor, sample, depth, watch), sample[depth:])
@@ -121,7 +122,7 @@ def _text(model: ModelSpec, count: int) -> list[int]:
 
 
 def _with_model(
-    model: ModelSpec, options: EngineOptions, watch: Watch, work: Callable[[steps.Executor], None]
+    model: ModelSpec, options: EngineOptions, watch: Watch, work: Callable[[Executor], None]
 ) -> None:
     """Loads it as the engine does, with the same tuned kernels, and gives its memory back after."""
 
@@ -140,10 +141,10 @@ def _with_model(
 
 
 def _predict(
-    executor: steps.Executor, tokens: Sequence[int], depth: int, watch: Watch
+    executor: Executor, tokens: Sequence[int], depth: int, watch: Watch
 ) -> Iterator[torch.Tensor]:
     """The logits [vocabulary] that predict each token from `depth` on."""
-    pages, chunk = range(pages_for(len(tokens))), executor.token_buckets[-1]
+    pages, chunk = range(pages_for(len(tokens))), executor.shapes.token_buckets[-1]
     executor.states.hold([0])
     executor.pages.hold(pages)
     executor.tables.open(0, 0, Sampling())
@@ -151,7 +152,7 @@ def _predict(
     cuts = [*range(0, depth - 1, chunk), *range(depth - 1, len(tokens))]
     for start, end in itertools.pairwise(cuts):
         watch.check()
-        executor.forward([steps.Row(0, tokens[start:end], sample=False)])
+        executor.forward([StepRow(0, tokens[start:end], sample=False)])
         if end >= depth:
             yield executor.logits()[0, -1].to("cpu", copy=True)
         executor.sample().result()  # commits the step

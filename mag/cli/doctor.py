@@ -8,8 +8,9 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from itertools import starmap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -18,6 +19,7 @@ from mag.cli.console import print_json
 from mag.cli.meter import Meter
 from mag.cli.options import Json, with_settings
 from mag.errors import MagError
+from mag.kernels.backends import select
 from mag.settings import Settings
 from mag.tui import text
 from mag.version import __version__
@@ -26,10 +28,9 @@ if TYPE_CHECKING:
     from mag.hardware import Machine
     from mag.kernels.runtime.backend import Backend
 
-_PACKAGES = ("torch", "triton", "cuda-bindings", "mlx", "numpy")
 _LEAST_DISK = 1 << 30
 _TICKET = "report it with this output; until then, try another --device"
-_UNUSED = "report it with this output; mag still serves, with MLX's own ops in its place"
+_UNUSED = "report it with this output; mag still serves, with the default kernel in its place"
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _findings(settings: Settings) -> Iterator[Finding]:
     from mag.hardware import describe
 
     machine, versions = describe(), [f"mag {__version__}", f"Python {platform.python_version()}"]
-    for package in _PACKAGES:
+    for package in (*select.packages(), "numpy"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     cpu = machine.cpu
@@ -76,7 +77,8 @@ def _findings(settings: Settings) -> Iterator[Finding]:
     yield from _folders()
     yield _driver(machine)
     yield from _passed_over(machine, settings.device)
-    yield _attempt("compiler", _compiler)
+    for spec in select.SPECS:
+        yield from starmap(_attempt, spec.checks().items())
     for device in dict.fromkeys(settings.device.split(",")):
         yield from _backend(device, settings)
 
@@ -122,28 +124,21 @@ def _passed_over(machine: Machine, device: str) -> Iterator[Finding]:
             yield Finding("GPU", str(card))
 
 
-def _compiler() -> str:
-    """Triton needs one too, for its launchers."""
-    from mag.kernels.backends.cpu.build import find_compiler
-
-    return find_compiler()[1].partition("\n")[0]
-
-
 def _backend(device: str, settings: Settings) -> Iterator[Finding]:
-    from mag.kernels.backends.select import open_backend
     from mag.kernels.checks import verdicts
 
-    opened: list[Backend[Any]] = []
+    opened: list[Backend] = []
 
     def start() -> str:
-        opened.append(open_backend(device, "f16" if settings.activations == "f16" else "auto"))
+        opened.append(
+            select.open_backend(device, "f16" if settings.activations == "f16" else "auto")
+        )
         return f"{opened[0].name}: {opened[0].fingerprint}"
 
     yield _attempt("backend", start)
     if not opened:
         return
-    if slabs := opened[0].slabs:
-        yield Finding("memory", f"held in slabs, which takes more of it: {slabs.reason}")
+    yield from starmap(Finding, opened[0].remarks().items())
     results, count = [], verdicts.count(opened[0])
     with contextlib.closing(opened[0]), Meter() as meter:
         for verdict in verdicts.verdicts(opened[0]):

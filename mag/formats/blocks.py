@@ -15,7 +15,8 @@ from torch import Tensor
 
 from mag.formats.encodings import Affine, Encoding
 from mag.kernels.ir import weights as layouts
-from mag.kernels.ir.quantized_tensor import FLOAT_TYPES, QuantizedTensor
+from mag.kernels.ir.quantise import FLOAT_TYPES
+from mag.kernels.ir.weights import QuantizedTensor
 
 
 def unpack(encoding: Encoding, rows: Tensor) -> QuantizedTensor:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import torch
 
     from mag.formats.versions import OpenFile
-    from mag.kernels.ir.quantized_tensor import QuantizedTensor
+    from mag.kernels.ir.weights import QuantizedTensor
 
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.floating]
@@ -155,7 +155,7 @@ class Tensor:
 
         def read(start: int, stop: int, device: torch.device) -> QuantizedTensor:
             from mag.formats.blocks import unpack
-            from mag.kernels.ir.quantized_tensor import quantise
+            from mag.kernels.ir.quantise import quantise
 
             try:
                 planes = unpack(self.encoding, self._onto(start, stop, device))
@@ -202,7 +202,7 @@ def computed(name: str, shape: tuple[int, ...], compute: Callable[[], Floats]) -
     def read(start: int, stop: int, device: torch.device) -> QuantizedTensor:
         import torch
 
-        from mag.kernels.ir.quantized_tensor import QuantizedTensor
+        from mag.kernels.ir.weights import QuantizedTensor
 
         values = compute().astype(np.float32).reshape(shape)[start:stop]
         return QuantizedTensor(layouts.F32, torch.from_numpy(values).to(device))

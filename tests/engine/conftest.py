@@ -9,8 +9,8 @@ from mag.engine.speculative.estimates import Costs
 from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.memory.pool import HostArena
-from mag.kernels.runtime.backend import Fence
 from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Fence
 from mag.library import LocalModel
 from tests.support.engines import DEVICES, runner_of
 from tests.support.models import tiny_model

@@ -66,7 +66,7 @@ def test_a_layout_changes_no_logit(serve, impose, family, layout, devices):
     impose(layout)
     engine = serve(family, devices, kv="f16", draft="suffix")
     assert_same_logits(ask(engine, PROMPT, 30, logprobs=5), whole)
-    assert not runner_of(engine).executor.whole and settle(engine).models[0].layout.lines
+    assert not runner_of(engine).executor.split.whole and settle(engine).models[0].layout.lines
 
 
 @pytest.mark.parametrize("devices", PAIRS)

@@ -149,7 +149,7 @@ def test_a_load_beside_a_busy_model_stays_under_the_cap(serve, local_model, monk
 
     def note(publisher, manager):
         caches = manager.loader.budget.tenants
-        held.append(sum(e.scratch_bytes + e.weight_bytes for e in executors))
+        held.append(sum(e.runtime.scratch_bytes + e.runtime.weight_bytes for e in executors))
         held[-1] += sum(cache.pooled_bytes for cache in caches)
         publish(publisher, manager)
 

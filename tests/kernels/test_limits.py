@@ -8,9 +8,9 @@ import torch
 from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.checks import verdicts
 from mag.kernels.checks.cases import CASES
-from mag.kernels.checks.harness import Harness
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir.graph import Shape
+from mag.kernels.runtime.harness import Harness
 
 NUMERIC = [name for name, case in CASES.items() if case.op.outputs[-1].kind != "index"]
 FEW = "linear-q4k", "linear-residual", "attention-128", "norm", "swiglu", "conv"

@@ -115,7 +115,7 @@ def test_logits_are_those_of_a_reserved_range_as_the_scratch_grows(name):
         for size in (1, 16, 200, 1, 16):  # the small steps are built first, and used again
             parts.append(steps.read(executor, steps.TEXT[:size], size, slot=2))
         logits.append(torch.cat(parts))
-        scratch = executor.home.scratch.backed_bytes
+        scratch = executor.runtime.home.scratch.backed_bytes
         executor.close()
         backend.close()
     assert logits[0].equal(logits[1]) and scratch > 100 * slabs.granule and slabs.held == 0

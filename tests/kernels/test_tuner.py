@@ -6,9 +6,9 @@ import pytest
 
 from mag.errors import MagError
 from mag.kernels.backends.cpu.backend import CpuBackend
-from mag.kernels.checks.harness import Harness
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
+from mag.kernels.runtime.harness import Harness
 from mag.kernels.tuner import store
 from mag.kernels.tuner.search import Tuner
 from mag.kernels.tuner.tasks import tasks_of
@@ -71,7 +71,7 @@ def tuned(backend, **options):
 
 
 def choices(executor):
-    return [executor.configs.get(task.key) for task in tasks_of(executor) if task.twins]
+    return [executor.runtime.configs.get(task.key) for task in tasks_of(executor) if task.twins]
 
 
 def test_the_fastest_correct_candidate_wins_and_changes_no_result(backend, caplog):
@@ -94,15 +94,15 @@ def test_a_fusion_that_loses_is_left_out(backend, monkeypatch):
 
     monkeypatch.setattr(backend, "lower", slow_when_fused)
     executor, _ = tuned(backend)
-    assert any(isinstance(op, ops.ShortConv) for op in executor.ops_for(Shape(1, 1)))
-    assert not any(isinstance(op, ops.ActAndMul) for op in executor.ops_for(Shape(1, 1)))
+    assert any(isinstance(op, ops.ShortConv) for op in executor.ops.of(Shape(1, 1)))
+    assert not any(isinstance(op, ops.ActAndMul) for op in executor.ops.of(Shape(1, 1)))
 
     path = store.TuningStore(backend.fingerprint).path
     saved = json.loads(path.read_text())
     dropped = [result["config"].pop("top-k", None) for result in saved["tasks"].values()]
     path.write_text(json.dumps(saved))
     Tuner(later := steps.executor_on(backend, slots=1))
-    assert 1 in dropped and later.fusions == executor.fusions
+    assert 1 in dropped and later.ops.fusions == executor.ops.fusions
 
 
 def test_results_are_saved_and_not_measured_again(backend):

@@ -14,7 +14,8 @@ from mag.kernels.checks.cases import CASES
 from mag.kernels.ir import ops
 from mag.kernels.ir.registry import op_types
 from mag.kernels.planning.fusion import FUSIONS
-from mag.kernels.runtime.executor import Executor, stand_ins
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.loading import stand_ins
 from mag.kernels.tuner import store
 from mag.kernels.tuner.migration import from_v1, to_v1
 from mag.kernels.tuner.search import Tuner, usable
@@ -81,7 +82,9 @@ def test_an_old_tuning_is_applied_and_not_measured_again(old_results, graphs, cp
     progress = Tuner(executor).progress
     old = json.loads(SAVED[CPU].read_text())["tasks"].values()
     assert progress.done == progress.total == len(old)
-    assert sorted(map(repr, executor.configs.values())) == sorted(repr(r["config"]) for r in old)
+    assert sorted(map(repr, executor.runtime.configs.values())) == sorted(
+        repr(r["config"]) for r in old
+    )
 
 
 def test_old_results_are_starting_points_for_a_later_release(old_results):

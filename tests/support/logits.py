@@ -9,10 +9,12 @@ import pytest
 import torch
 
 from mag.formats import open_checkpoint
-from mag.kernels.backends.select import executor_for, open_backend
+from mag.kernels.backends.select import open_backend
 from mag.kernels.ir.control import NOTHING, PAGE_TOKENS, Sampling
 from mag.kernels.ir.reference import ReferenceSession
-from mag.kernels.runtime.executor import Row, load_weights
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.loading import load_weights
+from mag.kernels.runtime.step import Row
 from mag.kernels.tuner.search import Tuner
 from mag.models import trace
 
@@ -63,7 +65,10 @@ class Loaded:
         """
         parts, rights = [[] for _ in prompts], itertools.cycle(range(size))
         with self._opened(prompts, kv) as executor:
-            shape, words = executor.verifying(len(prompts), size), executor.tables.masks.shape[1]
+            shape, words = (
+                executor.shapes.verifying(len(prompts), size),
+                executor.tables.masks.shape[1],
+            )
             while slots := [i for i, p in enumerate(prompts) if len(parts[i]) < len(p) - 1]:
                 rows, masks, counts = [], {}, []
                 for row, slot in enumerate(slots):
@@ -83,7 +88,7 @@ class Loaded:
     @contextmanager
     def _opened(self, prompts, kv, tuned=False):
         context, slots = max(map(len, prompts)), len(prompts)
-        executor = executor_for(
+        executor = Executor(
             self.backend, self.graph, self.weights, kv=kv, context=context, slots=slots
         )
         try:
@@ -91,7 +96,7 @@ class Loaded:
                 tuner = Tuner(executor)
                 while tuner.step():
                     pass
-                assert executor.configs
+                assert executor.runtime.configs
             executor.states.hold(range(slots))
             for slot, prompt in enumerate(prompts):
                 pages = [n * slots + slot for n in range(-(-len(prompt) // PAGE_TOKENS))]

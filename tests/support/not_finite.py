@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from mag.kernels.backends.select import harness_type
 from mag.kernels.checks.cases import CASES
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import NOT_FINITE, NOTHING
 from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops.examples import matrix, wide
 from mag.kernels.ir.weights import F32
-from mag.kernels.runtime.executor import Row, load_weights
+from mag.kernels.runtime.harness import Harness
+from mag.kernels.runtime.loading import load_weights
+from mag.kernels.runtime.step import Row
 from tests.support import steps
 
 # A drafter's pick is only a guess, and copies do no arithmetic.
@@ -34,7 +35,7 @@ def faults(backend, name, scripts=(DECODE, PREFILL)):
     weights = load_weights(backend, Graph((case.op,), wide(32)))
     stateful = case.op.recurrent or case.op.find(ops.KVCache)
 
-    class Spoilt(harness_type(backend)):
+    class Spoilt(Harness):
         def _inputs(self, *arguments, **options):
             inputs = super()._inputs(*arguments, **options)
             if not self._script:

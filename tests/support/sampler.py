@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from mag.kernels.backends.select import executor_for
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.control import NOT_FINITE, NOTHING, Sampling, SessionField
 from mag.kernels.ir.graph import Graph
-from mag.kernels.runtime.executor import Row
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Row
 
 VOCABULARY = 3001
 SETTINGS = {
@@ -29,7 +29,7 @@ SETTINGS = {
 def sampler(backend):
     """An executor with no ops: the test writes the logits."""
     graph = Graph((), ops.Value(VOCABULARY, "float", True))
-    return executor_for(backend, graph, {}, kv="f16", context=64, slots=3)
+    return Executor(backend, graph, {}, kv="f16", context=64, slots=3)
 
 
 def bits(allowed):
@@ -63,7 +63,7 @@ def check_samples(backend, name, turns=20):
 def check_verified_samples(backend, name, turns=8):
     """Each turn has a wrong draft one place later, but for the row that ends at a stop token."""
     executor, random = sampler(backend), torch.Generator().manual_seed(3)
-    shape, sampling = executor.verifying(2, 8), replace(SETTINGS[name], seed=9)
+    shape, sampling = executor.shapes.verifying(2, 8), replace(SETTINGS[name], seed=9)
     favourites = 4 * torch.randn(VOCABULARY, generator=random)
     for turn in range(turns):
         logits = favourites + torch.randn(2, 8, VOCABULARY, generator=random)
@@ -116,7 +116,7 @@ def check_broken_logits(backend, fill):
 
 def _check_broken_verify_step(executor, fill):
     """Bad logits count only at a place that plain steps would have reached."""
-    shape, sampling = executor.verifying(2, 4), SETTINGS["greedy-penalties"]
+    shape, sampling = executor.shapes.verifying(2, 4), SETTINGS["greedy-penalties"]
     logits = torch.zeros(2, 4, VOCABULARY)
     logits[:, range(4), [11, 12, 13, 14]] = 9.0
     logits[:, 2, 77] = fill

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from mag.kernels.backends.select import executor_for
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.control import NOTHING, PAGE_TOKENS, PREVIOUS, Sampling, SessionField
 from mag.kernels.ir.graph import Shape, Tracer
 from mag.kernels.ir.ops.examples import array, frequencies, matrix, reseed
 from mag.kernels.ir.ops.norm import random_norm
 from mag.kernels.ir.weights import F32, Q8
-from mag.kernels.runtime.executor import Row, load_weights
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.loading import load_weights
+from mag.kernels.runtime.step import Row, StepPlan
 from tests.support.kernels import hybrid_graph
 
 GRAPH = hybrid_graph()
@@ -56,7 +57,7 @@ GRAPHS = {"hybrid": GRAPH, "windowed": windowed_graph()}
 def executor_on(backend, kv="f16", slots=3, graph=GRAPH):
     """With every slot open, and its pages and state full of NaNs."""
     weights = load_weights(backend, graph)
-    executor = executor_for(backend, graph, weights, kv=kv, context=CONTEXT, slots=slots)
+    executor = Executor(backend, graph, weights, kv=kv, context=CONTEXT, slots=slots)
     each = CONTEXT // PAGE_TOKENS
     for pool, count in ((executor.pages, slots * each), (executor.states, slots)):
         pool.hold(range(count))
@@ -132,7 +133,7 @@ def check_verifying(backend, name, drafts=3):
         plain = step(executor, Row(slot, TEXT[:58]))
     for _ in range(total - 1):
         plain += step(executor, Row(2))
-    want, shape, done = executor.logits().cpu().clone(), executor.verifying(2, drafts + 1), 1
+    want, shape, done = executor.logits().cpu().clone(), executor.shapes.verifying(2, drafts + 1), 1
     for right in range(drafts + 1):
         guess = plain[done : done + drafts]
         if right < drafts:
@@ -179,11 +180,10 @@ def _drafting_error(backend, t, x, start, tokens):
     executor, oracle = executor_on(backend, graph=graph), reference.ReferenceSession()
     read(executor, TEXT[:start], 128, slot=1)
     oracle.forward(graph, TEXT[:start])
-    executor.home.weights = {**executor.weights, **load_weights(backend, replace(graph, ops=t.ops))}
+    executor.runtime.weights.update(load_weights(backend, replace(graph, ops=t.ops)))
     shape = Shape(1, len(tokens), verify=True)
-    launches, scratch = executor.lower([ops.PrepareBatch(), *t.ops], shape, [x])
-    executor.reserve_scratch(scratch.size)
-    executor.set_rows([Row(1, tokens)], shape)
-    backend.program([launch for op in launches for launch in op])()
-    got = executor.view(scratch.addresses[x], x, shape).cpu()
+    step = executor.runtime.step(StepPlan(shape, t.ops, [x], slice(None), samples=False))
+    step.build()
+    step.forward([Row(1, tokens)])
+    got = step.results()[0][0].cpu()
     return errors(got, oracle.step(t.ops, {}, tokens, verify=True)[x]).max()

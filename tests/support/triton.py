@@ -20,7 +20,8 @@ from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops import Case
 from mag.kernels.ir.ops.examples import array, wide
 from mag.kernels.memory.pool import HostArena
-from mag.kernels.runtime.executor import Executor, Row
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Row
 from tests.support import steps
 
 CARDS = {
@@ -96,9 +97,6 @@ class Interpreted(TritonKernels):
     def arena(self, size):
         return HostArena(size)
 
-    def compile(self, launches):
-        return []
-
     def program(self, launches):
         def run():
             with np.errstate(all="ignore"):  # padding rows hold NaNs
@@ -126,13 +124,10 @@ def check_picking(backend, vocabulary):
             Shape(4, 1),
         )
         executor = Executor(backend, Graph((op,), wide(32)), {}, kv="f16", context=64, slots=4)
-        (launches,), scratch = executor.lower([op], shape, op.inputs)
-        executor.reserve_scratch(scratch.size)
         given = {op.logits: logits, op.bonus: bonus}
-        for value, rows in given.items():
-            executor.view(scratch.addresses[value], value, shape).copy_(rows)
-        backend.program(launches)()
-        got = executor.view(scratch.addresses[op.out], op.out, shape).cpu()
+        probe = executor.runtime.probe([op], shape, op.inputs, op.outputs)
+        rows = [Row(slot, [0]) for slot in range(4)]
+        got = probe.run(rows, {v: held[:, None] for v, held in given.items()})[op.out][:, 0].cpu()
         assert got.equal(reference.ReferenceSession().step([op], given, [0] * 4)[op.out])
 
 
@@ -145,7 +140,7 @@ def check_rolling_back(backend):
         text = [*text, int(want.argmax())]
     assert steps.step(executor, Row(1, text[:3])) == text[3:4]
     drafts = [text[4], (text[5] + 1) % 300, text[6]]
-    executor.run([Row(1, [PREVIOUS, *drafts])], executor.verifying(1, 4))
+    executor.run([Row(1, [PREVIOUS, *drafts])], executor.shapes.verifying(1, 4))
     assert executor.sample().result() == [*text[4:6], NOTHING, NOTHING]
     assert steps.step(executor, Row(1)) == text[6:]
     assert steps.errors(executor.logits()[0, 0].cpu(), want) < 5e-3

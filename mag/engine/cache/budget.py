@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from mag.engine.options import EngineOptions
 from mag.errors import OutOfMemoryError
@@ -17,7 +17,6 @@ if TYPE_CHECKING:  # they import torch
 _RAM_SHARE = 0.25  # of the host's memory, for prefixes beside a GPU
 _HOST_RESERVE, _GPU_RESERVE = 0.10, 0.03  # of what is within reach, left free for other programs
 _EXPERTS_SHARE = 0.75  # of what can be given back; down to it, experts go before cached prefixes
-_HOST_GRANULE, _GPU_GRANULE = 1 << 16, 2 << 20
 _UNSPENT = 0.015  # of the limit, for code and graphs that are built later
 
 
@@ -61,12 +60,10 @@ class MemoryBudget:
     Cached prefixes stay out of a reserve. Only a running sequence may reach into it.
     """
 
-    def __init__(self, backend: Backend[Any], options: EngineOptions) -> None:
+    def __init__(self, backend: Backend, options: EngineOptions) -> None:
         self.tenants: list[Tenant] = []
         self.loading = 0  # bytes of a model that is no tenant yet
         self.on_host = backend.device.type == "cpu"
-        # Pools are backed a granule at a time: a run of pages overhangs twice, and a state once.
-        self.rounding = 3 * (_HOST_GRANULE if self.on_host else _GPU_GRANULE)
         usual_ram = 0 if self.on_host else int(_RAM_SHARE * memory_limit())
         self.ram_cap = min(usual_ram if options.ram is None else options.ram, memory_limit())
         self.ram_limit = self.ram_cap

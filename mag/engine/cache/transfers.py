@@ -20,7 +20,7 @@ class Transfers:
     Work begins after the steps and the copies that were queued before it.
     """
 
-    def __init__(self, backend: Backend[Any], wake: Callable[[], None]) -> None:
+    def __init__(self, backend: Backend, wake: Callable[[], None]) -> None:
         self._backend, self._wake = backend, wake
         self._copies = ThreadPoolExecutor(1, thread_name_prefix="mag-transfer")
         self._writes = ThreadPoolExecutor(1, thread_name_prefix="mag-save")

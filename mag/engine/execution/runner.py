@@ -29,7 +29,8 @@ from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.ir.control import MAX_STOPS, NOT_FINITE, NOTHING, PREVIOUS
 from mag.kernels.ir.graph import Shape
 from mag.kernels.planning.cost import step_cost
-from mag.kernels.runtime.executor import Executor, Row, SampledTokens
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Row, SampledTokens
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class ModelRunner:
         drafters: abc.Sequence[Drafter],
     ) -> None:
         self.executor, self.cache = executor, cache
-        self._scheduler = Scheduler(executor.token_buckets, _doubling_depth(executor))
+        self._scheduler = Scheduler(executor.shapes.token_buckets, _doubling_depth(executor))
         fair_share = self._scheduler.fair_share
         self.admission = Admission(cache, budget, waiting, executor.slots, fair_share, self._begin)
         self.running = self.admission.running
@@ -357,6 +358,6 @@ class ModelRunner:
 
 def _doubling_depth(executor: Executor) -> float:
     """The depth at which attention takes as much arithmetic as all the rest of a chunk."""
-    shape = Shape(1, executor.token_buckets[-1])
+    shape = Shape(1, executor.shapes.token_buckets[-1])
     shallow, deep = (step_cost(executor.graph, shape, depth, executor.kv).flops for depth in (0, 1))
     return shallow / (deep - shallow) if deep > shallow else math.inf

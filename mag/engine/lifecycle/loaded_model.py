@@ -31,9 +31,10 @@ class LoadedModel:
 
     def __post_init__(self) -> None:
         self.executors = [self.executor, *([self.draft_model.executor] if self.draft_model else [])]
-        self.expert_cache = self.executor.home.expert_cache  # the compute device's
+        self._expert_caches = self.executor.split.expert_caches
+        self.expert_cache = self._expert_caches.get(0)  # the compute device's
         self.expert_hits: float | None = None  # the share that expert caches have served
-        self.weight_bytes = sum(each.weight_bytes for each in self.executors)
+        self.weight_bytes = sum(each.runtime.weight_bytes for each in self.executors)
         self.stats = MemoryStats(self.cache)
         self.budget.tenants.append(self)
 
@@ -51,7 +52,7 @@ class LoadedModel:
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(each.scratch_bytes for each in self.executors)
+        return sum(each.runtime.scratch_bytes for each in self.executors)
 
     @property
     def fixed_bytes(self) -> int:
@@ -65,8 +66,7 @@ class LoadedModel:
     @property
     def expert_cache_bytes(self) -> int:
         """On all of its devices."""
-        caches = filter(None, (stage.expert_cache for stage in self.executor.stages))
-        return sum(cache.slots * cache.slot_bytes for cache in caches)
+        return sum(cache.slots * cache.slot_bytes for cache in self._expert_caches.values())
 
     def pinned_bytes(self) -> int:
         return self.cache.pinned_bytes()
@@ -93,19 +93,18 @@ class LoadedModel:
 
     def count_expert_hits(self) -> None:
         """It asks the devices, so do it seldom."""
-        counts = [
-            stage.expert_cache.counts() for stage in self.executor.stages if stage.expert_cache
-        ]
+        counts = [cache.counts() for cache in self._expert_caches.values()]
         asked = sum(map(sum, counts))
         self.expert_hits = sum(hits for hits, _ in counts) / asked if asked else None
 
     def longest_sequence(self, most: int) -> tuple[int, str]:
         """The tokens, up to `most`, that one sequence could hold by itself, and why no more."""
         budget, pool = self.budget, self.executor.pages
-        room = budget.highest_limit - budget.overhead - self.fixed_bytes - budget.rounding
+        room = budget.highest_limit - budget.overhead - self.fixed_bytes
+        room -= self.executor.states.bytes_for(1)
 
         def too_many(pages: int) -> bool:
-            return self.cache.bytes_for(pages, 1) > room or not pool.could_hold(pages)
+            return pool.bytes_for(pages) > room or not pool.could_hold(pages)
 
         pages = bisect.bisect(range(1, pages_for(most) + 1), False, key=too_many)
         cause = budget.figures() if pool.could_hold(pages + 1) else "its further devices are full"

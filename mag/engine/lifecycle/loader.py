@@ -29,11 +29,11 @@ from mag.engine.speculative.learned import LearnedDrafter
 from mag.engine.speculative.suffix import SuffixDrafter
 from mag.engine.status.snapshot import ModelState
 from mag.errors import OutOfMemoryError
-from mag.kernels.backends.select import executor_for
 from mag.kernels.ir.graph import Graph
 from mag.kernels.planning.placement import scratch_bytes
-from mag.kernels.runtime.backend import Activations, Backend
-from mag.kernels.runtime.executor import Executor, Split, stand_ins
+from mag.kernels.runtime.backend import Activations, Backend, Split
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.loading import stand_ins
 from mag.kernels.tuner.search import Tuner
 from mag.version import __version__
 
@@ -59,8 +59,8 @@ class ModelLoader:
             "f16" if options.quantize == "none" else options.activations
         )
         self._placer = Placer(options, self._activations)
-        self.backend: Backend[Any] = self._placer.home
-        self.name = "mlx" if self.backend.name == "mlx" else str(self.backend.device)
+        self.backend: Backend = self._placer.home
+        self.name = self.backend.device_name
         _freeze_imports()
         self.budget = MemoryBudget(self.backend, options)
         folder = options.store or paths.cache_dir() / "prefixes"
@@ -89,7 +89,7 @@ class ModelLoader:
                 raise self._too_large(model, max(size, needed))
 
         def building(state: ModelState, done: int, total: int) -> bool:
-            book(needed + sum(each.scratch_bytes for each in executors))
+            book(needed + sum(each.runtime.scratch_bytes for each in executors))
             return report(state, done, total)
 
         def progress(done: int) -> None:
@@ -109,7 +109,7 @@ class ModelLoader:
                 executors.append(self._executor(drafter.graph, drafter.context, contexts))
                 draft_model = DraftModel(executors[1], budget, model.vocabulary)
             tuner = Tuner(executor, afresh=options.untuned)
-            futures = {f for each in executors for s in each.shapes for f in each.compile(s)}
+            futures = {f for each in executors for s in each.shapes.plain for f in each.compile(s)}
             for each in executors:
                 each.load(progress)
                 before = total - beside
@@ -175,7 +175,7 @@ class ModelLoader:
         pages: int | None = None,
         split: Split | None = None,
     ) -> Executor:
-        return executor_for(
+        return Executor(
             self.backend,
             graph,
             stand_ins(graph),
@@ -188,7 +188,7 @@ class ModelLoader:
         )
 
     def _build(self, executors: list[Executor], futures: set[Future[Any]], report: Report) -> None:
-        shapes = [(executor, shape) for executor in executors for shape in executor.shapes]
+        shapes = [(executor, shape) for executor in executors for shape in executor.shapes.plain]
         total, pending = len(futures) + len(shapes), futures
         while pending:
             busy = report("compiling", len(futures) - len(pending), total)

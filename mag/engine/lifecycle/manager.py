@@ -110,8 +110,8 @@ class ModelManager:
         Raises if the device is lost, as a CUDA context is after an illegal memory access.
         """
         if self.loader:
-            stages = managed.runner.executor.stages if managed.runner else ()
-            for backend in (self.loader.backend, *(stage.backend for stage in stages)):
+            guests = managed.runner.executor.split.guests if managed.runner else ()
+            for backend in (self.loader.backend, *(guest.backend for guest in guests)):
                 backend.fence().wait()
         message = managed.error = one_line(error)
         log.error(

@@ -6,7 +6,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from mag.engine.options import EngineOptions
 from mag.engine.placement import probe
@@ -22,9 +21,8 @@ from mag.kernels.planning.cost import ModelCost
 from mag.kernels.planning.device import DeviceKind, DeviceProfile
 from mag.kernels.planning.layer_cost import cut
 from mag.kernels.planning.placement import DeviceLayout
-from mag.kernels.runtime.backend import Activations, Backend
-from mag.kernels.runtime.executor import Guest, Split
-from mag.kernels.runtime.pipeline import Where
+from mag.kernels.runtime.backend import Activations, Backend, Guest, Split, Where
+from mag.kernels.runtime.launches.backend import launching
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +58,7 @@ class Placer:
         self._names.sort(key=lambda name: name == select.HOST)
         self._with_cpu = self._asked and self._names[-1] == select.HOST
         self._names = self._names[: len(self._names) - self._with_cpu]
-        self._backends: dict[int, Backend[Any]] = {}  # by place in `_names`; the CPU's is at -1
+        self._backends: dict[int, Backend] = {}  # by place in `_names`; the CPU's is at -1
         self.home = self._backend(0)
 
     def place(self, model: ModelSpec, graph: Graph, room: float) -> ModelPlacement:
@@ -103,7 +101,7 @@ class Placer:
         for backend in self._backends.values():
             backend.close()
 
-    def _backend(self, number: int) -> Backend[Any]:
+    def _backend(self, number: int) -> Backend:
         if number not in self._backends:
             name = self._names[number] if number >= 0 else select.HOST
             self._backends[number] = select.open_backend(name, self._activations)
@@ -153,7 +151,8 @@ class Placer:
         owners, offloaded = _owners(graph, layout, used)
         identity = model.checkpoint.identity
         expert_caches = {
-            stage: backends[stage].expert_cache(own, identity) for stage, own in offloaded.items()
+            stage: launching(backends[stage]).expert_cache(own, identity)
+            for stage, own in offloaded.items()
         }
         guests, for_prefixes = [], layout.spare[cpu]
         for stage, number in list(enumerate(used))[1:]:

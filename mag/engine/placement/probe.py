@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mag.engine.errors import one_line
 from mag.engine.status.snapshot import Bandwidths
@@ -24,7 +24,7 @@ def on_host(model: Path | None) -> Bandwidths:
     return Bandwidths(bandwidth.of_ram(), bandwidth.of_disk(model) if model else None)
 
 
-def on_gpu(backend: Backend[Any]) -> tuple[float | None, float | None]:
+def on_gpu(backend: Backend) -> tuple[float | None, float | None]:
     """Reading its own memory, and copying to it from the host's. On the engine's thread."""
     import torch
 

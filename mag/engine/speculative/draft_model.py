@@ -15,7 +15,8 @@ from mag.engine.scheduling.sequence import Sequence
 from mag.engine.speculative.drafter import LONGEST_DRAFT, Drafter
 from mag.errors import OutOfMemoryError
 from mag.kernels.ir.control import Sampling
-from mag.kernels.runtime.executor import Executor, Row
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Row
 
 DRAFT_CONTEXTS = 4  # contexts that it keeps
 _PREFILL_CHUNK = 64  # tokens; more would hold up decoding, and make finding out its cost dear
@@ -73,12 +74,12 @@ class DraftModel(Drafter):
     def backlog(self, seq: Sequence) -> int:
         context = self._context(seq)
         behind = seq.num_tokens - (self._settled(context, seq) if context else 0)
-        return behind if behind > self.executor.token_buckets[0] else 0
+        return behind if behind > self.executor.shapes.token_buckets[0] else 0
 
     def catch_up(self, seq: Sequence) -> None:
         if (context := self._context(seq)) and self._open(context, seq):
             end = min(
-                context.length + min(_PREFILL_CHUNK, self.executor.token_buckets[-1]),
+                context.length + min(_PREFILL_CHUNK, self.executor.shapes.token_buckets[-1]),
                 seq.num_tokens - 1,
             )
             self.executor.forward([Row(context.slot, self._advance(context, end), False)])

@@ -42,7 +42,7 @@ class LearnedDrafter(Drafter):
             and seq.num_scheduled + draft.reach <= seq.model.context
             and self._paging.try_extend(seq.lease, seq.num_scheduled + draft.reach)
         }
-        if not slots or not executor.built(executor.drafting(len(slots), draft), draft):
+        if not slots or not executor.built(executor.shapes.drafting(len(slots), draft), draft):
             return [[] for _ in seqs]
         made = dict(zip(slots, executor.draft(list(slots.values()), draft), strict=True))
         return [made.get(seq, [])[:count] for seq, count in zip(seqs, counts, strict=True)]

@@ -46,7 +46,7 @@ class DraftSteps:
         return self._by_length(sessions)[length - 1]
 
     def drafting(self, sessions: int, draft: Draft) -> DraftStep:
-        return DraftStep(self._executor.drafting(sessions, draft), draft)
+        return DraftStep(self._executor.shapes.drafting(sessions, draft), draft)
 
     def built(self, step: DraftStep) -> bool:
         return self._executor.built(*step)
@@ -74,7 +74,9 @@ class DraftSteps:
 
     def _by_length(self, sessions: int) -> list[DraftStep]:
         if sessions not in self._verifying:
-            shapes = (self._executor.verifying(sessions, n + 2) for n in range(LONGEST_DRAFT))
+            shapes = (
+                self._executor.shapes.verifying(sessions, n + 2) for n in range(LONGEST_DRAFT)
+            )
             self._verifying[sessions] = [DraftStep(shape) for shape in shapes if shape]
         return self._verifying[sessions]
 

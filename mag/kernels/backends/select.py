@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import re
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mag.errors import MagError
 from mag.kernels.backends.spec import BackendSpec
 
 if TYPE_CHECKING:
-    from mag.kernels.checks.harness import Harness
-    from mag.kernels.ir.graph import Graph
     from mag.kernels.runtime.backend import Activations, Backend
-    from mag.kernels.runtime.executor import Executor, Weights
 
 FOLDERS = ("cpu", "mlx", "triton")  # `auto` takes the first that has a usable device, or the host
 SPECS: list[BackendSpec] = [import_module(f"{__package__}.{name}.spec").SPEC for name in FOLDERS]
@@ -66,7 +63,7 @@ def packages() -> list[str]:
     return ["torch", *(package for spec in SPECS for package in spec.packages)]
 
 
-def open_backend(device: str = "auto", activations: Activations = "auto") -> Backend[Any]:
+def open_backend(device: str = "auto", activations: Activations = "auto") -> Backend:
     if device == "auto":
         device = default_device()
     return spec_of(device).open(int(device.partition(":")[2] or 0), activations)
@@ -76,24 +73,3 @@ def _find(device: str) -> BackendSpec | None:
     match = re.fullmatch(r"(\w+)(:\d{1,3})?", device)
     spec = _BY_WORD.get(match[1]) if match else None
     return spec if spec and match and (spec.numbered or not match[2]) else None
-
-
-def executor_for(backend: Backend[Any], graph: Graph, weights: Weights, **options: Any) -> Executor:
-    """`options` are those of `Executor`."""
-    from mag.kernels.runtime.executor import Executor
-
-    if backend.name == "mlx":
-        from mag.kernels.backends.mlx.executor import MlxExecutor
-
-        return MlxExecutor(backend, graph, weights, **options)
-    return Executor(backend, graph, weights, **options)
-
-
-def harness_type(backend: Backend[Any]) -> type[Harness]:
-    from mag.kernels.checks.harness import Harness  # which imports this module
-
-    if backend.name == "mlx":
-        from mag.kernels.backends.mlx.harness import MlxHarness
-
-        return MlxHarness
-    return Harness

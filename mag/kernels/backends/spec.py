@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mag.kernels.ir.weights import Layout
@@ -23,7 +23,7 @@ class BackendSpec(ABC):
     packages: tuple[str, ...] = ()  # whose versions belong in a report
 
     @abstractmethod
-    def open(self, index: int, activations: Activations) -> Backend[Any]:
+    def open(self, index: int, activations: Activations) -> Backend:
         """Start on a device, or raise a `MagError` that says what to do."""
 
     def usable(self) -> list[str]:

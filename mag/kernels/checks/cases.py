@@ -1,17 +1,15 @@
 """Every op's awkward cases, and the steps in which a backend runs them."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from mag.kernels.backends.select import harness_type
-from mag.kernels.checks.harness import Harness
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops import Case
 from mag.kernels.ir.ops.examples import reseed, wide
 from mag.kernels.ir.registry import op_types
 from mag.kernels.runtime.backend import Backend
-from mag.kernels.runtime.executor import load_weights
+from mag.kernels.runtime.harness import Harness
+from mag.kernels.runtime.loading import load_weights
 
 Counts = Sequence[Sequence[int]]  # tokens for each session, in each step
 
@@ -29,15 +27,15 @@ def _all_cases() -> dict[str, Case]:
 CASES = _all_cases()
 
 
-def harness_for(backend: Backend[Any], case: Case, shape: Shape, counts: Counts) -> Harness:
+def harness_for(backend: Backend, case: Case, shape: Shape, counts: Counts) -> Harness:
     weights = load_weights(backend, Graph((case.op,), wide(32)))
     context = max(map(sum, zip(*counts, strict=True))) + shape.tokens
-    harness = harness_type(backend)(backend, [case.op], weights, shape, kv=case.kv, context=context)
+    harness = Harness(backend, [case.op], weights, shape, kv=case.kv, context=context)
     harness.expect(counts)
     return harness
 
 
-def scripts(backend: Backend[Any], case: Case) -> list[tuple[Shape, Counts]]:
+def scripts(backend: Backend, case: Case) -> list[tuple[Shape, Counts]]:
     """(shape, tokens per session in each step), with padding rows and idle sessions."""
     tokens = next(n for n in backend.token_buckets if n >= 128)
     caches = case.op.find(ops.KVCache)

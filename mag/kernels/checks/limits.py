@@ -1,7 +1,5 @@
 """How far from its reference a kernel may be: the op's measured rounding, times a margin."""
 
-from typing import Any
-
 import torch
 
 from mag.kernels.ir.ops import Case
@@ -12,7 +10,7 @@ from mag.kernels.runtime.backend import Backend
 _MARGINS = {"float32": 16, "float16": 4, "int8": 1.4}
 
 
-def limit(backend: Backend[Any], case: Case) -> float:
+def limit(backend: Backend, case: Case) -> float:
     """The largest relative RMS error that passes."""
     precisions = ["float32"]
     if backend.half == torch.float16:

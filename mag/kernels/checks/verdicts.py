@@ -1,23 +1,23 @@
-"""Runs the cases on a backend, with the kernels that serve by default and with Metal's."""
+"""Runs the cases on a backend, with the kernels that serve by default and with their rivals."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from mag.kernels.backends.select import executor_for
 from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.control import NOTHING, Sampling
 from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops import Case
-from mag.kernels.runtime.backend import Backend, Config
-from mag.kernels.runtime.executor import Row
+from mag.kernels.runtime.backend import Backend
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Config, Row
 
 COUNT = len(CASES) + 1
 _VOCABULARY = 3001
@@ -37,17 +37,17 @@ class Verdict(NamedTuple):
         return self.error is not None and self.error <= self.limit
 
 
-def count(backend: Backend[Any]) -> int:
-    return COUNT + len(_metal_checks(backend))
+def count(backend: Backend) -> int:
+    return COUNT + len(_rivals(backend))
 
 
-def verdicts(backend: Backend[Any]) -> Iterator[Verdict]:
-    if backend.device.type == "cuda":
+def verdicts(backend: Backend) -> Iterator[Verdict]:
+    if backend.slow_builds:
         _compile_ahead(backend)
     for name, case in CASES.items():
         yield _verdict(name, partial(_worst_error, backend, case), limit(backend, case))
     yield _verdict("sampler", partial(_wrong_samples, backend), 0.0)
-    for name, (case, config) in _metal_checks(backend).items():
+    for name, (case, config) in _rivals(backend).items():
         check = partial(_worst_error, backend, case, config)
         yield _verdict(name, check, limit(backend, case))._replace(rival=True)
 
@@ -59,26 +59,24 @@ def _verdict(name: str, check: Callable[[], float], most: float) -> Verdict:
         return Verdict(name, None, f"{type(error).__name__}: {error}".splitlines()[0])
 
 
-def _compile_ahead(backend: Backend[Any]) -> None:
+def _compile_ahead(backend: Backend) -> None:
     """One case has too few kernels to keep the compilers busy. Faults are met again in its turn."""
     for case in CASES.values():
         for shape, counts in scripts(backend, case):
             with suppress(Exception), closing(harness_for(backend, case, shape, counts)) as harness:
-                backend.compile(harness.launches(backend.candidates(case.op, shape, case.kv)[0]))
+                harness.compile(backend.candidates(case.op, shape, case.kv)[0])
 
 
-def _metal_checks(backend: Backend[Any]) -> dict[str, tuple[Case, Config]]:
-    """None of mag's own kernels is a default on MLX, so each candidate gets a verdict."""
-    checks = {}
-    for name, case in CASES.items() if backend.name == "mlx" else ():
-        for shape, _ in scripts(backend, case):
-            for config in backend.candidates(case.op, shape, case.kv)[1:]:
-                tiling = " ".join(f"{key}={value}" for key, value in config.items())
-                checks[f"{name} in Metal, {tiling}"] = case, config
-    return checks
+def _rivals(backend: Backend) -> dict[str, tuple[Case, Config]]:
+    return {
+        f"{name} in {label}": (case, config)
+        for name, case in CASES.items()
+        for shape, _ in scripts(backend, case)
+        for label, config in backend.rivals(case.op, shape, case.kv).items()
+    }
 
 
-def _worst_error(backend: Backend[Any], case: Case, rival: Config | None = None) -> float:
+def _worst_error(backend: Backend, case: Case, rival: Config | None = None) -> float:
     plan = {
         shape: counts
         for shape, counts in scripts(backend, case)
@@ -91,24 +89,24 @@ def _worst_error(backend: Backend[Any], case: Case, rival: Config | None = None)
             for harness, shape in harnesses.items()
         }
         for harness, config in configs.items():
-            backend.compile(harness.launches(config))
+            harness.compile(config)
         return max(harness.error(config) for harness, config in configs.items())
     finally:
         for harness in harnesses:
             harness.close()
 
 
-def _wrong_samples(backend: Backend[Any]) -> float:
+def _wrong_samples(backend: Backend) -> float:
     """In a plain step, and in one that verifies a right draft and then a wrong one."""
     graph = Graph((), ops.Value(_VOCABULARY, "float", True))
     logits = 3 * torch.randn(3, _VOCABULARY, generator=torch.Generator().manual_seed(0))
     wrong = []
-    with closing(executor_for(backend, graph, {}, kv="f16", context=64, slots=1)) as executor:
+    with closing(Executor(backend, graph, {}, kv="f16", context=64, slots=1)) as executor:
         for sampling in (Sampling(0), Sampling(seed=1), Sampling(1.5, 40, 0.9, 0.02, seed=2)):
             first, second = (reference.sample(logits[i], sampling, 1 + i) for i in range(2))
             steps = {
                 Shape(1, 1): ([0], [first]),
-                executor.verifying(1, 3): ([0, first, second ^ 1], [first, second, NOTHING]),
+                executor.shapes.verifying(1, 3): ([0, first, second ^ 1], [first, second, NOTHING]),
             }
             for shape, (tokens, expected) in steps.items():
                 assert shape

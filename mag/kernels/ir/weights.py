@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     import torch
 
-    from mag.kernels.ir.quantized_tensor import QuantizedTensor
-
 SUPER_GROUP = 256  # weights that share the upper level of a two-level scale
 
 
@@ -81,6 +79,49 @@ KV_LAYOUTS: dict[KvType, tuple[Layout, Layout]] = {  # of keys and of values, al
     "k8v8": (Q8_MIN, Q8_MIN),
     "f16": (F16, F16),
 }
+
+
+@dataclass(frozen=True)
+class QuantizedTensor:
+    """The neutral form between a file's blocks and a backend's packing: a tensor for each field.
+
+    It holds rows of `layout`. Leading axes are shared by all fields; the last runs along the row.
+    """
+
+    layout: Layout
+    codes: torch.Tensor  # uint8 [..., columns], or the floats themselves
+    scales: torch.Tensor | None = None  # [..., columns / group]: float16, or int8 if two-level
+    minimums: torch.Tensor | None = None  # likewise
+    super_scales: torch.Tensor | None = None  # float16 [..., columns / SUPER_GROUP]
+    super_minimums: torch.Tensor | None = None  # likewise
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> QuantizedTensor:
+        """Apply one change of the leading axes, or of the device, to every field."""
+        rest = (self.scales, self.minimums, self.super_scales, self.super_minimums)
+        return QuantizedTensor(
+            self.layout, change(self.codes), *(None if p is None else change(p) for p in rest)
+        )
+
+    def dequantise(self) -> torch.Tensor:
+        """The weights in float32."""
+        if self.scales is None:
+            return self.codes.float()
+        codes: torch.Tensor = self.codes.unflatten(-1, (-1, self.layout.group))
+        scales = self._per_group(self.scales, self.super_scales)
+        if self.layout.table:
+            groups = scales.new_tensor(self.layout.table)[codes.int()]
+        else:
+            groups = codes.float() - self.layout.zero
+        groups *= scales
+        if self.minimums is not None:
+            groups -= self._per_group(self.minimums, self.super_minimums)
+        return groups.flatten(-2)
+
+    def _per_group(self, lower: torch.Tensor, upper: torch.Tensor | None) -> torch.Tensor:
+        value = lower.float()
+        if upper is not None:
+            value = value * upper.float().repeat_interleave(SUPER_GROUP // self.layout.group, -1)
+        return value[..., None]
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mag.kernels.ir import ops
@@ -12,7 +12,7 @@ from mag.kernels.ir.weights import Weight
 if TYPE_CHECKING:
     import torch
 
-    from mag.kernels.runtime.backend import Config, StepFrame
+    from mag.kernels.memory.frame import StepFrame
 
 
 class ExpertCache(ABC):
@@ -56,7 +56,7 @@ class ExpertCache(ABC):
         """Set `slots`, in order with queued steps. It may stay lower for want of memory."""
 
     @abstractmethod
-    def lower(self, op: ops.Experts, frame: StepFrame, config: Config) -> list[Any]:
+    def lower(self, op: ops.Experts, frame: StepFrame, config: Mapping[str, int]) -> list[Any]:
         """The backend's launches, among which plain functions are calls on the host."""
 
     @abstractmethod

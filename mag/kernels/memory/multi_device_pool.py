@@ -30,11 +30,14 @@ class MultiDevicePool(Pool):
     def cost(self, items: Iterable[int]) -> int:
         return self._parts[0].cost(items)
 
+    def bytes_for(self, count: int) -> int:
+        return self._parts[0].bytes_for(count)
+
     def view(self, item: int, count: int = 1) -> torch.Tensor:
         return self._parts[0].view(item, count)
 
     def could_hold(self, count: int) -> bool:
-        return all(count * p.item_bytes <= room() + p.backed_bytes for p, room in self._others)
+        return all(p.bytes_for(count) <= room() + p.backed_bytes for p, room in self._others)
 
     def hold(self, items: Iterable[int]) -> None:
         new = set(items) - self._held

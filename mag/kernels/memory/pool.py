@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import sys
 from collections import Counter
@@ -92,6 +93,14 @@ class Pool:
         """The further bytes that holding `items` would take."""
         needed = {granule for item in items for granule in self._granules(item)}
         return sum(granule not in self._users for granule in needed) * self._arena.granule
+
+    def bytes_for(self, count: int) -> int:
+        """The most that so many adjacent items take, wherever they start."""
+        if not (size := count * self.item_bytes):
+            return 0
+        granule = self._arena.granule
+        latest_start = granule - math.gcd(self.item_bytes, granule)  # within its granule
+        return -(-(latest_start + size) // granule) * granule
 
     def could_hold(self, count: int) -> bool:
         """Whether so many items would fit on further devices, if nothing else were there."""

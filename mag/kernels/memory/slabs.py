@@ -86,6 +86,14 @@ class SlabPool(Pool):
     def vacant_bytes(self) -> int:
         return self._lasting - len(self._held.intersection(range(self._fixed))) * self.item_bytes
 
+    def bytes_for(self, count: int) -> int:
+        """The first `fixed` items share their slab, which `vacant_bytes` accounts for."""
+        fixed = min(count, self._fixed)
+        rest = count - fixed if self.item_bytes else 0
+        slabs = rest and -(-(rest + self._each - 1) // self._each)
+        slabs = min(slabs, -(-(self.capacity - self._fixed) // max(self._each, 1)))
+        return fixed * self.item_bytes + slabs * self._shelf.granule
+
     def offsets(self, items: Sequence[int]) -> list[int]:
         base = self.address
         return [slab.data_ptr() + start - base for slab, start in map(self._find, items)]

@@ -48,7 +48,7 @@ class SlabWorkspace:
         self._slabs = slabs
         self._taken: list[torch.Tensor] = []
         self._edges = [0]
-        self.address = self.place(0, 0)
+        self.place(0, 0)
 
     @property
     def backed_bytes(self) -> int:
@@ -73,9 +73,6 @@ class SlabWorkspace:
         """`place` has done that."""
 
     def view(self, address: int, size: int) -> torch.Tensor:
-        """At `self.address`, a step's first block, which is in the first slab that can hold it."""
-        if address == self.address:
-            address = self.place(self.fit(0, size), size)
         slab = next(s for s in self._taken if 0 <= address - s.data_ptr() < len(s))
         return slab[address - slab.data_ptr() :][:size]
 

@@ -1,79 +1,55 @@
-"""What a backend provides, and the addresses that it is given to do so."""
+"""What every backend provides.
+
+A backend that turns ops into kernel launches subclasses `launches.backend.LaunchBackend`, and
+has `LaunchRuntime` for its `GraphRuntime`. Any other writes its own, with a `Step` and a `Probe`.
+"""
 
 from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from mag.hardware import available_memory, usable_threads
-from mag.kernels.ir.graph import Shape
-from mag.kernels.ir.ops import CausalConv1d, Experts, KVCache, Op, Value
+from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops import KVCache, Op, Value
 from mag.kernels.ir.weights import KvType, Weight
-from mag.kernels.memory.pool import Arena
-from mag.kernels.memory.slabs import Slabs
+from mag.kernels.memory.expert_cache import ExpertCache
+from mag.kernels.memory.pool import Pool
 from mag.kernels.memory.tables import Tables
-
-if TYPE_CHECKING:
-    from mag.kernels.memory.expert_cache import ExpertCache
+from mag.kernels.runtime.step import Config, Fence, Probe, Program, Step, StepPlan
 
 Activations = Literal["auto", "f16"]  # `auto` lets kernels round activations to 8 bits
-Config = Mapping[str, int]  # one point of a kernel's search space
-Program = Callable[[], None]  # queues a whole list of launches, with no Python for each
-Launch = TypeVar("Launch")
+Weights = Mapping[Weight, torch.Tensor]  # matrices as `pack` left them; the rest float32
+Where = Mapping[Weight | KVCache, int]  # a stage's number, for what is on one stage only
 
 
-class Ring(NamedTuple):
-    """Pages of a windowed KV cache: a session's page p is at `p % pages` in its part."""
+class Backend(ABC):
+    """One device: its kernels, its memory and its clock."""
 
-    address: int
-    stride: int  # bytes from one session's part to the next
-    pages: int
-    page_bytes: int
-
-
-@dataclass(frozen=True)
-class StepFrame:
-    """Where everything is, for steps of one shape. Addresses are multiples of 256."""
-
-    shape: Shape
-    kv: KvType
-    tables: Tables
-    values: Mapping[Value, int]  # dense [rows, width]; an op's outputs never overlap its inputs
-    weights: Mapping[Weight, torch.Tensor]  # matrices as `pack` left them; the rest float32
-    pages: Mapping[KVCache, int]  # its part of page 0, for a KV cache with no window
-    page_bytes: int
-    states: Mapping[
-        CausalConv1d | Weight, int
-    ]  # a convolution's part of slot 0's state, or by an op's `decay`
-    state_bytes: int
-    rings: Mapping[KVCache, Ring]  # of windowed KV caches, by slot
-    # A step longer than RING_SPARE would overwrite what it must still read. The op that appends
-    # then copies the window's pages to this longer ring (by row of the step), works there, and
-    # copies the new window's pages back. All KV caches share its memory, which lasts for the step.
-    staged_rings: Mapping[KVCache, Ring]
-    temporary: Callable[[int], int]  # the address of so many bytes, for the current op alone
-
-
-class Backend(ABC, Generic[Launch]):
-    """Turns ops into launches, and lists of launches into programs."""
-
-    name: str  # "triton" or "cpu"
-    device: torch.device
+    name: str  # for reports
+    device: torch.device  # where torch finds its tables and results
     half: torch.dtype  # how a `half` value is held
     session_buckets: tuple[int, ...]  # sizes of decode steps, ascending
     token_buckets: tuple[int, ...]  # sizes of prefill steps, ascending
     verify_buckets: tuple[int, ...] = (2, 4, 8, 16)  # tokens in steps that verify drafts
     slow_builds = False  # whether making a step takes as long as running it many times
     unified = False  # whether it is a GPU whose memory is the host's
-    slabs: Slabs | None = None  # takes the place of `arena`, on a device that has none
+    fused = True  # whether it takes the ops that `planning.fusion` makes
+    usual_depth = 32768  # tokens in KV over all sessions, at which kernels are tuned
+    flops_a_byte = 150  # roughly, at which arithmetic takes as long as reading
+
+    @property
+    def device_name(self) -> str:
+        """As `--device` names it."""
+        return str(self.device)
 
     @property
     @abstractmethod
@@ -81,40 +57,32 @@ class Backend(ABC, Generic[Launch]):
         """Device, toolchain and kernel source: what tuning results are valid for."""
 
     @abstractmethod
-    def arena(self, size: int) -> Arena: ...
-
-    @abstractmethod
     def pack(self, weight: Weight) -> torch.Tensor:
-        """A matrix, or a stack of them, rearranged without loss for this backend's kernels."""
-
-    @abstractmethod
-    def page_bytes(self, kv_cache: KVCache, kv: KvType) -> int:
-        """The KV cache's part of one page."""
+        """A matrix, or a stack of them, rearranged for this backend's kernels."""
 
     @abstractmethod
     def candidates(self, op: Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         """Ways to run the op: the default, then the others, most promising first."""
 
     @abstractmethod
-    def lower(self, op: Op, frame: StepFrame, config: Config) -> list[Launch]: ...
+    def runtime(self, setup: GraphSetup, weights: Weights) -> GraphRuntime:
+        """Set a graph up here. Its pools take memory only as items are held."""
 
-    @abstractmethod
-    def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
-        """Start compiling, off this thread, whatever these launches still need."""
+    def rivals(self, op: Op, shape: Shape, kv: KvType) -> Mapping[str, Config]:
+        """Candidates that `mag doctor` checks beside the default, by what it calls them."""
+        return {}
 
-    @abstractmethod
-    def program(self, launches: Sequence[Launch]) -> Program:
-        """Waits for compilation, and runs nothing."""
-
-    def expert_cache(self, layers: Sequence[Experts], model: str) -> ExpertCache:
-        """A home for experts that do not fit here. `model` identifies their weights."""
-        from mag.kernels.backends.cpu.mapped_experts import MappedExperts
-
-        return MappedExperts(self, layers, model)
+    def checked_past(self, op: Op, shape: Shape, kv: KvType) -> int:
+        """The tokens that must be in KV before a check of attention reaches all of its kernels."""
+        return 0
 
     def rounds_to_8_bits(self, op: Op, kv: KvType) -> bool:
         """Whether it rounds the op's inputs or weights so, which a check must allow for."""
         return False
+
+    def remarks(self) -> Mapping[str, str]:
+        """For `mag doctor`, by subject: what works here, but not in the usual way."""
+        return {}
 
     def free_bytes(self) -> int:
         """What the device could still give, to mag or to another program."""
@@ -158,11 +126,88 @@ class Backend(ABC, Generic[Launch]):
         self.idle()
 
 
-class Fence:
-    """As it is, for a backend whose programs have finished when they return."""
+class Guest(NamedTuple):
+    """A further device."""
 
-    def passed(self) -> bool:
+    backend: Backend
+    room: float = float("inf")  # bytes for its part of pages and states
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a graph is laid out. Stage 0 is the executor's own backend, and the guests follow."""
+
+    guests: Sequence[Guest] = ()
+    where: Where = field(default_factory=dict)
+    expert_caches: Mapping[int, ExpertCache] = field(default_factory=dict)  # by stage
+
+    @property
+    def whole(self) -> bool:
+        """Whether all of the graph is on the executor's own backend."""
+        return not (self.guests or self.expert_caches)
+
+
+@dataclass(frozen=True)
+class GraphSetup:
+    """A graph, and the most that will be asked of it."""
+
+    graph: Graph
+    kv: KvType
+    context: int  # tokens of one session
+    sessions: int  # in a step
+    rows: int  # in a step
+    pages: int  # items of the pool
+    states: int  # likewise
+    split: Split
+
+
+class GraphRuntime(ABC):
+    """A graph on its devices: its weights, pools and tables, and the steps that use them.
+
+    Sizes, `weights`, `tables` and `configs` are those of the first device. Pools span all.
+    """
+
+    weights: Weights
+    tables: Tables
+    pages: Pool
+    states: Pool
+    configs: dict[str, Config]  # tuned ones, by `task_key`; they apply to steps made later
+
+    @property
+    @abstractmethod
+    def weight_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def scratch_bytes(self) -> int:
+        """All else outside the pools. It grows to what the largest step built so far needs."""
+
+    @abstractmethod
+    def load(self, progress: Callable[[int], None]) -> None:
+        """Put the weights in place. `progress` gets the bytes done, and may raise to give up."""
+
+    @abstractmethod
+    def step(self, plan: StepPlan) -> Step: ...
+
+    @abstractmethod
+    def probe(
+        self,
+        steps: Sequence[Op],
+        shape: Shape,
+        given: Sequence[Value],
+        outputs: Sequence[Value],
+        config: Config | None = None,
+    ) -> Probe:
+        """On the first device. `config` overrides the tuned ones, for ops that have outputs."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give back the pools. The weights go with their last reference."""
+
+    def at_home(self, op: Op) -> bool:
+        """Whether an op runs on the first device, with its weights there."""
         return True
 
-    def wait(self) -> None:
-        """Returns once `passed`, without holding the GIL meanwhile."""
+    def tuned_as(self, shape: Shape) -> Shape:
+        """The size of step whose tuning results this one follows."""
+        return shape

@@ -10,8 +10,8 @@ from functools import cached_property
 from torch import OutOfMemoryError as TorchOutOfMemoryError
 
 from mag.errors import OutOfMemoryError
-from mag.kernels.runtime.backend import Config
 from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Config
 from mag.kernels.tuner import trial
 from mag.kernels.tuner.progress import TaskProgress, TuningProgress
 from mag.kernels.tuner.step_harness import chosen_fusions
@@ -139,10 +139,10 @@ class Tuner:
 
     def _apply(self, task: Task, config: Config) -> None:
         executor = self._executor
-        changed = config != executor.configs.get(task.key, task.candidates[0])
-        executor.configs[task.key] = config
+        changed = config != executor.runtime.configs.get(task.key, task.candidates[0])
+        executor.runtime.configs[task.key] = config
         if not task.twins:
-            executor.fusions[task.shape] = chosen_fusions(config)
+            executor.ops.fusions[task.shape] = chosen_fusions(config)
         if changed and executor.built(task.shape):
             executor.forget(task.shape)
             executor.build(task.shape)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
-from mag.kernels.ir import ops
 from mag.kernels.ir.control import PAGE_TOKENS, Sampling
 from mag.kernels.ir.graph import Shape
-from mag.kernels.runtime.backend import Config, Program
-from mag.kernels.runtime.executor import Executor, Row
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Config, Probe, Program, Row
 
 
 def chosen_fusions(config: Config) -> frozenset[str]:
@@ -26,39 +26,41 @@ class StepHarness:
         self._executor = executor = Executor(
             model.backend,
             model.graph,
-            model.weights,
+            model.runtime.weights,
             kv=model.kv,
             context=depth + shape.tokens,
             slots=shape.sessions,
         )
-        executor.home.configs = model.configs
+        executor.runtime.configs.update(model.runtime.configs)
         self._pages_each = -(-executor.context // PAGE_TOKENS)
         executor.pages.hold(range(shape.sessions * self._pages_each))
         executor.states.hold(range(shape.sessions))
-        self._logits = 0  # their address
         self._expected: torch.Tensor | None = None
 
     def expect(self, counts: Sequence[Sequence[int]]) -> None:
         self._expected = None
 
-    def launches(self, config: Config) -> list[Any]:
-        executor, logits = self._executor, self._executor.graph.logits
-        steps = ops.PrepareBatch(), *executor.ops_for(self._shape, chosen_fusions(config))
-        launches, scratch = executor.lower(steps, self._shape, [logits])
-        executor.reserve_scratch(scratch.size)
-        self._logits = scratch.addresses[logits]
-        return [launch for op in launches for launch in op]
+    def compile(self, config: Config) -> list[Future[Any]]:
+        return self._probe(config).compile()
 
     def error(self, config: Config) -> float:
-        executor, program = self._executor, self.timed(config)
-        self.fill(0)
-        program()
-        got = executor.view(self._logits, executor.graph.logits, self._shape).clone()
+        got = self._probe(config).run(self._open(0), {})[self._executor.graph.logits].clone()
         self._expected = got if self._expected is None else self._expected
         errors = (got - self._expected).norm(dim=-1) / self._expected.norm(dim=-1)
         return float(errors.nan_to_num(torch.inf).max())
 
-    def fill(self, depth: int) -> None:
+    def timed(self, config: Config, depth: int) -> Program:
+        return self._probe(config).timed(self._open(depth), {})
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _probe(self, config: Config) -> Probe:
+        executor = self._executor
+        steps = executor.ops.of(self._shape, chosen_fusions(config))
+        return executor.runtime.probe(steps, self._shape, [], [executor.graph.logits])
+
+    def _open(self, depth: int) -> list[Row]:
         executor, sessions, each = self._executor, self._shape.sessions, self._pages_each
         executor.pages.fill_with_noise(sessions * each)
         executor.states.fill_with_noise(sessions)
@@ -67,10 +69,4 @@ class StepHarness:
             executor.tables.map_pages(slot, 0, range(slot * each, (slot + 1) * each))
         size, random = (sessions, self._shape.tokens), torch.Generator().manual_seed(0)
         tokens = torch.randint(executor.graph.vocabulary, size, generator=random).tolist()
-        executor.set_rows([Row(slot, row, False) for slot, row in enumerate(tokens)], self._shape)
-
-    def timed(self, config: Config) -> Program:
-        return self._executor.backend.program(self.launches(config))
-
-    def close(self) -> None:
-        self._executor.close()
+        return [Row(slot, row, False) for slot, row in enumerate(tokens)]

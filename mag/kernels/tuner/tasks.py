@@ -12,8 +12,8 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.planning.cost import step_cost
 from mag.kernels.planning.fusion import FUSIONS
-from mag.kernels.runtime.backend import Config
-from mag.kernels.runtime.executor import Executor, task_key
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Config, task_key
 from mag.kernels.tuner.migration import to_v1
 
 
@@ -38,14 +38,13 @@ class Task:
 
 def tasks_of(executor: Executor) -> list[Task]:
     """Those with a choice to make, the worthiest first. Fusions come after the main kernels."""
-    on_cpu = executor.backend.name == "cpu"
-    usual_depth, flops_a_byte = (2048, 20) if on_cpu else (32768, 150)
+    usual_depth, flops_a_byte = executor.backend.usual_depth, executor.backend.flops_a_byte
     tasks = []
-    for shape in executor.shapes:
+    for shape in executor.shapes.plain:
         depth = max(min(usual_depth // shape.sessions, executor.context - shape.tokens), 0)
         groups: dict[str, list[ops.Op]] = defaultdict(list)
-        for op in executor.ops_for(shape, frozenset(FUSIONS)):
-            if executor.at_home(op):
+        for op in executor.ops.of(shape, frozenset(FUSIONS)):
+            if executor.runtime.at_home(op):
                 groups[task_key(op, shape, executor.kv)].append(op)
         costs = {key: twins[0].cost(shape, depth, executor.kv) for key, twins in groups.items()}
         times = {
@@ -58,7 +57,7 @@ def tasks_of(executor: Executor) -> list[Task]:
             if len(candidates) > 1:
                 worth = share * _use(shape, executor)
                 tasks.append(Task(key, twins, shape, depth, candidates, costs[key], share, worth))
-        if shape.tokens == 1 and shape.sessions <= 4 and executor.whole:
+        if shape.tokens == 1 and shape.sessions <= 4 and executor.split.whole:
             tasks.append(_fusions(executor, shape, min(depth, 512), times))
     tasks = [task for task in tasks if len(task.candidates) > 1]
     return sorted(tasks, key=lambda task: -task.worth)
@@ -67,8 +66,8 @@ def tasks_of(executor: Executor) -> list[Task]:
 def _fusions(executor: Executor, shape: Shape, depth: int, keys: Collection[str]) -> Task:
     """All of them, against all but each one that applies."""
     everything = frozenset(FUSIONS)
-    fewest = len(executor.ops_for(shape, everything))
-    applying = [f for f in FUSIONS if len(executor.ops_for(shape, everything - {f})) > fewest]
+    fewest = len(executor.ops.of(shape, everything))
+    applying = [f for f in FUSIONS if len(executor.ops.of(shape, everything - {f})) > fewest]
     candidates = [{name: int(name != left) for name in FUSIONS} for left in ("", *applying)]
     key, v1_key = (
         f"{shape.sessions}x{shape.tokens} fusions {digest_of(each)}"
@@ -86,4 +85,4 @@ def _use(shape: Shape, executor: Executor) -> float:
     """Roughly how much of an agent's waiting is spent in steps of this size."""
     if shape.tokens == 1:
         return math.pow(shape.sessions, -1.25)
-    return 0.6 if shape.tokens == executor.token_buckets[-1] else 0.08
+    return 0.6 if shape.tokens == executor.shapes.token_buckets[-1] else 0.08

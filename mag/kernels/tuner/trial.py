@@ -9,10 +9,9 @@ from concurrent.futures import wait
 from contextlib import closing
 
 from mag.errors import MagError, OutOfMemoryError
-from mag.kernels.backends.select import harness_type
-from mag.kernels.checks.harness import Harness
-from mag.kernels.runtime.backend import Config, Program
 from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.harness import Harness
+from mag.kernels.runtime.step import Config, Program
 from mag.kernels.tuner.step_harness import StepHarness
 from mag.kernels.tuner.store import TuningResult
 from mag.kernels.tuner.tasks import Task
@@ -26,8 +25,7 @@ log = logging.getLogger(__name__)
 def compile_ahead(executor: Executor, task: Task) -> None:
     for op in task.twins[:1]:
         for config in task.candidates:
-            launches, _ = executor.lower([op], task.shape, op.inputs, config)
-            executor.backend.compile(launches[0])
+            executor.runtime.probe([op], task.shape, op.inputs, op.outputs, config).compile()
 
 
 def run(
@@ -39,8 +37,13 @@ def run(
     counts = [[min(shape.tokens, n)] * shape.sessions for n in (70, 3)]
     context = max(task.depth + shape.tokens, 80)
     harness = (
-        harness_type(executor.backend)(
-            executor.backend, twins, executor.weights, shape, kv=executor.kv, context=context
+        Harness(
+            executor.backend,
+            twins,
+            executor.runtime.weights,
+            shape,
+            kv=executor.kv,
+            context=context,
         )
         if twins
         else StepHarness(executor, shape, task.depth)
@@ -53,7 +56,7 @@ def run(
         for tried, config in enumerate(task.candidates, 1):
             if best and not in_time():
                 return
-            compiling = executor.backend.compile(harness.launches(config))
+            compiling = harness.compile(config)
             while wait(compiling, timeout=0.02).not_done:
                 yield best
             program = _checked(harness, task, config)
@@ -90,8 +93,7 @@ def _checked(harness: Harness | StepHarness, task: Task, config: Config) -> Prog
             error,
         )
         return None
-    harness.fill(task.depth)
-    return harness.timed(config)
+    return harness.timed(config, task.depth)
 
 
 def _ratio(

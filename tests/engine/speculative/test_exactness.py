@@ -167,7 +167,7 @@ def test_a_smaller_model_recovers_from_rejections(serve, local_model, family, mo
     engine = serve(family, draft=str(local_model(family).path))
     assert [reply.tokens for reply in send_together(engine, prompts, 60, hot)] == [*plain.values()]
     assert len(right) > 15 and all(right)
-    assert settle(engine).memory.weights == 2 * runner_of(engine).executor.weight_bytes
+    assert settle(engine).memory.weights == 2 * runner_of(engine).executor.runtime.weight_bytes
     engine.command(Release())
     assert settle(engine).memory.evictable == 0
 

@@ -21,7 +21,7 @@ def as_on_a_gpu(monkeypatch):
 def verifying_steps(engine, sessions):
     executor = runner_of(engine).executor
     sizes = executor.backend.verify_buckets
-    return [executor.built(executor.verifying(sessions, size)) for size in sizes]
+    return [executor.built(executor.shapes.verifying(sessions, size)) for size in sizes]
 
 
 def test_those_for_one_session_come_first_and_others_once_such_a_batch_has_run(serve, device):
@@ -44,7 +44,9 @@ def test_a_learned_drafter_s_are_among_them(tmp_path):
         executor = runner_of(engine).executor
         assert executor.graph.drafts
         until(
-            lambda: all(executor.built(executor.drafting(1, d), d) for d in executor.graph.drafts)
+            lambda: all(
+                executor.built(executor.shapes.drafting(1, d), d) for d in executor.graph.drafts
+            )
         )
 
 

@@ -7,7 +7,10 @@ import pytest
 from mag import paths
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import Sampling
-from mag.kernels.runtime.executor import Executor, Row, Split, stand_ins
+from mag.kernels.runtime.backend import Split
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.loading import stand_ins
+from mag.kernels.runtime.step import Row
 from tests.support.steps import GRAPH, TEXT
 
 LAYERS = [op for op in GRAPH.ops if isinstance(op, ops.Experts)]

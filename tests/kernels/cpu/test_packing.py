@@ -8,9 +8,22 @@ from mag.kernels.backends.cpu.build import runnable
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.ops.examples import matrix, wide
-from mag.kernels.ir.quantized_tensor import QuantizedTensor, held
-from mag.kernels.ir.weights import F32, IQ3_S, IQ4_NL, Q4, Q4_K, Q5, Q6_K, Q8, WEIGHT_LAYOUTS
-from mag.kernels.runtime.executor import Executor, Row, load_weights
+from mag.kernels.ir.quantise import held
+from mag.kernels.ir.weights import (
+    F32,
+    IQ3_S,
+    IQ4_NL,
+    Q4,
+    Q4_K,
+    Q5,
+    Q6_K,
+    Q8,
+    WEIGHT_LAYOUTS,
+    QuantizedTensor,
+)
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.loading import load_weights
+from mag.kernels.runtime.step import Row
 
 
 def run(backend, *steps):

@@ -10,7 +10,7 @@ from mag.kernels.ir.graph import Shape, Tracer
 from mag.kernels.ir.ops.examples import matrix
 from mag.kernels.ir.ops.norm import random_norm
 from mag.kernels.ir.weights import Q8
-from mag.kernels.runtime.executor import Row
+from mag.kernels.runtime.step import Row
 from tests.support.steps import (
     GRAPH,
     GRAPHS,
@@ -38,7 +38,7 @@ def test_a_model_matches_the_reference(backends, kv, activations, bound):
 
 def test_fusion_changes_no_result(backends):
     fused, plain = (executor_on(backends(activations="f16")) for _ in range(2))
-    plain.fusions[Shape(1, 64, True)] = frozenset()
+    plain.ops.fusions[Shape(1, 64, True)] = frozenset()
     assert errors(read(plain, TEXT[:50], 50), read(fused, TEXT[:50], 50)).max() < 1e-3
 
 
@@ -94,7 +94,7 @@ def test_verifying_gives_the_very_logits_of_decoding(backends, instruction_set, 
     executor = executor_on(backends(instruction_set), kv, graph=GRAPHS[name])
     tokens = TEXT[start : start + VERIFY_TOKENS - 1]
     read(executor, TEXT[:start], 256)
-    executor.run([Row(0, tokens)], executor.verifying(1, len(tokens)))
+    executor.run([Row(0, tokens)], executor.shapes.verifying(1, len(tokens)))
     verified = executor.logits()[0, : len(tokens)].clone()
     assert torch.equal(verified, read(executor, tokens, 1))
 
@@ -127,6 +127,6 @@ def test_verifying_stays_exact_where_the_cuts_of_the_context_move(backends):
     graph = t.finish(x, random_norm(256), matrix(Q8, 300, 256))
     executor, tokens = executor_on(backends(threads=1), "k8v4", graph=graph), TEXT[505:521]
     read(executor, TEXT[:505], 256)
-    executor.run([Row(0, tokens)], executor.verifying(1, len(tokens)))
+    executor.run([Row(0, tokens)], executor.shapes.verifying(1, len(tokens)))
     verified = executor.logits()[0].clone()
     assert torch.equal(verified, read(executor, tokens, 1))

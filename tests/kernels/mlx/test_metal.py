@@ -16,7 +16,7 @@ from mag.kernels.checks import verdicts
 from mag.kernels.checks.cases import CASES, harness_for
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.graph import Shape
-from mag.kernels.runtime.executor import Row, task_key
+from mag.kernels.runtime.step import Row, task_key
 from mag.kernels.tuner.search import Tuner
 from tests.kernels.mlx import shim
 from tests.support.steps import GRAPHS, TEXT, errors, executor_on, read
@@ -65,9 +65,9 @@ def test_a_kernel_matches_its_reference(define, name, choice, scripts):
 def tuned(backend):
     """An executor with saved results that name the first Metal kernel of each op."""
     executor, shape = executor_on(backend, "k8v4", graph=GRAPH), Shape(1, 1)
-    for op in executor.ops_for(shape):
+    for op in executor.ops.of(shape):
         for config in backend.candidates(op, shape, "k8v4")[1:2]:
-            executor.configs[task_key(op, shape, "k8v4")] = config
+            executor.runtime.configs[task_key(op, shape, "k8v4")] = config
     return executor
 
 
@@ -83,7 +83,7 @@ def worst_of_queued_steps(executor):
 
 
 def in_use(executor):
-    return {type(op) for op in executor._built[Shape(1, 1), None].configs}
+    return {type(op) for op in executor._built[Shape(1, 1), None].program.configs}
 
 
 def test_queued_steps_run_on_the_kernels(define):

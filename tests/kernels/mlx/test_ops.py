@@ -17,7 +17,8 @@ from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops
 from mag.kernels.ir import weights as layouts
 from mag.kernels.ir.ops.examples import matrix
-from mag.kernels.ir.quantized_tensor import QuantizedTensor, held, quantise
+from mag.kernels.ir.quantise import held, quantise
+from mag.kernels.ir.weights import QuantizedTensor
 
 WIDENED = layouts.Q3_K, layouts.Q6_K, layouts.NVFP4  # the last only with scales beyond its own
 

@@ -4,19 +4,19 @@ import functools
 from dataclasses import replace
 
 import mlx.core as mx
-import numpy as np
 import pytest
-import torch
 
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.backends.mlx.pools import bucket
-from mag.kernels.backends.select import executor_for
 from mag.kernels.ir import reference
 from mag.kernels.ir.control import PAGE_TOKENS, Sampling
 from mag.kernels.ir.graph import Draft, Tracer
 from mag.kernels.ir.ops.examples import frequencies
-from mag.kernels.runtime.executor import Guest, Row, Split, load_weights
-from tests.support import sampler, steps
+from mag.kernels.runtime.backend import Guest, Split
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.loading import load_weights
+from mag.kernels.runtime.step import Row
+from tests.support import steps
 from tests.support.steps import GRAPH, GRAPHS, GREEDY, TEXT, errors, read, step
 
 
@@ -106,28 +106,12 @@ def test_a_drafter_reads_the_past_and_runs_ahead(backend):
     oracle.forward(graph, TEXT[:127])
     want = oracle.step(t.ops, {}, [7], verify=True)
     assert executor.draft([1], draft) == [[int(want[pick]) for pick in picks]]
-    program = executor.program(t.ops, executor.drafting(1, draft), [x], {})
-    got = executor.queue.forward(program, [Row(1, [7])]).arrays["kept"][0]
-    assert errors(torch.from_numpy(np.array(got[0])), want[x]).max() < 1e-3
-
-
-@pytest.mark.parametrize("name", sampler.SETTINGS)
-def test_samples_match_the_reference(backend, name):
-    sampler.check_samples(backend, name)
-
-
-@pytest.mark.parametrize("name", ["greedy", "all"])
-def test_drafts_are_kept_while_they_equal_the_samples(backend, name):
-    sampler.check_verified_samples(backend, name)
-
-
-@pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
-def test_logits_that_are_not_finite_halt_their_session(backend, fill):
-    sampler.check_broken_logits(backend, fill)
+    probe = executor.runtime.probe(t.ops, executor.shapes.drafting(1, draft), [], [x])
+    assert errors(probe.run([Row(1, [7], False)], {})[x][0], want[x]).max() < 1e-3
 
 
 def roomy(backend, pages):
-    executor = executor_for(
+    executor = Executor(
         backend, GRAPH, load_weights(backend, GRAPH), kv="k8v4", context=1024, slots=1, pages=pages
     )
     executor.states.hold([0])
@@ -197,4 +181,4 @@ def test_decoding_is_traced_once_for_a_depth(backend, monkeypatch):
 def test_a_split_is_refused(backend):
     with pytest.raises(MagError, match="cannot split"):
         weights, split = load_weights(backend, GRAPH), Split([Guest(backend)])
-        executor_for(backend, GRAPH, weights, kv="f16", context=64, slots=1, split=split)
+        Executor(backend, GRAPH, weights, kv="f16", context=64, slots=1, split=split)

@@ -14,7 +14,8 @@ from mag.kernels.checks.cases import CASES
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops.examples import wide
-from mag.kernels.runtime.executor import Executor, stand_ins
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.loading import stand_ins
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
 DECODE, VERIFY, PREFILL = Shape(1, 1), Shape(1, 8, True, True), Shape(1, 1024)
@@ -45,7 +46,7 @@ def variants(card):
             Interpreted(card), graph, stand_ins(graph), kv="k8v4", context=4096, slots=1
         )
         for op in (ops.PrepareBatch(), *graph.ops, ops.Sample(graph.logits)):
-            launches, _ = executor.lower([op], shape, op.inputs)
+            launches, _ = executor.runtime.home.lower([op], shape, op.inputs)
             yield from (launch.variant for launch in launches[0])
 
 
@@ -68,7 +69,7 @@ def test_a_launch_that_waits_its_turn_follows_a_write_to_the_batch(steps):
     graph = Graph(steps, wide(3001))
     backend = Interpreted(CARDS["sm_90"])
     executor = Executor(backend, graph, stand_ins(graph), kv="f16", context=64, slots=1)
-    *_, writer, follower = chain(*executor.lower(steps, VERIFY, steps[-1].inputs)[0])
+    *_, writer, follower = chain(*executor.runtime.home.lower(steps, VERIFY, steps[-1].inputs)[0])
     assert writer.variant.name in ("accept", "begin")
     assert "launch_pdl" not in dict(follower.variant.options)
 

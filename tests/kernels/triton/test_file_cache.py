@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
 def test_a_kernel_and_its_note_are_compiled_again(folder):
     backend = Interpreted(CARDS["sm_90"])
     executor = Executor(backend, Graph((), wide(32)), {}, kv="f16", context=64, slots=1)
-    ((launch,),), _ = executor.lower([ops.PrepareBatch()], Shape(1, 1), [])
+    ((launch,),), _ = executor.runtime.home.lower([ops.PrepareBatch()], Shape(1, 1), [])
 
     def shared_bytes():
         compiler = Compiler("sm_90", 1, lambda _, shared: shared, "a toolchain")

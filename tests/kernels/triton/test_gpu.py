@@ -27,7 +27,7 @@ def check_every_candidate(gpu, case, plan):
         harness = harness_for(gpu, case, shape, counts)
         trials += [(harness, config) for config in gpu.candidates(case.op, shape, case.kv)]
     for harness, config in trials:
-        gpu.compile(harness.launches(config))
+        harness.compile(config)
     errors = [(harness.error(config), harness.shape, config) for harness, config in trials]
     assert [trial for trial in errors if not trial[0] < bound_for(case)] == []
 
@@ -111,7 +111,7 @@ def test_logits_that_are_not_finite_halt_their_session(gpu, fill):
 def test_a_model_matches_the_reference(gpu, kv, bound, chunk, fused):
     executor = steps.executor_on(gpu, kv)
     if not fused:
-        executor.fusions[executor.shape_for(1, chunk, True)] = frozenset()
+        executor.ops.fusions[executor.shapes.holding(1, chunk, True)] = frozenset()
     got = steps.read(executor, steps.TEXT[:600], chunk)
     want = reference.ReferenceSession(kv).forward(steps.GRAPH, steps.TEXT[:600])
     # The median, since rounding may send a token to another expert.

@@ -10,7 +10,10 @@ from mag.kernels.ir.graph import Shape, Tracer
 from mag.kernels.ir.ops.examples import matrix
 from mag.kernels.ir.ops.norm import random_norm
 from mag.kernels.ir.weights import F16, F32, Q4, Q5, Q8
-from mag.kernels.runtime.executor import Executor, Row, Split, stand_ins
+from mag.kernels.runtime.backend import Split
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.loading import stand_ins
+from mag.kernels.runtime.step import Row
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
 EXPERTS, ACTIVE = 8, 2
@@ -83,7 +86,7 @@ def test_its_kernels_compile_and_a_long_step_fetches_one_layer_ahead(target):
     executor = executor_on(Interpreted(card), True)
     compiler = Compiler(card.target, 1, lambda _, shared: shared)
     for shape in (Shape(1, 1), Shape(1, 128)):
-        by_op = [executor.lower([op], shape, op.inputs)[0][0] for op in LAYERS]
+        by_op = [executor.runtime.home.lower([op], shape, op.inputs)[0][0] for op in LAYERS]
         for launch in by_op[1][:2]:
             assert compiler.submit(launch.variant).result() <= card.shared_bytes
     compiler.close()

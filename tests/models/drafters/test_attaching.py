@@ -14,7 +14,8 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.reference import ReferenceSession
 from mag.kernels.planning.cost import step_cost
-from mag.kernels.runtime.executor import Executor, stand_ins
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.loading import stand_ins
 from mag.models import drafters, trace
 from tests.support.convert import write_gguf
 from tests.support.drafters import (
@@ -65,8 +66,8 @@ def test_every_step_lowers_for_triton(pairs, name):
     graph = attached(*pairs(name).hf, "q8")
     backend = Interpreted(CARDS["sm_90"])
     executor = Executor(backend, graph, stand_ins(graph), kv="k8v4", context=4096, slots=2)
-    steps = [(shape, None) for shape in (Shape(1, 128), executor.verifying(2, 4))]
-    for shape, draft in [*steps, *((executor.drafting(2, d), d) for d in graph.drafts)]:
+    steps = [(shape, None) for shape in (Shape(1, 128), executor.shapes.verifying(2, 4))]
+    for shape, draft in [*steps, *((executor.shapes.drafting(2, d), d) for d in graph.drafts)]:
         executor.build(shape, draft)
         assert executor.built(shape, draft)
 

@@ -10,7 +10,7 @@ from mag.formats import open_checkpoint
 from mag.kernels.backends.select import open_backend
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import NOTHING, PREVIOUS
-from mag.kernels.runtime.executor import Row
+from mag.kernels.runtime.step import Row
 from mag.models import drafters, trace
 from tests.support.drafter_oracles import oracle_of
 from tests.support.drafters import PAIRS
@@ -34,16 +34,12 @@ def scoring(executor, draft):
     picks = [op for op in draft.ops if isinstance(op, ops.Argmax)]
     groups = [op.logits for op in picks], [op.bonus for op in picks if op.bonus]
     keeping = replace(draft, picks=(*groups[0], *groups[1]))
-    shape = executor.drafting(2, draft)
-    pipeline, rows = executor._pipeline(shape, keeping), slice(draft.first_row, len(draft.tokens))
-
-    def read(value):
-        whole = pipeline.view(value).view(shape.sessions, -1, value.width).cpu()
-        return whole if value.per_session else whole[:, rows]
 
     def scores():
         executor.draft([0, 1], keeping)
-        return [torch.cat([read(value) for value in group], 1) for group in groups if group]
+        step = executor._built[executor.shapes.drafting(2, draft), keeping]
+        kept = dict(zip(keeping.picks, step.results(), strict=True))
+        return [torch.cat([kept[value].cpu() for value in group], 1) for group in groups if group]
 
     return scores
 
@@ -74,7 +70,7 @@ def rounds(executor):
         for slot, right in enumerate(accepted):
             ahead = plain[slot][len(texts[slot]) :][:3]
             rows.append(Row(slot, [PREVIOUS, *(t ^ (i == right) for i, t in enumerate(ahead))]))
-        executor.run(rows, shape := executor.verifying(2, 4))
+        executor.run(rows, shape := executor.shapes.verifying(2, 4))
         sampled = executor.sample().result()
         for slot, right in enumerate(accepted):
             kept = [t for t in sampled[slot * shape.tokens :][: shape.tokens] if t != NOTHING]

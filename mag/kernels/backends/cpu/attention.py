@@ -12,7 +12,8 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.control import PAGE_TOKENS, VERIFY_ROWS, VERIFY_TOKENS
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import KV_LAYOUTS
-from mag.kernels.runtime.backend import Config, Ring
+from mag.kernels.memory.frame import Ring
+from mag.kernels.runtime.step import Config
 
 _SPLITS = 8  # of one session's context, to a thread. Not tuned: it decides how sums are rounded
 _UNEVEN = 2  # further ones, since a window and a step begin and end anywhere

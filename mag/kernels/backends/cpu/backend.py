@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -15,17 +13,22 @@ from mag.hardware.cpu import describe_cpu
 from mag.kernels.backends.cpu import packing
 from mag.kernels.backends.cpu.build import INSTRUCTION_SETS, runnable
 from mag.kernels.backends.cpu.builder import Builder
+from mag.kernels.backends.cpu.mapped_experts import MappedExperts
 from mag.kernels.backends.cpu.native import Native
 from mag.kernels.backends.cpu.records import Record
 from mag.kernels.backends.cpu.registry import CANDIDATES, LOWERINGS
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import KvType, Weight
+from mag.kernels.memory.frame import StepFrame
 from mag.kernels.memory.pool import Arena, HostArena
-from mag.kernels.runtime.backend import Activations, Backend, Config, Program, StepFrame
+from mag.kernels.runtime.backend import Activations, GraphSetup, Weights
+from mag.kernels.runtime.launches.backend import LaunchBackend
+from mag.kernels.runtime.launches.runtime import LaunchRuntime
+from mag.kernels.runtime.step import Config, Program
 
 
-class CpuBackend(Backend[Record]):
+class CpuBackend(LaunchBackend[Record]):
     """Kernels skip padding rows, so a few sizes of step serve for all."""
 
     name = "cpu"
@@ -34,6 +37,7 @@ class CpuBackend(Backend[Record]):
     session_buckets = (1, 4, 16, 64)
     token_buckets = (16, 64, 256)
     verify_buckets = (4, 16)
+    usual_depth, flops_a_byte = 2048, 20
 
     def __init__(
         self,
@@ -56,6 +60,12 @@ class CpuBackend(Backend[Record]):
         kernels, threads = self._native.path.stem, self._native.threads
         return f"{_cpu_name()}, {threads} threads, {kernels}, {self.activations} activations"
 
+    def runtime(self, setup: GraphSetup, weights: Weights) -> LaunchRuntime:
+        return LaunchRuntime(self, setup, weights)
+
+    def expert_cache(self, layers: Sequence[ops.Experts], model: str) -> MappedExperts:
+        return MappedExperts(self, layers, model)
+
     def arena(self, size: int) -> Arena:
         return HostArena(size)
 
@@ -76,10 +86,6 @@ class CpuBackend(Backend[Record]):
         weights = op.heavy and any(weight.layout.quantised for weight in op.find(Weight))
         keys = kv != "f16" and bool(op.find(ops.KVCache))
         return self.activations != "f16" and (weights or keys)
-
-    def compile(self, launches: Iterable[Record]) -> list[Future[Any]]:
-        """One library holds every kernel, and it is loaded already."""
-        return []
 
     def program(self, launches: Sequence[Record]) -> Program:
         return self._native.program(launches)

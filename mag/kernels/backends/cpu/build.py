@@ -23,6 +23,7 @@ from filelock import FileLock
 from mag import paths
 from mag.errors import MagError
 from mag.hardware import vector_units
+from mag.kernels.backends.sources import source_files
 from mag.kernels.ir import control
 from mag.kernels.ir.ops import CONV_RING, Activation
 from mag.kernels.ir.weights import BF16, F16, F32, SUPER_GROUP, WEIGHT_LAYOUTS, Layout
@@ -72,7 +73,8 @@ def runnable() -> list[str]:
 def unlisted_sources() -> list[Path]:
     """The files that library.c does not include. Each holds its kernels and their records."""
     listed = re.findall(r'#include "(.+)"', (SOURCES / "library.c").read_text())
-    return sorted(p for p in SOURCES.glob("*.c") if p.name not in ("library.c", "entry.c", *listed))
+    known = {SOURCES / name for name in ("library.c", "entry.c", *listed)}
+    return [path for path in source_files(SOURCES, ".c") if path not in known]
 
 
 def kernels_in(sources: Iterable[Path]) -> list[str]:
@@ -91,7 +93,7 @@ def flags(isa: InstructionSet) -> list[str]:
         prefix = fields.__name__.removesuffix("Field").upper()
         constants |= {f"{prefix}_{field.name}": field.value for field in fields}
     constants |= {f"ACTIVATION_{name.upper()}": i for i, name in enumerate(ACTIVATIONS)}
-    constants["KERNELS"] = "".join(f"X({name})" for name in kernels_in(SOURCES.glob("*.c")))
+    constants["KERNELS"] = "".join(f"X({name})" for name in kernels_in(source_files(SOURCES, ".c")))
     constants["QUANTISED_LAYOUTS"] = "".join(
         f"X({number},{_fields(it)})" for number, it in enumerate(LAYOUTS) if it.quantised
     )
@@ -106,7 +108,7 @@ def build(isa: InstructionSet, *, afresh: bool = False) -> Path:
         options = [option for option in options if not option.startswith("-march")]
         options.append("-mcpu=baseline" + "+dotprod" * (isa.name == "dotprod"))
     digest = hashlib.sha256(repr((version, options, platform.machine(), sys.platform)).encode())
-    for source in sorted(SOURCES.glob("*.[ch]")):
+    for source in source_files(SOURCES, ".c", ".h"):
         digest.update(source.read_bytes())
     library = paths.cache_dir() / "kernels" / f"cpu-{isa.name}-{digest.hexdigest()[:16]}.so"
     if not afresh and _is_whole(library):
@@ -153,7 +155,8 @@ def _compile(command: list[str], library: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="mag-") as folder:
         made = Path(folder, library.name)
         linking = ["-shared", "-fPIC", "-pthread", "-o", str(made), "-lm"]
-        unit, names = Path(folder, "all.c"), [path.name for path in unlisted_sources()]
+        unit = Path(folder, "all.c")
+        names = [path.relative_to(SOURCES).as_posix() for path in unlisted_sources()]
         unit.write_text("".join(f'#include "{n}"\n' for n in ("library.c", *names, "entry.c")))
         result = _run([*command, f"-I{SOURCES}", str(unit), *linking])
         content = made.read_bytes() if made.exists() and not result.returncode else None

@@ -10,7 +10,8 @@ from mag.kernels.backends.cpu.build import ACTIVATIONS, InstructionSet
 from mag.kernels.backends.cpu.records import Record, record
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Layout, Weight
-from mag.kernels.runtime.backend import Config, StepFrame
+from mag.kernels.memory.frame import StepFrame
+from mag.kernels.runtime.step import Config
 
 _GROUP = 32  # activations to a `Block` of c/rows.c
 

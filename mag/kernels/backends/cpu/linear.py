@@ -11,7 +11,7 @@ from mag.kernels.backends.cpu.registry import CANDIDATES, LOWERINGS, around
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import Weight
-from mag.kernels.runtime.backend import Config
+from mag.kernels.runtime.step import Config
 
 
 @CANDIDATES.register(ops.Linear, ops.Experts)

@@ -31,7 +31,9 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.control import VERIFY_TOKENS, BatchField
 from mag.kernels.ir.weights import Weight
 from mag.kernels.memory.expert_cache import ExpertCache
-from mag.kernels.runtime.backend import Backend, Config, StepFrame
+from mag.kernels.memory.frame import StepFrame
+from mag.kernels.runtime.launches.backend import LaunchBackend
+from mag.kernels.runtime.step import Config
 
 _VERSION = 2
 _UNUSED_SECONDS = 30 * 86400  # after which another model's files are removed
@@ -43,7 +45,9 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 class MappedExperts(ExpertCache):
     """Offloaded experts that the CPU reads from a mapped file."""
 
-    def __init__(self, backend: Backend[Any], layers: Sequence[ops.Experts], model: str) -> None:
+    def __init__(
+        self, backend: LaunchBackend[Any], layers: Sequence[ops.Experts], model: str
+    ) -> None:
         """`model` identifies the weights."""
         super().__init__(layers)
         self._backend, self._stacks = backend, [op.find(Weight) for op in layers]

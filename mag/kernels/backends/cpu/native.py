@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.backends.cpu.build import InstructionSet, build
 from mag.kernels.backends.cpu.records import Record, array, record
-from mag.kernels.runtime.backend import Program
+from mag.kernels.runtime.step import Program
 
 
 class Native:

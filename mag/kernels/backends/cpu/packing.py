@@ -15,8 +15,7 @@ from mag.kernels.backends.cpu.native import Native
 from mag.kernels.backends.cpu.records import Record, record
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.ir.ops import KVCache
-from mag.kernels.ir.quantized_tensor import QuantizedTensor
-from mag.kernels.ir.weights import KV_LAYOUTS, KvType, Layout, Weight
+from mag.kernels.ir.weights import KV_LAYOUTS, KvType, Layout, QuantizedTensor, Weight
 
 _PACK_AT_ONCE = 1 << 22  # weights; bounds the memory that packing takes
 _HUGE_PAGE = 2 << 20

@@ -7,7 +7,7 @@ from mag.kernels.backends.cpu.builder import Builder
 from mag.kernels.backends.cpu.records import Record
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.registry import OpRegistry
-from mag.kernels.runtime.backend import Config
+from mag.kernels.runtime.step import Config
 
 LOWERINGS = OpRegistry[Callable[[Builder, Any], list[Record]]](__package__)
 # Points of `Tiling` in c/launch.h, the default first.

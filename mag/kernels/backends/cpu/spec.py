@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mag.kernels.backends.spec import BackendSpec
 
@@ -17,7 +17,7 @@ class CpuSpec(BackendSpec):
     device = "cpu"
     splits = True
 
-    def open(self, index: int, activations: Activations) -> Backend[Any]:
+    def open(self, index: int, activations: Activations) -> Backend:
         from mag.kernels.backends.cpu.backend import CpuBackend
 
         return CpuBackend(activations)

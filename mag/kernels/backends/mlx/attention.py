@@ -9,7 +9,7 @@ from mag.kernels.backends.mlx.registry import LOWERINGS
 from mag.kernels.backends.mlx.step import MlxStep
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import VERIFY_TOKENS
-from mag.kernels.runtime.backend import Config
+from mag.kernels.runtime.step import Config
 
 _SCORES_AT_ONCE = 1 << 27  # MLX holds them all, for sizes of head that it has no fused kernel for
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import platform
 import time
 import weakref
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,25 +15,28 @@ import mlx.core as mx
 import torch
 
 from mag.kernels.backends.mlx import matrices, metal
-from mag.kernels.backends.mlx.records import record_words
+from mag.kernels.backends.mlx.runtime import MlxRuntime
 from mag.kernels.backends.mlx.sizes import LEAST_GROUP
 from mag.kernels.backends.mlx.step_queue import StepQueue
+from mag.kernels.backends.mlx.vetting import Vetting
+from mag.kernels.backends.sources import source_digest
 from mag.kernels.ir import ops
-from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import BF16, KvType, Weight
-from mag.kernels.memory.pool import Arena, HostArena
-from mag.kernels.runtime.backend import Backend, Config, Fence, Program, StepFrame
+from mag.kernels.runtime.backend import Backend, GraphSetup, Weights
+from mag.kernels.runtime.step import Config, Fence, Program
 
 _CACHED_BYTES = 512 << 20  # of freed buffers that MLX keeps for the next step
+_PAST = 570  # tokens: over several pages, and over the longest span of a Metal kernel
 log = logging.getLogger(__name__)
 
 
-class MlxBackend(Backend[None]):
-    """`MlxExecutor` runs its steps. MLX computes padding too, so the sizes lie close together."""
+class MlxBackend(Backend):
+    """A step is a function of arrays. MLX computes padding too, so the sizes lie close together."""
 
     name = "mlx"
     device = torch.device("cpu")  # its memory is the host's
+    fused = False  # `mx.compile` fuses what MLX can
     session_buckets = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
     token_buckets = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
@@ -52,46 +53,55 @@ class MlxBackend(Backend[None]):
         self.half = torch.float16 if self.dtype == mx.float16 else torch.float32
         self.compiled = on_gpu if compiled is None else compiled
         self.metal = kernels or (metal.MetalKernels(mx.fast.metal_kernel) if on_gpu else None)
-        self.verdicts: dict[str, bool] = {}  # whether a Metal kernel has matched the reference
-        self.queues: weakref.WeakSet[StepQueue] = weakref.WeakSet()
+        self._vetting = Vetting()
+        self._queues: weakref.WeakSet[StepQueue] = weakref.WeakSet()
         mx.set_cache_limit(_CACHED_BYTES)
         if on_gpu:
             mx.set_wired_limit(self._working_set)
         else:
             log.warning("MLX has no Metal here and is slow; --device cpu is the one for CPUs")
 
+    @property
+    def device_name(self) -> str:
+        return self.name
+
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for source in sorted(Path(__file__).parent.rglob("*")):
-            if source.suffix in (".py", ".metal"):
-                digest.update(source.read_bytes())
+        digest = source_digest(Path(__file__).parent, ".py", ".metal")
         device, version = mx.device_info()["device_name"], vars(mx)["__version__"]
         system = f"{platform.system()} {platform.release()}"
-        return f"{device} (MLX), {system}, {version}, {self.dtype}, {digest.hexdigest()[:16]}"
+        return f"{device} (MLX), {system}, {version}, {self.dtype}, {digest[:16]}"
 
-    def arena(self, size: int) -> Arena:
-        return HostArena(size)
+    def runtime(self, setup: GraphSetup, weights: Weights) -> MlxRuntime:
+        runtime = MlxRuntime(
+            self,
+            setup,
+            weights,
+            half=self.dtype,
+            metal=self.metal,
+            compiled=self.compiled,
+            vetting=self._vetting,
+        )
+        self._queues.add(runtime.queue)
+        return runtime
 
     def pack(self, weight: Weight) -> Any:
         return matrices.pack(weight, self.dtype)
-
-    def page_bytes(self, kv_cache: ops.KVCache, kv: KvType) -> int:
-        return 4 * PAGE_TOKENS * kv_cache.heads * record_words(kv_cache, kv)
 
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         """MLX's own ops, and then the Metal kernels."""
         return [{}, *(metal.candidates(op, shape) if self.metal else ())]
 
-    def lower(self, op: ops.Op, frame: StepFrame, config: Config) -> list[None]:
-        """There is nothing to compile ahead."""
-        return []
+    def rivals(self, op: ops.Op, shape: Shape, kv: KvType) -> Mapping[str, Config]:
+        """None of mag's own kernels is a default here, so each gets a verdict."""
+        return {
+            "Metal, " + " ".join(f"{key}={value}" for key, value in config.items()): config
+            for config in self.candidates(op, shape, kv)[1:]
+        }
 
-    def compile(self, launches: Iterable[None]) -> list[Future[Any]]:
-        return []
-
-    def program(self, launches: Sequence[None]) -> Program:
-        raise TypeError("MLX runs no launches: use `select.executor_for`")
+    def checked_past(self, op: ops.Op, shape: Shape, kv: KvType) -> int:
+        """The Metal kernels read pages only for what came before the step."""
+        return _PAST * (isinstance(op, ops.Attention) and len(self.candidates(op, shape, kv)) > 1)
 
     def rounds_to_8_bits(self, op: ops.Op, kv: KvType) -> bool:
         """Weights in groups that are too small for MLX, and inputs that become bfloat16."""
@@ -118,7 +128,7 @@ class MlxBackend(Backend[None]):
 
     def fence(self) -> Fence:
         """It has passed already: only this thread may store the results of queued steps."""
-        for queue in self.queues:
+        for queue in self._queues:
             queue.settle()
         return Fence()
 

@@ -10,8 +10,8 @@ import mlx.core as mx
 import torch
 
 from mag.kernels.backends.mlx.sizes import LEAST_GROUP, grid
-from mag.kernels.ir.quantized_tensor import QuantizedTensor, quantise
-from mag.kernels.ir.weights import MXFP4, NVFP4, Q8_MIN, Weight
+from mag.kernels.ir.quantise import quantise
+from mag.kernels.ir.weights import MXFP4, NVFP4, Q8_MIN, QuantizedTensor, Weight
 
 _READ_AT_ONCE = 1 << 24  # weights
 _LARGEST_GROUP = 128  # of MLX's affine mode

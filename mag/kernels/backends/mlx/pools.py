@@ -107,6 +107,9 @@ class Pages(_ArrayPool):
     def backed_bytes(self) -> int:
         return self.size * self.item_bytes
 
+    def bytes_for(self, count: int) -> int:
+        return bucket(count, 8) * self.item_bytes
+
     def cost(self, items: Iterable[int]) -> int:
         wanted = bucket(len(self._held) + len(set(items) - self._held), 8)
         return max(0, wanted - self.size) * self.item_bytes
@@ -224,6 +227,9 @@ class States(_ArrayPool):
     @property
     def backed_bytes(self) -> int:
         return len(self._held) * self.item_bytes
+
+    def bytes_for(self, count: int) -> int:
+        return count * self.item_bytes
 
     def cost(self, items: Iterable[int]) -> int:
         return len(set(items) - self._held) * self.item_bytes

@@ -15,13 +15,13 @@ from mag.kernels.backends.mlx.step import MlxModel, MlxStep, Paged
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import PREVIOUS, SessionField
 from mag.kernels.ir.graph import Shape
-from mag.kernels.runtime.backend import Config
+from mag.kernels.runtime.step import Config
 
 Arrays = dict[str, Any]  # each an array or a list of them, which is what `mx.compile` takes
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class MlxProgram:
     """A list of ops at one size of step, as functions that MLX can compile."""
 
     model: MlxModel

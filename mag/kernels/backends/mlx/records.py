@@ -27,7 +27,7 @@ class Side:
         return self._middle + (self.dim // self.layout.group if self.layout.quantised else 0)
 
     def encode(self, x: mx.array) -> mx.array:
-        """As `quantized_tensor.quantise` rounds."""
+        """As `quantise` rounds."""
         layout, outer = self.layout, x.shape[:-1]
         if not layout.quantised:
             return x.astype(mx.float16).view(mx.uint32)

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mag.kernels.backends.mlx.registry import LOWERINGS
 from mag.kernels.backends.mlx.step import MlxStep, activated
 from mag.kernels.ir import ops
-from mag.kernels.runtime.backend import Config
+from mag.kernels.runtime.step import Config
 
 _CHUNK = 64  # tokens of a scan that are worked out as one product
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mag.errors import MagError
 from mag.kernels.backends.spec import BackendSpec
@@ -21,7 +21,7 @@ class MlxSpec(BackendSpec):
     device = "mlx"
     packages = ("mlx",)
 
-    def open(self, index: int, activations: Activations) -> Backend[Any]:
+    def open(self, index: int, activations: Activations) -> Backend:
         if not find_spec("mlx"):
             raise MagError(
                 "MLX is missing: `pip install mlx` (on Linux, 'mlx[cpu]'), or use --device cpu"

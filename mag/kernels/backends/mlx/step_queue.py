@@ -18,13 +18,11 @@ import torch
 
 from mag.kernels.backends.mlx import sampling
 from mag.kernels.backends.mlx.pools import Group, Ints, Pages, States, bucket, state_parts
-from mag.kernels.backends.mlx.program import Arrays, Program
-from mag.kernels.ir.control import NOTHING, PAGE_TOKENS, BatchField, SessionField
-from mag.kernels.ir.graph import Graph
-from mag.kernels.ir.weights import KvType
+from mag.kernels.backends.mlx.program import Arrays, MlxProgram
+from mag.kernels.ir.control import NOTHING, PAGE_TOKENS, BatchField, Sampling, SessionField
 from mag.kernels.memory.tables import Tables
-from mag.kernels.runtime.backend import Fence
-from mag.kernels.runtime.executor import Row, SampledTokens
+from mag.kernels.runtime.backend import GraphSetup
+from mag.kernels.runtime.step import Fence, Row, SampledTokens
 
 _TRACES_KEPT = 128
 
@@ -33,7 +31,7 @@ _TRACES_KEPT = 128
 class Flight(Fence):
     """A queued step. It has passed once its results are stored."""
 
-    program: Program
+    program: MlxProgram
     rows: Sequence[Row]
     group: Group
     items: Ints  # the sessions' pages, [sessions, pages]
@@ -49,14 +47,28 @@ class Flight(Fence):
             self.land(self)
 
 
-class StepQueue:
-    """The queue of steps that MLX is running, and the pools that they write."""
+class _HostTables(Tables):
+    """Tables that queued steps' results are stored in later."""
 
-    def __init__(
-        self, graph: Graph, kv: KvType, tables: Tables, pages: int, states: int, *, compiled: bool
-    ) -> None:
-        self.pages = Pages(graph.kv_caches, kv, pages, self.settle)
-        self.states = States(state_parts(graph.ops, kv), states, self.settle)
+    def __init__(self, setup: GraphSetup, settle: Callable[[], None]) -> None:
+        sizes = setup.sessions, setup.rows, setup.context, setup.graph.vocabulary
+        super().__init__(torch.device("cpu"), *sizes)
+        self._settle = settle
+
+    def open(self, slot: int, length: int, sampling: Sampling, **settings: Any) -> None:
+        self._settle()  # or the slot's earlier session would land on the new one
+        super().open(slot, length, sampling, **settings)
+
+
+class StepQueue:
+    """The queue of steps that MLX is running, and the pools and tables that they write."""
+
+    latest: Flight  # of the last `forward`
+
+    def __init__(self, setup: GraphSetup, *, compiled: bool) -> None:
+        self.tables = tables = _HostTables(setup, self.settle)
+        self.pages = Pages(setup.graph.kv_caches, setup.kv, setup.pages, self.settle)
+        self.states = States(state_parts(setup.graph.ops, setup.kv), setup.states, self.settle)
         self._sessions, self._items = tables.sessions.numpy(), tables.pages.numpy()
         self._seen, self._bias = tables.seen.numpy(), tables.bias.numpy()
         self._accepted = tables.batch.numpy()[:, BatchField.COUNT]
@@ -65,7 +77,7 @@ class StepQueue:
         self._traces: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
 
     def forward(
-        self, program: Program, rows: Sequence[Row], given: Sequence[mx.array] = ()
+        self, program: MlxProgram, rows: Sequence[Row], given: Sequence[mx.array] = ()
     ) -> Flight:
         """A flight that is never sampled leaves pages and lengths as they are."""
         shape, slots = program.shape, tuple(row.slot for row in rows)
@@ -104,7 +116,8 @@ class StepQueue:
         mx.async_eval(results)
         group.arrays = results.pop("states", group.arrays)
         sampled = torch.empty(len(rows) * (shape.tokens if shape.verify else 1), dtype=torch.int32)
-        return Flight(program, rows, group, items, tables | results, sampled, self._land)
+        self.latest = Flight(program, rows, group, items, tables | results, sampled, self._land)
+        return self.latest
 
     def sample(self, flight: Flight, masks: Mapping[int, Ints]) -> SampledTokens:
         program, a = flight.program, flight.arrays
@@ -128,6 +141,7 @@ class StepQueue:
     def close(self) -> None:
         self._flights.clear()
         self._traces.clear()
+        vars(self).pop("latest", None)
         self.pages.clear()
         self.states.clear()
 

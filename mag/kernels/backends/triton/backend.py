@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import math
 import os
@@ -21,6 +20,7 @@ from mag.errors import MagError, OutOfMemoryError
 from mag.hardware import available_memory, usable_threads
 from mag.hardware.gpu import describe_gpus
 from mag.hardware.nvml import system_nvml
+from mag.kernels.backends.sources import source_digest
 from mag.kernels.backends.triton.attention import pages
 from mag.kernels.backends.triton.core.launch import (
     Card,
@@ -38,12 +38,16 @@ from mag.kernels.backends.triton.driver.rocm import HipMemory, runtime
 from mag.kernels.backends.triton.moe.offload import StreamedExperts
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
-from mag.kernels.ir.quantized_tensor import FLOAT_TYPES
+from mag.kernels.ir.quantise import FLOAT_TYPES
 from mag.kernels.ir.weights import KvType, Weight
 from mag.kernels.memory.expert_cache import ExpertCache
+from mag.kernels.memory.frame import StepFrame
 from mag.kernels.memory.pool import Arena, HostArena
 from mag.kernels.memory.slabs import Slabs
-from mag.kernels.runtime.backend import Backend, Config, Fence, Program, StepFrame
+from mag.kernels.runtime.backend import GraphSetup, Weights
+from mag.kernels.runtime.launches.backend import LaunchBackend
+from mag.kernels.runtime.launches.runtime import LaunchRuntime
+from mag.kernels.runtime.step import Config, Fence, Program
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +56,7 @@ _AMD_SHARED_BYTES = 64 << 10
 _LOADING = threading.Lock()  # Triton 3.6 imports all launchers as one module, which threads mix up
 
 
-class TritonKernels(Backend[KernelLaunch]):
+class TritonKernels(LaunchBackend[KernelLaunch]):
     """The part of the backend that needs no GPU: packing and lowering for a described card."""
 
     name = "triton"
@@ -64,6 +68,9 @@ class TritonKernels(Backend[KernelLaunch]):
     def __init__(self, device: torch.device, card: Card, *, ptx: bool) -> None:
         """Without `ptx`, kernels use their portable forms."""
         self.device, self.card, self._ptx = device, card, ptx
+
+    def runtime(self, setup: GraphSetup, weights: Weights) -> LaunchRuntime:
+        return LaunchRuntime(self, setup, weights)
 
     def pack(self, weight: Weight) -> torch.Tensor:
         layout, (*stacked, rows, _) = packing_of(weight), weight.shape
@@ -96,7 +103,7 @@ class TritonKernels(Backend[KernelLaunch]):
         return Site(frame, self.card, config, ptx=self._ptx)
 
     def expert_cache(self, layers: Sequence[ops.Experts], model: str) -> ExpertCache:
-        return StreamedExperts(self, layers)
+        return StreamedExperts(self, layers, self.site, self.pinned)
 
     def pinned(self, size: int) -> torch.Tensor:
         """Bytes of the host's memory that kernels can read, from the start of a page."""
@@ -133,8 +140,7 @@ class TritonBackend(TritonKernels):
 
     @cached_property
     def fingerprint(self) -> str:
-        source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-        digest = hashlib.sha256(source).hexdigest()[:12]
+        digest = source_digest(Path(__file__).parent, ".py")[:12]
         return f"{self._gpu.name}, Triton {triton.__version__}, kernels {digest}"
 
     def arena(self, size: int) -> Arena:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mag.errors import MagError
 from mag.kernels.backends.spec import BackendSpec
@@ -18,7 +18,7 @@ class TritonSpec(BackendSpec):
     numbered = splits = True
     packages = ("triton", "cuda-bindings")
 
-    def open(self, index: int, activations: Activations) -> Backend[Any]:
+    def open(self, index: int, activations: Activations) -> Backend:
         _require_gpu(index)
         from mag.kernels.backends.triton.backend import TritonBackend
 

@@ -72,7 +72,7 @@ class AppendKV(Op):
     def reference(self, s: ReferenceState, v: Values) -> Values:
         import torch
 
-        from mag.kernels.ir.quantized_tensor import quantise
+        from mag.kernels.ir.quantise import quantise
 
         k = v[self.k].unflatten(-1, (-1, self.kv_cache.head_dim))
         k = rotated(s, normed(s, k, self.k_norm), self.frequencies)
@@ -84,7 +84,7 @@ class AppendKV(Op):
 
     def valid_inputs(self, normal: Values, random: torch.Generator, *, timed: bool) -> Values:
         """No value lies midway between two 4-bit codes, where either code would be right."""
-        from mag.kernels.ir.quantized_tensor import quantise
+        from mag.kernels.ir.quantise import quantise
 
         quantized = quantise(normal[self.v], Q4_MIN)
         assert quantized.scales is not None

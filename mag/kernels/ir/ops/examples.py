@@ -13,7 +13,7 @@ from mag.kernels.ir.weights import F32, Layout, Weight
 if TYPE_CHECKING:
     import torch
 
-    from mag.kernels.ir.quantized_tensor import QuantizedTensor
+    from mag.kernels.ir.weights import QuantizedTensor
 
 _seeds = Random(0)
 
@@ -46,7 +46,7 @@ def frequencies(count: int) -> Weight:
     def make(_: torch.Generator) -> QuantizedTensor:
         import torch
 
-        from mag.kernels.ir.quantized_tensor import QuantizedTensor
+        from mag.kernels.ir.weights import QuantizedTensor
 
         return QuantizedTensor(F32, 10000.0 ** -(torch.arange(count) / count))
 
@@ -76,7 +76,7 @@ def _normal(
 ) -> QuantizedTensor:
     import torch
 
-    from mag.kernels.ir.quantized_tensor import quantise
+    from mag.kernels.ir.quantise import quantise
 
     return quantise(mean + spread * torch.randn(shape, generator=random), layout)
 
@@ -87,7 +87,7 @@ def _coded(
     """Random codes and scales, for the layouts that mag reads but never writes."""
     import torch
 
-    from mag.kernels.ir.quantized_tensor import QuantizedTensor
+    from mag.kernels.ir.weights import QuantizedTensor
 
     def field(per: int, low: int, high: int, dtype: torch.dtype) -> torch.Tensor:
         size = (*shape[:-1], shape[-1] // per)

@@ -36,7 +36,7 @@ INLINE half *value_scales(const Pages *pages, const uint8_t *values, int64_t gro
            group * 2 * PAGE_TOKENS;
 }
 
-// One group, exactly as `quantized_tensor.quantise` codes it.
+// One group, exactly as `quantise` codes it.
 INLINE void encode(const float *x, int64_t bits, vi codes[GROUP / LANES], half *scale,
                    half *minimum) {
     vf lows = load(x), highs = lows, taints = taint(lows);

@@ -11,7 +11,7 @@ import mlx.core as mx
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import PAGE_TOKENS, VERIFY_TOKENS
 from mag.kernels.ir.graph import Shape
-from mag.kernels.runtime.backend import Config
+from mag.kernels.runtime.step import Config
 
 LANES = 32  # threads of a SIMD group, on every Apple GPU
 _SUMS_A_LANE = 64  # floats that attention may keep in a thread's registers

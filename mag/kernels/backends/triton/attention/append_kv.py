@@ -56,7 +56,7 @@ def _rotated(
 def _write(
     heads: tl.tensor, token: tl.tensor, x: tl.tensor, mask: tl.tensor, HEAD: tl.constexpr
 ) -> None:
-    """Encode x [heads, BLOCK] as `quantized_tensor.quantise` does, at each head's address."""
+    """Encode x [heads, BLOCK] as `quantise` does, at each head's address."""
     ROWS: tl.constexpr = x.shape[0]
     BLOCK: tl.constexpr = x.shape[1]
     row = heads + token * HEAD.code_stride

@@ -15,7 +15,7 @@ from mag.kernels.ir.weights import Weight
 if TYPE_CHECKING:
     import torch
 
-    from mag.kernels.runtime.backend import StepFrame
+    from mag.kernels.memory.frame import StepFrame
 
 Path = tuple[int, ...]
 _ELEMENTS = {"half": "fp16", "float": "fp32", "index": "i32"}

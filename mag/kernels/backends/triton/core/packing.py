@@ -23,7 +23,7 @@ from mag.kernels.ir.weights import SUPER_GROUP, Layout
 if TYPE_CHECKING:
     import torch
 
-    from mag.kernels.ir.quantized_tensor import QuantizedTensor
+    from mag.kernels.ir.weights import QuantizedTensor
 
 BAND, TILE = 16, 64
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,21 +25,27 @@ import triton
 import triton.language as tl
 
 from mag.errors import OutOfMemoryError
-from mag.kernels.backends.triton.core.launch import Pointer, Site, cdiv, covering, packing_of
+from mag.kernels.backends.triton.core.launch import (
+    KernelLaunch,
+    Pointer,
+    Site,
+    cdiv,
+    covering,
+    packing_of,
+)
 from mag.kernels.backends.triton.moe import direct, grouped
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import VERIFY_TOKENS
-from mag.kernels.ir.quantized_tensor import FLOAT_TYPES
+from mag.kernels.ir.quantise import FLOAT_TYPES
 from mag.kernels.ir.weights import Weight
 from mag.kernels.memory.expert_cache import ExpertCache
+from mag.kernels.memory.frame import StepFrame
 from mag.kernels.memory.pool import Pool
 from mag.kernels.memory.slabs import SlabPool
 from mag.kernels.memory.tables import upload
 from mag.kernels.planning.scratch import ALIGNMENT, aligned
-from mag.kernels.runtime.backend import Config, StepFrame
-
-if TYPE_CHECKING:
-    from mag.kernels.backends.triton.backend import TritonKernels
+from mag.kernels.runtime.launches.backend import LaunchBackend
+from mag.kernels.runtime.step import Config
 
 WORDS = tl.constexpr(ALIGNMENT // 4)  # in the unit of places and sizes
 _STAGED_PAIRS = 16  # tokens for each expert, from which a step is long
@@ -143,9 +149,16 @@ def _matrix_bytes(stack: Weight) -> int:
 class StreamedExperts(ExpertCache):
     """Offloaded experts in the host's memory, with a cache of them on the GPU."""
 
-    def __init__(self, backend: TritonKernels, layers: Sequence[ops.Experts]) -> None:
+    def __init__(
+        self,
+        backend: LaunchBackend[KernelLaunch],
+        layers: Sequence[ops.Experts],
+        site: Callable[[StepFrame, Config], Site],
+        pinned: Callable[[int], torch.Tensor],
+    ) -> None:
+        """`site` and `pinned` are the backend's."""
         super().__init__(layers)
-        self._backend, self._ops = backend, layers
+        self._backend, self._ops, self._site, self._pinned = backend, layers, site, pinned
         self.weights = {
             w: torch.empty(0, dtype=_dtype(w)) for op in layers for w in op.find(Weight)
         }
@@ -183,7 +196,7 @@ class StreamedExperts(ExpertCache):
         done = 0
         for layer, op in enumerate(self._ops):
             size, at = self._blobs[layer], 0
-            home = self._backend.pinned(op.count * size)
+            home = self._pinned(op.count * size)
             blobs = torch.empty(op.count, size, dtype=torch.uint8, device=self._backend.device)
             for stack in op.find(Weight):
                 packed = self._backend.pack(stack).view(torch.uint8).view(op.count, -1)
@@ -213,7 +226,7 @@ class StreamedExperts(ExpertCache):
         self.slots = slots
 
     def lower(self, op: ops.Experts, frame: StepFrame, config: Config) -> list[Any]:
-        site, layer = self._backend.site(frame, config), self._layers[op.up]
+        site, layer = self._site(frame, config), self._layers[op.up]
         products = grouped if "m" in config else direct
         pairs, places = frame.shape.rows * op.ids.width, self._places[layer]
         if frame.shape.tokens <= VERIFY_TOKENS:

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
-from mag.kernels.backends.select import executor_for
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.control import PAGE_TOKENS, Sampling
 from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.weights import KvType
-from mag.kernels.runtime.backend import Backend, Config, Program
-from mag.kernels.runtime.executor import Row, Weights
+from mag.kernels.runtime.backend import Backend, Weights
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Config, Probe, Program, Row
 
 
 class Harness:
-    """`twins` differ only in their weights: the first is checked, and all take turns when timed."""
+    """Checks and times one op on any backend.
+
+    `twins` differ only in their weights: the first is checked, and all take turns when timed.
+    """
 
     def __init__(
         self,
-        backend: Backend[Any],
+        backend: Backend,
         twins: Sequence[ops.Op],
         weights: Weights,
         shape: Shape,
@@ -38,27 +41,21 @@ class Harness:
         ]
         self._checked = [*self.op.prerequisites(), self.op]
         self._given = list(dict.fromkeys(value for op in self._checked for value in op.inputs))
-        self._kept = [*self._given, *self.op.outputs]
+        self._past = backend.checked_past(self.op, shape, kv)
+        context += self._past
         graph = Graph(tuple(self._twins), ops.Value(32, "float"))
-        self._executor = executor_for(
+        self._executor = Executor(
             backend, graph, weights, kv=kv, context=context, slots=shape.sessions
         )
         self._random = torch.Generator(backend.device).manual_seed(0)
         self._pages_each = -(-context // PAGE_TOKENS)
         self._executor.states.hold(range(shape.sessions))
         self._executor.pages.hold(range(shape.sessions * self._pages_each))
-        self._addresses: dict[ops.Value, int] = {}
         self._script: list[tuple[list[Row], list[reference.Values]]] = []
 
-    def launches(
-        self, config: Config | None, *, timed: bool = False, shape: Shape | None = None
-    ) -> list[Any]:
-        # As in a model, the op does not follow the first `PrepareBatch`, which it may overlap.
-        steps = [ops.PrepareBatch(), ops.PrepareBatch(), *(self._twins if timed else self._checked)]
-        launches, scratch = self._executor.lower(steps, shape or self.shape, self._kept, config)
-        self._executor.reserve_scratch(scratch.size)
-        self._addresses = scratch.addresses
-        return [launch for op in launches for launch in op]
+    def compile(self, config: Config) -> list[Future[Any]]:
+        """Start compiling in the background what `error` and `timed` will need."""
+        return self._probe(self._checked, config).compile()
 
     def expect(self, counts: Sequence[Sequence[int]]) -> None:
         """Work out the reference's results for some steps, each given as its tokens per session.
@@ -66,6 +63,8 @@ class Harness:
         A verify step runs twice on the same inputs: without writing state, and then writing it.
         """
         executor = self._executor
+        if self._past:
+            counts = [[self._past, *[1] * (len(counts[0]) - 1)], *counts]
         oracles = [
             reference.ReferenceSession(executor.kv, executor.backend.device) for _ in counts[0]
         ]
@@ -84,49 +83,38 @@ class Harness:
 
     def error(self, config: Config) -> float:
         """The worst relative RMS error of any output over the expected steps; NaN counts as inf."""
-        executor = self._executor
-        program, commit = executor.backend.program(self.launches(config)), None
-        if self.shape.verify:
-            lasting = replace(self.shape, verify=False)
-            commit = executor.backend.program(self.launches(None, shape=lasting))
+        executor, probe = self._executor, self._probe(self._checked, config)
         for pool, count in ((executor.pages, self._pages_each), (executor.states, 1)):
-            pool.view(0, count * self.shape.sessions).fill_(0xFF)  # NaNs: nothing may leak in
+            with pool.writing(0, count * self.shape.sessions) as data:
+                data.fill_(0xFF)  # NaNs: nothing may leak in
         lengths, worst = [0] * self.shape.sessions, 0.0
-        for rows, results in self._script:
+        for number, (rows, results) in enumerate(self._script):
             self._open(lengths, scattered=True)
-            for value in self._kept:
-                self._rows(value).fill_(-1 if value.kind == "index" else torch.nan)
-            for i, result in enumerate(results):
-                for value in self._given if result else ():
-                    given = self._as_held(value, result)
-                    self._rows(value)[i, : len(given)] = given
-            executor.set_rows(rows, self.shape)
-            program()
-            held = {value: self._rows(value) for value in self.op.outputs}
-            worst = max(worst, self._distance(held, results))
-            if commit:
-                commit()
+            if self._past and not number:
+                self._write_past(rows, results)
+            else:
+                given = {value: self._padded(value, results, self.shape) for value in self._given}
+                worst = max(worst, self._distance(probe.run(rows, given), results))
             for i, row in enumerate(rows):
                 lengths[i] += len(row.tokens)
         executor.backend.fence().wait()  # the pools may now go with the harness
         return worst
 
-    def fill(self, depth: int) -> None:
-        """Set up full steps at `depth` for timing. Call `launches` once first."""
-        executor = self._executor
-        executor.pages.fill_with_noise(self._pages_each * self.shape.sessions)
-        executor.states.fill_with_noise(self.shape.sessions)
-        self._open([depth] * self.shape.sessions, scattered=False)
-        for value, given in self._inputs(self.shape.rows, timed=True).items():
-            target = self._rows(value).flatten(0, 1)
-            target.copy_(given[: len(target)])
-        sessions = range(self.shape.sessions)
-        rows = [Row(self._slot(i), self._tokens(self.shape.tokens), False) for i in sessions]
-        executor.set_rows(rows, self.shape)
-
-    def timed(self, config: Config) -> Program:
-        """A program that runs every twin once."""
-        return self._executor.backend.program(self.launches(config, timed=True))
+    def timed(self, config: Config, depth: int) -> Program:
+        """A program that runs every twin once, in full steps at `depth`."""
+        executor, shape = self._executor, self.shape
+        executor.pages.fill_with_noise(self._pages_each * shape.sessions)
+        executor.states.fill_with_noise(shape.sessions)
+        self._open([depth] * shape.sessions, scattered=False)
+        inputs = self._inputs(shape.rows, timed=True)
+        given = {
+            value: inputs[value][: shape.rows_of(value)].unflatten(0, (shape.sessions, -1))
+            for value in self._given
+        }
+        rows = [
+            Row(self._slot(i), self._tokens(shape.tokens), False) for i in range(shape.sessions)
+        ]
+        return self._probe(self._twins, config).timed(rows, given)
 
     def close(self) -> None:
         self._executor.close()
@@ -156,9 +144,32 @@ class Harness:
             self._executor.tables.open(self._slot(i), length, Sampling())
             self._executor.tables.map_pages(self._slot(i), 0, pages[::-1] if scattered else pages)
 
-    def _rows(self, value: ops.Value) -> torch.Tensor:
-        rows = self._executor.view(self._addresses[value], value, self.shape)
-        return rows.view(self.shape.sessions, -1, value.width)
+    def _probe(self, steps: Sequence[ops.Op], config: Config) -> Probe:
+        runtime = self._executor.runtime
+        return runtime.probe(steps, self.shape, self._given, self.op.outputs, config)
+
+    def _write_past(self, rows: Sequence[Row], results: Sequence[reference.Values]) -> None:
+        """Only its keys and values are stored, a session at a time."""
+        op = self._checked[0]
+        append = op.append if isinstance(op, ops.Attention) else op
+        assert append
+        for row, result in zip(rows, results, strict=True):
+            shape = Shape(1, len(row.tokens))
+            given = {value: self._padded(value, [result], shape) for value in append.inputs}
+            self._executor.runtime.probe([append], shape, append.inputs, []).run([row], given)
+
+    def _padded(
+        self, value: ops.Value, results: Sequence[reference.Values], shape: Shape
+    ) -> torch.Tensor:
+        """[sessions, rows, width], with padding that shows if a kernel reads it."""
+        size = shape.sessions, shape.rows_of(value) // shape.sessions, value.width
+        padding = -1 if value.kind == "index" else torch.nan
+        whole = torch.full(size, padding, device=self._random.device)
+        for i, result in enumerate(results):
+            if result:
+                held = self._as_held(value, result)
+                whole[i, : len(held)] = held
+        return whole
 
     def _as_held(self, value: ops.Value, result: reference.Values) -> torch.Tensor:
         last_only = value.per_session and not self.shape.every_token

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain, groupby
@@ -13,10 +13,9 @@ import torch
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import Weight
-from mag.kernels.runtime.backend import Program
-from mag.kernels.runtime.stage import ReceiveValue, SendValue, Stage
-
-Where = Mapping[Weight | ops.KVCache, int]  # a stage's number, for what is on one stage only
+from mag.kernels.runtime.backend import Where
+from mag.kernels.runtime.launches.stage import ReceiveValue, SendValue, Stage
+from mag.kernels.runtime.step import Program
 
 
 def stages_of(steps: Sequence[ops.Op], where: Where) -> list[int]:
@@ -87,7 +86,7 @@ class Pipeline:
 
     def programs(self) -> list[Program]:
         for stage, scratch in zip(self._stages, self._scratch, strict=True):
-            stage.reserve_scratch(scratch.size)
+            stage.scratch.reserve(scratch.size)
         self.compile()
         return [_in_turn(list(self._stretches(part))) for part in self._parts]
 

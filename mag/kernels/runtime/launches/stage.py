@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from mag.kernels.ir import ops
-from mag.kernels.ir.graph import Graph, Shape
-from mag.kernels.ir.quantized_tensor import FLOAT_TYPES
-from mag.kernels.ir.weights import KvType, Weight
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.weights import KvType
 from mag.kernels.memory.expert_cache import ExpertCache
+from mag.kernels.memory.frame import Ring, StepFrame
 from mag.kernels.memory.pool import Pool
 from mag.kernels.memory.slabs import SlabPool
 from mag.kernels.memory.tables import Tables
 from mag.kernels.memory.workspace import ADDRESSES, SlabWorkspace, Workspace
 from mag.kernels.planning.scratch import Scratch
 from mag.kernels.planning.state_layout import SessionLayout, ring_pages
-from mag.kernels.runtime.backend import Backend, Config, Ring, StepFrame
-
-Weights = Mapping[Weight, torch.Tensor]
+from mag.kernels.runtime.backend import Weights
+from mag.kernels.runtime.launches.backend import LaunchBackend
+from mag.kernels.runtime.step import Config, task_key
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,47 +38,12 @@ class ReceiveValue(ops.Op):
     out: ops.Value
 
 
-def matrices(graph: Graph) -> list[Weight]:
-    """The weights that a backend packs."""
-    taps = {f.weight for op in graph.ops for f in op.find(ops.CausalConv1d)}
-    return [weight for weight in graph.weights if len(weight.shape) > 1 and weight not in taps]
-
-
-def load_weights(
-    backend: Backend[Any],
-    graph: Graph,
-    progress: Callable[[int], None] = lambda done: None,
-    wanted: Callable[[Weight], bool] = lambda matrix: True,
-) -> Weights:
-    """Put every weight on the device. `progress` gets the bytes done, and may raise to give up."""
-    packed, loaded, done = set(matrices(graph)), {}, 0
-    for weight in graph.weights:
-        if weight not in packed:
-            quantized = weight.read(0, weight.shape[0], backend.device)
-            loaded[weight] = quantized.dequantise().clone(memory_format=torch.contiguous_format)
-        elif wanted(weight):
-            loaded[weight] = backend.pack(weight)
-        done += weight.nbytes * (weight in loaded)
-        progress(done)
-    return loaded
-
-
-def stand_ins(graph: Graph) -> Weights:
-    """Enough of the weights to compile with, so that compiling can overlap their loading."""
-    return {w: torch.empty(0, dtype=FLOAT_TYPES.get(w.layout, torch.int32)) for w in graph.weights}
-
-
-def task_key(op: ops.Op, shape: Shape, kv: KvType) -> str:
-    """What a tuning result applies to."""
-    return f"{shape.sessions}x{shape.tokens}{'?' * shape.verify} {op.tuning_key(kv)}"
-
-
 class Stage:
     """One device's share of a graph, with its weights, pools and scratch."""
 
     def __init__(
         self,
-        backend: Backend[Any],
+        backend: LaunchBackend[Any],
         weights: Weights,
         tables: Tables,
         layout: SessionLayout,
@@ -89,12 +54,8 @@ class Stage:
         expert_cache: ExpertCache | None = None,
     ) -> None:
         """`pages` and `states` reserve addresses only, but slabs take the slots' states at once."""
-        self.backend, self.weights, self.tables, self.expert_cache = (
-            backend,
-            weights,
-            tables,
-            expert_cache,
-        )
+        self.backend, self.weights, self.tables = backend, weights, tables
+        self.expert_cache = expert_cache
         self.configs: dict[str, Config] = {}  # by `task_key`
         if slabs := backend.slabs:
             slots = min(len(tables.sessions), states)  # kernels find a state by its slot
@@ -117,6 +78,11 @@ class Stage:
     def scratch_bytes(self) -> int:
         """Grows to what the largest step built so far needs."""
         return self.scratch.backed_bytes + self.tables.nbytes + self.states.vacant_bytes
+
+    def offloads(self, op: ops.Op) -> bool:
+        """Whether the op's weights are behind its expert cache."""
+        cache = self.expert_cache
+        return bool(cache and isinstance(op, ops.Experts) and cache.holds(op))
 
     def lower(
         self,
@@ -150,9 +116,6 @@ class Stage:
             else:
                 launches.append(self.backend.lower(op, frame, chosen[key]))
         return launches, scratch
-
-    def reserve_scratch(self, size: int) -> None:
-        self.scratch.reserve(size)
 
     def view(self, address: int, value: ops.Value, shape: Shape) -> torch.Tensor:
         """A value in the scratch, as a tensor."""

@@ -1,0 +1,30 @@
+"""The ops of each size of step, after the fusions that are chosen for it."""
+
+from __future__ import annotations
+
+from mag.kernels.ir.graph import Draft, Graph, Shape
+from mag.kernels.ir.ops import Op
+from mag.kernels.planning.fusion import FUSIONS, fuse, without_last
+
+
+class StepOps:
+    """A graph's op lists. A list is made once, so its ops keep their identity."""
+
+    def __init__(self, graph: Graph, *, fused: bool) -> None:
+        """Unless `fused`, no fusion is ever made."""
+        self.fusions: dict[Shape, frozenset[str]] = {}  # where the tuner has left some out
+        self._graph, self._possible = graph, frozenset(FUSIONS if fused else ())
+        self._lists: dict[tuple[frozenset[str], bool], tuple[Op, ...]] = {}
+
+    def of(self, shape: Shape, fusions: frozenset[str] | None = None) -> tuple[Op, ...]:
+        """The model's, with the shape's own fusions unless others are given."""
+        if fusions is None:
+            fusions = self.fusions.get(shape, self._possible)
+        key = fusions & self._possible, shape.tokens == 1 or shape.every_token
+        if key not in self._lists:
+            graph = without_last(self._graph) if key[1] else self._graph
+            self._lists[key] = fuse(graph, key[0]).ops
+        return self._lists[key]
+
+    def of_draft(self, draft: Draft) -> tuple[Op, ...]:
+        return fuse(Graph(draft.ops, self._graph.logits)).ops if self._possible else draft.ops

@@ -1,0 +1,1 @@
+"""The runtime of backends that lower ops to launches at fixed addresses, and replay those."""

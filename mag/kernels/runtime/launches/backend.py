@@ -1,0 +1,59 @@
+"""What a backend adds to `Backend` if its ops are launches at fixed addresses."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+from mag.kernels.ir.ops import Experts, KVCache, Op
+from mag.kernels.ir.weights import KvType
+from mag.kernels.memory.expert_cache import ExpertCache
+from mag.kernels.memory.frame import StepFrame
+from mag.kernels.memory.pool import Arena
+from mag.kernels.memory.slabs import Slabs
+from mag.kernels.runtime.backend import Backend
+from mag.kernels.runtime.step import Config, Program
+
+Launch = TypeVar("Launch")
+
+
+class LaunchBackend(Backend, Generic[Launch]):
+    """Turns ops into launches, and lists of launches into programs. It can be a `Guest`."""
+
+    slabs: Slabs | None = None  # takes the place of `arena`, on a device that has none
+
+    @abstractmethod
+    def arena(self, size: int) -> Arena: ...
+
+    @abstractmethod
+    def page_bytes(self, kv_cache: KVCache, kv: KvType) -> int:
+        """The KV cache's part of one page."""
+
+    @abstractmethod
+    def lower(self, op: Op, frame: StepFrame, config: Config) -> list[Launch]: ...
+
+    @abstractmethod
+    def program(self, launches: Sequence[Launch]) -> Program:
+        """Waits for compilation, and runs nothing."""
+
+    @abstractmethod
+    def expert_cache(self, layers: Sequence[Experts], model: str) -> ExpertCache:
+        """A home for experts that do not fit here. `model` identifies their weights."""
+
+    def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
+        """Start compiling, off this thread, whatever these launches still need."""
+        return []
+
+    def remarks(self) -> Mapping[str, str]:
+        if not self.slabs:
+            return {}
+        return {"memory": f"held in slabs, which takes more of it: {self.slabs.reason}"}
+
+
+def launching(backend: Backend) -> LaunchBackend[Any]:
+    """A backend that is to run part of a model, as its spec's `splits` has promised."""
+    if not isinstance(backend, LaunchBackend):
+        raise TypeError(f"{backend.device_name} cannot run part of a model")
+    return backend

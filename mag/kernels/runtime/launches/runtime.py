@@ -1,0 +1,157 @@
+"""A graph over one or more stages, and its steps as programs that replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import torch
+
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.weights import Weight
+from mag.kernels.memory.multi_device_pool import MultiDevicePool
+from mag.kernels.memory.pool import Pool
+from mag.kernels.memory.tables import Tables
+from mag.kernels.planning.state_layout import SessionLayout
+from mag.kernels.runtime.backend import GraphRuntime, GraphSetup, Guest, Weights
+from mag.kernels.runtime.launches.backend import LaunchBackend, launching
+from mag.kernels.runtime.launches.inputs import StepInputs
+from mag.kernels.runtime.launches.pipeline import Pipeline, stages_of
+from mag.kernels.runtime.launches.probe import LaunchProbe
+from mag.kernels.runtime.launches.stage import Stage
+from mag.kernels.runtime.loading import load_weights
+from mag.kernels.runtime.step import Config, Masks, Program, Row, SampledTokens, Step, StepPlan
+
+
+class LaunchRuntime(GraphRuntime):
+    """The `GraphRuntime` of every `LaunchBackend`: a `Stage` for it, and one for each guest."""
+
+    def __init__(self, backend: LaunchBackend[Any], setup: GraphSetup, weights: Weights) -> None:
+        self._graph, self._split = graph, split = setup.graph, setup.split
+        self.stages: list[Stage] = []
+        numbers = stages_of(graph.ops, split.where)
+        guests = [launching(guest.backend) for guest in split.guests]
+        for number, each in enumerate([backend, *guests]):
+            own = [op for op, at in zip(graph.ops, numbers, strict=True) if at == number]
+            vocabulary = 0 if number else graph.vocabulary
+            stage = Stage(
+                each,
+                weights,
+                Tables(each.device, setup.sessions, setup.rows, setup.context, vocabulary),
+                SessionLayout(own, partial(each.page_bytes, kv=setup.kv)),
+                kv=setup.kv,
+                pages=setup.pages,
+                states=setup.states,
+                expert_cache=split.expert_caches.get(number),
+            )
+            self.stages.append(stage)
+        self.home = home = self.stages[0]
+        self.weights, self.tables, self.configs = weights, home.tables, home.configs
+        self.tables.mirrors = [stage.tables for stage in self.stages[1:]]
+        self.pages, self.states = self._joint(lambda s: s.pages), self._joint(lambda s: s.states)
+        self._inputs = StepInputs(self.tables)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.home.weight_bytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.home.scratch_bytes
+
+    def at_home(self, op: ops.Op) -> bool:
+        return not self.home.offloads(op) and stages_of([op], self._split.where) == [0]
+
+    def load(self, progress: Callable[[int], None]) -> None:
+        offloaded = {w for cache in self._split.expert_caches.values() for w in cache.weights}
+        done = 0
+
+        def wanted(number: int, matrix: Weight) -> bool:
+            return self._split.where.get(matrix, 0) == number and matrix not in offloaded
+
+        def report(more: int) -> None:
+            progress(done + more)
+
+        for number, stage in enumerate(self.stages):
+            own = partial(wanted, number)
+            stage.weights = load_weights(stage.backend, self._graph, report, own)
+            done += sum(weight.nbytes for weight in stage.weights)
+            if stage.expert_cache:
+                stage.expert_cache.load(report)
+                done += sum(weight.nbytes for weight in stage.expert_cache.weights)
+        self.weights = self.home.weights
+
+    def step(self, plan: StepPlan) -> Step:
+        steps = [ops.PrepareBatch(), *plan.ops]
+        if plan.samples:
+            commit = [op for op in plan.ops if plan.shape.verify and op.recurrent]
+            steps += [ops.Sample(plan.results[0]), *commit]
+        pipeline = Pipeline(self.stages, self._split.where, steps, plan.shape, plan.results)
+        return LaunchStep(plan, pipeline, self.home.backend, self._inputs)
+
+    def probe(
+        self,
+        steps: Sequence[ops.Op],
+        shape: Shape,
+        given: Sequence[ops.Value],
+        outputs: Sequence[ops.Value],
+        config: Config | None = None,
+    ) -> LaunchProbe:
+        return LaunchProbe(self.home, self._inputs, steps, shape, given, outputs, config)
+
+    def close(self) -> None:
+        for stage in self.stages:
+            stage.close()
+
+    def _joint(self, pool_of: Callable[[Stage], Pool]) -> Pool:
+        def room(stage: Stage, guest: Guest) -> float:
+            return guest.room - stage.pages.backed_bytes - stage.states.backed_bytes
+
+        guests = zip(self.stages[1:], self._split.guests, strict=True)
+        others = [(pool_of(stage), partial(room, stage, guest)) for stage, guest in guests]
+        return MultiDevicePool(pool_of(self.home), others) if others else pool_of(self.home)
+
+
+class LaunchStep(Step):
+    """A `Step` that is one program for `forward`, and one for `sample`."""
+
+    def __init__(
+        self, plan: StepPlan, pipeline: Pipeline, backend: LaunchBackend[Any], inputs: StepInputs
+    ) -> None:
+        self._plan, self._backend, self._inputs = plan, backend, inputs
+        self._pipeline: Pipeline | None = pipeline  # let go once built: it holds every launch
+        self._each = plan.shape.tokens if plan.shape.verify else 1  # samples of a session
+        self._programs: Sequence[Program] = ()
+        self._results: Sequence[torch.Tensor] = ()
+        self._sessions = 0
+
+    def compile(self) -> list[Future[Any]]:
+        return self._pipeline.compile() if self._pipeline else []
+
+    def build(self) -> None:
+        if pipeline := self._pipeline:
+            plan, self._programs = self._plan, pipeline.programs()
+            self._results = [
+                plan.wanted(value, pipeline.view(value).view(plan.shape.sessions, -1, value.width))
+                for value in plan.results
+            ]
+            self._pipeline = None
+
+    def forward(self, rows: Sequence[Row]) -> None:
+        self._sessions = len(rows)
+        self._inputs.set_rows(rows, self._plan.shape)
+        self._programs[0]()
+
+    def sample(self, masks: Masks | None) -> SampledTokens:
+        if masks:
+            self._inputs.set_masks(masks, self._each)
+        self._programs[1]()
+        sampled = self._inputs.tables.sampled[: self._sessions * self._each]
+        on_host = sampled.to("cpu", non_blocking=True, copy=True)
+        return SampledTokens(self._backend.fence(), on_host)
+
+    def results(self) -> Sequence[torch.Tensor]:
+        return [result[: self._sessions] for result in self._results]

@@ -1,0 +1,53 @@
+"""Which size of step serves a batch. Only these sizes are ever built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mag.kernels.ir.control import VERIFY_ROWS
+from mag.kernels.ir.graph import Draft, Shape
+
+
+@dataclass(frozen=True)
+class StepShapes:
+    """The buckets that a batch is padded up to. Each list ascends."""
+
+    session_buckets: tuple[int, ...]  # sessions in a step
+    token_buckets: tuple[int, ...]  # tokens of a session in a prefill step
+    verify_buckets: tuple[int, ...]  # tokens of a session in a verify step
+
+    def within(self, slots: int, context: int) -> StepShapes:
+        """Without the sizes that so many sessions of such a length never need."""
+        sessions, tokens = _up_to(self.session_buckets, slots), _up_to(self.token_buckets, context)
+        return StepShapes(sessions, tokens, self.verify_buckets)
+
+    @property
+    def plain(self) -> list[Shape]:
+        """Every decode step and every one-session prefill step."""
+        decode = [Shape(sessions, 1) for sessions in self.session_buckets]
+        return decode + [Shape(1, tokens) for tokens in self.token_buckets]
+
+    def holding(self, sessions: int, tokens: int, every_token: bool = False) -> Shape:
+        """The smallest decode or prefill step that holds so many."""
+        return Shape(
+            next(n for n in self.session_buckets if n >= sessions),
+            next(n for n in (1, *self.token_buckets) if n >= tokens),
+            every_token,
+        )
+
+    def verifying(self, sessions: int, tokens: int) -> Shape | None:
+        """The verify step that holds so many, if there is one."""
+        size = next((n for n in self.verify_buckets if n >= tokens), None)
+        shape = size and Shape(self.holding(sessions, 1).sessions, size, True, True)
+        return shape if shape and shape.rows <= VERIFY_ROWS else None
+
+    def drafting(self, sessions: int, draft: Draft) -> Shape:
+        """The step in which a learned drafter guesses for so many."""
+        tokens = 1 << (len(draft.tokens) - 1).bit_length()
+        return Shape(self.holding(sessions, 1).sessions, tokens, verify=True)
+
+
+def _up_to(sizes: Sequence[int], most: int) -> tuple[int, ...]:
+    """Those below `most`, and the first that covers it."""
+    return tuple(sizes[: sum(size < most for size in sizes) + 1])

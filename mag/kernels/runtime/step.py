@@ -1,0 +1,119 @@
+"""A step as every backend runs it: what goes in, what comes out, and the two ways to run ops."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from mag.kernels.ir.control import PREVIOUS
+from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.ops import Op, Value
+from mag.kernels.ir.reference import Values
+from mag.kernels.ir.weights import KvType
+
+Config = Mapping[str, int]  # one point of a kernel's search space
+Program = Callable[[], None]  # queues many ops, with no Python for each
+Masks = Mapping[int, npt.NDArray[np.int32]]  # the allowed tokens' bits, by row of the step
+
+
+def task_key(op: Op, shape: Shape, kv: KvType) -> str:
+    """What a tuning result applies to."""
+    return f"{shape.sessions}x{shape.tokens}{'?' * shape.verify} {op.tuning_key(kv)}"
+
+
+class Row(NamedTuple):
+    """One session's part in a step."""
+
+    slot: int
+    tokens: Sequence[int] = (PREVIOUS,)
+    sample: bool = True  # False in the middle of a prompt
+
+
+class Fence:
+    """A mark in a device's queue. As it is, for programs that have finished when they return."""
+
+    def passed(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        """Returns once `passed`, without holding the GIL meanwhile."""
+
+
+@dataclass(frozen=True)
+class SampledTokens:
+    """The tokens of a queued step."""
+
+    fence: Fence
+    _tokens: torch.Tensor
+
+    def result(self) -> list[int]:
+        """Waits for the step. A token for each sample, or `NOTHING`; see `control.py`."""
+        self.fence.wait()
+        return self._tokens.tolist()
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """What one size of step computes."""
+
+    shape: Shape
+    ops: Sequence[Op]  # without the `PrepareBatch` that opens it and the `Sample` that closes it
+    results: Sequence[Value]
+    rows: slice  # of each session's rows of a result, those that are wanted
+    samples: bool  # from the first result. A drafter's step does not, and leaves sessions alone
+
+    def wanted(self, result: Value, whole: torch.Tensor) -> torch.Tensor:
+        """Of a result's [sessions, rows, width]."""
+        return whole if result.per_session else whole[:, self.rows]
+
+
+class Step(ABC):
+    """A `StepPlan` on its devices. `forward` and `sample` return before the devices are done."""
+
+    @abstractmethod
+    def compile(self) -> list[Future[Any]]:
+        """Start, off this thread, whatever `build` would wait for. Weights may be stand-ins."""
+
+    @abstractmethod
+    def build(self) -> None:
+        """Make it ready to run, and run nothing."""
+
+    @abstractmethod
+    def forward(self, rows: Sequence[Row]) -> None: ...
+
+    @abstractmethod
+    def sample(self, masks: Masks | None) -> SampledTokens:
+        """Close the last `forward`, and advance its sessions."""
+
+    @abstractmethod
+    def results(self) -> Sequence[torch.Tensor]:
+        """The last `forward`'s, each [its sessions, wanted rows, width], until the next step."""
+
+
+class Probe(ABC):
+    """Ops that run by themselves on the caller's inputs, to be checked or timed.
+
+    Values are [sessions, rows, width], padding included. The caller opens the sessions each time.
+    """
+
+    @abstractmethod
+    def compile(self) -> list[Future[Any]]:
+        """Start, off this thread, whatever running it would wait for. It takes no scratch."""
+
+    @abstractmethod
+    def run(self, rows: Sequence[Row], given: Values) -> Values:
+        """The outputs, until the next run. KV and state move on, also in a verify step.
+
+        It raises `MagError` if a kernel does not compile or start.
+        """
+
+    @abstractmethod
+    def timed(self, rows: Sequence[Row], given: Values) -> Program:
+        """For `Backend.seconds`. It runs every op, even one whose outputs a later one replaces."""
