@@ -137,6 +137,15 @@ def test_a_wide_object_holds(model, required):
     assert (model.says(schema, value) is None) == bool(required)
 
 
+def test_an_answer_comes_to_its_required_members_before_it_invents_others(models):
+    schema, says = (
+        {"properties": {"port": {}, "why": {}}, "required": ["port"]},
+        models["answer"].says,
+    )
+    assert says(schema, {"name": "Dover", "port": True}) is None
+    assert says(schema, value := {"why": 1, "port": True, "name": "Dover"}) == value
+
+
 def test_nested_members_in_any_order_lose_nothing(model):
     lines = {"properties": {"start": {"type": "integer"}, "end": {"type": "integer"}}}
     value = {"lines": {"end": 9, "start": 2}}

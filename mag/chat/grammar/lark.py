@@ -110,18 +110,20 @@ class Lark:
         size: tuple[int, float],
         *,
         ordered: bool = False,
+        trailing: Sequence[str] = (),
     ) -> str | None:
         """Members in any order, so that a model loses none by having written a later one first.
 
-        `ordered` keeps the required ones in turn, which loses nothing either. `size` is the least
-        and most members in all. `None` if that cannot be met.
+        `ordered` keeps the required ones in turn, which loses nothing either. Those of
+        `repeating` that are `trailing` come only after all required ones. `size` is the least and
+        most members in all. `None` if that cannot be met.
         """
         least, most = max(size[0] - len(required), 0), size[1] - len(required)
         if least > most or (least > len(optional) and not repeating):
             return None
         if not (required or optional or repeating):
             return '""'
-        key = (*map(tuple, (required, optional, repeating)), separator, size, ordered)
+        key = (*map(tuple, (required, optional, repeating, trailing)), separator, size, ordered)
         if key in self._names:
             return self._names[key]
         # The parameter has three fields: the required members so far, the optional ones, and a
@@ -147,11 +149,13 @@ class Lark:
         else:
             steps += [(m, f"set_bit({i})", [f"bit_clear({i})"]) for i, m in enumerate(required)]
             done = [f"is_ones({needed})"] if required else []
-        done += [extras(least)] if least else []
+        after_required, done = done, done + ([extras(least)] if least else [])
         room = [f"not({extras(int(most))})"] if most <= _FULL else []
         for bit, member in enumerate(optional, first):
             steps.append((member, f"set_bit({bit})", [f"bit_clear({bit})", *room]))
-        steps += [(m, f"incr({count})" if least or room else "_", room) for m in repeating]
+        for member in repeating:
+            when = room + (after_required if member in trailing else [])
+            steps.append((member, f"incr({count})" if least or room else "_", when))
         for rule, before in ((name, ""), (f"{name}_more", separator)):
             lines = [f"{before} {m} {name}_more::{then}{_if(when)}" for m, then, when in steps]
             self.define(f"{rule}::_", "\n  | ".join([f'""{_if(done)}', *lines]))

@@ -147,15 +147,17 @@ class JsonValues:
         for key, value in values.items():
             alike.setdefault(value, []).append(style.spell(key))
         repeating = [member(lark.one_of(keys), value) for value, keys in alike.items()]
-        for terminal, schemas in self._other_keys(variant, style, closed=closed):
-            if value := rule(schemas):
-                repeating.append(member(lark.terminal(terminal), value))
+        others = self._other_keys(variant, style, closed=closed)
+        undeclared = [member(lark.terminal(key), v) for key, of in others if (v := rule(of))]
+        repeating += undeclared
         least, most = size = variant.size("Properties")
         if repeating and not required and not optional and least <= min(most, _MOST_ITEMS):
             one = lark.rule(" | ".join(repeating))
             return lark.repeated(one, style.separator, least, _counted(most))
+        # An answer's schema is not shown to the model, so only the grammar leads it to its members.
+        ordered, trailing = self._ordered, undeclared if self._ordered else []
         return lark.unordered(
-            required, optional, repeating, style.separator, size, ordered=self._ordered
+            required, optional, repeating, style.separator, size, ordered=ordered, trailing=trailing
         )
 
     def _write(self, key: frozenset[str], schemas: Schemas) -> None:
