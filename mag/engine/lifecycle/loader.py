@@ -30,7 +30,6 @@ from mag.engine.speculative.suffix import SuffixDrafter
 from mag.engine.status.snapshot import ModelState
 from mag.errors import OutOfMemoryError
 from mag.kernels.ir.graph import Graph
-from mag.kernels.planning.placement import scratch_bytes
 from mag.kernels.runtime.backend import Activations, Backend, Split
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
@@ -76,7 +75,6 @@ class ModelLoader:
         others = sum(tenant.fixed_bytes + tenant.pinned_bytes() for tenant in budget.tenants)
         placed = self._placer.place(model, graphs[0], budget.room + others - beside)
         needed = placed.home_bytes + beside
-        scratch = int(scratch_bytes(needed, on_gpu=not budget.on_host))
         budget.make_room(needed)
         if budget.held + needed > budget.limit:
             raise self._too_large(model, needed)
@@ -84,7 +82,7 @@ class ModelLoader:
         def book(size: int) -> None:
             """Other models run meanwhile, and would fill the room that is still needed."""
             budget.loading = size
-            budget.make_room(max(0, needed + scratch - size))
+            budget.make_room(max(0, needed + placed.scratch_bytes - size))
             if budget.held > budget.limit:
                 raise self._too_large(model, max(size, needed))
 

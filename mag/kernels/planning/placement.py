@@ -17,11 +17,6 @@ PLANNED_TOKENS = 16384  # of context that a layout leaves room for, at the least
 _PREFILLED_PER_DECODED = 16  # new prompt tokens for each token of a reply, in an agent's work
 
 
-def scratch_bytes(weights: float, *, on_gpu: bool) -> float:
-    """What to leave for activations, tables and code."""
-    return min(weights, 768 << 20) if on_gpu else min(weights / 8, 128 << 20)
-
-
 @dataclass(frozen=True)
 class DeviceLayout:
     """The place of each layer, with the memory that is left and the speed to expect."""
