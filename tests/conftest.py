@@ -1,7 +1,10 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
+
+from tests.support.homes import make_home
 
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
@@ -13,9 +16,28 @@ def mag_home(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("MAG_")]:
         if not name.startswith("MAG_TEST_"):
             del os.environ[name]
-    home = tmp_path_factory.mktemp("home")
+    run = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        run = run.parent
+    home = make_home(tmp_path_factory.mktemp("home"), run / "compiled")
     os.environ["MAG_HOME"] = str(home)
     return home
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    """A `MAG_HOME` for this test alone, in which no kernel needs compiling again."""
+    home = make_home(tmp_path / "mag-home")
+    monkeypatch.setenv("MAG_HOME", str(home))
+    return home
+
+
+@pytest.fixture(scope="session", autouse=True)
+def signals_reach_children():
+    """`nohup` and `&` ignore signals, and children would inherit that. A handler they do not."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_runtest_setup(item):

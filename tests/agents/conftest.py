@@ -4,12 +4,11 @@ from mag.agents import AGENTS
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def home(tmp_path, own_home, monkeypatch):
     """An empty home, so that no test can touch the user's agents or reach their server."""
     folder = tmp_path / "home"
     folder.mkdir()
     monkeypatch.setenv("HOME", str(folder))
-    monkeypatch.setenv("MAG_HOME", str(tmp_path / "mag"))
     monkeypatch.setenv("MAG_PORT", "0")
     for agent in AGENTS:
         monkeypatch.delenv(agent.variable, raising=False)

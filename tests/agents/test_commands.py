@@ -11,6 +11,7 @@ import pytest
 
 from mag.agents import AGENTS, Target, find, launching
 from tests.support.models import tiny_model
+from tests.support.processes import PATIENCE
 from tests.support.scripted import ScriptedEngine
 from tests.support.serving import Served
 
@@ -19,7 +20,7 @@ TARGET = Target("http://127.0.0.1:10100", "mag-model", 32768, "secret")
 
 def mag(*arguments, status=0):
     command = [sys.executable, "-m", "mag", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == status, done.stderr
     return done
 

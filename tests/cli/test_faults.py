@@ -56,12 +56,9 @@ def test_a_server_says_once_that_a_file_cannot_be_saved(capsys):
 
 
 def test_a_server_that_can_keep_no_state_serves_and_ends_its_replies_at_sigterm(
-    model, tmp_path, monkeypatch, mag_home
+    model, own_home
 ):
-    (mag_home / "cache").mkdir(exist_ok=True)
-    (tmp_path / "cache").symlink_to(mag_home / "cache")  # for its compiled kernels
-    (tmp_path / "state").touch()
-    monkeypatch.setenv("MAG_HOME", str(tmp_path))
+    (own_home / "state").touch()
     mag("limit", "--compute", 1)  # so that the reply does not end by itself
     body = {"prompt": "Hi", "stream": True, "max_tokens": 2000, "logit_bias": {"99": 100}}
     with started("serve", model, "--no-tune", stderr=subprocess.PIPE, text=True) as server:

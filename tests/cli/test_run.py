@@ -13,10 +13,6 @@ def test_a_prompt_in_another_encoding_is_refused(encoding, tmp_path):
     assert result.returncode == 1 and "the prompt is not UTF-8" in result.stderr
 
 
-def test_a_remembered_limit_is_named(model, mag_home, tmp_path, monkeypatch):
-    (tmp_path / "home").mkdir()
-    (mag_home / "cache").mkdir(exist_ok=True)
-    (tmp_path / "home/cache").symlink_to(mag_home / "cache")  # for its compiled kernels
-    monkeypatch.setenv("MAG_HOME", str(tmp_path / "home"))
+def test_a_remembered_limit_is_named(model, own_home):
     assert mag("limit", "--compute", 50).returncode == 0
     assert "limited to compute 50%" in mag("run", model, "hi", "--max-tokens", 1).stderr

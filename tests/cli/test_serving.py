@@ -90,8 +90,7 @@ def test_a_first_run_offers_the_starter_without_importing_torch(tmp_path, monkey
         assert not running.records()
 
 
-def test_limits_are_set_three_ways_remembered_and_shown(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("MAG_HOME", str(tmp_path))
+def test_limits_are_set_three_ways_remembered_and_shown(model, own_home):
     assert "from the next start" in mag("limit", "--compute", "60").stderr
     assert "from 1 to 100" in mag("limit", "--compute", "0").stderr
     with started("serve", model, "--no-tune") as server:

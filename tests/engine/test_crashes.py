@@ -22,17 +22,6 @@ SessionTracker.add = lambda *_: 1 / 0
 """
 
 
-@pytest.fixture
-def home(tmp_path, mag_home, monkeypatch):
-    """Its own, but for the compiled kernels."""
-    kernels = mag_home / "cache" / "kernels"
-    kernels.mkdir(parents=True, exist_ok=True)
-    (tmp_path / "cache").mkdir()
-    (tmp_path / "cache" / "kernels").symlink_to(kernels)
-    monkeypatch.setenv("MAG_HOME", str(tmp_path))
-    return tmp_path
-
-
 @contextlib.contextmanager
 def serving(model, fault=""):
     command = [sys.executable, "-c", f"{fault}\nfrom mag.cli import main; main()", "serve"]
@@ -52,18 +41,18 @@ def complete(http):
     return http.post("/v1/completions", json=body).json()
 
 
-def test_a_kill_while_a_prefix_is_written_costs_only_that_prefix(home, local_model):
+def test_a_kill_while_a_prefix_is_written_costs_only_that_prefix(own_home, local_model):
     with serving(local_model("llama"), KILLED_IN_A_WRITE) as (server, http):
         first = complete(http)
         server.terminate()
         assert server.wait(PATIENCE) == -signal.SIGKILL
-    assert [path.suffix for path in (home / "cache" / "prefixes").iterdir()] == [".partial"]
+    assert [path.suffix for path in (own_home / "cache" / "prefixes").iterdir()] == [".partial"]
     with serving(local_model("llama")) as (_, http):
         again = complete(http)
     assert (again["choices"], again["usage"]) == (first["choices"], first["usage"])
 
 
-@pytest.mark.usefixtures("home")
+@pytest.mark.usefixtures("own_home")
 def test_a_fault_in_the_engine_s_thread_reaches_the_client_and_ends_the_server(local_model):
     with serving(local_model("llama"), FAILING_AT_A_REQUEST) as (server, http):
         message = complete(http)["error"]["message"]

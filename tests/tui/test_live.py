@@ -162,8 +162,7 @@ async def test_an_agent_is_connected_and_disconnected(source, tmp_path, monkeypa
         assert not (tmp_path / "config.toml").exists()
 
 
-async def test_a_benchmark_runs_is_cancelled_and_is_exported(source, tmp_path, monkeypatch):
-    monkeypatch.setenv("MAG_HOME", str(tmp_path))
+async def test_a_benchmark_runs_is_cancelled_and_is_exported(source, tmp_path, own_home):
     async with Workbench(source).run_test(size=(80, 24)) as pilot:
         await pilot.press("4")
         await see(pilot, "r run")

@@ -37,9 +37,7 @@ DAMAGE = {
 
 
 @pytest.fixture
-def load(backends, tmp_path, monkeypatch):
-    monkeypatch.setenv("MAG_HOME", str(tmp_path))
-
+def load(backends, own_home):
     def load():
         split = Split(expert_caches={0: backends().expert_cache(LAYERS, "a model")})
         options = {"kv": "f16", "context": 64, "slots": 1, "split": split}
