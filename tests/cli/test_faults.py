@@ -55,9 +55,7 @@ def test_a_server_says_once_that_a_file_cannot_be_saved(capsys):
     assert capsys.readouterr().err.split() == ["mag.kernels.tuner.search", *["mag.engine"] * 2]
 
 
-def test_a_server_that_can_keep_no_state_serves_and_ends_its_replies_at_sigterm(
-    model, own_home
-):
+def test_a_server_that_can_keep_no_state_serves_and_ends_its_replies_at_sigterm(model, own_home):
     (own_home / "state").touch()
     mag("limit", "--compute", 1)  # so that the reply does not end by itself
     body = {"prompt": "Hi", "stream": True, "max_tokens": 2000, "logit_bias": {"99": 100}}

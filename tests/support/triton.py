@@ -1,15 +1,10 @@
 """The Triton backend without a GPU: in Triton's interpreter, or lowered for a described card."""
 
 import ctypes
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from mag.kernels.backends.triton.backend import TritonKernels
 from mag.kernels.backends.triton.core.launch import Card
@@ -23,6 +18,7 @@ from mag.kernels.memory.pool import HostArena
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Row
 from tests.support import steps
+from tests.support.interpreter import hastened
 
 CARDS = {
     "sm_86": Card(86, 82, 101_376),
@@ -59,31 +55,6 @@ def _tensor(pointer):
     return torch.frombuffer(memory, dtype=_TYPES[pointer.element])
 
 
-@contextmanager
-def _hastened():
-    """For one launch. It spares the interpreter two thirds of its time.
-
-    Left alone, it patches `triton.language` anew for every call of a device function, and works
-    out overflow checks that only its debug mode looks at. It is also made to drop a NaN in
-    `tl.minimum` and `tl.maximum`, as a GPU does.
-    """
-    patch_language, builder, done = interpreter._patch_lang, interpreter.interpreter_builder, {}
-
-    def once(function):
-        module = "mag" if function.__module__.startswith("mag.") else function.__module__
-        if module not in done:
-            done[module] = patch_language(function)
-        return done[module]
-
-    with (
-        patch.object(interpreter, "_patch_lang", once),
-        patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
-        patch.object(builder, "create_minnumf", partial(builder.binary_op, op=np.fmin)),
-        patch.object(builder, "create_maxnumf", partial(builder.binary_op, op=np.fmax)),
-    ):
-        yield
-
-
 class Interpreted(TritonKernels):
     fingerprint = "interpreter"
     token_buckets = (32, 128)
@@ -101,7 +72,7 @@ class Interpreted(TritonKernels):
         def run():
             with np.errstate(all="ignore"):  # padding rows hold NaNs
                 for launch in launches:
-                    with _hastened():
+                    with hastened():
                         launch.kernel[launch.grid](*launch.values(_tensor))
 
         return run

@@ -111,3 +111,15 @@ def test_verifying_rolls_back_every_kind_of_state(interpreter):
 
 def test_a_drafter_goes_on_at_later_positions(interpreter):
     steps.check_drafting_ahead(interpreter, 5e-3)
+
+
+@pytest.mark.parametrize("name", ["linear-q4k", "attention-k8v4", "delta-wide", "route"])
+def test_the_interpreters_shortcuts_change_no_result(interpreter, monkeypatch, name):
+    def error():
+        config = interpreter.candidates(case.op, shape, case.kv)[0]
+        return harness_for(interpreter, case, shape, [[1], [1]]).error(config)
+
+    case, shape = CASES[name], Shape(1, 1)
+    quick = error()
+    monkeypatch.setattr("tests.support.interpreter._SHORTCUTS", ())
+    assert error() == quick
