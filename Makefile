@@ -1,15 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-agents lint
+# The tests start mag about 150 times, and each start would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run check test test-agents lint
 
 # make run MODEL=repo:quant ARGS="--port 8000"
 run: .venv/.run
 	$(BIN)/mag $(MODEL) $(ARGS)
 
+# Lint, and quick tests of every package.
+check: lint
+	$(PYTEST) $(WORKERS) --quiet @tests/fast.txt $(ARGS)
+
 test: .venv/.test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) $(WORKERS) $(ARGS)
 
 # Installs the real coding agents and runs each against mag. See docs/agents.md.
 test-agents: .venv/.test

@@ -40,6 +40,15 @@ def signals_reach_children():
             signal.signal(number, lambda *_: None)
 
 
+def pytest_collection_modifyitems(items):
+    """Long tests go first, so that no worker is left alone with one at the end."""
+    for item in items:
+        slow = any(map(item.get_closest_marker, ("gpu", "amd", "weights", "peer", "long")))
+        if slow and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(1200))
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("amd") and not os.environ.get("MAG_TEST_AMD"):
         pytest.skip("takes minutes: set MAG_TEST_AMD=1")

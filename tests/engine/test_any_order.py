@@ -7,6 +7,7 @@ import pytest
 
 from mag.engine.commands import Pause, Release, Resume, Unload
 from tests.support.engines import (
+    PATIENCE,
     ask,
     assert_pages_add_up,
     inside,
@@ -42,7 +43,7 @@ class Agents:
         idle_tasks = self.engine._core.idle_tasks
         advance, self._next = idle_tasks.advance, lambda: self.act(count)
         monkeypatch.setattr(idle_tasks, "advance", lambda: (self._next(), advance(), True)[-1])
-        assert self.done.wait(300), self.engine.snapshot.error
+        assert self.done.wait(PATIENCE), self.engine.snapshot.error
         monkeypatch.setattr(idle_tasks, "advance", advance)
 
     def submit(self, opening=()):

@@ -1,5 +1,6 @@
 """Drives a real engine from tests."""
 
+import os
 import threading
 import time
 
@@ -10,7 +11,8 @@ from mag.engine import Finished, Request, SamplingOptions, Started, Token
 from mag.kernels.ir.control import PAGE_TOKENS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-PATIENCE = 300  # seconds; only a hang takes so long
+# Seconds; only a hang takes so long. On a GPU, a first load compiles its kernels.
+PATIENCE = 60 if os.environ.get("TRITON_INTERPRET") == "1" else 280
 GREEDY = SamplingOptions(temperature=0)
 
 

@@ -50,6 +50,7 @@ def variants(card):
             yield from (launch.variant for launch in launches[0])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_and_fits(target):
     card = CARDS[target]
