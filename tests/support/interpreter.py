@@ -125,6 +125,18 @@ def _patch_attr(owner, name, builtin, _, scope):
     scope.set_attr(owner, name, call)
 
 
+def _join(lhs, rhs):
+    both = np.empty((*lhs.data.shape, 2), np.promote_types(lhs.data.dtype, rhs.data.dtype))
+    both[..., 0], both[..., 1] = lhs.data, rhs.data
+    return interpreter.TensorHandle(both, lhs.dtype.scalar)
+
+
+def _expand_dims(handle, axis):
+    shape = handle.data.shape
+    data = handle.data.reshape(*shape[:axis], 1, *shape[axis:])
+    return interpreter.TensorHandle(data, handle.dtype.scalar)
+
+
 def _name(type, *_):
     return type.name
 
@@ -144,6 +156,8 @@ _SHORTCUTS = (
     (interpreter, "_get_np_dtype", _remembered(interpreter._get_np_dtype, _name)),
     (_SEMANTIC, "broadcast_impl_value", _broadcast),
     (_SEMANTIC, "binary_op_type_checking_impl", _quick_operands()),
+    (_BUILDER, "create_join", _join),
+    (_BUILDER, "create_expand_dims", _expand_dims),
     (interpreter, "_patch_attr", _patch_attr),
 )
 

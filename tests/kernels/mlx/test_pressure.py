@@ -5,7 +5,7 @@ from functools import partial
 import mlx.core as mx
 import pytest
 
-from mag.engine import InvalidRequestError
+from mag.engine import PromptTooLongError
 from mag.engine.commands import Release
 from mag.kernels.backends.mlx.backend import MlxBackend
 from mag.kernels.ir.control import PAGE_TOKENS
@@ -40,16 +40,15 @@ def test_old_prefixes_make_way_for_new_ones(tight, held):  # noqa: F811
     test_pressure.test_old_prefixes_make_way_for_new_ones(tight, "llama", held)
 
 
-def test_what_can_never_fit_is_refused_or_ended_with_the_figures(tight):
+def test_what_can_never_fit_is_refused_or_ended_with_the_figures(tight, caplog):
     engine = tight("llama", 100)
     engine.load()
-    with pytest.raises(InvalidRequestError, match=r"4000 tokens need .* --memory allows"):
+    context = engine.model().context
+    assert context >= 100 and "--memory allows" in caplog.text
+    with pytest.raises(PromptTooLongError, match=f"4000 tokens > {context} maximum"):
         send(engine, words(4000))
-    cache, memory = runner_of(engine).cache, settle(engine).memory
-    most = (memory.limit - memory.held) // cache.bytes_for(1) * PAGE_TOKENS
-    length = most * 7 // 8 - PAGE_TOKENS  # the pool's rounding may leave an eighth unused
-    outgrown = ask(engine, words(length), 4000 - length)
-    assert outgrown.tokens and "--memory allows" in outgrown.finished.error
+    outgrown = ask(engine, words(context - 30), 3000)
+    assert (outgrown.finished.reason, len(outgrown.tokens)) == ("length", 30)
     assert ask(engine, words(100, 1)).finished.reason == "length"
     assert_pages_add_up(engine)
 
