@@ -53,7 +53,7 @@ def _kept(
     files: Iterable[Path], facts: object, work_out: Callable[[], list[ModelSummary]]
 ) -> list[ModelSummary]:
     key = fingerprint(files, __version__, repr(facts), repr(select.FOLDERS))
-    record = paths.cache_dir() / "summaries" / f"{key}.json"
+    record = paths.cache_dir() / "demands" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads(record.read_bytes())
         if stored["version"] == _VERSION and stored["crc"] == _checksum(stored["summaries"]):

@@ -182,8 +182,8 @@ def test_a_kept_estimate_is_not_used_for_another_version(tmp_path):
 def test_a_kept_estimate_with_a_damaged_digit_is_worked_out_again(tmp_path, monkeypatch):
     monkeypatch.setenv("MAG_HOME", str(tmp_path / "mag"))
     right = summary_cache.summary_of(path := tiny_model(tmp_path), 1, "f16", "q8")
-    [record] = (paths.cache_dir() / "summaries").iterdir()
+    [record] = (paths.cache_dir() / "demands").iterdir()
     text = record.read_text()
-    record.write_text(re.sub(r'(bytes": )([1-9])', r"\g<1>9\2", text, count=1))
+    record.write_text(re.sub(r'(parameters": )([1-9])', r"\g<1>9\2", text, count=1))
     assert record.read_text() != text
     assert summary_cache.summary_of(path, 1, "f16", "q8") == right
