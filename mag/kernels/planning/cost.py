@@ -129,6 +129,9 @@ class ModelCost:
             pair = devices[place.device], devices[place.experts]
             missed = 1 - cached[place.experts] if place.offloaded else 0
             decode += count * layer.decode_seconds(context, *pair, missed)
+            if place.offloaded:  # one op picks the cache's slots, and one fetches the misses
+                c = pair[1].constants
+                decode += count * (c.light_op_seconds + c.heavy_op_seconds)
             prefill += count * layer.prefill_seconds(home.constants.chunk, *pair, missed)
         return StepTimes(decode, prefill)
 
