@@ -1,6 +1,7 @@
 """The tuner on the CPU backend, with a clock that the test controls."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -82,6 +83,21 @@ def test_the_fastest_correct_candidate_wins_and_changes_no_result(backend, caplo
     assert all(task.tried == task.candidates for task in progress.tasks)
     plain = steps.read(steps.executor_on(backend, slots=1), steps.TEXT[:5], 1)
     assert steps.read(executor, steps.TEXT[:5], 1).equal(plain)
+
+
+@pytest.mark.parametrize(("default_scale", "winner"), [(1.0, DEFAULT), (1.005, FAST)])
+def test_a_candidate_may_be_a_percent_off_only_if_the_default_nearly_is(
+    backend, monkeypatch, default_scale, winner
+):
+    lower = backend.lower
+
+    def slightly_off(op, frame, config):
+        if isinstance(op, ops.Attention) and config in (DEFAULT, FAST):
+            op = replace(op, scale=op.scale * (1.01 if config == FAST else default_scale))
+        return lower(op, frame, config)
+
+    monkeypatch.setattr(backend, "lower", slightly_off)
+    assert choices(tuned(backend)[0]) == [winner, winner]
 
 
 def test_a_fusion_that_loses_is_left_out(backend, monkeypatch):

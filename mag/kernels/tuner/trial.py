@@ -9,6 +9,8 @@ from concurrent.futures import wait
 from contextlib import closing
 
 from mag.errors import MagError, OutOfMemoryError
+from mag.kernels.checks.limits import limit
+from mag.kernels.ir.ops import Case
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.harness import Harness
 from mag.kernels.runtime.step import Config, Program
@@ -16,7 +18,8 @@ from mag.kernels.tuner.step_harness import StepHarness
 from mag.kernels.tuner.store import TuningResult
 from mag.kernels.tuner.tasks import Task
 
-TOLERANCE = 0.03  # relative RMS error; 8-bit activations give about 0.01
+_MOST_ERROR = 0.03  # relative RMS, for a default and for a whole step
+_OVER_DEFAULT = 4  # how many times the default's error another candidate may have
 _LEAST_GAIN = 0.02
 _ROUNDS = 5
 log = logging.getLogger(__name__)
@@ -53,13 +56,17 @@ def run(
         harness.expect(counts)
         best: TuningResult | None = None
         leader: Program | None = None
+        allowed = _MOST_ERROR
         for tried, config in enumerate(task.candidates, 1):
             if best and not in_time():
                 return
             compiling = harness.compile(config)
             while wait(compiling, timeout=0.02).not_done:
                 yield best
-            program = _checked(harness, task, config)
+            error = _error(harness, task, config, allowed)
+            program = None if error is None else harness.timed(config, task.depth)
+            if tried == 1:
+                allowed = _allowed_after(error, executor, task)
             yield best
             if program and best and leader:
                 ratio = yield from _ratio(executor, program, leader, best)
@@ -75,8 +82,23 @@ def run(
             yield best
 
 
-def _checked(harness: Harness | StepHarness, task: Task, config: Config) -> Program | None:
-    """The candidate's timing program, if it compiles and agrees with the reference."""
+def _allowed_after(default_error: float | None, executor: Executor, task: Task) -> float:
+    """The error that the other candidates may have: the limit of `mag doctor`, as a rule.
+
+    That limit was measured on random weights. Where a model's own round worse, as a gate with one
+    output can, the default shows it on the same inputs. Over a whole step, rounding alone can
+    change a token's experts.
+    """
+    if not task.twins:
+        return _MOST_ERROR
+    measured = limit(executor.backend, Case(task.twins[0], executor.kv))
+    return min(max(measured, _OVER_DEFAULT * (default_error or 0)), _MOST_ERROR)
+
+
+def _error(
+    harness: Harness | StepHarness, task: Task, config: Config, allowed: float
+) -> float | None:
+    """The candidate's error, if it compiles and is close enough to the reference."""
     try:
         error = harness.error(config)
     except OutOfMemoryError:
@@ -84,16 +106,16 @@ def _checked(harness: Harness | StepHarness, task: Task, config: Config) -> Prog
     except MagError as failure:
         log.debug("%s: %s was left out: %s", task.name, config, failure)
         return None
-    if error > TOLERANCE:  # over a whole step, rounding alone can change a token's experts
+    if error > allowed:
         log.log(
             logging.WARNING if task.twins else logging.INFO,
-            "%s: %s is off by %.3f, and was left out",
+            "%s: %s is off by %.2g, and was left out",
             task.name,
             config,
             error,
         )
         return None
-    return harness.timed(config, task.depth)
+    return error
 
 
 def _ratio(

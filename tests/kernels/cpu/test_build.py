@@ -1,5 +1,6 @@
 """Finding a compiler, and the cache of what it made."""
 
+import ctypes
 import shlex
 import subprocess
 import sys
@@ -34,7 +35,7 @@ def test_two_processes_compile_once(compiler):
         "import ctypes; from mag.kernels.backends.cpu.build import *;"
         "ctypes.CDLL(build(INSTRUCTION_SETS['plain'])).mag_run"
     )
-    root = build.SOURCES.parents[3]
+    root = build.SOURCES.parents[4]
     processes = [subprocess.Popen([sys.executable, "-c", code], cwd=root) for _ in range(2)]
     assert [process.wait() for process in processes] == [0, 0]
     build.build(PLAIN)
@@ -47,6 +48,23 @@ def test_a_damaged_library_is_built_again(compiler, kept):
     library.write_bytes(library.read_bytes()[:kept] + b"not a library")
     CpuBackend(instruction_set="plain")
     assert compiler() == 2
+
+
+def test_sources_in_a_subfolder_are_built_and_name_the_library(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAG_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(build, "SOURCES", sources := tmp_path / "c")
+    (sources / "ssm").mkdir(parents=True)
+    (sources / "library.c").write_text("typedef int Pool, Deep;")
+    (sources / "entry.c").write_text(
+        "#define X(name) run_##name(0, 0);\nint answer(void) { KERNELS return result; }"
+    )
+    (sources / "ssm" / "deep.c").write_text(
+        '#include "deep.h"\nstatic int result;\n'
+        "static void run_Deep(Pool *pool, const Deep *op) { result = ANSWER; }"
+    )
+    for answer in (1, 2):
+        (sources / "ssm" / "deep.h").write_text(f"#define ANSWER {answer}")
+        assert ctypes.CDLL(build.build(PLAIN)).answer() == answer
 
 
 def test_changed_source_is_not_served_from_the_cache(compiler, tmp_path, monkeypatch):

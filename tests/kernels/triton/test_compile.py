@@ -1,14 +1,17 @@
 """Kernels compile for cards that are not here, and fit their shared memory."""
 
 import re
+import shutil
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import mag.kernels.backends.triton
 from mag.errors import MagError
 from mag.hardware import usable_threads
+from mag.kernels.backends.triton import backend
 from mag.kernels.backends.triton.driver.compiler import Compiler
 from mag.kernels.checks.cases import CASES
 from mag.kernels.ir import ops
@@ -37,6 +40,18 @@ def kernel_names():
     return {
         name for path in sources for name in re.findall(r"\.launch\(\s*(\w+),", path.read_text())
     }
+
+
+def test_the_list_of_kernels_and_the_fingerprint_reach_into_every_folder(tmp_path, monkeypatch):
+    assert {"begin", "sample", "experts_down"} <= kernel_names()
+    shutil.copytree(Path(backend.__file__).parent, tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(backend, "__file__", str(tmp_path / "backend.py"))
+    card = SimpleNamespace(_gpu=SimpleNamespace(name="A card"))
+    sources, fingerprints = list(tmp_path.glob("*/*.py")), set()
+    for source in sources:
+        source.write_text(source.read_text() + "#")
+        fingerprints.add(backend.TritonBackend.fingerprint.func(card))
+    assert len(fingerprints) == len(sources) > 30
 
 
 def variants(card):
@@ -68,8 +83,8 @@ def test_every_kernel_compiles_and_fits(target):
 )
 def test_a_launch_that_waits_its_turn_follows_a_write_to_the_batch(steps):
     graph = Graph(steps, wide(3001))
-    backend = Interpreted(CARDS["sm_90"])
-    executor = Executor(backend, graph, stand_ins(graph), kv="f16", context=64, slots=1)
+    hopper = Interpreted(CARDS["sm_90"])
+    executor = Executor(hopper, graph, stand_ins(graph), kv="f16", context=64, slots=1)
     *_, writer, follower = chain(*executor.runtime.home.lower(steps, VERIFY, steps[-1].inputs)[0])
     assert writer.variant.name in ("accept", "begin")
     assert "launch_pdl" not in dict(follower.variant.options)
