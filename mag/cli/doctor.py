@@ -35,6 +35,8 @@ _UNUSED = "report it with this output; mag still serves, with the default kernel
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report."""
+
     subject: str
     found: str
     mend: str | None = None  # only for a failure

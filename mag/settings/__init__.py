@@ -26,6 +26,8 @@ Group = Literal["engine", "server"]
 
 @dataclass(frozen=True)
 class Spec:
+    """A setting's group, parser and help."""
+
     group: Group
     parse: Parser
     metavar: str
@@ -38,6 +40,8 @@ def _setting(default: Any, group: Group, parse: Parser, metavar: str, help: str)
 
 @dataclass(frozen=True)
 class Settings:
+    """Every setting of mag, with its default."""
+
     device: str = _setting(
         "auto",
         "engine",

@@ -34,9 +34,7 @@ class DraftSteps:
         self._compiling: dict[DraftStep, list[Future[Any]]] = {}
         self._failed: set[DraftStep] = set()
         self._verifying: dict[int, list[DraftStep]] = {}  # by sessions, and then by length of draft
-        self._missed: dict[DraftStep, float] = defaultdict(
-            float
-        )  # seconds that it would have saved
+        self._missed: dict[DraftStep, float] = defaultdict(float)  # seconds it would have saved
 
     def longest(self, sessions: int) -> int:
         """The longest draft that a step of so many sessions can verify."""

@@ -1,7 +1,7 @@
 """What every backend provides.
 
-A backend that turns ops into kernel launches subclasses `launches.backend.LaunchBackend`, and
-has `LaunchRuntime` for its `GraphRuntime`. Any other writes its own, with a `Step` and a `Probe`.
+A backend that turns ops into kernel launches subclasses `LaunchBackend`, and has `LaunchRuntime`
+for its `GraphRuntime`. Any other writes its own, with a `DeviceStep` and a `Probe`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from mag.kernels.ir.weights import KvType, Weight
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.memory.pool import Pool
 from mag.kernels.memory.tables import Tables
-from mag.kernels.runtime.step import Config, Fence, Probe, Program, Step, StepPlan
+from mag.kernels.planning.device import DeviceKind
+from mag.kernels.runtime.step import Config, DeviceStep, Fence, Probe, Program, StepPlan
 
 Activations = Literal["auto", "f16"]  # `auto` lets kernels round activations to 8 bits
 Weights = Mapping[Weight, torch.Tensor]  # matrices as `pack` left them; the rest float32
@@ -43,8 +44,8 @@ class Backend(ABC):
     slow_builds = False  # whether making a step takes as long as running it many times
     unified = False  # whether it is a GPU whose memory is the host's
     fused = True  # whether it takes the ops that `planning.fusion` makes
+    kind: DeviceKind = "gpu"  # what computes, for the cost model
     usual_depth = 32768  # tokens in KV over all sessions, at which kernels are tuned
-    flops_a_byte = 150  # roughly, at which arithmetic takes as long as reading
 
     @property
     def device_name(self) -> str:
@@ -187,7 +188,7 @@ class GraphRuntime(ABC):
         """Put the weights in place. `progress` gets the bytes done, and may raise to give up."""
 
     @abstractmethod
-    def step(self, plan: StepPlan) -> Step: ...
+    def step(self, plan: StepPlan) -> DeviceStep: ...
 
     @abstractmethod
     def probe(

@@ -16,7 +16,7 @@ from mag.kernels.ir.weights import KvType
 from mag.kernels.planning.step_ops import StepOps
 from mag.kernels.runtime.backend import Backend, GraphSetup, Split, Weights
 from mag.kernels.runtime.shapes import StepShapes
-from mag.kernels.runtime.step import Masks, Row, SampledTokens, Step, StepPlan
+from mag.kernels.runtime.step import DeviceStep, Masks, Row, SampledTokens, StepPlan
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Executor:
     each open session. State items from `slots` on are the caller's to copy snapshots into.
     """
 
-    _running: Step  # since the first `forward`
+    _running: DeviceStep  # since the first `forward`
 
     def __init__(
         self,
@@ -72,8 +72,8 @@ class Executor:
         self.runtime = runtime = backend.runtime(setup, weights)
         self.tables, self.pages, self.states = runtime.tables, runtime.pages, runtime.states
         self.build_seconds = 0.0  # the least that making a step of the model ready has taken
-        self._built: dict[tuple[Shape, Draft | None], Step] = {}
-        self._compiling: dict[tuple[Shape, Draft | None], Step] = {}
+        self._built: dict[tuple[Shape, Draft | None], DeviceStep] = {}
+        self._compiling: dict[tuple[Shape, Draft | None], DeviceStep] = {}
 
     def load(self, progress: Callable[[int], None] = lambda done: None) -> None:
         """Put the weights in place. `progress` gets the bytes done, and may raise to give up."""
@@ -143,7 +143,7 @@ class Executor:
         self.runtime.close()
         self._drop_steps()
 
-    def _new_step(self, shape: Shape, draft: Draft | None) -> Step:
+    def _new_step(self, shape: Shape, draft: Draft | None) -> DeviceStep:
         if draft:
             rows = slice(draft.first_row, len(draft.tokens))
             plan = StepPlan(shape, self.ops.of_draft(draft), draft.picks, rows, samples=False)

@@ -74,7 +74,7 @@ class StepPlan:
         return whole if result.per_session else whole[:, self.rows]
 
 
-class Step(ABC):
+class DeviceStep(ABC):
     """A `StepPlan` on its devices. `forward` and `sample` return before the devices are done."""
 
     @abstractmethod

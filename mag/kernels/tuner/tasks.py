@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
-from mag.kernels.planning.cost import step_cost
+from mag.kernels.planning.cost import roofline_bytes, step_cost
 from mag.kernels.planning.fusion import FUSIONS
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Config, task_key
@@ -38,7 +38,7 @@ class Task:
 
 def tasks_of(executor: Executor) -> list[Task]:
     """Those with a choice to make, the worthiest first. Fusions come after the main kernels."""
-    usual_depth, flops_a_byte = executor.backend.usual_depth, executor.backend.flops_a_byte
+    usual_depth, kind = executor.backend.usual_depth, executor.backend.kind
     tasks = []
     for shape in executor.shapes.plain:
         depth = max(min(usual_depth // shape.sessions, executor.context - shape.tokens), 0)
@@ -47,10 +47,7 @@ def tasks_of(executor: Executor) -> list[Task]:
             if executor.runtime.at_home(op):
                 groups[task_key(op, shape, executor.kv)].append(op)
         costs = {key: twins[0].cost(shape, depth, executor.kv) for key, twins in groups.items()}
-        times = {
-            key: len(groups[key]) * max(cost.bytes, cost.flops / flops_a_byte)
-            for key, cost in costs.items()
-        }
+        times = {key: len(groups[key]) * roofline_bytes(cost, kind) for key, cost in costs.items()}
         for key, twins in groups.items():
             candidates = executor.backend.candidates(twins[0], shape, executor.kv)
             share = times[key] / sum(times.values())

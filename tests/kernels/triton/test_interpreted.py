@@ -53,7 +53,7 @@ def test_decoding_reads_only_the_window(interpreter):
     check(interpreter, "window-wide", Shape(1, 1), [[1]] * 48, {"warps": 1, "waves": 0})
 
 
-def test_a_filter_and_a_scan_carry_on_from_token_to_token(interpreter):
+def test_a_convolution_and_a_scan_carry_on_from_token_to_token(interpreter):
     check(interpreter, "scan-wide", Shape(1, 1), [[1]] * 6)
 
 

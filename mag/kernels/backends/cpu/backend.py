@@ -37,7 +37,8 @@ class CpuBackend(LaunchBackend[Record]):
     session_buckets = (1, 4, 16, 64)
     token_buckets = (16, 64, 256)
     verify_buckets = (4, 16)
-    usual_depth, flops_a_byte = 2048, 20
+    kind = "cpu"
+    usual_depth = 2048
 
     def __init__(
         self,

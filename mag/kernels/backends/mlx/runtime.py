@@ -24,7 +24,15 @@ from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import Weight
 from mag.kernels.runtime.backend import Backend, GraphRuntime, GraphSetup, Weights
 from mag.kernels.runtime.loading import load_weights
-from mag.kernels.runtime.step import Config, Masks, Row, SampledTokens, Step, StepPlan, task_key
+from mag.kernels.runtime.step import (
+    Config,
+    DeviceStep,
+    Masks,
+    Row,
+    SampledTokens,
+    StepPlan,
+    task_key,
+)
 
 
 class MlxRuntime(GraphRuntime):
@@ -74,7 +82,7 @@ class MlxRuntime(GraphRuntime):
             weights[weight] = weights[weight].widened().evaluated()
         self._arrays.clear()
 
-    def step(self, plan: StepPlan) -> Step:
+    def step(self, plan: StepPlan) -> DeviceStep:
         given = [] if plan.ops else plan.results  # with no ops, the caller writes the logits
         trace = partial(self._program, plan.shape, given, None, plan.ops, plan.results)
         return QueuedStep(plan, self.queue, trace)
@@ -122,8 +130,8 @@ class MlxRuntime(GraphRuntime):
         return config if self._vetting.passes(backend, op, self.weights, shape, kv, config) else {}
 
 
-class QueuedStep(Step):
-    """A `Step` that is one function of arrays. MLX traces it when it first runs at a depth."""
+class QueuedStep(DeviceStep):
+    """A step that is one function of arrays. MLX traces it when it first runs at a depth."""
 
     program: MlxProgram  # once built
 

@@ -60,9 +60,7 @@ class MlxStep:
     tokens: mx.array | None = None
     paged: Paged | None = None
     ahead: int = 0
-    config: Mapping[str, int] = field(
-        default_factory=dict
-    )  # of the op at hand; empty for MLX's own
+    config: Mapping[str, int] = field(default_factory=dict)  # of this op; empty for MLX's own
     # Each cache's new records [sessions, tokens, heads, words] from `start` on, and their end.
     tails: dict[ops.KVCache, mx.array] = field(default_factory=dict)
     ends: dict[ops.KVCache, mx.array] = field(default_factory=dict)

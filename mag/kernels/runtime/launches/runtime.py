@@ -23,7 +23,15 @@ from mag.kernels.runtime.launches.pipeline import Pipeline, stages_of
 from mag.kernels.runtime.launches.probe import LaunchProbe
 from mag.kernels.runtime.launches.stage import Stage
 from mag.kernels.runtime.loading import load_weights
-from mag.kernels.runtime.step import Config, Masks, Program, Row, SampledTokens, Step, StepPlan
+from mag.kernels.runtime.step import (
+    Config,
+    DeviceStep,
+    Masks,
+    Program,
+    Row,
+    SampledTokens,
+    StepPlan,
+)
 
 
 class LaunchRuntime(GraphRuntime):
@@ -84,7 +92,7 @@ class LaunchRuntime(GraphRuntime):
                 done += sum(weight.nbytes for weight in stage.expert_cache.weights)
         self.weights = self.home.weights
 
-    def step(self, plan: StepPlan) -> Step:
+    def step(self, plan: StepPlan) -> DeviceStep:
         steps = [ops.PrepareBatch(), *plan.ops]
         if plan.samples:
             commit = [op for op in plan.ops if plan.shape.verify and op.recurrent]
@@ -115,8 +123,8 @@ class LaunchRuntime(GraphRuntime):
         return MultiDevicePool(pool_of(self.home), others) if others else pool_of(self.home)
 
 
-class LaunchStep(Step):
-    """A `Step` that is one program for `forward`, and one for `sample`."""
+class LaunchStep(DeviceStep):
+    """A `DeviceStep` that is one program for `forward`, and one for `sample`."""
 
     def __init__(
         self, plan: StepPlan, pipeline: Pipeline, backend: LaunchBackend[Any], inputs: StepInputs

@@ -1,7 +1,7 @@
 """The ways in which attention can run, by size of step, width of head and card.
 
-A config with "window_kib" is for `attention_expanded`, any other with "m" for `attention`, and the
-rest for `attention_decode`.
+A config with "window_kib" is for `prefill.py`, any other with "m" for `flash.py`, and the
+rest for `decode.py`.
 """
 
 from collections.abc import Mapping

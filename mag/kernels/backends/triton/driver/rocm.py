@@ -1,4 +1,4 @@
-"""`driver.py`'s calls for AMD GPUs, from the HIP runtime that torch has loaded."""
+"""`memory.py`'s calls for AMD GPUs, from the HIP runtime that torch has loaded."""
 
 from __future__ import annotations
 

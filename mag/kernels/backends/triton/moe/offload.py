@@ -176,9 +176,8 @@ class StreamedExperts(ExpertCache):
 
         lanes = max(covering(self.most_slots), 16)
         sizes = torch.tensor(self._blobs)[:, None] // ALIGNMENT
-        self._at_home = (sizes * torch.arange(lanes + 16)).to(
-            backend.device
-        )  # the last is no expert
+        # The last is no expert.
+        self._at_home = (sizes * torch.arange(lanes + 16)).to(backend.device)
         self._places, self._staged = self._at_home.clone(), table(2, lanes)
         self._stamps, self._counts = table(len(layers), lanes, dtype=torch.int32), table(2)
         self._residents, self._usable = self._stamps - 1, table(1, dtype=torch.int32)
