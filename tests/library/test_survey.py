@@ -147,7 +147,7 @@ def test_estimates_agree_with_the_figures_of_an_h100():
 
 def test_offloaded_experts_agree_with_the_figure_of_an_h100():
     cost = expected("qwen3.6-35b-a3b", "UD-Q4_K_XL").cost
-    capped = replace(H100, memory_bytes=8 * GIB, link=40e9)
+    capped = replace(H100, memory_bytes=8 * GIB, link=40.96e9)  # as listed for PCIe 5 x16
     layout = Surroundings((), HOST).lay_out(cost, capped, 4096)
     assert layout.lines() == ["layers 1-40 on cuda:0, experts from RAM"]
     assert 1 / layout.decode_seconds == pytest.approx(75.2, rel=0.05)
