@@ -57,7 +57,8 @@ class ModelCost:
         rest, *layers = parts or fused_parts(graph)
         drafts = tuple(op for draft in graph.drafts for op in draft.ops)
         costs = {layer: LayerCost.of(layer, kv, sessions) for layer in dict.fromkeys(layers)}
-        rows = (op for part in (rest, *costs) for op in part if not op.outputs[0].per_session)
+        steps = (op for part in (rest, *costs) for op in part)
+        rows = (op for op in steps if not any(value.per_session for value in op.outputs))
         return cls(
             LayerCost.of(rest, kv, sessions, drafts),
             tuple(costs[layer] for layer in layers),
