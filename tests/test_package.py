@@ -54,6 +54,10 @@ def test_the_dependencies_are_exactly_what_the_package_imports():
     assert imported - sys.stdlib_module_names - {"mag", "_typeshed"} == declared
 
 
+def test_every_public_class_has_a_docstring():
+    assert [f"{path}: {c.name}" for path, c in public_classes() if not ast.get_docstring(c)] == []
+
+
 def test_no_public_class_name_is_used_twice():
     places = defaultdict(list)
     for path, node in public_classes():
