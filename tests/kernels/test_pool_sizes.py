@@ -24,3 +24,4 @@ def test_it_is_what_the_worst_placed_run_takes(make, item_bytes):
     for count in (0, 1, 2, 9, 40):
         costs = [pool.cost(range(first, first + count)) for first in range(CAPACITY - count)]
         assert pool.bytes_for(count) == max(costs), count
+        assert pool.bytes_for(count, first=True) == costs[0], count

@@ -101,7 +101,7 @@ class LoadedModel:
         """The tokens, up to `most`, that one sequence could hold by itself, and why no more."""
         budget, pool = self.budget, self.executor.pages
         room = budget.highest_limit - budget.overhead - self.fixed_bytes
-        room -= self.executor.states.bytes_for(1)
+        room -= self.executor.states.bytes_for(1, first=True)  # by itself, it gets the first slot
 
         def too_many(pages: int) -> bool:
             return pool.bytes_for(pages) > room or not pool.could_hold(pages)

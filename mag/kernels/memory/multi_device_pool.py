@@ -30,8 +30,8 @@ class MultiDevicePool(Pool):
     def cost(self, items: Iterable[int]) -> int:
         return self._parts[0].cost(items)
 
-    def bytes_for(self, count: int) -> int:
-        return self._parts[0].bytes_for(count)
+    def bytes_for(self, count: int, *, first: bool = False) -> int:
+        return self._parts[0].bytes_for(count, first=first)
 
     def view(self, item: int, count: int = 1) -> torch.Tensor:
         return self._parts[0].view(item, count)

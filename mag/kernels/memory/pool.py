@@ -94,12 +94,12 @@ class Pool:
         needed = {granule for item in items for granule in self._granules(item)}
         return sum(granule not in self._users for granule in needed) * self._arena.granule
 
-    def bytes_for(self, count: int) -> int:
-        """The most that so many adjacent items take, wherever they start."""
+    def bytes_for(self, count: int, *, first: bool = False) -> int:
+        """The most that so many adjacent items take: wherever they start, or if `first`, from 0."""
         if not (size := count * self.item_bytes):
             return 0
         granule = self._arena.granule
-        latest_start = granule - math.gcd(self.item_bytes, granule)  # within its granule
+        latest_start = 0 if first else granule - math.gcd(self.item_bytes, granule)  # in a granule
         return -(-(latest_start + size) // granule) * granule
 
     def could_hold(self, count: int) -> bool:

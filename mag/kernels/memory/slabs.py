@@ -86,11 +86,12 @@ class SlabPool(Pool):
     def vacant_bytes(self) -> int:
         return self._lasting - len(self._held.intersection(range(self._fixed))) * self.item_bytes
 
-    def bytes_for(self, count: int) -> int:
+    def bytes_for(self, count: int, *, first: bool = False) -> int:
         """The first `fixed` items share their slab, which `vacant_bytes` accounts for."""
         fixed = min(count, self._fixed)
         rest = count - fixed if self.item_bytes else 0
-        slabs = rest and -(-(rest + self._each - 1) // self._each)
+        latest_start = 0 if first else self._each - 1  # in a slab
+        slabs = rest and -(-(latest_start + rest) // self._each)
         slabs = min(slabs, -(-(self.capacity - self._fixed) // max(self._each, 1)))
         return fixed * self.item_bytes + slabs * self._shelf.granule
 

@@ -74,7 +74,7 @@ def test_interpreted_experts_stream_through_slabs(interpreter):
     )
     resident.load()
     streamed.load()
-    expert_cache, expected = streamed.home.expert_cache, test_streaming.logits(resident, [3])
+    expert_cache, expected = streamed.split.expert_caches[0], test_streaming.logits(resident, [3])
     expert_cache.keep(test_streaming.EXPERTS)
     expert_cache._stamps[:, : expert_cache.least_slots] = (
         1  # so that experts go to slabs of their own

@@ -55,7 +55,7 @@ def test_any_cache_gives_the_resident_logits(backend):
     resident, streamed = executor_on(backend, False), executor_on(backend, True)
     resident.load()
     streamed.load()
-    expert_cache, short, long = streamed.home.expert_cache, [3, 9, 30], list(range(40))
+    expert_cache, short, long = streamed.split.expert_caches[0], [3, 9, 30], list(range(40))
     assert expert_cache.least_slots < EXPERTS
     expected = {tuple(t): logits(resident, t) for t in ([3], [9], short, long)}
 

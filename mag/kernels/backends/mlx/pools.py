@@ -107,7 +107,7 @@ class Pages(_ArrayPool):
     def backed_bytes(self) -> int:
         return self.size * self.item_bytes
 
-    def bytes_for(self, count: int) -> int:
+    def bytes_for(self, count: int, *, first: bool = False) -> int:
         return bucket(count, 8) * self.item_bytes
 
     def cost(self, items: Iterable[int]) -> int:
@@ -228,7 +228,7 @@ class States(_ArrayPool):
     def backed_bytes(self) -> int:
         return len(self._held) * self.item_bytes
 
-    def bytes_for(self, count: int) -> int:
+    def bytes_for(self, count: int, *, first: bool = False) -> int:
         return count * self.item_bytes
 
     def cost(self, items: Iterable[int]) -> int:
