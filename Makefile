@@ -15,7 +15,7 @@ run: .venv/.run
 
 # Lint, and quick tests of every package.
 check: lint
-	$(PYTEST) $(WORKERS) --quiet @tests/fast.txt $(ARGS)
+	$(PYTEST) $(WORKERS) --quiet -m "not weights and not gpu" @tests/fast.txt $(ARGS)
 
 test: .venv/.test
 	$(PYTEST) $(WORKERS) $(ARGS)

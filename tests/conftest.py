@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from mag.hardware import usable_threads
 from tests.support.homes import make_home
 
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
@@ -39,6 +40,12 @@ def signals_reach_children():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for a server or a clock."""
+    return usable_threads() + 1
 
 
 @pytest.hookimpl(wrapper=True)

@@ -65,6 +65,13 @@ def test_no_public_class_name_is_used_twice():
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 
+def test_make_check_runs_tests_from_every_folder():
+    listed = [ROOT / line.split("::")[0] for line in (ROOT / "tests/fast.txt").read_text().split()]
+    assert [path for path in listed if not path.exists()] == []
+    folders = {path.parent for path in (ROOT / "tests").glob("*/test_*.py")}
+    assert {f for f in folders if not any(path.is_relative_to(f) for path in listed)} == set()
+
+
 @functools.cache
 def nodes():
     """The package's imports, calls and classes, each with its file."""

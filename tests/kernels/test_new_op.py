@@ -1,12 +1,14 @@
 """A new op is a file in `ops` and one in each backend, with its C for the CPU. No more."""
 
 import importlib.util
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import mag
+from mag.kernels.backends.cpu.build import find_compiler
 
 ROOT = Path(mag.__file__).parents[1]
 NEW_FILES = {
@@ -122,7 +124,9 @@ for backend in backends:
 """
 
 
-def test_a_new_op_is_traced_costed_checked_and_run_on_every_backend(tmp_path):
+def test_a_new_op_is_traced_costed_checked_and_run_on_every_backend(tmp_path, monkeypatch):
+    compiler = shlex.join(find_compiler()[0])
+    monkeypatch.setenv("CC", shlex.join(["sh", "-c", f'{compiler} "$@" -O0', "cc"]))  # quicker
     shutil.copytree(ROOT / "mag", tmp_path / "mag")
     for name, source in NEW_FILES.items():
         (tmp_path / "mag" / "kernels" / name).write_text(source)

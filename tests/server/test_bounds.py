@@ -59,9 +59,9 @@ def test_a_hopeless_prompt_is_not_all_rendered_or_tokenised(serve, monkeypatch, 
     assert client.post(CHAT, json={"messages": HELLO}).status_code == 200
     read, encode, render = [], Tokenizer.encode, Template.render
 
-    def counting(self, text, *, special):
+    def counting(self, text, **how):
         read.append(len(text))
-        return encode(self, text, special=special)
+        return encode(self, text, **how)
 
     def rendering(self, **variables):
         assert len(variables["messages"]) == 1 and "tools" not in variables

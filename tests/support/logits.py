@@ -36,7 +36,8 @@ def token_kl(expected, actual):
     """In nats for each token, from logits [tokens, vocabulary]."""
     assert expected.shape == actual.shape
     parts = []
-    for p, q in zip(expected.split(64), actual.split(64), strict=True):
+    rows = max(1, 100_000 // expected.shape[-1])  # so that they stay in the CPU's cache
+    for p, q in zip(expected.split(rows), actual.split(rows), strict=True):
         p, q = p.double().log_softmax(-1), q.double().log_softmax(-1)
         parts.append((p.exp() * (p - q)).sum(-1))
     return torch.cat(parts)

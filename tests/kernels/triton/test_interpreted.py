@@ -18,6 +18,9 @@ def check(interpreter, name, shape, counts, config=None):
 
 def short_scripts(interpreter, case):
     """Ops with state cost the interpreter dearly for each token. A GPU runs all of `scripts`."""
+    if isinstance(case.op, ops.Embedding):  # a program for each token, which decodes a whole band
+        whole = scripts(interpreter, case)
+        return [(shape, [[min(n, 19) for n in step] for step in counts]) for shape, counts in whole]
     if not (case.op.recurrent or case.op.find(ops.KVCache)):
         return scripts(interpreter, case)
     long = [[70], [1], [2], [77]] if case.op.recurrent else [[9], [3]]
