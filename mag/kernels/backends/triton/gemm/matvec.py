@@ -159,7 +159,7 @@ def _chosen(
     WIDTHS: tl.constexpr = PART.widths
     ENDS: tl.constexpr = PART.ends
     weight, out, scale = gemms[INDEX][0], gemms[INDEX][2], gemms[INDEX][5]
-    place, width, bias = program, WIDTHS[0], gemms[INDEX][6]
+    place, width = program, WIDTHS[0]
     for i in tl.static_range(1, COUNT):
         reached = program >= ENDS[i - 1]
         place = tl.where(reached, program - ENDS[i - 1], place)
@@ -167,9 +167,20 @@ def _chosen(
         weight = tl.where(reached, gemms[INDEX + i][0], weight)
         out = tl.where(reached, gemms[INDEX + i][2], out)
         scale = tl.where(reached, gemms[INDEX + i][5], scale)
-        if gemms[INDEX][6] is not None:
-            bias = tl.where(reached, gemms[INDEX + i][6], bias)
-    return place, weight, out, scale, bias, width
+    return place, weight, out, scale, width
+
+
+@triton.jit
+def _chosen_bias(
+    program: tl.tensor, gemms: tl.tuple, INDEX: tl.constexpr, PART: tl.constexpr
+) -> tl.tensor:
+    """Apart from `_chosen`, since Triton 3.6 takes None in a tuple only as a literal."""
+    COUNT: tl.constexpr = PART.gemms
+    ENDS: tl.constexpr = PART.ends
+    bias = gemms[INDEX][6]
+    for i in tl.static_range(1, COUNT):
+        bias = tl.where(program >= ENDS[i - 1], gemms[INDEX + i][6], bias)
+    return bias
 
 
 @triton.jit
@@ -192,8 +203,11 @@ def _dispatch(
     AFTER: tl.constexpr = INDEX + PART.gemms
     if program < PART.programs:
         if PART.gemms > 1:
-            place, weight, out, scale, bias, width = _chosen(program, gemms, INDEX, PART)
-            gemm = weight, None, out, None, None, scale, bias, None
+            place, weight, out, scale, width = _chosen(program, gemms, INDEX, PART)
+            gemm = weight, None, out, None, None, scale, None, None
+            if gemms[INDEX][6] is not None:
+                bias = _chosen_bias(program, gemms, INDEX, PART)
+                gemm = weight, None, out, None, None, scale, bias, None
             _quantised(place, x, gain, gemm, width, eps, PART, ROWS, S, PTX, PDL)
         elif PART.weight.quantised:
             _quantised(program, x, gain, gemms[INDEX], WIDTHS[0], eps, PART, ROWS, S, PTX, PDL)
