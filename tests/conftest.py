@@ -56,6 +56,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)  # at 700, a quarter of a workbench test goes to collecting
         gc.enable()
 
 
