@@ -26,6 +26,7 @@ from mag.library.survey import Plan, survey
 from mag.models import trace
 from tests.support.convert import write_gguf
 from tests.support.full_size import NAMES, SOURCES, catalog_id, full_size_config
+from tests.support.homes import make_home
 from tests.support.logits import loaded
 from tests.support.machines import GIB, FakeNvml, card, pretend_torch
 from tests.support.models import edit_json, tiny_model
@@ -38,7 +39,7 @@ HOST = DeviceProfile("cpu", "CPU", 115 * GIB, 100e9, "measured", "cpu")
 @pytest.fixture(scope="module")
 def mag_folder(tmp_path_factory):
     """Shared, so that the catalog is traced once."""
-    return tmp_path_factory.mktemp("mag")
+    return make_home(tmp_path_factory.mktemp("mag"))
 
 
 @pytest.fixture(autouse=True)

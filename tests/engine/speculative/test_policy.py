@@ -26,6 +26,10 @@ class Simulation(Drafter):
         self.each_pass, self.each_verified, self.behind = each_pass, each_verified, backlog
         self._random, self._speculator = random.Random(0), Speculator(self, [self, *rivals])
 
+    @property
+    def shapes(self):
+        return self
+
     def verifying(self, sessions, tokens):
         return Shape(sessions, tokens)
 
