@@ -98,11 +98,11 @@ def chunking_divergence(executor: Executor, length: int = 1100) -> list[float]:
     return [float((logits[0].exp() * (logits[0] - other)).sum()) for other in logits[1:]]
 
 
-def load(path: Path) -> Executor:
+def load(path: Path, slots: int) -> Executor:
     graph, backend, start = trace(open_checkpoint(path)).graph, open_backend("cuda"), time.time()
     weights = load_weights(backend, graph)
     print(f"{backend.fingerprint}; weights loaded in {time.time() - start:.1f} s")
-    return Executor(backend, graph, weights, kv="k8v4", context=262144, slots=8)
+    return Executor(backend, graph, weights, kv="k8v4", context=262144, slots=slots)
 
 
 def parse_step(text: str) -> tuple[Shape, int]:
@@ -120,12 +120,13 @@ def main() -> None:
         "--drafts", type=int, help="also time verifying so many, at each 1-token step"
     )
     args = parser.parse_args()
-    executor = load(args.model)
+    steps = args.step or [parse_step("1x1@4096")]
+    executor = load(args.model, max(shape.sessions for shape, _ in steps))
     Tuner(executor)  # applies saved results
-    for shape in executor.shapes.plain:
+    for shape in {*executor.shapes.plain, *(shape for shape, _ in steps)}:
         executor.compile(shape)
     print(f"KL against single steps, by chunk size: {chunking_divergence(executor)}")
-    for shape, depth in args.step or [parse_step("1x1@4096")]:
+    for shape, depth in steps:
         seconds = whole_step(executor, shape, depth, shape.tokens)
         print(f"{shape} at {depth}: {seconds * 1e3:.3f} ms, {shape.rows / seconds:.0f} tok/s")
         by_op(executor, shape, depth, args.candidates)

@@ -7,7 +7,7 @@ from typing import Literal
 from mag.errors import MagError
 from mag.kernels.ir.weights import KV_LAYOUTS, KvType
 
-MAX_SESSIONS = 32  # the largest decode step that every backend has
+MAX_SESSIONS = 64  # the largest decode step that every backend has
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class EngineOptions:
     idle: float = 900.0  # seconds without a request before a model unloads; 0: never
     tune: bool = True  # tune kernels in idle time
     untuned: bool = False  # start from the default kernels, whatever results are saved or shipped
-    sessions: int = 16  # requests of one model that run together; the rest queue
+    sessions: int = MAX_SESSIONS  # requests of one model that run together, if memory lets them
     queue: int = 256  # requests accepted and not yet finished
 
     def __post_init__(self) -> None:

@@ -18,11 +18,12 @@ from typing import cast
 from mag.engine.cache.budget import MemoryBudget
 from mag.engine.cache.prefix_cache import PrefixCache
 from mag.engine.execution.sampling import Logprobs, logprobs_of, masks_of
+from mag.engine.execution.slots import Slots
 from mag.engine.request import FinishReason
 from mag.engine.scheduling.admission import Admission
 from mag.engine.scheduling.fair_share import victim
 from mag.engine.scheduling.scheduler import Scheduler
-from mag.engine.scheduling.sequence import Sequence
+from mag.engine.scheduling.sequence import Phase, Sequence
 from mag.engine.speculative.drafter import Drafter
 from mag.engine.speculative.speculator import DraftRound, Speculator
 from mag.errors import MagError, OutOfMemoryError
@@ -61,7 +62,8 @@ class ModelRunner:
         self.executor, self.cache = executor, cache
         self._scheduler = Scheduler(executor.shapes.token_buckets, _doubling_depth(executor))
         fair_share = self._scheduler.fair_share
-        self.admission = Admission(cache, budget, waiting, executor.slots, fair_share, self._begin)
+        self.slots = Slots(executor, budget)
+        self.admission = Admission(cache, budget, waiting, fair_share, self._begin)
         self.running = self.admission.running
         self.speculator = Speculator(executor, drafters)
         self._budget = budget
@@ -77,9 +79,13 @@ class ModelRunner:
         admission, steps = self.admission, self._steps
         if self.cache.tiers.transfers.poll():
             admission.due = True
+        if admission.due or self.slots.growing:
+            demand = len(self.running) + len(admission.wanted())
+            admission.due |= self.slots.grow(0 if admission.short_of_memory else demand)
         if admission.due:
             self._yield_prewarm()
-            if (blocked := admission.admit()) and (greedy := victim(self.running, blocked)):
+            blocked = admission.admit(self.slots.count)
+            if blocked and (greedy := victim(self.running, blocked)):
                 self.suspend(greedy)
         queued = self._queue_step()
         if steps and (not queued or len(steps) >= self._scheduler.steps_ahead):
@@ -172,10 +178,12 @@ class ModelRunner:
         decoders = [
             seq for seq in self.running if seq.phase == "decode" and seq.num_scheduled < seq.limit
         ]
+        if self.slots.growing:
+            decoders = [seq for seq in decoders if not _awaits_group(seq, "queued")]
         if prefilling:
             if sum(step.chunk > 0 for step in self._steps) >= CHUNKS_AHEAD:
                 return False
-            decoders = [seq for seq in decoders if not any(j.phase == "prefill" for j in seq.group)]
+            decoders = [seq for seq in decoders if not _awaits_group(seq, "prefill")]
         elif not decoders:
             return False
         shares_device = sum(tenant.busy for tenant in self._budget.tenants) > 1
@@ -354,6 +362,11 @@ class ModelRunner:
         log.warning("a constraint failed: %s", type(error).__name__)
         if seq.phase != "done":
             self.end(seq, "error", f"the output constraint failed: {error}")
+
+
+def _awaits_group(seq: Sequence, phase: Phase) -> bool:
+    """Sequences that were submitted together begin to decode together."""
+    return any(other.phase == phase for other in seq.group)
 
 
 def _doubling_depth(executor: Executor) -> float:

@@ -66,7 +66,7 @@ class ModelLoader:
         self.store = DiskStore(folder, options.disk) if options.disk else None
 
     def load(self, model: ModelSpec, waiting: list[Sequence], report: Report) -> LoadedModel:
-        """Every size of step is built before this returns, so that no request waits for one."""
+        """The usual sizes of step are built before this returns, so that no request waits."""
         options, budget, drafter = self._options, self.budget, self._drafter(model)
         graphs = _graphs(model, drafter)
         total = sum(graph.weight_bytes for graph in graphs)
@@ -97,10 +97,10 @@ class ModelLoader:
         try:
             before = 0  # bytes of the executors that have loaded
             progress(0)
-            pages = max(_LEAST_PAGES, options.sessions * pages_for(model.max_context))
-            executor = self._executor(
-                graphs[0], model.max_context, options.sessions, pages, placed.split
-            )
+            backends = [self.backend, *(guest.backend for guest in placed.split.guests)]
+            slots = min(options.sessions, *(each.most_sessions(graphs[0]) for each in backends))
+            pages = max(_LEAST_PAGES, slots * pages_for(model.max_context))
+            executor = self._executor(graphs[0], model.max_context, slots, pages, placed.split)
             executors, draft_model = [executor], None
             if drafter and len(graphs) > 1:
                 contexts = min(DRAFT_CONTEXTS, options.sessions)

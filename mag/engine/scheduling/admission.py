@@ -29,7 +29,6 @@ class Admission:
         cache: PrefixCache,
         budget: MemoryBudget,
         waiting: list[Sequence],
-        slots: int,
         fair_share: FairShare,
         begin: Callable[[Sequence], None],
     ) -> None:
@@ -40,10 +39,10 @@ class Admission:
         self.cramped: Sequence | None = None  # it would fit if other models went
         self.due = True  # something has changed since the last look
         self.short_of_memory = False  # until a sequence ends or memory is measured again
-        self._cache, self._budget, self._slots, self._begin = cache, budget, slots, begin
+        self._cache, self._budget, self._begin = cache, budget, begin
         self._fair_share = fair_share
 
-    def admit(self) -> Sequence | None:
+    def admit(self, slots: int) -> Sequence | None:
         """Gives the sequence that is next in turn, if it has found no slot or no memory."""
         self.due = False
         for seq in [seq for seq in self.running if seq.phase == "restoring"]:
@@ -56,7 +55,7 @@ class Admission:
         if not (seqs or self.running) and self.barrier == math.inf:
             seqs = [seq for seq in self.waiting if seq.prewarm][:1]
         for seq in seqs:
-            if len(self.running) == self._slots or not self._try(seq):
+            if len(self.running) == slots or not self._try(seq):
                 return seq
         return None
 

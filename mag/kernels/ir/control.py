@@ -38,6 +38,7 @@ NOT_FINITE = -2
 ROW_FIELDS = 4
 SESSION_FIELDS = 32
 MAX_STOPS = 16
+FIRST_SLOTS = 16  # that are ready after a load; further ones take memory only once they are needed
 VERIFY_TOKENS, VERIFY_ROWS = 16, 64  # the most in such a step: of one session, and of all
 RING_SPARE = 32  # the longest step that fits a window's ring beside the window
 

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 
 from mag.kernels.ir.control import (
+    FIRST_SLOTS,
     MAX_STOPS,
     PAGE_TOKENS,
     ROW_FIELDS,
@@ -19,14 +20,23 @@ from mag.kernels.ir.control import (
     Sampling,
     SessionField,
 )
+from mag.kernels.memory.pool import Arena, Pool
 
 
 class Tables:
     """The tables of `control.py`, on one device."""
 
     def __init__(
-        self, device: torch.device, slots: int, rows: int, context: int, vocabulary: int
+        self,
+        device: torch.device,
+        slots: int,
+        rows: int,
+        context: int,
+        vocabulary: int,
+        arena: Callable[[int], Arena] | None = None,
     ) -> None:
+        """With `arena`, the penalty rows past `FIRST_SLOTS` take no memory until they are held."""
+
         def table(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
@@ -35,8 +45,15 @@ class Tables:
         self.batch = table(slots, ROW_FIELDS)
         self.sessions = table(slots, SESSION_FIELDS)
         self.pages = table(slots, -(-context // (16 * PAGE_TOKENS)) * 16)  # rows stay aligned
-        self.seen = table(slots, vocabulary)
-        self.bias = table(slots, vocabulary, dtype=torch.float32)
+        self._pools: list[Pool] = []
+        if arena and vocabulary and slots > FIRST_SLOTS:
+            self._pools = [Pool(arena(4 * slots * vocabulary), 4 * vocabulary, slots) for _ in "ab"]
+            seen, bias = (pool.view(0, slots).view(slots, -1) for pool in self._pools)
+            self.seen, self.bias = seen.view(torch.int32), bias.view(torch.float32)
+            self.hold(FIRST_SLOTS)
+        else:
+            self.seen = table(slots, vocabulary)
+            self.bias = table(slots, vocabulary, dtype=torch.float32)
         self.masks = table(max(slots, VERIFY_ROWS), -(-vocabulary // 32))
         self.sampled = table(max(slots, VERIFY_ROWS))
         self.mirrors: list[Tables] = []  # on other stages, which need `pages` too
@@ -44,7 +61,17 @@ class Tables:
 
     @property
     def nbytes(self) -> int:
-        return sum(table.nbytes for table in vars(self).values() if torch.is_tensor(table))
+        whole = sum(table.nbytes for table in vars(self).values() if torch.is_tensor(table))
+        return whole - sum(p.capacity * p.item_bytes - p.backed_bytes for p in self._pools)
+
+    def hold(self, slots: int) -> None:
+        """Put memory behind the first so many slots' rows, or raise `OutOfMemoryError`."""
+        for pool in self._pools:
+            pool.hold(range(slots))
+
+    def close(self) -> None:
+        for pool in self._pools:
+            pool.close()
 
     def open(
         self,
@@ -80,6 +107,7 @@ class Tables:
         row[SessionField.STOPS :] = [*stops, *[-1] * (MAX_STOPS - len(stops))]
         upload(self.sessions[slot], row)
         if sampling.adjusts:
+            self.hold(slot + 1)
             seen = 2 * np.bincount(np.asarray(reply, np.int64), minlength=vocabulary)
             seen[np.asarray(prompt, np.int64)] |= 1
             bias = np.zeros(vocabulary, np.float32)

@@ -69,6 +69,10 @@ class Backend(ABC):
     def runtime(self, setup: GraphSetup, weights: Weights) -> GraphRuntime:
         """Set a graph up here. Its pools take memory only as items are held."""
 
+    def most_sessions(self, graph: Graph) -> int:
+        """That may run together here, as far as memory lets them."""
+        return self.session_buckets[-1]
+
     def rivals(self, op: Op, shape: Shape, kv: KvType) -> Mapping[str, Config]:
         """Candidates that `mag doctor` checks beside the default, by what it calls them."""
         return {}

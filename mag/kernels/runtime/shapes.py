@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mag.kernels.ir.control import VERIFY_ROWS
+from mag.kernels.ir.control import FIRST_SLOTS, VERIFY_ROWS
 from mag.kernels.ir.graph import Draft, Shape
 
 
@@ -24,8 +24,8 @@ class StepShapes:
 
     @property
     def plain(self) -> list[Shape]:
-        """Every decode step and every one-session prefill step."""
-        decode = [Shape(sessions, 1) for sessions in self.session_buckets]
+        """What a load builds: one-session prefill steps, and decode steps up to `FIRST_SLOTS`."""
+        decode = [Shape(sessions, 1) for sessions in _up_to(self.session_buckets, FIRST_SLOTS)]
         return decode + [Shape(1, tokens) for tokens in self.token_buckets]
 
     def holding(self, sessions: int, tokens: int, every_token: bool = False) -> Shape:

@@ -20,6 +20,7 @@ from mag.kernels.backends.mlx import sampling
 from mag.kernels.backends.mlx.pools import Group, Ints, Pages, States, bucket, state_parts
 from mag.kernels.backends.mlx.program import Arrays, MlxProgram
 from mag.kernels.ir.control import NOTHING, PAGE_TOKENS, BatchField, Sampling, SessionField
+from mag.kernels.memory.pool import HostArena
 from mag.kernels.memory.tables import Tables
 from mag.kernels.runtime.backend import GraphSetup
 from mag.kernels.runtime.step import Fence, Row, SampledTokens
@@ -52,7 +53,7 @@ class _HostTables(Tables):
 
     def __init__(self, setup: GraphSetup, settle: Callable[[], None]) -> None:
         sizes = setup.sessions, setup.rows, setup.context, setup.graph.vocabulary
-        super().__init__(torch.device("cpu"), *sizes)
+        super().__init__(torch.device("cpu"), *sizes, HostArena)
         self._settle = settle
 
     def open(self, slot: int, length: int, sampling: Sampling, **settings: Any) -> None:

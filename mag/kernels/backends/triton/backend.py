@@ -62,7 +62,7 @@ class TritonKernels(LaunchBackend[KernelLaunch]):
     name = "triton"
     half = torch.float16
     slow_builds = True
-    session_buckets: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    session_buckets: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64)
     token_buckets: tuple[int, ...] = (32, 256, 1024, 4096)
 
     def __init__(self, device: torch.device, card: Card, *, ptx: bool) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
+from mag.kernels.ir.control import FIRST_SLOTS
+from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.ops import Experts, KVCache, Op
 from mag.kernels.ir.weights import KvType
 from mag.kernels.memory.expert_cache import ExpertCache
@@ -45,6 +47,10 @@ class LaunchBackend(Backend, Generic[Launch]):
     def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
         """Start compiling, off this thread, whatever these launches still need."""
         return []
+
+    def most_sessions(self, graph: Graph) -> int:
+        """Slabs take the recurrent state of every slot at the load, so there are few of those."""
+        return FIRST_SLOTS if self.slabs and graph.recurrent else super().most_sessions(graph)
 
     def remarks(self) -> Mapping[str, str]:
         if not self.slabs:

@@ -45,10 +45,11 @@ class LaunchRuntime(GraphRuntime):
         for number, each in enumerate([backend, *guests]):
             own = [op for op, at in zip(graph.ops, numbers, strict=True) if at == number]
             vocabulary = 0 if number else graph.vocabulary
+            arena = None if each.slabs else each.arena
             stage = Stage(
                 each,
                 weights,
-                Tables(each.device, setup.sessions, setup.rows, setup.context, vocabulary),
+                Tables(each.device, setup.sessions, setup.rows, setup.context, vocabulary, arena),
                 SessionLayout(own, partial(each.page_bytes, kv=setup.kv)),
                 kv=setup.kv,
                 pages=setup.pages,

@@ -125,8 +125,8 @@ class Stage:
     def close(self) -> None:
         """Give back the pools. The weights go with their last reference."""
         self.backend.fence().wait()
-        for pool in (self.pages, self.states, self.scratch):
-            pool.close()
+        for memory in (self.pages, self.states, self.scratch, self.tables):
+            memory.close()
         if self.expert_cache:
             self.expert_cache.close()
 
