@@ -22,10 +22,11 @@ def manual_tokens(folder, count):
     return tokens[:count]
 
 
-@pytest.mark.parametrize(("hub_id", "limit"), [(SMOLLM, 0.01), (GRANITE, 0.02)])
-def test_k8v4(measured, hub_id, limit):
+@pytest.mark.parametrize(("hub_id", "count", "limit"), [(SMOLLM, 1024, 0.01), (GRANITE, 320, 0.02)])
+def test_k8v4(measured, hub_id, count, limit):
+    """Granite is slow, and its KL is no lower over 320 tokens (0.011) than over 1,024 (0.010)."""
     folder = real_model(hub_id)
-    tokens = manual_tokens(folder, 1024)
+    tokens = manual_tokens(folder, count)
     with loaded(folder) as model:
         exact, rounded = (model.logits(tokens, kv=kv) for kv in ("f16", "k8v4"))
     assert 0 < measured("KL", mean_kl(exact, rounded)) < limit

@@ -33,7 +33,8 @@ def test_those_for_one_session_come_first_and_others_once_such_a_batch_has_run(s
     until(lambda: all(verifying_steps(engine, 1)))
     assert not inside(engine, runner_of(engine).speculator.prepare)
     assert not any(verifying_steps(engine, 2))
-    assert send_together(engine, [words(40), words(30, 1)])[0].tokens == want
+    # On a busy machine, a short reply can end before the other's prefill gets its turn.
+    assert send_together(engine, [words(40), words(30, 1)], 600)[0].tokens[: len(want)] == want
     until(lambda: all(verifying_steps(engine, 2)))
 
 

@@ -22,6 +22,10 @@ from mag.kernels.runtime.loading import stand_ins
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
 DECODE, VERIFY, PREFILL = Shape(1, 1), Shape(1, 8, True, True), Shape(1, 1024)
+QUICK_MALLOC = ":".join(  # for the compiler's processes
+    f"glibc.malloc.{each}"
+    for each in ("tcache_count=2000", "top_pad=67108864", "mxfast=0", "hugetlb=1")
+)
 BOTH = (
     "embed-q4k norm swiglu add last route conv linear-q6k linear-merged linear-bias-fused experts-k"
 )
@@ -67,7 +71,8 @@ def variants(card):
 
 @pytest.mark.long
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_compiles_and_fits(target):
+def test_every_kernel_compiles_and_fits(target, monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", QUICK_MALLOC)
     card = CARDS[target]
     compiler = Compiler(card.target, min(usable_threads(), 4), lambda _, shared: shared)
     futures = {variant: compiler.submit(variant) for variant in variants(card)}
