@@ -77,6 +77,19 @@ def test_replies_that_never_come_back_wait_off_the_device_within_their_share(ser
     assert cache.states.used == 2 and in_ram <= 5 + 8
 
 
+def test_a_new_sibling_keeps_its_tip_where_old_replies_fill_their_share(serve, monkeypatch):
+    engine, (old, *siblings) = serve("qwen35", ram=1 << 30, disk=0), histories(4)
+    engine.load()
+    share = 4.5 * runner_of(engine).cache.states.pool.item_bytes / (1 << 30)
+    monkeypatch.setattr(state_snapshots, "_TWIGS_SHARE", share)
+    for seed in range(8):
+        ask(engine, [*old, 150 + seed, 1], 2, resume_points=(len(old),))
+    for history in siblings:
+        ask(engine, history, 1)
+    for history in siblings:
+        assert ask(engine, [*history, 7, 8], 1).cached == len(history)
+
+
 def test_a_sub_agent_gets_its_own_row_and_leaves_its_parents_prewarm_alone(serve, monkeypatch):
     engine, (parent, child) = serve("qwen35"), histories(2)
     fields = {"session": "shared", "message_starts": (0, 300, 690)}

@@ -67,3 +67,32 @@ def test_quick_steps_queue_further_ahead_unless_a_prompt_is_being_read(seconds, 
     assert scheduler.steps_ahead == ahead
     scheduler.plan([Prompt(0, 100)], decoding=True, brief=False)
     assert scheduler.steps_ahead == 3
+
+
+CHUNK_SECONDS = {32: 0.011, 256: 0.026, 1024: 0.043, 4096: 0.160}  # an H200's, at 60,000 tokens
+
+
+@pytest.mark.parametrize("earlier", [[], [32], [256], [4096], [32, 4096], [32, 256, 4096]])
+@pytest.mark.parametrize("stalls_at", [None, 0, 1, 2, 10])
+def test_chunks_grow_to_the_largest_that_fits_whatever_came_before(earlier, stalls_at):
+    scheduler, seq, counts = Scheduler(BUCKETS, math.inf), Prompt(0, 10**6), []
+    for count in earlier:
+        scheduler.prefilled(count, 0, CHUNK_SECONDS[count])
+    while len(counts) < 20:
+        if chunk := scheduler.plan([seq], decoding=True, brief=False):
+            scheduler.prefilled(chunk[1], 0, CHUNK_SECONDS[chunk[1]] + (len(counts) == stalls_at))
+            counts.append(chunk[1])
+        else:
+            scheduler.decoded(DECODE)
+    assert counts[5:] == [1024] * 15 and max(counts) == 1024
+
+
+def test_chunks_that_seemed_to_take_no_time_are_measured_again():
+    scheduler, seq, counts = Scheduler(BUCKETS, math.inf), Prompt(0, 10**6), []
+    for count, seconds in [(4096, 0.16), (4096, 0.16), (1024, 1e-5), (1024, 1e-5), (1024, 1e-5)]:
+        scheduler.prefilled(count, 0, seconds)
+    while len(counts) < 20:
+        if chunk := scheduler.plan([seq], decoding=True, brief=False):
+            scheduler.prefilled(chunk[1], 0, CHUNK_SECONDS[chunk[1]])
+            counts.append(chunk[1])
+    assert counts[4:] == [1024] * 16

@@ -75,10 +75,14 @@ class StateSnapshots:
                         self._demote(node)
         twigs = [n for n in self._tiers.tree.nodes if n.passed_by and _in_memory(n)]
         room = _TWIGS_SHARE * (self._budget.ram_limit or self._budget.soft_limit)
-        if (excess := len(twigs) - int(room / self._states.pool.stored_bytes)) > 0:
-            twigs.sort(key=lambda n: (not n.children, _tokens_saved(n) / (1 + now - n.state.used)))
-            for node in twigs[:excess]:
-                self._tiers.drop(node, CacheKind.STATE)
+
+        def worth(node: Node) -> tuple[bool, float]:
+            return not node.children, _tokens_saved(node) / (1 + now - node.state.used)
+
+        while len(twigs) > room // self._states.pool.stored_bytes:
+            least = min(twigs, key=worth)  # one by one, since the next snapshot then saves more
+            twigs.remove(least)
+            self._tiers.drop(least, CacheKind.STATE)
 
     def _demote(self, node: Node) -> None:
         """Off the device, unless the device is the host and there is no RAM tier beside it."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
+from mag.engine.scheduling.chunk_times import ChunkTimes
 from mag.engine.scheduling.fair_share import Client, FairShare, Queued
 
 DECODER_WAIT = 0.08  # seconds that a prefill chunk may keep decoding sessions waiting
@@ -38,9 +39,7 @@ class Scheduler:
     """A step is one sequence's prefill chunk, or one token for every decoding sequence."""
 
     def __init__(self, buckets: Sequence[int], doubling_depth: float) -> None:
-        """A token at `doubling_depth` is expected to take twice as long as one at the start."""
-        self._buckets, self._doubling_depth = buckets, doubling_depth
-        self._token_seconds: dict[int, float] = {}  # by bucket, at the start of a prompt
+        self._buckets, self._times = buckets, ChunkTimes(buckets, doubling_depth)
         self._decode_seconds = 0.0
         self._owed = 0.0  # seconds of decoding due before the next chunk
         self._had_oldest: set[Client] = set()  # those whose last chunk went to their oldest
@@ -65,16 +64,13 @@ class Scheduler:
         done, stops = seq.num_scheduled, seq.prefill.marks or [seq.prefill.end]
         most = self._brief_chunk(done) if decoding or brief else self._buckets[-1]
         count = min(most, stops[0] - done)
-        seconds = self._seconds(count, done) if self._token_seconds else 0
+        seconds = self._times.of(count, done) if self._times.known else 0
         self.fair_share.charge(client, round(seconds * 1e6) or count)
         self._owed = max(1e-9, min(seconds, self._wait()) * DECODE_SHARE / (1 - DECODE_SHARE))
         return seq, count
 
     def prefilled(self, count: int, depth: int, seconds: float) -> None:
-        bucket = self._bucket(count)
-        if 2 * count > bucket:  # a nearly empty chunk says little about a full one
-            each = seconds / count / (1 + depth / self._doubling_depth)
-            self._token_seconds[bucket] = _blend(self._token_seconds.get(bucket), each)
+        self._times.record(count, depth, seconds)
 
     def decoded(self, seconds: float) -> None:
         self._decode_seconds = _blend(self._decode_seconds, seconds)
@@ -94,19 +90,10 @@ class Scheduler:
         return max(DECODER_WAIT, 2 * self._decode_seconds)
 
     def _brief_chunk(self, depth: int) -> int:
-        if not self._token_seconds:
+        if not self._times.known:
             return self._buckets[0]
-        fitting = (n for n in self._buckets if self._seconds(n, depth) <= self._wait())
+        fitting = (n for n in self._buckets if self._times.of(n, depth) <= self._wait())
         return max(fitting, default=self._buckets[0])
-
-    def _seconds(self, count: int, depth: int) -> float:
-        """A larger chunk is never slower by the token, which also corrects one bad measurement."""
-        known, bucket = self._token_seconds, self._bucket(count)
-        each = min((known[n] for n in known if n <= bucket), default=known[min(known)])
-        return count * each * (1 + depth / self._doubling_depth)
-
-    def _bucket(self, count: int) -> int:
-        return next(n for n in self._buckets if n >= count)
 
 
 def _blend(old: float | None, new: float) -> float:
