@@ -7,7 +7,7 @@ WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 # The tests start mag about 150 times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run check test test-agents lint
+.PHONY: run check test test-oldest-triton test-agents lint
 
 # make run MODEL=repo:quant ARGS="--port 8000"
 run: .venv/.run
@@ -19,6 +19,10 @@ check: lint
 
 test: .venv/.test
 	$(PYTEST) $(WORKERS) $(ARGS)
+
+# The oldest Triton that mag allows refuses some code that later ones take.
+test-oldest-triton: .venv/.test .venv/oldest-triton
+	PYTHONPATH=.venv/oldest-triton $(PYTEST) tests/kernels/triton/test_compile.py -k sm_90 $(ARGS)
 
 # Installs the real coding agents and runs each against mag. See docs/agents.md.
 test-agents: .venv/.test
@@ -41,3 +45,6 @@ $(BIN)/python:
 .venv/.test: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.run
+
+.venv/oldest-triton: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0

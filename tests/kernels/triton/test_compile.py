@@ -19,6 +19,7 @@ from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops.examples import wide
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
+from tests.kernels.triton.test_bands import ALIKE
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
 DECODE, VERIFY, PREFILL = Shape(1, 1), Shape(1, 8, True, True), Shape(1, 1024)
@@ -60,7 +61,8 @@ def test_the_list_of_kernels_and_the_fingerprint_reach_into_every_folder(tmp_pat
 
 def variants(card):
     for shape, names in STEPS.items():
-        graph = Graph(tuple(CASES[name].op for name in names.split()), wide(3001))
+        unbiased = [ALIKE] * (shape == VERIFY)
+        graph = Graph((*(CASES[name].op for name in names.split()), *unbiased), wide(3001))
         executor = Executor(
             Interpreted(card), graph, stand_ins(graph), kv="k8v4", context=4096, slots=1
         )
