@@ -148,7 +148,8 @@ class ChatFormat:
         special = set(self.tokenizer.special.values())
         end = next((i for i in range(shared - 1, 0, -1) if first.tokens[i] in special), 0)
         starts = tuple(start for start in first.message_starts if start <= end)
-        end = starts[-1] if starts and shared - starts[-1] <= 32 else end
+        if self.traits.user_header and starts and shared - starts[-1] <= 32:
+            end = starts[-1]  # without a user's header, that would be where the reply starts
         return RenderedPrompt(first.tokens[:end], starts[:-1] if end in starts else starts)
 
     def _render(self, conversation: Conversation) -> str:

@@ -5,7 +5,7 @@ A wrong tokenizer fails silently: the model reads text cut as it never was in tr
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
@@ -40,11 +40,17 @@ class _Splitting:
 _DIGITS_FIRST = _Splitting((r"\p{N}", _GPT2))
 _LLAMA3 = _Splitting((_words(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True, add_bos=True)
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_BY_CASE = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_TEKKEN = _Splitting((_BY_CASE,), whole_words=True, add_bos=True)
+
+
+def _by_case(ending: str, digits: str) -> str:
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    return (
+        rf"{lead}{_UPPER}*{_LOWER}+{ending}|{lead}{_UPPER}+{_LOWER}*{ending}|{digits}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_TEKKEN = _Splitting((_by_case("", r"\p{N}"),), whole_words=True, add_bos=True)
 _SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
     "smollm": _DIGITS_FIRST,
@@ -53,6 +59,9 @@ _SPLITTINGS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "lfm2": _LLAMA3,
+    "smaug-bpe": replace(_LLAMA3, add_bos=False),
+    "glm4": replace(_LLAMA3, add_bos=False),
+    "minimax-m2": _Splitting((_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),)),
     "tekken": _TEKKEN,
     "pixtral": _TEKKEN,
     "qwen2": _Splitting((_words(r"\p{L}", r"\p{N}"),)),

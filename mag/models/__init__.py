@@ -9,13 +9,31 @@ from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
 from mag.kernels.ir.graph import Graph
-from mag.models import drafters, gemma4, granite, lfm2, llama, nemotron, qwen2, qwen3, qwen35
+from mag.models import (
+    drafters,
+    gemma4,
+    glm4_moe,
+    granite,
+    lfm2,
+    llama,
+    minimax_m2,
+    nemotron,
+    qwen2,
+    qwen3,
+    qwen3_next,
+    qwen35,
+    smollm3,
+)
+from mag.models.yarn import Yarn
 
 __all__ = ["FAMILIES", "Model", "check_architecture", "check_model", "drafters", "trace"]
 
 FAMILIES: dict[str, tuple[str, Callable[[Checkpoint], Graph]]] = {
     architecture: (family, module.trace)
-    for module in (llama, granite, qwen2, qwen3, qwen35, gemma4, nemotron, lfm2)
+    for module in (
+        *(llama, smollm3, granite, qwen2, qwen3, qwen3_next, qwen35),
+        *(gemma4, glm4_moe, minimax_m2, nemotron, lfm2),
+    )
     for architecture, family in module.ARCHITECTURES.items()
 }
 
@@ -55,4 +73,6 @@ def trace(checkpoint: Checkpoint) -> Model:
     config = checkpoint.config
     config.expect("hidden_act", "silu")
     context = config.integer("context_length", "max_position_embeddings")
+    if yarn := Yarn.of(config):  # those who add it to a config often leave the length as it was
+        context = max(context, yarn.context)
     return Model(trace_family(checkpoint), context, family, checkpoint.quant)

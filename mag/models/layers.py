@@ -11,8 +11,8 @@ import numpy.typing as npt
 
 from mag.kernels.ir.graph import Tracer
 from mag.kernels.ir.ops import Activation, KVCache, Value
-from mag.kernels.ir.weights import Weight
 from mag.models.parts import Parts
+from mag.models.rope import Rope
 
 QKV = "attn_q", "attn_k", "attn_v"
 SLIDES: dict[object, bool] = {  # by a layer's entry in `layer_types`, or in GGUF's pattern
@@ -55,7 +55,7 @@ def attention(
     t: Tracer,
     p: Parts,
     x: Value,
-    frequencies: Weight | None,
+    rope: Rope | None,
     *,
     scale: float | None = None,
     head_norms: bool = False,
@@ -73,18 +73,22 @@ def attention(
         heads.rows.items(), p.split("attn_qkv", heads.rows), strict=True
     ):
         order = None
-        if frequencies and interleaved and name != "attn_v":
-            order = _half_split(rows, heads.dim, frequencies.size)
+        if rope and interleaved and name != "attn_v":
+            order = _half_split(rows, heads.dim, rope.frequencies.size)
             matrix = matrix.take(order)
         bias = p.bias(name, rows, order) if name in biased else None
         projected.append(t.linear(x, p.weight(matrix), bias))
-    outliers = "attn_k" in biased and not head_norms
+    outliers, scale, q_norm = "attn_k" in biased and not head_norms, scale or heads.dim**-0.5, None
+    if head_norms:
+        q_norm = p.norm("attn_q_norm", heads.dim, times=rope.query_gains() if rope else 1)
+    elif rope:
+        scale *= rope.score_gain(p)
     mixed = t.attention(
         *projected,
         kv_cache=KVCache(heads.keys, heads.dim, window, outliers),
-        scale=scale or heads.dim**-0.5,
-        frequencies=frequencies,
-        q_norm=p.norm("attn_q_norm", heads.dim) if head_norms else None,
+        scale=scale,
+        frequencies=rope.frequencies if rope else None,
+        q_norm=q_norm,
         k_norm=p.norm("attn_k_norm", heads.dim) if head_norms else None,
     )
     return _linear(t, p, mixed, "attn_output", p.width, biased)
@@ -141,6 +145,17 @@ def route(t: Tracer, p: Parts, x: Value, **options: Any) -> tuple[Value, Value]:
         p.config.expect(key, True)
     logits = t.linear(x, p.matrix("ffn_gate_inp", count, p.width, exact=True), wide=True)
     return t.route(logits, active, **options)
+
+
+def sigmoid_route(t: Tracer, p: Parts, x: Value) -> tuple[Value, Value]:
+    """DeepSeek's router in one group. Its bias decides which experts run, and not their weights."""
+    p.config.expect("expert_gating_func", 2)  # GGUF's number for the sigmoid
+    p.config.expect("scoring_func", "sigmoid")
+    for key in ("n_group", "expert_group_count"):
+        p.config.expect(key, 0, 1)
+    bias = p.vector("exp_probs_b.bias", expert_count(p))
+    scale = p.config.number("expert_weights_scale", "routed_scaling_factor", default=1.0)
+    return route(t, p, x, score="sigmoid", bias=bias, scale=scale)
 
 
 def routed_experts(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from mag.formats import Checkpoint
 from mag.kernels.ir.graph import Graph, Tracer
 from mag.kernels.ir.ops import CausalConv1d, Value
-from mag.models import rope
 from mag.models.layers import attention, expert_count, head_dim, mlp, route, routed_experts
 from mag.models.parts import HF_NAMES, Parts
+from mag.models.rope import Rope
 
 ARCHITECTURES = {"lfm2": "lfm2", "lfm2moe": "lfm2moe", "lfm2_moe": "lfm2moe"}
 
@@ -40,7 +40,7 @@ def trace(checkpoint: Checkpoint) -> Graph:
     c.expect("expert_gating_func", 2)  # GGUF's number for the sigmoid
     dense = c.integer("leading_dense_block_count", "num_dense_layers", default=0, least=0)
     embedding, head = model.embedding_and_head()
-    frequencies = rope.frequencies(model, head_dim(model), base=1e6)
+    rope = Rope.of(model, head_dim(model), base=1e6)
 
     x = t.embed(embedding)
     for index in range(c.integer("block_count", "num_hidden_layers")):
@@ -48,7 +48,7 @@ def trace(checkpoint: Checkpoint) -> Graph:
         t.layer_input(x)
         h = t.rms_norm(x, p.norm("attn_norm"))
         if _attends(p):
-            x = t.add(x, attention(t, p, h, frequencies, head_norms=True))
+            x = t.add(x, attention(t, p, h, rope, head_norms=True))
         else:
             x = t.add(x, _short_conv(t, p, h))
         h = t.rms_norm(x, p.norm("ffn_norm"))

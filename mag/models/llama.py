@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from mag.formats import Checkpoint
 from mag.kernels.ir.graph import Graph, Tracer
-from mag.models import rope
 from mag.models.layers import (
     QKV,
     SLIDES,
@@ -18,6 +17,7 @@ from mag.models.layers import (
     routed_experts,
 )
 from mag.models.parts import Parts
+from mag.models.rope import Rope
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama"}
 _BIASES = {"attention_bias": (*QKV, "attn_output"), "mlp_bias": ("ffn_gate", "ffn_up", "ffn_down")}
@@ -49,6 +49,7 @@ def decoder(
     interleaved: bool = True,
     window: int = 0,
     biased: Collection[str] = (),
+    rotates: Callable[[Parts], bool] = lambda layer: True,
 ) -> Graph:
     """`interleaved`: the family's GGUF files reorder the rows of Q and K.
 
@@ -56,7 +57,7 @@ def decoder(
     """
     t = Tracer()
     embedding, head = model.embedding_and_head()
-    frequencies = rope.frequencies(model, AttentionHeads.of(model).dim)
+    rope = Rope.of(model, AttentionHeads.of(model).dim)
 
     x = t.embed(embedding, scales.embedding)
     for index in range(model.config.integer("block_count", "num_hidden_layers")):
@@ -68,7 +69,7 @@ def decoder(
             t,
             p,
             t.rms_norm(x, p.norm("attn_norm")),
-            frequencies,
+            rope if rotates(p) else None,
             scale=scales.attention,
             head_norms=head_norms,
             interleaved=interleaved and p.gguf,

@@ -48,7 +48,7 @@ _EPS_KEYS = (
     *("rms_norm_eps", "layer_norm_epsilon", "norm_eps"),
 )
 _MOST_LAYERS = 1024  # an `Outline` has every tensor, so nothing else would end its trace
-_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+_BLOCK = re.compile(r"(?:blk|model\.layers)\.(\d{1,9})\.")
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|mtp|(vision|audio)_(tower|embedder)|embed_(vision|audio))\."
     r"|(v|a|mm)\."  # Ollama's GGUF files hold the vision and audio models too
@@ -171,8 +171,11 @@ class Parts:
         tensor = self.floats(name, channels, count)
         return computed(tensor.name, (channels, count), tensor.floats)
 
-    def norm(self, name: str, size: int | None = None, *, offset: float = 0) -> RMSNorm:
-        return RMSNorm(self.vector(name, size or self.width, lambda w: w + offset), self.eps)
+    def norm(
+        self, name: str, size: int | None = None, *, offset: float = 0, times: Floats | float = 1
+    ) -> RMSNorm:
+        weight = self.vector(name, size or self.width, lambda w: (w + offset) * times)
+        return RMSNorm(weight, self.eps)
 
     def table(self, name: str, width: int) -> Weight:
         """A row for each token, never rounded to fewer than 8 bits."""
@@ -193,7 +196,7 @@ class Parts:
 
         def spare(name: str) -> bool:
             block = _BLOCK.match(name)
-            return int(block[1]) in spare_layers if block else bool(_NOT_TEXT.match(name))
+            return bool((block and int(block[1]) in spare_layers) or _NOT_TEXT.match(name))
 
         if 0 in spare_layers:
             raise self.error("has no layers but those that predict further tokens")

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from mag.formats import Checkpoint
+from mag.formats.tensor import Floats, Tensor
 from mag.kernels.ir.graph import Graph, Tracer
 from mag.kernels.ir.ops import CausalConv1d, KVCache, RMSNorm, Value
-from mag.kernels.ir.weights import Weight
-from mag.models import rope
 from mag.models.layers import AttentionHeads, expert_count, mlp, routed_experts
 from mag.models.parts import HF_NAMES, Parts
+from mag.models.rope import Rope
 
 ARCHITECTURES = {
     **dict.fromkeys(("qwen35", "qwen3_5", "qwen3_5_text"), "qwen35"),
@@ -39,33 +42,65 @@ _RECURS: dict[object, bool] = {
 }
 
 
+class DeltaNetHeads(NamedTuple):
+    """The numbers of a DeltaNet layer's key and value heads, and their widths."""
+
+    keys: int
+    key_dim: int
+    values: int
+    dim: int
+
+    @property
+    def width(self) -> int:
+        return self.values * self.dim
+
+    @property
+    def channels(self) -> int:
+        """Of queries, keys and values together."""
+        return 2 * self.keys * self.key_dim + self.width
+
+
+class DeltaNetInputs(NamedTuple):
+    """The matrices that lead into a DeltaNet layer."""
+
+    qkv: Tensor
+    z: Tensor
+    beta: Tensor
+    alpha: Tensor
+    tiled: bool  # the value heads take the key heads in turn, and not in runs
+
+
 def trace(checkpoint: Checkpoint) -> Graph:
-    t, model, c = Tracer(), Parts(checkpoint, NAMES), checkpoint.config
+    return decoder(Parts(checkpoint, NAMES), _delta_inputs)
+
+
+def decoder(model: Parts, inputs: Callable[[Parts, DeltaNetHeads], DeltaNetInputs]) -> Graph:
+    t, c = Tracer(), model.config
     c.expect("attn_output_gate", True)
     blocks = c.integer("block_count", "num_hidden_layers")
     layers = blocks - c.integer("nextn_predict_layers", default=0, least=0)
     embedding, head = model.embedding_and_head()
-    turns = frequencies(model)
+    rope = rope_of(model)
 
     x = t.embed(embedding)
     for index in range(layers):
         p = model.layer(index)
         t.layer_input(x)
         h = t.rms_norm(x, norm(p, "attn_norm"))
-        x = t.add(x, _delta_net(t, p, h) if _recurrent(p) else gated_attention(t, p, h, turns))
-        x = feed_forward(t, p, x)
+        mixed = _delta_net(t, p, h, inputs) if _recurrent(p) else gated_attention(t, p, h, rope)
+        x = feed_forward(t, p, t.add(x, mixed))
     graph = t.finish(x, norm(model, "output_norm"), head)
     model.check_all_used(spare_layers=range(layers, blocks))  # those predict further tokens
     return graph
 
 
-def norm(p: Parts, name: str, size: int | None = None) -> RMSNorm:
+def norm(p: Parts, name: str, size: int | None = None, times: Floats | float = 1) -> RMSNorm:
     """Norms multiply by 1 + w. GGUF stores the sum."""
-    return p.norm(name, size, offset=0 if p.gguf else 1)
+    return p.norm(name, size, offset=0 if p.gguf else 1, times=times)
 
 
-def frequencies(p: Parts) -> Weight:
-    return rope.frequencies(p, p.integer("attention.key_length", "head_dim"), share=0.25)
+def rope_of(p: Parts) -> Rope:
+    return Rope.of(p, p.integer("attention.key_length", "head_dim"), share=0.25)
 
 
 def feed_forward(t: Tracer, p: Parts, x: Value) -> Value:
@@ -84,7 +119,7 @@ def _recurrent(p: Parts) -> bool:
     return p.kind(_RECURS, "attention.recurrent_layers", "layer_types", default=usual)
 
 
-def gated_attention(t: Tracer, p: Parts, x: Value, frequencies: Weight) -> Value:
+def gated_attention(t: Tracer, p: Parts, x: Value, rope: Rope) -> Value:
     heads = AttentionHeads.of(p)
     queries, keys = heads.queries * heads.dim, heads.keys * heads.dim
     both, k, v = p.split("attn_qkv", {"attn_q": 2 * queries, "attn_k": keys, "attn_v": keys})
@@ -94,39 +129,46 @@ def gated_attention(t: Tracer, p: Parts, x: Value, frequencies: Weight) -> Value
         *(t.linear(x, p.weight(w)) for w in (q, k, v)),
         kv_cache=KVCache(heads.keys, heads.dim),
         scale=heads.dim**-0.5,
-        frequencies=frequencies,
-        q_norm=norm(p, "attn_q_norm", heads.dim),
+        frequencies=rope.frequencies,
+        q_norm=norm(p, "attn_q_norm", heads.dim, rope.query_gains()),
         k_norm=norm(p, "attn_k_norm", heads.dim),
         gate=t.linear(x, p.weight(gate)),
     )
     return t.linear(mixed, p.matrix("attn_output", p.width, queries))
 
 
-def _delta_net(t: Tracer, p: Parts, x: Value) -> Value:
-    key_heads = p.integer("ssm.group_count", "linear_num_key_heads")
-    heads = p.integer("ssm.time_step_rank", "linear_num_value_heads")
+def _delta_inputs(p: Parts, heads: DeltaNetHeads) -> DeltaNetInputs:
+    """GGUF reorders the value heads, and `ssm_out` cannot be ordered back."""
+    qkv, z = p.split("attn_qkv_gate", {"attn_qkv": heads.channels, "attn_gate": heads.width})
+    beta, alpha = p.split("ssm_beta_alpha", dict.fromkeys(("ssm_beta", "ssm_alpha"), heads.values))
+    return DeltaNetInputs(qkv, z, beta, alpha, tiled=p.gguf)
+
+
+def _delta_net(
+    t: Tracer, p: Parts, x: Value, inputs: Callable[[Parts, DeltaNetHeads], DeltaNetInputs]
+) -> Value:
+    keys = p.integer("ssm.group_count", "linear_num_key_heads")
+    values = p.integer("ssm.time_step_rank", "linear_num_value_heads")
     key_dim = p.integer("ssm.state_size", "linear_key_head_dim")
-    dim = p.integer("ssm.inner_size") // heads if p.gguf else p.integer("linear_value_head_dim")
+    dim = p.integer("ssm.inner_size") // values if p.gguf else p.integer("linear_value_head_dim")
     taps = p.integer("ssm.conv_kernel", "linear_conv_kernel_dim")
-    if heads % key_heads or key_dim % 32 or dim % 32:
+    if values % keys or key_dim % 32 or dim % 32:
         raise p.error(
-            f"has DeltaNet layers of {key_heads} key heads of {key_dim} and {heads} value heads "
+            f"has DeltaNet layers of {keys} key heads of {key_dim} and {values} value heads "
             f"of {dim}, which is not supported"
         )
-    values = heads * dim
-    channels = 2 * key_heads * key_dim + values
-    qkv, z = p.split("attn_qkv_gate", {"attn_qkv": channels, "attn_gate": values})
-    beta, alpha = p.split("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
-    conv = CausalConv1d(p.taps("ssm_conv1d", channels, taps))
+    heads = DeltaNetHeads(keys, key_dim, values, dim)
+    qkv, z, beta, alpha, tiled = inputs(p, heads)
+    conv = CausalConv1d(p.taps("ssm_conv1d", heads.channels, taps))
     mixed = t.delta(
         t.conv(t.linear(x, p.weight(qkv)), conv),
         t.linear(x, p.weight(z)),
         t.linear(x, p.weight(alpha, exact=True), wide=True),
         t.linear(x, p.weight(beta, exact=True), wide=True),
-        decay=p.vector("ssm_a", heads, lambda a: a if p.gguf else -np.exp(a)),
-        bias=p.vector("ssm_dt.bias", heads),
+        decay=p.vector("ssm_a", values, lambda a: a if p.gguf else -np.exp(a)),
+        bias=p.vector("ssm_dt.bias", values),
         norm=p.norm("ssm_norm", dim),
-        key_heads=key_heads,
-        tiled=p.gguf,  # GGUF reorders the value heads, and `ssm_out` cannot be ordered back
+        key_heads=keys,
+        tiled=tiled,
     )
-    return t.linear(mixed, p.matrix("ssm_out", p.width, values))
+    return t.linear(mixed, p.matrix("ssm_out", p.width, heads.width))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,16 +12,41 @@ from mag.formats.files import quoted
 from mag.formats.tensor import Floats, computed
 from mag.kernels.ir.weights import Weight
 from mag.models.parts import Parts
+from mag.models.yarn import Yarn
 
 
-def frequencies(p: Parts, head_dim: int, *, share: float = 1.0, base: float = 1e4) -> Weight:
-    """Radians per position for each pair. The file overrides `base` and the rotating `share`."""
-    c = p.config
-    share = c.number(*_hf("partial_rotary_factor"), "partial_rotary_factor", default=share)
-    rotated = c.integer("rope.dimension_count", default=int(head_dim * share))
-    _check(p, rotated, head_dim)
-    base = c.number("rope.freq_base", *_hf("rope_theta"), "rope_theta", default=base)
-    return _computed(rotated, base, _stretch(p, rotated // 2))
+@dataclass(frozen=True)
+class Rope:
+    """How heads of one width are rotated."""
+
+    frequencies: Weight  # radians a position, for each pair
+    head_dim: int
+    gain: float = 1.0  # on the part of a score that the rotated dimensions make
+
+    @classmethod
+    def of(cls, p: Parts, head_dim: int, *, share: float = 1.0, base: float = 1e4) -> Rope:
+        """The file overrides `base` and the rotating `share`."""
+        c = p.config
+        c.expect("rope.scaling.attn_factor", 1)
+        share = c.number(*_hf("partial_rotary_factor"), "partial_rotary_factor", default=share)
+        rotated = c.integer("rope.dimension_count", default=int(head_dim * share))
+        _check(p, rotated, head_dim)
+        base = c.number("rope.freq_base", *_hf("rope_theta"), "rope_theta", default=base)
+        if yarn := Yarn.of(c):
+            stretch = yarn.stretch(rotated, base)
+            return cls(_computed(rotated, base, lambda _: stretch), head_dim, yarn.gain**2)
+        return cls(_computed(rotated, base, _stretch(p, rotated // 2)), head_dim)
+
+    def query_gains(self, heads: int = 1) -> Floats:
+        """The gain, as factors for the weights of a norm on so many query heads."""
+        rotated = np.arange(self.head_dim) < 2 * self.frequencies.size
+        return np.tile(np.where(rotated, self.gain, 1).astype(np.float32), heads)
+
+    def score_gain(self, p: Parts) -> float:
+        """The gain, as a factor for whole scores, where queries have no norm."""
+        if self.gain != 1 and 2 * self.frequencies.size < self.head_dim:
+            raise p.error("uses YaRN on part of a head that has no norm, which is not supported")
+        return self.gain
 
 
 def of_kind(p: Parts, head_dim: int, *, sliding: bool) -> Weight:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mag.chat import Conversation, Message, Tool, ToolCall
-from mag.chat.calls import GEMMA, JSON, JSON_LIST, PYTHON, XML
+from mag.chat.calls import GEMMA, GLM, JSON, JSON_LIST, MINIMAX, PYTHON, XML
 from mag.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text
 from mag.chat.parser import ReplyParser
 from mag.chat.templates.history import arguments_of
@@ -16,13 +16,16 @@ from mag.chat.templates.sandbox import TemplateError
 from mag.chat.templates.traits import Thinking
 from mag.server.body import parse_object
 from mag.server.errors import ApiError
-from tests.support.chat import EDIT, READ, xml_call
+from tests.support.chat import EDIT, READ, glm_call, minimax_calls, xml_call
 from tests.support.mutation import NUMBERS, ODD, SCHEMAS, TEXTS, mutated, seeded, strict_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:::<unknown>")  # as `calls/syntax.py` asks
 
+HOLES = {"text": "a", "extra": "@", "count": "@", "other": "@"}
 FRAMES = {  # a call with a hole for a value
-    XML: xml_call("edit", text="a", extra="@", count="@", other="@"),
+    GLM: glm_call("edit", HOLES),
+    MINIMAX: minimax_calls(("edit", HOLES)),
+    XML: xml_call("edit", **HOLES),
     JSON: '<tool_call>\n{"name": "edit", "arguments": {"text": "a@", "count": @}}\n</tool_call>',
     JSON_LIST: '<tool_call>[{"arguments": @, "name": "edit"}, {"name": "read", "arguments": @}]',
     GEMMA: '<|tool_call>call:edit{text:<|"|>@<|"|>,count:@,spans:[{at:@}]}<tool_call|>',

@@ -29,6 +29,9 @@ def text_of(chat, *messages, **options):
         ("qwen3", calls.JSON, True),
         ("qwen3.6", calls.XML, True),
         ("nemotron3", calls.XML, True),
+        ("glm4.6", calls.GLM_LINES, True),
+        ("glm4.7", calls.GLM, True),
+        ("minimax-m2", calls.MINIMAX, True),
         ("gemma4", calls.GEMMA, True),
         ("lfm2.5", calls.PYTHON, True),
         ("lfm2.5-instruct", calls.PYTHON, True),
@@ -233,3 +236,12 @@ def test_tools_that_may_not_be_called_are_hidden_only_where_no_token_bars_a_call
 def test_a_null_argument_comes_back_as_the_model_must_write_it(chat_format, name):
     reply = Message("assistant", calls=(replace(CALL, arguments='{"line": null}'),))
     assert "=line>\nnull\n" in text_of(chat_format(name), LOOP[1], reply, LOOP[3], tools=(READ,))
+
+
+def test_a_template_that_teaches_json_calls_and_drops_past_ones_lists_the_tools_itself():
+    teaching = """{{ tools | tojson }} Write <tool_call>{"name": f, "arguments": {}}</tool_call>"""
+    source = f"{{% if tools %}}<|im_start|>system\n{teaching}<|im_end|>{{% endif %}}{CHATML}"
+    chat = ChatFormat(chat_tokenizer(source))
+    text = chat.tokenizer.decode(chat.prompt(Conversation(LOOP, (READ,))).tokens)
+    assert text.count(READ.description) == 1 and "Write <tool_call>" in text
+    assert '<tool_call>\n{"name": "read"' in text

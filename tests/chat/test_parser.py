@@ -5,16 +5,19 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mag.chat import Conversation, Message, ToolCall
-from mag.chat.calls import GEMMA, JSON, JSON_LIST, PYTHON, XML
+from mag.chat.calls import GEMMA, GLM, GLM_LINES, JSON, JSON_LIST, MINIMAX, PYTHON, XML
 from mag.chat.events import Arguments
 from mag.chat.parser import ReplyParser
 from mag.chat.templates.traits import Thinking
 from mag.engine.detokenizer import Detokenizer
-from tests.support.chat import EDIT, READ, collect, xml_call
+from tests.support.chat import EDIT, READ, collect, glm_call, minimax_calls, xml_call
 
 THINK = Thinking("<think>", "</think>")
 TWO = [("read", {"path": "a", "line": 7}), ("read", {"path": "b"})]
 WRITTEN = {
+    GLM: "".join(glm_call(*call) for call in TWO),
+    GLM_LINES: "\n".join(glm_call(*call, "\n") for call in TWO),
+    MINIMAX: minimax_calls(*TWO),
     XML: xml_call("read", path="a", line=7) + "\n" + xml_call("read", path="b"),
     JSON: '<tool_call>\n{"name": "read", "arguments": {"path": "a", "line": 7}}\n</tool_call>\n'
     '<tool_call>{"arguments": "{\\"path\\": \\"b\\"}", "name": "read"}</tool_call>',
@@ -73,7 +76,10 @@ def test_however_a_reply_is_cut_the_result_is_the_same(syntax, data):
     assert merged(chunks) == merged([reply]) == merged(reply)
 
 
-@pytest.mark.parametrize("name", ["xml", "qwen3", "qwen3.5", "nemotron3", "gemma4", "lfm2.5"])
+@pytest.mark.parametrize(
+    "name",
+    ["xml", "qwen3", "qwen3.5", "nemotron3", "gemma4", "lfm2.5", "glm4.6", "glm4.7", "minimax-m2"],
+)
 @settings(thorough, max_examples=40)
 @given(text=st.text("ab '\"\\\n\t<>&{}(),é🙂", max_size=20), count=st.integers(0, 99))
 def test_what_a_template_writes_is_read_back(chat_format, name, text, count):

@@ -8,18 +8,19 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from mag.chat import ChatFormat, Conversation, Message, Tool
-from mag.chat.calls import GEMMA, JSON, JSON_LIST, PYTHON, XML
+from mag.chat.calls import GEMMA, GLM, GLM_LINES, JSON, JSON_LIST, MINIMAX, PYTHON, XML
 from mag.chat.conversation import TextGrammar
 from mag.chat.grammar import numbers, probes
 from mag.chat.structured_output.grammars import Grammars
 from mag.chat.templates.traits import Traits
 from mag.engine import InvalidRequestError
-from tests.support.chat import SPECIAL, chat_tokenizer, collect, spell
+from tests.support.chat import SPECIAL, chat_tokenizer, collect, glm_call, minimax_calls, spell
 from tests.support.models import CHATML
 from tests.support.schemas import babble, generated_object
 
 SEEDS = int(os.environ.get("MAG_TEST_SEEDS", 20))
 FORMATS = {"json": JSON, "list": JSON_LIST, "tagged": XML, "gemma": GEMMA, "python": PYTHON}
+FORMATS |= {"glm": GLM, "glm-lines": GLM_LINES, "minimax": MINIMAX}
 PATCH = TextGrammar(
     "lark",
     'start: "*** Begin" LF line+ "*** End" LF?\nline: ("+" | "-") /(.*)/ LF\n%import common.LF',
@@ -81,6 +82,10 @@ class Model:
                 for key, one in value.items()
             )
             return f"<tool_call>\n<function=f>\n{tags}</function>\n</tool_call>"
+        if self.syntax in (GLM, GLM_LINES):
+            return glm_call("f", value, self.syntax.gap)
+        if self.syntax is MINIMAX:
+            return minimax_calls(("f", value))
         if self.syntax is PYTHON:
             keys = (dumps(key) if set(key) & set(" é>") else key for key in value)
             members = ", ".join(map("{}={}".format, keys, map(dumps, value.values())))
@@ -262,7 +267,21 @@ def test_a_later_argument_may_decide_the_type_of_an_earlier_one(caller):
 def test_a_custom_tools_grammar_is_enforced(caller, grammar, good, bad):
     schema = having(input={"type": "string"}) | {"required": ["input"]}
     assert caller.says(schema, {"input": good}, grammar=grammar) == {"input": good}
-    assert caller.says(schema, {"input": bad}, grammar=grammar) is None
+    steered = (caller.syntax, grammar) != (MINIMAX, PATCH)  # its lines could run through the tag
+    assert (caller.says(schema, {"input": bad}, grammar=grammar) is None) == steered
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "integer", "minimum": 1, "maximum": 30}, 30),
+        ({"type": "string", "pattern": "^a+b*$", "maxLength": 2}, "ab"),
+        ({"type": "string", "pattern": "^(ab|abcd)$", "maxLength": 3}, "ab"),
+        ({"type": "string", "format": "date", "pattern": "-01$"}, "2024-02-01"),
+    ],
+)
+def test_a_value_that_nothing_can_lengthen_is_closed(caller, schema, value):
+    assert caller.says(having(v=schema), {"v": value}) == {"v": value}
 
 
 def test_definitions_that_double_at_each_step_do_not_stall(model):

@@ -61,6 +61,18 @@ def fused(metadata, tensors):
     fuse(tensors, "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
 
 
+def as_first_converted(metadata, tensors):
+    """Qwen3-Next's queries, keys, values and gates in one matrix, by key head."""
+    qkv, z = (tensors.pop(f"blk.0.{name}.weight") for name in ("attn_qkv", "attn_gate"))
+    parts = [part.reshape(2, -1, 64) for part in (*np.split(qkv, [64, 128]), z)]
+    tensors["blk.0.ssm_in.weight"] = np.concatenate(parts, axis=1).reshape(-1, 64)
+
+
+def with_glms_mtp_block(metadata, tensors):
+    metadata |= {"glm4moe.block_count": 4, "glm4moe.nextn_predict_layers": 1}
+    tensors["blk.3.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
+
+
 def with_mtp_block(metadata, tensors):
     metadata |= {"qwen35moe.block_count": 3, "qwen35moe.nextn_predict_layers": 1}
     tensors["blk.2.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
@@ -104,6 +116,7 @@ def like_lightning(metadata, tensors):
     [(family, fused) for family in FAMILIES]
     + [("qwen35moe", edit) for edit in (with_mtp_block, with_lists, with_gate_as_matrix)]
     + [("gemma4moe", with_split_experts), ("gemma4", with_unused_keys)]
+    + [("qwen3next", as_first_converted), ("glm4moe", with_glms_mtp_block)]
     + [("nemotron_h_moe", like_lightning)],
 )
 def test_other_gguf_spellings_change_nothing(tmp_path, family, edit):
@@ -179,7 +192,8 @@ def test_q4_spares_what_is_sensitive(tmp_path):
         ({"llama.block_count": 1}, {}, r"holds tensor 'blk\.1\."),
         ({"llama.attention.head_count": 0}, {}, "head_count to 0"),
         ({"llama.attention.key_length": 48}, {}, "heads of width 48"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn' RoPE scaling"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope' RoPE scaling"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor"),
         ({"llama.rope.freq_base": "high"}, {}, "freq_base to 'high'"),
     ],
 )
@@ -289,3 +303,25 @@ def test_full_size_configs_trace(tmp_path, source, name, billions, layers):
         }
         assert deltas == {(config["linear_num_value_heads"], config["linear_num_key_heads"])}
         assert {op.frequencies.size for op in graph.ops if isinstance(op, ops.Attention)} == {32}
+
+
+def test_yarn_lengthens_the_context_of_a_config_that_leaves_it_short(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    for format in ("hf", "gguf"):
+        path = tiny_model(tmp_path, "qwen2", format, 640, settings={"rope_scaling": yarn})
+        assert traced(path).context == 2048
+
+
+def test_yarn_on_part_of_a_head_without_a_norm_is_refused(tmp_path):
+    settings = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}, "use_qk_norm": False}
+    with pytest.raises(MagError, match="YaRN on part of a head"):
+        traced(tiny_model(tmp_path, "glm4moe", "hf", settings=settings))
+
+
+def test_glms_mtp_layer_in_safetensors_is_passed_over(tmp_path):
+    folder = tiny_model(tmp_path, "glm4moe", "hf")
+    edit_json(folder / "config.json", num_hidden_layers=2)
+    with pytest.raises(MagError, match=r"model\.layers\.2"):
+        traced(folder)
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    assert len(traced(folder).graph.kv_caches) == 2

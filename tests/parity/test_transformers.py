@@ -24,6 +24,9 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128}
+OWN_YARN = YARN | {"truncate": False, "attention_factor": 1.2, "beta_fast": 8.0, "beta_slow": 2.0}
+PARTIAL_YARN = YARN | {"rope_theta": 10000.0, "partial_rotary_factor": 0.25}
 FOUR_LAYERS = {
     "num_hidden_layers": 4,
     "full_attention_interval": 4,
@@ -33,6 +36,13 @@ TINY = {
     "llama": ("llama", {}),
     "llama3-rope": ("llama", {"rope_scaling": LLAMA3}),
     "linear-rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    "yarn": ("llama", {"rope_scaling": YARN}),
+    "own-yarn": ("qwen3", {"rope_scaling": OWN_YARN}),
+    "partial-yarn": ("qwen3next", {"rope_parameters": PARTIAL_YARN}),
+    "smollm3-yarn": ("smollm3", {"rope_scaling": YARN}),
+    "minimax-yarn": ("minimax_m2", {"rope_scaling": YARN}),
+    **{name: (name, {}) for name in ("smollm3", "qwen3next", "glm4moe", "minimax_m2")},
+    "glm-air": ("glm4moe", {"use_qk_norm": False, "n_shared_experts": 1}),
     "mistral": ("llama", {"model_type": "mistral", "sliding_window": 100}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "granite": ("granite", {}),

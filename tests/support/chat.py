@@ -44,6 +44,8 @@ SPECIAL = (
     *("</tool_call>", "<tool_response>", "</tool_response>", "<|tool_call|>", "<|turn>"),
     *("<turn|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
     *("<|tool_call_start|>", "<|tool_call_end|>", "<|user|>", "<|assistant|>"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|system|>", "<|observation|>"),
+    *("<minimax:tool_call>", "</minimax:tool_call>", "]~b]", "[e~["),
 )
 
 READ = Tool(
@@ -91,6 +93,26 @@ def xml_call(name, **arguments):
     values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
     inner = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
+
+
+def _raw(value):
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def glm_call(name, arguments, spacing=""):
+    tags = (
+        f"<arg_key>{key}</arg_key>{spacing}<arg_value>{_raw(value)}</arg_value>"
+        for key, value in arguments.items()
+    )
+    return spacing.join([f"<tool_call>{name}", *tags, "</tool_call>"])
+
+
+def minimax_calls(*calls):
+    lines = []
+    for name, arguments in calls:
+        tags = (f'<parameter name="{k}">{_raw(v)}</parameter>' for k, v in arguments.items())
+        lines += [f'<invoke name="{name}">', *tags, "</invoke>"]
+    return "\n".join(["<minimax:tool_call>", *lines, "</minimax:tool_call>"])
 
 
 def collect(deltas):

@@ -3,12 +3,17 @@
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
+def routes(family):
+    return family.endswith("moe") or family in ("qwen3next", "minimax_m2")
+
+
 def realistic_routing(family):
     """Eight experts a token, as real models have. With two, one tie that rounding turns the other
     way changes half of a layer's output, and swamps what a comparison is looking for."""
     count = {"granitemoe": "num_local_experts", "nemotron_h_moe": "n_routed_experts"}
+    count |= {"glm4moe": "n_routed_experts", "minimax_m2": "num_local_experts"}
     active = "top_k_experts" if family == "gemma4moe" else "num_experts_per_tok"
-    return {count.get(family, "num_experts"): 16, active: 8} if family.endswith("moe") else {}
+    return {count.get(family, "num_experts"): 16, active: 8} if routes(family) else {}
 
 
 def tiny_config(family):
@@ -110,7 +115,39 @@ def tiny_config(family):
     }
     adjusted = {"block_ff_dim": 128, "block_auto_adjust_ff_dim": True, "block_multiple_of": 32}
     lfm_experts = {"model_type": "lfm2_moe", "intermediate_size": 96, "num_dense_layers": 1}
+    glm = {
+        "model_type": "glm4_moe",
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "partial_rotary_factor": 0.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 4,
+        "n_shared_experts": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 2.5,
+        "norm_topk_prob": True,
+    }
+    minimax = {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "rotary_dim": 32,
+        "intermediate_size": 32,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "scoring_func": "sigmoid",
+    }
+    plain_rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25}
+    qwen_next = {"model_type": "qwen3_next", "rope_parameters": plain_rope, "norm_topk_prob": True}
     own = {
+        "smollm3": llama
+        | {"num_hidden_layers": 5, "no_rope_layers": [1, 1, 1, 0, 1], "pad_token_id": 0},
+        "qwen3next": qwen | experts | shared | qwen_next,
+        "glm4moe": qwen3 | glm,
+        "minimax_m2": qwen3 | minimax,
         "llama": llama,
         "granite": llama | granite,
         "granitemoe": llama | granite | {"num_local_experts": 4, "num_experts_per_tok": 2},

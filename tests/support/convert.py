@@ -16,6 +16,9 @@ ARCHITECTURES = {
     "qwen3_5_moe": "qwen35moe",
     "gemma4_unified": "gemma4",
     "lfm2_moe": "lfm2moe",
+    "qwen3_next": "qwen3next",
+    "glm4_moe": "glm4moe",
+    "minimax_m2": "minimax-m2",
 }
 SETTINGS = {
     "num_hidden_layers": "block_count",
@@ -56,6 +59,17 @@ SETTINGS = {
     "norm_eps": "attention.layer_norm_rms_epsilon",
     "conv_L_cache": "shortconv.l_cache",
     "num_dense_layers": "leading_dense_block_count",
+    "first_k_dense_replace": "leading_dense_block_count",
+    "n_shared_experts": "expert_shared_count",
+}
+YARN = {
+    "rope_type": "type",
+    "factor": "factor",
+    "original_max_position_embeddings": "original_context_length",
+    "truncate": "yarn_truncate",
+    "attention_factor": "yarn_attn_factor",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
 }
 NAMES = {
     "embed_tokens": "token_embd",
@@ -82,6 +96,8 @@ NAMES = {
     "linear_attn.in_proj_z": "attn_gate",
     "linear_attn.in_proj_a": "ssm_alpha",
     "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_qkvz": "ssm_in",
+    "linear_attn.in_proj_ba": "ssm_ba",
     "linear_attn.conv1d": "ssm_conv1d",
     "linear_attn.A_log": "ssm_a",
     "linear_attn.dt_bias": "ssm_dt.bias",
@@ -143,7 +159,20 @@ LFM_NAMES = NAMES | {
         for w, x in (("w1", "gate"), ("w3", "up"), ("w2", "down"))
     },
 }
-PERMUTED = "llama", "granite", "nemotron"  # whose rows of Q and K are reordered
+GLM_NAMES = NAMES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    **{f"mlp.experts.{x}_proj": f"ffn_{x}_exps" for x in ("gate", "up", "down")},
+    **{f"mlp.shared_experts.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
+}
+MINIMAX_NAMES = NAMES | {
+    "block_sparse_moe.gate": "ffn_gate_inp",
+    "block_sparse_moe.e_score_correction_bias": "exp_probs_b.bias",
+    "block_sparse_moe.experts.w1": "ffn_gate_exps",
+    "block_sparse_moe.experts.w3": "ffn_up_exps",
+    "block_sparse_moe.experts.w2": "ffn_down_exps",
+}
+PERMUTED = "llama", "smollm3", "granite", "nemotron"  # whose rows of Q and K are reordered
 KEPT_IN_F32 = re.compile(r"ffn_gate_inp|ssm_(conv1d|alpha|beta|a$|d$|norm)|shortconv\.conv")
 
 
@@ -152,7 +181,7 @@ def convert(folder, path, *, pre, kind="F16", edit=None, shard_tensors=0):
     config = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     config |= config.get("text_config", {})
-    if "n_routed_experts" in config:
+    if architecture == "nemotron_h" and "n_routed_experts" in config:
         architecture += "_moe"
     settings = _settings(config) | _own_settings(config, architecture)
     metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
@@ -214,14 +243,18 @@ def _settings(config):
         "attention.key_length": dim,
         "attention.value_length": dim,
         "rope.freq_base": float(rope["rope_theta"]),
-        "rope.dimension_count": int(dim * rope.get("partial_rotary_factor", 1)),
+        "rope.dimension_count": config.get("rotary_dim")
+        or int(dim * rope.get("partial_rotary_factor", 1)),
     }
     if config.get("use_sliding_window") is False:
         settings.pop("attention.sliding_window", None)
     if rope.get("rope_type") == "linear":
         settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
+    if rope.get("rope_type") == "yarn":
+        settings |= {f"rope.scaling.{ours}": rope[key] for key, ours in YARN.items() if key in rope}
     if heads := config.get("linear_num_value_heads"):
         settings["ssm.inner_size"] = heads * config["linear_value_head_dim"]
+    if "mrope_section" in rope:
         settings["rope.dimension_sections"] = [*rope["mrope_section"], 0]
     return settings
 
@@ -259,7 +292,7 @@ def _own_settings(c, architecture):
             "feed_forward_length": lfm_inner(c),
             **({"expert_gating_func": 2} if "num_experts" in c else {}),
         }
-    return {}
+    return {"expert_gating_func": 2} if architecture in ("glm4moe", "minimax-m2") else {}
 
 
 def _tokenizer(folder, config, pre):
@@ -303,13 +336,17 @@ def _tensors(folder, config, architecture):
         turning = pairs < len(pairs) * rope["partial_rotary_factor"]
         yield "rope_freqs.weight", np.where(turning, 1, 1e30).astype(np.float32)
     tables = {"gemm": GEMMA_NAMES, "nemo": NEMOTRON_NAMES, "lfm2": LFM_NAMES}
+    tables |= {"glm4": GLM_NAMES, "mini": MINIMAX_NAMES}
     for source, w in _stacked(_floats(folder)):
         pattern = (
             r"(?:model\.|backbone\.)?(?:language_model\.)?(?:layers\.(\d+)\.)?(.*?)(?:\.weight)?"
         )
         layer, part = re.fullmatch(pattern, source).groups()
         name, block = tables.get(architecture[:4], NAMES)[part], f"blk.{layer}." if layer else ""
-        if architecture.startswith("qwen35"):
+        if name == "ssm_in" and architecture == "qwen3next":
+            yield from _unfused(config, block, w)
+            continue
+        if architecture in ("qwen35", "qwen35moe", "qwen3next"):
             name, w = _qwen(config, name, w)
         elif name.removesuffix(".bias") in ("attn_q", "attn_k") and architecture.startswith(
             PERMUTED
@@ -350,12 +387,26 @@ def _llama3_divisors(rope, dim):
     return (1 / ((1 - blend) / rope["factor"] + blend)).astype(np.float32)
 
 
+def _unfused(c, block, w):
+    key_heads, key_dim = c["linear_num_key_heads"], c["linear_key_head_dim"]
+    values = c["linear_num_value_heads"] // key_heads * c["linear_value_head_dim"]
+    cuts = np.cumsum([key_dim, key_dim, values])
+    parts = np.split(w.reshape(key_heads, -1, w.shape[1]), cuts, axis=1)
+    *qkv, z = (part.reshape(-1, w.shape[1]) for part in parts)
+    yield f"{block}attn_qkv.weight", np.concatenate(qkv)
+    yield f"{block}attn_gate.weight", z
+
+
 def _qwen(config, name, w):
     key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
 
     def tiled(rows):
         grouped = rows.reshape(key_heads, heads // key_heads, -1)
-        return grouped.swapaxes(0, 1).reshape(rows.shape)
+        return (
+            rows
+            if config["model_type"] == "qwen3_next"
+            else grouped.swapaxes(0, 1).reshape(rows.shape)
+        )
 
     if name.endswith("norm") and name != "ssm_norm":
         return "post_attention_norm" if name == "ffn_norm" else name, w + 1

@@ -18,6 +18,7 @@ from tests.support.shapes import hf_shapes
 FAMILIES = (
     *("llama", "granitemoe", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"),
     *("gemma4", "gemma4moe", "nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe"),
+    *("smollm3", "qwen3next", "glm4moe", "minimax_m2"),
 )
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -77,12 +78,12 @@ def tiny_model(
 
 def _random(rng, name, shape, family):
     values = rng.standard_normal(shape, np.float32)
-    qwen, gemma = family.startswith("qwen35"), family.startswith("gemma4")
+    qwen, gemma = family.startswith(("qwen35", "qwen3next")), family.startswith("gemma4")
     if gemma and name.endswith("q_norm.weight"):  # it stands in for the scale of the scores
         return 0.05 * values + 0.25
     if gemma and name.endswith("model.norm.weight"):  # or the tied head would echo each token
         return np.sign(values)
-    if "mixer.experts" in name and "down_proj" in name:  # so that one tie turns little
+    if re.search(r"(mixer|mlp)\.experts\.\d+\.down_proj", name):  # so that one tie turns little
         values *= 0.25
     if name.endswith(("layer_scalar", "expert_scale")):
         return 0.15 * values + 0.7

@@ -1,5 +1,6 @@
 """How far a tiny random model may be from transformers: its measured rounding, times a margin."""
 
+from tests.support.configs import routes
 from tests.support.logits import token_kl
 
 # KL a token over 512 tokens, with weights and `half` values rounded to float16: the worst among a
@@ -13,6 +14,10 @@ ROUNDING = {
     "qwen3moe": 9.1e-7,
     "qwen35": 9.2e-6,
     "qwen35moe": 7.3e-6,
+    "smollm3": 5.9e-6,
+    "qwen3next": 1.6e-6,
+    "glm4moe": 1.8e-6,
+    "minimax_m2": 1.2e-6,
     "gemma4": 4.7e-6,
     "gemma4unified": 9.1e-7,
     "gemma4moe": 9.2e-7,
@@ -29,6 +34,6 @@ TIES = 4 * 1.9e-4
 def share_of_limit(family, expected, actual):
     """Below 1 if the logits agree."""
     kl, limit = token_kl(expected, actual), MARGIN * ROUNDING[family]
-    if family.endswith("moe"):
+    if routes(family):
         return max(float(kl.mean()) / TIES, float(kl.median()) / limit)
     return float(kl.mean()) / limit

@@ -11,6 +11,8 @@ def hf_shapes(config):
         root = "model.language_model."
     if kind.startswith("gemma4"):
         layer = _gemma_layer
+    elif kind in ("glm4_moe", "minimax_m2"):
+        layer = _glm_layer if kind == "glm4_moe" else _minimax_layer
     elif kind == "nemotron_h":
         root, embedding, norm, layer = "backbone.", "embeddings", "norm_f", _nemotron_layer
     elif kind.startswith("lfm2"):
@@ -59,6 +61,36 @@ def _decoder_layer(c, i):
     biased += [f"self_attn.{x}_proj" for x in "qkv" if c["model_type"] == "qwen2"]
     biased += [f"mlp.{x}_proj" for x in ("gate", "up", "down") if c.get("mlp_bias")]
     return layer | {f"{name}.bias": layer[f"{name}.weight"][:1] for name in biased}
+
+
+def _glm_layer(c, i):
+    width, count, inner = c["hidden_size"], c["n_routed_experts"], c["moe_intermediate_size"]
+    layer = _norms(width, "input_layernorm", "post_attention_layernorm")
+    layer |= _attention_shapes(c, False)
+    for name in (f"self_attn.{x}_proj" for x in "qkv" if c["attention_bias"]):
+        layer[f"{name}.bias"] = layer[f"{name}.weight"][:1]
+    if c["use_qk_norm"]:
+        layer |= _norms(c["head_dim"], "self_attn.q_norm", "self_attn.k_norm")
+    if i < c["first_k_dense_replace"]:
+        return layer | _mlp(width, "mlp", c["intermediate_size"])
+    for e in range(count):
+        layer |= _mlp(width, f"mlp.experts.{e}", inner)
+    layer |= {"mlp.gate.weight": (count, width), "mlp.gate.e_score_correction_bias": (count,)}
+    return layer | _mlp(width, "mlp.shared_experts", inner * c["n_shared_experts"])
+
+
+def _minimax_layer(c, i):
+    width, count, moe = c["hidden_size"], c["num_local_experts"], "block_sparse_moe"
+    layer = _norms(width, "input_layernorm", "post_attention_layernorm")
+    layer |= _attention_shapes(c, False)
+    for x in "qk":
+        layer[f"self_attn.{x}_norm.weight"] = layer[f"self_attn.{x}_proj.weight"][:1]
+    for e in range(count):
+        layer |= _mlp(width, f"{moe}.experts.{e}", c["intermediate_size"], ("w1", "w3", "w2"))
+    return layer | {
+        f"{moe}.gate.weight": (count, width),
+        f"{moe}.e_score_correction_bias": (count,),
+    }
 
 
 def _gemma_layer(c, i):
@@ -178,6 +210,10 @@ def _delta_shapes(c):
         "norm.weight": (c["linear_value_head_dim"],),
         "out_proj.weight": (width, values),
     }
+    if c["model_type"] == "qwen3_next":
+        shapes = {name: shape for name, shape in shapes.items() if "in_proj" not in name}
+        shapes["in_proj_qkvz.weight"] = channels + values, width
+        shapes["in_proj_ba.weight"] = 2 * heads, width
     return {f"linear_attn.{name}": shape for name, shape in shapes.items()}
 
 

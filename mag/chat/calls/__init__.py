@@ -1,15 +1,29 @@
 """The ways in which models write tool calls. Each file reads one, and gives its grammar."""
 
 from mag.chat.calls.gemma import GemmaCalls
+from mag.chat.calls.glm import GlmCalls
 from mag.chat.calls.json_calls import JsonCalls, JsonListCalls
+from mag.chat.calls.minimax import MinimaxCalls
 from mag.chat.calls.python import PythonCalls
 from mag.chat.calls.syntax import CallSyntax
 from mag.chat.calls.xml import XmlCalls
 
 GEMMA = GemmaCalls()
+GLM, GLM_LINES = GlmCalls(""), GlmCalls("\n")
 JSON = JsonCalls()
 JSON_LIST = JsonListCalls()
+MINIMAX = MinimaxCalls()
 PYTHON = PythonCalls()
 XML = XmlCalls()
 
-__all__ = ["GEMMA", "JSON", "JSON_LIST", "PYTHON", "XML", "CallSyntax"]
+__all__ = [
+    "GEMMA",
+    "GLM",
+    "GLM_LINES",
+    "JSON",
+    "JSON_LIST",
+    "MINIMAX",
+    "PYTHON",
+    "XML",
+    "CallSyntax",
+]

@@ -43,7 +43,8 @@ class _GemmaValues(JsonValues):
             return None
         lark, quote = self.lark, self.lark.literal(_QUOTE)
         if lark.is_token(_QUOTE):
-            return f"{quote} {lark.embedded(text_grammars.source(tool.grammar))} {quote}"
+            whole = lark.embedded(text_grammars.source(tool.grammar))
+            return f"{quote} {whole} {lark.closing(_QUOTE)}"
         inner = text_grammars.before(tool.grammar, _QUOTE)
         return inner and f"{quote} {lark.embedded(inner)} {quote}"
 
@@ -53,6 +54,7 @@ class GemmaCalls(CallSyntax):
 
     values = _GemmaValues
     opener, closer = "<|tool_call>", "<tool_call|>"
+    markers = (_QUOTE,)
 
     def parse(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[None]:
         yield from reader.expect("call:")
@@ -65,7 +67,7 @@ class GemmaCalls(CallSyntax):
         yield from self.close(reader)
 
     def call_rule(self, values: JsonValues, tool: Tool) -> str | None:
-        members = values.arguments(tool, values.style, values.value)
+        members = values.arguments(tool, values.style, values.value, values.custom_input(tool))
         head = values.lark.literal(f"call:{tool.name}")
         return members and f"{head} {values.enclosed('{}', members)}"
 

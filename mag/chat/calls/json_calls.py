@@ -26,7 +26,7 @@ class JsonCalls(CallSyntax):
         yield from self.close(reader)
 
     def call_rule(self, values: JsonValues, tool: Tool) -> str | None:
-        members = values.arguments(tool, values.style, values.value)
+        members = values.arguments(tool, values.style, values.value, values.custom_input(tool))
         head = values.lark.literal(f'{{"name": {dumps(tool.name)}, "arguments": ')
         return members and f'{head} {values.enclosed("{}", members)} "}}"'
 

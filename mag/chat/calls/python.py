@@ -56,7 +56,7 @@ class PythonCalls(CallSyntax):
             words = (_words(values, one) for one in values.reader.variants(schemas))
             return values.either([values.value(schemas), *words])
 
-        members = values.arguments(tool, _STYLE, argument)
+        members = values.arguments(tool, _STYLE, argument, values.custom_input(tool))
         return members and f'{values.lark.text(f"{tool.name}(")} {members} ")"'
 
     def block_rule(self, lark: Lark, call: str, *, several: bool) -> str:

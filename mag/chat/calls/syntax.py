@@ -32,6 +32,7 @@ class CallSyntax(ABC):
     opener: str
     other_openers: tuple[str, ...] = ()  # that models write in its place
     closer: str = ""
+    markers: tuple[str, ...] = ()  # inside a call, which a model may have special tokens for
     listed = False  # one opener is followed by a list of calls
     gap = ""  # between one block and the next
     instruction = ""  # teaches the syntax, for templates that do not

@@ -72,10 +72,18 @@ class Lark:
     def literal(self, markup: str) -> str:
         return f"<[{self._tokens[markup]}]>" if markup in self._tokens else self.text(markup)
 
+    def closing(self, token: str) -> str:
+        """A special token after a terminal.
+
+        Its spelling is allowed too, since llguidance panics if it must force a special token while
+        its lexer has yet to see that the terminal is over.
+        """
+        return self.rule(f"{self.literal(token)} | {self.text(token)}")
+
     def text_until(self, limits: Sequence[str], end: str, frame: str = "") -> str:
         """Raw text that matches all `limits`, and then `frame` and `end`."""
         if end in self._tokens:
-            return f"{self.terminal(' & '.join(limits) or ANY)} {self.literal(end)}"
+            return f"{self.terminal(' & '.join(limits) or ANY)} {self.closing(end)}"
         if limits:
             free = f"~({ANY} {self.text(end)} {ANY})"
             body = f"({' & '.join([*limits, free])}) {self.text(frame + end)}"

@@ -113,10 +113,15 @@ class JsonValues:
         inner = text_grammars.in_json_string(tool.grammar) if tool.grammar else None
         return inner and f'"\\"" {self.lark.embedded(inner)} "\\""'
 
-    def arguments(self, tool: Tool, style: MemberStyle, rule: Rule) -> str | None:
-        """A call's members. It has undeclared ones only if its schema has none, or invites them."""
-        if tool.grammar and (text := self.custom_input(tool)):
-            rule = lambda _: text  # noqa: E731
+    def arguments(
+        self, tool: Tool, style: MemberStyle, rule: Rule, custom: str | None
+    ) -> str | None:
+        """A call's members. It has undeclared ones only if its schema has none, or invites them.
+
+        `custom` is the rule for a custom tool's input, if its grammar can be written in this style.
+        """
+        if custom:
+            rule = lambda _: custom  # noqa: E731
         elif tool.grammar:
             self.reader.given_up.add("grammar")
         variants = self.reader.arguments()

@@ -155,7 +155,7 @@ class Grammars:
     def _compile(self, start: Callable[[Lark], str]) -> LLMatcher | str:
         """The matcher, or why there is none."""
         syntax = self.syntax
-        lark = Lark(self.tokenizer.special, (*syntax.openers, syntax.closer, '<|"|>'))
+        lark = Lark(self.tokenizer.special, (*syntax.openers, syntax.closer, *syntax.markers))
         try:
             grammar = lark.grammar(start(lark))
             matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=probes.LIMITS)

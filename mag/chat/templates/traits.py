@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from mag.chat.calls import GEMMA, JSON, JSON_LIST, PYTHON, XML, CallSyntax
+from mag.chat.calls import GEMMA, GLM, GLM_LINES, JSON, JSON_LIST, MINIMAX, PYTHON, XML, CallSyntax
 from mag.chat.templates.sandbox import TemplateError, TemplateLimitError
 from mag.chat.templates.template import Template
 from mag.formats.tokenizer import Tokenizer
@@ -39,7 +39,10 @@ class Traits:
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _THINKING = (Thinking("<think>", "</think>"), Thinking("<|channel>thought\n", "<channel|>"))
-_SIGNS = (  # how each syntax writes the probe's call
+_SIGNS = (  # how each syntax writes the probe's call, with its line breaks or without them
+    (GLM_LINES, "<tool_call>probe_call\n<arg_key>"),
+    (GLM, "<tool_call>probe_call<arg_key>"),
+    (MINIMAX, '<minimax:tool_call><invoke name="probe_call">'),
     (XML, "<function=probe_call>"),
     (GEMMA, "<|tool_call>call:probe_call{"),
     (PYTHON, "<|tool_call_start|>[probe_call("),
@@ -83,7 +86,8 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
     greeting = template.render(messages=[_USER], add_generation_prompt=True)
     template.learn_assembled(greeting + attempt(_SYSTEM, _USER, _REPLY, _USER) + called)
 
-    written = template.plain(called).replace("\n", "")
+    written = template.plain(called)
+    written += written.replace("\n", "")
     syntax = next((syntax for syntax, sign in _SIGNS if sign in written), None)
     shows_calls = syntax is not None
     shows_tools = "probe_tool" in attempt(_USER, tools=[_TOOL])
@@ -91,6 +95,8 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
         # It drops past calls, so only its wording or its tokens tell what the model writes.
         if "<|tool_call|>" in template.source:
             syntax = JSON_LIST
+        elif JSON.opener in template.source and '"arguments' in template.source.replace("\\", ""):
+            syntax = JSON
         elif PYTHON.opener in tokenizer.special or "List of tools: [" in template.source:
             syntax = PYTHON
 

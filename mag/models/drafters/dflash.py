@@ -16,10 +16,10 @@ from mag.formats.files import quoted
 from mag.kernels.ir.control import PREVIOUS, VERIFY_TOKENS
 from mag.kernels.ir.graph import Draft, Graph, Tracer
 from mag.kernels.ir.ops import AppendKV, KVCache, RMSNorm, Value
-from mag.models.drafters import yarn
 from mag.models.drafters.target import TargetModel, joined_product
 from mag.models.layers import SLIDES, AttentionHeads, mlp
 from mag.models.parts import HF_NAMES, Parts
+from mag.models.rope import Rope
 
 NAMES = HF_NAMES | {"enc.output_norm": "hidden_norm", "output": "lm_head"}
 
@@ -60,7 +60,9 @@ class DraftBlock:
 
         self._in_target = Tracer()
         self._context = _context(self._in_target, target, model)
-        self._frequencies, self._scale = yarn.rotation(model, AttentionHeads.of(model.layer(0)).dim)
+        rope = Rope.of(model, AttentionHeads.of(model.layer(0)).dim)
+        self._frequencies = rope.frequencies
+        self._scale = rope.score_gain(model) * rope.head_dim**-0.5
 
         self.t, marks = Tracer(), target.landmarks
         table, head = (

@@ -57,7 +57,7 @@ def trace(target: TargetModel, checkpoint: Checkpoint) -> Graph:
         x = joined_product(t, p, p.tensor("nextn.eh_proj", p.width, 2 * p.width), both)
         h = t.rms_norm(x, norm(p, "attn_norm"))
         if qwen:
-            x = t.add(x, qwen35.gated_attention(t, p, h, qwen35.frequencies(p)))
+            x = t.add(x, qwen35.gated_attention(t, p, h, qwen35.rope_of(p)))
             x = qwen35.feed_forward(t, p, x)
         else:
             x = t.add(x, attention(t, p, h, None))

@@ -27,6 +27,9 @@ LIKE_PUBLISHED = {
     "nemotron3.5": _variant("nemotron", gap=""),
     "gemma4": _variant("gemma", closes_thought=True),
     "gemma4-edge": _variant("gemma"),
+    "glm4.6": _variant("glm", gap="\n"),
+    "glm4.7": _variant("glm", gap=""),
+    "minimax-m2": _variant("minimax"),
     "lfm2.5": _variant("lfm", shows_calls=True),
     "lfm2.5-instruct": _variant("lfm"),
 }
