@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mag.hardware import usable_threads
-from tests.support.homes import make_home
+from tests.support.homes import lasting_kernels, make_home
 
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
@@ -18,10 +18,7 @@ def mag_home(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("MAG_")]:
         if not name.startswith("MAG_TEST_"):
             del os.environ[name]
-    run = tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        run = run.parent
-    home = make_home(tmp_path_factory.mktemp("home"), run / "compiled")
+    home = make_home(tmp_path_factory.mktemp("home"), lasting_kernels())
     os.environ["MAG_HOME"] = str(home)
     return home
 
@@ -40,6 +37,13 @@ def signals_reach_children():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_objects_frozen():
+    """Each unload collects garbage, and would look at all that earlier modules have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(optionalhook=True)

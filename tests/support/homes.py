@@ -1,8 +1,21 @@
-"""Folders for `MAG_HOME` that are empty but for the compiled kernels, which a whole run shares."""
+"""Folders for `MAG_HOME` that are empty but for the compiled kernels, which all tests share."""
 
-from mag import paths
+import shutil
+from pathlib import Path
+
+from mag import kernels, paths
+from mag.kernels.backends.sources import source_digest
 
 COMPILED = ("kernels", "triton")  # mag locks or atomically replaces what it writes in these
+
+
+def lasting_kernels():
+    """A folder that later runs use too, until any source of `mag.kernels` changes."""
+    sources, root = Path(kernels.__file__).parent, Path(__file__).parents[2] / ".pytest_cache"
+    folder = root / f"compiled-{source_digest(sources, '.py', '.c', '.h')[:16]}"
+    for outdated in set(root.glob("compiled-*")) - {folder}:
+        shutil.rmtree(outdated, ignore_errors=True)
+    return folder
 
 
 def make_home(folder, compiled=None):

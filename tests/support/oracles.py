@@ -23,20 +23,30 @@ numpy.save(sys.argv[2], model.scores[: len(tokens)])
 """
 
 
-def transformers_model(folder):
-    """In float32, with every tensor taken from the folder."""
+def transformers_model(folder, dtype=torch.float32):
+    """With every tensor taken from the folder."""
     from transformers import AutoModelForCausalLM
 
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, dtype=dtype, output_loading_info=True
     )
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return model
 
 
 def transformers_logits(folder, tokens):
+    """In float32. One layer at a time is held so, which spares a real model gigabytes."""
+    stored = json.loads((Path(folder) / "config.json").read_text())
+    narrow = "bfloat16" in (stored.get("dtype"), stored.get("torch_dtype"))
+    model = transformers_model(folder, torch.bfloat16 if narrow else torch.float32)
+    if narrow:
+        layers, model.model.layers = model.model.layers, torch.nn.ModuleList()
+        model.float().model.layers = layers
+        for layer in layers:
+            layer.register_forward_pre_hook(lambda layer, *_: layer.float() and None)
+            layer.register_forward_hook(lambda layer, *_: layer.to("meta") and None)
     with torch.no_grad():
-        return transformers_model(folder)(torch.tensor([tokens]), use_cache=False).logits[0]
+        return model(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
 def llama_tool(name):
