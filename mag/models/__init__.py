@@ -17,6 +17,7 @@ from mag.models import (
     lfm2,
     llama,
     minimax_m2,
+    ministral3,
     nemotron,
     qwen2,
     qwen3,
@@ -31,7 +32,7 @@ __all__ = ["FAMILIES", "Model", "check_architecture", "check_model", "drafters",
 FAMILIES: dict[str, tuple[str, Callable[[Checkpoint], Graph]]] = {
     architecture: (family, module.trace)
     for module in (
-        *(llama, smollm3, granite, qwen2, qwen3, qwen3_next, qwen35),
+        *(llama, smollm3, ministral3, granite, qwen2, qwen3, qwen3_next, qwen35),
         *(gemma4, glm4_moe, minimax_m2, nemotron, lfm2),
     )
     for architecture, family in module.ARCHITECTURES.items()

@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from mag.kernels.ir.graph import Tracer
 from mag.kernels.ir.ops import Activation, KVCache, Value
+from mag.kernels.ir.ops.attention_temperature import AttentionTemperature
 from mag.models.parts import Parts
 from mag.models.rope import Rope
 
@@ -58,6 +59,7 @@ def attention(
     rope: Rope | None,
     *,
     scale: float | None = None,
+    temperature: tuple[float, int] | None = None,
     head_norms: bool = False,
     interleaved: bool = False,
     window: int = 0,
@@ -65,7 +67,7 @@ def attention(
 ) -> Value:
     """`interleaved`: the file orders the rows of Q and K for rotating adjacent pairs.
 
-    `biased` names the matrices that have a bias.
+    `biased` names the matrices that have a bias. `temperature` is for queries that have no norm.
     """
     heads = AttentionHeads.of(p)
     projected = []
@@ -78,6 +80,8 @@ def attention(
             matrix = matrix.take(order)
         bias = p.bias(name, rows, order) if name in biased else None
         projected.append(t.linear(x, p.weight(matrix), bias))
+    if temperature:
+        projected[0] = t.record(AttentionTemperature.of(projected[0], *temperature))
     outliers, scale, q_norm = "attn_k" in biased and not head_norms, scale or heads.dim**-0.5, None
     if head_norms:
         q_norm = p.norm("attn_q_norm", heads.dim, times=rope.query_gains() if rope else 1)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from mag.formats import Checkpoint
+from mag.formats.config import Config
 from mag.kernels.ir.graph import Graph, Tracer
 from mag.models.layers import (
     QKV,
@@ -31,14 +32,18 @@ class Scales:
     residual: float = 1.0
     attention: float | None = None  # in place of 1 / sqrt(head width)
     logits: float = 1.0
+    temperature: tuple[float, int] | None = None  # of queries: its beta and its period
 
 
 def trace(checkpoint: Checkpoint) -> Graph:
-    c = checkpoint.config
     windowed = checkpoint.format == "gguf" or checkpoint.architecture == "mistral"
+    return decoder(Parts(checkpoint), Scales(), window=window_of(checkpoint.config) * windowed)
+
+
+def window_of(c: Config) -> int:
+    """The sliding window, or 0 if there is none that a session could reach."""
     window = c.integer("attention.sliding_window", "sliding_window", default=0, least=0)
-    reached = window < c.integer("context_length", "max_position_embeddings")
-    return decoder(Parts(checkpoint), Scales(), window=window if windowed and reached else 0)
+    return window if window < c.integer("context_length", "max_position_embeddings") else 0
 
 
 def decoder(
@@ -71,6 +76,7 @@ def decoder(
             t.rms_norm(x, p.norm("attn_norm")),
             rope if rotates(p) else None,
             scale=scales.attention,
+            temperature=scales.temperature,
             head_norms=head_norms,
             interleaved=interleaved and p.gguf,
             window=window if slides else 0,

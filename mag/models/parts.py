@@ -41,7 +41,7 @@ HF_NAMES = {
     "ffn_up_exps": "mlp.experts.up_proj mlp.experts.{}.up_proj",
     "ffn_down_exps": "mlp.experts.down_proj mlp.experts.{}.down_proj",
 }
-_HF_ROOTS = ("model.language_model.", "backbone.", "model.")
+_HF_ROOTS = ("model.language_model.", "language_model.model.", "backbone.", "model.")
 _LAYOUTS = {"none": None, "q8": Q8, "q4": Q4_MIN}
 _EPS_KEYS = (
     *("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"),
@@ -51,6 +51,7 @@ _MOST_LAYERS = 1024  # an `Outline` has every tensor, so nothing else would end 
 _BLOCK = re.compile(r"(?:blk|model\.layers)\.(\d{1,9})\.")
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|mtp|(vision|audio)_(tower|embedder)|embed_(vision|audio))\."
+    r"|(model\.)?multi_modal_projector\."
     r"|(v|a|mm)\."  # Ollama's GGUF files hold the vision and audio models too
     r"|.*\.rotary_emb\.inv_freq$"
 )
@@ -185,6 +186,8 @@ class Parts:
         """One weight twice if they are tied."""
         embedding = self.table("token_embd", self.width)
         head = "output.weight" if self.gguf else "lm_head.weight"
+        if self._prefix == "language_model.model.":
+            head = f"language_model.{head}"
         tied = self.config.get("tie_embedding", "tie_word_embeddings")
         if tied or (tied is None and head not in self._tensors):
             self._unused.discard(head)

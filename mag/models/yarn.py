@@ -29,8 +29,8 @@ class Yarn:
         c = config.overridden("rope_scaling").overridden("rope_parameters")
         if c.get("rope.scaling.type", "rope_type", "type") != "yarn":
             return None
-        c.expect("rope.scaling.yarn_log_multiplier", 0)
-        c.expect("rope.scaling.yarn_ext_factor", 1, -1)
+        for key in ("rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor"):
+            c.expect(key, 1, -1)
         for key in ("truncate", "rope.scaling.yarn_truncate"):
             c.expect(key, True, False)
         longest = "context_length", "max_position_embeddings"
@@ -38,8 +38,8 @@ class Yarn:
         original = config.integer(_ORIGINAL, default=stated)
         ratio = c.integer(*longest, default=original) / original
         factor = c.number("rope.scaling.factor", "factor", default=ratio)
-        many = c.number("rope.scaling.yarn_beta_fast", "beta_fast", default=32)
-        few = c.number("rope.scaling.yarn_beta_slow", "beta_slow", default=1)
+        many = c.number(*_spellings("beta_fast"), default=32)
+        few = c.number(*_spellings("beta_slow"), default=1)
         truncate = c.get("rope.scaling.yarn_truncate", "truncate") is not False
         return cls(factor, original, (many, few), truncate, _gain(c, factor))
 
@@ -59,11 +59,19 @@ class Yarn:
         return stretch
 
 
+def _spellings(key: str) -> tuple[str, str, str]:
+    """Those of llama.cpp, Ollama and transformers."""
+    return f"rope.scaling.yarn_{key}", f"rope.scaling.{key}", key
+
+
 def _gain(c: Config, factor: float) -> float:
     def grown(slope: float) -> float:
         return 1 + 0.1 * slope * math.log(max(factor, 1))
 
     usual = grown(1)
-    if c.get("mscale") and c.get("mscale_all_dim"):
-        usual = grown(c.number("mscale")) / grown(c.number("mscale_all_dim"))
+    above, below = _spellings("mscale"), _spellings("mscale_all_dim")
+    if c.get(*above) and c.get(*below):
+        usual = grown(c.number(*above)) / grown(c.number(*below))
+    elif c.get("rope.scaling.yarn_log_multiplier"):  # llama.cpp keeps only the second
+        usual /= grown(c.number("rope.scaling.yarn_log_multiplier"))
     return c.number("rope.scaling.yarn_attn_factor", "attention_factor", default=usual)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mag.chat import Conversation, Message, Tool, ToolCall
-from mag.chat.calls import GEMMA, GLM, JSON, JSON_LIST, MINIMAX, PYTHON, XML
+from mag.chat.calls import GEMMA, GLM, JSON, JSON_LIST, MINIMAX, MISTRAL, PYTHON, XML
 from mag.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text
 from mag.chat.parser import ReplyParser
 from mag.chat.templates.history import arguments_of
@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::<unknown>")  # as `calls/synta
 HOLES = {"text": "a", "extra": "@", "count": "@", "other": "@"}
 FRAMES = {  # a call with a hole for a value
     GLM: glm_call("edit", HOLES),
+    MISTRAL: '[TOOL_CALLS]edit[ARGS]{"text": "a@", "count": @}[TOOL_CALLS]read[ARGS]@',
     MINIMAX: minimax_calls(("edit", HOLES)),
     XML: xml_call("edit", **HOLES),
     JSON: '<tool_call>\n{"name": "edit", "arguments": {"text": "a@", "count": @}}\n</tool_call>',

@@ -29,6 +29,7 @@ def text_of(chat, *messages, **options):
         ("qwen3", calls.JSON, True),
         ("qwen3.6", calls.XML, True),
         ("nemotron3", calls.XML, True),
+        ("devstral", calls.MISTRAL, False),
         ("glm4.6", calls.GLM_LINES, True),
         ("glm4.7", calls.GLM, True),
         ("minimax-m2", calls.MINIMAX, True),

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mag.chat import Conversation, Message, ToolCall
-from mag.chat.calls import GEMMA, GLM, GLM_LINES, JSON, JSON_LIST, MINIMAX, PYTHON, XML
+from mag.chat.calls import GEMMA, GLM, GLM_LINES, JSON, JSON_LIST, MINIMAX, MISTRAL, PYTHON, XML
 from mag.chat.events import Arguments
 from mag.chat.parser import ReplyParser
 from mag.chat.templates.traits import Thinking
@@ -17,6 +17,7 @@ TWO = [("read", {"path": "a", "line": 7}), ("read", {"path": "b"})]
 WRITTEN = {
     GLM: "".join(glm_call(*call) for call in TWO),
     GLM_LINES: "\n".join(glm_call(*call, "\n") for call in TWO),
+    MISTRAL: "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(given)}" for name, given in TWO),
     MINIMAX: minimax_calls(*TWO),
     XML: xml_call("read", path="a", line=7) + "\n" + xml_call("read", path="b"),
     JSON: '<tool_call>\n{"name": "read", "arguments": {"path": "a", "line": 7}}\n</tool_call>\n'

@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from mag.chat import ChatFormat, Conversation, Message, Tool
-from mag.chat.calls import GEMMA, GLM, GLM_LINES, JSON, JSON_LIST, MINIMAX, PYTHON, XML
+from mag.chat.calls import GEMMA, GLM, GLM_LINES, JSON, JSON_LIST, MINIMAX, MISTRAL, PYTHON, XML
 from mag.chat.conversation import TextGrammar
 from mag.chat.grammar import numbers, probes
 from mag.chat.structured_output.grammars import Grammars
@@ -20,7 +20,7 @@ from tests.support.schemas import babble, generated_object
 
 SEEDS = int(os.environ.get("MAG_TEST_SEEDS", 20))
 FORMATS = {"json": JSON, "list": JSON_LIST, "tagged": XML, "gemma": GEMMA, "python": PYTHON}
-FORMATS |= {"glm": GLM, "glm-lines": GLM_LINES, "minimax": MINIMAX}
+FORMATS |= {"glm": GLM, "glm-lines": GLM_LINES, "minimax": MINIMAX, "mistral": MISTRAL}
 PATCH = TextGrammar(
     "lark",
     'start: "*** Begin" LF line+ "*** End" LF?\nline: ("+" | "-") /(.*)/ LF\n%import common.LF',
@@ -94,6 +94,7 @@ class Model:
             JSON: f"<tool_call>\n{call}\n</tool_call>",
             JSON_LIST: f"<tool_call>[{call}]",
             GEMMA: f"<|tool_call>call:f{gemma(value)}<tool_call|>",
+            MISTRAL: f"[TOOL_CALLS]f[ARGS]{dumps(value)}",
             None: dumps(value),
         }[self.syntax]
 

@@ -73,6 +73,15 @@ def with_glms_mtp_block(metadata, tensors):
     tensors["blk.3.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
 
 
+def as_ollama_spells_mistral(metadata, tensors):
+    for ours, theirs in {
+        "attention.temperature_scale": "rope.scaling_beta",
+        "rope.scaling.yarn_log_multiplier": "rope.scaling.mscale_all_dim",
+    }.items():
+        metadata[f"mistral3.{theirs}"] = metadata.pop(f"mistral3.{ours}")
+    metadata["mistral3.rope.scaling.mscale"] = 1.0
+
+
 def with_mtp_block(metadata, tensors):
     metadata |= {"qwen35moe.block_count": 3, "qwen35moe.nextn_predict_layers": 1}
     tensors["blk.2.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
@@ -117,7 +126,7 @@ def like_lightning(metadata, tensors):
     + [("qwen35moe", edit) for edit in (with_mtp_block, with_lists, with_gate_as_matrix)]
     + [("gemma4moe", with_split_experts), ("gemma4", with_unused_keys)]
     + [("qwen3next", as_first_converted), ("glm4moe", with_glms_mtp_block)]
-    + [("nemotron_h_moe", like_lightning)],
+    + [("nemotron_h_moe", like_lightning), ("ministral3", as_ollama_spells_mistral)],
 )
 def test_other_gguf_spellings_change_nothing(tmp_path, family, edit):
     plain, other = tiny_model(tmp_path / "a", family), tiny_model(tmp_path / "b", family, edit=edit)
@@ -325,3 +334,15 @@ def test_glms_mtp_layer_in_safetensors_is_passed_over(tmp_path):
         traced(folder)
     edit_json(folder / "config.json", num_nextn_predict_layers=1)
     assert len(traced(folder).graph.kv_caches) == 2
+
+
+def test_ministral_beside_its_vision_tower_is_the_same_model(tmp_path):
+    plain, wrapped = (tiny_model(tmp_path / name, "ministral3", "hf") for name in "ab")
+    weights, config = wrapped / "model.safetensors", wrapped / "config.json"
+    tensors = {f"language_model.{name}": w for name, w in load_file(weights).items()}
+    for name in ("vision_tower.ln_pre.weight", "multi_modal_projector.norm.weight"):
+        tensors[name] = np.ones(8, np.float32)
+    save_file(tensors, weights)
+    text = json.loads(config.read_text())
+    config.write_text(json.dumps({"model_type": "mistral3", "text_config": text}))
+    assert reference_logits(wrapped, TOKENS).equal(reference_logits(plain, TOKENS))

@@ -42,6 +42,7 @@ TINY = {
     "smollm3-yarn": ("smollm3", {"rope_scaling": YARN}),
     "minimax-yarn": ("minimax_m2", {"rope_scaling": YARN}),
     **{name: (name, {}) for name in ("smollm3", "qwen3next", "glm4moe", "minimax_m2")},
+    "ministral3": ("ministral3", {}),
     "glm-air": ("glm4moe", {"use_qk_norm": False, "n_shared_experts": 1}),
     "mistral": ("llama", {"model_type": "mistral", "sliding_window": 100}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),

@@ -46,6 +46,7 @@ SPECIAL = (
     *("<|tool_call_start|>", "<|tool_call_end|>", "<|user|>", "<|assistant|>"),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|system|>", "<|observation|>"),
     *("<minimax:tool_call>", "</minimax:tool_call>", "]~b]", "[e~["),
+    *("[TOOL_CALLS]", "[ARGS]", "[INST]", "[/INST]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
 )
 
 READ = Tool(

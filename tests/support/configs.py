@@ -140,11 +140,21 @@ def tiny_config(family):
         "num_experts_per_tok": 2,
         "scoring_func": "sigmoid",
     }
+    mistral_rope = {
+        "rope_type": "yarn",
+        "rope_theta": 50000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 48,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.5,
+        "llama_4_scaling_beta": 0.1,
+    }
     plain_rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25}
     qwen_next = {"model_type": "qwen3_next", "rope_parameters": plain_rope, "norm_topk_prob": True}
     own = {
         "smollm3": llama
         | {"num_hidden_layers": 5, "no_rope_layers": [1, 1, 1, 0, 1], "pad_token_id": 0},
+        "ministral3": {"intermediate_size": 96, "head_dim": 64, "rope_parameters": mistral_rope},
         "qwen3next": qwen | experts | shared | qwen_next,
         "glm4moe": qwen3 | glm,
         "minimax_m2": qwen3 | minimax,

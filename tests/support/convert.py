@@ -11,6 +11,7 @@ from tests.support.shapes import lfm_inner, nemotron_pattern
 
 ARCHITECTURES = {
     "mistral": "llama",
+    "ministral3": "mistral3",
     "qwen3_moe": "qwen3moe",
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
@@ -68,6 +69,7 @@ YARN = {
     "original_max_position_embeddings": "original_context_length",
     "truncate": "yarn_truncate",
     "attention_factor": "yarn_attn_factor",
+    "mscale_all_dim": "yarn_log_multiplier",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
 }
@@ -172,7 +174,13 @@ MINIMAX_NAMES = NAMES | {
     "block_sparse_moe.experts.w3": "ffn_up_exps",
     "block_sparse_moe.experts.w2": "ffn_down_exps",
 }
-PERMUTED = "llama", "smollm3", "granite", "nemotron"  # whose rows of Q and K are reordered
+PERMUTED = (
+    "llama",
+    "mistral3",
+    "smollm3",
+    "granite",
+    "nemotron",
+)  # whose rows of Q and K are reordered
 KEPT_IN_F32 = re.compile(r"ffn_gate_inp|ssm_(conv1d|alpha|beta|a$|d$|norm)|shortconv\.conv")
 
 
@@ -252,6 +260,8 @@ def _settings(config):
         settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
     if rope.get("rope_type") == "yarn":
         settings |= {f"rope.scaling.{ours}": rope[key] for key, ours in YARN.items() if key in rope}
+    if "llama_4_scaling_beta" in rope:
+        settings["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
     if heads := config.get("linear_num_value_heads"):
         settings["ssm.inner_size"] = heads * config["linear_value_head_dim"]
     if "mrope_section" in rope:

@@ -18,7 +18,7 @@ from tests.support.shapes import hf_shapes
 FAMILIES = (
     *("llama", "granitemoe", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"),
     *("gemma4", "gemma4moe", "nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe"),
-    *("smollm3", "qwen3next", "glm4moe", "minimax_m2"),
+    *("smollm3", "qwen3next", "glm4moe", "minimax_m2", "ministral3"),
 )
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -15,6 +15,7 @@ ROUNDING = {
     "qwen35": 9.2e-6,
     "qwen35moe": 7.3e-6,
     "smollm3": 5.9e-6,
+    "ministral3": 1.6e-6,
     "qwen3next": 1.6e-6,
     "glm4moe": 1.8e-6,
     "minimax_m2": 1.2e-6,

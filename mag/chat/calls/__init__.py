@@ -4,6 +4,7 @@ from mag.chat.calls.gemma import GemmaCalls
 from mag.chat.calls.glm import GlmCalls
 from mag.chat.calls.json_calls import JsonCalls, JsonListCalls
 from mag.chat.calls.minimax import MinimaxCalls
+from mag.chat.calls.mistral import MistralCalls
 from mag.chat.calls.python import PythonCalls
 from mag.chat.calls.syntax import CallSyntax
 from mag.chat.calls.xml import XmlCalls
@@ -13,6 +14,7 @@ GLM, GLM_LINES = GlmCalls(""), GlmCalls("\n")
 JSON = JsonCalls()
 JSON_LIST = JsonListCalls()
 MINIMAX = MinimaxCalls()
+MISTRAL = MistralCalls()
 PYTHON = PythonCalls()
 XML = XmlCalls()
 
@@ -23,6 +25,7 @@ __all__ = [
     "JSON",
     "JSON_LIST",
     "MINIMAX",
+    "MISTRAL",
     "PYTHON",
     "XML",
     "CallSyntax",

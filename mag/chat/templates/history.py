@@ -63,6 +63,8 @@ def template_inputs(
     if not any(message["role"] == "user" for message in messages[:2]):
         first = 1 if messages and messages[0]["role"] == "system" else 0
         messages.insert(first, {"role": "user", "content": ""})
+    if traits.takes_turns and traits.shows_calls:
+        messages = list(_in_turns(messages))
     return {"messages": messages} | ({"tools": tools} if tools and traits.shows_tools else {})
 
 
@@ -112,6 +114,19 @@ def _placed(messages: Iterable[Message], traits: Traits) -> Iterator[Message]:
         last, notes = message, []
     if last:
         yield replace(last, text=last.text + "".join(notes))
+
+
+def _in_turns(messages: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A turn that is missing or empty becomes a space, which puts words in nobody's mouth."""
+    due = "user"
+    for message in messages:
+        if message["role"] in ("user", "assistant") and "tool_calls" not in message:
+            if message["role"] != due:
+                yield {"role": due, "content": " "}
+            due = "assistant" if message["role"] == "user" else "user"
+            if due == "user" and not message["content"]:
+                message = message | {"content": " "}
+        yield message
 
 
 def _entry(

@@ -4,7 +4,18 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from mag.chat.calls import GEMMA, GLM, GLM_LINES, JSON, JSON_LIST, MINIMAX, PYTHON, XML, CallSyntax
+from mag.chat.calls import (
+    GEMMA,
+    GLM,
+    GLM_LINES,
+    JSON,
+    JSON_LIST,
+    MINIMAX,
+    MISTRAL,
+    PYTHON,
+    XML,
+    CallSyntax,
+)
 from mag.chat.templates.sandbox import TemplateError, TemplateLimitError
 from mag.chat.templates.template import Template
 from mag.formats.tokenizer import Tokenizer
@@ -31,6 +42,7 @@ class Traits:
     first_system: bool
     late_system: bool
     repeated_roles: bool
+    takes_turns: bool  # calls and results aside, the user and the assistant must alternate
     efforts: tuple[str, ...]  # those that it accepts, if it reads `reasoning_effort`
     turn_token: int | None  # the special token that opens a message
     user_header: str  # the text after that token
@@ -38,11 +50,16 @@ class Traits:
 
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-_THINKING = (Thinking("<think>", "</think>"), Thinking("<|channel>thought\n", "<channel|>"))
+_THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("<|channel>thought\n", "<channel|>"),
+    Thinking("[THINK]", "[/THINK]"),
+)
 _SIGNS = (  # how each syntax writes the probe's call, with its line breaks or without them
     (GLM_LINES, "<tool_call>probe_call\n<arg_key>"),
     (GLM, "<tool_call>probe_call<arg_key>"),
     (MINIMAX, '<minimax:tool_call><invoke name="probe_call">'),
+    (MISTRAL, "[TOOL_CALLS]probe_call[ARGS]"),
     (XML, "<function=probe_call>"),
     (GEMMA, "<|tool_call>call:probe_call{"),
     (PYTHON, "<|tool_call_start|>[probe_call("),
@@ -72,17 +89,18 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
         except TemplateError:
             return ""
 
-    def with_call(arguments: object) -> str:
+    def with_call(arguments: object, *later: dict[str, Any]) -> str:
         function = {"name": "probe_call", "arguments": arguments}
         call = {"id": "probe1234", "type": "function", "function": function}
         reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return attempt(_USER, reply, _RESULT, tools=[_TOOL])
+        return attempt(_USER, reply, _RESULT, *later, tools=[_TOOL])
 
     arguments = {"probe_key": "probe_value"}
     called = with_call(arguments)
     as_text = "probe_value" not in called or repr(arguments) in called
+    accepted = json.dumps(arguments) if as_text else arguments
     if as_text:
-        called = with_call(json.dumps(arguments))
+        called = with_call(accepted)
     greeting = template.render(messages=[_USER], add_generation_prompt=True)
     template.learn_assembled(greeting + attempt(_SYSTEM, _USER, _REPLY, _USER) + called)
 
@@ -113,6 +131,7 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
         first_system="probe_system" in attempt(_SYSTEM, _USER),
         late_system=late.find("probe_system") > late.find("probe_reply") >= 0,
         repeated_roles=attempt(_USER, _USER).count("probe_user") == 2,
+        takes_turns=bool(called) and not with_call(accepted, _USER),
         efforts=tuple(effort for effort in efforts if attempt(_USER, reasoning_effort=effort)),
         turn_token=token,
         user_header=user_header,

@@ -33,7 +33,7 @@ BOTH = (
 STEPS = {
     DECODE: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-wide"
     " softcap add-scaled join blend pick-among route-sigmoid linear-router linear-beside-top-k",
-    VERIFY: "linear-bias attention-wide delta-wide",
+    VERIFY: "linear-bias attention-wide delta-wide temperature",
     PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-f16",
 }
 

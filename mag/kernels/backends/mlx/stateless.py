@@ -7,6 +7,7 @@ import mlx.core as mx
 from mag.kernels.backends.mlx.registry import LOWERINGS
 from mag.kernels.backends.mlx.step import MlxStep, activated
 from mag.kernels.ir import ops
+from mag.kernels.ir.ops.attention_temperature import AttentionTemperature
 from mag.kernels.ir.weights import Weight
 
 _SORTED_FROM = 64  # routed rows; in order of expert, MLX reads an expert once for all of its rows
@@ -32,6 +33,12 @@ def _act_and_mul(s: MlxStep, op: ops.ActAndMul) -> None:
 @LOWERINGS.register(ops.Softcap)
 def _softcap(s: MlxStep, op: ops.Softcap) -> None:
     s[op.out] = op.limit * mx.tanh(s[op.x] / op.limit)
+
+
+@LOWERINGS.register(AttentionTemperature)
+def _temperature(s: MlxStep, op: AttentionTemperature) -> None:
+    periods = (s.positions // op.period).astype(mx.float32)
+    s[op.out] = s[op.x] * (1 + op.beta * mx.log1p(periods))[..., None]
 
 
 @LOWERINGS.register(ops.ResidualAdd)

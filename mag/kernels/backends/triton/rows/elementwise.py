@@ -9,6 +9,7 @@ from mag.kernels.backends.triton.core.common import (
     activated,
     await_inputs,
     load_float,
+    session_of,
     sigmoid,
     store_float,
     store_sum,
@@ -16,6 +17,7 @@ from mag.kernels.backends.triton.core.common import (
 from mag.kernels.backends.triton.core.launch import Site, cdiv
 from mag.kernels.backends.triton.core.registry import LOWERINGS
 from mag.kernels.ir import ops
+from mag.kernels.ir.ops.attention_temperature import AttentionTemperature
 
 _BLOCK = 1024
 BLOCK = tl.constexpr(_BLOCK)
@@ -55,6 +57,26 @@ def softcap(
     row, column = _place()
     y = load_float(x + row * WIDTH + column, column < WIDTH) / limit
     store_float(out + row * WIDTH + column, limit * (2.0 * sigmoid(2.0 * y) - 1.0), column < WIDTH)
+
+
+@triton.jit
+def temperature(
+    out: tl.tensor,
+    x: tl.tensor,
+    batch: tl.tensor,
+    step_tokens: tl.tensor,
+    beta: tl.tensor,
+    PERIOD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    row, column = _place()
+    _, _, start = session_of(batch, row // step_tokens)
+    periods = (start + row % step_tokens) // PERIOD
+    y = load_float(x + row * WIDTH + column, column < WIDTH)
+    y *= 1.0 + beta * tl.log(1.0 + periods.to(tl.float32))
+    store_float(out + row * WIDTH + column, y, column < WIDTH)
 
 
 @triton.jit
@@ -118,6 +140,12 @@ def lower_add(op: ops.ResidualAdd, site: Site) -> None:
 def lower_softcap(op: ops.Softcap, site: Site) -> None:
     grid = _grid(site, op.out)
     site.launch(softcap, grid, out=op.out, x=op.x, limit=float(op.limit), WIDTH=op.out.width)
+
+
+@LOWERINGS.register(AttentionTemperature)
+def lower_temperature(op: AttentionTemperature, site: Site) -> None:
+    grid, beta, width = _grid(site, op.out), float(op.beta), op.out.width
+    site.launch(temperature, grid, out=op.out, x=op.x, beta=beta, PERIOD=op.period, WIDTH=width)
 
 
 @LOWERINGS.register(ops.Concat)

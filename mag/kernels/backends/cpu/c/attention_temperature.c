@@ -1,0 +1,22 @@
+// Queries scaled by their position.
+
+typedef struct {
+    Rows rows;
+    float *out;
+    const float *x;
+    int64_t width, period;
+    double beta;
+} AttentionTemperature;
+
+static void temperature_row(const void *context, int64_t row) {
+    const AttentionTemperature *op = context;
+    const int64_t tokens = op->rows.tokens;
+    const int64_t position = session_of(&op->rows, row / tokens).start + row % tokens;
+    const float factor = 1 + op->beta * log1pf(position / op->period);
+    for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES)
+        store_some(op->out + i, load_some(op->x + i, end - i) * factor, end - i);
+}
+
+static void run_AttentionTemperature(Pool *pool, const AttentionTemperature *op) {
+    each_row(pool, op, op->width, temperature_row);
+}
