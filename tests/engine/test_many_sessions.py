@@ -78,3 +78,10 @@ def test_without_the_larger_step_the_others_wait_their_turn(serve, caplog):
     replies = send_together(engine, PROMPTS[:20], 40)
     assert {reply.finished.reason for reply in replies} == {"length"} and max(sizes) <= 16
     assert "at most 16 sessions run together: it does not compile" in caplog.text
+
+
+def test_requests_that_wait_for_memory_add_no_slots(cramped):
+    engine = cramped("llama", 3000, sessions=64)
+    prompts = [words(1000, seed) for seed in range(20)]
+    assert {reply.finished.reason for reply in send_together(engine, prompts, 2)} == {"length"}
+    assert runner_of(engine).slots.count == 16

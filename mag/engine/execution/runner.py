@@ -79,9 +79,8 @@ class ModelRunner:
         admission, steps = self.admission, self._steps
         if self.cache.tiers.transfers.poll():
             admission.due = True
-        if admission.due or self.slots.growing:
-            demand = len(self.running) + len(admission.wanted())
-            admission.due |= self.slots.grow(0 if admission.short_of_memory else demand)
+        if self.slots.growing or (admission.due and len(self.running) == self.slots.count):
+            admission.due |= self.slots.grow(len(self.running) + len(admission.wanted()))
         if admission.due:
             self._yield_prewarm()
             blocked = admission.admit(self.slots.count)
