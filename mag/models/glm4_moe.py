@@ -8,6 +8,7 @@ from mag.kernels.ir.ops import Value
 from mag.models.layers import (
     QKV,
     attention,
+    check_sigmoid_routing,
     expert_width,
     head_dim,
     mlp,
@@ -32,6 +33,7 @@ def trace(checkpoint: Checkpoint) -> Graph:
     layers = c.integer("block_count") - further if model.gguf else c.integer("num_hidden_layers")
     leading = "leading_dense_block_count", "first_k_dense_replace"
     dense = c.integer(*leading, default=0 if model.gguf else 1, least=0)
+    check_sigmoid_routing(model)
     embedding, head = model.embedding_and_head()
     rope = Rope.of(model, head_dim(model), share=0.5)
 

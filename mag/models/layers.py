@@ -151,15 +151,19 @@ def route(t: Tracer, p: Parts, x: Value, **options: Any) -> tuple[Value, Value]:
     return t.route(logits, active, **options)
 
 
-def sigmoid_route(t: Tracer, p: Parts, x: Value) -> tuple[Value, Value]:
-    """DeepSeek's router in one group. Its bias decides which experts run, and not their weights."""
+def check_sigmoid_routing(p: Parts) -> None:
+    """Refuse settings that ask for another router than `sigmoid_route`."""
     p.config.expect("expert_gating_func", 2)  # GGUF's number for the sigmoid
     p.config.expect("scoring_func", "sigmoid")
     for key in ("n_group", "expert_group_count"):
         p.config.expect(key, 0, 1)
+
+
+def sigmoid_route(t: Tracer, p: Parts, x: Value, **options: Any) -> tuple[Value, Value]:
+    """DeepSeek's router in one group. Its bias decides which experts run, and not their weights."""
     bias = p.vector("exp_probs_b.bias", expert_count(p))
     scale = p.config.number("expert_weights_scale", "routed_scaling_factor", default=1.0)
-    return route(t, p, x, score="sigmoid", bias=bias, scale=scale)
+    return route(t, p, x, score="sigmoid", bias=bias, scale=scale, **options)
 
 
 def routed_experts(

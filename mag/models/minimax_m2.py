@@ -5,7 +5,13 @@ from __future__ import annotations
 from mag.formats import Checkpoint
 from mag.kernels.ir.graph import Graph, Tracer
 from mag.kernels.ir.ops import KVCache, Value
-from mag.models.layers import AttentionHeads, head_dim, routed_experts, sigmoid_route
+from mag.models.layers import (
+    AttentionHeads,
+    check_sigmoid_routing,
+    head_dim,
+    routed_experts,
+    sigmoid_route,
+)
 from mag.models.parts import HF_NAMES, Parts
 from mag.models.rope import Rope
 
@@ -22,6 +28,7 @@ _NAMES = HF_NAMES | {
 
 def trace(checkpoint: Checkpoint) -> Graph:
     t, model, c = Tracer(), Parts(checkpoint, _NAMES), checkpoint.config
+    check_sigmoid_routing(model)
     embedding, head = model.embedding_and_head()
     dim = head_dim(model)
     rope = Rope.of(model, dim, share=c.integer("rotary_dim", default=dim) / dim, base=5e6)

@@ -10,7 +10,7 @@ import numpy as np
 from mag.formats import Checkpoint
 from mag.kernels.ir.graph import Graph, Tracer
 from mag.kernels.ir.ops import CausalConv1d, RMSNorm, Value
-from mag.models.layers import attention, expert_count, expert_width, route
+from mag.models.layers import attention, expert_count, expert_width, sigmoid_route
 from mag.models.parts import Parts
 
 ARCHITECTURES = dict.fromkeys(("nemotron_h", "nemotron_h_moe"), "nemotron_h")
@@ -134,9 +134,7 @@ def _mlp(t: Tracer, p: Parts, x: Value, inner: int | None = None, suffix: str = 
 def _experts(t: Tracer, p: Parts, x: Value) -> Value:
     """They work in a narrower, latent space where the model has one."""
     count, inner = expert_count(p), expert_width(p)
-    scale = p.config.number("expert_weights_scale", "routed_scaling_factor", default=1.0)
-    bias = p.vector("exp_probs_b.bias", count)
-    routing = route(t, p, x, score="sigmoid", bias=bias, scale=scale, eps=1e-20)
+    routing = sigmoid_route(t, p, x, eps=1e-20)
     if latent := p.integer("moe_latent_size", default=0, least=0):
         x = t.linear(x, p.matrix("ffn_latent_down", latent, p.width))
     up = p.matrix("ffn_up_exps", count, inner, x.width)
