@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ def bucket(pages: int, per_doubling: int) -> int:
     return -(-pages // step) * step
 
 
-class _ArrayPool(Pool):
+class _ArrayPool(Pool, ABC):
     """`read` and `writing` run on other threads, and touch only the host's views."""
 
     def __init__(self, item_bytes: int, capacity: int, settle: Callable[[], None]) -> None:
@@ -72,11 +73,11 @@ class _ArrayPool(Pool):
             raise IndexError(f"the pool has {self.capacity} items")
         return new
 
-    def _get(self, item: int) -> Bytes:
-        raise NotImplementedError
+    @abstractmethod
+    def _get(self, item: int) -> Bytes: ...
 
-    def _put(self, item: int, data: Bytes) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _put(self, item: int, data: Bytes) -> None: ...
 
 
 class Pages(_ArrayPool):
