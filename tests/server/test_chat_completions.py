@@ -3,6 +3,7 @@ import json
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.chat import EDIT, READ, xml_call
 from tests.support.serving import HELLO, function
@@ -17,7 +18,7 @@ def complete(server, streamed, **fields):
     fields = {"model": "any", "messages": HELLO} | fields
     if not streamed:
         return server.openai.chat.completions.create(**fields)
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     usage = {"include_usage": True}
     for chunk in server.openai.chat.completions.create(**fields, stream=True, stream_options=usage):
         state.handle_chunk(chunk)
