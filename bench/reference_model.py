@@ -8,8 +8,11 @@ residual stream, so that routing varies by token. The tokenizer has one token a 
 """
 
 import argparse
+import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -322,10 +325,18 @@ def write(path: Path, recipe: Recipe) -> None:
     w.write_header_to_file()
     w.write_kv_data_to_file()
     w.write_ti_data_to_file()
-    rng = np.random.default_rng(0)
-    for spec in recipe.tensors:
-        w.write_tensor_data(random_tensor(rng, spec))
     w.close()
+    sizes = [path.stat().st_size, *(info.nbytes for info in w.tensors[0].values())]
+    *starts, end = accumulate(w.ggml_pad(size, w.data_alignment) for size in sizes)
+    os.truncate(path, end)
+
+    def fill(number: int) -> None:
+        with path.open("r+b") as file:
+            file.seek(starts[number])
+            file.write(random_tensor(np.random.default_rng(number), recipe.tensors[number]).data)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
+        list(threads.map(fill, range(len(starts))))
 
 
 if __name__ == "__main__":
