@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mag.kernels.backends.triton.backend import TritonKernels
+from mag.kernels.backends.triton.core.cuda_source import CudaLaunch
 from mag.kernels.backends.triton.core.launch import Card
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops, reference
@@ -18,11 +19,12 @@ from mag.kernels.memory.pool import HostArena
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Row
 from tests.support import steps
+from tests.support.emulated_cuda import run_emulated
 from tests.support.interpreter import hastened
 
 CARDS = {
     "sm_86": Card(86, 82, 101_376),
-    "sm_90": Card(90, 132, 232_448),
+    "sm_90": Card(90, 132, 232_448, cuda_c=True),
     "sm_120": Card(120, 170, 101_376),
     "gfx942": Card(0, 304, 65_536, "gfx942"),
     "gfx1100": Card(0, 48, 65_536, "gfx1100"),
@@ -58,12 +60,12 @@ def _tensor(pointer):
 class Interpreted(TritonKernels):
     fingerprint = "interpreter"
     token_buckets = (32, 128)
+    least_saving = 1
 
-    def __init__(self, card=None):
+    def __init__(self, card=None, *, cuda_c=False):
         """With a card, launches are for compiling; without, for running here."""
-        super().__init__(
-            torch.device("cpu"), card or Card(90, 6, 232_448), ptx=bool(card and not card.gfx)
-        )
+        small = Card(90, 6, 232_448, cuda_c=cuda_c)
+        super().__init__(torch.device("cpu"), card or small, ptx=bool(card and not card.gfx))
 
     def arena(self, size):
         return HostArena(size)
@@ -72,6 +74,9 @@ class Interpreted(TritonKernels):
         def run():
             with np.errstate(all="ignore"):  # padding rows hold NaNs
                 for launch in launches:
+                    if isinstance(launch, CudaLaunch):
+                        run_emulated(launch)
+                        continue
                     with hastened():
                         launch.kernel[launch.grid](*launch.values(_tensor))
 

@@ -14,8 +14,10 @@ forward pass writes KV but no recurrent state. `Sample` samples at each token in
 steps would, and goes on while the sample equals the next draft and does not halt. It sets the row's
 COUNT in `batch` to the number of samples. The recurrent ops then run again, and write their state.
 
+Adjacent rows whose pages begin alike form a group, and attention reads that prefix once for all.
+
     plan       [row, PlanField]
-    tokens     [row * q + i]            a token, or PREVIOUS for the session's last sampled one
+    tokens     [FIRST + i]              a token, or PREVIOUS for the session's last sampled one
     batch      [row, BatchField]        rows at and past COUNT are padding and hold anything
     sessions   [slot, SESSION_FIELDS]   SessionField, then stop tokens padded with -1
     pages      [slot, position // PAGE_TOKENS]
@@ -35,21 +37,27 @@ PAGE_TOKENS = 64
 PREVIOUS = -1
 NOTHING = -1
 NOT_FINITE = -2
-ROW_FIELDS = 4
+NO_SLOT = -1
+ROW_FIELDS = 8
 SESSION_FIELDS = 32
 MAX_STOPS = 16
 FIRST_SLOTS = 16  # that are ready after a load; further ones take memory only once they are needed
 VERIFY_TOKENS, VERIFY_ROWS = 16, 64  # the most in such a step: of one session, and of all
+MIXED_CHUNKS = 4  # the most sessions that prefill in one step
 RING_SPARE = 32  # the longest step that fits a window's ring beside the window
 
 
 class PlanField(IntEnum):
     """The columns of the `plan` table."""
 
-    SLOT = 0
+    SLOT = 0  # or NO_SLOT, in a row that only counts a mixed step's rows
     COUNT = 1
     SAMPLE = 2  # 0 in the middle of a prompt
     MASKED = 3
+    FIRST = 4  # from here on, copied to `batch`
+    SHARED = 5
+    MEMBERS = 6
+    BEHIND = 7
 
 
 class BatchField(IntEnum):
@@ -59,6 +67,10 @@ class BatchField(IntEnum):
     COUNT = 1  # the tokens accepted into KV and recurrent state; 0 for a halted session
     START = 2  # position of the row's first token
     FINISHED = 3  # in row 0: programs of the running launch, where it counts them; else 0
+    FIRST = 4  # the row of its first token among the step's values
+    SHARED = 5  # tokens of the prefix that its group reads together; 0 outside a group
+    MEMBERS = 6  # of the group that it leads; else 0
+    BEHIND = 7  # rows back to its group's leader
 
 
 class SessionField(IntEnum):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Ring(NamedTuple):
 
 @dataclass(frozen=True)
 class StepFrame:
-    """Where everything is, for steps of one shape. Addresses are multiples of 256."""
+    """Where everything is, for steps of one shape. Addresses are multiples of 8 at least."""
 
     shape: Shape
     kv: KvType
@@ -43,3 +43,5 @@ class StepFrame:
     # copies the new window's pages back. All KV caches share its memory, which lasts for the step.
     staged_rings: Mapping[KVCache, Ring]
     temporary: Callable[[int], int]  # the address of so many bytes, for the current op alone
+    # Likewise for what ops work out from `batch`, by a key, and whether it is yet to be written.
+    once: Callable[[Hashable, int], tuple[int, bool]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from mag.kernels.ir.control import (
     FIRST_SLOTS,
     MAX_STOPS,
+    MIXED_CHUNKS,
     PAGE_TOKENS,
     ROW_FIELDS,
     SESSION_FIELDS,
@@ -40,9 +42,9 @@ class Tables:
         def table(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        self.plan = table(slots, ROW_FIELDS)
+        self.plan = table(slots + MIXED_CHUNKS + 2, ROW_FIELDS)
         self.tokens = table(max(rows, slots * VERIFY_TOKENS))
-        self.batch = table(slots, ROW_FIELDS)
+        self.batch = table(*self.plan.shape)
         self.sessions = table(slots, SESSION_FIELDS)
         self.pages = table(slots, -(-context // (16 * PAGE_TOKENS)) * 16)  # rows stay aligned
         self._pools: list[Pool] = []
@@ -54,8 +56,8 @@ class Tables:
         else:
             self.seen = table(slots, vocabulary)
             self.bias = table(slots, vocabulary, dtype=torch.float32)
-        self.masks = table(max(slots, VERIFY_ROWS), -(-vocabulary // 32))
-        self.sampled = table(max(slots, VERIFY_ROWS))
+        self.sampled = table(max(slots, VERIFY_ROWS) + MIXED_CHUNKS)
+        self.masks = table(len(self.sampled), -(-vocabulary // 32))
         self.mirrors: list[Tables] = []  # on other stages, which need `pages` too
         self.numbers: Callable[[Sequence[int]], Sequence[int]] = list  # the pool's, for its pages
 
@@ -63,6 +65,13 @@ class Tables:
     def nbytes(self) -> int:
         whole = sum(table.nbytes for table in vars(self).values() if torch.is_tensor(table))
         return whole - sum(p.capacity * p.item_bytes - p.backed_bytes for p in self._pools)
+
+    def from_row(self, row: int, sample: int) -> Tables:
+        """The same tables, as a segment of a step sees them."""
+        own = copy.copy(self)
+        own.plan, own.batch = self.plan[row:], self.batch[row:]
+        own.masks, own.sampled = self.masks[sample:], self.sampled[sample:]
+        return own
 
     def hold(self, slots: int) -> None:
         """Put memory behind the first so many slots' rows, or raise `OutOfMemoryError`."""

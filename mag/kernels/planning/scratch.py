@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Protocol
 
 from mag.kernels.ir.ops import Op, Value
@@ -39,6 +39,7 @@ class Scratch:
         self.size = 0
         self._room, self._size_of = room, size_of
         self._live: list[tuple[int, int, int]] = []  # start, end, index of the last op to use it
+        self._keyed: dict[Hashable, int] = {}
         self._now, self._end = -1, len(ops)
         self._last_use = {value: i for i, op in enumerate(ops) for value in op.find(Value)}
         for value in kept:
@@ -54,6 +55,15 @@ class Scratch:
     def lasting(self, size: int) -> int:
         """Room from now to the end of the step."""
         return self._place(size, self._end)
+
+    def once(self, key: Hashable, size: int) -> tuple[int, bool]:
+        """`lasting` room that all who give the key share, and whether it is new."""
+        if fresh := key not in self._keyed:
+            self._keyed[key] = self.lasting(size)
+        return self._keyed[key], fresh
+
+    def forget_keys(self) -> None:
+        self._keyed.clear()
 
     def temporary(self, size: int) -> int:
         return self._place(size, self._now)

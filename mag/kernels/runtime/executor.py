@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.ir.control import FIRST_SLOTS, PAGE_TOKENS
 from mag.kernels.ir.graph import Draft, Graph, Shape
+from mag.kernels.ir.mixed import MixedShape, StepShape
 from mag.kernels.ir.weights import KvType
 from mag.kernels.planning.step_ops import StepOps
 from mag.kernels.runtime.backend import Backend, GraphSetup, Split, Weights
@@ -55,7 +56,8 @@ class Executor:
             )
         self.backend, self.graph, self.kv = backend, graph, kv
         self.context, self.slots, self.split = context, slots, split or Split()
-        offered = StepShapes(backend.session_buckets, backend.token_buckets, backend.verify_buckets)
+        buckets = backend.session_buckets, backend.token_buckets, backend.verify_buckets
+        offered = StepShapes(*buckets, least_mixed=FIRST_SLOTS if backend.slow_builds else 1)
         self.shapes = offered.within(slots, context)
         self.ops = StepOps(graph, fused=backend.fused)
         sessions = self.shapes.session_buckets[-1]
@@ -72,20 +74,20 @@ class Executor:
         self.runtime = runtime = backend.runtime(setup, weights)
         self.tables, self.pages, self.states = runtime.tables, runtime.pages, runtime.states
         self.build_seconds = 0.0  # the least that making a step of the model ready has taken
-        self._built: dict[tuple[Shape, Draft | None], DeviceStep] = {}
-        self._compiling: dict[tuple[Shape, Draft | None], DeviceStep] = {}
+        self._built: dict[tuple[StepShape, Draft | None], DeviceStep] = {}
+        self._compiling: dict[tuple[StepShape, Draft | None], DeviceStep] = {}
 
     def load(self, progress: Callable[[int], None] = lambda done: None) -> None:
         """Put the weights in place. `progress` gets the bytes done, and may raise to give up."""
         self._drop_steps()  # they refer to the stand-ins
         self.runtime.load(progress)
 
-    def compile(self, shape: Shape, draft: Draft | None = None) -> list[Future[Any]]:
+    def compile(self, shape: StepShape, draft: Draft | None = None) -> list[Future[Any]]:
         """Start compiling in the background. Once all are done, `build` is quick."""
         self._compiling[shape, draft] = step = self._new_step(shape, draft)
         return step.compile()
 
-    def build(self, shape: Shape, draft: Draft | None = None) -> None:
+    def build(self, shape: StepShape, draft: Draft | None = None) -> None:
         """Make a step ready to run, as its first use otherwise does."""
         if (shape, draft) in self._built:
             return
@@ -97,22 +99,22 @@ class Executor:
             took = time.monotonic() - began
             self.build_seconds = min(self.build_seconds or took, took)
 
-    def built(self, shape: Shape, draft: Draft | None = None) -> bool:
+    def built(self, shape: StepShape, draft: Draft | None = None) -> bool:
         return (shape, draft) in self._built
 
     def forget(self, shape: Shape) -> None:
         """Drop the steps that follow a shape's configs or fusions, after those have changed."""
         self.backend.fence().wait()
         for steps in (self._built, self._compiling):
-            for key in [key for key in steps if self.runtime.tuned_as(key[0]) == shape]:
+            for key in [key for key in steps if self._tuned_as(key[0]) == shape]:
                 del steps[key]
 
     def forward(self, rows: Sequence[Row], *, every_token: bool = False) -> None:
         tokens = max(len(row.tokens) for row in rows)
         self.run(rows, self.shapes.holding(len(rows), tokens, every_token))
 
-    def run(self, rows: Sequence[Row], shape: Shape) -> None:
-        """`forward` in a step of a given size."""
+    def run(self, rows: Sequence[Row], shape: StepShape) -> None:
+        """`forward` in a step of a given size. A mixed one takes MIXED_CHUNKS chunks first."""
         self.build(shape)
         self._running = self._built[shape, None]
         self._running.forward(rows)
@@ -143,13 +145,17 @@ class Executor:
         self.runtime.close()
         self._drop_steps()
 
-    def _new_step(self, shape: Shape, draft: Draft | None) -> DeviceStep:
+    def _tuned_as(self, shape: StepShape) -> Shape:
+        plain = Shape(1, shape.tokens) if isinstance(shape, MixedShape) else shape
+        return self.runtime.tuned_as(plain)
+
+    def _new_step(self, shape: StepShape, draft: Draft | None) -> DeviceStep:
         if draft:
             rows = slice(draft.first_row, len(draft.tokens))
             plan = StepPlan(shape, self.ops.of_draft(draft), draft.picks, rows, samples=False)
         else:
-            logits = [self.graph.logits]
-            plan = StepPlan(shape, self.ops.of(shape), logits, slice(None), samples=True)
+            steps = self.ops.of(shape.chunks if isinstance(shape, MixedShape) else shape)
+            plan = StepPlan(shape, steps, [self.graph.logits], slice(None), samples=True)
         return self.runtime.step(plan)
 
     def _drop_steps(self) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mag.kernels.ir.control import FIRST_SLOTS, VERIFY_ROWS
 from mag.kernels.ir.graph import Draft, Shape
+from mag.kernels.ir.mixed import MixedShape
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,12 @@ class StepShapes:
     session_buckets: tuple[int, ...]  # sessions in a step
     token_buckets: tuple[int, ...]  # tokens of a session in a prefill step
     verify_buckets: tuple[int, ...]  # tokens of a session in a verify step
+    least_mixed: int = 1  # decoding sessions that a mixed step has room for
 
     def within(self, slots: int, context: int) -> StepShapes:
         """Without the sizes that so many sessions of such a length never need."""
         sessions, tokens = _up_to(self.session_buckets, slots), _up_to(self.token_buckets, context)
-        return StepShapes(sessions, tokens, self.verify_buckets)
+        return replace(self, session_buckets=sessions, token_buckets=tokens)
 
     @property
     def plain(self) -> list[Shape]:
@@ -41,6 +43,19 @@ class StepShapes:
         size = next((n for n in self.verify_buckets if n >= tokens), None)
         shape = size and Shape(self.holding(sessions, 1).sessions, size, True, True)
         return shape if shape and shape.rows <= VERIFY_ROWS else None
+
+    def mixing(self, sessions: int, tokens: int, verify: Shape | None = None) -> MixedShape | None:
+        """The step for chunks of so many tokens beside decoding sessions, if there is one."""
+        padded = min(max(sessions, self.least_mixed), self.session_buckets[-1])
+        decode = verify or self.holding(padded, 1, every_token=True)
+        rows = max(tokens + sessions * decode.tokens, decode.rows + 1)
+        size = next((n for n in self.token_buckets if n >= rows), None)
+        return MixedShape(size, decode) if size else None
+
+    def mixed(self, sessions: int) -> list[MixedShape]:
+        """Each size of mixed step for so many decoding sessions."""
+        shapes = (self.mixing(sessions, size - sessions) for size in self.token_buckets)
+        return list(dict.fromkeys(filter(None, shapes)))
 
     def drafting(self, sessions: int, draft: Draft) -> Shape:
         """The step in which a learned drafter guesses for so many."""

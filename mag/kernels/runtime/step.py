@@ -14,6 +14,7 @@ import torch
 
 from mag.kernels.ir.control import PREVIOUS
 from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.mixed import StepShape
 from mag.kernels.ir.ops import Op, Value
 from mag.kernels.ir.reference import Values
 from mag.kernels.ir.weights import KvType
@@ -34,6 +35,7 @@ class Row(NamedTuple):
     slot: int
     tokens: Sequence[int] = (PREVIOUS,)
     sample: bool = True  # False in the middle of a prompt
+    shared: int = 0  # tokens at its start, in whole pages, whose pages the row before has too
 
 
 class Fence:
@@ -63,7 +65,7 @@ class SampledTokens:
 class StepPlan:
     """What one size of step computes."""
 
-    shape: Shape
+    shape: StepShape
     ops: Sequence[Op]  # without the `PrepareBatch` that opens it and the `Sample` that closes it
     results: Sequence[Value]
     rows: slice  # of each session's rows of a result, those that are wanted
@@ -94,7 +96,10 @@ class DeviceStep(ABC):
 
     @abstractmethod
     def results(self) -> Sequence[torch.Tensor]:
-        """The last `forward`'s, each [its sessions, wanted rows, width], until the next step."""
+        """The last `forward`'s, each [its sessions, wanted rows, width], until the next step.
+
+        Those of a mixed step are [samples, 1, width].
+        """
 
 
 class Probe(ABC):

@@ -45,6 +45,7 @@ class Builder:
             tokens=shape.tokens,
             per_session=self.rows < shape.rows,
             verify=shape.verify,
+            packed=shape.packed,
         )
         return self.record(kind, rows=rows, **fields)
 

@@ -22,18 +22,19 @@ from mag.hardware.gpu import describe_gpus
 from mag.hardware.nvml import system_nvml
 from mag.kernels.backends.sources import source_digest
 from mag.kernels.backends.triton.attention import pages
+from mag.kernels.backends.triton.core.cuda_source import CudaLaunch, CudaVariant
 from mag.kernels.backends.triton.core.launch import (
     Card,
-    KernelLaunch,
-    KernelVariant,
+    Launch,
     Site,
     cdiv,
     packing_of,
 )
 from mag.kernels.backends.triton.core.packing import BAND, pack
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS
-from mag.kernels.backends.triton.driver.compiler import Compiler, compile_variant
-from mag.kernels.backends.triton.driver.memory import CudaMemory, DeviceArena, arena_fault, pinned
+from mag.kernels.backends.triton.driver.compiler import Compiler, Variant, compile_variant
+from mag.kernels.backends.triton.driver.memory import CudaMemory, DeviceArena, arena_fault, pinned, use_context
+from mag.kernels.backends.triton.driver.nvrtc import CudaKernel
 from mag.kernels.backends.triton.driver.rocm import HipMemory, runtime
 from mag.kernels.backends.triton.moe.offload import StreamedExperts
 from mag.kernels.ir import ops
@@ -56,12 +57,13 @@ _AMD_SHARED_BYTES = 64 << 10
 _LOADING = threading.Lock()  # Triton 3.6 imports all launchers as one module, which threads mix up
 
 
-class TritonKernels(LaunchBackend[KernelLaunch]):
+class TritonKernels(LaunchBackend[Launch]):
     """The part of the backend that needs no GPU: packing and lowering for a described card."""
 
     name = "triton"
     half = torch.float16
     slow_builds = True
+    least_saving = 16384
     session_buckets: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64)
     token_buckets: tuple[int, ...] = (32, 256, 1024, 4096)
 
@@ -94,7 +96,7 @@ class TritonKernels(LaunchBackend[KernelLaunch]):
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         return CANDIDATES[op](op, shape, kv, self.card)
 
-    def lower(self, op: ops.Op, frame: StepFrame, config: Config) -> list[KernelLaunch]:
+    def lower(self, op: ops.Op, frame: StepFrame, config: Config) -> list[Launch]:
         site = self.site(frame, config)
         LOWERINGS[op](op, site)
         return site.launches
@@ -122,6 +124,7 @@ class TritonBackend(TritonKernels):
         gpu: Any = torch.cuda.get_device_properties(device)
         self._gpu = gpu
         card = _card_of(gpu)
+        card = card._replace(cuda_c=ptx and card.capability == 90)
         super().__init__(device, card, ptx=ptx and not card.gfx)
         cards = describe_gpus(system_nvml()) if getattr(gpu, "is_integrated", False) else ()
         self.unified = any(each.unified_memory for each in cards if each.index == index)
@@ -140,7 +143,7 @@ class TritonBackend(TritonKernels):
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = source_digest(Path(__file__).parent, ".py")[:12]
+        digest = source_digest(Path(__file__).parent, ".py", ".cu", ".cuh")[:12]
         return f"{self._gpu.name}, Triton {triton.__version__}, kernels {digest}"
 
     def arena(self, size: int) -> Arena:
@@ -151,11 +154,11 @@ class TritonBackend(TritonKernels):
     def pinned(self, size: int) -> torch.Tensor:
         return pinned(self._memory, size)
 
-    def compile(self, launches: Iterable[KernelLaunch]) -> list[Future[Any]]:
+    def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
         variants = dict.fromkeys(launch.variant for launch in launches)
         return [self._compiler.submit(variant) for variant in variants]
 
-    def program(self, launches: Sequence[KernelLaunch]) -> Program:
+    def program(self, launches: Sequence[Launch]) -> Program:
         futures = [self._compiler.submit(launch.variant) for launch in launches]
         kernels = [future.result() for future in futures]
         graph, main, aside, forked = torch.cuda.CUDAGraph(), self._capturing, self._aside, False
@@ -169,6 +172,9 @@ class TritonBackend(TritonKernels):
                         aside.wait_stream(main)
                     forked = launch.aside > 0 or (forked and not launch.aside)
                     stream = aside if launch.aside > 0 else main
+                    if isinstance(launch, CudaLaunch):
+                        kernel.launch(launch, stream.cuda_stream)
+                        continue
                     arguments = launch.values(lambda pointer: pointer.address)
                     kernel[launch.grid](*arguments, stream=stream.cuda_stream)
             finally:
@@ -236,7 +242,7 @@ class TritonBackend(TritonKernels):
         with torch.cuda.stream(self._aside):
             return super()._lasting(size, dtype)
 
-    def _load(self, variant: KernelVariant, shared_bytes: int) -> Any:
+    def _load(self, variant: Variant, shared_bytes: int) -> Any:
         if shared_bytes > self.card.shared_bytes:
             raise MagError(
                 f"kernel {variant.name} needs {shared_bytes} bytes of shared memory, and "
@@ -264,9 +270,12 @@ def _card_of(gpu: Any) -> Card:
 
 
 @cache
-def _loaded(variant: KernelVariant, target: str, device: torch.device) -> Any:
+def _loaded(variant: Variant, target: str, device: torch.device) -> Any:
     """Once for the process, since Triton never unloads a module."""
     torch.cuda.set_device(device)
+    if isinstance(variant, CudaVariant):
+        use_context(device.index)
+        return CudaKernel(variant)
     kernel = compile_variant(variant, target)
     kernel[1, 1, 1]  # loads the module and builds its launcher
     return kernel

@@ -3,11 +3,9 @@
 An op with one kernel is registered in that kernel's file.
 """
 
-from mag.kernels.backends.triton.attention import decode, flash, prefill
-from mag.kernels.backends.triton.core.launch import Card, Site
+from mag.kernels.backends.triton.core.launch import Card, Site, covering
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS, Configs
-from mag.kernels.backends.triton.gemm import matmul, matvec
-from mag.kernels.backends.triton.moe import direct, grouped
+from mag.kernels.backends.triton.gemm import matmul, matvec, pipelined
 from mag.kernels.backends.triton.rows import elementwise, routing, rowwise
 from mag.kernels.backends.triton.sampling import sampler
 from mag.kernels.backends.triton.ssm import (
@@ -28,8 +26,18 @@ LOWERINGS.register(ops.Sample)(sampler.lower)
 @CANDIDATES.register(ops.Linear)
 def _linear_candidates(op: ops.Linear, shape: Shape, kv: KvType, card: Card) -> Configs:
     rows = shape.rows_of(op.gemms[0].out)
-    if rows > 32 or not matvec.suits(op):
-        return matmul.candidates(rows, card)
+    portable = _portable_linear(op, rows, card)
+    if rows < 4 or not pipelined.suits(op, card):
+        return portable
+    own = pipelined.candidates(op, rows, card)
+    if op.route and "depth" in portable[0]:  # which routes in the same launch
+        return [*portable[:2], own[0]]
+    return [*own, *portable[:2]]
+
+
+def _portable_linear(op: ops.Linear, rows: int, card: Card) -> Configs:
+    if rows > 32 or rows != covering(rows) or not matvec.suits(op):
+        return matmul.candidates(covering(rows), card)
     direct, tiled = matvec.candidates(op, rows), matmul.candidates(rows, card)
     if rows < 4:
         return direct
@@ -39,33 +47,12 @@ def _linear_candidates(op: ops.Linear, shape: Shape, kv: KvType, card: Card) -> 
 
 @LOWERINGS.register(ops.Linear)
 def _linear(op: ops.Linear, site: Site) -> None:
-    if "m" not in site.config:
+    if "depth" in site.config:
         matvec.lower(op, site)
         return
-    matmul.lower(op, site)
+    (matmul if "m" in site.config else pipelined).lower(op, site)
     if op.route:
         routing.lower(op.route, site)
-
-
-@CANDIDATES.register(ops.Experts)
-def _experts_candidates(op: ops.Experts, shape: Shape, kv: KvType, card: Card) -> Configs:
-    few = shape.rows <= 8 or shape.rows * op.ids.width <= op.count
-    if few and direct.suits(op):
-        return direct.candidates(shape.rows)
-    return grouped.candidates(op, shape.rows, card)
-
-
-@LOWERINGS.register(ops.Experts)
-def _experts(op: ops.Experts, site: Site) -> None:
-    (grouped if "m" in site.config else direct).lower(op, site)
-
-
-@LOWERINGS.register(ops.Attention)
-def _attention(op: ops.Attention, site: Site) -> None:
-    if "window_kib" in site.config:
-        prefill.lower(op, site)
-    else:
-        (flash if "m" in site.config else decode).lower(op, site)
 
 
 @CANDIDATES.register(ops.GatedDeltaRule)

@@ -37,6 +37,7 @@ class ActAndMul(Op):
     up: Value | None = None
 
     tag = "act-and-mul"
+    independent_rows = True
 
     @classmethod
     def of(cls, x: Value, activation: Activation, up: Value | None = None) -> Self:

@@ -37,10 +37,15 @@ class Shape:
     tokens: int
     every_token: bool = False  # logits for all rows, not just each session's last
     verify: bool = False  # recurrent ops write no state; see `control.py`
+    packed: bool = False  # the sessions' tokens lie end to end, within `tokens` rows in all
 
     @property
     def rows(self) -> int:
-        return self.sessions * self.tokens
+        return self.tokens if self.packed else self.sessions * self.tokens
+
+    def first_sample(self, row: int) -> int:
+        """The number of a session's first sample, as `control.py` counts them."""
+        return row * self.tokens if self.verify else row
 
     def rows_of(self, value: Value) -> int:
         return self.sessions if value.per_session and not self.every_token else self.rows
@@ -107,7 +112,7 @@ class Op:
     heavy: ClassVar[bool] = False  # it reads matrices, a KV cache or a matrix of state
     routed: ClassVar[bool] = False  # each token reads only some of its weights
     on_main_device: ClassVar[bool] = False  # it uses the token tables, which only that device has
-    independent_rows: ClassVar[bool] = False  # a check may run all sessions' rows as one
+    independent_rows: ClassVar[bool] = False  # all sessions' rows may run as if they were one's
 
     def reference(self, s: ReferenceState, v: Values) -> Values:
         """Its outputs, from the values so far, in plain float32 PyTorch."""

@@ -28,6 +28,7 @@ class Concat(Op):
     parts: tuple[ColumnSlice, ...]
 
     tag = "concat"
+    independent_rows = True
 
     @classmethod
     def of(cls, *values: Value, wide: bool = False) -> Self:

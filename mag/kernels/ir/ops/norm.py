@@ -49,6 +49,7 @@ class Norm(Op):
     norm: RMSNorm
 
     tag = "norm"
+    independent_rows = True
 
     @classmethod
     def of(cls, x: Value, norm: RMSNorm, *, wide: bool = False) -> Self:

@@ -39,6 +39,7 @@ class ResidualAdd(Op):
     norm: RMSNorm | None = None  # fused; one run spans the row
 
     tag = "residual-add"
+    independent_rows = True
 
     @classmethod
     def of(

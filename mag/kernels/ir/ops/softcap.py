@@ -18,6 +18,7 @@ class Softcap(Op):
     limit: float
 
     tag = "softcap"
+    independent_rows = True
 
     @classmethod
     def of(cls, x: Value, limit: float) -> Self:

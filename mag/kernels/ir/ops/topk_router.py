@@ -28,6 +28,7 @@ class TopKRouter(Op):
     eps: float = 0.0
 
     tag = "top-k-router"
+    independent_rows = True
 
     @classmethod
     def of(cls, logits: Value, active: int, **options: Any) -> Self:

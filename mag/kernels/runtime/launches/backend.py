@@ -25,6 +25,7 @@ class LaunchBackend(Backend, Generic[Launch]):
     """Turns ops into launches, and lists of launches into programs. It can be a `Guest`."""
 
     slabs: Slabs | None = None  # takes the place of `arena`, on a device that has none
+    least_saving = 1  # tokens of KV that reading common prefixes together must save, to pay
 
     @abstractmethod
     def arena(self, size: int) -> Arena: ...

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mag.kernels.ir import ops
-from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.mixed import StepShape
 from mag.kernels.ir.weights import Weight
 from mag.kernels.runtime.backend import Where
 from mag.kernels.runtime.launches.stage import ReceiveValue, SendValue, Stage
@@ -40,7 +40,7 @@ class Pipeline:
         stages: Sequence[Stage],
         where: Where,
         steps: Sequence[ops.Op],
-        shape: Shape,
+        shape: StepShape,
         kept: Sequence[ops.Value],
     ) -> None:
         self._stages, self._shape = stages, shape

@@ -11,6 +11,7 @@ import torch
 
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.mixed import MixedShape, with_commits
 from mag.kernels.ir.weights import Weight
 from mag.kernels.memory.multi_device_pool import MultiDevicePool
 from mag.kernels.memory.pool import Pool
@@ -61,7 +62,7 @@ class LaunchRuntime(GraphRuntime):
         self.weights, self.tables, self.configs = weights, home.tables, home.configs
         self.tables.mirrors = [stage.tables for stage in self.stages[1:]]
         self.pages, self.states = self._joint(lambda s: s.pages), self._joint(lambda s: s.states)
-        self._inputs = StepInputs(self.tables)
+        self._inputs = StepInputs(self.tables, backend.least_saving)
 
     @property
     def weight_bytes(self) -> int:
@@ -94,10 +95,12 @@ class LaunchRuntime(GraphRuntime):
         self.weights = self.home.weights
 
     def step(self, plan: StepPlan) -> DeviceStep:
-        steps = [ops.PrepareBatch(), *plan.ops]
+        forward, commits = plan.ops, [op for op in plan.ops if plan.shape.verify and op.recurrent]
+        if commits and isinstance(plan.shape, MixedShape):
+            forward, commits = with_commits(plan.ops)
+        steps = [ops.PrepareBatch(), *forward]
         if plan.samples:
-            commit = [op for op in plan.ops if plan.shape.verify and op.recurrent]
-            steps += [ops.Sample(plan.results[0]), *commit]
+            steps += [ops.Sample(plan.results[0]), *commits]
         pipeline = Pipeline(self.stages, self._split.where, steps, plan.shape, plan.results)
         return LaunchStep(plan, pipeline, self.home.backend, self._inputs)
 
@@ -132,7 +135,6 @@ class LaunchStep(DeviceStep):
     ) -> None:
         self._plan, self._backend, self._inputs = plan, backend, inputs
         self._pipeline: Pipeline | None = pipeline  # let go once built: it holds every launch
-        self._each = plan.shape.tokens if plan.shape.verify else 1  # samples of a session
         self._programs: Sequence[Program] = ()
         self._results: Sequence[torch.Tensor] = ()
         self._sessions = 0
@@ -143,8 +145,9 @@ class LaunchStep(DeviceStep):
     def build(self) -> None:
         if pipeline := self._pipeline:
             plan, self._programs = self._plan, pipeline.programs()
+            rows = (-1, 1) if isinstance(plan.shape, MixedShape) else (plan.shape.sessions, -1)
             self._results = [
-                plan.wanted(value, pipeline.view(value).view(plan.shape.sessions, -1, value.width))
+                plan.wanted(value, pipeline.view(value).view(*rows, value.width))
                 for value in plan.results
             ]
             self._pipeline = None
@@ -156,11 +159,13 @@ class LaunchStep(DeviceStep):
 
     def sample(self, masks: Masks | None) -> SampledTokens:
         if masks:
-            self._inputs.set_masks(masks, self._each)
+            self._inputs.set_masks(masks, self._plan.shape)
         self._programs[1]()
-        sampled = self._inputs.tables.sampled[: self._sessions * self._each]
+        sampled = self._inputs.tables.sampled[: self._plan.shape.first_sample(self._sessions)]
         on_host = sampled.to("cpu", non_blocking=True, copy=True)
         return SampledTokens(self._backend.fence(), on_host)
 
     def results(self) -> Sequence[torch.Tensor]:
-        return [result[: self._sessions] for result in self._results]
+        shape, sessions = self._plan.shape, self._sessions
+        count = shape.first_sample(sessions) if isinstance(shape, MixedShape) else sessions
+        return [result[:count] for result in self._results]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mag.kernels.ir import ops
-from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.mixed import MixedShape, Segment, StepShape
 from mag.kernels.ir.weights import KvType
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.memory.frame import Ring, StepFrame
@@ -87,7 +87,7 @@ class Stage:
     def lower(
         self,
         steps: Sequence[ops.Op],
-        shape: Shape,
+        shape: StepShape,
         kept: Sequence[ops.Value],
         config: Config | None = None,
         verify_ops: int | None = None,
@@ -97,27 +97,35 @@ class Stage:
         In a verify step, the ops after the first `verify_ops` do write their state.
         """
         scratch = Scratch(self.scratch, steps, lambda v: self._size(v, shape), kept)
-        frame = self._frame(shape, scratch)
+        frames: dict[Segment, StepFrame] = {}
         chosen: dict[str, Config] = {}
         launches: list[list[Any]] = []
-        for op in steps:
-            if len(launches) == verify_ops:
-                frame = replace(frame, shape=replace(shape, verify=False))
+        for number, op in enumerate(steps):
             scratch.enter(op)
+            launches.append([])
             if isinstance(op, SendValue | ReceiveValue):
-                launches.append([])
                 continue
-            key = task_key(op, frame.shape, self._kv)
-            if key not in chosen:
-                tuned = self.configs.get(key) if config is None or not op.outputs else config
-                chosen[key] = tuned or self.backend.candidates(op, frame.shape, self._kv)[0]
-            if self.expert_cache and isinstance(op, ops.Experts) and self.expert_cache.holds(op):
-                launches.append(self.expert_cache.lower(op, frame, chosen[key]))
-            else:
-                launches.append(self.backend.lower(op, frame, chosen[key]))
+            if isinstance(op, ops.PrepareBatch):
+                scratch.forget_keys()
+            parts = shape.segments(op) if isinstance(shape, MixedShape) else [Segment(shape)]
+            if verify_ops is not None and number >= verify_ops:
+                parts = [parts[0]._replace(shape=replace(parts[0].shape, verify=False))]
+            for part in parts:
+                if part not in frames:
+                    frames[part] = self._frame(part, scratch)
+                frame, key = frames[part], task_key(op, part.shape, self._kv)
+                if part.skipped:
+                    frame = replace(frame, values=self._past(part.skipped, op, scratch))
+                if key not in chosen:
+                    tuned = self.configs.get(key) if config is None or not op.outputs else config
+                    chosen[key] = tuned or self.backend.candidates(op, part.shape, self._kv)[0]
+                if self.expert_cache and isinstance(op, ops.Experts) and self.offloads(op):
+                    launches[-1] += self.expert_cache.lower(op, frame, chosen[key])
+                else:
+                    launches[-1] += self.backend.lower(op, frame, chosen[key])
         return launches, scratch
 
-    def view(self, address: int, value: ops.Value, shape: Shape) -> torch.Tensor:
+    def view(self, address: int, value: ops.Value, shape: StepShape) -> torch.Tensor:
         """A value in the scratch, as a tensor."""
         data = self.scratch.view(address, self._size(value, shape))
         return data.view(self._dtype(value)).view(-1, value.width)
@@ -130,11 +138,18 @@ class Stage:
         if self.expert_cache:
             self.expert_cache.close()
 
-    def _frame(self, shape: Shape, scratch: Scratch) -> StepFrame:
-        layout, states = self._layout, self.states
+    def _past(self, rows: int, op: ops.Op, scratch: Scratch) -> dict[ops.Value, int]:
+        """The op's values, past the first rows of those that have one a session."""
+        return {
+            v: scratch.addresses[v] + v.per_session * rows * v.width * self._dtype(v).itemsize
+            for v in op.find(ops.Value)
+        }
+
+    def _frame(self, segment: Segment, scratch: Scratch) -> StepFrame:
+        layout, states, shape = self._layout, self.states, segment.shape
         state_at = {key: states.address + at for key, at in layout.state_at.items()}
         rings, staged_rings = {}, {}
-        stride = layout.staging_bytes(shape.tokens)
+        stride = layout.staging_bytes(shape.tokens) if segment.attends else 0
         staging = scratch.lasting(shape.sessions * stride)
         for kv_cache, size in layout.windows.items():
             rings[kv_cache] = Ring(
@@ -147,7 +162,7 @@ class Stage:
         return StepFrame(
             shape,
             self._kv,
-            self.tables,
+            self.tables.from_row(segment.first, segment.skipped),
             scratch.addresses,
             {**self.weights, **self.expert_cache.weights} if self.expert_cache else self.weights,
             {kv_cache: self.pages.address + at for kv_cache, at in layout.page_at.items()},
@@ -157,12 +172,13 @@ class Stage:
             rings,
             staged_rings,
             scratch.temporary,
+            scratch.once,
         )
 
     def _dtype(self, value: ops.Value) -> torch.dtype:
         return {"half": self.backend.half, "float": torch.float32, "index": torch.int32}[value.kind]
 
-    def _size(self, value: ops.Value, shape: Shape) -> int:
+    def _size(self, value: ops.Value, shape: StepShape) -> int:
         return shape.rows_of(value) * value.width * self._dtype(value).itemsize
 
     def _pool(self, item_bytes: int, capacity: int) -> Pool:

@@ -10,8 +10,8 @@ typedef struct {
 
 static void temperature_row(const void *context, int64_t row) {
     const AttentionTemperature *op = context;
-    const int64_t tokens = op->rows.tokens;
-    const int64_t position = session_of(&op->rows, row / tokens).start + row % tokens;
+    const Session session = owner_of(&op->rows, row);
+    const int64_t position = session.start + row - session.first;
     const float factor = 1 + op->beta * log1pf(position / op->period);
     for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES)
         store_some(op->out + i, load_some(op->x + i, end - i) * factor, end - i);

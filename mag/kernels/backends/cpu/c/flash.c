@@ -173,6 +173,17 @@ static void mix_codes(Flash *f, const Page *page) {
     }
 }
 
+// Takes over what another block has summed for the same queries, which are from `at` on there.
+static void carry_on(Flash *f, const Flash *from, int64_t at) {
+    int64_t count = f->queries.count, all = from->queries.count, dim = f->pages->dim;
+    memcpy(f->tops, from->tops + at, count * sizeof(float));
+    memcpy(f->totals, from->totals + at, count * sizeof(vf));
+    for (int64_t group = 0; group < dim / GROUP; group++)
+        memcpy(f->offsets + group * count, from->offsets + group * all + at, count * sizeof(vf));
+    for (int64_t panel = 0; panel < dim / PANEL; panel++)
+        memcpy(f->outs + panel * count, from->outs + panel * all + at, count * sizeof(Sums));
+}
+
 static void take_page(Flash *f, const Page *page) {
     score(f, page);
     soften(f, page);

@@ -7,9 +7,10 @@
 #include <stdint.h>
 
 // The rows of a step: `tokens` to a session, or one if `per_session`. `batch` says which are real.
+// If `packed`, the sessions have `tokens` rows between them.
 typedef struct {
     const int32_t *batch;
-    int64_t sessions, tokens, per_session, verify;
+    int64_t sessions, tokens, per_session, verify, packed;
 } Rows;
 
 // Tunable: items of work to a thread, rows to a pass (MAX_BLOCK at most), bytes to prefetch ahead.

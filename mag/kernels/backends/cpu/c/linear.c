@@ -4,7 +4,7 @@ static void embed_row(const void *context, int64_t row) {
     const Embedding *op = context;
     int64_t token = op->tokens[row];
     if (token == PREVIOUS && op->sessions) {
-        int64_t slot = session_of(&op->rows, row / op->rows.tokens).slot;
+        int64_t slot = owner_of(&op->rows, row).slot;
         token = op->sessions[slot * SESSION_FIELDS + SESSION_TOKEN];
     }
     token = most(0, least(token, op->table.rows - 1));

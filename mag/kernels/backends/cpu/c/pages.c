@@ -112,7 +112,8 @@ static void rotate(const AppendKV *op, float *out, const float *x, const RMSNorm
 
 static void rotate_row(const void *context, int64_t row) {
     const AppendKV *op = context;
-    int64_t position = session_of(&op->rows, row / op->rows.tokens).start + row % op->rows.tokens;
+    Session session = owner_of(&op->rows, row);
+    int64_t position = session.start + row - session.first;
     int64_t dim = op->pages.dim, key_heads = op->k ? op->pages.heads : 0;
     float turn[dim];
     for (int64_t i = 0; i < op->pairs; i++) {
@@ -141,7 +142,7 @@ static void store_item(const void *context, int64_t item, int thread) {
     int64_t page = session.start / PAGE_TOKENS + item / pages->heads % pages_touched(&op->rows);
     int64_t end = least(session.start + session.count, (page + 1) * PAGE_TOKENS);
     for (int64_t position = most(session.start, page * PAGE_TOKENS); position < end; position++) {
-        int64_t row = index * op->rows.tokens + position - session.start;
+        int64_t row = session.first + position - session.start;
         int64_t at = (row * pages->heads + head) * pages->dim;
         uint8_t *keys = keys_of(pages, session, page, head);
         store_key(pages, keys, position % PAGE_TOKENS, op->keys + at);

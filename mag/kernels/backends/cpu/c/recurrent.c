@@ -8,7 +8,7 @@ static void conv_item(const void *context, int64_t item, int thread) {
     if (!session.count) return;
     for (int64_t channel = from; channel < least(width, from + CONV_ITEM); channel += LANES) {
         int64_t some = least(LANES, width - channel),
-                at = item / each * op->rows.tokens * width + channel;
+                at = session_of(&op->rows, item / each).first * width + channel;
         float *ring = op->state + session.slot * op->state_floats + channel;
         vf taps[CONV_RING] = {0}, window[CONV_RING] = {0};  // by age: 0 is the newest
         for (int64_t age = 0; age < op->taps; age++) {
@@ -71,7 +71,7 @@ INLINE vf delta_step(vf *state, int64_t key_dim, const float *q, const float *k,
 // vector of them runs through all the tokens while it is in the first cache.
 static void delta_item(const void *context, int64_t item, int thread) {
     const GatedDeltaRule *op = context;
-    int64_t head = item % op->heads, row = item / op->heads * op->rows.tokens;
+    int64_t head = item % op->heads, row = session_of(&op->rows, item / op->heads).first;
     Session session = session_of(&op->rows, item / op->heads);
     if (!session.count) return;
     int64_t key_dim = op->key_dim, value_dim = op->value_dim, keys = op->key_heads * key_dim;
@@ -127,7 +127,7 @@ INLINE vf scan_step(vf *state, int64_t state_dim, const float *b, const float *c
 // A head's state is [head_dim / LANES][state_dim][LANES], and is worked on as the delta rule's is.
 static void scan_item(const void *context, int64_t item, int thread) {
     const SelectiveScan *op = context;
-    int64_t head = item % op->heads, row = item / op->heads * op->rows.tokens;
+    int64_t head = item % op->heads, row = session_of(&op->rows, item / op->heads).first;
     Session session = session_of(&op->rows, item / op->heads);
     if (!session.count) return;
     int64_t state_dim = op->state_dim, values = op->heads * op->head_dim;

@@ -9,12 +9,20 @@ typedef struct {
 } Block;
 
 typedef struct {
-    int64_t index, slot, count, start;
+    int64_t index, slot, count, start, first;  // `first` is the row of its first token
 } Session;
 
 INLINE Session session_of(const Rows *rows, int64_t index) {
     const int32_t *fields = rows->batch + index * ROW_FIELDS;
-    return (Session){index, fields[BATCH_SLOT], fields[BATCH_COUNT], fields[BATCH_START]};
+    return (Session){index, fields[BATCH_SLOT], fields[BATCH_COUNT], fields[BATCH_START],
+                     fields[BATCH_FIRST]};
+}
+
+// The session that a real row of tokens belongs to.
+INLINE Session owner_of(const Rows *rows, int64_t row) {
+    int64_t index = rows->packed ? rows->sessions - 1 : row / rows->tokens;
+    while (session_of(rows, index).first > row) index--;
+    return session_of(rows, index);
 }
 
 INLINE int64_t rows_at_most(const Rows *rows) {
@@ -24,9 +32,11 @@ INLINE int64_t rows_at_most(const Rows *rows) {
 // Lists the real rows, and returns their number.
 static int64_t find_live(const Rows *rows, int32_t *live) {
     int64_t each = rows->per_session ? 1 : rows->tokens, count = 0;
-    for (int64_t s = 0; s < rows->sessions; s++)
-        for (int64_t i = 0; i < least(each, session_of(rows, s).count); i++)
-            live[count++] = s * each + i;
+    for (int64_t s = 0; s < rows->sessions; s++) {
+        Session session = session_of(rows, s);
+        for (int64_t i = 0; i < least(each, session.count); i++)
+            live[count++] = rows->per_session ? s : session.first + i;
+    }
     return count;
 }
 

@@ -68,9 +68,9 @@ static void copy_row(const void *context, int64_t row) {
 static void last_row(const void *context, int64_t row) {
     const GatherRow *op = context;
     int64_t index = op->rows.per_session ? row : row / op->rows.tokens, source = row;
-    if (op->row >= 0) source = index * op->rows.tokens + op->row;
-    else if (op->rows.per_session)
-        source = index * op->rows.tokens + session_of(&op->rows, index).count - 1;
+    Session session = session_of(&op->rows, index);
+    if (op->row >= 0) source = session.first + op->row;
+    else if (op->rows.per_session) source = session.first + session.count - 1;
     memcpy(op->out + row * op->width, op->x + source * op->width, op->width * sizeof(float));
 }
 

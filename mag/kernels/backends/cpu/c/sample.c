@@ -6,10 +6,12 @@
 static void run_PrepareBatch(Pool *pool, const PrepareBatch *op) {
     for (int64_t row = 0; row < op->rows; row++) {
         const int32_t *plan = op->plan + row * ROW_FIELDS;
-        const int32_t *session = op->sessions + plan[PLAN_SLOT] * SESSION_FIELDS;
         int32_t *batch = op->batch + row * ROW_FIELDS;
-        batch[BATCH_SLOT] = plan[PLAN_SLOT];
-        batch[BATCH_COUNT] = session[SESSION_HALTED] ? 0 : plan[PLAN_COUNT];
+        batch[BATCH_SLOT] = plan[PLAN_SLOT], batch[BATCH_COUNT] = plan[PLAN_COUNT];
+        for (int field = BATCH_FIRST; field < ROW_FIELDS; field++) batch[field] = plan[field];
+        if (plan[PLAN_SLOT] < 0) continue;
+        const int32_t *session = op->sessions + plan[PLAN_SLOT] * SESSION_FIELDS;
+        if (session[SESSION_HALTED]) batch[BATCH_COUNT] = 0;
         batch[BATCH_START] = session[SESSION_LENGTH] + op->ahead;
     }
 }
@@ -180,7 +182,7 @@ static bool advance(const Sample *op, int64_t index, int64_t number, int64_t row
 static void sample_item(const void *context, int64_t index, int thread) {
     const Sample *op = context;
     Session batch = session_of(&op->rows, index);
-    int64_t first = index * op->rows.tokens, samples = op->rows.verify ? op->rows.tokens : 1;
+    int64_t first = batch.first, samples = op->rows.verify ? op->rows.tokens : 1;
     for (int64_t i = 0; i < samples; i++) op->sampled[index * samples + i] = NOTHING;
     if (!batch.count) return;
     int32_t *length = op->sessions + batch.slot * SESSION_FIELDS + SESSION_LENGTH;

@@ -10,6 +10,7 @@ from mag.kernels.backends.triton.core.common import (
     load_float,
     session_of,
     store_float,
+    tile_of,
 )
 from mag.kernels.backends.triton.core.launch import Pointer, Site, cdiv, covering
 from mag.kernels.backends.triton.core.registry import LOWERINGS
@@ -113,15 +114,17 @@ def append(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     REACH: tl.constexpr,
+    PACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program for each of a token's queries, keys and values, where the op has them."""
     row, job, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
     if q is None:
         job += 1
-    slot, count, start = session_of(batch, row // step_tokens)
-    position = start + row % step_tokens
-    if row % step_tokens >= count:
+    session, place = tile_of(batch, row, step_tokens, 1, PACKED)
+    slot, count, start = session_of(batch, session)
+    position = start + place
+    if place >= count:
         await_inputs(PDL)
     elif job == 0:
         if q is not None:
@@ -132,7 +135,7 @@ def append(
             q_head = tl.arange(0, Q_ROWS)[:, None]
             store_float(queries + own + q_head * DIM + d, turned, (q_head < HEADS) & (d < DIM))
     elif k is not None:
-        pages = pages_of(page_table, table_stride, slot, row // step_tokens, REACH)
+        pages = pages_of(page_table, table_stride, slot, session, REACH)
         head, at = tl.arange(0, KV_ROWS)[:, None], row * KV_HEADS * DIM
         offset = page_at(pages, position, page_stride, REACH) + head * HEAD_STRIDE
         token = position % PAGE_TOKENS

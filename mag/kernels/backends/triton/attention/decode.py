@@ -9,12 +9,12 @@ a slice of the head.
 """
 
 import math
+from collections.abc import Mapping
 
 import triton
 import triton.language as tl
 
-from mag.kernels.backends.triton.attention.append_kv import launch_append
-from mag.kernels.backends.triton.attention.flash import NEVER, Splits, absorb, split_context
+from mag.kernels.backends.triton.attention.flash import absorb
 from mag.kernels.backends.triton.attention.pages import (
     decode_runs,
     fetch_runs,
@@ -22,8 +22,9 @@ from mag.kernels.backends.triton.attention.pages import (
     page_at,
     pages_of,
 )
+from mag.kernels.backends.triton.attention.work import NEVER, Work, item_of
 from mag.kernels.backends.triton.core.common import PAGE_TOKENS, await_inputs, session_of
-from mag.kernels.backends.triton.core.launch import Site, covering
+from mag.kernels.backends.triton.core.launch import Pointer, Site, covering
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import KvType
 
@@ -45,6 +46,7 @@ def _fetch(
 
 @triton.jit
 def attend_decode(
+    work: tl.tensor,
     parts: tl.tensor,
     log_sums: tl.tensor,
     queries: tl.tensor,
@@ -55,9 +57,7 @@ def attend_decode(
     table_stride: tl.tensor,
     page_stride: tl.tensor,
     scale: tl.tensor,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    M: tl.constexpr,
+    S: tl.constexpr,
     W: tl.constexpr,
     SLICED: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
@@ -71,15 +71,15 @@ def attend_decode(
     D: tl.constexpr = DIM // W if SLICED else DIM  # a warp's columns
     APART: tl.constexpr = 0 if SLICED else 16  # tokens from one warp's to the next one's
     TILE: tl.constexpr = 16 if SLICED else 16 * W
-    session, kv_head = tl.program_id(0) // (HEADS // GROUP), tl.program_id(0) % (HEADS // GROUP)
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    slot, count, start = session_of(batch, session)
-    low, high, tiles = split_context(start, 1, splits, TILE, REACH)
-    begin = low + split * (tiles * TILE)
+    GROUP: tl.constexpr = S.group
+    M: tl.constexpr = S.pairs
+    busy, session, kv_head, _, begin, end, _ = item_of(work, S)
+    slot, _, start = session_of(batch, session)
+    pages = pages_of(page_table, table_stride, slot, session, REACH)
+    offset = page_at(pages, tl.where(busy, begin, 0), page_stride, REACH)
     await_inputs(PDL)
-    if (count > 0) & (begin <= high - 1):
+    if busy:
         keys, values = keys + kv_head * HEAD_STRIDE, values + kv_head * HEAD_STRIDE
-        pages = pages_of(page_table, table_stride, slot, session, REACH)
         # Keys are [runs / 4, 2, W, g, t], and lane (g, t) takes tokens that make its scores
         # those of tokens 4t to 4t + 3. Values are [runs / 8, 4, W, g, t], for those tokens.
         i = tl.arange(0, D * W)
@@ -88,12 +88,10 @@ def attend_decode(
         k_run, v_run = i // (64 * W) * 4 + i % 4, i // (128 * W) * 8 + i // 4 % 8
         if SLICED:
             k_run, v_run = k_run + i // 32 % W * (D // 16), v_run + i // 32 % W * (D // 16)
-        end = tl.minimum(begin + tiles * TILE, high)
-        offset = page_at(pages, begin, page_stride, REACH)
         k_codes, k_scales = _fetch(keys + offset, begin, k_token, k_run, KEYS)
         v_codes, v_scales = _fetch(values + offset, begin, v_token, v_run, VALUES)
         head, d = tl.arange(0, M), tl.arange(0, DIM)
-        row = session * HEADS + kv_head * GROUP + tl.minimum(head, GROUP - 1)
+        row = (session * S.kv_heads + kv_head) * GROUP + tl.minimum(head, GROUP - 1)
         q = tl.reshape(tl.load(queries + row[:, None] * DIM + d[None, :]), M, DIM // 64, 4, 4, 4)
         q = tl.permute(q, 0, 1, 3, 2, 4)
         if SLICED:
@@ -129,7 +127,7 @@ def attend_decode(
             result = tl.sum(y * (weight / whole[None, :])[:, None, :], 0)
         result = tl.permute(tl.reshape(result, DIM // 128, 16, 8, M), 3, 0, 2, 1)
         result = tl.reshape(result, M, DIM)
-        at = row * splits + split
+        at = tl.program_id(0) * M + head
         tl.store(parts + at[:, None] * DIM + d[None, :], result, (head < GROUP)[:, None])
         tl.store(log_sums + at, highest + tl.log2(whole), head < GROUP)
 
@@ -138,28 +136,30 @@ def suits(op: ops.Attention, kv: KvType) -> bool:
     return kv != "f16" and op.head_dim in (128, 256, 512) and op.heads // op.kv_heads <= 16
 
 
-def lower(op: ops.Attention, site: Site) -> None:
-    warps, group, programs = (
-        site.config["warps"],
-        op.heads // op.kv_heads,
-        site.shape.rows * op.kv_heads,
+def plan(op: ops.Attention, site: Site, config: Mapping[str, int], common: bool) -> Work:
+    return Work(
+        op,
+        site,
+        pairs=max(covering(op.heads // op.kv_heads), 8),
+        tile=16 if op.head_dim > 256 else 16 * config["warps"],
+        at_once=config["waves"] * site.card.processors,
+        starting=0,
+        direct=False,
     )
-    queries = launch_append(op, site)
-    sliced = op.head_dim > 256
-    splits = Splits(op, site, programs, 16 if sliced else 16 * warps, least=2)
+
+
+def launch(
+    op: ops.Attention, site: Site, config: Mapping[str, int], work: Work, queries: Pointer
+) -> None:
     site.launch(
         attend_decode,
-        (programs, splits.count),
-        warps=warps,
-        parts=splits.parts,
-        log_sums=splits.log_sums,
+        (work.items,),
+        warps=config["warps"],
         queries=queries,
         scale=op.scale * math.log2(math.e),
-        HEADS=op.heads,
-        GROUP=group,
-        M=max(covering(group), 8),
-        W=warps,
-        SLICED=sliced,
+        S=work.spans,
+        W=config["warps"],
+        SLICED=op.head_dim > 256,
+        **work.arguments,
         **page_arguments(op, site),
     )
-    splits.join()

@@ -1,16 +1,15 @@
 """Flash attention over pages as they are stored.
 
-A tile's rows are the (token, head) pairs that share a KV head, so a page is decoded once for all
-of them. Where that leaves too few programs, as in decoding, the context is split among more. A
-head too wide for the registers is shared too: each program then works out some of its columns.
+A program takes an item of `work.py`, so a page is decoded once for a whole tile of queries. A head
+too wide for the registers is shared too: each program then works out some of its columns.
 """
 
 import math
+from collections.abc import Mapping
 
 import triton
 import triton.language as tl
 
-from mag.kernels.backends.triton.attention.append_kv import launch_append
 from mag.kernels.backends.triton.attention.pages import (
     first_seen,
     page_arguments,
@@ -19,28 +18,19 @@ from mag.kernels.backends.triton.attention.pages import (
     prefetch_head,
     read_tokens,
 )
+from mag.kernels.backends.triton.attention.work import NEVER, Work, in_parts, item_of
 from mag.kernels.backends.triton.core.common import (
+    COUNT,
+    FIRST,
+    MEMBERS,
     PAGE_TOKENS,
+    ROW_FIELDS,
     await_inputs,
-    load_float,
     session_of,
-    sigmoid,
-    store_float,
+    store_gated,
 )
-from mag.kernels.backends.triton.core.launch import Site, cdiv, covering
+from mag.kernels.backends.triton.core.launch import Pointer, Site, covering
 from mag.kernels.ir import ops
-
-_MOST_SPLITS = 256
-NEVER = tl.constexpr(-1e30)  # a score that gets no weight, and is finite so that it gives no NaN
-
-
-@triton.jit
-def store_gated(
-    out: tl.tensor, gate: tl.tensor, at: tl.tensor, y: tl.tensor, mask: tl.tensor
-) -> None:
-    if gate is not None:
-        y *= sigmoid(load_float(gate + at, mask))
-    store_float(out + at, y, mask)
 
 
 @triton.jit
@@ -57,18 +47,32 @@ def absorb(
 
 
 @triton.jit
-def split_context(
-    start: tl.tensor, count: tl.tensor, splits: tl.tensor, TILE: tl.constexpr, REACH: tl.constexpr
+def queries_of(
+    batch: tl.tensor,
+    span: tl.tensor,
+    kv_head: tl.tensor,
+    pair: tl.tensor,
+    step_tokens: tl.tensor,
+    S: tl.constexpr,
 ) -> tl.tuple:
-    """The positions that a session's step reads, from and to, and the tiles in each split."""
-    low, high = first_seen(start, TILE, REACH), start if REACH.sight == "past" else start + count
-    return low, high, tl.cdiv(tl.cdiv(high - low, TILE), splits)
+    """The places of a span's pairs among the step's heads, and which of them are real."""
+    entry, token = batch + span * ROW_FIELDS, pair // S.group
+    if S.common:
+        member = token // step_tokens
+        counts = tl.load(entry + member * ROW_FIELDS + COUNT, member < tl.load(entry + MEMBERS), 0)
+        real = token % step_tokens < counts
+    else:
+        real = token < tl.load(entry + COUNT)
+    row = tl.load(entry + FIRST) + token
+    return (row * S.kv_heads + kv_head) * S.group + pair % S.group, real
 
 
 @triton.jit
 def attend(
     out: tl.tensor,
-    log_sums: tl.tensor,  # None unless split; then `out` takes a result for each split
+    work: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
     queries: tl.tensor,
     gate: tl.tensor,
     keys: tl.tensor,
@@ -79,11 +83,9 @@ def attend(
     table_stride: tl.tensor,
     page_stride: tl.tensor,
     scale: tl.tensor,  # includes log2(e)
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    S: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
-    BM: tl.constexpr,
     BN: tl.constexpr,
     BV: tl.constexpr,
     PREFETCH: tl.constexpr,
@@ -94,162 +96,88 @@ def attend(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest first
-    item, column = tl.program_id(1) // (BLOCK // BV), tl.program_id(1) % (BLOCK // BV) * BV
-    session, kv_head = item // (HEADS // GROUP), item % (HEADS // GROUP)
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    slot, count, start = session_of(batch, session)
+    BM: tl.constexpr = S.pairs
+    busy, span, kv_head, tile, begin, end, splits = item_of(work, S)
+    column = tl.program_id(1) * BV
+    slot, _, start = session_of(batch, span)
     await_inputs(PDL)
-    low, high, tiles = split_context(start, count, splits, BN, REACH)
-    begin = low + split * (tiles * BN)
-    if (tile * BM < count * GROUP) & (begin < high):
+    if busy:
         pair, d = tile * BM + tl.arange(0, BM), tl.arange(0, BLOCK)[None, :]
-        token = pair // GROUP
-        row = (session * step_tokens + token) * HEADS + kv_head * GROUP + pair % GROUP
-        q = tl.load(queries + row[:, None] * DIM + d, (token < count)[:, None] & (d < DIM), 0.0)
-        if REACH.sight == "own":
-            end = start + tl.minimum((tile * BM + BM - 1) // GROUP + 1, count)
-            newest = tl.minimum(start + token, end - 1)[:, None]
+        row, real = queries_of(batch, span, kv_head, pair, step_tokens, S)
+        q = tl.load(queries + row[:, None] * DIM + d, real[:, None] & (d < DIM), 0.0)
+        own = (start + pair // S.group)[:, None]
+        if REACH.sight == "own" and not S.common:
+            end = tl.minimum(end, start + (tile * BM + BM - 1) // S.group + 1)
+            newest = tl.minimum(own, end - 1)
         else:
-            end, newest = high, high - 1
-        stop = tl.minimum(begin + tiles * BN, end)
+            newest = end - 1
         if REACH.window != 0:
-            begin = tl.maximum(begin, first_seen(start + tile * BM // GROUP, BN, REACH))
-        pages = pages_of(page_table, table_stride, slot, session, REACH)
+            begin = tl.maximum(begin, first_seen(start + tile * BM // S.group, BN, REACH))
+        pages = pages_of(page_table, table_stride, slot, span, REACH)
         if PREFETCH:
             head = keys + kv_head * HEAD_STRIDE
             prefetch_head(head + page_at(pages, begin, page_stride, REACH), HEAD_STRIDE, PTX)
         top, total = tl.full((BM,), NEVER, tl.float32), tl.zeros((BM,), tl.float32)
         y = tl.zeros((BM, BV), tl.float32)
-        for first in range(begin, stop, BN):
+        for first in range(begin, end, BN):
             offset = page_at(pages, first, page_stride, REACH) + kv_head * HEAD_STRIDE
             if PREFETCH:
-                ahead = page_at(
-                    pages, tl.minimum(first + PAGE_TOKENS, stop - 1), page_stride, REACH
-                )
+                ahead = page_at(pages, tl.minimum(first + PAGE_TOKENS, end - 1), page_stride, REACH)
                 prefetch_head(head + ahead, HEAD_STRIDE, PTX)
             position = first + tl.arange(0, BN)
             written = (tl.minimum(position, end - 1) & (PAGE_TOKENS - 1))[:, None]
             scores = tl.dot(q, tl.trans(read_tokens(keys + offset, written, 0, BLOCK, KEYS, PTX)))
             visible = position[None, :] <= newest
             if REACH.window != 0:
-                visible &= position[None, :] > (start + token - REACH.window)[:, None]
+                visible &= position[None, :] > own - REACH.window
             shares, kept, top, total = absorb(scores, visible, scale, top, total)
             v = read_tokens(values + offset, written, column, BV, VALUES, PTX)
             y = tl.dot(shares, v, y * kept[:, None])
         total = tl.maximum(total, 1e-30)
         y *= (1.0 / total)[:, None]
         j = column + tl.arange(0, BV)[None, :]
-        mask = (token < count)[:, None] & (j < DIM)
-        if log_sums is None:
-            store_gated(out, gate, row[:, None] * DIM + j, y, mask)
+        mask = real[:, None] & (j < DIM)
+        if not S.direct or in_parts(batch, span, splits, S):
+            part = tl.program_id(0) * BM + tl.arange(0, BM)
+            tl.store(parts + part[:, None] * DIM + j, y, mask)
+            tl.store(log_sums + part, top + tl.log2(total), real)
         else:
-            tl.store(out + (row * splits + split)[:, None] * DIM + j, y, mask)
-            tl.store(log_sums + row * splits + split, top + tl.log2(total), token < count)
-
-
-@triton.jit
-def join_splits(
-    out: tl.tensor,
-    parts: tl.tensor,
-    log_sums: tl.tensor,
-    gate: tl.tensor,
-    batch: tl.tensor,
-    step_tokens: tl.tensor,
-    splits: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BN: tl.constexpr,
-    SPLITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    REACH: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    row, d = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    _, count, start = session_of(batch, row // HEADS // step_tokens)
-    await_inputs(PDL)
-    if row // HEADS % step_tokens < count:
-        split = tl.arange(0, SPLITS)
-        low, high, tiles = split_context(start, count, splits, BN, REACH)
-        used = low + split * tiles * BN < high
-        at = row * splits + split
-        sums = tl.load(log_sums + at, used, -float("inf"))
-        y = load_float(parts + at[:, None] * DIM + d[None, :], used[:, None] & (d < DIM)[None, :])
-        shares = tl.exp2(sums - tl.max(sums, 0))
-        joined = tl.sum(y * shares[:, None], 0) / tl.sum(shares, 0)
-        store_gated(out, gate, row * DIM + d, joined, d < DIM)
+            store_gated(out, gate, row[:, None] * DIM + j, y, mask)
 
 
 def head_block(op: ops.Attention) -> int:
     return max(covering(op.head_dim), 64)  # narrower is miscompiled; see `delta_step.heads_of`
 
 
-def value_block(op: ops.Attention, site: Site) -> int:
+def value_block(op: ops.Attention, config: Mapping[str, int]) -> int:
     """The columns of a head that one program works out."""
-    return min(head_block(op), site.config.get("columns", head_block(op)))
+    return min(head_block(op), config.get("columns", head_block(op)))
 
 
-class Splits:
-    """Shares the context among enough programs to fill the card, and joins their results."""
-
-    def __init__(
-        self, op: ops.Attention, site: Site, programs: int, tile: int, least: int = 1
-    ) -> None:
-        self._op, self._site, self._tile = op, site, tile
-        self._rows = site.shape.rows * op.heads
-        wanted = site.config["waves"] * site.card.processors // programs
-        if op.kv_cache.window:
-            wanted = min(wanted, cdiv(op.kv_cache.window + site.shape.tokens, tile) + 1)
-        self.count = min(max(wanted, least), _MOST_SPLITS)
-        results = self._rows * self.count
-        self.parts = site.temporary("fp32", results * op.head_dim) if self.count > 1 else None
-        self.log_sums = site.temporary("fp32", results) if self.count > 1 else None
-
-    def join(self) -> None:
-        op = self._op
-        block = min(max(2048 // covering(self.count), 32), covering(op.head_dim))
-        self._site.launch(
-            join_splits,
-            (self._rows, cdiv(op.head_dim, block)),
-            out=op.out,
-            parts=self.parts,
-            log_sums=self.log_sums,
-            gate=op.gate,
-            splits=self.count,
-            HEADS=op.heads,
-            DIM=op.head_dim,
-            BN=self._tile,
-            SPLITS=covering(self.count),
-            BLOCK=block,
-            REACH=page_arguments(op, self._site)["REACH"],
-        )
+def plan(op: ops.Attention, site: Site, config: Mapping[str, int], common: bool) -> Work:
+    at_once = config["waves"] * site.card.processors * value_block(op, config) // head_block(op)
+    pairs, tile = config["m"], config["n"]
+    return Work(op, site, pairs=pairs, tile=tile, at_once=at_once, starting=1, common=common)
 
 
-def lower(op: ops.Attention, site: Site) -> None:
-    shape, config, group = site.shape, site.config, op.heads // op.kv_heads
-    queries = launch_append(op, site)
-    slices = head_block(op) // value_block(op, site)
-    grid = cdiv(shape.tokens * group, config["m"]), shape.sessions * op.kv_heads * slices
-    splits = Splits(op, site, math.prod(grid), config["n"])
+def launch(
+    op: ops.Attention, site: Site, config: Mapping[str, int], work: Work, queries: Pointer
+) -> None:
     site.launch(
         attend,
-        (*grid, splits.count),
+        (work.items, head_block(op) // value_block(op, config)),
         warps=config["warps"],
         stages=config["stages"],
-        out=splits.parts or op.out,
-        log_sums=splits.log_sums,
+        out=op.out,
         queries=queries,
-        gate=None if splits.parts else op.gate,
+        gate=op.gate,
         scale=op.scale * math.log2(math.e),
-        HEADS=op.heads,
-        GROUP=group,
+        S=work.spans,
         DIM=op.head_dim,
         BLOCK=head_block(op),
-        BM=config["m"],
         BN=config["n"],
-        BV=value_block(op, site),
+        BV=value_block(op, config),
         PREFETCH=bool(config.get("prefetch")),
+        **work.arguments,
         **page_arguments(op, site),
     )
-    if splits.parts:
-        splits.join()

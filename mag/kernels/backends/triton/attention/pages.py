@@ -70,7 +70,6 @@ def page_arguments(op: ops.Attention | ops.AppendKV, site: Site) -> dict[str, An
     element, size = ("fp16", 2) if keys.bits == 16 else ("i32", 4)
     ring = frame.staged_rings.get(kv_cache) or frame.rings.get(kv_cache)
     address = ring.address if ring else frame.pages[kv_cache]
-    sight = op.sight if isinstance(op, ops.Attention) else "own"
     return {
         "keys": Pointer(address, element),
         "values": Pointer(address + keys.size, element),
@@ -80,10 +79,15 @@ def page_arguments(op: ops.Attention | ops.AppendKV, site: Site) -> dict[str, An
         "HEAD_STRIDE": (keys.size + values.size) // size,
         "KEYS": keys,
         "VALUES": values,
-        "REACH": Reach(
-            kv_cache.window, sight, ring.pages if ring else 0, kv_cache in frame.staged_rings
-        ),
+        "REACH": reach_of(op, site),
     }
+
+
+def reach_of(op: ops.Attention | ops.AppendKV, site: Site) -> Reach:
+    kv_cache, staged = op.kv_cache, site.frame.staged_rings.get(op.kv_cache)
+    ring = staged or site.frame.rings.get(kv_cache)
+    sight = op.sight if isinstance(op, ops.Attention) else "own"
+    return Reach(kv_cache.window, sight, ring.pages if ring else 0, bool(staged))
 
 
 @triton.jit

@@ -11,13 +11,7 @@ import triton
 import triton.language as tl
 
 from mag.kernels.backends.triton.attention.append_kv import launch_append
-from mag.kernels.backends.triton.attention.flash import (
-    NEVER,
-    absorb,
-    head_block,
-    store_gated,
-    value_block,
-)
+from mag.kernels.backends.triton.attention.flash import absorb, head_block, value_block
 from mag.kernels.backends.triton.attention.pages import (
     first_seen,
     page_arguments,
@@ -25,7 +19,8 @@ from mag.kernels.backends.triton.attention.pages import (
     pages_of,
     read_tokens,
 )
-from mag.kernels.backends.triton.core.common import PAGE_TOKENS, session_of
+from mag.kernels.backends.triton.attention.work import NEVER
+from mag.kernels.backends.triton.core.common import PAGE_TOKENS, session_of, store_gated
 from mag.kernels.backends.triton.core.launch import Site, cdiv
 from mag.kernels.ir import control, ops
 
@@ -136,7 +131,7 @@ def lower(op: ops.Attention, site: Site) -> None:
     if op.kv_cache.window:
         most = site.frame.staged_rings[op.kv_cache].pages
         pages = min(pages, most)
-    tokens, slices = pages * control.PAGE_TOKENS, block // value_block(op, site)
+    tokens, slices = pages * control.PAGE_TOKENS, block // value_block(op, config)
     queries = launch_append(op, site)
     shared: dict[str, Any] = {
         "window": site.temporary("fp16", tokens * token_bytes // 2),
@@ -171,6 +166,6 @@ def lower(op: ops.Attention, site: Site) -> None:
             BLOCK=block,
             BM=config["m"],
             BN=config["n"],
-            BV=value_block(op, site),
+            BV=value_block(op, config),
             **shared,
         )

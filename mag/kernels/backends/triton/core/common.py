@@ -12,6 +12,10 @@ PAGE_TOKENS = tl.constexpr(control.PAGE_TOKENS)
 SLOT = tl.constexpr(int(control.BatchField.SLOT))
 COUNT = tl.constexpr(int(control.BatchField.COUNT))
 START = tl.constexpr(int(control.BatchField.START))
+FIRST = tl.constexpr(int(control.BatchField.FIRST))
+SHARED = tl.constexpr(int(control.BatchField.SHARED))
+MEMBERS = tl.constexpr(int(control.BatchField.MEMBERS))
+BEHIND = tl.constexpr(int(control.BatchField.BEHIND))
 
 
 @triton.jit
@@ -38,8 +42,50 @@ def session_of(batch: tl.tensor, row: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def is_real(batch: tl.tensor, row: tl.tensor, step_tokens: tl.tensor) -> tl.tensor:
-    return row % step_tokens < tl.load(batch + row // step_tokens * ROW_FIELDS + COUNT)
+def first_tile(
+    batch: tl.tensor,
+    session: tl.tensor,
+    step_tokens: tl.tensor,
+    TILE: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> tl.tensor:
+    """Each session's tokens are cut into tiles, which are numbered through the step.
+
+    With a TILE of 1, the numbers are rows. PACKED is the number of sessions in a packed step.
+    """
+    if PACKED == 0:
+        first = session * tl.cdiv(step_tokens, TILE)
+    else:
+        first = tl.load(batch + session * ROW_FIELDS + FIRST) // TILE + session * (TILE > 1)
+    return first
+
+
+@triton.jit
+def tile_of(
+    batch: tl.tensor,
+    number: tl.tensor,
+    step_tokens: tl.tensor,
+    TILE: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> tl.tuple:
+    """A tile's session, and its place there. That of a tile of padding is past the last token."""
+    if PACKED == 0:
+        session, place = number // tl.cdiv(step_tokens, TILE), number % tl.cdiv(step_tokens, TILE)
+    else:
+        session = tl.zeros_like(number)
+        for later in tl.static_range(1, PACKED):
+            session += number >= first_tile(batch, later, step_tokens, TILE, PACKED)
+        place = number - first_tile(batch, session, step_tokens, TILE, PACKED)
+        place = tl.where(place < 0, step_tokens, place)
+    return session, place
+
+
+@triton.jit
+def is_real(
+    batch: tl.tensor, row: tl.tensor, step_tokens: tl.tensor, PACKED: tl.constexpr = 0
+) -> tl.tensor:
+    session, token = tile_of(batch, row, step_tokens, 1, PACKED)
+    return token < tl.load(batch + session * ROW_FIELDS + COUNT)
 
 
 @triton.jit
@@ -90,6 +136,15 @@ def store_float(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     if pointer.dtype.element_ty == tl.float16:
         value = saturated(value)
     tl.store(pointer, value.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def store_gated(
+    out: tl.tensor, gate: tl.tensor, at: tl.tensor, y: tl.tensor, mask: tl.tensor
+) -> None:
+    if gate is not None:
+        y *= sigmoid(load_float(gate + at, mask))
+    store_float(out + at, y, mask)
 
 
 @triton.jit

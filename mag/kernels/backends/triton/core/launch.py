@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mag.kernels.backends.triton.core.cuda_source import CudaLaunch, CudaVariant, declared
+from mag.kernels.backends.triton.core.cuda_source import Pointer as Pointer
 from mag.kernels.backends.triton.core.packing import Packing, packing
+from mag.kernels.ir.control import ROW_FIELDS, VERIFY_ROWS, BatchField
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops import Value
 from mag.kernels.ir.weights import Weight
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 
 Path = tuple[int, ...]
 _ELEMENTS = {"half": "fp16", "float": "fp32", "index": "i32"}
+_BATCH = {"FIELDS": ROW_FIELDS} | {field.name: int(field) for field in BatchField}
 
 
 class Card(NamedTuple):
@@ -28,6 +32,7 @@ class Card(NamedTuple):
     processors: int
     shared_bytes: int  # the most that one program may use
     gfx: str = ""  # of an AMD card, whose capability is 0
+    cuda_c: bool = False  # whether the kernels in `cuda/` run on it
 
     @property
     def target(self) -> str:
@@ -36,14 +41,6 @@ class Card(NamedTuple):
     @property
     def roomy(self) -> bool:
         return self.shared_bytes >= 200_000
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """A device address as a kernel's argument."""
-
-    address: int
-    element: str  # Triton's name of the type
 
 
 class KernelVariant(NamedTuple):
@@ -109,6 +106,9 @@ class KernelLaunch:
         return [converted(value) for value in self.arguments.values()]
 
 
+Launch = KernelLaunch | CudaLaunch
+
+
 class Site:
     """Collects one op's launches. Kernels may be handed values, weights and tables directly."""
 
@@ -117,13 +117,14 @@ class Site:
     ) -> None:
         self.frame, self.card, self.config = frame, card, config
         self.shape: Shape = frame.shape
-        self.launches: list[KernelLaunch] = []
+        self.launches: list[Launch] = []
         # Programmatic dependent launch: in small steps a kernel starts while the last one ends.
-        pdl = ptx and card.capability >= 90 and frame.shape.rows <= 32
+        self.pdl = ptx and card.capability >= 90 and frame.shape.rows <= VERIFY_ROWS
         self._common = {
             "batch": frame.tables.batch,
             "step_tokens": frame.shape.tokens,
-            "PDL": config.get("pdl", 2) if pdl else 0,
+            "PDL": 2 * self.pdl,
+            "PACKED": frame.shape.sessions * frame.shape.packed,
             "PTX": ptx,
             "VERIFY": frame.shape.verify,
         }
@@ -136,6 +137,33 @@ class Site:
         x, y, z = (*grid, 1, 1)[:3]
         self.launches.append(KernelLaunch(kernel, (x, y, z), ordered, warps, stages))
 
+    def launch_cuda(
+        self,
+        name: str,
+        grid: Sequence[int],
+        *,
+        warps: int,
+        shared_bytes: int,
+        blocks: int = 1,
+        cluster: int = 1,
+        **arguments: Any,
+    ) -> None:
+        """A kernel of `cuda/`. It also gets the table `batch`, and that table's columns."""
+        packed, given = bytearray(), {"batch": self._common["batch"], "BATCH": _BATCH, **arguments}
+        body = declared(self._argument(given), packed)
+        variant = CudaVariant(name, body, 32 * warps, blocks, cluster, shared_bytes)
+        x, y, z = (*grid, 1, 1)[:3]
+        self.launches.append(CudaLaunch(variant, (x, y, z), bytes(packed), self.pdl))
+
+    def tokens_in(self, rows: int) -> int:
+        """The `step_tokens` for a value of so many rows."""
+        return rows if self.shape.packed else rows // self.shape.sessions
+
+    def tiles(self, size: int, each: int = 1) -> int:
+        """As `first_tile` numbers them, for tiles of `size` with `each` entries to a token."""
+        count, sessions = cdiv(self.shape.tokens * each, size), self.shape.sessions
+        return count + sessions if self.shape.packed else count * sessions
+
     def temporary(self, element: str, count: int) -> Pointer:
         return Pointer(self.frame.temporary(count * int(element[-2:]) // 8), element)
 
@@ -144,8 +172,10 @@ class Site:
             return Pointer(self.frame.values[item], _ELEMENTS[item.kind])
         if isinstance(item, Weight):
             return _pointer(self.frame.weights[item])
-        if isinstance(item, tuple):
-            return tuple(map(self._argument, item))
+        if isinstance(item, tuple | list):
+            return type(item)(map(self._argument, item))
+        if isinstance(item, dict):
+            return {k: v if k.isupper() else self._argument(v) for k, v in item.items()}
         return _pointer(item) if hasattr(item, "data_ptr") else item
 
 

@@ -21,8 +21,12 @@ from triton.backends.nvidia.driver import CudaLauncher
 
 from mag import paths
 from mag.errors import MagError
+from mag.kernels.backends.triton.core.cuda_source import CudaVariant
 from mag.kernels.backends.triton.core.launch import KernelVariant
 from mag.kernels.backends.triton.driver.file_cache import CheckedCacheManager, check_cached_files
+from mag.kernels.backends.triton.driver.nvrtc import cubin_of
+
+Variant = KernelVariant | CudaVariant
 
 
 def compile_variant(variant: KernelVariant, target: str) -> Any:
@@ -42,10 +46,10 @@ def _described(target: str) -> GPUTarget:
 
 
 class Compiler:
-    """A pool of processes that compile Triton kernels."""
+    """A pool of processes that compile kernels."""
 
     def __init__(
-        self, target: str, workers: int, finish: Callable[[KernelVariant, int], Any], key: str = ""
+        self, target: str, workers: int, finish: Callable[[Variant, int], Any], key: str = ""
     ) -> None:
         """Once a variant is on disk, `finish` gets it and its shared memory, on a helper thread.
 
@@ -58,9 +62,9 @@ class Compiler:
         self._target, self._finish, self._key = target, finish, key
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="mag-compile")
         self._resting: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
-        self._futures: dict[KernelVariant, Future[Any]] = {}
+        self._futures: dict[Variant, Future[Any]] = {}
 
-    def submit(self, variant: KernelVariant) -> Future[Any]:
+    def submit(self, variant: Variant) -> Future[Any]:
         if variant not in self._futures or self._futures[variant].cancelled():
             self._futures[variant] = self._threads.submit(self._compile, variant)
         return self._futures[variant]
@@ -82,7 +86,7 @@ class Compiler:
             while True:
                 _end(self._resting.get_nowait())
 
-    def _compile(self, variant: KernelVariant) -> Any:
+    def _compile(self, variant: Variant) -> Any:
         """A note beside Triton's cache spares a warm start the processes."""
         digest = hashlib.sha256(repr((self._key, self._target, variant)).encode()).hexdigest()
         shared = None
@@ -96,7 +100,7 @@ class Compiler:
                     CheckedCacheManager("mag-v2").put(shared, digest)
         return self._finish(variant, shared)
 
-    def _ask_worker(self, variant: KernelVariant) -> int:
+    def _ask_worker(self, variant: Variant) -> int:
         try:
             worker = self._resting.get_nowait()
         except Empty:
@@ -112,9 +116,9 @@ class Compiler:
         else:
             self._resting.put(worker)
         if isinstance(result, str):
+            by = "NVRTC" if isinstance(variant, CudaVariant) else f"Triton {triton.__version__}"
             raise MagError(
-                f"kernel {variant.name} failed to compile for {self._target} with Triton "
-                f"{triton.__version__}: {result}"
+                f"kernel {variant.name} failed to compile for {self._target} with {by}: {result}"
             )
         return int(result)
 
@@ -139,6 +143,18 @@ def _end(worker: subprocess.Popen[bytes]) -> None:
     worker.communicate()
 
 
+def _cached(variant: Variant, target: str, to_launch: bool) -> int:
+    """Put a kernel in the cache, and return its shared memory."""
+    if isinstance(variant, CudaVariant):
+        cubin_of(variant)
+        return variant.shared_bytes
+    kernel = compile_variant(variant, target)
+    if to_launch and "sm_" in target and triton.__version__.startswith("3.6."):
+        with suppress(Exception):  # `finish` builds it again, and says what is wrong
+            CudaLauncher(kernel.src, kernel.metadata)  # compiles C for each signature
+    return int(kernel.metadata.shared)
+
+
 def _serve() -> None:
     """Answer each request with the kernel's shared memory, or with the reason that it failed."""
     replies = os.fdopen(os.dup(1), "wb")
@@ -149,11 +165,7 @@ def _serve() -> None:
             variant, target, to_launch = pickle.load(sys.stdin.buffer)
             result: int | str
             try:
-                kernel = compile_variant(variant, target)
-                if to_launch and "sm_" in target and triton.__version__.startswith("3.6."):
-                    with suppress(Exception):  # `finish` builds it again, and says what is wrong
-                        CudaLauncher(kernel.src, kernel.metadata)  # compiles C for each signature
-                result = kernel.metadata.shared
+                result = _cached(variant, target, to_launch)
             except Exception as error:
                 cause: BaseException = error
                 while cause.__cause__:

@@ -16,13 +16,18 @@ from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.backends.triton.driver.rocm import ADVICE, HipMemory
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfMemoryError("the GPU is out of memory")
     if status != driver.CUresult.CUDA_SUCCESS:
         raise MagError(f"the CUDA driver failed: {status.name}")
     return values[0] if values else None
+
+
+def use_context(index: int) -> None:
+    """Make torch's context for a GPU this thread's, as calls to the driver need."""
+    checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(driver.CUdevice(index)))))
 
 
 class CudaMemory:
@@ -39,30 +44,30 @@ class CudaMemory:
     @cached_property
     def granule(self) -> int:
         least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        return int(_checked(driver.cuMemGetAllocationGranularity(self._properties, least)))
+        return int(checked(driver.cuMemGetAllocationGranularity(self._properties, least)))
 
     def reserve(self, size: int) -> int:
-        return int(_checked(driver.cuMemAddressReserve(size, 0, 0, 0)))
+        return int(checked(driver.cuMemAddressReserve(size, 0, 0, 0)))
 
     def free(self, address: int, size: int) -> None:
-        _checked(driver.cuMemAddressFree(address, size))
+        checked(driver.cuMemAddressFree(address, size))
 
     def map(self, address: int) -> None:
-        handle = _checked(driver.cuMemCreate(self.granule, self._properties, 0))
+        handle = checked(driver.cuMemCreate(self.granule, self._properties, 0))
         try:
-            _checked(driver.cuMemMap(address, self.granule, 0, handle, 0))
+            checked(driver.cuMemMap(address, self.granule, 0, handle, 0))
         finally:
             driver.cuMemRelease(handle)  # the memory now lasts as long as the mapping
 
     def allow(self, address: int) -> None:
-        _checked(driver.cuMemSetAccess(address, self.granule, [self._access], 1))
+        checked(driver.cuMemSetAccess(address, self.granule, [self._access], 1))
 
     def unmap(self, address: int) -> None:
-        _checked(driver.cuMemUnmap(address, self.granule))
+        checked(driver.cuMemUnmap(address, self.granule))
 
     def pin(self, size: int) -> int:
         flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
-        return int(_checked(driver.cuMemHostAlloc(size, flags)))
+        return int(checked(driver.cuMemHostAlloc(size, flags)))
 
     def unpin(self, address: int) -> None:
         driver.cuMemFreeHost(address)

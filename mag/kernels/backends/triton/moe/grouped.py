@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import triton
 import triton.language as tl
 
-from mag.kernels.backends.triton.core.common import is_real, load_float, store_float, store_sum
+from mag.kernels.backends.triton.core.common import await_inputs, is_real, load_float, store_float, store_sum
 from mag.kernels.backends.triton.core.launch import (
     Card,
     Pointer,
@@ -142,9 +142,12 @@ def sum_pairs(
     WIDTH: tl.constexpr,
     ACTIVE: tl.constexpr,
     BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    if is_real(batch, row, step_tokens):
+    real = is_real(batch, row, step_tokens)
+    await_inputs(PDL)
+    if real:
         y = tl.zeros((BLOCK,), tl.float32)
         for rank in tl.static_range(ACTIVE):
             pair = row * ACTIVE + rank
@@ -180,11 +183,9 @@ def candidates(op: ops.Experts, rows: int, card: Card) -> list[Mapping[str, int]
 
 
 def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None:
-    experts, inner, width = op.up.shape
+    _, inner, width = op.up.shape
     rows, active, config = site.shape.rows, op.ids.width, site.config
-    most_tiles = rows * active // config["m"] + min(experts, rows * active)
-    lists, counts = site.temporary("i32", experts * rows), site.temporary("i32", experts)
-    tiles = site.temporary("i32", 4 * most_tiles)
+    lists, tiles, most_tiles = launch_lists(op, site, config["m"])
     hidden = site.temporary("fp16", rows * active * inner)
     results = site.temporary("fp16", rows * active * width)
 
@@ -220,6 +221,17 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             BK=config["k"],
         )
 
+    multiply(hidden, op.x, active, *first_stacks(op), op.activation)
+    multiply(results, hidden, 1, op.down, None, "linear")
+    launch_sum(op, site, results)
+
+
+def launch_lists(op: ops.Experts, site: Site, tile: int) -> tuple[Pointer, Pointer, int]:
+    """Each expert's pairs, the table of their tiles, and the most tiles that there can be."""
+    experts, rows, active = op.count, site.shape.rows, op.ids.width
+    most_tiles = rows * active // tile + min(experts, rows * active)
+    lists, counts = site.temporary("i32", experts * rows), site.temporary("i32", experts)
+    tiles = site.temporary("i32", 4 * most_tiles)
     site.launch(
         list_pairs,
         (experts,),
@@ -240,13 +252,16 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         counts=counts,
         EXPERTS=experts,
         LANES=covering(experts),
-        BM=config["m"],
+        BM=tile,
     )
-    multiply(hidden, op.x, active, *first_stacks(op), op.activation)
-    multiply(results, hidden, 1, op.down, None, "linear")
+    return lists, tiles, most_tiles
+
+
+def launch_sum(op: ops.Experts, site: Site, results: Pointer) -> None:
+    width, active = op.out.width, op.ids.width
     site.launch(
         sum_pairs,
-        (rows, cdiv(width, 1024)),
+        (site.shape.rows, cdiv(width, 1024)),
         out=op.out,
         results=results,
         weights=op.weights,
@@ -255,4 +270,5 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         WIDTH=width,
         ACTIVE=active,
         BLOCK=1024,
+        PDL=int(site.pdl),  # as for a norm
     )

@@ -26,14 +26,14 @@ import triton.language as tl
 
 from mag.errors import OutOfMemoryError
 from mag.kernels.backends.triton.core.launch import (
-    KernelLaunch,
+    Launch,
     Pointer,
     Site,
     cdiv,
     covering,
     packing_of,
 )
-from mag.kernels.backends.triton.moe import direct, grouped
+from mag.kernels.backends.triton.moe import choice
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.ir.quantise import FLOAT_TYPES
@@ -151,7 +151,7 @@ class StreamedExperts(ExpertCache):
 
     def __init__(
         self,
-        backend: LaunchBackend[KernelLaunch],
+        backend: LaunchBackend[Launch],
         layers: Sequence[ops.Experts],
         site: Callable[[StepFrame, Config], Site],
         pinned: Callable[[int], torch.Tensor],
@@ -226,19 +226,18 @@ class StreamedExperts(ExpertCache):
 
     def lower(self, op: ops.Experts, frame: StepFrame, config: Config) -> list[Any]:
         site, layer = self._site(frame, config), self._layers[op.up]
-        products = grouped if "m" in config else direct
         pairs, places = frame.shape.rows * op.ids.width, self._places[layer]
         if frame.shape.tokens <= VERIFY_TOKENS:
             self._admit(site, layer, pairs, op.ids)
         if frame.shape.tokens <= VERIFY_TOKENS or pairs < _STAGED_PAIRS * op.count:
-            products.lower(op, site, places=Pointer(places.data_ptr(), "i64"))
+            choice.lower(op, site, places=Pointer(places.data_ptr(), "i64"))
             return list(site.launches)
         if layer == 0:
             self._gather(site, 0)
         first, last = len(site.launches), layer + 1 == len(self._ops)
         if not last:
             self._gather(site, layer + 1)
-        products.lower(op, site, places=Pointer(self._staged[layer % 2].data_ptr(), "i64"))
+        choice.lower(op, site, places=Pointer(self._staged[layer % 2].data_ptr(), "i64"))
         site.launches[first] = replace(site.launches[first], aside=-1 if last else 1)
         return [*[partial(self._evict, 0, self.least_slots)] * (layer == 0), *site.launches]
 

@@ -13,6 +13,7 @@ from mag.kernels.backends.triton.core.common import (
     sigmoid,
     store_float,
     store_sum,
+    tile_of,
 )
 from mag.kernels.backends.triton.core.launch import Site, cdiv
 from mag.kernels.backends.triton.core.registry import LOWERINGS
@@ -68,15 +69,17 @@ def temperature(
     beta: tl.tensor,
     PERIOD: tl.constexpr,
     WIDTH: tl.constexpr,
+    PACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
     row, column = _place()
-    _, _, start = session_of(batch, row // step_tokens)
-    periods = (start + row % step_tokens) // PERIOD
+    session, token = tile_of(batch, row, step_tokens, 1, PACKED)
+    _, count, start = session_of(batch, session)
+    periods = (start + token) // PERIOD
     y = load_float(x + row * WIDTH + column, column < WIDTH)
     y *= 1.0 + beta * tl.log(1.0 + periods.to(tl.float32))
-    store_float(out + row * WIDTH + column, y, column < WIDTH)
+    store_float(out + row * WIDTH + column, y, (column < WIDTH) & (token < count))
 
 
 @triton.jit

@@ -7,11 +7,13 @@ from mag.kernels.backends.triton.core.common import (
     SESSION_FIELDS,
     addends,
     await_inputs,
+    first_tile,
     is_real,
     load_float,
     session_of,
     silu,
     store_float,
+    tile_of,
 )
 from mag.kernels.backends.triton.core.launch import Pointer, Site, cdiv, covering, packing_of
 from mag.kernels.backends.triton.core.registry import LOWERINGS
@@ -34,11 +36,13 @@ def embed(
     ROWS: tl.constexpr,
     P: tl.constexpr,
     BLOCK: tl.constexpr,
+    PACKED: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     row, first = tl.program_id(0), tl.program_id(1) * BLOCK
-    slot, count, _ = session_of(batch, row // step_tokens)
-    if row % step_tokens < count:
+    session, place = tile_of(batch, row, step_tokens, 1, PACKED)
+    slot, count, _ = session_of(batch, session)
+    if place < count:
         token = tl.load(tokens + row)
         token = tl.where(token < 0, tl.load(sessions + slot * SESSION_FIELDS + TOKEN), token)
         column = first + tl.arange(0, BLOCK)
@@ -92,9 +96,10 @@ def rms_norm(
     RUNS: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUPED: tl.constexpr,
+    PACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    real = is_real(batch, tl.program_id(0), step_tokens)
+    real = is_real(batch, tl.program_id(0), step_tokens, PACKED)
     await_inputs(PDL)
     if real:
         norm_rows(out, x, gain, gate, tl.program_id(0), eps, WIDTH, RUN, RUNS, BLOCK, GROUPED)
@@ -109,11 +114,12 @@ def last(
     ROW: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    PACKED: tl.constexpr,
 ) -> None:
     session, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    _, count, _ = session_of(batch, session)
-    row = session * step_tokens + (tl.maximum(count - 1, 0) if ROW is None else ROW)
-    values = tl.load(x + row * WIDTH + column, column < WIDTH)
+    place = session_of(batch, session)[1] - 1 if ROW is None else ROW
+    row = first_tile(batch, session, step_tokens, 1, PACKED) + place
+    values = tl.load(x + row * WIDTH + column, (column < WIDTH) & (place >= 0), 0)
     tl.store(out + session * WIDTH + column, values, column < WIDTH)
 
 
@@ -153,7 +159,7 @@ def lower_embed(op: ops.Embedding, site: Site) -> None:
         out=op.out,
         table=op.table,
         tokens=op.ids or tables.tokens,
-        step_tokens=rows // site.shape.sessions,
+        step_tokens=site.tokens_in(rows),
         sessions=tables.sessions,
         scale=float(op.scale),
         ROWS=op.table.shape[0],
@@ -181,13 +187,14 @@ def launch_norm(
         x=x,
         gain=norm.weight,
         gate=gate,
-        step_tokens=rows // site.shape.sessions,
+        step_tokens=site.tokens_in(rows),
         eps=float(norm.eps),
         WIDTH=width,
         RUN=run,
         RUNS=covering(width // run),
         BLOCK=covering(run),
         GROUPED=norm.weight.size > run,
+        PDL=int(site.pdl),  # so that the product after it asks for its weights sooner
     )
 
 
@@ -217,5 +224,7 @@ def lower_add(op: ops.ResidualAdd, site: Site) -> None:
 
 @LOWERINGS.register(ops.GatherRow)
 def lower_last(op: ops.GatherRow, site: Site) -> None:
-    grid = site.shape.sessions, cdiv(op.x.width, _BLOCK)
-    site.launch(last, grid, out=op.out, x=op.x, ROW=op.row, WIDTH=op.x.width, BLOCK=_BLOCK)
+    """Where every token is a last one, it is a copy."""
+    grid, copies = (site.shape.rows_of(op.out), cdiv(op.x.width, _BLOCK)), site.shape.every_token
+    own = {"ROW": 0, "step_tokens": 1} if copies and op.row is None else {"ROW": op.row}
+    site.launch(last, grid, out=op.out, x=op.x, WIDTH=op.x.width, BLOCK=_BLOCK, **own)

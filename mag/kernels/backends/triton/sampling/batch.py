@@ -11,6 +11,7 @@ import triton.language as tl
 
 from mag.kernels.backends.triton.core.common import (
     COUNT,
+    FIRST,
     ROW_FIELDS,
     SESSION_FIELDS,
     SLOT,
@@ -24,7 +25,7 @@ from mag.kernels.ir.control import PlanField, SessionField
 
 NOTHING, MAX_STOPS = tl.constexpr(control.NOTHING), tl.constexpr(control.MAX_STOPS)
 NOT_FINITE = tl.constexpr(control.NOT_FINITE)
-PLANNED_SLOT, PLANNED_COUNT, SAMPLE, MASKED = (tl.constexpr(int(field)) for field in PlanField)
+PLANNED_SLOT, PLANNED_COUNT, SAMPLE, MASKED, *_ = (tl.constexpr(int(field)) for field in PlanField)
 LENGTH, TOKEN, HALTED, LIMIT, SEED_LOW, SEED_HIGH, TOP_K, ADJUSTED, *_FLOATS, STOPS = (
     tl.constexpr(int(field)) for field in SessionField
 )
@@ -35,10 +36,11 @@ TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = _FLOATS
 def begin(batch: tl.tensor, plan: tl.tensor, sessions: tl.tensor, AHEAD: tl.constexpr) -> None:
     at = tl.program_id(0) * ROW_FIELDS
     slot, count = tl.load(plan + at + PLANNED_SLOT), tl.load(plan + at + PLANNED_COUNT)
-    session = sessions + slot * SESSION_FIELDS
+    session, copied = sessions + slot * SESSION_FIELDS, at + tl.arange(FIRST, ROW_FIELDS)
     tl.store(batch + at + SLOT, slot)
-    tl.store(batch + at + COUNT, tl.where(tl.load(session + HALTED) != 0, 0, count))
-    tl.store(batch + at + START, tl.load(session + LENGTH) + AHEAD)
+    tl.store(batch + at + COUNT, tl.where(tl.load(session + HALTED, slot >= 0, 0) != 0, 0, count))
+    tl.store(batch + at + START, tl.load(session + LENGTH, slot >= 0, 0) + AHEAD)
+    tl.store(batch + copied, tl.load(plan + copied))
 
 
 @triton.jit

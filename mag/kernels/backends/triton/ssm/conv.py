@@ -8,9 +8,11 @@ import triton.language as tl
 from mag.kernels.backends.triton.core.common import (
     activated,
     await_inputs,
+    first_tile,
     load_float,
     session_of,
     store_float,
+    tile_of,
 )
 from mag.kernels.backends.triton.core.launch import Pointer, Site, cdiv
 from mag.kernels.backends.triton.core.registry import LOWERINGS
@@ -55,15 +57,17 @@ def causal_conv1d(
     BT: tl.constexpr,
     BLOCK: tl.constexpr,
     VERIFY: tl.constexpr,
+    PACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    session, first = tl.program_id(2), tl.program_id(1) * BT
+    session, tile = tile_of(batch, tl.program_id(1), step_tokens, BT, PACKED)
+    first, top = tile * BT, first_tile(batch, session, step_tokens, 1, PACKED)
     slot, count, start = session_of(batch, session)
     await_inputs(PDL)
     if first < count:
         token = first + tl.arange(0, BT)[:, None]
         channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-        inputs = x + session * step_tokens * WIDTH + channel
+        inputs = x + top * WIDTH + channel
         ring = rings + slot.to(tl.int64) * state_stride + channel
         mask = (token < count) & (channel < WIDTH)
         y = tl.zeros((BT, BLOCK), tl.float32)
@@ -76,7 +80,7 @@ def causal_conv1d(
             y += earlier * load_float(taps + channel * TAPS + TAPS - 1 - back, channel < WIDTH)
         if bias is not None:
             y += load_float(bias + channel, channel < WIDTH)
-        y, at = activated(y, ACTIVATION), (session * step_tokens + token) * WIDTH
+        y, at = activated(y, ACTIVATION), (top + token) * WIDTH
         if gate is not None:
             y *= load_float(gate + at + channel, mask)
         store_float(out + at + channel, y, mask)
@@ -164,7 +168,7 @@ def launch_conv(
         grid = cdiv(x.width, 128), shape.sessions
         site.launch(conv_short, grid, TOKENS=shape.tokens, BLOCK=128, **arguments)
     else:
-        tiles = cdiv(x.width, 256), cdiv(shape.tokens, 16), shape.sessions
+        tiles = cdiv(x.width, 256), site.tiles(16)
         site.launch(causal_conv1d, tiles, BT=16, BLOCK=256, **arguments)
 
 

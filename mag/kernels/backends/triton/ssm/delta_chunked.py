@@ -12,8 +12,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from mag.kernels.backends.triton.core.common import load_float, session_of, sigmoid
-from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around, cdiv
+from mag.kernels.backends.triton.core.common import first_tile, load_float, session_of, sigmoid, tile_of
+from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around
 from mag.kernels.backends.triton.rows.rowwise import launch_norm
 from mag.kernels.backends.triton.ssm.conv import convolved
 from mag.kernels.backends.triton.ssm.delta_step import channels_of, heads_of, log_decay
@@ -57,14 +57,16 @@ def solve_chunks(
     batch: tl.tensor,
     step_tokens: tl.tensor,
     H: tl.constexpr,
+    PACKED: tl.constexpr,
 ) -> None:
-    head, chunk, session = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    head = tl.program_id(0)
+    session, chunk = tile_of(batch, tl.program_id(1), step_tokens, CHUNK, PACKED)
     _, count, _ = session_of(batch, session)
     if chunk * CHUNK < count:
         t = tl.arange(0, CHUNK)
         i, j = tl.arange(0, H.key_block)[None, :], tl.arange(0, H.value_block)[None, :]
-        row, real = session * step_tokens + chunk * CHUNK + t, chunk * CHUNK + t < count
-        item = (session * H.count + head) * tl.num_programs(1) + chunk
+        row = first_tile(batch, session, step_tokens, 1, PACKED) + chunk * CHUNK + t
+        real, item = chunk * CHUNK + t < count, head * tl.num_programs(1) + tl.program_id(1)
         target = (item * CHUNK + t)[:, None]
         rate, offset = tl.load(decay + head), tl.load(bias + head)
         steps = log_decay(load_float(alpha + row * H.count + head, real), rate, offset)
@@ -108,8 +110,10 @@ def scan_chunks(
     batch: tl.tensor,
     step_tokens: tl.tensor,
     state_stride: tl.tensor,
+    chunks: tl.tensor,
     H: tl.constexpr,
     BV: tl.constexpr,
+    PACKED: tl.constexpr,
 ) -> None:
     """A program carries BV columns of one head's state through the chunks."""
     head, session = tl.program_id(1), tl.program_id(2)
@@ -120,8 +124,10 @@ def scan_chunks(
     cells = own + (head * H.key_dim + i[:, None]) * H.value_dim + j
     in_state = (i[:, None] < H.key_dim) & (j < H.value_dim) & (count > 0)
     state = load_float(cells, in_state & (start > 0))
+    top = first_tile(batch, session, step_tokens, 1, PACKED)
+    first = head * chunks + first_tile(batch, session, step_tokens, CHUNK, PACKED)
     for chunk in range(tl.cdiv(count, CHUNK)):
-        item = (session * H.count + head) * tl.cdiv(step_tokens, CHUNK) + chunk
+        item = first + chunk
         source = (item * CHUNK + t)[:, None]
         by_key, before = source * H.key_block + i[None, :], state.to(tl.float16)
         u = tl.load(u_in + source * H.value_block + j).to(tl.float32)
@@ -130,7 +136,7 @@ def scan_chunks(
         y = tl.dot(tl.load(scores_in + source * CHUNK + t[None, :]), written, y)
         state = tl.dot(tl.trans(tl.load(k_in + by_key)), written, state * tl.load(kept_in + item))
         token = chunk * CHUNK + t[:, None]
-        at = ((session * step_tokens + token) * H.count + head) * H.value_dim + j
+        at = ((top + token) * H.count + head) * H.value_dim + j
         tl.store(out + at, y * H.key_dim**-0.5, (token < count) & (j < H.value_dim))
     tl.store(cells, state, in_state)
 
@@ -147,8 +153,8 @@ def candidates(card: Card) -> list[Mapping[str, int]]:
 def lower(op: ops.GatedDeltaRule, site: Site) -> None:
     shape, config, heads = site.shape, site.config, heads_of(op)
     qkv = convolved(site, op.qkv, op.conv, "fp16")
-    chunks = cdiv(shape.tokens, _CHUNK)
-    items = shape.sessions * op.heads * chunks
+    chunks = site.tiles(_CHUNK)
+    items = op.heads * chunks
     widths = dict.fromkeys("wqk", heads.key_block) | {"u": heads.value_block, "scores": _CHUNK}
     solved: dict[str, Any] = {
         name: site.temporary("fp16", items * _CHUNK * n) for name, n in widths.items()
@@ -156,7 +162,7 @@ def lower(op: ops.GatedDeltaRule, site: Site) -> None:
     solved["kept"] = site.temporary("fp32", items)
     site.launch(
         solve_chunks,
-        (op.heads, chunks, shape.sessions),
+        (op.heads, chunks),
         warps=config["solve_warps"],
         qkv=qkv,
         alpha=op.alpha,
@@ -177,6 +183,7 @@ def lower(op: ops.GatedDeltaRule, site: Site) -> None:
         states=Pointer(site.frame.states[op.decay], "fp32"),
         state_stride=site.frame.state_bytes // 4,
         H=heads,
+        chunks=chunks,
         BV=columns,
         **{f"{name}_in": pointer for name, pointer in solved.items()},
     )

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from mag.kernels.backends.triton.core.common import (
+    first_tile,
     load_float,
     saturated,
     session_of,
@@ -42,6 +43,7 @@ def scan_chunked(
     state_stride: tl.tensor,
     S: tl.constexpr,
     CHUNK: tl.constexpr,
+    PACKED: tl.constexpr,
 ) -> None:
     head, session = tl.program_id(1), tl.program_id(2)
     slot, count, start = session_of(batch, session)
@@ -53,8 +55,9 @@ def scan_chunked(
     state = load_float(cells, in_state & (start > 0))
     x_at, b_at, c_at = channels_of(head, S)
     rate, offset, skipped = tl.load(decay + head), tl.load(bias + head), tl.load(skip + head)
+    top = first_tile(batch, session, step_tokens, 1, PACKED)
     for first in range(0, count, CHUNK):
-        row, real = session * step_tokens + first + t, first + t < count
+        row, real = top + first + t, first + t < count
         lengths = softplus(load_float(step + row * S.heads + head, real) + offset)
         lengths = tl.where(real, lengths, 0.0)
         g, g_end = rate * tl.cumsum(lengths, 0), rate * tl.sum(lengths, 0)

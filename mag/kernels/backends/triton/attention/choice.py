@@ -1,14 +1,16 @@
 """The ways in which attention can run, by size of step, width of head and card.
 
-A config with "window_kib" is for `prefill.py`, any other with "m" for `flash.py`, and the
-rest for `decode.py`.
+A config with "window_kib" is for `prefill.py`, one with "consumers" for `hopper.py`, any other with
+"m" for `flash.py`, and the rest for `decode.py`.
 """
 
 from collections.abc import Mapping
 
-from mag.kernels.backends.triton.attention import decode
-from mag.kernels.backends.triton.core.launch import Card, around
-from mag.kernels.backends.triton.core.registry import CANDIDATES
+from mag.kernels.backends.triton.attention import decode, flash, hopper, prefill
+from mag.kernels.backends.triton.attention.append_kv import launch_append
+from mag.kernels.backends.triton.attention.work import launch_join, shares_prefixes
+from mag.kernels.backends.triton.core.launch import Card, Site, around
+from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.ir.graph import Shape
@@ -22,10 +24,40 @@ _EXPANDED_KIB = 64 << 10
 def candidates(op: ops.Attention, shape: Shape, kv: KvType, card: Card) -> Configs:
     if shape.tokens == 1:
         return _decoding(op, kv, card)
+    pairs = shape.tokens * op.heads // op.kv_heads
     if shape.tokens <= VERIFY_TOKENS:
-        return _verifying(op, shape.tokens * op.heads // op.kv_heads, kv, card)
+        return _tiled(op, pairs, kv, card)
     expands = shape.sessions == 1 and shape.tokens >= 1024 and kv != "f16" and op.sight == "own"
-    return _prefilling(op, expands, card)
+    portable = _prefilling(op, expands, card)
+    return [*_on_hopper(pairs), portable[0]] if hopper.suits(op, kv, card) else portable
+
+
+@LOWERINGS.register(ops.Attention)
+def lower(op: ops.Attention, site: Site) -> None:
+    if "window_kib" in site.config:
+        return prefill.lower(op, site)
+    configs = [site.config]
+    if shares_prefixes(op, site):
+        pairs = site.shape.rows * op.heads // op.kv_heads
+        configs.append(_tiled(op, pairs, site.frame.kv, site.card)[0])
+    kernels = [hopper if "consumers" in c else flash if "m" in c else decode for c in configs]
+    works = [k.plan(op, site, configs[i], i > 0) for i, k in enumerate(kernels)]
+    queries = launch_append(op, site)
+    for kernel, config, work in reversed([*zip(kernels, configs, works, strict=True)]):
+        kernel.launch(op, site, config, work, queries)
+    launch_join(op, site, *works)
+
+
+def _tiled(op: ops.Attention, pairs: int, kv: KvType, card: Card) -> Configs:
+    """For a span of at most so many pairs, in a short step."""
+    portable = _verifying(op, pairs, kv, card)
+    return [*_on_hopper(pairs), portable[0]] if hopper.suits(op, kv, card) else portable
+
+
+def _on_hopper(pairs: int) -> Configs:
+    if pairs <= 64:
+        return [{"consumers": 1}]
+    return around({"consumers": 2, "in_turn": 1}, {"in_turn": 0})
 
 
 def _decoding(op: ops.Attention, kv: KvType, card: Card) -> Configs:

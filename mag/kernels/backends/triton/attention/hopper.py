@@ -1,0 +1,58 @@
+"""Launches `cuda/attend_pages.cu`: attention for tiles of 64 or 128 queries, on Hopper."""
+
+import math
+from collections.abc import Mapping
+
+from mag.kernels.backends.triton.attention.pages import page_arguments
+from mag.kernels.backends.triton.attention.work import WORK_FIELDS, Work, WorkField
+from mag.kernels.backends.triton.core.launch import Card, Pointer, Site
+from mag.kernels.ir import control, ops
+from mag.kernels.ir.weights import KvType
+
+_WORK = {"FIELDS": WORK_FIELDS} | {field.name: int(field) for field in WorkField}
+_STARTING = 4  # pages
+
+
+def suits(op: ops.Attention, kv: KvType, card: Card) -> bool:
+    return card.cuda_c and kv != "f16" and op.head_dim in (64, 128, 256)
+
+
+def plan(op: ops.Attention, site: Site, config: Mapping[str, int], common: bool) -> Work:
+    return Work(
+        op,
+        site,
+        pairs=64 * config["consumers"],
+        tile=control.PAGE_TOKENS,
+        at_once=site.card.processors,
+        starting=_STARTING,
+        common=common,
+    )
+
+
+def launch(
+    op: ops.Attention, site: Site, config: Mapping[str, int], work: Work, queries: Pointer
+) -> None:
+    consumers, spans = config["consumers"], work.spans
+    site.launch_cuda(
+        "attend_pages",
+        (work.items,),
+        warps=4 * (1 + consumers),
+        shared_bytes=(consumers + 4) * 128 * op.head_dim + 64,
+        out=op.out,
+        gate=op.gate,
+        queries=queries,
+        sessions=spans.count,
+        step_tokens=site.shape.tokens,
+        scale=op.scale * math.log2(math.e),
+        **work.arguments,
+        **page_arguments(op, site),
+        WORK=_WORK,
+        HEADS=op.heads,
+        GROUP=spans.group,
+        SHARED=spans.common,
+        SHARING=spans.sharing,
+        CAUSAL=op.sight == "own" and not spans.common,
+        CONSUMERS=consumers,
+        IN_TURN=consumers == 2 and bool(config.get("in_turn")),
+        REGISTERS=config.get("registers", 208),
+    )

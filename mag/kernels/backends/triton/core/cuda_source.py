@@ -1,0 +1,95 @@
+"""Declares a CUDA C kernel's arguments in C++, and packs their values to match.
+
+As for Triton, an argument with an upper-case name is compiled in, and so is None:
+
+    a number                      static constexpr int
+    a string                      the type of that name
+    a tuple of numbers            Ints<...>
+    a mapping, or a dataclass     a struct of such constants, in upper case
+    None                          Nothing
+
+Any other is a field of 8 bytes: a `Pointer`, an int or a float. A mapping is a nested struct, and a
+list of mappings that read alike is an array.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+_TYPES = {"fp16": "half", "bf16": "bfloat", "fp32": "float", "i32": "int", "i64": "i64"}
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A device address as a kernel's argument."""
+
+    address: int
+    element: str  # Triton's name of the type
+
+
+class CudaVariant(NamedTuple):
+    """All that a compiled CUDA C kernel depends on. It crosses to compiler processes."""
+
+    name: str  # of its file in `cuda/`, which defines `run(arguments)`
+    declarations: str
+    threads: int
+    blocks: int  # that a processor must have registers for
+    cluster: int
+    shared_bytes: int
+
+    @property
+    def source(self) -> str:
+        cluster = f"__cluster_dims__({self.cluster}, 1, 1)" if self.cluster > 1 else ""
+        return (
+            f'#include "{self.name}.cu"\nstruct Arguments {{{self.declarations}}};\n'
+            f"KERNEL({self.name}, {self.threads}, {self.blocks}, {cluster}) {{ run(arguments); }}\n"
+        )
+
+
+@dataclass(frozen=True)
+class CudaLaunch:
+    """A call of a CUDA C kernel. Each of them calls `await_inputs`."""
+
+    variant: CudaVariant
+    grid: tuple[int, int, int]
+    arguments: bytes
+    early: bool  # it may start while the launch before it runs
+    aside: int = 0  # as of a `KernelLaunch`
+
+
+def declared(arguments: Mapping[str, Any], packed: bytearray) -> str:
+    """The body of their struct. Their values are added to `packed`."""
+    members = []
+    for name, value in arguments.items():
+        if name.isupper():
+            members.append(_constant(name, value))
+        elif value is None:
+            members.append(f"static constexpr Nothing {name}{{}};")
+        elif isinstance(value, Mapping):
+            members.append(f"struct {name}_{len(packed)} {{{declared(value, packed)}}} {name};")
+        elif isinstance(value, list):
+            (body,) = {declared(item, packed) for item in value}
+            members.append(f"struct {name}_t {{{body}}} {name}[{len(value)}];")
+        elif isinstance(value, Pointer):
+            members.append(f"{_TYPES[value.element]} *{name};")
+            packed += struct.pack("Q", value.address)
+        else:
+            kind = type(value).__name__
+            members.append(f"alignas(8) {kind} {name};")
+            packed += struct.pack(f"{kind[0]}4x", value)
+    return "\n".join(members)
+
+
+def _constant(name: str, value: Any) -> str:
+    if isinstance(value, int):
+        return f"static constexpr int {name} = {int(value)};"
+    if value is None or isinstance(value, str):
+        return f"using {name} = {value or 'Nothing'};"
+    if isinstance(value, tuple):
+        return f"using {name} = Ints<{', '.join(map(str, value))}>;"
+    if not isinstance(value, Mapping):  # a dataclass's strings are labels
+        value = {key: field for key, field in vars(value).items() if not isinstance(field, str)}
+    return f"struct {name} {{{' '.join(_constant(k.upper(), v) for k, v in value.items())}}};"

@@ -1,0 +1,302 @@
+// Flash attention over quantised pages, in the manner of FlashAttention-3. A block takes one item
+// of `attention/work.py`: a tile of queries against a run of pages.
+//
+// One warpgroup decodes each page into shared memory. The others take 64 queries each, and work
+// out a page's softmax while the tensor cores multiply the page before by its values.
+#include "common.cuh"
+
+constexpr int PAGE = 64, BLOCK_BYTES = PAGE * 128;  // a block is 64 columns of 64 rows
+constexpr float NEVER = -1e30f;
+// Scores may pass the running top by so much, in powers of two, before the sums are scaled down.
+constexpr float SLACK = 6;
+
+// A thread's part of a page's keys or values, undecoded. H is a `HeadLayout`. Eight neighbouring
+// threads write the same block of a few tokens, and so meet in no bank.
+template <class H> struct Codes {
+    static constexpr int CHUNKS = 16 / H::BITS, BLOCKS = H::DIM / 64;  // chunks in a thread's run
+    static constexpr int TOKENS = 16 / BLOCKS * CHUNKS, TURNS = PAGE / TOKENS;
+    Words<4> runs[TURNS];
+    u32 scales[TURNS];
+
+    static DEVICE int token(int u) { return u / (8 * BLOCKS) * CHUNKS + u % 8 / (8 / CHUNKS); }
+    static DEVICE int chunk(int u) { return u / 8 % BLOCKS * 8 + u % (8 / CHUNKS) * CHUNKS; }
+
+    DEVICE void fetch(const int *head) {
+        const int u = thread_index() % 128;
+        const int *codes = head + token(u) * H::CODE_STRIDE + chunk(u) / CHUNKS * 4;
+        const int *groups = head + H::SCALES_AT + token(u) * H::SCALE_STRIDE + chunk(u) / 4;
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            runs[turn] = *(const Words<4> *)(codes + turn * TOKENS * H::CODE_STRIDE);
+            scales[turn] = groups[turn * TOKENS * H::SCALE_STRIDE];
+        }
+    }
+
+    // Tokens from `written` on may hold any bits, and become zeros.
+    DEVICE void expand(u32 stage, int written) const {
+        const int u = thread_index() % 128;
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            const u32 both = token(u) < written - turn * TOKENS ? scales[turn] ^ 0x80000000 : 0;
+            unrolled<CHUNKS>([&](auto c) {
+                constexpr int C = decltype(c)::value;
+                Words<4> halves;
+                unrolled<4>([&](auto i) {
+                    constexpr int I = decltype(i)::value;
+                    halves[I] = decode<4 * C + I, H::BITS, 0>(runs[turn].words, nullptr,
+                                                              both_low(both), both_high(both));
+                });
+                const u32 at = swizzled(token(u) + turn * TOKENS % 8, chunk(u) + C);
+                store_shared(stage + chunk(u) / 8 * BLOCK_BYTES + turn * TOKENS / 8 * 1024 + at, halves);
+            });
+        }
+    }
+};
+
+template <class A> struct Attention {
+    using B = typename A::BATCH;
+    using W = typename A::WORK;
+    static constexpr int DIM = A::KEYS::DIM, BYTES = DIM / 64 * BLOCK_BYTES, BM = 64 * A::CONSUMERS;
+    static constexpr int KV_HEADS = A::HEADS / A::GROUP, WINDOW = A::REACH::WINDOW;
+    enum Kind { KEY, VALUE };
+    const A &a;
+    const int *own;  // the span's row of `batch`
+    int session, kv_head, tile, splits, begin, end;
+
+    // Shared memory holds the queries, two stages each of keys and of values, and the barriers.
+    static DEVICE u32 stage(Kind kind, int page) {
+        return shared_base() + (A::CONSUMERS + 2 * kind + page % 2) * BYTES;
+    }
+    static DEVICE u32 full(Kind kind, int page) {
+        return shared_base() + (A::CONSUMERS + 4) * BYTES + (2 * kind + page % 2) * 16;
+    }
+    static DEVICE u32 empty(Kind kind, int page) { return full(kind, page) + 8; }
+
+    // As `item_of` of `attention/work.py`. False if the block has none.
+    DEVICE bool find_item() {
+        session = 0;
+        for (int first = 0; first < a.sessions; first += 32) {
+            const int s = first + lane_index();
+            session += count_bits(ballot(s < a.sessions && a.work[s * W::FIELDS + W::END] <= block_x()));
+        }
+        if (session == a.sessions) return false;
+        const int *span = a.work + session * W::FIELDS;
+        const int item = block_x() - span[W::FIRST], tiles = span[W::TILES];
+        own = a.batch + session * B::FIELDS, splits = span[W::SPLITS], kv_head = item % KV_HEADS;
+        tile = tiles - 1 - item / KV_HEADS % tiles;
+        begin = span[W::LOW] + item / KV_HEADS / tiles * span[W::STEP];
+        end = least(begin + span[W::STEP], span[W::HIGH]);
+        if constexpr (A::CAUSAL) end = least(end, own[B::START] + (tile * BM + BM - 1) / A::GROUP + 1);
+        if constexpr (WINDOW > 0)
+            begin = most(begin, (own[B::START] + tile * BM / A::GROUP - WINDOW + 1) / PAGE * PAGE);
+        return true;
+    }
+
+    DEVICE int pages() const { return cdiv(most(end - begin, 0), PAGE); }
+
+    // As `page_at` of `attention/pages.py`, for the item's last page at most.
+    DEVICE int page_number(int page) const {
+        page = begin / PAGE + least(page, pages() - 1);
+        if constexpr (A::REACH::RING > 0) return page % A::REACH::RING;
+        else return a.page_table[own[B::SLOT] * a.table_stride + page];
+    }
+
+    DEVICE void produce() const {
+        const int count = pages();
+        if (count == 0) return;
+        i64 base = kv_head * A::HEAD_STRIDE;
+        if constexpr (A::REACH::RING > 0) base += i64(A::REACH::STAGED ? session : own[B::SLOT]) * a.table_stride;
+        auto offset = [&](int number) { return base + i64(number) * a.page_stride; };
+        Codes<typename A::KEYS> keys;
+        Codes<typename A::VALUES> values;
+        const int first = page_number(0);
+        int next = page_number(1), later = page_number(2);
+        keys.fetch(a.keys + offset(first));
+        values.fetch(a.values + offset(first));
+        _Pragma("unroll 1") for (int page = 0; page < count; page++) {
+            if (thread_index() == 0 && tile == 0) prefetch(a.keys + offset(later), 4 * A::HEAD_STRIDE);
+            barrier_wait(empty(KEY, page), ~page >> 1 & 1);
+            keys.expand(stage(KEY, page), PAGE);
+            publish_stores();
+            barrier_arrive(full(KEY, page));
+            keys.fetch(a.keys + offset(next));
+            barrier_wait(empty(VALUE, page), ~page >> 1 & 1);
+            values.expand(stage(VALUE, page), end - begin - page * PAGE);
+            publish_stores();
+            barrier_arrive(full(VALUE, page));
+            values.fetch(a.values + offset(next));
+            next = later, later = page_number(page + 3);
+        }
+    }
+
+    // A query's place among the step's heads, or -1 for padding. As `queries_of` of `flash.py`.
+    DEVICE int head_of(int query) const {
+        const int pair = tile * BM + query, token = pair / A::GROUP;
+        bool real = token < own[B::COUNT];
+        if constexpr (A::SHARED) {
+            const int member = token / a.step_tokens;
+            real = member < own[B::MEMBERS] && token % a.step_tokens < own[member * B::FIELDS + B::COUNT];
+        }
+        return real ? (own[B::FIRST] + token) * A::HEADS + kv_head * A::GROUP + pair % A::GROUP : -1;
+    }
+
+    DEVICE void consume(int group) const {
+        const int u = thread_index() % 128, count = pages();
+        const int query = 64 * group + u / 32 * 16 + u % 32 / 4;  // this thread's, and the one 8 on
+        const u32 queries = shared_base() + group * BYTES;
+        {
+            const int head = head_of(64 * group + u / 2);
+            UNROLL for (int chunk = u % 2, i = 0; i < DIM / 16; i++, chunk += 2)
+                copy_async(queries + chunk / 8 * BLOCK_BYTES + swizzled(u / 2, chunk),
+                           a.queries + i64(most(head, 0)) * DIM + 8 * chunk, head >= 0);
+            copies_commit();
+            copies_wait<0>();
+            publish_stores();
+            sync_named(1 + group, 128);
+        }
+        float y[DIM / 2] = {}, scores[32], top[2] = {NEVER, NEVER}, total[2] = {}, kept[2];
+        Words<4> shares[4];
+        const int start = own[B::START] - begin, length = end - begin;  // counted from `begin`
+        const int earliest = start + (tile * BM + 64 * group) / A::GROUP;
+        const int clear = A::CAUSAL ? least(earliest + 1, length) : length;
+
+        auto score = [&](int page) {
+            wgmma_begin();
+            unrolled<DIM / 16>([&](auto k) {
+                constexpr int K = decltype(k)::value, AT = K / 4 * (BLOCK_BYTES / 16) + K % 4 * 2;
+                wgmma_shared<(K > 0)>(scores, descriptor(queries) + AT, descriptor(stage(KEY, page)) + AT);
+            });
+            wgmma_commit();
+        };
+        auto mix = [&](int page) {
+            wgmma_begin();
+            UNROLL for (int k = 0; k < 4; k++)
+                wgmma<true>(y, shares[k], descriptor(stage(VALUE, page), BLOCK_BYTES) + k * 128);
+            wgmma_commit();
+        };
+        auto release = [&](Kind kind, int page) {
+            if (u % 32 == 0) barrier_arrive(empty(kind, page));
+        };
+        // Scores become shares. True if the warp's sums must be scaled by `kept`.
+        auto soften = [&](int page) {
+            if (page * PAGE + PAGE > clear || (WINDOW > 0 && page * PAGE <= earliest + 64 - WINDOW))
+                UNROLL for (int i = 0; i < 32; i++) {
+                    const int position = page * PAGE + i / 4 * 8 + u % 4 * 2 + i % 2;
+                    const int newest = start + (tile * BM + query + i % 4 / 2 * 8) / A::GROUP;
+                    if (position >= length || (A::CAUSAL && position > newest) ||
+                        (WINDOW > 0 && position <= newest - WINDOW))
+                        scores[i] = as_float(0xFF800000);
+                }
+            float highest[2];
+            UNROLL for (int r = 0; r < 2; r++) {
+                float h = fmaxf(scores[2 * r], scores[2 * r + 1]);
+                UNROLL for (int i = 4 + 2 * r; i < 32; i += 4) h = fmaxf(h, fmaxf(scores[i], scores[i + 1]));
+                highest[r] = h * a.scale;
+            }
+            const bool rises = ballot(highest[0] > top[0] + SLACK || highest[1] > top[1] + SLACK);
+            if (rises)
+                UNROLL for (int r = 0; r < 2; r++) {
+                    float h = fmaxf(highest[r], shuffle_xor(highest[r], 1));
+                    h = fmaxf(fmaxf(h, shuffle_xor(h, 2)), top[r]);
+                    kept[r] = power_of_2(top[r] - h), top[r] = h, total[r] *= kept[r];
+                }
+            UNROLL for (int i = 0; i < 32; i++) {
+                scores[i] = power_of_2(scores[i] * a.scale - top[i % 4 / 2]);
+                total[i % 4 / 2] += scores[i];
+            }
+            return rises;
+        };
+        auto narrow = [&] {
+            UNROLL for (int i = 0; i < 16; i++) shares[i / 4][i % 4] = pair_of(scores[2 * i], scores[2 * i + 1]);
+            UNROLL for (int k = 0; k < 4; k++) pin(shares[k]);
+        };
+
+        if (count > 0) {
+            barrier_wait(full(KEY, 0), 0);
+            score(0);
+            wgmma_wait<0>();
+            pin(scores);
+            release(KEY, 0);
+            soften(0);
+            narrow();
+            barrier_wait(full(VALUE, 0), 0);
+            // The two warpgroups queue their products in turn, so that their softmaxes alternate.
+            if (A::IN_TURN && group == 1) arrive_named(3, 256);
+            _Pragma("unroll 1") for (int page = 1; page < count; page++) {
+                barrier_wait(full(KEY, page), page >> 1 & 1);
+                if constexpr (A::IN_TURN) sync_named(3 + group, 256);
+                pin(y);
+                score(page);
+                mix(page - 1);
+                if constexpr (A::IN_TURN) arrive_named(4 - group, 256);
+                wgmma_wait<1>();
+                pin(scores);
+                release(KEY, page);
+                const bool rises = soften(page);
+                pin(scores);
+                // Here, this loop also keeps ptxas from moving the softmax below the next wait.
+                barrier_wait(full(VALUE, page), page >> 1 & 1);
+                wgmma_wait<0>();
+                pin(y);
+                release(VALUE, page - 1);
+                narrow();
+                if (rises) UNROLL for (int i = 0; i < DIM / 2; i++) y[i] *= kept[i % 4 / 2];
+            }
+            if (A::IN_TURN && group == 0) sync_named(3, 256);
+            pin(y);
+            mix(count - 1);
+            wgmma_wait<0>();
+            pin(y);
+        }
+        UNROLL for (int r = 0; r < 2; r++) {
+            float whole = total[r] + shuffle_xor(total[r], 1);
+            whole += shuffle_xor(whole, 2);
+            if (whole == 0) whole = 1;  // it saw nothing, and its top is NEVER
+            store_query(y + 2 * r, inverse(whole), top[r] + log_2(whole), query + 8 * r);
+        }
+    }
+
+    // The thread has columns 8j + 2t and 8j + 2t + 1, in y[4j] and y[4j + 1].
+    DEVICE void store_query(const float *y, float factor, float log_sum, int query) const {
+        const int head = head_of(query), t = lane_index() % 4;
+        if (head < 0) return;
+        if (A::SHARED || splits > 1 || (A::SHARING && own[B::SHARED] > 0)) {
+            const i64 part = i64(block_x()) * BM + query;
+            UNROLL for (int j = 0; j < DIM / 8; j++)
+                ((Words<2> *)(a.parts + part * DIM))[4 * j + t] = {as_word(y[4 * j] * factor), as_word(y[4 * j + 1] * factor)};
+            if (t == 0) a.log_sums[part] = log_sum;
+        } else if constexpr (!A::SHARED)
+            UNROLL for (int first = 0; first < DIM / 8; first += 8) {
+                const i64 at = i64(head) * DIM + 8 * first + 2 * t;
+                float gated[16];
+                UNROLL for (int i = 0; i < 16; i++) {
+                    gated[i] = y[4 * (first + i / 2) + i % 2] * factor;
+                    if constexpr (GIVEN(a.gate)) gated[i] *= sigmoid(widened(a.gate[at + i / 2 * 8 + i % 2]));
+                }
+                UNROLL for (int j = 0; j < 8; j++)
+                    *(u32 *)(a.out + at + 8 * j) = pair_of(saturated(gated[2 * j]), saturated(gated[2 * j + 1]));
+            }
+    }
+};
+
+template <class A> DEVICE void run(const A &a) {
+    using Kernel = Attention<A>;
+    Kernel kernel{a};
+    const bool busy = kernel.find_item();
+    if (busy && thread_index() < 4) {
+        const auto kind = typename Kernel::Kind(thread_index() / 2);
+        barrier_init(Kernel::full(kind, thread_index()), 128);
+        barrier_init(Kernel::empty(kind, thread_index()), 4 * A::CONSUMERS);
+    }
+    if (!busy && block_x() > 0) return;
+    sync_block();
+    await_inputs();
+    launch_dependents();
+    if (!busy) return;
+    const int group = warp_index() / 4;
+    if (group == 0) {
+        if constexpr (A::CONSUMERS == 2) give_registers<504 - 2 * A::REGISTERS>();
+        kernel.produce();
+    } else {
+        if constexpr (A::CONSUMERS == 2) take_registers<A::REGISTERS>();
+        kernel.consume(group - 1);
+    }
+}

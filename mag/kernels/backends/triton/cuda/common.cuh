@@ -1,0 +1,83 @@
+// Types and small functions for every kernel. `source.py` declares a kernel's `Arguments`.
+#pragma once
+#define UNROLL _Pragma("unroll")
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+struct half { unsigned short bits; };
+struct bfloat { unsigned short bits; };
+
+template <int N> struct alignas(4 * N) Words {
+    u32 words[N];
+    u32 &operator[](int i) { return words[i]; }
+    u32 operator[](int i) const { return words[i]; }
+};
+
+#include "ptx.cuh"
+
+template <int... Values> struct Ints {};
+template <int N> struct Int { static constexpr int value = N; };
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+// The type of an argument that is None.
+struct Nothing {};
+#define GIVEN(argument) (!same<const decltype(argument), const Nothing>)
+
+// Calls `body` with Int<0> to Int<N - 1>.
+template <int N, class Body> DEVICE void unrolled(Body body) {
+    if constexpr (N > 0) {
+        unrolled<N - 1>(body);
+        body(Int<N - 1>{});
+    }
+}
+
+DEVICE constexpr int cdiv(int a, int b) { return (a + b - 1) / b; }
+template <class T> DEVICE constexpr T least(T a, T b) { return a < b ? a : b; }
+template <class T> DEVICE constexpr T most(T a, T b) { return a > b ? a : b; }
+
+DEVICE int lane_index() { return thread_index() & 31; }
+DEVICE int warp_index() { return first_lane(thread_index() >> 5); }  // known to be uniform
+
+DEVICE float widened(float x) { return x; }
+DEVICE float sigmoid(float x) { return inverse(1 + power_of_2(-1.44269504f * (x < -80 ? -80 : x))); }
+
+// For float16, with no overflow. A NaN or an infinity becomes NaN, for the sampler to see.
+DEVICE float saturated(float x) { return fminf(fmaxf(x, -65504.f), 65504.f) + x * 0.f; }
+DEVICE void store(float *to, float x) { *to = x; }
+DEVICE void store(half *to, float x) { to->bits = pair_of(saturated(x), 0); }
+
+// An `ops.Activation` is the type of its name.
+struct linear { static DEVICE float of(float x) { return x; } };
+struct silu { static DEVICE float of(float x) { return x * sigmoid(x); } };
+struct relu2 { static DEVICE float of(float x) { return x * fmaxf(x, 0); } };
+struct gelu {
+    static DEVICE float of(float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); }
+};
+
+// The tensor cores read shared memory in rows of 128 bytes. Each row's chunks of 16 bytes are
+// swizzled by its number, and row 0 is at a multiple of 1024.
+DEVICE u32 swizzled(int row, int chunk) { return row * 128 + ((chunk ^ row) & 7) * 16; }
+
+// What `wgmma` takes for such a matrix. One that is read by its rows may go on `further` bytes
+// ahead with the next 64 columns. Adding 1 to the result moves it on by 16 bytes.
+DEVICE u64 descriptor(u32 at, u32 further = 16) {
+    return u64(1u << 30 | 1024 >> 4) << 32 | (further >> 4 << 16 | (at & 0x3FFFF) >> 4);
+}
+
+// (code - ZERO) * scale + offset for one pair of codes. It is `decode` of `core/halves.py`.
+template <int PAIR, int BITS, int ZERO>
+DEVICE u32 decode(const u32 *low, const u32 *high, u32 scale, u32 offset) {
+    constexpr int LOW = BITS == 8 ? 8 : 4, HIGH = BITS - LOW, AT = PAIR * LOW % 8;
+    constexpr u32 BOTH = 0x10001, BASE = (0x6400 - AT * 0x400) * BOTH;
+    u32 word = low[PAIR * LOW / 16], biased;
+    if constexpr (BITS == 8) biased = pick_bytes(word, BASE, PAIR % 2 ? 0x5351 : 0x5250);
+    else biased = merged(word >> (PAIR * LOW % 16 - AT), (15 << AT) * BOTH, BASE);
+    if constexpr (HIGH > 0) {
+        constexpr int SHIFT = PAIR * HIGH % 16 - AT - LOW;
+        word = high[PAIR * HIGH / 16] >> most(SHIFT, 0) << most(-SHIFT, 0);
+        biased = merged(word, (((1 << HIGH) - 1) << (AT + LOW)) * BOTH, biased);
+    }
+    return scaled_pair(biased, BASE + (ZERO << AT) * BOTH, scale, offset);
+}

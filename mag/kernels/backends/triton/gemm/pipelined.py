@@ -1,0 +1,113 @@
+"""Launches `cuda/linear_product.cu`: all of an op's products at once, from 4 rows on, on Hopper."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mag.kernels.backends.triton.core.launch import (
+    Card,
+    Pointer,
+    Site,
+    around,
+    cdiv,
+    covering,
+    packing_of,
+)
+from mag.kernels.backends.triton.gemm.tiling import Tiling, resident_blocks
+from mag.kernels.backends.triton.rows.rowwise import launch_norm
+from mag.kernels.ir import ops
+from mag.kernels.ir.weights import Weight
+
+
+def suits(op: ops.Linear, card: Card) -> bool:
+    """Its weights are mostly quantised, and its rows of input are whole runs of 16 bytes."""
+    largest = max((gemm.weight for gemm in op.gemms), key=lambda weight: weight.size)
+    quantised = any(w.layout.quantised for w in op.find(Weight) if w.size >= largest.size // 2)
+    gated = all(p.weight.layout.quantised and p.up.layout.quantised for p in op.gemms if p.up)
+    halves = bool(op.norm) or op.x.kind == "half"
+    return card.cuda_c and quantised and gated and halves and op.x.width % 8 == 0
+
+
+def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]:
+    def sized(each: int, warps: int, bands: int, step: int, kib: int, waves: int) -> dict[str, int]:
+        """The columns are split until there are blocks for so many waves."""
+        width = sum(gemm.out.width * (2 if gemm.up else 1) for gemm in op.gemms)
+        blocks, split = cdiv(width, 16 * warps * bands) * cdiv(rows, each), 1
+        tiles = packing_of(op.gemms[0].weight).tiles
+        while split < min(8, tiles // 2) and 2 * split * blocks <= waves * card.processors:
+            split *= 2
+        own = {"rows": each, "warps": warps, "bands": bands, "step": step, "kib": kib}
+        return own | {"split": split}
+
+    if rows <= 32:
+        each = max(covering(rows), 8)
+        return around(
+            sized(each, 4, 2, 2, 56, 3),
+            sized(each, 4, 1, 2, 56, 3),
+            sized(each, 8, 1, 2, 110, 2),
+            sized(each, 4, 2, 2, 110, 2),
+        )
+    if rows <= 96:
+        each = next(n for n in (48, 64, 96) if n >= rows)
+        return around(sized(each, 4, 2, 1, 74, 2), sized(each, 8, 2, 1, 110, 1))
+    return around(
+        sized(128, 4, 2, 1, 110, 2),
+        sized(128, 8, 2, 1, 200, 1),
+        sized(64, 4, 2, 1, 74, 2),
+    )
+
+
+def lower(op: ops.Linear, site: Site) -> None:
+    rows, config = site.shape.rows_of(op.gemms[0].out), site.config
+    x: ops.Value | Pointer = op.x
+    if op.norm:
+        x = op.out_normed or site.temporary("fp16", rows * op.x.width)
+        launch_norm(site, x, op.x, op.x.width, op.norm, rows=rows)
+    parts: dict[str, Any] | None = None
+    groups = _alike(op, config)
+    end = blocks = sum(t.blocks(gemm.out.width) for t, gemms in groups for gemm in gemms)
+    for tiling, gemms in reversed(groups):
+        listed: list[dict[str, Any]] = []
+        for gemm in reversed(gemms):
+            begin = end - tiling.blocks(gemm.out.width)
+            listed.insert(0, _arguments(gemm) | {"begin": begin, "end": end})
+            end = begin
+        constants = tiling.constants(config.get("few", 16), whole_chunks=_whole_chunks(gemms[0]))
+        parts = {"gemms": listed, "following": parts, "COUNT": len(gemms), "TILING": constants}
+    turns, size = cdiv(rows, config["rows"]), max(tiling.bytes for tiling, _ in groups)
+    site.launch_cuda(
+        "linear_product",
+        (blocks * turns * config["split"],),
+        warps=config["warps"],
+        shared_bytes=size,
+        blocks=resident_blocks(config, size),
+        cluster=config["split"],
+        x=x,
+        parts=parts,
+        rows=rows,
+        turns=turns,
+        counted=int(site.shape.sessions == 1 and rows == site.shape.rows),
+        N=config["rows"],
+        SPLIT=config["split"],
+    )
+
+
+def _alike(op: ops.Linear, config: Mapping[str, int]) -> list[tuple[Tiling, list[ops.GEMM]]]:
+    """The GEMMs that can run the same code. Small ones go first, so that they do not trail."""
+    groups: dict[tuple[Any, ...], list[ops.GEMM]] = {}
+    for p in sorted(op.gemms, key=lambda gemm: gemm.weight.size):
+        kinds = (value and value.kind for value in (p.out, p.residual, p.gate))
+        tiling = Tiling.of(p.weight, p.up, p.activation, config)
+        key = tiling, *kinds, bool(p.bias), bool(p.up_bias), _whole_chunks(p)
+        groups.setdefault(key, []).append(p)
+    return [(key[0], gemms) for key, gemms in groups.items()]
+
+
+def _whole_chunks(gemm: ops.GEMM) -> bool:
+    return gemm.out.kind == "half" and gemm.out.width % 8 == 0
+
+
+def _arguments(gemm: ops.GEMM) -> dict[str, Any]:
+    own = {name: getattr(gemm, name) for name in "out weight up bias up_bias residual gate".split()}
+    return own | {"scale": float(gemm.scale), "width": gemm.out.width}

@@ -1,0 +1,81 @@
+"""Launches `cuda/experts_product.cu`: routed experts for any number of tokens, on Hopper."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around
+from mag.kernels.backends.triton.gemm.tiling import Tiling, resident_blocks
+from mag.kernels.backends.triton.moe import direct, grouped
+from mag.kernels.ir import ops
+from mag.kernels.ir.weights import Weight
+
+_UNSORTED_PAIRS = 512  # at most; each block then finds its own
+# The tile for so many pairs at most, and the smaller ones for an expert that has fewer.
+_SIZES = {8: (8,), 16: (8, 16), 32: (8, 16, 32), 64: (16, 32, 48, 64), 96: (32, 64, 96)}
+_SIZES |= {128: (32, 64, 96, 128), 160: (32, 64, 128, 160)}
+
+
+def suits(op: ops.Experts, card: Card) -> bool:
+    return card.cuda_c and direct.suits(op) and op.x.kind == "half"
+
+
+def candidates(op: ops.Experts, rows: int) -> list[Mapping[str, int]]:
+    each = rows * op.ids.width / op.count
+    usual = {"warps": 4, "bands": 2, "split": 1}
+    if each <= 3:
+        few = usual | {"rows": 8, "step": 2, "kib": 54}
+        return around(few, {"step": 4, "kib": 74}, {"rows": 16}, {"split": 2})
+    if each <= 16:
+        return around(usual | {"rows": 32, "step": 2, "kib": 74}, {"rows": 16, "kib": 54})
+    if each <= 48:
+        many = usual | {"rows": 64, "step": 1, "kib": 74}
+        return around(many, {"step": 2, "kib": 110}, {"warps": 8, "step": 2, "kib": 200})
+    return around(
+        usual | {"rows": 160, "step": 1, "kib": 110}, {"warps": 8, "kib": 200}, {"rows": 128}
+    )
+
+
+def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None:
+    _, inner, width = op.up.shape
+    rows, active, config = site.shape.rows, op.ids.width, site.config
+    hidden, results = (site.temporary("fp16", rows * active * n) for n in (inner, width))
+    items = rows * active
+    pairs: dict[str, Any] = {"tiles": None, "ids": op.ids, "PAIRS": items}
+    if items > _UNSORTED_PAIRS:
+        lists, tiles, items = grouped.launch_lists(op, site, config["rows"])
+        pairs = {"tiles": tiles, "lists": lists, "rows": rows}
+
+    def multiply(
+        out: Pointer,
+        x: ops.Value | Pointer,
+        weight: Weight,
+        up: Weight | None,
+        activation: ops.Activation,
+    ) -> None:
+        first, columns = out is hidden, weight.shape[1]
+        tiling = Tiling.of(weight, up, activation, config if first else {**config, "split": 1})
+        size, absent = tiling.bytes + 4 * tiling.rows, ("bias", "up_bias", "residual", "gate")
+        site.launch_cuda(
+            "experts_product",
+            (tiling.blocks(columns) * tiling.split, items),
+            warps=tiling.warps,
+            shared_bytes=size,
+            blocks=resident_blocks(config, size),
+            cluster=tiling.split,
+            gemm={"out": out, "width": columns, "scale": 1.0, **dict.fromkeys(absent)},
+            x=x,
+            weight=weight,
+            up=up,
+            places=places,
+            **pairs,
+            SHARE=active if first else 1,
+            EARLY=not first,
+            SIZES=_SIZES[tiling.rows],
+            TILING=tiling.constants(config.get("few", 16), whole_chunks=columns % 8 == 0),
+        )
+
+    multiply(hidden, op.x, *direct.first_stacks(op), op.activation)
+    multiply(results, hidden, op.down, None, "linear")
+    grouped.launch_sum(op, site, results)
