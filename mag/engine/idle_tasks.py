@@ -78,7 +78,7 @@ class IdleTasks:
         return not self._manager.tuning_holds and now - self._worked >= _QUIET_SECONDS
 
     def _prepare(self, managed: ManagedModel, now: float) -> bool:
-        """Make drafting's steps where that would hold up a reply. Asked-for tuning goes first."""
+        """Make the steps that would later hold up a reply. Asked-for tuning goes first."""
         loaded = managed.loaded
         if not (loaded and loaded.executor.backend.slow_builds and managed.state == "ready"):
             return False
@@ -86,7 +86,7 @@ class IdleTasks:
             return False
         if not (self._quiet(now) and _roomy(loaded.budget)):
             return False
-        return bool(self._manager.guarded(managed, loaded.runner.speculator.prepare))
+        return bool(self._manager.guarded(managed, loaded.runner.prepare))
 
     def _tune(self, managed: ManagedModel, now: float) -> bool:
         loaded, tuning = managed.loaded, managed.tuning

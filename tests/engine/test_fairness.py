@@ -56,13 +56,16 @@ def simulate(requests, slots=64):
             running.append(seq)
         prefilling = [seq for seq in running if seq.num_scheduled < seq.prefill.end]
         sampling = [seq for seq in running if seq.num_scheduled >= seq.prefill.end]
-        if chunk := scheduler.plan(prefilling, decoding=bool(sampling), brief=False):
-            seq, count = chunk
-            now += (took := chunk_time(count, seq.num_scheduled))
-            scheduler.prefilled(count, seq.num_scheduled, took / SECOND)
-            chunks[seq.client[1]].append((now, took))
-            seq.num_scheduled += count
-            sampling = [seq] * (seq.num_scheduled == seq.prefill.end)
+        if planned := scheduler.plan(prefilling, decoding=len(sampling), brief=False):
+            tokens = sum(count for _, count in planned)
+            depth = sum(count * seq.num_scheduled for seq, count in planned) // tokens
+            took = chunk_time(tokens, depth) + decode_time(sampling) - decode_time([])
+            now += took
+            scheduler.prefilled(tokens + len(sampling), depth, took / SECOND)
+            for seq, count in planned:
+                chunks[seq.client[1]].append((now, chunk_time(count, seq.num_scheduled)))
+                seq.num_scheduled += count
+            sampling += [seq for seq, _ in planned if seq.num_scheduled == seq.prefill.end]
         else:
             now += (took := decode_time(sampling))
             scheduler.decoded(took / SECOND)

@@ -4,6 +4,7 @@ import pytest
 
 from mag.engine import SamplingOptions, Started, Usage
 from mag.kernels.ir import reference
+from mag.kernels.ir.control import PREVIOUS
 from mag.kernels.runtime.executor import Executor
 from tests.support.engines import (
     Script,
@@ -109,30 +110,31 @@ def test_decode_steps_are_queued_ahead_and_never_past_the_limit(serve, monkeypat
     monkeypatch.setattr(
         "mag.engine.scheduling.scheduler.MOST_AHEAD", 3
     )  # however fast this machine is
-    engine, ahead, forward = serve(), [], Executor.forward
+    engine, ahead, run = serve(), [], Executor.run
 
-    def counted(executor, rows):
+    def counted(executor, rows, shape):
         ahead.append(len(runner_of(engine)._steps))
-        forward(executor, rows)
+        run(executor, rows, shape)
 
-    monkeypatch.setattr(Executor, "forward", counted)
+    monkeypatch.setattr(Executor, "run", counted)
     ask(engine, words(10), 20)
     assert len(ahead) == 20 and ahead[2:] == [2] * 18
 
 
 def test_a_long_prompt_does_not_stall_a_decoding_session(serve, monkeypatch):
-    engine, steps, forward = serve(), [], Executor.forward
+    engine, steps, run = serve(), [], Executor.run
 
-    def noted(executor, rows):
-        steps.append("d" if len(rows[0].tokens) == 1 else "P")
-        forward(executor, rows)
+    def noted(executor, rows, shape):
+        prefills = any(len(row.tokens) > 1 for row in rows)
+        steps.append("P" * prefills + "d" * any(PREVIOUS in row.tokens for row in rows))
+        run(executor, rows, shape)
 
-    monkeypatch.setattr(Executor, "forward", noted)
+    monkeypatch.setattr(Executor, "run", noted)
     prefilling = []
     start = once_sampled(3, lambda _: prefilling.append(send(engine, words(2000, 1), 1)))
     decoder = ask(engine, words(10), 1000, on_events=start)
     assert prefilling[0].finished.reason == decoder.finished.reason == "length"
-    assert steps.count("P") > 8 and "PP" not in "".join(steps)
+    assert steps.count("Pd") >= 8 and "P" not in steps[1:]
 
 
 def test_fed_tokens_are_seeded_and_never_stop(serve):

@@ -32,7 +32,10 @@ def batch_sizes(engine):
     """A set that fills with the sessions of each step from now on."""
     executor, sizes = loaded_of(engine).executor, set()
     run = executor.run
-    executor.run = lambda rows, shape: (sizes.add(len(rows)), run(rows, shape))
+    executor.run = lambda rows, shape: (
+        sizes.add(sum(bool(r.tokens) for r in rows)),
+        run(rows, shape),
+    )
     return sizes
 
 
@@ -49,7 +52,7 @@ def test_a_reply_among_64_is_the_one_it_would_be_alone(serve, family, device):
         reply.wait()
     sizes, crowd = batch_sizes(engine), [Reply() for _ in requests]
     engine.submit_together(list(zip(requests, crowd, strict=True)))
-    assert {reply.finished.reason for reply in crowd} == {"length"} and sizes == {1, 64}
+    assert {reply.finished.reason for reply in crowd} == {"length"} and max(sizes) == 64
     for i, reply in alone.items():
         assert_same_logits(crowd[i], reply)
     settle(engine)
@@ -66,11 +69,11 @@ def test_sixteen_sessions_hold_no_memory_for_more(serve, device):
     assert rows.backed_bytes == rows.bytes_for(16, first=True)
 
 
-def test_without_the_larger_step_the_others_wait_their_turn(serve, caplog):
+def test_without_the_larger_and_the_mixed_steps_the_others_wait_their_turn(serve, caplog):
     engine = serve("llama", "cpu", sessions=64, draft="off")
     ask(engine, words(3))
 
-    def fail(shape):
+    def fail(shape, draft=None):
         raise MagError("it does not compile")
 
     inside(engine, lambda: setattr(loaded_of(engine).executor, "compile", fail))
@@ -78,6 +81,7 @@ def test_without_the_larger_step_the_others_wait_their_turn(serve, caplog):
     replies = send_together(engine, PROMPTS[:20], 40)
     assert {reply.finished.reason for reply in replies} == {"length"} and max(sizes) <= 16
     assert "at most 16 sessions run together: it does not compile" in caplog.text
+    assert "no mixed steps of" in caplog.text
 
 
 def test_requests_that_wait_for_memory_add_no_slots(cramped):

@@ -29,13 +29,13 @@ from tests.support.engines import (
 @pytest.fixture
 def fed(monkeypatch):
     """The sizes of the prefill chunks that have run."""
-    counts, forward = [], Executor.forward
+    counts, run = [], Executor.run
 
-    def counted(executor, rows):
-        counts.extend(len(row.tokens) for row in rows if row.tokens[0] >= 0)
-        forward(executor, rows)
+    def counted(executor, rows, shape):
+        counts.extend(len(row.tokens) for row in rows if row.tokens and row.tokens[0] >= 0)
+        run(executor, rows, shape)
 
-    monkeypatch.setattr(Executor, "forward", counted)
+    monkeypatch.setattr(Executor, "run", counted)
     return counts
 
 
@@ -116,15 +116,15 @@ def test_requests_that_arrive_together_compute_their_opening_once(serve, family,
 
 
 def test_a_cancelled_prefill_is_kept_for_the_retry(serve, family, fed, monkeypatch):
-    engine, prompt, forward = serve(family), words(2000), Executor.forward
+    engine, prompt, run = serve(family), words(2000), Executor.run
     first = []
 
-    def cancelling(executor, rows):
-        forward(executor, rows)
+    def cancelling(executor, rows, shape):
+        run(executor, rows, shape)
         if len(fed) == 3:
             first[0].handle.cancel()
 
-    monkeypatch.setattr(Executor, "forward", cancelling)
+    monkeypatch.setattr(Executor, "run", cancelling)
     inside(engine, lambda: first.append(send(engine, prompt)))
     assert first[0].finished.reason == "cancelled" and len(fed) == 3
     done = sum(fed)
@@ -140,14 +140,14 @@ def test_a_prewarmed_prompt_is_cached_whole_and_shows_no_session(serve, family):
 
 
 def test_a_prewarm_gives_way_to_a_request_and_then_goes_on(serve, family, fed, monkeypatch):
-    engine, forward, others = serve(family), Executor.forward, []
+    engine, run, others = serve(family), Executor.run, []
 
-    def interrupted(executor, rows):
-        forward(executor, rows)
+    def interrupted(executor, rows, shape):
+        run(executor, rows, shape)
         if len(fed) == 1 and not others:
             others.append(send(engine, words(7, 1), 1))
 
-    monkeypatch.setattr(Executor, "forward", interrupted)
+    monkeypatch.setattr(Executor, "run", interrupted)
     engine.load()
     engine.prewarm(request(engine, [1, *words(999)]))
     until(lambda: others)[0].wait()

@@ -31,13 +31,13 @@ def held(monkeypatch):
     """`held(engine)` gives a list of what that engine holds at each step from then on."""
 
     def watch(engine):
-        figures, forward = [], Executor.forward
+        figures, run = [], Executor.run
 
-        def noted(executor, rows):
+        def noted(executor, rows, shape):
             figures.append(engine._core.manager.loader.budget.held)
-            forward(executor, rows)
+            run(executor, rows, shape)
 
-        monkeypatch.setattr(Executor, "forward", noted)
+        monkeypatch.setattr(Executor, "run", noted)
         return figures
 
     return watch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +26,8 @@ class Lease:
     pages: list[int] = field(default_factory=list)  # from the one that holds position `node.end`
     room: int = 0  # the positions below this have pages
     ready: bool | None = None  # None while being restored, False if that failed
+    table: array[int] = field(default_factory=lambda: array("i"))  # as its slot has it
+    remapped: int = 0  # times that pages in `table` have been replaced
 
 
 class PageManager:
@@ -69,6 +72,8 @@ class PageManager:
 
     def map(self, lease: Lease, first: int, pages: list[int]) -> None:
         if pages:
+            lease.remapped += first < len(lease.table)
+            lease.table[first : first + len(pages)] = array("i", pages)
             self._map_pages(lease.slot, first, pages)
 
     def take_pages(self, count: int, after: int | None) -> list[int]:

@@ -2,7 +2,7 @@
 
 A decode step feeds each sequence the token that the step before sampled, which the host has yet to
 see. A sequence that samples a stop token halts on the device, so the steps queued after that leave
-it alone. A verify step runs by itself, since its drafts follow from the token before it.
+it alone. A step that verifies runs by itself, since its drafts follow from the token before it.
 Nothing here is linear in the length of a context.
 """
 
@@ -12,12 +12,14 @@ import logging
 import math
 import time
 from collections import abc, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from mag.engine.cache.budget import MemoryBudget
 from mag.engine.cache.prefix_cache import PrefixCache
-from mag.engine.execution.sampling import Logprobs, logprobs_of, masks_of
+from mag.engine.execution.batch import Chunks, Part, PrefixOrder, by_row, rows_of, within
+from mag.engine.execution.mixed_steps import MixedSteps
+from mag.engine.execution.sampling import Logprobs, logprobs_for, masks_for
 from mag.engine.execution.slots import Slots
 from mag.engine.request import FinishReason
 from mag.engine.scheduling.admission import Admission
@@ -25,13 +27,15 @@ from mag.engine.scheduling.fair_share import victim
 from mag.engine.scheduling.scheduler import Scheduler
 from mag.engine.scheduling.sequence import Phase, Sequence
 from mag.engine.speculative.drafter import Drafter
+from mag.engine.speculative.policy import DraftPlan
 from mag.engine.speculative.speculator import DraftRound, Speculator
 from mag.errors import MagError, OutOfMemoryError
-from mag.kernels.ir.control import MAX_STOPS, NOT_FINITE, NOTHING, PREVIOUS
+from mag.kernels.ir.control import MAX_STOPS, NOT_FINITE, NOTHING
 from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.mixed import MixedShape, StepShape
 from mag.kernels.planning.cost import step_cost
 from mag.kernels.runtime.executor import Executor
-from mag.kernels.runtime.step import Row, SampledTokens
+from mag.kernels.runtime.step import SampledTokens
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +44,13 @@ CHUNKS_AHEAD = 2
 
 @dataclass(frozen=True)
 class _QueuedStep:
-    seqs: abc.Sequence[Sequence]
-    chunk: int  # 0 in a decode step
-    samples: bool
+    parts: abc.Mapping[int, Part]  # by row
+    chunks: int  # the first so many parts are prefill chunks
+    shape: StepShape
+    round: DraftRound | None
     sampled: SampledTokens
-    logprobs: dict[tuple[int, int], Logprobs]  # by row, and place in it
+    logprobs: dict[int, Logprobs]  # by sample
+    faults: dict[int, Exception]  # of constraints, by row, in a step that verifies
     queued_at: float
 
 
@@ -67,6 +73,7 @@ class ModelRunner:
         self.running = self.admission.running
         self.speculator = Speculator(executor, drafters)
         self._budget = budget
+        self._mixed, self._order = MixedSteps(executor, budget), PrefixOrder()
         self._steps: deque[_QueuedStep] = deque()
         self._last_retired = 0.0
 
@@ -142,6 +149,10 @@ class ModelRunner:
         if seq.phase == "queued":
             self.admission.ran_short(seq)
 
+    def prepare(self) -> bool:
+        """In idle time, work at a step that is likely to be wanted. False if there is none."""
+        return self._mixed.prepare() or self.speculator.prepare()
+
     def drain(self) -> None:
         while self._steps:
             self._retire()
@@ -180,37 +191,26 @@ class ModelRunner:
         if self.slots.growing:
             decoders = [seq for seq in decoders if not _awaits_group(seq, "queued")]
         if prefilling:
-            if sum(step.chunk > 0 for step in self._steps) >= CHUNKS_AHEAD:
+            if sum(step.chunks > 0 for step in self._steps) >= CHUNKS_AHEAD:
                 return False
             decoders = [seq for seq in decoders if not _awaits_group(seq, "prefill")]
         elif not decoders:
             return False
         shares_device = sum(tenant.busy for tenant in self._budget.tenants) > 1
         brief = shares_device or any(seq.prewarm for seq in prefilling)
-        if chunk := self._scheduler.plan(prefilling, decoding=bool(decoders), brief=brief):
-            self._prefill(*chunk)
-        else:
-            self.speculator.beside_prefill(bool(prefilling))
-            self._decode(decoders)
+        chunks = self._scheduler.plan(prefilling, decoding=len(decoders), brief=brief)
+        self.speculator.beside_prefill(bool(prefilling))
+        if self._queue([chunk for chunk in chunks if chunk[1]], decoders):
+            for seq, _ in chunks:
+                self._after_chunk(seq)
+            if self._steps and self._steps[-1].round:
+                self.drain()
         return True
 
-    def _prefill(self, seq: Sequence, count: int) -> None:
-        assert seq.lease
-        if count:
-            if not self._grow(seq, seq.num_scheduled + count):
-                return
-            samples = seq.num_scheduled + count == seq.prefill.end and not seq.prewarm
-            row = Row(
-                seq.lease.slot,
-                seq.tokens[seq.num_scheduled : seq.num_scheduled + count].tolist(),
-                samples,
-            )
-            if samples:
-                seq.phase, seq.memory_wait.since = "decode", None
-            self._queue([seq], [row], count, samples)
-            self.admission.due |= bool(self.admission.waiting)
+    def _after_chunk(self, seq: Sequence) -> None:
         if seq.phase == "done":
             return
+        assert seq.lease
         if seq.prewarm and seq.num_scheduled == seq.prefill.end:
             self.end(seq, "length")
         elif seq.prefill.marks[:1] == [seq.num_scheduled]:
@@ -221,60 +221,68 @@ class ModelRunner:
         elif seq.num_scheduled == seq.prefill.end:
             self._publish(seq, seq.num_scheduled, exact=False)
 
-    def _decode(self, seqs: abc.Sequence[Sequence]) -> None:
-        plan = self.speculator.plan(seqs)
+    def _queue(self, chunks: Chunks, decoders: abc.Sequence[Sequence]) -> bool:
+        """False if memory ran out, in which case the running sequences have changed."""
+        mixed = None
+        if chunks and len(chunks) + len(decoders) > 1:
+            mixed = self.executor.shapes.mixing(len(decoders), sum(n for _, n in chunks))
+            if not (mixed and self._mixed.ready(mixed)):
+                mixed, chunks, decoders = None, chunks[:1], ()
+                self._scheduler.ran_alone()
+        if not all(self._grow(seq, seq.num_scheduled + count) for seq, count in chunks):
+            return False
+        shared, round = self._draft(decoders, chunks, mixed)
+        if not (round or all(self._grow(seq, seq.num_scheduled + 1) for seq in shared)):
+            return False
+        if round and mixed:
+            mixed = replace(mixed, decode=round.shape)
+            chunks = within(chunks, mixed.tokens - len(shared) * round.shape.tokens)
+        drafts = round.drafts if round else [()] * len(shared)
+        decoding = list(map(Part.decoding, shared, shared.values(), drafts))
+        if chunks or decoding:
+            parts = by_row([Part.chunk(*chunk) for chunk in chunks], decoding, bool(mixed))
+            tokens = chunks[0][1] if chunks else 1
+            shape = mixed or (
+                round.shape if round else self.executor.shapes.holding(len(parts), tokens)
+            )
+            self._run(parts, len(chunks), shape, round)
+        return True
+
+    def _draft(
+        self, seqs: abc.Sequence[Sequence], chunks: Chunks, mixed: MixedShape | None
+    ) -> tuple[dict[Sequence, int], DraftRound | None]:
+        """Those that still decode, as `PrefixOrder` gives them, and their drafts, with pages."""
+
+        def planned(own: list[Sequence]) -> DraftPlan[Drafter] | None:
+            plan = self.speculator.plan(own) if own else None
+            if plan and mixed:
+                verify = self.speculator.shape_for(plan)
+                cut = len(own) * (verify.tokens - 1)  # from the longest chunk, at most
+                fits = max(cut, verify.rows) < max(count for _, count in chunks)
+                return plan if fits and self._mixed.ready(replace(mixed, decode=verify)) else None
+            return plan
+
+        shared = self._order.of(seqs)
+        plan = planned(list(shared))
         if plan and self._steps:
             self.drain()
-            if not (seqs := [seq for seq in seqs if seq.phase == "decode"]):
-                return
-            plan = self.speculator.plan(seqs)
-        if plan and (round := self.speculator.draft(seqs, plan)) and self._verify(round):
-            return
-        rows = []
-        for seq in seqs:
-            lease = seq.lease
-            assert lease
-            if seq.num_scheduled >= lease.room and not self._grow(seq, seq.num_scheduled + 1):
-                return
-            rows.append(
-                Row(lease.slot, (seq.tokens[seq.num_scheduled],)) if seq.forced else Row(lease.slot)
-            )
-        self._queue(seqs, rows, 0, True)
-
-    def _verify(self, round: DraftRound) -> bool:
-        """False if there are no pages for the drafts."""
-        executor, seqs, rows = self.executor, round.seqs, []
-        for seq, draft in zip(seqs, round.drafts, strict=True):
+            shared = self._order.of([seq for seq in seqs if seq.phase == "decode"])
+            plan = planned(list(shared))
+        if not (plan and (round := self.speculator.draft(list(shared), plan))):
+            return shared, None
+        if mixed:
+            round = replace(round, shape=self.speculator.shape_for(plan))
+        for seq, draft in zip(round.seqs, round.drafts, strict=True):
             assert seq.lease
             if not self.cache.paging.try_extend(seq.lease, seq.num_scheduled + 1 + len(draft)):
-                return False
-            rows.append(
-                Row(
-                    seq.lease.slot,
-                    (seq.tokens[seq.num_scheduled] if seq.forced else PREVIOUS, *draft),
-                )
-            )
-        executor.run(rows, round.shape)
-        sampled, logprobs, faults = self._sample(seqs, round.drafts)
-        tokens, now, each = sampled.result(), time.monotonic(), round.shape.tokens
-        kept = [
-            [t for t in tokens[at : at + each] if t != NOTHING]
-            for at in range(0, len(tokens), each)
-        ]
-        self._scheduler.decoded(now - round.began)
-        self._last_retired = now
-        self.speculator.verified(round, list(map(len, kept)), now)
-        for row, seq in enumerate(seqs):
-            seq.num_scheduled = seq.num_computed = seq.num_scheduled + len(kept[row])
-            if seq in faults:
-                self._fail(seq, faults[seq])
-            for place, token in enumerate(kept[row] or [NOTHING]):
-                self._take(seq, token, now, logprobs.get((row, place)))
-        return True
+                return shared, None
+        return shared, round
 
     def _grow(self, seq: Sequence, end: int) -> bool:
         """False if memory ran out, in which case the running sequences have changed."""
         assert seq.lease
+        if end <= seq.lease.room:
+            return True
         try:
             self.cache.paging.extend(seq.lease, end)
         except OutOfMemoryError:
@@ -285,53 +293,64 @@ class ModelRunner:
             return False
         return True
 
-    def _queue(
-        self, seqs: abc.Sequence[Sequence], rows: abc.Sequence[Row], chunk: int, samples: bool
+    def _run(
+        self, parts: dict[int, Part], chunks: int, shape: StepShape, round: DraftRound | None
     ) -> None:
-        queued_at = time.monotonic()
-        self.executor.forward(rows)
-        for seq in seqs:
-            seq.num_scheduled += chunk or 1
-        sampled, logprobs, faults = self._sample(seqs if samples else (), [()] * len(seqs))
-        self._steps.append(_QueuedStep(seqs, chunk, samples, sampled, logprobs, queued_at))
-        for seq, fault in faults.items():
-            self._fail(seq, fault)
-
-    def _sample(
-        self, seqs: abc.Sequence[Sequence], drafts: abc.Sequence[abc.Sequence[int]]
-    ) -> tuple[SampledTokens, dict[tuple[int, int], Logprobs], dict[Sequence, Exception]]:
-        """Queue the sampling after a forward pass. It also gives the constraints that failed."""
-        executor, logprobs, masks, faults = self.executor, {}, {}, {}
-        for row, seq in enumerate(seqs):
-            for place in range(len(drafts[row]) + 1) if seq.request.logprobs is not None else ():
-                logprobs[row, place] = logprobs_of(
-                    executor.logits()[row, place], seq.request.logprobs or 0
-                )
-        for row, seq in enumerate(seqs):
-            if constraint := seq.request.constraint:
-                self.drain()  # the mask depends on the last token; the forward pass runs meanwhile
-                words = executor.tables.masks.shape[1]
-                try:
-                    if seq.phase != "done":
-                        masks[row] = masks_of(constraint, drafts[row], words)
-                except Exception as error:
-                    faults[seq] = error
-        return executor.sample({r: m for r, m in masks.items() if m is not None}), logprobs, faults
+        executor, queued_at = self.executor, time.monotonic()
+        executor.run(rows_of(parts, shape), shape)
+        for row, (seq, own, _) in parts.items():
+            if row < chunks or not round:  # else it depends on the drafts that are accepted
+                seq.num_scheduled += len(own.tokens)
+            if row < chunks and own.sample:
+                seq.phase, seq.memory_wait.since = "decode", None
+        self.admission.due |= bool(chunks and self.admission.waiting)
+        sampling = {row: part for row, part in parts.items() if part.row.sample}
+        logprobs = logprobs_for(executor, sampling, shape)
+        if any(part.seq.request.constraint for part in sampling.values()):
+            self.drain()  # a mask depends on the last token; the forward pass runs meanwhile
+        masks, faults = masks_for(executor, sampling)
+        sampled, late = executor.sample(masks), faults if round else {}
+        self._steps.append(
+            _QueuedStep(parts, chunks, shape, round, sampled, logprobs, late, queued_at)
+        )
+        for row in () if round else faults:
+            self._fail(parts[row].seq, faults[row])
 
     def _retire(self) -> None:
         step = self._steps.popleft()
         tokens, now = step.sampled.result(), time.monotonic()
-        seconds, self._last_retired = now - max(step.queued_at, self._last_retired), now
-        if step.chunk:
-            self._scheduler.prefilled(step.chunk, step.seqs[0].num_computed, seconds)
+        began = step.round.began if step.round else max(step.queued_at, self._last_retired)
+        self._last_retired, first = now, step.shape.first_sample
+        kept = {
+            row: [token for token in tokens[first(row) : first(row + 1)] if token != NOTHING]
+            for row in step.parts
+        }
+        self._timed(step, [len(own) for own in kept.values()], now - began, now)
+        for row, (seq, own, _) in step.parts.items():
+            if step.round and row >= step.chunks:
+                seq.num_scheduled = seq.num_computed = seq.num_scheduled + len(kept[row])
+            elif seq.phase != "done":
+                seq.num_computed += len(own.tokens)
+            if row in step.faults:
+                self._fail(seq, step.faults[row])
+            for sample, token in enumerate(kept[row] or [NOTHING] * own.sample, first(row)):
+                self._take(seq, token, now, step.logprobs.get(sample))
+
+    def _timed(self, step: _QueuedStep, counts: list[int], seconds: float, now: float) -> None:
+        """Tell the scheduler and the speculator. `counts` are each part's samples."""
+        parts = list(step.parts.values())
+        if step.chunks:
+            chunks = [(len(row.tokens), seq.num_computed) for seq, row, _ in parts[: step.chunks]]
+            depth = sum(n * depth for n, depth in chunks) // sum(n for n, _ in chunks)
+            self._scheduler.prefilled(sum(len(part.row.tokens) for part in parts), depth, seconds)
         else:
             self._scheduler.decoded(seconds)
-            self.speculator.decoded(step.seqs, seconds)
-        for row, (seq, token) in enumerate(zip(step.seqs, tokens, strict=True)):
-            if seq.phase != "done":
-                seq.num_computed += step.chunk or 1
-            if step.samples:
-                self._take(seq, token, now, step.logprobs.get((row, 0)))
+        if step.round:
+            self.speculator.verified(
+                step.round, counts[step.chunks :], None if step.chunks else now
+            )
+        elif not step.chunks:
+            self.speculator.decoded([part.seq for part in parts], seconds)
 
     def _take(self, seq: Sequence, token: int, now: float, logprobs: Logprobs | None) -> None:
         if seq.phase == "done":

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
+from mag.engine.execution.batch import Part
 from mag.engine.request import Constraint
 from mag.errors import MagError
+from mag.kernels.ir.mixed import StepShape
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Masks
 
 
 class Logprobs(NamedTuple):
@@ -23,6 +27,31 @@ class Logprobs(NamedTuple):
         """A token's log-probability, and the alternatives with theirs."""
         ranked = zip(self.best.tolist(), self.everything[self.best].tolist(), strict=True)
         return float(self.everything[token]), tuple(ranked)
+
+
+def logprobs_for(
+    executor: Executor, parts: Mapping[int, Part], shape: StepShape
+) -> dict[int, Logprobs]:
+    """By sample, for the sequences of the last forward pass that ask for them."""
+    asking = {row: part for row, part in parts.items() if part.seq.request.logprobs is not None}
+    logits = executor.logits().flatten(0, 1) if asking else ()
+    return {
+        sample: logprobs_of(logits[sample], part.seq.request.logprobs or 0)
+        for row, part in asking.items()
+        for sample in range(shape.first_sample(row), shape.first_sample(row) + len(part.draft) + 1)
+    }
+
+
+def masks_for(executor: Executor, parts: Mapping[int, Part]) -> tuple[Masks, dict[int, Exception]]:
+    """By row, as are the errors of the constraints that failed."""
+    masks, faults = {}, {}
+    for row, (seq, _, draft) in parts.items():
+        if (constraint := seq.request.constraint) and seq.phase != "done":
+            try:
+                masks[row] = masks_of(constraint, draft, executor.tables.masks.shape[1])
+            except Exception as error:
+                faults[row] = error
+    return {row: mask for row, mask in masks.items() if mask is not None}, faults
 
 
 def logprobs_of(logits: torch.Tensor, count: int) -> Logprobs:

@@ -13,7 +13,7 @@ from mag.kernels.runtime.executor import Executor
 
 log = logging.getLogger(__name__)
 
-_VOCABULARY_BYTES = 16  # of a slot, for each token: penalties, bias, logits and the sampler's copy
+VOCABULARY_BYTES = 16  # of a slot, for each token: penalties, bias, logits and the sampler's copy
 
 
 class Slots:
@@ -42,7 +42,7 @@ class Slots:
         executor = self._executor
         try:
             if self._compiling is None:
-                size = _VOCABULARY_BYTES * shape.sessions * executor.graph.vocabulary
+                size = VOCABULARY_BYTES * shape.sessions * executor.graph.vocabulary
                 if self._budget.room < size:
                     return False
                 self._budget.make_room(size)

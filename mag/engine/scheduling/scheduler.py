@@ -8,9 +8,10 @@ from typing import Protocol, TypeVar
 
 from mag.engine.scheduling.chunk_times import ChunkTimes
 from mag.engine.scheduling.fair_share import Client, FairShare, Queued
+from mag.kernels.ir.control import MIXED_CHUNKS
 
 DECODER_WAIT = 0.08  # seconds that a prefill chunk may keep decoding sessions waiting
-DECODE_SHARE = 0.2  # of the time, for decoding sessions while others prefill
+DECODE_SHARE = 0.2  # of the time, for steps that only decode while others prefill
 QUEUED_SECONDS = 0.025  # of decoding on the device, which rides out a frame of the workbench
 FEWEST_AHEAD, MOST_AHEAD = 3, 16
 
@@ -36,7 +37,7 @@ R = TypeVar("R", bound=Prefilling)
 
 
 class Scheduler:
-    """A step is one sequence's prefill chunk, or one token for every decoding sequence."""
+    """A step is a token for every decoding sequence, and some sequences' prefill chunks."""
 
     def __init__(self, buckets: Sequence[int], doubling_depth: float) -> None:
         self._buckets, self._times = buckets, ChunkTimes(buckets, doubling_depth)
@@ -53,21 +54,40 @@ class Scheduler:
             return FEWEST_AHEAD
         return min(max(int(QUEUED_SECONDS / self._decode_seconds), FEWEST_AHEAD), MOST_AHEAD)
 
-    def plan(self, prefilling: Sequence[R], *, decoding: bool, brief: bool) -> tuple[R, int] | None:
-        """A sequence and its chunk's size, or `None` to decode. `brief` asks for a short chunk."""
+    def plan(self, prefilling: Sequence[R], *, decoding: int, brief: bool) -> list[tuple[R, int]]:
+        """The next step's chunks, beside so many decoding sequences. `brief` asks for a short one.
+
+        Further chunks join the first only as far as the step stays short.
+        """
         self._prefilling = bool(prefilling)
         if not prefilling or (decoding and self._owed > 0):
             self._owed -= self._decode_seconds or self._owed
-            return None
-        client = self.fair_share.next_client(prefilling)
-        seq = self._next_of([seq for seq in prefilling if seq.client == client])
-        done, stops = seq.num_scheduled, seq.prefill.marks or [seq.prefill.end]
-        most = self._brief_chunk(done) if decoding or brief else self._buckets[-1]
-        count = min(most, stops[0] - done)
-        seconds = self._times.of(count, done) if self._times.known else 0
-        self.fair_share.charge(client, round(seconds * 1e6) or count)
-        self._owed = max(1e-9, min(seconds, self._wait()) * DECODE_SHARE / (1 - DECODE_SHARE))
-        return seq, count
+            return []
+        chunks: list[tuple[R, int]] = []
+        waiting, used, deepest, seconds = list(prefilling), decoding, 0, 0.0
+        while waiting and len(chunks) < MIXED_CHUNKS:
+            client = self.fair_share.next_client(waiting)
+            own = [seq for seq in waiting if seq.client == client]
+            seq = self._next_of(own)
+            done, stops = seq.num_scheduled, seq.prefill.marks or [seq.prefill.end]
+            deepest, alone = max(deepest, done), not (decoding or brief or chunks)
+            room = (self._buckets[-1] if alone else self._brief_chunk(deepest, decoding)) - used
+            if chunks and room <= 0:
+                break
+            count = min(max(room, 1), stops[0] - done)
+            took = self._times.of(count, done) if self._times.known else 0
+            self.fair_share.charge(client, round(took * 1e6) or count)
+            if client in self._had_oldest or len(own) > 1:
+                self._had_oldest ^= {client}
+            chunks.append((seq, count))
+            waiting.remove(seq)
+            used, seconds = used + count, seconds + took
+        self._owed = min(seconds, self._wait()) * DECODE_SHARE / (1 - DECODE_SHARE)
+        return chunks
+
+    def ran_alone(self) -> None:
+        """The first chunk of the last plan ran without the decoding sequences, so they are next."""
+        self._owed = max(self._owed, 1e-9)
 
     def prefilled(self, count: int, depth: int, seconds: float) -> None:
         self._times.record(count, depth, seconds)
@@ -77,23 +97,21 @@ class Scheduler:
 
     def _next_of(self, own: Sequence[R]) -> R:
         """A client's oldest and shortest in turn, so a warm turn passes a cold one that goes on."""
-        client = own[0].client
-        if client in self._had_oldest:
-            self._had_oldest.remove(client)
+        if own[0].client in self._had_oldest:
             return min(own, key=lambda seq: (seq.prefill.end - seq.num_scheduled, seq.arrival))
-        if len(own) > 1:
-            self._had_oldest.add(client)
         return min(own, key=lambda seq: seq.arrival)
 
     def _wait(self) -> float:
         """Where decoding itself is slow, shorter chunks would only waste passes over weights."""
         return max(DECODER_WAIT, 2 * self._decode_seconds)
 
-    def _brief_chunk(self, depth: int) -> int:
-        if not self._times.known:
-            return self._buckets[0]
-        fitting = (n for n in self._buckets if self._times.of(n, depth) <= self._wait())
-        return max(fitting, default=self._buckets[0])
+    def _brief_chunk(self, depth: int, decoding: int) -> int:
+        """The rows of a short step. At least half of them are left for chunks."""
+        sizes = [n for n in self._buckets if n >= 2 * decoding] or self._buckets[-1:]
+        fitting = (
+            n for n in sizes if self._times.known and self._times.of(n, depth) <= self._wait()
+        )
+        return max(fitting, default=sizes[0])
 
 
 def _blend(old: float | None, new: float) -> float:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mag.engine.speculative.drafter import LONGEST_DRAFT
 from mag.errors import MagError
 from mag.kernels.ir.graph import Draft, Shape
+from mag.kernels.runtime.background import BackgroundBuilds
 from mag.kernels.runtime.executor import Executor
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,7 @@ class DraftSteps:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.may_build = True
-        self._compiling: dict[DraftStep, list[Future[Any]]] = {}
-        self._failed: set[DraftStep] = set()
+        self._builds = BackgroundBuilds(executor)
         self._verifying: dict[int, list[DraftStep]] = {}  # by sessions, and then by length of draft
         self._missed: dict[DraftStep, float] = defaultdict(float)  # seconds it would have saved
 
@@ -65,7 +64,7 @@ class DraftSteps:
         for count in sessions:
             drafts = [self.drafting(count, draft) for draft in self._executor.graph.drafts]
             for step in [*reversed(self._by_length(count)), *drafts]:
-                if not self.built(step) and step not in self._failed:
+                if self._builds.pending(*step):
                     self._advance(step)
                     return True
         return False
@@ -79,18 +78,8 @@ class DraftSteps:
         return self._verifying[sessions]
 
     def _advance(self, step: DraftStep) -> None:
-        """Start compiling, and build once that is done."""
-        if step in self._failed:
-            return
         try:
-            if step not in self._compiling:
-                self._compiling[step] = self._executor.compile(*step)
-            if not all(future.done() for future in self._compiling[step]):
-                return
-            # An idle engine drops the compiling that has not begun, which is then asked again.
-            if not any(future.cancelled() for future in self._compiling.pop(step)):
-                self._executor.build(*step)
+            self._builds.advance(*step)
         except MagError as error:
-            self._failed.add(step)
             shape = step.shape
             log.error("no drafts in steps of %d x %d: %s", shape.sessions, shape.tokens, error)

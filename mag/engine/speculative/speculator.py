@@ -90,6 +90,10 @@ class Speculator:
             return plan if all(built) else stopgap
         return plan
 
+    def shape_for(self, plan: DraftPlan[Drafter]) -> Shape:
+        """The verify step that holds the plan's drafts."""
+        return self._shapes.verifying(len(plan.drafts), _most(plan)).shape
+
     def draft(self, seqs: abc.Sequence[Sequence], plan: DraftPlan[Drafter]) -> DraftRound | None:
         """No step may be queued. `None` if nothing came of it, as while a drafter catches up."""
         rows: dict[Drafter, dict[int, int]] = defaultdict(dict)  # the count for each row
@@ -118,13 +122,17 @@ class Speculator:
         shape = next(filter(self._shapes.built, fitting)).shape
         return DraftRound(seqs, drafts, sources, shape, began, time.monotonic())
 
-    def verified(self, round: DraftRound, counts: abc.Sequence[int], now: float) -> None:
-        """`counts`: the tokens that each sequence sampled, which is one more than it accepted."""
+    def verified(self, round: DraftRound, counts: abc.Sequence[int], now: float | None) -> None:
+        """`counts`: the tokens that each sequence sampled, which is one more than it accepted.
+
+        `now` is None after a mixed step, whose time is mostly its chunks'.
+        """
         seqs, lengths = round.seqs, [len(draft) for draft in round.drafts]
-        # The device waits for this step's plan, where a plain step is queued ahead.
-        extra = self._in_steps(seqs, now - round.drafted + self._planning) - 1
-        self._costs.record(self._step(seqs, max(lengths)), extra / (sum(lengths) + 1))
-        steps = self._in_steps(seqs, now - round.began + self._planning)
+        steps = 1 + self._in_steps(seqs, round.drafted - round.began)
+        if now:  # the device waits for this step's plan, where a plain step is queued ahead
+            extra = self._in_steps(seqs, now - round.drafted + self._planning) - 1
+            self._costs.record(self._step(seqs, max(lengths)), extra / (sum(lengths) + 1))
+            steps += extra
         self._costs.age()
         for seq, source, length, count in zip(seqs, round.sources, lengths, counts, strict=True):
             self._count(seq, count, steps)

@@ -59,7 +59,7 @@ class MixedShape:
         values = op.outputs or op.inputs
         if not values:
             return [Segment(Shape(self.sessions + 2, 1), attends=False)]
-        if not op.independent_rows or op.on_main_device:
+        if not runs_once(op):
             return [Segment(self.decode, MIXED_CHUNKS, MIXED_CHUNKS), Segment(self.chunks)]
         logits = values[0].per_session
         whole = Shape(1, self.rows_of(values[0]), every_token=logits)
@@ -67,6 +67,11 @@ class MixedShape:
 
 
 StepShape = Shape | MixedShape
+
+
+def runs_once(op: Op) -> bool:
+    """An op that reads the token tables must know each row's session."""
+    return op.independent_rows and not op.on_main_device
 
 
 def with_commits(steps: Sequence[Op]) -> tuple[list[Op], list[Op]]:

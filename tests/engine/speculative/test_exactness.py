@@ -10,6 +10,7 @@ from mag.engine.speculative.draft_model import DraftModel
 from mag.engine.speculative.drafter import Drafter
 from mag.errors import MagError
 from mag.formats.tokenizer import Tokenizer
+from mag.kernels.ir.graph import Shape
 from tests.support.engines import (
     GREEDY,
     Script,
@@ -187,7 +188,8 @@ def test_no_verifying_step_is_built_while_a_prompt_is_read(serve, monkeypatch):
     compile = runner.executor.compile
 
     def watched(shape, draft=None):
-        phases.append({seq.phase for seq in runner.running})
+        if isinstance(shape, Shape):
+            phases.append({seq.phase for seq in runner.running})
         return compile(shape, draft)
 
     monkeypatch.setattr(runner.executor, "compile", watched)

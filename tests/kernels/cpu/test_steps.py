@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from mag.kernels.backends.cpu.build import runnable
+from mag.kernels.checks.cases import CASES
+from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.ir.graph import Shape, Tracer
@@ -11,6 +13,7 @@ from mag.kernels.ir.ops.examples import matrix
 from mag.kernels.ir.ops.norm import random_norm
 from mag.kernels.ir.weights import Q8
 from mag.kernels.runtime.step import Row
+from tests.support.mixed_steps import check_mixing, check_sharing
 from tests.support.steps import (
     GRAPH,
     GRAPHS,
@@ -130,3 +133,15 @@ def test_verifying_stays_exact_where_the_cuts_of_the_context_move(backends):
     executor.run([Row(0, tokens)], executor.shapes.verifying(1, len(tokens)))
     verified = executor.logits()[0].clone()
     assert torch.equal(verified, read(executor, tokens, 1))
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("long", [3, 70])
+def test_chunks_decoding_and_drafts_share_a_step(backends, name, long):
+    check_mixing(backends(activations="f16"), name, 2e-3, long=long)
+
+
+@pytest.mark.parametrize("name", ["attention-f16", "attention-k8v4", "attention-128"])
+@pytest.mark.parametrize("pages", [2, 9])
+def test_a_common_prefix_is_read_once(backends, name, pages):
+    assert check_sharing(backends(), CASES[name], pages) < limit(backends(), CASES[name])

@@ -17,6 +17,7 @@ from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import load_weights
 from mag.kernels.runtime.step import Row
 from tests.support import steps
+from tests.support.mixed_steps import check_mixing
 from tests.support.steps import GRAPH, GRAPHS, GREEDY, TEXT, errors, read, step
 
 
@@ -182,3 +183,8 @@ def test_a_split_is_refused(backend):
     with pytest.raises(MagError, match="cannot split"):
         weights, split = load_weights(backend, GRAPH), Split([Guest(backend)])
         Executor(backend, GRAPH, weights, kv="f16", context=64, slots=1, split=split)
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_chunks_decoding_and_drafts_share_a_step(backend, name):
+    check_mixing(backend, name, 2e-3)

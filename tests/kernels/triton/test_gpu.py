@@ -14,6 +14,7 @@ from mag.kernels.ir.ops import Case
 from mag.kernels.ir.weights import Q4_K, Q5_K, Q8
 from mag.kernels.memory.pool import Pool
 from tests.support import sampler, steps
+from tests.support.mixed_steps import check_mixing, check_sharing
 from tests.support.triton import FULL_SIZE, bound_for, check_picking
 
 pytestmark = pytest.mark.gpu
@@ -158,3 +159,17 @@ def test_dropped_items_go_back_to_the_driver(gpu):
 def test_the_portable_kernels_that_amd_gets_match_the_reference():
     with closing(TritonBackend(0, ptx=False)) as portable:
         assert [verdict for verdict in verdicts(portable) if not verdict.passed] == []
+
+
+@pytest.mark.parametrize("name", steps.GRAPHS)
+@pytest.mark.parametrize(("kv", "bound"), [("f16", 5e-3), ("k8v4", 2e-2)])
+def test_chunks_decoding_and_drafts_share_a_step(gpu, name, kv, bound):
+    check_mixing(gpu, name, bound, kv, long=300)
+
+
+@pytest.mark.parametrize(
+    "name", ["attention-f16", "attention-wide", "attention-128", "attention-512"]
+)
+def test_a_common_prefix_is_read_once(gpu, name, monkeypatch):
+    monkeypatch.setattr(gpu, "least_saving", 1)
+    assert check_sharing(gpu, CASES[name], pages=40) < bound_for(CASES[name])

@@ -7,6 +7,7 @@ from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.graph import Shape
 from tests.support import sampler, steps
+from tests.support.mixed_steps import check_mixing, check_sharing
 from tests.support.triton import bound_for, check_picking, check_rolling_back
 
 
@@ -126,3 +127,12 @@ def test_the_interpreters_shortcuts_change_no_result(interpreter, monkeypatch, n
     quick = error()
     monkeypatch.setattr("tests.support.interpreter._SHORTCUTS", ())
     assert error() == quick
+
+
+@pytest.mark.parametrize("name", steps.GRAPHS)
+def test_chunks_decoding_and_drafts_share_a_step(interpreter, name):
+    check_mixing(interpreter, name, 5e-3, long=17)
+
+
+def test_a_common_prefix_is_read_once(interpreter):
+    assert check_sharing(interpreter, CASES["attention-128"]) < bound_for(CASES["attention-128"])

@@ -41,6 +41,12 @@ class MlxProgram:
 
     def forward(self, a: Arrays) -> Arrays:
         """Its `records` are for the pools. After a verify step, `commit` gives the states."""
+        s = self.opened(a)
+        for op in self.steps:
+            self.run(s, op)
+        return self.closed(s)
+
+    def opened(self, a: Arrays) -> MlxStep:
         sessions, tokens = a["sessions"], a["tokens"]
         start, token, halted = (sessions[:, i : i + 1] for i in range(SessionField.LIMIT))
         count = mx.where(halted != 0, 0, a["count"])
@@ -50,10 +56,11 @@ class MlxProgram:
         s = self._step(start, count, a["states"], dict(zip(self.given, a["given"], strict=True)))
         s.tokens = mx.where(tokens == PREVIOUS, token, tokens)
         s.paged = Paged(pools, a["places"], a["stored"], previous)
-        for op in self.steps:
-            self._run(s, op)
+        return s
+
+    def closed(self, s: MlxStep) -> Arrays:
         results = {
-            "count": count,
+            "count": s.count,
             "kept": [s.values[value] for value in self.kept],
             "records": [s.tails[kv_cache] for kv_cache in self.kv_caches if kv_cache in s.tails],
         }
@@ -68,8 +75,12 @@ class MlxProgram:
         s.tails = dict(zip(self._windows, a["windows"], strict=True))
         for op in self._recurrent:
             s.values = dict(zip(self._saved, a["saved"], strict=True))
-            self._run(s, op)
+            self.run(s, op)
         return self._states(s)
+
+    def run(self, s: MlxStep, op: ops.Op) -> None:
+        s.config = self.configs.get(op, {})
+        LOWERINGS[op](s, op)
 
     @cached_property
     def _recurrent(self) -> list[ops.Op]:
@@ -98,10 +109,6 @@ class MlxProgram:
         for kv_cache in self._windows:
             attention.slide_window(s, kv_cache)
         return list(s.states.values())
-
-    def _run(self, s: MlxStep, op: ops.Op) -> None:
-        s.config = self.configs.get(op, {})
-        LOWERINGS[op](s, op)
 
 
 @LOWERINGS.register(ops.PrepareBatch)

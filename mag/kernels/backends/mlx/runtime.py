@@ -13,6 +13,7 @@ import torch
 
 from mag.errors import MagError
 from mag.kernels.backends.mlx.metal import MetalKernels
+from mag.kernels.backends.mlx.mixed import MixedStep
 from mag.kernels.backends.mlx.probe import MlxProbe
 from mag.kernels.backends.mlx.program import MlxProgram
 from mag.kernels.backends.mlx.stateless import wide_matrices
@@ -21,6 +22,7 @@ from mag.kernels.backends.mlx.step_queue import StepQueue
 from mag.kernels.backends.mlx.vetting import Vetting
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.mixed import MixedShape
 from mag.kernels.ir.weights import Weight
 from mag.kernels.runtime.backend import Backend, GraphRuntime, GraphSetup, Weights
 from mag.kernels.runtime.loading import load_weights
@@ -83,6 +85,9 @@ class MlxRuntime(GraphRuntime):
         self._arrays.clear()
 
     def step(self, plan: StepPlan) -> DeviceStep:
+        if isinstance(plan.shape, MixedShape):
+            each = partial(self._program, given=[], config=None, steps=plan.ops, kept=plan.results)
+            return MixedStep(plan.shape, self.queue, self._backend.token_buckets, each)
         given = [] if plan.ops else plan.results  # with no ops, the caller writes the logits
         trace = partial(self._program, plan.shape, given, None, plan.ops, plan.results)
         return QueuedStep(plan, self.queue, trace)
@@ -145,7 +150,7 @@ class QueuedStep(DeviceStep):
         self.program = self._trace()
 
     def forward(self, rows: Sequence[Row]) -> None:
-        program, shape = self.program, self._plan.shape
+        program, shape = self.program, self.program.shape
         sessions = shape.sessions
         given = [mx.zeros((sessions, shape.rows_of(v) // sessions, v.width)) for v in program.given]
         self._queue.forward(program, rows, given)

@@ -67,7 +67,8 @@ def _dynamic_conv(s: MlxStep, op: ops.DynamicConv) -> None:
 def _gather_row(s: MlxStep, op: ops.GatherRow) -> None:
     x = s.values[op.x]
     row = mx.maximum(s.count - 1, 0) if op.row is None else mx.full_like(s.count, op.row)
-    s[op.out] = x[mx.arange(len(x))[:, None], row]
+    every = s.shape.every_token and op.row is None
+    s[op.out] = x if every else x[mx.arange(len(x))[:, None], row]
 
 
 @LOWERINGS.register(ops.Argmax)

@@ -88,7 +88,32 @@ class StepQueue:
             last = None
         while self._flights and self._flights[0] is not last:
             self._land(self._flights[0])
+        flight, inputs = self._laid_out(program, rows, last, given)
+        depth = flight.items.shape[1]
+        results = self._traced(program.forward, program, depth, self.pages.size)(inputs)
+        self.latest = _started(flight, results)
+        return flight
 
+    def forward_together(
+        self,
+        segments: Sequence[tuple[MlxProgram, Sequence[Row]]],
+        function: Callable[[Sequence[MlxProgram], Sequence[Arrays]], Sequence[Arrays]],
+    ) -> list[Flight]:
+        """A flight for each segment of a mixed step, from one function of all their inputs."""
+        self.settle()
+        flights, inputs = zip(*(self._laid_out(*each, None, ()) for each in segments), strict=True)
+        results = function([flight.program for flight in flights], inputs)
+        return list(map(_started, flights, results))
+
+    def _laid_out(
+        self,
+        program: MlxProgram,
+        rows: Sequence[Row],
+        last: Flight | None,
+        given: Sequence[mx.array],
+    ) -> tuple[Flight, Arrays]:
+        shape, slots = program.shape, tuple(row.slot for row in rows)
+        decoding = shape.tokens == 1 and not shape.verify
         sessions = _padded(self._sessions[list(slots)], shape.sessions)
         stored = sessions[:, : SessionField.LENGTH + 1]
         # One position for the step in flight, and one that stays spare.
@@ -113,12 +138,8 @@ class StepQueue:
             "states": group.arrays,
             "given": list(given),
         }
-        results = self._traced(program.forward, program, depth, self.pages.size)(inputs)
-        mx.async_eval(results)
-        group.arrays = results.pop("states", group.arrays)
         sampled = torch.empty(len(rows) * (shape.tokens if shape.verify else 1), dtype=torch.int32)
-        self.latest = Flight(program, rows, group, items, tables | results, sampled, self._land)
-        return self.latest
+        return Flight(program, rows, group, items, tables, sampled, self._land), inputs
 
     def sample(self, flight: Flight, masks: Mapping[int, Ints]) -> SampledTokens:
         program, a = flight.program, flight.arrays
@@ -169,7 +190,8 @@ class StepQueue:
         if own[:, SessionField.ADJUSTED].any():
             extras["seen"] = mx.array(_padded(self._seen[slots], size))
             extras["bias"] = mx.array(_padded(self._bias[slots], size))
-            before = self._flights[-1].arrays if self._flights else {}
+            queued = self._flights and self._flights[-1].group.slots == flight.group.slots
+            before = self._flights[-1].arrays if queued else {}
             extras["unseen"] = before.get("sampled", mx.full((size, 1), NOTHING, mx.int32))
         if masks:
             allowed = np.full((*logits.shape[:2], -(-logits.shape[2] // 32)), -1, np.int32)
@@ -201,6 +223,13 @@ class StepQueue:
             for row in np.flatnonzero(sessions[:, SessionField.ADJUSTED]):
                 np.add.at(self._seen[slots[row]], sampled[row][sampled[row] >= 0], 2)
             flight.arrays, flight.land = {"kept": a["kept"]}, None
+
+
+def _started(flight: Flight, results: Arrays) -> Flight:
+    mx.async_eval(results)
+    flight.group.arrays = results.pop("states", flight.group.arrays)
+    flight.arrays |= results
+    return flight
 
 
 def _padded(table: np.ndarray[Any, Any], rows: int, columns: int = 0) -> np.ndarray[Any, Any]:

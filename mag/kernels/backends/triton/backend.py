@@ -33,7 +33,13 @@ from mag.kernels.backends.triton.core.launch import (
 from mag.kernels.backends.triton.core.packing import BAND, pack
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS
 from mag.kernels.backends.triton.driver.compiler import Compiler, Variant, compile_variant
-from mag.kernels.backends.triton.driver.memory import CudaMemory, DeviceArena, arena_fault, pinned, use_context
+from mag.kernels.backends.triton.driver.memory import (
+    CudaMemory,
+    DeviceArena,
+    arena_fault,
+    pinned,
+    use_context,
+)
 from mag.kernels.backends.triton.driver.nvrtc import CudaKernel
 from mag.kernels.backends.triton.driver.rocm import HipMemory, runtime
 from mag.kernels.backends.triton.moe.offload import StreamedExperts

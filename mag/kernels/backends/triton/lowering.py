@@ -30,7 +30,7 @@ def _linear_candidates(op: ops.Linear, shape: Shape, kv: KvType, card: Card) -> 
     if rows < 4 or not pipelined.suits(op, card):
         return portable
     own = pipelined.candidates(op, rows, card)
-    if op.route and "depth" in portable[0]:  # which routes in the same launch
+    if "depth" in portable[0] and (rows == 4 or op.route):  # it routes in the same launch
         return [*portable[:2], own[0]]
     return [*own, *portable[:2]]
 

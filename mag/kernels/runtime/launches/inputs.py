@@ -50,7 +50,9 @@ class StepInputs:
     def _plain(self, rows: Sequence[Row], shape: Shape) -> Table:
         plan = np.zeros((shape.sessions, ROW_FIELDS), np.int32)
         if rows:
-            plan[: len(rows), : PlanField.MASKED] = [(r.slot, len(r.tokens), r.sample) for r in rows]
+            plan[: len(rows), : PlanField.MASKED] = [
+                (r.slot, len(r.tokens), r.sample) for r in rows
+            ]
         plan[:, PlanField.FIRST] = range(0, shape.sessions * shape.tokens, shape.tokens)
         shared = tuple(row.shared for row in rows)
         for first, members, tokens in prefix_groups(shared, self._least_saving):

@@ -174,7 +174,9 @@ def _absorb_parts(
         split = first + tl.arange(0, AT_ONCE)[:, None]
         at = places[0][None, :] + split * places[1]
         log_sums = tl.load(table[2] + at, split < count, -float("inf"))
-        parts = load_float(table[1] + at[:, :, None] * DIM + d, (split < count)[:, :, None] & (d < DIM))
+        parts = load_float(
+            table[1] + at[:, :, None] * DIM + d, (split < count)[:, :, None] & (d < DIM)
+        )
         new_top = tl.maximum(top, tl.max(log_sums, 0))
         shares, kept = tl.exp2(log_sums - new_top[None, :]), tl.exp2(top - new_top)
         y = y * kept[:, None] + tl.sum(parts * shares[:, :, None], 0)
@@ -264,7 +266,12 @@ class Work:
         parted = split if direct and not sharing else self.items
         self.parts = site.temporary("fp32", parted * pairs * op.head_dim)
         self.log_sums = site.temporary("fp32", parted * pairs)
-        constants = {"S": self.spans, "TILE": tile, "AT_ONCE": at_once, "WAVES": waves}
+        constants: dict[str, Any] = {
+            "S": self.spans,
+            "TILE": tile,
+            "AT_ONCE": at_once,
+            "WAVES": waves,
+        }
         constants |= {"STARTING": starting, "REACH": reach, "SESSIONS": shape.sessions}
         address, fresh = site.frame.once(tuple(constants.values()), 4 * WORK_FIELDS * count)
         self.table = Pointer(address, "i32")

@@ -14,7 +14,7 @@ struct Work { int expert, count; };
 // Few pairs need no sorting. The block of an expert's first pair takes it and the next N - 1, and
 // the blocks of those have nothing to do.
 template <class A> DEVICE Work find_pairs(const A &a) {
-    constexpr int N = A::TILING::N, RUNS = cdiv(A::PAIRS, 32);
+    constexpr int N = A::TILING::ROWS, RUNS = cdiv(A::PAIRS, 32);
     const int lane = lane_index(), own = block_y(), expert = a.ids[own];
     int ids[RUNS], before = 0, count = 0;
     UNROLL for (int run = 0; run < RUNS; run++)
@@ -34,7 +34,7 @@ template <class A> DEVICE Work find_pairs(const A &a) {
 // From the tables of `moe/grouped.py`.
 template <class A> DEVICE Work listed_pairs(const A &a) {
     const Words<4> tile = ((const Words<4> *)a.tiles)[block_y()];
-    const int expert = tile[0], count = least(int(tile[2]), A::TILING::N);
+    const int expert = tile[0], count = least(int(tile[2]), A::TILING::ROWS);
     for (int i = thread_index(); i < count; i += 32 * A::TILING::WARPS)
         store_shared(PairRows<A>::at(i), a.lists[expert * a.rows + tile[1] + i]);
     return {expert, count};

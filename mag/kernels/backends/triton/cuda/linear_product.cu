@@ -13,7 +13,7 @@ template <class Part> DEVICE void run_part(const Part &part, const half *x, int 
         int own = 0;
         UNROLL for (int i = 1; i < Part::COUNT; i++) own += block >= part.gemms[i - 1].end;
         const auto &gemm = part.gemms[own];
-        product<T, T::N, true>(gemm, gemm.weight, gemm.up, x, block - gemm.begin, AdjacentRows{top}, count);
+        product<T, T::ROWS, true>(gemm, gemm.weight, gemm.up, x, block - gemm.begin, AdjacentRows{top}, count);
     } else if constexpr (GIVEN(part.following)) run_part(part.following, x, block, top, count);
 }
 

@@ -9,10 +9,10 @@
 #include "epilogue.cuh"
 #include "weights.cuh"
 
-// The inputs' part of a stage: for each tile, T::N swizzled rows.
+// The inputs' part of a stage: for each tile, T::ROWS swizzled rows.
 template <class T, int N> struct Inputs {
     static constexpr int CHUNKS = 8 * T::STEP, ROWS = 32 * T::WARPS / CHUNKS, TURNS = cdiv(N, ROWS);
-    static constexpr int TILE = T::N * 128, BYTES = T::STEP * TILE;
+    static constexpr int TILE = T::ROWS * 128, BYTES = T::STEP * TILE;
     const half *x;
     int starts[TURNS];  // negative for a row that does not exist
 

@@ -27,7 +27,9 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 def use_context(index: int) -> None:
     """Make torch's context for a GPU this thread's, as calls to the driver need."""
-    checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(driver.CUdevice(index)))))
+    checked(
+        driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(driver.CUdevice(index))))
+    )
 
 
 class CudaMemory:

@@ -30,7 +30,9 @@ def cubin_of(variant: CudaVariant) -> bytes:
     return cubin
 
 
-def compiled(variant: CudaVariant, files: dict[bytes, bytes], options: list[bytes]) -> tuple[bytes, str]:
+def compiled(
+    variant: CudaVariant, files: dict[bytes, bytes], options: list[bytes]
+) -> tuple[bytes, str]:
     """The machine code, and the compiler's log."""
     _, program = nvrtc.nvrtcCreateProgram(
         variant.source.encode(), b"kernel.cu", len(files), list(files.values()), list(files)

@@ -42,20 +42,16 @@ def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]
 
     if rows <= 32:
         each = max(covering(rows), 8)
-        return around(
-            sized(each, 4, 2, 2, 56, 3),
-            sized(each, 4, 1, 2, 56, 3),
-            sized(each, 8, 1, 2, 110, 2),
-            sized(each, 4, 2, 2, 110, 2),
-        )
+        wide = sum(gemm.out.width for gemm in op.gemms) > 64 * card.processors
+        shallow = sized(each, 4, 2 if rows <= 16 else 1, 2, 56, 3)
+        deep = sized(each, 4, 2, 2, 110, 2)
+        return around(*((shallow, deep) if wide else (deep, shallow)), sized(each, 8, 1, 2, 110, 2))
     if rows <= 96:
         each = next(n for n in (48, 64, 96) if n >= rows)
         return around(sized(each, 4, 2, 1, 74, 2), sized(each, 8, 2, 1, 110, 1))
-    return around(
-        sized(128, 4, 2, 1, 110, 2),
-        sized(128, 8, 2, 1, 200, 1),
-        sized(64, 4, 2, 1, 74, 2),
-    )
+    sizes = [sized(128, 8, 2, 1, 200, 1), sized(128, 4, 2, 1, 110, 1), sized(64, 4, 2, 1, 74, 1)]
+    sizes.sort(key=lambda config: config["split"] > 1)  # adding so many sums is slow
+    return around(*sizes, sized(256, 8, 1, 2, 227, 1))
 
 
 def lower(op: ops.Linear, site: Site) -> None:
@@ -109,5 +105,5 @@ def _whole_chunks(gemm: ops.GEMM) -> bool:
 
 
 def _arguments(gemm: ops.GEMM) -> dict[str, Any]:
-    own = {name: getattr(gemm, name) for name in "out weight up bias up_bias residual gate".split()}
+    own = {name: field for name, field in vars(gemm).items() if name != "activation"}
     return own | {"scale": float(gemm.scale), "width": gemm.out.width}

@@ -40,7 +40,9 @@ class Tiling:
         """Where too few stages fit, they get fewer tiles, and then a warp fewer bands."""
         first, second = packing_of(weight), packing_of(up) if up else None
         rows, warps, split = config["rows"], config["warps"], config["split"]
-        sizes = [(step, 2 if up else config["bands"]) for step in (4, 2, 1) if step <= config["step"]]
+        sizes = [
+            (step, 2 if up else config["bands"]) for step in (4, 2, 1) if step <= config["step"]
+        ]
         for step, bands in sizes + [(1, 1)] * (not up):
             each = _band_bytes(weight, step) + (bands - 1) * _band_bytes(up or weight, step)
             stage, steps = warps * each + step * rows * 128, cdiv(cdiv(first.tiles, step), split)
@@ -57,12 +59,11 @@ class Tiling:
 
     def constants(self, few: int, *, whole_chunks: bool) -> dict[str, Any]:
         """Up to `few` rows use `mma`. `whole_chunks`: outputs are float16 in runs of 16 bytes."""
-        own = {name: getattr(self, name) for name in "warps bands step stages split bytes".split()}
+        own = {name: field for name, field in vars(self).items() if type(field) is int}
         return own | {
             "p": _constants(self.weight),
             "up": self.up and _constants(self.up),
             "activation": self.activation,
-            "n": self.rows,
             "few": few,
             "whole_chunks": whole_chunks,
         }

@@ -15,7 +15,7 @@ def candidates(op: ops.Experts, shape: Shape, kv: KvType, card: Card) -> Configs
         portable = direct.candidates(shape.rows)
     else:
         portable = grouped.candidates(op, shape.rows, card)
-    if shape.rows < 4 or not pipelined.suits(op, card):
+    if shape.rows < 8 or not pipelined.suits(op, card):
         return portable
     return [*pipelined.candidates(op, shape.rows), portable[0]]
 

@@ -5,7 +5,13 @@ from collections.abc import Mapping
 import triton
 import triton.language as tl
 
-from mag.kernels.backends.triton.core.common import await_inputs, is_real, load_float, store_float, store_sum
+from mag.kernels.backends.triton.core.common import (
+    await_inputs,
+    is_real,
+    load_float,
+    store_float,
+    store_sum,
+)
 from mag.kernels.backends.triton.core.launch import (
     Card,
     Pointer,

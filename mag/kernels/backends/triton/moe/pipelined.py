@@ -25,15 +25,15 @@ def candidates(op: ops.Experts, rows: int) -> list[Mapping[str, int]]:
     each = rows * op.ids.width / op.count
     usual = {"warps": 4, "bands": 2, "split": 1}
     if each <= 3:
-        few = usual | {"rows": 8, "step": 2, "kib": 54}
-        return around(few, {"step": 4, "kib": 74}, {"rows": 16}, {"split": 2})
+        few = usual | {"rows": 8, "step": 2, "kib": 36}
+        return around(few, {"step": 4, "kib": 74}, {"kib": 54}, {"rows": 16, "kib": 54})
     if each <= 16:
         return around(usual | {"rows": 32, "step": 2, "kib": 74}, {"rows": 16, "kib": 54})
     if each <= 48:
         many = usual | {"rows": 64, "step": 1, "kib": 74}
         return around(many, {"step": 2, "kib": 110}, {"warps": 8, "step": 2, "kib": 200})
     return around(
-        usual | {"rows": 160, "step": 1, "kib": 110}, {"warps": 8, "kib": 200}, {"rows": 128}
+        usual | {"rows": 160, "step": 1, "warps": 8, "kib": 200}, {"warps": 4, "kib": 110}
     )
 
 

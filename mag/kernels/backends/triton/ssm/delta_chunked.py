@@ -12,7 +12,13 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from mag.kernels.backends.triton.core.common import first_tile, load_float, session_of, sigmoid, tile_of
+from mag.kernels.backends.triton.core.common import (
+    first_tile,
+    load_float,
+    session_of,
+    sigmoid,
+    tile_of,
+)
 from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around
 from mag.kernels.backends.triton.rows.rowwise import launch_norm
 from mag.kernels.backends.triton.ssm.conv import convolved

@@ -1,0 +1,47 @@
+"""Which mixed steps are built. Until one is, its chunks and its decoding take turns."""
+
+from __future__ import annotations
+
+import logging
+
+from mag.engine.cache.budget import MemoryBudget
+from mag.engine.execution.slots import VOCABULARY_BYTES
+from mag.errors import MagError
+from mag.kernels.ir.mixed import MixedShape
+from mag.kernels.runtime.background import BackgroundBuilds
+from mag.kernels.runtime.executor import Executor
+
+log = logging.getLogger(__name__)
+
+
+class MixedSteps:
+    """Builds a step when it is first wanted. One with drafts may have to wait for idle time."""
+
+    def __init__(self, executor: Executor, budget: MemoryBudget) -> None:
+        self._executor, self._budget = executor, budget
+        self._builds = BackgroundBuilds(executor)
+        self._wanted = dict.fromkeys(executor.shapes.mixed(1))
+
+    def ready(self, shape: MixedShape) -> bool:
+        self._wanted.setdefault(shape)
+        if not (shape.verify and self._executor.backend.slow_builds):
+            self._advance(shape)
+        return self._executor.built(shape)
+
+    def prepare(self) -> bool:
+        """In idle time, work at the first that has been wanted, or soon will be. False if none."""
+        return any(map(self._advance, self._wanted))
+
+    def _advance(self, shape: MixedShape) -> bool:
+        size = (
+            VOCABULARY_BYTES * shape.first_sample(shape.sessions) * self._executor.graph.vocabulary
+        )
+        if not self._builds.pending(shape) or self._budget.room < size:
+            return False
+        try:
+            self._budget.make_room(size)
+            self._builds.advance(shape)
+            self._budget.make_room()
+        except MagError as error:
+            log.error("no mixed steps of %d tokens: %s", shape.tokens, error)
+        return True
