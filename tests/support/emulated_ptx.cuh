@@ -245,6 +245,15 @@ DEVICE void prefetch(const void *from, int bytes) {
     if ((u64(from) | bytes) % 16) abort();
 }
 DEVICE void publish_stores() {}
+DEVICE void copy_bulk(u32 to, const void *from, int bytes, u32 barrier) {
+    prefetch(from, bytes);
+    memcpy(emulation::shared(to + bytes - 16, 16) + 16 - bytes, from, bytes);
+    barrier_arrive(barrier);
+}
+template <int N> DEVICE Words<N> load_once(const void *from) {
+    if (u64(from) % (4 * N)) abort();
+    return *(const Words<N> *)from;
+}
 
 template <int N> DEVICE Words<N> load_shared(u32 at) { return *(Words<N> *)emulation::shared(at, 4 * N); }
 DEVICE void store_shared(u32 at, u32 w) { *(u32 *)emulation::shared(at, 4) = w; }
@@ -282,6 +291,7 @@ DEVICE u32 pick_bytes(u32 a, u32 b, u32 places) {
 }
 DEVICE float power_of_2(float x) { return __builtin_exp2f(x); }
 DEVICE float log_2(float x) { return __builtin_log2f(x); }
+DEVICE float inverse_root(float x) { return 1 / __builtin_sqrtf(x); }
 DEVICE float inverse(float x) { return 1 / x; }
 
 __attribute__((noinline)) static void mma(float *sums, const Words<4> &a, u32 b0, u32 b1) {

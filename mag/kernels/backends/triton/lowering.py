@@ -5,7 +5,7 @@ An op with one kernel is registered in that kernel's file.
 
 from mag.kernels.backends.triton.core.launch import Card, Site, covering
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS, Configs
-from mag.kernels.backends.triton.gemm import matmul, matvec, pipelined
+from mag.kernels.backends.triton.gemm import dots, matmul, matvec, pipelined
 from mag.kernels.backends.triton.rows import elementwise, routing, rowwise
 from mag.kernels.backends.triton.sampling import sampler
 from mag.kernels.backends.triton.ssm import (
@@ -27,10 +27,10 @@ LOWERINGS.register(ops.Sample)(sampler.lower)
 def _linear_candidates(op: ops.Linear, shape: Shape, kv: KvType, card: Card) -> Configs:
     rows = shape.rows_of(op.gemms[0].out)
     portable = _portable_linear(op, rows, card)
-    if rows < 4 or not pipelined.suits(op, card):
+    if not pipelined.suits(op, card):
         return portable
-    own = pipelined.candidates(op, rows, card)
-    if "depth" in portable[0] and (rows == 4 or op.route):  # it routes in the same launch
+    own = dots.candidates(op) if rows <= 4 else pipelined.candidates(op, rows, card)
+    if "depth" in portable[0] and op.route:  # it routes in the same launch
         return [*portable[:2], own[0]]
     return [*own, *portable[:2]]
 
@@ -50,7 +50,7 @@ def _linear(op: ops.Linear, site: Site) -> None:
     if "depth" in site.config:
         matvec.lower(op, site)
         return
-    (matmul if "m" in site.config else pipelined).lower(op, site)
+    (matmul if "m" in site.config else dots if "runs" in site.config else pipelined).lower(op, site)
     if op.route:
         routing.lower(op.route, site)
 

@@ -11,6 +11,7 @@ from mag.kernels.ir.weights import KvType
 
 _WORK = {"FIELDS": WORK_FIELDS} | {field.name: int(field) for field in WorkField}
 _STARTING = 4  # pages
+_BARRIER_BYTES = 80
 
 
 def suits(op: ops.Attention, kv: KvType, card: Card) -> bool:
@@ -33,11 +34,15 @@ def launch(
     op: ops.Attention, site: Site, config: Mapping[str, int], work: Work, queries: Pointer
 ) -> None:
     consumers, spans = config["consumers"], work.spans
+    pages = page_arguments(op, site)
+    keys, values = pages["KEYS"].size, pages["VALUES"].size
+    size = (consumers + 4) * 128 * op.head_dim + keys + _BARRIER_BYTES
+    apart = size + values <= site.card.shared_bytes
     site.launch_cuda(
         "attend_pages",
         (work.items,),
-        warps=4 * (1 + consumers),
-        shared_bytes=(consumers + 4) * 128 * op.head_dim + 64,
+        warps=4 * (2 + consumers),
+        shared_bytes=size + values * apart,
         out=op.out,
         gate=op.gate,
         queries=queries,
@@ -45,7 +50,8 @@ def launch(
         step_tokens=site.shape.tokens,
         scale=op.scale * math.log2(math.e),
         **work.arguments,
-        **page_arguments(op, site),
+        **pages,
+        APART=apart,
         WORK=_WORK,
         HEADS=op.heads,
         GROUP=spans.group,

@@ -1,7 +1,7 @@
 // Flash attention over quantised pages, in the manner of FlashAttention-3. A block takes one item
 // of `attention/work.py`: a tile of queries against a run of pages.
 //
-// One warpgroup decodes each page into shared memory. The others take 64 queries each, and work
+// Two warpgroups decode each page into shared memory. The others take 64 queries each, and work
 // out a page's softmax while the tensor cores multiply the page before by its values.
 #include "common.cuh"
 
@@ -10,32 +10,34 @@ constexpr float NEVER = -1e30f;
 // Scores may pass the running top by so much, in powers of two, before the sums are scaled down.
 constexpr float SLACK = 6;
 
-// A thread's part of a page's keys or values, undecoded. H is a `HeadLayout`. Eight neighbouring
-// threads write the same block of a few tokens, and so meet in no bank.
+constexpr int PRODUCERS = 256;
+
+// A producer's part of a page's keys or values. H is a `HeadLayout`. Eight neighbouring threads
+// take a few tokens, each from another block, and so meet in no bank when they read or write.
 template <class H> struct Codes {
     static constexpr int CHUNKS = 16 / H::BITS, BLOCKS = H::DIM / 64;  // chunks in a thread's run
-    static constexpr int TOKENS = 16 / BLOCKS * CHUNKS, TURNS = PAGE / TOKENS;
-    Words<4> runs[TURNS];
-    u32 scales[TURNS];
+    static constexpr int TOKENS = PRODUCERS / 8 / BLOCKS * CHUNKS, TURNS = cdiv(PAGE, TOKENS);
+    static constexpr int BYTES = H::SIZE;
 
-    static DEVICE int token(int u) { return u / (8 * BLOCKS) * CHUNKS + u % 8 / (8 / CHUNKS); }
-    static DEVICE int chunk(int u) { return u / 8 % BLOCKS * 8 + u % (8 / CHUNKS) * CHUNKS; }
-
-    DEVICE void fetch(const int *head) {
-        const int u = thread_index() % 128;
-        const int *codes = head + token(u) * H::CODE_STRIDE + chunk(u) / CHUNKS * 4;
-        const int *groups = head + H::SCALES_AT + token(u) * H::SCALE_STRIDE + chunk(u) / 4;
-        UNROLL for (int turn = 0; turn < TURNS; turn++) {
-            runs[turn] = *(const Words<4> *)(codes + turn * TOKENS * H::CODE_STRIDE);
-            scales[turn] = groups[turn * TOKENS * H::SCALE_STRIDE];
-        }
+    static DEVICE int token() {
+        return (thread_index() / (8 * BLOCKS) * CHUNKS + thread_index() % 8 / (8 / CHUNKS)) % PAGE;
+    }
+    static DEVICE int chunk() {
+        return (thread_index() / 8 + token() % CHUNKS) % BLOCKS * 8 + thread_index() % (8 / CHUNKS) * CHUNKS;
     }
 
     // Tokens from `written` on may hold any bits, and become zeros.
-    DEVICE void expand(u32 stage, int written) const {
-        const int u = thread_index() % 128;
+    static DEVICE void expand(u32 stage, u32 head, int written) {
+        const u32 codes = head + 4 * token() * H::CODE_STRIDE + chunk() / CHUNKS * 16;
+        const u32 groups = head + 4 * (H::SCALES_AT + token() * H::SCALE_STRIDE + chunk() / 4);
+        Words<4> runs[TURNS];
+        u32 scales[TURNS];
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
-            const u32 both = token(u) < written - turn * TOKENS ? scales[turn] ^ 0x80000000 : 0;
+            runs[turn] = load_shared<4>(codes + 4 * turn * TOKENS * H::CODE_STRIDE);
+            scales[turn] = load_shared<1>(groups + 4 * turn * TOKENS * H::SCALE_STRIDE)[0];
+        }
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            const u32 both = token() < written - turn * TOKENS ? scales[turn] ^ 0x80000000 : 0;
             unrolled<CHUNKS>([&](auto c) {
                 constexpr int C = decltype(c)::value;
                 Words<4> halves;
@@ -44,8 +46,8 @@ template <class H> struct Codes {
                     halves[I] = decode<4 * C + I, H::BITS, 0>(runs[turn].words, nullptr,
                                                               both_low(both), both_high(both));
                 });
-                const u32 at = swizzled(token(u) + turn * TOKENS % 8, chunk(u) + C);
-                store_shared(stage + chunk(u) / 8 * BLOCK_BYTES + turn * TOKENS / 8 * 1024 + at, halves);
+                const u32 at = chunk() / 8 * BLOCK_BYTES + swizzled(token(), chunk() + C);
+                store_shared(stage + at + turn * TOKENS * 128, halves);
             });
         }
     }
@@ -59,15 +61,18 @@ template <class A> struct Attention {
     enum Kind { KEY, VALUE };
     const A &a;
     const int *own;  // the span's row of `batch`
-    int session, kv_head, tile, splits, begin, end;
+    int session, slot, kv_head, tile, splits, begin, end;
 
-    // Shared memory holds the queries, two stages each of keys and of values, and the barriers.
+    // Shared memory holds the queries, two stages each of keys and of values, one page's codes, and
+    // the barriers. Unless APART, the codes of its keys and of its values take turns in one place.
+    using Keys = Codes<typename A::KEYS>;
+    using Values = Codes<typename A::VALUES>;
     static DEVICE u32 stage(Kind kind, int page) {
         return shared_base() + (A::CONSUMERS + 2 * kind + page % 2) * BYTES;
     }
-    static DEVICE u32 full(Kind kind, int page) {
-        return shared_base() + (A::CONSUMERS + 4) * BYTES + (2 * kind + page % 2) * 16;
-    }
+    static DEVICE u32 codes(Kind kind) { return shared_base() + (A::CONSUMERS + 4) * BYTES + A::APART * kind * Keys::BYTES; }
+    static DEVICE u32 arrived(Kind kind) { return most(codes(VALUE) + Values::BYTES, codes(KEY) + Keys::BYTES) + 8 * kind; }
+    static DEVICE u32 full(Kind kind, int page) { return arrived(KEY) + 16 + (2 * kind + page % 2) * 16; }
     static DEVICE u32 empty(Kind kind, int page) { return full(kind, page) + 8; }
 
     // As `item_of` of `attention/work.py`. False if the block has none.
@@ -80,7 +85,8 @@ template <class A> struct Attention {
         if (session == a.sessions) return false;
         const int *span = a.work + session * W::FIELDS;
         const int item = block_x() - span[W::FIRST], tiles = span[W::TILES];
-        own = a.batch + session * B::FIELDS, splits = span[W::SPLITS], kv_head = item % KV_HEADS;
+        own = a.batch + session * B::FIELDS, slot = own[B::SLOT];
+        splits = span[W::SPLITS], kv_head = item % KV_HEADS;
         tile = tiles - 1 - item / KV_HEADS % tiles;
         begin = span[W::LOW] + item / KV_HEADS / tiles * span[W::STEP];
         end = least(begin + span[W::STEP], span[W::HIGH]);
@@ -96,34 +102,44 @@ template <class A> struct Attention {
     DEVICE int page_number(int page) const {
         page = begin / PAGE + least(page, pages() - 1);
         if constexpr (A::REACH::RING > 0) return page % A::REACH::RING;
-        else return a.page_table[own[B::SLOT] * a.table_stride + page];
+        else return a.page_table[slot * a.table_stride + page];
     }
 
     DEVICE void produce() const {
         const int count = pages();
         if (count == 0) return;
         i64 base = kv_head * A::HEAD_STRIDE;
-        if constexpr (A::REACH::RING > 0) base += i64(A::REACH::STAGED ? session : own[B::SLOT]) * a.table_stride;
+        if constexpr (A::REACH::RING > 0) base += i64(A::REACH::STAGED ? session : slot) * a.table_stride;
         auto offset = [&](int number) { return base + i64(number) * a.page_stride; };
-        Codes<typename A::KEYS> keys;
-        Codes<typename A::VALUES> values;
-        const int first = page_number(0);
-        int next = page_number(1), later = page_number(2);
-        keys.fetch(a.keys + offset(first));
-        values.fetch(a.values + offset(first));
+        auto fetch = [&](Kind kind, int number) {
+            copy_bulk(codes(kind), (kind == KEY ? a.keys : a.values) + offset(number),
+                      kind == KEY ? Keys::BYTES : Values::BYTES, arrived(kind));
+        };
+        int own = page_number(0), next = page_number(1);
+        // A stage is full once all producers are done with its codes, which can then be replaced.
+        auto expand = [&](auto codec, Kind kind, int page, int written) {
+            barrier_wait(empty(kind, page), ~page >> 1 & 1);
+            barrier_wait(arrived(kind), page & 1);
+            codec.expand(stage(kind, page), codes(kind), written);
+            publish_stores();
+            barrier_arrive(full(kind, page));
+            const bool same_page = !A::APART && kind == KEY;
+            if (thread_index() == 32 * kind && (same_page || page + 1 < count)) {
+                barrier_wait(full(kind, page), page >> 1 & 1);
+                fetch(A::APART ? kind : Kind(1 - kind), same_page ? own : next);
+            }
+            sync_warp();
+        };
+        if (thread_index() == 0) {
+            fetch(KEY, own);
+            if constexpr (A::APART) fetch(VALUE, own);
+        }
         _Pragma("unroll 1") for (int page = 0; page < count; page++) {
-            if (thread_index() == 0 && tile == 0) prefetch(a.keys + offset(later), 4 * A::HEAD_STRIDE);
-            barrier_wait(empty(KEY, page), ~page >> 1 & 1);
-            keys.expand(stage(KEY, page), PAGE);
-            publish_stores();
-            barrier_arrive(full(KEY, page));
-            keys.fetch(a.keys + offset(next));
-            barrier_wait(empty(VALUE, page), ~page >> 1 & 1);
-            values.expand(stage(VALUE, page), end - begin - page * PAGE);
-            publish_stores();
-            barrier_arrive(full(VALUE, page));
-            values.fetch(a.values + offset(next));
-            next = later, later = page_number(page + 3);
+            const int later = page_number(page + 2);
+            expand(Keys{}, KEY, page, PAGE);
+            if (thread_index() == 64 && tile == 0) prefetch(a.keys + offset(later), 4 * A::HEAD_STRIDE);
+            expand(Values{}, VALUE, page, end - begin - page * PAGE);
+            own = next, next = later;
         }
     }
 
@@ -167,9 +183,13 @@ template <class A> struct Attention {
             wgmma_commit();
         };
         auto mix = [&](int page) {
+            constexpr int COLUMNS = least(DIM, 128);  // ptxas takes no more in a block of 512 threads
+            const u64 values = descriptor(stage(VALUE, page), BLOCK_BYTES);
             wgmma_begin();
             UNROLL for (int k = 0; k < 4; k++)
-                wgmma<true>(y, shares[k], descriptor(stage(VALUE, page), BLOCK_BYTES) + k * 128);
+                UNROLL for (int first = 0; first < DIM; first += COLUMNS)
+                    wgmma<true>(*(float(*)[COLUMNS / 2])(y + first / 2), shares[k],
+                                values + k * 128 + first / 64 * (BLOCK_BYTES / 16));
             wgmma_commit();
         };
         auto release = [&](Kind kind, int page) {
@@ -283,8 +303,10 @@ template <class A> DEVICE void run(const A &a) {
     const bool busy = kernel.find_item();
     if (busy && thread_index() < 4) {
         const auto kind = typename Kernel::Kind(thread_index() / 2);
-        barrier_init(Kernel::full(kind, thread_index()), 128);
+        barrier_init(Kernel::full(kind, thread_index()), PRODUCERS);
+        if (thread_index() % 2) barrier_init(Kernel::arrived(kind), 1);
         barrier_init(Kernel::empty(kind, thread_index()), 4 * A::CONSUMERS);
+        publish_stores();
     }
     if (!busy && block_x() > 0) return;
     sync_block();
@@ -292,11 +314,11 @@ template <class A> DEVICE void run(const A &a) {
     launch_dependents();
     if (!busy) return;
     const int group = warp_index() / 4;
-    if (group == 0) {
-        if constexpr (A::CONSUMERS == 2) give_registers<504 - 2 * A::REGISTERS>();
+    if (group < 2) {
+        give_registers<256 - A::REGISTERS>();
         kernel.produce();
     } else {
-        if constexpr (A::CONSUMERS == 2) take_registers<A::REGISTERS>();
-        kernel.consume(group - 1);
+        take_registers<A::REGISTERS>();
+        kernel.consume(group - 2);
     }
 }

@@ -18,6 +18,9 @@ template <int N> struct alignas(4 * N) Words {
 
 template <int... Values> struct Ints {};
 template <int N> struct Int { static constexpr int value = N; };
+template <class T, int N> struct Array { T items[N]; };
+template <class T> struct Pointee;
+template <class T> struct Pointee<const T *> { using Type = T; };
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 
@@ -66,18 +69,27 @@ DEVICE u64 descriptor(u32 at, u32 further = 16) {
     return u64(1u << 30 | 1024 >> 4) << 32 | (further >> 4 << 16 | (at & 0x3FFFF) >> 4);
 }
 
-// (code - ZERO) * scale + offset for one pair of codes. It is `decode` of `core/halves.py`.
+constexpr u32 BOTH = 0x10001;
+
+// One pair of codes from the words of their bit planes, in the low bits of `base`'s two halves.
+// Of 4 to 6 bits, every odd pair sits four bits up.
+template <int PAIR, int BITS> DEVICE u32 coded(const u32 *low, const u32 *high, u32 base) {
+    constexpr int LOW = BITS == 8 ? 8 : 4, HIGH = BITS - LOW, AT = PAIR * LOW % 8;
+    const u32 word = low[PAIR * LOW / 16];
+    if constexpr (BITS == 8) return pick_bytes(word, base, PAIR % 2 ? 0x5351 : 0x5250);
+    const u32 codes = merged(word >> (PAIR * LOW % 16 - AT), (15 << AT) * BOTH, base);
+    if constexpr (HIGH == 0) return codes;
+    else {
+        constexpr int SHIFT = PAIR * HIGH % 16 - AT - LOW;
+        const u32 moved = high[PAIR * HIGH / 16] >> most(SHIFT, 0) << most(-SHIFT, 0);
+        return merged(moved, (((1 << HIGH) - 1) << (AT + LOW)) * BOTH, codes);
+    }
+}
+
+// (code - ZERO) * scale + offset for that pair. It is `decode` of `core/halves.py`.
 template <int PAIR, int BITS, int ZERO>
 DEVICE u32 decode(const u32 *low, const u32 *high, u32 scale, u32 offset) {
-    constexpr int LOW = BITS == 8 ? 8 : 4, HIGH = BITS - LOW, AT = PAIR * LOW % 8;
-    constexpr u32 BOTH = 0x10001, BASE = (0x6400 - AT * 0x400) * BOTH;
-    u32 word = low[PAIR * LOW / 16], biased;
-    if constexpr (BITS == 8) biased = pick_bytes(word, BASE, PAIR % 2 ? 0x5351 : 0x5250);
-    else biased = merged(word >> (PAIR * LOW % 16 - AT), (15 << AT) * BOTH, BASE);
-    if constexpr (HIGH > 0) {
-        constexpr int SHIFT = PAIR * HIGH % 16 - AT - LOW;
-        word = high[PAIR * HIGH / 16] >> most(SHIFT, 0) << most(-SHIFT, 0);
-        biased = merged(word, (((1 << HIGH) - 1) << (AT + LOW)) * BOTH, biased);
-    }
-    return scaled_pair(biased, BASE + (ZERO << AT) * BOTH, scale, offset);
+    constexpr int AT = BITS == 8 ? 0 : PAIR % 2 * 4;
+    constexpr u32 BASE = (0x6400 - AT * 0x400) * BOTH;
+    return scaled_pair(coded<PAIR, BITS>(low, high, BASE), BASE + (ZERO << AT) * BOTH, scale, offset);
 }

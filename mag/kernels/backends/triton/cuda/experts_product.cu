@@ -40,13 +40,6 @@ template <class A> DEVICE Work listed_pairs(const A &a) {
     return {expert, count};
 }
 
-// As `expert_at` of `moe/direct.py`.
-template <class P, class A, class Stack> DEVICE auto expert_at(const A &a, Stack stack, int expert) {
-    if constexpr (!GIVEN(stack)) return stack;
-    else if constexpr (GIVEN(a.places)) return stack + a.places[expert] * 64;
-    else return stack + i64(expert) * cdiv(a.gemm.width, 16) * P::STRIDE;
-}
-
 // The first product waits for the routing. The second starts after that wait, and so is EARLY.
 template <class A> DEVICE void run(const A &a) {
     using T = typename A::TILING;

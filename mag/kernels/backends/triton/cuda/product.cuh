@@ -52,7 +52,7 @@ template <int N> DEVICE void multiply_many(float (&sums)[N / 2], Operands &a, u3
 template <class T, int N, bool EARLY, class Gemm, class Rows, class Weight, class Up>
 DEVICE void product(const Gemm &gemm, Weight weight, Up up, const half *x, int block,
                     const Rows &rows, int count) {
-    constexpr bool GATED = GIVEN(up), MANY = N > T::FEW;
+    constexpr bool GATED = GIVEN(up), MANY = N > 16;
     constexpr int STEPS = cdiv(cdiv(T::P::TILES, T::STEP), T::SPLIT);
     constexpr bool RAGGED = STEPS * T::STEP * T::SPLIT * 64 != T::P::COLUMNS;
     // A `wgmma` may still read the stage before the current one.

@@ -67,6 +67,27 @@ DEVICE void prefetch(const void *from, int bytes) {
 // Between a thread's stores to shared memory and a `wgmma` that reads them.
 DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Bytes that one thread asks for. They complete a barrier that expects one arrival.
+DEVICE void copy_bulk(u32 to, const void *from, int bytes, u32 barrier) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
+        " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+        ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
+// Words that no kernel is writing and this processor reads once. The load stays where it is written.
+template <int N> DEVICE Words<N> load_once(const void *from) {
+    Words<N> w;
+    if constexpr (N == 1)
+        asm volatile("ld.global.L1::no_allocate.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+    else if constexpr (N == 2)
+        asm volatile("ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+    else
+        asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+    return w;
+}
+
 template <int N> DEVICE Words<N> load_shared(u32 at) {
     Words<N> w;
     if constexpr (N == 1) asm volatile("ld.shared.b32 %0, [%1];" : "=r"(w[0]) : "r"(at));
@@ -145,6 +166,7 @@ DEVICE float power_of_2(float x) {
     return x;
 }
 DEVICE float log_2(float x) { return __log2f(x); }
+DEVICE float inverse_root(float x) { return rsqrtf(x); }
 DEVICE float inverse(float x) { return __fdividef(1, x); }
 
 // Tensor cores. Sums are [8 columns][4] as in `mma`: rows g and g + 8, columns 2t and 2t + 1.

@@ -10,6 +10,10 @@ template <class P, int STEP> struct QuantisedBand {
     static constexpr int SCALES = 32 * P::SCALE_WORDS;
     static constexpr int HIGH_AT = STEP * LOW, SCALES_AT = HIGH_AT + STEP * HIGH;
     static constexpr int SUPER_AT = SCALES_AT + STEP * SCALES, BYTES = SUPER_AT + 64 * P::TWO_LEVEL;
+    static constexpr int BITS = P::TABLED ? 8 : P::LOW_BITS + P::HIGH_BITS;
+    // A row has one pair of scales for a tile, or one for each half of it.
+    static constexpr int PAIRS = P::TWO_LEVEL ? P::SCALE_WORDS : P::SCALE_WORDS / 2;
+    static_assert(PAIRS == 1 || PAIRS == 2);
     const char *data;
 
     // Past the matrix's last band comes that one again.
@@ -37,15 +41,13 @@ template <class P, int STEP> struct QuantisedBand {
     }
 
     static DEVICE void unpack(u32 stage, int tile, Operands &a) {
-        constexpr int BITS = P::TABLED ? 8 : P::LOW_BITS + P::HIGH_BITS;
         const int lane = lane_index();
-        u32 low[8];
+        u32 low[8], numbers[2 * PAIRS];
         UNROLL for (int run = 0; run < LOW / 512; run++) {
             Words<4> words = load_shared<4>(stage + tile * LOW + run * 512 + 16 * lane);
             UNROLL for (int i = 0; i < 4; i++) low[4 * run + i] = words[i];
         }
-        if constexpr (P::TABLED)
-            UNROLL for (int i = 0; i < 4; i++) look_up(low[i], low[4 + i], typename P::TABLE{});
+        look_up(low);
         Words<most(P::HIGH_BITS, 1)> high;
         if constexpr (HIGH > 0)
             high = load_shared<P::HIGH_BITS>(stage + HIGH_AT + tile * HIGH + lane * (HIGH / 32));
@@ -53,33 +55,43 @@ template <class P, int STEP> struct QuantisedBand {
             load_shared<P::SCALE_WORDS>(stage + SCALES_AT + tile * SCALES + lane / 4 * (SCALES / 8));
         Words<2> upper;
         if constexpr (P::TWO_LEVEL) upper = load_shared<2>(stage + SUPER_AT + lane / 4 * 8);
-
-        // A row has one pair of numbers for the tile, or one for each half of it.
-        constexpr int PAIRS = P::TWO_LEVEL ? P::SCALE_WORDS : P::SCALE_WORDS / 2;
-        static_assert(PAIRS == 1 || PAIRS == 2);
-        u32 numbers[2 * PAIRS];
-        unrolled<2 * PAIRS>([&](auto n) {
-            constexpr int I = decltype(n)::value;
-            if constexpr (P::TWO_LEVEL)
-                numbers[I] = decode<I, 8, 128>(stored.words, nullptr, upper[I / PAIRS], 0);
-            else numbers[I] = stored[I];
-        });
+        expand_scales(numbers, stored, upper);
         unrolled<16>([&](auto n) {
             constexpr int PAIR = decltype(n)::value, ROW = PAIR / 8, QUARTER = PAIR % 8 / 2;
-            constexpr bool SECOND = PAIRS == 1 ? QUARTER >= 2 : !P::HAS_MINIMUM && QUARTER % 2;
-            const u32 both = numbers[ROW * PAIRS + QUARTER / 2 % PAIRS];
-            a[QUARTER][PAIR % 2 * 2 + ROW] = decode<PAIR, BITS, P::ZERO>(
-                low, high.words, SECOND ? both_high(both) : both_low(both),
-                P::HAS_MINIMUM ? both_high(both) : 0);
+            const auto [scale, offset] = scales_of<ROW, QUARTER>(numbers);
+            a[QUARTER][PAIR % 2 * 2 + ROW] = decode<PAIR, BITS, P::ZERO>(low, high.words, scale, offset);
         });
     }
 
-    // As `look_up` of `core/halves.py`.
-    template <int A, int B, int C, int D>
-    static DEVICE void look_up(u32 &word, u32 &second, Ints<A, B, C, D>) {
-        const u32 places = word & 0x77777777, sides = (word >> 1 & 0x44444444) | 0x32103210;
-        word = pick_bytes(pick_bytes(A, B, places), pick_bytes(C, D, places), sides);
-        second = pick_bytes(pick_bytes(A, B, places >> 16), pick_bytes(C, D, places >> 16), sides >> 16);
+    // A tile's pairs of float16, for row g and then for row g + 8.
+    static DEVICE void expand_scales(u32 *numbers, const Words<P::SCALE_WORDS> &stored, const Words<2> &upper) {
+        unrolled<2 * PAIRS>([&](auto n) {
+            constexpr int I = decltype(n)::value;
+            if constexpr (P::TWO_LEVEL) numbers[I] = decode<I, 8, 128>(stored.words, nullptr, upper[I / PAIRS], 0);
+            else numbers[I] = stored[I];
+        });
+    }
+
+    struct Scales { u32 scale, offset; };  // each in both halves
+
+    template <int ROW, int QUARTER> static DEVICE Scales scales_of(const u32 *numbers) {
+        constexpr bool SECOND = PAIRS == 1 ? QUARTER >= 2 : !P::HAS_MINIMUM && QUARTER % 2;
+        const u32 both = numbers[ROW * PAIRS + QUARTER / 2 % PAIRS];
+        return {SECOND ? both_high(both) : both_low(both), P::HAS_MINIMUM ? both_high(both) : 0};
+    }
+
+    // Turns four words that index a table into eight of codes, as `look_up` of `core/halves.py`.
+    static DEVICE void look_up(u32 (&low)[8]) {
+        if constexpr (P::TABLED)
+            UNROLL for (int i = 0; i < 4; i++) {
+                const u32 places = low[i] & 0x77777777, sides = (low[i] >> 1 & 0x44444444) | 0x32103210;
+                low[i] = entries(typename P::TABLE{}, places, sides);
+                low[4 + i] = entries(typename P::TABLE{}, places >> 16, sides >> 16);
+            }
+    }
+
+    template <int A, int B, int C, int D> static DEVICE u32 entries(Ints<A, B, C, D>, u32 places, u32 sides) {
+        return pick_bytes(pick_bytes(A, B, places), pick_bytes(C, D, places), sides);
     }
 };
 
@@ -132,4 +144,20 @@ template <class P, int STEP, class T> struct FloatBand {
 template <class P, int STEP, class T> DEVICE auto band_of(const T *matrix, int band, int rows) {
     if constexpr (same<T, int>) return QuantisedBand<P, STEP>(matrix, band, rows);
     else return FloatBand<P, STEP, T>(matrix, band, rows);
+}
+
+// As `expert_at` of `moe/direct.py`.
+template <class P, class A, class Stack> DEVICE auto expert_at(const A &a, Stack stack, int expert) {
+    if constexpr (!GIVEN(stack)) return stack;
+    else if constexpr (GIVEN(a.places)) return stack + a.places[expert] * 64;
+    else return stack + i64(expert) * cdiv(a.width, 16) * P::STRIDE;
+}
+
+// Calls `body` with the part, the GEMM and the place in it of a block. See `gemm/parts.py`.
+template <class Part, class Body> DEVICE void with_gemm(const Part &part, int block, Body body) {
+    if (block < part.gemms[Part::COUNT - 1].end) {
+        int own = 0;
+        UNROLL for (int i = 1; i < Part::COUNT; i++) own += block >= part.gemms[i - 1].end;
+        body(&part, part.gemms[own], block - part.gemms[own].begin);
+    } else if constexpr (GIVEN(part.following)) with_gemm(part.following, block, body);
 }

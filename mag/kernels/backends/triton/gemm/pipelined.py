@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from mag.kernels.backends.triton.core.launch import (
     Card,
@@ -14,6 +13,7 @@ from mag.kernels.backends.triton.core.launch import (
     covering,
     packing_of,
 )
+from mag.kernels.backends.triton.gemm.parts import parts_of
 from mag.kernels.backends.triton.gemm.tiling import Tiling, resident_blocks
 from mag.kernels.backends.triton.rows.rowwise import launch_norm
 from mag.kernels.ir import ops
@@ -60,18 +60,13 @@ def lower(op: ops.Linear, site: Site) -> None:
     if op.norm:
         x = op.out_normed or site.temporary("fp16", rows * op.x.width)
         launch_norm(site, x, op.x, op.x.width, op.norm, rows=rows)
-    parts: dict[str, Any] | None = None
-    groups = _alike(op, config)
-    end = blocks = sum(t.blocks(gemm.out.width) for t, gemms in groups for gemm in gemms)
-    for tiling, gemms in reversed(groups):
-        listed: list[dict[str, Any]] = []
-        for gemm in reversed(gemms):
-            begin = end - tiling.blocks(gemm.out.width)
-            listed.insert(0, _arguments(gemm) | {"begin": begin, "end": end})
-            end = begin
-        constants = tiling.constants(config.get("few", 16), whole_chunks=_whole_chunks(gemms[0]))
-        parts = {"gemms": listed, "following": parts, "COUNT": len(gemms), "TILING": constants}
-    turns, size = cdiv(rows, config["rows"]), max(tiling.bytes for tiling, _ in groups)
+    tilings = {gemm: Tiling.of(gemm.weight, gemm.up, gemm.activation, config) for gemm in op.gemms}
+    parts, blocks = parts_of(
+        op,
+        lambda gemm: {"TILING": tilings[gemm].constants(gemm.out.kind, gemm.out.width)},
+        lambda gemm: tilings[gemm].blocks(gemm.out.width),
+    )
+    turns, size = cdiv(rows, config["rows"]), max(tiling.bytes for tiling in tilings.values())
     site.launch_cuda(
         "linear_product",
         (blocks * turns * config["split"],),
@@ -87,23 +82,3 @@ def lower(op: ops.Linear, site: Site) -> None:
         N=config["rows"],
         SPLIT=config["split"],
     )
-
-
-def _alike(op: ops.Linear, config: Mapping[str, int]) -> list[tuple[Tiling, list[ops.GEMM]]]:
-    """The GEMMs that can run the same code. Small ones go first, so that they do not trail."""
-    groups: dict[tuple[Any, ...], list[ops.GEMM]] = {}
-    for p in sorted(op.gemms, key=lambda gemm: gemm.weight.size):
-        kinds = (value and value.kind for value in (p.out, p.residual, p.gate))
-        tiling = Tiling.of(p.weight, p.up, p.activation, config)
-        key = tiling, *kinds, bool(p.bias), bool(p.up_bias), _whole_chunks(p)
-        groups.setdefault(key, []).append(p)
-    return [(key[0], gemms) for key, gemms in groups.items()]
-
-
-def _whole_chunks(gemm: ops.GEMM) -> bool:
-    return gemm.out.kind == "half" and gemm.out.width % 8 == 0
-
-
-def _arguments(gemm: ops.GEMM) -> dict[str, Any]:
-    own = {name: field for name, field in vars(gemm).items() if name != "activation"}
-    return own | {"scale": float(gemm.scale), "width": gemm.out.width}

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mag.kernels.backends.triton.core.launch import cdiv, packing_of
-from mag.kernels.backends.triton.core.packing import BAND, Packing
+from mag.kernels.backends.triton.core.packing import BAND
+from mag.kernels.backends.triton.gemm.parts import packing_constants
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
 
@@ -18,8 +19,8 @@ _SHARED_KIB = 227  # of a processor; each block also takes 1
 class Tiling:
     """From a config, whose keys are these fields and "kib", the shared memory of a block."""
 
-    weight: Packing
-    up: Packing | None
+    weight: Weight
+    up: Weight | None
     activation: ops.Activation
     rows: int  # of input, at most
     warps: int
@@ -38,34 +39,33 @@ class Tiling:
         config: Mapping[str, int],
     ) -> Tiling:
         """Where too few stages fit, they get fewer tiles, and then a warp fewer bands."""
-        first, second = packing_of(weight), packing_of(up) if up else None
+        tiles = packing_of(weight).tiles
         rows, warps, split = config["rows"], config["warps"], config["split"]
         sizes = [
             (step, 2 if up else config["bands"]) for step in (4, 2, 1) if step <= config["step"]
         ]
         for step, bands in sizes + [(1, 1)] * (not up):
             each = _band_bytes(weight, step) + (bands - 1) * _band_bytes(up or weight, step)
-            stage, steps = warps * each + step * rows * 128, cdiv(cdiv(first.tiles, step), split)
+            stage, steps = warps * each + step * rows * 128, cdiv(cdiv(tiles, step), split)
             stages = min(max((config["kib"] << 10) // stage, 3), steps)
             if stages * stage <= config["kib"] << 10:
                 break
         sums = warps * max(rows * bands * 64 * (split > 1), 1024)
         size = max(stages * stage, sums)
-        return cls(first, second, activation, rows, warps, bands, step, stages, split, size)
+        return cls(weight, up, activation, rows, warps, bands, step, stages, split, size)
 
     def blocks(self, width: int) -> int:
         """Or clusters, for a matrix of so many rows."""
         return cdiv(width, BAND * self.warps * (1 if self.up else self.bands))
 
-    def constants(self, few: int, *, whole_chunks: bool) -> dict[str, Any]:
-        """Up to `few` rows use `mma`. `whole_chunks`: outputs are float16 in runs of 16 bytes."""
+    def constants(self, kind: str, width: int) -> dict[str, Any]:
+        """For outputs of such a kind and width."""
         own = {name: field for name, field in vars(self).items() if type(field) is int}
         return own | {
-            "p": _constants(self.weight),
-            "up": self.up and _constants(self.up),
+            "p": packing_constants(self.weight),
+            "up": self.up and packing_constants(self.up),
             "activation": self.activation,
-            "few": few,
-            "whole_chunks": whole_chunks,
+            "whole_chunks": kind == "half" and width % 8 == 0,
         }
 
 
@@ -81,8 +81,3 @@ def _band_bytes(weight: Weight, step: int) -> int:
     if not p.quantised:
         return step * 128 * weight.layout.bits
     return step * (128 * (p.low_bits + p.high_bits) + 32 * p.scale_words) + 64 * p.two_level
-
-
-def _constants(packing: Packing) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(packing).items() if name != "name"}
-    return fields | {"tabled": bool(packing.table)}

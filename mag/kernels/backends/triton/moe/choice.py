@@ -2,7 +2,7 @@
 
 from mag.kernels.backends.triton.core.launch import Card, Pointer, Site
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS, Configs
-from mag.kernels.backends.triton.moe import direct, grouped, pipelined
+from mag.kernels.backends.triton.moe import direct, dots, grouped, pipelined
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import KvType
@@ -15,13 +15,17 @@ def candidates(op: ops.Experts, shape: Shape, kv: KvType, card: Card) -> Configs
         portable = direct.candidates(shape.rows)
     else:
         portable = grouped.candidates(op, shape.rows, card)
-    if shape.rows < 8 or not pipelined.suits(op, card):
+    if not pipelined.suits(op, card):
         return portable
-    return [*pipelined.candidates(op, shape.rows), portable[0]]
+    each = dots.candidates() if shape.rows <= 8 else []
+    together = pipelined.candidates(op, shape.rows) if shape.rows >= 8 else []
+    return [*together, *each, portable[0]]
 
 
 @LOWERINGS.register(ops.Experts)
 def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None:
     """`places` is as in `expert_at`."""
-    kernels = grouped if "m" in site.config else direct if "depth" in site.config else pipelined
-    kernels.lower(op, site, places=places)
+    by_key = {"m": grouped, "depth": direct, "runs": dots, "rows": pipelined}
+    next(kernels for key, kernels in by_key.items() if key in site.config).lower(
+        op, site, places=places
+    )

@@ -65,6 +65,7 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             blocks=resident_blocks(config, size),
             cluster=tiling.split,
             gemm={"out": out, "width": columns, "scale": 1.0, **dict.fromkeys(absent)},
+            width=columns,
             x=x,
             weight=weight,
             up=up,
@@ -73,7 +74,7 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             SHARE=active if first else 1,
             EARLY=not first,
             SIZES=_SIZES[tiling.rows],
-            TILING=tiling.constants(config.get("few", 16), whole_chunks=columns % 8 == 0),
+            TILING=tiling.constants("half", columns),
         )
 
     multiply(hidden, op.x, *direct.first_stacks(op), op.activation)

@@ -1,0 +1,39 @@
+"""A `Linear`'s GEMMs as the CUDA C kernels take them: in parts, each of which runs one body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from mag.kernels.backends.triton.core.launch import packing_of
+from mag.kernels.ir import ops
+from mag.kernels.ir.weights import Weight
+
+
+def packing_constants(weight: Weight) -> dict[str, Any]:
+    packing = packing_of(weight)
+    fields = {name: value for name, value in vars(packing).items() if name != "name"}
+    return fields | {"tabled": bool(packing.table)}
+
+
+def parts_of(
+    op: ops.Linear,
+    constants: Callable[[ops.GEMM], dict[str, Any]],
+    blocks: Callable[[ops.GEMM], int],
+) -> tuple[dict[str, Any] | None, int]:
+    """The first part, for `with_gemm`, and the blocks of all. Small GEMMs go first, not to trail."""
+    groups: dict[tuple[Any, ...], list[ops.GEMM]] = {}
+    for p in sorted(op.gemms, key=lambda gemm: gemm.weight.size):
+        kinds = (value and value.kind for value in (p.out, p.residual, p.gate))
+        key = repr(constants(p)), p.weight.layout, *kinds, bool(p.bias), bool(p.up_bias)
+        groups.setdefault(key, []).append(p)
+    part: dict[str, Any] | None = None
+    end = total = sum(map(blocks, op.gemms))
+    for gemms in reversed(groups.values()):
+        listed: list[dict[str, Any]] = []
+        for gemm in reversed(gemms):
+            own = {name: field for name, field in vars(gemm).items() if name != "activation"}
+            own |= {"scale": float(gemm.scale), "width": gemm.out.width}
+            listed.insert(0, own | {"end": end, "begin": (end := end - blocks(gemm))})
+        part = {"gemms": listed, "following": part, "COUNT": len(gemms), **constants(gemms[0])}
+    return part, total
