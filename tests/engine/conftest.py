@@ -5,7 +5,7 @@ import pytest
 
 from mag.engine import Engine, EngineOptions
 from mag.engine.speculative import shapes, speculator
-from mag.engine.speculative.estimates import Costs
+from mag.engine.speculative.estimates import Allowance, Costs
 from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.memory.pool import HostArena
@@ -81,6 +81,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(speculator, "LEAST_GAIN", 0)
     monkeypatch.setattr(speculator, "MOST_REST", 0)
     monkeypatch.setattr(shapes, "BUILDS", 0)
+    monkeypatch.setattr(Allowance, "add", lambda self, steps: None)
     monkeypatch.setattr(Costs, "of", lambda self, kind, guess: 0.0)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 _FIRST_CHANCE, _PRIOR_WEIGHT = 0.7, 3.0
 _BLEND, _OUTLIER = 0.2, 1.5
 _FIRST_TRUST, _MOST_TRUST = 64, 2048  # steps after which a cost's excess counts half
+_ALLOWED_SHARE, _FIRST_ALLOWANCE, _MOST_ALLOWANCE = 0.005, 20.0, 2000.0
 
 
 class Chances:
@@ -65,6 +66,20 @@ class Costs:
 
     def age(self) -> None:
         self._now += 1
+
+
+class Allowance:
+    """The plain steps that drafters which take time may still lose. It bounds what hope can cost."""
+
+    def __init__(self) -> None:
+        self.steps = _FIRST_ALLOWANCE
+
+    def add(self, steps: float) -> None:
+        """What drafting has saved, or if negative, lost."""
+        self.steps = min(self.steps + steps, _MOST_ALLOWANCE)
+
+    def age(self) -> None:
+        self.add(_ALLOWED_SHARE)
 
 
 def blend(old: float | None, new: float) -> float:

@@ -35,6 +35,11 @@ class DraftSteps:
         self._verifying: dict[int, list[DraftStep]] = {}  # by sessions, and then by length of draft
         self._missed: dict[DraftStep, float] = defaultdict(float)  # seconds it would have saved
 
+    @property
+    def build_cost(self) -> float:
+        """In seconds."""
+        return BUILDS * self._executor.build_seconds
+
     def longest(self, sessions: int) -> int:
         """The longest draft that a step of so many sessions can verify."""
         return len(self._by_length(sessions))
@@ -55,7 +60,7 @@ class DraftSteps:
         """
         if not self.built(step):
             self._missed[step] += max(saving, 0)
-            if self.may_build and self._missed[step] >= BUILDS * self._executor.build_seconds:
+            if self.may_build and self._missed[step] >= self.build_cost:
                 self._advance(step)
         return self.built(step)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.speculative.drafter import LONGEST_DRAFT, Drafter
-from mag.engine.speculative.estimates import Chances, Costs, blend
+from mag.engine.speculative.estimates import Allowance, Chances, Costs, blend
 from mag.engine.speculative.policy import LEAST_GAIN, DraftPlan, Offer, best_plan
 from mag.engine.speculative.shapes import DraftStep, DraftSteps
 from mag.kernels.ir.graph import Shape
@@ -47,6 +47,7 @@ class Speculator:
         self.drafters = drafters
         self._executor, self._shapes = executor, DraftSteps(executor)
         self._costs, self._model_chances = Costs(), Chances(_MODEL_MEMORY)
+        self._allowance = Allowance()
         self._chances: dict[Sequence, Chances] = {}
         self._missed: dict[Sequence, float] = defaultdict(float)  # plain steps lost to a backlog
         self._pace: dict[int, float] = {}  # a plain step's seconds for each byte, by its size
@@ -86,8 +87,12 @@ class Speculator:
         elif not all(map(self._shapes.built, steps := self._steps(plan))):
             stopgap = self._best(seqs, offers, built_only=True)
             saving = (1 - (stopgap.gain if stopgap else 1) / plan.gain) / self._in_steps(seqs, 1.0)
-            built = [self._shapes.want(step, saving) for step in steps]
-            return plan if all(built) else stopgap
+            hoped = any(draft[0].passes(1) for draft in plan.drafts if draft)
+            for step in (step for step in steps if not self._shapes.built(step)):
+                cost = self._in_steps(seqs, self._shapes.build_cost) * hoped
+                if cost <= max(self._allowance.steps, 0) and self._shapes.want(step, saving):
+                    self._allowance.add(-cost)
+            return plan if all(map(self._shapes.built, steps)) else stopgap
         return plan
 
     def shape_for(self, plan: DraftPlan[Drafter]) -> Shape:
@@ -134,6 +139,8 @@ class Speculator:
             self._costs.record(self._step(seqs, max(lengths)), extra / (sum(lengths) + 1))
             steps += extra
         self._costs.age()
+        if any(source[0].passes(1) for source in round.sources if source):
+            self._allowance.add(sum(counts) / len(counts) - steps)
         for seq, source, length, count in zip(seqs, round.sources, lengths, counts, strict=True):
             self._count(seq, count, steps)
             if source and length:
@@ -147,6 +154,7 @@ class Speculator:
         size = self._size(seqs)
         self._pace[size] = blend(self._pace.get(size), seconds / self._bytes(seqs))
         self._costs.age()
+        self._allowance.age()
         for seq in seqs:
             self._count(seq, 1, 1.0)
 
@@ -165,6 +173,8 @@ class Speculator:
         for drafter in self.drafters:
             for grade, right in drafter.follow(seq):
                 chances.record((drafter.name, grade), right)
+            if drafter.passes(1) and self._allowance.steps <= 0:
+                continue
             if grades := drafter.grades(seq)[: min(longest, room)]:
                 known = {grade: chances.of((drafter.name, grade)) for grade in set(grades)}
                 running = itertools.accumulate(map(known.__getitem__, grades), operator.mul)
@@ -179,7 +189,9 @@ class Speculator:
         built_only: bool,
     ) -> DraftPlan[Drafter] | None:
         shapes, sessions = self._shapes, len(seqs)
-        guess = max(_VERIFY_GUESS, self._draft_bytes / self._bytes(seqs) / sessions)
+        guess = max(
+            _VERIFY_GUESS / math.sqrt(sessions), self._draft_bytes / self._bytes(seqs) / sessions
+        )
 
         @functools.cache
         def each_token(longest: int) -> float:

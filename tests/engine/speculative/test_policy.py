@@ -1,5 +1,6 @@
 """The speculator against a simulated device, whose clock moves only by the costs given here."""
 
+import copy
 import random
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from mag.engine.speculative import speculator
 from mag.engine.speculative.drafter import Drafter
 from mag.engine.speculative.policy import Offer, best_plan
 from mag.engine.speculative.speculator import Speculator
+from mag.kernels.ir.control import VERIFY_ROWS
 from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops import GatherRow, Value
 
@@ -82,13 +84,13 @@ def test_it_comes_near_the_best_fixed_length_and_hardly_loses(
 ):
     simulation = Simulation(monkeypatch, each_pass, each_verified)
     speed = simulation.speed(acceptance)
-    assert speed > max(0.97, 0.9 * best_speed(acceptance, each_pass + each_verified))
+    assert speed > max(0.98, 0.9 * best_speed(acceptance, each_pass + each_verified))
     assert simulation.draft_stats.gain == pytest.approx(speed)
 
 
 def test_it_drafts_again_once_that_pays_again(monkeypatch):
     simulation = Simulation(monkeypatch, 0.1, 0.1)
-    assert simulation.speed(0.0, 2000) > 0.97
+    assert simulation.speed(0.0, 2000) > 0.98
     assert simulation.speed(0.95, 1000) > 2
 
 
@@ -182,9 +184,51 @@ def test_a_learned_drafter_waits_for_its_step_which_waits_for_a_prefill(monkeypa
     simulation = Head(monkeypatch, 0.1, 0.1)
     simulation.acceptance = 0.95
     simulation._speculator.beside_prefill(True)
+    simulation._speculator._allowance.add(1000)
     assert simulation.speed(0.95, 1000) == 1 and not simulation.ready
     simulation._speculator.beside_prefill(False)
     assert simulation.speed(0.95, 1000) > 1.5
+
+
+def test_no_step_is_made_in_hope_before_the_time_can_be_spared(monkeypatch):
+    simulation = Head(monkeypatch, 0.1, 0.1)
+    simulation.acceptance = 0
+    assert simulation.speed(0, 2000) == 1 and not simulation.ready
+
+
+class Crowd(Simulation):
+    """Many sessions. A drafted token costs a share of what a session adds to a plain step."""
+
+    def verifying(self, sessions, tokens):
+        return Shape(sessions, tokens) if sessions * tokens <= VERIFY_ROWS else None
+
+    def draft(self, seqs, counts):
+        self.now += self.each_pass * max(counts)
+        return [[0] * count for count in counts]
+
+    def total_speed(self, sessions, acceptance, steps=2000):
+        seqs, tokens = [copy.copy(self) for _ in range(sessions)], 0
+        while self.now < steps:
+            plan = self._speculator.plan(seqs)
+            if plan and (round := self._speculator.draft(seqs, plan)):
+                right = ([self._random.random() < acceptance for _ in d] for d in round.drafts)
+                counts = [1 + [*each, False].index(False) for each in right]
+                self.now += 1.2 + self.each_verified * sum(map(len, round.drafts)) / sessions
+                self._speculator.verified(round, counts, self.now)
+                tokens += sum(counts)
+            else:
+                self.now, tokens = self.now + 1, tokens + sessions
+                self._speculator.decoded(seqs, 1.0)
+        return tokens / sessions / self.now
+
+
+@pytest.mark.parametrize("sessions", [2, 5, 16, 32, 64])
+@pytest.mark.parametrize(("acceptance", "each_pass"), [(0, 0.3), (0.4, 0.1), (0.1, 0), (0.95, 0)])
+def test_drafting_is_never_two_percent_behind_at_any_count(
+    monkeypatch, sessions, acceptance, each_pass
+):
+    speed = Crowd(monkeypatch, each_pass, 0.4).total_speed(sessions, acceptance, 1500)
+    assert speed > (1.1 if acceptance > 0.9 and sessions <= 32 else 0.98)
 
 
 class Graded(Unbuilt):

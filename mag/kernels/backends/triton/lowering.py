@@ -59,7 +59,7 @@ def _linear(op: ops.Linear, site: Site) -> None:
 def _delta_candidates(op: ops.GatedDeltaRule, shape: Shape, kv: KvType, card: Card) -> Configs:
     if shape.tokens > VERIFY_TOKENS:
         return delta_chunked.candidates(card)
-    return delta_step.candidates() if shape.tokens == 1 else delta_short.candidates()
+    return delta_step.candidates(op, card) if shape.tokens == 1 else delta_short.candidates()
 
 
 @LOWERINGS.register(ops.GatedDeltaRule)

@@ -43,6 +43,11 @@ template <class T> DEVICE constexpr T most(T a, T b) { return a > b ? a : b; }
 DEVICE int lane_index() { return thread_index() & 31; }
 DEVICE int warp_index() { return first_lane(thread_index() >> 5); }  // known to be uniform
 
+DEVICE float warp_sum(float x) {
+    UNROLL for (int lanes = 16; lanes; lanes /= 2) x += shuffle_xor(x, lanes);
+    return x;
+}
+
 DEVICE float widened(float x) { return x; }
 DEVICE float sigmoid(float x) { return inverse(1 + power_of_2(-1.44269504f * (x < -80 ? -80 : x))); }
 

@@ -106,11 +106,6 @@ template <class P> struct QuantisedRun {
     }
 };
 
-DEVICE float warp_sum(float x) {
-    UNROLL for (int lanes = 16; lanes; lanes /= 2) x += shuffle_xor(x, lanes);
-    return x;
-}
-
 // A few rows of floats, multiplied in float32.
 template <class P, class T> struct FloatRun {
     static constexpr int ROWS = 4, SUMS = ROWS;

@@ -40,7 +40,7 @@ from mag.kernels.ir import ops
 
 _BLOCK, _BLOCKS = 128, 16  # tokens a block; blocks a surveying program
 BLOCK, BLOCKS = tl.constexpr(_BLOCK), tl.constexpr(_BLOCKS)
-LOWEST = tl.constexpr(-(2**31))
+LOWEST, FEW = tl.constexpr(-(2**31)), tl.constexpr(64)
 
 
 @triton.jit
@@ -149,18 +149,30 @@ def _level(
     needed: tl.tensor,
     BY_MASS: tl.constexpr,
     TILE: tl.constexpr,
+    DIGITS: tl.constexpr = 8,
 ) -> tl.tensor:
-    """The highest key at or above which `values` reach a `needed` number, or mass beside `top`."""
+    """The highest key at or above which `values` reach a `needed` number, or mass beside `top`.
+
+    With fewer DIGITS, of four bits each, it may be somewhat lower.
+    """
     level = tl.full((), LOWEST, tl.int32)
-    for digit in range(8):
-        trials = level + (tl.arange(0, 16) << (28 - 4 * digit))
-        reached = tl.zeros((16,), tl.float32)
-        for first in range(0, count, TILE):
-            i = first + tl.arange(0, TILE)[None, :]
-            x = tl.load(values + i, i < count, -float("inf"))
-            weight = tl.exp(x - top) if BY_MASS else (i < count).to(tl.float32)
-            reached += tl.sum(tl.where(ordered(x) >= trials[:, None], weight, 0.0), 1)
-        level = tl.max(tl.where(reached >= needed, trials, level), 0)
+    if count <= FEW:  # each value is a trial
+        place = tl.arange(0, FEW)
+        few = tl.load(values + place, place < count, -float("inf"))
+        weights = tl.exp(few - top) if BY_MASS else (place < count).to(tl.float32)
+        keys = ordered(few)
+        above = tl.sum(tl.where(keys[None, :] >= keys[:, None], weights[None, :], 0.0), 1)
+        level = tl.max(tl.where(above >= needed, keys, level), 0)
+    else:
+        for digit in range(DIGITS):
+            trials = level + (tl.arange(0, 16) << (28 - 4 * digit))
+            reached = tl.zeros((16,), tl.float32)
+            for first in range(0, count, TILE):
+                i = first + tl.arange(0, TILE)[None, :]
+                x = tl.load(values + i, i < count, -float("inf"))
+                weight = tl.exp(x - top) if BY_MASS else (i < count).to(tl.float32)
+                reached += tl.sum(tl.where(ordered(x) >= trials[:, None], weight, 0.0), 1)
+            level = tl.max(tl.where(reached >= needed, trials, level), 0)
     return tl.minimum(level, ordered(top))
 
 
@@ -214,9 +226,9 @@ def _sample_truncated(
     top = tl.maximum(tl.max(block_tops, 0), -1e38)
     mass = tl.sum(tl.load(masses + lane, lane < USED, 0.0) * tl.exp(block_tops - top), 0)
     if top_k > 0:
-        level = _level(tops, USED, top, top_k, False, LANES)
+        level = _level(tops, USED, top, top_k, False, LANES, 4)
     elif top_p < 1:
-        level = _level(tops, USED, top, top_p * mass * 1.0001, True, LANES)
+        level = _level(tops, USED, top, top_p * mass * 1.0001, True, LANES, 4)
     else:
         level = ordered(top + tl.log(min_p) - 1e-3)
     count = _gather(values, tokens, adjusted, blocks, block_tops, level)

@@ -5,6 +5,7 @@ A program holds one head's state [key_dim, value_dim] in registers. Bound by lat
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -18,7 +19,7 @@ from mag.kernels.backends.triton.core.common import (
     softplus,
     store_float,
 )
-from mag.kernels.backends.triton.core.launch import Pointer, Site, around, covering
+from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around, covering
 from mag.kernels.backends.triton.ssm.conv import RING, from_ring
 from mag.kernels.ir import ops
 
@@ -124,29 +125,38 @@ def delta_step(
         tl.store(cells, state, in_state)
 
 
-def candidates() -> list[Mapping[str, int]]:
-    return around({"warps": 4}, {"warps": 8})
+def candidates(op: ops.GatedDeltaRule, card: Card) -> list[Mapping[str, int]]:
+    """With "cuda", `cuda/delta_token.cu` does the same."""
+    portable = around({"warps": 4}, {"warps": 8})
+    if not card.cuda_c or max(op.key_dim, op.value_dim) > 128:
+        return portable
+    return [*around({"cuda": 1, "warps": 8}, {"warps": 16}), portable[0]]
 
 
 def lower(op: ops.GatedDeltaRule, site: Site) -> None:
-    frame, conv = site.frame, op.conv
-    site.launch(
-        delta_step,
-        (op.heads, site.shape.sessions),
-        warps=site.config["warps"],
-        out=op.out,
-        qkv=op.qkv,
-        z=op.z,
-        alpha=op.alpha,
-        beta=op.beta,
-        decay=op.decay,
-        bias=op.bias,
-        gain=op.norm.weight,
-        taps=conv.weight if conv else None,
-        rings=Pointer(frame.states[conv], "fp32") if conv else None,
-        states=Pointer(frame.states[op.decay], "fp32"),
-        state_stride=frame.state_bytes // 4,
-        eps=float(op.norm.eps),
-        H=heads_of(op),
-        TAPS=conv.weight.shape[1] if conv else 0,
+    frame, conv, warps = site.frame, op.conv, site.config["warps"]
+    arguments: dict[str, Any] = {
+        "out": op.out,
+        "qkv": op.qkv,
+        "z": op.z,
+        "alpha": op.alpha,
+        "beta": op.beta,
+        "decay": op.decay,
+        "bias": op.bias,
+        "gain": op.norm.weight,
+        "taps": conv.weight if conv else None,
+        "rings": Pointer(frame.states[conv], "fp32") if conv else None,
+        "states": Pointer(frame.states[op.decay], "fp32"),
+        "state_stride": frame.state_bytes // 4,
+        "eps": float(op.norm.eps),
+        "H": heads_of(op),
+        "TAPS": conv.weight.shape[1] if conv else 0,
+        "VERIFY": site.shape.verify,
+    }
+    grid = op.heads, site.shape.sessions
+    if "cuda" not in site.config:
+        return site.launch(delta_step, grid, warps=warps, **arguments)
+    arguments |= {"WARPS": warps, "RING": ops.CONV_RING, "blocks": 2}
+    site.launch_cuda(
+        "delta_token", grid, warps=warps, shared_bytes=512 * (3 + 2 * warps), **arguments
     )
