@@ -17,6 +17,7 @@ from mag.kernels.backends.select import open_backend
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import PAGE_TOKENS, Sampling
 from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.weights import DEFAULT_KV
 from mag.kernels.runtime.backend import Backend
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.harness import Harness
@@ -102,7 +103,7 @@ def load(path: Path, slots: int) -> Executor:
     graph, backend, start = trace(open_checkpoint(path)).graph, open_backend("cuda"), time.time()
     weights = load_weights(backend, graph)
     print(f"{backend.fingerprint}; weights loaded in {time.time() - start:.1f} s")
-    return Executor(backend, graph, weights, kv="k8v4", context=262144, slots=slots)
+    return Executor(backend, graph, weights, kv=DEFAULT_KV, context=262144, slots=slots)
 
 
 def parse_step(text: str) -> tuple[Shape, int]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from mag import library
-from mag.bench import text
+from mag.bench import samples, text
 from mag.bench.client import check_room
 from mag.bench.results import Row
 from mag.bench.targets import Local, Target
@@ -23,12 +23,12 @@ from mag.engine.cache.units import pages_for
 from mag.engine.lifecycle.loader import ModelLoader
 from mag.engine.status.snapshot import ModelState
 from mag.errors import MagError
+from mag.formats.tokenizer import Tokenizer
 from mag.kernels.ir.control import Sampling
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Row as StepRow
 
 _UNQUANTISED = ("F16", "BF16", "F32")
-_ENDING = 150  # paragraphs, which is more than can be scored
 
 
 def measure(target: Target, parameters: Parameters, watch: Watch) -> None:
@@ -40,25 +40,31 @@ def measure(target: Target, parameters: Parameters, watch: Watch) -> None:
     baseline = _open_baseline(model, parameters.baseline, exact, watch)
     if max(depths) + count > baseline.context:
         raise MagError(f"the context of the baseline, {baseline.id}, is only {baseline.context}")
-    tokens = _text(model, max(depths) + count)
-    if baseline.vocabulary != model.vocabulary or _text(baseline, len(tokens)) != tokens:
-        raise MagError(f"{baseline.id} cannot be the baseline of {model.id}: their tokens differ")
+    texts: list[tuple[str, int, list[int]]] = []
+    for kind in parameters.text:
+        tokens = tokens_of(model.tokenizer, kind, max(depths) + count)
+        alike = tokens_of(baseline.tokenizer, kind, len(tokens)) == tokens
+        if baseline.vocabulary != model.vocabulary or not alike:
+            raise MagError(
+                f"{baseline.id} cannot be the baseline of {model.id}: their tokens differ"
+            )
+        bos = int(tokens[0] == model.tokenizer.bos_id)  # every depth has the same ending
+        texts += [(kind, depth, tokens[:bos] + tokens[bos - depth - count :]) for depth in depths]
     watch.note(_explain(baseline))
-    bos = int(tokens[0] == model.tokenizer.bos_id)
-    texts = [tokens[:bos] + tokens[bos - depth - count :] for depth in depths]  # the same ending
 
     expected: list[list[torch.Tensor]] = []
 
     def score_baseline(executor: Executor) -> None:
-        for depth, sample in zip(depths, texts, strict=True):
+        for _, depth, sample in texts:
             watch.stage(f"scoring the baseline at depth {depth}")
             expected.append(list(_predict(executor, sample, depth, watch)))
 
     def score(executor: Executor) -> None:
-        for depth, sample, wanted in zip(depths, texts, expected, strict=True):
+        for (kind, depth, sample), wanted in zip(texts, expected, strict=True):
             watch.stage(f"scoring {executor.kv} at depth {depth}")
             figures = compare(wanted, _predict(executor, sample, depth, watch), sample[depth:])
-            watch.add({"weights": model.quant, "kv": executor.kv, "depth": depth, **figures})
+            row: Row = {"weights": model.quant, "kv": executor.kv, "text": kind, "depth": depth}
+            watch.add({**row, **figures})
 
     with target.set_aside(watch):
         _with_model(baseline, exact, watch, score_baseline)
@@ -107,10 +113,10 @@ def _explain(baseline: ModelSpec) -> str:
     )
 
 
-def _text(model: ModelSpec, count: int) -> list[int]:
-    """Running text, with the same ending at any length. A long one repeats, but not its ending."""
-    tokenizer, tokens = model.tokenizer, list[int]()
-    ending, earlier = text.paragraphs()[:_ENDING], text.paragraphs()[_ENDING:]
+def tokens_of(tokenizer: Tokenizer, kind: str, count: int) -> list[int]:
+    """Running text, with the same ending at any length. Other prose comes before a short one."""
+    tokens: list[int] = []
+    ending, earlier = samples.paragraphs_of(kind), text.paragraphs()[samples.PROSE_ENDING :]
     for paragraph in itertools.chain(reversed(ending), itertools.cycle(reversed(earlier))):
         if len(tokens) >= count:
             break

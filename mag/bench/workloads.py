@@ -1,11 +1,12 @@
 """What can be measured, what each workload can be told, and what it reports."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from mag.bench.results import ResultColumn
+from mag.bench.samples import KINDS
 from mag.engine.options import MAX_SESSIONS
 from mag.errors import MagError
 from mag.kernels.ir.weights import KV_LAYOUTS, KvType
@@ -23,6 +24,7 @@ class Parameters:
     questions: int = 1
     kv: tuple[KvType, ...] = ()
     baseline: str | None = None
+    text: tuple[str, ...] = ("prose",)
 
 
 @dataclass(frozen=True)
@@ -81,17 +83,20 @@ def _depths(text: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
-def _kv_types(text: str) -> tuple[KvType, ...]:
-    names = tuple(dict.fromkeys(text.replace(",", " ").split()))
-    if not names or not set(names) <= set(KV_LAYOUTS):
-        raise ValueError(f"some of {', '.join(KV_LAYOUTS)}")
-    return cast(tuple[KvType, ...], names)
+def _some_of(choices: Collection[str]) -> Callable[[str], tuple[str, ...]]:
+    def read(text: str) -> tuple[str, ...]:
+        names = tuple(dict.fromkeys(text.replace(",", " ").split()))
+        if not names or not set(names) <= set(choices):
+            raise ValueError(f"some of {', '.join(choices)}")
+        return names
+
+    return read
 
 
 _DEPTH = Parameter("depth", "512", "Prompt lengths in tokens, with commas.", _depths)
 _SESSIONS = Parameter("sessions", "1", "Requests at once.", _count(1, MAX_SESSIONS))
 _TOKENS = Parameter("tokens", "256", "Tokens to decode.", _count(1, 1 << 20))
-_KV = Parameter("kv", "f16,k8v8,k8v4", "KV types to compare, with commas.", _kv_types)
+_KV = Parameter("kv", "f16,k8v8,k8v4", "KV types to compare, with commas.", _some_of(KV_LAYOUTS))
 
 _AT_DEPTH = ResultColumn("depth", "Depth", "count")
 _OF_SESSIONS = ResultColumn("sessions", "Sessions", "count")
@@ -186,10 +191,12 @@ _ALL = (
             Parameter("tokens", "256", "Tokens to score.", _count(1, 4096)),
             _KV,
             Parameter("baseline", "", "The 16-bit model to compare with.", lambda s: s or None),
+            Parameter("text", "prose", f"Kinds of text: {', '.join(KINDS)}.", _some_of(KINDS)),
         ),
         (
             ResultColumn("weights", "Weights", "text"),
             _OF_KV,
+            ResultColumn("text", "Text", "text"),
             _AT_DEPTH,
             ResultColumn("kl", "Mean KL", "nats", plotted=True),
             ResultColumn("kl_p99", "KL p99", "nats"),

@@ -42,6 +42,9 @@ def bench(
     baseline: Annotated[
         str | None, _option("MODEL", "For quality: the 16-bit model to compare with.")
     ] = None,
+    text: Annotated[
+        str | None, _option("KINDS", "For quality: prose (default), code, legal or tools.")
+    ] = None,
     url: Annotated[
         str | None,
         typer.Option("--url", metavar="URL", help="Measure an OpenAI-compatible server instead."),
@@ -69,7 +72,7 @@ def bench(
         return
 
     typed = {"depth": depth, "sessions": sessions, "tokens": tokens, "questions": questions}
-    typed["baseline"] = baseline
+    typed |= {"baseline": baseline, "text": text}
     if any(parameter.name == "kv" for parameter in chosen.parameters):
         typed["kv"] = context_.params["kv"]  # only the flag narrows the comparison to one type
     parameters = chosen.parse(typed)

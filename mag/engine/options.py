@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from mag.errors import MagError
-from mag.kernels.ir.weights import KV_LAYOUTS, KvType
+from mag.kernels.ir.weights import DEFAULT_KV, KV_LAYOUTS, KvType
 
 MAX_SESSIONS = 64  # the largest decode step that every backend has
 
@@ -15,7 +15,7 @@ class EngineOptions:
     """What an engine is started with. `mag.settings` has the ones that users set."""
 
     device: str = "auto"
-    kv: KvType = "k8v4"
+    kv: KvType = DEFAULT_KV
     quantize: Literal["none", "q8", "q4"] = "q8"  # for 16-bit checkpoints
     context: int | None = None  # None: what the model was trained for
     activations: Literal["auto", "f16"] = "auto"  # `quantize="none"` implies f16

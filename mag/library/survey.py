@@ -11,7 +11,7 @@ from typing import Literal
 
 from mag.errors import MagError
 from mag.formats import Quantize
-from mag.kernels.ir.weights import KvType
+from mag.kernels.ir.weights import DEFAULT_KV, KvType
 from mag.kernels.planning.device import DeviceProfile
 from mag.kernels.planning.placement import DeviceLayout
 from mag.library import cache, catalog
@@ -36,7 +36,7 @@ class Plan:
 
     context: int  # of each agent
     agents: int = 1
-    kv: KvType = "k8v4"
+    kv: KvType = DEFAULT_KV
     quantize: Quantize = "q8"
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from mag import paths
 from mag.kernels.backends import select
+from mag.kernels.ir.weights import DEFAULT_KV
 from mag.settings import parsers
 from mag.settings.parsers import Parser, parse_size
 from mag.settings.toml_file import SettingError, read_toml
@@ -51,11 +52,11 @@ class Settings:
         "A comma list splits the model.",
     )
     kv: str = _setting(
-        "k8v4",
+        DEFAULT_KV,
         "engine",
         parsers.choice("k8v4", "k8v8", "f16"),
         "TYPE",
-        "Bits of cached keys and values: k8v4 (default), k8v8 or f16.",
+        "Bits of cached keys and values: k8v8 (default), k8v4 or f16.",
     )
     quantize: str = _setting(
         "q8",

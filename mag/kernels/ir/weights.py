@@ -74,6 +74,7 @@ WEIGHT_LAYOUTS = (
 )
 
 KvType = Literal["k8v4", "k8v8", "f16"]
+DEFAULT_KV: KvType = "k8v8"  # 4-bit values cost some models a KL of 0.06 on some text
 KV_LAYOUTS: dict[KvType, tuple[Layout, Layout]] = {  # of keys and of values, along a head
     "k8v4": (Q8_MIN, Q4_MIN),
     "k8v8": (Q8_MIN, Q8_MIN),

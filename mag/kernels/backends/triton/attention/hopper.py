@@ -35,14 +35,12 @@ def launch(
 ) -> None:
     consumers, spans = config["consumers"], work.spans
     pages = page_arguments(op, site)
-    keys, values = pages["KEYS"].size, pages["VALUES"].size
-    size = (consumers + 4) * 128 * op.head_dim + keys + _BARRIER_BYTES
-    apart = size + values <= site.card.shared_bytes
+    codes = pages["KEYS"].size + 4 * pages["VALUES"].scales_at
     site.launch_cuda(
         "attend_pages",
         (work.items,),
         warps=4 * (2 + consumers),
-        shared_bytes=size + values * apart,
+        shared_bytes=(consumers + 4) * 128 * op.head_dim + codes + _BARRIER_BYTES,
         out=op.out,
         gate=op.gate,
         queries=queries,
@@ -51,7 +49,6 @@ def launch(
         scale=op.scale * math.log2(math.e),
         **work.arguments,
         **pages,
-        APART=apart,
         WORK=_WORK,
         HEADS=op.heads,
         GROUP=spans.group,
@@ -60,5 +57,5 @@ def launch(
         CAUSAL=op.sight == "own" and not spans.common,
         CONSUMERS=consumers,
         IN_TURN=consumers == 2 and bool(config.get("in_turn")),
-        REGISTERS=config.get("registers", 208),
+        REGISTERS=config.get("registers", 200),
     )

@@ -17,7 +17,7 @@ constexpr int PRODUCERS = 256;
 template <class H> struct Codes {
     static constexpr int CHUNKS = 16 / H::BITS, BLOCKS = H::DIM / 64;  // chunks in a thread's run
     static constexpr int TOKENS = PRODUCERS / 8 / BLOCKS * CHUNKS, TURNS = cdiv(PAGE, TOKENS);
-    static constexpr int BYTES = H::SIZE;
+    u32 scales[TURNS];
 
     static DEVICE int token() {
         return (thread_index() / (8 * BLOCKS) * CHUNKS + thread_index() % 8 / (8 / CHUNKS)) % PAGE;
@@ -26,24 +26,24 @@ template <class H> struct Codes {
         return (thread_index() / 8 + token() % CHUNKS) % BLOCKS * 8 + thread_index() % (8 / CHUNKS) * CHUNKS;
     }
 
+    static DEVICE int scale_at(int turn) {
+        return H::SCALES_AT + (token() + turn * TOKENS) * H::SCALE_STRIDE + chunk() / 4;
+    }
+
     // Tokens from `written` on may hold any bits, and become zeros.
-    static DEVICE void expand(u32 stage, u32 head, int written) {
+    DEVICE void expand(u32 stage, u32 head, int written) const {
         const u32 codes = head + 4 * token() * H::CODE_STRIDE + chunk() / CHUNKS * 16;
-        const u32 groups = head + 4 * (H::SCALES_AT + token() * H::SCALE_STRIDE + chunk() / 4);
-        Words<4> runs[TURNS];
-        u32 scales[TURNS];
+        Words<4> following = load_shared<4>(codes);
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
-            runs[turn] = load_shared<4>(codes + 4 * turn * TOKENS * H::CODE_STRIDE);
-            scales[turn] = load_shared<1>(groups + 4 * turn * TOKENS * H::SCALE_STRIDE)[0];
-        }
-        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            const Words<4> run = following;
+            if (turn + 1 < TURNS) following = load_shared<4>(codes + 4 * (turn + 1) * TOKENS * H::CODE_STRIDE);
             const u32 both = token() < written - turn * TOKENS ? scales[turn] ^ 0x80000000 : 0;
             unrolled<CHUNKS>([&](auto c) {
                 constexpr int C = decltype(c)::value;
                 Words<4> halves;
                 unrolled<4>([&](auto i) {
                     constexpr int I = decltype(i)::value;
-                    halves[I] = decode<4 * C + I, H::BITS, 0>(runs[turn].words, nullptr,
+                    halves[I] = decode<4 * C + I, H::BITS, 0>(run.words, nullptr,
                                                               both_low(both), both_high(both));
                 });
                 const u32 at = chunk() / 8 * BLOCK_BYTES + swizzled(token(), chunk() + C);
@@ -64,14 +64,15 @@ template <class A> struct Attention {
     int session, slot, kv_head, tile, splits, begin, end;
 
     // Shared memory holds the queries, two stages each of keys and of values, one page's codes, and
-    // the barriers. Unless APART, the codes of its keys and of its values take turns in one place.
+    // the barriers. The keys' scales are with their codes. There is no room for the values'.
+    static constexpr int KEY_BYTES = A::KEYS::SIZE, VALUE_BYTES = 4 * A::VALUES::SCALES_AT;
     using Keys = Codes<typename A::KEYS>;
     using Values = Codes<typename A::VALUES>;
     static DEVICE u32 stage(Kind kind, int page) {
         return shared_base() + (A::CONSUMERS + 2 * kind + page % 2) * BYTES;
     }
-    static DEVICE u32 codes(Kind kind) { return shared_base() + (A::CONSUMERS + 4) * BYTES + A::APART * kind * Keys::BYTES; }
-    static DEVICE u32 arrived(Kind kind) { return most(codes(VALUE) + Values::BYTES, codes(KEY) + Keys::BYTES) + 8 * kind; }
+    static DEVICE u32 codes(Kind kind) { return shared_base() + (A::CONSUMERS + 4) * BYTES + kind * KEY_BYTES; }
+    static DEVICE u32 arrived(Kind kind) { return codes(VALUE) + VALUE_BYTES + 8 * kind; }
     static DEVICE u32 full(Kind kind, int page) { return arrived(KEY) + 16 + (2 * kind + page % 2) * 16; }
     static DEVICE u32 empty(Kind kind, int page) { return full(kind, page) + 8; }
 
@@ -113,32 +114,35 @@ template <class A> struct Attention {
         auto offset = [&](int number) { return base + i64(number) * a.page_stride; };
         auto fetch = [&](Kind kind, int number) {
             copy_bulk(codes(kind), (kind == KEY ? a.keys : a.values) + offset(number),
-                      kind == KEY ? Keys::BYTES : Values::BYTES, arrived(kind));
+                      kind == KEY ? KEY_BYTES : VALUE_BYTES, arrived(kind));
         };
         int own = page_number(0), next = page_number(1);
         // A stage is full once all producers are done with its codes, which can then be replaced.
-        auto expand = [&](auto codec, Kind kind, int page, int written) {
+        auto expand = [&](const auto &codec, Kind kind, int page, int written) {
             barrier_wait(empty(kind, page), ~page >> 1 & 1);
-            barrier_wait(arrived(kind), page & 1);
             codec.expand(stage(kind, page), codes(kind), written);
             publish_stores();
             barrier_arrive(full(kind, page));
-            const bool same_page = !A::APART && kind == KEY;
-            if (thread_index() == 32 * kind && (same_page || page + 1 < count)) {
+            if (thread_index() == 32 * kind && page + 1 < count) {
                 barrier_wait(full(kind, page), page >> 1 & 1);
-                fetch(A::APART ? kind : Kind(1 - kind), same_page ? own : next);
+                fetch(kind, next);
             }
             sync_warp();
         };
-        if (thread_index() == 0) {
-            fetch(KEY, own);
-            if constexpr (A::APART) fetch(VALUE, own);
-        }
+        if (thread_index() == 0) fetch(KEY, own), fetch(VALUE, own);
         _Pragma("unroll 1") for (int page = 0; page < count; page++) {
+            Keys keys;
+            Values values;
             const int later = page_number(page + 2);
-            expand(Keys{}, KEY, page, PAGE);
+            UNROLL for (int turn = 0; turn < Values::TURNS; turn++)
+                values.scales[turn] = load_once<1>(a.values + offset(own) + Values::scale_at(turn))[0];
+            barrier_wait(arrived(KEY), page & 1);
+            UNROLL for (int turn = 0; turn < Keys::TURNS; turn++)
+                keys.scales[turn] = load_shared<1>(codes(KEY) + 4 * Keys::scale_at(turn))[0];
+            expand(keys, KEY, page, PAGE);
             if (thread_index() == 64 && tile == 0) prefetch(a.keys + offset(later), 4 * A::HEAD_STRIDE);
-            expand(Values{}, VALUE, page, end - begin - page * PAGE);
+            barrier_wait(arrived(VALUE), page & 1);
+            expand(values, VALUE, page, end - begin - page * PAGE);
             own = next, next = later;
         }
     }
