@@ -30,7 +30,7 @@ class Benchmark:
                 raise MagError(f"the {workload.name} workload needs logits, so it takes no --url")
             parameters = replace(parameters, kv=())  # a server has the one that it was started with
         self.workload, self.parameters, self.target = workload, parameters, target
-        self._watch = Watch(len(parameters.depth) * max(1, len(parameters.kv)))
+        self._watch = Watch(parameters.rows)
 
     @property
     def progress(self) -> BenchProgress:
@@ -80,7 +80,7 @@ class Benchmark:
         self, started: float, state: Literal["done", "cancelled", "failed"], setup: RunSetup
     ) -> Run:
         workload, stamp = self.workload, time.strftime("%Y%m%d-%H%M%S", time.gmtime(started))
-        values = {p.name: getattr(self.parameters, p.name) for p in workload.parameters}
+        values = {p.name: getattr(self.parameters, p.field or p.name) for p in workload.parameters}
         run = Run(
             f"{stamp}-{secrets.token_hex(2)}",
             workload.name,

@@ -9,6 +9,8 @@ import asyncio
 import random
 import statistics
 import time
+from collections.abc import Callable
+from functools import partial
 
 from mag.bench import text
 from mag.bench.client import BenchClient, TimedReply, cached_share, check_room
@@ -32,35 +34,34 @@ def measure(target: Target, parameters: Parameters, watch: Watch) -> None:
         client = connect(target, watch)
         await client.prepare()
         for depth in parameters.depth:
-            watch.add(await _play(client, parameters, depth, ids, watch))
+            rng, histories = random.Random(text.nonce()), list[list[int]]()  # none is cached yet
+            opening = rng.choices(ids, k=depth // 4)
+            for count in parameters.agents:
+                while len(histories) < count:
+                    watch.stage(f"sending history {len(histories) + 1} of {count}")
+                    own = rng.choices(ids, k=depth - depth // 10 - len(opening))
+                    histories.append(opening + own)
+                    await client.complete(histories[-1], 1)
+                watch.stage(f"running {count} agents at depth {depth}")
+                turn = partial(rng.choices, ids, k=depth // 10)
+                figures = await _play(client, histories[:count], turn, parameters.tokens)
+                watch.add({"depth": depth, "sessions": count, **figures})
 
     watch.wait(work())
 
 
 async def _play(
-    client: BenchClient, parameters: Parameters, depth: int, ids: range, watch: Watch
+    client: BenchClient, histories: list[list[int]], turn: Callable[[], list[int]], tokens: int
 ) -> Row:
-    rng, new = random.Random(text.nonce()), depth // 10  # an earlier run may still be cached
-    opening = rng.choices(ids, k=depth // 4)
-    own = depth - new - len(opening)
-    histories = [opening + rng.choices(ids, k=own) for _ in range(parameters.sessions)]
-    for done, history in enumerate(histories):
-        watch.stage(f"sending history {done + 1} of {len(histories)}")
-        await client.complete(history, 1)
-
     async def agent(history: list[int]) -> list[TimedReply]:
-        prompts = (history + rng.choices(ids, k=new) for _ in range(TURNS))
-        return [await client.complete(prompt, parameters.tokens) for prompt in prompts]
+        return [await client.complete(history + turn(), tokens) for _ in range(TURNS)]
 
-    watch.stage(f"running {len(histories)} agents at depth {depth}")
     start = time.perf_counter()
     agents = await asyncio.gather(*map(agent, histories))
     seconds = time.perf_counter() - start
     later = [reply for replies in agents for reply in replies[1:]]  # the first turns come at once
     rates = [r.output_tokens / (r.last - r.first) for r in later if r.last > r.first]
     return {
-        "depth": depth,
-        "sessions": len(agents),
         "total_tok_s": sum(reply.output_tokens for turns in agents for reply in turns) / seconds,
         "agent_tok_s": statistics.median(rates) if rates else None,
         "median_ttft_s": statistics.median(reply.wait for reply in later),

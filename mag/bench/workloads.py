@@ -25,6 +25,11 @@ class Parameters:
     kv: tuple[KvType, ...] = ()
     baseline: str | None = None
     text: tuple[str, ...] = ("prose",)
+    agents: tuple[int, ...] = (1,)  # `sessions`, where that is a list
+
+    @property
+    def rows(self) -> int:
+        return len(self.depth) * max(1, len(self.kv)) * len(self.text) * len(self.agents)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Parameter:
     default: str  # as a user would type it
     help: str
     read: Callable[[str], Any]  # raises ValueError with what the text should have been
+    field: str = ""  # of `Parameters`, if that is not `name`
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Workload:
         for parameter in self.parameters:
             text = typed.pop(parameter.name, parameter.default).strip()
             try:
-                values[parameter.name] = parameter.read(text)
+                values[parameter.field or parameter.name] = parameter.read(text)
             except ValueError as error:
                 raise MagError(f"--{parameter.name} must be {error}, not {text[:80]!r}") from None
         if typed:
@@ -81,6 +87,13 @@ def _depths(text: str) -> tuple[int, ...]:
     if max(map(int, parts)) > _DEEPEST:
         raise ValueError(f"at most {_DEEPEST}")
     return tuple(map(int, parts))
+
+
+def _agents(text: str) -> tuple[int, ...]:
+    parts = text.replace(",", " ").split() or [""]
+    if len(parts) > _MOST_DEPTHS:
+        raise ValueError(f"at most {_MOST_DEPTHS} numbers")
+    return tuple(map(_count(1, _MOST_AGENTS), parts))
 
 
 def _some_of(choices: Collection[str]) -> Callable[[str], tuple[str, ...]]:
@@ -151,7 +164,7 @@ _ALL = (
         "Many agents at a long context, nine tenths of it cached, with no pauses.",
         (
             replace(_DEPTH, default="65536", help="The context of each agent."),
-            Parameter("sessions", "32", "Agents.", _count(1, _MOST_AGENTS)),
+            Parameter("sessions", "32", "Numbers of agents, with commas.", _agents, "agents"),
             replace(_TOKENS, default="400", help="The tokens of each reply."),
         ),
         (

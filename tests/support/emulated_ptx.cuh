@@ -49,7 +49,7 @@ struct Thread {
 static Thread *self;
 static Block blocks[8];
 static Barrier cluster;
-static int block_threads, cluster_blocks, shared_size;
+static int block_threads, cluster_blocks, shared_size, grid_x;
 static void *scheduler[5];
 static void (*body)();
 
@@ -92,6 +92,7 @@ static void start() {
 
 // False if threads wait for each other for ever.
 static bool launch(void (*kernel)(), int x, int y, int threads, int size, int shared_bytes) {
+    grid_x = x;
     body = kernel, block_threads = threads, cluster_blocks = size, shared_size = shared_bytes;
     const int count = threads * size;
     Thread *all = (Thread *)calloc(count, sizeof(Thread));
@@ -190,6 +191,7 @@ template <class T, class Action> void finish(T *queue, int &count, int end, Acti
 DEVICE u32 shared_base() { return 0; }
 DEVICE int thread_index() { return SELF->index; }
 DEVICE int block_x() { return SELF->block->x; }
+DEVICE int blocks_x() { return emulation::grid_x; }
 DEVICE int block_y() { return SELF->block->y; }
 
 DEVICE float as_float(u32 x) { return __builtin_bit_cast(float, x); }
@@ -229,7 +231,7 @@ DEVICE void barrier_arrive(u32 at) {
 }
 DEVICE void barrier_wait(u32 at, int parity) { emulation::await(barrier_at(at), parity); }
 
-DEVICE void copy_async(u32 to, const void *from, bool inside = true) {
+template <bool = false> DEVICE void copy_async(u32 to, const void *from, bool inside = true) {
     if (SELF->copy_count == emulation::MOST_PENDING || u64(from) % 16) abort();
     memset(emulation::shared(to, 16), 0xFF, 16);
     SELF->copies[SELF->copy_count++] = {SELF->copy_groups, to, inside ? from : nullptr};

@@ -69,7 +69,7 @@ class Costs:
 
 
 class Allowance:
-    """The plain steps that drafters which take time may still lose. It bounds what hope can cost."""
+    """The plain steps that drafters which take time may still lose. It bounds trying them."""
 
     def __init__(self) -> None:
         self.steps = _FIRST_ALLOWANCE

@@ -13,6 +13,7 @@ from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.kernels.backends.triton import backend
 from mag.kernels.backends.triton.driver.compiler import Compiler
+from mag.kernels.backends.triton.driver.nvrtc import SOURCES
 from mag.kernels.checks.cases import CASES
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph, Shape
@@ -38,13 +39,18 @@ STEPS = {
 }
 
 
+RIVALS = [CASES[name].op for name in ("linear-q6k", "experts-k", "attention-k8v4", "delta-wide")]
+
+
+EXPANDING = {"expand", "expand_window", "attend_window"}
+
+
 def kernel_names():
     """Everything that the backend's source launches for an op that is wholly on the card."""
     folder = Path(mag.kernels.backends.triton.__file__).parent
     sources = set(folder.rglob("*.py")) - {folder / "moe" / "offload.py"}
-    return {
-        name for path in sources for name in re.findall(r"\.launch\(\s*(\w+),", path.read_text())
-    }
+    launched = re.compile(r'site\.launch(?:_cuda)?\(\s*"?(\w+)"?,')
+    return {name for path in sources for name in launched.findall(path.read_text())}
 
 
 def test_the_list_of_kernels_and_the_fingerprint_reach_into_every_folder(tmp_path, monkeypatch):
@@ -52,7 +58,7 @@ def test_the_list_of_kernels_and_the_fingerprint_reach_into_every_folder(tmp_pat
     shutil.copytree(Path(backend.__file__).parent, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(backend, "__file__", str(tmp_path / "backend.py"))
     card = SimpleNamespace(_gpu=SimpleNamespace(name="A card"))
-    sources, fingerprints = list(tmp_path.glob("*/*.py")), set()
+    sources, fingerprints = [*tmp_path.glob("*/*.py"), *tmp_path.glob("*/*.cu*")], set()
     for source in sources:
         source.write_text(source.read_text() + "#")
         fingerprints.add(backend.TritonBackend.fingerprint.func(card))
@@ -67,8 +73,11 @@ def variants(card):
             Interpreted(card), graph, stand_ins(graph), kv="k8v4", context=4096, slots=1
         )
         for op in (ops.PrepareBatch(), *graph.ops, ops.Sample(graph.logits)):
-            launches, _ = executor.runtime.home.lower([op], shape, op.inputs)
-            yield from (launch.variant for launch in launches[0])
+            configs = executor.backend.candidates(op, shape, "k8v4")
+            rivals = card.cuda_c and op in RIVALS  # the last is then Triton's
+            for config in [configs[0], configs[-1]][: 1 + rivals]:
+                launches, _ = executor.runtime.home.lower([op], shape, op.inputs, config)
+                yield from (launch.variant for launch in launches[0])
 
 
 @pytest.mark.long
@@ -82,7 +91,8 @@ def test_every_kernel_compiles_and_fits(target, monkeypatch):
     compiler.close()
     assert too_large == []
     missing = kernel_names() - {variant.name for variant in futures}
-    assert missing == (set() if card.roomy else {"expand", "expand_window", "attend_window"})
+    cuda_c = {path.stem for path in SOURCES.glob("*.cu")}
+    assert missing == (set() if card.cuda_c else cuda_c) | (set() if card.roomy else EXPANDING)
 
 
 @pytest.mark.parametrize(

@@ -57,5 +57,4 @@ def launch(
         CAUSAL=op.sight == "own" and not spans.common,
         CONSUMERS=consumers,
         IN_TURN=consumers == 2 and bool(config.get("in_turn")),
-        REGISTERS=config.get("registers", 200),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Path = tuple[int, ...]
 _ELEMENTS = {"half": "fp16", "float": "fp32", "index": "i32"}
+PDL_ROWS = [VERIFY_ROWS]
 _BATCH = {"FIELDS": ROW_FIELDS} | {field.name: int(field) for field in BatchField}
 
 
@@ -119,7 +120,7 @@ class Site:
         self.shape: Shape = frame.shape
         self.launches: list[Launch] = []
         # Programmatic dependent launch: in small steps a kernel starts while the last one ends.
-        self.pdl = ptx and card.capability >= 90 and frame.shape.rows <= VERIFY_ROWS
+        self.pdl = ptx and card.capability >= 90 and frame.shape.rows <= PDL_ROWS[0]
         self._common = {
             "batch": frame.tables.batch,
             "step_tokens": frame.shape.tokens,
@@ -146,6 +147,7 @@ class Site:
         shared_bytes: int,
         blocks: int = 1,
         cluster: int = 1,
+        matrix: Weight | None = None,
         **arguments: Any,
     ) -> None:
         """A kernel of `cuda/`. It also gets the table `batch`, and that table's columns."""
@@ -153,7 +155,12 @@ class Site:
         body = declared(self._argument(given), packed)
         variant = CudaVariant(name, body, 32 * warps, blocks, cluster, shared_bytes)
         x, y, z = (*grid, 1, 1)[:3]
-        self.launches.append(CudaLaunch(variant, (x, y, z), bytes(packed), self.pdl))
+        launch = CudaLaunch(variant, (x, y, z), bytes(packed), self.pdl)
+        if matrix:
+            held, spare = self.frame.weights[matrix], self.config.get("prefetch_mib", 0) << 20
+            addresses = range(held.data_ptr(), held.data_ptr() + held.nbytes)
+            launch = replace(launch, matrix=addresses, spare_bytes=spare)
+        self.launches.append(launch)
 
     def tokens_in(self, rows: int) -> int:
         """The `step_tokens` for a value of so many rows."""

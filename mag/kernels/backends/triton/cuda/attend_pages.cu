@@ -133,16 +133,16 @@ template <class A> struct Attention {
         _Pragma("unroll 1") for (int page = 0; page < count; page++) {
             Keys keys;
             Values values;
-            const int later = page_number(page + 2);
-            UNROLL for (int turn = 0; turn < Values::TURNS; turn++)
-                values.scales[turn] = load_once<1>(a.values + offset(own) + Values::scale_at(turn))[0];
             barrier_wait(arrived(KEY), page & 1);
             UNROLL for (int turn = 0; turn < Keys::TURNS; turn++)
                 keys.scales[turn] = load_shared<1>(codes(KEY) + 4 * Keys::scale_at(turn))[0];
             expand(keys, KEY, page, PAGE);
-            if (thread_index() == 64 && tile == 0) prefetch(a.keys + offset(later), 4 * A::HEAD_STRIDE);
+            const int later = page_number(page + 2);
+            UNROLL for (int turn = 0; turn < Values::TURNS; turn++)
+                values.scales[turn] = a.values[offset(own) + Values::scale_at(turn)];
             barrier_wait(arrived(VALUE), page & 1);
             expand(values, VALUE, page, end - begin - page * PAGE);
+            if (thread_index() == 64 && tile == 0) prefetch(a.keys + offset(later), 4 * A::HEAD_STRIDE);
             own = next, next = later;
         }
     }
@@ -319,10 +319,10 @@ template <class A> DEVICE void run(const A &a) {
     if (!busy) return;
     const int group = warp_index() / 4;
     if (group < 2) {
-        give_registers<256 - A::REGISTERS>();
+        give_registers<48>();
         kernel.produce();
     } else {
-        take_registers<A::REGISTERS>();
+        take_registers<208>();
         kernel.consume(group - 2);
     }
 }

@@ -5,6 +5,7 @@
 // The block's pairs are listed behind the ring.
 template <class A> struct PairRows {
     static DEVICE u32 at(int i) { return shared_base() + A::TILING::BYTES + 4 * i; }
+    DEVICE void started() const {}
     DEVICE int output(int i) const { return load_shared<1>(at(i))[0]; }
     DEVICE int input(int i) const { return output(i) / A::SHARE; }
 };
@@ -24,7 +25,7 @@ template <class A> DEVICE Work find_pairs(const A &a) {
         const bool later = ids[run] == expert && pair >= own;
         const u32 found = ballot(later);
         const int place = count + count_bits(found & ((1u << lane) - 1));
-        if (later && place < N && thread_index() < 32) store_shared(PairRows<A>::at(place), pair);
+        if (later && place < N) store_shared(PairRows<A>::at(place), pair);
         before += count_bits(ballot(ids[run] == expert && pair < own));
         count += count_bits(found);
     }
@@ -49,9 +50,14 @@ template <class A> DEVICE void run(const A &a) {
     }
     Work work;
     if constexpr (GIVEN(a.tiles)) work = listed_pairs(a);
-    else work = find_pairs(a);
-    if (work.count > 0) {
+    else if (warp_index() == 0) work = find_pairs(a);
+    if constexpr (!GIVEN(a.tiles)) {
+        const u32 found = PairRows<A>::at(T::ROWS);
+        if (thread_index() == 0) store_shared(found, Words<4>{u32(work.expert), u32(work.count)});
         sync_block();
+        work = {int(load_shared<2>(found)[0]), int(load_shared<2>(found)[1])};
+    } else sync_block();
+    if (work.count > 0) {
         sized_product<T, A::EARLY>(
             typename A::SIZES{}, work.count, a.gemm, expert_at<typename T::P>(a, a.weight, work.expert),
             expert_at<typename T::UP>(a, a.up, work.expert), a.x, block_x() / T::SPLIT, PairRows<A>{});

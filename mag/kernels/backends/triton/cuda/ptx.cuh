@@ -11,6 +11,7 @@ extern __shared__ __align__(1024) char shared_memory[];
 DEVICE u32 shared_base() { return __cvta_generic_to_shared(shared_memory); }
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_x() { return blockIdx.x; }
+DEVICE int blocks_x() { return gridDim.x; }
 DEVICE int block_y() { return blockIdx.y; }
 
 // Threads and blocks
@@ -52,10 +53,17 @@ DEVICE void barrier_wait(u32 at, int parity) {
 
 // Memory
 
-// 16 bytes, or zeros unless `inside`.
-DEVICE void copy_async(u32 to, const void *from, bool inside = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(inside ? 16 : 0));
+// The policy that `createpolicy` makes for bytes that should not push others out of L2.
+constexpr u64 EVICT_FIRST = 0x12F0000000000000;
+
+// 16 bytes, or zeros unless `inside`. If ONCE, no other block is about to read them.
+template <bool ONCE = false> DEVICE void copy_async(u32 to, const void *from, bool inside = true) {
+    if constexpr (ONCE)
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+                     "l"(from), "r"(inside ? 16 : 0), "l"(EVICT_FIRST));
+    else
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(inside ? 16 : 0));
 }
 DEVICE void copies_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void copies_wait() {
@@ -75,16 +83,16 @@ DEVICE void copy_bulk(u32 to, const void *from, int bytes, u32 barrier) {
         ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
-// Words that no kernel is writing and this processor reads once. The load stays where it is written.
+// Words that are read once, and so should not stay in the caches.
 template <int N> DEVICE Words<N> load_once(const void *from) {
     Words<N> w;
     if constexpr (N == 1)
-        asm volatile("ld.global.L1::no_allocate.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.b32 %0, [%1], %2;" : "=r"(w[0]) : "l"(from), "l"(EVICT_FIRST));
     else if constexpr (N == 2)
-        asm volatile("ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;" : "=r"(w[0]), "=r"(w[1]) : "l"(from), "l"(EVICT_FIRST));
     else
-        asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from), "l"(EVICT_FIRST));
     return w;
 }
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mag.kernels.backends.triton.core.launch import Site, around, cdiv
+from mag.kernels.backends.triton.core.prefetching import LATER
 from mag.kernels.backends.triton.gemm.parts import packing_constants, parts_of
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
@@ -64,4 +65,6 @@ def lower(op: ops.Linear, site: Site) -> None:
         ROWS=rows,
         COLUMNS=op.x.width,
         **shares,
+        matrix=max(op.find(Weight), key=lambda weight: weight.size),
+        **LATER,
     )

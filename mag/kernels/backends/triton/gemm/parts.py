@@ -21,7 +21,7 @@ def parts_of(
     constants: Callable[[ops.GEMM], dict[str, Any]],
     blocks: Callable[[ops.GEMM], int],
 ) -> tuple[dict[str, Any] | None, int]:
-    """The first part, for `with_gemm`, and the blocks of all. Small GEMMs go first, not to trail."""
+    """The first part, for `with_gemm`, and the blocks of all. Small GEMMs go first."""
     groups: dict[tuple[Any, ...], list[ops.GEMM]] = {}
     for p in sorted(op.gemms, key=lambda gemm: gemm.weight.size):
         kinds = (value and value.kind for value in (p.out, p.residual, p.gate))

@@ -56,7 +56,7 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
     ) -> None:
         first, columns = out is hidden, weight.shape[1]
         tiling = Tiling.of(weight, up, activation, config if first else {**config, "split": 1})
-        size, absent = tiling.bytes + 4 * tiling.rows, ("bias", "up_bias", "residual", "gate")
+        size, absent = tiling.bytes + 4 * tiling.rows + 16, ("bias", "up_bias", "residual", "gate")
         site.launch_cuda(
             "experts_product",
             (tiling.blocks(columns) * tiling.split, items),
