@@ -11,22 +11,35 @@
 #define __cluster_dims__(...)
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
-#define KERNEL(name, threads, blocks, cluster)                                           \
-    static Arguments arguments;                                                          \
-    static void kernel();                                                                \
-    extern "C" bool launch(const void *given, int x, int y, int size, int shared) {      \
-        memcpy((void *)&arguments, given, sizeof arguments);                             \
-        return emulation::launch(kernel, x, y, threads, size, shared);                   \
-    }                                                                                    \
+#define KERNEL(name, threads, blocks, cluster)                                                     \
+    static Arguments arguments;                                                                    \
+    static void kernel();                                                                          \
+    extern "C" bool launch(const void *given, int x, int y, int size, int shared) {                \
+        memcpy((void *)&arguments, given, sizeof arguments);                                       \
+        return emulation::launch(kernel, x, y, threads, size, shared);                             \
+    }                                                                                              \
     static void kernel()
 
 namespace emulation {
 
 constexpr int STACK = 1 << 16, MOST_PENDING = 1024;
 
-struct Barrier { int arrived, phase; };
-struct Copy { int group; u32 to; const void *from; };
-struct Product { int group; float *sums; int columns; const Words<4> *a; u64 a_at, b_at; bool by_rows, adds; };
+struct Barrier {
+    int arrived, phase;
+};
+struct Copy {
+    int group;
+    u32 to;
+    const void *from;
+};
+struct Product {
+    int group;
+    float *sums;
+    int columns;
+    const Words<4> *a;
+    u64 a_at, b_at;
+    bool by_rows, adds;
+};
 
 struct Block {
     int x, y;
@@ -197,8 +210,12 @@ DEVICE int block_y() { return SELF->block->y; }
 DEVICE float as_float(u32 x) { return __builtin_bit_cast(float, x); }
 DEVICE u32 as_word(float x) { return __builtin_bit_cast(u32, x); }
 
-DEVICE void sync_named(int name, int threads) { emulation::sync(SELF->block->named[name], threads); }
-DEVICE void arrive_named(int name, int threads) { emulation::arrive(SELF->block->named[name], threads); }
+DEVICE void sync_named(int name, int threads) {
+    emulation::sync(SELF->block->named[name], threads);
+}
+DEVICE void arrive_named(int name, int threads) {
+    emulation::arrive(SELF->block->named[name], threads);
+}
 DEVICE void sync_block() { sync_named(0, emulation::block_threads); }
 DEVICE void sync_warp() { emulation::exchange({}); }
 DEVICE u32 ballot(bool vote) {
@@ -223,11 +240,14 @@ template <int N> DEVICE void take_registers() {}
 template <int N> DEVICE void give_registers() {}
 
 // The arrivals that it expects are in the high half of `arrived`.
-DEVICE emulation::Barrier &barrier_at(u32 at) { return *(emulation::Barrier *)emulation::shared(at, 8); }
+DEVICE emulation::Barrier &barrier_at(u32 at) {
+    return *(emulation::Barrier *)emulation::shared(at, 8);
+}
 DEVICE void barrier_init(u32 at, int arrivals) { barrier_at(at) = {arrivals << 16, 0}; }
 DEVICE void barrier_arrive(u32 at) {
     auto &barrier = barrier_at(at);
-    if ((++barrier.arrived & 0xFFFF) == barrier.arrived >> 16) barrier.arrived &= ~0xFFFF, barrier.phase ^= 1;
+    if ((++barrier.arrived & 0xFFFF) == barrier.arrived >> 16)
+        barrier.arrived &= ~0xFFFF, barrier.phase ^= 1;
 }
 DEVICE void barrier_wait(u32 at, int parity) { emulation::await(barrier_at(at), parity); }
 
@@ -257,7 +277,9 @@ template <int N> DEVICE Words<N> load_once(const void *from) {
     return *(const Words<N> *)from;
 }
 
-template <int N> DEVICE Words<N> load_shared(u32 at) { return *(Words<N> *)emulation::shared(at, 4 * N); }
+template <int N> DEVICE Words<N> load_shared(u32 at) {
+    return *(Words<N> *)emulation::shared(at, 4 * N);
+}
 DEVICE void store_shared(u32 at, u32 w) { *(u32 *)emulation::shared(at, 4) = w; }
 DEVICE void store_shared(u32 at, Words<4> w) { *(Words<4> *)emulation::shared(at, 16) = w; }
 DEVICE Words<4> load_cluster(u32 at, int rank) {
@@ -273,22 +295,28 @@ DEVICE void store_transposed(u32 row, Words<4> w) {
     const Words<4> *lanes = emulation::exchange(w);
     const int m = SELF->index % 32 / 8, column = SELF->index % 8;
     for (int g = 0; g < 8; g++)
-        ((unsigned short *)emulation::shared(row, 16))[g] = lanes[4 * g + column / 2][m] >> column % 2 * 16;
+        ((unsigned short *)emulation::shared(row, 16))[g] =
+            lanes[4 * g + column / 2][m] >> column % 2 * 16;
 }
 
-DEVICE u32 pair_of(float low, float high) { return emulation::narrowed(low) | emulation::narrowed(high) << 16; }
+DEVICE u32 pair_of(float low, float high) {
+    return emulation::narrowed(low) | emulation::narrowed(high) << 16;
+}
 DEVICE float widened(half x) { return emulation::floats[x.bits]; }
 DEVICE u32 both_low(u32 x) { return (x & 0xFFFF) * 0x10001; }
 DEVICE u32 both_high(u32 x) { return (x >> 16) * 0x10001; }
 __attribute__((noinline)) static u32 scaled_pair(u32 x, u32 zero, u32 scale, u32 offset) {
     using emulation::member;
-    auto one = [&](int i) { return (member(x, i) - member(zero, i)) * member(scale, i) + member(offset, i); };
+    auto one = [&](int i) {
+        return (member(x, i) - member(zero, i)) * member(scale, i) + member(offset, i);
+    };
     return pair_of(one(0), one(1));
 }
 DEVICE u32 merged(u32 x, u32 mask, u32 rest) { return (x & mask) | rest; }
 DEVICE u32 pick_bytes(u32 a, u32 b, u32 places) {
     u32 picked = 0;
-    for (int i = 0; i < 4; i++) picked |= ((u64(b) << 32 | a) >> (places >> 4 * i & 7) * 8 & 255) << 8 * i;
+    for (int i = 0; i < 4; i++)
+        picked |= ((u64(b) << 32 | a) >> (places >> 4 * i & 7) * 8 & 255) << 8 * i;
     return picked;
 }
 DEVICE float power_of_2(float x) { return __builtin_exp2f(x); }
@@ -305,18 +333,22 @@ __attribute__((noinline)) static void mma(float *sums, const Words<4> &a, u32 b0
     lanes = exchange({b0, b1});
     for (int i = 0; i < 4; i++)
         for (int k = 0; k < 16; k++)
-            sums[i] += rows[i / 2][k] * member(lanes[(2 * t + i % 2) * 4 + k % 8 / 2][k / 8], k % 2);
+            sums[i] +=
+                rows[i / 2][k] * member(lanes[(2 * t + i % 2) * 4 + k % 8 / 2][k / 8], k % 2);
 }
 DEVICE void wgmma_begin() {}
 DEVICE void wgmma_commit() { SELF->product_groups++; }
 template <int PENDING> DEVICE void wgmma_wait() {
-    emulation::finish(SELF->products, SELF->product_count, SELF->product_groups - PENDING, emulation::multiply);
+    emulation::finish(SELF->products, SELF->product_count, SELF->product_groups - PENDING,
+                      emulation::multiply);
     sync_warp();
 }
 template <class T> DEVICE void pin(T &) {}
 template <bool BY_ROWS, int SUMS> DEVICE void wgmma(float (&d)[SUMS], const Words<4> &a, u64 b) {
-    SELF->products[SELF->product_count++] = {SELF->product_groups, d, 2 * SUMS, &a, 0, b, BY_ROWS, true};
+    SELF->products[SELF->product_count++] = {
+        SELF->product_groups, d, 2 * SUMS, &a, 0, b, BY_ROWS, true};
 }
 template <bool ADDS> DEVICE void wgmma_shared(float (&d)[32], u64 a, u64 b) {
-    SELF->products[SELF->product_count++] = {SELF->product_groups, d, 64, nullptr, a, b, false, ADDS};
+    SELF->products[SELF->product_count++] = {
+        SELF->product_groups, d, 64, nullptr, a, b, false, ADDS};
 }

@@ -23,7 +23,8 @@ template <class H> struct Codes {
         return (thread_index() / (8 * BLOCKS) * CHUNKS + thread_index() % 8 / (8 / CHUNKS)) % PAGE;
     }
     static DEVICE int chunk() {
-        return (thread_index() / 8 + token() % CHUNKS) % BLOCKS * 8 + thread_index() % (8 / CHUNKS) * CHUNKS;
+        return (thread_index() / 8 + token() % CHUNKS) % BLOCKS * 8 +
+               thread_index() % (8 / CHUNKS) * CHUNKS;
     }
 
     static DEVICE int scale_at(int turn) {
@@ -36,15 +37,16 @@ template <class H> struct Codes {
         Words<4> following = load_shared<4>(codes);
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
             const Words<4> run = following;
-            if (turn + 1 < TURNS) following = load_shared<4>(codes + 4 * (turn + 1) * TOKENS * H::CODE_STRIDE);
+            if (turn + 1 < TURNS)
+                following = load_shared<4>(codes + 4 * (turn + 1) * TOKENS * H::CODE_STRIDE);
             const u32 both = token() < written - turn * TOKENS ? scales[turn] ^ 0x80000000 : 0;
             unrolled<CHUNKS>([&](auto c) {
                 constexpr int C = decltype(c)::value;
                 Words<4> halves;
                 unrolled<4>([&](auto i) {
                     constexpr int I = decltype(i)::value;
-                    halves[I] = decode<4 * C + I, H::BITS, 0>(run.words, nullptr,
-                                                              both_low(both), both_high(both));
+                    halves[I] = decode<4 * C + I, H::BITS, 0>(run.words, nullptr, both_low(both),
+                                                              both_high(both));
                 });
                 const u32 at = chunk() / 8 * BLOCK_BYTES + swizzled(token(), chunk() + C);
                 store_shared(stage + at + turn * TOKENS * 128, halves);
@@ -71,9 +73,13 @@ template <class A> struct Attention {
     static DEVICE u32 stage(Kind kind, int page) {
         return shared_base() + (A::CONSUMERS + 2 * kind + page % 2) * BYTES;
     }
-    static DEVICE u32 codes(Kind kind) { return shared_base() + (A::CONSUMERS + 4) * BYTES + kind * KEY_BYTES; }
+    static DEVICE u32 codes(Kind kind) {
+        return shared_base() + (A::CONSUMERS + 4) * BYTES + kind * KEY_BYTES;
+    }
     static DEVICE u32 arrived(Kind kind) { return codes(VALUE) + VALUE_BYTES + 8 * kind; }
-    static DEVICE u32 full(Kind kind, int page) { return arrived(KEY) + 16 + (2 * kind + page % 2) * 16; }
+    static DEVICE u32 full(Kind kind, int page) {
+        return arrived(KEY) + 16 + (2 * kind + page % 2) * 16;
+    }
     static DEVICE u32 empty(Kind kind, int page) { return full(kind, page) + 8; }
 
     // As `item_of` of `attention/work.py`. False if the block has none.
@@ -81,7 +87,8 @@ template <class A> struct Attention {
         session = 0;
         for (int first = 0; first < a.sessions; first += 32) {
             const int s = first + lane_index();
-            session += count_bits(ballot(s < a.sessions && a.work[s * W::FIELDS + W::END] <= block_x()));
+            session +=
+                count_bits(ballot(s < a.sessions && a.work[s * W::FIELDS + W::END] <= block_x()));
         }
         if (session == a.sessions) return false;
         const int *span = a.work + session * W::FIELDS;
@@ -91,7 +98,8 @@ template <class A> struct Attention {
         tile = tiles - 1 - item / KV_HEADS % tiles;
         begin = span[W::LOW] + item / KV_HEADS / tiles * span[W::STEP];
         end = least(begin + span[W::STEP], span[W::HIGH]);
-        if constexpr (A::CAUSAL) end = least(end, own[B::START] + (tile * BM + BM - 1) / A::GROUP + 1);
+        if constexpr (A::CAUSAL)
+            end = least(end, own[B::START] + (tile * BM + BM - 1) / A::GROUP + 1);
         if constexpr (WINDOW > 0)
             begin = most(begin, (own[B::START] + tile * BM / A::GROUP - WINDOW + 1) / PAGE * PAGE);
         return true;
@@ -110,7 +118,8 @@ template <class A> struct Attention {
         const int count = pages();
         if (count == 0) return;
         i64 base = kv_head * A::HEAD_STRIDE;
-        if constexpr (A::REACH::RING > 0) base += i64(A::REACH::STAGED ? session : slot) * a.table_stride;
+        if constexpr (A::REACH::RING > 0)
+            base += i64(A::REACH::STAGED ? session : slot) * a.table_stride;
         auto offset = [&](int number) { return base + i64(number) * a.page_stride; };
         auto fetch = [&](Kind kind, int number) {
             copy_bulk(codes(kind), (kind == KEY ? a.keys : a.values) + offset(number),
@@ -130,7 +139,7 @@ template <class A> struct Attention {
             sync_warp();
         };
         if (thread_index() == 0) fetch(KEY, own), fetch(VALUE, own);
-        _Pragma("unroll 1") for (int page = 0; page < count; page++) {
+        ROLLED for (int page = 0; page < count; page++) {
             Keys keys;
             Values values;
             barrier_wait(arrived(KEY), page & 1);
@@ -142,7 +151,8 @@ template <class A> struct Attention {
                 values.scales[turn] = a.values[offset(own) + Values::scale_at(turn)];
             barrier_wait(arrived(VALUE), page & 1);
             expand(values, VALUE, page, end - begin - page * PAGE);
-            if (thread_index() == 64 && tile == 0) prefetch(a.keys + offset(later), 4 * A::HEAD_STRIDE);
+            if (thread_index() == 64 && tile == 0)
+                prefetch(a.keys + offset(later), 4 * A::HEAD_STRIDE);
             own = next, next = later;
         }
     }
@@ -153,9 +163,11 @@ template <class A> struct Attention {
         bool real = token < own[B::COUNT];
         if constexpr (A::SHARED) {
             const int member = token / a.step_tokens;
-            real = member < own[B::MEMBERS] && token % a.step_tokens < own[member * B::FIELDS + B::COUNT];
+            real = member < own[B::MEMBERS] &&
+                   token % a.step_tokens < own[member * B::FIELDS + B::COUNT];
         }
-        return real ? (own[B::FIRST] + token) * A::HEADS + kv_head * A::GROUP + pair % A::GROUP : -1;
+        return real ? (own[B::FIRST] + token) * A::HEADS + kv_head * A::GROUP + pair % A::GROUP
+                    : -1;
     }
 
     DEVICE void consume(int group) const {
@@ -182,17 +194,19 @@ template <class A> struct Attention {
             wgmma_begin();
             unrolled<DIM / 16>([&](auto k) {
                 constexpr int K = decltype(k)::value, AT = K / 4 * (BLOCK_BYTES / 16) + K % 4 * 2;
-                wgmma_shared<(K > 0)>(scores, descriptor(queries) + AT, descriptor(stage(KEY, page)) + AT);
+                wgmma_shared<(K > 0)>(scores, descriptor(queries) + AT,
+                                      descriptor(stage(KEY, page)) + AT);
             });
             wgmma_commit();
         };
         auto mix = [&](int page) {
-            constexpr int COLUMNS = least(DIM, 128);  // ptxas takes no more in a block of 512 threads
+            constexpr int COLUMNS =
+                least(DIM, 128);  // ptxas takes no more in a block of 512 threads
             const u64 values = descriptor(stage(VALUE, page), BLOCK_BYTES);
             wgmma_begin();
             UNROLL for (int k = 0; k < 4; k++)
                 UNROLL for (int first = 0; first < DIM; first += COLUMNS)
-                    wgmma<true>(*(float(*)[COLUMNS / 2])(y + first / 2), shares[k],
+                    wgmma<true>(*(float (*)[COLUMNS / 2])(y + first / 2), shares[k],
                                 values + k * 128 + first / 64 * (BLOCK_BYTES / 16));
             wgmma_commit();
         };
@@ -202,6 +216,7 @@ template <class A> struct Attention {
         // Scores become shares. True if the warp's sums must be scaled by `kept`.
         auto soften = [&](int page) {
             if (page * PAGE + PAGE > clear || (WINDOW > 0 && page * PAGE <= earliest + 64 - WINDOW))
+               
                 UNROLL for (int i = 0; i < 32; i++) {
                     const int position = page * PAGE + i / 4 * 8 + u % 4 * 2 + i % 2;
                     const int newest = start + (tile * BM + query + i % 4 / 2 * 8) / A::GROUP;
@@ -212,7 +227,8 @@ template <class A> struct Attention {
             float highest[2];
             UNROLL for (int r = 0; r < 2; r++) {
                 float h = fmaxf(scores[2 * r], scores[2 * r + 1]);
-                UNROLL for (int i = 4 + 2 * r; i < 32; i += 4) h = fmaxf(h, fmaxf(scores[i], scores[i + 1]));
+                UNROLL for (int i = 4 + 2 * r; i < 32; i += 4)
+                    h = fmaxf(h, fmaxf(scores[i], scores[i + 1]));
                 highest[r] = h * a.scale;
             }
             const bool rises = ballot(highest[0] > top[0] + SLACK || highest[1] > top[1] + SLACK);
@@ -229,8 +245,10 @@ template <class A> struct Attention {
             return rises;
         };
         auto narrow = [&] {
-            UNROLL for (int i = 0; i < 16; i++) shares[i / 4][i % 4] = pair_of(scores[2 * i], scores[2 * i + 1]);
-            UNROLL for (int k = 0; k < 4; k++) pin(shares[k]);
+            UNROLL for (int i = 0; i < 16; i++)
+                shares[i / 4][i % 4] = pair_of(scores[2 * i], scores[2 * i + 1]);
+            UNROLL for (int k = 0; k < 4; k++)
+                pin(shares[k]);
         };
 
         if (count > 0) {
@@ -244,7 +262,7 @@ template <class A> struct Attention {
             barrier_wait(full(VALUE, 0), 0);
             // The two warpgroups queue their products in turn, so that their softmaxes alternate.
             if (A::IN_TURN && group == 1) arrive_named(3, 256);
-            _Pragma("unroll 1") for (int page = 1; page < count; page++) {
+            ROLLED for (int page = 1; page < count; page++) {
                 barrier_wait(full(KEY, page), page >> 1 & 1);
                 if constexpr (A::IN_TURN) sync_named(3 + group, 256);
                 pin(y);
@@ -262,7 +280,8 @@ template <class A> struct Attention {
                 pin(y);
                 release(VALUE, page - 1);
                 narrow();
-                if (rises) UNROLL for (int i = 0; i < DIM / 2; i++) y[i] *= kept[i % 4 / 2];
+                if (rises)
+                    UNROLL for (int i = 0; i < DIM / 2; i++) y[i] *= kept[i % 4 / 2];
             }
             if (A::IN_TURN && group == 0) sync_named(3, 256);
             pin(y);
@@ -285,7 +304,8 @@ template <class A> struct Attention {
         if (A::SHARED || splits > 1 || (A::SHARING && own[B::SHARED] > 0)) {
             const i64 part = i64(block_x()) * BM + query;
             UNROLL for (int j = 0; j < DIM / 8; j++)
-                ((Words<2> *)(a.parts + part * DIM))[4 * j + t] = {as_word(y[4 * j] * factor), as_word(y[4 * j + 1] * factor)};
+                ((Words<2> *)(a.parts + part * DIM))[4 * j + t] = {as_word(y[4 * j] * factor),
+                                                                   as_word(y[4 * j + 1] * factor)};
             if (t == 0) a.log_sums[part] = log_sum;
         } else if constexpr (!A::SHARED)
             UNROLL for (int first = 0; first < DIM / 8; first += 8) {
@@ -293,10 +313,12 @@ template <class A> struct Attention {
                 float gated[16];
                 UNROLL for (int i = 0; i < 16; i++) {
                     gated[i] = y[4 * (first + i / 2) + i % 2] * factor;
-                    if constexpr (GIVEN(a.gate)) gated[i] *= sigmoid(widened(a.gate[at + i / 2 * 8 + i % 2]));
+                    if constexpr (GIVEN(a.gate))
+                        gated[i] *= sigmoid(widened(a.gate[at + i / 2 * 8 + i % 2]));
                 }
                 UNROLL for (int j = 0; j < 8; j++)
-                    *(u32 *)(a.out + at + 8 * j) = pair_of(saturated(gated[2 * j]), saturated(gated[2 * j + 1]));
+                    *(u32 *)(a.out + at + 8 * j) =
+                        pair_of(saturated(gated[2 * j]), saturated(gated[2 * j + 1]));
             }
     }
 };

@@ -1,12 +1,17 @@
 // Types and small functions for every kernel. `source.py` declares a kernel's `Arguments`.
 #pragma once
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
-struct half { unsigned short bits; };
-struct bfloat { unsigned short bits; };
+struct half {
+    unsigned short bits;
+};
+struct bfloat {
+    unsigned short bits;
+};
 
 template <int N> struct alignas(4 * N) Words {
     u32 words[N];
@@ -17,10 +22,16 @@ template <int N> struct alignas(4 * N) Words {
 #include "ptx.cuh"
 
 template <int... Values> struct Ints {};
-template <int N> struct Int { static constexpr int value = N; };
-template <class T, int N> struct Array { T items[N]; };
+template <int N> struct Int {
+    static constexpr int value = N;
+};
+template <class T, int N> struct Array {
+    T items[N];
+};
 template <class T> struct Pointee;
-template <class T> struct Pointee<const T *> { using Type = T; };
+template <class T> struct Pointee<const T *> {
+    using Type = T;
+};
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 
@@ -44,12 +55,15 @@ DEVICE int lane_index() { return thread_index() & 31; }
 DEVICE int warp_index() { return first_lane(thread_index() >> 5); }  // known to be uniform
 
 DEVICE float warp_sum(float x) {
-    UNROLL for (int lanes = 16; lanes; lanes /= 2) x += shuffle_xor(x, lanes);
+    UNROLL for (int lanes = 16; lanes; lanes /= 2)
+        x += shuffle_xor(x, lanes);
     return x;
 }
 
 DEVICE float widened(float x) { return x; }
-DEVICE float sigmoid(float x) { return inverse(1 + power_of_2(-1.44269504f * (x < -80 ? -80 : x))); }
+DEVICE float sigmoid(float x) {
+    return inverse(1 + power_of_2(-1.44269504f * (x < -80 ? -80 : x)));
+}
 
 // For float16, with no overflow. A NaN or an infinity becomes NaN, for the sampler to see.
 DEVICE float saturated(float x) { return fminf(fmaxf(x, -65504.f), 65504.f) + x * 0.f; }
@@ -57,11 +71,19 @@ DEVICE void store(float *to, float x) { *to = x; }
 DEVICE void store(half *to, float x) { to->bits = pair_of(saturated(x), 0); }
 
 // An `ops.Activation` is the type of its name.
-struct linear { static DEVICE float of(float x) { return x; } };
-struct silu { static DEVICE float of(float x) { return x * sigmoid(x); } };
-struct relu2 { static DEVICE float of(float x) { return x * fmaxf(x, 0); } };
+struct linear {
+    static DEVICE float of(float x) { return x; }
+};
+struct silu {
+    static DEVICE float of(float x) { return x * sigmoid(x); }
+};
+struct relu2 {
+    static DEVICE float of(float x) { return x * fmaxf(x, 0); }
+};
 struct gelu {
-    static DEVICE float of(float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); }
+    static DEVICE float of(float x) {
+        return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x));
+    }
 };
 
 // The tensor cores read shared memory in rows of 128 bytes. Each row's chunks of 16 bytes are
@@ -96,5 +118,6 @@ template <int PAIR, int BITS, int ZERO>
 DEVICE u32 decode(const u32 *low, const u32 *high, u32 scale, u32 offset) {
     constexpr int AT = BITS == 8 ? 0 : PAIR % 2 * 4;
     constexpr u32 BASE = (0x6400 - AT * 0x400) * BOTH;
-    return scaled_pair(coded<PAIR, BITS>(low, high, BASE), BASE + (ZERO << AT) * BOTH, scale, offset);
+    return scaled_pair(coded<PAIR, BITS>(low, high, BASE), BASE + (ZERO << AT) * BOTH, scale,
+                       offset);
 }

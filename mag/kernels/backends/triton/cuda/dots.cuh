@@ -11,12 +11,15 @@
 struct RunInputs {
     float x[8];
 
-    static DEVICE int column(int run) { return 256 * run + lane_index() / 4 * 32 + lane_index() % 4 * 2; }
+    static DEVICE int column(int run) {
+        return 256 * run + lane_index() / 4 * 32 + lane_index() % 4 * 2;
+    }
 
     template <class T> DEVICE void load(const T *row, int run, int columns) {
         UNROLL for (int j = 0; j < 4; j++) {
             Words<sizeof(T) / 2> w = {};
-            if (column(run) + 8 * j < columns) w = *(const decltype(w) *)(row + column(run) + 8 * j);
+            if (column(run) + 8 * j < columns)
+                w = *(const decltype(w) *)(row + column(run) + 8 * j);
             widen<T>(w, x + 2 * j);
         }
     }
@@ -24,7 +27,8 @@ struct RunInputs {
     template <class T, int N> static DEVICE void widen(Words<N> w, float *two) {
         UNROLL for (int i = 0; i < 2; i++)
             if constexpr (N == 2) two[i] = as_float(w[i]);
-            else if constexpr (same<T, half>) two[i] = widened(half{(unsigned short)(w[0] >> 16 * i)});
+            else if constexpr (same<T, half>)
+                two[i] = widened(half{(unsigned short)(w[0] >> 16 * i)});
             else two[i] = as_float(w[0] >> 16 * i << 16);
     }
 };
@@ -46,17 +50,20 @@ template <class P> struct QuantisedRun {
             UNROLL for (int h = 0; h < P::LOW_BITS / 4; h++)
                 codes[i][h] = load_once<4>(data + tile * 32 * P::LOW_BITS + 128 * h + 4 * lane);
             if constexpr (P::HIGH_BITS > 0)
-                high[i] = load_once<P::HIGH_BITS>(data + P::HIGH_AT + (tile * 32 + lane) * P::HIGH_BITS);
+                high[i] =
+                    load_once<P::HIGH_BITS>(data + P::HIGH_AT + (tile * 32 + lane) * P::HIGH_BITS);
         }
         const int own = least(4 * run + lane % 4, P::TILES - 1) * 8 + lane / 4;
         scales = load_once<P::SCALE_WORDS>(data + P::SCALES_AT + own * P::SCALE_WORDS);
-        if constexpr (P::TWO_LEVEL) upper = load_once<2>(data + P::SUPER_AT + (run * 8 + lane / 4) * 2);
+        if constexpr (P::TWO_LEVEL)
+            upper = load_once<2>(data + P::SUPER_AT + (run * 8 + lane / 4) * 2);
     }
 
     // Adds the lane's part of rows g and g + 8 to y[row of input].
     template <int R> DEVICE void add(float (&y)[R][SUMS], const RunInputs (&inputs)[R]) const {
         constexpr int HALVES = 1 + FINE;  // of a group of 32 that have their own scale
-        constexpr u32 ONE = 0x3C003C00, ODD = NIBBLES ? 0x4C004C00 : ONE;  // odd codes sit 4 bits up
+        constexpr u32 ONE = 0x3C003C00,
+                      ODD = NIBBLES ? 0x4C004C00 : ONE;  // odd codes sit 4 bits up
         u32 b[R][4], numbers[2 * Format::PAIRS];
         float dots[R][HALVES][4], totals[R][HALVES][4] = {};
         UNROLL for (int r = 0; r < R; r++) {
@@ -69,12 +76,14 @@ template <class P> struct QuantisedRun {
         }
         UNROLL for (int tile = 0; tile < 4; tile++) {
             u32 low[8];
-            UNROLL for (int i = 0; i < P::LOW_BITS; i++) low[i] = codes[tile][i / 4][i % 4];
+            UNROLL for (int i = 0; i < P::LOW_BITS; i++)
+                low[i] = codes[tile][i / 4][i % 4];
             Format::look_up(low);
             Operands a;
             unrolled<16>([&](auto n) {
                 constexpr int PAIR = decltype(n)::value;
-                a[PAIR % 8 / 2][PAIR % 2 * 2 + PAIR / 8] = coded<PAIR, BITS>(low, high[tile].words, 0);
+                a[PAIR % 8 / 2][PAIR % 2 * 2 + PAIR / 8] =
+                    coded<PAIR, BITS>(low, high[tile].words, 0);
             });
             UNROLL for (int r = 0; r < R; r++)
                 UNROLL for (int group = 0; group < 2; group++) {
@@ -89,7 +98,8 @@ template <class P> struct QuantisedRun {
         Format::expand_scales(numbers, scales, upper);
         unrolled<4 * HALVES>([&](auto n) {
             constexpr int AT = decltype(n)::value % 4, HALF = decltype(n)::value / 4;
-            const auto [scale, offset] = Format::template scales_of<AT / 2, AT % 2 * 2 + HALF>(numbers);
+            const auto [scale, offset] =
+                Format::template scales_of<AT / 2, AT % 2 * 2 + HALF>(numbers);
             const float step = widened(half{(unsigned short)scale});
             const float base = widened(half{(unsigned short)offset}) - P::ZERO * step;
             UNROLL for (int r = 0; r < R; r++)
@@ -133,7 +143,8 @@ template <class P, class T> struct FloatRun {
         const float a = (odd ? y[1] : y[0]) + shuffle_xor(odd ? y[0] : y[1], 1);
         const float b = (odd ? y[3] : y[2]) + shuffle_xor(odd ? y[2] : y[3], 1);
         float sum = (upper ? b : a) + shuffle_xor(upper ? a : b, 2);
-        UNROLL for (int lanes = 4; lanes < 32; lanes *= 2) sum += shuffle_xor(sum, lanes);
+        UNROLL for (int lanes = 4; lanes < 32; lanes *= 2)
+            sum += shuffle_xor(sum, lanes);
         if (lane_index() < 4) write(lane_index(), sum);
     }
 };
@@ -153,7 +164,8 @@ template <int WARPS> struct WarpSums {
         float sum = 0;
         UNROLL for (int first = 0; first < WARPS; first += 4) {
             const Words<4> four = load_shared<4>(shared_base() + place * PITCH + 4 * first);
-            UNROLL for (int i = 0; i < least(4, WARPS - first); i++) sum += as_float(four[i]);
+            UNROLL for (int i = 0; i < least(4, WARPS - first); i++)
+                sum += as_float(four[i]);
         }
         return sum;
     }

@@ -19,7 +19,8 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
         : gemm(gemm), rows(rows), count(count), first(first) {
         if constexpr (AHEAD)
             UNROLL for (int at = 0; at < N / 2; at++) {
-                UNROLL for (int band = 0; band < BANDS; band++) bases[band][at] = base(band, at);
+                UNROLL for (int band = 0; band < BANDS; band++)
+                    bases[band][at] = base(band, at);
                 gates[at / 4 * 2 + at % 2] = gate(at);
             }
     }
@@ -37,7 +38,8 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
     }
     // Grouped so that a row's address is worked out once.
     template <class Number> DEVICE Number *place(Number *all, int band, int at) const {
-        return all + (i64(rows.output(row(at))) * gemm.width + column(0, 0)) + (16 * band + at % 4 / 2 * 8);
+        return all + (i64(rows.output(row(at))) * gemm.width + column(0, 0)) +
+               (16 * band + at % 4 / 2 * 8);
     }
 
     DEVICE float base(int band, int at) const {
@@ -77,8 +79,10 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
         float y = T::ACTIVATION::of(biased(sums[band][at], gemm.bias, band, at));
         if constexpr (GATED) y *= biased(sums[1][at], gemm.up_bias, band, at);
         y *= gemm.scale;
-        if constexpr (GIVEN(gemm.gate)) y *= sigmoid(AHEAD ? gates[AHEAD ? at / 4 * 2 + at % 2 : 0] : gate(at));
-        if constexpr (GIVEN(gemm.residual)) y += AHEAD ? bases[band][AHEAD ? at : 0] : base(band, at);
+        if constexpr (GIVEN(gemm.gate))
+            y *= sigmoid(AHEAD ? gates[AHEAD ? at / 4 * 2 + at % 2 : 0] : gate(at));
+        if constexpr (GIVEN(gemm.residual))
+            y += AHEAD ? bases[band][AHEAD ? at : 0] : base(band, at);
         return y;
     }
 
@@ -92,7 +96,8 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
         UNROLL for (int j = 0; j < N / 8; j++)
             UNROLL for (int band = 0; band < T::BANDS; band++) {
                 const float *y = sums[band] + 4 * j;
-                store_shared(at(j, band), {as_word(y[0]), as_word(y[1]), as_word(y[2]), as_word(y[3])});
+                store_shared(at(j, band),
+                             {as_word(y[0]), as_word(y[1]), as_word(y[2]), as_word(y[3])});
             }
         cluster_arrive();
         cluster_wait();
@@ -102,7 +107,8 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
                     UNROLL for (int rank = 0; rank < T::SPLIT; rank++) {
                         const Words<4> part = load_cluster(at(j, band), rank);
                         UNROLL for (int i = 0; i < 4; i++)
-                            sums[band][4 * j + i] = (rank ? sums[band][4 * j + i] : 0) + as_float(part[i]);
+                            sums[band][4 * j + i] =
+                                (rank ? sums[band][4 * j + i] : 0) + as_float(part[i]);
                     }
         cluster_arrive();
     }
@@ -120,9 +126,11 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
                 matrices[m] = pair_of(saturated(y[0]), saturated(y[1]));
             }
             const int m = lane / 8, i = top + lane / CHUNKS;
-            store_transposed(buffer + (m / CHUNKS * 8 + lane % 8) * PITCH + m % CHUNKS * 16, matrices);
+            store_transposed(buffer + (m / CHUNKS * 8 + lane % 8) * PITCH + m % CHUNKS * 16,
+                             matrices);
             sync_warp();
-            const Words<4> chunk = load_shared<4>(buffer + lane / CHUNKS * PITCH + lane % CHUNKS * 16);
+            const Words<4> chunk =
+                load_shared<4>(buffer + lane / CHUNKS * PITCH + lane % CHUNKS * 16);
             sync_warp();
             if (i < count && own < gemm.width)
                 *(Words<4> *)(gemm.out + i64(rows.output(i)) * gemm.width + own) = chunk;

@@ -14,14 +14,16 @@ template <class A> DEVICE void hidden_rows(const A &a) {
     const int band = block_x(), pair = block_y(), expert = a.ids[pair], warp = warp_index();
     if (expert < 0) return;
     float y[2][1][2] = {};
-    _Pragma("unroll 1") for (int first = 0; first < RUNS; first += ROUND) {
+    ROLLED for (int first = 0; first < RUNS; first += ROUND) {
         Run runs[A::DEPTH];
         QuantisedRun<typename A::UP> ups[A::DEPTH];
         RunInputs inputs[A::DEPTH][1];
         UNROLL for (int i = 0; i < A::DEPTH; i++) {
-            const int run = first + warp * A::DEPTH + i, own = RUNS % ROUND ? least(run, RUNS - 1) : run;
+            const int run = first + warp * A::DEPTH + i,
+                      own = RUNS % ROUND ? least(run, RUNS - 1) : run;
             runs[i].load(expert_at<typename A::P>(a, a.weight, expert), band, 0, own);
-            if constexpr (GATED) ups[i].load(expert_at<typename A::UP>(a, a.up, expert), band, 0, own);
+            if constexpr (GATED)
+                ups[i].load(expert_at<typename A::UP>(a, a.up, expert), band, 0, own);
             inputs[i][0].load(a.x + pair / A::ACTIVE * A::P::COLUMNS, run, A::P::COLUMNS);
         }
         UNROLL for (int i = 0; i < A::DEPTH; i++) {
@@ -42,27 +44,31 @@ template <class A> DEVICE void summed_rows(const A &a) {
     constexpr int EACH = cdiv(A::P::TILES, 4), RUNS = A::ACTIVE * EACH, ROUND = A::WARPS * A::DEPTH;
     using Run = QuantisedRun<typename A::P>;
     using Sums = WarpSums<A::WARPS>;
-    const int band = block_x(), row = block_y(), warp = warp_index(), column = 16 * band + thread_index();
+    const int band = block_x(), row = block_y(), warp = warp_index(),
+              column = 16 * band + thread_index();
     const bool writes = thread_index() < 16 && column < a.width;
     float y[1][2] = {}, base = 0;
-    _Pragma("unroll 1") for (int first = 0; first < RUNS; first += ROUND) {
+    ROLLED for (int first = 0; first < RUNS; first += ROUND) {
         Run runs[A::DEPTH];
         RunInputs inputs[A::DEPTH][1];
         int experts[A::DEPTH];
         float shares[A::DEPTH];
         auto run = [&](int i) { return first + warp * A::DEPTH + i; };
         auto pair = [&](int i) { return row * A::ACTIVE + least(run(i) / EACH, A::ACTIVE - 1); };
-        UNROLL for (int i = 0; i < A::DEPTH; i++) experts[i] = a.ids[pair(i)], shares[i] = a.weights[pair(i)];
+        UNROLL for (int i = 0; i < A::DEPTH; i++)
+            experts[i] = a.ids[pair(i)], shares[i] = a.weights[pair(i)];
         if (experts[0] < 0) return await_inputs();  // padding, for all of the row's pairs
         UNROLL for (int i = 0; i < A::DEPTH; i++)
             runs[i].load(expert_at<typename A::P>(a, a.weight, experts[i]), band, 0, run(i) % EACH);
         if (first == 0) {
             await_inputs();
             launch_dependents();
-            if constexpr (GIVEN(a.residual)) if (writes) base = widened(a.residual[row * a.width + column]);
+            if constexpr (GIVEN(a.residual))
+                if (writes) base = widened(a.residual[row * a.width + column]);
         }
         UNROLL for (int i = 0; i < A::DEPTH; i++)
-            inputs[i][0].load(a.x + pair(i) * A::P::COLUMNS, run(i) % EACH, run(i) < RUNS ? A::P::COLUMNS : 0);
+            inputs[i][0].load(a.x + pair(i) * A::P::COLUMNS, run(i) % EACH,
+                              run(i) < RUNS ? A::P::COLUMNS : 0);
         UNROLL for (int i = 0; i < A::DEPTH; i++) {
             float own[1][2] = {};
             runs[i].add(own, inputs[i]);

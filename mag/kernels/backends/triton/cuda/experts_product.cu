@@ -10,7 +10,9 @@ template <class A> struct PairRows {
     DEVICE int input(int i) const { return output(i) / A::SHARE; }
 };
 
-struct Work { int expert, count; };
+struct Work {
+    int expert, count;
+};
 
 // Few pairs need no sorting. The block of an expert's first pair takes it and the next N - 1, and
 // the blocks of those have nothing to do.
@@ -58,8 +60,9 @@ template <class A> DEVICE void run(const A &a) {
         work = {int(load_shared<2>(found)[0]), int(load_shared<2>(found)[1])};
     } else sync_block();
     if (work.count > 0) {
-        sized_product<T, A::EARLY>(
-            typename A::SIZES{}, work.count, a.gemm, expert_at<typename T::P>(a, a.weight, work.expert),
-            expert_at<typename T::UP>(a, a.up, work.expert), a.x, block_x() / T::SPLIT, PairRows<A>{});
+        sized_product<T, A::EARLY>(typename A::SIZES{}, work.count, a.gemm,
+                                   expert_at<typename T::P>(a, a.weight, work.expert),
+                                   expert_at<typename T::UP>(a, a.up, work.expert), a.x,
+                                   block_x() / T::SPLIT, PairRows<A>{});
     } else if (block_x() + block_y() == 0) await_inputs();  // see `linear_product.cu`
 }

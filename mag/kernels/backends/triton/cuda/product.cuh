@@ -36,16 +36,19 @@ template <class T, int N> struct Inputs {
 };
 
 // For few rows `mma` is quicker than `wgmma`, and needs no waits.
-template <int N> DEVICE void multiply_few(float (&sums)[N / 2], const Operands &a, const Words<4> *b) {
+template <int N>
+DEVICE void multiply_few(float (&sums)[N / 2], const Operands &a, const Words<4> *b) {
     UNROLL for (int k = 0; k < 4; k++)
         UNROLL for (int j = 0; j < N / 8; j++)
             mma(sums + 4 * j, a[k], b[2 * j + k / 2][k % 2 * 2], b[2 * j + k / 2][k % 2 * 2 + 1]);
 }
 
 template <int N> DEVICE void multiply_many(float (&sums)[N / 2], Operands &a, u32 inputs) {
-    UNROLL for (int k = 0; k < 4; k++) pin(a[k]);
+    UNROLL for (int k = 0; k < 4; k++)
+        pin(a[k]);
     wgmma_begin();
-    UNROLL for (int k = 0; k < 4; k++) wgmma<false>(sums, a[k], descriptor(inputs) + 2 * k);
+    UNROLL for (int k = 0; k < 4; k++)
+        wgmma<false>(sums, a[k], descriptor(inputs) + 2 * k);
     wgmma_commit();
 }
 
@@ -75,7 +78,8 @@ DEVICE void product(const Gemm &gemm, Weight weight, Up up, const half *x, int b
     auto fetch_weights = [&](int step, int slot) {
         lower.template fetch<RAGGED, ONCE>(own + slot * WARP_BYTES, first + step * T::STEP);
         if constexpr (T::BANDS == 2)
-            upper.template fetch<RAGGED, ONCE>(own + slot * WARP_BYTES + SECOND, first + step * T::STEP);
+            upper.template fetch<RAGGED, ONCE>(own + slot * WARP_BYTES + SECOND,
+                                               first + step * T::STEP);
     };
     auto fetch_inputs = [&](int step, int slot) {
         inputs.template fetch<RAGGED>(ring + slot * In::BYTES, first + step * T::STEP);
@@ -96,7 +100,7 @@ DEVICE void product(const Gemm &gemm, Weight weight, Up up, const half *x, int b
 
     float sums[T::BANDS][N / 2] = {};
     Operands a[2];
-    _Pragma("unroll 1") for (int step = 0, slot = 0; step < STEPS; step++) {
+    ROLLED for (int step = 0, slot = 0; step < STEPS; step++) {
         copies_wait<AHEAD - 1>();
         sync_block();
         if (step + AHEAD < STEPS) {
@@ -126,7 +130,8 @@ DEVICE void product(const Gemm &gemm, Weight weight, Up up, const half *x, int b
     }
     if constexpr (MANY) {
         wgmma_wait<0>();
-        UNROLL for (int side = 0; side < T::BANDS; side++) pin(sums[side]);
+        UNROLL for (int side = 0; side < T::BANDS; side++)
+            pin(sums[side]);
     }
     epilogue.finish(sums);
 }

@@ -2,9 +2,9 @@
 // can put an emulation in this file's place. An address in shared memory is a `u32`.
 #pragma once
 #define DEVICE __device__ __forceinline__
-#define KERNEL(name, threads, blocks, cluster)                              \
-    extern "C" __global__ __launch_bounds__(threads, blocks) cluster void \
-    name(const __grid_constant__ Arguments arguments)
+#define KERNEL(name, threads, blocks, cluster)                                                     \
+    extern "C" __global__ __launch_bounds__(threads, blocks)                                       \
+    cluster void name(const __grid_constant__ Arguments arguments)
 
 extern __shared__ __align__(1024) char shared_memory[];
 
@@ -46,9 +46,10 @@ DEVICE void barrier_arrive(u32 at) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(at) : "memory");
 }
 DEVICE void barrier_wait(u32 at, int parity) {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-        " @!done bra again; }" ::"r"(at), "r"(parity) : "memory");
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+                 " @!done bra again; }" ::"r"(at),
+                 "r"(parity)
+                 : "memory");
 }
 
 // Memory
@@ -79,20 +80,27 @@ DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" :::
 DEVICE void copy_bulk(u32 to, const void *from, int bytes, u32 barrier) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
-        " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-        ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+        " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(to),
+        "l"(from), "r"(bytes), "r"(barrier)
+        : "memory");
 }
 
 // Words that are read once, and so should not stay in the caches.
 template <int N> DEVICE Words<N> load_once(const void *from) {
     Words<N> w;
     if constexpr (N == 1)
-        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.b32 %0, [%1], %2;" : "=r"(w[0]) : "l"(from), "l"(EVICT_FIRST));
+        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.b32 %0, [%1], %2;"
+                     : "=r"(w[0])
+                     : "l"(from), "l"(EVICT_FIRST));
     else if constexpr (N == 2)
-        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;" : "=r"(w[0]), "=r"(w[1]) : "l"(from), "l"(EVICT_FIRST));
+        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;"
+                     : "=r"(w[0]), "=r"(w[1])
+                     : "l"(from), "l"(EVICT_FIRST));
     else
         asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from), "l"(EVICT_FIRST));
+                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                     : "l"(from), "l"(EVICT_FIRST));
     return w;
 }
 
@@ -103,10 +111,13 @@ template <int N> DEVICE Words<N> load_shared(u32 at) {
         asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(at));
     else
         asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(at));
+                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                     : "r"(at));
     return w;
 }
-DEVICE void store_shared(u32 at, u32 w) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(at), "r"(w)); }
+DEVICE void store_shared(u32 at, u32 w) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(at), "r"(w));
+}
 DEVICE void store_shared(u32 at, Words<4> w) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(at), "r"(w[0]), "r"(w[1]),
                  "r"(w[2]), "r"(w[3]));
@@ -114,22 +125,24 @@ DEVICE void store_shared(u32 at, Words<4> w) {
 // From the shared memory of another block of the cluster.
 DEVICE Words<4> load_cluster(u32 at, int rank) {
     Words<4> w;
-    asm volatile(
-        "{ .reg .b32 far; mapa.shared::cluster.u32 far, %4, %5;"
-        " ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [far]; }"
-        : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(at), "r"(rank));
+    asm volatile("{ .reg .b32 far; mapa.shared::cluster.u32 far, %4, %5;"
+                 " ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [far]; }"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "r"(at), "r"(rank));
     return w;
 }
 // Lanes 8m to 8m + 7 give the addresses of the rows of the 8 x 8 matrix m.
 DEVICE Words<4> load_matrices(u32 row) {
     Words<4> w;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(row));
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "r"(row));
     return w;
 }
 DEVICE void store_transposed(u32 row, Words<4> w) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-                 "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+        "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 }
 
 // Numbers. A pair of float16 is a `u32`.
@@ -157,7 +170,8 @@ DEVICE u32 both_high(u32 x) {
 // (x - zero) * scale + offset
 DEVICE u32 scaled_pair(u32 x, u32 zero, u32 scale, u32 offset) {
     asm("sub.f16x2 %0, %0, %1; fma.rn.f16x2 %0, %0, %2, %3;"
-        : "+&r"(x) : "r"(zero), "r"(scale), "r"(offset));
+        : "+&r"(x)
+        : "r"(zero), "r"(scale), "r"(offset));
     return x;
 }
 // x & mask | rest. Left alone, ptxas makes that two instructions.
@@ -192,15 +206,18 @@ template <int PENDING> DEVICE void wgmma_wait() {
 }
 // Keeps the compiler from moving a use of these registers past a `wgmma` or a wait.
 template <int N> DEVICE void pin(float (&sums)[N]) {
-    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i])::"memory");
+    UNROLL for (int i = 0; i < N; i++)
+        asm volatile("" : "+f"(sums[i])::"memory");
 }
 DEVICE void pin(Words<4> &a) {
-    UNROLL for (int i = 0; i < 4; i++) asm volatile("" : "+r"(a[i])::"memory");
+    UNROLL for (int i = 0; i < 4; i++)
+        asm volatile("" : "+r"(a[i])::"memory");
 }
 
 // A `wgmma` names each of its N / 2 sums. These lists grow by the sums of 16 columns.
-#define SUMS(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define SUMS(i)                                                                                    \
+    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]),    \
+        "+f"(d[i + 6]), "+f"(d[i + 7])
 #define SUMS_16 SUMS(0)
 #define SUMS_32 SUMS_16, SUMS(8)
 #define SUMS_48 SUMS_32, SUMS(16)
@@ -209,19 +226,20 @@ DEVICE void pin(Words<4> &a) {
 #define SUMS_128 SUMS_96, SUMS(48), SUMS(56)
 #define SUMS_160 SUMS_128, SUMS(64), SUMS(72)
 #define SUMS_256 SUMS_160, SUMS(80), SUMS(88), SUMS(96), SUMS(104), SUMS(112), SUMS(120)
-#define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define TEN(t)                                                                                     \
+    ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define FIRST_10 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
 #define FIRST_30 FIRST_10 TEN(1) TEN(2)
 #define FIRST_60 FIRST_30 TEN(3) TEN(4) TEN(5)
 #define FIRST_80 FIRST_60 TEN(6) TEN(7)
 
 // sums += a [64, 16] times the matrix `b` [16, N], which is stored by its columns unless BY_ROWS.
-#define WGMMA(N, names, operands, by_rows)                                                     \
-    template <bool BY_ROWS> DEVICE void wgmma(float (&d)[N / 2], const Words<4> &a, u64 b) {   \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" names "}, "    \
-                     operands ", 1, 1, 1, " by_rows ";"                                        \
-                     : SUMS_##N                                                                \
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(BY_ROWS))); \
+#define WGMMA(N, names, operands, by_rows)                                                         \
+    template <bool BY_ROWS> DEVICE void wgmma(float (&d)[N / 2], const Words<4> &a, u64 b) {       \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" names              \
+                     "}, " operands ", 1, 1, 1, " by_rows ";"                                      \
+                     : SUMS_##N                                                                    \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(BY_ROWS)));     \
     }
 WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11}, %12", "%13")
 WGMMA(32, FIRST_10 ",%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20", "%21")
@@ -237,5 +255,7 @@ WGMMA(256, FIRST_80 TEN(8) TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%12
 // The same with `a` in shared memory. Unless ADDS, it replaces the sums.
 template <bool ADDS> DEVICE void wgmma_shared(float (&d)[32], u64 a, u64 b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_30 ",%30,%31},"
-                 " %32, %33, %34, 1, 1, 0, 0;" : SUMS_64 : "l"(a), "l"(b), "n"(int(ADDS)));
+                 " %32, %33, %34, 1, 1, 0, 0;"
+                 : SUMS_64
+                 : "l"(a), "l"(b), "n"(int(ADDS)));
 }

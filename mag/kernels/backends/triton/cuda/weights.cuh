@@ -27,7 +27,7 @@ template <class P, int STEP> struct QuantisedBand {
         const int own = 16 * lane_index();
         UNROLL for (int at = 0; at < HIGH_AT; at += 512)
             copy_async<ONCE>(stage + at + own, data + first * LOW + at + own,
-                       !RAGGED || first + at / LOW < P::TILES);
+                             !RAGGED || first + at / LOW < P::TILES);
         UNROLL for (int run = HIGH_AT; run < BYTES; run += 512) {
             const int at = run + own;
             const bool high = at < SCALES_AT, upper = P::TWO_LEVEL && at >= SUPER_AT;
@@ -45,34 +45,40 @@ template <class P, int STEP> struct QuantisedBand {
         u32 low[8], numbers[2 * PAIRS];
         UNROLL for (int run = 0; run < LOW / 512; run++) {
             Words<4> words = load_shared<4>(stage + tile * LOW + run * 512 + 16 * lane);
-            UNROLL for (int i = 0; i < 4; i++) low[4 * run + i] = words[i];
+            UNROLL for (int i = 0; i < 4; i++)
+                low[4 * run + i] = words[i];
         }
         look_up(low);
         Words<most(P::HIGH_BITS, 1)> high;
         if constexpr (HIGH > 0)
             high = load_shared<P::HIGH_BITS>(stage + HIGH_AT + tile * HIGH + lane * (HIGH / 32));
-        auto stored =
-            load_shared<P::SCALE_WORDS>(stage + SCALES_AT + tile * SCALES + lane / 4 * (SCALES / 8));
+        auto stored = load_shared<P::SCALE_WORDS>(stage + SCALES_AT + tile * SCALES +
+                                                  lane / 4 * (SCALES / 8));
         Words<2> upper;
         if constexpr (P::TWO_LEVEL) upper = load_shared<2>(stage + SUPER_AT + lane / 4 * 8);
         expand_scales(numbers, stored, upper);
         unrolled<16>([&](auto n) {
             constexpr int PAIR = decltype(n)::value, ROW = PAIR / 8, QUARTER = PAIR % 8 / 2;
             const auto [scale, offset] = scales_of<ROW, QUARTER>(numbers);
-            a[QUARTER][PAIR % 2 * 2 + ROW] = decode<PAIR, BITS, P::ZERO>(low, high.words, scale, offset);
+            a[QUARTER][PAIR % 2 * 2 + ROW] =
+                decode<PAIR, BITS, P::ZERO>(low, high.words, scale, offset);
         });
     }
 
     // A tile's pairs of float16, for row g and then for row g + 8.
-    static DEVICE void expand_scales(u32 *numbers, const Words<P::SCALE_WORDS> &stored, const Words<2> &upper) {
+    static DEVICE void expand_scales(u32 *numbers, const Words<P::SCALE_WORDS> &stored,
+                                     const Words<2> &upper) {
         unrolled<2 * PAIRS>([&](auto n) {
             constexpr int I = decltype(n)::value;
-            if constexpr (P::TWO_LEVEL) numbers[I] = decode<I, 8, 128>(stored.words, nullptr, upper[I / PAIRS], 0);
+            if constexpr (P::TWO_LEVEL)
+                numbers[I] = decode<I, 8, 128>(stored.words, nullptr, upper[I / PAIRS], 0);
             else numbers[I] = stored[I];
         });
     }
 
-    struct Scales { u32 scale, offset; };  // each in both halves
+    struct Scales {
+        u32 scale, offset;
+    };  // each in both halves
 
     template <int ROW, int QUARTER> static DEVICE Scales scales_of(const u32 *numbers) {
         constexpr bool SECOND = PAIRS == 1 ? QUARTER >= 2 : !P::HAS_MINIMUM && QUARTER % 2;
@@ -84,13 +90,15 @@ template <class P, int STEP> struct QuantisedBand {
     static DEVICE void look_up(u32 (&low)[8]) {
         if constexpr (P::TABLED)
             UNROLL for (int i = 0; i < 4; i++) {
-                const u32 places = low[i] & 0x77777777, sides = (low[i] >> 1 & 0x44444444) | 0x32103210;
+                const u32 places = low[i] & 0x77777777,
+                          sides = (low[i] >> 1 & 0x44444444) | 0x32103210;
                 low[i] = entries(typename P::TABLE{}, places, sides);
                 low[4 + i] = entries(typename P::TABLE{}, places >> 16, sides >> 16);
             }
     }
 
-    template <int A, int B, int C, int D> static DEVICE u32 entries(Ints<A, B, C, D>, u32 places, u32 sides) {
+    template <int A, int B, int C, int D>
+    static DEVICE u32 entries(Ints<A, B, C, D>, u32 places, u32 sides) {
         return pick_bytes(pick_bytes(A, B, places), pick_bytes(C, D, places), sides);
     }
 };
@@ -147,13 +155,15 @@ template <class P, int STEP, class T> DEVICE auto band_of(const T *matrix, int b
 }
 
 // As `expert_at` of `moe/direct.py`.
-template <class P, class A, class Stack> DEVICE auto expert_at(const A &a, Stack stack, int expert) {
+template <class P, class A, class Stack>
+DEVICE auto expert_at(const A &a, Stack stack, int expert) {
     if constexpr (!GIVEN(stack)) return stack;
     else if constexpr (GIVEN(a.places)) return stack + a.places[expert] * 64;
     else return stack + i64(expert) * cdiv(a.width, 16) * P::STRIDE;
 }
 
-// A kernel that leaves DRAM idle has a later one's weights brought to L2. See `core/prefetching.py`.
+// A kernel that leaves DRAM idle has a later one's weights brought to L2. See
+// `core/prefetching.py`.
 template <class A> DEVICE void prefetch_later(const A &a) {
     const int each = a.later_bytes / blocks_x() / 512 * 16;
     if (each && thread_index() < 32)
@@ -164,7 +174,8 @@ template <class A> DEVICE void prefetch_later(const A &a) {
 template <class Part, class Body> DEVICE void with_gemm(const Part &part, int block, Body body) {
     if (block < part.gemms[Part::COUNT - 1].end) {
         int own = 0;
-        UNROLL for (int i = 1; i < Part::COUNT; i++) own += block >= part.gemms[i - 1].end;
+        UNROLL for (int i = 1; i < Part::COUNT; i++)
+            own += block >= part.gemms[i - 1].end;
         body(&part, part.gemms[own], block - part.gemms[own].begin);
     } else if constexpr (GIVEN(part.following)) with_gemm(part.following, block, body);
 }
