@@ -31,10 +31,10 @@ CARDS = {
     "gfx1151": Card(0, 20, 65_536, "gfx1151"),
 }
 FULL_SIZE = {
-    "qwen-attention": Case(ops.Attention.example(16, 2, 256, 64, True), "k8v4"),
+    "qwen-attention": Case(ops.Attention.example(16, 2, 256, 64, True), "k8v8"),
     "qwen-delta": Case(ops.GatedDeltaRule.example(16, 32, 128, 128, True, True)),
-    "gemma-window": Case(ops.Attention.example(16, 8, 256, 256, True, window=1024), "k8v4"),
-    "gemma-global": Case(ops.Attention.example(16, 2, 512, 512, True), "k8v4"),
+    "gemma-window": Case(ops.Attention.example(16, 8, 256, 256, True, window=1024), "k8v8"),
+    "gemma-global": Case(ops.Attention.example(16, 2, 512, 512, True), "k8v8"),
     "gemma-global-f16": Case(ops.Attention.example(16, 1, 512, 512, True)),
     "nemotron-attention": Case(ops.Attention.example(32, 2, 128, 0, False), "k8v8"),
     "nemotron-scan": Case(ops.SelectiveScan.example(8, 64, 128, 64, True)),

@@ -136,7 +136,7 @@ class Attention(Op):
             "attention-f16": Case(example(3, 1, 64, 64, False)),
             "attention-k8v8": Case(example(2, 2, 96, 32, True), "k8v8"),
             "attention-k8v4": Case(example(8, 2, 64, 16, True), "k8v4"),
-            "attention-wide": Case(example(8, 1, 256, 64, True), "k8v4"),
+            "attention-wide": Case(example(8, 1, 256, 64, True), "k8v8"),
             "attention-128": Case(example(6, 2, 128, 128, False), "k8v8"),
             "attention-512": Case(example(4, 1, 512, 512, True), "k8v4"),
             "attention-unturned": Case(example(16, 1, 128, 0, False), "k8v4"),
