@@ -251,7 +251,7 @@ DEVICE void barrier_arrive(u32 at) {
 }
 DEVICE void barrier_wait(u32 at, int parity) { emulation::await(barrier_at(at), parity); }
 
-template <bool = false> DEVICE void copy_async(u32 to, const void *from, bool inside = true) {
+DEVICE void copy_async(u32 to, const void *from, bool inside = true) {
     if (SELF->copy_count == emulation::MOST_PENDING || u64(from) % 16) abort();
     memset(emulation::shared(to, 16), 0xFF, 16);
     SELF->copies[SELF->copy_count++] = {SELF->copy_groups, to, inside ? from : nullptr};

@@ -31,7 +31,6 @@ from mag.kernels.backends.triton.core.launch import (
     packing_of,
 )
 from mag.kernels.backends.triton.core.packing import BAND, pack
-from mag.kernels.backends.triton.core.prefetching import with_prefetches
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS
 from mag.kernels.backends.triton.driver.compiler import Compiler, Variant, compile_variant
 from mag.kernels.backends.triton.driver.memory import (
@@ -166,7 +165,6 @@ class TritonBackend(TritonKernels):
         return [self._compiler.submit(variant) for variant in variants]
 
     def program(self, launches: Sequence[Launch]) -> Program:
-        launches = with_prefetches(launches)
         futures = [self._compiler.submit(launch.variant) for launch in launches]
         kernels = [future.result() for future in futures]
         graph, main, aside, forked = torch.cuda.CUDAGraph(), self._capturing, self._aside, False

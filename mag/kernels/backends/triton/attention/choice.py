@@ -55,9 +55,7 @@ def _tiled(op: ops.Attention, pairs: int, kv: KvType, card: Card) -> Configs:
 
 
 def _on_hopper(pairs: int) -> Configs:
-    if pairs <= 64:
-        return [{"consumers": 1}]
-    return around({"consumers": 2, "in_turn": 1}, {"in_turn": 0})
+    return [{"consumers": 1 if pairs <= 64 else 2}]
 
 
 def _decoding(op: ops.Attention, kv: KvType, card: Card) -> Configs:

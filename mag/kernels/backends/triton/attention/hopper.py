@@ -56,5 +56,4 @@ def launch(
         SHARING=spans.sharing,
         CAUSAL=op.sight == "own" and not spans.common,
         CONSUMERS=consumers,
-        IN_TURN=consumers == 2 and bool(config.get("in_turn")),
     )

@@ -58,8 +58,6 @@ class CudaLaunch:
     arguments: bytes
     early: bool  # it may start while the launch before it runs
     aside: int = 0  # as of a `KernelLaunch`
-    matrix: range = range(0)  # the addresses of the largest one that it reads whole
-    spare_bytes: int = 0  # that it has time to prefetch
 
 
 def declared(arguments: Mapping[str, Any], packed: bytearray) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -147,7 +147,6 @@ class Site:
         shared_bytes: int,
         blocks: int = 1,
         cluster: int = 1,
-        matrix: Weight | None = None,
         **arguments: Any,
     ) -> None:
         """A kernel of `cuda/`. It also gets the table `batch`, and that table's columns."""
@@ -155,12 +154,7 @@ class Site:
         body = declared(self._argument(given), packed)
         variant = CudaVariant(name, body, 32 * warps, blocks, cluster, shared_bytes)
         x, y, z = (*grid, 1, 1)[:3]
-        launch = CudaLaunch(variant, (x, y, z), bytes(packed), self.pdl)
-        if matrix:
-            held, spare = self.frame.weights[matrix], self.config.get("prefetch_mib", 0) << 20
-            addresses = range(held.data_ptr(), held.data_ptr() + held.nbytes)
-            launch = replace(launch, matrix=addresses, spare_bytes=spare)
-        self.launches.append(launch)
+        self.launches.append(CudaLaunch(variant, (x, y, z), bytes(packed), self.pdl))
 
     def tokens_in(self, rows: int) -> int:
         """The `step_tokens` for a value of so many rows."""

@@ -216,6 +216,7 @@ template <class A> struct Attention {
         // Scores become shares. True if the warp's sums must be scaled by `kept`.
         auto soften = [&](int page) {
             if (page * PAGE + PAGE > clear || (WINDOW > 0 && page * PAGE <= earliest + 64 - WINDOW))
+
                
                 UNROLL for (int i = 0; i < 32; i++) {
                     const int position = page * PAGE + i / 4 * 8 + u % 4 * 2 + i % 2;
@@ -260,15 +261,11 @@ template <class A> struct Attention {
             soften(0);
             narrow();
             barrier_wait(full(VALUE, 0), 0);
-            // The two warpgroups queue their products in turn, so that their softmaxes alternate.
-            if (A::IN_TURN && group == 1) arrive_named(3, 256);
             ROLLED for (int page = 1; page < count; page++) {
                 barrier_wait(full(KEY, page), page >> 1 & 1);
-                if constexpr (A::IN_TURN) sync_named(3 + group, 256);
                 pin(y);
                 score(page);
                 mix(page - 1);
-                if constexpr (A::IN_TURN) arrive_named(4 - group, 256);
                 wgmma_wait<1>();
                 pin(scores);
                 release(KEY, page);
@@ -283,7 +280,6 @@ template <class A> struct Attention {
                 if (rises)
                     UNROLL for (int i = 0; i < DIM / 2; i++) y[i] *= kept[i % 4 / 2];
             }
-            if (A::IN_TURN && group == 0) sync_named(3, 256);
             pin(y);
             mix(count - 1);
             wgmma_wait<0>();

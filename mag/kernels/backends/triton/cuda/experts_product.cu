@@ -5,7 +5,6 @@
 // The block's pairs are listed behind the ring.
 template <class A> struct PairRows {
     static DEVICE u32 at(int i) { return shared_base() + A::TILING::BYTES + 4 * i; }
-    DEVICE void started() const {}
     DEVICE int output(int i) const { return load_shared<1>(at(i))[0]; }
     DEVICE int input(int i) const { return output(i) / A::SHARE; }
 };

@@ -84,7 +84,6 @@ template <class A> struct Linear {
             if (NORMED && lane_index() == 0) Sums::put(32 * R + row, squares[row]);
         }
         sync_block();
-        prefetch_later(a);
         if (!writes) return;
         const float factor = NORMED ? norm_factor(r) : 1;
         float result = Part::ACTIVATION::of(Sums::total(thread_index()) * factor + bias);

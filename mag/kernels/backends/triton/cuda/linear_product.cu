@@ -1,10 +1,8 @@
 // All the GEMMs of a `Linear` in one launch.
 #include "product.cuh"
 
-template <class A> struct AdjacentRows {
-    const A &a;
+struct AdjacentRows {
     int first;
-    DEVICE void started() const { prefetch_later(a); }
     DEVICE int input(int i) const { return first + i; }
     DEVICE int output(int i) const { return first + i; }
 };
@@ -16,8 +14,8 @@ template <class A> DEVICE void run(const A &a) {
     if (count > 0)
         with_gemm(a.parts, cluster / a.turns, [&](auto *part, const auto &gemm, int block) {
             using T = typename Pointee<decltype(part)>::Type::TILING;
-            product<T, T::ROWS, true>(gemm, gemm.weight, gemm.up, a.x, block,
-                                      AdjacentRows<A>{a, top}, count);
+            product<T, T::ROWS, true>(gemm, gemm.weight, gemm.up, a.x, block, AdjacentRows{top},
+                                      count);
         });
     else if (block_x() == 0) await_inputs();  // or the next kernel could pass the one before
 }

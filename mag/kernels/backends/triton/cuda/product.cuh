@@ -4,8 +4,7 @@
 // one or two bands into registers, and all warps share the inputs. A cluster of blocks may split
 // the columns, and then adds its sums through shared memory.
 //
-// T is a `Tiling` of `gemm/tiling.py`. `Rows` gives the `input(i)` and `output(i)` of row i, and
-// `started` is called once the kernel's inputs are ready.
+// T is a `Tiling` of `gemm/tiling.py`. `Rows` gives the `input(i)` and `output(i)` of row i.
 #pragma once
 #include "epilogue.cuh"
 #include "weights.cuh"
@@ -56,7 +55,7 @@ template <int N> DEVICE void multiply_many(float (&sums)[N / 2], Operands &a, u3
 template <class T, int N, bool EARLY, class Gemm, class Rows, class Weight, class Up>
 DEVICE void product(const Gemm &gemm, Weight weight, Up up, const half *x, int block,
                     const Rows &rows, int count) {
-    constexpr bool GATED = GIVEN(up), MANY = N > 16, ONCE = T::ROWS <= 64;
+    constexpr bool GATED = GIVEN(up), MANY = N > 16;
     constexpr int STEPS = cdiv(cdiv(T::P::TILES, T::STEP), T::SPLIT);
     constexpr bool RAGGED = STEPS * T::STEP * T::SPLIT * 64 != T::P::COLUMNS;
     // A `wgmma` may still read the stage before the current one.
@@ -76,10 +75,9 @@ DEVICE void product(const Gemm &gemm, Weight weight, Up up, const half *x, int b
     const In inputs(x, rows, count);
 
     auto fetch_weights = [&](int step, int slot) {
-        lower.template fetch<RAGGED, ONCE>(own + slot * WARP_BYTES, first + step * T::STEP);
+        lower.template fetch<RAGGED>(own + slot * WARP_BYTES, first + step * T::STEP);
         if constexpr (T::BANDS == 2)
-            upper.template fetch<RAGGED, ONCE>(own + slot * WARP_BYTES + SECOND,
-                                               first + step * T::STEP);
+            upper.template fetch<RAGGED>(own + slot * WARP_BYTES + SECOND, first + step * T::STEP);
     };
     auto fetch_inputs = [&](int step, int slot) {
         inputs.template fetch<RAGGED>(ring + slot * In::BYTES, first + step * T::STEP);
@@ -89,7 +87,6 @@ DEVICE void product(const Gemm &gemm, Weight weight, Up up, const half *x, int b
         for (int step = 0; step < AHEAD; step++) fetch_weights(step, step);
         await_inputs();
         launch_dependents();
-        rows.started();
     }
     for (int step = 0; step < AHEAD; step++) {
         if constexpr (!EARLY) fetch_weights(step, step);

@@ -54,17 +54,10 @@ DEVICE void barrier_wait(u32 at, int parity) {
 
 // Memory
 
-// The policy that `createpolicy` makes for bytes that should not push others out of L2.
-constexpr u64 EVICT_FIRST = 0x12F0000000000000;
-
-// 16 bytes, or zeros unless `inside`. If ONCE, no other block is about to read them.
-template <bool ONCE = false> DEVICE void copy_async(u32 to, const void *from, bool inside = true) {
-    if constexpr (ONCE)
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-                     "l"(from), "r"(inside ? 16 : 0), "l"(EVICT_FIRST));
-    else
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                     "r"(inside ? 16 : 0));
+// 16 bytes, or zeros unless `inside`. With a cache hint, ptxas 12 can make an illegal instruction.
+DEVICE void copy_async(u32 to, const void *from, bool inside = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(inside ? 16 : 0));
 }
 DEVICE void copies_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void copies_wait() {
@@ -78,16 +71,16 @@ DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" :::
 
 // Bytes that one thread asks for. They complete a barrier that expects one arrival.
 DEVICE void copy_bulk(u32 to, const void *from, int bytes, u32 barrier) {
-    asm volatile(
-        "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
-        " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(to),
-        "l"(from), "r"(bytes), "r"(barrier)
-        : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
+                 " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier)
+                 : "memory");
 }
 
 // Words that are read once, and so should not stay in the caches.
 template <int N> DEVICE Words<N> load_once(const void *from) {
+    constexpr u64 EVICT_FIRST = 0x12F0000000000000;  // the policy that `createpolicy` makes
     Words<N> w;
     if constexpr (N == 1)
         asm volatile("ld.global.L1::no_allocate.L2::cache_hint.b32 %0, [%1], %2;"

@@ -23,11 +23,11 @@ template <class P, int STEP> struct QuantisedBand {
     DEVICE void prefetch_tiles(int, int) const {}
 
     // If RAGGED, tiles may lie past the band's end, and are then zeros.
-    template <bool RAGGED, bool ONCE> DEVICE void fetch(u32 stage, int first) const {
+    template <bool RAGGED> DEVICE void fetch(u32 stage, int first) const {
         const int own = 16 * lane_index();
         UNROLL for (int at = 0; at < HIGH_AT; at += 512)
-            copy_async<ONCE>(stage + at + own, data + first * LOW + at + own,
-                             !RAGGED || first + at / LOW < P::TILES);
+            copy_async(stage + at + own, data + first * LOW + at + own,
+                       !RAGGED || first + at / LOW < P::TILES);
         UNROLL for (int run = HIGH_AT; run < BYTES; run += 512) {
             const int at = run + own;
             const bool high = at < SCALES_AT, upper = P::TWO_LEVEL && at >= SUPER_AT;
@@ -123,7 +123,7 @@ template <class P, int STEP, class T> struct FloatBand {
         return row * ROW + (chunk ^ (SIZE == 4 ? 2 * (row & 3) : row & 7)) * 16;
     }
 
-    template <bool, bool> DEVICE void fetch(u32 stage, int first) const {
+    template <bool> DEVICE void fetch(u32 stage, int first) const {
         constexpr int CHUNKS = ROW / 16;
         const int chunk = lane_index() % CHUNKS;
         UNROLL for (int tile = 0; tile < STEP; tile++)
@@ -160,14 +160,6 @@ DEVICE auto expert_at(const A &a, Stack stack, int expert) {
     if constexpr (!GIVEN(stack)) return stack;
     else if constexpr (GIVEN(a.places)) return stack + a.places[expert] * 64;
     else return stack + i64(expert) * cdiv(a.width, 16) * P::STRIDE;
-}
-
-// A kernel that leaves DRAM idle has a later one's weights brought to L2. See
-// `core/prefetching.py`.
-template <class A> DEVICE void prefetch_later(const A &a) {
-    const int each = a.later_bytes / blocks_x() / 512 * 16;
-    if (each && thread_index() < 32)
-        prefetch((const char *)a.later + (block_x() * 32 + thread_index()) * each, each);
 }
 
 // Calls `body` with the part, the GEMM and the place in it of a block. See `gemm/parts.py`.

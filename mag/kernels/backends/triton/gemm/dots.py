@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from mag.kernels.backends.triton.core.launch import Site, around, cdiv
-from mag.kernels.backends.triton.core.prefetching import LATER
 from mag.kernels.backends.triton.gemm.parts import packing_constants, parts_of
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
@@ -56,7 +55,7 @@ def lower(op: ops.Linear, site: Site) -> None:
         (count + rows * bool(op.out_normed),),
         warps=shares["WARPS"],
         shared_bytes=shared_bytes(shares["WARPS"], rows),
-        blocks=resident_blocks(shares, held, site.config.get("spare", 20) + 20 * (rows - 1)),
+        blocks=resident_blocks(shares, held, 20 * rows),
         x=op.x,
         gain=op.norm and op.norm.weight,
         eps=float(op.norm.eps) if op.norm else 0.0,
@@ -65,6 +64,4 @@ def lower(op: ops.Linear, site: Site) -> None:
         ROWS=rows,
         COLUMNS=op.x.width,
         **shares,
-        matrix=max(op.find(Weight), key=lambda weight: weight.size),
-        **LATER,
     )

@@ -13,7 +13,6 @@ from mag.kernels.backends.triton.core.launch import (
     covering,
     packing_of,
 )
-from mag.kernels.backends.triton.core.prefetching import LATER
 from mag.kernels.backends.triton.gemm.parts import parts_of
 from mag.kernels.backends.triton.gemm.tiling import Tiling, resident_blocks
 from mag.kernels.backends.triton.rows.rowwise import launch_norm
@@ -82,6 +81,4 @@ def lower(op: ops.Linear, site: Site) -> None:
         counted=int(site.shape.sessions == 1 and rows == site.shape.rows),
         N=config["rows"],
         SPLIT=config["split"],
-        matrix=max(op.find(Weight), key=lambda weight: weight.size),
-        **LATER,
     )

@@ -71,7 +71,9 @@ class Tiling:
 
 def resident_blocks(config: Mapping[str, int], shared_bytes: int) -> int:
     """How many a processor should have registers for. With few rows, half are the next kernel's."""
-    registers = 255 if config["rows"] > 64 else 168 if config["rows"] > 16 else 96 if config["rows"] > 8 else 80
+    registers = next(
+        n for rows, n in ((8, 80), (16, 96), (64, 168), (256, 255)) if config["rows"] <= rows
+    )
     by_registers = (1 << 16) // (32 * config["warps"] * registers)
     return max(min(by_registers, _SHARED_KIB // (cdiv(shared_bytes, 1024) + 1)), 1)
 

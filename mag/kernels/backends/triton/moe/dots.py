@@ -33,9 +33,7 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             (cdiv(weight.shape[1], 16), items),
             warps=shares["WARPS"],
             shared_bytes=shared_bytes(shares["WARPS"], 1),
-            blocks=resident_blocks(
-                shares, run_registers(weight, arguments.get("up")), site.config.get("spare", 20)
-            ),
+            blocks=resident_blocks(shares, run_registers(weight, arguments.get("up")), 20),
             weight=weight,
             width=weight.shape[1],
             ids=op.ids,

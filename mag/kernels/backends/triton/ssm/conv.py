@@ -168,9 +168,8 @@ def launch_conv(
         grid = cdiv(x.width, 128), shape.sessions
         site.launch(conv_short, grid, TOKENS=shape.tokens, BLOCK=128, **arguments)
     else:
-        tokens, block = site.config.get("conv_tokens", 16), site.config.get("conv_block", 256)
-        tiles = cdiv(x.width, block), site.tiles(tokens)
-        site.launch(causal_conv1d, tiles, BT=tokens, BLOCK=block, **arguments)
+        tiles = cdiv(x.width, 256), site.tiles(16)
+        site.launch(causal_conv1d, tiles, BT=16, BLOCK=256, **arguments)
 
 
 def convolved(
