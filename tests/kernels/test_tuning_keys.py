@@ -103,16 +103,14 @@ def test_old_files_are_kept_as_they_are_and_exported_once(tmp_path, monkeypatch)
     assert store.export_to(tmp_path / "all.json") == 119 + 1
 
 
-def test_the_shipped_results_are_the_old_ones_and_find_their_tasks(tmp_path, monkeypatch):
-    monkeypatch.setenv("MAG_HOME", str(tmp_path))
+def test_old_results_from_a_gpu_find_their_tasks():
     [old] = store.TuningExport.model_validate_json((V1 / "h100.json").read_bytes()).results
-    shipped = store.TuningStore(old.fingerprint).starting_points()
-    assert shipped == old.tasks and len(shipped) == 17
+    assert len(old.tasks) == 17
     entry = catalog.entries()["qwen3.6-35b-a3b"]
     graph = trace(stand_in._outline(entry, ENCODINGS["Q4_K"], "none")).graph
     backend = described_card()
     backend.token_buckets = 32, 256, 1024, 4096
-    assert unused(shipped, tasks_of(executor_of(backend, graph, 4096, 16))) == []
+    assert unused(old.tasks, tasks_of(executor_of(backend, graph, 4096, 16))) == []
 
 
 @pytest.mark.parametrize("key", ["", "1x1 Later(x=h4)", "1x1 Linear(later=h4)", "))", "a=b"])

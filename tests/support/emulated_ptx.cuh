@@ -213,9 +213,6 @@ DEVICE u32 as_word(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE void sync_named(int name, int threads) {
     emulation::sync(SELF->block->named[name], threads);
 }
-DEVICE void arrive_named(int name, int threads) {
-    emulation::arrive(SELF->block->named[name], threads);
-}
 DEVICE void sync_block() { sync_named(0, emulation::block_threads); }
 DEVICE void sync_warp() { emulation::exchange({}); }
 DEVICE u32 ballot(bool vote) {

@@ -17,7 +17,6 @@ from mag.errors import MagError
 from mag.kernels.tuner.migration import from_v1
 
 VERSION = 2
-_SHIPPED = Path(__file__).with_name("starting_points.json")
 _LARGEST = 64 << 20
 log = logging.getLogger(__name__)
 
@@ -73,9 +72,8 @@ class TuningStore:
 
     def starting_points(self) -> dict[str, TuningResult]:
         """What won on this model of device with another toolchain or release; the newest counts."""
-        shipped = TuningExport.model_validate_json(_SHIPPED.read_bytes()).results
         device = self._fingerprint.partition(",")[0]
-        alike = (r for r in (*shipped, *_saved()) if r.fingerprint.partition(",")[0] == device)
+        alike = (r for r in _saved() if r.fingerprint.partition(",")[0] == device)
         return {key: result for results in alike for key, result in results.tasks.items()}
 
     def add(self, tasks: dict[str, TuningResult], finished: Iterable[str] = ()) -> None:

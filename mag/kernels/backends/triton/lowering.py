@@ -30,6 +30,8 @@ def _linear_candidates(op: ops.Linear, shape: Shape, kv: KvType, card: Card) -> 
     if not pipelined.suits(op, card):
         return portable
     own = dots.candidates(op) if rows <= 4 else pipelined.candidates(op, rows, card)
+    if rows == 4 and pipelined.is_wide(op, card):  # each of many bands would read all the inputs
+        own = [pipelined.candidates(op, rows, card)[0], *own]
     if "depth" in portable[0] and op.route:  # it routes in the same launch
         return [*portable[:2], own[0]]
     return [*own, *portable[:2]]

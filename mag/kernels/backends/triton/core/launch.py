@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 Path = tuple[int, ...]
 _ELEMENTS = {"half": "fp16", "float": "fp32", "index": "i32"}
-PDL_ROWS = [VERIFY_ROWS]
 _BATCH = {"FIELDS": ROW_FIELDS} | {field.name: int(field) for field in BatchField}
 
 
@@ -120,7 +119,7 @@ class Site:
         self.shape: Shape = frame.shape
         self.launches: list[Launch] = []
         # Programmatic dependent launch: in small steps a kernel starts while the last one ends.
-        self.pdl = ptx and card.capability >= 90 and frame.shape.rows <= PDL_ROWS[0]
+        self.pdl = ptx and card.capability >= 90 and frame.shape.rows <= VERIFY_ROWS
         self._common = {
             "batch": frame.tables.batch,
             "step_tokens": frame.shape.tokens,

@@ -35,7 +35,8 @@ template <class A> DEVICE void run(const A &a) {
     float *cells = a.states + own + (head * H::KEY_DIM + warp * ROWS) * H::VALUE_DIM + 4 * lane;
     Four state[ROWS] = {}, gains = {}, gates = {};
     if (real && position > 0)
-        UNROLL for (int i = 0; i < ROWS; i++) state[i] = Four::of(load_once<4>(cells + i * H::VALUE_DIM));
+        UNROLL for (int i = 0; i < ROWS; i++)
+            state[i] = Four::of(load_once<4>(cells + i * H::VALUE_DIM));
     if (real && warp == 0) gains = Four::of(load_once<4>(a.gain + 4 * lane));
 
     // Shared memory has 128 numbers each of the query, the key and the value, and then the sums.
@@ -67,7 +68,8 @@ template <class A> DEVICE void run(const A &a) {
     UNROLL for (int turn = 0; turn < TURNS; turn++)
         if (channels[turn] >= 0) inputs[turn] = widened(a.qkv[row * H::WIDTH + channels[turn]]);
     if (real && warp == 0)
-        UNROLL for (int i = 0; i < 4; i++) gates.x[i] = widened(a.z[item * H::VALUE_DIM + 4 * lane + i]);
+        UNROLL for (int i = 0; i < 4; i++)
+            gates.x[i] = widened(a.z[item * H::VALUE_DIM + 4 * lane + i]);
     const float kept = power_of_2(1.44269504f * rate * softplus(widened(a.alpha[item]) + offset));
     const float strength = sigmoid(widened(a.beta[item]));
     UNROLL for (int turn = 0; turn < TURNS; turn++) {

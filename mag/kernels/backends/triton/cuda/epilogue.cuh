@@ -65,7 +65,8 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
         if constexpr (CHUNKED) sync_block();
         UNROLL for (int top = 0; top < N; top += BATCH) {
             UNROLL for (int at = top / 2; at < (top + BATCH) / 2; at++)
-                UNROLL for (int band = 0; band < BANDS; band++) sums[band][at] = output(sums, band, at);
+                UNROLL for (int band = 0; band < BANDS; band++)
+                    sums[band][at] = output(sums, band, at);
             if constexpr (CHUNKED) store_chunks(sums, top, top + BATCH);
             else
                 UNROLL for (int at = top / 2; at < (top + BATCH) / 2; at++)

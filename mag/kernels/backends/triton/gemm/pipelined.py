@@ -29,6 +29,10 @@ def suits(op: ops.Linear, card: Card) -> bool:
     return card.cuda_c and quantised and gated and halves and op.x.width % 8 == 0
 
 
+def is_wide(op: ops.Linear, card: Card) -> bool:
+    return sum(gemm.out.width for gemm in op.gemms) > 64 * card.processors
+
+
 def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]:
     def sized(each: int, warps: int, bands: int, step: int, kib: int, waves: int) -> dict[str, int]:
         """The columns are split until there are blocks for so many waves."""
@@ -42,10 +46,10 @@ def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]
 
     if rows <= 32:
         each = max(covering(rows), 8)
-        wide = sum(gemm.out.width for gemm in op.gemms) > 64 * card.processors
         shallow = sized(each, 4, 2 if rows <= 16 else 1, 2, 56, 3)
         deep = sized(each, 4, 2, 2, 110, 2)
-        return around(*((shallow, deep) if wide else (deep, shallow)), sized(each, 8, 1, 2, 110, 2))
+        usual = (shallow, deep) if is_wide(op, card) else (deep, shallow)
+        return around(*usual, sized(each, 8, 1, 2, 110, 2))
     if rows <= 96:
         each = next(n for n in (48, 64, 96) if n >= rows)
         return around(sized(each, 4, 2, 1, 74, 2), sized(each, 8, 2, 1, 110, 1))

@@ -19,7 +19,7 @@ def candidates(op: ops.Experts, shape: Shape, kv: KvType, card: Card) -> Configs
         return portable
     each = dots.candidates() if shape.rows <= 8 else []
     together = pipelined.candidates(op, shape.rows) if shape.rows >= 8 else []
-    return [*together, *each, portable[0]]
+    return [*each, *together, portable[0]]
 
 
 @LOWERINGS.register(ops.Experts)

@@ -20,7 +20,7 @@ from mag.kernels.ir.weights import Weight
 
 
 def candidates() -> list[Mapping[str, int]]:
-    return around({"runs": 1, "down_runs": 2}, {"runs": 2}, {"down_runs": 1}, {"down_runs": 4})
+    return around({"runs": 1, "down_runs": 2}, {"down_runs": 1}, {"down_runs": 4}, {"runs": 2})
 
 
 def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None:

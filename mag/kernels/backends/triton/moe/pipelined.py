@@ -25,8 +25,8 @@ def candidates(op: ops.Experts, rows: int) -> list[Mapping[str, int]]:
     each = rows * op.ids.width / op.count
     usual = {"warps": 4, "bands": 2, "split": 1}
     if each <= 3:
-        few = usual | {"rows": 8, "step": 2, "kib": 36}
-        return around(few, {"step": 4, "kib": 74}, {"kib": 54}, {"rows": 16, "kib": 54})
+        few = usual | {"rows": 8, "step": 4, "kib": 74}
+        return around(few, {"step": 2, "kib": 36}, {"rows": 16, "step": 2, "kib": 54})
     if each <= 16:
         return around(usual | {"rows": 32, "step": 2, "kib": 74}, {"rows": 16, "kib": 54})
     if each <= 48:
