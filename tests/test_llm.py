@@ -74,8 +74,8 @@ def test_more_prompts_than_the_queue_holds_come_back_in_order(llm):
 
 
 def test_calls_from_several_threads_share_steps(llm, monkeypatch):
-    sizes, forward = [], Executor.forward
-    monkeypatch.setattr(Executor, "forward", lambda e, r: sizes.append(len(r)) or forward(e, r))
+    sizes, run = [], Executor.run
+    monkeypatch.setattr(Executor, "run", lambda e, r, s: sizes.append(len(r)) or run(e, r, s))
     streams = [llm.stream([{"role": "user", "content": c}], max_tokens=3000) for c in "abc"]
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(next, streams))

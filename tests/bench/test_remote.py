@@ -63,7 +63,7 @@ def test_mag_is_measured_over_http_and_its_key_is_not_stored(url, name, given, k
     run = job.run()
     (row,) = run.rows
     assert list(row) == [column.key for column in run.columns] and row[key] > 0
-    assert (run.setup.model, run.setup.settings["kv"], job.progress.share) == ("tiny", "k8v4", 1)
+    assert (run.setup.model, run.setup.settings["kv"], job.progress.share) == ("tiny", "k8v8", 1)
     assert "sesame" not in to_json([run])
 
 

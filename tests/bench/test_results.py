@@ -22,7 +22,7 @@ def test_a_stored_run_comes_back_with_its_hardware_versions_and_settings(job):
     assert run.parameters == {"depth": [16], "sessions": 1, "tokens": 4}
     assert run.setup.hardware["cpu"]["name"] in run.setup.device
     assert run.setup.versions["mag"] == mag.__version__ and "torch" in run.setup.versions
-    assert run.setup.settings["kv"] == "k8v4"
+    assert run.setup.settings["kv"] == "k8v8"
 
 
 def test_damaged_and_newer_files_are_passed_over_and_kept(job, results):

@@ -8,21 +8,24 @@ from mag.kernels.runtime.executor import Executor
 def test_sessions_read_their_own_prompts_and_then_decode_random_tokens_together(
     engine, monkeypatch
 ):
-    steps, forward = [], Executor.forward
+    steps, run = [], Executor.run
 
-    def noted(executor, rows):
+    def noted(executor, rows, shape):
         steps.append([tuple(row.tokens) for row in rows])
-        forward(executor, rows)
+        run(executor, rows, shape)
 
-    monkeypatch.setattr(Executor, "forward", noted)
+    monkeypatch.setattr(Executor, "run", noted)
     results = speed.run(engine, "tiny", [200, 200], sessions=3, tokens=20)
     assert [(result.depth, result.sessions) for result in results] == [(200, 3)] * 2
     assert all(result.prefill_tok_s > 0 and result.decode_tok_s > 0 for result in results)
-    prefill, decode = steps[-23:-20], steps[-20:]
-    assert len({rows[0] for rows in prefill if len(rows[0]) == 200}) == 3
+    second = steps.index(steps[-1]) + 1
+    prefill, decode = steps[second:-20], steps[-20:]
+    chunks = [row for rows in prefill for row in rows if row]
+    assert sum(map(len, chunks)) == 600 and len(set(chunks)) == len(chunks)
     assert {len(rows) for rows in decode} == {3}
     assert len({row for rows in decode for row in rows}) > 40
-    assert steps[-46:-23] == steps[-23:] and engine.snapshot.totals.cached_tokens == 0
+    assert decode == steps[second - 20 : second]
+    assert engine.snapshot.totals.cached_tokens == 0
 
 
 @pytest.mark.parametrize(

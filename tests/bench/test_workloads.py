@@ -71,6 +71,19 @@ def test_under_load_more_agents_than_slots_all_keep_nine_tenths_cached(engine):
     assert engine.snapshot.totals.output_tokens - before == warming + histories + turns
 
 
+def test_the_load_sends_each_history_once_for_several_numbers_of_agents(engine):
+    before = engine.snapshot.totals.output_tokens
+    rows = measured(engine, "load", depth=1000, sessions="1,3", tokens=6).rows
+    assert [(row["sessions"], row["cached"]) for row in rows] == [(1, 0.9), (3, 0.9)]
+    assert engine.snapshot.totals.output_tokens - before == 8 + 3 + (1 + 3) * 4 * 6
+
+
+def test_each_kind_of_text_is_scored_apart(engine):
+    kinds = ["prose", "code", "legal", "tools"]
+    rows = measured(engine, "quality", depth=40, tokens=8, kv="k8v4", text=",".join(kinds)).rows
+    assert [row["text"] for row in rows] == kinds and len({row["kl"] for row in rows}) == 4
+
+
 def test_facts_are_spread_evenly_and_only_the_first_number_of_an_answer_counts():
     hidden = recall.facts(10, seed=1)
     stack = recall.haystack(text.Ruler(0, 4.0), 10_000, hidden)
@@ -110,7 +123,7 @@ def test_quality_finds_the_loss_that_the_reference_finds(tmp_path):
     with Engine(EngineOptions("cpu", quantize="q4", activations="f16", tune=False)) as engine:
         served = engine.add_model(LocalModel("tiny", path))
         run = measured(engine, "quality", depth=300, tokens=32, kv="f16")
-    tokens = quality._text(served, 332)[:-1]
+    tokens = quality.tokens_of(served.tokenizer, "prose", 332)[:-1]
     exact, rough = (reference_logits(path, tokens, kind)[-32:] for kind in ("none", "q4"))
     assert run.rows[0]["kl"] == pytest.approx(mean_kl(exact, rough), rel=0.05)
     assert "16-bit activations and f16 KV" in run.notes[0]
@@ -145,15 +158,15 @@ def test_what_cannot_be_measured_is_refused_and_not_stored(engine, name, given, 
 @pytest.mark.parametrize("name", ["speed", "prose"])
 def test_cancelling_ends_the_requests_and_keeps_the_rows(engine, monkeypatch, name):
     job = benchmark(engine, name, depth="300,3000", tokens=8)
-    forward, reached, released = Executor.forward, threading.Event(), threading.Event()
+    step, reached, released = Executor.run, threading.Event(), threading.Event()
 
-    def stalls(executor, rows):
+    def stalls(executor, rows, shape):
         if job.rows:
             reached.set()
             released.wait(60)
-        forward(executor, rows)
+        step(executor, rows, shape)
 
-    monkeypatch.setattr(Executor, "forward", stalls)
+    monkeypatch.setattr(Executor, "run", stalls)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(job.run)
         assert reached.wait(60) and job.progress.share == 0.5

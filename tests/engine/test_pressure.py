@@ -76,7 +76,8 @@ def test_a_lowered_cap_pauses_as_many_sessions_as_it_must_at_once(serve):
     def lower(_):
         core, cache = engine._core, runner_of(engine).cache
         budget = core.manager.loader.budget
-        cap = budget.fixed + cache.bytes_for(24, 1) + 3 * HostArena.granule
+        cap = budget.fixed + cache.bytes_for(20, 1) + 2 * HostArena.granule
+        assert cap < budget.fixed + cache.bytes_for(2 * 19, 2)
         seen.append(len(runner_of(engine).running))
         core.manager.cap_memory(cap)
         core.idle_tasks._measured = 0

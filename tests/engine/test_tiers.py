@@ -85,7 +85,7 @@ def test_saved_prefixes_belong_to_one_model_and_kv_type(serve, local_model):
     engine = serve()
     ask(engine, PROMPT)
     engine.stop()
-    assert ask(serve(kv="k8v8"), PROMPT).cached == 0
+    assert ask(serve(kv="k8v4"), PROMPT).cached == 0
     engine = serve()
     engine.add_model(local_model("llama", seed=1))
     assert ask(engine, PROMPT).cached == 0

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -36,10 +36,11 @@ def executor_of(backend, graph, context, slots):
 
 
 def described_card():
+    """The old results name Triton's kernels, few of which compete where there is CUDA C."""
     pytest.importorskip("triton")
     from tests.support.triton import CARDS, Interpreted
 
-    return Interpreted(CARDS["sm_90"])
+    return Interpreted(CARDS["sm_90"]._replace(cuda_c=False))
 
 
 def unused(results, tasks):

@@ -320,7 +320,7 @@ def test_the_command_needs_neither_torch_nor_the_network(hub):
 
 def test_only_a_matching_benchmark_counts_as_measured(home):
     tiny_model(home / ".cache/llama.cpp")
-    device, settings = find_device("cpu", None).name, {"kv": "k8v4", "weights": "Q8_0"}
+    device, settings = find_device("cpu", None).name, {"kv": "k8v8", "weights": "Q8_0"}
     good = results.RunSetup("tiny-llama", device=device, settings=settings)
     others = (
         replace(good, device="another"),

@@ -1,16 +1,13 @@
-"""What quantised KV and quantised weights cost real models, against their 16-bit selves.
-
-The text is a chapter of Python's reference manual, and not the licence that other tests read.
-Granite recites the licence from memory (0.2 nats a token), and there a few tokens at which recall
-tips over make up the mean: k8v4 gives 0.05, in the PyTorch reference as in the kernels.
-"""
+"""What quantised KV and quantised weights cost real models, against their 16-bit selves."""
 
 from pydoc_data.topics import topics
 
 import pytest
 
+from mag.bench.quality import tokens_of
 from mag.formats import open_checkpoint
-from tests.support.logits import loaded, mean_kl
+from mag.kernels.ir.weights import DEFAULT_KV
+from tests.support.logits import loaded, mean_kl, token_kl
 from tests.support.models import GRANITE, SMOLLM, real_model
 
 pytestmark = pytest.mark.weights
@@ -22,14 +19,24 @@ def manual_tokens(folder, count):
     return tokens[:count]
 
 
-@pytest.mark.parametrize(("hub_id", "count", "limit"), [(SMOLLM, 1024, 0.01), (GRANITE, 320, 0.02)])
-def test_k8v4(measured, hub_id, count, limit):
-    """Granite is slow, and its KL is no lower over 320 tokens (0.011) than over 1,024 (0.010)."""
+def kv_costs(hub_id, kind, count, kv):
     folder = real_model(hub_id)
-    tokens = manual_tokens(folder, count)
+    tokens = tokens_of(open_checkpoint(folder).tokenizer, kind, count)
     with loaded(folder) as model:
-        exact, rounded = (model.logits(tokens, kv=kv) for kv in ("f16", "k8v4"))
-    assert 0 < measured("KL", mean_kl(exact, rounded)) < limit
+        return token_kl(*(model.logits(tokens, kv=each) for each in ("f16", kv)))
+
+
+@pytest.mark.parametrize(
+    ("kv", "kind", "limit"), [(DEFAULT_KV, "tools", 0.001), ("k8v4", "prose", 0.01)]
+)
+def test_kv_types(measured, kv, kind, limit):
+    assert 0 < measured("KL", float(kv_costs(SMOLLM, kind, 384, kv).mean())) < limit
+
+
+def test_the_default_kv_type_on_a_text_that_is_recited(measured):
+    """The median, since rounding even to float16 tips Granite's recall over at a few tokens."""
+    costs = kv_costs(GRANITE, "legal", 128, DEFAULT_KV)
+    assert 0 < measured("median KL", float(costs.median())) < 0.002
 
 
 def test_quantize(measured):

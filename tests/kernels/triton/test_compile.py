@@ -12,6 +12,7 @@ import mag.kernels.backends.triton
 from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.kernels.backends.triton import backend
+from mag.kernels.backends.triton.core.cuda_source import CudaLaunch
 from mag.kernels.backends.triton.driver.compiler import Compiler
 from mag.kernels.backends.triton.driver.nvrtc import SOURCES
 from mag.kernels.checks.cases import CASES
@@ -93,6 +94,19 @@ def test_every_kernel_compiles_and_fits(target, monkeypatch):
     missing = kernel_names() - {variant.name for variant in futures}
     cuda_c = {path.stem for path in SOURCES.glob("*.cu")}
     assert missing == (set() if card.cuda_c else cuda_c) | (set() if card.roomy else EXPANDING)
+
+
+@pytest.mark.parametrize("shape", [Shape(4, 1), Shape(32, 1), Shape(64, 1), PREFILL])
+def test_every_candidate_in_cuda_c_fits(shape):
+    hopper, sizes = Interpreted(CARDS["sm_90"]), []
+    products = [c.op for c in CASES.values() if isinstance(c.op, ops.Linear | ops.Experts)]
+    graph = Graph(tuple(products), wide(32))
+    executor = Executor(hopper, graph, stand_ins(graph), kv="f16", context=4096, slots=64)
+    for op in products:
+        for config in hopper.candidates(op, shape, "f16"):
+            launches = chain(*executor.runtime.home.lower([op], shape, op.inputs, config)[0])
+            sizes += [it.variant.shared_bytes for it in launches if isinstance(it, CudaLaunch)]
+    assert 0 < max(sizes) <= CARDS["sm_90"].shared_bytes
 
 
 @pytest.mark.parametrize(

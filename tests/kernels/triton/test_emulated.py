@@ -9,7 +9,8 @@ from tests.support.emulated_cuda import run_emulated
 from tests.support.mixed_steps import check_sharing
 from tests.support.triton import Interpreted, bound_for
 
-FEW, SOME, MANY = (Shape(4, 1), [[1, 0, 1]]), (Shape(1, 32), [[30]]), (Shape(1, 128), [[70]])
+ONE, TWO, FEW = (Shape(1, 1), [[1]]), (Shape(2, 1), [[1, 1]]), (Shape(8, 1), [[1, 0, 1]])
+SOME, MANY = (Shape(1, 32), [[30]]), (Shape(1, 128), [[70]])
 LAYOUTS = "q8 q5 q6m q3k q4k q5k q6k iq4xs nvfp4"
 
 
@@ -33,6 +34,16 @@ def check(emulator, name, shape, counts, **changes):
 @pytest.mark.parametrize("layout", LAYOUTS.split())
 def test_every_kind_of_layout_is_decoded(emulator, layout):
     check(emulator, f"linear-{layout}", *FEW, split=1, kib=30)
+
+
+@pytest.mark.parametrize("layout", ["q8", "q4k", "q6k", "iq4xs"])
+def test_codes_are_multiplied_undecoded(emulator, layout):
+    check(emulator, f"linear-{layout}", *ONE)
+
+
+@pytest.mark.parametrize("name", ["linear-merged", "linear-residual", "experts-k", "delta-wide"])
+def test_a_token_of_each_session_matches_its_reference(emulator, name):
+    check(emulator, name, *TWO)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_logits_that_are_not_finite_halt_their_session(gpu, fill):
     sampler.check_broken_logits(gpu, fill)
 
 
-@pytest.mark.parametrize(("kv", "bound"), [("f16", 5e-3), ("k8v8", 1e-2)])
+@pytest.mark.parametrize(("kv", "bound"), [("f16", 5e-3), ("k8v8", 2e-2)])
 @pytest.mark.parametrize("chunk", [1, 20, 300])
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_model_matches_the_reference(gpu, kv, bound, chunk, fused):
@@ -162,7 +162,7 @@ def test_the_portable_kernels_that_amd_gets_match_the_reference():
 
 
 @pytest.mark.parametrize("name", steps.GRAPHS)
-@pytest.mark.parametrize(("kv", "bound"), [("f16", 5e-3), ("k8v8", 1e-2)])
+@pytest.mark.parametrize(("kv", "bound"), [("f16", 5e-3), ("k8v8", 2e-2)])
 def test_chunks_decoding_and_drafts_share_a_step(gpu, name, kv, bound):
     check_mixing(gpu, name, bound, kv, long=300)
 

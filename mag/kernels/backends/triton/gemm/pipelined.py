@@ -55,7 +55,7 @@ def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]
         return around(sized(each, 4, 2, 1, 74, 2), sized(each, 8, 2, 1, 110, 1))
     sizes = [sized(128, 8, 2, 1, 200, 1), sized(128, 4, 2, 1, 110, 1), sized(64, 4, 2, 1, 74, 1)]
     sizes.sort(key=lambda config: config["split"] > 1)  # adding so many sums is slow
-    return around(*sizes, sized(256, 8, 1, 2, 227, 1))
+    return around(*sizes)
 
 
 def lower(op: ops.Linear, site: Site) -> None:

@@ -13,6 +13,7 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
 
 _SHARED_KIB = 227  # of a processor; each block also takes 1
+_REGISTERS = {8: 80, 16: 96, 64: 168}  # of a thread, by the most rows
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,7 @@ class Tiling:
 
 def resident_blocks(config: Mapping[str, int], shared_bytes: int) -> int:
     """How many a processor should have registers for. With few rows, half are the next kernel's."""
-    registers = next(
-        n for rows, n in ((8, 80), (16, 96), (64, 168), (256, 255)) if config["rows"] <= rows
-    )
+    registers = next((n for rows, n in _REGISTERS.items() if config["rows"] <= rows), 255)
     by_registers = (1 << 16) // (32 * config["warps"] * registers)
     return max(min(by_registers, _SHARED_KIB // (cdiv(shared_bytes, 1024) + 1)), 1)
 
