@@ -49,6 +49,15 @@ def test_decoders_wait_briefly_at_any_depth_and_get_their_share_of_the_time():
     )
 
 
+@pytest.mark.parametrize("prompts", [4, 32])
+def test_the_more_prompts_wait_the_fewer_steps_only_decode(prompts):
+    steps = simulate([Prompt(n, 400_000) for n in range(prompts)], decoding=8)[:300]
+    decoding = sum(seconds for seq, _, seconds in steps if seq is None)
+    assert decoding / sum(seconds for _, _, seconds in steps) == pytest.approx(
+        DECODE_SHARE / prompts, rel=0.1
+    )
+
+
 def test_a_warm_turn_overtakes_a_cold_prompt_without_starving_it():
     seqs = [Prompt(0, 50_000), *(Prompt(n, 60_200, done=60_000) for n in range(1, 6))]
     order = [seq for seq, _, _ in simulate(seqs, decoding=0)]

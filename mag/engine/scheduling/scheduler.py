@@ -11,7 +11,7 @@ from mag.engine.scheduling.fair_share import Client, FairShare, Queued
 from mag.kernels.ir.control import MIXED_CHUNKS
 
 DECODER_WAIT = 0.08  # seconds that a prefill chunk may keep decoding sessions waiting
-DECODE_SHARE = 0.2  # of the time, for steps that only decode while others prefill
+DECODE_SHARE = 0.2  # of the time, for steps that only decode while one prompt is read
 QUEUED_SECONDS = 0.025  # of decoding on the device, which rides out a frame of the workbench
 FEWEST_AHEAD, MOST_AHEAD = 3, 16
 
@@ -42,7 +42,7 @@ class Scheduler:
     def __init__(self, buckets: Sequence[int], doubling_depth: float) -> None:
         self._buckets, self._times = buckets, ChunkTimes(buckets, doubling_depth)
         self._decode_seconds = 0.0
-        self._owed = 0.0  # seconds of decoding due before the next chunk
+        self._owed = 0.0  # seconds of decoding due before the next chunk; below 0 if overpaid
         self._had_oldest: set[Client] = set()  # those whose last chunk went to their oldest
         self.fair_share = FairShare()
         self._prefilling = False
@@ -60,7 +60,9 @@ class Scheduler:
         Further chunks join the first only as far as the step stays short.
         """
         self._prefilling = bool(prefilling)
-        if not prefilling or (decoding and self._owed > 0):
+        if not (prefilling and decoding):
+            self._owed = 0.0
+        if not prefilling or self._owed > 0:
             self._owed -= self._decode_seconds or self._owed
             return []
         chunks: list[tuple[R, int]] = []
@@ -82,7 +84,9 @@ class Scheduler:
             chunks.append((seq, count))
             waiting.remove(seq)
             used, seconds = used + count, seconds + took
-        self._owed = min(seconds, self._wait()) * DECODE_SHARE / (1 - DECODE_SHARE)
+        # A step that only decodes holds up every waiting prompt, and the batch is smaller for that.
+        share = DECODE_SHARE / len(prefilling)
+        self._owed += min(seconds, self._wait()) * share / (1 - share)
         return chunks
 
     def ran_alone(self) -> None:
