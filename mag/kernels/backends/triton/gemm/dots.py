@@ -55,7 +55,7 @@ def lower(op: ops.Linear, site: Site) -> None:
         (count + rows * bool(op.out_normed),),
         warps=shares["WARPS"],
         shared_bytes=shared_bytes(shares["WARPS"], rows),
-        blocks=resident_blocks(shares, held, 20 * rows),
+        blocks=resident_blocks(shares, held, 20 * rows + 28 * (shares["DEPTH"] - 1)),
         x=op.x,
         gain=op.norm and op.norm.weight,
         eps=float(op.norm.eps) if op.norm else 0.0,
