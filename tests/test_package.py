@@ -26,7 +26,9 @@ MODULES = {  # of the dependencies that are not imported under their own names
 def test_the_wheel_holds_every_file_of_the_package(tmp_path):
     [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     files = [p for p in (ROOT / "mag").rglob("[!.]*") if p.is_file() and p.suffix != ".pyc"]
-    assert {".c", ".h", ".metal", ".tcss", ".toml", ".cu", ".cuh"} <= {path.suffix for path in files}
+    assert {".c", ".h", ".metal", ".tcss", ".toml", ".cu", ".cuh"} <= {
+        path.suffix for path in files
+    }
     with zipfile.ZipFile(wheel) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert shipped == {path.relative_to(ROOT).as_posix() for path in files}
