@@ -22,7 +22,7 @@ class EngineOptions:
     draft: str = "auto"  # or off, suffix, or the name of a drafter's weights
     memory: int | None = None  # bytes on the compute device; None: what is free
     ram: int | None = None  # bytes of host memory for prefixes beside a GPU; None: a share of it
-    disk: int = 16 << 30  # bytes of saved prefixes; 0 saves and reads none
+    disk: int = 16 << 30  # bytes of saved prefixes, and again of packed weights; 0 for none
     store: Path | None = None  # the folder for them; None: in mag's cache
     limits: Path | None = None  # the file that remembers the governor's limits; None: none does
     idle: float = 900.0  # seconds without a request before a model unloads; 0: never

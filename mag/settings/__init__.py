@@ -105,7 +105,7 @@ class Settings:
         "engine",
         parsers.size_or_off,
         "SIZE",
-        "Most disk for saved prefixes, or off. Default: 16GiB.",
+        "Most disk for saved prefixes, and for packed weights, or off. Default: 16GiB.",
     )
     host: str = _setting(
         "127.0.0.1",

@@ -30,7 +30,7 @@ from mag.engine.speculative.suffix import SuffixDrafter
 from mag.engine.status.snapshot import ModelState
 from mag.errors import OutOfMemoryError
 from mag.kernels.ir.graph import Graph
-from mag.kernels.runtime.backend import Activations, Backend, Split
+from mag.kernels.runtime.backend import Activations, Backend, Saving, Split
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
 from mag.kernels.tuner.search import Tuner
@@ -108,8 +108,8 @@ class ModelLoader:
                 draft_model = DraftModel(executors[1], budget, model.vocabulary)
             tuner = Tuner(executor, afresh=options.untuned)
             futures = {f for each in executors for s in each.shapes.plain for f in each.compile(s)}
-            for each in executors:
-                each.load(progress)
+            for each, identity in zip(executors, _identities(model, drafter), strict=True):
+                each.load(progress, Saving(identity, options.disk))
                 before = total - beside
             self._build(executors, futures, building)
             _ = model.tokenizer  # or it would be read later, from files that may have changed
@@ -207,3 +207,9 @@ def _graphs(model: ModelSpec, drafter: DrafterSpec | None) -> list[Graph]:
     if drafter is None:
         return [model.graph]
     return [drafter.graph] if drafter.graph.drafts else [model.graph, drafter.graph]
+
+
+def _identities(model: ModelSpec, drafter: DrafterSpec | None) -> list[str]:
+    """Of the weights of each of `_graphs`."""
+    own = [spec.checkpoint.identity for spec in (model, drafter) if spec]
+    return [" ".join(own)] if drafter and drafter.graph.drafts else own

@@ -32,6 +32,14 @@ Weights = Mapping[Weight, torch.Tensor]  # matrices as `pack` left them; the res
 Where = Mapping[Weight | KVCache, int]  # a stage's number, for what is on one stage only
 
 
+@dataclass(frozen=True)
+class Saving:
+    """Leave to keep a graph's packed weights on disk."""
+
+    identity: str  # differs whenever the weights may
+    disk_bytes: int  # for those of all models
+
+
 class Backend(ABC):
     """One device: its kernels, its memory and its clock."""
 
@@ -60,6 +68,10 @@ class Backend(ABC):
     @abstractmethod
     def pack(self, weight: Weight) -> torch.Tensor:
         """A matrix, or a stack of them, rearranged for this backend's kernels."""
+
+    def packer(self, graph: Graph, saving: Saving) -> Callable[[Weight], torch.Tensor]:
+        """`pack` for one load. Where that is slow, it may save its results for the next."""
+        return self.pack
 
     @abstractmethod
     def candidates(self, op: Op, shape: Shape, kv: KvType) -> Sequence[Config]:
@@ -188,7 +200,7 @@ class GraphRuntime(ABC):
         """All else outside the pools. It grows to what the largest step built so far needs."""
 
     @abstractmethod
-    def load(self, progress: Callable[[int], None]) -> None:
+    def load(self, progress: Callable[[int], None], saving: Saving | None) -> None:
         """Put the weights in place. `progress` gets the bytes done, and may raise to give up."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ from mag.kernels.ir.graph import Draft, Graph, Shape
 from mag.kernels.ir.mixed import MixedShape, StepShape
 from mag.kernels.ir.weights import KvType
 from mag.kernels.planning.step_ops import StepOps
-from mag.kernels.runtime.backend import Backend, GraphSetup, Split, Weights
+from mag.kernels.runtime.backend import Backend, GraphSetup, Saving, Split, Weights
 from mag.kernels.runtime.shapes import StepShapes
 from mag.kernels.runtime.step import DeviceStep, Masks, Row, SampledTokens, StepPlan
 
@@ -77,10 +77,12 @@ class Executor:
         self._built: dict[tuple[StepShape, Draft | None], DeviceStep] = {}
         self._compiling: dict[tuple[StepShape, Draft | None], DeviceStep] = {}
 
-    def load(self, progress: Callable[[int], None] = lambda done: None) -> None:
+    def load(
+        self, progress: Callable[[int], None] = lambda done: None, saving: Saving | None = None
+    ) -> None:
         """Put the weights in place. `progress` gets the bytes done, and may raise to give up."""
         self._drop_steps()  # they refer to the stand-ins
-        self.runtime.load(progress)
+        self.runtime.load(progress, saving)
 
     def compile(self, shape: StepShape, draft: Draft | None = None) -> list[Future[Any]]:
         """Start compiling in the background. Once all are done, `build` is quick."""

@@ -10,7 +10,7 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.quantise import FLOAT_TYPES
 from mag.kernels.ir.weights import Weight
-from mag.kernels.runtime.backend import Backend, Weights
+from mag.kernels.runtime.backend import Backend, Saving, Weights
 
 
 def matrices(graph: Graph) -> list[Weight]:
@@ -24,15 +24,17 @@ def load_weights(
     graph: Graph,
     progress: Callable[[int], None] = lambda done: None,
     wanted: Callable[[Weight], bool] = lambda matrix: True,
+    saving: Saving | None = None,
 ) -> Weights:
     """Put every weight on the device. `progress` gets the bytes done, and may raise to give up."""
     packed, loaded, done = set(matrices(graph)), {}, 0
+    pack = backend.packer(graph, saving) if saving else backend.pack
     for weight in graph.weights:
         if weight not in packed:
             quantized = weight.read(0, weight.shape[0], backend.device)
             loaded[weight] = quantized.dequantise().clone(memory_format=torch.contiguous_format)
         elif wanted(weight):
-            loaded[weight] = backend.pack(weight)
+            loaded[weight] = pack(weight)
         done += weight.nbytes * (weight in loaded)
         progress(done)
     return loaded

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.hardware.cpu import describe_cpu
-from mag.kernels.backends.cpu import packing
+from mag.kernels.backends.cpu import packing, saved_weights
 from mag.kernels.backends.cpu.build import INSTRUCTION_SETS, runnable
 from mag.kernels.backends.cpu.builder import Builder
 from mag.kernels.backends.cpu.mapped_experts import MappedExperts
@@ -18,11 +18,11 @@ from mag.kernels.backends.cpu.native import Native
 from mag.kernels.backends.cpu.records import Record
 from mag.kernels.backends.cpu.registry import CANDIDATES, LOWERINGS
 from mag.kernels.ir import ops
-from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.weights import KvType, Weight
 from mag.kernels.memory.frame import StepFrame
 from mag.kernels.memory.pool import Arena, HostArena
-from mag.kernels.runtime.backend import Activations, GraphSetup, Weights
+from mag.kernels.runtime.backend import Activations, GraphSetup, Saving, Weights
 from mag.kernels.runtime.launches.backend import LaunchBackend
 from mag.kernels.runtime.launches.runtime import LaunchRuntime
 from mag.kernels.runtime.step import Config, Program
@@ -71,7 +71,12 @@ class CpuBackend(LaunchBackend[Record]):
         return HostArena(size)
 
     def pack(self, weight: Weight) -> torch.Tensor:
-        return packing.pack(weight, self._native)
+        return packing.pack(weight, self._native, packing.room_for(weight, self._native))
+
+    def packer(self, graph: Graph, saving: Saving) -> Callable[[Weight], torch.Tensor]:
+        if not saved_weights.LEAST_BYTES <= graph.weight_bytes <= saving.disk_bytes:
+            return self.pack
+        return saved_weights.SavedWeights(graph, self._native, saving).pack
 
     def page_bytes(self, kv_cache: ops.KVCache, kv: KvType) -> int:
         return kv_cache.heads * sum(packing.head_bytes(kv_cache, kv))

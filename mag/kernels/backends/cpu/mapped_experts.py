@@ -6,13 +6,8 @@ in, so a miss costs no copy, and only a page fault where the system still has th
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import hashlib
 import mmap
-import os
-import shutil
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,9 +18,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from mag import paths
 from mag.errors import MagError
 from mag.hardware import usable_threads
+from mag.kernels.backends.cpu.cache_folders import digest, folder_for, take_up
 from mag.kernels.backends.cpu.expert_file import ExpertFile
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import VERIFY_TOKENS, BatchField
@@ -36,8 +31,6 @@ from mag.kernels.runtime.launches.backend import LaunchBackend
 from mag.kernels.runtime.step import Config
 
 _VERSION = 2
-_UNUSED_SECONDS = 30 * 86400  # after which another model's files are removed
-_DRAFT_SECONDS = 600  # after which nobody is still writing a file
 _madvise = ctypes.CDLL(None).madvise  # unlike `mmap.madvise`, it lets go of the GIL
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -51,9 +44,7 @@ class MappedExperts(ExpertCache):
         """`model` identifies the weights."""
         super().__init__(layers)
         self._backend, self._stacks = backend, [op.find(Weight) for op in layers]
-        self._model = _digest(model)
-        name = f"v{_VERSION}-{self._model}-{_digest(backend.fingerprint)}"
-        self._folder = paths.cache_dir() / "experts" / name
+        self._folder = folder_for("experts", _VERSION, model, backend.fingerprint)
         self.weights = {w: torch.empty(0) for stacks in self._stacks for w in stacks}
         self._files: dict[Weight, ExpertFile] = {}
         self.slot_bytes = sum(w.nbytes // w.shape[0] for w in self.weights)
@@ -64,7 +55,7 @@ class MappedExperts(ExpertCache):
     def load(self, progress: Callable[[int], None]) -> None:
         done = 0
         try:
-            self._tidy()
+            take_up(self._folder)
             for number, weight in enumerate(self.weights):
                 self._files[weight] = file = self._open(number, weight)
                 self.weights[weight] = file.data
@@ -135,7 +126,7 @@ class MappedExperts(ExpertCache):
             _madvise(start - skew, skew + (end - first) * stack.stride(0), advice)
 
     def _open(self, number: int, weight: Weight) -> ExpertFile:
-        path = self._folder / _digest(f"{number} {weight.name} {weight.shape} {weight.layout.name}")
+        path = self._folder / digest(f"{number} {weight.name} {weight.shape} {weight.layout.name}")
         return ExpertFile(path, weight.shape[0], partial(self._backend.pack, weight))
 
     def _check(self, layer: int, routed: npt.NDArray[np.int32]) -> None:
@@ -156,21 +147,3 @@ class MappedExperts(ExpertCache):
             f"{sum(w.nbytes for w in self.weights) >> 20} MiB, so free some disk, or set "
             "MAG_HOME to a larger one"
         )
-
-    def _tidy(self) -> None:
-        """Remove this model's files for other kernels, and those that nobody has used for long."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        os.utime(self._folder)
-        for draft in self._folder.glob(".*"):  # what a mag that was killed left half written
-            with contextlib.suppress(OSError):
-                if time.time() - draft.stat().st_mtime > _DRAFT_SECONDS:
-                    draft.unlink()
-        for other in self._folder.parent.iterdir():
-            with contextlib.suppress(OSError):
-                unused = time.time() - other.stat().st_mtime > _UNUSED_SECONDS
-                if other != self._folder and (unused or self._model in other.name):
-                    shutil.rmtree(other)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

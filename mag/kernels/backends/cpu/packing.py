@@ -43,12 +43,16 @@ def matrix(
     )
 
 
-def pack(weight: Weight, native: Native) -> torch.Tensor:
-    """Bytes, or [experts, bytes] for a stack. Each matrix is padded to whole panels."""
-    *experts, rows, columns = weight.shape
-    panel = native.isa.panel
-    padded = -(-rows // panel) * panel
-    packed = _allocate(_bytes(weight.layout, math.prod(experts) * padded * columns), weight.name)
+def room_for(weight: Weight, native: Native) -> torch.Tensor:
+    """Bytes, or [experts, bytes] for a stack."""
+    *experts, _, columns = weight.shape
+    numbers = math.prod(experts) * _padded_rows(weight, native) * columns
+    return _allocate(_bytes(weight.layout, numbers), weight.name).view(*experts, -1)
+
+
+def pack(weight: Weight, native: Native, packed: torch.Tensor) -> torch.Tensor:
+    """Fills and returns what `room_for` gave."""
+    experts, panel, padded = weight.shape[:-2], native.isa.panel, _padded_rows(weight, native)
     target = matrix(weight.layout, weight.shape, panel, packed.data_ptr(), False)
 
     def write(quantized: QuantizedTensor, first: int) -> None:
@@ -65,7 +69,11 @@ def pack(weight: Weight, native: Native) -> torch.Tensor:
             write(quantized, start)
         for i in range(len(quantized.codes) if experts else 0):
             write(quantized.map(itemgetter(i)), (start + i) * padded)
-    return packed.view(*experts, -1)
+    return packed
+
+
+def _padded_rows(weight: Weight, native: Native) -> int:
+    return -(-weight.shape[-2] // native.isa.panel) * native.isa.panel
 
 
 def _bytes(layout: Layout, numbers: int) -> int:
@@ -75,7 +83,7 @@ def _bytes(layout: Layout, numbers: int) -> int:
 def _allocate(size: int, name: str) -> torch.Tensor:
     """Large weights get a mapping of their own, in huge pages: streaming them misses no TLB."""
     if size < _HUGE_PAGE:
-        return torch.empty(size, dtype=torch.uint8)
+        return torch.zeros(size, dtype=torch.uint8)  # padding may be saved to disk
     try:
         memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:

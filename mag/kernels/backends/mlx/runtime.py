@@ -24,7 +24,7 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.mixed import MixedShape
 from mag.kernels.ir.weights import Weight
-from mag.kernels.runtime.backend import Backend, GraphRuntime, GraphSetup, Weights
+from mag.kernels.runtime.backend import Backend, GraphRuntime, GraphSetup, Saving, Weights
 from mag.kernels.runtime.loading import load_weights
 from mag.kernels.runtime.step import (
     Config,
@@ -76,9 +76,9 @@ class MlxRuntime(GraphRuntime):
         """MLX allocates a step's values as it runs."""
         return self.tables.nbytes
 
-    def load(self, progress: Callable[[int], None]) -> None:
+    def load(self, progress: Callable[[int], None], saving: Saving | None) -> None:
         self.weights = weights = dict[Weight, Any](
-            load_weights(self._backend, self._graph, progress)
+            load_weights(self._backend, self._graph, progress, saving=saving)
         )
         for weight in {weight for op in self._graph.ops for weight in wide_matrices(op)}:
             weights[weight] = weights[weight].widened().evaluated()

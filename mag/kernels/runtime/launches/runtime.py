@@ -17,7 +17,7 @@ from mag.kernels.memory.multi_device_pool import MultiDevicePool
 from mag.kernels.memory.pool import Pool
 from mag.kernels.memory.tables import Tables
 from mag.kernels.planning.state_layout import SessionLayout
-from mag.kernels.runtime.backend import GraphRuntime, GraphSetup, Guest, Weights
+from mag.kernels.runtime.backend import GraphRuntime, GraphSetup, Guest, Saving, Weights
 from mag.kernels.runtime.launches.backend import LaunchBackend, launching
 from mag.kernels.runtime.launches.inputs import StepInputs
 from mag.kernels.runtime.launches.pipeline import Pipeline, stages_of
@@ -75,7 +75,7 @@ class LaunchRuntime(GraphRuntime):
     def at_home(self, op: ops.Op) -> bool:
         return not self.home.offloads(op) and stages_of([op], self._split.where) == [0]
 
-    def load(self, progress: Callable[[int], None]) -> None:
+    def load(self, progress: Callable[[int], None], saving: Saving | None) -> None:
         offloaded = {w for cache in self._split.expert_caches.values() for w in cache.weights}
         done = 0
 
@@ -87,7 +87,7 @@ class LaunchRuntime(GraphRuntime):
 
         for number, stage in enumerate(self.stages):
             own = partial(wanted, number)
-            stage.weights = load_weights(stage.backend, self._graph, report, own)
+            stage.weights = load_weights(stage.backend, self._graph, report, own, saving)
             done += sum(weight.nbytes for weight in stage.weights)
             if stage.expert_cache:
                 stage.expert_cache.load(report)
