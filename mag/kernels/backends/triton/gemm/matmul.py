@@ -15,7 +15,7 @@ from mag.kernels.backends.triton.core.common import (
 from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around, cdiv, packing_of
 from mag.kernels.backends.triton.core.packing import Packing, packing
 from mag.kernels.backends.triton.core.tiles import read_block, read_columns
-from mag.kernels.backends.triton.rows.rowwise import launch_norm
+from mag.kernels.backends.triton.rows.rowwise import normed_input
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import F16, Weight
 
@@ -152,10 +152,7 @@ def candidates(rows: int, card: Card) -> list[Mapping[str, int]]:
 
 def lower(op: ops.Linear, site: Site) -> None:
     rows, config = site.shape.rows_of(op.gemms[0].out), site.config
-    x: ops.Value | Pointer = op.x
-    if op.norm:
-        x = op.out_normed or site.temporary("fp16", rows * op.x.width)
-        launch_norm(site, x, op.x, op.x.width, op.norm, rows=rows)
+    x = normed_input(op, site, rows)
     for gemm in op.gemms:
         weight, layout = _operand(site, gemm.weight)
         up, up_layout = _operand(site, gemm.up) if gemm.up else (None, None)

@@ -40,7 +40,7 @@ from mag.kernels.backends.triton.gemm.bands import (
     unrolled,
 )
 from mag.kernels.backends.triton.rows.routing import choice_of, choose, choose_if_last, routing_of
-from mag.kernels.backends.triton.rows.rowwise import launch_norm, norm_rows
+from mag.kernels.backends.triton.rows.rowwise import norm_rows, normed_input
 from mag.kernels.ir import ops
 
 _PAIRED_LEAST = 8192  # weight rows; at two bands a program, fewer would leave processors idle
@@ -286,9 +286,7 @@ def lower(op: ops.Linear, site: Site) -> None:
     x: ops.Value | Pointer = op.x
     norm, normed, block = op.norm, op.out_normed, covering(op.x.width)
     if norm and not (site.config["norm"] and shares.round >= tiles):
-        x = normed or site.temporary("fp16", rows * op.x.width)
-        launch_norm(site, x, op.x, op.x.width, norm, rows=rows)
-        norm = normed = None
+        x, norm, normed = normed_input(op, site, rows), None, None
     groups = _grouped(op.gemms, share=rows > 4 or shares.looped or shares.pieces > 1)
     route = op.route
     choice = route and choice_of(route, site, shares.warps, last=route.logits in op.outputs)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from mag.kernels.backends.triton.core.launch import (
     Card,
-    Pointer,
     Site,
     around,
     cdiv,
@@ -15,7 +14,7 @@ from mag.kernels.backends.triton.core.launch import (
 )
 from mag.kernels.backends.triton.gemm.parts import parts_of
 from mag.kernels.backends.triton.gemm.tiling import Tiling, resident_blocks
-from mag.kernels.backends.triton.rows.rowwise import launch_norm
+from mag.kernels.backends.triton.rows.rowwise import normed_input
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
 
@@ -60,10 +59,7 @@ def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]
 
 def lower(op: ops.Linear, site: Site) -> None:
     rows, config = site.shape.rows_of(op.gemms[0].out), site.config
-    x: ops.Value | Pointer = op.x
-    if op.norm:
-        x = op.out_normed or site.temporary("fp16", rows * op.x.width)
-        launch_norm(site, x, op.x, op.x.width, op.norm, rows=rows)
+    x = normed_input(op, site, rows)
     tilings = {gemm: Tiling.of(gemm.weight, gemm.up, gemm.activation, config) for gemm in op.gemms}
     parts, blocks = parts_of(
         op,

@@ -168,6 +168,15 @@ def lower_embed(op: ops.Embedding, site: Site) -> None:
     )
 
 
+def normed_input(op: ops.Linear, site: Site, rows: int) -> ops.Value | Pointer:
+    """For a product that does not normalise its rows itself."""
+    if not op.norm:
+        return op.x
+    x = op.out_normed or site.temporary("fp16", rows * op.x.width)
+    launch_norm(site, x, op.x, op.x.width, op.norm, rows=rows)
+    return x
+
+
 def launch_norm(
     site: Site,
     out: ops.Value | Pointer,
