@@ -86,6 +86,31 @@ def test_steps_that_are_queued_ahead_sample_the_same_tokens(backend, kv):
     assert reply(wait=False) == reply(wait=True)
 
 
+@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("kv", ["f16", "k8v8"])
+def test_a_common_prefix_is_read_once(backend, name, kv):
+    """In steps that are queued ahead and that verify. Then all but one session lose its pages."""
+    common = 2 * PAGE_TOKENS
+
+    def logits(shared):
+        executor = steps.executor_on(backend, kv, graph=GRAPHS[name])
+        for slot in range(3):
+            step(executor, Row(slot, TEXT[:common] + TEXT[200 + slot : 201 + 2 * slot]))
+        for slot in (1, 2) if shared else ():
+            executor.tables.map_pages(slot, 0, [executor.tables.pages[2, -1]] * 2)  # of NaNs
+        rows = [Row(slot, shared=shared * bool(slot)) for slot in range(3)]
+        for _ in range(3):
+            executor.forward(rows)
+            executor.sample()
+        plain = executor.logits()[:3, 0].clone()
+        drafts = [row._replace(tokens=[*row.tokens, 5]) for row in rows]
+        executor.run(drafts, executor.shapes.verifying(3, 2))
+        return plain, executor.logits()[:3, :2].clone()
+
+    for got, want in zip(logits(common), logits(0), strict=True):
+        assert errors(got, want).max() < (1e-3 if kv == "f16" else 2e-2)
+
+
 def test_a_drafter_reads_the_past_and_runs_ahead(backend):
     t, graph, picks = Tracer(), GRAPHS["windowed"], []
     table, turns, own = graph.ops[0].table, frequencies(16), graph.kv_caches[1]

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mag.kernels.backends.mlx.records import Side, record_words, sides
 from mag.kernels.backends.mlx.registry import LOWERINGS
-from mag.kernels.backends.mlx.step import MlxStep
+from mag.kernels.backends.mlx.step import MlxStep, rows_in
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.runtime.step import Config
@@ -84,6 +84,7 @@ def _in_place(
 def _gathered(s: MlxStep, op: ops.Attention, q: mx.array, ends: mx.array) -> mx.array:
     kv_cache, paged = op.kv_cache, s.paged
     assert paged
+    common = None
     if kv_cache.window:
         records = mx.concatenate([s.states[kv_cache], _tail(s, kv_cache)], 1)
         positions = (s.start - kv_cache.window + mx.arange(records.shape[1]))[:, None]
@@ -92,27 +93,49 @@ def _gathered(s: MlxStep, op: ops.Attention, q: mx.array, ends: mx.array) -> mx.
     else:
         records, (tail, first) = paged.pools[kv_cache][paged.rows], _unstored(s, kv_cache)
         at = first + mx.arange(tail.shape[1])
-        at = mx.where(at >= paged.stored, at, -1)  # the last position is always a spare one
+        unstored = at >= mx.maximum(paged.stored, paged.skipped)
+        at = mx.where(unstored, at - paged.skipped, -1)  # the last position is always a spare one
         records[mx.arange(len(at))[:, None], at] = tail
         visible = paged.positions < ends[..., None]
+        if paged.skipped:
+            common = paged.pools[kv_cache][rows_in(paged.common)[0]].swapaxes(0, 1)
     keys, values = sides(kv_cache, s.model.kv)
-    few = s.shape.tokens <= VERIFY_TOKENS and keys.layout.quantised
-    if few:
-        return _from_codes(q, records.swapaxes(1, 2), keys, values, visible)
     # Where MLX has no fused kernel, scores have the queries' type, and outliers overflow float16.
     dtype = mx.float32 if kv_cache.outliers else s.model.half
+    if common is not None or (s.shape.tokens <= VERIFY_TOKENS and keys.layout.quantised):
+        q = q.astype(dtype) if kv_cache.outliers else q
+        return _from_codes(q, records.swapaxes(1, 2), common, keys, values, visible)
     return _from_floats(q.astype(dtype), records.swapaxes(1, 2), keys, values, visible)
 
 
 def _from_codes(
-    q: mx.array, records: mx.array, keys: Side, values: Side, visible: mx.array
+    q: mx.array,
+    records: mx.array,
+    common: mx.array | None,
+    keys: Side,
+    values: Side,
+    visible: mx.array,
 ) -> mx.array:
-    """The query heads that share a key head are rows of one product."""
+    """The query heads that share a key head are rows of one product.
+
+    For the `common` records [heads, positions, words], so are those of all sessions.
+    """
     (sessions, tokens, _, dim), (_, heads, depth, _) = q.shape, records.shape
+
+    def together(side: Side, x: mx.array, shared: mx.array) -> mx.array:
+        rows = x.swapaxes(0, 1).flatten(1, 2)
+        product = side.times(rows, shared, transpose=side is keys)
+        return mx.unflatten(product, 1, (sessions, -1)).swapaxes(0, 1)
+
     rows = q.reshape(sessions, tokens, heads, -1).swapaxes(1, 2).reshape(sessions, heads, -1, dim)
     scores = keys.times(rows, records, transpose=True).reshape(sessions, heads, tokens, -1, depth)
-    shares = mx.softmax(mx.where(visible[:, None, :, None], scores, -1e30), -1)
-    out = values.times(shares.flatten(2, 3), records, transpose=False)
+    scores = mx.where(visible[:, None, :, None], scores, -1e30).flatten(2, 3)
+    if common is None:
+        out = values.times(mx.softmax(scores, -1), records, transpose=False)
+    else:
+        shares = mx.softmax(mx.concatenate([scores, together(keys, rows, common)], -1), -1)
+        out = values.times(shares[..., :depth], records, transpose=False)
+        out += together(values, shares[..., depth:], common)
     return out.reshape(sessions, heads, tokens, -1).swapaxes(1, 2)
 
 

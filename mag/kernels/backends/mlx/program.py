@@ -55,7 +55,7 @@ class MlxProgram:
         )
         s = self._step(start, count, a["states"], dict(zip(self.given, a["given"], strict=True)))
         s.tokens = mx.where(tokens == PREVIOUS, token, tokens)
-        s.paged = Paged(pools, a["places"], a["stored"], previous)
+        s.paged = Paged(pools, a["places"], a["stored"], previous, a["common"])
         return s
 
     def closed(self, s: MlxStep) -> Arrays:

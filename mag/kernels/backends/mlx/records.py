@@ -49,6 +49,9 @@ class Side:
 
     def times(self, x: mx.array, records: mx.array, *, transpose: bool) -> mx.array:
         """x @ decode(records), with the codes decoded inside the product."""
+        if not self.layout.quantised:
+            numbers = self.decode(records, x.dtype)
+            return x @ (numbers.swapaxes(-1, -2) if transpose else numbers)
         codes, scales, biases = self._fields(records, x.dtype)
         group, bits = self.layout.group, self.layout.bits
         return mx.quantized_matmul(x, codes, scales, biases, transpose, group, bits)

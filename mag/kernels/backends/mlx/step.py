@@ -35,16 +35,26 @@ class Paged:
     stored: mx.array  # [sessions, 1]: the pools hold the positions below this
     # In a decode step, the records of the step before it, which the pools may not hold yet.
     previous: Mapping[ops.KVCache, mx.array]
+    common: mx.array  # [1, pages]: the first of the `places`, where all sessions have the same
+
+    @property
+    def skipped(self) -> int:
+        """The positions in the `common` pages, which `positions` and `rows` leave out."""
+        return self.common.shape[1] * PAGE_TOKENS
 
     @cached_property
     def positions(self) -> mx.array:
-        return mx.arange(self.places.shape[1] * PAGE_TOKENS)[None]
+        return mx.arange(self.skipped, self.places.shape[1] * PAGE_TOKENS)[None]
 
     @cached_property
     def rows(self) -> mx.array:
         """Of a pool, by session and position. What is not stored gets the row of zeros."""
-        rows = (self.places[:, :, None] * PAGE_TOKENS + mx.arange(PAGE_TOKENS)).flatten(1)
+        rows = rows_in(self.places[:, self.common.shape[1] :])
         return mx.where(self.positions < self.stored, rows, -1)
+
+
+def rows_in(places: mx.array) -> mx.array:
+    return (places[:, :, None] * PAGE_TOKENS + mx.arange(PAGE_TOKENS)).flatten(1)
 
 
 @dataclass

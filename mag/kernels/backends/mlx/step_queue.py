@@ -89,8 +89,8 @@ class StepQueue:
         while self._flights and self._flights[0] is not last:
             self._land(self._flights[0])
         flight, inputs = self._laid_out(program, rows, last, given)
-        depth = flight.items.shape[1]
-        results = self._traced(program.forward, program, depth, self.pages.size)(inputs)
+        sizes = flight.items.shape[1], inputs["common"].size, self.pages.size
+        results = self._traced(program.forward, program, *sizes)(inputs)
         self.latest = _started(flight, results)
         return flight
 
@@ -129,10 +129,12 @@ class StepQueue:
             "sessions": last.arrays["sessions"] if last else mx.array(sessions),
             "tokens": mx.array(tokens),
         }
+        places = self.pages.places[items]
         inputs = tables | {
             "count": mx.array(_padded(counts, shape.sessions)),
             "stored": mx.array(stored),
-            "places": mx.array(self.pages.places[items]),
+            "places": mx.array(places),
+            "common": mx.array(places[:1, : _common_pages(rows)]),
             "pools": self.pages.arrays,
             "previous": self._previous(last, shape.sessions) if decoding else [],
             "states": group.arrays,
@@ -236,3 +238,10 @@ def _padded(table: np.ndarray[Any, Any], rows: int, columns: int = 0) -> np.ndar
     whole = np.zeros((rows, columns or table.shape[1]), table.dtype)
     whole[: len(table), : table.shape[1]] = table
     return whole
+
+
+def _common_pages(rows: Sequence[Row]) -> int:
+    """Those that all rows share, less up to a fifth, so that few sizes are traced."""
+    pages = min((row.shared for row in rows[1:]), default=0) // PAGE_TOKENS
+    dropped = max(pages.bit_length() - 3, 0)
+    return pages >> dropped << dropped
