@@ -62,7 +62,7 @@ struct Thread {
 static Thread *self;
 static Block blocks[8];
 static Barrier cluster;
-static int block_threads, cluster_blocks, shared_size, grid_x;
+static int block_threads, cluster_blocks, shared_size;
 static void *scheduler[5];
 static void (*body)();
 
@@ -105,7 +105,6 @@ static void start() {
 
 // False if threads wait for each other for ever.
 static bool launch(void (*kernel)(), int x, int y, int threads, int size, int shared_bytes) {
-    grid_x = x;
     body = kernel, block_threads = threads, cluster_blocks = size, shared_size = shared_bytes;
     const int count = threads * size;
     Thread *all = (Thread *)calloc(count, sizeof(Thread));
@@ -204,7 +203,6 @@ template <class T, class Action> void finish(T *queue, int &count, int end, Acti
 DEVICE u32 shared_base() { return 0; }
 DEVICE int thread_index() { return SELF->index; }
 DEVICE int block_x() { return SELF->block->x; }
-DEVICE int blocks_x() { return emulation::grid_x; }
 DEVICE int block_y() { return SELF->block->y; }
 
 DEVICE float as_float(u32 x) { return __builtin_bit_cast(float, x); }

@@ -11,7 +11,6 @@ extern __shared__ __align__(1024) char shared_memory[];
 DEVICE u32 shared_base() { return __cvta_generic_to_shared(shared_memory); }
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_x() { return blockIdx.x; }
-DEVICE int blocks_x() { return gridDim.x; }
 DEVICE int block_y() { return blockIdx.y; }
 
 // Threads and blocks
