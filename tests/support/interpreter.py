@@ -1,8 +1,8 @@
-"""Makes Triton's interpreter several times as fast. It still does all the arithmetic and checks.
+"""Makes Triton's interpreter many times as fast. It still does all the arithmetic and checks.
 
-Left alone, it spends most of its time on types: it builds and validates each block's type anew for
-every operation, patches `triton.language` for every call of a device function, and works out
-overflow checks that only its debug mode looks at.
+Left alone, it spends most of its time on types. So the first call of a builtin or a device function
+with some types and constants is recorded as the operations on arrays that it comes to, and later
+ones replay those. A call that looks at a tensor's numbers, as a branch does, is never replayed.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -13,36 +13,171 @@ from unittest.mock import patch
 import numpy as np
 from triton.language import core
 from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
 
 _BUILDER, _SEMANTIC = interpreter.interpreter_builder, interpreter.interpreter_semantic
-_WRAPPER = core.add.__code__  # which `builtin` puts around each
-_PLAIN = {int, float, bool, str, type(None), core.tensor, core.dtype, core.block_type}
+_RECORDINGS = {}  # by function and arguments
 
 
-def _remembered(function, key):
-    """A type's name says all there is to it, and is far quicker to compare."""
-    known = {}
+class _Watched(TensorHandle):
+    """A tensor's numbers during a recording."""
 
-    def recall(*arguments):
+    def __init__(self, recording, real, slot):
+        self.recording, self.real, self.slot = recording, real, slot
+        self.dtype, self.attr = real.dtype, real.attr
+
+    @property
+    def data(self):
+        self.recording.looked = True
+        return self.real.data
+
+
+def _real(value):
+    return value.real if type(value) is _Watched else value
+
+
+class _Recording:
+    """Takes the builder's place for one call. Each value has a slot, where a constant stays."""
+
+    def __init__(self):
+        self.constants, self.varying, self.steps = [], set(), []
+        self.looked = self.placed = False  # at numbers; at its program's place in the grid
+
+    def __getattr__(self, name):
+        member = getattr(_BUILDER, name)
+        return partial(self._build, member, "program" in name) if callable(member) else member
+
+    def record(self, function, arguments, named):
+        """Makes the call, and returns the handles of its result."""
+        given = _mapped((arguments, [*named.items()]), lambda h: self._watch(_real(h), True))
+        outer, _SEMANTIC.builder, handles = _SEMANTIC.builder, self, []
         try:
-            return known[key(*arguments)]
-        except KeyError:
-            return known.setdefault(key(*arguments), function(*arguments))
+            result = function(*given[0], **dict(given[1]))
+        finally:
+            _SEMANTIC.builder = outer
+        self.result = _mapped(result, handles.append)
+        self.outputs = [self._slot(handle) for handle in handles]
+        return [_real(handle) for handle in handles]
 
-    return recall
+    def replay(self, *handles):
+        slots = [*handles, *self.constants[len(handles) :]]
+        for operation, inputs, outputs in self.steps:
+            slots[outputs] = operation(*[slots[i] for i in inputs])
+        return [slots[i] for i in self.outputs]
+
+    def note(self, operation, arguments, result, placed):
+        """An operation that has just run. Returns its result, watched."""
+        inputs, first = [self._slot(argument) for argument in arguments], len(self.constants)
+        varies, several = (
+            placed or not self.varying.isdisjoint(inputs),
+            type(result) in (tuple, list),
+        )
+        watched = [self._watch(part, varies) for part in (result if several else [result])]
+        if varies:
+            outputs = slice(first, first + len(watched)) if several else first
+            self.steps.append((operation, inputs, outputs))
+        self.placed |= placed
+        return watched if several else watched[0]
+
+    def _build(self, operation, placed, *arguments):
+        return self.note(operation, arguments, operation(*map(_real, arguments)), placed)
+
+    def _slot(self, value):
+        if type(value) is _Watched:
+            return value.slot
+        self.constants.append(value)
+        return len(self.constants) - 1
+
+    def _watch(self, value, varies):
+        slot = self._slot(None if varies else value)
+        if varies:
+            self.varying.add(slot)
+        return _Watched(self, value, slot) if type(value) is TensorHandle else value
 
 
-def _quick_tensor():
-    init, known = core.tensor.__init__, {}
+def _mapped(value, change):
+    """With each tensor's handle changed."""
+    kind = type(value)
+    if kind is core.tensor and value.type.name != "void":
+        tensor = object.__new__(kind)
+        tensor.__dict__ = value.__dict__ | {"handle": change(value.handle)}
+        return tensor
+    if kind in (tuple, list, core.tuple):
+        return kind([_mapped(item, change) for item in value])
+    if kind is core.constexpr and type(value.value) is core.tensor:  # from comparing the two
+        return kind(_mapped(value.value, change))
+    return value
 
-    def again(self, handle, type):
-        if type.name not in known:
-            init(self, None, type)
-            known[type.name] = self.shape, self.numel, self.dtype
-        self.shape, self.numel, self.dtype = known[type.name]
-        self.handle, self.type = handle, type
 
-    return again
+def _key(value, handles):
+    """All that Triton knows of a value when it compiles. Its tensors' handles are collected."""
+    kind = type(value)
+    if kind is core.tensor:
+        handles.append(value.handle)
+        return value.type.name
+    if kind in (tuple, list, core.tuple):
+        return kind, *[_key(item, handles) for item in value]
+    if kind is core.constexpr:
+        return kind, _key(value.value, handles)
+    return kind, repr(value) if kind in (float, slice) else value
+
+
+def _replayed(function, arguments, named):
+    handles, outer = [], _SEMANTIC.builder
+    key = function, _key(arguments, handles), _key([*named.items()], handles) if named else None
+    if (recording := _RECORDINGS.get(key)) is None:
+        recording = _Recording()
+        results = recording.record(function, arguments, named)
+        _RECORDINGS[key] = recording
+    elif recording.looked:
+        return function(*arguments, **named)  # which an outer recording sees too
+    else:
+        results = recording.replay(*(handles if outer is _BUILDER else map(_real, handles)))
+    if outer is not _BUILDER:
+        results = outer.note(recording.replay, handles, results, recording.placed)
+        outer.looked |= recording.looked
+    results.reverse()
+    return _mapped(recording.result, lambda _: results.pop())
+
+
+def _patch_attr(owner, name, builtin, _, scope, bound={}):  # noqa: B006
+    function = bound.setdefault(builtin, partial(builtin, _semantic=_SEMANTIC))
+
+    def call(*arguments, _semantic=None, **named):
+        return _replayed(function, arguments, named)
+
+    scope.set_attr(owner, name, call)
+
+
+def _call(self, *arguments, **named):
+    interpreter._patch_lang(self.fn)
+    return _replayed(self.rewrite(), arguments, named)
+
+
+def _handle(self, data, dtype):
+    """Without the check of its size, which the first call made."""
+    self.data, self.dtype, self.attr = data, dtype, {}
+
+
+def _join(lhs, rhs):
+    both = np.empty((*lhs.data.shape, 2), np.promote_types(lhs.data.dtype, rhs.data.dtype))
+    both[..., 0], both[..., 1] = lhs.data, rhs.data
+    return TensorHandle(both, lhs.dtype.scalar)
+
+
+def _expand_dims(handle, axis):
+    shape = handle.data.shape
+    return TensorHandle(handle.data.reshape(*shape[:axis], 1, *shape[axis:]), handle.dtype.scalar)
+
+
+def _filled(handle, shape):
+    filled = np.empty(shape, handle.data.dtype)
+    filled[...] = handle.data
+    return TensorHandle(filled, handle.dtype.scalar)
+
+
+def _numpy_type(kind, known={}, find=interpreter._get_np_dtype):  # noqa: B006
+    return known[kind.name] if kind.name in known else known.setdefault(kind.name, find(kind))
 
 
 def _quick_block_type():
@@ -58,107 +193,15 @@ def _quick_block_type():
     return again
 
 
-def _quick_operands():
-    """Triton checks each pair of types or constants once, and says which types they become."""
-    prepare, known = _SEMANTIC.binary_op_type_checking_impl, {}
-
-    def again(lhs, rhs, *flags, **named):
-        key = (
-            lhs.type.name if type(lhs) is core.tensor else repr(lhs),
-            rhs.type.name if type(rhs) is core.tensor else repr(rhs),
-            flags,
-            *named.items(),
-        )
-        if ways := known.get(key):
-            return ways[0](lhs), ways[1](rhs)
-        prepared = prepare(lhs, rhs, *flags, **named)
-        known[key] = _conversion(lhs, prepared[0]), _conversion(rhs, prepared[1])
-        return prepared
-
-    return again
-
-
-def _conversion(given, prepared):
-    """What makes of other operands like `given` what Triton made of it."""
-    kind, dtype, data = prepared.type, prepared.handle.dtype, prepared.handle.data
-    if given is prepared:
-        return lambda operand: operand
-    if type(given) is not core.tensor:
-        return lambda _: core.tensor(interpreter.TensorHandle(data, dtype), kind)
-
-    def convert(operand):
-        handle = (_SEMANTIC.cast(operand, kind.scalar) if casts else operand).handle
-        if splats:
-            filled = np.empty(shape, interpreter._get_np_dtype(handle.dtype))
-            filled[...] = handle.data
-            handle = interpreter.TensorHandle(filled, handle.dtype)
-        elif spreads:
-            handle = _BUILDER.create_broadcast(handle, shape)
-        return core.tensor(handle, kind)
-
-    shape, casts = data.shape, given.dtype != kind.scalar
-    spreads = _sizes(given) != _sizes(prepared)
-    splats = spreads and not given.type.is_block()
-    return convert
-
-
-def _sizes(tensor):
-    return tensor.type.name.rpartition("]")[0]
-
-
-def _broadcast(lhs, rhs, broadcast=_SEMANTIC.broadcast_impl_value):
-    return (lhs, rhs) if _sizes(lhs) == _sizes(rhs) else broadcast(lhs, rhs)
-
-
-def _unwrap(value, unwrap=core._unwrap_if_constexpr):
-    kind = type(value)
-    return value if kind in _PLAIN else value.value if kind is core.constexpr else unwrap(value)
-
-
-def _patch_attr(owner, name, builtin, _, scope):
-    """Without the two wrappers that hand each builtin its `_semantic`."""
-    inner = builtin.__wrapped__ if builtin.__code__ is _WRAPPER else builtin
-
-    def call(*arguments, _semantic=None, **named):
-        return inner(*arguments, **named, _semantic=_SEMANTIC)
-
-    scope.set_attr(owner, name, call)
-
-
-def _join(lhs, rhs):
-    both = np.empty((*lhs.data.shape, 2), np.promote_types(lhs.data.dtype, rhs.data.dtype))
-    both[..., 0], both[..., 1] = lhs.data, rhs.data
-    return interpreter.TensorHandle(both, lhs.dtype.scalar)
-
-
-def _expand_dims(handle, axis):
-    shape = handle.data.shape
-    data = handle.data.reshape(*shape[:axis], 1, *shape[axis:])
-    return interpreter.TensorHandle(data, handle.dtype.scalar)
-
-
-def _name(type, *_):
-    return type.name
-
-
 _SHORTCUTS = (
-    (core.tensor, "__init__", _quick_tensor()),
     (core.block_type, "__init__", _quick_block_type()),
-    (core.block_type, "to_ir", _remembered(core.block_type.to_ir, _name)),
-    (core.pointer_type, "to_ir", _remembered(core.pointer_type.to_ir, _name)),
-    (core.dtype, "to_ir", _remembered(core.dtype.to_ir, _name)),
-    (
-        core.block_type,
-        "with_element_ty",
-        _remembered(core.block_type.with_element_ty, lambda a, b: (a.name, b.name)),
-    ),
-    (core, "_unwrap_if_constexpr", _unwrap),
-    (interpreter, "_get_np_dtype", _remembered(interpreter._get_np_dtype, _name)),
-    (_SEMANTIC, "broadcast_impl_value", _broadcast),
-    (_SEMANTIC, "binary_op_type_checking_impl", _quick_operands()),
+    (interpreter, "_patch_attr", _patch_attr),
+    (interpreter.InterpretedFunction, "__call__", _call),
+    (interpreter, "_get_np_dtype", _numpy_type),
+    (TensorHandle, "__init__", _handle),
     (_BUILDER, "create_join", _join),
     (_BUILDER, "create_expand_dims", _expand_dims),
-    (interpreter, "_patch_attr", _patch_attr),
+    (_BUILDER, "create_broadcast", _filled),
 )
 
 
