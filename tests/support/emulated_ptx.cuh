@@ -8,15 +8,14 @@
 #include <ucontext.h>
 
 #define DEVICE inline
-#define __cluster_dims__(...)
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
-#define KERNEL(name, threads, blocks, cluster)                                                     \
+#define KERNEL(name, attributes)                                                                   \
     static Arguments arguments;                                                                    \
     static void kernel();                                                                          \
     extern "C" bool launch(const void *given, int x, int y, int size, int shared) {                \
         memcpy((void *)&arguments, given, sizeof arguments);                                       \
-        return emulation::launch(kernel, x, y, threads, size, shared);                             \
+        return emulation::launch(kernel, x, y, THREADS, size, shared);                             \
     }                                                                                              \
     static void kernel()
 
@@ -222,7 +221,7 @@ DEVICE u32 ballot(bool vote) {
 DEVICE float shuffle_xor(float x, int lanes) {
     return as_float(emulation::exchange({as_word(x)})[SELF->index % 32 ^ lanes][0]);
 }
-DEVICE int first_lane(int x) { return emulation::exchange({u32(x)})[0][0]; }
+DEVICE int from_lane(int x, int lane) { return emulation::exchange({u32(x)})[lane][0]; }
 DEVICE int count_bits(u32 x) { return __builtin_popcount(x); }
 DEVICE void cluster_arrive() {
     using namespace emulation;
@@ -267,6 +266,7 @@ DEVICE void copy_bulk(u32 to, const void *from, int bytes, u32 barrier) {
     memcpy(emulation::shared(to + bytes - 16, 16) + 16 - bytes, from, bytes);
     barrier_arrive(barrier);
 }
+template <class T> DEVICE const T *opaque(const T *at) { return at; }
 template <int N> DEVICE Words<N> load_once(const void *from) {
     if (u64(from) % (4 * N)) abort();
     return *(const Words<N> *)from;
@@ -297,6 +297,10 @@ DEVICE void store_transposed(u32 row, Words<4> w) {
 DEVICE u32 pair_of(float low, float high) {
     return emulation::narrowed(low) | emulation::narrowed(high) << 16;
 }
+DEVICE u32 finite_pair(float low, float high) {
+    auto finite = [](float x) { return x > 65504 ? 65504 : x < -65504 ? -65504 : x; };
+    return pair_of(finite(low), finite(high));
+}
 DEVICE float widened(half x) { return emulation::floats[x.bits]; }
 DEVICE u32 both_low(u32 x) { return (x & 0xFFFF) * 0x10001; }
 DEVICE u32 both_high(u32 x) { return (x >> 16) * 0x10001; }
@@ -307,6 +311,7 @@ __attribute__((noinline)) static u32 scaled_pair(u32 x, u32 zero, u32 scale, u32
     };
     return pair_of(one(0), one(1));
 }
+DEVICE u32 times_pair(u32 x, u32 factor) { return scaled_pair(x, 0, factor, 0); }
 DEVICE u32 merged(u32 x, u32 mask, u32 rest) { return (x & mask) | rest; }
 DEVICE u32 pick_bytes(u32 a, u32 b, u32 places) {
     u32 picked = 0;
@@ -330,6 +335,12 @@ __attribute__((noinline)) static void mma(float *sums, const Words<4> &a, u32 b0
         for (int k = 0; k < 16; k++)
             sums[i] +=
                 rows[i / 2][k] * member(lanes[(2 * t + i % 2) * 4 + k % 8 / 2][k / 8], k % 2);
+}
+DEVICE u32 transposed(u32 x) {
+    const Words<4> *lanes = emulation::exchange({x});
+    const int g = SELF->index % 32 / 4, t = SELF->index % 4;
+    auto own = [&](int row) { return lanes[4 * row + g / 2][0] >> g % 2 * 16 & 0xFFFF; };
+    return own(2 * t) | own(2 * t + 1) << 16;
 }
 DEVICE void wgmma_begin() {}
 DEVICE void wgmma_commit() { SELF->product_groups++; }

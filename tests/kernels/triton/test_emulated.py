@@ -1,15 +1,22 @@
 """The CUDA C kernels' logic, built as C++ and run on this CPU."""
 
 import pytest
+import torch
 
 from mag.kernels.backends.triton.core.cuda_source import CudaLaunch
 from mag.kernels.checks.cases import CASES, harness_for
-from mag.kernels.ir.graph import Shape
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops.examples import wide
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Row
 from tests.support.emulated_cuda import run_emulated
 from tests.support.mixed_steps import check_sharing
+from tests.support.steps import GREEDY
 from tests.support.triton import Interpreted, bound_for
 
 ONE, TWO, FEW = (Shape(1, 1), [[1]]), (Shape(2, 1), [[1, 1]]), (Shape(8, 1), [[1, 0, 1]])
+FOUR = Shape(4, 1), [[1, 0, 1, 1]]
 SOME, MANY = (Shape(1, 32), [[30]]), (Shape(1, 128), [[70]])
 LAYOUTS = "q8 q5 q6m q3k q4k q5k q6k iq4xs nvfp4"
 
@@ -36,9 +43,11 @@ def test_every_kind_of_layout_is_decoded(emulator, layout):
     check(emulator, f"linear-{layout}", *FEW, split=1, kib=30)
 
 
-@pytest.mark.parametrize("layout", ["q8", "q4k", "q6k", "iq4xs"])
-def test_codes_are_multiplied_undecoded(emulator, layout):
-    check(emulator, f"linear-{layout}", *ONE)
+@pytest.mark.parametrize(
+    ("layout", "step"), [("q8", ONE), ("q4k", FOUR), ("q6k", TWO), ("iq4xs", ONE), ("q5", FOUR)]
+)
+def test_codes_are_multiplied_undecoded(emulator, layout, step):
+    check(emulator, f"linear-{layout}", *step, bands=2, warps=2, runs=2)
 
 
 @pytest.mark.parametrize("name", ["linear-merged", "linear-residual", "experts-k", "delta-wide"])
@@ -75,6 +84,8 @@ def test_experts_match_their_reference(emulator, name, shape, counts):
         ("attention-k8v4", Shape(1, 128), [[70], [128], [9]]),
         ("window-wide", Shape(1, 128), [[70], [3]]),
         ("sight-step", Shape(2, 8, True, True), [[5, 1], [0, 8]]),
+        ("attention-wide", Shape(2, 1), [[1, 1], [0, 1]]),
+        ("attention-unturned", Shape(1, 1), [[1], [1]]),
     ],
 )
 def test_attention_matches_its_reference(emulator, name, shape, counts):
@@ -83,3 +94,21 @@ def test_attention_matches_its_reference(emulator, name, shape, counts):
 
 def test_a_common_prefix_is_read_once(emulator):
     assert check_sharing(emulator, CASES["attention-128"]) < bound_for(CASES["attention-128"])
+
+
+def test_a_block_reads_more_pages_than_its_lanes_have_numbers_for(emulator):
+    op, depth = ops.Attention.example(2, 1, 64, 0, False), 35 * 64 + 9
+    executor = Executor(emulator, Graph((op,), wide(32)), {}, kv="k8v8", context=4096, slots=1)
+    executor.pages.hold(range(36))
+    executor.pages.fill_with_noise(36)
+    random = torch.Generator().manual_seed(0)
+    given = {value: torch.randn(1, 1, value.width, generator=random) for value in op.inputs}
+
+    def result(config):
+        executor.tables.open(0, depth, GREEDY)
+        executor.tables.map_pages(0, 0, range(35, -1, -1))
+        probe = executor.runtime.probe([op], ONE[0], op.inputs, op.outputs, config)
+        return probe.run([Row(0, [0], False)], given)[op.out].float()
+
+    portable = result(emulator.candidates(op, ONE[0], "k8v8")[-1])
+    assert (result({"resident": 0, "ahead": 2}) - portable).norm() < 1e-3 * portable.norm()

@@ -40,7 +40,7 @@ from mag.kernels.backends.triton.driver.memory import (
     pinned,
     use_context,
 )
-from mag.kernels.backends.triton.driver.nvrtc import CudaKernel
+from mag.kernels.backends.triton.driver.nvrtc import CudaKernel, share_carveout
 from mag.kernels.backends.triton.driver.rocm import HipMemory, runtime
 from mag.kernels.backends.triton.moe.offload import StreamedExperts
 from mag.kernels.ir import ops
@@ -284,6 +284,8 @@ def _loaded(variant: Variant, target: str, device: torch.device) -> Any:
         return CudaKernel(variant)
     kernel = compile_variant(variant, target)
     kernel[1, 1, 1]  # loads the module and builds its launcher
+    if target == "sm_90" and "launch_pdl" in dict(variant.options):
+        share_carveout(kernel.function, kernel.metadata.shared)
     return kernel
 
 

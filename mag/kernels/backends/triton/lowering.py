@@ -29,12 +29,8 @@ def _linear_candidates(op: ops.Linear, shape: Shape, kv: KvType, card: Card) -> 
     portable = _portable_linear(op, rows, card)
     if not pipelined.suits(op, card):
         return portable
-    own = dots.candidates(op) if rows <= 4 else pipelined.candidates(op, rows, card)
-    wide = rows == 4 and pipelined.is_wide(op, card)  # each of many bands would read all inputs
-    if wide:
-        own = [pipelined.candidates(op, rows, card)[0], *own]
-    spills = 1 < rows <= 4 and not wide and own[0]["runs"] > 1
-    if spills or ("depth" in portable[0] and op.route):  # that routes in the same launch
+    own = (dots if dots.suits(op, rows) else pipelined).candidates(op, rows, card)
+    if "depth" in portable[0] and op.route:  # that routes in the same launch
         return [*portable[:2], own[0]]
     return [*own, *portable[:2]]
 

@@ -219,6 +219,7 @@ def launch_append(op: ops.Attention | ops.AppendKV, site: Site) -> Pointer | Non
         append,
         (site.shape.rows, bool(q) + 2 * bool(op.k)),
         warps=4 if covering(heads) * block <= 8192 else 8,
+        eager=not site.launches,  # see `Work`
         queries=queries,
         q=q,
         k=op.k,

@@ -1,12 +1,12 @@
 """The ways in which attention can run, by size of step, width of head and card.
 
-A config with "window_kib" is for `prefill.py`, one with "consumers" for `hopper.py`, any other with
-"m" for `flash.py`, and the rest for `decode.py`.
+A config with "window_kib" is for `prefill.py`, one with "consumers" for `hopper.py`, one with
+"resident" for `hopper_token.py`, any other with "m" for `flash.py`, and the rest for `decode.py`.
 """
 
 from collections.abc import Mapping
 
-from mag.kernels.backends.triton.attention import decode, flash, hopper, prefill
+from mag.kernels.backends.triton.attention import decode, flash, hopper, hopper_token, prefill
 from mag.kernels.backends.triton.attention.append_kv import launch_append
 from mag.kernels.backends.triton.attention.work import launch_join, shares_prefixes
 from mag.kernels.backends.triton.core.launch import Card, Site, around
@@ -18,12 +18,15 @@ from mag.kernels.ir.weights import KvType
 
 Configs = list[Mapping[str, int]]
 _EXPANDED_KIB = 64 << 10
+_BY_KEY = {"consumers": hopper, "resident": hopper_token, "m": flash}
 
 
 @CANDIDATES.register(ops.Attention)
 def candidates(op: ops.Attention, shape: Shape, kv: KvType, card: Card) -> Configs:
     if shape.tokens == 1:
-        return _decoding(op, kv, card)
+        portable = _decoding(op, kv, card)
+        own = hopper_token.suits(op, kv, card)
+        return [*hopper_token.candidates(op), portable[0]] if own else portable
     pairs = shape.tokens * op.heads // op.kv_heads
     if shape.tokens <= VERIFY_TOKENS:
         return _tiled(op, pairs, kv, card)
@@ -40,7 +43,7 @@ def lower(op: ops.Attention, site: Site) -> None:
     if shares_prefixes(op, site):
         pairs = site.shape.rows * op.heads // op.kv_heads
         configs.append(_tiled(op, pairs, site.frame.kv, site.card)[0])
-    kernels = [hopper if "consumers" in c else flash if "m" in c else decode for c in configs]
+    kernels = [next((k for key, k in _BY_KEY.items() if key in c), decode) for c in configs]
     works = [k.plan(op, site, configs[i], i > 0) for i, k in enumerate(kernels)]
     queries = launch_append(op, site)
     for kernel, config, work in reversed([*zip(kernels, configs, works, strict=True)]):

@@ -9,7 +9,7 @@ from mag.kernels.backends.triton.core.launch import Card, Pointer, Site
 from mag.kernels.ir import control, ops
 from mag.kernels.ir.weights import KvType
 
-_WORK = {"FIELDS": WORK_FIELDS} | {field.name: int(field) for field in WorkField}
+WORK = {"FIELDS": WORK_FIELDS} | {field.name: int(field) for field in WorkField}
 _STARTING = 4  # pages
 _BARRIER_BYTES = 80
 
@@ -49,7 +49,7 @@ def launch(
         scale=op.scale * math.log2(math.e),
         **work.arguments,
         **pages,
-        WORK=_WORK,
+        WORK=WORK,
         HEADS=op.heads,
         GROUP=spans.group,
         SHARED=spans.common,

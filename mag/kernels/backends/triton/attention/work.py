@@ -237,7 +237,7 @@ def shares_prefixes(op: ops.Attention, site: Site) -> bool:
 class Work:
     """One launch's items, and room for their partial results. Make it before `append` is launched.
 
-    That launch is what lets later ones read the table ahead of their turn.
+    After `plan_work` that launch is not eager, so later ones may read the table ahead of their turn.
     """
 
     def __init__(
@@ -297,6 +297,7 @@ def launch_join(op: ops.Attention, site: Site, own: Work, common: Work | None = 
     site.launch(
         join_parts,
         (site.shape.rows, op.kv_heads * cdiv(group, heads), cdiv(op.head_dim, block)),
+        eager=True,
         out=op.out,
         gate=op.gate,
         own=tuple(own.arguments.values()),

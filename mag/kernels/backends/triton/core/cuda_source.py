@@ -39,13 +39,18 @@ class CudaVariant(NamedTuple):
     blocks: int  # that a processor must have registers for
     cluster: int
     shared_bytes: int
+    registers: int = 0  # of a thread at most, in place of `blocks`
+    eager: bool = False  # the next kernel may start at once, and not only when the inputs are ready
 
     @property
     def source(self) -> str:
-        cluster = f"__cluster_dims__({self.cluster}, 1, 1)" if self.cluster > 1 else ""
+        bounds = f"__launch_bounds__({self.threads}, {self.blocks})"
+        bounds = f"__maxnreg__({self.registers})" if self.registers else bounds
+        cluster = f" __cluster_dims__({self.cluster}, 1, 1)" if self.cluster > 1 else ""
         return (
-            f'#include "{self.name}.cu"\nstruct Arguments {{{self.declarations}}};\n'
-            f"KERNEL({self.name}, {self.threads}, {self.blocks}, {cluster}) {{ run(arguments); }}\n"
+            f'constexpr int THREADS = {self.threads};\n#include "{self.name}.cu"\n'
+            f"struct Arguments {{{self.declarations}}};\nKERNEL({self.name}, {bounds}{cluster})"
+            f" {{ {'launch_dependents(); ' * self.eager}run(arguments); }}\n"
         )
 
 

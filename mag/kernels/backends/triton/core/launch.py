@@ -123,16 +123,23 @@ class Site:
         self._common = {
             "batch": frame.tables.batch,
             "step_tokens": frame.shape.tokens,
-            "PDL": 2 * self.pdl,
             "PACKED": frame.shape.sessions * frame.shape.packed,
             "PTX": ptx,
             "VERIFY": frame.shape.verify,
         }
 
     def launch(
-        self, kernel: Any, grid: Sequence[int], *, warps: int = 4, stages: int = 1, **arguments: Any
+        self,
+        kernel: Any,
+        grid: Sequence[int],
+        *,
+        warps: int = 4,
+        stages: int = 1,
+        eager: bool = False,
+        **arguments: Any,
     ) -> None:
-        given = self._common | arguments
+        """The launch after an `eager` one may start at once. See `await_inputs`."""
+        given = self._common | {"PDL": self.pdl * (1 if eager else 2)} | arguments
         ordered = {name: self._argument(given[name]) for name in kernel.arg_names}
         x, y, z = (*grid, 1, 1)[:3]
         self.launches.append(KernelLaunch(kernel, (x, y, z), ordered, warps, stages))
@@ -146,12 +153,16 @@ class Site:
         shared_bytes: int,
         blocks: int = 1,
         cluster: int = 1,
+        registers: int = 0,
+        eager: bool = False,
         **arguments: Any,
     ) -> None:
         """A kernel of `cuda/`. It also gets the table `batch`, and that table's columns."""
         packed, given = bytearray(), {"batch": self._common["batch"], "BATCH": _BATCH, **arguments}
         body = declared(self._argument(given), packed)
-        variant = CudaVariant(name, body, 32 * warps, blocks, cluster, shared_bytes)
+        variant = CudaVariant(
+            name, body, 32 * warps, blocks, cluster, shared_bytes, registers, eager
+        )
         x, y, z = (*grid, 1, 1)[:3]
         self.launches.append(CudaLaunch(variant, (x, y, z), bytes(packed), self.pdl))
 

@@ -3,10 +3,9 @@
 //
 // Two warpgroups decode each page into shared memory. The others take 64 queries each, and work
 // out a page's softmax while the tensor cores multiply the page before by its values.
-#include "common.cuh"
+#include "work.cuh"
 
-constexpr int PAGE = 64, BLOCK_BYTES = PAGE * 128;  // a block is 64 columns of 64 rows
-constexpr float NEVER = -1e30f;
+constexpr int BLOCK_BYTES = PAGE * 128;  // a block is 64 columns of 64 rows
 // Scores may pass the running top by so much, in powers of two, before the sums are scaled down.
 constexpr float SLACK = 6;
 
@@ -55,15 +54,13 @@ template <class H> struct Codes {
     }
 };
 
-template <class A> struct Attention {
+template <class A> struct Attention : Item<A> {
     using B = typename A::BATCH;
-    using W = typename A::WORK;
+    using I = Item<A>;
+    using I::a, I::own, I::session, I::kv_head, I::tile, I::splits, I::begin, I::end, I::pages;
     static constexpr int DIM = A::KEYS::DIM, BYTES = DIM / 64 * BLOCK_BYTES, BM = 64 * A::CONSUMERS;
-    static constexpr int KV_HEADS = A::HEADS / A::GROUP, WINDOW = A::REACH::WINDOW;
+    static constexpr int WINDOW = A::REACH::WINDOW;
     enum Kind { KEY, VALUE };
-    const A &a;
-    const int *own;  // the span's row of `batch`
-    int session, slot, kv_head, tile, splits, begin, end;
 
     // Shared memory holds the queries, two stages each of keys and of values, one page's codes, and
     // the barriers. The keys' scales are with their codes. There is no room for the values'.
@@ -82,22 +79,9 @@ template <class A> struct Attention {
     }
     static DEVICE u32 empty(Kind kind, int page) { return full(kind, page) + 8; }
 
-    // As `item_of` of `attention/work.py`. False if the block has none.
+    // Without the pages that none of its queries sees.
     DEVICE bool find_item() {
-        session = 0;
-        for (int first = 0; first < a.sessions; first += 32) {
-            const int s = first + lane_index();
-            session +=
-                count_bits(ballot(s < a.sessions && a.work[s * W::FIELDS + W::END] <= block_x()));
-        }
-        if (session == a.sessions) return false;
-        const int *span = a.work + session * W::FIELDS;
-        const int item = block_x() - span[W::FIRST], tiles = span[W::TILES];
-        own = a.batch + session * B::FIELDS, slot = own[B::SLOT];
-        splits = span[W::SPLITS], kv_head = item % KV_HEADS;
-        tile = tiles - 1 - item / KV_HEADS % tiles;
-        begin = span[W::LOW] + item / KV_HEADS / tiles * span[W::STEP];
-        end = least(begin + span[W::STEP], span[W::HIGH]);
+        if (!I::find()) return false;
         if constexpr (A::CAUSAL)
             end = least(end, own[B::START] + (tile * BM + BM - 1) / A::GROUP + 1);
         if constexpr (WINDOW > 0)
@@ -105,27 +89,14 @@ template <class A> struct Attention {
         return true;
     }
 
-    DEVICE int pages() const { return cdiv(most(end - begin, 0), PAGE); }
-
-    // As `page_at` of `attention/pages.py`, for the item's last page at most.
-    DEVICE int page_number(int page) const {
-        page = begin / PAGE + least(page, pages() - 1);
-        if constexpr (A::REACH::RING > 0) return page % A::REACH::RING;
-        else return a.page_table[slot * a.table_stride + page];
-    }
-
     DEVICE void produce() const {
         const int count = pages();
         if (count == 0) return;
-        i64 base = kv_head * A::HEAD_STRIDE;
-        if constexpr (A::REACH::RING > 0)
-            base += i64(A::REACH::STAGED ? session : slot) * a.table_stride;
-        auto offset = [&](int number) { return base + i64(number) * a.page_stride; };
         auto fetch = [&](Kind kind, int number) {
-            copy_bulk(codes(kind), (kind == KEY ? a.keys : a.values) + offset(number),
+            copy_bulk(codes(kind), (kind == KEY ? a.keys : a.values) + I::offset(number),
                       kind == KEY ? KEY_BYTES : VALUE_BYTES, arrived(kind));
         };
-        int own = page_number(0), next = page_number(1);
+        int own = I::page_number(0), next = I::page_number(1);
         // A stage is full once all producers are done with its codes, which can then be replaced.
         auto expand = [&](const auto &codec, Kind kind, int page, int written) {
             barrier_wait(empty(kind, page), ~page >> 1 & 1);
@@ -146,13 +117,13 @@ template <class A> struct Attention {
             UNROLL for (int turn = 0; turn < Keys::TURNS; turn++)
                 keys.scales[turn] = load_shared<1>(codes(KEY) + 4 * Keys::scale_at(turn))[0];
             expand(keys, KEY, page, PAGE);
-            const int later = page_number(page + 2);
+            const int later = I::page_number(page + 2);
             UNROLL for (int turn = 0; turn < Values::TURNS; turn++)
-                values.scales[turn] = a.values[offset(own) + Values::scale_at(turn)];
+                values.scales[turn] = a.values[I::offset(own) + Values::scale_at(turn)];
             barrier_wait(arrived(VALUE), page & 1);
             expand(values, VALUE, page, end - begin - page * PAGE);
             if (thread_index() == 64 && tile == 0)
-                prefetch(a.keys + offset(later), 4 * A::HEAD_STRIDE);
+                prefetch(a.keys + I::offset(later), 4 * A::HEAD_STRIDE);
             own = next, next = later;
         }
     }
@@ -321,7 +292,7 @@ template <class A> struct Attention {
 
 template <class A> DEVICE void run(const A &a) {
     using Kernel = Attention<A>;
-    Kernel kernel{a};
+    Kernel kernel{{a}};
     const bool busy = kernel.find_item();
     if (busy && thread_index() < 4) {
         const auto kind = typename Kernel::Kind(thread_index() / 2);

@@ -52,6 +52,7 @@ template <class T> DEVICE constexpr T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T most(T a, T b) { return a > b ? a : b; }
 
 DEVICE int lane_index() { return thread_index() & 31; }
+DEVICE int first_lane(int x) { return from_lane(x, 0); }
 DEVICE int warp_index() { return first_lane(thread_index() >> 5); }  // known to be uniform
 
 DEVICE float warp_sum(float x) {
@@ -59,6 +60,58 @@ DEVICE float warp_sum(float x) {
         x += shuffle_xor(x, lanes);
     return x;
 }
+
+// The warp's sum of y[i], in the lanes whose number modulo N is i.
+template <int N> DEVICE float warp_sums(float (&y)[N]) {
+    unrolled<5>([&](auto n) {
+        constexpr int LANES = 1 << decltype(n)::value;
+        const bool upper = lane_index() & LANES;
+        if constexpr (LANES >= N) y[0] += shuffle_xor(y[0], LANES);
+        else
+            UNROLL for (int i = 0; i < N; i += 2 * LANES)
+                y[i] =
+                    (upper ? y[i + LANES] : y[i]) + shuffle_xor(upper ? y[i] : y[i + LANES], LANES);
+    });
+    return y[0];
+}
+
+// Each becomes its sum over the block. They meet in shared memory from `at` on.
+template <int WARPS, int N> DEVICE void block_sums(float (&y)[N], u32 at) {
+    constexpr int PITCH = cdiv(WARPS, 4) * 16;
+    const float own = warp_sums(y);
+    if (lane_index() < N)
+        store_shared(at + lane_index() * PITCH + thread_index() / 32 * 4, as_word(own));
+    sync_block();
+    UNROLL for (int i = 0; i < N; i++) {
+        y[i] = 0;
+        UNROLL for (int first = 0; first < WARPS; first += 4) {
+            const Words<4> four = load_shared<4>(at + i * PITCH + 4 * first);
+            UNROLL for (int j = 0; j < least(4, WARPS - first); j++)
+                y[i] += as_float(four[j]);
+        }
+    }
+}
+
+// Eight numbers as they are stored.
+template <class T> struct Chunk {
+    Words<4> parts[sizeof(T) / 2];
+
+    DEVICE void load(const T *from) {
+        UNROLL for (int i = 0; i < sizeof(T) / 2; i++)
+            parts[i] = ((const Words<4> *)from)[i];
+    }
+    DEVICE void load_once(const T *from) {
+        UNROLL for (int i = 0; i < sizeof(T) / 2; i++)
+            parts[i] = ::load_once<4>((const Words<4> *)from + i);
+    }
+    DEVICE float operator[](int i) const {
+        if constexpr (same<T, float>) return as_float(parts[i / 4][i % 4]);
+        else if constexpr (same<T, half>)
+            return widened(half{(unsigned short)(parts[0][i / 2] >> i % 2 * 16)});
+        else return as_float(parts[0][i / 2] >> i % 2 * 16 << 16);
+    }
+};
+template <class T> DEVICE Chunk<T> chunk_of(const T *);
 
 DEVICE float widened(float x) { return x; }
 DEVICE float sigmoid(float x) {

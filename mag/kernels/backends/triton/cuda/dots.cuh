@@ -1,80 +1,126 @@
-// A warp's share of a product with one to four rows: a *run* of 256 columns, all in registers.
+// Products with one, two or four rows. A warp takes a *run* of a band at a time: 256 columns, all
+// in registers. It asks for its first runs before the inputs exist.
 //
 // Decoding each weight would take longer than reading it. So codes go to the tensor cores as they
-// are, read as subnormal float16, and each group's sum is scaled afterwards. Column n of the other
-// operand holds the inputs of the run's group n. Lane (g, t) therefore loads 8 inputs of group g,
-// and gets the sums and needs the scales of tile t alone.
+// are, read as subnormal float16, and each group's sum is scaled afterwards. The other operand's
+// eight columns hold a *set* of inputs: 4 / R tiles of each of the R rows, a group of 32 to a
+// column. Lane (g, t) therefore gets the sums of one row and one tile of each set.
 #pragma once
 #include "weights.cuh"
 
-// A lane's inputs: columns 32g + 8j + 2t and the next, for j below 4.
-struct RunInputs {
-    float x[8];
+// The inputs, as float16 at the start of shared memory. A *chunk* is 8 of them.
+template <int R, int RUNS> struct Staged {
+    static constexpr int CHUNKS = 32 * RUNS, BYTES = R * CHUNKS * 16, SPAN = 4 / R;
 
-    static DEVICE int column(int run) {
-        return 256 * run + lane_index() / 4 * 32 + lane_index() % 4 * 2;
+    static DEVICE u32 at(int row, int chunk) {
+        return shared_base() + (row * CHUNKS + (chunk ^ ((chunk >> 3) + row * SPAN & 3))) * 16;
     }
 
-    template <class T> DEVICE void load(const T *row, int run, int columns) {
-        UNROLL for (int j = 0; j < 4; j++) {
-            Words<sizeof(T) / 2> w = {};
-            if (column(run) + 8 * j < columns)
-                w = *(const decltype(w) *)(row + column(run) + 8 * j);
-            widen<T>(w, x + 2 * j);
-        }
+    // `source(row, chunk)` is null past a row's end.
+    template <int WARPS, class Source> static DEVICE void copy(const half *any, Source source) {
+        UNROLL for (int i = 0; i < R * cdiv(RUNS, WARPS); i++)
+            if (const int chunk = i / R * 32 * WARPS + thread_index(); chunk < CHUNKS) {
+                const half *from = source(i % R, chunk);
+                copy_async(at(i % R, chunk), from ? from : any, from);
+            }
+        copies_commit();
+        copies_wait<0>();
+        sync_block();
     }
 
-    template <class T, int N> static DEVICE void widen(Words<N> w, float *two) {
-        UNROLL for (int i = 0; i < 2; i++)
-            if constexpr (N == 2) two[i] = as_float(w[i]);
-            else if constexpr (same<T, half>)
-                two[i] = widened(half{(unsigned short)(w[0] >> 16 * i)});
-            else two[i] = as_float(w[0] >> 16 * i << 16);
+    static DEVICE Words<4> operand(int run, int set) {
+        const int n = lane_index() % 8, group = 2 * SPAN * set + n % (2 * SPAN);
+        return load_matrices(at(n / (2 * SPAN), 4 * group + lane_index() / 8) + 512 * run);
     }
 };
 
-template <class P> struct QuantisedRun {
+// Each run's sum for each output, behind the inputs.
+template <class In, int RUNS> struct RunSums {
+    static constexpr int PITCH = (cdiv(RUNS, 4) | 1) * 16;
+
+    static DEVICE u32 at(int place) { return shared_base() + In::BYTES + place * PITCH; }
+    static DEVICE void put(int place, int run, float sum) {
+        store_shared(at(place) + 4 * run, as_word(sum));
+    }
+    static DEVICE float total(int place) {
+        float sums[4] = {};
+        UNROLL for (int first = 0; first < RUNS; first += 4) {
+            const Words<4> four = load_shared<4>(at(place) + 4 * first);
+            UNROLL for (int i = 0; i < least(4, RUNS - first); i++)
+                sums[i] += as_float(four[i]);
+        }
+        return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    }
+};
+
+template <class P, int R> struct QuantisedRun {
     using Format = QuantisedBand<P, 1>;
-    static constexpr int ROWS = 16, BITS = Format::BITS, SUMS = 2;
+    static constexpr int ROWS = 16, BITS = Format::BITS, SPAN = 4 / R;
     static constexpr bool FINE = P::GROUP == 16, NIBBLES = BITS < 8;
     Words<4> codes[4][P::LOW_BITS / 4];
     Words<most(P::HIGH_BITS, 1)> high[4];
-    Words<P::SCALE_WORDS> scales;
+    Words<P::SCALE_WORDS> scales[R];
     Words<2> upper;
 
-    // Past the band's end come its last tile's codes, which meet inputs of zero.
-    DEVICE void load(const int *matrix, int band, int, int run) {
-        const int *data = matrix + i64(band) * P::STRIDE, lane = lane_index();
+    // Past the band's end come the run's first tile's codes, which meet inputs of zero.
+    DEVICE void load(const int *matrix, int band, int rows, int run) {
+        const int *data = matrix + i64(least(band, (rows - 1) / 16)) * P::STRIDE;
+        const int lane = lane_index();
+        auto tile = [&](int i) {
+            return P::TILES % 4 == 0 || i < P::TILES % 4 || 4 * run + i < P::TILES ? i : 0;
+        };
+        const int *low = opaque(data + (128 * run * P::LOW_BITS + 4 * lane));
+        const int *rest = opaque(data + (P::HIGH_AT + (128 * run + lane) * P::HIGH_BITS));
         UNROLL for (int i = 0; i < 4; i++) {
-            const int tile = P::TILES % 4 ? least(4 * run + i, P::TILES - 1) : 4 * run + i;
             UNROLL for (int h = 0; h < P::LOW_BITS / 4; h++)
-                codes[i][h] = load_once<4>(data + tile * 32 * P::LOW_BITS + 128 * h + 4 * lane);
+                codes[i][h] = load_once<4>(low + tile(i) * 32 * P::LOW_BITS + 128 * h);
             if constexpr (P::HIGH_BITS > 0)
-                high[i] =
-                    load_once<P::HIGH_BITS>(data + P::HIGH_AT + (tile * 32 + lane) * P::HIGH_BITS);
+                high[i] = load_once<P::HIGH_BITS>(rest + tile(i) * 32 * P::HIGH_BITS);
         }
-        const int own = least(4 * run + lane % 4, P::TILES - 1) * 8 + lane / 4;
-        scales = load_once<P::SCALE_WORDS>(data + P::SCALES_AT + own * P::SCALE_WORDS);
+        UNROLL for (int set = 0; set < R; set++) {
+            const int own = (4 * run + tile(set * SPAN + lane % SPAN)) * 8 + lane / 4;
+            scales[set] = load_once<P::SCALE_WORDS>(data + (P::SCALES_AT + own * P::SCALE_WORDS));
+        }
         if constexpr (P::TWO_LEVEL)
             upper = load_once<2>(data + P::SUPER_AT + (run * 8 + lane / 4) * 2);
     }
 
-    // Adds the lane's part of rows g and g + 8 to y[row of input].
-    template <int R> DEVICE void add(float (&y)[R][SUMS], const RunInputs (&inputs)[R]) const {
-        constexpr int HALVES = 1 + FINE;  // of a group of 32 that have their own scale
-        constexpr u32 ONE = 0x3C003C00,
-                      ODD = NIBBLES ? 0x4C004C00 : ONE;  // odd codes sit 4 bits up
-        u32 b[R][4], numbers[2 * Format::PAIRS];
-        float dots[R][HALVES][4], totals[R][HALVES][4] = {};
-        UNROLL for (int r = 0; r < R; r++) {
-            UNROLL for (int j = 0; j < 4; j++) {
-                const float factor = NIBBLES && j % 2 ? 1.f / 16 : 1;
-                b[r][j] = pair_of(inputs[r].x[2 * j] * factor, inputs[r].x[2 * j + 1] * factor);
-            }
-            UNROLL for (int k = 0; k < 2; k++)
-                mma(totals[r][k % HALVES], {ONE, ONE, ODD, ODD}, b[r][2 * k], b[r][2 * k + 1]);
+    // Has such a run's codes brought to the L2 cache.
+    static DEVICE void ask_for(const int *matrix, int band, int rows, int run) {
+        const int *data = matrix + i64(least(band, (rows - 1) / 16)) * P::STRIDE;
+        if (lane_index() == 0)
+            prefetch(data + 4 * run * 32 * P::LOW_BITS,
+                     least(4, P::TILES - 4 * run) * 128 * P::LOW_BITS);
+    }
+
+    // Hands each sum to `write(ROWS * row of input + row of weights, sum)` in one lane.
+    template <class In, class Write> DEVICE void multiply(int run, Write write) const {
+        const int lane = lane_index(), t = lane % 4;
+        float y[2] = {};
+        UNROLL for (int set = 0; set < R; set++)
+            add_set(y, set, In::operand(run, set));
+        if constexpr (R == 4) {
+            write(16 * t + lane / 4, y[0]);
+            write(16 * t + lane / 4 + 8, y[1]);
+        } else {
+            float sum = (t % 2 ? y[1] : y[0]) + shuffle_xor(t % 2 ? y[0] : y[1], 1);
+            if constexpr (R == 1) sum += shuffle_xor(sum, 2);
+            if (t < 2 * R) write(8 * t + lane / 4, sum);
         }
-        UNROLL for (int tile = 0; tile < 4; tile++) {
+    }
+
+    // The lane's part of rows g and g + 8.
+    DEVICE void add_set(float (&y)[2], int set, Words<4> b) const {
+        constexpr int HALVES = 1 + FINE;  // of a group of 32 that have their own scale
+        constexpr u32 ONE = 0x3C003C00, SIXTEEN = 0x4C004C00, SIXTEENTH = 0x2C002C00;
+        constexpr u32 ODD = NIBBLES ? SIXTEEN : ONE;  // odd codes sit 4 bits up
+        if constexpr (NIBBLES)
+            b[1] = times_pair(b[1], SIXTEENTH), b[3] = times_pair(b[3], SIXTEENTH);
+        float dots[HALVES][4], totals[HALVES][4] = {};
+        UNROLL for (int k = 0; k < 2; k++)
+            mma(totals[k % HALVES], {ONE, ONE, ODD, ODD}, b[2 * k], b[2 * k + 1]);
+        UNROLL for (int own = 0; own < SPAN; own++) {
+            const int tile = set * SPAN + own;
             u32 low[8];
             UNROLL for (int i = 0; i < P::LOW_BITS; i++)
                 low[i] = codes[tile][i / 4][i % 4];
@@ -85,88 +131,135 @@ template <class P> struct QuantisedRun {
                 a[PAIR % 8 / 2][PAIR % 2 * 2 + PAIR / 8] =
                     coded<PAIR, BITS>(low, high[tile].words, 0);
             });
-            UNROLL for (int r = 0; r < R; r++)
-                UNROLL for (int group = 0; group < 2; group++) {
-                    float sums[HALVES][4] = {};
-                    UNROLL for (int k = 0; k < 2; k++)
-                        mma(sums[k % HALVES], a[2 * group + k], b[r][2 * k], b[r][2 * k + 1]);
-                    UNROLL for (int i = 0; i < 2 * HALVES; i++)
-                        if (tile == 0 || tile == lane_index() % 4)
-                            dots[r][i / 2][i % 2 * 2 + group] = sums[i / 2][i % 2 * 2 + group];
-                }
+            UNROLL for (int group = 0; group < 2; group++) {
+                float sums[HALVES][4] = {};
+                UNROLL for (int k = 0; k < 2; k++)
+                    mma(sums[k % HALVES], a[2 * group + k], b[2 * k], b[2 * k + 1]);
+                UNROLL for (int i = 0; i < 2 * HALVES; i++)
+                    if (own == 0 || own == lane_index() % SPAN)
+                        dots[i / 2][i % 2 * 2 + group] = sums[i / 2][i % 2 * 2 + group];
+            }
         }
-        Format::expand_scales(numbers, scales, upper);
+        u32 numbers[2 * Format::PAIRS];
+        Format::expand_scales(numbers, scales[set], upper);
         unrolled<4 * HALVES>([&](auto n) {
             constexpr int AT = decltype(n)::value % 4, HALF = decltype(n)::value / 4;
             const auto [scale, offset] =
                 Format::template scales_of<AT / 2, AT % 2 * 2 + HALF>(numbers);
-            const float step = widened(half{(unsigned short)scale});
-            const float base = widened(half{(unsigned short)offset}) - P::ZERO * step;
-            UNROLL for (int r = 0; r < R; r++)
-                y[r][AT / 2] += dots[r][HALF][AT] * (step * 0x1p24f) + totals[r][HALF][AT] * base;
+            const float total = totals[HALF][AT % 2];
+            float dot = dots[HALF][AT] * 0x1p24f;
+            if constexpr (P::ZERO != 0) dot -= P::ZERO * total;
+            y[AT / 2] += dot * widened(half{(unsigned short)scale});
+            if constexpr (P::HAS_MINIMUM)
+                y[AT / 2] += total * widened(half{(unsigned short)offset});
         });
     }
-
-    // Hands each of the warp's sums to `write(weight row, sum)` in one lane.
-    template <class Write> static DEVICE void reduce(const float (&y)[SUMS], Write write) {
-        const int second = lane_index() & 1;
-        float sum = (second ? y[1] : y[0]) + shuffle_xor(second ? y[0] : y[1], 1);
-        sum += shuffle_xor(sum, 2);
-        if (lane_index() % 4 < 2) write(lane_index() / 4 + 8 * second, sum);
-    }
 };
 
-// A few rows of floats, multiplied in float32.
-template <class P, class T> struct FloatRun {
-    static constexpr int ROWS = 4, SUMS = ROWS;
-    Words<sizeof(T) / 2> weights[ROWS][4];
+// Four rows of floats, multiplied in float32. A lane has a chunk of each.
+template <class P, int R, class T> struct FloatRun {
+    static constexpr int ROWS = 4;
+    Chunk<T> weights[ROWS];
 
     DEVICE void load(const T *matrix, int band, int rows, int run) {
-        UNROLL for (int i = 0; i < 4 * ROWS; i++) {
-            const int column = least(RunInputs::column(run) + i % 4 * 8, P::COLUMNS - 2);
-            const T *row = matrix + i64(least(ROWS * band + i / 4, rows - 1)) * P::COLUMNS;
-            weights[i / 4][i % 4] = load_once<sizeof(T) / 2>(row + column);
-        }
+        const int column = least(256 * run + 8 * lane_index(), P::COLUMNS - 8);
+        UNROLL for (int i = 0; i < ROWS; i++)
+            weights[i].load_once(matrix + i64(least(ROWS * band + i, rows - 1)) * P::COLUMNS +
+                                 column);
     }
 
-    template <int R> DEVICE void add(float (&y)[R][SUMS], const RunInputs (&inputs)[R]) const {
-        UNROLL for (int i = 0; i < 4 * ROWS; i++) {
-            float w[2];
-            RunInputs::widen<T>(weights[i / 4][i % 4], w);
-            UNROLL for (int r = 0; r < R; r++)
-                y[r][i / 4] += w[0] * inputs[r].x[i % 4 * 2] + w[1] * inputs[r].x[i % 4 * 2 + 1];
-        }
-    }
+    static DEVICE void ask_for(const T *, int, int, int) {}
 
-    template <class Write> static DEVICE void reduce(const float (&y)[SUMS], Write write) {
-        const bool odd = lane_index() & 1, upper = lane_index() & 2;
-        const float a = (odd ? y[1] : y[0]) + shuffle_xor(odd ? y[0] : y[1], 1);
-        const float b = (odd ? y[3] : y[2]) + shuffle_xor(odd ? y[2] : y[3], 1);
-        float sum = (upper ? b : a) + shuffle_xor(upper ? a : b, 2);
-        UNROLL for (int lanes = 4; lanes < 32; lanes *= 2)
-            sum += shuffle_xor(sum, lanes);
-        if (lane_index() < 4) write(lane_index(), sum);
+    template <class In, class Write> DEVICE void multiply(int run, Write write) const {
+        float y[ROWS * R] = {};
+        UNROLL for (int r = 0; r < R; r++) {
+            const Chunk<half> x{{load_shared<4>(In::at(r, lane_index()) + 512 * run)}};
+            UNROLL for (int i = 0; i < 8 * ROWS; i++)
+                y[ROWS * r + i % ROWS] += weights[i % ROWS][i / ROWS] * x[i / ROWS];
+        }
+        const float sum = warp_sums(y);
+        if (lane_index() < ROWS * R) write(lane_index(), sum);
     }
 };
 
-template <class P, class T> DEVICE auto run_of(const T *) {
-    if constexpr (same<T, int>) return QuantisedRun<P>{};
-    else return FloatRun<P, T>{};
+template <class P, int R, class T> DEVICE auto run_of(const T *) {
+    if constexpr (same<T, int>) return QuantisedRun<P, R>{};
+    else return FloatRun<P, R, T>{};
+}
+template <class P, int R> DEVICE Nothing run_of(Nothing) { return {}; }
+
+// Deals a block's units out to its warps, each of which holds DEPTH of them at a time.
+template <class A, int UNITS, class Unit, class Load, class Ask, class Ready, class Use>
+DEVICE void stream(Load load, Ask ask_for, Ready ready, Use use) {
+    constexpr int HELD = least(A::DEPTH, cdiv(UNITS, A::WARPS)), ROUND = HELD * A::WARPS;
+    const int warp = warp_index();
+    Unit held[HELD];
+    UNROLL for (int i = 0; i < HELD; i++)
+        load(held[i], least(i * A::WARPS + warp, UNITS - 1));
+    ready();
+    auto round = [&](int first) {
+        UNROLL for (int i = 0; i < HELD; i++) {
+            const int unit = first + i * A::WARPS + warp,
+                      tested = UNITS % A::WARPS ? unit : unit - warp;
+            if (A::AHEAD && ROUND < UNITS && tested + A::AHEAD * ROUND < UNITS)
+                ask_for(unit + A::AHEAD * ROUND);
+            if (UNITS % ROUND == 0 || tested < UNITS) use(held[i], unit);
+            if (ROUND < UNITS && tested + ROUND < UNITS) load(held[i], unit + ROUND);
+        }
+    };
+    if constexpr (UNITS <= 2 * ROUND) {
+        round(0);
+        if constexpr (UNITS > ROUND) round(ROUND);
+    } else
+        ROLLED for (int first = 0; first < UNITS; first += ROUND) round(first);
+    sync_block();
 }
 
-// The warps' sums meet in shared memory, as [place][warp].
-template <int WARPS> struct WarpSums {
-    static constexpr int PITCH = cdiv(WARPS, 4) * 16;
-    static DEVICE void put(int place, float sum) {
-        store_shared(shared_base() + place * PITCH + thread_index() / 32 * 4, as_word(sum));
+// BANDS bands of a matrix, and of an up matrix if there is one, times the staged inputs.
+template <class A, class P, class UP, int R, int BANDS, class Weight, class Up> struct Bands {
+    static constexpr int RUNS = cdiv(P::COLUMNS, 256);
+    using In = Staged<R, RUNS>;
+    using Sums = RunSums<In, RUNS>;
+    struct Unit {
+        decltype(run_of<P, R>(Weight{})) run;
+        decltype(run_of<UP, R>(Up{})) up;
+    };
+    static constexpr bool GATED = !same<Up, Nothing>;
+    static constexpr int ROWS = decltype(Unit::run)::ROWS, EACH = ROWS * R, OUTPUTS = BANDS * EACH;
+
+    // A thread has one output at most.
+    static_assert(OUTPUTS <= 32 * A::WARPS);
+    static DEVICE int row() { return thread_index() % EACH / ROWS; }
+    static DEVICE int column(int block) {
+        return (block * BANDS + thread_index() / EACH) * ROWS + thread_index() % ROWS;
     }
-    static DEVICE float total(int place) {
-        float sum = 0;
-        UNROLL for (int first = 0; first < WARPS; first += 4) {
-            const Words<4> four = load_shared<4>(shared_base() + place * PITCH + 4 * first);
-            UNROLL for (int i = 0; i < least(4, WARPS - first); i++)
-                sum += as_float(four[i]);
-        }
-        return sum;
+    static DEVICE float sum() { return Sums::total(thread_index()); }
+    static DEVICE float up_sum() { return Sums::total(OUTPUTS + thread_index()); }
+
+    // `ready` stages the inputs.
+    template <class Ready>
+    static DEVICE void multiply(Weight weight, Up up, int rows, int block, Ready ready) {
+        auto load = [&](Unit &unit, u32 i) {
+            unit.run.load(weight, block * BANDS + i / RUNS, rows, i % RUNS);
+            if constexpr (GATED) unit.up.load(up, block * BANDS + i / RUNS, rows, i % RUNS);
+        };
+        auto ask_for = [&](u32 i) {
+            decltype(Unit::run)::ask_for(weight, block * BANDS + i / RUNS, rows, i % RUNS);
+            if constexpr (GATED)
+                decltype(Unit::up)::ask_for(up, block * BANDS + i / RUNS, rows, i % RUNS);
+        };
+        stream<A, BANDS * RUNS, Unit>(load, ask_for, ready, [&](const Unit &unit, u32 i) {
+            auto into = [&](int first) {
+                return
+                    [=](int at, float y) { Sums::put(first + i / RUNS * EACH + at, i % RUNS, y); };
+            };
+            unit.run.template multiply<In>(i % RUNS, into(0));
+            if constexpr (GATED) unit.up.template multiply<In>(i % RUNS, into(OUTPUTS));
+        });
     }
 };
+
+template <class A, class P, class UP, int R, int BANDS, class Weight, class Up>
+DEVICE Bands<A, P, UP, R, BANDS, Weight, Up> bands_of(Weight, Up) {
+    return {};
+}

@@ -1,126 +1,83 @@
-// All the GEMMs of a `Linear` for one to four rows, with its norm. Bound by latency.
-//
-// A block takes one band, whose runs its warps share, and asks for it before its inputs exist.
+// All the GEMMs of a `Linear` for one, two or four rows, with its norm.
 #include "dots.cuh"
 
-template <class A> struct Linear {
-    static constexpr int R = A::ROWS, RUNS = cdiv(A::COLUMNS, 256), ROUND = A::WARPS * A::DEPTH;
-    using Sums = WarpSums<A::WARPS>;
-    const A &a;
+// Stages the rows times their norm's factor and gains. A thread has the same chunks of each row.
+template <class A, class In> struct Normaliser {
+    static constexpr int R = A::ROWS, EACH = cdiv(In::CHUNKS, 32 * A::WARPS);
+    Chunk<float> gains[EACH] = {};
 
-    DEVICE float norm_factor(int r) const {
-        return inverse_root(Sums::total(32 * R + r) / A::COLUMNS + a.eps);
+    static DEVICE int chunk(int i) { return i * 32 * A::WARPS + thread_index(); }
+    static DEVICE bool real(int i) {
+        return 256 * A::WARPS * (i + 1) <= A::COLUMNS || 8 * chunk(i) < A::COLUMNS;
     }
 
-    template <class Part, class Gemm> DEVICE void multiply(const Gemm &gemm, int band) const {
-        constexpr bool GATED = GIVEN(gemm.up), NORMED = GIVEN(a.gain);
-        using Run = decltype(run_of<typename Part::P>(gemm.weight));
-        const int warp = warp_index(), r = thread_index() / Run::ROWS;
-        const int column = band * Run::ROWS + thread_index() % Run::ROWS;
-        const bool writes = r < R && column < gemm.width;
-        float y[1 + GATED][R][Run::SUMS] = {}, squares[R] = {}, bias = 0, up_bias = 0, base = 0,
-                    gate = 0;
-
-        ROLLED for (int first = 0; first < RUNS; first += ROUND) {
-            Run runs[A::DEPTH];
-            auto ups = [&] {
-                if constexpr (GATED)
-                    return Array<decltype(run_of<typename Part::UP>(gemm.up)), A::DEPTH>{};
-                else return Nothing{};
-            }();
-            RunInputs gains[A::DEPTH], inputs[A::DEPTH][R];
-            UNROLL for (int i = 0; i < A::DEPTH; i++) {
-                const int run = first + warp * A::DEPTH + i,
-                          own = RUNS % ROUND ? least(run, RUNS - 1) : run;
-                runs[i].load(gemm.weight, band, gemm.width, own);
-                if constexpr (GATED) ups.items[i].load(gemm.up, band, gemm.width, own);
-                if constexpr (NORMED) gains[i].load(a.gain, run, A::COLUMNS);
-            }
-            if (first == 0) {
-                if constexpr (GIVEN(gemm.bias))
-                    if (writes) bias = gemm.bias[column];
-                if constexpr (GIVEN(gemm.up_bias))
-                    if (writes) up_bias = gemm.up_bias[column];
-                await_inputs();
-                launch_dependents();
-                if constexpr (GIVEN(gemm.residual))
-                    if (writes) base = widened(gemm.residual[r * gemm.width + column]);
-                if constexpr (GIVEN(gemm.gate))
-                    if (writes) gate = widened(gemm.gate[r]);
-            }
-            UNROLL for (int i = 0; i < A::DEPTH * R; i++)
-                inputs[i / R][i % R].load(a.x + i % R * A::COLUMNS, first + warp * A::DEPTH + i / R,
-                                          A::COLUMNS);
-
-            // The norm's factor waits for all warps, and so comes last. Until then each warp
-            // scales by its own, which keeps its inputs within float16.
-            float sizes[R];
-            if constexpr (NORMED)
-                UNROLL for (int row = 0; row < R; row++) {
-                    float own = 0;
-                    UNROLL for (int i = 0; i < 8 * A::DEPTH; i++)
-                        own += inputs[i / 8][row].x[i % 8] * inputs[i / 8][row].x[i % 8];
-                    squares[row] += own = warp_sum(own);
-                    const float factor = inverse_root(own / (256 * A::DEPTH) + 1e-30f);
-                    UNROLL for (int i = 0; i < 8 * A::DEPTH; i++)
-                        inputs[i / 8][row].x[i % 8] *= gains[i / 8].x[i % 8] * factor;
-                    sizes[row] = inverse(factor);
-                }
-            float own[1 + GATED][R][Run::SUMS] = {};
-            UNROLL for (int i = 0; i < A::DEPTH; i++) {
-                runs[i].add(own[0], inputs[i]);
-                if constexpr (GATED) ups.items[i].add(own[1], inputs[i]);
-            }
-            UNROLL for (int side = 0; side <= GATED; side++)
-                UNROLL for (int i = 0; i < R * Run::SUMS; i++)
-                    y[side][i % R][i / R] += own[side][i % R][i / R] * (NORMED ? sizes[i % R] : 1);
-        }
-
-        UNROLL for (int row = 0; row < R; row++) {
-            UNROLL for (int side = 0; side <= GATED; side++)
-                Run::reduce(y[side][row], [&](int i, float sum) {
-                    Sums::put((side * R + row) * Run::ROWS + i, sum);
-                });
-            if (NORMED && lane_index() == 0) Sums::put(32 * R + row, squares[row]);
-        }
-        sync_block();
-        if (!writes) return;
-        const float factor = NORMED ? norm_factor(r) : 1;
-        float result = Part::ACTIVATION::of(Sums::total(thread_index()) * factor + bias);
-        if constexpr (GATED)
-            result *= Sums::total(R * Run::ROWS + thread_index()) * factor + up_bias;
-        if constexpr (GIVEN(gemm.gate)) result *= sigmoid(gate);
-        store(gemm.out + r * gemm.width + column, base + result * gemm.scale);
+    DEVICE Normaliser(const A &a) {
+        if constexpr (GIVEN(a.gain))
+            UNROLL for (int i = 0; i < EACH; i++)
+                if (real(i)) gains[i].load(a.gain + 8 * chunk(i));
     }
 
-    // For another op that reads the normalised rows.
-    DEVICE void write_normed(int r) const {
-        constexpr int EACH = cdiv(A::COLUMNS, 32 * A::WARPS);
-        float x[EACH], gains[EACH], squares = 0;
-        auto column = [](int i) { return i * 32 * A::WARPS + thread_index(); };
-        UNROLL for (int i = 0; i < EACH; i++)
-            gains[i] = column(i) < A::COLUMNS ? a.gain[column(i)] : 0;
-        await_inputs();
-        launch_dependents();
-        UNROLL for (int i = 0; i < EACH; i++) {
-            x[i] = column(i) < A::COLUMNS ? widened(a.x[r * A::COLUMNS + column(i)]) : 0;
-            squares += x[i] * x[i];
+    DEVICE void stage(const A &a) const {
+        decltype(chunk_of(a.x)) x[R][EACH] = {};
+        float squares[R] = {};
+        UNROLL for (int r = 0; r < R; r++)
+            UNROLL for (int i = 0; i < EACH; i++)
+                if (real(i)) x[r][i].load(a.x + r * A::COLUMNS + 8 * chunk(i));
+        UNROLL for (int r = 0; r < R; r++)
+            UNROLL for (int j = 0; j < 8 * EACH; j++)
+                squares[r] += x[r][j / 8][j % 8] * x[r][j / 8][j % 8];
+        block_sums<A::WARPS>(squares, shared_base() + In::BYTES);
+        UNROLL for (int r = 0; r < R; r++) {
+            const float factor = inverse_root(squares[r] * (1.f / A::COLUMNS) + a.eps);
+            UNROLL for (int i = 0; i < EACH; i++) {
+                auto at = [&](int j) { return x[r][i][j] * factor * gains[i][j]; };
+                Words<4> halves;
+                UNROLL for (int j = 0; j < 4; j++)
+                    halves[j] = finite_pair(at(2 * j), at(2 * j + 1));
+                if (chunk(i) < In::CHUNKS) store_shared(In::at(r, chunk(i)), halves);
+                if constexpr (GIVEN(a.normed))
+                    if (block_x() == 0 && real(i))
+                        ((Words<4> *)(a.normed + r * A::COLUMNS))[chunk(i)] = halves;
+            }
         }
-        squares = warp_sum(squares);
-        if (lane_index() == 0) Sums::put(32 * R, squares);
         sync_block();
-        UNROLL for (int i = 0; i < EACH; i++)
-            if (column(i) < A::COLUMNS)
-                store(a.normed + r * A::COLUMNS + column(i), x[i] * gains[i] * norm_factor(0));
     }
 };
 
+template <class Part, class A, class Gemm>
+DEVICE void multiply(const A &a, const Gemm &gemm, int block) {
+    using B = decltype(bands_of<A, typename Part::P, typename Part::UP, A::ROWS, Part::BANDS>(
+        gemm.weight, gemm.up));
+    const int column = B::column(block), at = B::row() * gemm.width + column;
+    const bool writes = thread_index() < B::OUTPUTS && column < gemm.width;
+    const Normaliser<A, typename B::In> normaliser(a);
+    float bias = 0, up_bias = 0, base = 0, gate = 0;
+    B::multiply(gemm.weight, gemm.up, gemm.width, block, [&] {
+        if constexpr (GIVEN(gemm.bias))
+            if (writes) bias = gemm.bias[column];
+        if constexpr (GIVEN(gemm.up_bias))
+            if (writes) up_bias = gemm.up_bias[column];
+        await_inputs();
+        launch_dependents();
+        if constexpr (GIVEN(gemm.residual))
+            if (writes) base = widened(gemm.residual[at]);
+        if constexpr (GIVEN(gemm.gate))
+            if (writes) gate = widened(gemm.gate[B::row()]);
+        if constexpr (GIVEN(a.gain)) normaliser.stage(a);
+        else
+            B::In::template copy<A::WARPS>(a.x, [&](int row, int chunk) {
+                return 8 * chunk < A::COLUMNS ? a.x + row * A::COLUMNS + 8 * chunk : nullptr;
+            });
+    });
+    if (!writes) return;
+    float result = Part::ACTIVATION::of(B::sum() + bias);
+    if constexpr (B::GATED) result *= B::up_sum() + up_bias;
+    if constexpr (GIVEN(gemm.gate)) result *= sigmoid(gate);
+    store(gemm.out + at, base + result * gemm.scale);
+}
+
 template <class A> DEVICE void run(const A &a) {
-    const Linear<A> linear{a};
-    if constexpr (GIVEN(a.normed))
-        if (block_x() < A::ROWS) return linear.write_normed(block_x());
-    with_gemm(a.parts, block_x() - A::ROWS * GIVEN(a.normed),
-              [&](auto *part, const auto &gemm, int band) {
-                  linear.template multiply<typename Pointee<decltype(part)>::Type>(gemm, band);
-              });
+    with_gemm(a.parts, block_x(), [&](auto *part, const auto &gemm, int block) {
+        multiply<typename Pointee<decltype(part)>::Type>(a, gemm, block);
+    });
 }

@@ -2,14 +2,16 @@
 // can put an emulation in this file's place. An address in shared memory is a `u32`.
 #pragma once
 #define DEVICE __device__ __forceinline__
-#define KERNEL(name, threads, blocks, cluster)                                                     \
-    extern "C" __global__ __launch_bounds__(threads, blocks)                                       \
-    cluster void name(const __grid_constant__ Arguments arguments)
+#define KERNEL(name, attributes)                                                                   \
+    extern "C" __global__ attributes void name(const __grid_constant__ Arguments arguments)
 
 extern __shared__ __align__(1024) char shared_memory[];
 
 DEVICE u32 shared_base() { return __cvta_generic_to_shared(shared_memory); }
-DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int thread_index() {
+    __builtin_assume(threadIdx.x < THREADS);
+    return threadIdx.x;
+}
 DEVICE int block_x() { return blockIdx.x; }
 DEVICE int block_y() { return blockIdx.y; }
 
@@ -19,7 +21,7 @@ DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
-DEVICE int first_lane(int x) { return __shfl_sync(~0u, x, 0); }
+DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE int count_bits(u32 x) { return __popc(x); }
 DEVICE void sync_named(int name, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
@@ -72,6 +74,14 @@ DEVICE void copy_bulk(u32 to, const void *from, int bytes, u32 barrier) {
                  " [%0], [%1], %2, [%3];" ::"r"(to),
                  "l"(from), "r"(bytes), "r"(barrier)
                  : "memory");
+}
+
+// Constant offsets from this address then stay in the loads, and are not worked out ahead of a
+// loop.
+template <class T> DEVICE const T *opaque(const T *at) {
+    asm("" : "+l"(at));
+    __builtin_assume(__isGlobal(at));
+    return at;
 }
 
 // Words that are read once, and so should not stay in the caches.
@@ -143,6 +153,12 @@ DEVICE u32 pair_of(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     return pair;
 }
+// An infinity becomes the largest number too.
+DEVICE u32 finite_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
 DEVICE float widened(half x) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
@@ -161,6 +177,10 @@ DEVICE u32 scaled_pair(u32 x, u32 zero, u32 scale, u32 offset) {
     asm("sub.f16x2 %0, %0, %1; fma.rn.f16x2 %0, %0, %2, %3;"
         : "+&r"(x)
         : "r"(zero), "r"(scale), "r"(offset));
+    return x;
+}
+DEVICE u32 times_pair(u32 x, u32 factor) {
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(x) : "r"(factor));
     return x;
 }
 // x & mask | rest. Left alone, ptxas makes that two instructions.
@@ -187,6 +207,11 @@ DEVICE void mma(float *sums, const Words<4> &a, u32 b0, u32 b1) {
         " {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+// Of an 8 x 8 matrix, in which lane (g, t) has columns 2t and 2t + 1 of row g.
+DEVICE u32 transposed(u32 x) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x));
+    return x;
 }
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -16,6 +16,7 @@ from mag.kernels.backends.triton.driver.memory import checked
 
 SOURCES = Path(__file__).parents[1] / "cuda"
 _OPTIONS = [b"--std=c++20", b"--gpu-architecture=sm_90a", b"--device-as-default-execution-space"]
+_SMALL_BYTES, _CARVEOUT = 16 << 10, 28  # per cent, which is 64 KiB
 
 
 def cubin_of(variant: CudaVariant) -> bytes:
@@ -50,6 +51,13 @@ def compiled(
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def share_carveout(function: Any, shared_bytes: int) -> None:
+    """Kernels overlap on a processor only if they divide its L1 and shared memory alike."""
+    if shared_bytes <= _SMALL_BYTES:
+        name = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        checked(driver.cuFuncSetAttribute(driver.CUfunction(int(function)), name, _CARVEOUT))
+
+
 class CudaKernel:
     """A compiled kernel, loaded on the current device for the life of the process."""
 
@@ -58,6 +66,7 @@ class CudaKernel:
         self._function = checked(driver.cuModuleGetFunction(module, variant.name.encode()))
         most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(self._function, most, variant.shared_bytes))
+        share_carveout(self._function, variant.shared_bytes)
 
     def launch(self, launch: CudaLaunch, stream: int) -> None:
         early: Any = driver.CUlaunchAttribute()

@@ -1,4 +1,7 @@
-"""Launches `cuda/experts_dots.cu`: routed experts for a few tokens, on Hopper."""
+"""Launches `cuda/experts_dots.cu`: routed experts for a few tokens, on Hopper.
+
+A config is as in `gemm/dots.py`, and its keys that begin with "down_" are for the second product.
+"""
 
 from __future__ import annotations
 
@@ -6,34 +9,49 @@ from collections.abc import Mapping
 from typing import Any
 
 from mag.kernels.backends.triton.core.launch import Pointer, Site, around, cdiv
-from mag.kernels.backends.triton.gemm.dots import (
-    RUN,
-    resident_blocks,
-    run_registers,
-    shared_bytes,
-    spread,
-)
+from mag.kernels.backends.triton.gemm.dots import RUN, registers, run_registers, shared_bytes
 from mag.kernels.backends.triton.gemm.parts import packing_constants
 from mag.kernels.backends.triton.moe.direct import first_stacks
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
 
+_MOST_RUNS = 96  # of the second product's inputs, which are staged
 
-def candidates() -> list[Mapping[str, int]]:
-    return around({"runs": 1, "down_runs": 2}, {"down_runs": 1}, {"down_runs": 4}, {"runs": 2})
+
+def suits(op: ops.Experts) -> bool:
+    active, (_, inner, width) = op.ids.width, op.up.shape
+    return active <= 32 and active * cdiv(inner, RUN) <= _MOST_RUNS and (inner | width) % 8 == 0
+
+
+def candidates(op: ops.Experts, rows: int) -> list[Mapping[str, int]]:
+    first = {"runs": 2, "warps": 4, "bands": 1, "spare": 40}
+    second = {"down_runs": 2, "down_warps": 8, "down_bands": 1, "down_spare": 40}
+    wide = {"runs": 1, "warps": 8}
+    if rows == 1:
+        return around(first | second | {"eager": 1} | wide, first, {"down_runs": 1})
+    return around(
+        first | second | {"eager": 1, "down_runs": 1, "bands": 2},
+        {"warps": 8, "bands": 4},
+        {"down_runs": 2},
+    )
 
 
 def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None:
     (_, inner, width), rows, active = op.up.shape, site.shape.rows, op.ids.width
     hidden, (gate, up) = site.temporary("fp16", rows * active * inner), first_stacks(op)
 
-    def launch(weight: Weight, items: int, shares: dict[str, int], **arguments: Any) -> None:
+    def launch(weight: Weight, items: int, runs: int, prefix: str, **arguments: Any) -> None:
+        depth, warps, bands, spare = (
+            site.config[prefix + key] for key in ("runs", "warps", "bands", "spare")
+        )
+        second = arguments.get("up")
+        held = min(depth, cdiv(bands * runs, warps)) * run_registers(weight, second)
         site.launch_cuda(
             "experts_dots",
-            (cdiv(weight.shape[1], 16), items),
-            warps=shares["WARPS"],
-            shared_bytes=shared_bytes(shares["WARPS"], 1),
-            blocks=resident_blocks(shares, run_registers(weight, arguments.get("up")), 20),
+            (cdiv(weight.shape[1], 16 * bands), items),
+            warps=warps,
+            shared_bytes=shared_bytes(runs, 1, 16 * bands * (2 if second else 1)),
+            registers=registers(held + spare, warps),
             weight=weight,
             width=weight.shape[1],
             ids=op.ids,
@@ -41,13 +59,16 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             places=places,
             P=packing_constants(weight),
             ACTIVE=active,
-            **shares,
+            WARPS=warps,
+            DEPTH=depth,
+            AHEAD=site.config.get(prefix + "ahead", 0),
+            BANDS=bands,
             **arguments,
         )
 
     first: dict[str, Any] = {"out": hidden, "x": op.x, "up": up}
     first |= {"FIRST": True, "UP": packing_constants(up or gate), "ACTIVATION": op.activation}
-    launch(gate, rows * active, spread(cdiv(width, RUN), site.config["runs"]), **first)
-    shares = spread(active * cdiv(inner, RUN), site.config["down_runs"])
+    launch(gate, rows * active, cdiv(width, RUN), "", **first)
     second = {"out": op.out, "x": hidden, "residual": op.residual, "scale": float(op.scale)}
-    launch(op.down, rows, shares, FIRST=False, **second)
+    second |= {"FIRST": False, "eager": bool(site.config["eager"])}
+    launch(op.down, rows, active * cdiv(inner, RUN), "down_", **second)

@@ -203,7 +203,7 @@ def launch_norm(
         RUNS=covering(width // run),
         BLOCK=covering(run),
         GROUPED=norm.weight.size > run,
-        PDL=int(site.pdl),  # so that the product after it asks for its weights sooner
+        eager=True,
     )
 
 

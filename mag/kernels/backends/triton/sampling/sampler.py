@@ -225,7 +225,11 @@ def _sample_truncated(
     block_tops = tl.load(tops + lane, lane < USED, -float("inf"))
     top = tl.maximum(tl.max(block_tops, 0), -1e38)
     mass = tl.sum(tl.load(masses + lane, lane < USED, 0.0) * tl.exp(block_tops - top), 0)
-    if top_k > 0:
+    if (top_k > 0) & (2 * top_k <= FEW) & (USED >= 2 * FEW):  # the tops of FEW groups bound it too
+        keys = ordered(tl.max(tl.reshape(block_tops, (LANES + FEW - 1) // FEW, min(LANES, FEW)), 0))
+        above = tl.sum((keys[None, :] >= keys[:, None]).to(tl.float32), 1)
+        level = tl.max(tl.where(above >= top_k, keys, LOWEST), 0)
+    elif top_k > 0:
         level = _level(tops, USED, top, top_k, False, LANES, 4)
     elif top_p < 1:
         level = _level(tops, USED, top, top_p * mass * 1.0001, True, LANES, 4)
