@@ -156,13 +156,14 @@ def heads_of(p: Parts, *, slides: bool) -> AttentionHeads:
 def _feed_forward(t: Tracer, p: Parts, x: Value, *, shares: bool) -> Value:
     inner = p.integer("feed_forward_length", "intermediate_size")
     inner *= 2 if shares and p.config.get("use_double_wide_mlp") else 1
-    dense = mlp(t, p, t.rms_norm(x, p.norm("ffn_norm")), inner, activation="gelu", wide=True)
+    h = t.rms_norm(x, p.norm("ffn_norm"))
     if not expert_count(p) or p.config.get("enable_moe_block") is False:
-        return dense
+        return mlp(t, p, h, inner, activation="gelu", wide=True)
     scale = p.vector("ffn_gate_inp.scale", p.width, lambda w: w * p.width**-0.5)
     folded = p.gguf and not p.has("ffn_down_exps.scale")  # into the scales of NVFP4 experts
     gains = None if folded else p.vector("ffn_down_exps.scale", expert_count(p))
     routing = route(t, p, t.rms_norm(x, RMSNorm(scale, p.eps)), gains=gains)
+    dense = mlp(t, p, h, inner, activation="gelu", wide=True)  # the experts are chosen beside it
     routed = routed_experts(t, p, t.rms_norm(x, p.norm("pre_ffw_norm_2")), routing, "gelu")
     dense = t.rms_norm(dense, p.norm("post_ffw_norm_1"), wide=True)
     return t.add(dense, t.rms_norm(routed, p.norm("post_ffw_norm_2"), wide=True))

@@ -1,7 +1,5 @@
 """`mag doctor` catches planted mistakes: a kernel whose results are a little too large."""
 
-import os
-
 import pytest
 import torch
 
@@ -11,6 +9,7 @@ from mag.kernels.checks.cases import CASES
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir.graph import Shape
 from mag.kernels.runtime.harness import Harness
+from tests.support.backends import opened
 
 NUMERIC = [name for name, case in CASES.items() if case.op.outputs[-1].kind != "index"]
 FEW = "linear-q4k", "linear-residual", "attention-128", "norm", "swiglu", "conv"
@@ -23,7 +22,7 @@ def passed(backend, names, monkeypatch, mistake):
     def planted(harness, held, results):
         wrong = {v: x if v.kind == "index" else x.float() * (1 + mistake) for v, x in held.items()}
         for part in (harness.op, *getattr(harness.op, "gemms", ())):
-            if residual := getattr(part, "residual", None):
+            for residual in part.epilogue.spanning if hasattr(part, "epilogue") else ():
                 for i, result in enumerate(results):
                     if result:
                         given = result[residual]
@@ -52,21 +51,6 @@ def test_every_cpu_kernel_is_caught(monkeypatch, activations, mistake):
 def test_in_float32_a_twentieth_of_a_percent_is_caught(monkeypatch):
     names = [name for name in NUMERIC if CASES[name].kv == "f16"]
     assert passed(CpuBackend("f16", threads=1), names, monkeypatch, 5e-4) == []
-
-
-def opened(where):
-    if where == "mlx":
-        mx = pytest.importorskip("mlx.core")
-        from mag.kernels.backends.mlx.backend import MlxBackend
-
-        return MlxBackend(dtype=mx.float16)
-    pytest.importorskip("triton")
-    from mag.kernels.backends.triton.backend import TritonBackend
-    from tests.support.triton import Interpreted
-
-    if where == "interpreter" and os.environ.get("TRITON_INTERPRET") != "1":
-        pytest.skip("with a GPU, kernels run for real")
-    return TritonBackend(0) if where == "gpu" else Interpreted()
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_a_fusion_that_loses_is_left_out(backend, monkeypatch):
     monkeypatch.setattr(backend, "lower", slow_when_fused)
     executor, _ = tuned(backend)
     assert any(isinstance(op, ops.ShortConv) for op in executor.ops.of(Shape(1, 1)))
-    assert not any(isinstance(op, ops.ActAndMul) for op in executor.ops.of(Shape(1, 1)))
+    assert not any(isinstance(op, ops.RowWise) for op in executor.ops.of(Shape(1, 1)))
 
     path = store.TuningStore(backend.fingerprint).path
     saved = json.loads(path.read_text())

@@ -17,7 +17,7 @@ from mag.kernels.planning.fusion import FUSIONS
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
 from mag.kernels.tuner import store
-from mag.kernels.tuner.migration import from_v1, to_v1
+from mag.kernels.tuner.migration import from_v1
 from mag.kernels.tuner.search import Tuner, usable
 from mag.kernels.tuner.tasks import tasks_of
 from mag.library import catalog, stand_in
@@ -44,8 +44,9 @@ def described_card():
 
 
 def unused(results, tasks):
-    """The keys of results that no task takes up."""
-    return [key for key in results if not any(usable({key: results[key]}, t) for t in tasks)]
+    """The keys of kernels' results that no task takes up. The old fusions exist no more."""
+    kernels = (key for key in results if " fusions " not in key)
+    return [key for key in kernels if not any(usable({key: results[key]}, t) for t in tasks)]
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +82,9 @@ def test_an_old_tuning_is_applied_and_not_measured_again(old_results, graphs, cp
     monkeypatch.setattr(CpuBackend, "fingerprint", CPU)
     executor = executor_of(cpu, graphs[0], 64, 16)
     progress = Tuner(executor).progress
-    old = json.loads(SAVED[CPU].read_text())["tasks"].values()
-    assert progress.done == progress.total == len(old)
+    saved = json.loads(SAVED[CPU].read_text())["tasks"]
+    old = [result for key, result in saved.items() if " fusions " not in key]
+    assert (progress.done, progress.total) == (len(old), len(saved))
     assert sorted(map(repr, executor.runtime.configs.values())) == sorted(
         repr(r["config"]) for r in old
     )
@@ -116,7 +118,7 @@ def test_old_results_from_a_gpu_find_their_tasks():
 
 @pytest.mark.parametrize("key", ["", "1x1 Later(x=h4)", "1x1 Linear(later=h4)", "))", "a=b"])
 def test_a_key_that_cannot_be_translated_is_kept(key):
-    assert from_v1(key) == to_v1(key) == key
+    assert from_v1(key) == key
 
 
 def test_a_key_survives_a_rename_and_a_new_field_with_a_default():
@@ -124,20 +126,18 @@ def test_a_key_survives_a_rename_and_a_new_field_with_a_default():
     class Renamed(ops.Op):
         output: ops.Value
         hidden: ops.Value
-        rms: ops.RMSNorm
+        place: int
         later: int = 0
 
-        tag = "norm"
+        tag = "gather-row"
 
-    op = CASES["norm"].op
-    renamed = Renamed(op.out, op.x, op.norm)
-    assert (
-        renamed.tuning_key("f16") == op.tuning_key("f16") == "norm(0=h576 1=f576 2=rms(0=f32[576]))"
-    )
+    op = replace(CASES["last"].op, row=2)
+    renamed = Renamed(op.out, op.x, op.row)
+    assert renamed.tuning_key("f16") == op.tuning_key("f16") == "gather-row(0=f96s 1=f96 2=2)"
     assert replace(renamed, later=1).tuning_key("f16") != op.tuning_key("f16")
 
 
 def test_tags_are_distinct_and_fusions_keep_the_names_that_files_hold():
     tags = [kind.tag for kind in (*op_types(), *ops.OpPart.__subclasses__())]
     assert len(set(tags)) == len(tags)
-    assert {"gate-up", "residual", "merge", "norm", "post-norm", "conv", "top-k"} <= set(FUSIONS)
+    assert {"epilogue", "merge", "chain", "prologue", "conv", "top-k"} <= set(FUSIONS)

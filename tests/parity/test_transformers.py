@@ -1,10 +1,13 @@
 """The executor against transformers in float32."""
 
-from dataclasses import replace
+from functools import partialmethod
 
 import pytest
 
+from mag.formats import open_checkpoint
 from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Tracer
+from mag.models import trace
 from tests.support.logits import DEVICES, Loaded, loaded, mean_kl, prose_tokens, reference_logits
 from tests.support.models import (
     FAMILIES,
@@ -87,17 +90,19 @@ def test_random_models_match_in_both_formats(tmp_path, measured, case, device):
 
 
 @pytest.mark.parametrize("family", ROUNDING)
-def test_layers_that_are_a_percent_off_are_caught(tmp_path, family):
+def test_layers_that_are_a_percent_off_are_caught(tmp_path, monkeypatch, family):
+    def added_too_much(t, mistake, *values, scale=1.0, **options):
+        return t.record(ops.RowWise.residual_add(*values, scale=scale * (1 + mistake), **options))
+
     folder = tiny_model(tmp_path, family, "hf", settings=realistic_routing(family))
     tokens = prose_tokens(folder, 128)
     expected = transformers_logits(folder, tokens)
     with loaded(folder) as model:
         for mistake in (0.03, 0.01):
-            planted = tuple(
-                replace(op, scale=op.scale * (1 + mistake)) if type(op) is ops.ResidualAdd else op
-                for op in model.graph.ops
-            )
-            wrong = Loaded(model.backend, replace(model.graph, ops=planted))
+            with monkeypatch.context() as patch:
+                patch.setattr(Tracer, "add", partialmethod(added_too_much, mistake))
+                planted = trace(open_checkpoint(folder, "none")).graph
+            wrong = Loaded(model.backend, planted)
             assert share_of_limit(family, expected, wrong.logits(tokens)) > 1
 
 

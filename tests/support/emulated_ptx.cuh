@@ -222,6 +222,11 @@ DEVICE float shuffle_xor(float x, int lanes) {
     return as_float(emulation::exchange({as_word(x)})[SELF->index % 32 ^ lanes][0]);
 }
 DEVICE int from_lane(int x, int lane) { return emulation::exchange({u32(x)})[lane][0]; }
+DEVICE int warp_max(int x) {
+    const Words<4> *lanes = emulation::exchange({u32(x)});
+    for (int lane = 0; lane < 32; lane++) x = int(lanes[lane][0]) > x ? lanes[lane][0] : x;
+    return x;
+}
 DEVICE int count_bits(u32 x) { return __builtin_popcount(x); }
 DEVICE void cluster_arrive() {
     using namespace emulation;

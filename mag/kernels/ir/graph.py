@@ -103,10 +103,11 @@ class Tracer:
         return op.result
 
     embed = _recorded(ops.Embedding.of)
-    rms_norm = _recorded(ops.Norm.of)
+    rms_norm = _recorded(ops.RowWise.rms_norm)
     linear = _recorded(ops.Linear.of)
-    activate = _recorded(ops.ActAndMul.of)
-    add = _recorded(ops.ResidualAdd.of)
+    activate = _recorded(ops.RowWise.act_and_mul)
+    add = _recorded(ops.RowWise.residual_add)
+    compute = _recorded(ops.RowWise.of)
     columns = _recorded(ops.Concat.of_slice)
     concat = _recorded(ops.Concat.of)
     experts = _recorded(ops.Experts.of)
@@ -135,7 +136,7 @@ class Tracer:
         """Add the final norm and the head, for each session's last token."""
         logits = self.linear(self.rms_norm(self.row(x), norm), head, scale=scale, wide=True)
         if softcap:
-            logits = self.record(ops.Softcap.of(logits, softcap))
+            logits = self.record(ops.RowWise.softcap(logits, softcap))
         embedding = next(op for op in self.ops if isinstance(op, ops.Embedding))
         landmarks = Landmarks(embedding, (*self._streams, x), norm, head)
         return Graph(tuple(self.ops), logits, landmarks)

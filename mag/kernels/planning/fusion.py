@@ -8,123 +8,174 @@ from dataclasses import replace
 
 from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.ops import (
-    ActAndMul,
+    GEMM,
+    Experts,
+    Formula,
     GatherRow,
     Linear,
-    Norm,
     Op,
-    ResidualAdd,
+    RowWise,
     TopKRouter,
     Value,
     substitute,
 )
+from mag.kernels.ir.ops.expression import PRODUCT, UP, Expression
+from mag.kernels.ir.ops.formula import MOST_REGISTERS
 
 
 class _Edit:
-    """An op list that is being rewritten, with each value's writer and readers."""
+    """An op list that is being rewritten. An op is known by its place, which it keeps."""
 
-    def __init__(self, ops: tuple[Op, ...]) -> None:
-        self.ops = ops
-        self.writer = {value: op for op in ops for value in op.outputs}
-        self.readers: dict[Value, list[Op]] = defaultdict(list)
-        for op in ops:
-            for value in op.inputs:
-                self.readers[value].append(op)
-        self._changes: dict[Op, Op | None] = {}
+    def __init__(self, graph: Graph) -> None:
+        self.ops: dict[int, Op] = {}
+        self.writer: dict[Value, int] = {}
+        self.readers: dict[Value, set[int]] = defaultdict(set)
+        for place, op in enumerate(graph.ops):
+            self.put(place, op)
+        self.readers[graph.logits].add(len(graph.ops))
+        self.borders = set(graph.landmarks.streams if graph.landmarks else ())
+
+    def put(self, place: int, op: Op, *absorbed: int) -> None:
+        for old in {place, *absorbed} & self.ops.keys():
+            for value in self.ops.pop(old).inputs:
+                self.readers[value].discard(old)
+        self.ops[place] = op
+        self.writer |= dict.fromkeys(op.outputs, place)
+        for value in op.inputs:
+            self.readers[value].add(place)
 
     def private_writer(self, value: Value) -> Op | None:
         """The op that writes `value` and nothing else, if only one op reads it."""
-        op = self.writer.get(value)
+        op = self.ops[self.writer[value]] if value in self.writer else None
         return op if op and len(op.outputs) == 1 and len(self.readers[value]) == 1 else None
 
-    def bare_linear(self, value: Value) -> Linear | None:
-        """The private writer of `value`, if it is a `Linear` that only multiplies."""
-        op = self.private_writer(value)
-        return (
-            op if isinstance(op, Linear) and op.gemms[0].plain and op.gemms[0].scale == 1 else None
-        )
-
-    def put(self, old: Op, new: Op, *absorbed: Op) -> None:
-        self._changes |= {old: new, **dict.fromkeys(absorbed)}
-
-    def result(self) -> tuple[Op, ...]:
-        return tuple(new for op in self.ops if (new := self._changes.get(op, op)))
+    def first_reader(self, op: Op) -> int:
+        return min((at for value in op.outputs for at in self.readers[value]), default=1 << 30)
 
 
-def _gate_with_up(edit: _Edit, op: Op) -> None:
-    if not isinstance(op, ActAndMul) or not (gate := edit.bare_linear(op.x)):
+def _fit(*formulas: Formula) -> bool:
+    """Whether they can be one."""
+    codes = [formula.code for formula in formulas]
+    registers = sum(code.given + len(code.functions) for code in codes)
+    return registers <= MOST_REGISTERS and len({code.run for code in codes} - {0}) <= 1
+
+
+def _epilogue(edit: _Edit, place: int, op: Op) -> None:
+    """An elementwise op into the last product that it reads, or into two that share their input."""
+    if not isinstance(op, RowWise) or op.formula.code.run or len(op.outs) > 1:
         return
-    if not op.up:
-        edit.put(op, Linear(gate.x, (gate.gemms[0].gated(op.out, op.activation, None),)), gate)
-    elif (up := edit.bare_linear(op.up)) and up.x is gate.x:
-        gemm = gate.gemms[0].gated(op.out, op.activation, up.gemms[0])
-        edit.put(op, Linear(gate.x, (gemm,)), gate, up)
-
-
-def _residual(edit: _Edit, op: Op) -> None:
-    if not isinstance(op, ResidualAdd) or op.gain or not (writer := edit.private_writer(op.x)):
+    out, formula = op.result, op.formula
+    products = [
+        (value, writer)
+        for value in sorted(formula.spanning, key=lambda value: edit.writer.get(value, -1))
+        if isinstance(writer := edit.private_writer(value), Linear | Experts)
+        and (value.kind == "half" or out.kind == "float")
+    ]
+    if not products:
         return
-    if fused := writer.with_residual(op.out, op.residual, op.scale, op.gate):
-        edit.put(op, fused, writer)
+    value, last = products[-1]
+    if isinstance(last, Experts):
+        if not formula.weights and _fit(formula, last.epilogue):
+            (result,) = formula.expressions({value: last.epilogue.expressions()[0]})
+            fused = replace(last, out=out, epilogue=Formula.of(out.width, result))
+            edit.put(place, fused, edit.writer[value])
+        return
+    gemms = [last.gemms[0]]
+    if len(products) > 1 and isinstance(other := products[-2][1], Linear) and other.x is last.x:
+        gemms = gemms if other.gemms[0].up or gemms[0].up else [other.gemms[0], *gemms]
+    if _fit(formula, *(gemm.epilogue for gemm in gemms)):
+        given: dict[Value, Expression] = {
+            gemm.out: gemm.epilogue.expressions(products=(own, UP))[0]
+            for gemm, own in zip(gemms, (PRODUCT, UP), strict=False)
+        }
+        up = gemms[1].weight if len(gemms) > 1 else gemms[0].up
+        gemm = GEMM(out, gemms[0].weight, up, Formula.of(out.width, *formula.expressions(given)))
+        edit.put(place, Linear(last.x, (gemm,)), *(edit.writer[value] for value in given))
 
 
-def _merged_projections(edit: _Edit, op: Op) -> None:
+def _merged_projections(edit: _Edit, place: int, op: Op) -> None:
     if isinstance(op, Linear):
-        group = [r for r in edit.readers[op.x] if isinstance(r, Linear) and r.inputs == [op.x]]
-        if len(group) > 1 and op is group[0]:
-            gemms = tuple(gemm for linear in group for gemm in linear.gemms)
-            edit.put(op, replace(op, gemms=gemms), *group[1:])
+        readers = {at: edit.ops.get(at) for at in sorted(edit.readers[op.x])}
+        group = {at: r for at, r in readers.items() if isinstance(r, Linear) and r.inputs == [op.x]}
+        if len(group) > 1 and place == min(group):
+            gemms = tuple(gemm for linear in group.values() for gemm in linear.gemms)
+            edit.put(place, replace(op, gemms=gemms), *group)
 
 
-def _norm_into_linear(edit: _Edit, op: Op) -> None:
-    if isinstance(op, Norm) and op.norm.run == op.x.width and edit.readers[op.out]:
-        first, *others = edit.readers[op.out]
-        if isinstance(first, Linear) and first.x is op.out:
-            kept = op.out if others else None
-            edit.put(first, replace(first, x=op.x, norm=op.norm, out_normed=kept), op)
+def _chain(edit: _Edit, place: int, op: Op) -> None:
+    """A row-wise op with each one whose result it reads: in its own place, or else in theirs.
+
+    Not from one layer to the next, since those may be on different devices.
+    """
+    if not isinstance(op, RowWise):
+        return
+    for value in op.formula.spanning:
+        at = -1 if value in edit.borders else edit.writer.get(value, -1)
+        if not isinstance(before := edit.ops.get(at), RowWise) or not _fit(
+            before.formula, op.formula
+        ):
+            continue
+        if edit.first_reader(before) == place:
+            target = place
+        elif all(edit.writer.get(each, -1) <= at for each in op.inputs):
+            target = at
+        else:
+            continue
+        results = dict(zip(before.outs, before.formula.expressions(), strict=True))
+        kept = {out: e for out, e in results.items() if edit.readers[out] != {place}}
+        kept |= zip(op.outs, op.formula.expressions(results), strict=True)
+        fused = RowWise(tuple(kept), Formula.of(value.width, *kept.values()))
+        edit.put(target, fused, at, place)
+        return _chain(edit, target, fused)
 
 
-def _norm_into_sum(edit: _Edit, op: Op) -> None:
-    norm = edit.private_writer(op.x) if isinstance(op, ResidualAdd) else None
-    if isinstance(op, ResidualAdd) and isinstance(norm, Norm) and norm.norm.run == op.x.width:
-        edit.put(op, replace(op, x=norm.x, norm=norm.norm), norm)
+def _prologue(edit: _Edit, place: int, op: Op) -> None:
+    """A row-wise op into the first op that reads it, if that multiplies one of its results."""
+    if not isinstance(op, RowWise):
+        return
+    at = edit.first_reader(op)
+    first = edit.ops.get(at)
+    if not isinstance(first, Linear) or first.x.kind != "half" or first.prologue:
+        return
+    if [value for value in first.find(Value) if value in op.outs] == [first.x]:
+        results = dict(zip(op.outs, op.formula.expressions(), strict=True))
+        outs = [first.x, *(out for out in op.outs if out is not first.x)]
+        prologue = Formula.of(first.x.width, *(results[out] for out in outs))
+        kept = tuple(None if edit.readers[out] == {at} else out for out in outs)
+        edit.put(at, replace(first, x=prologue.spanning[0], prologue=prologue, outs=kept), place)
 
 
-def _conv_into_recurrence(edit: _Edit, op: Op) -> None:
+def _conv_into_recurrence(edit: _Edit, place: int, op: Op) -> None:
     producer = edit.private_writer(op.inputs[0]) if op.recurrent else None
     if producer and (fused := op.with_producer(producer)):
-        edit.put(op, fused, producer)
+        edit.put(place, fused, edit.writer[op.inputs[0]])
 
 
-def _top_k_into_linear(edit: _Edit, op: Op) -> None:
+def _top_k_into_linear(edit: _Edit, place: int, op: Op) -> None:
     """Into the last `Linear` that can take it. Beside one that it does not need, it is free."""
     if isinstance(op, TopKRouter) and op.logits in edit.writer and edit.readers[op.out_ids]:
-        ends = edit.writer[op.logits], edit.readers[op.out_ids][0]
-        between = edit.ops[slice(*map(edit.ops.index, ends))]
-        if hosts := [other for other in between if isinstance(other, Linear)]:
-            edit.put(hosts[-1], replace(hosts[-1], route=op), op)
+        for at in reversed(range(edit.writer[op.logits], edit.first_reader(op))):
+            if isinstance(host := edit.ops.get(at), Linear):
+                return edit.put(at, replace(host, route=op), place)
 
 
-FUSIONS: dict[str, Callable[[_Edit, Op], None]] = {  # in order; saved tunings hold the names
-    "gate-up": _gate_with_up,
-    "residual": _residual,
+FUSIONS: dict[str, Callable[[_Edit, int, Op], None]] = {  # in order; saved tunings hold the names
+    "epilogue": _epilogue,
     "merge": _merged_projections,
-    "norm": _norm_into_linear,
-    "post-norm": _norm_into_sum,
+    "chain": _chain,
+    "prologue": _prologue,
     "conv": _conv_into_recurrence,
     "top-k": _top_k_into_linear,
 }
 
 
 def fuse(graph: Graph, chosen: Collection[str] = FUSIONS) -> Graph:
-    ops = graph.ops
+    edit = _Edit(graph)
     for name, rule in FUSIONS.items():
-        if name in chosen:
-            edit = _Edit(ops)
-            for op in ops:
-                rule(edit, op)
-            ops = edit.result()
-    return replace(graph, ops=ops)
+        for place in range(len(graph.ops)) if name in chosen else ():
+            if op := edit.ops.get(place):
+                rule(edit, place, op)
+    return replace(graph, ops=tuple(op for _, op in sorted(edit.ops.items())))
 
 
 def without_last(graph: Graph) -> Graph:

@@ -108,7 +108,7 @@ def cut(graph: Graph) -> tuple[list[ops.Op], list[list[ops.Op]]]:
     inside = False
     for op in graph.ops:
         (layers[-1] if inside and not op.on_main_device else rest).append(op)
-        if getattr(op, "out", None) in ends:  # `outputs` would slow the catalog's first listing
+        if isinstance(op, ops.Embedding | ops.RowWise) and op.result in ends:
             inside = len(layers) < count
             layers += [[]] * inside
     return rest, layers

@@ -1,27 +1,21 @@
 """Tuning keys of version 1, which spelled out the names that classes and fields then had.
 
-Version 2 has an op's tag and its fields' places instead. The table is history, and never changes.
+Version 2 has an op's tag and its fields' places instead. Products have since taken in formulas, so
+their old results are known by their matrices alone.
 """
 
 from __future__ import annotations
 
 import re
+from functools import cache
 
 _V1 = {  # by class: its tag, and its fields in order
     "Scaling": ("rms", "weight eps group"),
     "Filter": ("conv1d", "weight bias activation"),
     "Store": ("kv", "heads head_dim window"),
     "Columns": ("slice", "x first count"),
-    "Product": ("gemm", "out weight scale up residual gate activation"),
     "Embed": ("embedding", "out table scale ids"),
-    "Norm": ("norm", "out x scaling"),
-    "Activate": ("act-and-mul", "out x activation up"),
-    "Softcap": ("softcap", "out x limit"),
-    "Add": ("residual-add", "out residual x scale gate gain scaling"),
     "Join": ("concat", "out parts"),
-    "Linear": ("linear", "x products scaling out_scaled route"),
-    "Route": ("top-k-router", "out_ids out_weights logits score bias gains scale eps"),
-    "Experts": ("experts", "out x ids weights gate up down scale residual activation"),
     "Attention": ("attention", "out q k v store scale frequencies q_scaling k_scaling gate sight"),
     "Append": ("append-kv", "k v store frequencies k_scaling"),
     "Conv": ("short-conv", "out x filter gate"),
@@ -31,34 +25,33 @@ _V1 = {  # by class: its tag, and its fields in order
     "Last": ("gather-row", "out x row"),
     "Pick": ("argmax", "out logits bonus among"),
 }
-_Words = dict[str, tuple[str, dict[str, str]]]
-_UP: _Words = {
+_WORDS = {
     name: (tag, {field: str(place) for place, field in enumerate(fields.split())})
     for name, (tag, fields) in _V1.items()
 }
-_DOWN: _Words = {
-    tag: (name, {place: field for field, place in places.items()})
-    for name, (tag, places) in _UP.items()
-}
 _TOKEN = re.compile(r"(?<![\w-])([\w-]+)([(=])|\)")
+_MATRIX = re.compile(r"\w+\[\d+(?:x\d+)+\]")
+
+
+def stood_for(old: str, key: str) -> bool:
+    """Whether `old` is a product's key of version 1, for the step and the matrices of `key`."""
+    return old.partition(" ")[2].startswith(("Linear(", "Experts(")) and _matrices(
+        old
+    ) == _matrices(key)
+
+
+@cache
+def _matrices(key: str) -> list[str]:
+    return [key.partition("(")[0].lower(), *_MATRIX.findall(key)]
 
 
 def from_v1(key: str) -> str:
-    """A key that names no op is kept. So is that of a step's fusions, which holds a digest."""
-    return _translated(key, _UP)
-
-
-def to_v1(key: str) -> str:
-    """For finding such digests. The key of an op that version 1 could not describe is kept."""
-    return _translated(key, _DOWN)
-
-
-def _translated(key: str, words: _Words) -> str:
+    """The keys of products are kept. So are those of a step's fusions, which are chosen anew."""
     nesting: list[dict[str, str]] = []
 
     def translate(token: re.Match[str]) -> str:
         if token[2] == "(":
-            name, fields = words[token[1]]
+            name, fields = _WORDS[token[1]]
             nesting.append(fields)
             return f"{name}("
         if token[2] == "=":

@@ -13,6 +13,7 @@ from mag.errors import OutOfMemoryError
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Config
 from mag.kernels.tuner import trial
+from mag.kernels.tuner.migration import stood_for
 from mag.kernels.tuner.progress import TaskProgress, TuningProgress
 from mag.kernels.tuner.step_harness import chosen_fusions
 from mag.kernels.tuner.store import TuningResult, TuningResults, TuningStore
@@ -150,7 +151,8 @@ class Tuner:
 
 def usable(results: Mapping[str, TuningResult], task: Task) -> TuningResult | None:
     """The task's result, if it names a candidate. A fusion that came after it stays on."""
-    result = results.get(task.key) or results.get(task.v1_key)
+    older = (result for key, result in results.items() if stood_for(key, task.key))
+    result = results.get(task.key) or next(older, None)
     if result and not task.twins:
         result = result.model_copy(update={"config": {**task.candidates[0], **result.config}})
     return result if result and result.config in task.candidates else None

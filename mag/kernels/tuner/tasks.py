@@ -14,7 +14,6 @@ from mag.kernels.planning.cost import roofline_bytes, step_cost
 from mag.kernels.planning.fusion import FUSIONS
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Config, task_key
-from mag.kernels.tuner.migration import to_v1
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +28,6 @@ class Task:
     cost: ops.Cost  # of one twin
     share: float  # of the step, estimated from costs
     worth: float  # its claim on the budget
-    v1_key: str = ""  # of fusions: a digest cannot be migrated, so it is worked out both ways
 
     @property
     def name(self) -> str:
@@ -66,12 +64,9 @@ def _fusions(executor: Executor, shape: Shape, depth: int, keys: Collection[str]
     fewest = len(executor.ops.of(shape, everything))
     applying = [f for f in FUSIONS if len(executor.ops.of(shape, everything - {f})) > fewest]
     candidates = [{name: int(name != left) for name in FUSIONS} for left in ("", *applying)]
-    key, v1_key = (
-        f"{shape.sessions}x{shape.tokens} fusions {digest_of(each)}"
-        for each in (keys, map(to_v1, keys))
-    )
+    key = f"{shape.sessions}x{shape.tokens} fusions {digest_of(keys)}"
     cost = step_cost(executor.graph, shape, depth, executor.kv)
-    return Task(key, (), shape, depth, candidates, cost, 1.0, 0.02 * _use(shape, executor), v1_key)
+    return Task(key, (), shape, depth, candidates, cost, 1.0, 0.02 * _use(shape, executor))
 
 
 def digest_of(keys: Iterable[str]) -> str:

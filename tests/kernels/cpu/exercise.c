@@ -51,8 +51,8 @@ static void product(int number, bool rounded) {
     const uint8_t *upper = (uint8_t *)halves, *lower = layout.two_level ? bytes : upper;
     Matrix weight = matrix_of(number, memory, OUTPUTS, WIDTH, rounded);
     RUN(Pack, weight, codes, lower, lower + 512, upper, upper + 512, 0, OUTPUTS);
-    RUN(Prepare, rows, .blocks = blocks, .x = x, .width = WIDTH);
-    RUN(Linear, rows, tiling, x, blocks, &(Product){out, weight, .scale = 1}, 1);
+    RUN(RowWise, rows, .blocks = blocks, .x = x, .width = WIDTH);
+    RUN(Linear, rows, tiling, x, blocks, &(GEMM){out, weight}, 1);
     print("product", number, rounded, TOKENS * OUTPUTS);
 }
 

@@ -8,20 +8,22 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops import GEMM, Case, Value
 from mag.kernels.ir.ops.examples import matrix, wide
-from mag.kernels.ir.ops.norm import random_norm
+from mag.kernels.ir.ops.expression import ACTIVATIONS, PRODUCT, UP
 from mag.kernels.ir.weights import F32, IQ4_XS, Q4, Q5, Q8
 
 ALIKE = ops.Linear(
     Value(128),
     (
-        GEMM(Value(40), matrix(Q8, 40, 128), 0.5),
-        GEMM(Value(17), matrix(Q8, 17, 128), 2.0),
+        GEMM.of(Value(40), matrix(Q8, 40, 128), PRODUCT * 0.5),
+        GEMM(Value(17), matrix(Q8, 17, 128)),
         GEMM(Value(20), matrix(Q8, 20, 128)),
         GEMM(wide(16), matrix(Q8, 16, 128)),
     ),
 )
-GATED = GEMM(Value(16), matrix(Q4, 16, 2112), up=matrix(Q5, 16, 2112), activation="gelu")
-NORMED = ops.Linear(wide(2112), (GATED, GEMM(wide(2), matrix(F32, 2, 2112))), random_norm(2112))
+GATED = GEMM.of(
+    Value(16), matrix(Q4, 16, 2112), ACTIVATIONS["gelu"](PRODUCT) * UP, matrix(Q5, 16, 2112)
+)
+NORMED = ops.Linear(wide(2112), (GATED, GEMM(wide(2), matrix(F32, 2, 2112)))).normed()
 WAYS = {  # an op, its rows, and changes to its default config
     "one body": (ALIKE, 8, {}),
     "paired": (ALIKE, 8, {"paired": 1}),

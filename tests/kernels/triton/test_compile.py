@@ -34,13 +34,14 @@ BOTH = (
 )
 STEPS = {
     DECODE: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-wide"
-    " softcap add-scaled join blend pick-among route-sigmoid linear-router linear-beside-top-k",
+    " every-function add-scaled linear-chain join blend pick-among route-sigmoid"
+    " linear-router linear-beside-top-k",
     VERIFY: "linear-bias attention-wide delta-wide temperature",
     PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-f16",
 }
 
 
-RIVALS = [CASES[name].op for name in ("linear-q6k", "experts-k", "attention-k8v4", "delta-wide")]
+RIVALS = "linear-q6k", "experts-k", "attention-k8v4", "delta-wide"
 
 
 EXPANDING = {"expand", "expand_window", "attend_window"}
@@ -75,8 +76,9 @@ def variants(card):
         )
         for op in (ops.PrepareBatch(), *graph.ops, ops.Sample(graph.logits)):
             configs = executor.backend.candidates(op, shape, "k8v4")
-            rivals = card.cuda_c and op in RIVALS  # the last is then Triton's
-            for config in [configs[0], configs[-1]][: 1 + rivals]:
+            rivals = card.cuda_c and op in [CASES[name].op for name in RIVALS]
+            rivals |= card.cuda_c and shape == DECODE and op is CASES["attention-wide"].op
+            for config in [configs[0], configs[-1]][: 1 + rivals]:  # the last is Triton's
                 launches, _ = executor.runtime.home.lower([op], shape, op.inputs, config)
                 yield from (launch.variant for launch in launches[0])
 

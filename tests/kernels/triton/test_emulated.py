@@ -50,7 +50,14 @@ def test_codes_are_multiplied_undecoded(emulator, layout, step):
     check(emulator, f"linear-{layout}", *step, bands=2, warps=2, runs=2)
 
 
-@pytest.mark.parametrize("name", ["linear-merged", "linear-residual", "experts-k", "delta-wide"])
+@pytest.mark.parametrize("name", ["linear-chain", "linear-norm-groups"])
+def test_each_block_works_out_a_prologue(emulator, name):
+    check(emulator, name, *FOUR, norm=1, warps=2)
+
+
+@pytest.mark.parametrize(
+    "name", ["linear-router", "linear-beside-top-k", "experts-k", "delta-wide"]
+)
 def test_a_token_of_each_session_matches_its_reference(emulator, name):
     check(emulator, name, *TWO)
 

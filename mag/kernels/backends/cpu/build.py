@@ -25,12 +25,13 @@ from mag.errors import MagError
 from mag.hardware import vector_units
 from mag.kernels.backends.sources import source_files
 from mag.kernels.ir import control
-from mag.kernels.ir.ops import CONV_RING, Activation
+from mag.kernels.ir.ops import CONV_RING
+from mag.kernels.ir.ops.expression import Function
 from mag.kernels.ir.weights import BF16, F16, F32, SUPER_GROUP, WEIGHT_LAYOUTS, Layout
 
 SOURCES = Path(__file__).with_name("c")
 LAYOUTS = tuple(dict.fromkeys((F32, F16, BF16, *WEIGHT_LAYOUTS)))  # as C numbers them
-ACTIVATIONS = get_args(Activation)  # likewise
+FUNCTIONS = ("operand", "number", *get_args(Function))  # likewise
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni")
@@ -92,7 +93,7 @@ def flags(isa: InstructionSet) -> list[str]:
     for fields in (control.PlanField, control.BatchField, control.SessionField):
         prefix = fields.__name__.removesuffix("Field").upper()
         constants |= {f"{prefix}_{field.name}": field.value for field in fields}
-    constants |= {f"ACTIVATION_{name.upper()}": i for i, name in enumerate(ACTIVATIONS)}
+    constants |= {f"FUNCTION_{name.upper()}": i for i, name in enumerate(FUNCTIONS)}
     constants["KERNELS"] = "".join(f"X({name})" for name in kernels_in(source_files(SOURCES, ".c")))
     constants["QUANTISED_LAYOUTS"] = "".join(
         f"X({number},{_fields(it)})" for number, it in enumerate(LAYOUTS) if it.quantised

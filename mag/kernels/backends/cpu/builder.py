@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mag.kernels.backends.cpu import packing
-from mag.kernels.backends.cpu.build import ACTIVATIONS, InstructionSet
-from mag.kernels.backends.cpu.records import Record, record
+from mag.kernels.backends.cpu.build import FUNCTIONS, InstructionSet
+from mag.kernels.backends.cpu.records import Record, array, integers, pointer, record
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Layout, Weight
 from mag.kernels.memory.frame import StepFrame
@@ -68,6 +68,37 @@ class Builder:
         address = self.frame.weights[weight].data_ptr()
         return packing.matrix(weight.layout, weight.shape, self.isa.panel, address, self.rounds)
 
+    def formula(self, formula: ops.Formula) -> Record:
+        code, operands = formula.code, (*formula.weights, *formula.values)
+        registers = [
+            self.record(
+                "Register",
+                data=operand,
+                row_stride=operand.width if isinstance(operand, ops.Value) else 0,
+                period=period,
+                uniform=period == 1,
+            )
+            for operand, period in zip(
+                operands, code.weight_periods + code.value_periods, strict=True
+            )
+        ]
+        number = FUNCTIONS.index("number")
+        registers += [
+            record("Register", function=number, number=n, uniform=1) for n in code.numbers
+        ]
+        for function, first, second in code.instructions:
+            uniform = all(at >= 2 and registers[at - 2].uniform for at in (first, second))
+            own = {"function": FUNCTIONS.index(function), "first": first, "second": second}
+            registers.append(record("Register", uniform=uniform or function == "mean", **own))
+        return record(
+            "Formula",
+            registers=pointer(array(registers)) if registers else None,
+            results=integers(code.results),
+            count=2 + len(registers),
+            result_count=len(code.results),
+            run=code.run,
+        )
+
     def floats(self, width: int) -> int:
         """Temporary room for so many numbers to a row."""
         return self.frame.temporary(4 * self.rows * width)
@@ -88,6 +119,4 @@ class Builder:
                 return self.record(
                     "RMSNorm", weight=weight, width=weight.size, run=item.run, eps=eps
                 )
-            case str():
-                return ACTIVATIONS.index(item)
         return item

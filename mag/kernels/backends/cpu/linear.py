@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from mag.kernels.backends.cpu.builder import Builder
-from mag.kernels.backends.cpu.records import Record, array, pointer
+from mag.kernels.backends.cpu.records import Record, array, integers, pointer
 from mag.kernels.backends.cpu.registry import CANDIDATES, LOWERINGS, around
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
@@ -21,38 +22,23 @@ def _candidates(op: ops.Op, shape: Shape) -> list[Config]:
     return around(block=[64, 32, 16], ahead=[6144], pieces=[8, 4, 16])
 
 
-@LOWERINGS.register(ops.Norm)
-def _norm(b: Builder, op: ops.Norm) -> list[Record]:
-    return _prepare(b, op.x, [], op.norm, op.out)[0]
-
-
 @LOWERINGS.register(ops.Linear)
 def _linear(b: Builder, op: ops.Linear) -> list[Record]:
     weights = [w for gemm in op.gemms for w in (gemm.weight, gemm.up) if w]
-    before, inputs = _prepare(b, op.x, weights, op.norm, op.out_normed)
+    before, inputs = _prepare(b, op.x, weights, op.prologue, op.outs)
     gemms = [
         b.record(
             "GEMM",
             out=gemm.out,
-            weight=_biased(b, gemm.weight, gemm.bias),
-            up=_biased(b, gemm.up, gemm.up_bias),
-            residual=gemm.residual,
-            gate=gemm.gate,
-            activation=gemm.activation,
-            scale=gemm.scale,
+            weight=b.matrix(gemm.weight),
+            up=b.matrix(gemm.up),
+            epilogue=b.formula(gemm.epilogue),
         )
         for gemm in op.gemms
     ]
     listed = {"gemms": pointer(array(gemms)), "count": len(gemms)}
     after = _route(replace(b, op=op.route), op.route) if op.route else []
     return [*before, b.launch("Linear", tiling=b.tiling, **inputs, **listed), *after]
-
-
-def _biased(b: Builder, weight: Weight | None, bias: Weight | None) -> Record | None:
-    matrix = b.matrix(weight)
-    if matrix and bias:
-        matrix.bias = b.frame.weights[bias].data_ptr()
-    return matrix
 
 
 @LOWERINGS.register(ops.TopKRouter)
@@ -75,7 +61,9 @@ def _experts(b: Builder, op: ops.Experts) -> list[Record]:
     before, inputs = _prepare(b, op.x, [w for w in (op.gate, op.up) if w])
     launch = b.launch(
         "Experts",
-        **b.own("out ids weights residual scale activation"),
+        **b.own("out ids weights"),
+        activation=b.formula(op.hidden),
+        epilogue=b.formula(op.epilogue),
         **inputs,
         tiling=b.tiling,
         weight=b.matrix(op.gate or op.up),
@@ -94,11 +82,13 @@ def _prepare(
     b: Builder,
     x: ops.Value,
     weights: list[Weight],
-    norm: ops.RMSNorm | None = None,
-    normed: ops.Value | None = None,
+    prologue: ops.Formula | None = None,
+    kept: Sequence[ops.Value | None] = (),
 ) -> tuple[list[Record], dict[str, Any]]:
-    """What readies `x` for products with `weights`, and where they then find it."""
-    out = (normed or b.floats(x.width)) if norm else None
+    """What readies the input of products with `weights`, and where they then find it."""
+    outs = [b.frame.values[out] if out else b.floats(x.width) for out in kept]
     blocks = b.blocks([weight.layout for weight in weights], x.width)
-    launch = b.launch("Prepare", out=out, blocks=blocks, x=x, norm=norm, width=x.width)
-    return [launch] if out or blocks else [], {"x": out or x, "blocks": blocks}
+    inputs = {"x": outs[0] if outs else x, "blocks": blocks}
+    formula = prologue and b.formula(prologue)
+    launch = b.launch("RowWise", formula=formula, outs=integers(outs), width=x.width, **inputs)
+    return [launch] if prologue or blocks else [], inputs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -26,7 +27,12 @@ def array(records: list[Record]) -> ctypes.Array[Record]:
     return (type(records[0]) * len(records))(*records)
 
 
-def pointer(target: ctypes.Array[Record]) -> ctypes.c_void_p:
+def integers(numbers: Sequence[int]) -> ctypes.c_void_p:
+    """A `pointer` to them, or to addresses, in 64 bits."""
+    return pointer((ctypes.c_int64 * len(numbers))(*numbers))
+
+
+def pointer(target: ctypes.Array[Any]) -> ctypes.c_void_p:
     """A field's value that keeps `target` alive for as long as its record."""
     return ctypes.cast(target, ctypes.c_void_p)
 

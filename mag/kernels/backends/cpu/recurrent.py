@@ -33,7 +33,7 @@ def _conv(
     b: Builder, out: ops.Value | int, x: ops.Value, conv: ops.CausalConv1d, gate: ops.Value | None
 ) -> Record:
     width, taps = conv.weight.shape
-    own = {"weight": conv.weight, "bias": conv.bias, "activation": conv.activation}
+    own = {"weight": conv.weight, "bias": conv.bias, "silu": conv.activation == "silu"}
     return b.launch(
         "ShortConv", out=out, x=x, gate=gate, width=width, taps=taps, **own, **b.state(conv)
     )

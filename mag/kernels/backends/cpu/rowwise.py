@@ -5,25 +5,15 @@ from __future__ import annotations
 from itertools import accumulate
 
 from mag.kernels.backends.cpu.builder import Builder
-from mag.kernels.backends.cpu.records import Record
+from mag.kernels.backends.cpu.records import Record, integers
 from mag.kernels.backends.cpu.registry import LOWERINGS
 from mag.kernels.ir import ops
 
 
-@LOWERINGS.register(ops.ActAndMul)
-def _act_and_mul(b: Builder, op: ops.ActAndMul) -> list[Record]:
-    return [b.launch("ActAndMul", **b.own("out x up activation"), width=op.out.width)]
-
-
-@LOWERINGS.register(ops.Softcap)
-def _softcap(b: Builder, op: ops.Softcap) -> list[Record]:
-    return [b.launch("Softcap", **b.own("out x limit"), width=op.out.width)]
-
-
-@LOWERINGS.register(ops.ResidualAdd)
-def _add(b: Builder, op: ops.ResidualAdd) -> list[Record]:
-    own = b.own("out residual x gate gain norm scale")
-    return [b.launch("ResidualAdd", **own, width=op.out.width)]
+@LOWERINGS.register(ops.RowWise)
+def _row_wise(b: Builder, op: ops.RowWise) -> list[Record]:
+    outs = integers([b.frame.values[out] for out in op.outs])
+    return [b.launch("RowWise", formula=b.formula(op.formula), outs=outs, width=op.result.width)]
 
 
 @LOWERINGS.register(ops.DynamicConv)

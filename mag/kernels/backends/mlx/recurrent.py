@@ -5,7 +5,7 @@ from __future__ import annotations
 import mlx.core as mx
 
 from mag.kernels.backends.mlx.registry import LOWERINGS
-from mag.kernels.backends.mlx.step import MlxStep, activated
+from mag.kernels.backends.mlx.step import MlxStep, silu
 from mag.kernels.ir import ops
 from mag.kernels.runtime.step import Config
 
@@ -21,12 +21,12 @@ def _short_conv(s: MlxStep, op: ops.ShortConv) -> None:
 @LOWERINGS.register(ops.GatedDeltaRule)
 def _gated_delta_rule(s: MlxStep, op: ops.GatedDeltaRule) -> None:
     y = s.normed(_delta(s, op, s.config), op.norm)
-    s[op.out] = y.flatten(2) * activated(s[op.z], "silu")
+    s[op.out] = y.flatten(2) * silu(s[op.z])
 
 
 @LOWERINGS.register(ops.SelectiveScan)
 def _selective_scan(s: MlxStep, op: ops.SelectiveScan) -> None:
-    s[op.out] = _scan(s, op, s.config).flatten(2) * activated(s[op.z], "silu")
+    s[op.out] = _scan(s, op, s.config).flatten(2) * silu(s[op.z])
 
 
 def _convolved(s: MlxStep, x: mx.array, conv: ops.CausalConv1d | None) -> mx.array:
@@ -35,7 +35,8 @@ def _convolved(s: MlxStep, x: mx.array, conv: ops.CausalConv1d | None) -> mx.arr
     taps, inputs = s.array(conv.weight), mx.concatenate([s.states[conv], x], 1)
     s.slide(conv, inputs)
     y = mx.conv1d(inputs, taps[:, :, None], groups=len(taps))
-    return activated(y + s.array(conv.bias) if conv.bias else y, conv.activation)
+    y = y + s.array(conv.bias) if conv.bias else y
+    return silu(y) if conv.activation == "silu" else y
 
 
 def _delta(s: MlxStep, op: ops.GatedDeltaRule, config: Config) -> mx.array:

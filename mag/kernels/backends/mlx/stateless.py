@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import mlx.core as mx
 
+from mag.kernels.backends.mlx.formulas import evaluate
 from mag.kernels.backends.mlx.registry import LOWERINGS
-from mag.kernels.backends.mlx.step import MlxStep, activated
+from mag.kernels.backends.mlx.step import MlxStep
 from mag.kernels.ir import ops
 from mag.kernels.ir.ops.attention_temperature import AttentionTemperature
 from mag.kernels.ir.weights import Weight
@@ -19,32 +20,16 @@ def _embedding(s: MlxStep, op: ops.Embedding) -> None:
     s[op.out] = s.model.weights[op.table].rows(ids) * op.scale
 
 
-@LOWERINGS.register(ops.Norm)
-def _norm(s: MlxStep, op: ops.Norm) -> None:
-    s[op.out] = s.normed(s[op.x], op.norm)
-
-
-@LOWERINGS.register(ops.ActAndMul)
-def _act_and_mul(s: MlxStep, op: ops.ActAndMul) -> None:
-    y = activated(s[op.x], op.activation)
-    s[op.out] = y * s[op.up] if op.up else y
-
-
-@LOWERINGS.register(ops.Softcap)
-def _softcap(s: MlxStep, op: ops.Softcap) -> None:
-    s[op.out] = op.limit * mx.tanh(s[op.x] / op.limit)
+@LOWERINGS.register(ops.RowWise)
+def _row_wise(s: MlxStep, op: ops.RowWise) -> None:
+    for out, result in zip(op.outs, evaluate(s, op.formula, op.result.width), strict=True):
+        s[out] = result
 
 
 @LOWERINGS.register(AttentionTemperature)
 def _temperature(s: MlxStep, op: AttentionTemperature) -> None:
     periods = (s.positions // op.period).astype(mx.float32)
     s[op.out] = s[op.x] * (1 + op.beta * mx.log1p(periods))[..., None]
-
-
-@LOWERINGS.register(ops.ResidualAdd)
-def _residual_add(s: MlxStep, op: ops.ResidualAdd) -> None:
-    y = _added(s, s.normed(s[op.x], op.norm), op.scale, op.residual, op.gate)
-    s[op.out] = y * s.array(op.gain) if op.gain else y
 
 
 @LOWERINGS.register(ops.Concat)
@@ -55,7 +40,7 @@ def _concat(s: MlxStep, op: ops.Concat) -> None:
 
 @LOWERINGS.register(ops.Experts)
 def _routed_experts(s: MlxStep, op: ops.Experts) -> None:
-    s[op.out] = _added(s, _experts(s, op), op.scale, op.residual)
+    s[op.out] = evaluate(s, op.epilogue, op.out.width, [_experts(s, op)])[0]
 
 
 @LOWERINGS.register(ops.DynamicConv)
@@ -83,34 +68,16 @@ def wide_matrices(op: ops.Op) -> list[Weight]:
     return [gemm.weight for gemm in op.find(ops.GEMM) if gemm.out.kind == "float"]
 
 
-def _added(
-    s: MlxStep, y: mx.array, scale: float, residual: ops.Value | None, gate: ops.Value | None = None
-) -> mx.array:
-    if scale != 1:
-        y = y * scale
-    if gate:
-        y = y * mx.sigmoid(s[gate])
-    return s[residual] + y if residual else y
-
-
-def _times(s: MlxStep, x: mx.array, weight: Weight, bias: Weight | None) -> mx.array:
-    y: mx.array = s.model.weights[weight].times(x)
-    return y + s.array(bias) if bias else y
-
-
 @LOWERINGS.register(ops.Linear)
 def _linear(s: MlxStep, op: ops.Linear) -> None:
-    x = s.normed(s[op.x], op.norm) if op.norm else s.values[op.x]
-    if op.out_normed:
-        s[op.out_normed] = x
+    made = evaluate(s, op.prologue, op.x.width) if op.prologue else [s.values[op.x]]
+    for out, result in zip(op.outs, made, strict=False):
+        if out:
+            s[out] = result
     for p in op.gemms:
-        held = x.astype(s.dtype(p.out))
-        y = _times(s, held, p.weight, p.bias)
-        if p.activation != "linear" or p.up or p.residual or p.scale != 1:
-            y = activated(y.astype(mx.float32), p.activation)
-        if p.up:
-            y = y * _times(s, held, p.up, p.up_bias)
-        s[p.out] = _added(s, y, p.scale, p.residual, p.gate)
+        held = made[0].astype(s.dtype(p.out))
+        products = [s.model.weights[weight].times(held) for weight in (p.weight, p.up) if weight]
+        s[p.out] = evaluate(s, p.epilogue, p.out.width, products)[0]
     if op.route:
         _route(s, op.route)
 
@@ -146,9 +113,8 @@ def _experts(s: MlxStep, op: ops.Experts) -> mx.array:
         y: mx.array = s.model.weights[stack].routed(x, ids, in_order=in_order)
         return y.astype(mx.float32)
 
-    hidden = activated(times(x, op.gate or op.up), op.activation)
-    if op.gate:
-        hidden = hidden * times(x, op.up)
+    products = [times(x, stack) for stack in (op.gate, op.up) if stack]
+    (hidden,) = evaluate(s, op.hidden, op.up.shape[1], products)
     y = times(hidden.astype(s.dtype(op.out)), op.down)
     if in_order:
         y = y[mx.argsort(order)]

@@ -112,12 +112,5 @@ class MlxStep:
         self.states[key] = inputs[mx.arange(sessions)[:, None], self.count + mx.arange(kept)]
 
 
-def activated(x: mx.array, activation: ops.Activation) -> mx.array:
-    match activation:
-        case "silu":
-            return x * mx.sigmoid(x)
-        case "gelu":  # 1 + tanh(y) is 2 * sigmoid(2 * y)
-            return x * mx.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-        case "relu2":
-            return mx.square(mx.maximum(x, 0))
-    return x
+def silu(x: mx.array) -> mx.array:
+    return x * mx.sigmoid(x)

@@ -6,7 +6,7 @@ An op with one kernel is registered in that kernel's file.
 from mag.kernels.backends.triton.core.launch import Card, Site, covering
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS, Configs
 from mag.kernels.backends.triton.gemm import dots, matmul, matvec, pipelined
-from mag.kernels.backends.triton.rows import elementwise, routing, rowwise
+from mag.kernels.backends.triton.rows import routing
 from mag.kernels.backends.triton.sampling import sampler
 from mag.kernels.backends.triton.ssm import (
     delta_chunked,
@@ -30,7 +30,7 @@ def _linear_candidates(op: ops.Linear, shape: Shape, kv: KvType, card: Card) -> 
     if not pipelined.suits(op, card):
         return portable
     own = (dots if dots.suits(op, rows) else pipelined).candidates(op, rows, card)
-    if "depth" in portable[0] and op.route:  # that routes in the same launch
+    if "depth" in portable[0] and op.route and "runs" not in own[0]:  # it routes in its launch
         return [*portable[:2], own[0]]
     return [*own, *portable[:2]]
 
@@ -47,10 +47,10 @@ def _portable_linear(op: ops.Linear, rows: int, card: Card) -> Configs:
 
 @LOWERINGS.register(ops.Linear)
 def _linear(op: ops.Linear, site: Site) -> None:
-    if "depth" in site.config:
-        matvec.lower(op, site)
+    if "depth" in site.config or "runs" in site.config:
+        (matvec if "depth" in site.config else dots).lower(op, site)  # with its routing
         return
-    (matmul if "m" in site.config else dots if "runs" in site.config else pipelined).lower(op, site)
+    (matmul if "m" in site.config else pipelined).lower(op, site)
     if op.route:
         routing.lower(op.route, site)
 
@@ -79,8 +79,3 @@ def _scan_candidates(op: ops.SelectiveScan, shape: Shape, kv: KvType, card: Card
 @LOWERINGS.register(ops.SelectiveScan)
 def _scan(op: ops.SelectiveScan, site: Site) -> None:
     (scan_chunked if site.shape.tokens > VERIFY_TOKENS else scan_short).lower(op, site)
-
-
-@LOWERINGS.register(ops.ResidualAdd)
-def _add(op: ops.ResidualAdd, site: Site) -> None:
-    (rowwise if op.norm or op.gain else elementwise).lower_add(op, site)

@@ -7,7 +7,6 @@ Importing, tracing and costing need no torch. Only references and random weights
 they run. The names below are for brevity: an op works without being listed here.
 """
 
-from mag.kernels.ir.ops.act_and_mul import ActAndMul, Activation
 from mag.kernels.ir.ops.append_kv import AppendKV, KVCache
 from mag.kernels.ir.ops.argmax import Argmax
 from mag.kernels.ir.ops.attention import Attention
@@ -16,48 +15,48 @@ from mag.kernels.ir.ops.concat import ColumnSlice, Concat
 from mag.kernels.ir.ops.dynamic_conv import DynamicConv
 from mag.kernels.ir.ops.embedding import Embedding
 from mag.kernels.ir.ops.experts import Experts
+from mag.kernels.ir.ops.expression import Activation
+from mag.kernels.ir.ops.formula import Code, Formula
 from mag.kernels.ir.ops.gated_delta_rule import GatedDeltaRule
 from mag.kernels.ir.ops.gather_row import GatherRow
 from mag.kernels.ir.ops.linear import GEMM, Linear
-from mag.kernels.ir.ops.norm import Norm, RMSNorm
+from mag.kernels.ir.ops.norm import RMSNorm
 from mag.kernels.ir.ops.prepare_batch import PrepareBatch
-from mag.kernels.ir.ops.residual_add import ResidualAdd
+from mag.kernels.ir.ops.rowwise import RowWise
 from mag.kernels.ir.ops.sample import Sample
 from mag.kernels.ir.ops.selective_scan import SelectiveScan
 from mag.kernels.ir.ops.short_conv import CONV_RING, CausalConv1d, ShortConv
-from mag.kernels.ir.ops.softcap import Softcap
 from mag.kernels.ir.ops.topk_router import TopKRouter
 
 __all__ = [
     "CONV_RING",
     "GEMM",
-    "ActAndMul",
     "Activation",
     "AppendKV",
     "Argmax",
     "Attention",
     "Case",
     "CausalConv1d",
+    "Code",
     "ColumnSlice",
     "Concat",
     "Cost",
     "DynamicConv",
     "Embedding",
     "Experts",
+    "Formula",
     "GatedDeltaRule",
     "GatherRow",
     "KVCache",
     "Linear",
-    "Norm",
     "Op",
     "OpPart",
     "PrepareBatch",
     "RMSNorm",
-    "ResidualAdd",
+    "RowWise",
     "Sample",
     "SelectiveScan",
     "ShortConv",
-    "Softcap",
     "TopKRouter",
     "Value",
     "substitute",

@@ -148,16 +148,11 @@ class Op:
         """Like `description`, but with no name from the code, so that it can be saved."""
         return self._key
 
-    # Fusion asks these. None declines.
-
-    def with_residual(
-        self, out: Value, residual: Value, scale: float, gate: Value | None
-    ) -> Op | None:
-        """This op, writing residual + its result * scale * sigmoid(gate) to `out`."""
-        return None
-
     def with_producer(self, producer: Op) -> Op | None:
-        """This op, also doing the work of the recurrent op that writes its first input."""
+        """This op, also doing the work of the recurrent op that writes its first input.
+
+        Fusion asks this, and None declines.
+        """
         return None
 
     # Checks against the reference ask these.
@@ -204,7 +199,7 @@ class Op:
 
     @cached_property
     def inputs(self) -> list[Value]:
-        return [value for value in self.find(Value) if value not in self.outputs]
+        return [value for value in dict.fromkeys(self.find(Value)) if value not in self.outputs]
 
     @property
     def result(self) -> Value:
@@ -221,7 +216,7 @@ class Op:
         return max(map(shape.rows_of, self.outputs or self.inputs), default=shape.sessions)
 
     def activation_bytes(self, shape: Shape) -> float:
-        values = self.find(Value)
+        values = *self.inputs, *self.outputs
         return float(
             sum(shape.rows_of(v) * v.width * (2 if v.kind == "half" else 4) for v in values)
         )
@@ -270,7 +265,7 @@ def _describe(item: object, *, named: bool) -> str:
             if not isinstance(part, float | None) and part != f.default
         )
         return f"{type(item).__name__ if named else item.tag}({' '.join(shown)})"
-    return str(item)
+    return str(getattr(item, "outline", item))
 
 
 def _walk(item: object, name: str = "") -> Iterator[tuple[str, object]]:

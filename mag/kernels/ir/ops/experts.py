@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from mag.kernels.ir.ops.act_and_mul import Activation, activated
 from mag.kernels.ir.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
 from mag.kernels.ir.ops.examples import matrix, wide
-from mag.kernels.ir.ops.residual_add import added, faint
+from mag.kernels.ir.ops.expression import ACTIVATIONS, PRODUCT, UP, Activation, Expression, read
+from mag.kernels.ir.ops.formula import UNCHANGED, Formula, faint
 from mag.kernels.ir.weights import (
     F16,
     IQ4_NL,
@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Experts(Op):
-    """Routed experts: residual + scale * sum over a token's experts of weight * down(hidden)
+    """Routed experts: epilogue(sum over a token's experts of weight * down(hidden))
 
-    hidden = activation(gate x) * up x, or with no `gate`, activation(up x).
+    `hidden` is the epilogue of gate x and up x, or with no `gate`, of up x alone.
     """
 
     out: Value
@@ -43,9 +43,8 @@ class Experts(Op):
     gate: Weight | None
     up: Weight
     down: Weight
-    scale: float = 1.0  # fused
-    residual: Value | None = None  # fused
-    activation: Activation = "silu"
+    hidden: Formula  # it reads the products alone
+    epilogue: Formula = UNCHANGED  # fused; it has no mean and no weight
 
     tag = "experts"
     heavy = True
@@ -60,9 +59,12 @@ class Experts(Op):
         gate: Weight | None,
         up: Weight,
         down: Weight,
-        activation: Activation = "silu",
+        hidden: Activation | Expression = "silu",
     ) -> Self:
-        return cls(x.like(wide=True), x, *routing, gate, up, down, activation=activation)
+        """An activation is that of the first product, which the second then multiplies."""
+        if isinstance(hidden, str):
+            hidden = ACTIVATIONS[hidden](PRODUCT) * (UP if gate else 1)
+        return cls(x.like(wide=True), x, *routing, gate, up, down, Formula.of(up.shape[1], hidden))
 
     @property
     def count(self) -> int:
@@ -84,11 +86,6 @@ class Experts(Op):
         flops = 2 * rows * sum(stack.size for stack in stacks) * share
         return Cost(self.activation_bytes(shape) + read, flops)
 
-    def with_residual(
-        self, out: Value, residual: Value, scale: float, gate: Value | None
-    ) -> Op | None:
-        return None if gate else replace(self, out=out, scale=scale, residual=residual)
-
     def reference(self, s: ReferenceState, v: Values) -> Values:
         x, ids = v[self.x], v[self.ids]
         out = x.new_zeros(x.shape)
@@ -98,12 +95,11 @@ class Experts(Op):
 
         for e in ids.flatten().unique().tolist():
             rows, ranks = (ids == e).nonzero(as_tuple=True)
-            hidden = activated(times(x[rows], self.gate or self.up, e), self.activation)
-            if self.gate:
-                hidden = hidden * times(x[rows], self.up, e)
+            products = [times(x[rows], stack, e) for stack in (self.gate, self.up) if stack]
+            (hidden,) = self.hidden.reference(s, v, self.up.shape[1], products)
             y = times(hidden, self.down, e)
             out.index_add_(0, rows, y * v[self.weights][rows, ranks, None])
-        return {self.out: added(v, out * self.scale, self.residual, None)}
+        return {self.out: self.epilogue.reference(s, v, self.out.width, [out])[0]}
 
     def valid_inputs(self, normal: Values, random: torch.Generator, *, timed: bool) -> Values:
         scores = normal[self.x].new_empty(len(normal[self.x]), self.count).normal_(generator=random)
@@ -111,7 +107,7 @@ class Experts(Op):
             scores[:, :: max(self.count // (2 * self.ids.width), 1)] += 100
         best = scores.topk(self.ids.width)
         routing = {self.ids: best.indices.int(), self.weights: best.values.softmax(-1)}
-        return routing | faint(normal, self.residual)
+        return routing | faint(normal, self.epilogue)
 
     def rounding(self, kv: KvType) -> Rounding:
         return Rounding(6e-7, 8e-4, 1.5e-2)
@@ -144,4 +140,5 @@ class Experts(Op):
             matrix(down, count, width, inner),
         )
         op = cls.of(Value(width), (Value(active, "index"), wide(active)), *stacks, activation)
-        return replace(op, scale=0.22, residual=wide(width)) if residual else op
+        added = Formula.of(width, read(wide(width)) + PRODUCT * 0.22)
+        return replace(op, epilogue=added) if residual else op

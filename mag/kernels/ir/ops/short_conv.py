@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from mag.kernels.ir.ops.act_and_mul import activated
 from mag.kernels.ir.ops.base import Case, Op, OpPart, ReferenceState, Value, Values
 from mag.kernels.ir.ops.examples import array
 from mag.kernels.ir.weights import Weight
@@ -41,7 +40,8 @@ def convolved(s: ReferenceState, x: torch.Tensor, conv: CausalConv1d | None) -> 
     window = torch.cat([s.tensors.get(conv, x.new_zeros(kept, x.shape[1])), x])
     s.tensors[conv] = window[len(x) :]
     y = (window.unfold(0, kept + 1, 1) * taps).sum(-1)
-    return activated(y + s.read(conv.bias) if conv.bias else y, conv.activation)
+    y = y + s.read(conv.bias) if conv.bias else y
+    return y * y.sigmoid() if conv.activation == "silu" else y
 
 
 def random_conv(width: int, taps: int = 4, **options: Any) -> CausalConv1d:

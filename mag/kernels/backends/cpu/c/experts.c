@@ -48,8 +48,8 @@ static void fill_hidden(const Experts *op, Chosen chosen, int64_t from, int64_t 
             for (int64_t panel = group * GROUP / PANEL; panel < (group + 1) * GROUP / PANEL;
                  panel++) {
                 const uint8_t *next = (panel + 1) * PANEL == inner ? after : NULL;
-                multiply_activated(&op->weight, &op->up, op->activation, chosen.expert, panel, next,
-                                   ahead, &inputs, sums);
+                multiply_finished(&op->weight, &op->up, &op->activation, chosen.expert, panel, next,
+                                  ahead, &inputs, NULL, sums);
                 for (int64_t r = 0; r < inputs.count; r++)
                     memcpy(op->hidden + (first + r) * inner + panel * PANEL, sums[r], sizeof(Sums));
             }
@@ -77,11 +77,8 @@ static void down_item(const void *context, int64_t item, int thread) {
     const Experts *op = job->op;
     int64_t width = op->down.rows, panels = width / PANEL;
     int64_t from = share(panels, item, job->items), to = share(panels, item + 1, job->items);
-    for (int64_t r = 0; r < job->rows; r++) {
-        int64_t at = job->live[r] * width + from * PANEL, bytes = (to - from) * sizeof(Sums);
-        if (op->residual) memcpy(op->out + at, op->residual + at, bytes);
-        else memset(op->out + at, 0, bytes);
-    }
+    for (int64_t r = 0; r < job->rows; r++)
+        memset(op->out + job->live[r] * width + from * PANEL, 0, (to - from) * sizeof(Sums));
     for (const Chosen *chosen = job->chosen; chosen < job->chosen + job->count; chosen++) {
         int64_t block = even_block(chosen->end - chosen->first, op->tiling.block);
         const uint8_t *after = chosen + 1 < job->chosen + job->count
@@ -94,20 +91,23 @@ static void down_item(const void *context, int64_t item, int thread) {
             inputs.count = 0;
             for (int64_t i = first; i < least(chosen->end, first + block); i++) {
                 outs[inputs.count] = op->out + op->order[i] / op->active * width;
-                scales[inputs.count] = op->weights[op->order[i]] * (float)op->scale;
+                scales[inputs.count] = op->weights[op->order[i]];
                 add_input(&inputs, op->hidden, op->hidden_blocks, i, op->down.columns);
             }
             for (int64_t panel = from; panel < to; panel++) {
                 const uint8_t *data = panel_of(&op->down, chosen->expert, panel);
                 multiply(&op->down, data, panel + 1 == to ? after : NULL, op->tiling.ahead, &inputs,
                          sums);
-                for (int64_t r = 0; r < inputs.count; r++) {
-                    float *out = outs[r] + panel * PANEL;
-                    store_panel(out, out, sums[r], scales[r], PANEL);
-                }
+                for (int64_t r = 0; r < inputs.count; r++)
+                    for (int side = 0; side < 2; side++) {
+                        float *out = outs[r] + panel * PANEL + side * LANES;
+                        store(out, load(out) + sums[r][side] * scales[r]);
+                    }
             }
         }
     }
+    for (int64_t r = 0; op->epilogue.count > 2 && r < job->rows; r++)
+        evaluate_span(&op->epilogue, op->out, job->live[r], width, from * PANEL, to * PANEL);
 }
 
 static void run_Experts(Pool *pool, const Experts *op) {

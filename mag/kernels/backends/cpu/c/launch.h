@@ -2,7 +2,7 @@
 // to pointers, int64_t, double and earlier structs. A pointer to something optional may be null.
 //
 // The compiler's command line defines the constants of `control.py`, such as BATCH_COUNT, and the
-// numbers of activations, such as ACTIVATION_SILU.
+// numbers of an expression's functions, such as FUNCTION_ADD.
 #pragma once
 #include <stdint.h>
 
@@ -19,11 +19,9 @@ typedef struct {
 } Tiling;
 
 // A packed matrix, or a stack of them. `rounded`: it multiplies activations rounded to 8 bits.
-// Only a matrix that is in no stack may have a `bias`.
 typedef struct {
     uint8_t *data;
     int64_t layout, rows, columns, panel_bytes, rounded;
-    const float *bias;
 } Matrix;
 
 typedef struct {
@@ -31,6 +29,22 @@ typedef struct {
     int64_t width, run;
     double eps;
 } RMSNorm;
+
+// What fills a register of a `Formula`. `data` is null for the result of a `function` of the
+// registers `first` and `second`, and for a `number`. It repeats along a row with its `period`,
+// unless that is 0. A `uniform` register has one number for all of a run's columns.
+typedef struct {
+    const float *data;
+    int64_t row_stride, period, function, first, second, uniform;
+    double number;
+} Register;
+
+// As `Code` of `ir/ops/formula.py`, for `count` registers. The first two are not listed.
+typedef struct {
+    const Register *registers;
+    const int64_t *results;
+    int64_t count, result_count, run;
+} Formula;
 
 // A `QuantizedTensor` of `count` rows, for the matrix's rows from `first`, the start of a panel.
 typedef struct {
@@ -54,39 +68,15 @@ typedef struct {
     double scale;
 } Embedding;
 
-// Readies the input of products: normalises it into `out`, rounds it into `blocks`, or both.
+// Writes each result of a formula, if it has any. Then rounds `x` into `blocks`, if there are any.
 typedef struct {
     Rows rows;
-    float *out;
+    Formula formula;
+    float **outs;
     void *blocks;
     const float *x;
-    RMSNorm norm;
     int64_t width;
-} Prepare;
-
-typedef struct {
-    Rows rows;
-    float *out;
-    const float *x, *up;
-    int64_t width, activation;
-} ActAndMul;
-
-typedef struct {
-    Rows rows;
-    float *out;
-    const float *x;
-    int64_t width;
-    double limit;
-} Softcap;
-
-typedef struct {
-    Rows rows;
-    float *out;
-    const float *residual, *x, *gate, *gain;
-    RMSNorm norm;
-    int64_t width;
-    double scale;
-} ResidualAdd;
+} RowWise;
 
 typedef struct {
     Rows rows;
@@ -114,9 +104,7 @@ typedef struct {
 typedef struct {
     float *out;
     Matrix weight, up;
-    const float *residual, *gate;
-    int64_t activation;
-    double scale;
+    Formula epilogue;
 } GEMM;
 
 typedef struct {
@@ -150,12 +138,12 @@ typedef struct {
     Rows rows;
     Tiling tiling;
     float *out;
-    const float *x, *weights, *residual;
+    const float *x, *weights;
     const void *blocks;
     const int32_t *ids;
     Matrix weight, up, down;
-    int64_t experts, active, activation;
-    double scale;
+    Formula activation, epilogue;
+    int64_t experts, active;
     int32_t *order;
     float *hidden;
     void *hidden_blocks;
@@ -207,7 +195,7 @@ typedef struct {
     Rows rows;
     float *out, *state;
     const float *x, *weight, *bias, *gate;
-    int64_t width, taps, activation, state_floats;
+    int64_t width, taps, silu, state_floats;
 } ShortConv;
 
 typedef struct {

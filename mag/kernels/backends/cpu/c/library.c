@@ -4,6 +4,7 @@
 #include "launch.h"
 #include "threads.c"
 #include "rows.c"
+#include "formula.c"
 #include "rowwise.c"
 #include "choose.c"
 #include "panel.c"

@@ -30,41 +30,18 @@ INLINE int64_t even_block(int64_t rows, int64_t limit) {
     return rows <= limit ? rows : ceil_div(rows, ceil_div(rows, limit));
 }
 
-static void add_bias(const Matrix *matrix, int64_t panel, int64_t count, Sums *sums) {
-    for (int64_t side = 0, i = panel * PANEL; side < 2 && i < matrix->rows; side++, i += LANES) {
-        vf bias = load_some(matrix->bias + i, matrix->rows - i);
-        for (int64_t r = 0; r < count; r++) sums[r][side] += bias;
-    }
-}
-
-// sums = activation(weight x + its bias) * (up x + its bias), for one panel of each. `up` may have
-// no data. `next` is as in `multiply`, after `weight`'s.
-static void multiply_activated(const Matrix *weight, const Matrix *up, int64_t activation,
-                               int64_t expert, int64_t panel, const uint8_t *next, int64_t ahead,
-                               const Inputs *x, Sums *sums) {
+// sums = epilogue(weight x, up x), for one panel of each and the step's `rows`. `up` may have no
+// data. `next` is as in `multiply`, after `weight`'s.
+static void multiply_finished(const Matrix *weight, const Matrix *up, const Formula *epilogue,
+                              int64_t expert, int64_t panel, const uint8_t *next, int64_t ahead,
+                              const Inputs *x, const int32_t *rows, Sums *sums) {
     const uint8_t *data = panel_of(weight, expert, panel);
     const uint8_t *up_data = up->data ? panel_of(up, expert, panel) : NULL;
-    multiply(weight, data, up_data ? up_data : next, ahead, x, sums);
-    if (weight->bias) add_bias(weight, panel, x->count, sums);
-    if (activation != ACTIVATION_LINEAR)
-        for (int64_t r = 0; r < x->count; r++)
-            for (int side = 0; side < 2; side++)
-                sums[r][side] = activated(activation, sums[r][side]);
-    if (!up_data) return;
     Sums ups[MAX_BLOCK];
-    multiply(up, up_data, next ? next : data + weight->panel_bytes, ahead, x, ups);
-    if (up->bias) add_bias(up, panel, x->count, ups);
-    for (int64_t r = 0; r < x->count; r++)
-        for (int side = 0; side < 2; side++) sums[r][side] *= ups[r][side];
-}
-
-// out = base + sums * scale, for the first `count` outputs of a panel. `base` may be null.
-INLINE void store_panel(float *out, const float *base, const Sums sums, float scale,
-                        int64_t count) {
-    for (int side = 0, i = 0; side < 2 && i < count; side++, i += LANES) {
-        vf y = sums[side] * scale;
-        store_some(out + i, base ? y + load_some(base + i, count - i) : y, count - i);
-    }
+    multiply(weight, data, up_data ? up_data : next, ahead, x, sums);
+    if (up_data) multiply(up, up_data, next ? next : data + weight->panel_bytes, ahead, x, ups);
+    if (epilogue->count > 2)
+        evaluate_panels(epilogue, sums[0], ups[0], rows, x->count, panel * PANEL, weight->rows);
 }
 
 typedef struct {
@@ -85,13 +62,12 @@ static void gemm_panel(const LinearJob *job, const GEMM *gemm, int64_t panel) {
         inputs.count = 0;
         for (int64_t i = first; i < least(job->rows, first + block); i++)
             add_input(&inputs, op->x, op->blocks, job->live[i], weight->columns);
-        multiply_activated(weight, up, gemm->activation, 0, panel, next, ahead, &inputs, sums);
-        for (int64_t r = 0; r < inputs.count; r++) {
-            int64_t row = job->live[first + r], at = row * weight->rows + panel * PANEL;
-            store_panel(gemm->out + at, gemm->residual ? gemm->residual + at : NULL,
-                        sums[r], gated(gemm->scale, gemm->gate, row),
-                        weight->rows - panel * PANEL);
-        }
+        const int32_t *rows = job->live + first;
+        multiply_finished(weight, up, &gemm->epilogue, 0, panel, next, ahead, &inputs, rows, sums);
+        for (int64_t r = 0; r < inputs.count; r++)
+            for (int64_t side = 0, i = panel * PANEL; side < 2 && i < weight->rows;
+                 side++, i += LANES)
+                store_some(gemm->out + rows[r] * weight->rows + i, sums[r][side], weight->rows - i);
     }
 }
 

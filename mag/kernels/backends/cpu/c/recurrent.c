@@ -23,7 +23,7 @@ static void conv_item(const void *context, int64_t item, int thread) {
             window[0] = load_some(op->x + at, some);
             vf sum = bias;
             UNROLL for (int age = 0; age < CONV_RING; age++) sum += window[age] * taps[age];
-            vf y = activated(op->activation, sum);
+            vf y = op->silu ? silu(sum) : sum;
             store_some(op->out + at, op->gate ? y * load_some(op->gate + at, some) : y, some);
             if (token + CONV_RING >= session.count && !op->rows.verify)
                 store_some(ring + (session.start + token) % CONV_RING * width, window[0], some);

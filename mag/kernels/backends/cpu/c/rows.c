@@ -126,16 +126,3 @@ static void round_row(void *blocks, int64_t row, const float *x, int64_t width, 
         block->half_sums[1] = second * scale;
     }
 }
-
-INLINE float gated(float scale, const float *gate, int64_t row) {
-    return gate ? scale * sigmoid(splat(gate[row]))[0] : scale;
-}
-
-INLINE vf activated(int64_t activation, vf x) {
-    switch (activation) {
-    case ACTIVATION_SILU: return silu(x);
-    case ACTIVATION_GELU: return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x));
-    case ACTIVATION_RELU2: return larger(splat(0), x) * x;
-    default: return x;
-    }
-}

@@ -1,46 +1,10 @@
 // The ops that work on one row at a time.
 
-static void prepare_row(const void *context, int64_t row) {
-    const Prepare *op = context;
-    const float *x = op->x + row * op->width;
-    if (op->out) {
-        normalise(op->out + row * op->width, x, op->width, &op->norm);
-        x = op->out + row * op->width;
-    }
-    if (op->blocks) round_row(op->blocks, row, x, op->width, 0, op->width / GROUP);
-}
-
-static void activate_row(const void *context, int64_t row) {
-    const ActAndMul *op = context;
-    for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES) {
-        vf y = activated(op->activation, load_some(op->x + i, end - i));
-        store_some(op->out + i, op->up ? y * load_some(op->up + i, end - i) : y, end - i);
-    }
-}
-
-static void softcap_row(const void *context, int64_t row) {
-    const Softcap *op = context;
-    const float limit = op->limit, steepness = 2 / limit;
-    for (int64_t i = row * op->width, end = i + op->width; i < end; i += LANES) {
-        vf grown = exponential(load_some(op->x + i, end - i) * steepness);
-        store_some(op->out + i, limit - 2 * limit / (grown + 1), end - i);
-    }
-}
-
-static void add_row(const void *context, int64_t row) {
-    const ResidualAdd *op = context;
-    const int64_t width = op->width;
-    const float *x = op->x + row * width, *residual = op->residual + row * width;
-    float *out = op->out + row * width;
-    float scale = gated(op->scale, op->gate, row), gain = op->gain ? *op->gain : 1;
-    if (op->norm.weight) {
-        normalise(out, x, width, &op->norm);
-        x = out;
-    }
-    for (int64_t i = 0; i < width; i += LANES) {
-        vf sum = load_some(residual + i, width - i) + load_some(x + i, width - i) * scale;
-        store_some(out + i, sum * gain, width - i);
-    }
+static void formula_row(const void *context, int64_t row) {
+    const RowWise *op = context;
+    if (op->formula.result_count) evaluate_row(&op->formula, op->outs, row, op->width);
+    if (op->blocks)
+        round_row(op->blocks, row, op->x + row * op->width, op->width, 0, op->width / GROUP);
 }
 
 static void blend_row(const void *context, int64_t row) {
@@ -74,20 +38,8 @@ static void last_row(const void *context, int64_t row) {
     memcpy(op->out + row * op->width, op->x + source * op->width, op->width * sizeof(float));
 }
 
-static void run_Prepare(Pool *pool, const Prepare *op) {
-    each_row(pool, op, op->width, prepare_row);
-}
-
-static void run_ActAndMul(Pool *pool, const ActAndMul *op) {
-    each_row(pool, op, op->width, activate_row);
-}
-
-static void run_Softcap(Pool *pool, const Softcap *op) {
-    each_row(pool, op, op->width, softcap_row);
-}
-
-static void run_ResidualAdd(Pool *pool, const ResidualAdd *op) {
-    each_row(pool, op, op->width, add_row);
+static void run_RowWise(Pool *pool, const RowWise *op) {
+    each_row(pool, op, op->width, formula_row);
 }
 
 static void run_DynamicConv(Pool *pool, const DynamicConv *op) {

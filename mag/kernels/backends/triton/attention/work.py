@@ -237,7 +237,7 @@ def shares_prefixes(op: ops.Attention, site: Site) -> bool:
 class Work:
     """One launch's items, and room for their partial results. Make it before `append` is launched.
 
-    After `plan_work` that launch is not eager, so later ones may read the table ahead of their turn.
+    After `plan_work` that launch is not eager, so later ones may read the table before their turn.
     """
 
     def __init__(

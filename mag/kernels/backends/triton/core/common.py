@@ -107,16 +107,8 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """ACTIVATION is an `ops.Activation`."""
-    if ACTIVATION == "silu":
-        x = silu(x)
-    elif ACTIVATION == "gelu":  # (1 + tanh(u)) / 2 = sigmoid(2u)
-        x *= sigmoid(1.5957691216057308 * x * (1.0 + 0.044715 * x * x))
-    elif ACTIVATION == "relu2":
-        x *= tl.maximum(x, 0.0)
-    else:
-        tl.static_assert(ACTIVATION == "linear")
-    return x
+    """That of a `CausalConv1d`."""
+    return silu(x) if ACTIVATION == "silu" else x
 
 
 @triton.jit
@@ -145,36 +137,6 @@ def store_gated(
     if gate is not None:
         y *= sigmoid(load_float(gate + at, mask))
     store_float(out + at, y, mask)
-
-
-@triton.jit
-def addends(
-    residual: tl.tensor,
-    gate: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    mask: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> tl.tuple:
-    """What `store_sum` reads, for kernels that ask for it ahead of their work."""
-    base = 0.0 if residual is None else load_float(residual + row * WIDTH + column, mask)
-    return base, 1.0 if gate is None else sigmoid(tl.load(gate + row).to(tl.float32))
-
-
-@triton.jit
-def store_sum(
-    out: tl.tensor,
-    y: tl.tensor,
-    residual: tl.tensor,
-    gate: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    mask: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> None:
-    """out = residual + y * sigmoid(gate), where either may be None."""
-    base, factor = addends(residual, gate, row, column, mask, WIDTH)
-    store_float(out + row * WIDTH + column, base + y * factor, mask)
 
 
 @triton.jit

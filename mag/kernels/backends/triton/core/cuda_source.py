@@ -3,7 +3,7 @@
 As for Triton, an argument with an upper-case name is compiled in, and so is None:
 
     a number                      static constexpr int
-    a string                      the type of that name
+    a formula's Code              a struct with its function, for `cuda/formula.cuh`
     a tuple of numbers            Ints<...>
     a mapping, or a dataclass     a struct of such constants, in upper case
     None                          Nothing
@@ -18,6 +18,8 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from mag.kernels.ir import ops
 
 _TYPES = {"fp16": "half", "bf16": "bfloat", "fp32": "float", "i32": "int", "i64": "i64"}
 
@@ -65,7 +67,7 @@ class CudaLaunch:
     aside: int = 0  # as of a `KernelLaunch`
 
 
-def declared(arguments: Mapping[str, Any], packed: bytearray) -> str:
+def declared(arguments: Mapping[str, Any], packed: bytearray, depth: int = 0) -> str:
     """The body of their struct. Their values are added to `packed`."""
     members = []
     for name, value in arguments.items():
@@ -74,9 +76,10 @@ def declared(arguments: Mapping[str, Any], packed: bytearray) -> str:
         elif value is None:
             members.append(f"static constexpr Nothing {name}{{}};")
         elif isinstance(value, Mapping):
-            members.append(f"struct {name}_{len(packed)} {{{declared(value, packed)}}} {name};")
+            body = declared(value, packed, depth + 1)
+            members.append(f"struct {name}_{depth} {{{body}}} {name};")
         elif isinstance(value, list):
-            (body,) = {declared(item, packed) for item in value}
+            (body,) = {declared(item, packed, depth + 1) for item in value}
             members.append(f"struct {name}_t {{{body}}} {name}[{len(value)}];")
         elif isinstance(value, Pointer):
             members.append(f"{_TYPES[value.element]} *{name};")
@@ -91,10 +94,43 @@ def declared(arguments: Mapping[str, Any], packed: bytearray) -> str:
 def _constant(name: str, value: Any) -> str:
     if isinstance(value, int):
         return f"static constexpr int {name} = {int(value)};"
-    if value is None or isinstance(value, str):
-        return f"using {name} = {value or 'Nothing'};"
+    if value is None:
+        return f"using {name} = Nothing;"
+    if isinstance(value, ops.Code):
+        return f"struct {name} {{{_generated(value)}}};"
     if isinstance(value, tuple):
         return f"using {name} = Ints<{', '.join(map(str, value))}>;"
     if not isinstance(value, Mapping):  # a dataclass's strings are labels
         value = {key: field for key, field in vars(value).items() if not isinstance(field, str)}
     return f"struct {name} {{{' '.join(_constant(k.upper(), v) for k, v in value.items())}}};"
+
+
+def _generated(code: ops.Code) -> str:
+    """`mean(i, x)` gives mean number i, of which x is one term."""
+    operands, means = code.given - len(code.numbers), 0
+    registers = [*(f"in[{i}]" for i in range(operands)), *(f"{n!r}f" for n in code.numbers)]
+    for function, first, second in code.instructions:
+        if function == "mean":
+            registers.append(f"mean({means}, r{first})")
+            means += 1
+        else:
+            registers.append(f"functions::{function}(r{first}, r{second})")
+    lines = [f"[[maybe_unused]] const float r{i} = {each};" for i, each in enumerate(registers)]
+    lines += [f"out[{i}] = r{result};" for i, result in enumerate(code.results)]
+    sizes = {"OPERANDS": operands, "RESULTS": len(code.results), "MEANS": means, "RUN": code.run}
+    head = "template <class Mean> static DEVICE void of(const float *in, float *out, Mean mean)"
+    return "\n".join([*map(_constant, sizes, sizes.values()), head, "{", *lines, "}"])
+
+
+def operand_list(formula: ops.Formula) -> dict[str, Any] | None:
+    """Its `operands`, as `cuda/formula.cuh` takes them."""
+    operands, code = (*formula.weights, *formula.values), formula.code
+    periods, listed = code.weight_periods + code.value_periods, None
+    for i in reversed(range(len(operands))):
+        own = {"at": operands[i], "REGISTER": 2 + i, "PERIOD": periods[i]}
+        listed = own | {"WEIGHT": i < len(formula.weights), "operands": listed}
+    return listed
+
+
+def epilogue_of(formula: ops.Formula) -> dict[str, Any]:
+    return {"EPILOGUE": formula.code, "operands": operand_list(formula)}

@@ -1,4 +1,5 @@
-// Types and small functions for every kernel. `source.py` declares a kernel's `Arguments`.
+// Types and small functions for every kernel. `core/cuda_source.py` declares a kernel's
+// `Arguments`.
 #pragma once
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
@@ -75,21 +76,15 @@ template <int N> DEVICE float warp_sums(float (&y)[N]) {
     return y[0];
 }
 
-// Each becomes its sum over the block. They meet in shared memory from `at` on.
-template <int WARPS, int N> DEVICE void block_sums(float (&y)[N], u32 at) {
-    constexpr int PITCH = cdiv(WARPS, 4) * 16;
-    const float own = warp_sums(y);
-    if (lane_index() < N)
-        store_shared(at + lane_index() * PITCH + thread_index() / 32 * 4, as_word(own));
-    sync_block();
-    UNROLL for (int i = 0; i < N; i++) {
-        y[i] = 0;
-        UNROLL for (int first = 0; first < WARPS; first += 4) {
-            const Words<4> four = load_shared<4>(at + i * PITCH + 4 * first);
-            UNROLL for (int j = 0; j < least(4, WARPS - first); j++)
-                y[i] += as_float(four[j]);
-        }
+// Of N floats in shared memory, with room for a multiple of four.
+template <int N> DEVICE float shared_sum(u32 at) {
+    float sums[4] = {};
+    UNROLL for (int first = 0; first < N; first += 4) {
+        const Words<4> four = load_shared<4>(at + 4 * first);
+        UNROLL for (int i = 0; i < least(4, N - first); i++)
+            sums[i] = first ? sums[i] + as_float(four[i]) : as_float(four[i]);
     }
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
 // Eight numbers as they are stored.
@@ -118,26 +113,12 @@ DEVICE float sigmoid(float x) {
     return inverse(1 + power_of_2(-1.44269504f * (x < -80 ? -80 : x)));
 }
 
+DEVICE float silu(float x) { return x * sigmoid(x); }
+
 // For float16, with no overflow. A NaN or an infinity becomes NaN, for the sampler to see.
 DEVICE float saturated(float x) { return fminf(fmaxf(x, -65504.f), 65504.f) + x * 0.f; }
 DEVICE void store(float *to, float x) { *to = x; }
 DEVICE void store(half *to, float x) { to->bits = pair_of(saturated(x), 0); }
-
-// An `ops.Activation` is the type of its name.
-struct linear {
-    static DEVICE float of(float x) { return x; }
-};
-struct silu {
-    static DEVICE float of(float x) { return x * sigmoid(x); }
-};
-struct relu2 {
-    static DEVICE float of(float x) { return x * fmaxf(x, 0); }
-};
-struct gelu {
-    static DEVICE float of(float x) {
-        return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x));
-    }
-};
 
 // The tensor cores read shared memory in rows of 128 bytes. Each row's chunks of 16 bytes are
 // swizzled by its number, and row 0 is at a multiple of 1024.

@@ -78,7 +78,7 @@ template <class A> DEVICE void run(const A &a) {
             // Heads that share a key head write the same inputs, to a row that no head reads now.
             if (!A::VERIFY && channels[turn] >= 0)
                 a.rings[own + position % A::RING * H::WIDTH + channels[turn]] = inputs[turn];
-            inputs[turn] = silu::of(history[turn] + tap[turn] * inputs[turn]);
+            inputs[turn] = silu(history[turn] + tap[turn] * inputs[turn]);
         }
         if (at < 3 * 128) store_shared(shared_base() + 4 * at, as_word(inputs[turn]));
     }
@@ -125,7 +125,7 @@ template <class A> DEVICE void run(const A &a) {
         if (real)
             UNROLL for (int j = 0; j < 4; j++)
                 store(a.out + item * H::VALUE_DIM + 4 * lane + j,
-                      y.x[j] * factor * gains.x[j] * silu::of(gates.x[j]));
+                      y.x[j] * factor * gains.x[j] * silu(gates.x[j]));
     }
     if (!A::VERIFY && real)
         UNROLL for (int i = 0; i < ROWS; i++) {

@@ -42,15 +42,7 @@ template <class In, int RUNS> struct RunSums {
     static DEVICE void put(int place, int run, float sum) {
         store_shared(at(place) + 4 * run, as_word(sum));
     }
-    static DEVICE float total(int place) {
-        float sums[4] = {};
-        UNROLL for (int first = 0; first < RUNS; first += 4) {
-            const Words<4> four = load_shared<4>(at(place) + 4 * first);
-            UNROLL for (int i = 0; i < least(4, RUNS - first); i++)
-                sums[i] += as_float(four[i]);
-        }
-        return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    }
+    static DEVICE float total(int place) { return shared_sum<RUNS>(at(place)); }
 };
 
 template <class P, int R> struct QuantisedRun {
@@ -234,7 +226,7 @@ template <class A, class P, class UP, int R, int BANDS, class Weight, class Up> 
         return (block * BANDS + thread_index() / EACH) * ROWS + thread_index() % ROWS;
     }
     static DEVICE float sum() { return Sums::total(thread_index()); }
-    static DEVICE float up_sum() { return Sums::total(OUTPUTS + thread_index()); }
+    static DEVICE float up_sum() { return GATED ? Sums::total(OUTPUTS + thread_index()) : 0; }
 
     // `ready` stages the inputs.
     template <class Ready>

@@ -3,7 +3,7 @@
 // Sum 4j + i of a band belongs to its weight row g + 8 * (i / 2), and to input row
 // 8j + 2t + i % 2. The weight rows are the outputs' columns.
 #pragma once
-#include "common.cuh"
+#include "formula.cuh"
 
 template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
     static constexpr int BANDS = GATED ? 1 : T::BANDS;  // of outputs
@@ -13,16 +13,15 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
     const Gemm &gemm;
     const Rows &rows;
     const int count, first;  // of rows, and of columns
-    float bases[BANDS][AHEAD ? N / 2 : 1], gates[AHEAD ? N / 4 : 1];
+    using Own = Finisher<typename Gemm::EPILOGUE>;
+    Own finishers[BANDS][AHEAD ? N / 2 : 1];
 
     DEVICE Epilogue(const Gemm &gemm, const Rows &rows, int count, int first)
         : gemm(gemm), rows(rows), count(count), first(first) {
         if constexpr (AHEAD)
-            UNROLL for (int at = 0; at < N / 2; at++) {
+            UNROLL for (int at = 0; at < N / 2; at++)
                 UNROLL for (int band = 0; band < BANDS; band++)
-                    bases[band][at] = base(band, at);
-                gates[at / 4 * 2 + at % 2] = gate(at);
-            }
+                    finishers[band][at] = finisher(band, at);
     }
 
     DEVICE int row(int at) const { return at / 4 * 8 + lane_index() % 4 * 2 + at % 2; }
@@ -42,19 +41,16 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
                (16 * band + at % 4 / 2 * 8);
     }
 
-    DEVICE float base(int band, int at) const {
-        if constexpr (GIVEN(gemm.residual))
-            if (real(band, at)) return widened(*place(gemm.residual, band, at));
-        return 0;
-    }
-    DEVICE float gate(int at) const {
-        if constexpr (GIVEN(gemm.gate))
-            if (row(at) < count) return widened(gemm.gate[rows.output(row(at))]);
-        return 0;
-    }
-    template <class Bias> DEVICE float biased(float y, Bias bias, int band, int at) const {
-        if constexpr (GIVEN(bias)) y += bias[least(column(band, at), gemm.width - 1)];
-        return y;
+    // What is the same along a row or a column is loaded once, since its conditions are the same.
+    DEVICE Own finisher(int band, int at) const {
+        Own own;
+        own.template load<true>(gemm, 0, least(column(band, at), gemm.width - 1), 0, true);
+        each_operand<false>(gemm, [&]<class O>(const O &value) {
+            if (O::PERIOD ? row(at) < count : real(band, at))
+                own.registers[O::REGISTER] = widened(O::PERIOD ? value.at[rows.output(row(at))]
+                                                               : *place(value.at, band, at));
+        });
+        return own;
     }
 
     // A batch's loads all come before its stores, and there are registers for no more.
@@ -77,14 +73,8 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
     }
 
     DEVICE float output(const Sums &sums, int band, int at) const {
-        float y = T::ACTIVATION::of(biased(sums[band][at], gemm.bias, band, at));
-        if constexpr (GATED) y *= biased(sums[1][at], gemm.up_bias, band, at);
-        y *= gemm.scale;
-        if constexpr (GIVEN(gemm.gate))
-            y *= sigmoid(AHEAD ? gates[AHEAD ? at / 4 * 2 + at % 2 : 0] : gate(at));
-        if constexpr (GIVEN(gemm.residual))
-            y += AHEAD ? bases[band][AHEAD ? at : 0] : base(band, at);
-        return y;
+        Own own = AHEAD ? finishers[band][AHEAD ? at : 0] : finisher(band, at);
+        return own.result(sums[band][at], sums[GATED][at]);
     }
 
     // In the order of the ranks, so that the result does not depend on which one adds.

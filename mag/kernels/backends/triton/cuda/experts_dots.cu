@@ -3,6 +3,7 @@
 // In the first, a block takes some bands for one (token, rank) pair. In the second, a token's
 // experts side by side make long bands, so their sum needs no further pass.
 #include "dots.cuh"
+#include "formula.cuh"
 
 template <class A> DEVICE void hidden_rows(const A &a) {
     using P = typename A::P;
@@ -21,7 +22,7 @@ template <class A> DEVICE void hidden_rows(const A &a) {
                 });
     if (thread_index() < B::OUTPUTS && column < a.width)
         store(a.out + pair * a.width + column,
-              A::ACTIVATION::of(B::sum()) * (B::GATED ? B::up_sum() : 1));
+              Finisher<typename A::EPILOGUE>{}.result(B::sum(), B::up_sum()));
 }
 
 template <class A> DEVICE void summed_rows(const A &a) {
@@ -35,7 +36,7 @@ template <class A> DEVICE void summed_rows(const A &a) {
     const int pair = row * A::ACTIVE + least(lane_index(), A::ACTIVE - 1), expert = a.ids[pair];
     const u32 share = as_word(a.weights[pair]);
     if (first_lane(expert) < 0) return await_inputs();  // padding, for all of the row's pairs
-    float base = 0;
+    Finisher<typename A::EPILOGUE> finisher;
     auto load = [&](Run &run, u32 i) {
         const int own = from_lane(expert, i % RUNS / EACH);
         run.load(expert_at<P>(a, a.weight, own), band + i / RUNS, a.width, i % EACH);
@@ -47,8 +48,7 @@ template <class A> DEVICE void summed_rows(const A &a) {
     auto ready = [&] {
         await_inputs();
         launch_dependents();
-        if constexpr (GIVEN(a.residual))
-            if (writes) base = widened(a.residual[row * a.width + column]);
+        finisher.template load<false>(a, row, column, a.width, writes);
         const half *x = a.x + row * A::ACTIVE * P::COLUMNS;
         In::template copy<A::WARPS>(x, [&](int, u32 chunk) {
             const int rank = chunk / (32 * EACH), at = chunk % (32 * EACH) * 8;
@@ -61,7 +61,7 @@ template <class A> DEVICE void summed_rows(const A &a) {
             Sums::put(i / RUNS * 16 + at, i % RUNS, y * factor);
         });
     });
-    if (writes) store(a.out + row * a.width + column, base + Sums::total(thread_index()) * a.scale);
+    if (writes) store(a.out + row * a.width + column, finisher.result(Sums::total(thread_index())));
 }
 
 template <class A> DEVICE void run(const A &a) {

@@ -22,6 +22,7 @@ DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
+DEVICE int warp_max(int x) { return __reduce_max_sync(~0u, x); }
 DEVICE int count_bits(u32 x) { return __popc(x); }
 DEVICE void sync_named(int name, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");

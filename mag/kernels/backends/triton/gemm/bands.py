@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from mag.kernels.backends.triton.core.common import activated
 from mag.kernels.backends.triton.core.launch import cdiv, covering, packing_of
 from mag.kernels.backends.triton.core.tiles import band_dot, band_inputs, fetch, warp_tiles
 from mag.kernels.ir.weights import Weight
@@ -99,31 +98,25 @@ def fetch_round(band: tl.tensor, first: tl.tensor, P: tl.constexpr, S: tl.conste
 
 
 @triton.jit
-def read_round(rows: tl.tensor, first: tl.tensor, P: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    """The columns of float rows that go with `fetch_round`'s pieces, with zeros past their end."""
+def round_columns(first: tl.tensor, P: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """Those that go with `fetch_round`'s pieces."""
     PIECES: tl.constexpr = S.pieces
     COLUMNS: tl.constexpr = S.piece * 64
-    values: tl.tuple = ()
+    columns: tl.tuple = ()
     for i in tl.static_range(PIECES):
         if i == 0 or first + i * S.piece < P.tiles:
-            column = first * 64 + i * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-            values += (tl.load(rows + column, column < P.columns, 0.0),)
-    return values
+            columns += (first * 64 + i * COLUMNS + tl.arange(0, COLUMNS)[None, :],)
+    return columns
 
 
 @triton.jit
-def normalised(values: tl.tuple, gains: tl.tuple, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """RMS normalisation of rows that are held in pieces."""
-    x = values[0].to(tl.float32)
-    squares = x * x
-    for i in tl.static_range(1, len(values)):
-        x = values[i].to(tl.float32)
-        squares += x * x
-    factor = tl.rsqrt(tl.sum(squares, 1) / WIDTH + eps)[:, None]
-    result: tl.tuple = ()
-    for i in tl.static_range(len(values)):
-        result += (values[i].to(tl.float32) * gains[i] * factor,)
-    return result
+def read_round(rows: tl.tensor, first: tl.tensor, P: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """Those columns of float rows, with zeros past their end."""
+    columns = round_columns(first, P, S)
+    values: tl.tuple = ()
+    for i in tl.static_range(len(columns)):
+        values += (tl.load(rows + columns[i], columns[i] < P.columns, 0.0),)
+    return values
 
 
 @triton.jit
@@ -152,8 +145,7 @@ def band_sums(
     raws: tl.tuple,
     raws_up: tl.tuple,
     rows: tl.tensor,
-    gains: tl.tuple,
-    eps: tl.tensor,
+    made: tl.tuple,
     P: tl.constexpr,
     UP: tl.constexpr,
     S: tl.constexpr,
@@ -161,7 +153,7 @@ def band_sums(
 ) -> tl.tuple:
     """Each warp's share [warps, 16, T] of two bands times the inputs at `rows` [T, 1].
 
-    The caller has fetched the first round. With `gains`, that is the only one.
+    The caller has fetched the first round. If it has `made` its inputs, that is the only one.
     """
     TILES: tl.constexpr = P.tiles
     ROUND: tl.constexpr = S.round
@@ -177,37 +169,25 @@ def band_sums(
         for first in tl.static_range(0, TILES, ROUND):
             if first != 0:
                 raws, raws_up = fetch_round(band, first, P, S), fetch_round(band_up, first, UP, S)
-            values = read_round(rows, first, P, S)
-            if len(gains) != 0:
-                values = normalised(values, gains, eps, P.columns)
+            values = made if len(made) != 0 else read_round(rows, first, P, S)
             sums = _add_round(sums, raws, raws_up, values, P, UP, PTX)
     return sums
 
 
 @triton.jit
-def biased(y: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    return y if bias is None else y + bias
-
-
-@triton.jit
-def gated(
-    sums: tl.tuple,
-    UP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    bias: tl.tensor = None,
-    up_bias: tl.tensor = None,
-) -> tl.tensor:
-    """The first band's product, activated, times the second's if there is one, as [16, T]."""
+def both_sums(sums: tl.tuple, UP: tl.constexpr) -> tl.tuple:
+    """The two bands' products [16, T], or with no UP the first one's twice."""
     if UP is None:
-        result = activated(biased(tl.sum(sums[0], 0), bias), ACTIVATION)
+        y = tl.sum(sums[0], 0)
+        both = y, y
     else:
-        gate, up = tl.split(tl.sum(tl.join(sums[0], sums[1]), 0))
-        result = activated(biased(gate, bias), ACTIVATION) * biased(up, up_bias)
-    return result
+        both = tl.split(tl.sum(tl.join(sums[0], sums[1]), 0))
+    return both
 
 
 @triton.jit
-def stacked(sums: tl.tuple, ACTIVATION: tl.constexpr, bias: tl.tensor) -> tl.tensor:
-    """Both bands' products, activated, as [32, T]."""
+def stacked(sums: tl.tuple) -> tl.tuple:
+    """Both bands' products as one [32, T], twice."""
     both = tl.permute(tl.sum(tl.join(sums[0], sums[1]), 0), 2, 0, 1)
-    return activated(biased(tl.reshape(both, 32, both.shape[2]), bias), ACTIVATION)
+    y = tl.reshape(both, 32, both.shape[2])
+    return y, y

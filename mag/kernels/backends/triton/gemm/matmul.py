@@ -6,16 +6,21 @@ import triton
 import triton.language as tl
 
 from mag.kernels.backends.triton.core.common import (
-    activated,
     await_inputs,
     is_real,
-    load_float,
-    store_sum,
+    store_float,
+)
+from mag.kernels.backends.triton.core.formulas import (
+    finished,
+    joined,
+    operands_of,
+    read_values,
+    read_weights,
 )
 from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around, cdiv, packing_of
 from mag.kernels.backends.triton.core.packing import Packing, packing
 from mag.kernels.backends.triton.core.tiles import read_block, read_columns
-from mag.kernels.backends.triton.rows.rowwise import normed_input
+from mag.kernels.backends.triton.rows.rowwise import prologue_result
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import F16, Weight
 
@@ -43,14 +48,11 @@ def tile_product(
     WIDTH: tl.constexpr,
     P: tl.constexpr,
     UP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     PTX: tl.constexpr,
-    bias: tl.tensor = None,
-    up_bias: tl.tensor = None,
-) -> tl.tensor:
-    """BN weight rows times the input rows at `x` [M, 1], activated and times up's, as [BN, M].
+) -> tl.tuple:
+    """BN rows of `weight`, and of `up`, times the input rows at `x` [M, 1], each as [BN, M].
 
     The weights come first because only that operand can stay in registers.
     """
@@ -64,35 +66,22 @@ def tile_product(
         y = _awaited(tl.dot(block, inputs, y), P, PTX)
         if UP is not None:
             y_up = _awaited(tl.dot(up_block, inputs, y_up), UP, PTX)
-    n = first_row + tl.arange(0, BN)[:, None]
-    if bias is not None:
-        y += load_float(bias + n, n < WIDTH)
-    if up_bias is not None:
-        y_up += load_float(up_bias + n, n < WIDTH)
-    y = activated(y, ACTIVATION)
-    if UP is not None:
-        y *= y_up
-    return y
+    return y, y_up
 
 
 @triton.jit
 def matmul(
-    out: tl.tensor,
+    out: tl.tuple,  # and the epilogue's operands
     x: tl.tensor,
     weight: tl.tensor,
     up: tl.tensor,
-    bias: tl.tensor,
-    up_bias: tl.tensor,
-    residual: tl.tensor,
-    gate: tl.tensor,
     batch: tl.tensor,
     step_tokens: tl.tensor,
     rows: tl.tensor,
-    scale: tl.tensor,
     WIDTH: tl.constexpr,
     P: tl.constexpr,
     UP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    C: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -107,11 +96,12 @@ def matmul(
         m, first_row = first + tl.arange(0, BM), tl.program_id(1) * BN
         row, n = tl.minimum(m, rows - 1)[:, None], first_row + tl.arange(0, BN)[None, :]
         inputs = x + row * P.columns
-        y = tile_product(
-            inputs, weight, up, first_row, WIDTH, P, UP, ACTIVATION, BN, BK, PTX, bias, up_bias
-        )
+        y, y_up = tile_product(inputs, weight, up, first_row, WIDTH, P, UP, BN, BK, PTX)
         mask = (m < rows)[:, None] & (n < WIDTH)
-        store_sum(out, tl.trans(y) * scale, residual, gate, row, n, mask, WIDTH)
+        values = read_values(out, 1, C, row, n, mask, WIDTH)
+        operands = joined(read_weights(out, 1, C, n, WIDTH), values)
+        y = finished(C, tl.trans(y), tl.trans(y_up), operands)
+        store_float(out[0] + row * WIDTH + n, y, mask)
 
 
 @triton.jit
@@ -152,7 +142,7 @@ def candidates(rows: int, card: Card) -> list[Mapping[str, int]]:
 
 def lower(op: ops.Linear, site: Site) -> None:
     rows, config = site.shape.rows_of(op.gemms[0].out), site.config
-    x = normed_input(op, site, rows)
+    x = prologue_result(op, site)
     for gemm in op.gemms:
         weight, layout = _operand(site, gemm.weight)
         up, up_layout = _operand(site, gemm.up) if gemm.up else (None, None)
@@ -167,21 +157,16 @@ def lower(op: ops.Linear, site: Site) -> None:
             (cdiv(rows, m), cdiv(width, n)),
             warps=warps,
             stages=config["stages"],
-            out=gemm.out,
+            out=(gemm.out, *operands_of(gemm.epilogue)),
             x=x,
             weight=weight,
             up=up,
-            bias=gemm.bias,
-            up_bias=gemm.up_bias,
-            residual=gemm.residual,
-            gate=gemm.gate,
             step_tokens=rows // site.shape.sessions,
             rows=rows,
-            scale=float(gemm.scale),
             WIDTH=width,
             P=layout,
             UP=up_layout,
-            ACTIVATION=gemm.activation,
+            C=gemm.epilogue.code,
             BM=m,
             BN=n,
             BK=config["k"],

@@ -13,14 +13,19 @@ import triton
 import triton.language as tl
 
 from mag.kernels.backends.triton.core.common import (
-    activated,
-    addends,
     await_inputs,
     load_float,
     store_float,
 )
+from mag.kernels.backends.triton.core.formulas import (
+    evaluated,
+    finished,
+    joined,
+    operands_of,
+    read_values,
+    read_weights,
+)
 from mag.kernels.backends.triton.core.launch import (
-    Pointer,
     Site,
     around,
     cdiv,
@@ -30,17 +35,16 @@ from mag.kernels.backends.triton.core.launch import (
 from mag.kernels.backends.triton.core.packing import BAND, Packing
 from mag.kernels.backends.triton.gemm.bands import (
     band_sums,
-    biased,
+    both_sums,
     fetch_round,
-    gated,
     lane_registers,
-    read_round,
+    round_columns,
     spread,
     stacked,
     unrolled,
 )
 from mag.kernels.backends.triton.rows.routing import choice_of, choose, choose_if_last, routing_of
-from mag.kernels.backends.triton.rows.rowwise import norm_rows, normed_input
+from mag.kernels.backends.triton.rows.rowwise import formula_row, prologue_result
 from mag.kernels.ir import ops
 
 _PAIRED_LEAST = 8192  # weight rows; at two bands a program, fewer would leave processors idle
@@ -52,7 +56,7 @@ class GridShare:
 
     weight: Packing
     up: Packing | None
-    activation: ops.Activation
+    epilogue: ops.Code
     block: int  # weight rows a program
     rows: int  # of input, likewise
     widths: tuple[int, ...]  # of its GEMMs
@@ -61,11 +65,15 @@ class GridShare:
 
     def __repr__(self) -> str:
         sizes = self.block, self.rows, *self.widths
-        return "_".join(map(str, (self.weight, self.up, self.activation, *sizes, self.following)))
+        return "_".join(map(str, (self.weight, self.up, self.epilogue, *sizes, self.following)))
 
     @property
     def gemms(self) -> int:
         return len(self.widths)
+
+    @property
+    def operands(self) -> int:
+        return len(self.epilogue.weight_periods) + len(self.epilogue.value_periods)
 
     @property
     def programs(self) -> int:
@@ -73,13 +81,46 @@ class GridShare:
 
 
 @triton.jit
+def _prologue_weights(
+    x: tl.tuple, columns: tl.tuple, C: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
+    weights: tl.tuple = ()
+    if C is not None:
+        for i in tl.static_range(len(columns)):
+            weights += (read_weights(x, 0, C, columns[i], WIDTH),)
+    return weights
+
+
+@triton.jit
+def _prologue(
+    x: tl.tuple,
+    weights: tl.tuple,
+    row: tl.tensor,
+    columns: tl.tuple,
+    C: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """Its first result for the rows [T, 1], in pieces of `columns`, with zeros past their end."""
+    RESULTS: tl.constexpr = C.results
+    operands: tl.tuple = ()
+    masks: tl.tuple = ()
+    results: tl.tuple = ()
+    for i in tl.static_range(len(columns)):
+        masks += ((columns[i] < WIDTH) & (row >= 0),)
+        operands += (joined(weights[i], read_values(x, 0, C, row, columns[i], masks[i], WIDTH)),)
+    pieces = evaluated(C, operands, masks)
+    for i in tl.static_range(len(columns)):
+        results += (tl.where(masks[i], pieces[i][RESULTS[0]], 0.0),)
+    return results
+
+
+@triton.jit
 def _quantised(
     program: tl.tensor,
-    x: tl.tensor,
-    gain: tl.tensor,
+    x: tl.tuple,
     gemm: tl.tuple,
     width: tl.tensor,
-    eps: tl.tensor,
+    PROLOGUE: tl.constexpr,
     PART: tl.constexpr,
     ROWS: tl.constexpr,
     S: tl.constexpr,
@@ -89,35 +130,42 @@ def _quantised(
     P: tl.constexpr = PART.weight
     N: tl.constexpr = PART.block
     UP: tl.constexpr = PART.up if N == 16 else P
-    ACTIVATION: tl.constexpr = PART.activation
+    C: tl.constexpr = PART.epilogue
     row, n = tl.arange(0, ROWS), program * N + tl.arange(0, N)[:, None]
     mask = (n < width) & (row < ROWS)[None, :]
     if N == 16:
-        band = gemm[0] + program * P.stride
-        band_up = band if UP is None else gemm[1] + program * UP.stride
+        band = gemm[1] + program * P.stride
+        band_up = band if UP is None else gemm[2 + PART.operands] + program * UP.stride
     else:
-        band = gemm[0] + 2 * program * P.stride
-        band_up = gemm[0] + tl.minimum(2 * program + 1, (width - 1) // 16) * P.stride
+        band = gemm[1] + 2 * program * P.stride
+        band_up = gemm[1] + tl.minimum(2 * program + 1, (width - 1) // 16) * P.stride
     raws, raws_up = fetch_round(band, 0, P, S), fetch_round(band_up, 0, UP, S)
-    gains = () if gain is None else read_round(gain, 0, P, S)
-    bias = None if gemm[6] is None else load_float(gemm[6] + n, n < width)
-    up_bias = None if gemm[7] is None else load_float(gemm[7] + n, n < width)
+    columns = round_columns(0, P, S)
+    gains, weights = (
+        _prologue_weights(x, columns, PROLOGUE, P.columns),
+        read_weights(gemm, 2, C, n, width),
+    )
     await_inputs(PDL)
-    base, factor = addends(gemm[3], gemm[4], row[None, :], n, mask, width)
-    rows = x + row[:, None] * P.columns
-    sums = band_sums(band, band_up, raws, raws_up, rows, gains, eps, P, UP, S, PTX)
-    y = gated(sums, UP, ACTIVATION, bias, up_bias) if N == 16 else stacked(sums, ACTIVATION, bias)
-    store_float(gemm[2] + row[None, :] * width + n, base + y * gemm[5] * factor, mask)
+    values = read_values(gemm, 2, C, row[None, :], n, mask, width)
+    made: tl.tuple = ()
+    if PROLOGUE is not None:
+        made = _prologue(x, gains, row[:, None], columns, PROLOGUE, P.columns)
+    sums = band_sums(
+        band, band_up, raws, raws_up, x[0] + row[:, None] * P.columns, made, P, UP, S, PTX
+    )
+    y, y_up = both_sums(sums, UP) if N == 16 else stacked(sums)
+    store_float(
+        gemm[0] + row[None, :] * width + n, finished(C, y, y_up, joined(weights, values)), mask
+    )
 
 
 @triton.jit
 def _floats(
     program: tl.tensor,
-    x: tl.tensor,
-    gain: tl.tensor,
+    x: tl.tuple,
     gemm: tl.tuple,
-    eps: tl.tensor,
     WIDTH: tl.constexpr,
+    PROLOGUE: tl.constexpr,
     PART: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -125,72 +173,58 @@ def _floats(
 ) -> None:
     """In float32. Neighbouring programs take the same weights, each for some rows of input."""
     COLUMNS: tl.constexpr = PART.weight.columns
-    ACTIVATION: tl.constexpr = PART.activation
+    C: tl.constexpr = PART.epilogue
     TURNS: tl.constexpr = ROWS // PART.rows
     row = program % TURNS * PART.rows + tl.arange(0, PART.rows)[None, :, None]
     n = program // TURNS * PART.block + tl.arange(0, PART.block)[:, None, None]
     column = tl.arange(0, BLOCK)[None, None, :]
     at, inside = tl.minimum(n, WIDTH - 1) * COLUMNS + column, column < COLUMNS
-    w = tl.load(gemm[0] + at, inside, 0.0)
+    w = tl.load(gemm[1] + at, inside, 0.0)
     if PART.up is not None:
-        up = tl.load(gemm[1] + at, inside, 0.0)
-    if gain is not None:
-        gains = load_float(gain + column, inside)
-    bias = None if gemm[6] is None else load_float(gemm[6] + n, n < WIDTH)
-    up_bias = None if gemm[7] is None else load_float(gemm[7] + n, n < WIDTH)
+        up = tl.load(gemm[2 + PART.operands] + at, inside, 0.0)
+    gains, weights = (
+        _prologue_weights(x, (column,), PROLOGUE, COLUMNS),
+        read_weights(gemm, 2, C, n, WIDTH),
+    )
     await_inputs(PDL)
     mask = (n < WIDTH) & (row < ROWS)
-    base, factor = addends(gemm[3], gemm[4], row, n, mask, WIDTH)
-    values = load_float(x + row * COLUMNS + column, inside)
-    if gain is not None:
-        values *= gains * tl.rsqrt(tl.sum(values * values, 2, keep_dims=True) / COLUMNS + eps)
-    y = activated(biased(tl.sum(w.to(tl.float32) * values, 2, keep_dims=True), bias), ACTIVATION)
-    if PART.up is not None:
-        y *= biased(tl.sum(up.to(tl.float32) * values, 2, keep_dims=True), up_bias)
-    store_float(gemm[2] + row * WIDTH + n, base + y * gemm[5] * factor, mask)
+    values = read_values(gemm, 2, C, row, n, mask, WIDTH)
+    if PROLOGUE is None:
+        inputs = load_float(x[0] + row * COLUMNS + column, inside)
+    else:
+        inputs = _prologue(x, gains, row, (column,), PROLOGUE, COLUMNS)[0]
+    y = tl.sum(w.to(tl.float32) * inputs, 2, keep_dims=True)
+    y_up = y if PART.up is None else tl.sum(up.to(tl.float32) * inputs, 2, keep_dims=True)
+    store_float(gemm[0] + row * WIDTH + n, finished(C, y, y_up, joined(weights, values)), mask)
 
 
 @triton.jit
 def _chosen(
     program: tl.tensor, gemms: tl.tuple, INDEX: tl.constexpr, PART: tl.constexpr
 ) -> tl.tuple:
-    """In a share of several GEMMs: a program's place in its own, and what sets that apart."""
+    """In a share of several GEMMs: a program's place in its own, that one, and its width."""
     COUNT: tl.constexpr = PART.gemms
     WIDTHS: tl.constexpr = PART.widths
     ENDS: tl.constexpr = PART.ends
-    weight, out, scale = gemms[INDEX][0], gemms[INDEX][2], gemms[INDEX][5]
-    place, width = program, WIDTHS[0]
+    place, gemm, width = program, gemms[INDEX], WIDTHS[0]
     for i in tl.static_range(1, COUNT):
         reached = program >= ENDS[i - 1]
         place = tl.where(reached, program - ENDS[i - 1], place)
         width = tl.where(reached, WIDTHS[i], width)
-        weight = tl.where(reached, gemms[INDEX + i][0], weight)
-        out = tl.where(reached, gemms[INDEX + i][2], out)
-        scale = tl.where(reached, gemms[INDEX + i][5], scale)
-    return place, weight, out, scale, width
-
-
-@triton.jit
-def _chosen_bias(
-    program: tl.tensor, gemms: tl.tuple, INDEX: tl.constexpr, PART: tl.constexpr
-) -> tl.tensor:
-    """Apart from `_chosen`, since Triton 3.6 takes None in a tuple only as a literal."""
-    COUNT: tl.constexpr = PART.gemms
-    ENDS: tl.constexpr = PART.ends
-    bias = gemms[INDEX][6]
-    for i in tl.static_range(1, COUNT):
-        bias = tl.where(program >= ENDS[i - 1], gemms[INDEX + i][6], bias)
-    return bias
+        pointers: tl.tuple = ()
+        for j in tl.static_range(len(gemm)):
+            pointers += (tl.where(reached, gemms[INDEX + i][j], gemm[j]),)
+        gemm = pointers
+    return place, gemm, width
 
 
 @triton.jit
 def _dispatch(
     program: tl.tensor,
-    x: tl.tensor,
-    gain: tl.tensor,
+    x: tl.tuple,
     gemms: tl.tuple,
-    eps: tl.tensor,
     INDEX: tl.constexpr,
+    PROLOGUE: tl.constexpr,
     PART: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -203,30 +237,25 @@ def _dispatch(
     AFTER: tl.constexpr = INDEX + PART.gemms
     if program < PART.programs:
         if PART.gemms > 1:
-            place, weight, out, scale, width = _chosen(program, gemms, INDEX, PART)
-            gemm = weight, None, out, None, None, scale, None, None
-            if gemms[INDEX][6] is not None:
-                bias = _chosen_bias(program, gemms, INDEX, PART)
-                gemm = weight, None, out, None, None, scale, bias, None
-            _quantised(place, x, gain, gemm, width, eps, PART, ROWS, S, PTX, PDL)
+            place, gemm, width = _chosen(program, gemms, INDEX, PART)
+            _quantised(place, x, gemm, width, PROLOGUE, PART, ROWS, S, PTX, PDL)
         elif PART.weight.quantised:
-            _quantised(program, x, gain, gemms[INDEX], WIDTHS[0], eps, PART, ROWS, S, PTX, PDL)
+            _quantised(program, x, gemms[INDEX], WIDTHS[0], PROLOGUE, PART, ROWS, S, PTX, PDL)
         else:
-            _floats(program, x, gain, gemms[INDEX], eps, WIDTHS[0], PART, ROWS, BLOCK, PDL)
+            _floats(program, x, gemms[INDEX], WIDTHS[0], PROLOGUE, PART, ROWS, BLOCK, PDL)
     elif NEXT is not None:
         rest = program - PART.programs
-        _dispatch(rest, x, gain, gemms, eps, AFTER, NEXT, ROWS, BLOCK, S, PTX, PDL)
+        _dispatch(rest, x, gemms, AFTER, PROLOGUE, NEXT, ROWS, BLOCK, S, PTX, PDL)
 
 
 @triton.jit
 def matvec(
-    x: tl.tensor,
-    gain: tl.tensor,
-    normed: tl.tensor,
-    gemms: tl.tuple,  # each: weight, up, out, residual, gate, scale, bias, up_bias
+    x: tl.tuple,  # the input, or the prologue's operands
+    kept: tl.tuple,  # its results that other ops read
+    gemms: tl.tuple,  # each: out, weight, the epilogue's operands, and up if it has one
     routing: tl.tuple,
     batch: tl.tensor,
-    eps: tl.tensor,
+    PROLOGUE: tl.constexpr,
     PARTS: tl.constexpr,
     CHOICE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -235,18 +264,17 @@ def matvec(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The first programs route, the next write the scaled rows, and the rest multiply."""
+    """The first programs route, the next write what is kept, and the rest multiply."""
     ROUTING: tl.constexpr = 0 if CHOICE is None else CHOICE.programs
-    FIRST: tl.constexpr = ROUTING + (0 if normed is None else ROWS)
+    FIRST: tl.constexpr = ROUTING + (0 if kept is None else ROWS)
     program = tl.program_id(0)
     if FIRST == 0 or program >= FIRST:
-        _dispatch(program - FIRST, x, gain, gemms, eps, 0, PARTS, ROWS, BLOCK, S, PTX, PDL)
+        _dispatch(program - FIRST, x, gemms, 0, PROLOGUE, PARTS, ROWS, BLOCK, S, PTX, PDL)
     elif ROUTING != 0 and program < ROUTING:
         choose(routing, batch, program * S.warps, CHOICE, PDL)
-    elif normed is not None:
-        await_inputs(PDL)
+    elif kept is not None:
         WIDTH: tl.constexpr = PARTS.weight.columns
-        norm_rows(normed, x, gain, None, program - ROUTING, eps, WIDTH, WIDTH, 1, BLOCK)
+        formula_row(kept, x, program - ROUTING, 0, True, PROLOGUE, WIDTH, 1, BLOCK, PDL)
     if CHOICE is not None and CHOICE.last:
         choose_if_last(routing, batch, CHOICE)
 
@@ -257,7 +285,7 @@ def suits(op: ops.Linear) -> bool:
 
 
 def candidates(op: ops.Linear, rows: int) -> list[Mapping[str, int]]:
-    fused = int(op.norm is not None and rows == 1)
+    fused = int(op.prologue is not None and rows == 1)
     single = around(
         {"depth": 4, "norm": fused},
         {"depth": 8},
@@ -283,14 +311,15 @@ def lower(op: ops.Linear, site: Site) -> None:
         shares = spread(tiles, site.config["depth"], registers, rows)
     else:  # of floats, which need only a number of warps
         shares = unrolled(tiles, site.config["depth"], 1)
-    x: ops.Value | Pointer = op.x
-    norm, normed, block = op.norm, op.out_normed, covering(op.x.width)
-    if norm and not (site.config["norm"] and shares.round >= tiles):
-        x, norm, normed = normed_input(op, site, rows), None, None
+    prologue, whole = op.prologue, site.config["norm"] and shares.round >= tiles
+    if prologue and not (whole and prologue.code.run in (0, op.x.width)):
+        prologue = None
+    x = operands_of(prologue) if prologue else (prologue_result(op, site),)
+    kept = op.outs if prologue and any(op.outs) else None
     groups = _grouped(op.gemms, share=rows > 4 or shares.looped or shares.pieces > 1)
     route = op.route
     choice = route and choice_of(route, site, shares.warps, last=route.logits in op.outputs)
-    parts, programs = None, (rows if normed else 0) + (choice.programs if choice else 0)
+    parts, programs = None, (rows if kept else 0) + (choice.programs if choice else 0)
     for group in reversed(groups):
         parts = _part(group, rows, shares.warps, paired, parts)
         programs += parts.programs
@@ -299,19 +328,18 @@ def lower(op: ops.Linear, site: Site) -> None:
         (programs,),
         warps=shares.warps,
         x=x,
-        gain=norm.weight if norm else None,
-        normed=normed,
+        kept=kept,
         gemms=tuple(
-            (p.weight, p.up, p.out, p.residual, p.gate, float(p.scale), p.bias, p.up_bias)
+            (p.out, p.weight, *operands_of(p.epilogue), *([p.up] if p.up else []))
             for group in groups
             for p in group
         ),
         routing=route and routing_of(route, site),
-        eps=float(norm.eps) if norm else 0.0,
+        PROLOGUE=prologue and prologue.code,
         PARTS=parts,
         CHOICE=choice,
         ROWS=rows,
-        BLOCK=block,
+        BLOCK=covering(op.x.width),
         S=shares,
     )
 
@@ -323,8 +351,8 @@ def _grouped(gemms: Sequence[ops.GEMM], *, share: bool) -> list[list[ops.GEMM]]:
     """
     groups: dict[object, list[ops.GEMM]] = {}
     for p in sorted(gemms, key=lambda gemm: gemm.weight.size):
-        plain = p.weight.layout.quantised and not (p.up or p.residual or p.gate)
-        kind = (p.weight.layout, p.activation, p.out.kind, bool(p.bias)) if plain and share else p
+        plain = p.weight.layout.quantised and not (p.up or p.epilogue.values)
+        kind = (p.weight.layout, p.epilogue.code, p.out.kind) if plain and share else p
         groups.setdefault(kind, []).append(p)
     return list(groups.values())
 
@@ -341,4 +369,4 @@ def _part(
         together = min(max(room // 16, 1), rows)
     ends = tuple(accumulate(cdiv(width, each) * (rows // together) for width in widths))
     up = packing_of(gemm.up) if gemm.up else None
-    return GridShare(weight, up, gemm.activation, each, together, widths, ends, following)
+    return GridShare(weight, up, gemm.epilogue.code, each, together, widths, ends, following)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from mag.kernels.backends.triton.core.cuda_source import epilogue_of
 from mag.kernels.backends.triton.core.launch import packing_of
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
@@ -24,16 +25,16 @@ def parts_of(
     """The first part, for `with_gemm`, and the blocks of all. Small GEMMs go first."""
     groups: dict[tuple[Any, ...], list[ops.GEMM]] = {}
     for p in sorted(op.gemms, key=lambda gemm: gemm.weight.size):
-        kinds = (value and value.kind for value in (p.out, p.residual, p.gate))
-        key = repr(constants(p)), p.weight.layout, *kinds, bool(p.bias), bool(p.up_bias)
+        kinds = (value.kind for value in (p.out, *p.epilogue.values))
+        key = repr(constants(p)), p.weight.layout, p.epilogue.code, *kinds
         groups.setdefault(key, []).append(p)
     part: dict[str, Any] | None = None
     end = total = sum(map(blocks, op.gemms))
     for gemms in reversed(groups.values()):
         listed: list[dict[str, Any]] = []
         for gemm in reversed(gemms):
-            own = {name: field for name, field in vars(gemm).items() if name != "activation"}
-            own |= {"scale": float(gemm.scale), "width": gemm.out.width}
+            own = {"out": gemm.out, "weight": gemm.weight, "up": gemm.up, "width": gemm.out.width}
+            own |= epilogue_of(gemm.epilogue)
             listed.insert(0, own | {"end": end, "begin": (end := end - blocks(gemm))})
         part = {"gemms": listed, "following": part, "COUNT": len(gemms), **constants(gemms[0])}
     return part, total

@@ -1,4 +1,4 @@
-"""Launches `cuda/linear_product.cu`: all of an op's products at once, from 4 rows on, on Hopper."""
+"""Launches `cuda/linear_product.cu`: all of an op's products at once, for many rows, on Hopper."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mag.kernels.backends.triton.core.launch import (
 )
 from mag.kernels.backends.triton.gemm.parts import parts_of
 from mag.kernels.backends.triton.gemm.tiling import Tiling, resident_blocks
-from mag.kernels.backends.triton.rows.rowwise import normed_input
+from mag.kernels.backends.triton.rows.rowwise import prologue_result
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
 
@@ -24,7 +24,7 @@ def suits(op: ops.Linear, card: Card) -> bool:
     largest = max((gemm.weight for gemm in op.gemms), key=lambda weight: weight.size)
     quantised = any(w.layout.quantised for w in op.find(Weight) if w.size >= largest.size // 2)
     gated = all(p.weight.layout.quantised and p.up.layout.quantised for p in op.gemms if p.up)
-    halves = bool(op.norm) or op.x.kind == "half"
+    halves = bool(op.prologue) or op.x.kind == "half"
     return card.cuda_c and quantised and gated and halves and op.x.width % 8 == 0
 
 
@@ -59,8 +59,8 @@ def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]
 
 def lower(op: ops.Linear, site: Site) -> None:
     rows, config = site.shape.rows_of(op.gemms[0].out), site.config
-    x = normed_input(op, site, rows)
-    tilings = {gemm: Tiling.of(gemm.weight, gemm.up, gemm.activation, config) for gemm in op.gemms}
+    x = prologue_result(op, site)
+    tilings = {gemm: Tiling.of(gemm.weight, gemm.up, config) for gemm in op.gemms}
     parts, blocks = parts_of(
         op,
         lambda gemm: {"TILING": tilings[gemm].constants(gemm.out.kind, gemm.out.width)},

@@ -9,7 +9,6 @@ from typing import Any
 from mag.kernels.backends.triton.core.launch import cdiv, packing_of
 from mag.kernels.backends.triton.core.packing import BAND
 from mag.kernels.backends.triton.gemm.parts import packing_constants
-from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
 
 _SHARED_KIB = 227  # of a processor; each block also takes 1
@@ -22,7 +21,6 @@ class Tiling:
 
     weight: Weight
     up: Weight | None
-    activation: ops.Activation
     rows: int  # of input, at most
     warps: int
     bands: int  # of a warp; 2 with an up matrix
@@ -36,7 +34,6 @@ class Tiling:
         cls,
         weight: Weight,
         up: Weight | None,
-        activation: ops.Activation,
         config: Mapping[str, int],
     ) -> Tiling:
         """Where too few stages fit, they get fewer tiles, and then a warp fewer bands."""
@@ -53,7 +50,7 @@ class Tiling:
                 break
         sums = warps * max(rows * bands * 64 * (split > 1), 1024)
         size = max(stages * stage, sums)
-        return cls(weight, up, activation, rows, warps, bands, step, stages, split, size)
+        return cls(weight, up, rows, warps, bands, step, stages, split, size)
 
     def blocks(self, width: int) -> int:
         """Or clusters, for a matrix of so many rows."""
@@ -65,7 +62,6 @@ class Tiling:
         return own | {
             "p": packing_constants(self.weight),
             "up": self.up and packing_constants(self.up),
-            "activation": self.activation,
             "whole_chunks": kind == "half" and width % 8 == 0,
         }
 

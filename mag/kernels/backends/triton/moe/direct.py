@@ -5,14 +5,15 @@ from collections.abc import Mapping
 import triton
 import triton.language as tl
 
-from mag.kernels.backends.triton.core.common import addends, await_inputs, store_float
+from mag.kernels.backends.triton.core.common import await_inputs, store_float
+from mag.kernels.backends.triton.core.formulas import finished, operands_of, read_values
 from mag.kernels.backends.triton.core.launch import Pointer, Site, around, cdiv, packing_of
 from mag.kernels.backends.triton.core.packing import BAND
 from mag.kernels.backends.triton.core.tiles import band_dot, band_inputs, fetch, warp_tiles
 from mag.kernels.backends.triton.gemm.bands import (
     band_sums,
+    both_sums,
     fetch_round,
-    gated,
     lane_registers,
     spread,
     unrolled,
@@ -50,7 +51,7 @@ def experts_up(
     ACTIVE: tl.constexpr,
     P: tl.constexpr,
     UP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    C: tl.constexpr,
     S: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
@@ -64,20 +65,20 @@ def experts_up(
         at_up = at if UP is None else expert_at(up, places, expert, INNER, UP) + band * UP.stride
         raws, raws_up = fetch_round(at, 0, P, S), fetch_round(at_up, 0, UP, S)
         row = x + pair // ACTIVE * P.columns + tl.zeros((1, 1), tl.int32)
-        sums = band_sums(at, at_up, raws, raws_up, row, (), 0.0, P, UP, S, PTX)
+        sums = band_sums(at, at_up, raws, raws_up, row, (), P, UP, S, PTX)
         n = band * 16 + tl.arange(0, 16)[:, None]
-        store_float(hidden + pair * INNER + n, gated(sums, UP, ACTIVATION) * share, n < INNER)
+        y, y_up = both_sums(sums, UP)
+        store_float(hidden + pair * INNER + n, finished(C, y, y_up, ()) * share, n < INNER)
 
 
 @triton.jit
 def experts_down(
-    out: tl.tensor,
+    out: tl.tuple,  # and the epilogue's operands
     hidden: tl.tensor,
     ids: tl.tensor,
     down: tl.tensor,
     places: tl.tensor,
-    residual: tl.tensor,
-    scale: tl.tensor,
+    C: tl.constexpr,
     WIDTH: tl.constexpr,
     ACTIVE: tl.constexpr,
     P: tl.constexpr,
@@ -105,7 +106,7 @@ def experts_down(
                 raws += (fetch(blob + band * P.stride, tile % P.tiles, P),)
             if start == 0:
                 await_inputs(PDL)
-                base, _ = addends(residual, None, row, n, n < WIDTH, WIDTH)
+                operands = read_values(out, 1, C, row, n, n < WIDTH, WIDTH)
             values: tl.tuple = ()
             for i in tl.static_range(len(raws)):
                 place = (start + i * PIECE) * 64 + tl.arange(0, PIECE * 64)[None, :]
@@ -116,11 +117,12 @@ def experts_down(
                 )
             for i in tl.static_range(len(raws)):
                 y = band_dot(raws[i], band_inputs(values[i], WARPS), y, P, PTX)
-        store_float(out + row * WIDTH + n, base + tl.sum(y, 0) * scale, n < WIDTH)
+        total = tl.sum(y, 0)
+        store_float(out[0] + row * WIDTH + n, finished(C, total, total, operands), n < WIDTH)
 
 
 def first_stacks(op: ops.Experts) -> tuple[Weight, Weight | None]:
-    """The one whose product is activated, and the one whose product then multiplies that."""
+    """Those of the first and the second product in `hidden`."""
     return (op.gate, op.up) if op.gate else (op.up, None)
 
 
@@ -156,7 +158,7 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         ACTIVE=active,
         P=packing_of(weight),
         UP=packing_of(up) if up else None,
-        ACTIVATION=op.activation,
+        C=op.hidden.code,
         S=shares,
     )
     tiles = active * packing_of(op.down).tiles
@@ -165,13 +167,12 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         experts_down,
         (cdiv(width, BAND), rows),
         warps=shares.warps,
-        out=op.out,
+        out=(op.out, *operands_of(op.epilogue)),
         hidden=hidden,
         ids=op.ids,
         down=op.down,
         places=places,
-        residual=op.residual,
-        scale=float(op.scale),
+        C=op.epilogue.code,
         WIDTH=width,
         ACTIVE=active,
         P=packing_of(op.down),

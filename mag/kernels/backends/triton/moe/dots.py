@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from mag.kernels.backends.triton.core.cuda_source import epilogue_of
 from mag.kernels.backends.triton.core.launch import Pointer, Site, around, cdiv
 from mag.kernels.backends.triton.gemm.dots import RUN, registers, run_registers, shared_bytes
 from mag.kernels.backends.triton.gemm.parts import packing_constants
@@ -67,8 +68,8 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         )
 
     first: dict[str, Any] = {"out": hidden, "x": op.x, "up": up}
-    first |= {"FIRST": True, "UP": packing_constants(up or gate), "ACTIVATION": op.activation}
+    first |= {"FIRST": True, "UP": packing_constants(up or gate), **epilogue_of(op.hidden)}
     launch(gate, rows * active, cdiv(width, RUN), "", **first)
-    second = {"out": op.out, "x": hidden, "residual": op.residual, "scale": float(op.scale)}
+    second = {"out": op.out, "x": hidden, **epilogue_of(op.epilogue)}
     second |= {"FIRST": False, "eager": bool(site.config["eager"])}
     launch(op.down, rows, active * cdiv(inner, RUN), "down_", **second)

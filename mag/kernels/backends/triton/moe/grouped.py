@@ -10,8 +10,8 @@ from mag.kernels.backends.triton.core.common import (
     is_real,
     load_float,
     store_float,
-    store_sum,
 )
+from mag.kernels.backends.triton.core.formulas import finished, operands_of, read_values
 from mag.kernels.backends.triton.core.launch import (
     Card,
     Pointer,
@@ -24,6 +24,7 @@ from mag.kernels.backends.triton.core.launch import (
 from mag.kernels.backends.triton.gemm.matmul import tile_product
 from mag.kernels.backends.triton.moe.direct import expert_at, first_stacks
 from mag.kernels.ir import ops
+from mag.kernels.ir.ops.formula import UNCHANGED
 from mag.kernels.ir.weights import Weight
 
 
@@ -81,7 +82,7 @@ def _multiply_pairs(
     SHARE: tl.constexpr,
     P: tl.constexpr,
     UP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    C: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -92,11 +93,12 @@ def _multiply_pairs(
     pair = tl.load(pairs + tl.minimum(m, left - 1))[:, None]
     inputs, blob = x + pair // SHARE * P.columns, expert_at(weight, places, expert, WIDTH, P)
     if UP is None:
-        y = tile_product(inputs, blob, None, first_row, WIDTH, P, UP, ACTIVATION, BN, BK, PTX)
+        y, y_up = tile_product(inputs, blob, None, first_row, WIDTH, P, UP, BN, BK, PTX)
     else:
         up_blob = expert_at(up, places, expert, WIDTH, UP)
-        y = tile_product(inputs, blob, up_blob, first_row, WIDTH, P, UP, ACTIVATION, BN, BK, PTX)
+        y, y_up = tile_product(inputs, blob, up_blob, first_row, WIDTH, P, UP, BN, BK, PTX)
     n = first_row + tl.arange(0, BN)[None, :]
+    y = finished(C, y, y_up, ())
     store_float(out + pair * WIDTH + n, tl.trans(y), (m < left)[:, None] & (n < WIDTH))
 
 
@@ -114,7 +116,7 @@ def grouped_matmul(
     SHARE: tl.constexpr,  # pairs that read one row of x
     P: tl.constexpr,
     UP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    C: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -126,25 +128,22 @@ def grouped_matmul(
     tile = expert, lists + expert * rows + first, left
     FEW: tl.constexpr = BM // 4 if BM >= 64 else 0
     if left > FEW:
-        _multiply_pairs(
-            out, x, weight, up, places, tile, WIDTH, SHARE, P, UP, ACTIVATION, BM, BN, BK, PTX
-        )
+        _multiply_pairs(out, x, weight, up, places, tile, WIDTH, SHARE, P, UP, C, BM, BN, BK, PTX)
     elif FEW > 0:  # noqa: SIM102 (the outer test is decided when compiling)
         if left > 0:
             _multiply_pairs(
-                out, x, weight, up, places, tile, WIDTH, SHARE, P, UP, ACTIVATION, FEW, BN, BK, PTX
+                out, x, weight, up, places, tile, WIDTH, SHARE, P, UP, C, FEW, BN, BK, PTX
             )
 
 
 @triton.jit
 def sum_pairs(
-    out: tl.tensor,
+    out: tl.tuple,  # and the epilogue's operands
     results: tl.tensor,
     weights: tl.tensor,
-    residual: tl.tensor,
     batch: tl.tensor,
     step_tokens: tl.tensor,
-    scale: tl.tensor,
+    C: tl.constexpr,
     WIDTH: tl.constexpr,
     ACTIVE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -160,7 +159,8 @@ def sum_pairs(
             y += tl.load(weights + pair) * load_float(
                 results + pair * WIDTH + column, column < WIDTH
             )
-        store_sum(out, y * scale, residual, None, row, column, column < WIDTH, WIDTH)
+        y = finished(C, y, y, read_values(out, 1, C, row, column, column < WIDTH, WIDTH))
+        store_float(out[0] + row * WIDTH + column, y, column < WIDTH)
 
 
 def candidates(op: ops.Experts, rows: int, card: Card) -> list[Mapping[str, int]]:
@@ -201,7 +201,7 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         share: int,
         weight: Weight,
         up: Weight | None,
-        activation: ops.Activation,
+        epilogue: ops.Formula,
     ) -> None:
         n = config["n"] // (2 if up else 1)
         site.launch(
@@ -221,14 +221,14 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             SHARE=share,
             P=packing_of(weight),
             UP=packing_of(up) if up else None,
-            ACTIVATION=activation,
+            C=epilogue.code,
             BM=config["m"],
             BN=n,
             BK=config["k"],
         )
 
-    multiply(hidden, op.x, active, *first_stacks(op), op.activation)
-    multiply(results, hidden, 1, op.down, None, "linear")
+    multiply(hidden, op.x, active, *first_stacks(op), op.hidden)
+    multiply(results, hidden, 1, op.down, None, UNCHANGED)
     launch_sum(op, site, results)
 
 
@@ -268,13 +268,12 @@ def launch_sum(op: ops.Experts, site: Site, results: Pointer) -> None:
     site.launch(
         sum_pairs,
         (site.shape.rows, cdiv(width, 1024)),
-        out=op.out,
+        eager=True,
+        out=(op.out, *operands_of(op.epilogue)),
         results=results,
         weights=op.weights,
-        residual=op.residual,
-        scale=float(op.scale),
+        C=op.epilogue.code,
         WIDTH=width,
         ACTIVE=active,
         BLOCK=1024,
-        PDL=int(site.pdl),  # as for a norm
     )

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from mag.kernels.backends.triton.core.cuda_source import epilogue_of
 from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around
 from mag.kernels.backends.triton.gemm.tiling import Tiling, resident_blocks
 from mag.kernels.backends.triton.moe import direct, grouped
 from mag.kernels.ir import ops
+from mag.kernels.ir.ops.formula import UNCHANGED
 from mag.kernels.ir.weights import Weight
 
 _UNSORTED_PAIRS = 512  # at most; each block then finds its own
@@ -52,11 +54,11 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         x: ops.Value | Pointer,
         weight: Weight,
         up: Weight | None,
-        activation: ops.Activation,
+        epilogue: ops.Formula,
     ) -> None:
         first, columns = out is hidden, weight.shape[1]
-        tiling = Tiling.of(weight, up, activation, config if first else {**config, "split": 1})
-        size, absent = tiling.bytes + 4 * tiling.rows + 16, ("bias", "up_bias", "residual", "gate")
+        tiling = Tiling.of(weight, up, config if first else {**config, "split": 1})
+        size = tiling.bytes + 4 * tiling.rows + 16
         site.launch_cuda(
             "experts_product",
             (tiling.blocks(columns) * tiling.split, items),
@@ -64,7 +66,7 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             shared_bytes=size,
             blocks=resident_blocks(config, size),
             cluster=tiling.split,
-            gemm={"out": out, "width": columns, "scale": 1.0, **dict.fromkeys(absent)},
+            gemm={"out": out, "width": columns, **epilogue_of(epilogue)},
             width=columns,
             x=x,
             weight=weight,
@@ -77,6 +79,6 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             TILING=tiling.constants("half", columns),
         )
 
-    multiply(hidden, op.x, *direct.first_stacks(op), op.activation)
-    multiply(results, hidden, op.down, None, "linear")
+    multiply(hidden, op.x, *direct.first_stacks(op), op.hidden)
+    multiply(results, hidden, op.down, None, UNCHANGED)
     grouped.launch_sum(op, site, results)

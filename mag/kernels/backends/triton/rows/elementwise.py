@@ -6,13 +6,10 @@ import triton
 import triton.language as tl
 
 from mag.kernels.backends.triton.core.common import (
-    activated,
     await_inputs,
     load_float,
     session_of,
-    sigmoid,
     store_float,
-    store_sum,
     tile_of,
 )
 from mag.kernels.backends.triton.core.launch import Site, cdiv
@@ -27,37 +24,6 @@ BLOCK = tl.constexpr(_BLOCK)
 @triton.jit
 def _place() -> tl.tuple:
     return tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-
-
-@triton.jit
-def elementwise(
-    out: tl.tensor,
-    x: tl.tensor,
-    argument: tl.tensor,
-    residual: tl.tensor,
-    gate: tl.tensor,
-    scale: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """residual + x * scale * ACTIVATION(argument) * sigmoid(gate), less whatever is None."""
-    await_inputs(PDL)
-    row, column = _place()
-    y = scale if x is None else load_float(x + row * WIDTH + column, column < WIDTH) * scale
-    if argument is not None:
-        y *= activated(load_float(argument + row * WIDTH + column, column < WIDTH), ACTIVATION)
-    store_sum(out, y, residual, gate, row, column, column < WIDTH, WIDTH)
-
-
-@triton.jit
-def softcap(
-    out: tl.tensor, x: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr, PDL: tl.constexpr
-) -> None:
-    await_inputs(PDL)
-    row, column = _place()
-    y = load_float(x + row * WIDTH + column, column < WIDTH) / limit
-    store_float(out + row * WIDTH + column, limit * (2.0 * sigmoid(2.0 * y) - 1.0), column < WIDTH)
 
 
 @triton.jit
@@ -124,25 +90,6 @@ def blend(
 
 def _grid(site: Site, out: ops.Value) -> tuple[int, int]:
     return site.shape.rows_of(out), cdiv(out.width, _BLOCK)
-
-
-@LOWERINGS.register(ops.ActAndMul)
-def lower_act_and_mul(op: ops.ActAndMul, site: Site) -> None:
-    own: dict[str, Any] = {"out": op.out, "x": op.up, "argument": op.x, "WIDTH": op.out.width}
-    own |= {"residual": None, "gate": None, "scale": 1.0}
-    site.launch(elementwise, _grid(site, op.out), ACTIVATION=op.activation, **own)
-
-
-def lower_add(op: ops.ResidualAdd, site: Site) -> None:
-    own: dict[str, Any] = {"out": op.out, "x": op.x, "argument": None, "WIDTH": op.out.width}
-    own |= {"residual": op.residual, "gate": op.gate, "scale": float(op.scale)}
-    site.launch(elementwise, _grid(site, op.out), ACTIVATION="linear", **own)
-
-
-@LOWERINGS.register(ops.Softcap)
-def lower_softcap(op: ops.Softcap, site: Site) -> None:
-    grid = _grid(site, op.out)
-    site.launch(softcap, grid, out=op.out, x=op.x, limit=float(op.limit), WIDTH=op.out.width)
 
 
 @LOWERINGS.register(AttentionTemperature)

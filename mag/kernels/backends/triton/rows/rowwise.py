@@ -1,24 +1,32 @@
 """Ops that treat each row alone and are bound by bandwidth."""
 
+from collections.abc import Mapping, Sequence
+
 import triton
 import triton.language as tl
 
 from mag.kernels.backends.triton.core.common import (
     SESSION_FIELDS,
-    addends,
     await_inputs,
     first_tile,
     is_real,
     load_float,
     session_of,
-    silu,
     store_float,
     tile_of,
+)
+from mag.kernels.backends.triton.core.formulas import (
+    evaluated,
+    joined,
+    operands_of,
+    read_values,
+    read_weights,
 )
 from mag.kernels.backends.triton.core.launch import Pointer, Site, cdiv, covering, packing_of
 from mag.kernels.backends.triton.core.registry import LOWERINGS
 from mag.kernels.backends.triton.core.tiles import read_block
 from mag.kernels.ir import control, ops
+from mag.kernels.ir.ops.expression import ACTIVATIONS, read
 
 TOKEN = tl.constexpr(int(control.SessionField.TOKEN))
 _BLOCK = 1024
@@ -55,54 +63,49 @@ def embed(
 
 
 @triton.jit
-def norm_rows(
-    out: tl.tensor,
-    x: tl.tensor,
-    gain: tl.tensor,
-    gate: tl.tensor,
+def formula_row(
+    outs: tl.tuple,
+    operands: tl.tuple,
     row: tl.tensor,
-    eps: tl.tensor,
+    block: tl.tensor,
+    real: tl.tensor,
+    C: tl.constexpr,
     WIDTH: tl.constexpr,
-    RUN: tl.constexpr,
     RUNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    GROUPED: tl.constexpr = False,
+    PDL: tl.constexpr,
 ) -> None:
-    """One row, as up to RUNS runs of RUN. With a `gate`, the result is times silu(gate).
-
-    `gain` spans a run, or if GROUPED, the row.
-    """
-    run, i = tl.arange(0, RUNS)[:, None], tl.arange(0, BLOCK)[None, :]
-    at, mask = row * WIDTH + run * RUN + i, (i < RUN) & (run < WIDTH // RUN)
-    values = load_float(x + at, mask)
-    values *= tl.rsqrt(tl.sum(values * values, 1) / RUN + eps)[:, None]
-    values *= load_float(gain + run * RUN + i, mask) if GROUPED else load_float(gain + i, i < RUN)
-    if gate is not None:
-        values *= silu(load_float(gate + at, mask))
-    store_float(out + at, values, mask)
+    """A block of a row's columns, or with a mean all of its runs. An out may be None."""
+    RUN: tl.constexpr = C.run or WIDTH
+    RESULTS: tl.constexpr = C.results
+    run, i = tl.arange(0, RUNS)[:, None], block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    column, mask = run * RUN + i, (i < RUN) & (run < WIDTH // RUN)
+    given = read_weights(operands, 0, C, column, WIDTH)
+    await_inputs(PDL)
+    if real:
+        values = read_values(operands, 0, C, row, column, mask, WIDTH)
+        registers = evaluated(C, (joined(given, values),), (mask,))[0]
+        for n in tl.static_range(len(RESULTS)):
+            if outs[n] is not None:
+                store_float(outs[n] + row * WIDTH + column, registers[RESULTS[n]], mask)
 
 
 @triton.jit
-def rms_norm(
-    out: tl.tensor,
-    x: tl.tensor,
-    gain: tl.tensor,
-    gate: tl.tensor,
+def row_wise(
+    outs: tl.tuple,
+    operands: tl.tuple,
     batch: tl.tensor,
     step_tokens: tl.tensor,
-    eps: tl.tensor,
+    C: tl.constexpr,
     WIDTH: tl.constexpr,
-    RUN: tl.constexpr,
     RUNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    GROUPED: tl.constexpr,
     PACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    real = is_real(batch, tl.program_id(0), step_tokens, PACKED)
-    await_inputs(PDL)
-    if real:
-        norm_rows(out, x, gain, gate, tl.program_id(0), eps, WIDTH, RUN, RUNS, BLOCK, GROUPED)
+    row, block = tl.program_id(0), tl.program_id(1) if C.run == 0 else 0
+    real = is_real(batch, row, step_tokens, PACKED)
+    formula_row(outs, operands, row, block, real, C, WIDTH, RUNS, BLOCK, PDL)
 
 
 @triton.jit
@@ -123,33 +126,6 @@ def last(
     tl.store(out + session * WIDTH + column, values, column < WIDTH)
 
 
-@triton.jit
-def add_scaled(
-    out: tl.tensor,
-    x: tl.tensor,
-    residual: tl.tensor,
-    gate: tl.tensor,
-    norm_gain: tl.tensor,
-    gain: tl.tensor,
-    scale: tl.tensor,
-    eps: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """An `ResidualAdd` with a norm before it, a gain after it, or both."""
-    row, column = tl.program_id(0), tl.arange(0, BLOCK)
-    mask = column < WIDTH
-    before = scale if norm_gain is None else scale * load_float(norm_gain + column, mask)
-    after = 1.0 if gain is None else tl.load(gain)
-    await_inputs(PDL)
-    y = load_float(x + row * WIDTH + column, mask)
-    base, factor = addends(residual, gate, row, column, mask, WIDTH)
-    if norm_gain is not None:
-        y *= tl.rsqrt(tl.sum(y * y, 0) / WIDTH + eps)
-    store_float(out + row * WIDTH + column, (base + y * before * factor) * after, mask)
-
-
 @LOWERINGS.register(ops.Embedding)
 def lower_embed(op: ops.Embedding, site: Site) -> None:
     tables, rows = site.frame.tables, site.shape.rows_of(op.out)
@@ -168,66 +144,51 @@ def lower_embed(op: ops.Embedding, site: Site) -> None:
     )
 
 
-def normed_input(op: ops.Linear, site: Site, rows: int) -> ops.Value | Pointer:
-    """For a product that does not normalise its rows itself."""
-    if not op.norm:
+@LOWERINGS.register(ops.RowWise)
+def lower_row_wise(op: ops.RowWise, site: Site) -> None:
+    launch_formula(site, op.formula, op.outs, site.shape.rows_of(op.result), op.result.width)
+
+
+def prologue_result(op: ops.Linear, site: Site) -> ops.Value | Pointer:
+    """The input of a product that does not work out its prologue itself."""
+    if not op.prologue:
         return op.x
-    x = op.out_normed or site.temporary("fp16", rows * op.x.width)
-    launch_norm(site, x, op.x, op.x.width, op.norm, rows=rows)
+    rows, (kept, *others) = site.shape.rows_of(op.result), op.outs
+    x = kept or site.temporary("fp16", rows * op.x.width)
+    launch_formula(site, op.prologue, (x, *others), rows, op.x.width)
     return x
 
 
-def launch_norm(
-    site: Site,
-    out: ops.Value | Pointer,
-    x: ops.Value | Pointer,
-    width: int,
-    norm: ops.RMSNorm,
-    *,
-    rows: int,
-    gate: ops.Value | None = None,
-) -> None:
-    run = norm.run
-    site.launch(
-        rms_norm,
-        (rows,),
-        warps=4 if width <= 2048 else 8,
-        out=out,
-        x=x,
-        gain=norm.weight,
-        gate=gate,
-        step_tokens=site.tokens_in(rows),
-        eps=float(norm.eps),
-        WIDTH=width,
-        RUN=run,
-        RUNS=covering(width // run),
-        BLOCK=covering(run),
-        GROUPED=norm.weight.size > run,
-        eager=True,
+def launch_gated_norm(op: ops.GatedDeltaRule, site: Site, result: Pointer) -> None:
+    """From the recurrence's own result to the op's."""
+    formula = ops.Formula.of(
+        op.out.width, op.norm.of(read(op.out)) * ACTIVATIONS["silu"](read(op.z))
     )
+    launch_formula(site, formula, (op.out,), site.shape.rows, op.out.width, {op.out: result})
 
 
-@LOWERINGS.register(ops.Norm)
-def lower_norm(op: ops.Norm, site: Site) -> None:
-    launch_norm(site, op.out, op.x, op.x.width, op.norm, rows=site.shape.rows_of(op.x))
-
-
-def lower_add(op: ops.ResidualAdd, site: Site) -> None:
-    width = op.out.width
+def launch_formula(
+    site: Site,
+    formula: ops.Formula,
+    outs: Sequence[ops.Value | Pointer | None],
+    rows: int,
+    width: int,
+    places: Mapping[object, Pointer] = {},
+) -> None:
+    """`places` has the operands that are not where their values are."""
+    run = formula.code.run
     site.launch(
-        add_scaled,
-        (site.shape.rows_of(op.out),),
-        warps=4 if width <= 2048 else 8,
-        out=op.out,
-        x=op.x,
-        residual=op.residual,
-        gate=op.gate,
-        norm_gain=op.norm.weight if op.norm else None,
-        gain=op.gain,
-        scale=float(op.scale),
-        eps=float(op.norm.eps) if op.norm else 0.0,
+        row_wise,
+        (rows, 1 if run else cdiv(width, _BLOCK)),
+        warps=8 if run and width > 2048 else 4,
+        eager=True,
+        outs=tuple(outs),
+        operands=tuple(places.get(operand, operand) for operand in operands_of(formula)),
+        step_tokens=site.tokens_in(rows),
+        C=formula.code,
         WIDTH=width,
-        BLOCK=covering(width),
+        RUNS=covering(width // (run or width)),
+        BLOCK=covering(run) if run else _BLOCK,
     )
 
 

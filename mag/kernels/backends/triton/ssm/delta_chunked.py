@@ -20,7 +20,7 @@ from mag.kernels.backends.triton.core.common import (
     tile_of,
 )
 from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around
-from mag.kernels.backends.triton.rows.rowwise import launch_norm
+from mag.kernels.backends.triton.rows.rowwise import launch_gated_norm
 from mag.kernels.backends.triton.ssm.conv import convolved
 from mag.kernels.backends.triton.ssm.delta_step import channels_of, heads_of, log_decay
 from mag.kernels.ir import ops
@@ -193,4 +193,4 @@ def lower(op: ops.GatedDeltaRule, site: Site) -> None:
         BV=columns,
         **{f"{name}_in": pointer for name, pointer in solved.items()},
     )
-    launch_norm(site, op.out, result, op.out.width, op.norm, rows=shape.rows, gate=op.z)
+    launch_gated_norm(op, site, result)

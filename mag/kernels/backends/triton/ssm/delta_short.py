@@ -11,7 +11,7 @@ import triton.language as tl
 
 from mag.kernels.backends.triton.core.common import await_inputs, load_float, session_of, sigmoid
 from mag.kernels.backends.triton.core.launch import Pointer, Site, around, cdiv
-from mag.kernels.backends.triton.rows.rowwise import launch_norm
+from mag.kernels.backends.triton.rows.rowwise import launch_gated_norm
 from mag.kernels.backends.triton.ssm.conv import convolved
 from mag.kernels.backends.triton.ssm.delta_step import channels_of, heads_of, log_decay
 from mag.kernels.ir import ops
@@ -106,4 +106,4 @@ def lower(op: ops.GatedDeltaRule, site: Site) -> None:
         BV=columns,
     )
     if shape.verify:
-        launch_norm(site, op.out, result, op.out.width, op.norm, rows=shape.rows, gate=op.z)
+        launch_gated_norm(op, site, result)
