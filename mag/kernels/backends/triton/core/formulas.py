@@ -104,7 +104,9 @@ def finished(C: tl.constexpr, product: tl.tensor, up: tl.tensor, operands: tl.tu
     RESULTS: tl.constexpr = C.results
     registers = _given(C, product, up, operands)
     for i in tl.static_range(len(FUNCTIONS)):
-        registers += (_applied(FUNCTIONS[i], registers[FIRSTS[i]], registers[SECONDS[i]]),)
+        registers += (
+            _applied(tl.constexpr(FUNCTIONS[i]), registers[FIRSTS[i]], registers[SECONDS[i]]),
+        )
     return registers[RESULTS[0]]
 
 
@@ -127,7 +129,9 @@ def evaluated(C: tl.constexpr, operands: tl.tuple, masks: tl.tuple) -> tl.tuple:
         for p in tl.static_range(len(masks)):
             registers = pieces[p]
             if FUNCTIONS[i] != "mean":
-                result = _applied(FUNCTIONS[i], registers[FIRSTS[i]], registers[SECONDS[i]])
+                result = _applied(
+                    tl.constexpr(FUNCTIONS[i]), registers[FIRSTS[i]], registers[SECONDS[i]]
+                )
             registers += (result,)
             grown += (registers,)
         pieces = grown

@@ -46,7 +46,10 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             site.config[prefix + key] for key in ("runs", "warps", "bands", "spare")
         )
         second = arguments.get("up")
-        held = min(depth, cdiv(bands * runs, warps)) * run_registers(weight, second)
+        turns = cdiv(bands * runs, warps)
+        held = min(depth, turns) * run_registers(weight, second) + 16 * (
+            turns > depth and runs % 8 > 0
+        )
         site.launch_cuda(
             "experts_dots",
             (cdiv(weight.shape[1], 16 * bands), items),
