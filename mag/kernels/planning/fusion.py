@@ -141,7 +141,7 @@ def _prologue(edit: _Edit, place: int, op: Op) -> None:
         results = dict(zip(op.outs, op.formula.expressions(), strict=True))
         outs = [first.x, *(out for out in op.outs if out is not first.x)]
         prologue = Formula.of(first.x.width, *(results[out] for out in outs))
-        kept = tuple(None if edit.readers[out] == {at} else out for out in outs)
+        kept = None if edit.readers[first.x] == {at} else first.x, *outs[1:]
         edit.put(at, replace(first, x=prologue.spanning[0], prologue=prologue, outs=kept), place)
 
 

@@ -60,7 +60,7 @@ class Linear(Op):
     x: Value  # with a prologue, one of its values
     gemms: tuple[GEMM, ...]  # several when fused
     prologue: Formula | None = None  # fused: its first result, as a `half`, is the input
-    outs: tuple[Value | None, ...] = ()  # fused: each of those results that another op reads
+    outs: tuple[Value | None, ...] = ()  # fused: its results; the first is None if private
     route: TopKRouter | None = None  # fused: runs after the GEMMs, and may read one of them
 
     tag = "linear"

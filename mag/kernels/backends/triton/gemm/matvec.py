@@ -6,8 +6,8 @@ the band, so a program may take two bands for them.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
+from itertools import accumulate, compress
 
 import triton
 import triton.language as tl
@@ -256,6 +256,7 @@ def matvec(
     routing: tl.tuple,
     batch: tl.tensor,
     PROLOGUE: tl.constexpr,
+    KEPT: tl.constexpr,  # the prologue with just those
     PARTS: tl.constexpr,
     CHOICE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -266,15 +267,15 @@ def matvec(
 ) -> None:
     """The first programs route, the next write what is kept, and the rest multiply."""
     ROUTING: tl.constexpr = 0 if CHOICE is None else CHOICE.programs
-    FIRST: tl.constexpr = ROUTING + (0 if kept is None else ROWS)
+    FIRST: tl.constexpr = ROUTING + (0 if KEPT is None else ROWS)
     program = tl.program_id(0)
     if FIRST == 0 or program >= FIRST:
         _dispatch(program - FIRST, x, gemms, 0, PROLOGUE, PARTS, ROWS, BLOCK, S, PTX, PDL)
     elif ROUTING != 0 and program < ROUTING:
         choose(routing, batch, program * S.warps, CHOICE, PDL)
-    elif kept is not None:
+    elif KEPT is not None:
         WIDTH: tl.constexpr = PARTS.weight.columns
-        formula_row(kept, x, program - ROUTING, 0, True, PROLOGUE, WIDTH, 1, BLOCK, PDL)
+        formula_row(kept, x, program - ROUTING, 0, True, KEPT, WIDTH, 1, BLOCK, PDL)
     if CHOICE is not None and CHOICE.last:
         choose_if_last(routing, batch, CHOICE)
 
@@ -315,7 +316,7 @@ def lower(op: ops.Linear, site: Site) -> None:
     if prologue and not (whole and prologue.code.run in (0, op.x.width)):
         prologue = None
     x = operands_of(prologue) if prologue else (prologue_result(op, site),)
-    kept = op.outs if prologue and any(op.outs) else None
+    kept = tuple(filter(None, op.outs)) if prologue else ()
     groups = _grouped(op.gemms, share=rows > 4 or shares.looped or shares.pieces > 1)
     route = op.route
     choice = route and choice_of(route, site, shares.warps, last=route.logits in op.outputs)
@@ -328,7 +329,7 @@ def lower(op: ops.Linear, site: Site) -> None:
         (programs,),
         warps=shares.warps,
         x=x,
-        kept=kept,
+        kept=kept or None,
         gemms=tuple(
             (p.out, p.weight, *operands_of(p.epilogue), *([p.up] if p.up else []))
             for group in groups
@@ -336,12 +337,17 @@ def lower(op: ops.Linear, site: Site) -> None:
         ),
         routing=route and routing_of(route, site),
         PROLOGUE=prologue and prologue.code,
+        KEPT=_kept(prologue.code, op) if prologue and kept else None,
         PARTS=parts,
         CHOICE=choice,
         ROWS=rows,
         BLOCK=covering(op.x.width),
         S=shares,
     )
+
+
+def _kept(code: ops.Code, op: ops.Linear) -> ops.Code:
+    return replace(code, results=tuple(compress(code.results, op.outs)))
 
 
 def _grouped(gemms: Sequence[ops.GEMM], *, share: bool) -> list[list[ops.GEMM]]:

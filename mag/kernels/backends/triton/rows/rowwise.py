@@ -75,7 +75,7 @@ def formula_row(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A block of a row's columns, or with a mean all of its runs. An out may be None."""
+    """A block of a row's columns, or with a mean all of its runs."""
     RUN: tl.constexpr = C.run or WIDTH
     RESULTS: tl.constexpr = C.results
     run, i = tl.arange(0, RUNS)[:, None], block * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -86,8 +86,7 @@ def formula_row(
         values = read_values(operands, 0, C, row, column, mask, WIDTH)
         registers = evaluated(C, (joined(given, values),), (mask,))[0]
         for n in tl.static_range(len(RESULTS)):
-            if outs[n] is not None:
-                store_float(outs[n] + row * WIDTH + column, registers[RESULTS[n]], mask)
+            store_float(outs[n] + row * WIDTH + column, registers[RESULTS[n]], mask)
 
 
 @triton.jit
@@ -155,7 +154,7 @@ def prologue_result(op: ops.Linear, site: Site) -> ops.Value | Pointer:
         return op.x
     rows, (kept, *others) = site.shape.rows_of(op.result), op.outs
     x = kept or site.temporary("fp16", rows * op.x.width)
-    launch_formula(site, op.prologue, (x, *others), rows, op.x.width)
+    launch_formula(site, op.prologue, (x, *filter(None, others)), rows, op.x.width)
     return x
 
 
@@ -170,7 +169,7 @@ def launch_gated_norm(op: ops.GatedDeltaRule, site: Site, result: Pointer) -> No
 def launch_formula(
     site: Site,
     formula: ops.Formula,
-    outs: Sequence[ops.Value | Pointer | None],
+    outs: Sequence[ops.Value | Pointer],
     rows: int,
     width: int,
     places: Mapping[object, Pointer] = {},
