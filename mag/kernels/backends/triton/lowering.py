@@ -30,7 +30,7 @@ def _linear_candidates(op: ops.Linear, shape: Shape, kv: KvType, card: Card) -> 
     if not pipelined.suits(op, card):
         return portable
     own = (dots if dots.suits(op, rows) else pipelined).candidates(op, rows, card)
-    if "depth" in portable[0] and op.route and "runs" not in own[0]:  # it routes in its launch
+    if "depth" in portable[0] and op.route and ("runs" not in own[0] or op.x.width <= 512):
         return [*portable[:2], own[0]]
     return [*own, *portable[:2]]
 

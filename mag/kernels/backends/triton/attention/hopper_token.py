@@ -18,7 +18,7 @@ def suits(op: ops.Attention, kv: KvType, card: Card) -> bool:
 
 def candidates(op: ops.Attention) -> list[Mapping[str, int]]:
     """So many warps run on a processor at once, and ask for the page so far ahead."""
-    return around({"resident": 8, "ahead": 2}, {"ahead": 3}, {"ahead": 1})
+    return around({"resident": 8, "ahead": 1}, {"resident": 12}, {"ahead": 2})
 
 
 def plan(op: ops.Attention, site: Site, config: Mapping[str, int], common: bool) -> Work:
