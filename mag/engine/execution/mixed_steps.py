@@ -21,12 +21,20 @@ class MixedSteps:
         self._executor, self._budget = executor, budget
         self._builds = BackgroundBuilds(executor)
         self._wanted = dict.fromkeys(executor.shapes.mixed(1))
+        self._unforeseen = executor.backend.slow_builds and bool(self._wanted)
 
     def ready(self, shape: MixedShape) -> bool:
         self._wanted.setdefault(shape)
         if not (shape.verify and self._executor.backend.slow_builds):
             self._advance(shape)
         return self._executor.built(shape)
+
+    def foresee(self) -> None:
+        """Start compiling what they all need, once, so that the first to be wanted is soon built."""
+        if self._unforeseen:
+            self._unforeseen = False
+            shapes = self._executor.shapes.mixed(1)
+            self._advance(shapes[len(shapes) // 2])
 
     def prepare(self) -> bool:
         """In idle time, work at the first that has been wanted, or soon will be. False if none."""

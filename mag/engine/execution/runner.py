@@ -192,6 +192,8 @@ class ModelRunner:
             decoders = [seq for seq in decoders if not _awaits_group(seq, "queued")]
         if prefilling:
             if sum(step.chunks > 0 for step in self._steps) >= CHUNKS_AHEAD:
+                if not decoders:  # the host has time, and nobody waits for it
+                    self._mixed.foresee()
                 return False
             decoders = [seq for seq in decoders if not _awaits_group(seq, "prefill")]
         elif not decoders:

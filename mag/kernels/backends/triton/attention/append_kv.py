@@ -67,10 +67,11 @@ def _write(
         groups = tl.reshape(x, ROWS, BLOCK // 32, 32)
         low = tl.min(groups, 2)
         span = tl.max(groups, 2) - low + tl.sum(groups * 0.0, 2)  # the sum keeps a NaN
-        minimum, scale = (-low).to(tl.float16), (span / TOP).to(tl.float16)
+        minimum, scale = (-low).to(tl.float16), tl.div_rn(span, TOP * 1.0).to(tl.float16)
         step = tl.maximum(scale.to(tl.float32), 1e-30)[:, :, None]
-        exact = (groups + minimum.to(tl.float32)[:, :, None]) / step
-        codes = (tl.minimum(tl.maximum(exact, 0.0), TOP) + 0.5).to(tl.int32)
+        exact = tl.div_rn(groups + minimum.to(tl.float32)[:, :, None], step)
+        nearest = tl.minimum(tl.maximum(exact, 0.0), TOP) + 8388608.0  # has no bits for a fraction
+        codes = nearest.to(tl.int32, bitcast=True) & TOP
         place = tl.arange(0, 32 // BITS)[None, None, :]
         codes = tl.reshape(codes, ROWS, BLOCK * BITS // 32, 32 // BITS)
         word = tl.arange(0, BLOCK * BITS // 32)[None, :]

@@ -77,14 +77,6 @@ template <class P, int R> struct QuantisedRun {
             upper = load_once<2>(data + P::SUPER_AT + (run * 8 + lane / 4) * 2);
     }
 
-    // Has such a run's codes brought to the L2 cache.
-    static DEVICE void ask_for(const int *matrix, int band, int rows, int run) {
-        const int *data = matrix + i64(least(band, (rows - 1) / 16)) * P::STRIDE;
-        if (lane_index() == 0)
-            prefetch(data + 4 * run * 32 * P::LOW_BITS,
-                     least(4, P::TILES - 4 * run) * 128 * P::LOW_BITS);
-    }
-
     // Hands each sum to `write(ROWS * row of input + row of weights, sum)` in one lane.
     template <class In, class Write> DEVICE void multiply(int run, Write write) const {
         const int lane = lane_index(), t = lane % 4;
@@ -160,8 +152,6 @@ template <class P, int R, class T> struct FloatRun {
                                  column);
     }
 
-    static DEVICE void ask_for(const T *, int, int, int) {}
-
     template <class In, class Write> DEVICE void multiply(int run, Write write) const {
         float y[ROWS * R] = {};
         UNROLL for (int r = 0; r < R; r++) {
@@ -181,8 +171,8 @@ template <class P, int R, class T> DEVICE auto run_of(const T *) {
 template <class P, int R> DEVICE Nothing run_of(Nothing) { return {}; }
 
 // Deals a block's units out to its warps, each of which holds DEPTH of them at a time.
-template <class A, int UNITS, class Unit, class Load, class Ask, class Ready, class Use>
-DEVICE void stream(Load load, Ask ask_for, Ready ready, Use use) {
+template <class A, int UNITS, class Unit, class Load, class Ready, class Use>
+DEVICE void stream(Load load, Ready ready, Use use) {
     constexpr int HELD = least(A::DEPTH, cdiv(UNITS, A::WARPS)), ROUND = HELD * A::WARPS;
     const int warp = warp_index();
     Unit held[HELD];
@@ -193,8 +183,6 @@ DEVICE void stream(Load load, Ask ask_for, Ready ready, Use use) {
         UNROLL for (int i = 0; i < HELD; i++) {
             const int unit = first + i * A::WARPS + warp,
                       tested = UNITS % A::WARPS ? unit : unit - warp;
-            if (A::AHEAD && ROUND < UNITS && tested + A::AHEAD * ROUND < UNITS)
-                ask_for(unit + A::AHEAD * ROUND);
             if (UNITS % ROUND == 0 || tested < UNITS) use(held[i], unit);
             if (ROUND < UNITS && tested + ROUND < UNITS) load(held[i], unit + ROUND);
         }
@@ -235,12 +223,7 @@ template <class A, class P, class UP, int R, int BANDS, class Weight, class Up> 
             unit.run.load(weight, block * BANDS + i / RUNS, rows, i % RUNS);
             if constexpr (GATED) unit.up.load(up, block * BANDS + i / RUNS, rows, i % RUNS);
         };
-        auto ask_for = [&](u32 i) {
-            decltype(Unit::run)::ask_for(weight, block * BANDS + i / RUNS, rows, i % RUNS);
-            if constexpr (GATED)
-                decltype(Unit::up)::ask_for(up, block * BANDS + i / RUNS, rows, i % RUNS);
-        };
-        stream<A, BANDS * RUNS, Unit>(load, ask_for, ready, [&](const Unit &unit, u32 i) {
+        stream<A, BANDS * RUNS, Unit>(load, ready, [&](const Unit &unit, u32 i) {
             auto into = [&](int first) {
                 return
                     [=](int at, float y) { Sums::put(first + i / RUNS * EACH + at, i % RUNS, y); };

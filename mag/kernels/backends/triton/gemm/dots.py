@@ -78,10 +78,14 @@ def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]
         )
     if runs <= 12:
         wide = {"runs": max(72 // each, 1), "bands": min(cdiv(bands, 2 * card.processors), 4)}
-        return around(usual | wide, {"eager": 0}, {"runs": 1, "bands": 1})
+        even = {"warps": runs, "runs": min(wide["runs"], wide["bands"])}  # a warp for each run
+        usual |= wide | (even if runs > 8 and wide["runs"] >= 4 else {})
+        return around(
+            usual, {"eager": 0}, {"runs": 1, "bands": 1}, {"warps": 8}, even if runs > 7 else {}
+        )
     many = bands > 4 * card.processors
     long = {"runs": 2, "warps": 4, "spare": 72} if many else {"spare": 56}
-    return around(usual | long, {"bands": 2}, {"runs": 2, "warps": 8, "spare": 56})
+    return around(usual | long, {"bands": 2}, {"runs": 3, "warps": 8, "bands": 4, "spare": 40})
 
 
 def lower(op: ops.Linear, site: Site) -> None:
@@ -128,7 +132,6 @@ def lower(op: ops.Linear, site: Site) -> None:
         COLUMNS=op.x.width,
         WARPS=warps,
         DEPTH=config["runs"],
-        AHEAD=config.get("ahead", 0),
     )
     if route and not routes:
         routing.lower(route, site)
