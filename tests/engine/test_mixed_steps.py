@@ -3,8 +3,12 @@
 import pytest
 
 from mag.engine import SamplingOptions
+from mag.engine.execution.runner import ModelRunner
+from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.ir.control import MIXED_CHUNKS
 from mag.kernels.ir.mixed import MixedShape
+from mag.kernels.runtime.executor import Executor
+from mag.kernels.runtime.step import Fence
 from tests.engine.speculative.test_exactness import foretell
 from tests.support.engines import (
     Script,
@@ -68,3 +72,20 @@ def test_seeded_replies_are_the_same_alone_and_in_a_crowd(serve, family, device,
     assert any(rows[1].tokens and rows[MIXED_CHUNKS:] for rows, _ in mixed)
     assert any(row.shared == 192 for rows, _ in steps for row in rows)
     assert any(shape.verify for _, shape in mixed) == drafting
+
+
+def test_a_long_prompt_alone_starts_compiling_a_mixed_step(serve, monkeypatch):
+    """Where builds are slow, so that the first agents to overlap need not take turns."""
+    compiled, compile_step = [], Executor.compile
+    monkeypatch.setattr(CpuBackend, "slow_builds", True)
+    monkeypatch.setattr(Fence, "passed", lambda _: False)  # as a GPU's, while the host is ahead
+    monkeypatch.setattr(ModelRunner, "prepare", lambda _: False)
+    monkeypatch.setattr(
+        Executor, "compile", lambda *given: compiled.append(given[1]) or compile_step(*given)
+    )
+    engine = serve("llama", "cpu")
+    ask(engine, words(20), 2)
+    assert not any(isinstance(shape, MixedShape) for shape in compiled)
+    for seed in (1, 2):
+        ask(engine, words(900, seed=seed), 2)
+    assert sum(isinstance(shape, MixedShape) for shape in compiled) == 1

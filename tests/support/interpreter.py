@@ -7,7 +7,7 @@ ones replay those. A call that looks at a tensor's numbers, as a branch does, is
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from unittest.mock import patch
 
 import numpy as np
@@ -50,6 +50,7 @@ class _Recording:
     def record(self, function, arguments, named):
         """Makes the call, and returns the handles of its result."""
         given = _mapped((arguments, [*named.items()]), lambda h: self._watch(_real(h), True))
+        self.given = len(self.constants)
         outer, _SEMANTIC.builder, handles = _SEMANTIC.builder, self, []
         try:
             result = function(*given[0], **dict(given[1]))
@@ -59,11 +60,21 @@ class _Recording:
         self.outputs = [self._slot(handle) for handle in handles]
         return [_real(handle) for handle in handles]
 
-    def replay(self, *handles):
-        slots = [*handles, *self.constants[len(handles) :]]
-        for operation, inputs, outputs in self.steps:
-            slots[outputs] = operation(*[slots[i] for i in inputs])
-        return [slots[i] for i in self.outputs]
+    @cached_property
+    def replay(self):
+        """A function from the handles of the arguments to those of the result."""
+
+        def names(*slots):
+            return "".join(f"s{i}, " for i in slots)
+
+        lines = [f"def replay({names(*range(self.given))}):"]
+        for number, (_, inputs, outputs) in enumerate(self.steps):
+            targets = f"[{names(*outputs)}]" if type(outputs) is range else f"s{outputs}"
+            lines.append(f" {targets} = f{number}({names(*inputs)})")
+        scope = {f"s{i}": constant for i, constant in enumerate(self.constants)}
+        scope |= {f"f{i}": step[0] for i, step in enumerate(self.steps)}
+        exec("\n".join([*lines, f" return [{names(*self.outputs)}]"]), scope)
+        return scope["replay"]
 
     def note(self, operation, arguments, result, placed):
         """An operation that has just run. Returns its result, watched."""
@@ -74,7 +85,7 @@ class _Recording:
         )
         watched = [self._watch(part, varies) for part in (result if several else [result])]
         if varies:
-            outputs = slice(first, first + len(watched)) if several else first
+            outputs = range(first, first + len(watched)) if several else first
             self.steps.append((operation, inputs, outputs))
         self.placed |= placed
         return watched if several else watched[0]

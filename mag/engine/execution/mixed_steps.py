@@ -30,7 +30,7 @@ class MixedSteps:
         return self._executor.built(shape)
 
     def foresee(self) -> None:
-        """Start compiling what they all need, once, so that the first to be wanted is soon built."""
+        """Once, start compiling what they all need, so that the first one wanted is soon built."""
         if self._unforeseen:
             self._unforeseen = False
             shapes = self._executor.shapes.mixed(1)

@@ -23,8 +23,8 @@ def await_inputs(PDL: tl.constexpr) -> None:
     """With PDL (programmatic dependent launch), every program must call this.
 
     The kernel starts before earlier ones end. Above the call it may read only weights, `batch` and
-    state from earlier steps, and write nothing. 1 lets the next kernel start at once, and 2 only
-    when this one's inputs are ready.
+    state from earlier steps, and write nothing. 1 is eager: it lets the next kernel start at once,
+    and 2 only when this one's inputs are ready.
     """
     if PDL == 1:
         gdc_launch_dependents()
