@@ -8,6 +8,7 @@ ones replay those. A call that looks at a tensor's numbers, as a branch does, is
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -218,14 +219,14 @@ _SHORTCUTS = (
 
 @contextmanager
 def hastened():
-    """For one launch. `tl.minimum` and `tl.maximum` are also made to drop a NaN, as on a GPU."""
+    """For some launches. `tl.minimum` and `tl.maximum` are also made to drop a NaN, as on a GPU."""
     patch_language, done = interpreter._patch_lang, {}
 
     def once(function):
         module = "mag" if function.__module__.startswith("mag.") else function.__module__
         if module not in done:
-            done[module] = patch_language(function)
-        return done[module]
+            done[module] = stack.callback(patch_language(function).restore)
+        return SimpleNamespace(restore=lambda: None)  # as each launch would, at its end
 
     changes = (
         *_SHORTCUTS,

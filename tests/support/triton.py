@@ -72,12 +72,11 @@ class Interpreted(TritonKernels):
 
     def program(self, launches):
         def run():
-            with np.errstate(all="ignore"):  # padding rows hold NaNs
+            with np.errstate(all="ignore"), hastened():  # padding rows hold NaNs
                 for launch in launches:
                     if isinstance(launch, CudaLaunch):
                         run_emulated(launch)
-                        continue
-                    with hastened():
+                    else:
                         launch.kernel[launch.grid](*launch.values(_tensor))
 
         return run

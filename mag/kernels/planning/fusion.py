@@ -44,6 +44,14 @@ class _Edit:
         for value in op.inputs:
             self.readers[value].add(place)
 
+    def apply(self, rule: Callable[[_Edit, int, Op], None]) -> bool:
+        """To each op in turn. True if that leaves fewer."""
+        places = sorted(self.ops)
+        for place in places:
+            if op := self.ops.get(place):
+                rule(self, place, op)
+        return len(self.ops) < len(places)
+
     def private_writer(self, value: Value) -> Op | None:
         """The op that writes `value` and nothing else, if only one op reads it."""
         op = self.ops[self.writer[value]] if value in self.writer else None
@@ -171,11 +179,16 @@ FUSIONS: dict[str, Callable[[_Edit, int, Op], None]] = {  # in order; saved tuni
 
 def fuse(graph: Graph, chosen: Collection[str] = FUSIONS) -> Graph:
     edit = _Edit(graph)
-    for name, rule in FUSIONS.items():
-        for place in range(len(graph.ops)) if name in chosen else ():
-            if op := edit.ops.get(place):
-                rule(edit, place, op)
+    for name in FUSIONS:
+        if name in chosen:
+            edit.apply(FUSIONS[name])
     return replace(graph, ops=tuple(op for _, op in sorted(edit.ops.items())))
+
+
+def applying(graph: Graph) -> list[str]:
+    """The fusions that find something to do, when all are made."""
+    edit = _Edit(graph)
+    return [name for name, rule in FUSIONS.items() if edit.apply(rule)]
 
 
 def without_last(graph: Graph) -> Graph:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.planning.cost import roofline_bytes, step_cost
-from mag.kernels.planning.fusion import FUSIONS
+from mag.kernels.planning.fusion import FUSIONS, applying, without_last
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Config, task_key
 
@@ -37,7 +37,7 @@ class Task:
 def tasks_of(executor: Executor) -> list[Task]:
     """Those with a choice to make, the worthiest first. Fusions come after the main kernels."""
     usual_depth, kind = executor.backend.usual_depth, executor.backend.kind
-    tasks = []
+    tasks, made = [], applying(without_last(executor.graph)) if executor.backend.fused else []
     for shape in executor.shapes.plain:
         depth = max(min(usual_depth // shape.sessions, executor.context - shape.tokens), 0)
         groups: dict[str, list[ops.Op]] = defaultdict(list)
@@ -53,17 +53,16 @@ def tasks_of(executor: Executor) -> list[Task]:
                 worth = share * _use(shape, executor)
                 tasks.append(Task(key, twins, shape, depth, candidates, costs[key], share, worth))
         if shape.tokens == 1 and shape.sessions <= 4 and executor.split.whole:
-            tasks.append(_fusions(executor, shape, min(depth, 512), times))
+            tasks.append(_fusions(executor, shape, min(depth, 512), times, made))
     tasks = [task for task in tasks if len(task.candidates) > 1]
     return sorted(tasks, key=lambda task: -task.worth)
 
 
-def _fusions(executor: Executor, shape: Shape, depth: int, keys: Collection[str]) -> Task:
-    """All of them, against all but each one that applies."""
-    everything = frozenset(FUSIONS)
-    fewest = len(executor.ops.of(shape, everything))
-    applying = [f for f in FUSIONS if len(executor.ops.of(shape, everything - {f})) > fewest]
-    candidates = [{name: int(name != left) for name in FUSIONS} for left in ("", *applying)]
+def _fusions(
+    executor: Executor, shape: Shape, depth: int, keys: Collection[str], made: Sequence[str]
+) -> Task:
+    """All of them, against all but each one that is `made`."""
+    candidates = [{name: int(name != left) for name in FUSIONS} for left in ("", *made)]
     key = f"{shape.sessions}x{shape.tokens} fusions {digest_of(keys)}"
     cost = step_cost(executor.graph, shape, depth, executor.kv)
     return Task(key, (), shape, depth, candidates, cost, 1.0, 0.02 * _use(shape, executor))
