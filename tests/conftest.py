@@ -48,8 +48,8 @@ def earlier_objects_frozen():
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """More than there are cores, since many tests wait for a server or a clock."""
-    return usable_threads() + 2
+    """One more than there are cores, since many tests wait for a server or a clock."""
+    return usable_threads() + 1
 
 
 @pytest.hookimpl(wrapper=True)
