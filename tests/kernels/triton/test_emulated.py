@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from mag.kernels.backends.triton.core.cuda_source import CudaLaunch
-from mag.kernels.backends.triton.moe import dots
 from mag.kernels.checks.cases import CASES, harness_for
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph, Shape
@@ -84,13 +83,6 @@ def test_products_match_their_reference(emulator, name, step, split):
 def test_experts_match_their_reference(emulator, name, shape, counts):
     emulator.token_buckets = 32, 512
     check(emulator, name, shape, counts, rows=8 if shape.tokens == 1 else 64)
-
-
-@pytest.mark.parametrize("name", ["experts-k", "experts-relu2"])
-def test_an_experts_first_pair_takes_its_others(emulator, name):
-    case, shape = CASES[name], Shape(4, 1)
-    config = dots.candidates(case.op, 16)[0]
-    assert harness_for(emulator, case, shape, [[0, 1, 1, 1]]).error(config) < bound_for(case)
 
 
 @pytest.mark.parametrize(

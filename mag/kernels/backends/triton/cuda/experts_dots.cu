@@ -1,44 +1,28 @@
-// One of the two products of routed experts, for so few tokens that most have experts of their own.
+// One of the two products of routed experts, for a few tokens. Each token reads its own experts.
 //
-// In the first, a block takes some bands for one (token, rank) pair. In the second it does the
-// same, or else a token's experts side by side make long bands, whose sum needs no further pass.
+// In the first, a block takes some bands for one (token, rank) pair. In the second, a token's
+// experts side by side make long bands, so their sum needs no further pass.
 #include "dots.cuh"
 #include "formula.cuh"
 
-// The first pair from `from` on that chose the expert, or PAIRS.
-template <class A> DEVICE int next_pair(const A &a, int expert, int from) {
-    int found = A::PAIRS;
-    UNROLL for (int run = cdiv(A::PAIRS, 32) - 1; run >= 0; run--) {
-        const int pair = least(32 * run + lane_index(), A::PAIRS - 1);
-        if (a.ids[pair] == expert && pair >= from) found = pair;
-    }
-    return -warp_max(-found);
-}
-
-// With PAIRS, the block of an expert's first pair takes its others too, from the L2 cache.
-template <class A> DEVICE void pair_rows(const A &a) {
+template <class A> DEVICE void hidden_rows(const A &a) {
     using P = typename A::P;
     using UP = typename A::UP;
     using B = decltype(bands_of<A, P, UP, 1, A::BANDS>(a.weight, a.up));
-    auto await = [] { await_inputs(), launch_dependents(); };
-    if constexpr (A::FIRST) await();  // so the second product may read the routing as it starts
-    int pair = block_y();
-    const int expert = a.ids[pair], column = B::column(block_x());
-    if (expert < 0 || (A::PAIRS > 0 && next_pair(a, expert, 0) < pair))
-        return A::FIRST || block_x() + pair ? void() : await();
-    ROLLED do {
-        B::multiply(expert_at<P>(a, a.weight, expert), expert_at<UP>(a, a.up, expert), a.width,
-                    block_x(), [&] {
-                        if constexpr (!A::FIRST) await();
-                        const half *x = a.x + pair / (A::FIRST ? A::ACTIVE : 1) * P::COLUMNS;
-                        B::In::template copy<A::WARPS>(x, [&](int, int chunk) {
-                            return 8 * chunk < P::COLUMNS ? x + 8 * chunk : nullptr;
-                        });
+    await_inputs();
+    launch_dependents();  // so that the second product may read the routing as soon as it starts
+    const int pair = block_y(), expert = a.ids[pair], column = B::column(block_x());
+    if (expert < 0) return;
+    B::multiply(expert_at<P>(a, a.weight, expert), expert_at<UP>(a, a.up, expert), a.width,
+                block_x(), [&] {
+                    const half *x = a.x + pair / A::ACTIVE * P::COLUMNS;
+                    B::In::template copy<A::WARPS>(x, [&](int, int chunk) {
+                        return 8 * chunk < P::COLUMNS ? x + 8 * chunk : nullptr;
                     });
-        if (thread_index() < B::OUTPUTS && column < a.width)
-            store(a.out + pair * a.width + column,
-                  Finisher<typename A::EPILOGUE>{}.result(B::sum(), B::up_sum()));
-    } while (A::PAIRS > 0 && (pair = next_pair(a, expert, pair + 1)) < A::PAIRS);
+                });
+    if (thread_index() < B::OUTPUTS && column < a.width)
+        store(a.out + pair * a.width + column,
+              Finisher<typename A::EPILOGUE>{}.result(B::sum(), B::up_sum()));
 }
 
 template <class A> DEVICE void summed_rows(const A &a) {
@@ -77,6 +61,6 @@ template <class A> DEVICE void summed_rows(const A &a) {
 }
 
 template <class A> DEVICE void run(const A &a) {
-    if constexpr (A::BY_PAIR) pair_rows(a);
+    if constexpr (A::FIRST) hidden_rows(a);
     else summed_rows(a);
 }

@@ -17,11 +17,9 @@ def candidates(op: ops.Experts, shape: Shape, kv: KvType, card: Card) -> Configs
         portable = grouped.candidates(op, shape.rows, card)
     if not pipelined.suits(op, card):
         return portable
-    each = []
-    if few and shape.rows <= 32 and dots.suits(op):
-        each = dots.candidates(op, shape.rows)
+    each = dots.candidates(op, shape.rows) if shape.rows <= 8 and dots.suits(op) else []
     together = pipelined.candidates(op, shape.rows) if shape.rows >= 8 or not each else []
-    return [*each, *together, portable[0]] if shape.rows <= 8 else [*together, *each, portable[0]]
+    return [*each, *together, portable[0]]
 
 
 @LOWERINGS.register(ops.Experts)

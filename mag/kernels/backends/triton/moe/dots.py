@@ -1,7 +1,6 @@
 """Launches `cuda/experts_dots.cu`: routed experts for a few tokens, on Hopper.
 
 A config is as in `gemm/dots.py`, and its keys that begin with "down_" are for the second product.
-With "once", an expert that several tokens chose is read once.
 """
 
 from __future__ import annotations
@@ -14,9 +13,7 @@ from mag.kernels.backends.triton.core.launch import Pointer, Site, around, cdiv
 from mag.kernels.backends.triton.gemm.dots import RUN, registers, run_registers, shared_bytes
 from mag.kernels.backends.triton.gemm.parts import packing_constants
 from mag.kernels.backends.triton.moe.direct import first_stacks
-from mag.kernels.backends.triton.moe.grouped import launch_sum
 from mag.kernels.ir import ops
-from mag.kernels.ir.ops.formula import UNCHANGED
 from mag.kernels.ir.weights import Weight
 
 _MOST_RUNS = 96  # of the second product's inputs, which are staged
@@ -32,9 +29,6 @@ def candidates(op: ops.Experts, rows: int) -> list[Mapping[str, int]]:
     second = {"down_runs": 2, "down_warps": 8, "down_bands": 1, "down_spare": 40}
     runs = cdiv(op.x.width, RUN)
     wide = {"runs": 1, "warps": runs if 8 < runs <= 12 and op.gate else 8}
-    if rows > 8:
-        once = first | second | {"eager": 0, "once": 1, "down_warps": 4, "down_bands": 8}
-        return around(once, wide)
     if rows == 1:
         return around(first | second | {"eager": 1} | wide, first, {"down_runs": 1})
     return around(
@@ -46,7 +40,6 @@ def candidates(op: ops.Experts, rows: int) -> list[Mapping[str, int]]:
 
 def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None:
     (_, inner, width), rows, active = op.up.shape, site.shape.rows, op.ids.width
-    once = site.config.get("once", 0)
     hidden, (gate, up) = site.temporary("fp16", rows * active * inner), first_stacks(op)
 
     def launch(weight: Weight, items: int, runs: int, prefix: str, **arguments: Any) -> None:
@@ -72,20 +65,13 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             ACTIVE=active,
             WARPS=warps,
             DEPTH=depth,
-            PAIRS=rows * active * once,
             BANDS=bands,
             **arguments,
         )
 
-    first: dict[str, Any] = {"out": hidden, "x": op.x, "up": up, "BY_PAIR": True}
+    first: dict[str, Any] = {"out": hidden, "x": op.x, "up": up}
     first |= {"FIRST": True, "UP": packing_constants(up or gate), **epilogue_of(op.hidden)}
     launch(gate, rows * active, cdiv(width, RUN), "", **first)
-    second: dict[str, Any] = {"x": hidden, "FIRST": False, "eager": bool(site.config["eager"])}
-    if once:
-        results = site.temporary("fp16", rows * active * width)
-        second |= {"out": results, "up": None, "UP": None, **epilogue_of(UNCHANGED)}
-        launch(op.down, rows * active, cdiv(inner, RUN), "down_", BY_PAIR=True, **second)
-        launch_sum(op, site, results)
-    else:
-        second |= {"out": op.out, **epilogue_of(op.epilogue)}
-        launch(op.down, rows, active * cdiv(inner, RUN), "down_", BY_PAIR=False, **second)
+    second = {"out": op.out, "x": hidden, **epilogue_of(op.epilogue)}
+    second |= {"FIRST": False, "eager": bool(site.config["eager"])}
+    launch(op.down, rows, active * cdiv(inner, RUN), "down_", **second)
