@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _LOOP_SECONDS, _WATCH_SECONDS = 0.25, 1.0  # between readings, with a target and without
 _SHOWN_SMOOTHING = 1.5  # seconds
+_STOP_SECONDS = 5.0
 
 
 class Governor:
@@ -34,6 +35,7 @@ class Governor:
         self.pacer = Pacer(time.monotonic())
         self._file, self._controller = file, Controller()
         self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._thread: threading.Thread | None = None
         self._measured = GovernorStatus()
         self._sensed: set[Name] | None = None  # None until there is a device
         self._held_at = -_WATCH_SECONDS  # when the engine was last seen to have rested
@@ -71,10 +73,14 @@ class Governor:
         )
 
     def start(self, snapshot: Callable[[], Snapshot]) -> None:
-        threading.Thread(target=self._watch, args=[snapshot], name="mag-gauge", daemon=True).start()
+        self._thread = threading.Thread(None, self._watch, "mag-gauge", [snapshot], daemon=True)
+        self._thread.start()
 
     def stop(self) -> None:
+        """Waits for a reading that is under way, unless the sensor hangs."""
         self._stopped.set()
+        if self._thread:
+            self._thread.join(_STOP_SECONDS)
 
     def _steer(self) -> None:
         self.pacer.share = self._controller.least(self.limits)[1]
