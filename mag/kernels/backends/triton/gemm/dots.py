@@ -100,19 +100,17 @@ def lower(op: ops.Linear, site: Site) -> None:
         inputs = {"x": prologue_result(op, site)}
     route = op.route
     routes = route and route.logits not in op.outputs and route.out_ids.width <= 32
-
-    def bands(gemm: ops.GEMM) -> int:
-        return min(config["bands"], 2 * warps // rows)
+    bands = min(config["bands"], 2 * warps // rows)
 
     def outputs(gemm: ops.GEMM) -> int:
-        return bands(gemm) * (16 if gemm.weight.layout.quantised else 4)
+        return bands * (16 if gemm.weight.layout.quantised else 4)
 
     def constants(gemm: ops.GEMM) -> dict[str, Any]:
         own = {"P": packing_constants(gemm.weight), "UP": gemm.up and packing_constants(gemm.up)}
-        return own | {"BANDS": bands(gemm)}
+        return own | {"BANDS": bands}
 
     def held(gemm: ops.GEMM) -> int:
-        depth = min(config["runs"], cdiv(bands(gemm) * runs, warps))
+        depth = min(config["runs"], cdiv(bands * runs, warps))
         return depth * run_registers(gemm.weight, gemm.up, rows=rows)
 
     parts, count = parts_of(op, constants, lambda gemm: cdiv(gemm.out.width, outputs(gemm)))
