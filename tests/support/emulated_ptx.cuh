@@ -347,6 +347,11 @@ DEVICE u32 transposed(u32 x) {
     auto own = [&](int row) { return lanes[4 * row + g / 2][0] >> g % 2 * 16 & 0xFFFF; };
     return own(2 * t) | own(2 * t + 1) << 16;
 }
+DEVICE Words<4> load_transposed(u32 row) {
+    Words<4> w = load_matrices(row);
+    for (int m = 0; m < 4; m++) w[m] = transposed(w[m]);
+    return w;
+}
 DEVICE void wgmma_begin() {}
 DEVICE void wgmma_commit() { SELF->product_groups++; }
 template <int PENDING> DEVICE void wgmma_wait() {

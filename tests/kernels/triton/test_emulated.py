@@ -99,6 +99,16 @@ def test_attention_matches_its_reference(emulator, name, shape, counts):
     check(emulator, name, shape, counts)
 
 
+def test_pages_past_the_room_for_expanded_ones_are_decoded(emulator):
+    steps = Shape(1, 128), [[128], [75]]
+    check(emulator, "attention-128", *steps, least_tiles=1, expanded_kib=3 * 64)
+
+
+def test_the_delta_rule_carries_its_state_through_chunks_and_steps(emulator):
+    emulator.token_buckets = 32, 256
+    check(emulator, "delta-wide", Shape(1, 256), [[2], [200], [64]])
+
+
 def test_a_common_prefix_is_read_once(emulator):
     assert check_sharing(emulator, CASES["attention-128"]) < bound_for(CASES["attention-128"])
 

@@ -10,6 +10,7 @@ from mag.kernels.backends.triton.rows import routing
 from mag.kernels.backends.triton.sampling import sampler
 from mag.kernels.backends.triton.ssm import (
     delta_chunked,
+    delta_hopper,
     delta_short,
     delta_step,
     scan_chunked,
@@ -58,14 +59,15 @@ def _linear(op: ops.Linear, site: Site) -> None:
 @CANDIDATES.register(ops.GatedDeltaRule)
 def _delta_candidates(op: ops.GatedDeltaRule, shape: Shape, kv: KvType, card: Card) -> Configs:
     if shape.tokens > VERIFY_TOKENS:
-        return delta_chunked.candidates(card)
+        portable = delta_chunked.candidates(card)
+        return [{"cuda": 1}, portable[0]] if delta_hopper.suits(op, card) else portable
     return delta_step.candidates(op, card) if shape.tokens == 1 else delta_short.candidates()
 
 
 @LOWERINGS.register(ops.GatedDeltaRule)
 def _delta(op: ops.GatedDeltaRule, site: Site) -> None:
     if site.shape.tokens > VERIFY_TOKENS:
-        delta_chunked.lower(op, site)
+        (delta_hopper if "cuda" in site.config else delta_chunked).lower(op, site)
     else:
         (delta_step if site.shape.tokens == 1 else delta_short).lower(op, site)
 

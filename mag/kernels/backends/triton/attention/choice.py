@@ -17,7 +17,7 @@ from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import KvType
 
 Configs = list[Mapping[str, int]]
-_EXPANDED_KIB = 64 << 10
+_EXPANDED_KIB, _HOPPER_EXPANDED_KIB = 64 << 10, 256 << 10
 _BY_KEY = {"consumers": hopper, "resident": hopper_token, "m": flash}
 
 
@@ -32,7 +32,9 @@ def candidates(op: ops.Attention, shape: Shape, kv: KvType, card: Card) -> Confi
         return _tiled(op, pairs, kv, card)
     expands = shape.sessions == 1 and shape.tokens >= 1024 and kv != "f16" and op.sight == "own"
     portable = _prefilling(op, expands, card)
-    return [*_on_hopper(pairs), portable[0]] if hopper.suits(op, kv, card) else portable
+    if not hopper.suits(op, kv, card):
+        return portable
+    return [{**_on_hopper(pairs), "expanded_kib": _HOPPER_EXPANDED_KIB}, portable[0]]
 
 
 @LOWERINGS.register(ops.Attention)
@@ -54,11 +56,11 @@ def lower(op: ops.Attention, site: Site) -> None:
 def _tiled(op: ops.Attention, pairs: int, kv: KvType, card: Card) -> Configs:
     """For a span of at most so many pairs, in a short step."""
     portable = _verifying(op, pairs, kv, card)
-    return [*_on_hopper(pairs), portable[0]] if hopper.suits(op, kv, card) else portable
+    return [_on_hopper(pairs), portable[0]] if hopper.suits(op, kv, card) else portable
 
 
-def _on_hopper(pairs: int) -> Configs:
-    return [{"consumers": 1 if pairs <= 64 else 2}]
+def _on_hopper(pairs: int) -> Mapping[str, int]:
+    return {"consumers": 1 if pairs <= 64 else 2}
 
 
 def _decoding(op: ops.Attention, kv: KvType, card: Card) -> Configs:

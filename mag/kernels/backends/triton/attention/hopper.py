@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from mag.kernels.backends.triton.attention.pages import page_arguments
 from mag.kernels.backends.triton.attention.work import WORK_FIELDS, Work, WorkField
-from mag.kernels.backends.triton.core.launch import Card, Pointer, Site
+from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, cdiv
 from mag.kernels.ir import control, ops
 from mag.kernels.ir.weights import KvType
 
 WORK = {"FIELDS": WORK_FIELDS} | {field.name: int(field) for field in WorkField}
 _STARTING = 4  # pages
 _BARRIER_BYTES = 80
+_LEAST_TILES = 12  # of a session's queries, for which expanding its pages pays
 
 
 def suits(op: ops.Attention, kv: KvType, card: Card) -> bool:
@@ -36,6 +38,7 @@ def launch(
     consumers, spans = config["consumers"], work.spans
     pages = page_arguments(op, site)
     codes = pages["KEYS"].size + 4 * pages["VALUES"].scales_at
+    pages |= {"WORK": WORK, "HEADS": op.heads, "GROUP": spans.group}
     site.launch_cuda(
         "attend_pages",
         (work.items,),
@@ -49,11 +52,37 @@ def launch(
         scale=op.scale * math.log2(math.e),
         **work.arguments,
         **pages,
-        WORK=WORK,
-        HEADS=op.heads,
-        GROUP=spans.group,
+        **_expanded(op, site, config, work, pages),
         SHARED=spans.common,
         SHARING=spans.sharing,
         CAUSAL=op.sight == "own" and not spans.common,
         CONSUMERS=consumers,
     )
+
+
+def _expanded(
+    op: ops.Attention, site: Site, config: Mapping[str, int], work: Work, pages: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Launch `cuda/expand_pages.cu` where it can pay. Pages past its room are decoded as they are read."""
+    spans, page_halves = work.spans, 2 * control.PAGE_TOKENS * op.kv_cache.width
+    least = config.get("least_tiles", _LEAST_TILES)
+    room = (config.get("expanded_kib", 0) << 10) // (2 * page_halves)
+    room = min(room, site.shape.sessions * site.frame.tables.pages.shape[1])
+    if not room or op.kv_cache.window or cdiv(site.shape.tokens * spans.group, spans.pairs) < least:
+        return {"expanded": None}
+    copy = {"expanded": site.temporary("fp16", room * page_halves), "room": room}
+    blocks = min(room, cdiv(8 * site.card.processors, op.kv_heads))
+    site.launch_cuda(
+        "expand_pages",
+        (blocks, op.kv_heads),
+        warps=8,
+        shared_bytes=0,
+        blocks=4,
+        work=work.table,
+        **copy,
+        **pages,
+        stride=blocks,
+        SPANS=site.shape.sessions,
+        LEAST_TILES=least,
+    )
+    return copy | {"LEAST_TILES": least}

@@ -1,15 +1,15 @@
 // Flash attention over quantised pages, in the manner of FlashAttention-3. A block takes one item
 // of `attention/work.py`: a tile of queries against a run of pages.
 //
-// Two warpgroups decode each page into shared memory. The others take 64 queries each, and work
-// out a page's softmax while the tensor cores multiply the page before by its values.
-#include "work.cuh"
+// Two warpgroups bring each page into shared memory: they decode it, unless `expand_pages.cu` has.
+// The others take 64 queries each, and work out a page's softmax while the tensor cores multiply
+// the page before by its values.
+#include "expanded.cuh"
 
-constexpr int BLOCK_BYTES = PAGE * 128;  // a block is 64 columns of 64 rows
 // Scores may pass the running top by so much, in powers of two, before the sums are scaled down.
 constexpr float SLACK = 6;
 
-constexpr int PRODUCERS = 256;
+constexpr int PRODUCERS = 256, PRODUCER_WARPS = PRODUCERS / 32;
 
 // A producer's part of a page's keys or values. H is a `HeadLayout`. Eight neighbouring threads
 // take a few tokens, each from another block, and so meet in no bank when they read or write.
@@ -38,17 +38,12 @@ template <class H> struct Codes {
             const Words<4> run = following;
             if (turn + 1 < TURNS)
                 following = load_shared<4>(codes + 4 * (turn + 1) * TOKENS * H::CODE_STRIDE);
-            const u32 both = token() < written - turn * TOKENS ? scales[turn] ^ 0x80000000 : 0;
+            const bool real = token() < written - turn * TOKENS;
             unrolled<CHUNKS>([&](auto c) {
                 constexpr int C = decltype(c)::value;
-                Words<4> halves;
-                unrolled<4>([&](auto i) {
-                    constexpr int I = decltype(i)::value;
-                    halves[I] = decode<4 * C + I, H::BITS, 0>(run.words, nullptr, both_low(both),
-                                                              both_high(both));
-                });
                 const u32 at = chunk() / 8 * BLOCK_BYTES + swizzled(token(), chunk() + C);
-                store_shared(stage + at + turn * TOKENS * 128, halves);
+                store_shared(stage + at + turn * TOKENS * 128,
+                             decoded_chunk<C, H::BITS>(run.words, scales[turn], real));
             });
         }
     }
@@ -89,20 +84,43 @@ template <class A> struct Attention : Item<A> {
         return true;
     }
 
+    // Brings the item's pages that are expanded, a part with each warp. Returns their number.
+    DEVICE int copy_expanded() const {
+        if constexpr (!GIVEN(a.expanded)) return 0;
+        else {
+            constexpr int PART = BYTES / PRODUCER_WARPS;
+            Expanded<A> copy;
+            for (int span = 0; span <= session; span++) copy.move_to(a, span);
+            const int count = least(most(copy.count - begin / PAGE, 0), pages());
+            const int own = warp_index() * PART;
+            if (lane_index() == 0)
+                ROLLED for (int turn = 0; turn < 2 * count; turn++) {
+                    const int page = turn / 2;
+                    const Kind kind = Kind(turn % 2);
+                    const char *from = copy.at(a, begin / PAGE + page, kv_head) + kind * BYTES;
+                    barrier_wait(empty(kind, page), ~page >> 1 & 1);
+                    copy_bulk(stage(kind, page) + own, from + own, PART, full(kind, page));
+                }
+            sync_warp();
+            return count;
+        }
+    }
+
     DEVICE void produce() const {
-        const int count = pages();
-        if (count == 0) return;
+        const int first = copy_expanded(), count = pages();
+        if (first == count) return;
         auto fetch = [&](Kind kind, int number) {
             copy_bulk(codes(kind), (kind == KEY ? a.keys : a.values) + I::offset(number),
                       kind == KEY ? KEY_BYTES : VALUE_BYTES, arrived(kind));
         };
-        int own = I::page_number(0), next = I::page_number(1);
+        int own = I::page_number(first), next = I::page_number(first + 1);
         // A stage is full once all producers are done with its codes, which can then be replaced.
         auto expand = [&](const auto &codec, Kind kind, int page, int written) {
             barrier_wait(empty(kind, page), ~page >> 1 & 1);
             codec.expand(stage(kind, page), codes(kind), written);
             publish_stores();
-            barrier_arrive(full(kind, page));
+            sync_warp();
+            if (lane_index() == 0) barrier_arrive(full(kind, page));
             if (thread_index() == 32 * kind && page + 1 < count) {
                 barrier_wait(full(kind, page), page >> 1 & 1);
                 fetch(kind, next);
@@ -110,17 +128,17 @@ template <class A> struct Attention : Item<A> {
             sync_warp();
         };
         if (thread_index() == 0) fetch(KEY, own), fetch(VALUE, own);
-        ROLLED for (int page = 0; page < count; page++) {
+        ROLLED for (int page = first; page < count; page++) {
             Keys keys;
             Values values;
-            barrier_wait(arrived(KEY), page & 1);
+            barrier_wait(arrived(KEY), (page - first) & 1);
             UNROLL for (int turn = 0; turn < Keys::TURNS; turn++)
                 keys.scales[turn] = load_shared<1>(codes(KEY) + 4 * Keys::scale_at(turn))[0];
             expand(keys, KEY, page, PAGE);
             const int later = I::page_number(page + 2);
             UNROLL for (int turn = 0; turn < Values::TURNS; turn++)
                 values.scales[turn] = a.values[I::offset(own) + Values::scale_at(turn)];
-            barrier_wait(arrived(VALUE), page & 1);
+            barrier_wait(arrived(VALUE), (page - first) & 1);
             expand(values, VALUE, page, end - begin - page * PAGE);
             if (thread_index() == 64 && tile == 0)
                 prefetch(a.keys + I::offset(later), 4 * A::HEAD_STRIDE);
@@ -187,8 +205,6 @@ template <class A> struct Attention : Item<A> {
         // Scores become shares. True if the warp's sums must be scaled by `kept`.
         auto soften = [&](int page) {
             if (page * PAGE + PAGE > clear || (WINDOW > 0 && page * PAGE <= earliest + 64 - WINDOW))
-
-               
                 UNROLL for (int i = 0; i < 32; i++) {
                     const int position = page * PAGE + i / 4 * 8 + u % 4 * 2 + i % 2;
                     const int newest = start + (tile * BM + query + i % 4 / 2 * 8) / A::GROUP;
@@ -296,7 +312,7 @@ template <class A> DEVICE void run(const A &a) {
     const bool busy = kernel.find_item();
     if (busy && thread_index() < 4) {
         const auto kind = typename Kernel::Kind(thread_index() / 2);
-        barrier_init(Kernel::full(kind, thread_index()), PRODUCERS);
+        barrier_init(Kernel::full(kind, thread_index()), PRODUCER_WARPS);
         if (thread_index() % 2) barrier_init(Kernel::arrived(kind), 1);
         barrier_init(Kernel::empty(kind, thread_index()), 4 * A::CONSUMERS);
         publish_stores();

@@ -115,6 +115,12 @@ DEVICE float sigmoid(float x) {
 
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
+DEVICE float softplus(float x) {
+    const float small = power_of_2(-1.44269504f * fmaxf(x, -x));
+    return fmaxf(x, 0) +
+           (small < 1e-2f ? small * (1 - 0.5f * small) : 0.693147181f * log_2(1 + small));
+}
+
 // For float16, with no overflow. A NaN or an infinity becomes NaN, for the sampler to see.
 DEVICE float saturated(float x) { return fminf(fmaxf(x, -65504.f), 65504.f) + x * 0.f; }
 DEVICE void store(float *to, float x) { *to = x; }
@@ -123,6 +129,7 @@ DEVICE void store(half *to, float x) { to->bits = pair_of(saturated(x), 0); }
 // The tensor cores read shared memory in rows of 128 bytes. Each row's chunks of 16 bytes are
 // swizzled by its number, and row 0 is at a multiple of 1024.
 DEVICE u32 swizzled(int row, int chunk) { return row * 128 + ((chunk ^ row) & 7) * 16; }
+constexpr int BLOCK_BYTES = 64 * 128;  // of 64 such rows
 
 // What `wgmma` takes for such a matrix. One that is read by its rows may go on `further` bytes
 // ahead with the next 64 columns. Adding 1 to the result moves it on by 16 bytes.

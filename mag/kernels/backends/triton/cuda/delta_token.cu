@@ -6,12 +6,6 @@
 // the warps add their sums only once.
 #include "common.cuh"
 
-DEVICE float softplus(float x) {
-    const float small = power_of_2(-1.44269504f * fmaxf(x, -x));
-    return fmaxf(x, 0) +
-           (small < 1e-2f ? small * (1 - 0.5f * small) : 0.693147181f * log_2(1 + small));
-}
-
 struct Four {
     float x[4];
     static DEVICE Four of(Words<4> w) {

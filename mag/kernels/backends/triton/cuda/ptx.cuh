@@ -139,6 +139,13 @@ DEVICE Words<4> load_matrices(u32 row) {
                  : "r"(row));
     return w;
 }
+DEVICE Words<4> load_transposed(u32 row) {
+    Words<4> w;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "r"(row));
+    return w;
+}
 DEVICE void store_transposed(u32 row, Words<4> w) {
     asm volatile(
         "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
