@@ -39,7 +39,7 @@ async def rest(server: Server) -> Json:
         "descriptors": server.process.num_fds(),
         "descriptor_kinds": descriptor_kinds(server.process.pid),
         "helpers_awaited": helpers,
-        "kernels_compiled": len(list(kernels.glob("**/mag-v1/*"))),
+        "kernels_compiled": len(list(kernels.glob("**/mag-v3/" + "?" * 64))),
     }
 
 

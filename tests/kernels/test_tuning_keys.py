@@ -17,7 +17,7 @@ from mag.kernels.planning.fusion import FUSIONS
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
 from mag.kernels.tuner import store
-from mag.kernels.tuner.migration import from_v1
+from mag.kernels.tuner.migration import from_v1, with_aliases
 from mag.kernels.tuner.search import Tuner, usable
 from mag.kernels.tuner.tasks import tasks_of
 from mag.library import catalog, stand_in
@@ -46,7 +46,11 @@ def described_card():
 def unused(results, tasks):
     """The keys of kernels' results that no task takes up. The old fusions exist no more."""
     kernels = (key for key in results if " fusions " not in key)
-    return [key for key in kernels if not any(usable({key: results[key]}, t) for t in tasks)]
+    return [
+        key
+        for key in kernels
+        if not any(usable(with_aliases({key: results[key]}), t) for t in tasks)
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from mag import paths
-from mag.kernels.backends.triton.driver.nvrtc import SOURCES
+from mag.kernels.backends.triton.driver.binary import SOURCES
 
 _HEADER = Path(__file__).with_name("emulated_ptx.cuh")
 _FLAGS = ["-std=c++20", "-O1", "-march=native", "-fno-strict-aliasing", "-w", "-shared", "-fPIC"]

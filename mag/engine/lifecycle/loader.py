@@ -107,7 +107,7 @@ class ModelLoader:
                 executors.append(self._executor(drafter.graph, drafter.context, contexts))
                 draft_model = DraftModel(executors[1], budget, model.vocabulary)
             tuner = Tuner(executor, afresh=options.untuned)
-            futures = {f for each in executors for s in each.shapes.plain for f in each.compile(s)}
+            futures = {f for e in executors for s in e.shapes.plain for f in e.compile_kernels(s)}
             for each, identity in zip(executors, _identities(model, drafter), strict=True):
                 each.load(progress, Saving(identity, options.disk))
                 before = total - beside

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from queue import SimpleQueue
 
 import numpy as np
 import numpy.typing as npt
@@ -16,7 +16,6 @@ from mag.hardware import usable_threads
 
 Bytes = npt.NDArray[np.uint8]
 _PIECE = 4 << 20
-_local = threading.local()
 
 
 def to_device(source: Bytes, device: torch.device) -> torch.Tensor:
@@ -85,13 +84,15 @@ def _in_pieces(
     """One thread cannot fault pages in and copy them as fast as the link moves them."""
 
     def piece(start: int) -> None:
-        there = device[start : start + _PIECE]
-        if not hasattr(_local, "buffer"):
-            with torch.cuda.device(device.device):
-                _local.buffer = torch.empty(_PIECE, dtype=torch.uint8, pin_memory=True)
-        with torch.cuda.stream(_stream(device.device)):
-            move(start, there, _local.buffer[: len(there)])
+        there, buffer = device[start : start + _PIECE], buffers.get()
+        try:
+            with torch.cuda.stream(_stream(device.device)):
+                move(start, there, buffer[: len(there)])
+        finally:
+            buffers.put(buffer)
 
+    with torch.cuda.device(device.device):
+        buffers = _buffers()
     torch.cuda.current_stream(device.device).synchronize()
     moves = [_movers().submit(piece, start) for start in range(0, len(device), _PIECE)]
     wait(moves)  # also after a failure: none may go on writing to memory that is then freed
@@ -104,6 +105,19 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _mover_count() -> int:
+    return min(16, usable_threads())
+
+
 @cache
 def _movers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(8, usable_threads()), thread_name_prefix="mag-copy")
+    return ThreadPoolExecutor(_mover_count(), thread_name_prefix="mag-copy")
+
+
+@cache
+def _buffers() -> SimpleQueue[torch.Tensor]:
+    """One for each mover, all taken at the first copy, so that no later one holds more."""
+    buffers: SimpleQueue[torch.Tensor] = SimpleQueue()
+    for _ in range(_mover_count()):
+        buffers.put(torch.empty(_PIECE, dtype=torch.uint8, pin_memory=True))
+    return buffers

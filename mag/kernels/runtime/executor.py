@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -89,6 +90,10 @@ class Executor:
         self._compiling[shape, draft] = step = self._new_step(shape, draft)
         return step.compile()
 
+    def compile_kernels(self, shape: Shape) -> list[Future[Any]]:
+        """Like `compile`, at a fraction of the work. For use while the weights are stand-ins."""
+        return self.runtime.step(replace(self._plan(shape, None), outline=True)).compile()
+
     def build(self, shape: StepShape, draft: Draft | None = None) -> None:
         """Make a step ready to run, as its first use otherwise does."""
         if (shape, draft) in self._built:
@@ -152,13 +157,14 @@ class Executor:
         return self.runtime.tuned_as(plain)
 
     def _new_step(self, shape: StepShape, draft: Draft | None) -> DeviceStep:
+        return self.runtime.step(self._plan(shape, draft))
+
+    def _plan(self, shape: StepShape, draft: Draft | None) -> StepPlan:
         if draft:
             rows = slice(draft.first_row, len(draft.tokens))
-            plan = StepPlan(shape, self.ops.of_draft(draft), draft.picks, rows, samples=False)
-        else:
-            steps = self.ops.of(shape.chunks if isinstance(shape, MixedShape) else shape)
-            plan = StepPlan(shape, steps, [self.graph.logits], slice(None), samples=True)
-        return self.runtime.step(plan)
+            return StepPlan(shape, self.ops.of_draft(draft), draft.picks, rows, samples=False)
+        steps = self.ops.of(shape.chunks if isinstance(shape, MixedShape) else shape)
+        return StepPlan(shape, steps, [self.graph.logits], slice(None), samples=True)
 
     def _drop_steps(self) -> None:
         self._built.clear()

@@ -70,6 +70,7 @@ class StepPlan:
     results: Sequence[Value]
     rows: slice  # of each session's rows of a result, those that are wanted
     samples: bool  # from the first result. A drafter's step does not, and leaves sessions alone
+    outline: bool = False  # it is only to be compiled, so one op of each kind is enough
 
     def wanted(self, result: Value, whole: torch.Tensor) -> torch.Tensor:
         """Of a result's [sessions, rows, width]."""

@@ -7,8 +7,10 @@ their old results are known by their matrices alone.
 from __future__ import annotations
 
 import re
-from functools import cache
+from collections.abc import Mapping
+from typing import TypeVar
 
+T = TypeVar("T")
 _V1 = {  # by class: its tag, and its fields in order
     "Scaling": ("rms", "weight eps group"),
     "Filter": ("conv1d", "weight bias activation"),
@@ -33,16 +35,15 @@ _TOKEN = re.compile(r"(?<![\w-])([\w-]+)([(=])|\)")
 _MATRIX = re.compile(r"\w+\[\d+(?:x\d+)+\]")
 
 
-def stood_for(old: str, key: str) -> bool:
-    """Whether `old` is a product's key of version 1, for the step and the matrices of `key`."""
-    return old.partition(" ")[2].startswith(("Linear(", "Experts(")) and _matrices(
-        old
-    ) == _matrices(key)
+def with_aliases(results: Mapping[str, T]) -> dict[str, T]:
+    """Each product's result of version 1 is then also under the `alias_of` today's key for it."""
+    older = (key for key in results if key.partition(" ")[2].startswith(("Linear(", "Experts(")))
+    return {**{alias_of(key): results[key] for key in reversed([*older])}, **results}
 
 
-@cache
-def _matrices(key: str) -> list[str]:
-    return [key.partition("(")[0].lower(), *_MATRIX.findall(key)]
+def alias_of(key: str) -> str:
+    """Its step, its kind of op and its matrices."""
+    return " ".join([key.partition("(")[0].lower(), *_MATRIX.findall(key), "v1"])
 
 
 def from_v1(key: str) -> str:

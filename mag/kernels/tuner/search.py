@@ -13,13 +13,13 @@ from mag.errors import OutOfMemoryError
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Config
 from mag.kernels.tuner import trial
-from mag.kernels.tuner.migration import stood_for
+from mag.kernels.tuner.migration import alias_of, with_aliases
 from mag.kernels.tuner.progress import TaskProgress, TuningProgress
 from mag.kernels.tuner.step_harness import chosen_fusions
 from mag.kernels.tuner.store import TuningResult, TuningResults, TuningStore
 from mag.kernels.tuner.tasks import Task, digest_of, tasks_of
 
-_COMPILED_AHEAD = 6  # tasks
+_COMPILED_AHEAD = 24  # tasks, which are enough to keep 16 compilers busy
 _WIND_UP = 0.04  # of the budget, kept for the slice under way and for saving
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,9 @@ class Tuner:
         self._results: dict[Task, TuningResult] = {}
         saved = TuningResults(fingerprint="") if afresh else self._store.load()
         elsewhere = {} if afresh else self._store.starting_points()
+        here, elsewhere = with_aliases(saved.tasks), with_aliases(elsewhere)
         for task in self._tasks:
-            if result := usable(saved.tasks, task):
+            if result := usable(here, task):
                 self._results[task] = result
             if result := result or usable(elsewhere, task):
                 self._apply(task, result.config)
@@ -113,9 +114,8 @@ class Tuner:
         compiled = 0
         for i, task in enumerate(waiting):
             while compiled < min(i + _COMPILED_AHEAD, len(waiting)):
-                trial.compile_ahead(self._executor, waiting[compiled])
+                yield from trial.compile_ahead(self._executor, waiting[compiled])
                 compiled += 1
-                yield
             # The worthiest may exceed their part, since most tasks leave some of theirs.
             part = min(3 * task.worth / sum(rest.worth for rest in waiting[i:]), 0.5)
             until = self._spent() + part * (self._budget - self._spent())
@@ -151,8 +151,7 @@ class Tuner:
 
 def usable(results: Mapping[str, TuningResult], task: Task) -> TuningResult | None:
     """The task's result, if it names a candidate. A fusion that came after it stays on."""
-    older = (result for key, result in results.items() if stood_for(key, task.key))
-    result = results.get(task.key) or next(older, None)
+    result = results.get(task.key) or results.get(alias_of(task.key))
     if result and not task.twins:
         result = result.model_copy(update={"config": {**task.candidates[0], **result.config}})
     return result if result and result.config in task.candidates else None

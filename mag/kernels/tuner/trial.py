@@ -14,7 +14,7 @@ from mag.kernels.ir.ops import Case
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.harness import Harness
 from mag.kernels.runtime.step import Config, Program
-from mag.kernels.tuner.step_harness import StepHarness
+from mag.kernels.tuner.step_harness import StepHarness, chosen_fusions
 from mag.kernels.tuner.store import TuningResult
 from mag.kernels.tuner.tasks import Task
 
@@ -25,10 +25,15 @@ _ROUNDS = 5
 log = logging.getLogger(__name__)
 
 
-def compile_ahead(executor: Executor, task: Task) -> None:
-    for op in task.twins[:1]:
-        for config in task.candidates:
-            executor.runtime.probe([op], task.shape, op.inputs, op.outputs, config).compile()
+def compile_ahead(executor: Executor, task: Task) -> Iterator[None]:
+    probe, shape = executor.runtime.probe, task.shape
+    for config in task.candidates:
+        for op in task.twins[:1]:
+            probe([op], shape, op.inputs, op.outputs, config).compile()
+        if not task.twins and executor.backend.slow_builds:
+            steps = executor.ops.of(shape, chosen_fusions(config))
+            probe(steps, shape, [], [executor.graph.logits]).compile()
+        yield
 
 
 def run(

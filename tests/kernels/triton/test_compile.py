@@ -1,7 +1,11 @@
 """Kernels compile for cards that are not here, and fit their shared memory."""
 
+import os
+import pickle
 import re
 import shutil
+import subprocess
+import sys
 from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,12 +13,13 @@ from types import SimpleNamespace
 import pytest
 
 import mag.kernels.backends.triton
+from mag import paths
 from mag.errors import MagError
 from mag.hardware import usable_threads
 from mag.kernels.backends.triton import backend
 from mag.kernels.backends.triton.core.cuda_source import CudaLaunch
+from mag.kernels.backends.triton.driver.binary import SOURCES
 from mag.kernels.backends.triton.driver.compiler import Compiler
-from mag.kernels.backends.triton.driver.nvrtc import SOURCES
 from mag.kernels.checks.cases import CASES
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph, Shape
@@ -22,6 +27,7 @@ from mag.kernels.ir.ops.examples import wide
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
 from tests.kernels.triton.test_bands import ALIKE
+from tests.support.steps import GRAPHS
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
 DECODE, VERIFY, PREFILL = Shape(1, 1), Shape(1, 8, True, True), Shape(1, 1024)
@@ -88,7 +94,9 @@ def variants(card):
 def test_every_kernel_compiles_and_fits(target, monkeypatch):
     monkeypatch.setenv("GLIBC_TUNABLES", QUICK_MALLOC)
     card = CARDS[target]
-    compiler = Compiler(card.target, min(usable_threads(), 4), lambda _, shared: shared)
+    compiler = Compiler(
+        card.target, min(usable_threads(), 4), lambda _, binary: binary.shared_bytes
+    )
     futures = {variant: compiler.submit(variant) for variant in variants(card)}
     too_large = [v.name for v, future in futures.items() if future.result() > card.shared_bytes]
     compiler.close()
@@ -124,8 +132,37 @@ def test_a_launch_that_waits_its_turn_follows_a_write_to_the_batch(steps):
 
 
 def test_a_kernel_that_fails_to_compile_is_named():
-    compiler = Compiler("sm_90", 1, lambda _, shared: shared)
+    compiler = Compiler("sm_90", 1, lambda _, binary: binary.shared_bytes)
     broken = next(variants(CARDS["sm_90"]))._replace(options=(("num_warps", 3),))
     with pytest.raises(MagError, match=r"kernel begin failed to compile for sm_90.*num_warps"):
         compiler.submit(broken).result()
     compiler.close()
+
+
+def test_a_kernel_that_takes_other_parameters_than_it_is_passed_is_refused():
+    script = (
+        "import pickle, sys; from mag.kernels.backends.triton.driver import binary, compiler;"
+        "variant = pickle.load(sys.stdin.buffer); binary.binary_of(variant, 'sm_90');"
+        "print('torch' in sys.modules); binary.SCRATCH_POINTERS = 1;"
+        "binary.binary_of(variant, 'sm_90')"
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", script],
+        input=pickle.dumps(next(variants(CARDS["sm_90"]))),
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(paths.cache_dir())},
+        capture_output=True,
+    )
+    assert ended.stdout.split() == [b"False"]  # a compiler's process would be slow to start
+    assert b"takes other parameters" in ended.stderr
+
+
+def test_an_outline_of_a_step_has_all_of_its_kernels(monkeypatch):
+    hopper, seen = Interpreted(CARDS["sm_90"]), []
+    monkeypatch.setattr(hopper, "compile", lambda launches: seen.append([*launches]) or [])
+    graph = GRAPHS["windowed"]
+    executor = Executor(hopper, graph, stand_ins(graph), kv="k8v8", context=4096, slots=1)
+    for shape in executor.shapes.plain:
+        executor.compile(shape), executor.compile_kernels(shape)
+        whole, outline = seen[-2:]
+        assert {it.variant for it in outline} == {it.variant for it in whole}
+        assert len(outline) < len(whole)

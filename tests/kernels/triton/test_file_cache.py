@@ -25,13 +25,13 @@ def folder(tmp_path, monkeypatch):
         yield tmp_path
 
 
-def test_a_kernel_and_its_note_are_compiled_again(folder):
+def test_a_kernel_and_mags_copy_of_it_are_compiled_again(folder):
     backend = Interpreted(CARDS["sm_90"])
     executor = Executor(backend, Graph((), wide(32)), {}, kv="f16", context=64, slots=1)
     ((launch,),), _ = executor.runtime.home.lower([ops.PrepareBatch()], Shape(1, 1), [])
 
-    def shared_bytes():
-        compiler = Compiler("sm_90", 1, lambda _, shared: shared, "a toolchain")
+    def compiled():
+        compiler = Compiler("sm_90", 1, lambda _, binary: binary)
         try:
             return compiler.submit(launch.variant).result()
         finally:
@@ -40,17 +40,17 @@ def test_a_kernel_and_its_note_are_compiled_again(folder):
     def written():
         return {path: path.stat().st_mtime_ns for path in folder.glob("*/*")}
 
-    right, before = shared_bytes(), written()
-    assert shared_bytes() == right and written() == before
-    (binary,), (note,) = folder.glob("*/*.cubin"), folder.glob("mag-*/" + "?" * 64)
+    right, before = compiled(), written()
+    assert compiled() == right and written() == before
+    (binary,), (copy,) = folder.glob("*/*.cubin"), folder.glob("mag-*/" + "?" * 64)
     content = binary.read_bytes()
     binary.write_bytes(content[:-300] + b"\x55" * 100 + content[-200:])
-    note.write_text("999999")
-    assert shared_bytes() == right and binary.read_bytes() == content
+    copy.write_text("32 0 damaged")
+    assert compiled() == right and binary.read_bytes() == content == right.code
 
 
 def test_a_changed_launcher_is_not_loaded(folder):
-    Compiler("sm_90", 1, lambda _, shared: shared).close()
+    Compiler("sm_90", 1, lambda _, binary: binary.shared_bytes).close()
     compile_module_from_src(MODULE, "launcher")
     (library,) = folder.glob("*/launcher*.so")
     content = library.read_bytes()

@@ -84,7 +84,7 @@ def test_any_cache_gives_the_resident_logits(backend):
 def test_its_kernels_compile_and_a_long_step_fetches_one_layer_ahead(target):
     card = CARDS[target]
     executor = executor_on(Interpreted(card), True)
-    compiler = Compiler(card.target, 1, lambda _, shared: shared)
+    compiler = Compiler(card.target, 1, lambda _, binary: binary.shared_bytes)
     for shape in (Shape(1, 1), Shape(1, 128)):
         by_op = [executor.runtime.home.lower([op], shape, op.inputs)[0][0] for op in LAYERS]
         for launch in by_op[1][:2]:

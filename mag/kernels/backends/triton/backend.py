@@ -5,10 +5,9 @@ from __future__ import annotations
 import logging
 import math
 import os
-import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -22,7 +21,6 @@ from mag.hardware.gpu import describe_gpus
 from mag.hardware.nvml import system_nvml
 from mag.kernels.backends.sources import source_digest
 from mag.kernels.backends.triton.attention import pages
-from mag.kernels.backends.triton.core.cuda_source import CudaLaunch, CudaVariant
 from mag.kernels.backends.triton.core.launch import (
     Card,
     Launch,
@@ -32,15 +30,10 @@ from mag.kernels.backends.triton.core.launch import (
 )
 from mag.kernels.backends.triton.core.packing import BAND, pack
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS
-from mag.kernels.backends.triton.driver.compiler import Compiler, Variant, compile_variant
-from mag.kernels.backends.triton.driver.memory import (
-    CudaMemory,
-    DeviceArena,
-    arena_fault,
-    pinned,
-    use_context,
-)
-from mag.kernels.backends.triton.driver.nvrtc import CudaKernel, share_carveout
+from mag.kernels.backends.triton.driver.binary import Binary, Variant
+from mag.kernels.backends.triton.driver.compiler import Compiler
+from mag.kernels.backends.triton.driver.kernels import loaded
+from mag.kernels.backends.triton.driver.memory import CudaMemory, DeviceArena, arena_fault, pinned
 from mag.kernels.backends.triton.driver.rocm import HipMemory, runtime
 from mag.kernels.backends.triton.moe.offload import StreamedExperts
 from mag.kernels.ir import ops
@@ -60,7 +53,6 @@ log = logging.getLogger(__name__)
 
 _PACKED_AT_ONCE = 1 << 27  # weights; bounds the memory that loading takes beyond the model's
 _AMD_SHARED_BYTES = 64 << 10
-_LOADING = threading.Lock()  # Triton 3.6 imports all launchers as one module, which threads mix up
 
 
 class TritonKernels(LaunchBackend[Launch]):
@@ -142,10 +134,7 @@ class TritonBackend(TritonKernels):
             log.warning("%s holds its memory in slabs, which takes more of it: %s", device, reason)
         self._capturing, self._aside = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._arenas: WeakSet[DeviceArena] = WeakSet()
-        self._compiler = Compiler(
-            card.target, min(usable_threads(), 16), self._load, self.fingerprint
-        )
-        triton.runtime.driver.active.get_current_target()  # its first use is not thread-safe
+        self._compiler = Compiler(card.target, min(usable_threads(), 16), self._load)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -169,7 +158,7 @@ class TritonBackend(TritonKernels):
         kernels = [future.result() for future in futures]
         graph, main, aside, forked = torch.cuda.CUDAGraph(), self._capturing, self._aside, False
         with torch.cuda.device(self.device), torch.cuda.stream(main):
-            graph.capture_begin(capture_error_mode="relaxed")
+            graph.capture_begin(self._pool_holder.pool(), capture_error_mode="relaxed")
             try:
                 for kernel, launch in zip(kernels, launches, strict=True):
                     if launch.aside and forked:
@@ -177,17 +166,21 @@ class TritonBackend(TritonKernels):
                     if launch.aside > 0:
                         aside.wait_stream(main)
                     forked = launch.aside > 0 or (forked and not launch.aside)
-                    stream = aside if launch.aside > 0 else main
-                    if isinstance(launch, CudaLaunch):
-                        kernel.launch(launch, stream.cuda_stream)
-                        continue
-                    arguments = launch.values(lambda pointer: pointer.address)
-                    kernel[launch.grid](*arguments, stream=stream.cuda_stream)
+                    kernel.launch(launch, (aside if launch.aside > 0 else main).cuda_stream)
             finally:
                 if forked:
                     main.wait_stream(aside)
                 graph.capture_end()
         return graph.replay
+
+    @cached_property
+    def _pool_holder(self) -> Any:
+        """A graph whose pool all others share. Of each pool, torch keeps 45 KB of RAM for ever."""
+        graph, flag = torch.cuda.CUDAGraph(), torch.empty(1, device=self.device)
+        graph.capture_begin(capture_error_mode="relaxed")
+        flag.zero_()  # an empty graph is warned of. This one never runs
+        graph.capture_end()
+        return graph
 
     def seconds(self, program: Program) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -248,14 +241,13 @@ class TritonBackend(TritonKernels):
         with torch.cuda.stream(self._aside):
             return super()._lasting(size, dtype)
 
-    def _load(self, variant: Variant, shared_bytes: int) -> Any:
-        if shared_bytes > self.card.shared_bytes:
+    def _load(self, variant: Variant, binary: Binary) -> Any:
+        if binary.shared_bytes > self.card.shared_bytes:
             raise MagError(
-                f"kernel {variant.name} needs {shared_bytes} bytes of shared memory, and "
+                f"kernel {variant.name} needs {binary.shared_bytes} bytes of shared memory, and "
                 f"{self._gpu.name} has {self.card.shared_bytes}"
             )
-        with _LOADING:
-            return _loaded(variant, self.card.target, self.device)
+        return loaded(variant, binary, self.card.target, self.device)
 
 
 def _forcing(slabs: bool) -> str:
@@ -273,20 +265,6 @@ def _card_of(gpu: Any) -> Card:
         raise MagError(f"{gpu.name} is older than Ampere, which mag needs: use --device cpu")
     capability = gpu.major * 10 + gpu.minor
     return Card(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
-
-
-@cache
-def _loaded(variant: Variant, target: str, device: torch.device) -> Any:
-    """Once for the process, since Triton never unloads a module."""
-    torch.cuda.set_device(device)
-    if isinstance(variant, CudaVariant):
-        use_context(device.index)
-        return CudaKernel(variant)
-    kernel = compile_variant(variant, target)
-    kernel[1, 1, 1]  # loads the module and builds its launcher
-    if target == "sm_90" and "launch_pdl" in dict(variant.options):
-        share_carveout(kernel.function, kernel.metadata.shared)
-    return kernel
 
 
 class _EventFence(Fence):

@@ -42,6 +42,7 @@ class Pipeline:
         steps: Sequence[ops.Op],
         shape: StepShape,
         kept: Sequence[ops.Value],
+        outline: bool = False,
     ) -> None:
         self._stages, self._shape = stages, shape
         placed = list(_with_crossings(steps, stages_of(steps, where)))
@@ -52,6 +53,7 @@ class Pipeline:
                 shape,
                 () if number else kept,
                 verify_ops=sum(at == number for at, _ in placed[: cut + 1]),
+                outline=outline,
             )
             for number, stage in enumerate(stages)
         ]

@@ -101,7 +101,9 @@ class LaunchRuntime(GraphRuntime):
         steps = [ops.PrepareBatch(), *forward]
         if plan.samples:
             steps += [ops.Sample(plan.results[0]), *commits]
-        pipeline = Pipeline(self.stages, self._split.where, steps, plan.shape, plan.results)
+        pipeline = Pipeline(
+            self.stages, self._split.where, steps, plan.shape, plan.results, plan.outline
+        )
         return LaunchStep(plan, pipeline, self.home.backend, self._inputs)
 
     def probe(

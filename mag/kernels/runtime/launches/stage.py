@@ -91,10 +91,12 @@ class Stage:
         kept: Sequence[ops.Value],
         config: Config | None = None,
         verify_ops: int | None = None,
+        outline: bool = False,
     ) -> tuple[list[list[Any]], Scratch]:
         """Each op's launches, and where the values are. `config` overrides the tuned ones.
 
         In a verify step, the ops after the first `verify_ops` do write their state.
+        In an `outline`, only the first op of each kind has launches.
         """
         scratch = Scratch(self.scratch, steps, lambda v: self._size(v, shape), kept)
         frames: dict[Segment, StepFrame] = {}
@@ -119,6 +121,8 @@ class Stage:
                 if key not in chosen:
                     tuned = self.configs.get(key) if config is None or not op.outputs else config
                     chosen[key] = tuned or self.backend.candidates(op, part.shape, self._kv)[0]
+                elif outline:
+                    continue
                 if self.expert_cache and isinstance(op, ops.Experts) and self.offloads(op):
                     launches[-1] += self.expert_cache.lower(op, frame, chosen[key])
                 else:

@@ -17,7 +17,7 @@ from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import KvType
 
 Configs = list[Mapping[str, int]]
-_EXPANDED_KIB, _HOPPER_EXPANDED_KIB = 64 << 10, 256 << 10
+_EXPANDED_KIB, _HOPPER_EXPANDED_KIB = 64 << 10, 192 << 10
 _BY_KEY = {"consumers": hopper, "resident": hopper_token, "m": flash}
 
 

@@ -63,14 +63,15 @@ def launch(
 def _expanded(
     op: ops.Attention, site: Site, config: Mapping[str, int], work: Work, pages: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Launch `cuda/expand_pages.cu` where it can pay. Pages past its room are decoded as they are read."""
+    """Launch `cuda/expand_pages.cu` where it can pay. Pages past its room stay coded."""
     spans, page_halves = work.spans, 2 * control.PAGE_TOKENS * op.kv_cache.width
     least = config.get("least_tiles", _LEAST_TILES)
     room = (config.get("expanded_kib", 0) << 10) // (2 * page_halves)
     room = min(room, site.shape.sessions * site.frame.tables.pages.shape[1])
     if not room or op.kv_cache.window or cdiv(site.shape.tokens * spans.group, spans.pairs) < least:
         return {"expanded": None}
-    copy = {"expanded": site.temporary("fp16", room * page_halves), "room": room}
+    copy: dict[str, Any] = {"room": room, "LEAST_TILES": least}
+    copy["expanded"] = site.temporary("fp16", room * page_halves)
     blocks = min(room, cdiv(8 * site.card.processors, op.kv_heads))
     site.launch_cuda(
         "expand_pages",
@@ -83,6 +84,5 @@ def _expanded(
         **pages,
         stride=blocks,
         SPANS=site.shape.sessions,
-        LEAST_TILES=least,
     )
-    return copy | {"LEAST_TILES": least}
+    return copy

@@ -66,6 +66,10 @@ class CudaLaunch:
     early: bool  # it may start while the launch before it runs
     aside: int = 0  # as of a `KernelLaunch`
 
+    @property
+    def parameters(self) -> list[bytes]:
+        return [self.arguments]
+
 
 def declared(arguments: Mapping[str, Any], packed: bytearray, depth: int = 0) -> str:
     """The body of their struct. Their values are added to `packed`."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from mag.kernels.memory.frame import StepFrame
 
 Path = tuple[int, ...]
+SCRATCH_POINTERS = 2  # that Triton adds to a kernel's parameters. mag's kernels use neither
 _ELEMENTS = {"half": "fp16", "float": "fp32", "index": "i32"}
 _BATCH = {"FIELDS": ROW_FIELDS} | {field.name: int(field) for field in BatchField}
 
@@ -85,7 +87,7 @@ class KernelLaunch:
         named = enumerate(self.arguments.items())
         signature = tuple((name, type_of(v, (i,), name.isupper())) for i, (name, v) in named)
         options = {"num_warps": self.warps, "num_stages": self.stages}
-        if self.arguments.get("PDL"):
+        if self.early:
             options["launch_pdl"] = True
         function = self.kernel.fn
         return KernelVariant(
@@ -96,6 +98,27 @@ class KernelLaunch:
             tuple(aligned),
             tuple(options.items()),
         )
+
+    @property
+    def early(self) -> bool:
+        """As of a `CudaLaunch`."""
+        return bool(self.arguments.get("PDL"))
+
+    @property
+    def parameters(self) -> list[bytes]:
+        """The bytes of each one that the compiled kernel takes."""
+
+        def packed(value: Any) -> Iterator[bytes]:
+            if isinstance(value, tuple):
+                for item in value:
+                    yield from packed(item)
+            elif isinstance(value, Pointer):
+                yield struct.pack("Q", value.address)
+            elif value is not None:
+                yield struct.pack("f" if isinstance(value, float) else "i", value)
+
+        passed = tuple(value for name, value in self.arguments.items() if not name.isupper())
+        return [*packed(passed), *[bytes(8)] * SCRATCH_POINTERS]
 
     def values(self, convert: Callable[[Pointer], Any]) -> list[Any]:
         def converted(value: Any) -> Any:

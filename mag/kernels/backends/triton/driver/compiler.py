@@ -1,9 +1,8 @@
-"""Compiles kernels in other processes, which open no CUDA context and fill Triton's disk cache."""
+"""Compiles kernels in other processes, which import no torch and open no CUDA context."""
 
 from __future__ import annotations
 
 import hashlib
-import importlib
 import os
 import pickle
 import subprocess
@@ -11,57 +10,36 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaLauncher
 
 from mag import paths
 from mag.errors import MagError
+from mag.kernels import ir
+from mag.kernels.backends.sources import source_digest
 from mag.kernels.backends.triton.core.cuda_source import CudaVariant
-from mag.kernels.backends.triton.core.launch import KernelVariant
+from mag.kernels.backends.triton.driver.binary import Binary, Variant, binary_of
 from mag.kernels.backends.triton.driver.file_cache import CheckedCacheManager, check_cached_files
-from mag.kernels.backends.triton.driver.nvrtc import cubin_of
 
-Variant = KernelVariant | CudaVariant
-
-
-def compile_variant(variant: KernelVariant, target: str) -> Any:
-    kernel = getattr(importlib.import_module(variant.module), variant.name)
-    hints = {path: [["tt.divisibility", 16]] for path in variant.aligned}
-    source = triton.compiler.ASTSource(
-        kernel, dict(variant.signature), dict(variant.constants), hints
-    )
-    return triton.compile(source, _described(target), dict(variant.options))
-
-
-def _described(target: str) -> GPUTarget:
-    """For `sm_90` or `gfx942`. Only AMD's gfx9 cards have warps of 64."""
-    if target.startswith("sm_"):
-        return GPUTarget("cuda", int(target[3:]), 32)
-    return GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
+BINARIES = "mag-v3"  # a folder in Triton's cache
 
 
 class Compiler:
-    """A pool of processes that compile kernels."""
+    """A pool of processes that compile kernels, behind a cache on disk."""
 
-    def __init__(
-        self, target: str, workers: int, finish: Callable[[Variant, int], Any], key: str = ""
-    ) -> None:
-        """Once a variant is on disk, `finish` gets it and its shared memory, on a helper thread.
-
-        `key` names the toolchain and the kernels' source where the kernels are to be launched.
-        """
-        # Triton's own keys do not cover the plain Python that lays data out for the kernels.
-        folder = paths.cache_dir() / "triton" / hashlib.sha256(key.encode()).hexdigest()[:16]
+    def __init__(self, target: str, workers: int, finish: Callable[[Variant, Binary], Any]) -> None:
+        """`finish` gets each variant with its code, on a helper thread."""
+        self._target, self._finish, self._key = target, finish, _toolchain_key()
+        folder = paths.cache_dir() / "triton" / self._key
         self._cache = os.environ.setdefault("TRITON_CACHE_DIR", str(folder))
         check_cached_files()
-        self._target, self._finish, self._key = target, finish, key
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="mag-compile")
         self._resting: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
+        self._busy: set[subprocess.Popen[bytes]] = set()
         self._futures: dict[Variant, Future[Any]] = {}
 
     def submit(self, variant: Variant) -> Future[Any]:
@@ -77,50 +55,58 @@ class Compiler:
         self._end_resting()
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._busy.copy():
+            worker.kill()
+        self._threads.shutdown()
         self._end_resting()
         self._futures.clear()
 
     def _end_resting(self) -> None:
+        workers = []
         with suppress(Empty):
             while True:
-                _end(self._resting.get_nowait())
+                workers.append(self._resting.get_nowait())
+                workers[-1].kill()
+        for worker in workers:
+            _end(worker)
 
     def _compile(self, variant: Variant) -> Any:
-        """A note beside Triton's cache spares a warm start the processes."""
-        digest = hashlib.sha256(repr((self._key, self._target, variant)).encode()).hexdigest()
-        shared = None
+        name = hashlib.sha256(repr((self._key, self._target, variant)).encode()).hexdigest()
+        binary = None
         with suppress(OSError):
-            note = CheckedCacheManager("mag-v2").get_file(digest)
-            shared = int(Path(note).read_text()) if note else None
-        if shared is None:
-            shared = self._ask_worker(variant)
-            if self._key:
-                with suppress(OSError):
-                    CheckedCacheManager("mag-v2").put(shared, digest)
-        return self._finish(variant, shared)
+            if path := CheckedCacheManager(BINARIES).get_file(name):
+                binary = Binary.from_bytes(Path(path).read_bytes())
+        if binary is None:
+            binary = self._ask_worker(variant)
+            with suppress(OSError):
+                CheckedCacheManager(BINARIES).put(binary.to_bytes(), name)
+        return self._finish(variant, binary)
 
-    def _ask_worker(self, variant: Variant) -> int:
+    def _ask_worker(self, variant: Variant) -> Binary:
         try:
             worker = self._resting.get_nowait()
         except Empty:
             worker = self._start()
         assert worker.stdin and worker.stdout
+        self._busy.add(worker)
         try:
-            pickle.dump((variant, self._target, bool(self._key)), worker.stdin)
+            pickle.dump((variant, self._target), worker.stdin)
             worker.stdin.flush()
             result = pickle.load(worker.stdout)
-        except (EOFError, BrokenPipeError):
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             result = "the compiler crashed"
             _end(worker)
         else:
             self._resting.put(worker)
-        if isinstance(result, str):
+        finally:
+            self._busy.discard(worker)
+        if not isinstance(result, Binary):
             by = "NVRTC" if isinstance(variant, CudaVariant) else f"Triton {triton.__version__}"
             raise MagError(
                 f"kernel {variant.name} failed to compile for {self._target} with {by}: {result}"
             )
-        return int(result)
+        return result
 
     def _start(self) -> subprocess.Popen[bytes]:
         environment = os.environ | {
@@ -138,34 +124,30 @@ class Compiler:
         )
 
 
+@cache
+def _toolchain_key() -> str:
+    """Of Triton's version, and of all source that a kernel's code depends on."""
+    folders = Path(__file__).parents[1], Path(ir.__file__).parent
+    digests = [source_digest(folder, ".py", ".cu", ".cuh") for folder in folders]
+    return hashlib.sha256(repr((triton.__version__, digests)).encode()).hexdigest()[:16]
+
+
 def _end(worker: subprocess.Popen[bytes]) -> None:
     worker.kill()
     worker.communicate()
 
 
-def _cached(variant: Variant, target: str, to_launch: bool) -> int:
-    """Put a kernel in the cache, and return its shared memory."""
-    if isinstance(variant, CudaVariant):
-        cubin_of(variant)
-        return variant.shared_bytes
-    kernel = compile_variant(variant, target)
-    if to_launch and "sm_" in target and triton.__version__.startswith("3.6."):
-        with suppress(Exception):  # `finish` builds it again, and says what is wrong
-            CudaLauncher(kernel.src, kernel.metadata)  # compiles C for each signature
-    return int(kernel.metadata.shared)
-
-
 def _serve() -> None:
-    """Answer each request with the kernel's shared memory, or with the reason that it failed."""
+    """Answer each request with the kernel's code, or with the reason that it failed."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # compilers print
     check_cached_files()
     with suppress(EOFError):
         while True:
-            variant, target, to_launch = pickle.load(sys.stdin.buffer)
-            result: int | str
+            variant, target = pickle.load(sys.stdin.buffer)
+            result: Binary | str
             try:
-                result = _cached(variant, target, to_launch)
+                result = binary_of(variant, target)
             except Exception as error:
                 cause: BaseException = error
                 while cause.__cause__:
