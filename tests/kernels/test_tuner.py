@@ -4,11 +4,14 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from mag.errors import MagError
 from mag.kernels.backends.cpu.backend import CpuBackend
+from mag.kernels.checks.cases import harness_for
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.weights import F32
 from mag.kernels.runtime.harness import Harness
 from mag.kernels.tuner import store
 from mag.kernels.tuner.search import Tuner
@@ -202,3 +205,36 @@ def test_a_bad_import_names_the_cause(tmp_path, content, cause):
     (tmp_path / "bad.json").write_text(content)
     with pytest.raises(MagError, match=f"bad.json is not a file from .*{cause}"):
         store.import_from(tmp_path / "bad.json")
+
+
+def test_a_close_second_that_is_quicker_in_a_whole_step_wins_on_a_gpu(backend, monkeypatch):
+    def cost(config):
+        return {1: 0.6, 2: 0.5}.get(config.get("rank"), 1.0)
+
+    def program(launches, plain=backend.program):
+        run = plain(launches)
+        hindering = [cost for _, cost in launches].count(0.5) * (len(launches) > 12)
+        run.cost += hindering
+        return run
+
+    monkeypatch.setattr(backend, "_cost", cost)
+    monkeypatch.setattr(backend, "program", program)
+    assert choices(tuned(backend)[0]) == [FAST, FAST]
+    monkeypatch.setattr(backend, "kind", "gpu")
+    executor, _ = tuned(backend, afresh=True)
+    assert sorted(choices(executor), key=str) == [SLOW, FAST]  # the prefill step has no run-off
+    Tuner(later := steps.executor_on(backend, slots=1))
+    assert choices(later) == choices(executor)
+
+
+def test_an_output_of_one_number_is_judged_against_its_usual_size(backend):
+    """Or the error of a gate that happens to be near zero would rule a good kernel out."""
+    case = ops.Case(ops.Linear.example(F32, 1, 64))
+    harness = harness_for(backend, case, Shape(1, 1), [[1]] * 300)
+    op, wanted = case.op, [results for _, results in harness._script]
+    nearest = min(wanted, key=lambda results: results[0][op.result].abs())
+    usual = torch.cat([results[0][op.result] for results in wanted]).square().mean().sqrt()
+    assert nearest[0][op.result].abs() < usual / 50
+    for off in (0.001, 0.1):
+        held = {op.result: nearest[0][op.result][None] + off * usual}
+        assert harness._distance(held, nearest) == pytest.approx(off, rel=0.01)

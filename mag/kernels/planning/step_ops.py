@@ -19,12 +19,15 @@ class StepOps:
     def of(self, shape: Shape, fusions: frozenset[str] | None = None) -> tuple[Op, ...]:
         """The model's, with the shape's own fusions unless others are given."""
         if fusions is None:
-            fusions = self.fusions.get(shape, self._possible)
+            fusions = self.fusions_of(shape)
         key = fusions & self._possible, shape.tokens == 1 or shape.every_token
         if key not in self._lists:
             graph = without_last(self._graph) if key[1] else self._graph
             self._lists[key] = fuse(graph, key[0]).ops
         return self._lists[key]
+
+    def fusions_of(self, shape: Shape) -> frozenset[str]:
+        return self.fusions.get(shape, self._possible)
 
     def of_draft(self, draft: Draft) -> tuple[Op, ...]:
         return fuse(Graph(draft.ops, self._graph.logits)).ops if self._possible else draft.ops

@@ -16,6 +16,8 @@ from mag.kernels.runtime.backend import Backend, Weights
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Config, Probe, Program, Row
 
+FEW_NUMBERS = 16  # of an output in one step. They may all happen to be near zero
+
 
 class Harness:
     """Checks and times one op on any backend.
@@ -130,10 +132,18 @@ class Harness:
         own = {value: got for value, (got, _) in pairs.items()}
         for value, want in op.rederived(reference.ReferenceSession(device=got.device), own).items():
             pairs[value] = own[value], want.float()
-        for got, want in pairs.values():
-            error = (got[:, -want.shape[1] :] - want).norm() / want.norm().clamp_min(1e-30)
+        for value, (got, want) in pairs.items():
+            error = (got[:, -want.shape[1] :] - want).norm() / self._size(value, want)
             errors.append(float(error.nan_to_num(torch.inf)) if got.isfinite().all() else torch.inf)
         return max(errors)
+
+    def _size(self, value: ops.Value, want: torch.Tensor) -> torch.Tensor:
+        """What an error is set against: the output's norm, or for few numbers its usual one."""
+        size: torch.Tensor = want.norm().clamp_min(1e-30)
+        if want.numel() >= FEW_NUMBERS or value.kind == "index":
+            return size
+        every = torch.cat([r[value].flatten() for _, step in self._script for r in step if r])
+        return size.maximum((every.square().mean() * want.numel()).sqrt())
 
     def _slot(self, row: int) -> int:
         return self.shape.sessions - 1 - row

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Generator, Mapping
-from functools import cached_property
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
 
 from torch import OutOfMemoryError as TorchOutOfMemoryError
 
 from mag.errors import OutOfMemoryError
+from mag.kernels.ir.graph import Shape
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Config
-from mag.kernels.tuner import trial
+from mag.kernels.tuner import runoff, trial
 from mag.kernels.tuner.migration import alias_of, with_aliases
 from mag.kernels.tuner.progress import TaskProgress, TuningProgress
 from mag.kernels.tuner.step_harness import chosen_fusions
@@ -36,6 +38,7 @@ class Tuner:
         self._budget, self._used, self._slice_start = seconds, 0.0, 0.0
         self._holding = False
         self._results: dict[Task, TuningResult] = {}
+        self._contenders: dict[Shape, dict[Task, list[trial.Timed]]] = {}  # for the run-offs
         saved = TuningResults(fingerprint="") if afresh else self._store.load()
         elsewhere = {} if afresh else self._store.starting_points()
         here, elsewhere = with_aliases(saved.tasks), with_aliases(elsewhere)
@@ -119,18 +122,35 @@ class Tuner:
             # The worthiest may exceed their part, since most tasks leave some of theirs.
             part = min(3 * task.worth / sum(rest.worth for rest in waiting[i:]), 0.5)
             until = self._spent() + part * (self._budget - self._spent())
-            try:
-                for best in trial.run(self._executor, task, lambda t=until: self._spent() < t):  # type: ignore[misc]
+            timed: list[trial.Timed] = []
+            with _unless_out_of_memory(task.name):
+                for best in trial.run(self._executor, task, partial(self._before, until), timed):
                     if best:
                         share = task.cost.bytes / self._bandwidth / (best.best_us / 1e6)
                         self._results[task] = best.model_copy(update={"limit_share": share})
                     yield
-            except (OutOfMemoryError, TorchOutOfMemoryError):
-                log.info("%s was not tuned, for lack of memory", task.name)
             self._settled.add(task)
             if task in self._results:
-                self._save({task.key: self._results[task]})
-                self._apply(task, self._results[task].config)
+                self._adopt(task)
+            if task.overlaps and len(timed) > 1:
+                self._contenders.setdefault(task.shape, {})[task] = timed
+        for shape, contenders in list(self._contenders.items()):
+            with _unless_out_of_memory("a whole step"):
+                for winner in runoff.run(self._executor, contenders):
+                    if winner:
+                        task, (config, micros) = winner
+                        changes = {"config": dict(config), "best_us": micros}
+                        self._results[task] = self._results[task].model_copy(update=changes)
+                        self._adopt(task)
+                    yield
+            del self._contenders[shape]
+
+    def _before(self, seconds: float) -> bool:
+        return self._spent() < seconds
+
+    def _adopt(self, task: Task) -> None:
+        self._save({task.key: self._results[task]})
+        self._apply(task, self._results[task].config)
 
     def _save(self, results: dict[str, TuningResult], *finished: str) -> None:
         try:
@@ -147,6 +167,14 @@ class Tuner:
         if changed and executor.built(task.shape):
             executor.forget(task.shape)
             executor.build(task.shape)
+
+
+@contextmanager
+def _unless_out_of_memory(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OutOfMemoryError, TorchOutOfMemoryError):
+        log.info("%s was not tuned, for lack of memory", name)
 
 
 def usable(results: Mapping[str, TuningResult], task: Task) -> TuningResult | None:

@@ -31,7 +31,8 @@ class StepHarness:
             context=depth + shape.tokens,
             slots=shape.sessions,
         )
-        executor.runtime.configs.update(model.runtime.configs)
+        self.configs = executor.runtime.configs  # of its kernels
+        self.configs.update(model.runtime.configs)
         self._pages_each = -(-executor.context // PAGE_TOKENS)
         executor.pages.hold(range(shape.sessions * self._pages_each))
         executor.states.hold(range(shape.sessions))

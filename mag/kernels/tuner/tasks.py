@@ -28,6 +28,7 @@ class Task:
     cost: ops.Cost  # of one twin
     share: float  # of the step, estimated from costs
     worth: float  # its claim on the budget
+    overlaps: bool = False  # with its neighbours, so that its time alone can mislead
 
     @property
     def name(self) -> str:
@@ -46,13 +47,15 @@ def tasks_of(executor: Executor) -> list[Task]:
                 groups[task_key(op, shape, executor.kv)].append(op)
         costs = {key: twins[0].cost(shape, depth, executor.kv) for key, twins in groups.items()}
         times = {key: len(groups[key]) * roofline_bytes(cost, kind) for key, cost in costs.items()}
+        whole = shape.tokens == 1 and shape.sessions <= 4 and executor.split.whole  # is timed too
         for key, twins in groups.items():
             candidates = executor.backend.candidates(twins[0], shape, executor.kv)
             share = times[key] / sum(times.values())
             if len(candidates) > 1:
                 worth = share * _use(shape, executor)
-                tasks.append(Task(key, twins, shape, depth, candidates, costs[key], share, worth))
-        if shape.tokens == 1 and shape.sessions <= 4 and executor.split.whole:
+                facts = costs[key], share, worth, whole and kind == "gpu"
+                tasks.append(Task(key, twins, shape, depth, candidates, *facts))
+        if whole:
             tasks.append(_fusions(executor, shape, min(depth, 512), times, made))
     tasks = [task for task in tasks if len(task.candidates) > 1]
     return sorted(tasks, key=lambda task: -task.worth)

@@ -7,12 +7,13 @@ import statistics
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import wait
 from contextlib import closing
+from typing import NamedTuple, TypeVar
 
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir.ops import Case
 from mag.kernels.runtime.executor import Executor
-from mag.kernels.runtime.harness import Harness
+from mag.kernels.runtime.harness import FEW_NUMBERS, Harness
 from mag.kernels.runtime.step import Config, Program
 from mag.kernels.tuner.step_harness import StepHarness, chosen_fusions
 from mag.kernels.tuner.store import TuningResult
@@ -22,7 +23,16 @@ _MOST_ERROR = 0.03  # relative RMS, for a default and for a whole step
 _OVER_DEFAULT = 4  # how many times the default's error another candidate may have
 _LEAST_GAIN = 0.02
 _ROUNDS = 5
+_NARROW_STEPS = 12  # that an op is checked on, if an output has too few numbers to judge in two
+T = TypeVar("T")
 log = logging.getLogger(__name__)
+
+
+class Timed(NamedTuple):
+    """A correct candidate, and its time alone."""
+
+    config: Config
+    micros: float
 
 
 def compile_ahead(executor: Executor, task: Task) -> Iterator[None]:
@@ -37,12 +47,14 @@ def compile_ahead(executor: Executor, task: Task) -> Iterator[None]:
 
 
 def run(
-    executor: Executor, task: Task, in_time: Callable[[], bool]
+    executor: Executor, task: Task, in_time: Callable[[], bool], timed: list[Timed]
 ) -> Iterator[TuningResult | None]:
-    """Yields the best so far, or None while the default is still being timed."""
+    """Yields the best so far, or None while the default is still being timed. Adds to `timed`."""
     shape = task.shape
     twins = task.twins[: max(40 // shape.rows, 2)]  # enough to hide the cost of starting
     counts = [[min(shape.tokens, n)] * shape.sessions for n in (70, 3)]
+    if twins and any(value.width * sum(counts[0]) < FEW_NUMBERS for value in twins[0].outputs):
+        counts *= _NARROW_STEPS // len(counts)
     context = max(task.depth + shape.tokens, 80)
     harness = (
         Harness(
@@ -74,15 +86,17 @@ def run(
                 allowed = _allowed_after(error, executor, task)
             yield best
             if program and best and leader:
-                ratio = yield from _ratio(executor, program, leader, best)
-                if ratio < 1 - _LEAST_GAIN:
-                    changes = {"config": dict(config), "best_us": best.best_us * ratio}
+                ratio, wins = yield from race(executor, program, leader, best)
+                timed.append(Timed(config, best.best_us * ratio))
+                if wins and ratio < 1 - _LEAST_GAIN:
+                    changes = {"config": dict(config), "best_us": timed[-1].micros}
                     best, leader = best.model_copy(update=changes), program
             elif program:
                 seconds = min(executor.backend.seconds(program) for _ in range(3))
                 micros = seconds / max(len(twins), 1) * 1e6
                 best = TuningResult(config=dict(config), default_us=micros, best_us=micros, tried=0)
                 leader = program
+                timed.append(Timed(config, micros))
             best = best and best.model_copy(update={"tried": tried})
             yield best
 
@@ -123,14 +137,14 @@ def _error(
     return error
 
 
-def _ratio(
-    executor: Executor, program: Program, leader: Program, best: TuningResult
-) -> Generator[TuningResult, None, float]:
-    """Time over the leader's, from runs in turn; 1 unless it wins nearly all of them."""
+def race(
+    executor: Executor, program: Program, leader: Program, between: T
+) -> Generator[T, None, tuple[float, bool]]:
+    """Time over the leader's, from runs in turn, and whether it won nearly all of them."""
     ratios: list[float] = []
     for _ in range(_ROUNDS):
         ratios.append(executor.backend.seconds(program) / executor.backend.seconds(leader))
         if min(ratios) > 1.3 or sum(ratio >= 1 for ratio in ratios) > 1:
-            return 1.0
-        yield best
-    return statistics.median(ratios)
+            return statistics.median(ratios), False
+        yield between
+    return statistics.median(ratios), True

@@ -17,6 +17,7 @@ from mag.kernels.backends.triton.core.registry import LOWERINGS
 from mag.kernels.ir import control, ops
 
 _COPIED = 4096  # words a program
+_FEW_ROWS = 4
 
 
 @triton.jit
@@ -26,15 +27,15 @@ def _rotated(
     frequencies: tl.tensor,
     position: tl.tensor,
     eps: tl.tensor,
+    head: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> tl.tensor:
-    """A token's heads [ROWS, BLOCK], normalised if there is a gain, and rotated."""
-    head, d = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    """Some of a token's heads, a row each, normalised if there is a gain, and rotated."""
+    d = tl.arange(0, BLOCK)[None, :]
     partner = tl.where(d < PAIRS, d + PAIRS, d - PAIRS)
     if frequencies is None:
         own, other = tl.full(d.shape, 1.0, tl.float32), tl.zeros(d.shape, tl.float32)
@@ -118,41 +119,30 @@ def append(
     PACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program for each of a token's queries, keys and values, where the op has them."""
-    row, job, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
-    if q is None:
-        job += 1
+    """A program for each run of heads of a token's queries, keys and values, if the op has them."""
+    Q_JOBS: tl.constexpr = 0 if q is None else (HEADS + Q_ROWS - 1) // Q_ROWS
+    KV_JOBS: tl.constexpr = (KV_HEADS + KV_ROWS - 1) // KV_ROWS
+    row, job, d = tl.program_id(0), tl.program_id(1) - Q_JOBS, tl.arange(0, BLOCK)[None, :]
     session, place = tile_of(batch, row, step_tokens, 1, PACKED)
     slot, count, start = session_of(batch, session)
     position = start + place
     if place >= count:
         await_inputs(PDL)
-    elif job == 0:
+    elif job < 0:
         if q is not None:
-            own = row * HEADS * DIM
+            own, q_head = row * HEADS * DIM, (job + Q_JOBS) * Q_ROWS + tl.arange(0, Q_ROWS)[:, None]
             turned = _rotated(
-                q + own, q_gain, frequencies, position, eps, HEADS, DIM, PAIRS, Q_ROWS, BLOCK, PDL
+                q + own, q_gain, frequencies, position, eps, q_head, HEADS, DIM, PAIRS, BLOCK, PDL
             )
-            q_head = tl.arange(0, Q_ROWS)[:, None]
             store_float(queries + own + q_head * DIM + d, turned, (q_head < HEADS) & (d < DIM))
     elif k is not None:
         pages = pages_of(page_table, table_stride, slot, session, REACH)
-        head, at = tl.arange(0, KV_ROWS)[:, None], row * KV_HEADS * DIM
+        head, at = job % KV_JOBS * KV_ROWS + tl.arange(0, KV_ROWS)[:, None], row * KV_HEADS * DIM
         offset = page_at(pages, position, page_stride, REACH) + head * HEAD_STRIDE
         token = position % PAGE_TOKENS
-        if job == 1:
+        if job < KV_JOBS:
             x = _rotated(
-                k + at,
-                k_gain,
-                frequencies,
-                position,
-                eps,
-                KV_HEADS,
-                DIM,
-                PAIRS,
-                KV_ROWS,
-                BLOCK,
-                PDL,
+                k + at, k_gain, frequencies, position, eps, head, KV_HEADS, DIM, PAIRS, BLOCK, PDL
             )
             _write(keys + offset, token, x, head < KV_HEADS, KEYS)
         else:
@@ -216,10 +206,15 @@ def launch_append(op: ops.Attention | ops.AppendKV, site: Site) -> Pointer | Non
     norm, staged = q_norm or op.k_norm, op.k and kv_cache in site.frame.staged_rings
     if staged:
         _launch_copy(kv_cache, site, back=False)
+    q_rows, kv_rows = covering(heads), covering(kv_cache.heads)
+    warps = 4 if q_rows * block <= 8192 else 8
+    if site.shape.rows <= _FEW_ROWS:  # bound by latency, so a program takes one head
+        q_rows, kv_rows, warps = 1, 1, max(block // 128, 1)
+    jobs = bool(q) * cdiv(heads, q_rows) + 2 * bool(op.k) * cdiv(kv_cache.heads, kv_rows)
     site.launch(
         append,
-        (site.shape.rows, bool(q) + 2 * bool(op.k)),
-        warps=4 if covering(heads) * block <= 8192 else 8,
+        (site.shape.rows, jobs),
+        warps=warps,
         eager=not site.launches,  # see `Work`
         queries=queries,
         q=q,
@@ -233,8 +228,8 @@ def launch_append(op: ops.Attention | ops.AppendKV, site: Site) -> Pointer | Non
         KV_HEADS=kv_cache.heads,
         DIM=kv_cache.head_dim,
         PAIRS=op.frequencies.size if op.frequencies else 0,
-        Q_ROWS=covering(heads),
-        KV_ROWS=covering(kv_cache.heads),
+        Q_ROWS=q_rows,
+        KV_ROWS=kv_rows,
         BLOCK=block,
         **page_arguments(op, site),
     )
