@@ -10,7 +10,7 @@ from mag.kernels.ir.ops.examples import wide
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import load_weights
 from mag.kernels.runtime.step import Row
-from tests.support.steps import GRAPHS, GREEDY, TEXT, errors, executor_on, step
+from tests.support.steps import GRAPHS, GREEDY, TEXT, errors, executor_on, step, wide_graph
 
 EMPTY = Row(0, (), False)
 
@@ -25,7 +25,7 @@ def mix(executor, chunks, decoding, verify=None, masks=None):
 
 def check_mixing(backend, name, bound, kv="f16", long=70):
     """Chunks beside a halted session, beside drafts and alone. Each session then goes on."""
-    graph = GRAPHS[name]
+    graph = wide_graph() if name == "wide" else GRAPHS[name]
     executor = executor_on(backend, kv, slots=5, graph=graph)
     texts = [TEXT[100 * slot : 100 * slot + n] for slot, n in enumerate((3, 2, 4, long + 5, 9))]
     executor.tables.open(1, 0, GREEDY, limit=2)

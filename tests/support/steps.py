@@ -51,6 +51,25 @@ def windowed_graph(width=64):
     return t.finish(x, random_norm(width), matrix(F32, 300, width, gain=3.0), softcap=30.0)
 
 
+def wide_graph(width=64):
+    """Heads as wide, and as many to a key head, as Hopper's kernels for long steps take."""
+    reseed("wide")
+    t = Tracer()
+
+    def project(x, rows=width, **options):
+        return t.linear(x, matrix(F32, rows, x.width), **options)
+
+    x = t.embed(matrix(Q8, 300, width, gain=width**0.5))
+    qkv = t.conv(project(x, 512), ops.CausalConv1d(array(512, 4, spread=0.5)))
+    gates = project(x, 256), project(x, 2, wide=True), project(x, 2, wide=True)
+    rates = {"decay": array(2, mean=-0.5, spread=0.1), "bias": array(2, mean=-2.0)}
+    mixed = t.delta(qkv, *gates, **rates, norm=random_norm(128), key_heads=1, tiled=False)
+    x = t.add(x, project(mixed))
+    q, k, v = project(x, 1024), project(x), project(x)
+    mixed = t.attention(q, k, v, kv_cache=ops.KVCache(1, 64), scale=0.1, frequencies=None)
+    return t.finish(t.add(x, project(mixed)), random_norm(width), matrix(F32, 300, width, gain=3.0))
+
+
 GRAPHS = {"hybrid": GRAPH, "windowed": windowed_graph()}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import math
 import time
@@ -241,9 +242,7 @@ class ModelManager:
             if managed.model.changed():
                 raise FileChangedError(f"the files of {managed.model.id} have changed: ask again")
             if self.loader is None:
-                from mag.engine.lifecycle.loader import ModelLoader
-
-                self.loader = ModelLoader(self._options, self._wake)
+                self.loader = self._new_loader()
             self.loader.budget.measure()
             managed.loaded = self.loader.load(managed.model, managed.waiting, report)
             managed.tuning.progress = managed.loaded.tuner.progress
@@ -263,6 +262,18 @@ class ModelManager:
         self.measure_reach()
         managed.load_asked, managed.progress, managed.used = math.inf, None, time.monotonic()
         self._set(managed, "ready")
+
+    def _new_loader(self) -> ModelLoader:
+        """It imports torch, which makes no garbage. Looking for some would add a fifth."""
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            from mag.engine.lifecycle.loader import ModelLoader
+
+            return ModelLoader(self._options, self._wake)
+        finally:
+            if collecting:
+                gc.enable()
 
     def _set(self, managed: ManagedModel, state: ModelState) -> None:
         self.changed |= state != managed.state

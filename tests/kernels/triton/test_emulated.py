@@ -11,7 +11,7 @@ from mag.kernels.ir.ops.examples import wide
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Row
 from tests.support.emulated_cuda import run_emulated
-from tests.support.mixed_steps import check_sharing
+from tests.support.mixed_steps import check_mixing, check_sharing
 from tests.support.steps import GREEDY
 from tests.support.triton import Interpreted, bound_for
 
@@ -107,6 +107,10 @@ def test_pages_past_the_room_for_expanded_ones_are_decoded(emulator):
 def test_the_delta_rule_carries_its_state_through_chunks_and_steps(emulator):
     emulator.token_buckets = 32, 256
     check(emulator, "delta-wide", Shape(1, 256), [[2], [200], [64]])
+
+
+def test_chunks_of_several_sessions_share_the_kernels_for_long_steps(emulator):
+    check_mixing(emulator, "wide", 2e-2, "k8v8", long=100)
 
 
 def test_a_common_prefix_is_read_once(emulator):

@@ -87,6 +87,12 @@ def test_attention_carries_its_result_from_window_to_window(gpu, name):
     assert harness_for(gpu, case, Shape(1, 1024), [[700], [333]]).error(config) < bound_for(case)
 
 
+def test_pages_past_the_room_for_expanded_ones_are_decoded(gpu):
+    case, config = FULL_SIZE["qwen-attention"], {"consumers": 2, "expanded_kib": 2500}
+    harness = harness_for(gpu, case, Shape(1, 1024), [[1024], [700], [333]])
+    assert harness.error(config) < bound_for(case)
+
+
 @pytest.mark.parametrize("name", sampler.SETTINGS)
 def test_samples_match_the_reference(gpu, name):
     sampler.check_samples(gpu, name)
@@ -161,7 +167,7 @@ def test_the_portable_kernels_that_amd_gets_match_the_reference():
         assert [verdict for verdict in verdicts(portable) if not verdict.passed] == []
 
 
-@pytest.mark.parametrize("name", steps.GRAPHS)
+@pytest.mark.parametrize("name", [*steps.GRAPHS, "wide"])
 @pytest.mark.parametrize(("kv", "bound"), [("f16", 5e-3), ("k8v8", 2e-2)])
 def test_chunks_decoding_and_drafts_share_a_step(gpu, name, kv, bound):
     check_mixing(gpu, name, bound, kv, long=300)

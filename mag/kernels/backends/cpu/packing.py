@@ -17,7 +17,7 @@ from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.ir.ops import KVCache
 from mag.kernels.ir.weights import KV_LAYOUTS, KvType, Layout, QuantizedTensor, Weight
 
-_PACK_AT_ONCE = 1 << 22  # weights; bounds the memory that packing takes
+_PACK_AT_ONCE = 1 << 19  # weights, so that their temporaries stay in the caches
 _HUGE_PAGE = 2 << 20
 _FIELDS = ("codes", "scales", "minimums", "super_scales", "super_minimums")
 

@@ -17,7 +17,6 @@ from mag.kernels.backends.triton.core.registry import LOWERINGS
 from mag.kernels.ir import control, ops
 
 _COPIED = 4096  # words a program
-_FEW_ROWS = 4
 
 
 @triton.jit
@@ -208,8 +207,8 @@ def launch_append(op: ops.Attention | ops.AppendKV, site: Site) -> Pointer | Non
         _launch_copy(kv_cache, site, back=False)
     q_rows, kv_rows = covering(heads), covering(kv_cache.heads)
     warps = 4 if q_rows * block <= 8192 else 8
-    if site.shape.rows <= _FEW_ROWS:  # bound by latency, so a program takes one head
-        q_rows, kv_rows, warps = 1, 1, max(block // 128, 1)
+    if site.shape.rows * (heads + 2 * kv_cache.heads) <= site.card.processors:
+        q_rows, kv_rows, warps = 1, 1, max(block // 128, 1)  # bound by latency
     jobs = bool(q) * cdiv(heads, q_rows) + 2 * bool(op.k) * cdiv(kv_cache.heads, kv_rows)
     site.launch(
         append,

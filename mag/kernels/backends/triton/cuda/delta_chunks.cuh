@@ -19,7 +19,7 @@ template <int TILE, class A> DEVICE int first_tile(const A &a, int session) {
 }
 
 // Of a warpgroup's sums, a thread has these rows and columns.
-DEVICE int row_of(int i) { return thread_index() % 128 / 32 * 16 + lane_index() / 4 + i % 4 / 2 * 8; }
+DEVICE int row_of(int i) { return thread_index() / 32 % 4 * 16 + lane_index() / 4 + i / 2 % 2 * 8; }
 DEVICE int column_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
 // Calls `body(i, x, y)` for each even i, with the floats at `list` for the columns of i and i + 1.

@@ -9,7 +9,7 @@ template <class A> struct Solve {
     static constexpr int RUN = 8;  // of channels, and of tokens, that a thread convolves
     const A &a;
     const int *entry;  // the session's row of `batch`
-    int top, first, count;  // the session's first row, the chunk's first token, the session's tokens
+    int top, first, count;  // its first row, the chunk's first token, and its tokens
 
     // Shared memory has the keys and the queries, three blocks for each head, and then for each
     // head the tokens' log decays and strengths.
@@ -95,7 +95,8 @@ template <class A> struct Solve {
             const int token = first + 2 * lane + i, at = (top + token) * H::COUNT + head;
             float strength = 0;
             if (token < count) {
-                steps[i] = 1.44269504f * a.decay[head] * softplus(widened(a.alpha[at]) + a.bias[head]);
+                const float length = softplus(widened(a.alpha[at]) + a.bias[head]);
+                steps[i] = 1.44269504f * a.decay[head] * length;
                 strength = sigmoid(widened(a.beta[at]));
             }
             store_shared(list(1) + 8 * lane + 4 * i, as_word(strength));
@@ -131,7 +132,8 @@ template <class A> struct Solve {
         auto of_row = [](int which, int i) {
             return as_float(load_shared<1>(list(which) + 4 * row_of(i))[0]);
         };
-        const float logs[] = {of_row(0, 0), of_row(0, 2)}, strengths[] = {of_row(1, 0), of_row(1, 2)};
+        const float logs[] = {of_row(0, 0), of_row(0, 2)};
+        const float strengths[] = {of_row(1, 0), of_row(1, 2)};
         wgmma_wait<0>();
         pin(inverse), pin(other);
         auto fade = [&](int i, float log) {
@@ -165,8 +167,9 @@ template <class A> struct Solve {
             pin(inverse);
             sync();
         }
-        by_column(list(1),
-                  [&](int i, float x, float y) { left.set(i, inverse[i] * x, inverse[i + 1] * y); });
+        by_column(list(1), [&](int i, float x, float y) {
+            left.set(i, inverse[i] * x, inverse[i + 1] * y);
+        });
         left.store(own(0));
         sync();
     }
@@ -185,9 +188,9 @@ template <class A> DEVICE void run(const A &a) {
     launch_dependents();
     if (first < 0 || first >= kernel.count) return;
 
-    const int group = warp_index() / 4;
-    const int head = H::TILED ? group * H::KEY_HEADS + block_x() : block_x() * Kernel::GROUP + group;
-    char *of_keys = (char *)a.of_keys + i64(block_y() * H::KEY_HEADS + block_x()) * KEY_HEAD_BYTES;
+    const int group = warp_index() / 4, source = block_x();
+    const int head = H::TILED ? group * H::KEY_HEADS + source : source * Kernel::GROUP + group;
+    char *of_keys = (char *)a.of_keys + i64(block_y() * H::KEY_HEADS + source) * KEY_HEAD_BYTES;
     char *of_head = (char *)a.of_heads + i64(block_y() * H::COUNT + head) * HEAD_BYTES;
     if (warp_index() % 4 == 3) kernel.sum_decays(head, (float *)(of_head + DECAYS_AT));
     ROLLED for (int part = group; part < 2 + Kernel::GROUP; part += Kernel::GROUP)

@@ -20,7 +20,8 @@ template <class A> struct Expanded {
     }
 
     DEVICE char *at(const A &a, int page, int kv_head) const {
-        return (char *)a.expanded + (i64(first + page) * (A::HEADS / A::GROUP) + kv_head) * 2 * BYTES;
+        const i64 item = (first + page) * (A::HEADS / A::GROUP) + kv_head;
+        return (char *)a.expanded + item * 2 * BYTES;
     }
 };
 

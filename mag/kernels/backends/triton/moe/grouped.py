@@ -153,14 +153,14 @@ def sum_pairs(
     real = is_real(batch, row, step_tokens)
     await_inputs(PDL)
     if real:
+        values = read_values(out, 1, C, row, column, column < WIDTH, WIDTH)
         y = tl.zeros((BLOCK,), tl.float32)
         for rank in tl.static_range(ACTIVE):
             pair = row * ACTIVE + rank
             y += tl.load(weights + pair) * load_float(
                 results + pair * WIDTH + column, column < WIDTH
             )
-        y = finished(C, y, y, read_values(out, 1, C, row, column, column < WIDTH, WIDTH))
-        store_float(out[0] + row * WIDTH + column, y, column < WIDTH)
+        store_float(out[0] + row * WIDTH + column, finished(C, y, y, values), column < WIDTH)
 
 
 def candidates(op: ops.Experts, rows: int, card: Card) -> list[Mapping[str, int]]:
@@ -265,9 +265,10 @@ def launch_lists(op: ops.Experts, site: Site, tile: int) -> tuple[Pointer, Point
 
 def launch_sum(op: ops.Experts, site: Site, results: Pointer) -> None:
     width, active = op.out.width, op.ids.width
+    block = 256 if site.pdl else 1024  # few rows are bound by latency
     site.launch(
         sum_pairs,
-        (site.shape.rows, cdiv(width, 1024)),
+        (site.shape.rows, cdiv(width, block)),
         eager=True,
         out=(op.out, *operands_of(op.epilogue)),
         results=results,
@@ -275,5 +276,5 @@ def launch_sum(op: ops.Experts, site: Site, results: Pointer) -> None:
         C=op.epilogue.code,
         WIDTH=width,
         ACTIVE=active,
-        BLOCK=1024,
+        BLOCK=block,
     )
