@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # they import torch
 _RAM_SHARE = 0.25  # of the host's memory, for prefixes beside a GPU
 _HOST_RESERVE, _GPU_RESERVE = 0.10, 0.03  # of what is within reach, left free for other programs
 _EXPERTS_SHARE = 0.75  # of what can be given back; down to it, experts go before cached prefixes
+_READY_SHARE = 0.04  # of the device's memory: free or quick to evict, for the next few requests
 _UNSPENT = 0.015  # of the limit, for code and graphs that are built later
 
 
@@ -43,8 +44,8 @@ class Tenant(Protocol):
     def ram_use(self) -> tuple[int, int]:
         """Host memory beside a GPU: of offloaded prefixes, and of the model's own parts."""
 
-    def free_unused(self) -> bool:
-        """Give back memory that holds nothing, or wait for a transfer that frees some."""
+    def free_unused(self, size: float) -> bool:
+        """Give back memory that holds nothing, or see to transfers that will free some."""
 
     def drop_draft_contexts(self) -> bool: ...
 
@@ -87,6 +88,11 @@ class MemoryBudget:
     @property
     def ram_held(self) -> int:
         return sum(tenant.ram_use()[0] for tenant in self.tenants)
+
+    @property
+    def due_to_leave(self) -> int:
+        """The bytes of cached prefixes that the next few requests would push off the device."""
+        return max(0, self.held - int((1 - _READY_SHARE) * self.soft_limit))
 
     def unpinned(self) -> int:
         """The bytes that sessions could have if every cached prefix went."""
@@ -143,7 +149,9 @@ class MemoryBudget:
     def free_some(self, size: int) -> bool:
         """Take the cheapest next step towards freeing `size` bytes, if one is left."""
         tenants = self.tenants
-        if any(t.free_unused() for t in tenants) or any(t.drop_draft_contexts() for t in tenants):
+        if any(t.free_unused(size) for t in tenants):
+            return True
+        if any(t.drop_draft_contexts() for t in tenants):
             return True
         ages = {tenant: used for tenant in tenants if (used := tenant.oldest()) is not None}
         for tenant in tenants:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from mag.engine.cache.radix_tree import Node
+from mag.engine.cache.radix_tree import Node, last_use
 from mag.engine.cache.tiers import Tiers
 from mag.engine.cache.units import CacheKind
 from mag.kernels.ir.control import PAGE_TOKENS
@@ -34,14 +34,35 @@ class Evictor:
             self._tiers.offload(node, CacheKind.STATE)
         if kind is CacheKind.STATE:
             return True
-        if self._tiers.recurrent and not (node.state or node.children):
-            self._tiers.drop(node, CacheKind.KV)  # nothing can resume from it
+        if self._useless(node):
+            self._tiers.drop(node, CacheKind.KV)
             return True
         surplus = len(node.pages) - max(size, _LEAST_EVICTION) / self._pages.pool.stored_bytes
         if surplus >= 1:
             self._tree.split(node, (node.pages.start + int(surplus)) * PAGE_TOKENS)
         self._tiers.offload(node, CacheKind.KV)
         return True
+
+    def relieve(self, size: float) -> bool:
+        """While transfers hold device memory: evict what needs no copy, or else wait for one."""
+        if not self._tiers.transfers.reading_device:
+            return False
+        victim = self._victim(CacheKind)
+        return self.evict(size) if victim and self._leaves_at_once(*victim) else self.settle()
+
+    def copy_ahead(self, size: float) -> None:
+        """Copy the next `size` bytes to be evicted to RAM, so that no step waits for that."""
+        if self._tiers.transfers.reading_device:
+            return
+        nodes = [node for node in self._tree.nodes if node.kv.device or node.state.device]
+        cached = [(node, CacheKind.STATE) for node in nodes if node.state.device]
+        cached += [(node, CacheKind.KV) for node in nodes if node.kv.device and not node.pins]
+        for node, kind in sorted(cached, key=last_use):
+            if size <= 0:
+                return
+            size -= len(node.copies(kind).device) * self._tiers.device[kind].pool.item_bytes
+            if self._tiers.resumable(node):
+                self._tiers.copy_ahead(node, kind)
 
     def evict_unused_since(self, moment: float) -> None:
         while (used := self.oldest()) is not None and used <= moment:
@@ -63,4 +84,12 @@ class Evictor:
             free = node.kv.device and not node.pins and CacheKind.KV in kinds
             if free and not any(child.kv.device for child in node.children.values()):
                 found.append((node, CacheKind.KV))
-        return min(found, key=lambda pair: pair[0].copies(pair[1]).used, default=None)
+        return min(found, key=last_use, default=None)
+
+    def _useless(self, node: Node) -> bool:
+        return not (node.children or self._tiers.resumable(node))
+
+    def _leaves_at_once(self, node: Node, kind: CacheKind) -> bool:
+        if node.state.device and not node.state.clean:
+            return False
+        return kind is CacheKind.STATE or node.kv.clean or self._useless(node)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,10 +25,17 @@ class Copies:
     entry: DiskEntry | None = None  # a KV entry may cover neighbouring nodes too
     used: float = 0.0  # monotonic seconds
     sound: bool = False  # a reply that went by it has had finite logits to its end
+    offloaded: Future[None] | None = None  # the transfer that fills `ram`
 
     @property
     def saved(self) -> bool:
         return self.entry is not None and not self.entry.lost
+
+    @property
+    def clean(self) -> bool:
+        """Whether a lower tier has all of it, so that it can leave the device at once."""
+        moving = self.offloaded if self.ram else self.entry and self.entry.written
+        return bool(self.ram or self.saved) and (moving is None or moving.done())
 
     def __bool__(self) -> bool:
         return bool(self.device or self.ram) or self.saved
@@ -96,6 +104,11 @@ class Node:
         return len(pages) - bool(pages and above and pages[0] == above[-1])
 
 
+def last_use(thing: tuple[Node, CacheKind]) -> float:
+    node, kind = thing
+    return node.copies(kind).used
+
+
 class RadixTree:
     """Every cached prefix of one model, in whichever tier."""
 
@@ -138,7 +151,7 @@ class RadixTree:
         self._share(Copies(kv.device[below:above], kv.ram[below:above]))
         upper = self._adopt(Node(node.parent, node.start, node.tokens[:cut], pins=node.pins))
         upper.resumed = node.resumed
-        upper.kv = Copies(kv.device[:above], kv.ram[:above], kv.entry, kv.used, kv.sound)
+        upper.kv = replace(kv, device=kv.device[:above], ram=kv.ram[:above])
         kv.device, kv.ram = kv.device[below:], kv.ram[below:]
         node.parent, node.start, node.tokens = upper, at, node.tokens[cut:]
         self._adopt(node)

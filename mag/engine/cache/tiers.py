@@ -16,7 +16,7 @@ from mag.engine.cache.allocator import Allocator, runs
 from mag.engine.cache.budget import MemoryBudget
 from mag.engine.cache.disk_entry import DiskEntry
 from mag.engine.cache.disk_store import DiskStore
-from mag.engine.cache.radix_tree import Copies, Node, RadixTree
+from mag.engine.cache.radix_tree import Copies, Node, RadixTree, last_use
 from mag.engine.cache.transfers import Transfers, beside_steps
 from mag.engine.cache.units import CacheKind
 from mag.kernels.ir.control import PAGE_TOKENS
@@ -72,20 +72,25 @@ class Tiers:
             self._graft(self._store, root)
         return root
 
+    def resumable(self, node: Node) -> bool:
+        """Whether a sequence could go on from its KV. A hybrid needs a state snapshot for that."""
+        return not self.recurrent or any(below.state or below.pins for below in node.downward())
+
     def offload(self, node: Node, kind: CacheKind) -> None:
         """Take something off the device. Its memory is free once the transfer has ended."""
-        copies, device = node.copies(kind), self.device[kind]
-        if not (copies.ram or copies.saved):
-            if items := self._take_ram(kind, len(copies.device)):
-                copies.ram = items
-                held = [(device, device.share(copies.device)), self._hold(self.ram[kind], items)]
-                work = partial(_copy, device.pool, copies.device, self.ram[kind].pool, items)
-                self.transfers.copy(work, lambda _: self._let_go(held))
-            else:
-                self._save(node, kind)
-        device.release(copies.device)
+        copies = node.copies(kind)
+        if not (copies.ram or copies.saved or self._copy_to_ram(copies, kind)):
+            self._save(node, kind)
+        self.device[kind].release(copies.device)
         copies.device = []
         self.tree.prune(node)
+
+    def copy_ahead(self, node: Node, kind: CacheKind) -> None:
+        """Begin a copy in RAM of something that stays on the device for now, if RAM has room."""
+        copies, budget = node.copies(kind), self._budget
+        size = len(copies.device) * self.ram[kind].pool.item_bytes
+        if not (copies.ram or copies.saved) and budget.ram_held + size <= budget.ram_limit:
+            self._copy_to_ram(copies, kind)
 
     def drop(self, node: Node, kind: CacheKind) -> None:
         """Forget something's copies in memory."""
@@ -133,12 +138,15 @@ class Tiers:
                 if node.start >= start and not node.kv.device:
                     own = pages[node.pages.start - first : node.pages.stop - first]
                     node.kv.device = self.device[CacheKind.KV].share(own)
-                    self.ram[CacheKind.KV].release(node.kv.ram)
-                    node.kv.ram = []
+                    if not self._budget.due_to_leave:  # or it would soon be copied down again
+                        self.ram[CacheKind.KV].release(node.kv.ram)
+                        node.kv.ram = []
             self._let_go(held)
             done(sound)
 
-        self.transfers.copy(lambda: all(self._fetch(*move) for move in moves), attach)
+        needed = [node.kv for node in missing] + ([state.state] if state else [])
+        after = [copies.offloaded for copies in needed if copies.ram and copies.offloaded]
+        self.transfers.restore(lambda: all(self._fetch(*move) for move in moves), attach, after)
 
     def trim_ram(self) -> None:
         """Keep below the limit, ahead of need."""
@@ -226,6 +234,16 @@ class Tiers:
         self._store.touch([place])
         return sound
 
+    def _copy_to_ram(self, copies: Copies, kind: CacheKind) -> bool:
+        device, ram = self.device[kind], self.ram[kind]
+        if not (items := self._take_ram(kind, len(copies.device))):
+            return False
+        copies.ram = items
+        held = [self._hold(device, copies.device), self._hold(ram, items)]
+        work = partial(_copy, device.pool, copies.device, ram.pool, items)
+        copies.offloaded = self.transfers.offload(work, lambda _: self._let_go(held))
+        return True
+
     def _take_ram(self, kind: CacheKind, count: int) -> list[int] | None:
         ram, budget = self.ram[kind], self._budget
         size = count * ram.pool.item_bytes
@@ -247,10 +265,10 @@ class Tiers:
         if size <= 0:
             return False
         held = [(n, kind) for n in self.tree.nodes for kind in CacheKind if n.copies(kind).ram]
-        held.sort(key=lambda pair: (pair[0].copies(pair[1]).used, -pair[0].end))
+        held.sort(key=lambda pair: (self._needs_ram(*pair), last_use(pair), -pair[0].end))
         for node, kind in held:
             copies = node.copies(kind)
-            if not (copies.device or copies.saved):
+            if not (copies.device or copies.saved) and self.resumable(node):
                 self._save(node, kind)
             size -= len(copies.ram) * self.ram[kind].pool.item_bytes
             self.ram[kind].release(copies.ram)
@@ -259,6 +277,10 @@ class Tiers:
             if size <= 0:
                 break
         return bool(held)
+
+    def _needs_ram(self, node: Node, kind: CacheKind) -> bool:
+        in_use = kind is CacheKind.KV and node.pins and node.kv.device
+        return not in_use and self.resumable(node)
 
     def _save(
         self, node: Node, kind: CacheKind, *, with_device: bool = False, most: float = math.inf
@@ -295,7 +317,8 @@ class Tiers:
             self._ram_leaving -= leaving
             self._let_go(held)
 
-        entry.written = self.transfers.write(write, written)
+        from_device = any(allocator is self.device[kind] for allocator, _ in held)
+        entry.written = self.transfers.write(write, written, from_device=from_device)
         return entry.size
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -15,28 +15,47 @@ T = TypeVar("T")
 
 
 class Transfers:
-    """Two queues, so that a slow disk write never holds up a session's restore.
+    """A queue each to RAM, to disk and back, so that a restore waits only for what it needs.
 
-    Work begins after the steps and the copies that were queued before it.
+    Work begins after the steps that were queued before it.
     """
 
     def __init__(self, backend: Backend, wake: Callable[[], None]) -> None:
         self._backend, self._wake = backend, wake
-        self._copies = ThreadPoolExecutor(1, thread_name_prefix="mag-transfer")
+        self._offloads = ThreadPoolExecutor(1, thread_name_prefix="mag-offload")
+        self._restores = ThreadPoolExecutor(1, thread_name_prefix="mag-restore")
         self._writes = ThreadPoolExecutor(1, thread_name_prefix="mag-save")
-        self._last_copy: Future[Any] | None = None
+        self._last_offload: list[Future[Any]] = []
+        self._from_device: set[Future[Any]] = set()  # those that keep its memory from being freed
         self._pending: dict[Future[Any], Callable[[Any], None]] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._pending)
 
-    def copy(self, work: Callable[[], T], done: Callable[[T], None]) -> Future[T]:
-        self._last_copy = future = self._submit(self._copies, work, done, None)
+    @property
+    def reading_device(self) -> bool:
+        return bool(self._from_device)
+
+    def offload(self, work: Callable[[], T], done: Callable[[T], None]) -> Future[T]:
+        future = self._submit(self._offloads, work, done, ())
+        self._last_offload = [future]
+        self._from_device.add(future)
         return future
 
-    def write(self, work: Callable[[], T], done: Callable[[T], None]) -> Future[T]:
-        return self._submit(self._writes, work, done, self._last_copy)
+    def restore(
+        self, work: Callable[[], T], done: Callable[[T], None], after: Sequence[Future[Any]]
+    ) -> None:
+        self._submit(self._restores, work, done, after)
+
+    def write(
+        self, work: Callable[[], T], done: Callable[[T], None], *, from_device: bool = False
+    ) -> Future[T]:
+        """It comes after the offloads so far, whose copies it may read."""
+        future = self._submit(self._writes, work, done, self._last_offload)
+        if from_device:
+            self._from_device.add(future)
+        return future
 
     def poll(self) -> bool:
         """Call `done` for the work that has ended, and say whether there was any.
@@ -46,6 +65,7 @@ class Transfers:
         ended = [future for future in self._pending if future.done()]
         for future in ended:
             result = future.result()
+            self._from_device.discard(future)
             self._pending.pop(future)(result)
         return bool(ended)
 
@@ -56,23 +76,24 @@ class Transfers:
 
     def close(self) -> None:
         """Work that has not begun is dropped."""
-        for queue in (self._writes, self._copies):
+        for queue in (self._writes, self._restores, self._offloads):
             queue.shutdown(cancel_futures=True)
         self._pending.clear()
+        self._from_device.clear()
 
     def _submit(
         self,
         queue: ThreadPoolExecutor,
         work: Callable[[], T],
         done: Callable[[T], None],
-        after: Future[Any] | None,
+        after: Sequence[Future[Any]],
     ) -> Future[T]:
         fence, wake = self._backend.fence(), self._wake
 
         def run() -> T:
             fence.wait()
-            if after:
-                after.result()
+            for earlier in after:
+                earlier.result()
             return work()
 
         future = queue.submit(run)

@@ -74,8 +74,8 @@ class LoadedModel:
     def ram_use(self) -> tuple[int, int]:
         return self.cache.tiers.ram_bytes, self.placement.ram_bytes
 
-    def free_unused(self) -> bool:
-        return self.cache.evictor.trim() or self.cache.evictor.settle()
+    def free_unused(self, size: float) -> bool:
+        return self.cache.evictor.trim() or self.cache.evictor.relieve(size)
 
     def drop_draft_contexts(self) -> bool:
         return bool(self.draft_model and self.draft_model.release())

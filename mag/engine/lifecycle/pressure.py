@@ -17,6 +17,8 @@ def watch_memory(manager: ModelManager, budget: MemoryBudget, now: float, *, idl
     for loaded in manager.loaded:
         cache, running = loaded.cache, loaded.runner.running
         cache.tiers.trim_ram()
+        if running and budget.ram_limit:
+            cache.evictor.copy_ahead(budget.due_to_leave)
         if not any(seq.phase == "prefill" for seq in running):  # these take a while
             if cache.tiers.has_lower and not running:
                 loaded.evict_unused_since(now - _STALE_SECONDS)

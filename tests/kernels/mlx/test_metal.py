@@ -135,7 +135,12 @@ def test_the_tuner_tries_the_kernels_and_applies_a_winner(define, monkeypatch):
     monkeypatch.setattr(
         metal, "candidates", lambda op, shape: candidates(op, shape)[: shape == Shape(1, 1)]
     )
-    monkeypatch.setattr("mag.kernels.tuner.trial._LEAST_GAIN", -1)  # so a rival always wins
+
+    def rival_wins(*_):
+        yield from ()
+        return 0.5, True
+
+    monkeypatch.setattr("mag.kernels.tuner.trial.race", rival_wins)
     executor = executor_on(backend, "k8v4", graph=GRAPH)
     tuner = Tuner(executor, 1e6, afresh=True)
     while tuner.step():
