@@ -94,7 +94,7 @@ INLINE void mix_tile(int bits, int rows, const vw *panel, int64_t ahead, const R
     UNROLL for (int r = 0; r < rows * chains; r++) sums[r][0] = sums[r][1] = (Pairs){0};
     for (int64_t first = 0; first < HALF_PAGE; first += 2, panel += bits / 4) {
         UNROLL for (int step = 0; step < 2; step++) {
-            if (step * 2 * bits % 16 == 0) __builtin_prefetch((const char *)(panel + step) + ahead);
+            if (step * 2 * bits % 16 == 0) fetch((const char *)(panel + step) + ahead, 1);
             UNROLL for (int side = 0; side < 2; side++) {
                 const int bit = (2 * step + side) * bits;
                 vw codes = panel[bit / 16] << (16 - bits - bit % 16) >> (16 - bits);

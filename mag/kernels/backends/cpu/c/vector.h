@@ -67,9 +67,10 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Into the second cache, which can have many more lines on their way than the first.
 INLINE void fetch(const void *start, int64_t bytes) {
     UNROLL for (int64_t line = 0; line < bytes; line += 64)
-        __builtin_prefetch((const char *)start + line);
+        __builtin_prefetch((const char *)start + line, 0, 2);
 }
 
 // For a row's ragged end: only the first `count` floats exist, if that is less than LANES.
