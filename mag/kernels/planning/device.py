@@ -35,10 +35,10 @@ class KindConstants(NamedTuple):
 CONSTANTS: dict[DeviceKind, KindConstants] = {
     "gpu": KindConstants(  # fitted to four models' shapes on an H100
         weight_share=0.83,
-        cache_share=0.83,
+        cache_share=0.98,
         attention_flops_a_byte=float("inf"),
-        heavy_op_seconds=3.1e-6,
-        light_op_seconds=1.7e-6,
+        heavy_op_seconds=1.2e-6,
+        light_op_seconds=4.2e-6,  # more, since no weights load meanwhile
         flops_a_byte=100,
         chunk=4096,
         activation_width=1,

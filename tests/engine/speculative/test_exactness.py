@@ -79,10 +79,11 @@ def test_a_rejection_at_every_position_changes_nothing(serve, family, device, sa
 def test_sessions_verify_together_and_end_apart(serve, family, device):
     """On a GPU, batching or a rounding into 4-bit KV can turn a near tie, so both are taken out.
 
-    `tests/parity/test_batching.py` compares the logits there, with 4-bit KV too.
+    `tests/parity/test_batching.py` compares the logits there, with 4-bit KV too. A verify step
+    rounds in its own way, so these prompts' replies have no tie within 0.2% of the logits' spread.
     """
     engine = serve(family, device, kv="k8v4" if device == "cpu" else "f16")
-    prompts = [words(20 + 30 * i, seed=i) for i in range(3)]
+    prompts = [words(20, seed=4), words(50, seed=3), words(80, seed=4)]
     engine.load()
     runner_of(engine).speculator.drafters = []
     plain = [reply.tokens for reply in send_together(engine, prompts, 40, SAMPLED)]
