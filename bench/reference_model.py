@@ -21,7 +21,7 @@ import numpy as np
 
 Kind = gguf.GGMLQuantizationType
 Q4_0, Q5_0, Q8_0, F32 = Kind.Q4_0, Kind.Q5_0, Kind.Q8_0, Kind.F32
-Q4_K, Q5_K, Q6_K = Kind.Q4_K, Kind.Q5_K, Kind.Q6_K
+Q4_K, Q5_K, Q6_K, MXFP4 = Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, Kind.MXFP4
 GATE_UP = "gate", "up"
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -237,11 +237,54 @@ def nemotron(small: bool) -> Recipe:
     return Recipe("nemotron_h_moe", vocab, settings, ends + blocks(len(pattern), layer))
 
 
+def gpt_oss(small: bool) -> Recipe:
+    """20B as ggml-org publishes it: experts in MXFP4, and other matrices in Q8_0."""
+    layers, width, vocab, heads, kv_heads, experts = (
+        (4, 320, 2048, 8, 1, 16) if small else (24, 2880, 201088, 64, 8, 32)
+    )
+
+    def biased(name: str, *shape: int, kind: Kind = Q8_0, gain: float = 1.0) -> Iterator[Spec]:
+        yield matrix(name, *shape, kind=kind, gain=gain)
+        yield Spec(f"{name}.bias", shape[:-1], F32, 0.0, 0.02 * gain)
+
+    def layer(_: int) -> Iterator[Spec]:
+        yield from (norm(name, width) for name in ("attn_norm", "post_attention_norm"))
+        for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
+            yield from biased(f"attn_{name}", 64 * count, width)
+        yield Spec("attn_sinks.weight", (heads,), F32, 2.0, 1.0)
+        yield from biased("attn_output", width, 64 * heads, gain=0.3)
+        yield from biased("ffn_gate_inp", experts, width, kind=F32)
+        for name, gain in (("gate", 1.0), ("up", 1.0), ("down", 0.1)):
+            yield from biased(f"ffn_{name}_exps", experts, width, width, kind=MXFP4, gain=gain)
+
+    settings = {
+        **common(layers, width, heads, kv_heads, 64),
+        "context_length": 131072,
+        "attention.sliding_window": 128,
+        "feed_forward_length": width,
+        "expert_count": experts,
+        "expert_used_count": 4,
+        "expert_feed_forward_length": width,
+        "rope.freq_base": 1.5e5,
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 32.0,
+        "rope.scaling.original_context_length": 4096,
+        "rope.scaling.yarn_truncate": False,
+    }
+    ends = [
+        Spec("token_embd.weight", (vocab, width), Q8_0, 0.0, 1.0),
+        norm("output_norm", width),
+        matrix("output", vocab, width, gain=3.0),
+    ]
+    return Recipe("gpt-oss", vocab, settings, ends + blocks(layers, layer))
+
+
 MODELS: dict[str, Callable[[bool], Recipe]] = {  # by their ids in mag's catalog
     "qwen3.6-35b-a3b": partial(qwen, moe=True),
     "qwen3.6-27b": partial(qwen, moe=False),
     "gemma-4-26b-a4b": gemma,
     "nemotron-3-nano-30b-a3b": nemotron,
+    "gpt-oss-20b": gpt_oss,
 }
 
 
@@ -283,6 +326,8 @@ def random_tensor(rng: np.random.Generator, spec: Spec) -> np.ndarray:
     elif kind in (Q4_0, Q5_0):  # the codes' mean is -1/2, so the scales alternate in sign
         scale = np.array([std / (4.6 if kind == Q4_0 else 9.2)], np.float16)
         data[::2, :2], data[1::2, :2] = scale.view(np.uint8), (-scale).view(np.uint8)
+    elif kind == MXFP4:  # a power of two, times codes whose spread is 2.9
+        data[:, 0] = 127 + round(np.log2(std / 2.9))
     elif kind == Q6_K:
         data[:, -2:] = np.array([std / 1366], np.float16).view(np.uint8)
     else:  # each sub-block's minimum equals its scale, so the weights centre on zero

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, takewhile
+from itertools import accumulate, chain
 from typing import Any
 
+from mag.chat.calls import HARMONY
 from mag.chat.conversation import Conversation, Message
 from mag.chat.encoding.overflow import refuse_unrendered
 from mag.chat.encoding.tokens import Encoder
+from mag.chat.harmony.format import HarmonyFormat
 from mag.chat.parser import ReplyParser
-from mag.chat.structured_output.constraint import ReplyConstraint
-from mag.chat.structured_output.grammars import Grammars
+from mag.chat.reply_format import ReplyFormat
 from mag.chat.templates.history import template_inputs
 from mag.chat.templates.template import Segment, Template
 from mag.chat.templates.traits import EFFORTS, find_traits
 from mag.engine import InvalidRequestError
-from mag.engine.status.preview import Markers, OutputKind
+from mag.engine.request import Constraint
+from mag.engine.status.preview import Markers
 from mag.formats.tokenizer import Tokenizer
 
 _CHATML = (
@@ -51,20 +53,15 @@ class ChatFormat:
         self.template = Template(source or _CHATML, tokenizer)
         self.traits = find_traits(self.template, tokenizer)
         self.encoder = Encoder(tokenizer)
-        self.grammars = Grammars(tokenizer, self.traits.syntax)
+        kind = HarmonyFormat if self.traits.syntax is HARMONY else ReplyFormat
+        self._replies = kind(tokenizer, self.template, self.traits)
+        self.grammars = self._replies.grammars
 
     def prompt(self, conversation: Conversation, limit: int | None = None) -> RenderedPrompt:
         """Raises `PromptTooLongError` early for a prompt that is far over `limit` tokens."""
         if limit is not None:
             refuse_unrendered(conversation, limit, self.tokenizer)
-        text = self._render(conversation)
-        thinking = self.traits.thinking
-        opened = thinking is not None and (
-            self.template.plain(text[-64:]).rstrip().endswith(thinking.opener.rstrip())
-        )
-        if conversation.reply_start:
-            closing = self.template.own(thinking.closer) if thinking and opened else ""
-            text, opened = text + closing + self.template.foreign(conversation.reply_start), False
+        text, opened = self._replies.open(self._render(conversation), conversation)
         segments = self.template.segments(text)
         bos = self.tokenizer.bos_id
         if self.tokenizer.add_bos and bos is not None and segments[:1] != [bos]:
@@ -87,30 +84,14 @@ class ChatFormat:
     def parser(
         self, conversation: Conversation, prompt: RenderedPrompt, stops: Sequence[str] = ()
     ) -> ReplyParser:
-        thinking = None if conversation.reply_start else self.traits.thinking
-        return ReplyParser(
-            self.traits.syntax,
-            conversation.callable_tools,
-            thinking,
-            opened=prompt.thinking,
-            stops=() if conversation.tool_choice == "required" else stops,  # it has no text
-            verbatim=conversation.grammar is not None,
-            several=conversation.parallel_calls,
-        )
+        stops = () if conversation.tool_choice == "required" else stops  # it has no text
+        return self._replies.parser(conversation, prompt.thinking, stops)
 
     def markers(self, conversation: Conversation, prompt: RenderedPrompt) -> Markers:
         """Where the reply turns between thinking, speech and calls, for the workbench's labels."""
-        syntax, switches = self.traits.syntax, list[tuple[str, OutputKind]]()
-        if thinking := self.traits.thinking:
-            switches += [(thinking.opener, "think"), (thinking.closer, "say")]
-        if conversation.callable_tools:
-            switches += [(opener, "tool") for opener in syntax.openers]
-            switches.append((syntax.closer, "say"))
-        return Markers("think" if prompt.thinking else "say", tuple(switches))
+        return self._replies.markers(conversation, prompt.thinking)
 
-    def constraint(
-        self, conversation: Conversation, prompt: RenderedPrompt
-    ) -> ReplyConstraint | None:
+    def constraint(self, conversation: Conversation, prompt: RenderedPrompt) -> Constraint | None:
         """`None` where the whole reply is free."""
         declared = {tool.name for tool in conversation.tools}
         for name in conversation.allowed_tools or ():
@@ -125,8 +106,7 @@ class ChatFormat:
         )
         if not (conversation.tools or conversation.answer_format is not None or rationed):
             return None
-        thinking = None if conversation.reply_start else self.traits.thinking
-        return ReplyConstraint(conversation, self.grammars, thinking, opened=prompt.thinking)
+        return self._replies.constraint(conversation, prompt.thinking)
 
     def remember(self, prompt: RenderedPrompt, reply: Sequence[int]) -> None:
         """When this reply comes back in a later prompt, it will have these very tokens."""
@@ -165,8 +145,7 @@ class ChatFormat:
             variables["reasoning_effort"] = min(
                 reversed(self.traits.efforts), key=lambda one: abs(EFFORTS.index(one) - wanted)
             )
-        can_bar = all(opener in self.tokenizer.special for opener in self.traits.syntax.openers)
-        if not conversation.callable_tools and not can_bar:
+        if not (conversation.callable_tools or self._replies.can_bar_calls):
             conversation = replace(conversation, tools=())  # or calls would come as text
         inputs = template_inputs(conversation, self.template, self.traits)
         return self.template.render(**variables, **inputs, add_generation_prompt=True)
@@ -187,9 +166,8 @@ class ChatFormat:
         if messages and messages[-1].role != "tool":
             branches += turns[-2:-1]  # some agents end each request with a note that they then move
         if self.traits.thinking:  # a tool loop loses its reasoning at the user's next message
-            loop = takewhile(lambda message: message.role != "user", reversed(messages))
-            replies = sum(message.role == "assistant" for message in loop)
-            branches += with_header(self.traits.reply_header)[-replies - 1 :][:1]
+            users, replies = map(with_header, (self.traits.user_header, self.traits.reply_header))
+            branches += self._replies.loop_start(conversation, users, replies)
         return branches
 
 

@@ -21,23 +21,28 @@ class _StoppedError(Exception):
     """The answer has reached a stop string."""
 
 
-class _Prose:
+class Prose:
     """Holds back white space, which is dropped if markup follows."""
 
     def __init__(self, emit: Callable[[str], None], *, trim_start: bool) -> None:
         self._emit, self._trim_start = emit, trim_start
         self._space: list[str] = []
+        self._written = False
 
     def write(self, text: str) -> None:
         if self._trim_start:
             text = text.lstrip()
         if body := text.rstrip():
             self._emit("".join(self._space) + body)
-            self._trim_start, self._space = False, []
+            self._trim_start, self._space, self._written = False, [], True
         self._space.append(text[len(body) :])
 
     def drop_space(self) -> None:
         self._space = []
+
+    def end_paragraph(self) -> None:
+        """A blank line stands between what has been written and whatever follows."""
+        self._trim_start, self._space = True, ["\n\n"] * self._written
 
     def flush(self) -> None:
         if space := "".join(self._space):
@@ -72,7 +77,7 @@ class ReplyParser:
         self._openers = syntax.openers if tools else ()
         self._reader = Reader()
         self._out: list[Delta] = []
-        self._reasoning = _Prose(lambda text: self._emit(Reasoning(text)), trim_start=True)
+        self._reasoning = Prose(lambda text: self._emit(Reasoning(text)), trim_start=True)
         # Calls made while thinking count only if the turn ends with no other answer.
         self._thought_calls: list[Delta] = []
         self._thought_markup: list[str] = []  # their text, withheld while nothing else has followed
@@ -116,6 +121,12 @@ class ReplyParser:
             self._answered = True
             self._release_thought()
         self._out.append(delta)
+
+    def _say(self, prose: Prose, text: str) -> None:
+        prose.write(self._stops.push(text))
+        if self.stopped_by is not None:
+            prose.flush()
+            raise _StoppedError
 
     def _release_thought(self) -> None:
         markup, self._thought_markup = self._thought_markup, []
@@ -189,17 +200,14 @@ class ReplyParser:
 
     def _answer(self, *, trim_start: bool) -> Waiting[None]:
         reader = self._reader
-        prose = _Prose(lambda text: self._emit(Text(text)), trim_start=False)
+        prose = Prose(lambda text: self._emit(Text(text)), trim_start=False)
         last: list[Delta] = []  # the latest delta of the calls being read
 
         def write(text: str) -> None:
             nonlocal trim_start
             text = text.lstrip() if trim_start else text
             trim_start = trim_start and not text
-            prose.write(self._stops.push(text))
-            if self.stopped_by is not None:
-                prose.flush()
-                raise _StoppedError
+            self._say(prose, text)
 
         def emit(delta: Delta) -> None:
             prose.write(self._stops.flush())

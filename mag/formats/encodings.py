@@ -28,6 +28,9 @@ class Affine(Encoding):
     numbers: Layout  # the float type of the scale and the bias
 
 
+BYTES = Encoding("U8", Layout("u8", 8), 1, 1)  # codes or scales, until they are joined in blocks
+MXFP4_STREAM = Encoding("MLX-MXFP4", layouts.MXFP4, 32, 17)  # the codes in order, then the scale
+
 ENCODINGS = {
     encoding.name: encoding
     for encoding in (

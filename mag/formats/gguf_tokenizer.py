@@ -51,6 +51,7 @@ def _by_case(ending: str, digits: str) -> str:
 
 
 _TEKKEN = _Splitting((_by_case("", r"\p{N}"),), whole_words=True, add_bos=True)
+_O200K = _Splitting((_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),))
 _SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
     "smollm": _DIGITS_FIRST,
@@ -61,7 +62,8 @@ _SPLITTINGS = {
     "lfm2": _LLAMA3,
     "smaug-bpe": replace(_LLAMA3, add_bos=False),
     "glm4": replace(_LLAMA3, add_bos=False),
-    "minimax-m2": _Splitting((_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),)),
+    "minimax-m2": _O200K,
+    "gpt-4o": _O200K,
     "tekken": _TEKKEN,
     "pixtral": _TEKKEN,
     "qwen2": _Splitting((_words(r"\p{L}", r"\p{N}"),)),

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from mag.errors import MagError
-from mag.formats import mlx
+from mag.formats import mlx, mxfp4
 from mag.formats.checkpoint import Checkpoint, Quantize, usable_sampling
 from mag.formats.config import Config
-from mag.formats.encodings import ENCODINGS, Encoding
+from mag.formats.encodings import BYTES, ENCODINGS, Encoding
 from mag.formats.files import damaged, open_file, parse_object, quoted, read_object
 from mag.formats.gguf_checkpoint import commonest_encoding
 from mag.formats.hf_tokenizer import TOKENIZER_FILES, hf_tokenizer
@@ -59,10 +59,10 @@ def weight_files(folder: Path, files: FileSet | None = None) -> list[Path]:
 
 
 def check_quantisation(config: Config) -> None:
-    """Or quantised by MLX, whose forms alone can be read."""
+    """Of quantised safetensors, those of MLX and those in MXFP4 can be read."""
     if mlx.is_quantised(config):
         mlx.check_modes(config)
-    elif config.get("quantization_config"):
+    elif config.get("quantization_config") and not mxfp4.is_quantised(config):
         method = config.get("quantization_config.quant_method") or "an unnamed method"
         raise MagError(
             f"{config.path.parent} is quantised with {quoted(method)}, which is not supported: "
@@ -76,23 +76,28 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
     check_quantisation(config)
     tensors: dict[str, Tensor] = {}
     packed = from_mlx = mlx.is_quantised(config)
+    in_mxfp4 = mxfp4.is_quantised(config) and not packed
+    types = _FLOATS | (mlx.PACKED if packed else {"U8": BYTES} if in_mxfp4 else {})
     for path in weight_files(folder, files):
         if not path.exists():
             raise MagError(f"{path} is missing: the weights must be there, as safetensors")
         opened.append(file := open_file(path, files))
-        found, writer = _read_safetensors(file, _FLOATS | mlx.PACKED if packed else _FLOATS)
+        found, writer = _read_safetensors(file, types)
         from_mlx |= writer == "mlx"
         if repeated := tensors.keys() & found:
             raise damaged(path, f"another shard also holds tensor {quoted(min(repeated))}")
         tensors |= found
     if packed:
         tensors, quantize = mlx.joined(config, tensors), "none"
+    if in_mxfp4:
+        tensors = mxfp4.joined(config, tensors)
     if from_mlx:
         tensors = mlx.respelled(config, tensors)
     generation = read_object(folder / "generation_config.json", files)
     greedy = {"temperature": 0} if generation.get("do_sample") is False else {}
     for name in TOKENIZER_FILES:  # read later, as they are now
         files.has(folder / name)
+    quant = commonest_encoding(tensors) if quantize == "none" else quantize
     return Checkpoint(
         path=folder,
         format="hf",
@@ -100,7 +105,7 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
         config=config,
         tensors=tensors,
         quantize=quantize,
-        quant=commonest_encoding(tensors) if quantize == "none" else quantize,
+        quant="MXFP4" if in_mxfp4 else quant,
         identity=files.identity(opened, quantize),
         sampling_defaults=usable_sampling(generation | greedy),
         load_tokenizer=partial(hf_tokenizer, folder.absolute(), files, config, generation),

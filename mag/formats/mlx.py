@@ -13,7 +13,7 @@ import numpy as np
 
 from mag.errors import MagError
 from mag.formats.config import Config
-from mag.formats.encodings import ENCODINGS, Affine, Encoding
+from mag.formats.encodings import BYTES, ENCODINGS, MXFP4_STREAM, Affine, Encoding
 from mag.formats.files import damaged, quoted
 from mag.formats.tensor import Bytes, Tensor, check_factors, interleaved
 from mag.kernels.ir import weights as layouts
@@ -21,7 +21,7 @@ from mag.kernels.ir.weights import Layout
 
 PACKED = {  # the types of codes and of 8-bit scales. `joined` leaves no tensor of them
     "U32": Encoding("U32", Layout("u32", 32), 1, 4),
-    "U8": Encoding("U8", Layout("u8", 8), 1, 1),
+    "U8": BYTES,
 }
 _AFFINE_LAYOUTS = {  # by bits
     **dict.fromkeys((2, 3, 4), layouts.Q4_MIN),
@@ -30,7 +30,7 @@ _AFFINE_LAYOUTS = {  # by bits
     8: layouts.Q8_MIN,
 }
 _FLOAT4 = {  # by the bytes of codes for each scale
-    16: Encoding("MLX-MXFP4", layouts.MXFP4, 32, 17),
+    16: MXFP4_STREAM,
     8: Encoding("MLX-NVFP4", layouts.NVFP4, 16, 9),
 }
 _MODES = ("affine", "mxfp4", "nvfp4")

@@ -102,6 +102,25 @@ class Tensor:
         name = f"{self.name}[{first}:{first + count}]"
         return Tensor(name, (*self.shape[:-2], count, self.shape[-1]), self.encoding, fetch)
 
+    def every_other_row(self, first: int) -> Tensor:
+        """Of each matrix in a stack."""
+
+        def fetch(start: int, stop: int) -> Bytes:
+            return self.fetch(start, stop)[:, first::2]
+
+        count, rows, columns = self.shape
+        return Tensor(f"{self.name}[{first}::2]", (count, rows // 2, columns), self.encoding, fetch)
+
+    def transposed(self) -> Tensor:
+        """Each matrix in a stack of floats."""
+
+        def fetch(start: int, stop: int) -> Bytes:
+            numbers = self.fetch(start, stop).view(f"u{self.encoding.size}")
+            return np.ascontiguousarray(numbers.swapaxes(1, 2)).view(np.uint8)
+
+        count, rows, columns = self.shape
+        return replace(self, shape=(count, columns, rows), fetch=fetch)
+
     def columns(self, first: int, count: int) -> Tensor:
         """Adjacent columns of every row, in whole blocks."""
         encoding = self.encoding
@@ -152,6 +171,7 @@ class Tensor:
 
     def weight(self, layout: Layout | None = None) -> Weight:
         """A matrix or a stack for the kernels. `layout` quantises floats as they are read."""
+        layout = None if self.encoding.layout.quantised else layout
 
         def read(start: int, stop: int, device: torch.device) -> QuantizedTensor:
             from mag.formats.blocks import unpack

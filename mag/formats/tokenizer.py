@@ -12,6 +12,7 @@ from tokenizers.pre_tokenizers import Metaspace, PreTokenizer
 _STOP_TEXTS = (
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
     *("<eos>", "<turn|>", "<|tool_response>"),  # Gemma 4 awaits a tool's result within its turn
+    *("<|return|>", "<|call|>"),  # Harmony's
 )
 _OLD_END = "</s>"  # stops only as a control token: to Gemma it is an HTML tag
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -78,6 +79,8 @@ class Tokenizer:
         stops = (eos_id, *stop_ids, *map(self.special.get, _STOP_TEXTS))
         old_end = self.control_ids & {self.special.get(_OLD_END)}
         self.stop_ids = frozenset(i for i in stops if i is not None) | old_end
+        if "<|return|>" in self.special:  # in Harmony, a reply goes on after the end of a message
+            self.stop_ids -= {self.special.get("<|end|>")}
         listed = suppressed if isinstance(suppressed, list) else ()
         self.suppressed_ids = frozenset(
             i for i in listed if type(i) is int and 0 <= i < self.vocab_size

@@ -62,7 +62,7 @@ def _outline(entry: CatalogEntry, mixed: Encoding, quantize: Quantize) -> Outlin
         encoding = mixed
         if not entry.files:
             encoding = ENCODINGS["BF16"]
-        elif len(shape) == 1 or name.startswith(_FLOAT32):
+        elif len(shape) == 1 or name.startswith(_FLOAT32) or name.endswith(".bias"):
             encoding = ENCODINGS["F32"]
         elif entry.fine_trunk and len(shape) == 2:
             encoding = ENCODINGS["Q8_0"]

@@ -13,6 +13,7 @@ from mag.models import (
     drafters,
     gemma4,
     glm4_moe,
+    gpt_oss,
     granite,
     lfm2,
     llama,
@@ -33,7 +34,7 @@ FAMILIES: dict[str, tuple[str, Callable[[Checkpoint], Graph]]] = {
     architecture: (family, module.trace)
     for module in (
         *(llama, smollm3, ministral3, granite, qwen2, qwen3, qwen3_next, qwen35),
-        *(gemma4, glm4_moe, minimax_m2, nemotron, lfm2),
+        *(gemma4, glm4_moe, gpt_oss, minimax_m2, nemotron, lfm2),
     )
     for architecture, family in module.ARCHITECTURES.items()
 }

@@ -64,6 +64,7 @@ def attention(
     interleaved: bool = False,
     window: int = 0,
     biased: Collection[str] = (),
+    sinks: bool = False,
 ) -> Value:
     """`interleaved`: the file orders the rows of Q and K for rotating adjacent pairs.
 
@@ -94,6 +95,7 @@ def attention(
         frequencies=rope.frequencies if rope else None,
         q_norm=q_norm,
         k_norm=p.norm("attn_k_norm", heads.dim) if head_norms else None,
+        sinks=p.vector("attn_sinks", heads.queries) if sinks else None,
     )
     return _linear(t, p, mixed, "attn_output", p.width, biased)
 
@@ -139,7 +141,9 @@ def expert_width(p: Parts) -> int:
     return p.integer(*own, "feed_forward_length", "intermediate_size")
 
 
-def route(t: Tracer, p: Parts, x: Value, **options: Any) -> tuple[Value, Value]:
+def route(
+    t: Tracer, p: Parts, x: Value, *, biased: bool = False, **options: Any
+) -> tuple[Value, Value]:
     """A router that renormalises its chosen experts' scores. `options` are the op's fields."""
     count = expert_count(p)
     active = p.integer("expert_used_count", "num_experts_per_tok", "top_k_experts")
@@ -147,7 +151,8 @@ def route(t: Tracer, p: Parts, x: Value, **options: Any) -> tuple[Value, Value]:
         raise p.error(f"routes each token to {active} experts, but has only {count}")
     for key in ("norm_topk_prob", "expert_weights_norm"):
         p.config.expect(key, True)
-    logits = t.linear(x, p.matrix("ffn_gate_inp", count, p.width, exact=True), wide=True)
+    router = p.matrix("ffn_gate_inp", count, p.width, exact=True)
+    logits = t.linear(x, router, p.bias("ffn_gate_inp", count) if biased else None, wide=True)
     return t.route(logits, active, **options)
 
 

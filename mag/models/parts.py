@@ -109,6 +109,11 @@ class Parts:
     def has(self, name: str) -> bool:
         return self._spelling(name).format(0) in self._tensors
 
+    def quantised(self, name: str) -> bool:
+        """Whether the file holds it so."""
+        tensor = self._tensors.get(self._spelling(name))
+        return bool(tensor and tensor.encoding.layout.quantised)
+
     def skip(self, *names: str) -> None:
         """Tensors that some files carry and no model reads."""
         self._unused.difference_update(map(self._spelling, names))

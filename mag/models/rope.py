@@ -24,15 +24,23 @@ class Rope:
     gain: float = 1.0  # on the part of a score that the rotated dimensions make
 
     @classmethod
-    def of(cls, p: Parts, head_dim: int, *, share: float = 1.0, base: float = 1e4) -> Rope:
-        """The file overrides `base` and the rotating `share`."""
+    def of(
+        cls,
+        p: Parts,
+        head_dim: int,
+        *,
+        share: float = 1.0,
+        base: float = 1e4,
+        truncate: bool = True,
+    ) -> Rope:
+        """The file overrides `base`, the rotating `share`, and YaRN's `truncate`."""
         c = p.config
         c.expect("rope.scaling.attn_factor", 1)
         share = c.number(*_hf("partial_rotary_factor"), "partial_rotary_factor", default=share)
         rotated = c.integer("rope.dimension_count", default=int(head_dim * share))
         _check(p, rotated, head_dim)
         base = c.number("rope.freq_base", *_hf("rope_theta"), "rope_theta", default=base)
-        if yarn := Yarn.of(c):
+        if yarn := Yarn.of(c, truncate=truncate):
             stretch = yarn.stretch(rotated, base)
             return cls(_computed(rotated, base, lambda _: stretch), head_dim, yarn.gain**2)
         return cls(_computed(rotated, base, _stretch(p, rotated // 2)), head_dim)

@@ -24,7 +24,7 @@ class Yarn:
     gain: float  # on the rotated dimensions of queries and keys
 
     @classmethod
-    def of(cls, config: Config) -> Yarn | None:
+    def of(cls, config: Config, *, truncate: bool = True) -> Yarn | None:
         """`None` if the settings ask for another kind of scaling, or for none."""
         c = config.overridden("rope_scaling").overridden("rope_parameters")
         if c.get("rope.scaling.type", "rope_type", "type") != "yarn":
@@ -40,7 +40,8 @@ class Yarn:
         factor = c.number("rope.scaling.factor", "factor", default=ratio)
         many = c.number(*_spellings("beta_fast"), default=32)
         few = c.number(*_spellings("beta_slow"), default=1)
-        truncate = c.get("rope.scaling.yarn_truncate", "truncate") is not False
+        if (stated_truncate := c.get("rope.scaling.yarn_truncate", "truncate")) is not None:
+            truncate = bool(stated_truncate)
         return cls(factor, original, (many, few), truncate, _gain(c, factor))
 
     @property

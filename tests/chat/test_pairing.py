@@ -6,6 +6,7 @@ import re
 import pytest
 
 from mag.chat import Conversation, Message, Tool, ToolCall
+from mag.chat.calls import HARMONY
 from mag.chat.format import common_length
 
 TIDE, WIND = Tool("get_tide"), Tool("get_wind")
@@ -77,6 +78,8 @@ CASES = {
 def test_results_stand_in_the_order_of_their_calls(chat, case):
     messages, expected = CASES[case]
     found = re.findall(rf"Dover|Hull|R\d|{NONE}|another call", rendered(chat, *messages))
+    if chat.traits.syntax is HARMONY and case != "late":  # each result follows its own call
+        expected = re.sub(rf"Dover Hull (R1 R3|R1|{NONE})", r"Dover \1 Hull", expected)
     assert " ".join(found) == expected
 
 

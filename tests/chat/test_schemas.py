@@ -3,16 +3,28 @@
 import json
 import os
 import random
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from jsonschema import Draft202012Validator
 
 from mag.chat import ChatFormat, Conversation, Message, Tool
-from mag.chat.calls import GEMMA, GLM, GLM_LINES, JSON, JSON_LIST, MINIMAX, MISTRAL, PYTHON, XML
+from mag.chat.calls import (
+    GEMMA,
+    GLM,
+    GLM_LINES,
+    HARMONY,
+    JSON,
+    JSON_LIST,
+    MINIMAX,
+    MISTRAL,
+    PYTHON,
+    XML,
+)
 from mag.chat.conversation import TextGrammar
 from mag.chat.grammar import numbers, probes
-from mag.chat.structured_output.grammars import Grammars
-from mag.chat.templates.traits import Traits
+from mag.chat.templates.traits import find_traits
 from mag.engine import InvalidRequestError
 from tests.support.chat import SPECIAL, chat_tokenizer, collect, glm_call, minimax_calls, spell
 from tests.support.models import CHATML
@@ -21,6 +33,7 @@ from tests.support.schemas import babble, generated_object
 SEEDS = int(os.environ.get("MAG_TEST_SEEDS", 20))
 FORMATS = {"json": JSON, "list": JSON_LIST, "tagged": XML, "gemma": GEMMA, "python": PYTHON}
 FORMATS |= {"glm": GLM, "glm-lines": GLM_LINES, "minimax": MINIMAX, "mistral": MISTRAL}
+FORMATS["harmony"] = HARMONY
 PATCH = TextGrammar(
     "lark",
     'start: "*** Begin" LF line+ "*** End" LF?\nline: ("+" | "-") /(.*)/ LF\n%import common.LF',
@@ -45,9 +58,11 @@ class Model:
     """Writes calls to one tool `f` in one format, or with no format, JSON answers."""
 
     def __init__(self, syntax):
-        self.syntax, self.chat = syntax, ChatFormat(chat_tokenizer(CHATML, SPECIAL))
-        self.chat.traits = Traits(**vars(self.chat.traits) | {"syntax": syntax or JSON})
-        self.chat.grammars = Grammars(self.chat.tokenizer, syntax or JSON)
+        def traits(*sources):
+            return replace(find_traits(*sources), syntax=syntax or JSON)
+
+        with patch("mag.chat.format.find_traits", traits):
+            self.syntax, self.chat = syntax, ChatFormat(chat_tokenizer(CHATML, SPECIAL))
 
     def start(self, schema, **tool):
         options = {"tools": (Tool("f", "", schema, **tool),), "tool_choice": "required"}
@@ -95,6 +110,7 @@ class Model:
             JSON_LIST: f"<tool_call>[{call}]",
             GEMMA: f"<|tool_call>call:f{gemma(value)}<tool_call|>",
             MISTRAL: f"[TOOL_CALLS]f[ARGS]{dumps(value)}",
+            HARMONY: f"<|channel|>commentary to=functions.f<|message|>{dumps(value)}",
             None: dumps(value),
         }[self.syntax]
 

@@ -58,6 +58,7 @@ def impose(monkeypatch):
     [
         *(("qwen35moe", name) for name in LAYOUTS),
         ("gemma4", "layers"),
+        ("gpt_oss", "experts from below the other"),
         ("nemotron_h_moe", "layers"),
     ],
 )

@@ -53,9 +53,9 @@ def home(tmp_path, mag_folder, monkeypatch):
     return tmp_path / "home"
 
 
-def expected(name, quant=None, agents=1):
+def expected(name, quant=None, agents=1, kv="k8v4"):
     entry = catalog.entries()[name]
-    return catalog_summaries(entry, agents, "k8v4", "q8")[entry.quants.index(quant)]
+    return catalog_summaries(entry, agents, kv, "q8")[entry.quants.index(quant)]
 
 
 @pytest.mark.parametrize("family", ["qwen35moe", "gemma4", "gemma4moe", "nemotron_h_moe", "lfm2"])
@@ -140,8 +140,8 @@ def test_the_reference_files_have_the_real_sizes(name):
 
 
 def test_estimates_agree_with_the_figures_of_an_h100():
-    cost = expected("qwen3.6-35b-a3b", "UD-Q4_K_XL").cost
-    for context, measured in ((4096, 551), (65536, 490), (196608, 401)):
+    cost = expected("qwen3.6-35b-a3b", "UD-Q4_K_XL", kv="k8v8").cost
+    for context, measured in ((4096, 712), (65536, 592), (196608, 450)):
         assert cost.decode_rate(H100, context) == pytest.approx(measured, rel=0.05)
     assert cost.memory_bytes(H100, 0) / 2**20 == pytest.approx(21594 + 716 + 612, rel=0.02)
 

@@ -10,6 +10,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 from bench import reference_model
 from mag.formats import open_checkpoint
+from tests.support.configs import tiny_config
 from tests.support.convert import convert, write_gguf
 from tests.support.logits import PROSE, loaded, mean_kl, prose_tokens, reference_logits
 from tests.support.models import (
@@ -101,6 +102,8 @@ def test_random_models_in_float(tmp_path, measured, family):
     settings = {"linear_num_value_heads": 6} if "qwen35" in family else {}
     if family == "nemotron_h_moe":
         settings = {"moe_latent_size": 32}
+    if family == "gpt_oss":  # llama.cpp truncates YaRN's ramp, whatever the file says
+        settings = {"rope_scaling": tiny_config(family)["rope_scaling"] | {"truncate": True}}
     path = tiny_model(tmp_path, family, kind="F32", settings=settings | realistic_routing(family))
     tokens = prose_tokens(path, 256)
     theirs = llama_logits(path, tokens)

@@ -44,7 +44,7 @@ TINY = {
     "partial-yarn": ("qwen3next", {"rope_parameters": PARTIAL_YARN}),
     "smollm3-yarn": ("smollm3", {"rope_scaling": YARN}),
     "minimax-yarn": ("minimax_m2", {"rope_scaling": YARN}),
-    **{name: (name, {}) for name in ("smollm3", "qwen3next", "glm4moe", "minimax_m2")},
+    **{name: (name, {}) for name in ("smollm3", "qwen3next", "glm4moe", "minimax_m2", "gpt_oss")},
     "ministral3": ("ministral3", {}),
     "glm-air": ("glm4moe", {"use_qk_norm": False, "n_shared_experts": 1}),
     "mistral": ("llama", {"model_type": "mistral", "sliding_window": 100}),

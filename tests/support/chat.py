@@ -47,6 +47,8 @@ SPECIAL = (
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|system|>", "<|observation|>"),
     *("<minimax:tool_call>", "</minimax:tool_call>", "]~b]", "[e~["),
     *("[TOOL_CALLS]", "[ARGS]", "[INST]", "[/INST]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    *("<|call|>", "<|return|>"),
 )
 
 READ = Tool(

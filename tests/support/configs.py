@@ -4,7 +4,7 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 def routes(family):
-    return family.endswith("moe") or family in ("qwen3next", "minimax_m2")
+    return family.endswith("moe") or family in ("qwen3next", "minimax_m2", "gpt_oss")
 
 
 def realistic_routing(family):
@@ -12,6 +12,7 @@ def realistic_routing(family):
     way changes half of a layer's output, and swamps what a comparison is looking for."""
     count = {"granitemoe": "num_local_experts", "nemotron_h_moe": "n_routed_experts"}
     count |= {"glm4moe": "n_routed_experts", "minimax_m2": "num_local_experts"}
+    count["gpt_oss"] = "num_local_experts"
     active = "top_k_experts" if family == "gemma4moe" else "num_experts_per_tok"
     return {count.get(family, "num_experts"): 16, active: 8} if routes(family) else {}
 
@@ -140,6 +141,24 @@ def tiny_config(family):
         "num_experts_per_tok": 2,
         "scoring_func": "sigmoid",
     }
+    gpt_oss = {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "intermediate_size": 96,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 48,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "attention_bias": True,
+        "rope_theta": 150000,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 8.0,
+            "original_max_position_embeddings": 96,
+            "truncate": False,
+        },
+    }
     mistral_rope = {
         "rope_type": "yarn",
         "rope_theta": 50000.0,
@@ -158,6 +177,7 @@ def tiny_config(family):
         "qwen3next": qwen | experts | shared | qwen_next,
         "glm4moe": qwen3 | glm,
         "minimax_m2": qwen3 | minimax,
+        "gpt_oss": gpt_oss,
         "llama": llama,
         "granite": llama | granite,
         "granitemoe": llama | granite | {"num_local_experts": 4, "num_experts_per_tok": 2},

@@ -20,6 +20,7 @@ ARCHITECTURES = {
     "qwen3_next": "qwen3next",
     "glm4_moe": "glm4moe",
     "minimax_m2": "minimax-m2",
+    "gpt_oss": "gpt-oss",
 }
 SETTINGS = {
     "num_hidden_layers": "block_count",
@@ -174,6 +175,14 @@ MINIMAX_NAMES = NAMES | {
     "block_sparse_moe.experts.w3": "ffn_up_exps",
     "block_sparse_moe.experts.w2": "ffn_down_exps",
 }
+GPT_OSS_NAMES = NAMES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "self_attn.sinks": "attn_sinks",
+    "mlp.router": "ffn_gate_inp",
+    "mlp.router.bias": "ffn_gate_inp.bias",
+    "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+}
 PERMUTED = (
     "llama",
     "mistral3",
@@ -181,7 +190,7 @@ PERMUTED = (
     "granite",
     "nemotron",
 )  # whose rows of Q and K are reordered
-KEPT_IN_F32 = re.compile(r"ffn_gate_inp|ssm_(conv1d|alpha|beta|a$|d$|norm)|shortconv\.conv")
+KEPT_IN_F32 = re.compile(r"ffn_gate_inp|ssm_(conv1d|alpha|beta|a$|d$|norm)|shortconv\.conv|\.bias")
 
 
 def convert(folder, path, *, pre, kind="F16", edit=None, shard_tensors=0):
@@ -302,6 +311,8 @@ def _own_settings(c, architecture):
             "feed_forward_length": lfm_inner(c),
             **({"expert_gating_func": 2} if "num_experts" in c else {}),
         }
+    if architecture == "gpt-oss":
+        return {"expert_feed_forward_length": c["intermediate_size"]}
     return {"expert_gating_func": 2} if architecture in ("glm4moe", "minimax-m2") else {}
 
 
@@ -346,7 +357,7 @@ def _tensors(folder, config, architecture):
         turning = pairs < len(pairs) * rope["partial_rotary_factor"]
         yield "rope_freqs.weight", np.where(turning, 1, 1e30).astype(np.float32)
     tables = {"gemm": GEMMA_NAMES, "nemo": NEMOTRON_NAMES, "lfm2": LFM_NAMES}
-    tables |= {"glm4": GLM_NAMES, "mini": MINIMAX_NAMES}
+    tables |= {"glm4": GLM_NAMES, "mini": MINIMAX_NAMES, "gpt-": GPT_OSS_NAMES}
     for source, w in _stacked(_floats(folder)):
         pattern = (
             r"(?:model\.|backbone\.)?(?:language_model\.)?(?:layers\.(\d+)\.)?(.*?)(?:\.weight)?"
@@ -355,6 +366,9 @@ def _tensors(folder, config, architecture):
         name, block = tables.get(architecture[:4], NAMES)[part], f"blk.{layer}." if layer else ""
         if name == "ssm_in" and architecture == "qwen3next":
             yield from _unfused(config, block, w)
+            continue
+        if architecture == "gpt-oss" and "_exps" in name:
+            yield from _parted(block + name + ("" if "." in name else ".weight"), w)
             continue
         if architecture in ("qwen35", "qwen35moe", "qwen3next"):
             name, w = _qwen(config, name, w)
@@ -374,6 +388,15 @@ def _tensors(folder, config, architecture):
         else:
             bare = name.endswith(("ssm_a", "ssm_d", ".bias", ".scale"))
             yield block + name + ("" if bare else ".weight"), w
+
+
+def _parted(name, w):
+    """gpt-oss's experts are transposed, and the rows of gate and up take turns."""
+    w = w.swapaxes(1, 2) if w.ndim == 3 else w
+    for first, half in enumerate(("gate", "up")) if "gate_up" in name else ():
+        yield name.replace("gate_up", half), np.ascontiguousarray(w[:, first::2])
+    if "down" in name:
+        yield name, np.ascontiguousarray(w)
 
 
 def _stacked(tensors):

@@ -18,7 +18,7 @@ from tests.support.shapes import hf_shapes
 FAMILIES = (
     *("llama", "granitemoe", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"),
     *("gemma4", "gemma4moe", "nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe"),
-    *("smollm3", "qwen3next", "glm4moe", "minimax_m2", "ministral3"),
+    *("smollm3", "qwen3next", "glm4moe", "minimax_m2", "ministral3", "gpt_oss"),
 )
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -91,7 +91,11 @@ def _random(rng, name, shape, family):
         return 2 * values + 8 if gemma else 0.2 * values + 1
     if re.search(r"norm(_[12f])?\.weight$", name):
         return 0.2 * values + (0 if qwen and "linear_attn" not in name else 1)
-    if name.endswith("_proj.bias"):
+    if name.endswith("sinks"):
+        return values + 3
+    if family == "gpt_oss" and name.endswith("_proj"):  # so that some pass the activation's limit
+        return values * (3 if "gate_up" in name else 0.1) * shape[1] ** -0.5
+    if name.endswith(("_proj.bias", "_proj_bias")):
         return 0.5 * values
     if name.endswith(("A_log", "dt_bias")):
         return 0.5 * values - 1.5

@@ -19,6 +19,7 @@ ROUNDING = {
     "qwen3next": 1.6e-6,
     "glm4moe": 1.8e-6,
     "minimax_m2": 1.2e-6,
+    "gpt_oss": 7.3e-7,
     "gemma4": 4.7e-6,
     "gemma4unified": 9.1e-7,
     "gemma4moe": 9.2e-7,

@@ -13,6 +13,8 @@ def hf_shapes(config):
         layer = _gemma_layer
     elif kind in ("glm4_moe", "minimax_m2"):
         layer = _glm_layer if kind == "glm4_moe" else _minimax_layer
+    elif kind == "gpt_oss":
+        layer = _gpt_oss_layer
     elif kind == "nemotron_h":
         root, embedding, norm, layer = "backbone.", "embeddings", "norm_f", _nemotron_layer
     elif kind.startswith("lfm2"):
@@ -90,6 +92,20 @@ def _minimax_layer(c, i):
     return layer | {
         f"{moe}.gate.weight": (count, width),
         f"{moe}.e_score_correction_bias": (count,),
+    }
+
+
+def _gpt_oss_layer(c, i):
+    width, count, inner = c["hidden_size"], c["num_local_experts"], c["intermediate_size"]
+    layer = _attention_shapes(c, False) | {"mlp.router.weight": (count, width)}
+    layer |= {name.replace(".weight", ".bias"): shape[:1] for name, shape in layer.items()}
+    layer |= _norms(width, "input_layernorm", "post_attention_layernorm")
+    return layer | {
+        "self_attn.sinks": (c["num_attention_heads"],),
+        "mlp.experts.gate_up_proj": (count, width, 2 * inner),
+        "mlp.experts.gate_up_proj_bias": (count, 2 * inner),
+        "mlp.experts.down_proj": (count, inner, width),
+        "mlp.experts.down_proj_bias": (count, width),
     }
 
 

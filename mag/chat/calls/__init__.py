@@ -2,6 +2,7 @@
 
 from mag.chat.calls.gemma import GemmaCalls
 from mag.chat.calls.glm import GlmCalls
+from mag.chat.calls.harmony import HarmonyCalls
 from mag.chat.calls.json_calls import JsonCalls, JsonListCalls
 from mag.chat.calls.minimax import MinimaxCalls
 from mag.chat.calls.mistral import MistralCalls
@@ -11,6 +12,7 @@ from mag.chat.calls.xml import XmlCalls
 
 GEMMA = GemmaCalls()
 GLM, GLM_LINES = GlmCalls(""), GlmCalls("\n")
+HARMONY = HarmonyCalls()
 JSON = JsonCalls()
 JSON_LIST = JsonListCalls()
 MINIMAX = MinimaxCalls()
@@ -22,6 +24,7 @@ __all__ = [
     "GEMMA",
     "GLM",
     "GLM_LINES",
+    "HARMONY",
     "JSON",
     "JSON_LIST",
     "MINIMAX",

@@ -5,20 +5,16 @@ for the whole answer when that must be JSON or a call.
 """
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
-import numpy.typing as npt
 from llguidance import LLMatcher
 
 from mag.chat.conversation import Conversation, Schema, TextGrammar
 from mag.chat.structured_output.grammars import Grammars
+from mag.chat.structured_output.masks import Mask, Masks, allows, mask_of, require_sound
 from mag.chat.templates.traits import Thinking
-from mag.errors import MagError
 from mag.formats.tokenizer import Tokenizer
-
-Mask = npt.NDArray[np.int32]
 
 
 class _Marker:
@@ -53,7 +49,7 @@ class ReplyConstraint:
     ) -> None:
         """`opened`: the prompt ends inside the thinking block."""
         self._tokenizer = tokenizer = grammars.tokenizer
-        self._grammars = grammars
+        self._grammars, self._masks = grammars, Masks(tokenizer)
         tools, self._several = conversation.callable_tools, conversation.parallel_calls
         self._answer = self._call = None
         required = conversation.tool_choice == "required"
@@ -64,9 +60,9 @@ class ReplyConstraint:
             self._call = grammars.call(tools, several=self._several)
         self._openers = [_Marker(opener, tokenizer) for opener in grammars.syntax.openers]
         barred = [opener.token for opener in self._openers if opener.token is not None]
-        self._in_prose = self._all_but(barred) if conversation.tools and not tools else None
+        self._in_prose = self._masks.all_but(barred) if conversation.tools and not tools else None
         # A reply that owes an answer may not end while it is thinking.
-        self._in_thought = self._all_but(tokenizer.stop_ids) if self._answer else None
+        self._in_thought = self._masks.all_but(tokenizer.stop_ids) if self._answer else None
 
         self._budget = 0 if conversation.thinking is False else conversation.thinking_budget
         self._matcher: LLMatcher | None = None
@@ -82,17 +78,16 @@ class ReplyConstraint:
 
     def mask(self) -> Mask | None:
         if self._forced:
-            return self._only(self._forced[:1])
+            return self._masks.only(self._forced[:1])
         if self._state == "end":
-            return self._only(self._tokenizer.stop_ids)
+            return self._masks.only(self._tokenizer.stop_ids)
         if self._state == "thought":
             return self._in_thought
         if self._matcher is None:
             return self._in_prose
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32).copy()
-        _require_sound(self._matcher)
+        mask = mask_of(self._matcher)
         if self._state == "start" and self._think.token is not None and self._budget != 0:
-            mask[: self._words] |= self._only([self._think.token])
+            mask[: self._masks.words] |= self._masks.only([self._think.token])
         return mask
 
     def accept(self, token: int) -> None:
@@ -132,7 +127,7 @@ class ReplyConstraint:
         if self._state in ("start", "thought"):
             twin._think, twin._unthink = copy.copy(self._think), copy.copy(self._unthink)
         for token in draft:
-            if token in self._tokenizer.stop_ids or not _allows(masks[-1], token):
+            if token in self._tokenizer.stop_ids or not allows(masks[-1], token):
                 break
             lent = self._matcher is not None and twin._matcher is self._matcher
             twin.accept(token)
@@ -166,24 +161,11 @@ class ReplyConstraint:
 
     def _advance(self, matcher: LLMatcher, tokens: list[int]) -> None:
         matcher.consume_tokens(tokens)
-        _require_sound(matcher)
+        require_sound(matcher)
         if matcher.is_stopped():
             self._matcher = None
             if self._answer or not self._several:
                 self._state = "end"
-
-    @property
-    def _words(self) -> int:
-        return (self._tokenizer.vocab_size + 31) // 32
-
-    def _only(self, tokens: Iterable[int]) -> Mask:
-        words = np.zeros(self._words, np.uint32)
-        for token in tokens:
-            words[token // 32] |= np.uint32(1 << token % 32)
-        return words.view(np.int32)
-
-    def _all_but(self, tokens: Iterable[int]) -> Mask:
-        return ~self._only([*tokens, *range(self._tokenizer.vocab_size, self._words * 32)])
 
 
 def raw_constraint(grammars: Grammars, wanted: Schema | TextGrammar) -> ReplyConstraint:
@@ -191,13 +173,3 @@ def raw_constraint(grammars: Grammars, wanted: Schema | TextGrammar) -> ReplyCon
     if isinstance(wanted, TextGrammar):
         return ReplyConstraint(Conversation((), grammar=wanted), grammars, None, opened=False)
     return ReplyConstraint(Conversation((), schema=wanted), grammars, None, opened=False)
-
-
-def _require_sound(matcher: LLMatcher) -> None:
-    """A matcher that has failed allows only the stop token, which would pass for a good end."""
-    if matcher.is_error():
-        raise MagError(matcher.get_error().partition("\n")[0])
-
-
-def _allows(mask: Mask | None, token: int) -> bool:
-    return mask is None or (token // 32 < len(mask) and bool(mask[token // 32] >> token % 32 & 1))

@@ -70,14 +70,7 @@ class Grammars:
         """A whole answer: JSON that fits a schema, text of a grammar, or calls to `tools`."""
 
         def start(lark: Lark, tools: Sequence[Tool]) -> str:
-            syntax, forms = self.syntax, []
-            if isinstance(wanted, TextGrammar):
-                forms.append(lark.embedded(text_grammars.source(wanted)))
-            elif wanted is not None:
-                require_checkable(wanted)
-                if not (value := JsonValues(lark, wanted, ordered=True).value((wanted,))):
-                    raise _EmptyError
-                forms.append(f"{lark.SPACE} {value}")
+            syntax, forms = self.syntax, [] if wanted is None else [self._value(lark, wanted)]
             if tools:
                 opener = " | ".join(map(lark.literal, syntax.openers))
                 block = f"({opener}) {self._block(lark, tools, several)}"
@@ -87,6 +80,14 @@ class Grammars:
             return " | ".join(forms)
 
         return self._kept(("answer", wanted, several), tools, start)
+
+    def _value(self, lark: Lark, wanted: Schema | TextGrammar) -> str:
+        if isinstance(wanted, TextGrammar):
+            return lark.embedded(text_grammars.source(wanted))
+        require_checkable(wanted)
+        if not (value := JsonValues(lark, wanted, ordered=True).value((wanted,))):
+            raise _EmptyError
+        return f"{lark.SPACE} {value}"
 
     def _block(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
         call = lark.rule(" | ".join(lark.rule(self._call(lark, tool)) for tool in tools))

@@ -14,7 +14,7 @@ from typing import Any
 import pydantic_core
 
 from mag.chat.bounds import too_deep
-from mag.chat.calls import XML
+from mag.chat.calls import HARMONY, XML
 from mag.chat.conversation import Conversation, Message, Tool, ToolCall
 from mag.chat.templates.pairing import paired
 from mag.chat.templates.template import Template
@@ -28,7 +28,7 @@ def template_inputs(
     conversation: Conversation, template: Template, traits: Traits
 ) -> dict[str, Any]:
     """The template's `messages`, and its `tools` if it shows any."""
-    tools = [template.foreign(_declaration(tool)) for tool in conversation.tools]
+    tools = [template.foreign(_declaration(tool, traits)) for tool in conversation.tools]
     leading = list(takewhile(lambda message: message.role == "system", conversation.messages))
     system = [template.foreign(message.text) for message in leading if message.text]
     documents = conversation.variables.get("documents")
@@ -48,7 +48,8 @@ def template_inputs(
         messages.append({"role": role, "content": "\n\n".join(system)})
     names: dict[str, str] = {}
     merged: dict[int, list[str]] = {}  # further content, by the index of the entry that takes it
-    for message in _placed(paired(conversation.messages[len(leading) :]), traits):
+    history = paired(conversation.messages[len(leading) :])
+    for message in _placed(_single_calls(history) if traits.syntax is HARMONY else history, traits):
         names.update((call.id, call.name) for call in message.calls)
         entry = _entry(message, names, template, traits)
         last = messages[-1] if messages else {}
@@ -92,10 +93,39 @@ def _finite(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _declaration(tool: Tool) -> dict[str, Any]:
+def _declaration(tool: Tool, traits: Traits) -> dict[str, Any]:
     parameters = tool.parameters or {"type": "object", "properties": {}}
+    if traits.syntax is HARMONY and isinstance(own := parameters.get("properties"), dict):
+        parameters = {**parameters, "properties": {k: _joinable(v) for k, v in own.items()}}
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def _joinable(schema: Any) -> Any:
+    """Harmony's template joins the default of a choice to text, and fails on any other type."""
+    choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if choice and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+    return schema
+
+
+def _single_calls(messages: Iterable[Message]) -> Iterator[Message]:
+    """Harmony's template shows a reply's first call alone, with either its reasoning or its text.
+
+    So each further call becomes a reply of its own, before its result.
+    """
+    waiting: list[ToolCall] = []
+    for message in messages:
+        if message.role != "tool":
+            yield from (Message("assistant", calls=(call,)) for call in waiting)
+            waiting = list(message.calls[1:])
+        elif waiting and waiting[0].id == message.call_id:
+            yield Message("assistant", calls=(waiting.pop(0),))
+        if message.calls:
+            thought = "\n\n".join(filter(None, (message.reasoning, message.text)))
+            message = Message("assistant", reasoning=thought, calls=message.calls[:1])
+        yield message
+    yield from (Message("assistant", calls=(call,)) for call in waiting)
 
 
 def _placed(messages: Iterable[Message], traits: Traits) -> Iterator[Message]:

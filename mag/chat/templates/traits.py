@@ -8,6 +8,7 @@ from mag.chat.calls import (
     GEMMA,
     GLM,
     GLM_LINES,
+    HARMONY,
     JSON,
     JSON_LIST,
     MINIMAX,
@@ -15,6 +16,7 @@ from mag.chat.calls import (
     PYTHON,
     XML,
     CallSyntax,
+    harmony,
 )
 from mag.chat.templates.sandbox import TemplateError, TemplateLimitError
 from mag.chat.templates.template import Template
@@ -50,6 +52,7 @@ class Traits:
 
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_HARMONY_EFFORTS = ("low", "medium", "high")  # its template prints any word
 _THINKING = (
     Thinking("<think>", "</think>"),
     Thinking("<|channel>thought\n", "<channel|>"),
@@ -60,6 +63,8 @@ _SIGNS = (  # how each syntax writes the probe's call, with its line breaks or w
     (GLM, "<tool_call>probe_call<arg_key>"),
     (MINIMAX, '<minimax:tool_call><invoke name="probe_call">'),
     (MISTRAL, "[TOOL_CALLS]probe_call[ARGS]"),
+    (HARMONY, "to=functions.probe_call<|channel|>"),
+    (HARMONY, "<|channel|>commentary to=functions.probe_call"),
     (XML, "<function=probe_call>"),
     (GEMMA, "<|tool_call>call:probe_call{"),
     (PYTHON, "<|tool_call_start|>[probe_call("),
@@ -120,10 +125,14 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
 
     late = attempt(_USER, _REPLY, _SYSTEM, _USER)
     token, user_header, reply_header = _headers(template)
-    efforts = EFFORTS if "reasoning_effort" in template.source else ()
+    efforts: tuple[str, ...] = EFFORTS if "reasoning_effort" in template.source else ()
+    thinking = next((t for t in _THINKING if t.closer in template.source), None)
+    if syntax is HARMONY:
+        _check_harmony(tokenizer)
+        thinking, efforts = Thinking(harmony.opening("analysis"), harmony.END), _HARMONY_EFFORTS
     return Traits(
         syntax=syntax or JSON,
-        thinking=next((t for t in _THINKING if t.closer in template.source), None),
+        thinking=thinking,
         shows_tools=shows_tools and syntax is not None,
         shows_calls=shows_calls,
         shows_results="probe_result" in called and syntax is not None,
@@ -137,6 +146,12 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
         user_header=user_header,
         reply_header=reply_header,
     )
+
+
+def _check_harmony(tokenizer: Tokenizer) -> None:
+    for text in (harmony.START, harmony.CHANNEL, harmony.MESSAGE, harmony.END):
+        if text not in tokenizer.special:
+            raise TemplateError(f"it writes Harmony, but the tokenizer has no token {text}")
 
 
 def _headers(template: Template) -> tuple[int | None, str, str]:

@@ -34,7 +34,7 @@ class Copies:
     @property
     def clean(self) -> bool:
         """Whether a lower tier has all of it, so that it can leave the device at once."""
-        moving = self.offloaded if self.ram else self.entry and self.entry.written
+        moving = self.offloaded if self.ram else self.entry.written if self.entry else None
         return bool(self.ram or self.saved) and (moving is None or moving.done())
 
     def __bool__(self) -> bool:

@@ -51,9 +51,11 @@ class LayerCost(NamedTuple):
             if isinstance(op, ops.Attention):
                 read[op.kv_cache.window] += sessions * round(op.kv_cache.bytes_per_token(kv))
                 flops[op.kv_cache.window] += sessions * 4 * op.q.width
+        weights = {weight for op in every for weight in op.find(Weight)}
+        stacks = {stack for op in every if isinstance(op, ops.Experts) for stack in op.stacks}
         return cls(
-            dense=_weight_bytes([op for op in every if not op.routed]),
-            experts=_weight_bytes([op for op in every if op.routed]),
+            dense=sum(weight.nbytes for weight in weights - stacks),
+            experts=sum(stack.nbytes for stack in stacks),
             state=sessions * layout.state_bytes,
             page=sessions * layout.page_bytes,
             dense_read=dense_read,
@@ -130,7 +132,3 @@ def _work(steps: Sequence[ops.Op], kv: KvType, sessions: int) -> tuple[float, fl
     """The bytes of a decode step with no context, and the FLOPs of one of its tokens."""
     costs = [op.cost(Shape(sessions, 1), 0, kv) for op in steps]
     return sum(cost.bytes for cost in costs), sum(cost.flops for cost in costs) / sessions
-
-
-def _weight_bytes(steps: Sequence[ops.Op]) -> int:
-    return sum(weight.nbytes for weight in {w for op in steps for w in op.find(Weight)})

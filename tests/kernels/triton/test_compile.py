@@ -41,9 +41,10 @@ BOTH = (
 STEPS = {
     DECODE: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-wide"
     " every-function add-scaled linear-chain join blend pick-among route-sigmoid"
-    " linear-router linear-beside-top-k",
+    " linear-router linear-beside-top-k experts-biased",
     VERIFY: "linear-bias attention-wide delta-wide temperature",
-    PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-f16",
+    PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide"
+    " sinks-window",
 }
 
 

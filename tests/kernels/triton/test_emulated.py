@@ -56,7 +56,7 @@ def test_each_block_works_out_a_prologue(emulator, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["linear-router", "linear-beside-top-k", "experts-k", "delta-wide"]
+    "name", ["linear-router", "linear-beside-top-k", "experts-k", "experts-biased", "delta-wide"]
 )
 def test_a_token_of_each_session_matches_its_reference(emulator, name):
     check(emulator, name, *TWO)
@@ -78,7 +78,11 @@ def test_products_match_their_reference(emulator, name, step, split):
 
 @pytest.mark.parametrize(
     ("name", "shape", "counts"),
-    [("experts-k", Shape(16, 1), [[1] * 13]), ("experts-relu2", Shape(1, 512), [[150]])],
+    [
+        ("experts-k", Shape(16, 1), [[1] * 13]),
+        ("experts-biased", Shape(1, 32), [[20]]),
+        ("experts-relu2", Shape(1, 512), [[150]]),
+    ],
 )
 def test_experts_match_their_reference(emulator, name, shape, counts):
     emulator.token_buckets = 32, 512
@@ -89,6 +93,7 @@ def test_experts_match_their_reference(emulator, name, shape, counts):
     ("name", "shape", "counts"),
     [
         ("attention-k8v4", Shape(1, 128), [[70], [128], [9]]),
+        ("sinks", Shape(1, 32), [[30], [9]]),
         ("window-wide", Shape(1, 128), [[70], [3]]),
         ("sight-step", Shape(2, 8, True, True), [[5, 1], [0, 8]]),
         ("attention-wide", Shape(2, 1), [[1, 1], [0, 1]]),

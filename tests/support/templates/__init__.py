@@ -30,6 +30,7 @@ LIKE_PUBLISHED = {
     "glm4.6": _variant("glm", gap="\n"),
     "glm4.7": _variant("glm", gap=""),
     "minimax-m2": _variant("minimax"),
+    "gpt-oss": _variant("harmony"),
     "devstral": _variant("mistral"),
     "lfm2.5": _variant("lfm", shows_calls=True),
     "lfm2.5-instruct": _variant("lfm"),

@@ -57,7 +57,7 @@ def attend(b: Builder, op: ops.Attention) -> list[Record]:
         splitting = {"splits": splits, "room": splits + _UNEVEN, "partial": partial}
     launch = b.launch(
         "Attend",
-        **b.own("out gate scale"),
+        **b.own("out gate scale sinks"),
         **queries,
         **splitting,
         tiling=b.tiling,

@@ -61,7 +61,7 @@ def _experts(b: Builder, op: ops.Experts) -> list[Record]:
     before, inputs = _prepare(b, op.x, [w for w in (op.gate, op.up) if w])
     launch = b.launch(
         "Experts",
-        **b.own("out ids weights"),
+        **b.own("out ids weights bias"),
         activation=b.formula(op.hidden),
         epilogue=b.formula(op.epilogue),
         **inputs,

@@ -43,7 +43,7 @@ class MappedExperts(ExpertCache):
     ) -> None:
         """`model` identifies the weights."""
         super().__init__(layers)
-        self._backend, self._stacks = backend, [op.find(Weight) for op in layers]
+        self._backend, self._stacks = backend, [op.stacks for op in layers]
         self._folder = folder_for("experts", _VERSION, model, backend.fingerprint)
         self.weights = {w: torch.empty(0) for stacks in self._stacks for w in stacks}
         self._files: dict[Weight, ExpertFile] = {}

@@ -53,6 +53,10 @@ def _heads(
     return mx.concatenate([a * cos - b * sin, b * cos + a * sin, x[..., 2 * n :]], -1)
 
 
+def _sinks(s: MlxStep, op: ops.Attention) -> mx.array | None:
+    return s.array(op.sinks) if op.sinks else None
+
+
 def _tail(s: MlxStep, kv_cache: ops.KVCache) -> mx.array:
     if kv_cache in s.tails:
         return s.tails[kv_cache]
@@ -78,7 +82,9 @@ def _in_place(
         s.paged.pools[op.kv_cache],
         [side.layout.bits for side in sides(op.kv_cache, s.model.kv)],
     )
-    return s.model.metal.attention(q, pool, s.paged.places, tail, bounds, bits, config)
+    return s.model.metal.attention(
+        q, pool, s.paged.places, tail, bounds, bits, config, _sinks(s, op)
+    )
 
 
 def _gathered(s: MlxStep, op: ops.Attention, q: mx.array, ends: mx.array) -> mx.array:
@@ -99,13 +105,13 @@ def _gathered(s: MlxStep, op: ops.Attention, q: mx.array, ends: mx.array) -> mx.
         visible = paged.positions < ends[..., None]
         if paged.skipped:
             common = paged.pools[kv_cache][rows_in(paged.common)[0]].swapaxes(0, 1)
-    keys, values = sides(kv_cache, s.model.kv)
+    (keys, values), sinks = sides(kv_cache, s.model.kv), _sinks(s, op)
     # Where MLX has no fused kernel, scores have the queries' type, and outliers overflow float16.
     dtype = mx.float32 if kv_cache.outliers else s.model.half
     if common is not None or (s.shape.tokens <= VERIFY_TOKENS and keys.layout.quantised):
         q = q.astype(dtype) if kv_cache.outliers else q
-        return _from_codes(q, records.swapaxes(1, 2), common, keys, values, visible)
-    return _from_floats(q.astype(dtype), records.swapaxes(1, 2), keys, values, visible)
+        return _from_codes(q, records.swapaxes(1, 2), common, keys, values, visible, sinks)
+    return _from_floats(q.astype(dtype), records.swapaxes(1, 2), keys, values, visible, sinks)
 
 
 def _from_codes(
@@ -115,6 +121,7 @@ def _from_codes(
     keys: Side,
     values: Side,
     visible: mx.array,
+    sinks: mx.array | None,
 ) -> mx.array:
     """The query heads that share a key head are rows of one product.
 
@@ -130,24 +137,33 @@ def _from_codes(
     rows = q.reshape(sessions, tokens, heads, -1).swapaxes(1, 2).reshape(sessions, heads, -1, dim)
     scores = keys.times(rows, records, transpose=True).reshape(sessions, heads, tokens, -1, depth)
     scores = mx.where(visible[:, None, :, None], scores, -1e30).flatten(2, 3)
-    if common is None:
-        out = values.times(mx.softmax(scores, -1), records, transpose=False)
-    else:
-        shares = mx.softmax(mx.concatenate([scores, together(keys, rows, common)], -1), -1)
-        out = values.times(shares[..., :depth], records, transpose=False)
+    if common is not None:
+        scores = mx.concatenate([scores, together(keys, rows, common)], -1)
+    shares = mx.softmax(scores, -1)
+    out = values.times(shares[..., :depth], records, transpose=False)
+    if common is not None:
         out += together(values, shares[..., depth:], common)
+    if sinks is not None:
+        each = mx.tile(sinks.reshape(heads, -1, 1), (1, tokens, 1))
+        out *= mx.sigmoid(mx.logsumexp(scores, -1, keepdims=True) - each)
     return out.reshape(sessions, heads, tokens, -1).swapaxes(1, 2)
 
 
 def _from_floats(
-    q: mx.array, records: mx.array, keys: Side, values: Side, visible: mx.array
+    q: mx.array,
+    records: mx.array,
+    keys: Side,
+    values: Side,
+    visible: mx.array,
+    sinks: mx.array | None,
 ) -> mx.array:
     k, v = keys.decode(records, q.dtype), values.decode(records, q.dtype)
     (sessions, tokens, heads, _), depth = q.shape, records.shape[2]
+    sinks = None if sinks is None else sinks.astype(q.dtype)
     step = max(1, _SCORES_AT_ONCE // (sessions * heads * depth))
     parts = [
         mx.fast.scaled_dot_product_attention(
-            q[:, rows].swapaxes(1, 2), k, v, scale=1.0, mask=visible[:, None, rows]
+            q[:, rows].swapaxes(1, 2), k, v, scale=1.0, mask=visible[:, None, rows], sinks=sinks
         )
         for rows in (slice(at, at + step) for at in range(0, tokens, step))
     ]

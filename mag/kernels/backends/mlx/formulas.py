@@ -15,9 +15,16 @@ from mag.kernels.ir.weights import Weight
 
 
 def evaluate(
-    s: MlxStep, formula: ops.Formula, width: int, products: Sequence[mx.array] = ()
+    s: MlxStep,
+    formula: ops.Formula,
+    width: int,
+    products: Sequence[mx.array] = (),
+    experts: mx.array | None = None,
 ) -> list[mx.array]:
-    """A product that is left as it is keeps its type. All else is in float32."""
+    """A product that is left as it is keeps its type. All else is in float32.
+
+    `experts` has each row's, where weights run over all the experts' columns.
+    """
     if products and not formula.code.functions:
         return [products[0]]
 
@@ -30,6 +37,10 @@ def evaluate(
         match e:
             case Expression(leaf=ops.Value() as value):
                 return s[value]
+            case Expression(leaf=Weight() as weight) if experts is not None:
+                return s.array(weight)[
+                    (experts[..., None] * width + mx.arange(width)) % weight.size
+                ]
             case Expression(leaf=Weight(size=size) as weight):
                 whole = size in (1, width)
                 return s.array(weight) if whole else mx.tile(s.array(weight), width // size)

@@ -114,8 +114,10 @@ def _experts(s: MlxStep, op: ops.Experts) -> mx.array:
         return y.astype(mx.float32)
 
     products = [times(x, stack) for stack in (op.gate, op.up) if stack]
-    (hidden,) = evaluate(s, op.hidden, op.up.shape[1], products)
+    (hidden,) = evaluate(s, op.hidden, op.up.shape[1], products, ids[..., None])
     y = times(hidden.astype(s.dtype(op.out)), op.down)
+    if op.bias:
+        y += s.array(op.bias).reshape(op.count, 1, -1)[ids]
     if in_order:
         y = y[mx.argsort(order)]
     return (y.reshape(*shares.shape, -1) * shares[..., None]).sum(-2)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from mag.kernels.ir.ops.append_kv import AppendKV, KVCache, positions, rotated
 from mag.kernels.ir.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
-from mag.kernels.ir.ops.examples import frequencies
+from mag.kernels.ir.ops.examples import array, frequencies
 from mag.kernels.ir.ops.norm import RMSNorm, normed, random_norm
 from mag.kernels.ir.weights import KvType, Weight
 
@@ -43,6 +43,7 @@ class Attention(Op):
     # The newest position that a row sees: its own, the step's last, or the last before the step.
     # The last two are for verify steps, which never start at position 0.
     sight: Sight = "own"
+    sinks: Weight | None = None  # for each head, the score of a further key whose value is zero
 
     tag = "attention"
     heavy = True
@@ -61,8 +62,10 @@ class Attention(Op):
         k_norm: RMSNorm | None = None,
         gate: Value | None = None,
         sight: Sight = "own",
+        sinks: Weight | None = None,
     ) -> Self:
-        return cls(q.like(), q, k, v, kv_cache, scale, frequencies, q_norm, k_norm, gate, sight)
+        options = q_norm, k_norm, gate, sight, sinks
+        return cls(q.like(), q, k, v, kv_cache, scale, frequencies, *options)
 
     @property
     def head_dim(self) -> int:
@@ -115,6 +118,9 @@ class Attention(Op):
         if self.kv_cache.window:
             hidden = hidden | (stored <= own - self.kv_cache.window)
         shares = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        if self.sinks:
+            sinks = s.read(self.sinks).view(self.kv_heads, -1, 1, 1)
+            shares *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
         out = torch.einsum("ghts,sgd->tghd", shares, values).flatten(1)
         return {self.out: out * v[self.gate].sigmoid() if self.gate else out}
 
@@ -145,6 +151,8 @@ class Attention(Op):
             "window-f16": Case(example(3, 1, 64, 64, False, window=3)),
             "window-wide": Case(example(2, 1, 256, 256, True, window=30), "k8v4"),
             "window-shared": Case(example(4, 2, 64, 64, True, window=70, k=None, v=None), "k8v4"),
+            "sinks": Case(example(8, 2, 64, 64, False, sinks=array(8, mean=2)), "k8v8"),
+            "sinks-window": Case(example(8, 1, 64, 64, False, window=20, sinks=array(8, mean=2))),
             "sight-step": Case(example(4, 2, 128, 128, True, sight="step"), "k8v4"),
             "sight-step-window": Case(example(2, 2, 64, 64, False, window=20, sight="step")),
         }

@@ -6,8 +6,18 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from mag.kernels.ir.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
-from mag.kernels.ir.ops.examples import matrix, wide
-from mag.kernels.ir.ops.expression import ACTIVATIONS, PRODUCT, UP, Activation, Expression, read
+from mag.kernels.ir.ops.examples import array, matrix, wide
+from mag.kernels.ir.ops.expression import (
+    ACTIVATIONS,
+    PRODUCT,
+    UP,
+    Activation,
+    Expression,
+    maximum,
+    minimum,
+    read,
+    sigmoid,
+)
 from mag.kernels.ir.ops.formula import UNCHANGED, Formula, faint
 from mag.kernels.ir.weights import (
     F16,
@@ -31,9 +41,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Experts(Op):
-    """Routed experts: epilogue(sum over a token's experts of weight * down(hidden))
+    """Routed experts: epilogue(sum over a token's experts of weight * (down(hidden) + bias))
 
-    `hidden` is the epilogue of gate x and up x, or with no `gate`, of up x alone.
+    `hidden` is the epilogue of gate x and up x, or with no `gate`, of up x alone. Its vectors of
+    weights run over all the experts' columns end to end, and so does `bias`.
     """
 
     out: Value
@@ -43,8 +54,9 @@ class Experts(Op):
     gate: Weight | None
     up: Weight
     down: Weight
-    hidden: Formula  # it reads the products alone
+    hidden: Formula  # it reads no value
     epilogue: Formula = UNCHANGED  # fused; it has no mean and no weight
+    bias: Weight | None = None
 
     tag = "experts"
     heavy = True
@@ -60,11 +72,18 @@ class Experts(Op):
         up: Weight,
         down: Weight,
         hidden: Activation | Expression = "silu",
+        bias: Weight | None = None,
     ) -> Self:
         """An activation is that of the first product, which the second then multiplies."""
         if isinstance(hidden, str):
             hidden = ACTIVATIONS[hidden](PRODUCT) * (UP if gate else 1)
-        return cls(x.like(wide=True), x, *routing, gate, up, down, Formula.of(up.shape[1], hidden))
+        formula = Formula.of(up.shape[0] * up.shape[1], hidden)
+        return cls(x.like(wide=True), x, *routing, gate, up, down, formula, bias=bias)
+
+    @property
+    def stacks(self) -> list[Weight]:
+        """Its matrices, which are what may be offloaded."""
+        return [stack for stack in (self.gate, self.up, self.down) if stack]
 
     @property
     def count(self) -> int:
@@ -81,13 +100,13 @@ class Experts(Op):
         return 2 * self.ids.width * (self.up.shape[1] + self.x.width)
 
     def cost(self, shape: Shape, depth: int, kv: KvType) -> Cost:
-        stacks, rows, share = self.find(Weight), self.rows(shape), self.ids.width / self.count
+        stacks, rows, share = self.stacks, self.rows(shape), self.ids.width / self.count
         read = sum(stack.nbytes for stack in stacks) * (1 - (1 - share) ** rows)
         flops = 2 * rows * sum(stack.size for stack in stacks) * share
         return Cost(self.activation_bytes(shape) + read, flops)
 
     def reference(self, s: ReferenceState, v: Values) -> Values:
-        x, ids = v[self.x], v[self.ids]
+        x, ids, (_, inner, width) = v[self.x], v[self.ids], self.up.shape
         out = x.new_zeros(x.shape)
 
         def times(x: torch.Tensor, stack: Weight, e: int) -> torch.Tensor:
@@ -96,8 +115,10 @@ class Experts(Op):
         for e in ids.flatten().unique().tolist():
             rows, ranks = (ids == e).nonzero(as_tuple=True)
             products = [times(x[rows], stack, e) for stack in (self.gate, self.up) if stack]
-            (hidden,) = self.hidden.reference(s, v, self.up.shape[1], products)
+            (hidden,) = self.hidden.reference(s, v, inner, products, first=e * inner)
             y = times(hidden, self.down, e)
+            if self.bias:
+                y += s.read(self.bias, e * width, (e + 1) * width)
             out.index_add_(0, rows, y * v[self.weights][rows, ranks, None])
         return {self.out: self.epilogue.reference(s, v, self.out.width, [out])[0]}
 
@@ -119,7 +140,15 @@ class Experts(Op):
             "experts-relu2": Case(cls.example(None, Q3_K, NVFP4, 6, 3, 256, 96, False, "relu2")),
             "experts-k": Case(cls.example(Q4_K, Q4_K, Q5_K, 5, 2, 256, 256, True)),
             "experts-mixed": Case(cls.example(Q4_MIN, F16, Q4, 6, 3, 160, 96, False)),
+            "experts-biased": Case(cls.example(MXFP4, MXFP4, MXFP4, 5, 3, 160, 96, True).biased()),
         }
+
+    def biased(self) -> Self:
+        """With random biases, and gpt-oss's activation."""
+        count, inner, width = self.up.shape
+        gate, up = (minimum(each + array(count * inner), 1) for each in (PRODUCT, UP))
+        hidden = Formula.of(count * inner, gate * sigmoid(1.702 * gate) * (maximum(up, -1) + 1))
+        return replace(self, hidden=hidden, bias=array(count * width, spread=0.3))
 
     @classmethod
     def example(

@@ -135,13 +135,19 @@ class Formula(OpPart):
         return self.evaluate(apply, lambda it: given.get(it) or read(it), products)
 
     def reference(
-        self, s: ReferenceState, v: Values, width: int, products: Sequence[torch.Tensor] = ()
+        self,
+        s: ReferenceState,
+        v: Values,
+        width: int,
+        products: Sequence[torch.Tensor] = (),
+        first: int = 0,
     ) -> list[torch.Tensor]:
+        """For `width` columns, which meet its weights from column `first` on."""
         import torch
 
         def operand(it: Weight | Value | float) -> torch.Tensor:
             if isinstance(it, Weight):
-                return s.read(it).repeat(width // it.size)
+                return s.read(it)[torch.arange(first, first + width, device=s.device) % it.size]
             return v[it] if isinstance(it, Value) else torch.tensor(it, device=s.device)
 
         def apply(function: Function, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

@@ -49,6 +49,11 @@ INLINE void store_head(const Attend *op, int64_t head, int64_t i, vf x) {
     store(op->out + at, x);
 }
 
+// A head's sum of shares under the score `top`, with that of its sink.
+INLINE float with_sink(const Attend *op, int64_t head, float top, float sum) {
+    return op->sinks ? sum + expf(op->sinks[head % op->heads] - top) : sum;
+}
+
 // The sums of values, then the top score and the sum of shares.
 INLINE float *partial_of(const Attend *op, int64_t head, int64_t split) {
     return op->partial + (head * op->room + split) * (op->pages.dim + 2);
@@ -104,6 +109,7 @@ static void finish_split(const AttendJob *job, Span span, int64_t key_head, int6
     for (int64_t q = 0; q < count; q++) {
         int64_t head = head_of(job, span, key_head, span.first + q);
         float sum = total(f.totals[q]), *partial = splits > 1 ? partial_of(op, head, split) : NULL;
+        if (!partial) sum = with_sink(op, head, f.tops[q], sum);
         for (int64_t i = 0; i < dim; i += LANES) {
             vf x =
                 outs[i / PANEL * count + q][i / LANES % 2] - total(offsets[i / GROUP * count + q]);
@@ -148,6 +154,7 @@ static void merge_item(const void *context, int64_t item, int thread) {
             fades[s] = expf(partial_of(op, head, s)[dim] - top);
             sum += fades[s] * partial_of(op, head, s)[dim + 1];
         }
+        sum = with_sink(op, head, top, sum);
         for (int64_t i = 0; i < dim; i += LANES) {
             vf x = {0};
             for (int64_t s = 0; s < splits; s++) x += load(partial_of(op, head, s) + i) * fades[s];

@@ -98,11 +98,11 @@ static void down_item(const void *context, int64_t item, int thread) {
                 const uint8_t *data = panel_of(&op->down, chosen->expert, panel);
                 multiply(&op->down, data, panel + 1 == to ? after : NULL, op->tiling.ahead, &inputs,
                          sums);
-                for (int64_t r = 0; r < inputs.count; r++)
-                    for (int side = 0; side < 2; side++) {
-                        float *out = outs[r] + panel * PANEL + side * LANES;
-                        store(out, load(out) + sums[r][side] * scales[r]);
-                    }
+                for (int64_t side = 0, at = panel * PANEL; side < 2; side++, at += LANES) {
+                    vf bias = op->bias ? load(op->bias + chosen->expert * width + at) : splat(0);
+                    for (int64_t r = 0; r < inputs.count; r++)
+                        store(outs[r] + at, load(outs[r] + at) + (sums[r][side] + bias) * scales[r]);
+                }
             }
         }
     }

@@ -138,7 +138,7 @@ typedef struct {
     Rows rows;
     Tiling tiling;
     float *out;
-    const float *x, *weights;
+    const float *x, *weights, *bias;
     const void *blocks;
     const int32_t *ids;
     Matrix weight, up, down;
@@ -185,7 +185,7 @@ typedef struct {
     Tiling tiling;
     Pages pages;
     float *out, *partial;
-    const float *queries, *gate;
+    const float *queries, *gate, *sinks;
     const void *blocks;
     int64_t heads, splits, room, sees_step, sees_past;
     double scale;

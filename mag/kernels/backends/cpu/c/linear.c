@@ -40,8 +40,10 @@ static void multiply_finished(const Matrix *weight, const Matrix *up, const Form
     Sums ups[MAX_BLOCK];
     multiply(weight, data, up_data ? up_data : next, ahead, x, sums);
     if (up_data) multiply(up, up_data, next ? next : data + weight->panel_bytes, ahead, x, ups);
+    const int64_t first = expert * weight->rows;  // of the epilogue's columns
     if (epilogue->count > 2)
-        evaluate_panels(epilogue, sums[0], ups[0], rows, x->count, panel * PANEL, weight->rows);
+        evaluate_panels(epilogue, sums[0], ups[0], rows, x->count, first + panel * PANEL,
+                        first + weight->rows);
 }
 
 typedef struct {

@@ -63,6 +63,7 @@ class MetalKernels:
         bounds: mx.array,
         bits: Sequence[int],
         config: Config,
+        sinks: mx.array | None,
     ) -> mx.array:
         """The arguments are as in attention.metal. `bits` are those of keys and of values."""
         (sessions, tokens, heads, dim), simds = q.shape, config["simds"]
@@ -77,8 +78,11 @@ class MetalKernels:
             output_shapes=[(*parts, dim), (*parts, 1), (*parts, 1)],
             output_dtypes=[mx.float32] * 3,
         )
-        weights = mx.exp(tops - tops.max(-2, keepdims=True))
-        out: mx.array = (sums * weights).sum(-2) / mx.maximum((totals * weights).sum(-2), 1e-30)
+        weights = mx.exp(tops - (top := tops.max(-2, keepdims=True)))
+        total = (totals * weights).sum(-2)
+        if sinks is not None:
+            total += mx.exp(sinks[:, None] - top[..., 0, :])
+        out: mx.array = (sums * weights).sum(-2) / mx.maximum(total, 1e-30)
         return out
 
     def recurrence(

@@ -18,7 +18,7 @@ from mag.kernels.backends.triton.attention.pages import (
     prefetch_head,
     read_tokens,
 )
-from mag.kernels.backends.triton.attention.work import NEVER, Work, in_parts, item_of
+from mag.kernels.backends.triton.attention.work import NEVER, Work, in_parts, item_of, sink_of
 from mag.kernels.backends.triton.core.common import (
     COUNT,
     FIRST,
@@ -75,6 +75,7 @@ def attend(
     log_sums: tl.tensor,
     queries: tl.tensor,
     gate: tl.tensor,
+    sinks: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     page_table: tl.tensor,
@@ -142,6 +143,9 @@ def attend(
             tl.store(parts + part[:, None] * DIM + j, y, mask)
             tl.store(log_sums + part, top + tl.log2(total), real)
         else:
+            if sinks is not None:
+                sunk = tl.exp2(sink_of(sinks, kv_head * S.group + pair % S.group) - top)
+                y *= (total / (total + sunk))[:, None]
             store_gated(out, gate, row[:, None] * DIM + j, y, mask)
 
 
@@ -171,6 +175,7 @@ def launch(
         out=op.out,
         queries=queries,
         gate=op.gate,
+        sinks=op.sinks,
         scale=op.scale * math.log2(math.e),
         S=work.spans,
         DIM=op.head_dim,

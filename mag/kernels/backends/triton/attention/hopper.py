@@ -46,6 +46,7 @@ def launch(
         shared_bytes=(consumers + 4) * 128 * op.head_dim + codes + _BARRIER_BYTES,
         out=op.out,
         gate=op.gate,
+        sinks=op.sinks,
         queries=queries,
         sessions=spans.count,
         step_tokens=site.shape.tokens,

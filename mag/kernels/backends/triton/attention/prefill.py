@@ -19,7 +19,7 @@ from mag.kernels.backends.triton.attention.pages import (
     pages_of,
     read_tokens,
 )
-from mag.kernels.backends.triton.attention.work import NEVER
+from mag.kernels.backends.triton.attention.work import NEVER, sink_of
 from mag.kernels.backends.triton.core.common import PAGE_TOKENS, session_of, store_gated
 from mag.kernels.backends.triton.core.launch import Site, cdiv
 from mag.kernels.ir import control, ops
@@ -66,6 +66,7 @@ def attend_window(
     log_sums: tl.tensor,  # [rows, BLOCK / BV]
     queries: tl.tensor,
     gate: tl.tensor,
+    sinks: tl.tensor,
     window: tl.tensor,
     batch: tl.tensor,
     begin: tl.tensor,
@@ -108,6 +109,8 @@ def attend_window(
             y = tl.dot(shares, tl.load(k + j + WINDOW * BLOCK), y * kept[:, None])
         sums = log_sums + row * SLICES + part
         earlier = tl.load(sums, (token < count) & (begin > 0), NEVER)
+        if sinks is not None:
+            earlier = tl.where(begin > 0, earlier, sink_of(sinks, kv_head * GROUP + pair % GROUP))
         new_top = tl.maximum(top, earlier)
         own, other = tl.exp2(top - new_top), tl.exp2(earlier - new_top)
         total = total * own + other
@@ -158,6 +161,7 @@ def lower(op: ops.Attention, site: Site) -> None:
             log_sums=log_sums,
             queries=queries,
             gate=op.gate,
+            sinks=op.sinks,
             begin=begin,
             scale=op.scale * math.log2(math.e),
             HEADS=op.heads,

@@ -149,6 +149,12 @@ def in_parts(batch: tl.tensor, session: tl.tensor, splits: tl.tensor, S: tl.cons
 
 
 @triton.jit
+def sink_of(sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """As the log sum of a part whose values are zero."""
+    return tl.load(sinks + head) * 1.4426950408889634
+
+
+@triton.jit
 def _parts_of(
     work: tl.tensor, span: tl.tensor, kv_head: tl.tensor, pair: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
@@ -188,6 +194,7 @@ def _absorb_parts(
 def join_parts(
     out: tl.tensor,
     gate: tl.tensor,
+    sinks: tl.tensor,
     own: tl.tuple,  # the table of spans, the parts and their log sums
     common: tl.tuple,
     batch: tl.tensor,
@@ -220,6 +227,8 @@ def join_parts(
     if needed:
         zeros = tl.zeros((HEADS,), tl.float32)
         sums = tl.zeros((HEADS, BLOCK), tl.float32), zeros + NEVER, zeros
+        if sinks is not None:
+            sums = sums[0], sink_of(sinks, kv_head * GROUP + tl.minimum(head, GROUP - 1)), zeros + 1
         sums = _absorb_parts(sums, own, places, places[2], d[None, None, :], DIM, AT_ONCE)
         if COMMON is not None:
             splits = tl.where(shares, others[2], 0)
@@ -300,6 +309,7 @@ def launch_join(op: ops.Attention, site: Site, own: Work, common: Work | None = 
         eager=True,
         out=op.out,
         gate=op.gate,
+        sinks=op.sinks,
         own=tuple(own.arguments.values()),
         common=common and tuple(common.arguments.values()),
         OWN=own.spans,

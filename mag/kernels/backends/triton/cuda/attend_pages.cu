@@ -290,7 +290,9 @@ template <class A> struct Attention : Item<A> {
                 ((Words<2> *)(a.parts + part * DIM))[4 * j + t] = {as_word(y[4 * j] * factor),
                                                                    as_word(y[4 * j + 1] * factor)};
             if (t == 0) a.log_sums[part] = log_sum;
-        } else if constexpr (!A::SHARED)
+        } else if constexpr (!A::SHARED) {
+            if constexpr (GIVEN(a.sinks))
+                factor *= sigmoid(0.69314718f * log_sum - a.sinks[head % A::HEADS]);
             UNROLL for (int first = 0; first < DIM / 8; first += 8) {
                 const i64 at = i64(head) * DIM + 8 * first + 2 * t;
                 float gated[16];
@@ -303,6 +305,7 @@ template <class A> struct Attention : Item<A> {
                     *(u32 *)(a.out + at + 8 * j) =
                         pair_of(saturated(gated[2 * j]), saturated(gated[2 * j + 1]));
             }
+        }
     }
 };
 

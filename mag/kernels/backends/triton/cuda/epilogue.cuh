@@ -44,7 +44,8 @@ template <class T, int N, bool GATED, class Gemm, class Rows> struct Epilogue {
     // What is the same along a row or a column is loaded once, since its conditions are the same.
     DEVICE Own finisher(int band, int at) const {
         Own own;
-        own.template load<true>(gemm, 0, least(column(band, at), gemm.width - 1), 0, true);
+        const int within = least(column(band, at), gemm.width - 1);
+        own.template load<true>(gemm, 0, rows.first_column + within, 0, true);
         each_operand<false>(gemm, [&]<class O>(const O &value) {
             if (O::PERIOD ? row(at) < count : real(band, at))
                 own.registers[O::REGISTER] = widened(O::PERIOD ? value.at[rows.output(row(at))]

@@ -13,6 +13,9 @@ template <class A> DEVICE void hidden_rows(const A &a) {
     launch_dependents();  // so that the second product may read the routing as soon as it starts
     const int pair = block_y(), expert = a.ids[pair], column = B::column(block_x());
     if (expert < 0) return;
+    const bool writes = thread_index() < B::OUTPUTS && column < a.width;
+    Finisher<typename A::EPILOGUE> finisher;
+    finisher.template load<true>(a, 0, expert * a.width + column, 0, writes);
     B::multiply(expert_at<P>(a, a.weight, expert), expert_at<UP>(a, a.up, expert), a.width,
                 block_x(), [&] {
                     const half *x = a.x + pair / A::ACTIVE * P::COLUMNS;
@@ -20,9 +23,7 @@ template <class A> DEVICE void hidden_rows(const A &a) {
                         return 8 * chunk < P::COLUMNS ? x + 8 * chunk : nullptr;
                     });
                 });
-    if (thread_index() < B::OUTPUTS && column < a.width)
-        store(a.out + pair * a.width + column,
-              Finisher<typename A::EPILOGUE>{}.result(B::sum(), B::up_sum()));
+    if (writes) store(a.out + pair * a.width + column, finisher.result(B::sum(), B::up_sum()));
 }
 
 template <class A> DEVICE void summed_rows(const A &a) {
@@ -37,6 +38,13 @@ template <class A> DEVICE void summed_rows(const A &a) {
     const u32 share = as_word(a.weights[pair]);
     if (first_lane(expert) < 0) return await_inputs();  // padding, for all of the row's pairs
     Finisher<typename A::EPILOGUE> finisher;
+    [[maybe_unused]] float bias = 0;
+    if constexpr (GIVEN(a.bias))
+        UNROLL for (int rank = 0; rank < A::ACTIVE; rank++) {
+            const int own = from_lane(expert, rank);
+            const float factor = as_float(from_lane(share, rank));
+            if (writes) bias += factor * a.bias[own * a.width + column];
+        }
     auto load = [&](Run &run, u32 i) {
         const int own = from_lane(expert, i % RUNS / EACH);
         run.load(expert_at<P>(a, a.weight, own), band + i / RUNS, a.width, i % EACH);
@@ -57,7 +65,10 @@ template <class A> DEVICE void summed_rows(const A &a) {
             Sums::put(i / RUNS * 16 + at, i % RUNS, y * factor);
         });
     });
-    if (writes) store(a.out + row * a.width + column, finisher.result(Sums::total(thread_index())));
+    if (!writes) return;
+    float total = Sums::total(thread_index());
+    if constexpr (GIVEN(a.bias)) total += bias;
+    store(a.out + row * a.width + column, finisher.result(total));
 }
 
 template <class A> DEVICE void run(const A &a) {

@@ -4,6 +4,7 @@
 
 // The block's pairs are listed behind the ring.
 template <class A> struct PairRows {
+    int first_column;  // of the expert's, in the epilogue's weights
     static DEVICE u32 at(int i) { return shared_base() + A::TILING::BYTES + 4 * i; }
     DEVICE int output(int i) const { return load_shared<1>(at(i))[0]; }
     DEVICE int input(int i) const { return output(i) / A::SHARE; }
@@ -62,6 +63,6 @@ template <class A> DEVICE void run(const A &a) {
         sized_product<T, A::EARLY>(typename A::SIZES{}, work.count, a.gemm,
                                    expert_at<typename T::P>(a, a.weight, work.expert),
                                    expert_at<typename T::UP>(a, a.up, work.expert), a.x,
-                                   block_x() / T::SPLIT, PairRows<A>{});
+                                   block_x() / T::SPLIT, PairRows<A>{work.expert * a.gemm.width});
     } else if (block_x() + block_y() == 0) await_inputs();  // see `linear_product.cu`
 }

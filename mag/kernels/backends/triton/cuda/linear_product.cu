@@ -2,6 +2,7 @@
 #include "product.cuh"
 
 struct AdjacentRows {
+    static constexpr int first_column = 0;
     int first;
     DEVICE int input(int i) const { return first + i; }
     DEVICE int output(int i) const { return first + i; }

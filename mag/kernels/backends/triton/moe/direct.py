@@ -6,7 +6,12 @@ import triton
 import triton.language as tl
 
 from mag.kernels.backends.triton.core.common import await_inputs, store_float
-from mag.kernels.backends.triton.core.formulas import finished, operands_of, read_values
+from mag.kernels.backends.triton.core.formulas import (
+    finished,
+    operands_of,
+    read_values,
+    read_weights,
+)
 from mag.kernels.backends.triton.core.launch import Pointer, Site, around, cdiv, packing_of
 from mag.kernels.backends.triton.core.packing import BAND
 from mag.kernels.backends.triton.core.tiles import band_dot, band_inputs, fetch, warp_tiles
@@ -39,8 +44,40 @@ def expert_at(
 
 
 @triton.jit
+def finished_for(
+    out: tl.tuple,
+    C: tl.constexpr,
+    y: tl.tensor,
+    y_up: tl.tensor,
+    expert: tl.tensor,
+    n: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """An epilogue on an expert's columns `n`. `out` has its weights from the second place on."""
+    return finished(C, y, y_up, read_weights(out, 1, C, expert * WIDTH + n, (expert + 1) * WIDTH))
+
+
+@triton.jit
+def routed_bias(
+    bias: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    row: tl.tensor,
+    n: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVE: tl.constexpr,
+) -> tl.tensor:
+    """The weighted sum of the biases of a row's experts."""
+    total = tl.zeros(n.shape, tl.float32)
+    for rank in tl.static_range(ACTIVE):
+        own = bias + tl.load(ids + row * ACTIVE + rank) * WIDTH
+        total += tl.load(weights + row * ACTIVE + rank) * tl.load(own + n, n < WIDTH, 0.0)
+    return total
+
+
+@triton.jit
 def experts_up(
-    hidden: tl.tensor,
+    hidden: tl.tuple,  # and its formula's weights
     x: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
@@ -68,7 +105,8 @@ def experts_up(
         sums = band_sums(at, at_up, raws, raws_up, row, (), P, UP, S, PTX)
         n = band * 16 + tl.arange(0, 16)[:, None]
         y, y_up = both_sums(sums, UP)
-        store_float(hidden + pair * INNER + n, finished(C, y, y_up, ()) * share, n < INNER)
+        y = finished_for(hidden, C, y, y_up, expert, n, INNER)
+        store_float(hidden[0] + pair * INNER + n, y * share, n < INNER)
 
 
 @triton.jit
@@ -76,7 +114,9 @@ def experts_down(
     out: tl.tuple,  # and the epilogue's operands
     hidden: tl.tensor,
     ids: tl.tensor,
+    weights: tl.tensor,
     down: tl.tensor,
+    bias: tl.tensor,
     places: tl.tensor,
     C: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -118,6 +158,8 @@ def experts_down(
             for i in tl.static_range(len(raws)):
                 y = band_dot(raws[i], band_inputs(values[i], WARPS), y, P, PTX)
         total = tl.sum(y, 0)
+        if bias is not None:
+            total += routed_bias(bias, ids, weights, row, n, WIDTH, ACTIVE)
         store_float(out[0] + row * WIDTH + n, finished(C, total, total, operands), n < WIDTH)
 
 
@@ -127,7 +169,7 @@ def first_stacks(op: ops.Experts) -> tuple[Weight, Weight | None]:
 
 
 def suits(op: ops.Experts) -> bool:
-    return all(weight.layout.quantised for weight in op.find(Weight))
+    return all(weight.layout.quantised for weight in op.stacks)
 
 
 def candidates(rows: int) -> list[Mapping[str, int]]:
@@ -147,7 +189,7 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         experts_up,
         (cdiv(inner, BAND), rows * active),
         warps=shares.warps,
-        hidden=hidden,
+        hidden=(hidden, *op.hidden.weights),
         x=op.x,
         ids=op.ids,
         weights=op.weights,
@@ -170,7 +212,9 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         out=(op.out, *operands_of(op.epilogue)),
         hidden=hidden,
         ids=op.ids,
+        weights=op.weights,
         down=op.down,
+        bias=op.bias,
         places=places,
         C=op.epilogue.code,
         WIDTH=width,

@@ -72,6 +72,6 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
     first: dict[str, Any] = {"out": hidden, "x": op.x, "up": up}
     first |= {"FIRST": True, "UP": packing_constants(up or gate), **epilogue_of(op.hidden)}
     launch(gate, rows * active, cdiv(width, RUN), "", **first)
-    second = {"out": op.out, "x": hidden, **epilogue_of(op.epilogue)}
+    second = {"out": op.out, "x": hidden, "bias": op.bias, **epilogue_of(op.epilogue)}
     second |= {"FIRST": False, "eager": bool(site.config["eager"])}
     launch(op.down, rows, active * cdiv(inner, RUN), "down_", **second)

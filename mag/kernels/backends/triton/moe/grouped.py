@@ -22,8 +22,9 @@ from mag.kernels.backends.triton.core.launch import (
     packing_of,
 )
 from mag.kernels.backends.triton.gemm.matmul import tile_product
-from mag.kernels.backends.triton.moe.direct import expert_at, first_stacks
+from mag.kernels.backends.triton.moe.direct import expert_at, finished_for, first_stacks
 from mag.kernels.ir import ops
+from mag.kernels.ir.ops.expression import PRODUCT
 from mag.kernels.ir.ops.formula import UNCHANGED
 from mag.kernels.ir.weights import Weight
 
@@ -72,7 +73,7 @@ def list_tiles(
 
 @triton.jit
 def _multiply_pairs(
-    out: tl.tensor,
+    out: tl.tuple,
     x: tl.tensor,
     weight: tl.tensor,
     up: tl.tensor,
@@ -98,13 +99,13 @@ def _multiply_pairs(
         up_blob = expert_at(up, places, expert, WIDTH, UP)
         y, y_up = tile_product(inputs, blob, up_blob, first_row, WIDTH, P, UP, BN, BK, PTX)
     n = first_row + tl.arange(0, BN)[None, :]
-    y = finished(C, y, y_up, ())
-    store_float(out + pair * WIDTH + n, tl.trans(y), (m < left)[:, None] & (n < WIDTH))
+    y = finished_for(out, C, y, y_up, expert, first_row + tl.arange(0, BN)[:, None], WIDTH)
+    store_float(out[0] + pair * WIDTH + n, tl.trans(y), (m < left)[:, None] & (n < WIDTH))
 
 
 @triton.jit
 def grouped_matmul(
-    out: tl.tensor,
+    out: tl.tuple,  # and the epilogue's weights
     x: tl.tensor,
     weight: tl.tensor,
     up: tl.tensor,
@@ -209,7 +210,7 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
             (cdiv(weight.shape[1], n), most_tiles),
             warps=config["warps"],
             stages=config["stages"],
-            out=out,
+            out=(out, *epilogue.weights),
             x=x,
             weight=weight,
             up=up,
@@ -228,8 +229,13 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         )
 
     multiply(hidden, op.x, active, *first_stacks(op), op.hidden)
-    multiply(results, hidden, 1, op.down, None, UNCHANGED)
+    multiply(results, hidden, 1, op.down, None, down_epilogue(op))
     launch_sum(op, site, results)
+
+
+def down_epilogue(op: ops.Experts) -> ops.Formula:
+    """For one expert's product, before the sum."""
+    return ops.Formula.of(op.bias.size, PRODUCT + op.bias) if op.bias else UNCHANGED
 
 
 def launch_lists(op: ops.Experts, site: Site, tile: int) -> tuple[Pointer, Pointer, int]:

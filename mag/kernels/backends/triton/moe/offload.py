@@ -159,10 +159,8 @@ class StreamedExperts(ExpertCache):
         """`site` and `pinned` are the backend's."""
         super().__init__(layers)
         self._backend, self._ops, self._site, self._pinned = backend, layers, site, pinned
-        self.weights = {
-            w: torch.empty(0, dtype=_dtype(w)) for op in layers for w in op.find(Weight)
-        }
-        self._blobs = [sum(aligned(_matrix_bytes(w)) for w in op.find(Weight)) for op in layers]
+        self.weights = {w: torch.empty(0, dtype=_dtype(w)) for op in layers for w in op.stacks}
+        self._blobs = [sum(aligned(_matrix_bytes(w)) for w in op.stacks) for op in layers]
         self._homes = [0] * len(layers)  # their addresses
         *self._in_slot, self.slot_bytes = accumulate(self._blobs, initial=0)
         if backend.slabs:
@@ -197,7 +195,7 @@ class StreamedExperts(ExpertCache):
             size, at = self._blobs[layer], 0
             home = self._pinned(op.count * size)
             blobs = torch.empty(op.count, size, dtype=torch.uint8, device=self._backend.device)
-            for stack in op.find(Weight):
+            for stack in op.stacks:
                 packed = self._backend.pack(stack).view(torch.uint8).view(op.count, -1)
                 blobs[:, at : at + packed.shape[1]] = packed
                 self.weights[stack] = home[at:].view(_dtype(stack))

@@ -10,7 +10,6 @@ from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around
 from mag.kernels.backends.triton.gemm.tiling import Tiling, resident_blocks
 from mag.kernels.backends.triton.moe import direct, grouped
 from mag.kernels.ir import ops
-from mag.kernels.ir.ops.formula import UNCHANGED
 from mag.kernels.ir.weights import Weight
 
 _UNSORTED_PAIRS = 512  # at most; each block then finds its own
@@ -80,5 +79,5 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         )
 
     multiply(hidden, op.x, *direct.first_stacks(op), op.hidden)
-    multiply(results, hidden, op.down, None, UNCHANGED)
+    multiply(results, hidden, op.down, None, grouped.down_epilogue(op))
     grouped.launch_sum(op, site, results)
