@@ -25,14 +25,14 @@ _CHANNEL = re.compile(rf"{re.escape(CHANNEL)}\s*(\w*)")
 _FUNCTION = re.compile(r"\bto=functions\.([^\s<]+)")
 
 
-class Header(NamedTuple):
+class MessageHeader(NamedTuple):
     """What comes before a message's text."""
 
     channel: str  # analysis, commentary or final
     function: str = ""
 
     @classmethod
-    def of(cls, text: str) -> "Header":
+    def of(cls, text: str) -> "MessageHeader":
         """Models sometimes name a stray channel before the one that they mean."""
         channels, function = _CHANNEL.findall(text), _FUNCTION.search(text)
         return cls(channels[-1] if channels else "final", function[1] if function else "")
@@ -57,7 +57,7 @@ class HarmonyCalls(CallSyntax):
         yield from reader.space()
         if not (yield from reader.sees("{")):
             raise MismatchError
-        emit(CallStart(Header.of("".join(parts)).function))
+        emit(CallStart(MessageHeader.of("".join(parts)).function))
         yield from read_value(reader, lambda text: emit(Arguments(text)))
         emit(CallEnd())
 

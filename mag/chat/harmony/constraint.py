@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from llguidance import LLMatcher
 
 from mag.chat.calls import harmony
-from mag.chat.calls.harmony import Header, opening_rule
+from mag.chat.calls.harmony import MessageHeader, opening_rule
 from mag.chat.conversation import Conversation, Tool
 from mag.chat.grammar.lark import Lark
 from mag.chat.structured_output.grammars import Grammars
@@ -113,6 +113,9 @@ class HarmonyConstraint:
         if not self._header.endswith(harmony.MESSAGE.encode()):
             self._header += self._tokenizer.token_bytes(token)
         if matcher.is_stopped():
-            self._matcher, channel = None, Header.of(self._header.decode(errors="replace")).channel
+            self._matcher, channel = (
+                None,
+                MessageHeader.of(self._header.decode(errors="replace")).channel,
+            )
             if token == self._message and not (self._formatted and channel == "final"):
                 self._channel = channel

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from mag.chat.calls import HARMONY
-from mag.chat.calls.harmony import CHANNEL, END, MESSAGE, NEXT, Header
+from mag.chat.calls.harmony import CHANNEL, END, MESSAGE, NEXT, MessageHeader
 from mag.chat.calls.reader import MismatchError, Waiting
 from mag.chat.conversation import Tool
 from mag.chat.events import Text
@@ -22,7 +22,7 @@ class HarmonyParser(ReplyParser):
 
     def _reply(self) -> Waiting[None]:
         reader, more = self._reader, True
-        header = Header(self._channel) if self._channel else None
+        header = MessageHeader(self._channel) if self._channel else None
         while more and (header := header or (yield from self._header())):
             if header.function and self._tools:
                 with contextlib.suppress(MismatchError):
@@ -42,17 +42,17 @@ class HarmonyParser(ReplyParser):
                     self._prose.flush()
             header = None
 
-    def _header(self) -> Waiting[Header | None]:
+    def _header(self) -> Waiting[MessageHeader | None]:
         """The reader is left at the start of a call, or of any other message's text."""
         reader, parts = self._reader, list[str]()
         yield from reader.accept(NEXT)
         start = reader.at
         if not ((yield from reader.sees(CHANNEL)) or (yield from reader.sees(" to="))):
             cut_off = reader.starved and not self._whole
-            return None if cut_off or not (yield from reader.peek()) else Header("final")
+            return None if cut_off or not (yield from reader.peek()) else MessageHeader("final")
         if not (yield from reader.until((MESSAGE,), parts.append)):
             return None
-        header = Header.of("".join(parts))
+        header = MessageHeader.of("".join(parts))
         if header.function and self._tools:
             reader.at = start
         return header
