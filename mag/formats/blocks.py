@@ -13,7 +13,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from mag.formats.encodings import Affine, Encoding
+from mag.formats.encodings import FP8, Affine, Encoding
 from mag.kernels.ir import weights as layouts
 from mag.kernels.ir.quantise import FLOAT_TYPES
 from mag.kernels.ir.weights import QuantizedTensor
@@ -21,11 +21,14 @@ from mag.kernels.ir.weights import QuantizedTensor
 
 def unpack(encoding: Encoding, rows: Tensor) -> QuantizedTensor:
     """`rows` is uint8 [..., bytes of a row]."""
-    if not encoding.layout.quantised:
+    if encoding.weights == 1:
         return QuantizedTensor(encoding.layout, rows.view(FLOAT_TYPES[encoding.layout]))
     blocks = torch.unflatten(rows, -1, (-1, encoding.size))
     if isinstance(encoding, Affine):
         planes = _affine(blocks, encoding)
+    elif encoding is FP8:
+        weights = _signed_e4m3(blocks[..., :-4]) * _numbers(blocks[..., -4:], torch.float32)
+        planes = QuantizedTensor(encoding.layout, _narrowed(weights, 1))
     elif encoding.name in _FLOAT4:
         codes, scales = _FLOAT4[encoding.name](blocks)
         if encoding.scaled:
@@ -155,6 +158,10 @@ def _e4m3(field: Tensor) -> Tensor:
     """Its bits, moved up, are a float16 256 times smaller. The sign is unused, and NaN means 0."""
     bits = (field & 127).masked_fill_(field == 127, 0).short() << 7
     return bits.view(torch.float16).float() * 256
+
+
+def _signed_e4m3(field: Tensor) -> Tensor:
+    return field.view(torch.float8_e4m3fn).float()
 
 
 def _stream(packed: Tensor, bits: int) -> Tensor:

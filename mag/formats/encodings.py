@@ -28,8 +28,11 @@ class Affine(Encoding):
     numbers: Layout  # the float type of the scale and the bias
 
 
+FLOAT_NAMES = "F32", "F16", "BF16"
 BYTES = Encoding("U8", Layout("u8", 8), 1, 1)  # codes or scales, until they are joined in blocks
 MXFP4_STREAM = Encoding("MLX-MXFP4", layouts.MXFP4, 32, 17)  # the codes in order, then the scale
+NVFP4_STREAM = Encoding("MLX-NVFP4", layouts.NVFP4, 16, 9)  # likewise
+FP8 = Encoding("FP8", layouts.F16, 32, 36, scaled=True)  # E4M3, which becomes floats as it is read
 
 ENCODINGS = {
     encoding.name: encoding

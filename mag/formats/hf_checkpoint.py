@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from mag.errors import MagError
-from mag.formats import mlx, mxfp4
+from mag.formats import fp8, mlx, mxfp4
 from mag.formats.checkpoint import Checkpoint, Quantize, usable_sampling
 from mag.formats.config import Config
-from mag.formats.encodings import BYTES, ENCODINGS, Encoding
+from mag.formats.encodings import ENCODINGS, FLOAT_NAMES, Encoding
 from mag.formats.files import damaged, open_file, parse_object, quoted, read_object
 from mag.formats.gguf_checkpoint import commonest_encoding
 from mag.formats.hf_tokenizer import TOKENIZER_FILES, hf_tokenizer
@@ -23,7 +23,7 @@ from mag.formats.tensor import Tensor
 from mag.formats.versions import FileSet, OpenFile
 
 INDEX = "model.safetensors.index.json"
-_FLOATS = {name: ENCODINGS[name] for name in ("F32", "F16", "BF16")}
+_FLOATS = {name: ENCODINGS[name] for name in FLOAT_NAMES}
 _LARGEST_HEADER = 100_000_000  # bytes; the format's own limit
 
 
@@ -59,14 +59,16 @@ def weight_files(folder: Path, files: FileSet | None = None) -> list[Path]:
 
 
 def check_quantisation(config: Config) -> None:
-    """Of quantised safetensors, those of MLX and those in MXFP4 can be read."""
+    """Of quantised safetensors, those of MLX and those in FP8, NVFP4 and MXFP4 can be read."""
     if mlx.is_quantised(config):
         mlx.check_modes(config)
+    elif fp8.is_quantised(config):
+        fp8.check_form(config)
     elif config.get("quantization_config") and not mxfp4.is_quantised(config):
         method = config.get("quantization_config.quant_method") or "an unnamed method"
         raise MagError(
             f"{config.path.parent} is quantised with {quoted(method)}, which is not supported: "
-            "use the model's 16-bit, GGUF or MLX release"
+            "use the model's FP8, NVFP4, 16-bit, GGUF or MLX release"
         )
 
 
@@ -75,9 +77,8 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
     config = read_config(folder, files)
     check_quantisation(config)
     tensors: dict[str, Tensor] = {}
-    packed = from_mlx = mlx.is_quantised(config)
-    in_mxfp4 = mxfp4.is_quantised(config) and not packed
-    types = _FLOATS | (mlx.PACKED if packed else {"U8": BYTES} if in_mxfp4 else {})
+    form = next((form for form in (mlx, fp8, mxfp4) if form.is_quantised(config)), None)
+    from_mlx, types = form is mlx, _FLOATS | (form.PACKED if form else {})
     for path in weight_files(folder, files):
         if not path.exists():
             raise MagError(f"{path} is missing: the weights must be there, as safetensors")
@@ -87,17 +88,18 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
         if repeated := tensors.keys() & found:
             raise damaged(path, f"another shard also holds tensor {quoted(min(repeated))}")
         tensors |= found
-    if packed:
-        tensors, quantize = mlx.joined(config, tensors), "none"
-    if in_mxfp4:
-        tensors = mxfp4.joined(config, tensors)
+    if form:
+        tensors, quantize = form.joined(config, tensors), "none" if form is mlx else quantize
     if from_mlx:
         tensors = mlx.respelled(config, tensors)
     generation = read_object(folder / "generation_config.json", files)
     greedy = {"temperature": 0} if generation.get("do_sample") is False else {}
     for name in TOKENIZER_FILES:  # read later, as they are now
         files.has(folder / name)
+    coded = {name: one for name, one in tensors.items() if one.encoding.layout.quantised}
     quant = commonest_encoding(tensors) if quantize == "none" else quantize
+    if coded and form is not mlx:
+        quant = commonest_encoding(coded).removeprefix("MLX-")
     return Checkpoint(
         path=folder,
         format="hf",
@@ -105,7 +107,7 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
         config=config,
         tensors=tensors,
         quantize=quantize,
-        quant="MXFP4" if in_mxfp4 else quant,
+        quant=quant,
         identity=files.identity(opened, quantize),
         sampling_defaults=usable_sampling(generation | greedy),
         load_tokenizer=partial(hf_tokenizer, folder.absolute(), files, config, generation),

@@ -13,7 +13,7 @@ import numpy as np
 
 from mag.errors import MagError
 from mag.formats.config import Config
-from mag.formats.encodings import BYTES, ENCODINGS, MXFP4_STREAM, Affine, Encoding
+from mag.formats.encodings import BYTES, ENCODINGS, MXFP4_STREAM, NVFP4_STREAM, Affine, Encoding
 from mag.formats.files import damaged, quoted
 from mag.formats.tensor import Bytes, Tensor, check_factors, interleaved
 from mag.kernels.ir import weights as layouts
@@ -31,7 +31,7 @@ _AFFINE_LAYOUTS = {  # by bits
 }
 _FLOAT4 = {  # by the bytes of codes for each scale
     16: MXFP4_STREAM,
-    8: Encoding("MLX-NVFP4", layouts.NVFP4, 16, 9),
+    8: NVFP4_STREAM,
 }
 _MODES = ("affine", "mxfp4", "nvfp4")
 _NVFP4_RANGE = 6 * 448  # the largest code times the largest scale

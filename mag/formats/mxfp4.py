@@ -9,6 +9,7 @@ from mag.formats.encodings import BYTES, MXFP4_STREAM
 from mag.formats.files import damaged, quoted
 from mag.formats.tensor import Bytes, Tensor, interleaved
 
+PACKED = {"U8": BYTES}  # `joined` leaves no tensor of this type
 _CODE_BYTES = MXFP4_STREAM.weights // 2  # of a block
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mag.errors import MagError
-from mag.formats.encodings import Encoding
+from mag.formats.encodings import FLOAT_NAMES, Encoding
 from mag.formats.files import damaged, quoted
 from mag.kernels.ir import weights as layouts
 from mag.kernels.ir.weights import Layout, Weight
@@ -202,7 +202,7 @@ class Tensor:
 def check_factors(path: Path, factors: Tensor, tensor: Tensor) -> None:
     """Refuse `factors` that are unfit for `tensor.times`."""
     counts = (1, math.prod(tensor.shape[:-2])) if len(tensor.shape) in (2, 3) else ()
-    if factors.encoding.layout.quantised or math.prod(factors.shape) not in counts:
+    if factors.encoding.name not in FLOAT_NAMES or math.prod(factors.shape) not in counts:
         problem = f"tensor {quoted(factors.name)} is not a float for each matrix that it scales"
         raise damaged(path, problem)
 

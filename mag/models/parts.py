@@ -112,7 +112,7 @@ class Parts:
     def quantised(self, name: str) -> bool:
         """Whether the file holds it so."""
         tensor = self._tensors.get(self._spelling(name))
-        return bool(tensor and tensor.encoding.layout.quantised)
+        return bool(tensor and tensor.encoding.weights > 1)
 
     def skip(self, *names: str) -> None:
         """Tensors that some files carry and no model reads."""
@@ -154,7 +154,7 @@ class Parts:
     def floats(self, name: str, *shape: int) -> Tensor:
         """Axes of length 1 do not count, since formats differ in them."""
         tensor = self._squeezed(name, *shape)
-        if tensor.encoding.layout.quantised:
+        if tensor.encoding.weights > 1:
             raise self.error(f"holds {tensor.name} as {tensor.encoding.name}: it must be floats")
         return tensor
 
