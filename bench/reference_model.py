@@ -4,7 +4,7 @@ Speed and memory depend on shapes and tensor types, not on weight values, so suc
 for the real one where that cannot be had. Its output text is noise. Embeddings dominate the
 residual stream, so that routing varies by token. The tokenizer has one token a byte.
 
-    python bench/reference_model.py OUT.gguf [--model NAME] [--small] [--mtp]
+    python bench/reference_model.py OUT.gguf [--model NAME] [--small] [--layers N] [--mtp]
 """
 
 import argparse
@@ -56,11 +56,10 @@ def blocks(count: int, layer: Callable[[int], Iterator[Spec]]) -> list[Spec]:
     return [s._replace(name=f"blk.{i}.{s.name}") for i in range(count) for s in layer(i)]
 
 
-def qwen(small: bool, *, moe: bool) -> Recipe:
-    """UD-Q4_K_XL. The MoE's types are the published file's; the dense one's add up to its size."""
-    sizes = (40, 2048, 16, 2, 16, 32, 512) if moe else (64, 5120, 24, 4, 16, 48, 17408)
-    layers, width, heads, kv_heads, k_heads, v_heads, inner = sizes
-    vocab, experts, active, dim, delta_dim = 248320, 256, 8, 256, 128
+def qwen(small: bool, *, sizes: tuple[int, ...]) -> Recipe:
+    """UD-Q4_K_XL. The 35B's types are the published file's; the dense one's add up to its size."""
+    layers, width, heads, kv_heads, k_heads, v_heads, inner, experts, active = sizes
+    vocab, dim, delta_dim, moe = 248320, 256, 128, bool(experts)
     if small:
         layers, width, heads, kv_heads, k_heads, v_heads, inner = 4, 512, 4, 2, 2, 4, 256
         vocab, experts, active = 2048, 16, 4
@@ -86,7 +85,9 @@ def qwen(small: bool, *, moe: bool) -> Recipe:
         if moe:
             yield matrix("ffn_gate_inp", experts, width, kind=F32)
             yield from (matrix(f"ffn_{x}_exps", experts, inner, width, kind=Q4_K) for x in GATE_UP)
-            yield matrix("ffn_down_exps", experts, width, inner, kind=Q5_K, gain=0.5)
+            yield matrix(
+                "ffn_down_exps", experts, width, inner, kind=Q5_0 if inner % 256 else Q5_K, gain=0.5
+            )
             yield matrix("ffn_gate_inp_shexp", width, kind=F32)
         suffix = "_shexp" if moe else ""
         yield from (matrix(f"ffn_{x}{suffix}", inner, width, kind=low) for x in GATE_UP)
@@ -113,6 +114,70 @@ def qwen(small: bool, *, moe: bool) -> Recipe:
         matrix("output", vocab, width, kind=high, gain=3.0),
     ]
     return Recipe("qwen35moe" if moe else "qwen35", vocab, settings, ends + blocks(layers, layer))
+
+
+def qwen4(small: bool, *, sizes: tuple[int, ...], hashes: int, indexer_dim: int) -> Recipe:
+    """Qwen3.6's layers, with hyper-connections in Q8_0, an indexer and a table in 4.5 bits.
+
+    Each of the table's 16 heads has about so many `hashes`.
+    """
+    recipe = qwen(small, sizes=sizes)
+    layers, width = (recipe.settings[key] for key in ("block_count", "embedding_length"))
+    every, rank = 4 * width, 64 if small else 320
+    rows = [(1000 if small else hashes) + 2 * head + 1 for head in range(16)]
+
+    def connection(name: str) -> Iterator[Spec]:
+        yield norm(f"{name}_norm", every, gain=2.0)
+        yield from (matrix(f"{name}_down", rank, every), matrix(f"{name}_up", every, rank))
+
+    def layer(i: int) -> Iterator[Spec]:
+        for name in ("hc_attn", "hc_ffn"):
+            yield from (*connection(name), matrix(f"{name}_inject", 4, every, kind=F32))
+        if i % 4 == 3:
+            for x, heads in (("q", 4), ("k", 1)):
+                yield matrix(f"indexer.{x}_proj", heads * indexer_dim, width)
+                yield norm(f"indexer.{x}_norm", indexer_dim)
+        if i == 1:
+            yield from (matrix("ple_key", every, width), matrix("ple_value", width, width))
+            yield from (norm(f"ple_norm_{x}", every) for x in ("key", "query", "conv"))
+            yield matrix("ple_conv1d", every, 4, kind=F32, gain=0.25)
+
+    settings = {
+        "hyper_connection.count": 4,
+        "hyper_connection.low_rank": rank,
+        "attention.indexer.head_count": 4,
+        "attention.indexer.key_length": indexer_dim,
+        "attention.indexer.top_k": 128 if small else 2048,
+        "attention.compress_ratios": [4 * (i % 4 == 3) for i in range(layers)],
+        "ple.layers": [1],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": 8,
+        "ple.conv_kernel": 4,
+        "ple.eos_token_id": recipe.vocab - 3,
+        "ple.layer_multipliers": np.array([2**44 + 7, 2**43 + 2**21 + 3, 2**42 + 2**33 + 1]),
+        "ple.head_offsets": np.cumsum([0, *rows[:-1]]),
+        "ple.head_vocab_sizes": np.array(rows),
+        "embedding_length_per_layer_input": width // 16,
+    }
+    norms = ".attn_norm.weight", ".post_attention_norm.weight", "output_norm.weight"
+    tensors = [spec for spec in recipe.tensors if not spec.name.endswith(norms)]
+    tensors += [*connection("output_hc"), *blocks(layers, layer)]
+    tensors.append(Spec("per_layer_token_embd.weight", (sum(rows), width // 16), Q4_0, 0.0, 1.0))
+    return Recipe("qwen4exp", recipe.vocab, recipe.settings | settings, tensors)
+
+
+def first_layers(recipe: Recipe, count: int) -> Recipe:
+    """For a model that is too large for the machine."""
+    layers = recipe.settings["block_count"]
+    dropped = tuple(f"blk.{i}." for i in range(count, layers))
+    lists = {
+        k: v[:count] for k, v in recipe.settings.items() if type(v) is list and len(v) == layers
+    }
+    lists.pop("rope.dimension_sections", None)
+    return recipe._replace(
+        settings=recipe.settings | lists | {"block_count": min(count, layers)},
+        tensors=[spec for spec in recipe.tensors if not spec.name.startswith(dropped)],
+    )
 
 
 def with_mtp(recipe: Recipe) -> Recipe:
@@ -279,9 +344,66 @@ def gpt_oss(small: bool) -> Recipe:
     return Recipe("gpt-oss", vocab, settings, ends + blocks(layers, layer))
 
 
-MODELS: dict[str, Callable[[bool], Recipe]] = {  # by their ids in mag's catalog
-    "qwen3.6-35b-a3b": partial(qwen, moe=True),
-    "qwen3.6-27b": partial(qwen, moe=False),
+def glm_flash(small: bool) -> Recipe:
+    """4.7-Flash, with Qwen3.6-35B's types."""
+    layers, width, vocab, heads, dense, inner, experts = (
+        (3, 512, 2048, 4, 512, 256, 16) if small else (47, 2048, 154880, 20, 10240, 1536, 64)
+    )
+
+    def layer(i: int) -> Iterator[Spec]:
+        yield from (norm(name, width) for name in ("attn_norm", "ffn_norm"))
+        yield from (matrix("attn_q_a", 768, width), norm("attn_q_a_norm", 768))
+        yield from (matrix("attn_kv_a_mqa", 576, width), norm("attn_kv_a_norm", 512))
+        yield from (matrix("attn_q_b", 256 * heads, 768), matrix("attn_k_b", heads, 512, 192))
+        yield matrix("attn_v_b", heads, 256, 512)
+        yield matrix("attn_output", width, 256 * heads, gain=0.5)
+        suffix, own = ("_shexp", inner) if i else ("", dense)
+        yield from (matrix(f"ffn_{x}{suffix}", own, width) for x in GATE_UP)
+        yield matrix(f"ffn_down{suffix}", width, own, gain=0.25)
+        if i:
+            yield matrix("ffn_gate_inp", experts, width, kind=F32)
+            yield Spec("exp_probs_b.bias", (experts,), F32, 0.0, 0.005)
+            yield from (matrix(f"ffn_{x}_exps", experts, inner, width, kind=Q4_K) for x in GATE_UP)
+            yield matrix("ffn_down_exps", experts, width, inner, kind=Q5_K, gain=0.25)
+
+    settings = {
+        **common(layers, width, heads, 1, 576),
+        "context_length": 202752,
+        "attention.value_length": 512,
+        **{f"attention.{x}_length_mla": 256 for x in ("key", "value")},
+        "attention.q_lora_rank": 768,
+        "attention.kv_lora_rank": 512,
+        "feed_forward_length": dense,
+        "leading_dense_block_count": 1,
+        "expert_count": experts,
+        "expert_used_count": 4,
+        "expert_shared_count": 1,
+        "expert_feed_forward_length": inner,
+        "expert_gating_func": 2,
+        "expert_weights_norm": True,
+        "expert_weights_scale": 1.8,
+        "rope.dimension_count": 64,
+        "rope.freq_base": 1e6,
+    }
+    ends = [
+        Spec("token_embd.weight", (vocab, width), Q8_0, 0.0, 1.0),
+        norm("output_norm", width),
+        matrix("output", vocab, width, gain=3.0),
+    ]
+    return Recipe("deepseek2", vocab, settings, ends + blocks(layers, layer))
+
+
+QWEN_35B = 40, 2048, 16, 2, 16, 32, 512, 256, 8
+FLASH_NEXT = 48, 2560, 24, 2, 16, 48, 640, 512, 10
+MODELS: dict[
+    str, Callable[[bool], Recipe]
+] = {  # by their ids in mag's catalog, where they are in it
+    "qwen3.6-35b-a3b": partial(qwen, sizes=QWEN_35B),
+    "qwen3.6-27b": partial(qwen, sizes=(64, 5120, 24, 4, 16, 48, 17408, 0, 0)),
+    "qwen3.8-flash-next": partial(qwen4, sizes=FLASH_NEXT, hashes=20_000_000, indexer_dim=128),
+    # Assumed: Qwen3.6-35B's shapes, the defaults of transformers, and a table of 11.5 GB.
+    "qwen4-35b-a3b": partial(qwen4, sizes=QWEN_35B, hashes=10_000_000, indexer_dim=256),
+    "glm-4.7-flash": glm_flash,
     "gemma-4-26b-a4b": gemma,
     "nemotron-3-nano-30b-a3b": nemotron,
     "gpt-oss-20b": gpt_oss,
@@ -359,8 +481,9 @@ def write(path: Path, recipe: Recipe) -> None:
     w = gguf.GGUFWriter(path, recipe.architecture)
     for key, value in recipe.settings.items():
         types = gguf.GGUFValueType
+        value, each = (value.tolist(), types.UINT64) if type(value) is np.ndarray else (value, None)
         stored_as = types.UINT32 if type(value) is int else types.get_type(value)
-        w.add_key_value(f"{recipe.architecture}.{key}", value, stored_as)
+        w.add_key_value(f"{recipe.architecture}.{key}", value, stored_as, each)
     w.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
     add_tokenizer(w, recipe.vocab)
     for name, shape, kind, _, _ in recipe.tensors:
@@ -390,8 +513,10 @@ if __name__ == "__main__":
     parser.add_argument("--model", choices=MODELS, default="qwen3.6-35b-a3b")
     parser.add_argument("--small", action="store_true", help="a few narrow layers")
     parser.add_argument("--mtp", action="store_true", help="add an MTP head, which guesses wrong")
+    parser.add_argument("--layers", type=int, help="only the first so many")
     args = parser.parse_args()
-    if args.mtp and not args.model.startswith("qwen"):
-        parser.error("--mtp is for the Qwen models")
+    if args.mtp and not args.model.startswith("qwen3.6"):
+        parser.error("--mtp is for the Qwen3.6 models")
     recipe = MODELS[args.model](args.small)
+    recipe = first_layers(recipe, args.layers) if args.layers else recipe
     write(args.out, with_mtp(recipe) if args.mtp else recipe)

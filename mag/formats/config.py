@@ -33,6 +33,16 @@ class Config:
             raise self._wrong(keys, f"a whole number of at least {least}")
         return value
 
+    def integers(self, *keys: str, default: tuple[int, ...] | None = None) -> tuple[int, ...]:
+        """A list of them, or one alone. It is empty only where there is a default."""
+        value = self._require(keys, default)
+        listed = tuple(value) if isinstance(value, list | tuple) else (value,)
+        if not all(type(n) is int and 0 <= n < 2**63 for n in listed) or not (
+            listed or default is not None
+        ):
+            raise self._wrong(keys, "a list of whole numbers")
+        return listed
+
     def layer_integer(
         self, layer: int, *keys: str, default: int | None = None, least: int = 1
     ) -> int:

@@ -13,13 +13,12 @@ import numpy as np
 
 from mag.errors import MagError
 from mag.formats.config import Config
-from mag.formats.encodings import BYTES, FP8, NVFP4_STREAM, Encoding
+from mag.formats.encodings import BYTES, E4M3, FP8, NVFP4_STREAM
 from mag.formats.files import damaged, quoted
 from mag.formats.tensor import Bytes, Floats, Tensor, check_factors, interleaved
-from mag.kernels.ir.weights import Layout
 
-E4M3 = Encoding("F8_E4M3", Layout("e4m3", 8), 1, 1)
-PACKED = {"F8_E4M3": E4M3, "U8": BYTES}  # `joined` leaves no tensor of these types
+PACKED = {"F8_E4M3": E4M3, "U8": BYTES}  # `joined` leaves them only in `_NGRAMS`
+_NGRAMS = re.compile(r"\.ngram_embedding\.shard_\d+\.weight$")  # with one scale for all shards
 _METHODS = {  # with the setting that names a method's form, and the forms that can be read
     "fp8": ("fmt", ("e4m3", None)),
     "compressed-tensors": (
@@ -63,7 +62,9 @@ def joined(config: Config, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             else:
                 result[base] = _nvfp4(config, codes, scales, result)
     for name, tensor in result.items():
-        if tensor.encoding in PACKED.values():
+        if tensor.encoding in PACKED.values() and not (
+            tensor.encoding is E4M3 and _NGRAMS.search(name)
+        ):
             raise damaged(config.path.parent, f"tensor {quoted(name)} lacks its codes or scales")
     return result
 

@@ -6,6 +6,7 @@ The `safetensors` package hands out tensors but not where they lie, so the heade
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from mag.errors import MagError
 from mag.formats import fp8, mlx, mxfp4
 from mag.formats.checkpoint import Checkpoint, Quantize, usable_sampling
 from mag.formats.config import Config
-from mag.formats.encodings import ENCODINGS, FLOAT_NAMES, Encoding
+from mag.formats.encodings import ENCODINGS, FLOAT_NAMES, INT64, Encoding
 from mag.formats.files import damaged, open_file, parse_object, quoted, read_object
 from mag.formats.gguf_checkpoint import commonest_encoding
 from mag.formats.hf_tokenizer import TOKENIZER_FILES, hf_tokenizer
@@ -25,6 +26,7 @@ from mag.formats.versions import FileSet, OpenFile
 INDEX = "model.safetensors.index.json"
 _FLOATS = {name: ENCODINGS[name] for name in FLOAT_NAMES}
 _LARGEST_HEADER = 100_000_000  # bytes; the format's own limit
+_HASHING = re.compile(r"\.(layer_multipliers|ngram_heads_(offsets|vocab_sizes))$")  # integers
 
 
 def read_config(folder: Path, files: FileSet | None = None) -> Config:
@@ -129,12 +131,13 @@ def _read_safetensors(
     for name, entry in entries.items():
         if not _well_formed(entry):
             raise damaged(path, f"its entry for tensor {quoted(name)} is malformed")
-        if str(entry.get("dtype")) not in types:
+        known = {"I64": INT64} if _HASHING.search(name) else types
+        if str(entry.get("dtype")) not in known:
             raise MagError(
                 f"{path} holds tensor {quoted(name)} of type {quoted(entry.get('dtype'))}, which "
                 "is not supported: use the model's 16-bit, GGUF or MLX release"
             )
-        encoding, shape = types[entry["dtype"]], tuple(entry["shape"]) or (1,)
+        encoding, shape = known[entry["dtype"]], tuple(entry["shape"]) or (1,)
         start, stop = entry["data_offsets"]
         if stop - start != math.prod(shape) * encoding.size:
             raise damaged(path, f"the size of tensor {quoted(name)} does not fit its shape")

@@ -30,7 +30,7 @@ Floats = npt.NDArray[np.floating]
 
 
 @dataclass(frozen=True)
-class _Extent:
+class Extent:
     """The `fetch` of a tensor that lies in one piece in its file."""
 
     file: OpenFile
@@ -79,7 +79,7 @@ class Tensor:
         cls, name: str, shape: tuple[int, ...], encoding: Encoding, file: OpenFile, offset: int
     ) -> Tensor:
         rows = (*(shape[:-1] or (1,)), encoding.row_bytes(shape[-1]))
-        return cls(name, shape, encoding, _Extent(file, offset, rows))
+        return cls(name, shape, encoding, Extent(file, offset, rows))
 
     @classmethod
     def stacked(cls, name: str, matrices: Sequence[Tensor]) -> Tensor:
@@ -193,7 +193,7 @@ class Tensor:
 
         from mag.kernels.memory.staging import to_device
 
-        if isinstance(self.fetch, _Extent):
+        if isinstance(self.fetch, Extent):
             return self.fetch.onto(start, stop, device)
         rows = np.ascontiguousarray(self.fetch(start, stop))
         return torch.from_numpy(rows) if device.type == "cpu" else to_device(rows, device)

@@ -12,9 +12,9 @@ import stat
 import sys
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +80,24 @@ class OpenFile:
             pieces = range(0, len(target), _PIECE)
             list(_readers().map(lambda at: self._fill(start + at, target[at:][:_PIECE]), pieces))
         self._check()  # a write dates the file before it changes a byte
+
+    def gather(self, starts: Sequence[int], count: int) -> bytes:
+        """So many bytes from each place, for a model that is serving.
+
+        It goes on after the file was renamed, replaced or deleted, but not after a write to it.
+        """
+        try:
+            for start in (
+                starts if sys.platform == "linux" else ()
+            ):  # the disk then takes all at once
+                os.posix_fadvise(self._handle, start, count, os.POSIX_FADV_WILLNEED)
+            content = b"".join(map(partial(os.pread, self._handle, count), starts))
+        except OSError as error:
+            raise MagError(f"cannot read {self.path}: {error.strerror}") from error
+        now = Stamp.of(self._handle)
+        if not now or now._replace(changed=self.stamp.changed) != self.stamp:
+            raise _changed(self.path)
+        return content
 
     def _fill(self, start: int, target: memoryview) -> None:
         while target:

@@ -91,5 +91,5 @@ def _absent(*_: int) -> NoReturn:
 def _likeness(op: ops.Op) -> object:
     """Fusing and costing every layer of every model would take seconds: one of a kind will do."""
     if isinstance(op, ops.Attention):
-        return op.kv_cache.window
+        return type(op), op.kv_cache.window
     return op.gemms[0].weight.shape if isinstance(op, ops.Linear) else type(op)

@@ -13,6 +13,7 @@ from mag.models import (
     drafters,
     gemma4,
     glm4_moe,
+    glm4_moe_lite,
     gpt_oss,
     granite,
     lfm2,
@@ -23,6 +24,7 @@ from mag.models import (
     qwen2,
     qwen3,
     qwen3_next,
+    qwen4,
     qwen35,
     smollm3,
 )
@@ -33,8 +35,8 @@ __all__ = ["FAMILIES", "Model", "check_architecture", "check_model", "drafters",
 FAMILIES: dict[str, tuple[str, Callable[[Checkpoint], Graph]]] = {
     architecture: (family, module.trace)
     for module in (
-        *(llama, smollm3, ministral3, granite, qwen2, qwen3, qwen3_next, qwen35),
-        *(gemma4, glm4_moe, gpt_oss, minimax_m2, nemotron, lfm2),
+        *(llama, smollm3, ministral3, granite, qwen2, qwen3, qwen3_next, qwen35, qwen4),
+        *(gemma4, glm4_moe, glm4_moe_lite, gpt_oss, minimax_m2, nemotron, lfm2),
     )
     for architecture, family in module.ARCHITECTURES.items()
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import re
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ import numpy.typing as npt
 
 from mag.errors import MagError
 from mag.formats import Checkpoint
+from mag.formats.encodings import E4M3
 from mag.formats.files import quoted
+from mag.formats.row_table import row_table
 from mag.formats.tensor import Floats, Tensor, computed
 from mag.kernels.ir.ops import CONV_RING, RMSNorm
-from mag.kernels.ir.weights import Q4_MIN, Q8, Layout, Weight
+from mag.kernels.ir.weights import Q4_MIN, Q8, Layout, RowTable, Weight
 
 T = TypeVar("T")
 
@@ -127,15 +130,18 @@ class Parts:
             raise self.error(f"mixes types among the experts like {matrices[0].name}")
         return Tensor.stacked(spelling.format("*"), matrices)
 
-    def split(self, fused: str, rows: Mapping[str, int], *stack: int) -> list[Tensor]:
-        """Matrices of the model's width, which a file holds apart or one below the other."""
+    def split(
+        self, fused: str, rows: Mapping[str, int], *stack: int, columns: int = 0
+    ) -> list[Tensor]:
+        """Matrices, by default of the model's width, held apart or one below the other."""
+        columns = columns or self.width
         if not self.has(fused):
-            return [self.tensor(name, *stack, count, self.width) for name, count in rows.items()]
-        return self.runs(fused, [*rows.values()], *stack)
+            return [self.tensor(name, *stack, count, columns) for name, count in rows.items()]
+        return self.runs(fused, [*rows.values()], *stack, columns=columns)
 
-    def runs(self, name: str, counts: list[int], *stack: int) -> list[Tensor]:
-        """Matrices of the model's width with so many rows each, one below the other."""
-        whole = self.tensor(name, *stack, sum(counts), self.width)
+    def runs(self, name: str, counts: list[int], *stack: int, columns: int = 0) -> list[Tensor]:
+        """Likewise with so many rows each, one below the other."""
+        whole = self.tensor(name, *stack, sum(counts), columns or self.width)
         return [whole.rows(sum(counts[:i]), count) for i, count in enumerate(counts)]
 
     def weight(self, tensor: Tensor, *, exact: bool = False) -> Weight:
@@ -186,6 +192,26 @@ class Parts:
     def table(self, name: str, width: int) -> Weight:
         """A row for each token, never rounded to fewer than 8 bits."""
         return self._finely(self.tensor(name, self.config.integer("vocab_size"), width))
+
+    def row_table(self, name: str, columns: int, *, about: int = 1) -> RowTable:
+        """A matrix that stays on disk, whole or in shards. An outline's has `about` rows."""
+        if isinstance(self._checkpoint, Outline):
+            return RowTable.of(self.tensor(name, about, columns).weight())
+        numbered = itertools.takewhile(self.has, (f"{name}.shard_{n}" for n in itertools.count()))
+        shards = []
+        for each in [*numbered] or [name]:
+            found = self._tensors.get(self._spelling(each))
+            shards.append(self.tensor(each, max(found.shape[0], 1) if found else about, columns))
+        if shards[0].encoding is not E4M3:
+            return row_table(shards)
+        return row_table(shards, self.floats(f"{name}.weight_scale", 1).floats().item())
+
+    def integers(self, name: str, size: int) -> tuple[int, ...]:
+        """They are read at once. An outline's are ones."""
+        tensor = self.tensor(name, size)
+        if isinstance(self._checkpoint, Outline):
+            return (1,) * size
+        return tuple(tensor.fetch(0, 1).view("<i8").ravel().tolist())
 
     def embedding_and_head(self) -> tuple[Weight, Weight]:
         """One weight twice if they are tied."""

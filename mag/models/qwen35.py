@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from mag.formats import Checkpoint
 from mag.formats.tensor import Floats, Tensor
 from mag.kernels.ir.graph import Graph, Tracer
-from mag.kernels.ir.ops import CausalConv1d, KVCache, RMSNorm, Value
+from mag.kernels.ir.ops import Attention, CausalConv1d, KVCache, RMSNorm, Value
+from mag.kernels.ir.ops.sparse_attention import SparseAttention
 from mag.models.layers import AttentionHeads, expert_count, mlp, routed_experts
 from mag.models.parts import HF_NAMES, Parts
 from mag.models.rope import Rope
@@ -36,7 +37,7 @@ NAMES = HF_NAMES | {
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
 }
-_RECURS: dict[object, bool] = {
+RECURS: dict[object, bool] = {
     **dict.fromkeys(("linear_attention", True), True),
     **dict.fromkeys(("full_attention", False), False),
 }
@@ -71,7 +72,7 @@ class DeltaNetInputs(NamedTuple):
 
 
 def trace(checkpoint: Checkpoint) -> Graph:
-    return decoder(Parts(checkpoint, NAMES), _delta_inputs)
+    return decoder(Parts(checkpoint, NAMES), delta_inputs)
 
 
 def decoder(model: Parts, inputs: Callable[[Parts, DeltaNetHeads], DeltaNetInputs]) -> Graph:
@@ -87,7 +88,7 @@ def decoder(model: Parts, inputs: Callable[[Parts, DeltaNetHeads], DeltaNetInput
         p = model.layer(index)
         t.layer_input(x)
         h = t.rms_norm(x, norm(p, "attn_norm"))
-        mixed = _delta_net(t, p, h, inputs) if _recurrent(p) else gated_attention(t, p, h, rope)
+        mixed = delta_net(t, p, h, inputs) if recurrent(p) else gated_attention(t, p, h, rope)
         x = feed_forward(t, p, t.add(x, mixed))
     graph = t.finish(x, norm(model, "output_norm"), head)
     model.check_all_used(spare_layers=range(layers, blocks))  # those predict further tokens
@@ -108,24 +109,31 @@ def feed_forward(t: Tracer, p: Parts, x: Value) -> Value:
     h = t.rms_norm(x, norm(p, "post_attention_norm"))
     if not expert_count(p):
         return t.add(x, mlp(t, p, h))
+    shared, gate = shared_expert(t, p, h)
+    return t.add(t.add(x, shared, gate=gate), routed_experts(t, p, h))
+
+
+def shared_expert(t: Tracer, p: Parts, h: Value) -> tuple[Value, Value]:
+    """Its result, and the logit of its gate."""
     inner = p.integer("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
-    shared = mlp(t, p, h, inner, "_shexp")
-    x = t.add(x, shared, gate=t.linear(h, p.row("ffn_gate_inp_shexp"), wide=True))
-    return t.add(x, routed_experts(t, p, h))
+    return mlp(t, p, h, inner, "_shexp"), t.linear(h, p.row("ffn_gate_inp_shexp"), wide=True)
 
 
-def _recurrent(p: Parts) -> bool:
+def recurrent(p: Parts, kinds: Mapping[object, bool] = RECURS) -> bool:
     usual = (p.index + 1) % p.integer("full_attention_interval", default=4) != 0
-    return p.kind(_RECURS, "attention.recurrent_layers", "layer_types", default=usual)
+    return p.kind(kinds, "attention.recurrent_layers", "layer_types", default=usual)
 
 
-def gated_attention(t: Tracer, p: Parts, x: Value, rope: Rope) -> Value:
+def gated_attention(
+    t: Tracer, p: Parts, x: Value, rope: Rope, blocks: tuple[Value, int] | None = None
+) -> Value:
+    """`blocks` makes it sparse: those that an indexer has chosen, and the tokens in each."""
     heads = AttentionHeads.of(p)
     queries, keys = heads.queries * heads.dim, heads.keys * heads.dim
     both, k, v = p.split("attn_qkv", {"attn_q": 2 * queries, "attn_k": keys, "attn_v": keys})
     rows = np.arange(2 * queries).reshape(-1, 2, heads.dim)  # each head's query, then its gate
     q, gate = (both.take(rows[:, half].ravel()) for half in (0, 1))
-    mixed = t.attention(
+    op = Attention.of(
         *(t.linear(x, p.weight(w)) for w in (q, k, v)),
         kv_cache=KVCache(heads.keys, heads.dim),
         scale=heads.dim**-0.5,
@@ -134,18 +142,26 @@ def gated_attention(t: Tracer, p: Parts, x: Value, rope: Rope) -> Value:
         k_norm=norm(p, "attn_k_norm", heads.dim),
         gate=t.linear(x, p.weight(gate)),
     )
+    if blocks and (heads.dim > 256 or heads.queries > 64 * heads.keys):
+        raise p.error(f"has sparse attention with {heads}, which is not supported")
+    mixed = t.record(SparseAttention.within(op, *blocks) if blocks else op)
     return t.linear(mixed, p.matrix("attn_output", p.width, queries))
 
 
-def _delta_inputs(p: Parts, heads: DeltaNetHeads) -> DeltaNetInputs:
+def delta_inputs(p: Parts, heads: DeltaNetHeads) -> DeltaNetInputs:
     """GGUF reorders the value heads, and `ssm_out` cannot be ordered back."""
     qkv, z = p.split("attn_qkv_gate", {"attn_qkv": heads.channels, "attn_gate": heads.width})
     beta, alpha = p.split("ssm_beta_alpha", dict.fromkeys(("ssm_beta", "ssm_alpha"), heads.values))
     return DeltaNetInputs(qkv, z, beta, alpha, tiled=p.gguf)
 
 
-def _delta_net(
-    t: Tracer, p: Parts, x: Value, inputs: Callable[[Parts, DeltaNetHeads], DeltaNetInputs]
+def delta_net(
+    t: Tracer,
+    p: Parts,
+    x: Value,
+    inputs: Callable[[Parts, DeltaNetHeads], DeltaNetInputs],
+    *,
+    sigmoid_gate: bool = False,
 ) -> Value:
     keys = p.integer("ssm.group_count", "linear_num_key_heads")
     values = p.integer("ssm.time_step_rank", "linear_num_value_heads")
@@ -170,5 +186,6 @@ def _delta_net(
         norm=p.norm("ssm_norm", dim),
         key_heads=keys,
         tiled=tiled,
+        sigmoid_gate=sigmoid_gate,
     )
     return t.linear(mixed, p.matrix("ssm_out", p.width, heads.width))

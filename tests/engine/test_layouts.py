@@ -60,6 +60,9 @@ def impose(monkeypatch):
         ("gemma4", "layers"),
         ("gpt_oss", "experts from below the other"),
         ("nemotron_h_moe", "layers"),
+        ("qwen4exp", "layers"),
+        ("qwen4exp", "experts from below the other"),
+        ("glm4moelite", "layers"),
     ],
 )
 def test_a_layout_changes_no_logit(serve, impose, family, layout, devices):

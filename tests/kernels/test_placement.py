@@ -119,7 +119,9 @@ def test_devices_that_are_asked_for_get_a_part():
     assert counts(solve(DENSE, cards[:1], host(), 16384, with_cpu=True)) == [63, 1]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen35moe", "gemma4", "nemotron_h_moe"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen35moe", "gemma4", "nemotron_h_moe", "qwen4exp", "glm4moelite"]
+)
 def test_the_layers_costs_add_up_to_the_step_that_is_run(tmp_path, family):
     graph = trace(open_checkpoint(tiny_model(tmp_path, family))).graph
     total, run = ModelCost.of(graph, "k8v4", 2).total, without_last(fuse(graph))

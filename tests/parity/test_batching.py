@@ -29,7 +29,10 @@ def test_random_models(tmp_path, measured, family, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["llama", "qwen35", "qwen35moe", "gemma4", "nemotron_h", "lfm2"])
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "qwen35", "qwen35moe", "gemma4", "nemotron_h", "lfm2", "qwen4exp", "glm4moelite"],
+)
 def test_sessions_that_verify_drafts_together(tmp_path, measured, family, device):
     path = tiny_model(tmp_path, family, settings=realistic_routing(family))
     tokens = prose_tokens(path, 260)

@@ -102,6 +102,8 @@ def test_random_models_in_float(tmp_path, measured, family):
     settings = {"linear_num_value_heads": 6} if "qwen35" in family else {}
     if family == "nemotron_h_moe":
         settings = {"moe_latent_size": 32}
+    if family == "qwen4exp":  # llama.cpp takes n-grams only at the model's width
+        settings = {"ple_embed_dim": 64, "linear_num_value_heads": 6}
     if family == "gpt_oss":  # llama.cpp truncates YaRN's ramp, whatever the file says
         settings = {"rope_scaling": tiny_config(family)["rope_scaling"] | {"truncate": True}}
     path = tiny_model(tmp_path, family, kind="F32", settings=settings | realistic_routing(family))

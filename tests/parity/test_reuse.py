@@ -9,7 +9,7 @@ from tests.support.models import realistic_routing, tiny_model
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["gemma4", "gemma4moe", "nemotron_h_moe", "lfm2moe"])
+@pytest.mark.parametrize("family", ["gemma4", "gemma4moe", "nemotron_h_moe", "lfm2moe", "qwen4exp"])
 def test_warm_equals_cold(tmp_path, family, device):
     path = tiny_model(tmp_path, family, settings=realistic_routing(family))
     options = {"tune": False, "activations": "f16", "kv": "f16", "store": tmp_path / "prefixes"}

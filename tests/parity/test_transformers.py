@@ -7,7 +7,9 @@ import pytest
 from mag.formats import open_checkpoint
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Tracer
+from mag.kernels.ir.ops.expression import read
 from mag.models import trace
+from mag.models.hyper_connections import Streams
 from tests.support.logits import DEVICES, Loaded, loaded, mean_kl, prose_tokens, reference_logits
 from tests.support.models import (
     FAMILIES,
@@ -45,6 +47,7 @@ TINY = {
     "smollm3-yarn": ("smollm3", {"rope_scaling": YARN}),
     "minimax-yarn": ("minimax_m2", {"rope_scaling": YARN}),
     **{name: (name, {}) for name in ("smollm3", "qwen3next", "glm4moe", "minimax_m2", "gpt_oss")},
+    **{name: (name, {}) for name in ("qwen4exp", "glm4moelite")},
     "ministral3": ("ministral3", {}),
     "glm-air": ("glm4moe", {"use_qk_norm": False, "n_shared_experts": 1}),
     "mistral": ("llama", {"model_type": "mistral", "sliding_window": 100}),
@@ -94,6 +97,10 @@ def test_layers_that_are_a_percent_off_are_caught(tmp_path, monkeypatch, family)
     def added_too_much(t, mistake, *values, scale=1.0, **options):
         return t.record(ops.RowWise.residual_add(*values, scale=scale * (1 + mistake), **options))
 
+    def streams_get_too_much(streams, mistake, x):
+        add(streams, streams._t.compute(read(x) * (1 + mistake), wide=True))
+
+    add = Streams.add
     folder = tiny_model(tmp_path, family, "hf", settings=realistic_routing(family))
     tokens = prose_tokens(folder, 128)
     expected = transformers_logits(folder, tokens)
@@ -101,6 +108,7 @@ def test_layers_that_are_a_percent_off_are_caught(tmp_path, monkeypatch, family)
         for mistake in (0.03, 0.01):
             with monkeypatch.context() as patch:
                 patch.setattr(Tracer, "add", partialmethod(added_too_much, mistake))
+                patch.setattr(Streams, "add", partialmethod(streams_get_too_much, mistake))
                 planted = trace(open_checkpoint(folder, "none")).graph
             wrong = Loaded(model.backend, planted)
             assert share_of_limit(family, expected, wrong.logits(tokens)) > 1

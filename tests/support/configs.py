@@ -4,7 +4,13 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 def routes(family):
-    return family.endswith("moe") or family in ("qwen3next", "minimax_m2", "gpt_oss")
+    return family.endswith("moe") or family in (
+        "qwen3next",
+        "minimax_m2",
+        "gpt_oss",
+        "qwen4exp",
+        "glm4moelite",
+    )
 
 
 def realistic_routing(family):
@@ -12,7 +18,7 @@ def realistic_routing(family):
     way changes half of a layer's output, and swamps what a comparison is looking for."""
     count = {"granitemoe": "num_local_experts", "nemotron_h_moe": "n_routed_experts"}
     count |= {"glm4moe": "n_routed_experts", "minimax_m2": "num_local_experts"}
-    count["gpt_oss"] = "num_local_experts"
+    count |= {"gpt_oss": "num_local_experts", "glm4moelite": "n_routed_experts"}
     active = "top_k_experts" if family == "gemma4moe" else "num_experts_per_tok"
     return {count.get(family, "num_experts"): 16, active: 8} if routes(family) else {}
 
@@ -170,7 +176,44 @@ def tiny_config(family):
     }
     plain_rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25}
     qwen_next = {"model_type": "qwen3_next", "rope_parameters": plain_rope, "norm_topk_prob": True}
+    qwen4 = {
+        "hc_count": 4,
+        "hc_lowrank": 32,
+        "indexer_n_heads": 12,  # so that no block ties with another at a score of zero
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 96,
+        "indexer_compress_ratio": 4,
+        "output_gate_type": "sigmoid",
+    }
+    ngrams = {
+        "ple_layer_ids": [1],
+        "ple_embed_dim": 128,
+        "ple_conv_kernel_size": 4,
+        "ngram_size": 3,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 90,
+        "make_ngram_vocab_size_divisible_by": 128,
+        "split_ngram_parts": 4,
+    }
+    latent = {
+        "model_type": "glm4_moe_lite",
+        "num_attention_heads": 3,
+        "num_key_value_heads": 3,
+        "q_lora_rank": 96,
+        "kv_lora_rank": 64,
+        "qk_rope_head_dim": 32,
+        "qk_nope_head_dim": 96,
+        "v_head_dim": 32,
+        "partial_rotary_factor": 1.0,
+        "attention_bias": False,
+        "use_qk_norm": None,
+    }
     own = {
+        "qwen4exp": qwen | experts | shared | qwen4 | ngrams | {"model_type": "qwen4_exp"},
+        "qwen4moe": qwen | experts | shared | qwen4 | ngrams | {"model_type": "qwen4_moe"},
+        "qwen4": qwen | qwen4 | {"intermediate_size": 96},
+        "glm4moelite": llama | glm | latent,
         "smollm3": llama
         | {"num_hidden_layers": 5, "no_rope_layers": [1, 1, 1, 0, 1], "pad_token_id": 0},
         "ministral3": {"intermediate_size": 96, "head_dim": 64, "rope_parameters": mistral_rope},

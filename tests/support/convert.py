@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from safetensors import safe_open
 
-from tests.support.shapes import lfm_inner, nemotron_pattern
+from tests.support.shapes import lfm_inner, nemotron_pattern, ngram_hashes
 
 ARCHITECTURES = {
     "mistral": "llama",
@@ -21,6 +21,8 @@ ARCHITECTURES = {
     "glm4_moe": "glm4moe",
     "minimax_m2": "minimax-m2",
     "gpt_oss": "gpt-oss",
+    "qwen4_exp": "qwen4exp",
+    "glm4_moe_lite": "deepseek2",
 }
 SETTINGS = {
     "num_hidden_layers": "block_count",
@@ -63,6 +65,13 @@ SETTINGS = {
     "num_dense_layers": "leading_dense_block_count",
     "first_k_dense_replace": "leading_dense_block_count",
     "n_shared_experts": "expert_shared_count",
+    "hc_count": "hyper_connection.count",
+    "hc_lowrank": "hyper_connection.low_rank",
+    "indexer_n_heads": "attention.indexer.head_count",
+    "indexer_head_dim": "attention.indexer.key_length",
+    "indexer_budget": "attention.indexer.top_k",
+    "q_lora_rank": "attention.q_lora_rank",
+    "kv_lora_rank": "attention.kv_lora_rank",
 }
 YARN = {
     "rope_type": "type",
@@ -168,6 +177,31 @@ GLM_NAMES = NAMES | {
     **{f"mlp.experts.{x}_proj": f"ffn_{x}_exps" for x in ("gate", "up", "down")},
     **{f"mlp.shared_experts.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
 }
+LATENT_NAMES = GLM_NAMES | {
+    "post_attention_layernorm": "ffn_norm",
+    **{f"self_attn.{x}_proj": f"attn_{x}" for x in ("q_a", "q_b", "kv_b")},
+    **{f"self_attn.{x}_a_layernorm": f"attn_{x}_a_norm" for x in ("q", "kv")},
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+}
+NAMES |= {
+    f"{module}.{theirs}": f"{name}_{ours}"
+    for module, name in (
+        ("attn_hyper_connection", "hc_attn"),
+        ("mlp_hyper_connection", "hc_ffn"),
+        ("hyper_connection_mixer", "output_hc"),
+    )
+    for theirs, ours in (
+        ("hc_norm", "norm"),
+        ("input_mix_weight_down", "down"),
+        ("input_mix_weight_up", "up"),
+        ("block_inject_weight", "inject"),
+    )
+} | {
+    **{f"ple.{x}_proj": f"ple_{x}" for x in ("key", "value")},
+    **{f"ple.{x}": f"ple_{x}" for x in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+    **{f"self_attn.indexer.{x}_layernorm": f"indexer.{x}_norm" for x in "qk"},
+    "self_attn.indexer.index_qk_proj": "indexer.qk_proj",
+}
 MINIMAX_NAMES = NAMES | {
     "block_sparse_moe.gate": "ffn_gate_inp",
     "block_sparse_moe.e_score_correction_bias": "exp_probs_b.bias",
@@ -190,7 +224,13 @@ PERMUTED = (
     "granite",
     "nemotron",
 )  # whose rows of Q and K are reordered
-KEPT_IN_F32 = re.compile(r"ffn_gate_inp|ssm_(conv1d|alpha|beta|a$|d$|norm)|shortconv\.conv|\.bias")
+KEPT_IN_F32 = re.compile(
+    r"ffn_gate_inp|ssm_(conv1d|alpha|beta|a$|d$|norm)|shortconv\.conv|ple_conv1d|\.bias"
+)
+
+
+class Wide(list):
+    """An array of 64-bit integers."""
 
 
 def convert(folder, path, *, pre, kind="F16", edit=None, shard_tensors=0):
@@ -226,7 +266,9 @@ def write_gguf(path, metadata, tensors=(), shard_tensors=0):
         kind = (
             gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         )
-        writer.add_key_value(key, value, kind)
+        writer.add_key_value(
+            key, value, kind, gguf.GGUFValueType.UINT64 if type(value) is Wide else None
+        )
     for name, data, kind in tensors:
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
@@ -311,9 +353,42 @@ def _own_settings(c, architecture):
             "feed_forward_length": lfm_inner(c),
             **({"expert_gating_func": 2} if "num_experts" in c else {}),
         }
+    if architecture == "qwen4exp":
+        ratios = [c["indexer_compress_ratio"] * (kind != "linear_attention") for kind in kinds]
+        return {"attention.compress_ratios": ratios} | _ngram_settings(c)
+    if architecture == "deepseek2":
+        turned = c["qk_rope_head_dim"]
+        return {
+            "vocab_size": c["vocab_size"],
+            "attention.head_count_kv": 1,
+            "attention.key_length": c["kv_lora_rank"] + turned,
+            "attention.value_length": c["kv_lora_rank"],
+            "attention.key_length_mla": c["qk_nope_head_dim"] + turned,
+            "attention.value_length_mla": c["v_head_dim"],
+            "rope.dimension_count": turned,
+            "expert_gating_func": 2,
+            "expert_weights_norm": True,
+        }
     if architecture == "gpt-oss":
         return {"expert_feed_forward_length": c["intermediate_size"]}
     return {"expert_gating_func": 2} if architecture in ("glm4moe", "minimax-m2") else {}
+
+
+def _ngram_settings(c):
+    if not c.get("ple_layer_ids"):
+        return {}
+    multipliers, sizes, offsets = map(Wide, ngram_hashes(c).values())
+    return {
+        "ple.layers": [layer - 1 for layer in c["ple_layer_ids"]],
+        "ple.ngram_size": c["ngram_size"],
+        "ple.heads_per_ngram": c["heads_per_ngram"],
+        "ple.conv_kernel": c["ple_conv_kernel_size"],
+        "ple.eos_token_id": c["eos_token_id"],
+        "ple.layer_multipliers": multipliers,
+        "ple.head_offsets": offsets,
+        "ple.head_vocab_sizes": sizes,
+        "embedding_length_per_layer_input": c["ple_embed_dim"] // len(sizes),
+    }
 
 
 def _tokenizer(folder, config, pre):
@@ -358,19 +433,33 @@ def _tensors(folder, config, architecture):
         yield "rope_freqs.weight", np.where(turning, 1, 1e30).astype(np.float32)
     tables = {"gemm": GEMMA_NAMES, "nemo": NEMOTRON_NAMES, "lfm2": LFM_NAMES}
     tables |= {"glm4": GLM_NAMES, "mini": MINIMAX_NAMES, "gpt-": GPT_OSS_NAMES}
+    tables["deep"], shards = LATENT_NAMES, {}
     for source, w in _stacked(_floats(folder)):
         pattern = (
             r"(?:model\.|backbone\.)?(?:language_model\.)?(?:layers\.(\d+)\.)?(.*?)(?:\.weight)?"
         )
         layer, part = re.fullmatch(pattern, source).groups()
+        if "ple_embedding" in part:  # its integers are among the settings
+            shards |= {int(part.rpartition("_")[2]): w} if "shard_" in part else {}
+            continue
         name, block = tables.get(architecture[:4], NAMES)[part], f"blk.{layer}." if layer else ""
         if name == "ssm_in" and architecture == "qwen3next":
             yield from _unfused(config, block, w)
             continue
+        if name == "indexer.qk_proj":
+            q, k = np.split(w, [-config["indexer_head_dim"]])
+            yield from ((f"{block}indexer.q_proj.weight", q), (f"{block}indexer.k_proj.weight", k))
+            continue
+        if name == "attn_kv_b":
+            by_head = w.reshape(config["num_attention_heads"], -1, w.shape[1])
+            k, v = np.split(by_head, [config["qk_nope_head_dim"]], 1)
+            yield f"{block}attn_k_b.weight", np.ascontiguousarray(k.swapaxes(1, 2))
+            yield f"{block}attn_v_b.weight", np.ascontiguousarray(v)
+            continue
         if architecture == "gpt-oss" and "_exps" in name:
             yield from _parted(block + name + ("" if "." in name else ".weight"), w)
             continue
-        if architecture in ("qwen35", "qwen35moe", "qwen3next"):
+        if architecture in ("qwen35", "qwen35moe", "qwen3next", "qwen4exp"):
             name, w = _qwen(config, name, w)
         elif name.removesuffix(".bias") in ("attn_q", "attn_k") and architecture.startswith(
             PERMUTED
@@ -388,6 +477,8 @@ def _tensors(folder, config, architecture):
         else:
             bare = name.endswith(("ssm_a", "ssm_d", ".bias", ".scale"))
             yield block + name + ("" if bare else ".weight"), w
+    if shards:
+        yield "per_layer_token_embd.weight", np.concatenate([shards[n] for n in sorted(shards)])
 
 
 def _parted(name, w):
@@ -441,7 +532,9 @@ def _qwen(config, name, w):
             else grouped.swapaxes(0, 1).reshape(rows.shape)
         )
 
-    if name.endswith("norm") and name != "ssm_norm":
+    if name == "ple_conv1d":
+        return name, w[:, 0]
+    if "norm" in name and name != "ssm_norm":
         return "post_attention_norm" if name == "ffn_norm" else name, w + 1
     if name in ("attn_qkv", "ssm_conv1d"):
         w, cut = w.reshape(len(w), -1), 2 * key_heads * config["linear_key_head_dim"]

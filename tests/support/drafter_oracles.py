@@ -13,6 +13,8 @@ from tests.support.configs import FULL, SLIDING
 from tests.support.drafters import weights_of
 from tests.support.oracles import transformers_model
 
+_INPUTS = "embedding", "hidden"
+
 
 def _tensors(folder):
     return {name: torch.from_numpy(w) for name, w in weights_of(folder).items()}
@@ -25,14 +27,49 @@ class Mtp:
         self.target = transformers_model(target)
         self.head = transformers_model(target.parent / "head" / target.name).model
         w = _tensors(drafter)
+        self.streams = "mtp.fc_hidden.weight" in w
+        if self.streams:
+            w["mtp.fc.weight"] = torch.cat([w[f"mtp.fc_{x}.weight"] for x in _INPUTS], 1)
         if "mtp.fc.weight" in w:
-            self.gains = [1 + w[f"mtp.pre_fc_norm_{x}.weight"] for x in ("embedding", "hidden")]
+            self.gains = [1 + w[f"mtp.pre_fc_norm_{x}.weight"] for x in _INPUTS]
             self.fc = w["mtp.fc.weight"]
         else:
-            self.gains = [w[f"mtp.layers.0.{x}norm.weight"] for x in "eh"]
-            self.fc = w["mtp.layers.0.eh_proj.weight"]
+            at = next(name for name in w if "eh_proj" in name).removesuffix("eh_proj.weight")
+            self.gains = [w[f"{at}{x}norm.weight"] for x in "eh"]
+            self.fc = w[f"{at}eh_proj.weight"]
+
+    def with_streams(self, tokens, guesses):
+        """Hyper-connections hand on their streams as they are before the last mixer."""
+        made = {}
+        hooks = [
+            *(
+                model.hyper_connection_mixer.register_forward_pre_hook(
+                    lambda _, inputs: made.update(streams=inputs[0])
+                )
+                for model in (self.target.model, self.head)
+            ),
+            self.head.layers[0].register_forward_pre_hook(
+                lambda _, inputs: (made["x"], *inputs[1:])
+            ),
+        ]
+        self.target.model(torch.tensor([tokens[:-1]]), use_cache=False)
+        hidden, outs = torch.nn.functional.pad(made["streams"], (0, 0, 1, 0)), []
+        for count in range(len(guesses)):
+            token = self.target.get_input_embeddings()(torch.tensor([tokens + guesses[:count]]))
+            width = token.shape[-1:]
+            each = rms_norm(hidden.unflatten(-1, (-1, *width)), width, None, 1e-5)
+            token = rms_norm(token, width, self.gains[0], 1e-5)[:, :, None].expand_as(each)
+            both = torch.cat([token, each * self.gains[1].view(-1, *width)], -1)
+            made["x"] = linear(both, self.fc).flatten(2)
+            outs.append(self.head(inputs_embeds=token[:, :, 0], use_cache=False)[0][0, -1])
+            hidden = torch.cat([hidden, made["streams"][:, -1:]], 1)
+        for hook in hooks:
+            hook.remove()
+        return self.target.lm_head(torch.stack(outs)), 0
 
     def __call__(self, tokens, guesses):
+        if self.streams:
+            return self.with_streams(tokens, guesses)
         hidden = self.target.model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
         hidden = torch.cat([torch.zeros_like(hidden[:, :1]), hidden], 1)
         for made in range(len(guesses)):

@@ -1,6 +1,7 @@
 """Tiny random drafters and their targets, in the published spellings. Shares no code with mag."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support.configs import FULL, SLIDING, tiny_config
 from tests.support.convert import NAMES, convert, write_gguf
-from tests.support.models import VOCABULARY, realistic_routing, tiny_model
+from tests.support.models import VOCABULARY, edit_json, realistic_routing, tiny_model
 from tests.support.shapes import hf_shapes
 
 WIDTH, RANK = 64, 32
@@ -67,25 +68,37 @@ def write_drafter(path, architecture, settings, tensors, types=()):
     return write_gguf(path, {"general.architecture": architecture, **metadata}, listed)
 
 
-def mtp(folder, family, edit=None):
+def mtp(folder, family, edit=None, **settings):
     """The head's layers and last norm are also in `folder`/head, as a model for transformers."""
-    qwen, routing = family.startswith("qwen"), realistic_routing(family)
-    own = {"layer_types": [FULL]} if qwen else {"hybrid_override_pattern": "*E"}
-    own |= routing | {"num_hidden_layers": 1 if qwen else 2}
+    qwen, glm, streams = (family.startswith(start) for start in ("qwen", "glm", "qwen4"))
+    routing, own = realistic_routing(family) | settings, {"num_hidden_layers": 1}
+    if qwen:
+        own |= {"layer_types": [FULL]} | ({"ple_layer_ids": []} if streams else {})
+    elif glm:
+        own |= {"first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]}
+    else:
+        own = {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"}
+    own |= routing
     target = tiny_model(folder, family, "hf", settings=routing)
     head = tiny_model(folder / "head", family, "hf", seed=1, settings=own)
-    inputs = random_weights({"enorm": (WIDTH,), "hnorm": (WIDTH,), "eh_proj": (WIDTH, 2 * WIDTH)})
+    norms = {"enorm": (WIDTH,), "hnorm": (4 * WIDTH if streams else WIDTH,)}
+    inputs = random_weights(norms | {"eh_proj": (WIDTH, 2 * WIDTH)})
 
     def add_block(metadata, tensors):
         architecture, (_, block) = metadata["general.architecture"], _as_gguf(head)
         layers = metadata[f"{architecture}.block_count"]
         metadata[f"{architecture}.block_count"] += 1
         metadata[f"{architecture}.nextn_predict_layers"] = 1
-        if not qwen:
+        if not (qwen or glm):
             metadata[f"{architecture}.attention.head_count_kv"].append(1)
             metadata[f"{architecture}.feed_forward_length"].append(32)
             block["blk.1.post_attention_norm.weight"] = block.pop("blk.1.attn_norm.weight")
-        block["blk.0.nextn.shared_head_norm.weight"] = block["output_norm.weight"]
+        if streams:
+            metadata[f"{architecture}.attention.compress_ratios"].append(4)
+            mixer = {n: w for n, w in block.items() if n.startswith("output_hc")}
+            block |= {n.replace("output_hc", "blk.0.nextn.hc_head"): w for n, w in mixer.items()}
+        else:
+            block["blk.0.nextn.shared_head_norm.weight"] = block["output_norm.weight"]
         for name, w in inputs.items():
             block[f"blk.0.nextn.{name}.weight"] = w + 1 if qwen and w.ndim == 1 else w
         tensors |= {f"blk.{layers}{n[5:]}": w for n, w in block.items() if n.startswith("blk.")}
@@ -97,7 +110,16 @@ def mtp(folder, family, edit=None):
     if qwen:
         names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc"}
         added |= {f"mtp.{names[name]}.weight": w for name, w in inputs.items()}
-        added["mtp.norm.weight"] = block["model.language_model.norm.weight"]
+        last = {re.sub(r"^model\.(language_model\.)?", "mtp.", n): w for n, w in block.items()}
+        added |= {n: w for n, w in last.items() if n.startswith(("mtp.norm", "mtp.hyper"))}
+        if streams:
+            halves = map(np.ascontiguousarray, np.split(added.pop("mtp.fc.weight"), 2, 1))
+            added["mtp.fc_embedding.weight"], added["mtp.fc_hidden.weight"] = halves
+    elif glm:
+        added = {n.replace("mtp.layers.0", "model.layers.3"): w for n, w in added.items()}
+        added |= {f"model.layers.3.{name}.weight": w for name, w in inputs.items()}
+        added["model.layers.3.shared_head.norm.weight"] = block["model.norm.weight"]
+        edit_json(target / "config.json", num_nextn_predict_layers=1)
     else:
         added |= {f"mtp.layers.0.{name}.weight": w for name, w in inputs.items()}
         added["mtp.layers.1.final_layernorm.weight"] = block["backbone.norm_f.weight"]
@@ -254,6 +276,11 @@ PAIRS = {
     "mtp-qwen35": lambda folder: mtp(folder, "qwen35"),
     "mtp-qwen35moe": lambda folder: mtp(folder, "qwen35moe"),
     "mtp-nemotron": lambda folder: mtp(folder, "nemotron_h_moe"),
+    "mtp-qwen3next": lambda folder: mtp(folder, "qwen3next"),
+    # At the usual rank, two experts tie at one token.
+    "mtp-qwen4": lambda folder: mtp(folder, "qwen4exp", indexer_budget=256, hc_lowrank=64),
+    "mtp-glm": lambda folder: mtp(folder, "glm4moe"),
+    "mtp-glm-flash": lambda folder: mtp(folder, "glm4moelite"),
     "assistant": lambda folder: assistant(folder, "gemma4"),
     "dflash": lambda folder: block(folder, "dflash", "qwen35"),
     "dflash-yarn": lambda folder: block(

@@ -13,12 +13,13 @@ from mag import library
 from tests.support.configs import realistic_routing as realistic_routing
 from tests.support.configs import tiny_config
 from tests.support.convert import convert
-from tests.support.shapes import hf_shapes
+from tests.support.shapes import hf_shapes, ngram_hashes
 
 FAMILIES = (
     *("llama", "granitemoe", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"),
     *("gemma4", "gemma4moe", "nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe"),
     *("smollm3", "qwen3next", "glm4moe", "minimax_m2", "ministral3", "gpt_oss"),
+    *("qwen4exp", "glm4moelite"),
 )
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -78,18 +79,22 @@ def tiny_model(
 
 def _random(rng, name, shape, family):
     values = rng.standard_normal(shape, np.float32)
-    qwen, gemma = family.startswith(("qwen35", "qwen3next")), family.startswith("gemma4")
+    qwen, gemma = family.startswith(("qwen35", "qwen3next", "qwen4")), family.startswith("gemma4")
     if gemma and name.endswith("q_norm.weight"):  # it stands in for the scale of the scores
         return 0.05 * values + 0.25
     if gemma and name.endswith("model.norm.weight"):  # or the tied head would echo each token
         return np.sign(values)
     if re.search(r"(mixer|mlp)\.experts\.\d+\.down_proj", name):  # so that one tie turns little
         values *= 0.25
+    if family.startswith("qwen4") and name.endswith("hc_norm.weight"):
+        return 0.4 * values + 1.5  # since a mixer halves its input
+    if "ngram_embedding" in name:
+        return values
     if name.endswith(("layer_scalar", "expert_scale")):
         return 0.15 * values + 0.7
     if name.endswith(("router.scale", ".D")):
         return 2 * values + 8 if gemma else 0.2 * values + 1
-    if re.search(r"norm(_[12f])?\.weight$", name):
+    if re.search(r"norm(_[12f]|_key|_query|_conv)?\.weight$", name):
         return 0.2 * values + (0 if qwen and "linear_attn" not in name else 1)
     if name.endswith("sinks"):
         return values + 3
@@ -110,8 +115,9 @@ def _write_folder(folder, family, config, seed, template):
     folder.mkdir(exist_ok=True)
     rng = np.random.default_rng(seed)
     tensors = {name: _random(rng, name, shape, family) for name, shape in hf_shapes(config).items()}
+    tensors |= ngram_hashes(config)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    if family.startswith(("qwen35", "gemma4")):
+    if family.startswith(("qwen35", "qwen4", "gemma4")):
         text = config | {"model_type": config["model_type"] + "_text"}
         config = {key: config[key] for key in ("model_type", "tie_word_embeddings")}
         config["text_config"] = text

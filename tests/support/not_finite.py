@@ -10,21 +10,22 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.control import NOT_FINITE, NOTHING
 from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops.examples import matrix, wide
+from mag.kernels.ir.ops.indexer import Indexer
 from mag.kernels.ir.weights import F32
 from mag.kernels.runtime.harness import Harness
 from mag.kernels.runtime.loading import load_weights
 from mag.kernels.runtime.step import Row
 from tests.support import steps
 
-# A drafter's pick is only a guess, and copies do no arithmetic.
+# A drafter's pick is only a guess, and copies do no arithmetic. `sparse.py` checks the indexer.
 NAMES = [
     name
     for name, case in CASES.items()
-    if not isinstance(case.op, ops.Argmax | ops.Embedding | ops.GatherRow | ops.Concat)
+    if not isinstance(case.op, ops.Argmax | ops.Embedding | ops.GatherRow | ops.Concat | Indexer)
 ]
 ONE_OF_EACH = """linear-q4k linear-activated linear-residual linear-router norm geglu relu2 softcap
 add route route-sigmoid experts-k attention-f16 attention-unturned window-wide conv scan
-delta-tiled""".split()  # noqa: SIM905
+delta-tiled sparse-k8v4 latent-f16""".split()  # noqa: SIM905
 DECODE, PREFILL = (Shape(2, 1), [[1, 1]] * 2), (Shape(2, 32), [[3, 2], [1, 1]])
 _NAN = torch.tensor(-1, dtype=torch.int32).view(torch.float32)  # all bits set: it sorts lowest
 

@@ -30,7 +30,8 @@ def transformers_model(folder, dtype=torch.float32):
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, output_loading_info=True
     )
-    assert not report["missing_keys"] and not report["unexpected_keys"]
+    head = f"model.layers.{model.config.get_text_config().num_hidden_layers}."  # GLM's, for MTP
+    assert not report["missing_keys"] and all(n.startswith(head) for n in report["unexpected_keys"])
     return model
 
 

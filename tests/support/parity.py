@@ -20,6 +20,10 @@ ROUNDING = {
     "glm4moe": 1.8e-6,
     "minimax_m2": 1.2e-6,
     "gpt_oss": 7.3e-7,
+    "qwen4exp": 2.6e-6,
+    "qwen4moe": 3.8e-6,
+    "qwen4": 4.3e-6,
+    "glm4moelite": 2.6e-6,
     "gemma4": 4.7e-6,
     "gemma4unified": 9.1e-7,
     "gemma4moe": 9.2e-7,
@@ -29,13 +33,14 @@ ROUNDING = {
     "nemotron_h_moe": 2.6e-6,
 }
 MARGIN = 8  # KL grows with the square of an error, so this allows errors under three times as large
-# Rounding turns a few ties between experts, and those tokens make up the mean: at worst 1.9e-4.
+# Rounding turns a few ties between experts or an indexer's blocks. Those tokens make up the mean:
+# at worst 1.9e-4.
 TIES = 4 * 1.9e-4
 
 
 def share_of_limit(family, expected, actual):
     """Below 1 if the logits agree."""
     kl, limit = token_kl(expected, actual), MARGIN * ROUNDING[family]
-    if routes(family):
+    if routes(family) or family == "qwen4":
         return max(float(kl.mean()) / TIES, float(kl.median()) / limit)
     return float(kl.mean()) / limit

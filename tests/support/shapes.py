@@ -1,5 +1,10 @@
 """The tensors of published safetensors checkpoints. Shares no code with mag."""
 
+import itertools
+import math
+
+import numpy as np
+
 _NEMOTRON_LETTERS = {"mamba": "M", "attention": "*", "mlp": "-", "moe": "E"}
 
 
@@ -7,12 +12,14 @@ def hf_shapes(config):
     """Every tensor's name and shape, for these (text) settings."""
     kind, width, vocabulary = config["model_type"], config["hidden_size"], config["vocab_size"]
     root, embedding, norm, layer = "model.", "embed_tokens", "norm", _decoder_layer
-    if kind.startswith(("qwen3_5", "gemma4")):
+    if kind.startswith(("qwen3_5", "qwen4", "gemma4")):
         root = "model.language_model."
     if kind.startswith("gemma4"):
         layer = _gemma_layer
-    elif kind in ("glm4_moe", "minimax_m2"):
-        layer = _glm_layer if kind == "glm4_moe" else _minimax_layer
+    elif kind.startswith("qwen4"):
+        layer = _qwen4_layer
+    elif kind in ("glm4_moe", "glm4_moe_lite", "minimax_m2"):
+        layer = _minimax_layer if kind == "minimax_m2" else _glm_layer
     elif kind == "gpt_oss":
         layer = _gpt_oss_layer
     elif kind == "nemotron_h":
@@ -20,6 +27,9 @@ def hf_shapes(config):
     elif kind.startswith("lfm2"):
         norm, layer = "embedding_norm", _lfm_layer
     shapes = {f"{root}{embedding}.weight": (vocabulary, width), f"{root}{norm}.weight": (width,)}
+    if kind.startswith("qwen4"):
+        del shapes[f"{root}{norm}.weight"]
+        shapes |= _hyper_connection(config, f"{root}hyper_connection_mixer", injects=False)
     if not config.get("tie_embedding", config.get("tie_word_embeddings")):
         shapes["lm_head.weight"] = vocabulary, width
     if own := config.get("hidden_size_per_layer_input"):
@@ -30,6 +40,75 @@ def hf_shapes(config):
     for i in range(config["num_hidden_layers"]):
         shapes |= {f"{root}layers.{i}.{name}": shape for name, shape in layer(config, i).items()}
     return shapes
+
+
+def ngram_hashes(c):
+    """The integers beside each n-gram table. The multipliers are not those of the usual seed."""
+    tensors = {}
+    for number, layer in enumerate(c.get("ple_layer_ids", ())):
+        sizes, at = _head_sizes(c, number), f"model.language_model.layers.{layer - 1}.ple"
+        top = 2**62 // c["vocab_size"]
+        own = {
+            "layer_multipliers": np.random.default_rng(number).integers(top, size=c["ngram_size"]),
+            "ngram_heads_vocab_sizes": np.array(sizes),
+            "ngram_heads_offsets": np.cumsum([0, *sizes[:-1]]),
+        }
+        tensors |= {f"{at}.ple_embedding.{name}": numbers for name, numbers in own.items()}
+    return tensors
+
+
+def _head_sizes(c, number):
+    heads, numbers = (c["ngram_size"] - 1) * c["heads_per_ngram"], c["ngram_vocab_size_base"]
+    primes = (
+        n for n in itertools.count(numbers) if all(n % d for d in range(2, math.isqrt(n) + 1))
+    )
+    return list(itertools.islice(primes, number * heads, (number + 1) * heads))
+
+
+def _hyper_connection(c, name, injects=True):
+    width, rank = c["hc_count"] * c["hidden_size"], c["hc_lowrank"]
+    shapes = {"hc_norm": (width,), "input_mix_weight_down": (rank, width)}
+    shapes["input_mix_weight_up"] = width, rank
+    if injects:
+        shapes["block_inject_weight"] = c["hc_count"], width
+    return {f"{name}.{part}.weight": shape for part, shape in shapes.items()}
+
+
+def _qwen4_layer(c, i):
+    width, every = c["hidden_size"], c["hc_count"] * c["hidden_size"]
+    layer = {name: shape for name, shape in _decoder_layer(c, i).items() if "layernorm" not in name}
+    for block in ("attn", "mlp"):
+        layer |= _hyper_connection(c, f"{block}_hyper_connection")
+    if c["layer_types"][i] != "linear_attention":
+        dim, at = c["indexer_head_dim"], "self_attn.indexer"
+        layer[f"{at}.index_qk_proj.weight"] = (c["indexer_n_heads"] + 1) * dim, width
+        layer |= _norms(dim, f"{at}.q_layernorm", f"{at}.k_layernorm")
+    if i + 1 in c.get("ple_layer_ids", ()):
+        sizes, dim = _head_sizes(c, c["ple_layer_ids"].index(i + 1)), c["ple_embed_dim"]
+        unit, parts = c["make_ngram_vocab_size_divisible_by"], c["split_ngram_parts"]
+        shard = -(-sum(sizes) // unit) * unit // parts, dim // len(sizes)
+        layer |= {
+            f"ple.ple_embedding.ngram_embedding.shard_{n}.weight": shard for n in range(parts)
+        }
+        layer |= {"ple.key_proj.weight": (every, dim), "ple.value_proj.weight": (width, dim)}
+        layer |= _norms(every, "ple.norm_key", "ple.norm_query", "ple.norm_conv")
+        layer["ple.conv1d.weight"] = every, 1, c["ple_conv_kernel_size"]
+    return layer
+
+
+def _latent_shapes(c):
+    width, heads, latent = c["hidden_size"], c["num_attention_heads"], c["kv_lora_rank"]
+    queries, rank = heads * (c["qk_nope_head_dim"] + c["qk_rope_head_dim"]), c.get("q_lora_rank")
+    shapes = {"q_proj": (queries, width)}
+    if rank:
+        shapes = {"q_a_proj": (rank, width), "q_a_layernorm": (rank,), "q_b_proj": (queries, rank)}
+    shapes |= {
+        "kv_a_proj_with_mqa": (latent + c["qk_rope_head_dim"], width),
+        "kv_a_layernorm": (latent,),
+        "kv_b_proj": (heads * (c["qk_nope_head_dim"] + c["v_head_dim"]), latent),
+        "o_proj": (width, heads * c["v_head_dim"]),
+    }
+    return {f"self_attn.{name}.weight": shape for name, shape in shapes.items()}
 
 
 def nemotron_pattern(c):
@@ -68,10 +147,10 @@ def _decoder_layer(c, i):
 def _glm_layer(c, i):
     width, count, inner = c["hidden_size"], c["n_routed_experts"], c["moe_intermediate_size"]
     layer = _norms(width, "input_layernorm", "post_attention_layernorm")
-    layer |= _attention_shapes(c, False)
+    layer |= _latent_shapes(c) if "kv_lora_rank" in c else _attention_shapes(c, False)
     for name in (f"self_attn.{x}_proj" for x in "qkv" if c["attention_bias"]):
         layer[f"{name}.bias"] = layer[f"{name}.weight"][:1]
-    if c["use_qk_norm"]:
+    if c.get("use_qk_norm"):
         layer |= _norms(c["head_dim"], "self_attn.q_norm", "self_attn.k_norm")
     if i < c["first_k_dense_replace"]:
         return layer | _mlp(width, "mlp", c["intermediate_size"])
@@ -204,7 +283,7 @@ def _attention_shapes(c, gated):
         "o_proj": (width, heads * dim),
         **(
             {"q_norm": (dim,), "k_norm": (dim,)}
-            if c["model_type"].startswith(("qwen3", "gemma"))
+            if c["model_type"].startswith(("qwen3", "qwen4", "gemma"))
             else {}
         ),
     }

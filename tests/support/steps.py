@@ -2,14 +2,22 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
+from mag.formats.tensor import computed
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.control import NOTHING, PAGE_TOKENS, PREVIOUS, Sampling, SessionField
 from mag.kernels.ir.graph import Shape, Tracer
 from mag.kernels.ir.ops.examples import array, frequencies, matrix, reseed
+from mag.kernels.ir.ops.head_linear import HeadLinear
+from mag.kernels.ir.ops.indexer import Indexer
+from mag.kernels.ir.ops.latent_attention import LatentAttention
+from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
 from mag.kernels.ir.ops.norm import random_norm
-from mag.kernels.ir.weights import F32, Q8
+from mag.kernels.ir.ops.sparse_attention import SparseAttention
+from mag.kernels.ir.ops.token_ids import TokenIds
+from mag.kernels.ir.weights import F32, Q8, RowTable
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import load_weights
 from mag.kernels.runtime.step import Row, StepPlan
@@ -70,7 +78,35 @@ def wide_graph(width=64):
     return t.finish(t.add(x, project(mixed)), random_norm(width), matrix(F32, 300, width, gain=3.0))
 
 
-GRAPHS = {"hybrid": GRAPH, "windowed": windowed_graph()}
+def sparse_graph(width=64):
+    """Tokens that the host looks up, a dilated convolution, an indexer and a latent cache."""
+    reseed("sparse")
+    t, turns, keys = Tracer(), frequencies(16), ops.KVCache(1, 32, pooled=4)
+
+    def project(x, rows=width, **options):
+        return t.linear(x, matrix(F32, rows, x.width), **options)
+
+    x = t.embed(matrix(Q8, 300, width, gain=width**0.5))
+    delays = computed("delays", (2, 2), lambda: np.eye(2)[::-1])
+    ids = t.record(TokenIds.of(2, 7))
+    ids = t.conv(ids, ops.CausalConv1d(delays, activation="linear"), wide=True)
+    table = RowTable.of(matrix(Q8, 40, 32, gain=5))
+    rows = t.record(NgramEmbedding.of(ids, table, 7, (2**40 + 1, 2**41 + 5), (0, 17), (17, 23)))
+    x = t.add(x, t.conv(rows, ops.CausalConv1d(array(width, 4, spread=0.5), dilation=3)))
+    h = t.rms_norm(x, random_norm(width))
+    pooled = t.conv(project(h, 32), ops.CausalConv1d(array(32, 4), activation="linear"))
+    t.ops.append(ops.AppendKV(pooled, None, keys, turns))
+    chosen = t.record(Indexer.of(project(h, 256), keys, 3, turns))
+    own = {"kv_cache": ops.KVCache(1, 32), "scale": 0.2, "frequencies": turns}
+    dense = ops.Attention.of(project(h), project(h, 32), project(h, 32), **own)
+    x = t.add(x, project(t.record(SparseAttention.within(dense, chosen, 4))))
+    h = t.rms_norm(x, random_norm(width))
+    q = t.record(HeadLinear.of(project(h, 128), matrix(F32, 2, 32, 32)))
+    x = t.add(x, project(t.record(LatentAttention.over(q, project(h), 0.2, turns))))
+    return t.finish(x, random_norm(width), matrix(F32, 300, width, gain=3.0))
+
+
+GRAPHS = {"hybrid": GRAPH, "windowed": windowed_graph(), "sparse": sparse_graph()}
 
 
 def executor_on(backend, kv="f16", slots=3, graph=GRAPH):

@@ -20,7 +20,7 @@ class Landmarks:
 
     embedding: ops.Embedding
     streams: tuple[Value, ...]  # the residual stream before each layer, and after the last
-    norm: RMSNorm  # the final norm
+    norm: RMSNorm | None  # the final norm; None after hyper-connections
     head: Weight
 
 
@@ -137,6 +137,10 @@ class Tracer:
         logits = self.linear(self.rms_norm(self.row(x), norm), head, scale=scale, wide=True)
         if softcap:
             logits = self.record(ops.RowWise.softcap(logits, softcap))
+        return self.graph(x, logits, norm, head)
+
+    def graph(self, x: Value, logits: Value, norm: RMSNorm | None, head: Weight) -> Graph:
+        """For a model that has recorded its own way from the last residual stream to the logits."""
         embedding = next(op for op in self.ops if isinstance(op, ops.Embedding))
         landmarks = Landmarks(embedding, (*self._streams, x), norm, head)
         return Graph(tuple(self.ops), logits, landmarks)

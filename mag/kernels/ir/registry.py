@@ -24,7 +24,10 @@ def _import_all(package: str) -> None:
 def op_types() -> list[type[ops.Op]]:
     """Every op that has a file in the package `ops`."""
     _import_all(ops.__name__)
-    return [kind for kind in ops.Op.__subclasses__() if kind.__module__.startswith(ops.__name__)]
+    kinds = ops.Op.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [kind for kind in kinds if kind.__module__.startswith(ops.__name__)]
 
 
 class OpRegistry(Generic[Function]):

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
     import torch
 
 SUPER_GROUP = 256  # weights that share the upper level of a two-level scale
@@ -145,3 +147,22 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return math.ceil(self.size * self.layout.bits_per_weight / 8)
+
+
+@dataclass(frozen=True, eq=False)
+class RowTable:
+    """A matrix that is never loaded. `take` reads some of its rows, as float32 on a device."""
+
+    name: str
+    shape: tuple[int, ...]
+    layout: Layout
+    take: Callable[[npt.NDArray[np.int64], torch.device], torch.Tensor] = field(repr=False)
+
+    @classmethod
+    def of(cls, weight: Weight) -> RowTable:
+        """For a matrix that is small enough to read whole each time."""
+
+        def take(rows: npt.NDArray[np.int64], device: torch.device) -> torch.Tensor:
+            return weight.read(0, weight.shape[0], device).dequantise()[rows.tolist()]
+
+        return cls(weight.name, weight.shape, weight.layout, take)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops.streams import AddToStreams
 from mag.kernels.ir.weights import KvType, Weight
 from mag.kernels.planning.device import DeviceProfile
 from mag.kernels.planning.fusion import fuse, without_last
@@ -19,6 +20,7 @@ from mag.kernels.planning.state_layout import SessionLayout
 Part = tuple[ops.Op, ...]  # the fused ops of a layer, or of all that is in none
 
 _STATES = 3  # of a session: the live one and two snapshots
+_WRITE_STREAMS = ops.Embedding, ops.RowWise, ops.Concat, AddToStreams
 
 
 class LayerCost(NamedTuple):
@@ -47,10 +49,9 @@ class LayerCost(NamedTuple):
         writing = [op for op in every if op.recurrent or op.appends_to]
         layout = SessionLayout(writing, lambda s: round(PAGE_TOKENS * s.bytes_per_token(kv)))
         read, flops = Counter[int](), Counter[int]()
-        for op in run:
-            if isinstance(op, ops.Attention):
-                read[op.kv_cache.window] += sessions * round(op.kv_cache.bytes_per_token(kv))
-                flops[op.kv_cache.window] += sessions * 4 * op.q.width
+        for each in filter(None, (op.context_cost(kv) for op in run)):
+            read[each.window] += sessions * round(each.bytes)
+            flops[each.window] += sessions * round(each.flops)
         weights = {weight for op in every for weight in op.find(Weight)}
         stacks = {stack for op in every if isinstance(op, ops.Experts) for stack in op.stacks}
         return cls(
@@ -110,7 +111,7 @@ def cut(graph: Graph) -> tuple[list[ops.Op], list[list[ops.Op]]]:
     inside = False
     for op in graph.ops:
         (layers[-1] if inside and not op.on_main_device else rest).append(op)
-        if isinstance(op, ops.Embedding | ops.RowWise) and op.result in ends:
+        if isinstance(op, _WRITE_STREAMS) and op.result in ends:
             inside = len(layers) < count
             layers += [[]] * inside
     return rest, layers

@@ -21,13 +21,14 @@ _LENGTHS = 1, 2, 3, 5, 7
 
 
 def chained(target: TargetModel, guess: Guess, table: Weight | None = None) -> Graph:
-    """The first pass takes the target's last hidden state, after its final norm.
+    """The first pass takes the target's last hidden state, after its final norm if it has one.
 
     A drafter with keys and values of its own has an entry for each position p, made from token p
     and hidden state p - 1 (zero at position 0), and each pass goes on to the next position.
     `table` is in place of the target's embedding.
     """
-    marks, width = target.landmarks, target.width
+    marks, raw = target.landmarks, not target.landmarks.norm
+    width = marks.streams[-1].width
     table, scale = table or marks.embedding.table, marks.embedding.scale
     taps = computed("delay", (width, 2), lambda: np.tile([1.0, 0.0], (width, 1)))
     delay = CausalConv1d(
@@ -35,19 +36,21 @@ def chained(target: TargetModel, guess: Guess, table: Weight | None = None) -> G
     )  # gives the row before, and keeps the last as state
 
     # One pass is traced, and then copied, so that all share its weights and KV caches.
-    once, token, hidden = Tracer(), Value(width, "float"), Value(width)
+    once, token, hidden = Tracer(), Value(target.width, "float"), Value(width).like(wide=raw)
     logits, next_hidden = guess(once, token, hidden)
     appends = [op.append for op in once.ops if isinstance(op, Attention) and op.append]
 
     in_target = Tracer()
-    before = in_target.conv(in_target.rms_norm(marks.streams[-1], marks.norm), delay)
+    last = in_target.rms_norm(marks.streams[-1], marks.norm) if marks.norm else marks.streams[-1]
+    before = in_target.conv(last, delay, wide=raw)
     if appends:
         inputs = {token: in_target.embed(table, scale), hidden: before}
         _copy(in_target, _needed([*once.ops, *appends]), inputs)
 
     t = Tracer()
     embedded = t.embed(table, scale)
-    before = t.conv(embedded, delay)
+    any_row = t.concat(*[embedded] * target.stream_count) if raw else embedded
+    before = t.conv(any_row, delay, wide=raw)
     picks: list[Value] = []
     drafts = []
     for count in range(1, max(_LENGTHS) + 1):

@@ -16,6 +16,7 @@ from mag.formats.files import quoted
 from mag.kernels.ir.control import PREVIOUS, VERIFY_TOKENS
 from mag.kernels.ir.graph import Draft, Graph, Tracer
 from mag.kernels.ir.ops import AppendKV, KVCache, RMSNorm, Value
+from mag.kernels.ir.ops.streams import MixStreams
 from mag.models.drafters.target import TargetModel, joined_product
 from mag.models.layers import SLIDES, AttentionHeads, mlp
 from mag.models.parts import HF_NAMES, Parts
@@ -121,7 +122,12 @@ def _context(t: Tracer, target: TargetModel, p: Parts) -> Value:
         for stream in (target.landmarks.streams[tap] for tap in taps):
             while not t.ops or stream not in t.ops[-1].outputs:
                 t.ops.append(next(rest))
-            yield t.columns(stream, 0, p.width)
+            count = target.stream_count
+            yield (
+                t.record(MixStreams.of(stream, count))
+                if count > 1
+                else t.columns(stream, 0, p.width)
+            )
         t.ops += rest
 
     mixed = joined_product(t, p, p.tensor("fc", p.width, len(taps) * p.width), streams())

@@ -11,7 +11,7 @@ Kind = Literal["mtp", "dflash", "dflash2", "dspark", "assistant"]
 
 _ASSISTANTS = "gemma4-assistant", "gemma4_assistant", "gemma4_unified_assistant"
 ARCHITECTURES = ("dflash", *_ASSISTANTS)
-_MTP_INPUTS = "nextn.eh_proj.weight", "mtp.fc.weight", "mtp.layers.0.eh_proj.weight"
+_MTP_INPUTS = ".eh_proj.weight", "mtp.fc.weight", "mtp.fc_hidden.weight"
 
 
 def describes_drafter(config: Config) -> bool:

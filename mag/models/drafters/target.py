@@ -29,7 +29,12 @@ class TargetModel:
 
     @property
     def width(self) -> int:
-        return self.landmarks.streams[0].width
+        return self.landmarks.embedding.out.width
+
+    @property
+    def stream_count(self) -> int:
+        """More than one with hyper-connections."""
+        return self.landmarks.streams[0].width // self.width
 
     @property
     def layers(self) -> int:

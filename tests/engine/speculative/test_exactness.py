@@ -60,7 +60,7 @@ def draft_stats(engine):
 
 
 @either_sampling
-@pytest.mark.parametrize("family", ["llama", "qwen35", "gemma4", "nemotron_h", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "qwen35", "gemma4", "nemotron_h", "lfm2", "qwen4exp"])
 def test_a_rejection_at_every_position_changes_nothing(serve, family, device, sampling):
     """In 4-bit KV, a rounding can tip a value into the next code, and that can change a sample."""
     engine, prompt = serve(family, device, kv="f16"), words(50)

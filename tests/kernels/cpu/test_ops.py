@@ -6,14 +6,16 @@ from mag.kernels.backends.cpu.build import runnable
 from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops
+from mag.kernels.ir.ops.head_linear import HeadLinear
 from mag.kernels.ir.weights import Weight
+from tests.support import sparse
 
 
 def rounds_activations(case):
     if isinstance(case.op, ops.Attention):
-        return case.kv != "f16"
+        return case.kv != "f16" and not case.op.kv_cache.by_token
     quantised = any(weight.layout.quantised for weight in case.op.find(Weight))
-    return quantised and isinstance(case.op, ops.Linear | ops.Experts)
+    return quantised and isinstance(case.op, ops.Linear | ops.Experts | HeadLinear)
 
 
 def exact(case):
@@ -52,3 +54,14 @@ def test_a_kernel_matches_its_reference(backends, instruction_set, name):
 @pytest.mark.parametrize("instruction_set", runnable())
 def test_f16_activations_are_never_rounded_to_8_bits(backends, instruction_set, name):
     assert worst_error(backends(instruction_set, "f16"), CASES[name], False) < exact(CASES[name])
+
+
+@pytest.mark.parametrize("instruction_set", runnable())
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_the_indexer_breaks_ties_and_hands_on_a_nan(backends, instruction_set, spoilt):
+    sparse.check_choices(backends(instruction_set), spoilt)
+
+
+@pytest.mark.parametrize("instruction_set", runnable())
+def test_sparse_attention_reads_only_what_was_chosen(backends, instruction_set):
+    sparse.check_reading_only_the_chosen(backends(instruction_set))

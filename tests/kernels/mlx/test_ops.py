@@ -19,6 +19,7 @@ from mag.kernels.ir import weights as layouts
 from mag.kernels.ir.ops.examples import matrix
 from mag.kernels.ir.quantise import held, quantise
 from mag.kernels.ir.weights import QuantizedTensor
+from tests.support import sparse
 
 WIDENED = layouts.Q3_K, layouts.Q6_K, layouts.NVFP4  # the last only with scales beyond its own
 
@@ -107,3 +108,12 @@ def test_keys_and_values_are_coded_as_the_reference_codes_them(kv):
     for side, given in zip(both, x, strict=True):
         got = torch.from_numpy(np.array(side.decode(records, mx.float32)))
         assert got.equal(quantise(given, side.layout).dequantise())
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_the_indexer_breaks_ties_and_hands_on_a_nan(backend, spoilt):
+    sparse.check_choices(backend, spoilt)
+
+
+def test_sparse_attention_reads_only_what_was_chosen(backend):
+    sparse.check_reading_only_the_chosen(backend)

@@ -86,7 +86,7 @@ def test_steps_that_are_queued_ahead_sample_the_same_tokens(backend, kv):
     assert reply(wait=False) == reply(wait=True)
 
 
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("name", ["hybrid", "windowed"])  # the others gather for each session
 @pytest.mark.parametrize("kv", ["f16", "k8v8"])
 def test_a_common_prefix_is_read_once(backend, name, kv):
     """In steps that are queued ahead and that verify. Then all but one session lose its pages."""

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from mag.kernels.backends.triton.attention import indexer
 from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.graph import Shape
-from tests.support import sampler, steps
+from tests.support import sampler, sparse, steps
 from tests.support.mixed_steps import check_mixing, check_sharing
 from tests.support.triton import bound_for, check_picking, check_rolling_back
 
@@ -136,3 +137,21 @@ def test_chunks_decoding_and_drafts_share_a_step(interpreter, name):
 
 def test_a_common_prefix_is_read_once(interpreter):
     assert check_sharing(interpreter, CASES["attention-128"]) < bound_for(CASES["attention-128"])
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_the_indexer_breaks_ties_and_hands_on_a_nan(interpreter, monkeypatch, spoilt):
+    monkeypatch.setattr(indexer, "_HELD", 64)  # of 144 blocks
+    monkeypatch.setattr(indexer, "_SCORE_BYTES", 200_000)  # for three tiles at a time
+    sparse.check_choices(interpreter, spoilt)
+
+
+def test_sparse_attention_reads_only_what_was_chosen(interpreter):
+    sparse.check_reading_only_the_chosen(interpreter)
+
+
+@pytest.mark.parametrize("name", ["sparse-k8v8", "latent-wide"])
+def test_attention_by_token_crosses_pages_with_and_without_splits(interpreter, name):
+    check(interpreter, name, Shape(1, 128), [[70]])
+    config = {"m": 32, "n": 16, "warps": 4, "waves": 64}
+    check(interpreter, name, Shape(1, 16), [[16], [16], [5]], config)

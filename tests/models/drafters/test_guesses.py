@@ -13,7 +13,7 @@ from mag.kernels.ir.control import NOTHING, PREVIOUS
 from mag.kernels.runtime.step import Row
 from mag.models import drafters, trace
 from tests.support.drafter_oracles import oracle_of
-from tests.support.drafters import PAIRS
+from tests.support.drafters import PAIRS, mtp
 from tests.support.engines import words
 from tests.support.logits import DEVICES
 from tests.support.steps import GREEDY, errors, executor_on, step
@@ -104,6 +104,19 @@ def test_guesses_are_the_oracles_in_both_formats(pairs, name, device):
             for each in shorter[::3]:
                 assert executor.draft([0, 1], each) == [own[: each.length] for own in made]
             executor.close()
+
+
+@torch.no_grad()
+def test_a_head_with_an_indexer_makes_the_oracles_first_guess_past_its_budget(tmp_path):
+    pair = mtp(tmp_path, "qwen4exp")
+    oracle = oracle_of(pair)
+    with contextlib.closing(open_backend("cpu", "f16")) as backend:
+        executor = executor_on(backend, graph=attached(pair.kind, *pair.hf))
+        draft = executor.graph.drafts[0]
+        for texts in rounds(executor):
+            (logits,) = scoring(executor, draft)()
+            assert errors(logits[0], oracle(texts[0], [0])[0]).max() < 0.01
+        executor.close()
 
 
 def assert_best(guesses, logits, bonus, among):

@@ -35,7 +35,7 @@ def append(b: Builder, op: ops.Attention | ops.AppendKV, **queries: Any) -> Reco
         "AppendKV",
         **b.own("k v frequencies k_norm"),
         **queries,
-        pages=_pages(b, kv_cache),
+        pages=pages_of(b, kv_cache),
         lasting=_ring(b.frame.rings[kv_cache], by_row=False) if staged else None,
         keys=op.k and b.floats(kv_cache.width),
         pairs=op.frequencies and op.frequencies.size,
@@ -61,14 +61,14 @@ def attend(b: Builder, op: ops.Attention) -> list[Record]:
         **queries,
         **splitting,
         tiling=b.tiling,
-        pages=_pages(b, op.kv_cache),
+        pages=pages_of(b, op.kv_cache),
         sees_step=op.sight == "step",
         sees_past=op.sight == "past",
     )
     return [append(b, op, **queries, **b.own("q q_norm")), launch]
 
 
-def _pages(b: Builder, kv_cache: ops.KVCache) -> Record:
+def pages_of(b: Builder, kv_cache: ops.KVCache) -> Record:
     frame = b.frame
     if kv_cache in frame.staged_rings:
         places = _ring(frame.staged_rings[kv_cache], by_row=True)
@@ -82,7 +82,8 @@ def _pages(b: Builder, kv_cache: ops.KVCache) -> Record:
             pages=frame.tables.pages.shape[1],
             page_bytes=frame.page_bytes,
         )
-    keys, values = KV_LAYOUTS[frame.kv]
+    layouts = kv_cache.layouts(frame.kv)
+    keys, values = layouts[0], layouts[-1]
     key_bytes, value_bytes = packing.head_bytes(kv_cache, frame.kv)
     return record(
         "Pages",
@@ -94,6 +95,8 @@ def _pages(b: Builder, kv_cache: ops.KVCache) -> Record:
         value_bits=values.bits,
         key_bytes=key_bytes,
         value_bytes=value_bytes,
+        by_token=kv_cache.by_token,
+        pooled=kv_cache.pooled,
     )
 
 

@@ -90,7 +90,7 @@ class CpuBackend(LaunchBackend[Record]):
 
     def rounds_to_8_bits(self, op: ops.Op, kv: KvType) -> bool:
         weights = op.heavy and any(weight.layout.quantised for weight in op.find(Weight))
-        keys = kv != "f16" and bool(op.find(ops.KVCache))
+        keys = kv != "f16" and any(not (c.by_token or c.pooled) for c in op.find(ops.KVCache))
         return self.activations != "f16" and (weights or keys)
 
     def program(self, launches: Sequence[Record]) -> Program:

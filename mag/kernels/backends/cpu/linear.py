@@ -11,6 +11,7 @@ from mag.kernels.backends.cpu.records import Record, array, integers, pointer
 from mag.kernels.backends.cpu.registry import CANDIDATES, LOWERINGS, around
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.ops.head_linear import HeadLinear
 from mag.kernels.ir.weights import Weight
 from mag.kernels.runtime.step import Config
 
@@ -39,6 +40,13 @@ def _linear(b: Builder, op: ops.Linear) -> list[Record]:
     listed = {"gemms": pointer(array(gemms)), "count": len(gemms)}
     after = _route(replace(b, op=op.route), op.route) if op.route else []
     return [*before, b.launch("Linear", tiling=b.tiling, **inputs, **listed), *after]
+
+
+@LOWERINGS.register(HeadLinear)
+def _head_linear(b: Builder, op: HeadLinear) -> list[Record]:
+    before, inputs = _prepare(b, op.x, [op.weight])
+    own = {"weight": b.matrix(op.weight), "heads": op.weight.shape[0]}
+    return [*before, b.launch("HeadLinear", **b.own("out passed"), **inputs, **own)]
 
 
 @LOWERINGS.register(ops.TopKRouter)

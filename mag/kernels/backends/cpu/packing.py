@@ -15,7 +15,7 @@ from mag.kernels.backends.cpu.native import Native
 from mag.kernels.backends.cpu.records import Record, record
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.ir.ops import KVCache
-from mag.kernels.ir.weights import KV_LAYOUTS, KvType, Layout, QuantizedTensor, Weight
+from mag.kernels.ir.weights import KvType, Layout, QuantizedTensor, Weight
 
 _PACK_AT_ONCE = 1 << 19  # weights, so that their temporaries stay in the caches
 _HUGE_PAGE = 2 << 20
@@ -24,8 +24,9 @@ _FIELDS = ("codes", "scales", "minimums", "super_scales", "super_minimums")
 
 def head_bytes(kv_cache: KVCache, kv: KvType) -> tuple[int, int]:
     """One head's keys, and its values, in a page."""
-    keys, values = (_bytes(layout, PAGE_TOKENS * kv_cache.head_dim) for layout in KV_LAYOUTS[kv])
-    return keys, values
+    numbers = PAGE_TOKENS // (kv_cache.pooled or 1) * kv_cache.head_dim
+    keys, *values = (_bytes(layout, numbers) for layout in kv_cache.layouts(kv))
+    return keys, sum(values)
 
 
 def matrix(

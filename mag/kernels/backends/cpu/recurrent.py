@@ -18,7 +18,7 @@ def _short_conv(b: Builder, op: ops.ShortConv) -> list[Record]:
 def _delta(b: Builder, op: ops.GatedDeltaRule) -> list[Record]:
     before, qkv = _recurrence(b, op.qkv, op.conv, op.key_dim, op.value_dim)
     own = b.own("out z alpha beta decay bias norm")
-    sizes = b.own("heads key_heads key_dim value_dim tiled")
+    sizes = b.own("heads key_heads key_dim value_dim tiled sigmoid_gate")
     return [*before, b.launch("GatedDeltaRule", qkv=qkv, **own, **sizes, **b.state(op.decay))]
 
 
@@ -34,9 +34,8 @@ def _conv(
 ) -> Record:
     width, taps = conv.weight.shape
     own = {"weight": conv.weight, "bias": conv.bias, "silu": conv.activation == "silu"}
-    return b.launch(
-        "ShortConv", out=out, x=x, gate=gate, width=width, taps=taps, **own, **b.state(conv)
-    )
+    sizes = {"width": width, "taps": taps, "dilation": conv.dilation}
+    return b.launch("ShortConv", out=out, x=x, gate=gate, **sizes, **own, **b.state(conv))
 
 
 def _recurrence(

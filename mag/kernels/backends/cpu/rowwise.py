@@ -8,12 +8,24 @@ from mag.kernels.backends.cpu.builder import Builder
 from mag.kernels.backends.cpu.records import Record, integers
 from mag.kernels.backends.cpu.registry import LOWERINGS
 from mag.kernels.ir import ops
+from mag.kernels.ir.ops.streams import AddToStreams, MixStreams
 
 
 @LOWERINGS.register(ops.RowWise)
 def _row_wise(b: Builder, op: ops.RowWise) -> list[Record]:
     outs = integers([b.frame.values[out] for out in op.outs])
     return [b.launch("RowWise", formula=b.formula(op.formula), outs=outs, width=op.result.width)]
+
+
+@LOWERINGS.register(MixStreams)
+def _mix_streams(b: Builder, op: MixStreams) -> list[Record]:
+    return [b.launch("MixStreams", **b.own("out streams count"), width=op.out.width)]
+
+
+@LOWERINGS.register(AddToStreams)
+def _add_to_streams(b: Builder, op: AddToStreams) -> list[Record]:
+    own = b.own("out out_normed streams x shares norm")
+    return [b.launch("AddToStreams", **own, width=op.x.width, count=op.shares.width)]
 
 
 @LOWERINGS.register(ops.DynamicConv)

@@ -6,6 +6,7 @@ from mag.kernels.backends.cpu.builder import Builder
 from mag.kernels.backends.cpu.records import Record, record
 from mag.kernels.backends.cpu.registry import LOWERINGS
 from mag.kernels.ir import ops
+from mag.kernels.ir.ops.token_ids import TokenIds
 
 
 @LOWERINGS.register(ops.PrepareBatch)
@@ -18,6 +19,12 @@ def _prepare_batch(b: Builder, op: ops.PrepareBatch) -> list[Record]:
 def _embedding(b: Builder, op: ops.Embedding) -> list[Record]:
     tokens = {"tokens": op.ids} if op.ids else b.tables("tokens sessions")
     return [b.launch("Embedding", **b.own("out scale"), table=b.matrix(op.table), **tokens)]
+
+
+@LOWERINGS.register(TokenIds)
+def _token_ids(b: Builder, op: TokenIds) -> list[Record]:
+    own = b.own("out origin") | b.tables("tokens sessions")
+    return [b.launch("TokenIds", **own, width=op.out.width)]
 
 
 @LOWERINGS.register(ops.Argmax)

@@ -17,8 +17,10 @@ _SCORES_AT_ONCE = 1 << 27  # MLX holds them all, for sizes of head that it has n
 @LOWERINGS.register(ops.AppendKV)
 def append(s: MlxStep, op: ops.AppendKV) -> None:
     kv_cache, (keys, values) = op.kv_cache, sides(op.kv_cache, s.model.kv)
-    key = _heads(s, s[op.k], op, op.k_norm)
-    records = mx.concatenate([keys.encode(key), values.encode(s[op.v].reshape(key.shape))], -1)
+    key = rotated_heads(s, s[op.k], op, op.k_norm)
+    records = keys.encode(key)
+    if op.v:
+        records = mx.concatenate([records, values.encode(s[op.v].reshape(key.shape))], -1)
     records = s.unpadded(records)
     if s.ahead:
         records = mx.concatenate([_tail(s, kv_cache)[:, : s.ahead], records], 1)
@@ -33,7 +35,7 @@ def slide_window(s: MlxStep, kv_cache: ops.KVCache) -> None:
 def attend(s: MlxStep, op: ops.Attention) -> None:
     if op.append:
         append(s, op.append)
-    q, own = _heads(s, s[op.q], op, op.q_norm) * op.scale, s.positions
+    q, own = rotated_heads(s, s[op.q], op, op.q_norm) * op.scale, s.positions
     seen = {"own": own + 1, "step": own[:, :1] + s.count, "past": own[:, :1]}[op.sight]
     ends = mx.broadcast_to(mx.minimum(seen, s.ends.get(op.kv_cache, s.start)), own.shape)
     out = _in_place(s, op, q, ends, s.config) if s.config else _gathered(s, op, q, ends)
@@ -41,14 +43,16 @@ def attend(s: MlxStep, op: ops.Attention) -> None:
     s[op.out] = out * mx.sigmoid(s[op.gate]) if op.gate else out
 
 
-def _heads(
+def rotated_heads(
     s: MlxStep, x: mx.array, op: ops.Attention | ops.AppendKV, norm: ops.RMSNorm | None
 ) -> mx.array:
     """Normalised and rotated. `mx.fast.rope` takes the frequencies' reciprocals, which round."""
     x = s.normed(mx.unflatten(x, -1, (-1, op.kv_cache.head_dim)), norm)
     if op.frequencies is None:
         return x
-    angles, n = s.positions[:, :, None, None] * s.array(op.frequencies), op.frequencies.size
+    block = isinstance(op, ops.AppendKV) and op.kv_cache.pooled
+    turns = s.positions // block * block if block else s.positions
+    angles, n = turns[:, :, None, None] * s.array(op.frequencies), op.frequencies.size
     a, b, cos, sin = x[..., :n], x[..., n : 2 * n], mx.cos(angles), mx.sin(angles)
     return mx.concatenate([a * cos - b * sin, b * cos + a * sin, x[..., 2 * n :]], -1)
 
@@ -64,7 +68,7 @@ def _tail(s: MlxStep, kv_cache: ops.KVCache) -> mx.array:
     return mx.zeros(shape, mx.uint32)
 
 
-def _unstored(s: MlxStep, kv_cache: ops.KVCache) -> tuple[mx.array, mx.array]:
+def unstored(s: MlxStep, kv_cache: ops.KVCache) -> tuple[mx.array, mx.array]:
     """The records that the pool may lack, and the position of the first."""
     assert s.paged
     if kv_cache not in s.paged.previous:
@@ -76,7 +80,7 @@ def _in_place(
     s: MlxStep, op: ops.Attention, q: mx.array, ends: mx.array, config: Config
 ) -> mx.array:
     assert s.paged and s.model.metal
-    tail, first = _unstored(s, op.kv_cache)
+    tail, first = unstored(s, op.kv_cache)
     bounds = mx.stack([mx.broadcast_to(x, ends.shape) for x in (s.paged.stored, first, ends)], -1)
     pool, bits = (
         s.paged.pools[op.kv_cache],
@@ -97,10 +101,10 @@ def _gathered(s: MlxStep, op: ops.Attention, q: mx.array, ends: mx.array) -> mx.
         oldest = mx.maximum(s.positions - kv_cache.window + 1, 0)
         visible = (positions < ends[..., None]) & (positions >= oldest[..., None])
     else:
-        records, (tail, first) = paged.pools[kv_cache][paged.rows], _unstored(s, kv_cache)
+        records, (tail, first) = paged.pools[kv_cache][paged.rows], unstored(s, kv_cache)
         at = first + mx.arange(tail.shape[1])
-        unstored = at >= mx.maximum(paged.stored, paged.skipped)
-        at = mx.where(unstored, at - paged.skipped, -1)  # the last position is always a spare one
+        new = at >= mx.maximum(paged.stored, paged.skipped)
+        at = mx.where(new, at - paged.skipped, -1)  # the last position is always a spare one
         records[mx.arange(len(at))[:, None], at] = tail
         visible = paged.positions < ends[..., None]
         if paged.skipped:

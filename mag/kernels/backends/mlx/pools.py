@@ -198,7 +198,7 @@ def state_parts(steps: Sequence[ops.Op], kv: KvType) -> Mapping[object, StatePar
             )
         for key, shape in op.states.items():
             conv = isinstance(key, ops.CausalConv1d) and key
-            parts[key] = StatePart((conv.weight.shape[1] - 1, shape[1]) if conv else shape)
+            parts[key] = StatePart((conv.span, shape[1]) if conv else shape)
     return parts
 
 

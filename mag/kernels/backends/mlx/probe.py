@@ -16,6 +16,7 @@ from mag.errors import MagError
 from mag.kernels.backends.mlx.program import MlxProgram
 from mag.kernels.backends.mlx.step_queue import StepQueue
 from mag.kernels.ir import ops
+from mag.kernels.ir.control import NOTHING
 from mag.kernels.ir.reference import Values
 from mag.kernels.runtime.step import Probe, Program, Row
 
@@ -76,5 +77,6 @@ class MlxProbe(Probe):
 def _arrays(program: MlxProgram, given: Values) -> list[mx.array]:
     """MLX computes padding too, so its indexes must be in range."""
     kinds = {"half": program.model.half, "float": mx.float32, "index": mx.int32}
-    held = {v: given[v].clamp_min(0) if v.kind == "index" else given[v] for v in program.given}
+    held = {v: given[v] for v in program.given}
+    held |= {v: x.masked_fill(x == NOTHING, 0) for v, x in held.items() if v.kind == "index"}
     return [mx.array(tensor.numpy()).astype(kinds[value.kind]) for value, tensor in held.items()]

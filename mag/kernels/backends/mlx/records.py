@@ -1,7 +1,8 @@
 """Keys and values as they are stored: a record of 32-bit words for each token and head.
 
 A record is the key and then the value. Each is its float16 numbers, or else its codes, packed as
-MLX packs them, and a word for each group that holds a float16 scale and bias.
+MLX packs them, and a word for each group that holds a float16 scale and bias. A pooled cache has
+a record for every token too, and only those of blocks' last tokens are read.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mag.kernels.ir.ops import KVCache
-from mag.kernels.ir.weights import KV_LAYOUTS, KvType, Layout
+from mag.kernels.ir.weights import KvType, Layout
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,10 @@ class Side:
 
 
 def sides(kv_cache: KVCache, kv: KvType) -> tuple[Side, Side]:
-    keys = Side(KV_LAYOUTS[kv][0], kv_cache.head_dim, 0)
-    return keys, Side(KV_LAYOUTS[kv][1], kv_cache.head_dim, keys.end)
+    """The second is empty if the cache holds no values."""
+    layouts = kv_cache.layouts(kv)
+    keys = Side(layouts[0], kv_cache.head_dim, 0)
+    return keys, Side(layouts[-1], kv_cache.head_dim * (len(layouts) - 1), keys.end)
 
 
 def record_words(kv_cache: KVCache, kv: KvType) -> int:

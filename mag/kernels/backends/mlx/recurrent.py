@@ -21,7 +21,7 @@ def _short_conv(s: MlxStep, op: ops.ShortConv) -> None:
 @LOWERINGS.register(ops.GatedDeltaRule)
 def _gated_delta_rule(s: MlxStep, op: ops.GatedDeltaRule) -> None:
     y = s.normed(_delta(s, op, s.config), op.norm)
-    s[op.out] = y.flatten(2) * silu(s[op.z])
+    s[op.out] = y.flatten(2) * (mx.sigmoid if op.sigmoid_gate else silu)(s[op.z])
 
 
 @LOWERINGS.register(ops.SelectiveScan)
@@ -34,7 +34,7 @@ def _convolved(s: MlxStep, x: mx.array, conv: ops.CausalConv1d | None) -> mx.arr
         return x
     taps, inputs = s.array(conv.weight), mx.concatenate([s.states[conv], x], 1)
     s.slide(conv, inputs)
-    y = mx.conv1d(inputs, taps[:, :, None], groups=len(taps))
+    y = mx.conv1d(inputs, taps[:, :, None], dilation=conv.dilation, groups=len(taps))
     y = y + s.array(conv.bias) if conv.bias else y
     return silu(y) if conv.activation == "silu" else y
 

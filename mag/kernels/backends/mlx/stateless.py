@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import mlx.core as mx
+import numpy as np
+import torch
 
 from mag.kernels.backends.mlx.formulas import evaluate
 from mag.kernels.backends.mlx.registry import LOWERINGS
 from mag.kernels.backends.mlx.step import MlxStep
 from mag.kernels.ir import ops
 from mag.kernels.ir.ops.attention_temperature import AttentionTemperature
+from mag.kernels.ir.ops.head_linear import HeadLinear
+from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
+from mag.kernels.ir.ops.streams import AddToStreams, MixStreams
+from mag.kernels.ir.ops.token_ids import TokenIds
+from mag.kernels.ir.reference import ReferenceSession
 from mag.kernels.ir.weights import Weight
 
 _SORTED_FROM = 64  # routed rows; in order of expert, MLX reads an expert once for all of its rows
@@ -18,6 +25,41 @@ _SORTED_FROM = 64  # routed rows; in order of expert, MLX reads an expert once f
 def _embedding(s: MlxStep, op: ops.Embedding) -> None:
     ids = s.values[op.ids][..., 0] if op.ids else s.tokens
     s[op.out] = s.model.weights[op.table].rows(ids) * op.scale
+
+
+@LOWERINGS.register(TokenIds)
+def _token_ids(s: MlxStep, op: TokenIds) -> None:
+    assert s.tokens is not None
+    s[op.out] = mx.repeat(s.tokens[..., None] - op.origin, op.out.width, -1)
+
+
+@LOWERINGS.register(NgramEmbedding)
+def _on_host(s: MlxStep, op: ops.Op) -> None:
+    """It waits for its inputs, so the steps of a graph with such an op are not compiled."""
+    inputs = {v: torch.from_numpy(np.array(s[v])).flatten(0, 1) for v in op.inputs}
+    for value, rows in op.reference(ReferenceSession(), inputs).items():
+        s[value] = mx.array(rows.numpy()).reshape(*s.values[op.inputs[0]].shape[:2], -1)
+
+
+@LOWERINGS.register(MixStreams)
+def _mix_streams(s: MlxStep, op: MixStreams) -> None:
+    s[op.out] = mx.unflatten(s[op.streams], -1, (op.count, -1)).mean(-2)
+
+
+@LOWERINGS.register(AddToStreams)
+def _add_to_streams(s: MlxStep, op: AddToStreams) -> None:
+    s[op.out] = s[op.streams] + (s[op.shares][..., None] * s[op.x][..., None, :]).flatten(-2)
+    if op.out_normed:
+        s[op.out_normed] = s.normed(s[op.out], op.norm)
+
+
+@LOWERINGS.register(HeadLinear)
+def _head_linear(s: MlxStep, op: HeadLinear) -> None:
+    x = mx.unflatten(s.values[op.x], -1, (op.weight.shape[0], -1))
+    rows = x[..., op.passed :].flatten(0, 1).swapaxes(0, 1)
+    products = s.model.weights[op.weight].routed(rows, mx.arange(len(rows)), in_order=False)
+    products = products.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
+    s[op.out] = mx.concatenate([x[..., : op.passed], products], -1).flatten(-2)
 
 
 @LOWERINGS.register(ops.RowWise)

@@ -74,7 +74,7 @@ class StepQueue:
         self._seen, self._bias = tables.seen.numpy(), tables.bias.numpy()
         self._accepted = tables.batch.numpy()[:, BatchField.COUNT]
         self._flights: deque[Flight] = deque()
-        self._compiled = compiled
+        self._compiled = compiled and not any(op.on_host for op in setup.graph.ops)
         self._traces: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
 
     def forward(

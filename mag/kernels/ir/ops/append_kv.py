@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from mag.kernels.ir.ops.base import Op, OpPart, ReferenceState, Value, Values
 from mag.kernels.ir.ops.norm import RMSNorm, normed
-from mag.kernels.ir.weights import KV_LAYOUTS, Q4_MIN, KvType, Weight
+from mag.kernels.ir.weights import KV_LAYOUTS, Q4_MIN, KvType, Layout, Weight
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +24,11 @@ class KVCache(OpPart):
     # Its keys have a bias, which can be hundreds of times the rest of a key. Eight bits would
     # spend their range on that, so it is kept in 16, whatever type of KV was asked for.
     outliers: bool = False
+    by_token: bool = False  # it is read a few tokens at a time, and not in whole pages
+    latent: int = 0  # if not 0, it holds no values: they are so many of a key's last numbers
+    # If not 0, it holds no values, and one float16 key for each block of so many tokens. That is
+    # the key of a block's last token, rotated as if it were the first.
+    pooled: int = 0
 
     tag = "kv"
 
@@ -31,9 +36,16 @@ class KVCache(OpPart):
     def width(self) -> int:
         return self.heads * self.head_dim
 
+    def layouts(self, kv: KvType) -> tuple[Layout, ...]:
+        """Of its keys, and of its values if it holds any."""
+        both = KV_LAYOUTS["f16" if self.pooled else kv]
+        return both[:1] if self.latent or self.pooled else both
+
     def bytes_per_token(self, kv: KvType) -> float:
-        layouts = KV_LAYOUTS["f16" if self.outliers else kv]
-        return self.width * sum(layout.bits_per_weight for layout in layouts) / 8
+        bits = sum(
+            layout.bits_per_weight for layout in self.layouts("f16" if self.outliers else kv)
+        )
+        return self.width * bits / 8 / (self.pooled or 1)
 
 
 def positions(s: ReferenceState, count: int) -> torch.Tensor:
@@ -42,13 +54,16 @@ def positions(s: ReferenceState, count: int) -> torch.Tensor:
     return s.length + s.ahead + torch.arange(count, device=s.device)
 
 
-def rotated(s: ReferenceState, heads: torch.Tensor, frequencies: Weight | None) -> torch.Tensor:
-    """RoPE on [tokens, heads, width]."""
+def rotated(
+    s: ReferenceState, heads: torch.Tensor, frequencies: Weight | None, block: int = 1
+) -> torch.Tensor:
+    """RoPE on [tokens, heads, width], each by the first position of its `block`."""
     import torch
 
     if frequencies is None:
         return heads
-    angles, n = (positions(s, len(heads))[:, None] * s.read(frequencies))[:, None], frequencies.size
+    turns = positions(s, len(heads)) // block * block
+    angles, n = (turns[:, None] * s.read(frequencies))[:, None], frequencies.size
     a, b, cos, sin = heads[..., :n], heads[..., n : 2 * n], angles.cos(), angles.sin()
     return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., 2 * n :]], -1)
 
@@ -58,7 +73,7 @@ class AppendKV(Op):
     """Normalise and rotate k, and append k and v to a KV cache: `Attention` with no query."""
 
     k: Value
-    v: Value
+    v: Value | None  # None if the cache holds no values
     kv_cache: KVCache
     frequencies: Weight | None
     k_norm: RMSNorm | None = None
@@ -75,10 +90,11 @@ class AppendKV(Op):
         from mag.kernels.ir.quantise import quantise
 
         k = v[self.k].unflatten(-1, (-1, self.kv_cache.head_dim))
-        k = rotated(s, normed(s, k, self.k_norm), self.frequencies)
-        for side, new in enumerate((k, v[self.v].reshape(k.shape))):
+        k = rotated(s, normed(s, k, self.k_norm), self.frequencies, self.kv_cache.pooled or 1)
+        for side, layout in enumerate(self.kv_cache.layouts(s.kv)):
+            new = v[self.v].reshape(k.shape) if side and self.v else k
             kept = s.tensors.get((self.kv_cache, side), new[:0])[: s.length + s.ahead]
-            stored = quantise(new, KV_LAYOUTS[s.kv][side]).dequantise()
+            stored = quantise(new, layout).dequantise()
             s.tensors[self.kv_cache, side] = torch.cat([kept, stored])
         return {}
 
@@ -86,6 +102,8 @@ class AppendKV(Op):
         """No value lies midway between two 4-bit codes, where either code would be right."""
         from mag.kernels.ir.quantise import quantise
 
+        if not self.v:
+            return {}
         quantized = quantise(normal[self.v], Q4_MIN)
         assert quantized.scales is not None
         nearest, step = quantized.dequantise(), quantized.scales.repeat_interleave(Q4_MIN.group, -1)

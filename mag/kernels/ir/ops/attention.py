@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from mag.kernels.ir.ops.append_kv import AppendKV, KVCache, positions, rotated
-from mag.kernels.ir.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
+from mag.kernels.ir.ops.base import (
+    Case,
+    ContextCost,
+    Cost,
+    Op,
+    ReferenceState,
+    Rounding,
+    Shape,
+    Value,
+    Values,
+)
 from mag.kernels.ir.ops.examples import array, frequencies
 from mag.kernels.ir.ops.norm import RMSNorm, normed, random_norm
 from mag.kernels.ir.weights import KvType, Weight
@@ -82,7 +91,7 @@ class Attention(Op):
     @property
     def append(self) -> AppendKV | None:
         """What it does with k and v, as an op of its own."""
-        if not (self.k and self.v):
+        if not self.k:
             return None
         return AppendKV(self.k, self.v, self.kv_cache, self.frequencies, self.k_norm)
 
@@ -97,12 +106,12 @@ class Attention(Op):
     def tuning_key(self, kv: KvType) -> str:
         return f"{super().tuning_key(kv)} {kv}"
 
+    def context_cost(self, kv: KvType) -> ContextCost:
+        flops = 2 * (self.q.width + self.out.width)
+        return ContextCost(self.kv_cache.window, self.kv_cache.bytes_per_token(kv), flops)
+
     def cost(self, shape: Shape, depth: int, kv: KvType) -> Cost:
-        window = self.kv_cache.window or math.inf
-        read, seen = min(depth, window) + shape.tokens, min(depth + shape.tokens / 2, window)
-        pages = shape.sessions * read * self.kv_cache.bytes_per_token(kv)
-        flops = 4 * self.rows(shape) * self.q.width * seen
-        return Cost(self.activation_bytes(shape) + pages, flops)
+        return self.context_cost(kv).of_step(shape, depth, self.activation_bytes(shape))
 
     def reference(self, s: ReferenceState, v: Values) -> Values:
         import torch
@@ -111,18 +120,26 @@ class Attention(Op):
             append.reference(s, v)
         q = normed(s, v[self.q].unflatten(-1, (-1, self.head_dim)), self.q_norm)
         q = rotated(s, q, self.frequencies).unflatten(1, (self.kv_heads, -1))
-        keys, values = s.tensors[self.kv_cache, 0], s.tensors[self.kv_cache, 1]
-        scores = torch.einsum("tghd,sgd->ghts", q, keys) * self.scale
-        own, stored = positions(s, len(q))[:, None], torch.arange(len(keys), device=q.device)
-        hidden = stored > {"own": own, "step": own[-1], "past": own[0] - 1}[self.sight]
-        if self.kv_cache.window:
-            hidden = hidden | (stored <= own - self.kv_cache.window)
-        shares = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        keys, latent = s.tensors[self.kv_cache, 0], self.kv_cache.latent
+        values = keys[..., -latent:] if latent else s.tensors[self.kv_cache, 1]
+        scores = self.masked(torch.einsum("tghd,sgd->ghts", q, keys) * self.scale, s, v)
+        shares = scores.softmax(-1)
         if self.sinks:
             sinks = s.read(self.sinks).view(self.kv_heads, -1, 1, 1)
             shares *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
         out = torch.einsum("ghts,sgd->tghd", shares, values).flatten(1)
         return {self.out: out * v[self.gate].sigmoid() if self.gate else out}
+
+    def masked(self, scores: torch.Tensor, s: ReferenceState, v: Values) -> torch.Tensor:
+        """Scores [..., rows, positions], with minus infinity for what a row does not see."""
+        import torch
+
+        own = positions(s, scores.shape[-2])[:, None]
+        stored = torch.arange(scores.shape[-1], device=s.device)
+        hidden = stored > {"own": own, "step": own[-1], "past": own[0] - 1}[self.sight]
+        if self.kv_cache.window:
+            hidden = hidden | (stored <= own - self.kv_cache.window)
+        return scores.masked_fill_(hidden, -torch.inf)
 
     def prerequisites(self) -> list[Op]:
         k, v = Value(self.kv_cache.width), Value(self.kv_cache.width)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
-from mag.kernels.ir.weights import KvType, Weight
+from mag.kernels.ir.weights import KvType, RowTable, Weight
 
 if TYPE_CHECKING:
     import torch
@@ -56,6 +57,21 @@ class Cost(NamedTuple):
 
     bytes: float
     flops: float
+
+
+class ContextCost(NamedTuple):
+    """What each token of a session adds to the cost of a row that sees it."""
+
+    window: int  # the most that it sees, or 0
+    bytes: float
+    flops: float
+
+    def of_step(self, shape: Shape, depth: int, activation_bytes: float) -> Cost:
+        window = self.window or math.inf
+        read, seen = min(depth, window) + shape.tokens, min(depth + shape.tokens / 2, window)
+        return Cost(
+            activation_bytes + shape.sessions * read * self.bytes, shape.rows * seen * self.flops
+        )
 
 
 class Rounding(NamedTuple):
@@ -113,6 +129,9 @@ class Op:
     routed: ClassVar[bool] = False  # each token reads only some of its weights
     on_main_device: ClassVar[bool] = False  # it uses the token tables, which only that device has
     independent_rows: ClassVar[bool] = False  # all sessions' rows may run as if they were one's
+    # The step waits while the host runs its `reference`, with the real rows of its inputs on the
+    # host. A backend that launches kernels needs none for it.
+    on_host: ClassVar[bool] = False
 
     def reference(self, s: ReferenceState, v: Values) -> Values:
         """Its outputs, from the values so far, in plain float32 PyTorch."""
@@ -123,6 +142,10 @@ class Op:
         weights = self.find(Weight)
         moved = self.activation_bytes(shape) + sum(weight.nbytes for weight in weights)
         return Cost(moved, 2 * self.rows(shape) * sum(weight.size for weight in weights))
+
+    def context_cost(self, kv: KvType) -> ContextCost | None:
+        """For an op that reads a KV cache."""
+        return None
 
     @property
     def states(self) -> Mapping[object, tuple[int, ...]]:
@@ -253,7 +276,7 @@ def substitute(item: T, values: dict[Value, Value]) -> T:
 def _describe(item: object, *, named: bool) -> str:
     if isinstance(item, Value):
         return f"{item.kind[0]}{item.width}{'s' * item.per_session}"
-    if isinstance(item, Weight):
+    if isinstance(item, Weight | RowTable):
         return f"{item.layout.name}[{'x'.join(map(str, item.shape))}]"
     if isinstance(item, tuple):
         return "+".join(_describe(part, named=named) for part in item)
@@ -269,7 +292,7 @@ def _describe(item: object, *, named: bool) -> str:
 
 
 def _walk(item: object, name: str = "") -> Iterator[tuple[str, object]]:
-    if isinstance(item, Value | Weight | OpPart):
+    if isinstance(item, Value | Weight | RowTable | OpPart):
         yield name, item
     if isinstance(item, tuple):
         for part in item:

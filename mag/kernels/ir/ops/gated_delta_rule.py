@@ -20,7 +20,7 @@ from mag.kernels.ir.weights import KvType, Weight
 
 @dataclass(frozen=True, eq=False)
 class GatedDeltaRule(Op):
-    """The gated delta rule, then `norm` on each head, times silu(z).
+    """The gated delta rule, then `norm` on each head, times silu(z) or sigmoid(z).
 
     Its state is float32, heads x key_dim x value_dim in an order of the backend's choosing.
     At position 0 it counts as zero, whatever it holds.
@@ -37,6 +37,7 @@ class GatedDeltaRule(Op):
     key_heads: int
     tiled: bool  # value head h reads key head h % key_heads, else h // (heads / key_heads)
     conv: CausalConv1d | None = None  # fused: applied to qkv first; SiLU, and no bias
+    sigmoid_gate: bool = False
 
     tag = "gated-delta-rule"
     heavy = True
@@ -54,8 +55,10 @@ class GatedDeltaRule(Op):
         norm: RMSNorm,
         key_heads: int,
         tiled: bool,
+        sigmoid_gate: bool = False,
     ) -> Self:
-        return cls(z.like(), qkv, z, alpha, beta, decay, bias, norm, key_heads, tiled)
+        options = key_heads, tiled, None, sigmoid_gate
+        return cls(z.like(), qkv, z, alpha, beta, decay, bias, norm, *options)
 
     @property
     def heads(self) -> int:
@@ -110,7 +113,8 @@ class GatedDeltaRule(Op):
             state = state + k[t, :, :, None] * (error * strength[t, :, None])[:, None]
             out.append(torch.einsum("hk,hkv->hv", q[t] * self.key_dim**-0.5, state))
         s.tensors[self.decay] = state
-        return {self.out: normed(s, torch.stack(out), self.norm).flatten(1) * silu(v[self.z])}
+        gates = v[self.z].sigmoid() if self.sigmoid_gate else silu(v[self.z])
+        return {self.out: normed(s, torch.stack(out), self.norm).flatten(1) * gates}
 
     def rounding(self, kv: KvType) -> Rounding:
         return Rounding(6e-7, 6e-4)
@@ -120,6 +124,9 @@ class GatedDeltaRule(Op):
         return {
             "delta-tiled": Case(cls.example(2, 6, 32, 32, True, True)),
             "delta-grouped": Case(cls.example(2, 4, 32, 64, False, False)),
+            "delta-sigmoid": Case(
+                replace(cls.example(1, 2, 32, 32, True, True), sigmoid_gate=True)
+            ),
             "delta-wide": Case(cls.example(1, 2, 128, 128, True, True)),
         }
 

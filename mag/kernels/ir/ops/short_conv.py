@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from mag.kernels.ir.ops.base import Case, Op, OpPart, ReferenceState, Value, Values
-from mag.kernels.ir.ops.examples import array
+from mag.kernels.ir.ops.examples import array, wide
 from mag.kernels.ir.weights import Weight
 
 if TYPE_CHECKING:
     import torch
 
 CONV_RING = 4  # inputs that a convolution keeps: position p is in row p % CONV_RING
+MOST_DILATION = 4
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,18 @@ class CausalConv1d(OpPart):
     weight: Weight  # float32 [width, taps], oldest tap first; taps <= CONV_RING
     bias: Weight | None = None  # float32 [width]
     activation: Literal["linear", "silu"] = "silu"
+    dilation: int = 1  # positions from tap to tap, and a factor on the rows of its ring
 
     tag = "conv1d"
 
+    @property
+    def span(self) -> int:
+        """How far back its oldest tap is."""
+        return (self.weight.shape[1] - 1) * self.dilation
+
 
 def conv_states(conv: CausalConv1d | None) -> dict[object, tuple[int, ...]]:
-    return {conv: (CONV_RING, conv.weight.shape[0])} if conv else {}
+    return {conv: (CONV_RING * conv.dilation, conv.weight.shape[0])} if conv else {}
 
 
 def convolved(s: ReferenceState, x: torch.Tensor, conv: CausalConv1d | None) -> torch.Tensor:
@@ -35,11 +42,10 @@ def convolved(s: ReferenceState, x: torch.Tensor, conv: CausalConv1d | None) -> 
 
     if conv is None:
         return x
-    taps = s.read(conv.weight)
-    kept = taps.shape[1] - 1
+    taps, kept = s.read(conv.weight), conv.span
     window = torch.cat([s.tensors.get(conv, x.new_zeros(kept, x.shape[1])), x])
     s.tensors[conv] = window[len(x) :]
-    y = (window.unfold(0, kept + 1, 1) * taps).sum(-1)
+    y = (window.unfold(0, kept + 1, 1)[..., :: conv.dilation] * taps).sum(-1)
     y = y + s.read(conv.bias) if conv.bias else y
     return y * y.sigmoid() if conv.activation == "silu" else y
 
@@ -60,13 +66,15 @@ class ShortConv(Op):
     tag = "short-conv"
 
     @classmethod
-    def of(cls, x: Value, conv: CausalConv1d, gate: Value | None = None) -> Self:
-        return cls(x.like(), x, conv, gate)
+    def of(
+        cls, x: Value, conv: CausalConv1d, gate: Value | None = None, *, wide: bool = False
+    ) -> Self:
+        return cls(x.like(wide=wide), x, conv, gate)
 
     @property
     def fusable(self) -> bool:
         """Whether it is the kind that a recurrence's kernels can take in."""
-        return not self.gate and self.conv.activation == "silu"
+        return not self.gate and self.conv.activation == "silu" and self.conv.dilation == 1
 
     @property
     def states(self) -> dict[object, tuple[int, ...]]:
@@ -81,5 +89,7 @@ class ShortConv(Op):
         return {
             "conv": Case(cls.of(Value(160), random_conv(160))),
             "conv-bias": Case(cls.of(Value(96), random_conv(96, bias=array(96)))),
+            "conv-dilated": Case(cls.of(Value(160), random_conv(160, dilation=3))),
+            "conv-narrow": Case(cls.of(wide(3), random_conv(3, 3, activation="linear"), wide=True)),
             "conv-gated": Case(cls.of(Value(96), unbent, Value(96))),
         }

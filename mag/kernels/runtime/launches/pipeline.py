@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain, groupby
@@ -59,19 +59,19 @@ class Pipeline:
         ]
         self._scratch = [scratch for _, scratch in lowered]
         launches = [iter(each) for each, _ in lowered]
-        self._parts: list[list[tuple[int | None, Any]]] = [[]]  # with no stage, a call on the host
+        self._parts: list[list[tuple[int, Any]]] = [[]]  # as `joined` takes them
         sender, informed = 0, {0}
         for i, (number, op) in enumerate(placed):
             self._parts += [[]] * (i == cut)
             part = self._parts[-1]
             if number not in informed:
                 informed.add(number)
-                part.append((None, _copy(stages[0].tables.batch, stages[number].tables.batch)))
-            part += [(None if callable(item) else number, item) for item in next(launches[number])]
+                part.append((number, _copy(stages[0].tables.batch, stages[number].tables.batch)))
+            part += [(number, item) for item in next(launches[number])]
             if isinstance(op, SendValue):
                 sender = number
             elif isinstance(op, ReceiveValue):
-                part.append((None, _copy(self.view(op.out, sender), self.view(op.out, number))))
+                part.append((number, _copy(self.view(op.out, sender), self.view(op.out, number))))
             elif isinstance(op, ops.PrepareBatch | ops.Sample):
                 informed = {0}
 
@@ -79,7 +79,7 @@ class Pipeline:
         return self._stages[number].view(self._scratch[number].addresses[value], value, self._shape)
 
     def compile(self) -> list[Future[Any]]:
-        items = [item for part in self._parts for item in part]
+        items = [item for part in self._parts for item in part if not callable(item[1])]
         return [
             future
             for number, stage in enumerate(self._stages)
@@ -90,12 +90,21 @@ class Pipeline:
         for stage, scratch in zip(self._stages, self._scratch, strict=True):
             stage.scratch.reserve(scratch.size)
         self.compile()
-        return [_in_turn(list(self._stretches(part))) for part in self._parts]
+        return [joined(self._stages, part) for part in self._parts]
 
-    def _stretches(self, part: Sequence[tuple[int | None, Any]]) -> Iterator[Program]:
-        for number, group in groupby(part, lambda pair: pair[0]):
-            items = [item for _, item in group]
-            yield from items if number is None else [self._stages[number].backend.program(items)]
+
+def joined(stages: Sequence[Stage], launches: Iterable[tuple[int, Any]]) -> Program:
+    """Of launches with their stages' numbers. A plain function among them is a call on the host."""
+    programs: list[Program] = []
+    for number, group in groupby(launches, lambda pair: None if callable(pair[1]) else pair[0]):
+        items = [item for _, item in group]
+        programs += items if number is None else [stages[number].backend.program(items)]
+
+    def run() -> None:
+        for program in programs:
+            program()
+
+    return programs[0] if len(programs) == 1 else run
 
 
 def _with_crossings(
@@ -114,11 +123,3 @@ def _with_crossings(
 def _copy(source: torch.Tensor, target: torch.Tensor) -> Callable[[], object]:
     """In order with the work queued on both devices."""
     return partial(target.copy_, source)
-
-
-def _in_turn(programs: Sequence[Program]) -> Program:
-    def run() -> None:
-        for program in programs:
-            program()
-
-    return programs[0] if len(programs) == 1 else run

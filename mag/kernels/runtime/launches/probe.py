@@ -14,6 +14,7 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.reference import Values
 from mag.kernels.runtime.launches.inputs import StepInputs
+from mag.kernels.runtime.launches.pipeline import joined
 from mag.kernels.runtime.launches.stage import Stage
 from mag.kernels.runtime.step import Config, Probe, Program, Row
 
@@ -39,7 +40,7 @@ class LaunchProbe(Probe):
         self._launches = [launch for op in by_op for launch in op]
 
     def compile(self) -> list[Future[Any]]:
-        return self._stage.backend.compile(self._launches)
+        return self._stage.backend.compile(it for it in self._launches if not callable(it))
 
     def run(self, rows: Sequence[Row], given: Values) -> Values:
         program, commit = self._program, self._commit
@@ -61,7 +62,7 @@ class LaunchProbe(Probe):
     @cached_property
     def _program(self) -> Program:
         self._stage.scratch.reserve(self._scratch.size)
-        return self._stage.backend.program(self._launches)
+        return joined([self._stage], ((0, launch) for launch in self._launches))
 
     @cached_property
     def _commit(self) -> Program | None:
@@ -71,7 +72,7 @@ class LaunchProbe(Probe):
         shape = replace(self._shape, verify=False)
         by_op, scratch = self._stage.lower(self._steps, shape, self._kept)
         self._stage.scratch.reserve(scratch.size)
-        return self._stage.backend.program([launch for op in by_op for launch in op])
+        return joined([self._stage], ((0, launch) for op in by_op for launch in op))
 
     def _write(self, rows: Sequence[Row], given: Values) -> None:
         for value, tensor in given.items():

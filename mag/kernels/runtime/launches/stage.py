@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from mag.kernels.ir import ops
+from mag.kernels.ir.control import BatchField
 from mag.kernels.ir.mixed import MixedShape, Segment, StepShape
+from mag.kernels.ir.reference import ReferenceSession
 from mag.kernels.ir.weights import KvType
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.memory.frame import Ring, StepFrame
@@ -115,6 +118,9 @@ class Stage:
             for part in parts:
                 if part not in frames:
                     frames[part] = self._frame(part, scratch)
+                if op.on_host:
+                    launches[-1].append(partial(self._run_on_host, op, frames[part]))
+                    continue
                 frame, key = frames[part], task_key(op, part.shape, self._kv)
                 if part.skipped:
                     frame = replace(frame, values=self._past(part.skipped, op, scratch))
@@ -141,6 +147,19 @@ class Stage:
             memory.close()
         if self.expert_cache:
             self.expert_cache.close()
+
+    def _run_on_host(self, op: ops.Op, frame: StepFrame) -> None:
+        """Reading the table `batch` waits for the launches before it."""
+        shape = frame.shape
+        fields = frame.tables.batch[: shape.sessions].tolist()
+        spans = ((each[BatchField.FIRST], each[BatchField.COUNT]) for each in fields)
+        if not (real := [first + i for first, count in spans for i in range(count)]):
+            return
+        held = {value: self.view(frame.values[value], value, shape) for value in op.find(ops.Value)}
+        inputs = {value: held[value].cpu()[real].float() for value in op.inputs}
+        session = ReferenceSession(self._kv, self.backend.device)
+        for value, rows in op.reference(session, inputs).items():
+            held[value][real] = rows.to(held[value].dtype)
 
     def _past(self, rows: int, op: ops.Op, scratch: Scratch) -> dict[ops.Value, int]:
         """The op's values, past the first rows of those that have one a session."""

@@ -161,11 +161,11 @@ typedef struct {
 typedef struct {
     Places places;
     Matrix keys;
-    int64_t heads, dim, window, value_bits, key_bytes, value_bytes;
+    int64_t heads, dim, window, value_bits, key_bytes, value_bytes, by_token, pooled;
 } Pages;
 
 // Normalises and rotates q and k into `queries` (rounded too, if there are `blocks`) and the
-// temporary `keys`, and then stores keys and values. Either q, or k and v, may be missing.
+// temporary `keys`, and then stores keys and values. Any of q, k and v may be missing.
 // If `pages` are a stage, `lasting` is the ring that they are filled from and saved to.
 typedef struct {
     Rows rows;
@@ -195,7 +195,7 @@ typedef struct {
     Rows rows;
     float *out, *state;
     const float *x, *weight, *bias, *gate;
-    int64_t width, taps, silu, state_floats;
+    int64_t width, taps, dilation, silu, state_floats;
 } ShortConv;
 
 typedef struct {
@@ -203,7 +203,7 @@ typedef struct {
     float *out, *state;
     const float *qkv, *z, *alpha, *beta, *decay, *bias;
     RMSNorm norm;
-    int64_t heads, key_heads, key_dim, value_dim, tiled, state_floats;
+    int64_t heads, key_heads, key_dim, value_dim, tiled, sigmoid_gate, state_floats;
 } GatedDeltaRule;
 
 typedef struct {

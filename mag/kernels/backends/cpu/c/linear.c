@@ -1,12 +1,14 @@
 // Embeddings, and the GEMMs of one input.
 
+INLINE int64_t token_at(const Rows *rows, const int32_t *tokens, const int32_t *sessions,
+                        int64_t row) {
+    if (tokens[row] != PREVIOUS || !sessions) return tokens[row];
+    return sessions[owner_of(rows, row).slot * SESSION_FIELDS + SESSION_TOKEN];
+}
+
 static void embed_row(const void *context, int64_t row) {
     const Embedding *op = context;
-    int64_t token = op->tokens[row];
-    if (token == PREVIOUS && op->sessions) {
-        int64_t slot = owner_of(&op->rows, row).slot;
-        token = op->sessions[slot * SESSION_FIELDS + SESSION_TOKEN];
-    }
+    int64_t token = token_at(&op->rows, op->tokens, op->sessions, row);
     token = most(0, least(token, op->table.rows - 1));
     const uint8_t *panel = panel_of(&op->table, 0, token / PANEL);
     float *out = op->out + row * op->table.columns, scale = op->scale;

@@ -6,6 +6,10 @@
 // these fill the bit fields of a run of vectors of words, from the low bits up. In each lane, the
 // low word has token `step` and the high word token HALF_PAGE + `step`, as `add_pairs` wants them.
 // After the panels come float16 [dim / GROUP][scales, minimums][PAGE_TOKENS].
+//
+// A store that is read `by_token` has a record for each key, and then for each value: float16, or
+// else the codes and then each group's scale and minimum. Byte i of a group of 4-bit codes has
+// codes i and GROUP / 2 + i. A `pooled` store is float16 [dim][blocks of the page].
 #define HALF_PAGE (PAGE_TOKENS / 2)
 
 INLINE uint8_t *page_at(const Places *places, Session session, int64_t page) {
@@ -97,6 +101,43 @@ static void store_value(const Pages *pages, uint8_t *values, int64_t token, cons
     }
 }
 
+INLINE int64_t key_bits(const Pages *pages) { return pages->keys.layout == HALVES ? 16 : 8; }
+
+static void store_record(uint8_t *record, const float *x, int64_t dim, int64_t bits) {
+    if (bits == 16) {
+        for (int64_t i = 0; i < dim; i++) ((half *)record)[i] = to_half(x[i]);
+        return;
+    }
+    half *factors = (half *)(record + dim * bits / 8);
+    for (int64_t group = 0; group < dim / GROUP; group++, record += GROUP * bits / 8) {
+        vi codes[GROUP / LANES];
+        encode(x + group * GROUP, bits, codes, factors + 2 * group, factors + 2 * group + 1);
+        for (int i = 0; i < GROUP / LANES * bits / 8; i++)
+            store_bytes(record + i * LANES,
+                        bits == 8 ? codes[i] : codes[i] | codes[GROUP / LANES / 2 + i] << 4);
+    }
+}
+
+// `value` is null if the store holds none.
+static void store_token(const Pages *pages, uint8_t *keys, int64_t token, const float *key,
+                        const float *value) {
+    uint8_t *values = keys + pages->key_bytes;
+    if (pages->pooled) {
+        half *column = (half *)keys + token / pages->pooled;
+        for (int64_t i = 0; (token + 1) % pages->pooled == 0 && i < pages->dim; i++)
+            column[i * (PAGE_TOKENS / pages->pooled)] = to_half(key[i]);
+    } else if (pages->by_token) {
+        store_record(keys + token * pages->key_bytes / PAGE_TOKENS, key, pages->dim,
+                     key_bits(pages));
+        if (value)
+            store_record(values + token * pages->value_bytes / PAGE_TOKENS, value, pages->dim,
+                         pages->value_bits);
+    } else {
+        store_key(pages, keys, token, key);
+        store_value(pages, values, token, value);
+    }
+}
+
 // `turn` has the cosines and then the sines.
 static void rotate(const AppendKV *op, float *out, const float *x, const RMSNorm *norm,
                    const float *turn) {
@@ -115,6 +156,7 @@ static void rotate_row(const void *context, int64_t row) {
     Session session = owner_of(&op->rows, row);
     int64_t position = session.start + row - session.first;
     int64_t dim = op->pages.dim, key_heads = op->k ? op->pages.heads : 0;
+    if (op->k && op->pages.pooled) position -= position % op->pages.pooled;
     float turn[dim];
     for (int64_t i = 0; i < op->pairs; i++) {
         float angle = position * op->frequencies[i];
@@ -144,9 +186,8 @@ static void store_item(const void *context, int64_t item, int thread) {
     for (int64_t position = most(session.start, page * PAGE_TOKENS); position < end; position++) {
         int64_t row = session.first + position - session.start;
         int64_t at = (row * pages->heads + head) * pages->dim;
-        uint8_t *keys = keys_of(pages, session, page, head);
-        store_key(pages, keys, position % PAGE_TOKENS, op->keys + at);
-        store_value(pages, keys + pages->key_bytes, position % PAGE_TOKENS, op->v + at);
+        store_token(pages, keys_of(pages, session, page, head), position % PAGE_TOKENS,
+                    op->keys + at, op->v ? op->v + at : NULL);
     }
 }
 

@@ -1,38 +1,41 @@
 // The causal convolution, the gated delta rule and Mamba-2's scan.
 #define CONV_ITEM 256  // channels
 
+// An item takes the tokens of one phase: those that are whole dilations apart.
 static void conv_item(const void *context, int64_t item, int thread) {
     const ShortConv *op = context;
+    const int64_t apart = op->dilation, phase = item % apart, rows = CONV_RING * apart;
+    item /= apart;
     int64_t width = op->width, each = ceil_div(width, CONV_ITEM), from = item % each * CONV_ITEM;
     Session session = session_of(&op->rows, item / each);
-    if (!session.count) return;
+    if (session.count <= phase) return;
     for (int64_t channel = from; channel < least(width, from + CONV_ITEM); channel += LANES) {
-        int64_t some = least(LANES, width - channel),
-                at = session_of(&op->rows, item / each).first * width + channel;
+        int64_t some = least(LANES, width - channel), at = (session.first + phase) * width + channel;
         float *ring = op->state + session.slot * op->state_floats + channel;
         vf taps[CONV_RING] = {0}, window[CONV_RING] = {0};  // by age: 0 is the newest
         for (int64_t age = 0; age < op->taps; age++) {
             for (int i = 0; i < some; i++)
                 taps[age][i] = op->weight[(channel + i + 1) * op->taps - 1 - age];
-            if (age < session.start && age + 1 < op->taps)
-                window[age] = load_some(ring + (session.start - 1 - age) % CONV_RING * width, some);
+            const int64_t earlier = session.start + phase - (age + 1) * apart;
+            if (earlier >= 0 && age + 1 < op->taps)
+                window[age] = load_some(ring + earlier % rows * width, some);
         }
         vf bias = op->bias ? load_some(op->bias + channel, some) : splat(0);
-        for (int64_t token = 0; token < session.count; token++, at += width) {
+        for (int64_t token = phase; token < session.count; token += apart, at += apart * width) {
             UNROLL for (int age = CONV_RING - 1; age > 0; age--) window[age] = window[age - 1];
             window[0] = load_some(op->x + at, some);
             vf sum = bias;
             UNROLL for (int age = 0; age < CONV_RING; age++) sum += window[age] * taps[age];
             vf y = op->silu ? silu(sum) : sum;
             store_some(op->out + at, op->gate ? y * load_some(op->gate + at, some) : y, some);
-            if (token + CONV_RING >= session.count && !op->rows.verify)
-                store_some(ring + (session.start + token) % CONV_RING * width, window[0], some);
+            if (token + rows >= session.count && !op->rows.verify)
+                store_some(ring + (session.start + token) % rows * width, window[0], some);
         }
     }
 }
 
 static void run_ShortConv(Pool *pool, const ShortConv *op) {
-    parallel(pool, op->rows.sessions * ceil_div(op->width, CONV_ITEM), conv_item, op);
+    parallel(pool, op->rows.sessions * ceil_div(op->width, CONV_ITEM) * op->dilation, conv_item, op);
 }
 
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
@@ -103,7 +106,8 @@ static void delta_item(const void *context, int64_t item, int thread) {
     for (int64_t t = 0; t < session.count; t++, out += values, z += values) {
         normalise(out, out, value_dim, &op->norm);
         for (int64_t i = 0; i < value_dim; i += LANES)
-            store(out + i, load(out + i) * silu(load(z + i)));
+            store(out + i,
+                  load(out + i) * (op->sigmoid_gate ? sigmoid(load(z + i)) : silu(load(z + i))));
     }
 }
 

@@ -19,7 +19,7 @@ _SUMS_A_LANE = 64  # floats that attention may keep in a thread's registers
 
 def candidates(op: ops.Op, shape: Shape) -> list[Config]:
     """The most promising first."""
-    if isinstance(op, ops.Attention) and not op.kv_cache.window and shape.tokens <= VERIFY_TOKENS:
+    if type(op) is ops.Attention and not op.kv_cache.window and shape.tokens <= VERIFY_TOKENS:
         sharing, most = op.heads // op.kv_heads, min(8, _SUMS_A_LANE * LANES // op.head_dim)
         heads = [n for n in range(most, 0, -1) if sharing % n == 0][:2]
         tilings = (256, 4), (128, 4), (512, 2), (64, 8)

@@ -17,6 +17,7 @@ from mag.kernels.backends.triton.core.registry import LOWERINGS
 from mag.kernels.ir import control, ops
 
 _COPIED = 4096  # words a program
+_MOST_TURNED = 16384  # numbers a program
 
 
 @triton.jit
@@ -108,6 +109,7 @@ def append(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
+    POOLED: tl.constexpr,  # 1 where each token has a key
     Q_ROWS: tl.constexpr,
     KV_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -140,11 +142,15 @@ def append(
         offset = page_at(pages, position, page_stride, REACH) + head * HEAD_STRIDE
         token = position % PAGE_TOKENS
         if job < KV_JOBS:
+            turn, stored = position, head < KV_HEADS
+            if POOLED > 1:
+                turn, token = position - position % POOLED, token // POOLED
+                stored &= position % POOLED == POOLED - 1
             x = _rotated(
-                k + at, k_gain, frequencies, position, eps, head, KV_HEADS, DIM, PAIRS, BLOCK, PDL
+                k + at, k_gain, frequencies, turn, eps, head, KV_HEADS, DIM, PAIRS, BLOCK, PDL
             )
-            _write(keys + offset, token, x, head < KV_HEADS, KEYS)
-        else:
+            _write(keys + offset, token, x, stored, KEYS)
+        elif v is not None:
             await_inputs(PDL)
             x = load_float(v + at + head * DIM + d, (head < KV_HEADS) & (d < DIM))
             _write(values + offset, token, x, head < KV_HEADS, VALUES)
@@ -205,11 +211,11 @@ def launch_append(op: ops.Attention | ops.AppendKV, site: Site) -> Pointer | Non
     norm, staged = q_norm or op.k_norm, op.k and kv_cache in site.frame.staged_rings
     if staged:
         _launch_copy(kv_cache, site, back=False)
-    q_rows, kv_rows = covering(heads), covering(kv_cache.heads)
+    q_rows, kv_rows = min(covering(heads), _MOST_TURNED // block), covering(kv_cache.heads)
     warps = 4 if q_rows * block <= 8192 else 8
     if site.shape.rows * (heads + 2 * kv_cache.heads) <= site.card.processors:
         q_rows, kv_rows, warps = 1, 1, max(block // 128, 1)  # bound by latency
-    jobs = bool(q) * cdiv(heads, q_rows) + 2 * bool(op.k) * cdiv(kv_cache.heads, kv_rows)
+    jobs = bool(q) * cdiv(heads, q_rows) + (bool(op.k) + bool(op.v)) * cdiv(kv_cache.heads, kv_rows)
     site.launch(
         append,
         (site.shape.rows, jobs),
@@ -227,6 +233,7 @@ def launch_append(op: ops.Attention | ops.AppendKV, site: Site) -> Pointer | Non
         KV_HEADS=kv_cache.heads,
         DIM=kv_cache.head_dim,
         PAIRS=op.frequencies.size if op.frequencies else 0,
+        POOLED=kv_cache.pooled or 1,
         Q_ROWS=q_rows,
         KV_ROWS=kv_rows,
         BLOCK=block,

@@ -2,7 +2,7 @@
 
 For each KV head a page holds [key codes | key scales | value codes | value scales], each with a
 row a token. In a word of codes, members 2i and 2i + 1 sit 16 bits apart. A word of scales is a
-group's float16 scale and minimum.
+group's float16 scale and minimum. A pooled cache has a row for each block of tokens.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from mag.kernels.backends.triton.core.halves import decode, halves_of, load_runs
 from mag.kernels.backends.triton.core.launch import Pointer, Site
 from mag.kernels.backends.triton.core.tiles import read_columns
 from mag.kernels.ir import control, ops
-from mag.kernels.ir.weights import KV_LAYOUTS, KvType, Layout
+from mag.kernels.ir.weights import KvType, Layout
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Reach:
         return f"{self.window}_{self.sight}_{self.ring}_{self.staged}"
 
 
-def _head_layout(layout: Layout, dim: int) -> HeadLayout:
-    tokens = control.PAGE_TOKENS
+def _head_layout(layout: Layout, kv_cache: ops.KVCache) -> HeadLayout:
+    tokens, dim = control.PAGE_TOKENS // (kv_cache.pooled or 1), kv_cache.head_dim
     if not layout.quantised:
         return HeadLayout(16, dim, dim, 0, 0, tokens * dim * 2)
     codes, scales = dim * layout.bits // 32, dim // layout.group
@@ -58,15 +58,14 @@ def _head_layout(layout: Layout, dim: int) -> HeadLayout:
 
 
 def page_bytes(kv_cache: ops.KVCache, kv: KvType) -> int:
-    return kv_cache.heads * sum(
-        _head_layout(layout, kv_cache.head_dim).size for layout in KV_LAYOUTS[kv]
-    )
+    return kv_cache.heads * sum(_head_layout(it, kv_cache).size for it in kv_cache.layouts(kv))
 
 
 def page_arguments(op: ops.Attention | ops.AppendKV, site: Site) -> dict[str, Any]:
     """What a kernel needs to find a token's keys and values."""
     frame, kv_cache = site.frame, op.kv_cache
-    keys, values = (_head_layout(layout, kv_cache.head_dim) for layout in KV_LAYOUTS[frame.kv])
+    sides = [_head_layout(layout, kv_cache) for layout in kv_cache.layouts(frame.kv)]
+    keys, values = sides[0], sides[-1]
     element, size = ("fp16", 2) if keys.bits == 16 else ("i32", 4)
     ring = frame.staged_rings.get(kv_cache) or frame.rings.get(kv_cache)
     address = ring.address if ring else frame.pages[kv_cache]
@@ -76,7 +75,7 @@ def page_arguments(op: ops.Attention | ops.AppendKV, site: Site) -> dict[str, An
         "page_table": None if ring else frame.tables.pages,
         "table_stride": ring.stride // size if ring else frame.tables.pages.shape[1],
         "page_stride": (ring.page_bytes if ring else frame.page_bytes) // size,
-        "HEAD_STRIDE": (keys.size + values.size) // size,
+        "HEAD_STRIDE": sum(side.size for side in sides) // size,
         "KEYS": keys,
         "VALUES": values,
         "REACH": reach_of(op, site),

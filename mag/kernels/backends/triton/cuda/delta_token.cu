@@ -119,7 +119,8 @@ template <class A> DEVICE void run(const A &a) {
         if (real)
             UNROLL for (int j = 0; j < 4; j++)
                 store(a.out + item * H::VALUE_DIM + 4 * lane + j,
-                      y.x[j] * factor * gains.x[j] * silu(gates.x[j]));
+                      y.x[j] * factor * gains.x[j] *
+                          (A::SIGMOID_GATE ? sigmoid(gates.x[j]) : silu(gates.x[j])));
     }
     if (!A::VERIFY && real)
         UNROLL for (int i = 0; i < ROWS; i++) {

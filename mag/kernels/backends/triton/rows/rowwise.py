@@ -26,10 +26,37 @@ from mag.kernels.backends.triton.core.launch import Pointer, Site, cdiv, coverin
 from mag.kernels.backends.triton.core.registry import LOWERINGS
 from mag.kernels.backends.triton.core.tiles import read_block
 from mag.kernels.ir import control, ops
-from mag.kernels.ir.ops.expression import ACTIVATIONS, read
+from mag.kernels.ir.ops.expression import ACTIVATIONS, read, sigmoid
+from mag.kernels.ir.ops.token_ids import TokenIds
 
 TOKEN = tl.constexpr(int(control.SessionField.TOKEN))
 _BLOCK = 1024
+
+
+@triton.jit
+def _token_at(tokens: tl.tensor, sessions: tl.tensor, row: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    token = tl.load(tokens + row)
+    return tl.where(token < 0, tl.load(sessions + slot * SESSION_FIELDS + TOKEN), token)
+
+
+@triton.jit
+def token_ids(
+    out: tl.tensor,
+    tokens: tl.tensor,
+    sessions: tl.tensor,
+    batch: tl.tensor,
+    step_tokens: tl.tensor,
+    origin: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    session, place = tile_of(batch, row, step_tokens, 1, PACKED)
+    slot, count, _ = session_of(batch, session)
+    if place < count:
+        number = (_token_at(tokens, sessions, row, slot) - origin).to(tl.float32)
+        tl.store(out + row * WIDTH + column, number + 0.0 * column, column < WIDTH)
 
 
 @triton.jit
@@ -51,9 +78,7 @@ def embed(
     session, place = tile_of(batch, row, step_tokens, 1, PACKED)
     slot, count, _ = session_of(batch, session)
     if place < count:
-        token = tl.load(tokens + row)
-        token = tl.where(token < 0, tl.load(sessions + slot * SESSION_FIELDS + TOKEN), token)
-        column = first + tl.arange(0, BLOCK)
+        token, column = _token_at(tokens, sessions, row, slot), first + tl.arange(0, BLOCK)
         if P.quantised:
             band = read_block(table, token, first, ROWS, 16, BLOCK, P, PTX).to(tl.float32)
             x = tl.sum(tl.where(tl.arange(0, 16)[:, None] == token % 16, band, 0.0), 0)
@@ -143,6 +168,21 @@ def lower_embed(op: ops.Embedding, site: Site) -> None:
     )
 
 
+@LOWERINGS.register(TokenIds)
+def lower_token_ids(op: TokenIds, site: Site) -> None:
+    site.launch(
+        token_ids,
+        (site.shape.rows,),
+        warps=1,
+        out=op.out,
+        tokens=site.frame.tables.tokens,
+        sessions=site.frame.tables.sessions,
+        origin=op.origin,
+        WIDTH=op.out.width,
+        BLOCK=covering(op.out.width),
+    )
+
+
 @LOWERINGS.register(ops.RowWise)
 def lower_row_wise(op: ops.RowWise, site: Site) -> None:
     launch_formula(site, op.formula, op.outs, site.shape.rows_of(op.result), op.result.width)
@@ -160,9 +200,8 @@ def prologue_result(op: ops.Linear, site: Site) -> ops.Value | Pointer:
 
 def launch_gated_norm(op: ops.GatedDeltaRule, site: Site, result: Pointer) -> None:
     """From the recurrence's own result to the op's."""
-    formula = ops.Formula.of(
-        op.out.width, op.norm.of(read(op.out)) * ACTIVATIONS["silu"](read(op.z))
-    )
+    gate = sigmoid(op.z) if op.sigmoid_gate else ACTIVATIONS["silu"](read(op.z))
+    formula = ops.Formula.of(op.out.width, op.norm.of(read(op.out)) * gate)
     launch_formula(site, formula, (op.out,), site.shape.rows, op.out.width, {op.out: result})
 
 

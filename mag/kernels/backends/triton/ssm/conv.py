@@ -53,6 +53,7 @@ def causal_conv1d(
     state_stride: tl.tensor,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
+    APART: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BT: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -60,6 +61,8 @@ def causal_conv1d(
     PACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    ROWS: tl.constexpr = RING * APART
+    tl.static_assert(ROWS <= BT)
     session, tile = tile_of(batch, tl.program_id(1), step_tokens, BT, PACKED)
     first, top = tile * BT, first_tile(batch, session, step_tokens, 1, PACKED)
     slot, count, start = session_of(batch, session)
@@ -72,11 +75,11 @@ def causal_conv1d(
         mask = (token < count) & (channel < WIDTH)
         y = tl.zeros((BT, BLOCK), tl.float32)
         for back in tl.static_range(TAPS):
-            source = token - back
+            source = token - back * APART
             earlier = load_float(inputs + source * WIDTH, mask & (source >= 0))
             if first == 0:
                 stored = mask & (source < 0) & (start + source >= 0)
-                earlier += load_float(ring + (start + source + RING) % RING * WIDTH, stored)
+                earlier += load_float(ring + (start + source + ROWS) % ROWS * WIDTH, stored)
             y += earlier * load_float(taps + channel * TAPS + TAPS - 1 - back, channel < WIDTH)
         if bias is not None:
             y += load_float(bias + channel, channel < WIDTH)
@@ -87,10 +90,11 @@ def causal_conv1d(
         # The only program that reads these channels' ring also renews it.
         if not VERIFY and first == 0:
             tl.debug_barrier()
-            newest = count - 1 - tl.arange(0, RING)[:, None]
-            renewed = (newest >= 0) & (channel < WIDTH)
+            age = tl.arange(0, RING if APART == 1 else BT)[:, None]
+            newest = count - 1 - age
+            renewed = (age < ROWS) & (newest >= 0) & (channel < WIDTH)
             latest = load_float(inputs + newest * WIDTH, renewed)
-            tl.store(ring + (start + newest + RING) % RING * WIDTH, latest, renewed)
+            tl.store(ring + (start + newest + ROWS) % ROWS * WIDTH, latest, renewed)
 
 
 @triton.jit
@@ -164,12 +168,13 @@ def launch_conv(
         "ACTIVATION": conv.activation,
     }
     # For one token, a convolution without a gate is as a rule part of a recurrence's kernel.
-    if shape.tokens <= control.VERIFY_TOKENS and (shape.tokens > 1 or gate):
+    short = shape.tokens <= control.VERIFY_TOKENS and conv.dilation == 1
+    if short and (shape.tokens > 1 or gate):
         grid = cdiv(x.width, 128), shape.sessions
         site.launch(conv_short, grid, TOKENS=shape.tokens, BLOCK=128, **arguments)
     else:
         tiles = cdiv(x.width, 256), site.tiles(16)
-        site.launch(causal_conv1d, tiles, BT=16, BLOCK=256, **arguments)
+        site.launch(causal_conv1d, tiles, APART=conv.dilation, BT=16, BLOCK=256, **arguments)
 
 
 def convolved(

@@ -81,6 +81,7 @@ def delta_step(
     eps: tl.tensor,
     H: tl.constexpr,
     TAPS: tl.constexpr,
+    SIGMOID_GATE: tl.constexpr,
     VERIFY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -119,7 +120,8 @@ def delta_step(
     state *= kept
     state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * strength)[None, :]
     y = tl.sum(state * q[:, None], 0) * H.key_dim**-0.5
-    y *= tl.rsqrt(tl.sum(y * y, 0) / H.value_dim + eps) * gains * silu(gates)
+    gates = sigmoid(gates) if SIGMOID_GATE else silu(gates)
+    y *= tl.rsqrt(tl.sum(y * y, 0) / H.value_dim + eps) * gains * gates
     store_float(out + at, y, in_value)
     if not VERIFY:
         tl.store(cells, state, in_state)
@@ -151,6 +153,7 @@ def lower(op: ops.GatedDeltaRule, site: Site) -> None:
         "eps": float(op.norm.eps),
         "H": heads_of(op),
         "TAPS": conv.weight.shape[1] if conv else 0,
+        "SIGMOID_GATE": op.sigmoid_gate,
         "VERIFY": site.shape.verify,
     }
     grid = op.heads, site.shape.sessions

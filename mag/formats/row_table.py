@@ -1,0 +1,53 @@
+"""A table that stays in its files. The system's page cache decides how much of it is in RAM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import numpy.typing as npt
+
+from mag.errors import MagError
+from mag.formats.encodings import E4M3
+from mag.formats.files import quoted
+from mag.formats.tensor import Extent, Tensor
+from mag.kernels.ir.weights import RowTable
+
+if TYPE_CHECKING:
+    import torch
+
+
+def row_table(shards: Sequence[Tensor], scale: float = 1.0) -> RowTable:
+    """Of matrices that lie one below the other. Those in FP8 are times `scale`."""
+    name, encoding, (_, columns) = shards[0].name, shards[0].encoding, shards[0].shape
+    extents = [shard.fetch for shard in shards if isinstance(shard.fetch, Extent)]
+    alike = all((shard.encoding, shard.shape[1]) == (encoding, columns) for shard in shards)
+    if len(extents) < len(shards) or not alike:
+        raise MagError(
+            f"the rows of tensor {quoted(name)} cannot be read one at a time from its "
+            f"{encoding.name} blocks: use the model's GGUF, FP8, NVFP4 or 16-bit release"
+        )
+    size, firsts = encoding.row_bytes(columns), np.cumsum([0, *(it.shape[0] for it in shards)])
+    files = list(dict.fromkeys(extent.file for extent in extents))
+    homes = np.array([files.index(extent.file) for extent in extents])
+    bases = np.array([extent.offset for extent in extents]) - firsts[:-1] * size
+
+    def take(rows: npt.NDArray[np.int64], device: torch.device) -> torch.Tensor:
+        import torch
+
+        from mag.formats.blocks import unpack
+
+        distinct, places = np.unique(rows, return_inverse=True)
+        shard = np.searchsorted(firsts, distinct, "right") - 1
+        starts, raw = bases[shard] + distinct * size, np.empty((len(distinct), size), np.uint8)
+        for home in np.unique(homes[shard]):
+            own = homes[shard] == home
+            read = files[home].gather(starts[own].tolist(), size)
+            raw[own] = np.frombuffer(read, np.uint8).reshape(-1, size)
+        blocks = torch.from_numpy(raw[places]).to(device)
+        if encoding is E4M3:
+            return blocks.view(torch.float8_e4m3fn).float() * scale
+        return unpack(encoding, blocks).dequantise()
+
+    return RowTable(name, (int(firsts[-1]), columns), encoding.layout, take)

@@ -1,0 +1,77 @@
+"""The hashed n-gram embedding, whose table is too large for any device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from mag.kernels.ir.ops.base import Case, Cost, Op, ReferenceState, Shape, Value, Values
+from mag.kernels.ir.ops.examples import matrix, wide
+from mag.kernels.ir.weights import Q8, KvType, RowTable
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, eq=False)
+class NgramEmbedding(Op):
+    """For each head, the row of `table` that a hash of the latest tokens picks.
+
+    The first heads hash two tokens, the next as many three, and so on. A hash is the exclusive or
+    of each token times its multiplier. Tokens before a `separator` count as separators.
+    """
+
+    out: Value
+    tokens: Value  # a row's own and those before it, each less `separator`
+    table: RowTable
+    separator: int
+    multipliers: tuple[int, ...]  # for each of the tokens
+    offsets: tuple[int, ...]  # of each head's rows in the table
+    sizes: tuple[int, ...]  # their number
+
+    tag = "ngram-embedding"
+    independent_rows = True
+    on_host = True
+
+    @classmethod
+    def of(
+        cls,
+        tokens: Value,
+        table: RowTable,
+        separator: int,
+        multipliers: tuple[int, ...],
+        offsets: tuple[int, ...],
+        sizes: tuple[int, ...],
+    ) -> Self:
+        out = Value(len(sizes) * table.shape[1])
+        return cls(out, tokens, table, separator, multipliers, offsets, sizes)
+
+    def cost(self, shape: Shape, depth: int, kv: KvType) -> Cost:
+        return Cost(self.activation_bytes(shape), 0)
+
+    def reference(self, s: ReferenceState, v: Values) -> Values:
+        tokens = v[self.tokens].cpu()
+        rows = self._rows(tokens.nan_to_num(0, 0, 0).long().numpy())
+        out = self.table.take(rows.ravel(), s.device).view(len(tokens), -1)
+        return {self.out: out.add_(0 * tokens[:, :1].to(s.device))}  # which hands a NaN on
+
+    def _rows(self, tokens: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+        """[tokens, heads]"""
+        tokens[:, 1:] *= np.logical_and.accumulate(tokens[:, 1:] != 0, 1)
+        terms = (tokens + self.separator) * np.array(self.multipliers)
+        hashes = np.bitwise_xor.accumulate(terms, 1)[:, 1:]
+        each = hashes.repeat(len(self.sizes) // hashes.shape[1], 1)
+        rows: npt.NDArray[np.int64] = each % np.array(self.sizes) + np.array(self.offsets)
+        return rows
+
+    def valid_inputs(self, normal: Values, random: torch.Generator, *, timed: bool) -> Values:
+        return {self.tokens: (2 * normal[self.tokens]).round()}
+
+    @classmethod
+    def cases(cls) -> dict[str, Case]:
+        table = RowTable.of(matrix(Q8, 64, 32))
+        hashing = (2**44 + 7, 2**43 + 3, 2**42 + 1), (0, 11, 24, 41), (11, 13, 17, 19)
+        return {"ngram-embedding": Case(cls.of(wide(3), table, 50, *hashing))}

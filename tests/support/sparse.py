@@ -1,0 +1,72 @@
+"""Checks of the indexer and of sparse attention that hold on every backend."""
+
+from contextlib import closing
+
+import torch
+
+from mag.kernels.checks.cases import CASES
+from mag.kernels.ir import ops
+from mag.kernels.ir.control import NOT_FINITE
+from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops.examples import wide
+from mag.kernels.ir.ops.indexer import Indexer
+from mag.kernels.runtime.harness import Harness
+from mag.kernels.runtime.loading import load_weights
+
+
+def _error(backend, case, shape, counts, change):
+    """`change(step, inputs)` edits each step's inputs. What is NaN must be so on both sides."""
+
+    class Changed(Harness):
+        def _inputs(self, *arguments, **options):
+            inputs = super()._inputs(*arguments, **options)
+            change(len(self._script), inputs)
+            return inputs
+
+        def _distance(self, held, results):
+            for session, result in enumerate(results):
+                if result:
+                    want = result[case.op.out]
+                    got = held[case.op.out][session, : len(want)].cpu()
+                    outputs.append((got.float().clone(), want.float().cpu()))
+            return 0.0
+
+    outputs, weights = [], load_weights(backend, Graph((case.op,), wide(32)))
+    context = max(map(sum, zip(*counts, strict=True))) + shape.tokens
+    with closing(Changed(backend, [case.op], weights, shape, kv=case.kv, context=context)) as it:
+        it.expect(counts)
+        it.error(backend.candidates(case.op, shape, case.kv)[0])
+    return outputs
+
+
+def check_choices(backend, spoilt=False):
+    """Small whole numbers, so that many blocks tie. A NaN in a key spoils all later choices."""
+    op = Indexer.of(ops.Value(2 * 32), ops.KVCache(1, 32, pooled=2), 37, None)
+
+    def change(step, inputs):
+        for value, numbers in inputs.items():
+            inputs[value] = (numbers * 0.4).round()
+            if spoilt and step == 1 and value is not op.q:
+                inputs[value][1, 5] = torch.nan
+
+    counts = [[128, 50], [100, 0], [61, 70]]
+    outputs = _error(backend, ops.Case(op), Shape(2, 128), counts, change)
+    assert all(got.equal(want) for got, want in outputs)
+    assert [bool((got[-1] == NOT_FINITE).all()) for got, _ in outputs[-2:]] == [spoilt, False]
+
+
+def check_reading_only_the_chosen(backend):
+    """Every other block's keys and values are NaN, and one row's choice has failed."""
+    case = CASES["sparse-f16"]
+    op, chosen = case.op, torch.tensor([0, 2, 5])
+
+    def change(step, inputs):
+        if step < 3:
+            blocks = (16 * step + torch.arange(16)) // op.block
+            for value in (op.k, op.v):
+                inputs[value][~torch.isin(blocks, chosen)] = torch.nan
+        inputs[op.chosen][:] = chosen
+        inputs[op.chosen][-1] = NOT_FINITE
+
+    got, _ = _error(backend, case, Shape(1, 16), [[16]] * 3 + [[3]], change)[-1]
+    assert got[:2].isfinite().all() and got[2].isnan().all()
