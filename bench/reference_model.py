@@ -4,7 +4,8 @@ Speed and memory depend on shapes and tensor types, not on weight values, so suc
 for the real one where that cannot be had. Its output text is noise. Embeddings dominate the
 residual stream, so that routing varies by token. The tokenizer has one token a byte.
 
-    python bench/reference_model.py OUT.gguf [--model NAME] [--small] [--layers N] [--mtp]
+    python bench/reference_model.py OUT.gguf [--model NAME] [--small] [--layers N]
+                                             [--experts TYPE] [--mtp]
 """
 
 import argparse
@@ -22,6 +23,10 @@ import numpy as np
 Kind = gguf.GGMLQuantizationType
 Q4_0, Q5_0, Q8_0, F32 = Kind.Q4_0, Kind.Q5_0, Kind.Q8_0, Kind.F32
 Q4_K, Q5_K, Q6_K, MXFP4 = Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, Kind.MXFP4
+LOW_BITS = {  # with the place of a block's scale
+    **{Kind.Q2_K: 80, Kind.Q3_K: 108},
+    **{Kind[f"IQ{name}"]: 0 for name in ("1_S", "2_XXS", "2_XS", "2_S", "3_XXS", "3_S")},
+}
 GATE_UP = "gate", "up"
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -178,6 +183,16 @@ def first_layers(recipe: Recipe, count: int) -> Recipe:
         settings=recipe.settings | lists | {"block_count": min(count, layers)},
         tensors=[spec for spec in recipe.tensors if not spec.name.startswith(dropped)],
     )
+
+
+def with_experts_in(recipe: Recipe, kind: Kind) -> Recipe:
+    """Those whose rows are no multiple of 256 get 4.5 bits, as llama.cpp would give them."""
+
+    def changed(spec: Spec) -> Spec:
+        own = Q4_0 if spec.shape[-1] % 256 else kind
+        return spec._replace(kind=own) if spec.name.endswith("_exps.weight") else spec
+
+    return recipe._replace(tensors=[*map(changed, recipe.tensors)])
 
 
 def with_mtp(recipe: Recipe) -> Recipe:
@@ -450,6 +465,15 @@ def random_tensor(rng: np.random.Generator, spec: Spec) -> np.ndarray:
         data[::2, :2], data[1::2, :2] = scale.view(np.uint8), (-scale).view(np.uint8)
     elif kind == MXFP4:  # a power of two, times codes whose spread is 2.9
         data[:, 0] = 127 + round(np.log2(std / 2.9))
+    elif kind in LOW_BITS:  # the spread is measured with a scale of 1
+        scale = data[:, LOW_BITS[kind] :][:, :2]
+        scale[:] = 0, 0x3C
+        if kind == Kind.Q2_K:  # a minimum of 1.5 times the scale centres the codes
+            data[:, :16], data[:, 82:] = (data[:, :16] & 15) * 17, (0, 0x3E)
+        own = np.array([1, 1.5], np.float16) * float(std / gguf.dequantize(data[:256], kind).std())
+        scale[:] = own[:1].view(np.uint8)
+        if kind == Kind.Q2_K:
+            data[:, 82:] = own[1:].view(np.uint8)
     elif kind == Q6_K:
         data[:, -2:] = np.array([std / 1366], np.float16).view(np.uint8)
     else:  # each sub-block's minimum equals its scale, so the weights centre on zero
@@ -514,9 +538,11 @@ if __name__ == "__main__":
     parser.add_argument("--small", action="store_true", help="a few narrow layers")
     parser.add_argument("--mtp", action="store_true", help="add an MTP head, which guesses wrong")
     parser.add_argument("--layers", type=int, help="only the first so many")
+    parser.add_argument("--experts", choices=[kind.name for kind in LOW_BITS], help="their type")
     args = parser.parse_args()
     if args.mtp and not args.model.startswith("qwen3.6"):
         parser.error("--mtp is for the Qwen3.6 models")
     recipe = MODELS[args.model](args.small)
     recipe = first_layers(recipe, args.layers) if args.layers else recipe
+    recipe = with_experts_in(recipe, Kind[args.experts]) if args.experts else recipe
     write(args.out, with_mtp(recipe) if args.mtp else recipe)

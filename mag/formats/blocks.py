@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
 import torch
 from torch import Tensor
 
+from mag.formats import compact_blocks
+from mag.formats.bit_fields import fields, half_at
 from mag.formats.encodings import FP8, Affine, Encoding
 from mag.kernels.ir import weights as layouts
 from mag.kernels.ir.quantise import FLOAT_TYPES
@@ -53,49 +54,31 @@ def _narrowed(scales: Tensor, largest_code: int) -> Tensor:
     return scales.half()
 
 
-def _half(blocks: Tensor, at: int) -> Tensor:
-    return blocks.view(torch.float16)[..., at // 2 : at // 2 + 1]
-
-
-def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """For each `run` of bytes: their lowest `bits`, then their next `bits`, and so on."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
-    fields = torch.unflatten(packed, -1, (-1, 1, run)) >> shifts
-    return fields.bitwise_and_(2**bits - 1).flatten(-3)
-
-
 def _q8_0(b: Tensor) -> QuantizedTensor:
-    return QuantizedTensor(layouts.Q8, b[..., 2:] ^ 128, _half(b, 0))
+    return QuantizedTensor(layouts.Q8, b[..., 2:] ^ 128, half_at(b, 0))
 
 
 def _q4_0(b: Tensor) -> QuantizedTensor:
-    return QuantizedTensor(layouts.Q4, _fields(b[..., 2:], 4, 16), _half(b, 0))
+    return QuantizedTensor(layouts.Q4, fields(b[..., 2:], 4, 16), half_at(b, 0))
 
 
 def _q4_1(b: Tensor) -> QuantizedTensor:
     """The file adds its offset, and the layout subtracts its minimum."""
-    return QuantizedTensor(layouts.Q4_MIN, _fields(b[..., 4:], 4, 16), _half(b, 0), -_half(b, 2))
+    return QuantizedTensor(layouts.Q4_MIN, fields(b[..., 4:], 4, 16), half_at(b, 0), -half_at(b, 2))
 
 
 def _q5_0(b: Tensor) -> QuantizedTensor:
-    codes = _fields(b[..., 6:], 4, 16).add_(_fields(b[..., 2:6], 1, 1), alpha=16)
-    return QuantizedTensor(layouts.Q5, codes, _half(b, 0))
+    codes = fields(b[..., 6:], 4, 16).add_(fields(b[..., 2:6], 1, 1), alpha=16)
+    return QuantizedTensor(layouts.Q5, codes, half_at(b, 0))
 
 
 def _q5_1(b: Tensor) -> QuantizedTensor:
-    codes = _fields(b[..., 8:], 4, 16).add_(_fields(b[..., 4:8], 1, 1), alpha=16)
-    return QuantizedTensor(layouts.Q5_MIN, codes, _half(b, 0), -_half(b, 2))
+    codes = fields(b[..., 8:], 4, 16).add_(fields(b[..., 4:8], 1, 1), alpha=16)
+    return QuantizedTensor(layouts.Q5_MIN, codes, half_at(b, 0), -half_at(b, 2))
 
 
 def _signed_scales(low: Tensor, high: Tensor) -> Tensor:
     return low.add_(high, alpha=16).view(torch.int8) - 32
-
-
-def _q3_k(b: Tensor) -> QuantizedTensor:
-    """The file's codes count from -4, and the layout's from -8."""
-    codes = _fields(b[..., 32:96], 2, 32).add_(_fields(b[..., :32], 1, 32), alpha=4).add_(4)
-    scales = _signed_scales(_fields(b[..., 96:104], 4, 8), _fields(b[..., 104:108], 2, 4))
-    return QuantizedTensor(layouts.Q3_K, codes, scales, None, _half(b, 108))
 
 
 def _k_scales(b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -103,22 +86,22 @@ def _k_scales(b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     scales, minimums, rest = b[..., 4:8], b[..., 8:12], b[..., 12:16]
     scales = torch.cat([scales & 63, (rest & 15) | (scales >> 6 << 4)], -1)
     minimums = torch.cat([minimums & 63, (rest >> 4) | (minimums >> 6 << 4)], -1)
-    return scales.view(torch.int8), minimums.view(torch.int8), _half(b, 0), _half(b, 2)
+    return scales.view(torch.int8), minimums.view(torch.int8), half_at(b, 0), half_at(b, 2)
 
 
 def _q4_k(b: Tensor) -> QuantizedTensor:
-    return QuantizedTensor(layouts.Q4_K, _fields(b[..., 16:], 4, 32), *_k_scales(b))
+    return QuantizedTensor(layouts.Q4_K, fields(b[..., 16:], 4, 32), *_k_scales(b))
 
 
 def _q5_k(b: Tensor) -> QuantizedTensor:
-    codes = _fields(b[..., 48:], 4, 32).add_(_fields(b[..., 16:48], 1, 32), alpha=16)
+    codes = fields(b[..., 48:], 4, 32).add_(fields(b[..., 16:48], 1, 32), alpha=16)
     return QuantizedTensor(layouts.Q5_K, codes, *_k_scales(b))
 
 
 def _q6_k(b: Tensor) -> QuantizedTensor:
-    codes = _fields(b[..., :128], 4, 64).add_(_fields(b[..., 128:192], 2, 32), alpha=16)
+    codes = fields(b[..., :128], 4, 64).add_(fields(b[..., 128:192], 2, 32), alpha=16)
     return QuantizedTensor(
-        layouts.Q6_K, codes, b[..., 192:208].view(torch.int8), None, _half(b, 208)
+        layouts.Q6_K, codes, b[..., 192:208].view(torch.int8), None, half_at(b, 208)
     )
 
 
@@ -127,27 +110,8 @@ def _iq4_nl(b: Tensor) -> QuantizedTensor:
 
 
 def _iq4_xs(b: Tensor) -> QuantizedTensor:
-    scales = _signed_scales(_fields(b[..., 4:8], 4, 1), _fields(b[..., 2:4], 2, 1))
-    return QuantizedTensor(layouts.IQ4_XS, _fields(b[..., 8:], 4, 16), scales, None, _half(b, 0))
-
-
-@cache
-def _iq3_grid() -> Tensor:
-    """512 runs of four positive weights, as int32 whose bytes are the layout's codes."""
-    from gguf.quants import IQ3_S  # slow to import
-
-    IQ3_S.init_grid()
-    codes = (torch.tensor(IQ3_S.grid) - min(layouts.IQ3_S.table)) / 2
-    return codes.to(torch.uint8).flatten().view(torch.int32)
-
-
-def _iq3_s(b: Tensor) -> QuantizedTensor:
-    """Indices of 9 bits into a grid, and a sign for each weight, which mirrors its code."""
-    index = b[..., 2:66].int().add_(_fields(b[..., 66:74], 1, 1), alpha=256)
-    codes = _iq3_grid().to(b.device).index_select(0, index.flatten()).view(torch.uint8)
-    codes = codes.view(*b.shape[:-1], -1) ^ _fields(b[..., 74:106], 1, 1).mul_(15)
-    scales = _fields(b[..., 106:], 4, 1).mul_(2).add_(1).view(torch.int8)
-    return QuantizedTensor(layouts.IQ3_S, codes, scales, None, _half(b, 0))
+    scales = _signed_scales(fields(b[..., 4:8], 4, 1), fields(b[..., 2:4], 2, 1))
+    return QuantizedTensor(layouts.IQ4_XS, fields(b[..., 8:], 4, 16), scales, None, half_at(b, 0))
 
 
 def _e8m0(field: Tensor) -> Tensor:
@@ -187,8 +151,8 @@ def _affine(b: Tensor, encoding: Affine) -> QuantizedTensor:
 
 
 _FLOAT4: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {  # E2M1 codes, float32 scales
-    "MXFP4": lambda b: (_fields(b[..., 1:17], 4, 16), _e8m0(b[..., :1])),
-    "NVFP4": lambda b: (_fields(b[..., 4:36], 4, 8), _e4m3(b[..., :4])),
+    "MXFP4": lambda b: (fields(b[..., 1:17], 4, 16), _e8m0(b[..., :1])),
+    "NVFP4": lambda b: (fields(b[..., 4:36], 4, 8), _e4m3(b[..., :4])),
     "MLX-MXFP4": lambda b: (_stream(b[..., :16], 4), _e8m0(b[..., 16:17])),
     "MLX-NVFP4": lambda b: (_stream(b[..., :8], 4), _e4m3(b[..., 8:9])),
 }
@@ -198,11 +162,10 @@ _UNPACKERS: dict[str, Callable[[Tensor], QuantizedTensor]] = {
     "Q4_1": _q4_1,
     "Q5_0": _q5_0,
     "Q5_1": _q5_1,
-    "Q3_K": _q3_k,
     "Q4_K": _q4_k,
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,
-    "IQ3_S": _iq3_s,
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,
+    **compact_blocks.UNPACKERS,
 }

@@ -58,7 +58,7 @@ DAMAGED = {
     "misaligned": tensors(entry(offset=4)),
     "overlaps": tensors(entry(), entry(b"u", offset=32)),
     "'t' twice": tensors(entry(), entry(offset=128)),
-    "'t' of type IQ2_XXS": tensors(entry(kind=16)),
+    "'t' of type TQ1_0": tensors(entry(kind=34)),
     r"'a\\n\\x1b' of type 999": tensors(entry(b"a\n\x1b", kind=999)),
     "lacks the setting general.architecture": tensors(entry()),
 }

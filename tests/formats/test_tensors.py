@@ -22,11 +22,13 @@ HALVES = {
     "Q4_K": [0, 1],
     "Q5_K": [0, 1],
     "Q6_K": [104],
-    "IQ3_S": [0],
+    "Q2_K": [40, 41],
+    **{f"IQ{name}": [0] for name in ("1_S", "2_XXS", "2_XS", "2_S", "3_XXS", "3_S")},
     "IQ4_NL": [0],
     "IQ4_XS": [0],
 }
 SCALE_BYTES = {"MXFP4": ([0], 104, 141), "NVFP4": ([0, 1, 2, 3], 0, 128)}  # places, and a range
+SCALE_BYTES["IQ1_M"] = [55], 0, 112  # its top nibble is that of the block's float16
 
 
 def opened(tmp_path, *tensors):

@@ -97,6 +97,14 @@ def test_the_small_reference_models(tmp_path, measured, name):
     assert_same_choices(measured, path, prose_tokens(path, 256), least_clear=50)
 
 
+@pytest.mark.parametrize("kind", reference_model.LOW_BITS, ids=lambda kind: kind.name)
+def test_experts_below_4_bits(tmp_path, measured, kind):
+    llama_python()
+    path, recipe = tmp_path / "reference.gguf", reference_model.MODELS["qwen3.6-35b-a3b"](True)
+    reference_model.write(path, reference_model.with_experts_in(recipe, kind))
+    assert_same_choices(measured, path, prose_tokens(path, 384), least_clear=50)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_models_in_float(tmp_path, measured, family):
     settings = {"linear_num_value_heads": 6} if "qwen35" in family else {}

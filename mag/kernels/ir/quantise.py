@@ -35,4 +35,7 @@ def held(name: str, quantized: QuantizedTensor) -> Weight:
     def read(start: int, stop: int, device: torch.device) -> QuantizedTensor:
         return quantized.map(lambda field: field[start:stop].to(device))
 
-    return Weight(name, tuple(quantized.codes.shape), quantized.layout, read)
+    *rows, columns = quantized.codes.shape
+    if compact := quantized.layout.compact:
+        columns = columns // compact.size * 32
+    return Weight(name, (*rows, columns), quantized.layout, read)

@@ -11,7 +11,10 @@ from mag.kernels.ir.ops.examples import matrix, wide
 from mag.kernels.ir.quantise import held
 from mag.kernels.ir.weights import (
     F32,
-    IQ3_S,
+    IQ1_M,
+    IQ2_XS,
+    IQ2_XXS,
+    IQ3_XXS,
     IQ4_NL,
     Q4,
     Q4_K,
@@ -58,7 +61,7 @@ def test_each_expert_is_one_blob_of_the_size_it_has_in_a_file(backends, monkeypa
     assert packed[4].equal(backends().pack(held("expert", quantized)))
 
 
-@pytest.mark.parametrize("layout", [Q4, Q5, Q6_K, Q8, IQ4_NL, IQ3_S], ids=lambda it: it.name)
+@pytest.mark.parametrize("layout", [Q4, Q5, Q6_K, Q8, IQ4_NL], ids=lambda it: it.name)
 @pytest.mark.parametrize("instruction_set", runnable())
 def test_the_largest_codes_do_not_overflow(backends, instruction_set, layout):
     codes = torch.tensor([[0], [2**layout.bits - 1]], dtype=torch.uint8).expand(2, 256)
@@ -67,10 +70,25 @@ def test_the_largest_codes_do_not_overflow(backends, instruction_set, layout):
     )
     upper = torch.ones(2, 1, dtype=torch.half) if layout.two_level else None
     weight = held("weight", QuantizedTensor(layout, codes, scales, None, upper))
+    check_sums(backends(instruction_set), weight)
+
+
+@pytest.mark.parametrize("layout", [IQ1_M, IQ2_XXS, IQ2_XS, IQ3_XXS], ids=lambda it: it.name)
+@pytest.mark.parametrize("instruction_set", runnable())
+def test_the_largest_entries_of_a_codebook_do_not_overflow(backends, instruction_set, layout):
+    """Of many random records, the two whose weights add up to the most and to the least."""
+    size, random = layout.compact.size, torch.Generator().manual_seed(0)
+    records = torch.randint(256, (4000, size), generator=random, dtype=torch.uint8).repeat(1, 8)
+    many = QuantizedTensor(layout, records, None, None, torch.ones(4000, 1, dtype=torch.half))
+    ends = many.dequantise().sum(1).argsort()[[0, -1]]
+    check_sums(backends(instruction_set), held("weight", many.map(lambda field: field[ends])))
+
+
+def check_sums(backend, weight):
     uneven = 0.1 + torch.rand(30, 256, generator=torch.Generator().manual_seed(0))
     x = torch.cat([torch.ones(1, 256), -torch.ones(1, 256), uneven, -uneven])
     embed = ops.Embedding(wide(256), held("x", QuantizedTensor(F32, x)))
-    got = run(backends(instruction_set), embed, ops.Linear(embed.out, (ops.GEMM(wide(2), weight),)))
+    got = run(backend, embed, ops.Linear(embed.out, (ops.GEMM(wide(2), weight),)))
     want = x @ whole(weight).T
     torch.testing.assert_close(got[:2], want[:2], rtol=1e-5, atol=0)  # these round exactly
     torch.testing.assert_close(got, want, rtol=3e-3, atol=0)

@@ -21,7 +21,8 @@ from mag.kernels.ir.quantise import held, quantise
 from mag.kernels.ir.weights import QuantizedTensor
 from tests.support import sparse
 
-WIDENED = layouts.Q3_K, layouts.Q6_K, layouts.NVFP4  # the last only with scales beyond its own
+# NVFP4 only with scales beyond its own.
+WIDENED = [layout for layout in layouts.WEIGHT_LAYOUTS if layout.group == 16]
 
 
 def worst_error(backend, case, chosen=slice(None)):

@@ -42,10 +42,10 @@ STEPS = {
     DECODE: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-wide"
     " every-function add-scaled linear-chain join blend pick-among route-sigmoid"
     " linear-router linear-beside-top-k experts-biased token-ids indexer sparse-k8v8"
-    " mix-streams add-to-streams-normed heads-q8",
+    " mix-streams add-to-streams-normed heads-q8 experts-compact",
     VERIFY: "linear-bias attention-wide delta-wide temperature",
     PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide"
-    " sinks-window latent-wide",
+    " sinks-window latent-wide linear-q2k",
 }
 
 

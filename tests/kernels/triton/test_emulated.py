@@ -18,7 +18,7 @@ from tests.support.triton import Interpreted, bound_for
 ONE, TWO, FEW = (Shape(1, 1), [[1]]), (Shape(2, 1), [[1, 1]]), (Shape(8, 1), [[1, 0, 1]])
 FOUR = Shape(4, 1), [[1, 0, 1, 1]]
 SOME, MANY = (Shape(1, 32), [[30]]), (Shape(1, 128), [[70]])
-LAYOUTS = "q8 q5 q6m q3k q4k q5k q6k iq4xs nvfp4"
+LAYOUTS = "q8 q5 q6m q4k q5k q6k iq4xs nvfp4"
 
 
 @pytest.fixture

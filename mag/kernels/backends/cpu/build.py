@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import get_args
 
@@ -25,6 +25,7 @@ from mag.errors import MagError
 from mag.hardware import vector_units
 from mag.kernels.backends.sources import source_files
 from mag.kernels.ir import control
+from mag.kernels.ir.compact import Compact
 from mag.kernels.ir.ops import CONV_RING
 from mag.kernels.ir.ops.expression import Function
 from mag.kernels.ir.weights import BF16, F16, F32, SUPER_GROUP, WEIGHT_LAYOUTS, Layout
@@ -148,7 +149,10 @@ def _fields(layout: Layout) -> str:
         codes = bytes(value + zero for value in table)
         halves = [int.from_bytes(half, "little") for half in (codes[:8], codes[8:])]
     numbers = (layout.bits, span, layout.group, zero, layout.has_minimum, layout.two_level)
-    return ",".join([*(f"{n:d}" for n in numbers), *(f"{half:#x}" for half in halves)])
+    c = layout.compact or Compact(0, 0)
+    own = replace(c, factor=round(8 * c.factor))
+    compact = ",".join(str(n) for n in astuple(own) if not isinstance(n, str))
+    return ",".join([*(f"{n:d}" for n in numbers), *map(hex, halves), f"{{{compact}}}"])
 
 
 def _compile(command: list[str], library: Path) -> None:

@@ -13,6 +13,7 @@ from mag.errors import OutOfMemoryError
 from mag.kernels.backends.cpu.build import LAYOUTS
 from mag.kernels.backends.cpu.native import Native
 from mag.kernels.backends.cpu.records import Record, record
+from mag.kernels.ir.compact import codebook
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.ir.ops import KVCache
 from mag.kernels.ir.weights import KvType, Layout, QuantizedTensor, Weight
@@ -33,8 +34,10 @@ def matrix(
     layout: Layout, shape: tuple[int, ...], panel: int, address: int | None, rounds: bool
 ) -> Record:
     """With `rounds`, a quantised matrix multiplies activations that are rounded to 8 bits."""
+    grid = layout.compact and layout.compact.grid
     return record(
         "Matrix",
+        codebook=codebook(grid, torch.device("cpu")).data_ptr() if grid else None,
         data=address,
         layout=LAYOUTS.index(layout),
         rows=shape[-2],

@@ -111,6 +111,7 @@ def _converted(
 
 def _affine(quantized: QuantizedTensor) -> list[torch.Tensor]:
     """Words, scales and biases, such that weight = code * scale + bias."""
+    quantized = quantized.expanded() if quantized.layout.compact else quantized
     if quantized.layout.group < LEAST_GROUP:
         quantized = quantise(quantized.dequantise(), Q8_MIN)
     layout, codes = quantized.layout, quantized.codes

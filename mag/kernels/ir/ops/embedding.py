@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from mag.kernels.ir.ops.base import Case, Cost, Op, ReferenceState, Rounding, Shape, Value, Values
 from mag.kernels.ir.ops.examples import last_row, matrix
-from mag.kernels.ir.weights import BF16, IQ4_XS, Q4_K, Q5, Q6_K, Q8, KvType, Weight
+from mag.kernels.ir.weights import BF16, IQ4_XS, Q2_K, Q4_K, Q5, Q6_K, Q8, KvType, Weight
 
 if TYPE_CHECKING:
     import torch
@@ -54,7 +54,15 @@ class Embedding(Op):
 
     @classmethod
     def cases(cls) -> dict[str, Case]:
-        tables = (BF16, 96), (Q8, 576), (Q5, 96), (Q4_K, 256), (Q6_K, 768), (IQ4_XS, 256)
+        tables = (
+            (BF16, 96),
+            (Q8, 576),
+            (Q5, 96),
+            (Q4_K, 256),
+            (Q6_K, 768),
+            (IQ4_XS, 256),
+            (Q2_K, 256),
+        )
         return {
             **{f"embed-{it.name}": Case(cls.of(matrix(it, 37, n), 12.0)) for it, n in tables},
             "embed-ids": Case(cls.of(matrix(Q8, 37, 96), ids=last_row(1, "index"))),

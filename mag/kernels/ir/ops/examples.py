@@ -93,6 +93,16 @@ def _coded(
         size = (*shape[:-1], shape[-1] // per)
         return torch.randint(low, high, size, generator=random).to(dtype)
 
+    if layout.compact:
+        size = (*shape[:-1], shape[-1] // 32 * layout.compact.size)
+        records = torch.randint(256, size, generator=random).to(torch.uint8)
+        upper = field(256, 80, 120, torch.float32)
+        lifts = upper * 1.5 if layout.has_minimum else None
+        found = QuantizedTensor(layout, records, None, None, upper, lifts).dequantise().std()
+        upper = (upper * spread / found).half()
+        return QuantizedTensor(
+            layout, records, None, None, upper, None if lifts is None else upper * 1.5
+        )
     levels = 2**layout.bits
     codes = field(1, 0, levels, torch.uint8)
     if layout.table:

@@ -21,15 +21,17 @@ from mag.kernels.ir.ops.expression import (
 from mag.kernels.ir.ops.formula import UNCHANGED, Formula, faint
 from mag.kernels.ir.weights import (
     F16,
+    IQ1_M,
+    IQ2_XS,
     IQ4_NL,
     MXFP4,
     NVFP4,
-    Q3_K,
     Q4,
     Q4_K,
     Q4_MIN,
     Q5_K,
     Q5_MIN,
+    Q6_K,
     KvType,
     Layout,
     Weight,
@@ -137,7 +139,8 @@ class Experts(Op):
     def cases(cls) -> dict[str, Case]:
         return {
             "experts-gelu": Case(cls.example(MXFP4, IQ4_NL, Q5_MIN, 5, 2, 96, 160, True, "gelu")),
-            "experts-relu2": Case(cls.example(None, Q3_K, NVFP4, 6, 3, 256, 96, False, "relu2")),
+            "experts-relu2": Case(cls.example(None, Q6_K, NVFP4, 6, 3, 256, 96, False, "relu2")),
+            "experts-compact": Case(cls.example(IQ2_XS, Q4_K, IQ1_M, 5, 2, 256, 256, True)),
             "experts-k": Case(cls.example(Q4_K, Q4_K, Q5_K, 5, 2, 256, 256, True)),
             "experts-mixed": Case(cls.example(Q4_MIN, F16, Q4, 6, 3, 160, 96, False)),
             "experts-biased": Case(cls.example(MXFP4, MXFP4, MXFP4, 5, 3, 160, 96, True).biased()),

@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     uint8_t *data;
     int64_t layout, rows, columns, panel_bytes, rounded;
+    const uint32_t *codebook;
 } Matrix;
 
 typedef struct {

@@ -11,12 +11,23 @@
 //     minimums   likewise, if the layout has them
 //
 // Two-level layouts put float16 [scales, minimums][PANEL] before every SUPER_GROUP columns.
+//
+// In a compact layout, a side has a vector for each whole word of its rows' records, and then
+// LANES bytes for each byte that is left.
+
+// As in `ir/compact.py`. `factor` counts eighths.
+typedef struct {
+    int size, scales_at, scale_bits, times, plus, factor, indices, high_at, high_bits, signs_at,
+        sign_bits;
+} Compact;
 
 typedef struct {
     int bits, span;  // of a code as it is stored, and as it is multiplied
     int group, zero;
     bool has_minimum, two_level;
     uint64_t table_low, table_high;  // if not 0, the 16 bytes that stored codes stand for
+    Compact compact;
+    const uint32_t *codebook;  // the one field that is not known while compiling
 } Layout;
 
 // The command line defines QUANTISED_LAYOUTS as X(number, the fields above) for each of them.
@@ -32,6 +43,7 @@ INLINE int header_bytes(Layout layout) {
 }
 
 INLINE int side_bytes(Layout layout) {
+    if (layout.compact.size) return layout.compact.size * LANES;
     int scales = GROUP / layout.group * (1 + layout.has_minimum);
     return layout.bits * sizeof(vu) + scales * scale_bytes(layout);
 }
@@ -73,7 +85,49 @@ INLINE void read_header(Layout layout, const uint8_t *header, int side, vf upper
     }
 }
 
+// A field of each lane's record.
+INLINE vu field_of(Compact c, const uint8_t *data, int at, int bits) {
+    vu word = {0};
+    if (at / 32 < c.size / 4) word = READ(vu, data + at / 32 * sizeof(vu));
+    else {
+        UNROLL for (int byte = at / 8; byte <= (at + bits - 1) / 8; byte++)
+            word |= ((vu)from_i8(data + byte * LANES) & 255) << byte % 4 * 8;
+    }
+    return bits == 32 ? word : word >> at % 32 & ((1u << bits) - 1);
+}
+
+INLINE vu entry_of(Layout layout, const uint8_t *data, int number) {
+    const Compact c = layout.compact;
+    vu index = field_of(c, data, 8 * number, 8);
+    if (c.high_bits) index |= field_of(c, data, c.high_at + number * c.high_bits, c.high_bits) << 8;
+    return gather_words(layout.codebook, index);
+}
+
+INLINE void unpack_records(Layout layout, const uint8_t *data, vu out[GROUP / 4]) {
+    const Compact c = layout.compact;
+    vu signs = c.sign_bits ? field_of(c, data, c.signs_at, c.sign_bits) : (vu){0};
+    if (c.sign_bits == 28) {
+        vu parity = signs ^ signs << 16;
+        parity ^= parity << 8;
+        signs |= (parity ^ parity << 4) & 0xF0000000;
+    }
+    UNROLL for (int run = 0; run < 4; run++) {
+        vu codes;
+        if (!c.indices) codes = field_of(c, data, run / 2 * 32, 32) >> run % 2 * 2 & 0x33333333;
+        else if (c.indices == 4) codes = entry_of(layout, data, run);
+        else codes = entry_of(layout, data, 2 * run) | entry_of(layout, data, 2 * run + 1) << 4;
+        if (c.sign_bits >= 28) codes |= signs << (3 - run) & 0x88888888;
+        else if (c.sign_bits) codes |= -(signs >> run % c.sign_bits & 1) & 0x88888888;
+        UNROLL for (int i = 0; i < 2; i++) {
+            const vu quad = codes >> 4 * i & 0x0F0F0F0F;
+            out[2 * run + i] =
+                layout.table_high ? look_up(layout.table_low, layout.table_high, quad) : quad;
+        }
+    }
+}
+
 INLINE void unpack_codes(Layout layout, const uint8_t *data, vu out[GROUP / 4]) {
+    if (layout.compact.size) return unpack_records(layout, data, out);
     UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
         if (layout.bits == 8) {
             out[quad] = READ(vu, data + quad * sizeof(vu));
@@ -101,6 +155,13 @@ INLINE void unpack_factors(Layout layout, const uint8_t *data, const vf upper[2]
         vf factors[2];  // the scale and the minimum
         UNROLL for (int kind = 0; kind <= layout.has_minimum; kind++) {
             const uint8_t *at = lower + (kind * parts + part) * scale_bytes(layout);
+            const Compact c = layout.compact;
+            if (c.size) {
+                const int own = c.scales_at + (kind * parts + part) * c.scale_bits;
+                const vf field = to_floats((vi)field_of(c, data, own, c.scale_bits));
+                factors[kind] = (field * (c.times * c.factor / 8.f) + c.plus * c.factor / 8.f) * upper[kind];
+                continue;
+            }
             factors[kind] = layout.two_level ? to_floats(from_i8(at)) * upper[kind] : from_f16(at);
         }
         out->scales[part] = factors[0];
@@ -134,7 +195,7 @@ INLINE void expand_as(Layout layout, const uint8_t *panel, int64_t group, Sums *
 static void expand(const Matrix *matrix, const uint8_t *panel, int64_t group, Sums out[GROUP]) {
     switch (matrix->layout) {
 #define X(number, ...) \
-    case number: expand_as((Layout){__VA_ARGS__}, panel, group, out); return;
+    case number: expand_as((Layout){__VA_ARGS__, matrix->codebook}, panel, group, out); return;
         QUANTISED_LAYOUTS
 #undef X
     }

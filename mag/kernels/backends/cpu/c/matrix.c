@@ -80,6 +80,9 @@ __attribute__((noinline)) static void add_tiles(Form form, const Unpacked *w, co
                                                 int64_t group, int64_t rows, Sums *sums) {
     if (!form.has_offset) add_tiles_as((Form){8, 1, false}, w, x, group, rows, sums);
     else if (form.span == 8) add_tiles_as((Form){8, 1, true}, w, x, group, rows, sums);
+    else if (form.span == 7 && form.parts == 2)
+        add_tiles_as((Form){7, 2, true}, w, x, group, rows, sums);
+    else if (form.span == 7) add_tiles_as((Form){7, 1, true}, w, x, group, rows, sums);
     else if (form.parts == 2) add_tiles_as((Form){6, 2, true}, w, x, group, rows, sums);
     else if (form.span == 6) add_tiles_as((Form){6, 1, true}, w, x, group, rows, sums);
     else add_tiles_as((Form){5, 1, true}, w, x, group, rows, sums);
@@ -152,7 +155,8 @@ static void multiply(const Matrix *matrix, const uint8_t *panel, const uint8_t *
         switch (matrix->layout) {
 #define X(number, ...)                                                                           \
     case number:                                                                                 \
-        multiply_blocks((Layout){__VA_ARGS__}, panel, groups, ahead, x->blocks, x->count, sums); \
+        multiply_blocks((Layout){__VA_ARGS__, matrix->codebook}, panel, groups, ahead,           \
+                        x->blocks, x->count, sums);                                              \
         break;
             QUANTISED_LAYOUTS
 #undef X

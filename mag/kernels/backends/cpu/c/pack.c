@@ -16,6 +16,12 @@ INLINE void pack_codes(Layout layout, const uint8_t *codes, uint8_t *lane) {
     UNROLL for (int i = 0; i < layout.bits; i++) memcpy(lane + i * sizeof(vu), &words[i], 4);
 }
 
+INLINE void pack_record(int size, const uint8_t *record, uint8_t *side, int lane) {
+    UNROLL for (int at = 0; at + 4 <= size; at += 4)
+        memcpy(side + at * LANES + 4 * lane, record + at, 4);
+    UNROLL for (int at = size / 4 * 4; at < size; at++) side[at * LANES + lane] = record[at];
+}
+
 INLINE void pack_quantised(Layout layout, const Pack *op, int64_t row, uint8_t *panel, int place) {
     const int parts = GROUP / layout.group, size = scale_bytes(layout) / LANES,
               lane = place % LANES;
@@ -24,10 +30,12 @@ INLINE void pack_quantised(Layout layout, const Pack *op, int64_t row, uint8_t *
     for (int64_t group = 0; group < op->matrix.columns / GROUP; group++) {
         int64_t first = row * op->matrix.columns + group * GROUP;
         uint8_t *data = panel + side_at(layout, group, place / LANES);
-        pack_codes(layout, op->codes + first, data + 4 * lane);
+        const int record = layout.compact.size;
+        if (record) pack_record(record, op->codes + first / GROUP * record, data, lane);
+        else pack_codes(layout, op->codes + first, data + 4 * lane);
         data += layout.bits * sizeof(vu) + lane * size;
         for (int kind = 0; kind <= layout.has_minimum; kind++) {
-            for (int part = 0; part < parts; part++, data += scale_bytes(layout))
+            for (int part = 0; !record && part < parts; part++, data += scale_bytes(layout))
                 memcpy(data, lower[kind] + (first / layout.group + part) * size, size);
             if (layout.two_level && first % SUPER_GROUP == 0) {
                 uint8_t *header = panel + header_at(layout, group);

@@ -3,6 +3,7 @@
 // Each set gives LANES, TILE_ROWS (rows of a product whose sums fit the registers), loads that
 // widen LANES numbers, and `dot`. Lane i of `codes[j]` holds columns 4j..4j+3 of row i, and `dot`
 // sums `quads` of those against the same columns of `x`. Codes of 8 bits count from BYTE_ZERO.
+// `gather_words` loads each lane's word of a table. A set may leave it to the form below.
 // `look_up` replaces each byte, which is below 16, by that byte of a table.
 // `add_pairs` adds each lane's two words times the two of `pair`; PAIR_ROWS is its TILE_ROWS.
 // With PAIR_CHAINS, it is so slow to finish that few rows need two sums each.
@@ -51,6 +52,14 @@ INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask
 #include "vector_neon.h"
 #else
 #include "vector_plain.h"
+#endif
+
+#ifndef GATHERS
+INLINE vu gather_words(const uint32_t *table, vu places) {
+    vu words;
+    UNROLL for (int i = 0; i < LANES; i++) words[i] = table[places[i]];
+    return words;
+}
 #endif
 
 // `dot` for two sides of codes and up to DOT_ROWS rows. A set may give this in its place.

@@ -35,6 +35,11 @@ INLINE vu look_up(uint64_t low, uint64_t high, vu codes) {
     return (vu)_mm256_shuffle_epi8(_mm256_set_epi64x(high, low, high, low), (__m256i)codes);
 }
 
+#define GATHERS
+INLINE vu gather_words(const uint32_t *table, vu places) {
+    return (vu)_mm256_i32gather_epi32((const int *)table, (__m256i)places, 4);
+}
+
 // Widening a sum of products takes the multiplier, so it stays in 16 bits for as long as it cannot
 // overflow. That is twice as long if the four activations that meet in a word over two quads add up
 // to at most WORD_BOUND in magnitude, which rounding sees to. `word_sums` adds up each such four.

@@ -21,6 +21,11 @@ INLINE vu look_up(uint64_t low, uint64_t high, vu codes) {
     return (vu)_mm512_shuffle_epi8(_mm512_set4_epi64(high, low, high, low), (__m512i)codes);
 }
 
+#define GATHERS
+INLINE vu gather_words(const uint32_t *table, vu places) {
+    return (vu)_mm512_i32gather_epi32((__m512i)places, table, 4);
+}
+
 INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
     (void)bits;
     __m512i sum = _mm512_setzero_si512();

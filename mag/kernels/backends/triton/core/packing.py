@@ -9,15 +9,21 @@ once looked up, is a word of row g + 8h's 8-bit codes.
 
 A *band* of 16 rows is [low codes | high codes | group scales | super scales], each tile by tile.
 Scales are ordered by (g, h). Float matrices are plain rows.
+
+A band of a `Compact` layout is [records | super scales | the address of its codebook, if it has
+one], in the order of `records.py`. A tile has its records' first words, then their second ones, and
+so on, and last a half or a byte or both for what is left of a record.
 """
 
 from __future__ import annotations
 
 from array import array
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from mag.kernels.ir.compact import Compact, codebook
 from mag.kernels.ir.weights import SUPER_GROUP, Layout
 
 if TYPE_CHECKING:
@@ -48,6 +54,7 @@ class Packing:
     high_at: int = 0
     scales_at: int = 0
     super_at: int = 0
+    compact: Compact | None = None
 
     def __repr__(self) -> str:
         return f"{self.name}x{self.columns}"
@@ -61,6 +68,12 @@ def packing(layout: Layout, columns: int) -> Packing:
     tiles = -(-columns // TILE)
     if not layout.quantised:
         return Packing(layout.name, columns, tiles, BAND * columns)
+    if c := layout.compact:
+        super_at, supers = tiles * 8 * c.size, columns // SUPER_GROUP * (1 + layout.has_minimum)
+        stride = super_at + 8 * supers + 4 * bool(c.grid)
+        own: dict[str, Any] = {"has_minimum": layout.has_minimum, "super_at": super_at}
+        own |= {"group": layout.group, "table": _table(layout.table or range(16)), "compact": c}
+        return Packing(layout.name, columns, tiles, stride, quantised=True, **own)
     low_bits = 8 if layout.bits == 8 else 4
     numbers = 2 * TILE // layout.group * (1 + layout.has_minimum)  # in a tile's rows g and g + 8
     scale_words = numbers // (4 if layout.two_level else 2)
@@ -76,7 +89,7 @@ def packing(layout: Layout, columns: int) -> Packing:
         high_bits=layout.bits - low_bits,
         group=layout.group,
         zero=128 if layout.table else layout.zero,
-        table=tuple(array("i", bytes(entry + 128 for entry in layout.table))) or None,
+        table=_table(layout.table) or None,
         has_minimum=layout.has_minimum,
         two_level=layout.two_level,
         scale_words=scale_words,
@@ -86,12 +99,16 @@ def packing(layout: Layout, columns: int) -> Packing:
     )
 
 
+def _table(entries: Iterable[int]) -> tuple[int, ...]:
+    return tuple(array("i", bytes(entry + 128 for entry in entries)))
+
+
 def pack(quantized: QuantizedTensor) -> torch.Tensor:
     """Whole matrices, or whole bands of one, as a flat tensor: int32 if quantised."""
     import torch
 
     layout = quantized.layout
-    if quantized.scales is None:
+    if not layout.quantised:
         return quantized.codes.flatten()
 
     def tiled(field: torch.Tensor, each: int) -> torch.Tensor:
@@ -109,6 +126,9 @@ def pack(quantized: QuantizedTensor) -> torch.Tensor:
             merged = merged | split[..., place, :] << place * bits
         return merged.transpose(-1, -2)
 
+    if c := layout.compact:
+        return _joined(_record_parts(quantized, c, tiled))
+    assert quantized.scales is not None
     codes = tiled(quantized.codes, TILE).unflatten(-1, (8, 4, 2))  # band, tile, g, h, j, t, member
     if layout.bits == 8:  # a lane's two rows go to two runs of 16 bytes
         parts = [words(codes.permute(0, 1, 3, 2, 5, 4, 6), 8)]
@@ -136,5 +156,35 @@ def pack(quantized: QuantizedTensor) -> torch.Tensor:
         )
         parts.append(words(lower.contiguous().view(torch.uint8) ^ 128, 8))
         parts.append(torch.cat([tiled(quantized.super_scales, 1), tiled(second, 1)], -1))
+    return _joined(parts)
+
+
+def _record_parts(
+    quantized: QuantizedTensor, c: Compact, tiled: Callable[[torch.Tensor, int], torch.Tensor]
+) -> list[torch.Tensor]:
+    import torch
+
+    records = tiled(quantized.codes, 2 * c.size)
+    records = records.transpose(2, 3).reshape(*records.shape[:2], 32, c.size)
+    sizes = [4] * (c.size // 4) + [n for n in (2, 1) if c.size & n]
+    uppers = (
+        tiled(x, 1).transpose(2, 3)
+        for x in (quantized.super_scales, quantized.super_minimums)
+        if x is not None
+    )
+    parts = [
+        torch.cat([x.flatten(2) for x in records.split(sizes, -1)], -1),
+        torch.cat([*uppers], -1),
+    ]
+    if c.grid:
+        address = codebook(c.grid, records.device).data_ptr()
+        parts.append(torch.full((len(records), 2), address, device=records.device))
+    return parts
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Each is [bands, ...]."""
+    import torch
+
     flat = [part.contiguous().flatten(1).view(torch.int32) for part in parts]
     return torch.cat(flat, 1).flatten()

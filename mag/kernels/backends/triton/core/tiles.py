@@ -11,6 +11,7 @@ from mag.kernels.backends.triton.core.halves import (
     sixteen,
     words_of,
 )
+from mag.kernels.backends.triton.core.records import fetch_records, unpack_records
 
 
 @triton.jit
@@ -18,6 +19,11 @@ def fetch(band: tl.tensor, tile: tl.tensor, P: tl.constexpr) -> tl.tuple:
     """Load tiles, undecoded. `band` points at each one's band, and broadcasts with `tile` to
     [C, B, 1]. Warps spread over B, so make it at least their number.
     """
+    return _fetch_planes(band, tile, P) if P.compact is None else fetch_records(band, tile, P)
+
+
+@triton.jit
+def _fetch_planes(band: tl.tensor, tile: tl.tensor, P: tl.constexpr) -> tl.tuple:
     lane = tl.arange(0, 32)[None, None, :]
     codes = band + tile * (32 * P.low_bits) + lane * 4
     low = load_runs(codes, 4)
@@ -76,6 +82,11 @@ def _row(raw: tl.tuple, H: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) -> 
 @triton.jit
 def unpack(raw: tl.tuple, B: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """What `fetch` loaded, as float16 [B, 16, 64 C]."""
+    return _unpack_planes(raw, B, P, PTX) if P.compact is None else unpack_records(raw, B, P, PTX)
+
+
+@triton.jit
+def _unpack_planes(raw: tl.tuple, B: tl.constexpr, P: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     C: tl.constexpr = raw[0].shape[0] // (32 * B)
     TABLE: tl.constexpr = P.table
     if TABLE is not None:
@@ -130,19 +141,23 @@ def warp_tiles(C: tl.constexpr, W: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _regroup(x: tl.tensor) -> tl.tensor:
+def _regroup(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """Reorder the last axis so that the four columns in a row are a lane's, as Triton wants."""
     A: tl.constexpr = x.shape[0]
     B: tl.constexpr = x.shape[1]
     K: tl.constexpr = x.shape[2]
-    return tl.reshape(tl.permute(tl.reshape(x, A, B, K // 16, 2, 4, 2), 0, 1, 2, 4, 3, 5), A, B, K)
+    if P.compact is None:
+        x = tl.reshape(x, A, B, K // 16, 2, 4, 2)
+    else:
+        x = tl.reshape(x, A, B, K // 64, 4, 4, 4)
+    return tl.reshape(tl.permute(x, 0, 1, 2, 4, 3, 5), A, B, K)
 
 
 @triton.jit
-def band_inputs(x: tl.tensor, W: tl.constexpr) -> tl.tensor:
+def band_inputs(x: tl.tensor, W: tl.constexpr, P: tl.constexpr) -> tl.tensor:
     """Input rows [T, 64 C W] as the second operand of `band_dot`."""
     split = tl.reshape(x.to(tl.float16), x.shape[0], W, x.shape[1] // W)
-    return tl.permute(_regroup(split), 1, 2, 0)
+    return tl.permute(_regroup(split, P), 1, 2, 0)
 
 
 @triton.jit
@@ -150,4 +165,4 @@ def band_dot(
     raw: tl.tuple, inputs: tl.tensor, sums: tl.tensor, P: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
     """Add each warp's tiles times its inputs to `sums` [W, 16, T]."""
-    return tl.dot(_regroup(unpack(raw, sums.shape[0], P, PTX)), inputs, sums)
+    return tl.dot(_regroup(unpack(raw, sums.shape[0], P, PTX), P), inputs, sums)

@@ -42,7 +42,12 @@ class Spread:
 def lane_registers(*weights: Weight | None) -> int:
     """What a lane holds of one tile of each matrix, before decoding. Of floats, nothing."""
     packings = (packing_of(weight) for weight in weights if weight)
-    return sum(p.low_bits + p.high_bits + p.scale_words + 2 * p.two_level for p in packings)
+    return sum(
+        2 * cdiv(p.compact.size, 4) + 4
+        if p.compact
+        else p.low_bits + p.high_bits + p.scale_words + 2 * p.two_level
+        for p in packings
+    )
 
 
 def unrolled(tiles: int, depth: int, registers: int) -> Spread:
@@ -131,9 +136,11 @@ def _add_round(
 ) -> tl.tuple:
     y, y_up = sums
     for i in tl.static_range(len(raws)):
-        inputs = band_inputs(values[i], y.shape[0])
+        inputs = band_inputs(values[i], y.shape[0], P)
         y = band_dot(raws[i], inputs, y, P, PTX)
         if UP is not None:
+            if (UP.compact is None) != (P.compact is None):
+                inputs = band_inputs(values[i], y.shape[0], UP)
             y_up = band_dot(raws_up[i], inputs, y_up, UP, PTX)
     return y, y_up
 

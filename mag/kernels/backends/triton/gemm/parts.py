@@ -11,9 +11,16 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
 
 
+def readable(op: ops.Op) -> bool:
+    """Whether these kernels can decode its weights. Compact layouts are left to Triton's."""
+    return not any(weight.layout.compact for weight in op.find(Weight))
+
+
 def packing_constants(weight: Weight) -> dict[str, Any]:
     packing = packing_of(weight)
-    fields = {name: value for name, value in vars(packing).items() if name != "name"}
+    fields = {
+        name: value for name, value in vars(packing).items() if name not in ("name", "compact")
+    }
     return fields | {"tabled": bool(packing.table)}
 
 

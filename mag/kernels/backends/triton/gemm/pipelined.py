@@ -12,7 +12,7 @@ from mag.kernels.backends.triton.core.launch import (
     covering,
     packing_of,
 )
-from mag.kernels.backends.triton.gemm.parts import parts_of
+from mag.kernels.backends.triton.gemm.parts import parts_of, readable
 from mag.kernels.backends.triton.gemm.tiling import Tiling, resident_blocks
 from mag.kernels.backends.triton.rows.rowwise import prologue_result
 from mag.kernels.ir import ops
@@ -25,7 +25,7 @@ def suits(op: ops.Linear, card: Card) -> bool:
     quantised = any(w.layout.quantised for w in op.find(Weight) if w.size >= largest.size // 2)
     gated = all(p.weight.layout.quantised and p.up.layout.quantised for p in op.gemms if p.up)
     halves = bool(op.prologue) or op.x.kind == "half"
-    return card.cuda_c and quantised and gated and halves and op.x.width % 8 == 0
+    return card.cuda_c and readable(op) and quantised and gated and halves and op.x.width % 8 == 0
 
 
 def is_wide(op: ops.Linear, card: Card) -> bool:

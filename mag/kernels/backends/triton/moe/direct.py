@@ -156,7 +156,7 @@ def experts_down(
                     tl.load(hidden + (row * ACTIVE + rank) * P.columns + column, inside, 0.0),
                 )
             for i in tl.static_range(len(raws)):
-                y = band_dot(raws[i], band_inputs(values[i], WARPS), y, P, PTX)
+                y = band_dot(raws[i], band_inputs(values[i], WARPS, P), y, P, PTX)
         total = tl.sum(y, 0)
         if bias is not None:
             total += routed_bias(bias, ids, weights, row, n, WIDTH, ACTIVE)

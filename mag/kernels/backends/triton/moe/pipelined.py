@@ -7,6 +7,7 @@ from typing import Any
 
 from mag.kernels.backends.triton.core.cuda_source import epilogue_of
 from mag.kernels.backends.triton.core.launch import Card, Pointer, Site, around
+from mag.kernels.backends.triton.gemm.parts import readable
 from mag.kernels.backends.triton.gemm.tiling import Tiling, resident_blocks
 from mag.kernels.backends.triton.moe import direct, grouped
 from mag.kernels.ir import ops
@@ -19,7 +20,7 @@ _SIZES |= {128: (32, 64, 96, 128), 160: (32, 64, 128, 160)}
 
 
 def suits(op: ops.Experts, card: Card) -> bool:
-    return card.cuda_c and direct.suits(op) and op.x.kind == "half"
+    return card.cuda_c and readable(op) and direct.suits(op) and op.x.kind == "half"
 
 
 def candidates(op: ops.Experts, rows: int) -> list[Mapping[str, int]]:
