@@ -111,6 +111,7 @@ def _print(
         "FILES",
         "MEMORY",
         "TOK/S EACH" if plan.agents > 1 else "TOK/S",
+        "SCORE",
     )
     print_table(titles, (_row(listing, plan) for listing in found.listings), left=3)
     say()
@@ -119,6 +120,8 @@ def _print(
             say(f"{listing.name} is {listing.model}")
     if any(listing.layout for listing in found.listings):
         say('A model that fits "with" something is split to run; --json gives each layout.')
+    if score := next((listing.score for listing in found.listings if listing.score), None):
+        say(f"SCORE is {score.benchmark}, by {score.measured_by}; --json gives each source.")
     for problem in found.problems:
         say(f"Cannot run: {problem}")
     for card in unused:
@@ -141,4 +144,5 @@ def _row(listing: "Listing", plan: "Plan") -> tuple[str, ...]:
         text.size(listing.file_bytes),
         f"~{text.size(listing.memory_bytes)}",
         mark + text.rate(rate) if rate and (longest or listing.runnable) else "-",
+        f"{listing.score.percent:.0f}%" if listing.score else "-",
     )

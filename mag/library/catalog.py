@@ -11,17 +11,27 @@ from typing import Any, Literal
 
 from mag.errors import MagError
 
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass(frozen=True)
 class CatalogDrafter:
     """The best published way to guess a model's next tokens."""
 
-    kind: Literal["assistant", "dflash", "dflash2", "dspark", "model"]
+    kind: Literal["assistant", "dflash", "dflash2", "dspark", "model", "mtp"]
     repo: str
     file: str | None = None  # without one, the repository's safetensors
     revision: str | None = None
+
+
+@dataclass(frozen=True)
+class AgentScore:
+    """How good a model is as a coding agent, and who says so."""
+
+    percent: float  # of the benchmark's tasks solved, by the model as its makers published it
+    benchmark: str
+    measured_by: str
+    source: str  # the address of the record that the figure was read from
 
 
 @dataclass(frozen=True)
@@ -35,10 +45,12 @@ class CatalogEntry:
     bytes: int | None = None  # of safetensors
     files: Mapping[str, int] = field(default_factory=dict)  # GGUF variants' bytes, default first
     shards: Mapping[str, int] = field(default_factory=dict)
+    table_bits: Mapping[str, float] = field(default_factory=dict)  # of n-grams, unless 4.5
     mtp: bool = False  # its files hold a layer that predicts further tokens
     fine_trunk: bool = False  # its files keep all but the routed experts at 8 bits
     drafter: CatalogDrafter | None = None
-    rank: int | None = None  # 1 is the ablest
+    score: AgentScore | None = None
+    rank: int | None = None  # by `score`: 1 is the ablest
 
     @property
     def quants(self) -> list[str | None]:
@@ -58,6 +70,12 @@ def entries() -> Mapping[str, CatalogEntry]:
     stored = tomllib.loads(resources.files(__package__).joinpath("catalog.toml").read_text())
     if stored["version"] != _VERSION:
         raise MagError("the catalog belongs to another version of mag: install mag again")
+    records = stored["ranking"].pop("records")
+    scores = {
+        name: AgentScore(percent, source=source, **stored["ranking"])
+        for source, record in records.items()
+        for name, percent in record.items()
+    }
     found = {}
     for name, facts in stored["models"].items():
         config = facts.pop("config")
@@ -65,8 +83,10 @@ def entries() -> Mapping[str, CatalogEntry]:
         own = {"repo": facts["repo"], "revision": facts.get("revision")}
         drafter = facts.pop("drafter", None)
         drafter = drafter and CatalogDrafter(**(drafter if "repo" in drafter else own | drafter))
-        rank = stored["ranking"].index(name) + 1 if name in stored["ranking"] else None
-        found[name] = CatalogEntry(name, config=config, drafter=drafter, rank=rank, **facts)
+        if score := scores.get(name):
+            ahead = sum(other.percent > score.percent for other in scores.values())
+            facts |= {"score": score, "rank": ahead + 1}
+        found[name] = CatalogEntry(name, config=config, drafter=drafter, **facts)
     return found
 
 

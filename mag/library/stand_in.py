@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,15 +13,16 @@ from mag.formats.config import Config
 from mag.formats.encodings import ENCODINGS, Encoding
 from mag.formats.tensor import Tensor
 from mag.kernels.ir import ops
-from mag.kernels.ir.weights import KvType, Layout, Weight
+from mag.kernels.ir.weights import KvType, Layout, RowTable, Weight
 from mag.kernels.planning.layer_cost import fused_parts
 from mag.library.catalog import CatalogEntry
 from mag.library.summary import ModelSummary, weights_of
 from mag.models import trace
 from mag.models.parts import Outline
 
-_FLOAT32 = ("ffn_gate_inp", "ssm_conv1d", "shortconv.conv", "ssm_alpha", "ssm_beta")
+_FLOAT32 = ("ffn_gate_inp", "ssm_conv1d", "ple_conv1d", "shortconv.conv", "ssm_alpha", "ssm_beta")
 _HEADER_BYTES = 44  # of a GGUF file, for each token of its vocabulary
+_TABLE_BITS = 4.5  # of an n-gram table in IQ4_NL
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +52,11 @@ def summaries(
     known = sum(w.nbytes * n for w, n in stored.items() if w.layout is not mixture)
     known += _HEADER_BYTES * model.graph.vocabulary
     mixed = sum(w.size * n for w, n in stored.items() if w.layout is mixture)
+    unloaded = sum(math.prod(t.shape) for op in model.graph.ops for t in op.find(RowTable))
     found = []
     for quant, size in entry.files.items():
-        mixture.mean[0] = 8 * (size - known) / mixed
+        on_disk = unloaded * entry.table_bits.get(quant, _TABLE_BITS)
+        mixture.mean[0] = (8 * (size - known) - on_disk) / mixed
         found.append(ModelSummary.of(replace(model, quant=quant), agents, kv, parts))
     return found
 

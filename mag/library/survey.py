@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from mag.library.summary_cache import catalog_summaries, summary_of
 BRISK = 20.0  # tokens a second for each agent, below which work with one drags
 _ALONE = Surroundings()
 HUB = "Hugging Face"
+_COARSE = re.compile(r"Q[12]_")  # in a variant's name: too few bits for its model's score to hold
 _NEAR = 0.25  # of the context: how far off a benchmark's depth may be
 
 Measured = Mapping[tuple[str, str], Mapping[int, float]]  # id, quant -> depth -> an agent's tok/s
@@ -61,6 +63,7 @@ class Listing:
     draws_on: str | None = None  # the slowest thing in the layout: GPUs, RAM, CPU or disk
     in_catalog: bool = False
     rank: int | None = None  # 1 is the ablest
+    score: catalog.AgentScore | None = None  # that gives it the rank
     drafter: catalog.CatalogDrafter | None = None
     repository: str | None = None
     revision: str | None = None
@@ -126,25 +129,37 @@ def survey(
     for entry in catalog.entries().values():
         summaries = catalog_summaries(entry, plan.agents, plan.kv, plan.quantize)
         for quant, summary in zip(entry.quants, summaries, strict=True):
-            name, hub_id = (f"{n}:{quant}" if quant else n for n in (entry.id, entry.repo))
+            name = f"{entry.id}:{quant}" if quant else entry.id
+            hub_id = f"{entry.repo}:{quant.upper()}" if quant else entry.repo
             if hub_id in here:
                 found = replace(here.pop(hub_id), model=name, name=name)
             else:
                 found = _offered(listing(name, hub_id, summary), entry, quant)
-            listings.append(replace(found, in_catalog=True, rank=entry.rank, drafter=entry.drafter))
+            found = replace(found, rank=entry.rank, score=entry.score, drafter=entry.drafter)
+            listings.append(replace(found, in_catalog=True))
     return Survey([*listings, *here.values()], problems, recommend(listings))
 
 
 def recommend(listings: Sequence[Listing]) -> Listing | None:
-    """Of those that fit and hold the most context: the ablest that is brisk, else the fastest."""
-    longest = max((one.context for one in listings if one.fits), default=0)
-    able = [one for one in listings if one.fits and one.context == longest]
+    """Of those that hold the most context: the ablest that is brisk, else the fastest that fits.
+
+    Among a model's variants, one that fits whole wins, then one that is here, then the first.
+    """
+
+    def merit(one: Listing) -> tuple[float, ...]:
+        coarse = bool(_COARSE.search(one.name))
+        return coarse, one.rank or math.inf, -one.parameters, not one.fits, not one.path
+
+    usable = [one for one in listings if one.fits or _brisk_when_split(one)]
+    longest = max((one.context for one in usable), default=0)
+    able = [one for one in usable if one.context == longest]
     if brisk := [one for one in able if (one.decode_tok_s or BRISK) >= BRISK]:
-        return min(
-            brisk,
-            key=lambda one: (one.rank or math.inf, -one.parameters, not one.path, one.memory_bytes),
-        )
+        return min(brisk, key=merit)
     return max(able, key=lambda one: one.decode_tok_s or 0, default=None)
+
+
+def _brisk_when_split(one: Listing) -> bool:
+    return one.runnable and one.draws_on != "disk" and (one.decode_tok_s or 0) >= BRISK
 
 
 def _slowest(layout: DeviceLayout) -> str:

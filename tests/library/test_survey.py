@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import gguf
@@ -22,7 +23,7 @@ from mag.library import catalog, stand_in
 from mag.library.device import Surroundings, find_device
 from mag.library.summary import ModelSummary
 from mag.library.summary_cache import catalog_summaries, summary_of
-from mag.library.survey import Plan, survey
+from mag.library.survey import Plan, recommend, survey
 from mag.models import trace
 from tests.support.convert import write_gguf
 from tests.support.full_size import NAMES, SOURCES, catalog_id, full_size_config
@@ -34,6 +35,7 @@ from tests.support.processes import mag
 
 H100 = DeviceProfile("gpu", "H100", 77 * GIB, 3.03e12, "measured", "cuda:0")
 HOST = DeviceProfile("cpu", "CPU", 115 * GIB, 100e9, "measured", "cpu")
+LEAN = "IQ4_XS", "MXFP4"  # 4.25 bits a weight
 
 
 @pytest.fixture(scope="module")
@@ -105,8 +107,12 @@ def test_the_catalogs_sizes_agree_with_its_shapes():
         for quant, size in entry.files.items():
             summary, nominal = expected(entry.id, quant), int(re.search(r"\d", quant)[0])
             bits = 8 * summary.cost.weight_bytes / summary.parameters
+            if entry.id == "qwen3.8-flash-next":  # its n-grams, as the published headers have them
+                size -= 54_400_261_120 if nominal > 4 else 28_800_138_240
+            # The UD-IQ mixes hold many experts in the type below their name's.
+            least = nominal + (-0.25 if "UD-IQ" in quant else 0.25 if quant in LEAN else 0.49)
             assert 0.95 * size < summary.cost.weight_bytes < size, (entry.id, quant)
-            assert nominal + 0.49 < bits < (8.53 if quant == "Q8_0" else nominal + 3.6), entry.id
+            assert least < bits < (8.53 if quant == "Q8_0" else nominal + 3.6), (entry.id, quant)
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -130,13 +136,41 @@ def test_the_catalogs_settings_say_as_much_as_a_whole_config(source):
     assert compared == 17
 
 
-@pytest.mark.parametrize("name", reference_model.MODELS)
+def stored_bytes(tensors):
+    blocks = gguf.GGML_QUANT_SIZES
+    return sum(math.prod(t.shape) // blocks[t.kind][0] * blocks[t.kind][1] for t in tensors)
+
+
+def with_flash_nexts_types(tensor):
+    """UD-Q4_K_XL has the experts' down matrices in Q5_1, and in five layers in Q8_0."""
+    if "ffn_down_exps" not in tensor.name:
+        return tensor
+    fine = int(tensor.name.split(".")[1]) < 5
+    return tensor._replace(kind=gguf.GGMLQuantizationType["Q8_0" if fine else "Q5_1"])
+
+
+@pytest.mark.parametrize("name", [n for n in reference_model.MODELS if n != "qwen4-35b-a3b"])
 def test_the_reference_files_have_the_real_sizes(name):
+    """Qwen4-35B-A3B's shapes are assumed, and there is no published file to compare with."""
     entry, tensors = catalog.entries()[name], reference_model.MODELS[name](False).tensors
-    summary, blocks = expected(name, entry.quants[0]), gguf.GGML_QUANT_SIZES
-    size = sum(math.prod(t.shape) // blocks[t.kind][0] * blocks[t.kind][1] for t in tensors)
+    summary = expected(name, entry.quants[0])
+    if name == "qwen3.8-flash-next":
+        table = [t for t in tensors if t.name == "per_layer_token_embd.weight"]
+        assert stored_bytes(table) == pytest.approx(28_800_138_240, rel=1e-5)
+        tensors = [with_flash_nexts_types(t) for t in tensors if t is not table[0]]
     assert sum(math.prod(t.shape) for t in tensors) == pytest.approx(summary.parameters, rel=1e-5)
-    assert size == pytest.approx(summary.cost.weight_bytes, rel=0.015)
+    if name == "glm-4.7-flash":  # whose published types are unknown: its speed must not flatter
+        assert summary.cost.weight_bytes < stored_bytes(tensors) < 1.1 * summary.cost.weight_bytes
+    else:
+        assert stored_bytes(tensors) == pytest.approx(summary.cost.weight_bytes, rel=0.015)
+
+
+def test_a_table_of_ngrams_takes_no_memory():
+    """The published 16-bit file has two bytes for each weight and each number of the table."""
+    entry = catalog.entries()["qwen3.8-flash-next"]
+    whole = replace(entry, files={"BF16": 354_029_930_496}, table_bits={"BF16": 16})
+    (summary,) = stand_in.summaries(replace(whole, fine_trunk=False), 1, "k8v4", "q8")
+    assert summary.cost.weight_bytes == pytest.approx(2 * summary.parameters, rel=0.001)
 
 
 def test_estimates_agree_with_the_figures_of_an_h100():
@@ -198,14 +232,54 @@ def test_the_longest_context_is_where_memory_ends():
         (31, 1.6e12, Plan(32768), "qwen3.8-27b:UD-Q4_K_XL"),
         (31, None, Plan(32768), "qwen3.8-27b:UD-Q4_K_XL"),
         (31, 2.5e11, Plan(32768), "qwen3.6-35b-a3b:UD-Q4_K_XL"),
-        (11, 4e11, Plan(32768), "gemma-4-12b:UD-Q4_K_XL"),
+        (11, 4e11, Plan(32768), "qwen3.5-9b:UD-Q4_K_XL"),
         (31, 1e9, Plan(32768), "qwen3.5-0.8b:Q4_K_M"),
         (1, 1.6e12, Plan(32768), None),
+        (23, 9e11, Plan(32768), "qwen3.8-27b:UD-Q4_K_XL"),
+        (77, 3e12, Plan(32768), "qwen3.8-flash-next:UD-IQ4_XS"),
+        (47, 1.6e12, Plan(32768), "qwen3.8-27b:UD-Q4_K_XL"),  # not Flash-Next in 1 bit, which fits
     ],
 )
 def test_the_recommendation(gib, bandwidth, plan, best):
     found = survey(replace(H100, memory_bytes=gib * GIB, bandwidth=bandwidth), plan, {})
     assert (found.recommended and found.recommended.model) == best
+
+
+def test_a_split_model_is_recommended_only_if_it_is_abler_and_brisk():
+    listings = survey(H100, Plan(32768), {}).listings
+    small, able, finer = (
+        next(one for one in listings if one.model == name)
+        for name in ("qwen3.5-9b:UD-Q4_K_XL", "qwen3.8-27b:UD-Q4_K_XL", "qwen3.8-27b:UD-Q5_K_XL")
+    )
+    split = replace(able, fits=False, draws_on="RAM", decode_tok_s=30.0)
+    assert recommend([small, split]) == split
+    assert recommend([small, split, finer]) == finer
+    for worse in ({"decode_tok_s": 15.0}, {"decode_tok_s": None}, {"draws_on": "disk"}):
+        assert recommend([small, replace(split, **worse)]) == small
+    assert recommend([able, finer]) == able
+    assert recommend([able, here := replace(finer, path="here")]) == here
+
+
+def test_ranks_follow_scores_whose_sources_are_given():
+    listed = json.loads(mag("models", "--json").stdout)["models"]
+    scored = {one["model"].partition(":")[0]: one for one in listed if one["score"]}
+    assert all(one["rank"] is None for one in listed if not one["score"])
+    best_first = sorted(scored.items(), key=lambda item: -item[1]["score"]["percent"])
+    assert [one["rank"] for _, one in best_first] == [*range(1, len(scored) + 1)]
+    page = (Path(__file__).parents[2] / "docs/catalog.md").read_text()
+    for name, one in best_first:
+        row = re.escape(f"| {one['rank']} | `{name}` | {one['score']['percent']} | ")
+        label = re.search(row + r"(\[.+\]) \|", page)[1]
+        assert f"{label}: {one['score']['source']}\n" in page
+
+
+def test_a_downloaded_variant_with_a_lower_case_name_is_listed_once(tmp_path, hub):
+    entry = catalog.entries()["gpt-oss-20b"]
+    (name,) = entry.file_names("mxfp4")
+    hub.repositories[entry.repo] = {name: tiny_model(tmp_path).read_bytes()}
+    library.resolve(entry.id)
+    here = [one.model for one in survey(H100, Plan(1024), {}).listings if one.path]
+    assert here == ["gpt-oss-20b:mxfp4"]
 
 
 @pytest.mark.parametrize(
@@ -287,7 +361,7 @@ def test_a_catalog_id_is_fetched_at_its_revision_listed_and_removed(tmp_path, hu
             library.resolve(typed)
 
 
-@pytest.mark.parametrize("name", ["gemma-4-e2b", "qwen3.5-122b-a10b"])
+@pytest.mark.parametrize("name", ["gemma-4-e2b", "qwen3.5-122b-a10b", "qwen3.8-flash-next"])
 def test_a_drafter_is_fetched_once_and_is_no_model(tmp_path, hub, name):
     drafter = catalog.entries()[name].drafter
     data = write_gguf(tmp_path / "d.gguf", {"general.architecture": "dflash"}).read_bytes()
