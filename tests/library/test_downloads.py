@@ -199,7 +199,7 @@ def test_a_mistyped_name_gets_a_suggestion(quants):
 
 @pytest.mark.parametrize(
     ("architecture", "kind", "cause"),
-    [("llama", "IQ2_XXS", "holds IQ2_XXS tensors"), ("rwkv7", "Q8_0", "architecture 'rwkv7'")],
+    [("llama", "TQ2_0", "holds TQ2_0 tensors"), ("rwkv7", "Q8_0", "architecture 'rwkv7'")],
 )
 def test_a_gguf_that_cannot_run_is_refused_from_its_start(
     tmp_path, hub, monkeypatch, architecture, kind, cause
