@@ -11,7 +11,16 @@ from mag.engine.errors import (
     UnknownModelError,
 )
 from mag.engine.options import EngineOptions
-from mag.engine.request import Event, Finished, Request, SamplingOptions, Started, Token, Usage
+from mag.engine.request import (
+    Event,
+    Finished,
+    Request,
+    SamplingOptions,
+    Scored,
+    Started,
+    Token,
+    Usage,
+)
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import Snapshot
 
@@ -30,6 +39,7 @@ __all__ = [
     "QueueFullError",
     "Request",
     "SamplingOptions",
+    "Scored",
     "Snapshot",
     "Started",
     "Token",

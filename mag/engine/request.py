@@ -46,6 +46,15 @@ class Constraint(Protocol):
         """The next tokens, as far as there is no choice."""
 
 
+class TextLimit(Protocol):
+    """Ends a reply by its text, as `length`. Called on the engine's thread, once a token."""
+
+    reached: bool
+
+    def push(self, text: str) -> str:
+        """As much of the reply's next text as lies before the limit."""
+
+
 @dataclass(frozen=True)
 class Request:
     """A prompt as tokens, and how to continue it."""
@@ -66,6 +75,9 @@ class Request:
     cache_salt: str = ""  # prefixes and drafts are shared only between requests with the same one
     identity: str | None = None  # of the checkpoint whose tokenizer made `prompt`, if that matters
     reuse_prefix: bool = True  # False: take nothing from the cache and leave nothing in it
+    prompt_logprobs: int | None = None  # like `logprobs`; such a prompt is computed, cached or not
+    stop_tokens: frozenset[int] = frozenset()  # that end the reply, beside the model's own
+    text_limit: TextLimit | None = None
     feed_seed: int | None = None  # for benchmarks: sample, but feed random tokens and never stop
 
 
@@ -100,6 +112,16 @@ class Token:
 
 
 @dataclass(frozen=True)
+class Scored:
+    """The prompt's next tokens with their log-probabilities, for `Request.prompt_logprobs`.
+
+    Each token but the first comes once, in order and without text, before any sampled token.
+    """
+
+    tokens: Sequence[Token]
+
+
+@dataclass(frozen=True)
 class Finished:
     """The last event of every request."""
 
@@ -113,5 +135,5 @@ class Finished:
     decode_seconds: float = 0.0  # from the first token to the last
 
 
-Event = Started | Token | Finished
+Event = Started | Scored | Token | Finished
 Sink = Callable[[Sequence[Event]], None]  # called on the engine's thread, and must not block

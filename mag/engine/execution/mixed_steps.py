@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import logging
-
 from mag.engine.cache.budget import MemoryBudget
+from mag.engine.execution.builds import BudgetedBuilds
 from mag.engine.execution.slots import VOCABULARY_BYTES
-from mag.errors import MagError
 from mag.kernels.ir.mixed import MixedShape
-from mag.kernels.runtime.background import BackgroundBuilds
 from mag.kernels.runtime.executor import Executor
-
-log = logging.getLogger(__name__)
 
 
 class MixedSteps:
     """Builds a step when it is first wanted. One with drafts may have to wait for idle time."""
 
     def __init__(self, executor: Executor, budget: MemoryBudget) -> None:
-        self._executor, self._budget = executor, budget
-        self._builds = BackgroundBuilds(executor)
+        self._executor, self._builds = executor, BudgetedBuilds(executor, budget, "mixed")
         self._wanted = dict.fromkeys(executor.shapes.mixed(1))
         self._unforeseen = executor.backend.slow_builds and bool(self._wanted)
 
@@ -41,15 +35,5 @@ class MixedSteps:
         return any(map(self._advance, self._wanted))
 
     def _advance(self, shape: MixedShape) -> bool:
-        size = (
-            VOCABULARY_BYTES * shape.first_sample(shape.sessions) * self._executor.graph.vocabulary
-        )
-        if not self._builds.pending(shape) or self._budget.room < size:
-            return False
-        try:
-            self._budget.make_room(size)
-            self._builds.advance(shape)
-            self._budget.make_room()
-        except MagError as error:
-            log.error("no mixed steps of %d tokens: %s", shape.tokens, error)
-        return True
+        logits = shape.first_sample(shape.sessions) * self._executor.graph.vocabulary
+        return self._builds.advance(shape, VOCABULARY_BYTES * logits)

@@ -17,11 +17,13 @@ from typing import cast
 
 from mag.engine.cache.budget import MemoryBudget
 from mag.engine.cache.prefix_cache import PrefixCache
+from mag.engine.cache.units import pages_for
 from mag.engine.execution.batch import Chunks, Part, PrefixOrder, by_row, rows_of, within
 from mag.engine.execution.mixed_steps import MixedSteps
 from mag.engine.execution.sampling import Logprobs, logprobs_for, masks_for
+from mag.engine.execution.scoring import ChunkScores, ScoringSteps
 from mag.engine.execution.slots import Slots
-from mag.engine.request import FinishReason
+from mag.engine.request import FinishReason, Scored
 from mag.engine.scheduling.admission import Admission
 from mag.engine.scheduling.fair_share import victim
 from mag.engine.scheduling.scheduler import Scheduler
@@ -51,6 +53,7 @@ class _QueuedStep:
     sampled: SampledTokens
     logprobs: dict[int, Logprobs]  # by sample
     faults: dict[int, Exception]  # of constraints, by row, in a step that verifies
+    scores: ChunkScores | None  # of its one chunk
     queued_at: float
 
 
@@ -74,6 +77,7 @@ class ModelRunner:
         self.speculator = Speculator(executor, drafters)
         self._budget = budget
         self._mixed, self._order = MixedSteps(executor, budget), PrefixOrder()
+        self._scoring = ScoringSteps(executor, budget)
         self._steps: deque[_QueuedStep] = deque()
         self._last_retired = 0.0
 
@@ -110,7 +114,7 @@ class ModelRunner:
             and seq.tokens[seq.num_tokens - 1] in sorted(seq.output.stops)[:MAX_STOPS]
         ):
             self._publish(seq, seq.num_tokens - 1, exact=True)  # it halted there
-        elif reason == "length" or not seq.output_tokens:
+        elif (reason == "length" and not seq.output.cut) or not seq.output_tokens:
             self._publish(
                 seq,
                 min(seq.num_scheduled, seq.num_tokens),
@@ -225,6 +229,8 @@ class ModelRunner:
 
     def _queue(self, chunks: Chunks, decoders: abc.Sequence[Sequence]) -> bool:
         """False if memory ran out, in which case the running sequences have changed."""
+        if chunks and chunks[0][0].scoring:
+            return self._queue_scored(*chunks[0])
         mixed = None
         if chunks and len(chunks) + len(decoders) > 1:
             mixed = self.executor.shapes.mixing(len(decoders), sum(n for _, n in chunks))
@@ -248,6 +254,17 @@ class ModelRunner:
                 round.shape if round else self.executor.shapes.holding(len(parts), tokens)
             )
             self._run(parts, len(chunks), shape, round)
+        return True
+
+    def _queue_scored(self, seq: Sequence, count: int) -> bool:
+        """`_queue` for a chunk that is scored. No other sequence can share its step."""
+        to_come = self.cache.bytes_for(pages_for(seq.prefill.end - seq.num_scheduled))
+        shape = self._scoring.shape_for(count, to_come)
+        count = min(count, shape.tokens)
+        self._scheduler.ran_alone()
+        if not self._grow(seq, seq.num_scheduled + count):
+            return False
+        self._run({0: Part.chunk(seq, count)}, 1, shape, None)
         return True
 
     def _draft(
@@ -300,7 +317,11 @@ class ModelRunner:
     ) -> None:
         executor, queued_at = self.executor, time.monotonic()
         executor.run(rows_of(parts, shape), shape)
+        scores = None
         for row, (seq, own, _) in parts.items():
+            if seq.scoring:
+                scores = ChunkScores.of(executor, seq, len(own.tokens))
+                seq.prefill.unscored = seq.prefill.unscored[len(own.tokens) :]
             if row < chunks or not round:  # else it depends on the drafts that are accepted
                 seq.num_scheduled += len(own.tokens)
             if row < chunks and own.sample:
@@ -313,7 +334,7 @@ class ModelRunner:
         masks, faults = masks_for(executor, sampling)
         sampled, late = executor.sample(masks), faults if round else {}
         self._steps.append(
-            _QueuedStep(parts, chunks, shape, round, sampled, logprobs, late, queued_at)
+            _QueuedStep(parts, chunks, shape, round, sampled, logprobs, late, scores, queued_at)
         )
         for row in () if round else faults:
             self._fail(parts[row].seq, faults[row])
@@ -333,6 +354,8 @@ class ModelRunner:
                 seq.num_scheduled = seq.num_computed = seq.num_scheduled + len(kept[row])
             elif seq.phase != "done":
                 seq.num_computed += len(own.tokens)
+            if step.scores and seq.phase != "done":
+                self._take_scores(seq, step.scores)
             if row in step.faults:
                 self._fail(seq, step.faults[row])
             for sample, token in enumerate(kept[row] or [NOTHING] * own.sample, first(row)):
@@ -368,6 +391,12 @@ class ModelRunner:
                 seq.request.constraint.accept(token)
             except Exception as error:
                 self._fail(seq, error)
+
+    def _take_scores(self, seq: Sequence, scores: ChunkScores) -> None:
+        if tokens := scores.tokens():
+            seq.output.events.append(Scored(tokens))
+        else:
+            self._poisoned(seq)
 
     def _poisoned(self, seq: Sequence) -> None:
         """Fail a sequence whose logits are not finite. Its KV and state are likely the same."""

@@ -104,13 +104,11 @@ class Admission:
         return True
 
     def _match(self, seq: Sequence) -> PrefixMatch:
-        """The last token is always computed, since its logits are needed."""
-        usable = seq.num_tokens - (not seq.prewarm) if seq.request.reuse_prefix else 0
-        return self._cache.match(seq.tokens[:usable], seq.request.cache_salt)
+        return self._cache.match(seq.tokens[: seq.reusable], seq.request.cache_salt)
 
     def _follows_another(self, seq: Sequence, match: PrefixMatch) -> bool:
         """Whether a running sequence is about to put in the cache what this one would compute."""
-        if not seq.request.reuse_prefix:
+        if not seq.reusable:
             return False
         for other in self.running:
             if other.phase == "decode" or not other.request.reuse_prefix:
@@ -121,7 +119,7 @@ class Admission:
                 seq.prefill.common[other.arrival] = common_length(
                     seq.prompt[:-1], other.prompt[:-1]
                 )
-            shared = seq.prefill.common[other.arrival]
+            shared = min(seq.prefill.common[other.arrival], seq.reusable)
             if (
                 other.phase == "restoring"
                 and shared
@@ -129,7 +127,8 @@ class Admission:
                 and not match.node.kv.device
             ):
                 return True
-            if shared - match.node.end < LEAST_OPENING:
+            twins = shared == seq.prompt_tokens - 1 and other in seq.group  # as with `n` above 1
+            if shared - match.node.end < (1 if twins else LEAST_OPENING):
                 continue
             if other.num_scheduled < shared:
                 if shared not in other.prefill.marks:

@@ -22,10 +22,16 @@ class OutputProcessor:
         self.finish_reason: FinishReason | None = None
         self._tokenizer = model.tokenizer
         endless = request.feed_seed is not None
-        self.stops = frozenset() if endless else self._tokenizer.stop_ids
+        self.stops = frozenset() if endless else self._tokenizer.stop_ids | request.stop_tokens
+        self._limit = request.text_limit
         self._text = (
             Detokenizer() if endless else Detokenizer(request.stop_strings, request.stop_finder)
         )
+
+    @property
+    def cut(self) -> bool:
+        """Whether the request's `text_limit` has ended the reply."""
+        return bool(self._limit and self._limit.reached)
 
     def start(self, cached: int) -> None:
         """A sequence that is preempted and resumed starts only once."""
@@ -41,8 +47,11 @@ class OutputProcessor:
             return "stop"
         padding = token >= self._tokenizer.vocab_size
         text = self._text.push(b"" if padding else self._tokenizer.token_bytes(token))
+        text = self._within_limit(text)
         self.events.append(Token(token, text, logprob, alternatives))
         self.preview.add(text)
+        if self.cut:
+            return "length"
         return None if self._text.stopped_by is None else "stop_string"
 
     def finish(
@@ -53,10 +62,13 @@ class OutputProcessor:
         seconds: tuple[float, float],
     ) -> None:
         """`seconds`: of prefill and of decoding."""
-        self.finish_reason, text = reason, self._text.flush()
+        self.finish_reason, text = reason, self._within_limit(self._text.flush())
         self.preview.add(text)
         message = None if error is None else str(error)
         refusal = error if isinstance(error, MagError) else None
         self.events.append(
             Finished(reason, usage, text, self._text.stopped_by, message, refusal, *seconds)
         )
+
+    def _within_limit(self, text: str) -> str:
+        return self._limit.push(text) if self._limit else text

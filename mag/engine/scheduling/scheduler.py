@@ -14,6 +14,7 @@ DECODER_WAIT = 0.08  # seconds that a prefill chunk may keep decoding sessions w
 DECODE_SHARE = 0.2  # of the time, for steps that only decode while one prompt is read
 QUEUED_SECONDS = 0.025  # of decoding on the device, which rides out a frame of the workbench
 FEWEST_AHEAD, MOST_AHEAD = 3, 16
+MOST_SCORED = 256  # tokens of a chunk that is scored, since each takes a row of logits
 
 
 @dataclass
@@ -24,6 +25,14 @@ class PrefillPlan:
     marks: list[int] = field(default_factory=list)  # ascending; a state snapshot is taken at each
     overlap: int = 0  # up to here the cache has KV, which is computed again for the state's sake
     common: dict[int, int] = field(default_factory=dict)  # with other prompts, by their arrival
+    unscored: range = range(0)  # the positions whose logits are still wanted, to score the prompt
+
+    def chunk_end(self, start: int) -> int:
+        """The furthest that a chunk from `start` may go. It is scored whole, or not at all."""
+        end = self.marks[0] if self.marks else self.end
+        if start in self.unscored:
+            return min(end, self.unscored.stop, start + MOST_SCORED)
+        return min(end, self.unscored.start) if self.unscored else end
 
 
 class Prefilling(Queued, Protocol):
@@ -57,7 +66,8 @@ class Scheduler:
     def plan(self, prefilling: Sequence[R], *, decoding: int, brief: bool) -> list[tuple[R, int]]:
         """The next step's chunks, beside so many decoding sequences. `brief` asks for a short one.
 
-        Further chunks join the first only as far as the step stays short.
+        Further chunks join the first only as far as the step stays short. One that is scored
+        has the step to itself.
         """
         self._prefilling = bool(prefilling)
         if not (prefilling and decoding):
@@ -71,12 +81,12 @@ class Scheduler:
             client = self.fair_share.next_client(waiting)
             own = [seq for seq in waiting if seq.client == client]
             seq = self._next_of(own)
-            done, stops = seq.num_scheduled, seq.prefill.marks or [seq.prefill.end]
+            done, scored = seq.num_scheduled, seq.num_scheduled in seq.prefill.unscored
             deepest, alone = max(deepest, done), not (decoding or brief or chunks)
             room = (self._buckets[-1] if alone else self._brief_chunk(deepest, decoding)) - used
-            if chunks and room <= 0:
+            if chunks and (room <= 0 or scored):
                 break
-            count = min(max(room, 1), stops[0] - done)
+            count = min(max(room, 1), seq.prefill.chunk_end(done) - done)
             took = self._times.of(count, done) if self._times.known else 0
             self.fair_share.charge(client, round(took * 1e6) or count)
             if client in self._had_oldest or len(own) > 1:
@@ -84,6 +94,8 @@ class Scheduler:
             chunks.append((seq, count))
             waiting.remove(seq)
             used, seconds = used + count, seconds + took
+            if scored:
+                break
         # A step that only decodes holds up every waiting prompt, and the batch is smaller for that.
         share = DECODE_SHARE / len(prefilling)
         self._owed += min(seconds, self._wait()) * share / (1 - share)

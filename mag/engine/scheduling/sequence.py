@@ -103,6 +103,8 @@ class Sequence:
         self.lease: Lease | None = None
         self.node: Node | None = None  # the end of what it left in the prefix cache
         self.prefill, self.memory_wait = PrefillPlan(), MemoryWait()
+        if request.prompt_logprobs is not None:
+            self.prefill.unscored = range(len(prompt) - 1)
         self.timings, self.draft_stats = Timings(), DraftStats()
         self.output = OutputProcessor(request, model, sink)
 
@@ -127,6 +129,19 @@ class Sequence:
     @property
     def prompt(self) -> Tokens:
         return self.tokens[: self.prompt_tokens]
+
+    @property
+    def scoring(self) -> bool:
+        """Whether its next chunk is to give log-probabilities of the prompt."""
+        return self.num_scheduled in self.prefill.unscored
+
+    @property
+    def reusable(self) -> int:
+        """The most tokens that the cache can spare it: it has no logits, as the last one needs."""
+        if not self.request.reuse_prefix:
+            return 0
+        unscored = self.prefill.unscored
+        return unscored.start if unscored else self.num_tokens - (not self.prewarm)
 
     def append(
         self, token: int, now: float, logprob: float | None = None, alternatives: Alternatives = ()

@@ -47,8 +47,9 @@ def checked_prompt(request: Request, model: ModelSpec) -> Tokens:
 def check_limits(request: Request) -> None:
     if request.max_tokens is not None and request.max_tokens < 1:
         raise InvalidRequestError("max_tokens must be at least 1")
-    if request.logprobs is not None and not 0 <= request.logprobs <= MAX_LOGPROBS:
-        raise InvalidRequestError(f"logprobs must be between 0 and {MAX_LOGPROBS}")
+    for name in ("logprobs", "prompt_logprobs"):
+        if not 0 <= (getattr(request, name) or 0) <= MAX_LOGPROBS:
+            raise InvalidRequestError(f"{name} must be between 0 and {MAX_LOGPROBS}")
     stops = request.stop_strings
     if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         raise InvalidRequestError(
