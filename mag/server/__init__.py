@@ -1,4 +1,4 @@
-"""The HTTP server: three APIs over one conversation, control routes, and their guards."""
+"""The HTTP server: several APIs over one neutral request, control routes, and their guards."""
 
 from mag.server.app import create_app
 from mag.server.options import ServerOptions

@@ -20,12 +20,14 @@ from mag.server.access.guards import Guards
 from mag.server.api.chat_completions import ChatCompletions
 from mag.server.api.completions import Completions
 from mag.server.api.dialect import Dialect
+from mag.server.api.infill import Infill
 from mag.server.api.messages import Messages
 from mag.server.api.responses import Responses
-from mag.server.body import parse_object, read_body
+from mag.server.api.tokenize import detokenize, tokenize
+from mag.server.body import parse_object, read_body, read_object
 from mag.server.control import commands, models, status
 from mag.server.control.metrics import metrics
-from mag.server.errors import ApiError, error_response, json_response
+from mag.server.errors import ApiError, Json, error_response, json_response
 from mag.server.options import ServerOptions
 from mag.server.routing import is_foreign
 from mag.server.service import Service
@@ -58,9 +60,22 @@ def create_app(
             if counting:
                 tokens = await asyncio.to_thread(lambda: service.count(kind(body).ask, salt))
                 return json_response({"input_tokens": tokens})
-            dialect = await asyncio.to_thread(kind, body)
-            turn = await asyncio.to_thread(service.prepare, dialect.ask, request.headers, salt)
-            return ReplyResponse(service.start(turn), dialect, options.keep_alive)
+            return await generate(request, kind, body)
+
+        return endpoint
+
+    async def generate(request: Request, kind: type[Dialect], body: Json) -> Response:
+        dialect, salt = await asyncio.to_thread(kind, body), caller_of(request.scope).cache_salt
+        turns = await asyncio.to_thread(service.prepare_all, dialect.ask, request.headers, salt)
+        return ReplyResponse(service.start_all(turns), dialect, options.keep_alive)
+
+    async def infill(request: Request) -> Response:
+        return await generate(request, Infill, await read_object(request))
+
+    def lookup(answer: Callable[[Engine, Json], Json]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            body = await read_object(request)
+            return await asyncio.to_thread(lambda: json_response(answer(engine, body)))
 
         return endpoint
 
@@ -85,6 +100,10 @@ def create_app(
     routes = [
         Route("/health", status.health),
         Route("/metrics", metrics),
+        # llama.cpp's, which are never relayed: an upstream has no such routes
+        Route("/infill", infill, methods=["POST"]),
+        Route("/tokenize", lookup(tokenize), methods=["POST"]),
+        Route("/detokenize", lookup(detokenize), methods=["POST"]),
         Route("/mag/status", status.status),
         Route("/mag/commands", commands.command, methods=["POST"]),
         Route("/mag/limits", commands.limits, methods=["GET", "POST"]),

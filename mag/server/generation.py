@@ -1,10 +1,10 @@
-"""One running request: takes the engine's events across threads, and parses them in batches."""
+"""Running replies: takes the engine's events across threads, and parses them in batches."""
 
 import asyncio
 import contextlib
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -13,9 +13,9 @@ from mag.chat import Conversation, RenderedPrompt
 from mag.chat.events import CallEnd, Delta, Text
 from mag.chat.parser import ReplyParser
 from mag.chat.structured_output.validation import ReplyValidator
-from mag.engine import Engine, Event, Finished, ModelSpec, Request, Token, Usage
+from mag.engine import Engine, Event, Finished, Handle, ModelSpec, Request, Scored, Token, Usage
 from mag.server.errors import ApiError
-from mag.server.reply import Reply, Step
+from mag.server.reply import PromptScores, Reply, Step
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,22 @@ class Turn:
     conversation: Conversation | None = None  # None for a raw prompt
     parser: ReplyParser | None = None
     validator: ReplyValidator | None = None
+    only_prefill: bool = False  # the token that a prefill ends in is not reported
+    choice: int = 0  # among the turns of one request
+    rivals: bool = False  # its prompt has other replies, and the client may go on from any
+    scores: PromptScores | None = None  # filled by the turn whose request asks for them
 
 
 class Generation:
     """A reply in progress. No call or answer is reported finished before it has been validated."""
 
-    def __init__(self, engine: Engine, turn: Turn, ended: Callable[["Generation"], None]) -> None:
+    _handle: Handle  # from `Generations`, which submits it
+
+    def __init__(
+        self, turn: Turn, ended: Callable[["Generation"], None], arrived: asyncio.Event
+    ) -> None:
         self.turn = turn
-        self.reply = Reply(Usage(len(turn.prompt.tokens), 0, 0))
+        self.reply = Reply(Usage(len(turn.prompt.tokens), 0, 0), turn.choice, turn.scores)
         self.tokens: list[int] = []
         self.error: ApiError | None = None
         self.done = False
@@ -46,34 +54,31 @@ class Generation:
         self._end: Finished | None = None
         self._validation: asyncio.Future[str | None] | None = None
         self._loop = asyncio.get_running_loop()
-        self._arrived = asyncio.Event()
+        self._arrived = arrived
         self._eager = True  # the next token wakes the loop
-        self._handle = engine.submit(turn.request, self._receive)
 
     def cancel(self) -> None:
         self._handle.cancel()
 
     async def wait(self, seconds: float, *, for_tokens: bool) -> None:
-        """Until the reply ends or the time is up; with `for_tokens`, also until there is news.
+        """Until the reply ends or the time is up; with `for_tokens`, also until there is news."""
+        await _wait([self], self._arrived, seconds, for_tokens)
 
-        Waking the loop costs the engine's thread a system call and the GIL, so between writes
-        tokens only pile up.
-        """
-        self._arrived.clear()
-        self._eager = for_tokens
+    def listen(self, *, for_tokens: bool) -> bool:
+        """Choose whether the next token wakes the loop, and say if there is news already."""
+        self._eager = for_tokens and not self._validation
         if self._validation:
-            await asyncio.wait([self._validation], timeout=seconds)
-        elif not self._events or not (for_tokens or isinstance(self._events[-1], Finished)):
-            timer = self._loop.call_later(seconds, self._arrived.set)
-            try:
-                await self._arrived.wait()
-            finally:
-                timer.cancel()
-        self._eager = False
+            return self._validation.done()
+        return bool(self._events) and (for_tokens or isinstance(self._events[-1], Finished))
 
     def take(self) -> tuple[list[Step], list[Token]]:
         """Parse all that has arrived."""
         events = [self._events.popleft() for _ in range(len(self._events))]
+        for event in events:
+            if isinstance(event, Scored) and self.turn.scores:
+                self.turn.scores.tokens += event.tokens
+        if self.turn.only_prefill:
+            events = [_without_output(event) for event in events if isinstance(event, Finished)]
         tokens = [event for event in events if isinstance(event, Token)]
         self.tokens += [token.id for token in tokens]
         self._lengths += [len(token.text) for token in tokens]
@@ -130,6 +135,7 @@ class Generation:
         """Ask until it has. It runs on another thread, since a client's schema may make it slow."""
         if self._validation is None:
             self._validation = self._loop.run_in_executor(None, find_fault)
+            self._validation.add_done_callback(lambda _: self._arrived.set())
         if not self._validation.done():
             return False
         fault, self._validation = self._validation.result(), None
@@ -149,6 +155,7 @@ class Generation:
     def _finish(self, end: Finished) -> None:
         reply = self.reply
         reply.usage, reply.stop_string = end.usage, end.stop_string
+        reply.prefill_seconds, reply.decode_seconds = end.prefill_seconds, end.decode_seconds
         if (parser := self.turn.parser) and parser.thought_characters:
             ends = list(accumulate(self._lengths))
             thought = bisect_left(ends, parser.thought_characters) + 1
@@ -163,3 +170,62 @@ class Generation:
             reply.finish = "calls" if reply.calls else end.reason
         self.done = True
         self._ended(self)
+
+
+class Generations:
+    """The replies to one request. They are queued together, and end together if one fails."""
+
+    def __init__(
+        self, engine: Engine, turns: Sequence[Turn], ended: Callable[[Generation], None]
+    ) -> None:
+        self._arrived = asyncio.Event()
+        self.all = [Generation(turn, ended, self._arrived) for turn in turns]
+        requests = [(each.turn.request, each._receive) for each in self.all]
+        several = len(requests) > 1
+        handles = engine.submit_together(requests) if several else [engine.submit(*requests[0])]
+        for each, handle in zip(self.all, handles, strict=True):
+            each._handle = handle
+
+    @property
+    def error(self) -> ApiError | None:
+        return next((each.error for each in self.all if each.error), None)
+
+    @property
+    def done(self) -> bool:
+        return all(each.done for each in self.all) or self.error is not None
+
+    def live(self) -> Iterator[Generation]:
+        """Those to take from, in order. None gets ahead of the scores that another computes."""
+        for each in self.all:
+            borrows = each.turn.request.prompt_logprobs is None and each.reply.awaits_scores
+            if not (each.done or borrows):
+                yield each
+
+    async def wait(self, seconds: float, *, for_tokens: bool) -> None:
+        """As `Generation.wait`, for any of them."""
+        await _wait(list(self.live()), self._arrived, seconds, for_tokens)
+
+    def release(self) -> None:
+        for each in reversed(self.all):  # or those that wait would start in the others' slots
+            each.release()
+
+
+async def _wait(
+    generations: Sequence[Generation], arrived: asyncio.Event, seconds: float, for_tokens: bool
+) -> None:
+    """Waking the loop costs the engine's thread the GIL, so between writes tokens only pile up."""
+    arrived.clear()
+    if not any(each.listen(for_tokens=for_tokens) for each in generations):
+        timer = asyncio.get_running_loop().call_later(seconds, arrived.set)
+        try:
+            await arrived.wait()
+        finally:
+            timer.cancel()
+    for each in generations:
+        each.listen(for_tokens=False)
+
+
+def _without_output(end: Finished) -> Finished:
+    reason = end.reason if end.reason in ("error", "cancelled") else "length"
+    usage = replace(end.usage, output_tokens=0)
+    return replace(end, reason=reason, usage=usage, text="", stop_string=None)

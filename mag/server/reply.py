@@ -6,7 +6,7 @@ from typing import Literal
 
 from mag.chat import Message, ToolCall
 from mag.chat.events import Arguments, CallEnd, CallStart, Delta, Reasoning
-from mag.engine import Usage
+from mag.engine import Token, Usage
 
 Kind = Literal["reasoning", "text", "call"]
 Finish = Literal["stop", "stop_string", "calls", "length"]
@@ -41,6 +41,18 @@ class Step:
     action: Literal["open", "grow", "close"]
     block: Block
     text: str = ""
+    choice: int = 0  # the reply's
+
+
+class PromptScores:
+    """A prompt's tokens with their log-probabilities, as far as the engine has come."""
+
+    def __init__(self, prompt: list[int]) -> None:
+        self.tokens, self._length = [Token(prompt[0], "")], len(prompt)
+
+    @property
+    def complete(self) -> bool:
+        return len(self.tokens) == self._length
 
 
 @dataclass
@@ -48,13 +60,21 @@ class Reply:
     """The blocks so far, and how the reply ended."""
 
     usage: Usage
+    choice: int = 0  # among the replies to one request
+    scores: PromptScores | None = None  # if they were asked for; one prompt's replies share them
     blocks: list[Block] = field(default_factory=list)
     finish: Finish | None = None  # None until it has ended well
     stop_string: str | None = None
     reasoning_tokens: int = 0
     calls: list[Block] = field(default_factory=list)  # those of the blocks
     hidden: tuple[type[Delta], ...] = ()  # what the client asked not to get
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
     _open: Block | None = None
+
+    @property
+    def awaits_scores(self) -> bool:
+        return self.scores is not None and not self.scores.complete
 
     def add(self, delta: Delta) -> list[Step]:
         if isinstance(delta, self.hidden):
@@ -69,14 +89,14 @@ class Reply:
             if self._open is None or self._open.kind != kind:
                 steps = self._begin(kind)
         self.blocks[-1].parts.append(delta.text)
-        return [*steps, Step("grow", self.blocks[-1], delta.text)]
+        return [*steps, Step("grow", self.blocks[-1], delta.text, self.choice)]
 
     def close(self, *, whole: bool = False) -> list[Step]:
         block, self._open = self._open, None
         if block is None:
             return []
         block.cut_off = block.kind == "call" and not whole
-        return [Step("close", block)]
+        return [Step("close", block, choice=self.choice)]
 
     def text(self, kind: Kind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
@@ -92,4 +112,4 @@ class Reply:
         self.blocks.append(self._open)
         if kind == "call":
             self.calls.append(self._open)
-        return [*steps, Step("open", self._open)]
+        return [*steps, Step("open", self._open, choice=self.choice)]

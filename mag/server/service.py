@@ -5,7 +5,7 @@ import copy
 import hashlib
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -17,19 +17,23 @@ from mag import paths
 from mag.chat import ChatFormat, Conversation, Message, RenderedPrompt
 from mag.chat.encoding.tokens import Encoder, raw_prompt
 from mag.chat.format import common_length
+from mag.chat.infill import Gap, InfillFormat, LineLimits
 from mag.chat.structured_output.constraint import raw_constraint
 from mag.chat.structured_output.grammars import Grammars
 from mag.chat.structured_output.validation import ReplyValidator
 from mag.engine import Engine, ModelSpec, PromptTooLongError, Request
 from mag.errors import MagError
-from mag.server.api.dialect import Ask
+from mag.server.api.dialect import Ask, Source
+from mag.server.api.tokenize import check_ids
 from mag.server.errors import ApiError
-from mag.server.generation import Generation, Turn
+from mag.server.generation import Generation, Generations, Turn
+from mag.server.reply import PromptScores
 from mag.server.routing import answering_model
 from mag.server.sessions import agent_name, session_name
 
 log = logging.getLogger(__name__)
 
+MAX_SCORES = 1 << 20  # log-probabilities of prompts in one response, with the alternatives
 _FOLLOW_SECONDS = 0.5
 
 
@@ -48,51 +52,35 @@ class Service:
         """Exact, but for a prompt far over the context, where it is an estimate."""
         served = answering_model(self.engine, ask.model)
         try:
-            return len(self._prompt(served, ask, salt).tokens)
+            return len(self._prompt(served, ask, ask.source, salt).tokens)
         except PromptTooLongError as error:
             return error.tokens
 
     def prepare(self, ask: Ask, headers: Mapping[str, str], salt: str) -> Turn:
-        """Renders, tokenises and compiles grammars, so keep it off the event loop."""
-        served = answering_model(self.engine, ask.model)
-        prompt = self._prompt(served, ask, salt)
-        if len(prompt.tokens) >= served.context:
-            raise PromptTooLongError.past(len(prompt.tokens), served.context)
-        conversation = ask.source if isinstance(ask.source, Conversation) else None
-        request = Request(
-            model=served.id,
-            prompt=prompt.tokens,
-            max_tokens=ask.max_tokens,
-            sampling=ask.sampling_for(served.tokenizer),
-            stop_strings=ask.stop_strings,
-            logprobs=ask.logprobs,
-            agent=agent_name(headers),
-            session=session_name(headers, ask.session, conversation or prompt.tokens),
-            message_starts=prompt.message_starts,
-            resume_points=prompt.resume_points,
-            reuse_prefix=ask.reuse_prefix,
-            cache_salt=salt,
-            identity=served.checkpoint.identity,
-        )
-        if conversation is None:
-            return self._raw_turn(Turn(served, request, prompt), ask)
-        validator = ReplyValidator(conversation.answer_format, conversation.callable_tools)
-        chat, stops = self._format(served, salt), ask.stop_strings
-        request = replace(
-            request,
-            constraint=chat.constraint(conversation, prompt),
-            markers=chat.markers(conversation, prompt),
-            # The engine gets a parser of its own, so that it stops at the very token.
-            stop_finder=chat.parser(conversation, prompt, stops).find_stop if stops else None,
-        )
-        parser = chat.parser(conversation, prompt, stops)
-        return Turn(served, request, prompt, conversation, parser, validator)
+        """`prepare_all`, for a caller that takes one reply."""
+        if ask.n > 1 or len(ask.sources) > 1:
+            name = "n" if ask.n > 1 else "prompt"
+            raise ApiError(400, f"{name}: this call gives one reply to one prompt", name)
+        return self.prepare_all(ask, headers, salt)[0]
+
+    def prepare_all(self, ask: Ask, headers: Mapping[str, str], salt: str) -> list[Turn]:
+        """`ask.n` turns for each source. It renders and compiles, so keep it off the event loop."""
+        served, turns, tokens = answering_model(self.engine, ask.model), list[Turn](), 0
+        for source in ask.sources:
+            turn = self._shared(served, ask, source, headers, salt)
+            tokens += len(turn.prompt.tokens)
+            _check_scores(ask, tokens)
+            turns += [self._own(turn, ask, len(turns) + i) for i in range(ask.n)]
+        return turns
 
     def start(self, turn: Turn) -> Generation:
+        return self.start_all([turn]).all[0]
+
+    def start_all(self, turns: Sequence[Turn]) -> Generations:
         """Call it on the event loop."""
-        generation = Generation(self.engine, turn, self._ended)
-        self._running.add(generation)
-        return generation
+        generations = Generations(self.engine, turns, self._ended)
+        self._running.update(generations.all)
+        return generations
 
     async def follow_loads(self) -> None:
         """Index a model's vocabulary while it loads, or its first request would wait for that."""
@@ -121,15 +109,73 @@ class Service:
                 except OSError as error:
                     log.warning("the tokens of past replies were not saved: %s", error)
 
-    def _raw_turn(self, turn: Turn, ask: Ask) -> Turn:
-        """The model may have no template, and so no `ChatFormat` to compile a grammar."""
-        if (wanted := ask.output.wanted) is None:
-            return turn
-        validator = ReplyValidator(wanted)
-        with self._lock:
-            grammars = self._raw_grammars.setdefault(turn.model, Grammars(turn.model.tokenizer))
-        request = replace(turn.request, constraint=raw_constraint(grammars, wanted))
-        return replace(turn, request=request, validator=validator)
+    def _shared(
+        self, served: ModelSpec, ask: Ask, source: Source, headers: Mapping[str, str], salt: str
+    ) -> Turn:
+        """What all replies to one source have in common."""
+        prompt = self._prompt(served, ask, source, salt)
+        if len(prompt.tokens) >= served.context:
+            raise PromptTooLongError.past(len(prompt.tokens), served.context)
+        if not prompt.tokens:
+            raise ApiError(400, "prompt: it has no tokens", "prompt")
+        conversation = source if isinstance(source, Conversation) else None
+        ends = InfillFormat(served).ends if isinstance(source, Gap) else frozenset()
+        request = Request(
+            model=served.id,
+            prompt=prompt.tokens,
+            max_tokens=1 if ask.only_prefill else ask.max_tokens,
+            sampling=ask.sampling_for(served.tokenizer.stop_ids | ends),
+            stop_strings=ask.stop_strings,
+            stop_tokens=ends,
+            logprobs=ask.logprobs,
+            agent=agent_name(headers),
+            session=session_name(headers, ask.session, conversation or prompt.tokens),
+            message_starts=prompt.message_starts,
+            resume_points=prompt.resume_points,
+            reuse_prefix=ask.reuse_prefix,
+            cache_salt=salt,
+            identity=served.checkpoint.identity,
+        )
+        if conversation:
+            validator = ReplyValidator(conversation.answer_format, conversation.callable_tools)
+        else:
+            validator = ReplyValidator(ask.output.wanted)
+        return Turn(
+            served,
+            request,
+            prompt,
+            conversation,
+            validator=validator,
+            only_prefill=ask.only_prefill,
+            rivals=ask.n > 1,
+            scores=None if ask.prompt_logprobs is None else PromptScores(prompt.tokens),
+        )
+
+    def _own(self, turn: Turn, ask: Ask, choice: int) -> Turn:
+        """With a seed of its own, and its own of all that follows a reply token by token."""
+        request, prompt, parser, number = turn.request, turn.prompt, None, choice % ask.n
+        if number == 0:
+            request = replace(request, prompt_logprobs=ask.prompt_logprobs)
+        elif (seed := request.sampling.seed) is not None:
+            sampling = replace(request.sampling, seed=(seed + number) % 2**64)
+            request = replace(request, sampling=sampling)
+        if ask.least_indent or ask.line_seconds:
+            request = replace(request, text_limit=LineLimits(ask.least_indent, ask.line_seconds))
+        if conversation := turn.conversation:
+            chat, stops = self._format(turn.model, request.cache_salt), ask.stop_strings
+            request = replace(
+                request,
+                constraint=chat.constraint(conversation, prompt),
+                markers=chat.markers(conversation, prompt),
+                # The engine gets a parser of its own, so that it stops at the very token.
+                stop_finder=chat.parser(conversation, prompt, stops).find_stop if stops else None,
+            )
+            parser = chat.parser(conversation, prompt, stops)
+        elif (wanted := ask.output.wanted) is not None:
+            with self._lock:  # the model may have no template, and so no `ChatFormat`
+                grammars = self._raw_grammars.setdefault(turn.model, Grammars(turn.model.tokenizer))
+            request = replace(request, constraint=raw_constraint(grammars, wanted))
+        return replace(turn, request=request, parser=parser, choice=choice)
 
     def _format(self, served: ModelSpec, salt: str) -> ChatFormat:
         """Remembered tokens are a cache too, so each cache salt has its own."""
@@ -146,8 +192,10 @@ class Service:
                 chats[salt] = chat
             return chats[salt]
 
-    def _prompt(self, served: ModelSpec, ask: Ask, salt: str) -> RenderedPrompt:
-        source, limit = ask.source, served.context
+    def _prompt(self, served: ModelSpec, ask: Ask, source: Source, salt: str) -> RenderedPrompt:
+        limit = served.context
+        if isinstance(source, Gap):
+            return InfillFormat(served).prompt(source, limit)
         if isinstance(source, Conversation):
             return self._format(served, salt).prompt(source, limit)
         if isinstance(source, str):
@@ -155,10 +203,7 @@ class Service:
             tokens = raw_prompt(tokenizer, source, limit)
             added = tokenizer.add_bos and not source.startswith(tokenizer.decode(tokens[:1]))
             return RenderedPrompt(tokens[1:] if added and not ask.add_bos else tokens)
-        if not all(0 <= token < served.vocabulary for token in source[: served.context]):
-            raise ApiError(
-                400, f"prompt: token ids run from 0 to {served.vocabulary - 1}", "prompt"
-            )
+        check_ids(source[:limit], served, "prompt")
         return RenderedPrompt(source)
 
     def _ended(self, generation: Generation) -> None:
@@ -168,7 +213,8 @@ class Service:
         if turn.conversation is None or failed or not turn.request.reuse_prefix:
             return
         self._format(turn.model, turn.request.cache_salt).remember(turn.prompt, generation.tokens)
-        if reply.finish in ("stop", "calls") and turn.conversation.answer_format is None:
+        goes_on = reply.finish in ("stop", "calls") and not turn.rivals
+        if goes_on and turn.conversation.answer_format is None:
             work = (turn, turn.conversation, reply.message(), generation.tokens)
             self._afterwards.submit(self._prewarm, *work)
 
@@ -205,6 +251,13 @@ class Service:
 def engine_of(connection: HTTPConnection) -> Engine:
     service: Service = connection.app.state.service
     return service.engine
+
+
+def _check_scores(ask: Ask, prompt_tokens: int) -> None:
+    each = 0 if ask.prompt_logprobs is None else ask.n * (1 + ask.prompt_logprobs)
+    if prompt_tokens * each > MAX_SCORES:
+        most = f"{MAX_SCORES:,} log-probabilities of prompts, with their alternatives"
+        raise ApiError(400, f"echo: at most {most}, so ask for fewer at once", "echo")
 
 
 def _replies_file(served: ModelSpec, salt: str) -> Path:

@@ -10,17 +10,13 @@ from starlette.types import Message, Receive, Scope, Send
 
 from mag.server.api.dialect import Dialect
 from mag.server.errors import error_response, json_response
-from mag.server.generation import Generation
+from mag.server.generation import Generations
 
 log = logging.getLogger(__name__)
 
 _STALL_SECONDS = 300.0  # that a write waits for a client that has stopped reading
 _WRITE_INTERVAL = 0.03  # seconds; however fast tokens come, a stream costs some 30 writes a second
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 async def until_disconnect(work: Coroutine[None, None, None], receive: Receive) -> None:
@@ -40,11 +36,11 @@ async def until_disconnect(work: Coroutine[None, None, None], receive: Receive) 
 
 
 class ReplyResponse(Response):
-    """A generation as an HTTP response, in its dialect."""
+    """A request's replies as an HTTP response, in its dialect."""
 
-    def __init__(self, generation: Generation, dialect: Dialect, keep_alive: float) -> None:
-        self._generation, self._dialect, self._keep_alive = generation, dialect, keep_alive
-        dialect.attach(generation.turn.model, generation.reply)
+    def __init__(self, generations: Generations, dialect: Dialect, keep_alive: float) -> None:
+        self._generations, self._dialect, self._keep_alive = generations, dialect, keep_alive
+        dialect.attach(generations.all[0].turn.model, *(each.reply for each in generations.all))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
@@ -58,15 +54,21 @@ class ReplyResponse(Response):
         except TimeoutError:
             log.warning("a client has read nothing for %d s, so its reply ends", _STALL_SECONDS)
         finally:
-            self._generation.release()
+            self._generations.release()
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation, dialect = self._generation, self._dialect
-        while not generation.done:
-            await generation.wait(1.0, for_tokens=False)
-            dialect.scored(generation.take()[1])
-        error = generation.error
-        response = error_response(scope, error) if error else json_response(dialect.whole())
+        generations, dialect = self._generations, self._dialect
+        while not generations.done:
+            await generations.wait(1.0, for_tokens=False)
+            for each in generations.live():
+                dialect.scored(each.take()[1], each.reply.choice)
+        generations.release()
+        if error := generations.error:
+            response = error_response(scope, error)
+        elif dialect.ask.logprobs is None:
+            response = json_response(dialect.whole())
+        else:  # there may be a million of them
+            response = await asyncio.to_thread(lambda: json_response(dialect.whole()))
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -74,20 +76,33 @@ class ReplyResponse(Response):
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
             return time.monotonic()
 
-        generation, dialect = self._generation, self._dialect
-        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-        written = await write(dialect.opening())
+        generations, dialect = self._generations, self._dialect
+        headers = [(b"content-type", dialect.stream_type.encode()), *_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        written, total = await write(dialect.opening()), 0
         while True:
-            await generation.wait(written + self._keep_alive - time.monotonic(), for_tokens=True)
-            steps, tokens = generation.take()
-            dialect.scored(tokens)
-            text = "".join(map(dialect.step, steps))
-            if generation.done:
-                error = generation.error
+            await generations.wait(written + self._keep_alive - time.monotonic(), for_tokens=True)
+            text, count = self._news()
+            if generations.done:
+                generations.release()
+                error = generations.error
                 text += dialect.failure(error) if error else dialect.closing()
                 await write(text, more=False)
                 return
             if text or time.monotonic() >= written + self._keep_alive:
                 written = await write(text or dialect.keep_alive())
-            if tokens and (text or len(generation.tokens) > 8):  # never delay the first word
-                await generation.wait(_WRITE_INTERVAL, for_tokens=False)
+            total += count
+            if count and (text or total > 8):  # never delay the first word
+                await generations.wait(_WRITE_INTERVAL, for_tokens=False)
+
+    def _news(self) -> tuple[str, int]:
+        """All that has arrived as a part of the stream, and its count of tokens."""
+        dialect, parts, count = self._dialect, list[str](), 0
+        for each in self._generations.live():
+            steps, tokens = each.take()
+            dialect.scored(tokens, each.reply.choice)
+            parts += map(dialect.step, steps)
+            if each.reply.finish:
+                parts.append(dialect.ended(each.reply))
+            count += len(tokens)
+        return "".join(parts), count

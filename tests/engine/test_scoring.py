@@ -5,11 +5,12 @@ import functools
 import pytest
 import torch
 
-from mag.engine import InvalidRequestError, SamplingOptions, Scored, Token
+from mag.engine import Engine, EngineOptions, InvalidRequestError, SamplingOptions, Scored, Token
 from mag.engine.execution import scoring
 from mag.engine.scheduling.scheduler import MOST_SCORED
 from mag.kernels.runtime.executor import Executor
 from mag.library import LocalModel
+from tests.support import drafters
 from tests.support.engines import (
     Reply,
     Script,
@@ -113,6 +114,18 @@ def test_scoring_takes_turns_with_other_requests(serve, family):
     assert_as_transformers(engine, replies[2], prompts[2])
     assert not scores_of(assert_as_cold(engine, prompts[1], replies[1].wait()))
     assert len(decoding.tokens) == 60
+
+
+@pytest.mark.parametrize("name", ["mtp-qwen35moe", "assistant", "dflash"])
+def test_a_learned_drafter_in_the_graph_changes_no_score(tmp_path, name):
+    pair, replies = drafters.PAIRS[name](tmp_path), []
+    for draft in ("off", "mtp" if pair.kind == "mtp" else str(pair.gguf[1])):
+        options = EngineOptions("cpu", draft=draft, tune=False, activations="f16", disk=0)
+        with Engine(options) as engine:
+            engine.add_model(LocalModel("target", pair.gguf[0]))
+            replies.append(ask(engine, PROMPT[:300], prompt_logprobs=0))
+    plain, drafted = ([token.logprob for token in scores_of(reply)] for reply in replies)
+    assert len(plain) == 299 and drafted == pytest.approx(plain, abs=ROUNDING)
 
 
 def test_without_memory_for_logits_a_prompt_is_scored_token_by_token(serve, monkeypatch, steps):

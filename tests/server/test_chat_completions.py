@@ -137,7 +137,7 @@ def test_an_odd_history_renders(serve):
     [
         ({"messages": []}, "messages"),
         ({"temperature": -1}, "temperature"),
-        ({"n": 2}, "n"),
+        ({"n": 129}, "n"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"tool_choice": "often"}, "tool_choice"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
@@ -160,6 +160,6 @@ def test_a_raw_prompt_is_text_or_token_ids(serve):
     assert chunks[-1].choices[0].finish_reason == "stop"
     start = server.engine.served.tokenizer.special["<|im_start|>"]
     assert [request.prompt for request in server.engine.requests] == [[5, 6], [start]]
-    for prompt in ([1 << 20], [-1], ["a", "b"], ""):
+    for prompt in ([1 << 20], [-1], ["a", 1], [], ""):
         with pytest.raises(openai.BadRequestError, match="prompt"):
             create(model="m", prompt=prompt)

@@ -15,6 +15,7 @@ from mag.chat.conversation import TextGrammar
 from mag.server.api.chat_completions import ChatCompletions
 from mag.server.api.completions import Completions
 from mag.server.api.fields import FIELDS, Api
+from mag.server.api.infill import Infill
 from mag.server.api.messages import Messages
 from mag.server.api.responses import Responses
 from mag.server.errors import ApiError
@@ -26,7 +27,9 @@ DIALECTS = {
     Api.COMPLETIONS: (Completions, {"prompt": "Hello."}),
     Api.RESPONSES: (Responses, {"input": "Hello."}),
     Api.MESSAGES: (Messages, {"messages": HELLO}),
+    Api.INFILL: (Infill, {"input_prefix": "a", "input_suffix": "b"}),
 }
+RAW = Api.COMPLETIONS | Api.INFILL
 CHAT = "/v1/chat/completions"
 SCHEMA = {"type": "array"}
 FORMAT = {"type": "json_schema", "schema": SCHEMA}
@@ -51,6 +54,10 @@ VALUES = {
     **{name: {"format": FORMAT} for name in ("text", "output_config")},
     **dict.fromkeys(("json_schema", "guided_json"), SCHEMA),
     **dict.fromkeys(("grammar", "guided_grammar"), 'root ::= "x"'),
+    **dict.fromkeys(("suffix", "input_prefix", "input_suffix"), "x"),
+    **dict.fromkeys(("n", "n_cmpl", "n_indent", "t_max_predict_ms"), 3),
+    "input_extra": [{"text": "x"}],
+    "samplers": ["top_k"],
     "output_config.format": FORMAT,
     "structured_outputs": {"json": SCHEMA},
     "messages": BEGUN,
@@ -70,7 +77,7 @@ VALUES = {
     "tool_choice": "none",
     "include": ["message.output_text.logprobs"],
 }
-IN_THE_REPLY = {"echo", "stream_options", "metadata"}  # and so not in the `Ask`
+IN_THE_REPLY = {"echo", "stream_options", "metadata", "response_fields"}  # and so not in the `Ask`
 
 
 def ask(api=Api.CHAT, **fields):
@@ -128,6 +135,7 @@ CHANGING = {
     **{"add_generation_prompt": False, "truncate_prompt_tokens": 9, "adaptive_target": 0},
     "structured_outputs.structural_tag": "{}",
 }
+HONOURED_IN = {"n": Api.CHAT | RAW, "suffix": Api.COMPLETIONS, "n_indent": Api.INFILL}
 NEUTRAL = {
     **{"n": 1, "best_of": 1, "suffix": "", "background": False, "modalities": ["text"]},
     **{"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "top_n_sigma": -1, "dry_multiplier": 0},
@@ -144,6 +152,8 @@ NEUTRAL = {
 def test_only_a_value_that_would_change_the_reply_is_refused(api):
     assert ask(api, **NEUTRAL) == ask(api)
     for name, value in CHANGING.items():
+        if api in HONOURED_IN.get(name, ()):
+            continue
         with pytest.raises(ApiError, match=f"^{name.partition('.')[0]}[:.]") as caught:
             ask(api, **nested(name, value))
         assert caught.value.status == 400 and name.startswith(caught.value.param)
@@ -156,7 +166,21 @@ def test_only_a_value_that_would_change_the_reply_is_refused(api):
         (Api.COMPLETIONS, TOOLS, "tools"),
         (Api.RESPONSES, {"prompt": {"id": "pmpt_1"}}, "prompt"),
         (Api.MESSAGES, {"logprobs": True}, "logprobs"),
-        (Api.COMPLETIONS, {"echo": True, "logprobs": 1}, "echo"),
+        (Api.COMPLETIONS, {"echo": True, "suffix": "x"}, "echo"),
+        (Api.COMPLETIONS, {"prompt": [1], "suffix": "x"}, "suffix"),
+        (Api.COMPLETIONS, {"prompt": ["a", ""]}, "prompt"),
+        (Api.COMPLETIONS, {"prompt": [1, "a"]}, "prompt"),
+        (Api.COMPLETIONS, {"prompt": ["a"] * 129}, "prompt"),
+        (Api.COMPLETIONS, {"prompt": ["a"] * 65, "n_cmpl": 2}, "n_cmpl"),
+        (Api.CHAT, {"n": 129}, "n"),
+        (Api.CHAT, {"n": 0}, "n"),
+        (Api.CHAT, {"n": 2, "best_of": 3}, "best_of"),
+        (Api.CHAT, {"input_suffix": "x"}, "input_suffix"),
+        (Api.INFILL, {"input_suffix": None}, "input_suffix"),
+        (Api.INFILL, {"input_extra": [{"filename": "a"}]}, "input_extra"),
+        (Api.INFILL, {"input_extra": [{"text": ""}] * 1025}, "input_extra"),
+        (Api.INFILL, {"samplers": ["xtc"]}, "samplers"),
+        (Api.INFILL, {"samplers": ["top_p", "top_k"]}, "samplers"),
         (Api.CHAT, {"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
         (Api.CHAT, {"stop": "x", "include_stop_str_in_output": True}, "include_stop_str_in_output"),
         (Api.CHAT, {"continue_final_message": True}, "continue_final_message"),
@@ -179,7 +203,7 @@ def test_special_values_mean_what_llama_cpp_and_vllm_say(api):
     assert ask(api, seed=-1).sampling.seed is None
     for biases in ([[7, False], [8, 2]], {"7": False, "8": 2}):
         assert ask(api, logit_bias=biases).sampling.logit_bias == {7: -100, 8: 2}
-    if api != Api.COMPLETIONS:
+    if api not in RAW:
         assert ask(api, thinking_token_budget=-1).source.thinking_budget is None
 
 
@@ -198,7 +222,7 @@ def test_special_values_mean_what_llama_cpp_and_vllm_say(api):
 )
 def test_each_way_to_ask_for_a_format_is_understood(api, fields, wanted):
     asked = ask(api, **fields)
-    assert (asked.output.wanted if api == Api.COMPLETIONS else asked.source.answer_format) == wanted
+    assert (asked.output.wanted if api in RAW else asked.source.answer_format) == wanted
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -73,31 +73,38 @@ class ChatCompletions(Dialect):
         self.ask = fields.ask(conversation, logprobs=fields.logprobs)
 
     def opening(self) -> str:
-        return self._chunk({"role": "assistant", "content": ""})
+        return "".join(
+            self._chunk(one, {"role": "assistant", "content": ""}) for one in self.replies
+        )
 
     def keep_alive(self) -> str:
-        return self._chunk({})
+        return self._chunk(self.unfinished(), {})
 
     def step(self, step: Step) -> str:
-        block = step.block
+        reply, block = self.replies[step.choice], step.block
         if block.kind == "call":
             delta = self._call_delta(step)
-            return self._chunk(delta) if delta else ""
+            return self._chunk(reply, delta) if delta else ""
         if step.action != "grow":
             return ""
-        return self._chunk({"content" if block.kind == "text" else "reasoning_content": step.text})
+        key = "content" if block.kind == "text" else "reasoning_content"
+        return self._chunk(reply, {key: step.text})
+
+    def ended(self, reply: Reply) -> str:
+        return self._chunk(reply, {}, self._finish_reason(reply))
 
     def closing(self) -> str:
-        text = self._chunk({}, self._finish_reason())
-        if self._with_usage:
-            text += data(self._envelope("chat.completion.chunk", []) | {"usage": usage(self.reply)})
-        return text + DONE
+        counts = self._envelope("chat.completion.chunk", []) | {"usage": usage(self)}
+        return (data(counts) if self._with_usage else "") + DONE
 
     def failure(self, error: ApiError) -> str:
         return data(error.for_openai()) + DONE
 
     def whole(self) -> Json:
-        reply = self.reply
+        choices = list(map(self._whole_choice, self.replies))
+        return self._envelope("chat.completion", choices) | {"usage": usage(self)}
+
+    def _whole_choice(self, reply: Reply) -> Json:
         text = reply.text("text") or (None if reply.calls else "")
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if reasoning := reply.text("reasoning"):
@@ -106,8 +113,7 @@ class ChatCompletions(Dialect):
             message["function_call"] = self._call(reply.calls[0])["function"]
         elif reply.calls:
             message["tool_calls"] = list(map(self._call, reply.calls))
-        choice = self._choice(self._finish_reason()) | {"message": message}
-        return self._envelope("chat.completion", [choice]) | {"usage": usage(reply)}
+        return self._choice(reply, self._finish_reason(reply)) | {"message": message}
 
     def _tool(self, entry: Json) -> Tool | None:
         kind = entry.get("type") or "function"
@@ -120,8 +126,8 @@ class ChatCompletions(Dialect):
         self._custom.add(tool.name)
         return tool
 
-    def _finish_reason(self) -> str:
-        finish = self.reply.finish or "stop"
+    def _finish_reason(self, reply: Reply) -> str:
+        finish = reply.finish or "stop"
         as_function = finish == "calls" and self._as_function
         return "function_call" if as_function else FINISH_REASONS[finish]
 
@@ -160,25 +166,32 @@ class ChatCompletions(Dialect):
             "choices": choices,
         }
 
-    def _choice(self, finish: str | None) -> Json:
-        scored = [token_logprobs(token, self.model.tokenizer) for token in self.take_scored()]
+    def _choice(self, reply: Reply, finish: str | None) -> Json:
+        tokens = self.take_scored(reply.choice)
+        scored = [token_logprobs(token, self.model.tokenizer) for token in tokens]
         asked = scored or (self.ask.logprobs is not None and not self.ask.stream)
         logprobs = {"content": scored, "refusal": None} if asked else None
-        return {"index": 0, "logprobs": logprobs, "finish_reason": finish}
+        return {"index": reply.choice, "logprobs": logprobs, "finish_reason": finish}
 
-    def _chunk(self, delta: Json, finish: str | None = None) -> str:
-        choice = self._choice(finish) | {"delta": delta}
+    def _chunk(self, reply: Reply, delta: Json, finish: str | None = None) -> str:
+        choice = self._choice(reply, finish) | {"delta": delta}
         return data(self._envelope("chat.completion.chunk", [choice]))
 
 
-def usage(reply: Reply) -> Json:
-    counts = reply.usage
+def usage(dialect: Dialect) -> Json:
+    """Over all replies. A prompt counts once, however many it has."""
+    replies = dialect.replies
+    prompts = [reply.usage for reply in replies[:: dialect.ask.n]]
+    read = sum(counts.prompt_tokens for counts in prompts)
+    cached = sum(counts.cached_tokens for counts in prompts)
+    written = sum(reply.usage.output_tokens for reply in replies)
+    thought = sum(reply.reasoning_tokens for reply in replies)
     return {
-        "prompt_tokens": counts.prompt_tokens,
-        "completion_tokens": counts.output_tokens,
-        "total_tokens": counts.prompt_tokens + counts.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": counts.cached_tokens, "cache_write_tokens": 0},
-        "completion_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": thought},
     }
 
 

@@ -11,15 +11,18 @@ from pydantic import BaseModel, BeforeValidator, Field, PrivateAttr
 
 from mag.chat import Conversation, Message
 from mag.chat.events import Reasoning
+from mag.chat.infill import Gap
 from mag.engine import ModelSpec, SamplingOptions, Token
 from mag.engine.scheduling.validation import MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
-from mag.formats.tokenizer import Tokenizer, valid_unicode
+from mag.formats.tokenizer import valid_unicode
 from mag.server.api.content import mapping
 from mag.server.api.fields import Api, screened
 from mag.server.api.output_format import OutputFormat, read_output_format
 from mag.server.body import validate
 from mag.server.errors import ApiError, Json, to_json
 from mag.server.reply import Reply, Step, new_id
+
+MAX_CHOICES = 128  # replies to one request: its prompts times `n`
 
 _BAN = -100.0  # the least bias that OpenAI defines
 _NO_THINKING = ("none", "minimal", "off", "disabled")  # as an effort
@@ -48,6 +51,7 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Strings = Annotated[list[str], Field(fail_fast=True)]  # or each wrong entry gets an error
 Objects = Annotated[list[Json], Field(fail_fast=True)]
+Source = Conversation | Gap | str | list[int]  # the last two are raw prompts
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Ask:
     """A request in no API's terms."""
 
     model: str
-    source: Conversation | str | list[int]
+    sources: tuple[Source, ...]  # only Completions has more than one
     stream: bool
     sampling: SamplingOptions
     max_tokens: int | None
@@ -68,15 +72,24 @@ class Ask:
     add_bos: bool = True  # to a raw prompt's text, if the model takes one
     reuse_prefix: bool = True
     with_reasoning: bool = True
+    n: int = 1  # replies to each source
+    only_prefill: bool = False  # the reply is to have no tokens
+    prompt_logprobs: int | None = None
+    least_indent: int = 0  # this and the next are `LineLimits`
+    line_seconds: float = 0.0
 
-    def sampling_for(self, tokenizer: Tokenizer) -> SamplingOptions:
+    @property
+    def source(self) -> Source:
+        return self.sources[0]
+
+    def sampling_for(self, ends: frozenset[int]) -> SamplingOptions:
         """With the options that depend on which tokens end this model's replies."""
-        if not tokenizer.stop_ids.issuperset(self.stop_tokens):
-            own = f"only the model's own, {sorted(tokenizer.stop_ids)}: use stop for other text"
+        if not ends.issuperset(self.stop_tokens):
+            own = f"only the model's own, {sorted(ends)}: use stop for other text"
             raise ApiError(400, f"stop_token_ids: {own}", "stop_token_ids")
         if not self.ignore_eos:
             return self.sampling
-        barred = dict.fromkeys(tokenizer.stop_ids.difference(self.stop_tokens), -math.inf)
+        barred = dict.fromkeys(ends.difference(self.stop_tokens), -math.inf)
         return replace(self.sampling, logit_bias={**self.sampling.logit_bias, **barred})
 
 
@@ -98,6 +111,7 @@ class Fields(BaseModel):
 
     model: str = ""
     stream: bool = False
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=-2)] | None = None  # below 0: until the context is full
     stop: str | Strings = ""
     stop_token_ids: Annotated[list[int], Field(fail_fast=True)] = []
@@ -140,13 +154,20 @@ class Fields(BaseModel):
         return fields
 
     def ask(
-        self, source: Conversation | str | list[int], *, logprobs: bool = False, session: str = ""
+        self,
+        *sources: Source,
+        logprobs: bool = False,
+        session: str = "",
+        may_only_prefill: bool = False,
     ) -> Ask:
+        """`may_only_prefill`: the API takes a limit of 0 tokens."""
+        if len(sources) * self.n > MAX_CHOICES:
+            raise self._refusal("n", f"at most {MAX_CHOICES} replies, over all prompts")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stops) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in stops):
             limit = f"{MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters"
             raise self._refusal("stop", f"at most {limit}")
-        if self.max_tokens == 0:
+        if self.max_tokens == 0 and not may_only_prefill:
             raise self._refusal("max_tokens", "give at least 1, or -1 for no limit")
         sampling = SamplingOptions(
             temperature=self.temperature,
@@ -161,7 +182,7 @@ class Fields(BaseModel):
         )
         return Ask(
             model=self.model,
-            source=source,
+            sources=sources,
             stream=self.stream,
             sampling=sampling,
             max_tokens=self.max_tokens if (self.max_tokens or 0) > 0 else None,
@@ -175,6 +196,8 @@ class Fields(BaseModel):
             # A salt asks that no other client can hit this prefix, which then holds as well.
             reuse_prefix=self.cache_prompt and not self.cache_salt,
             with_reasoning=self.include_reasoning and not self.reasoning.exclude,
+            n=self.n,
+            only_prefill=self.max_tokens == 0,
         )
 
     def conversation(self, history: list[Message], **options: Any) -> Conversation:
@@ -216,30 +239,37 @@ class Fields(BaseModel):
 
 
 class Dialect(ABC):
-    """The methods that return `str` give server-sent events."""
+    """The methods that return `str` give the parts of a stream."""
 
     ask: Ask
+    stream_type = "text/event-stream; charset=utf-8"
+    scores_stop_token = False
 
     @abstractmethod
     def __init__(self, body: Json) -> None:
         """Set `ask`, or raise `ApiError`."""
 
-    def attach(self, model: ModelSpec, reply: Reply) -> None:
-        self.model, self.reply = model, reply
+    def attach(self, model: ModelSpec, *replies: Reply) -> None:
+        """`ask.n` replies for each source in turn. In most APIs, `reply` is the only one."""
+        self.model, self.replies, self.reply = model, replies, replies[0]
         self.id, self.created = new_id(), int(time.time())
-        self._scored: list[Token] = []
-        if not self.ask.with_reasoning:
+        self._scored: list[list[Token]] = [[] for _ in replies]
+        for reply in () if self.ask.with_reasoning else replies:
             reply.hidden = (Reasoning,)
 
-    def scored(self, tokens: list[Token]) -> None:
+    def scored(self, tokens: list[Token], choice: int = 0) -> None:
         if self.ask.logprobs is not None:
-            stops = self.model.tokenizer.stop_ids
-            self._scored += [token for token in tokens if token.id not in stops]
+            stops = () if self.scores_stop_token else self.model.tokenizer.stop_ids
+            self._scored[choice] += [token for token in tokens if token.id not in stops]
 
-    def take_scored(self) -> list[Token]:
+    def take_scored(self, choice: int = 0) -> list[Token]:
         """The tokens whose log-probabilities have not been sent yet."""
-        tokens, self._scored = self._scored, []
+        tokens, self._scored[choice] = self._scored[choice], []
         return tokens
+
+    def unfinished(self) -> Reply:
+        """A reply that `keep_alive` may speak for."""
+        return next((reply for reply in self.replies if not reply.finish), self.reply)
 
     @abstractmethod
     def opening(self) -> str: ...
@@ -251,6 +281,10 @@ class Dialect(ABC):
     @abstractmethod
     def step(self, step: Step) -> str: ...
 
+    def ended(self, reply: Reply) -> str:
+        """One reply has ended well. Others may go on, and `closing` follows the last."""
+        return ""
+
     @abstractmethod
     def closing(self) -> str: ...
 
@@ -258,7 +292,7 @@ class Dialect(ABC):
     def failure(self, error: ApiError) -> str: ...
 
     @abstractmethod
-    def whole(self) -> Json:
+    def whole(self) -> Json | list[Json]:
         """The reply when it is not streamed."""
 
 

@@ -6,7 +6,7 @@ weekly.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Flag, auto
 from typing import Any
 
@@ -21,11 +21,12 @@ class Api(Flag):
     COMPLETIONS = auto()
     RESPONSES = auto()
     MESSAGES = auto()
+    INFILL = auto()
 
 
-CHAT, COMPLETIONS, RESPONSES, MESSAGES = Api
+CHAT, COMPLETIONS, RESPONSES, MESSAGES, INFILL = Api
 NOWHERE, ALL = Api(0), ~Api(0)
-TEMPLATED = ALL & ~COMPLETIONS
+TEMPLATED = CHAT | RESPONSES | MESSAGES
 
 Neutral = Callable[[Any, Json], bool]  # given a field's value and the whole request
 
@@ -81,7 +82,8 @@ def _each(names: str, rule: FieldRule) -> dict[str, FieldRule]:
     return dict.fromkeys(names.split(), rule)
 
 
-_ONE = "mag gives one reply to a request, so send several requests"
+_ONE = "this API has one reply to a request, so send several requests"
+_SEVERAL = CHAT | COMPLETIONS | INFILL
 _STATELESS = "mag stores no responses, so send the whole history"
 _NO_SAMPLER = "mag lacks this sampler: use temperature, top_k, top_p, min_p and the penalties"
 _NOT_REPORTED = "mag does not report this"
@@ -96,12 +98,17 @@ FIELDS: Mapping[str, FieldRule] = {
     **_each("input instructions", honoured(RESPONSES)),
     "system": honoured(MESSAGES),
     "prompt": refused(
-        "only /v1/completions takes a prompt, and mag stores none", honoured=COMPLETIONS
+        "only /v1/completions takes a prompt, and mag stores none", honoured=COMPLETIONS | INFILL
     ),
     "prompt_embeds": refused("mag takes text or token ids"),
-    "suffix": refused("write the model's fill-in-the-middle tokens into the prompt"),
+    "suffix": refused("only /v1/completions takes a suffix", honoured=COMPLETIONS),
+    **_each("input_prefix input_suffix input_extra", honoured(INFILL)),
     "echo": refused("only /v1/completions repeats its prompt", honoured=COMPLETIONS),
-    **_each("n n_cmpl best_of", refused(_ONE, 1)),
+    "n": refused(_ONE, 1, honoured=_SEVERAL),
+    "n_cmpl": replace(refused(_ONE, 1, honoured=_SEVERAL), synonym_of="n"),
+    "best_of": refused_unless(
+        "mag does not rank replies: use n with logprobs", lambda v, body: v in (1, body.get("n"))
+    ),
     **_each("previous_response_id conversation background", refused(_STATELESS)),
     "previous_input_messages": refused(_STATELESS),
     "thread": refused_unless(_STATELESS, lambda v, _: mapping(v).get("type") == "create"),
@@ -139,7 +146,11 @@ FIELDS: Mapping[str, FieldRule] = {
         "a stop string is never part of the reply",
         lambda v, body: not (v and (body.get("stop") or body.get("stop_sequences"))),
     ),
-    **_each("n_indent t_max_predict_ms", refused_unless("use max_tokens or stop", _at_most(0))),
+    **_each(
+        "n_indent t_max_predict_ms",
+        refused_unless("use max_tokens or stop", _at_most(0), honoured=INFILL),
+    ),
+    "t_max_prompt_ms": ignored("llama.cpp's server does nothing with it either"),
     "repetition_detection": refused("use max_tokens or the penalties"),
     "output_config.task_budget": refused("use max_tokens"),
     "prompt_cache_options.prewarm": refused("ask for one token to fill the cache"),
@@ -156,7 +167,9 @@ FIELDS: Mapping[str, FieldRule] = {
     "min_keep": refused(_NO_SAMPLER, 0, 1),
     **_each("mirostat xtc_probability dry_multiplier use_beam_search", refused(_NO_SAMPLER)),
     **_each("watermarking vllm_xargs logits_processors", refused(_NO_SAMPLER)),
-    "samplers": refused("mag's order is penalties, temperature, top_k, top_p, min_p"),
+    "samplers": refused(
+        "mag's order is penalties, temperature, top_k, top_p, min_p", honoured=INFILL
+    ),
     **_each("allowed_token_ids bad_words", refused("use logit_bias or a grammar")),
     **_each(
         "mirostat_tau mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay dry_base "
@@ -212,20 +225,21 @@ FIELDS: Mapping[str, FieldRule] = {
     ),
     # What is reported
     "logprobs": honoured(CHAT | COMPLETIONS | RESPONSES),
-    "top_logprobs": honoured(CHAT | COMPLETIONS | RESPONSES),
-    "n_probs": honoured(CHAT | COMPLETIONS | RESPONSES, synonym_of="top_logprobs"),
+    "top_logprobs": honoured(~MESSAGES),
+    "n_probs": honoured(~MESSAGES, synonym_of="top_logprobs"),
     "include": ignored("its other values concern hosted tools and encryption", honoured=RESPONSES),
     "stream_options": ignored("usage is always streamed", honoured=CHAT | COMPLETIONS),
-    "prompt_logprobs": refused(_NOT_REPORTED, None),
+    "prompt_logprobs": refused("send echo with logprobs to /v1/completions", None),
+    "response_fields": refused(_NOT_REPORTED, honoured=INFILL),
     **_each(
         "post_sampling_probs logprob_token_ids return_tokens return_token_ids "
         "return_tokens_as_token_ids return_token_offsets return_prompt_text "
-        "return_weight_versions enable_response_messages response_fields",
+        "return_weight_versions enable_response_messages",
         refused(_NOT_REPORTED),
     ),
     "skip_special_tokens": refused_unless(
         "a raw prompt's reply keeps the text of special tokens",
-        lambda v, body: not (v and body.get("prompt")),
+        lambda v, body: not (v and (body.get("prompt") or "input_prefix" in body)),
     ),
     **_each(
         "spaces_between_special_tokens preserved_tokens",

@@ -1,6 +1,7 @@
 """Log-probabilities as OpenAI's APIs write them."""
 
 import codecs
+import functools
 import re
 from bisect import bisect_left, bisect_right
 
@@ -23,6 +24,30 @@ def token_logprobs(token: Token, tokenizer: Tokenizer) -> Json:
 
     top = [entry(*alternative) for alternative in token.alternatives]
     return entry(token.id, token.logprob) | {"top_logprobs": top}
+
+
+def completion_logprobs(tokens: list[Token], tokenizer: Tokenizer) -> Json:
+    """In the older form, where alternatives go by their text. So half a character is spelt out."""
+
+    @functools.cache
+    def name(token: int) -> str:
+        spelt = tokenizer.token_bytes(token)
+        try:
+            return spelt.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+
+    def likeliest(token: Token) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for other, logprob in token.alternatives:
+            top.setdefault(name(other), finite(logprob))
+        return top
+
+    return {
+        "tokens": [name(token.id) for token in tokens],
+        "token_logprobs": [finite(token.logprob) for token in tokens],
+        "top_logprobs": list(map(likeliest, tokens)),
+    }
 
 
 class TextLogprobs:

@@ -7,15 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from mag.chat import Message
-from mag.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text
-from mag.engine import ModelSpec
 from mag.server.api import content
 from mag.server.api.dialect import Dialect, Fields, Objects, event
 from mag.server.api.fields import Api
 from mag.server.api.messages_input import read_effort, read_messages, read_tools
 from mag.server.api.tools import hosted_choice, written_arguments
 from mag.server.errors import ApiError, Json
-from mag.server.reply import Block, Reply, Step
+from mag.server.reply import Block, Step
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -72,16 +70,8 @@ class Messages(Dialect):
             thinking=False,
             effort=read_effort(fields.output_config, items),
         )
-        # A limit of 0 only fills the cache. A prefill ends in a token, which is not reported.
-        self._only_prefill = fields.max_tokens == 0
-        if self._only_prefill:
-            fields.max_tokens = 1
-        self.ask = fields.ask(conversation, session=_session(fields.metadata))
-
-    def attach(self, model: ModelSpec, reply: Reply) -> None:
-        super().attach(model, reply)
-        if self._only_prefill:
-            reply.hidden = (Reasoning, Text, CallStart, Arguments, CallEnd)
+        session = _session(fields.metadata)
+        self.ask = fields.ask(conversation, session=session, may_only_prefill=True)
 
     def opening(self) -> str:
         return event("message_start", message=self._message([]))
@@ -121,7 +111,7 @@ class Messages(Dialect):
         }
 
     def _stop(self) -> Json:
-        finish = "length" if self.reply.finish and self._only_prefill else self.reply.finish
+        finish = self.reply.finish
         sequence = self.reply.stop_string if finish == "stop_string" else None
         return {"stop_reason": finish and _STOP_REASONS[finish], "stop_sequence": sequence}
 
@@ -132,7 +122,7 @@ class Messages(Dialect):
             "input_tokens": counts.prompt_tokens - counts.cached_tokens,
             "cache_read_input_tokens": counts.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": 0 if self._only_prefill else counts.output_tokens,
+            "output_tokens": counts.output_tokens,
         }
 
 

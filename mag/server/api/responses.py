@@ -54,12 +54,12 @@ class Responses(Dialect):
         self._numbers = count()
         self._sent = 0  # characters of the open block
 
-    def attach(self, model: ModelSpec, reply: Reply) -> None:
-        super().attach(model, reply)
-        self._scores = TextLogprobs(reply, model.tokenizer)
+    def attach(self, model: ModelSpec, *replies: Reply) -> None:
+        super().attach(model, *replies)
+        self._scores = TextLogprobs(self.reply, model.tokenizer)
 
-    def scored(self, tokens: list[Token]) -> None:
-        super().scored(tokens)
+    def scored(self, tokens: list[Token], choice: int = 0) -> None:
+        super().scored(tokens, choice)
         self._scores.add(self.take_scored())
 
     def opening(self) -> str:
