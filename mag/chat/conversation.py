@@ -1,11 +1,32 @@
 """What a client asks for, in no API's terms."""
 
+import hashlib
+import re
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant", "tool"]
 Schema = Mapping[str, Any]
+
+# An image stands in a message's text as a mark. It holds a secret, so no text can pose as one.
+_MARK_OPENING = f"\ufffc{secrets.token_hex(16)}"
+IMAGE_MARK = re.compile(_MARK_OPENING + "[0-9a-f]{32}")
+
+
+def image_mark(source: str) -> str:
+    digest = hashlib.blake2b(source.encode(errors="replace"), digest_size=16)
+    return _MARK_OPENING + digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """An image as the client sent it."""
+
+    source: str = field(repr=False)  # a data URL or base64, if the client has kept to the rules
+    param: str  # the request's field that holds it
+    asked: bool  # it is in the user's question, and not in the history or from a tool
 
 
 @dataclass(frozen=True)
@@ -63,6 +84,7 @@ class Conversation:
     effort: str | None = None
     reply_start: str = ""  # text that the reply goes on from
     variables: Mapping[str, Any] = field(default_factory=dict)  # further ones for the template
+    images: Mapping[str, Attachment] = field(default_factory=dict)  # by their marks
 
     @property
     def answer_format(self) -> Schema | TextGrammar | None:

@@ -1,6 +1,6 @@
 """One model's way of chatting: conversations to prompts, and replies back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Any
@@ -10,15 +10,18 @@ from mag.chat.conversation import Conversation, Message
 from mag.chat.encoding.overflow import refuse_unrendered
 from mag.chat.encoding.tokens import Encoder
 from mag.chat.harmony.format import HarmonyFormat
+from mag.chat.images.layout import ImageLayout
+from mag.chat.images.reader import ImageReader
 from mag.chat.parser import ReplyParser
 from mag.chat.reply_format import ReplyFormat
 from mag.chat.templates.history import template_inputs
 from mag.chat.templates.template import Segment, Template
 from mag.chat.templates.traits import EFFORTS, find_traits
 from mag.engine import InvalidRequestError
-from mag.engine.request import Constraint
+from mag.engine.request import Constraint, PromptImages
 from mag.engine.status.preview import Markers
 from mag.formats.tokenizer import Tokenizer
+from mag.models.vision import VisionEncoder
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -37,6 +40,7 @@ class RenderedPrompt:
     thinking: bool = False  # it ends inside an open thinking block
     key: bytes = b""  # names all of it but `last_segment`
     last_segment: Sequence[int] = ()
+    images: PromptImages | None = None
 
 
 class ChatFormat:
@@ -45,7 +49,9 @@ class ChatFormat:
     Keep one for each model, since it remembers tokens. Any thread may use it.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vision: Callable[[], VisionEncoder] | None = None
+    ) -> None:
         source = tokenizer.chat_template
         if not source and "<|im_start|>" not in tokenizer.special:
             raise InvalidRequestError("this model has no chat template: use /v1/completions")
@@ -53,6 +59,7 @@ class ChatFormat:
         self.template = Template(source or _CHATML, tokenizer)
         self.traits = find_traits(self.template, tokenizer)
         self.encoder = Encoder(tokenizer)
+        self.images = ImageReader(vision)
         kind = HarmonyFormat if self.traits.syntax is HARMONY else ReplyFormat
         self._replies = kind(tokenizer, self.template, self.traits)
         self.grammars = self._replies.grammars
@@ -61,17 +68,22 @@ class ChatFormat:
         """Raises `PromptTooLongError` early for a prompt that is far over `limit` tokens."""
         if limit is not None:
             refuse_unrendered(conversation, limit, self.tokenizer)
-        text, opened = self._replies.open(self._render(conversation), conversation)
+        conversation, seen = self.images.read(conversation)
+        layout = ImageLayout(seen, self.template, self.traits.image_roles)
+        text, opened = self._replies.open(self._render(conversation, layout), conversation)
         segments = self.template.segments(text)
         bos = self.tokenizer.bos_id
         if self.tokenizer.add_bos and bos is not None and segments[:1] != [bos]:
             segments.insert(0, bos)
+        segments = layout.expanded(segments)
         if limit is not None:
             self.encoder.refuse_far_too_long(segments, limit)
         pieces, key = self.encoder.encode(segments)
         offsets = list(accumulate(map(len, pieces), initial=0))
         turns = [i for i, segment in enumerate(segments) if segment == self.traits.turn_token]
         points = {offsets[i] for i in self._branches(conversation, segments, turns)} - {0}
+        if images := layout.placed(offsets):  # for another question about the same image
+            points.add(images.images[-1].end)
         return RenderedPrompt(
             tokens=list(chain.from_iterable(pieces)),
             message_starts=tuple(offsets[i] for i in turns),
@@ -79,6 +91,7 @@ class ChatFormat:
             thinking=opened,
             key=key,
             last_segment=pieces[-1] if pieces else (),
+            images=images,
         )
 
     def parser(
@@ -130,9 +143,10 @@ class ChatFormat:
         starts = tuple(start for start in first.message_starts if start <= end)
         if self.traits.user_header and starts and shared - starts[-1] <= 32:
             end = starts[-1]  # without a user's header, that would be where the reply starts
-        return RenderedPrompt(first.tokens[:end], starts[:-1] if end in starts else starts)
+        starts = starts[:-1] if end in starts else starts
+        return RenderedPrompt(first.tokens[:end], starts, images=first.images)
 
-    def _render(self, conversation: Conversation) -> str:
+    def _render(self, conversation: Conversation, layout: ImageLayout) -> str:
         variables: dict[str, Any] = self.template.foreign(conversation.variables)
         for name in (*_RESERVED, "self"):
             variables.pop(name, None)
@@ -148,6 +162,7 @@ class ChatFormat:
         if not (conversation.callable_tools or self._replies.can_bar_calls):
             conversation = replace(conversation, tools=())  # or calls would come as text
         inputs = template_inputs(conversation, self.template, self.traits)
+        inputs["messages"] = layout.in_messages(inputs["messages"])
         return self.template.render(**variables, **inputs, add_generation_prompt=True)
 
     def _branches(

@@ -13,8 +13,9 @@ Name = Annotated[str, model_argument("A catalog id or a Hugging Face id, with or
 
 
 def pull(model: Name) -> None:
-    """Download a model and the catalog's drafter for it, and print the model's path."""
+    """Download a model with its vision encoder and the catalog's drafter, and print its path."""
     from mag import formats, library, models
+    from mag.models.vision import expects_mmproj
 
     with Meter() as meter:
         local = library.resolve(model, progress=partial(meter.downloading, model))
@@ -22,6 +23,12 @@ def pull(model: Name) -> None:
     if not models.drafters.kind_of(checkpoint):
         models.trace(checkpoint)  # what cannot run is better known now
         _pull_drafter(local.id)
+    if expects_mmproj(checkpoint):
+        try:
+            with Meter() as meter:
+                library.complete(local, partial(meter.downloading, "its vision encoder"))
+        except MagError as error:
+            note(f"{local.id} can run without its vision encoder, which was not fetched: {error}")
     note(f"{local.id} is ready")
     print(text.one_line(str(local.path)))
 

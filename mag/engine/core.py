@@ -268,4 +268,4 @@ def _overtakes(seq: Sequence, prewarm: Sequence) -> bool:
     """Whether a prompt is the turn that a prewarm was for: the same, up to its last message."""
     needed = max(prewarm.request.message_starts, default=prewarm.prompt_tokens)
     same_cache = seq.request.cache_salt == prewarm.request.cache_salt
-    return same_cache and common_length(seq.prompt, prewarm.prompt) >= needed
+    return same_cache and common_length(seq.prompt_keys, prewarm.prompt_keys) >= needed

@@ -8,6 +8,10 @@ from mag.errors import MagError
 class InvalidRequestError(MagError):
     """The request is wrong in itself, so sending it again cannot help."""
 
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param  # the request's field that is at fault
+
 
 class PromptTooLongError(InvalidRequestError):
     """The prompt leaves no room in the context for a reply."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -12,6 +12,11 @@ import numpy.typing as npt
 from mag.engine.detokenizer import StopFinder
 from mag.engine.status.preview import Markers
 from mag.errors import MagError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from mag.models.vision import Size, VisionEncoder
 
 FinishReason = Literal["stop", "stop_string", "length", "cancelled", "error"]
 
@@ -56,6 +61,31 @@ class TextLimit(Protocol):
 
 
 @dataclass(frozen=True)
+class PromptImage:
+    """An image of a prompt. It is decoded again only if the cache lacks it."""
+
+    digest: bytes  # of its pixels
+    size: Size
+    open: Callable[[], Image]  # in RGB. It is called off the engine's thread
+    runs: tuple[tuple[int, int], ...] = ()  # of tokens that its embeddings replace: start and count
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def end(self) -> int:
+        return sum(self.runs[-1])
+
+
+class PromptImages(NamedTuple):
+    """A prompt's images in order, and the encoder that laid their tokens out."""
+
+    encoder: VisionEncoder
+    images: tuple[PromptImage, ...]
+
+
+@dataclass(frozen=True)
 class Request:
     """A prompt as tokens, and how to continue it."""
 
@@ -78,6 +108,7 @@ class Request:
     prompt_logprobs: int | None = None  # like `logprobs`; such a prompt is computed, cached or not
     stop_tokens: frozenset[int] = frozenset()  # that end the reply, beside the model's own
     text_limit: TextLimit | None = None
+    images: PromptImages | None = None
     feed_seed: int | None = None  # for benchmarks: sample, but feed random tokens and never stop
 
 

@@ -36,7 +36,9 @@ def read_config(folder: Path, files: FileSet | None = None) -> Config:
         raise MagError(f"{folder} has no config.json: name a model's folder or a .gguf file")
     values = read_object(path, files)
     if isinstance(text := values.pop("text_config", None), dict):
-        values = values | text | {"model_type": values.get("model_type")}
+        # The head belongs to the whole model, whatever its text model would do alone.
+        kept = {key: values[key] for key in ("tie_word_embeddings",) if values.get(key) is False}
+        values = values | text | kept | {"model_type": values.get("model_type")}
     nested = {
         f"{key}.{inner}": value
         for key, group in values.items()

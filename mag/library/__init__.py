@@ -7,15 +7,16 @@ from pathlib import Path
 
 from mag.errors import MagError
 from mag.formats.files import quoted
+from mag.formats.mmproj import is_mmproj
 from mag.library import cache, catalog
-from mag.library.download import fetch, fetch_drafter
+from mag.library.download import fetch, fetch_drafter, fetch_mmproj
 from mag.library.elsewhere import found_elsewhere
 from mag.library.local import LocalModel, at_path, problem_with
 from mag.library.names import HUB_NAME, hub_name, nearest
 from mag.library.removal import remove
-from mag.library.repository import NoRepositoryError, Progress
+from mag.library.repository import NoRepositoryError, Progress, Repository
 
-__all__ = ["STARTER", "LocalModel", "installed", "remove", "resolve", "resolve_drafter"]
+__all__ = ["STARTER", "LocalModel", "complete", "installed", "remove", "resolve", "resolve_drafter"]
 
 STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -59,6 +60,16 @@ def resolve_drafter(
     if found or not download:
         return found
     return fetch_drafter(drafter, progress or (lambda done, total: None))
+
+
+def complete(local: LocalModel, progress: Progress) -> None:
+    """Fetch the vision encoder of a downloaded GGUF model that lacks it, from the same revision."""
+    repo = local.id.partition(":")[0]
+    snapshots = cache.folder_of(repo) / "snapshots"
+    if local.path.suffix == ".gguf" and local.path.is_relative_to(snapshots):
+        revision = local.path.relative_to(snapshots).parts[0]
+        if not any(is_mmproj(path.name) for path in (snapshots / revision).iterdir()):
+            fetch_mmproj(Repository(repo, revision), local, progress)
 
 
 def _guess(name: str) -> str | None:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 
 from mag.errors import MagError
+from mag.formats import open_checkpoint
 from mag.formats.hf_checkpoint import INDEX, check_quantisation, read_config, weight_files
+from mag.formats.mmproj import is_mmproj, preference
 from mag.library.catalog import CatalogDrafter
 from mag.library.local import LocalModel
 from mag.library.repository import Progress, Repository
 from mag.library.variants import choose, variants
 from mag.models import check_architecture
 from mag.models.drafters import kinds
+from mag.models.vision import expects_mmproj
 
 _SMALL_FILES = (
     "generation_config.json",
@@ -32,12 +35,21 @@ def fetch(
     offered = variants(hub.sizes)
     if variant := choose(offered, quant):
         model = f"{repo}:{variant.quant}"
-        return LocalModel(model, hub.download(model, variant.files, progress)[0])
+        local = LocalModel(model, hub.download(model, variant.files, progress)[0])
+        fetch_mmproj(hub, local, progress)
+        return local
     if offered:
         raise MagError(f"{repo} has no {quant}: it has {', '.join(v.quant for v in offered)}")
     if quant:
         raise MagError(f"{repo} has no GGUF files: leave out `:{quant}`, and see --quantize")
     raise MagError(f"{repo} has no model in GGUF or safetensors form")
+
+
+def fetch_mmproj(hub: Repository, local: LocalModel, progress: Progress) -> None:
+    """A GGUF model's vision encoder, if it is published beside the model and mag runs its kind."""
+    names = [name for name in hub.sizes if is_mmproj(name) and "/" not in name]
+    if names and expects_mmproj(open_checkpoint(local.path)):
+        hub.download(local.id, [min(names, key=preference)], progress, shared=True)
 
 
 def fetch_drafter(drafter: CatalogDrafter, progress: Progress) -> Path:

@@ -13,6 +13,7 @@ from mag import paths
 from mag.errors import MagError
 from mag.formats.files import quoted
 from mag.formats.gguf_header import TensorTypeError, read_start
+from mag.formats.mmproj import is_mmproj
 from mag.hardware import describe_disk
 from mag.library import cache
 from mag.library.ledger import Ledger, is_inside, partial_path
@@ -35,7 +36,7 @@ def _vetting(
     remote: RemoteFile, partial: Path, report: Callable[[int], None]
 ) -> Callable[[int], None]:
     """`report`, which also refuses a GGUF file that cannot run as soon as its header is in."""
-    due = remote.name.endswith(".gguf")
+    due = remote.name.endswith(".gguf") and not is_mmproj(remote.name)
 
     def advance(done: int) -> None:
         nonlocal due
@@ -105,9 +106,17 @@ class Repository:
                 raise MagError(f"{self.name} lacks {name}, without which the model cannot run")
 
     def download(
-        self, model: str, names: Sequence[str], progress: Progress = lambda done, total: None
+        self,
+        model: str,
+        names: Sequence[str],
+        progress: Progress = lambda done, total: None,
+        *,
+        shared: bool = False,
     ) -> list[Path]:
-        """The first report gives what is here already, and comes before anything is written."""
+        """The first report gives what is here already, and comes before anything is written.
+
+        `shared` files may have come with another model, and then stay for as long as either does.
+        """
         self.require(names)
         remotes = [self._describe(name) for name in names]
         total, here = sum(r.size for r in remotes), {r: self._bytes_here(r) for r in remotes}
@@ -117,9 +126,12 @@ class Repository:
             progress(sum(here.values()), total)
 
         report()
-        if missing := [r for r in remotes if not self._file(r).exists()]:
+        missing = [r for r in remotes if not self._file(r).exists()]
+        if missing or shared:
             with self._writing(), Ledger.held(self._folder, report) as ledger:
-                ledger.intend(model, {self._file(r): self._blob(r) for r in missing})
+                ledger.intend(
+                    model, {self._file(r): self._blob(r) for r in (remotes if shared else missing)}
+                )
                 for remote in missing:
 
                     def advance(done: int, remote: RemoteFile = remote) -> None:

@@ -20,7 +20,7 @@ from mag.models.layers import (
 from mag.models.parts import Parts
 from mag.models.rope import Rope
 
-ARCHITECTURES = {"llama": "llama", "mistral": "llama"}
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "idefics3": "smolvlm", "smolvlm": "smolvlm"}
 _BIASES = {"attention_bias": (*QKV, "attn_output"), "mlp_bias": ("ffn_gate", "ffn_up", "ffn_down")}
 
 

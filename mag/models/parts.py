@@ -44,7 +44,10 @@ HF_NAMES = {
     "ffn_up_exps": "mlp.experts.up_proj mlp.experts.{}.up_proj",
     "ffn_down_exps": "mlp.experts.down_proj mlp.experts.{}.down_proj",
 }
-_HF_ROOTS = ("model.language_model.", "language_model.model.", "backbone.", "model.")
+_HF_ROOTS = (
+    *("model.language_model.", "language_model.model.", "model.text_model."),
+    *("backbone.", "model."),
+)
 _LAYOUTS = {"none": None, "q8": Q8, "q4": Q4_MIN}
 _EPS_KEYS = (
     *("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"),
@@ -54,7 +57,7 @@ _MOST_LAYERS = 1024  # an `Outline` has every tensor, so nothing else would end 
 _BLOCK = re.compile(r"(?:blk|model\.layers)\.(\d{1,9})\.")
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|mtp|(vision|audio)_(tower|embedder)|embed_(vision|audio))\."
-    r"|(model\.)?multi_modal_projector\."
+    r"|(model\.)?(multi_modal_projector|vision_model|connector)\."
     r"|(v|a|mm)\."  # Ollama's GGUF files hold the vision and audio models too
     r"|.*\.rotary_emb\.inv_freq$"
 )

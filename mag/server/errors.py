@@ -54,6 +54,8 @@ class ApiError(MagError):
             return error
         status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
         result = cls(status, str(error) if status != 500 else "mag failed: its log has the cause")
+        if isinstance(error, InvalidRequestError):
+            result.param = error.param
         if isinstance(error, PromptTooLongError):
             result.overflow = error
         return result

@@ -181,9 +181,7 @@ class Generations:
         self._arrived = asyncio.Event()
         self.all = [Generation(turn, ended, self._arrived) for turn in turns]
         requests = [(each.turn.request, each._receive) for each in self.all]
-        several = len(requests) > 1
-        handles = engine.submit_together(requests) if several else [engine.submit(*requests[0])]
-        for each, handle in zip(self.all, handles, strict=True):
+        for each, handle in zip(self.all, engine.submit_together(requests), strict=True):
             each._handle = handle
 
     @property

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -23,6 +24,7 @@ from mag.chat.structured_output.grammars import Grammars
 from mag.chat.structured_output.validation import ReplyValidator
 from mag.engine import Engine, ModelSpec, PromptTooLongError, Request
 from mag.errors import MagError
+from mag.models.vision import find_encoder
 from mag.server.api.dialect import Ask, Source
 from mag.server.api.tokenize import check_ids
 from mag.server.errors import ApiError
@@ -132,6 +134,7 @@ class Service:
             session=session_name(headers, ask.session, conversation or prompt.tokens),
             message_starts=prompt.message_starts,
             resume_points=prompt.resume_points,
+            images=prompt.images,
             reuse_prefix=ask.reuse_prefix,
             cache_salt=salt,
             identity=served.checkpoint.identity,
@@ -185,7 +188,8 @@ class Service:
             chats = self._formats.setdefault(served, {})
             if salt not in chats:
                 sibling = next(iter(chats.values()), None)
-                chat = copy.copy(sibling) if sibling else ChatFormat(served.tokenizer)
+                vision = partial(find_encoder, served.checkpoint, served.graph)
+                chat = copy.copy(sibling) if sibling else ChatFormat(served.tokenizer, vision)
                 chat.encoder = Encoder(served.tokenizer)
                 if self.engine.options.disk:
                     chat.encoder.replies.load(_replies_file(served, salt))
@@ -238,6 +242,7 @@ class Service:
                         agent=turn.request.agent,
                         session=turn.request.session,
                         message_starts=opening.message_starts,
+                        images=opening.images,
                         cache_salt=turn.request.cache_salt,
                         identity=turn.request.identity,
                     )

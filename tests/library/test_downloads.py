@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
 
 from mag import library
+from mag.cli.downloads import pull
 from mag.errors import MagError
 from mag.library import cache, repository, transfer
 from tests.support.convert import write_gguf
@@ -211,3 +212,32 @@ def test_a_gguf_that_cannot_run_is_refused_from_its_start(
     with pytest.raises(MagError, match=cause):
         library.resolve(MODEL)
     assert hub.starts == [0] and not partials()
+
+
+@pytest.fixture
+def seeing(tmp_path, hub):
+    folder = tmp_path / "seeing"
+    for seed, quant in enumerate(("Q4_K_M", "Q6_K")):
+        tiny_model(folder, "qwen35", seed=seed).rename(folder / f"v-{quant}.gguf")
+    for kind in ("F16", "F32"):
+        write_gguf(folder / f"mmproj-{kind}.gguf", {"general.architecture": "clip", "is": kind})
+    hub.publish("org/v-GGUF", folder)
+
+
+@pytest.mark.usefixtures("seeing")
+def test_a_vision_encoder_comes_with_a_model_and_goes_with_its_last_variant():
+    folder = library.resolve("org/v-GGUF:Q4_K_M").path.parent
+    library.resolve("org/v-GGUF:Q6_K")
+    library.remove("org/v-GGUF:Q4_K_M")
+    assert sorted(path.name for path in folder.iterdir()) == ["mmproj-F16.gguf", "v-Q6_K.gguf"]
+    assert (folder / "mmproj-F16.gguf").exists()
+    library.remove("org/v-GGUF:Q6_K")
+    assert not folder.exists()
+
+
+@pytest.mark.usefixtures("seeing")
+def test_pulling_again_fetches_a_vision_encoder_that_is_missing():
+    encoder = library.resolve("org/v-GGUF").path.with_name("mmproj-F16.gguf")
+    encoder.unlink()
+    pull("org/v-GGUF")
+    assert encoder.exists()

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from mag.chat.images.reader import ImageReader
+from mag.engine import InvalidRequestError
 from mag.server.api.chat_completions import ChatCompletions
 from mag.server.api.messages import Messages
 from mag.server.api.responses import Responses
@@ -22,7 +24,12 @@ def conversation(dialect, history, **fields):
 
 
 def told(dialect, history):
-    return "\n".join(message.text for message in conversation(dialect, history).messages)
+    """To a model that reads only text."""
+    try:
+        read, _ = ImageReader().read(conversation(dialect, history))
+    except InvalidRequestError as error:
+        raise ApiError.of(error) from error
+    return "\n".join(message.text for message in read.messages)
 
 
 def calls(dialect):

@@ -18,7 +18,10 @@ class ScriptedModel:
     context: int
     tokenizer: object
     path: Path = Path("/nowhere/mag-model.gguf")
-    checkpoint: object = field(default_factory=lambda: SimpleNamespace(identity="scripted"))
+    checkpoint: object = field(
+        default_factory=lambda: SimpleNamespace(identity="scripted", architecture="", format="hf")
+    )
+    graph: object = None
 
     @property
     def vocabulary(self):
@@ -67,6 +70,9 @@ class ScriptedEngine:
 
     def prompt_text(self, index=-1):
         return self.served.tokenizer.decode(self.requests[index].prompt)
+
+    def submit_together(self, requests):
+        return [self.submit(*pair) for pair in requests]
 
     def submit(self, request, sink):
         if self.refusal:

@@ -25,11 +25,17 @@ def _any_of(texts: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    text = message["content"]
+    return message | {"content": [{"type": "text", "text": text}]} if type(text) is str else message
+
+
 class Template:
     """A model's compiled chat template."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
+        self.takes_parts = False  # it reads a message's content only as a list of parts
         self._special = tokenizer.special
         self._any_special = _any_of([text for text in self._special if text])
         self._marks: dict[str, str] = {}  # a token's text -> its mark
@@ -70,6 +76,8 @@ class Template:
 
     def render(self, **variables: Any) -> str:
         """Marked text. Every string in `variables` has been through `own` or `foreign`."""
+        if self.takes_parts:
+            variables["messages"] = list(map(_in_parts, variables["messages"]))
         text = sandbox.render(self._compiled, self._constants | variables)
         return self._assembled.sub(self._mark, text) if self._assembled else text
 

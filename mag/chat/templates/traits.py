@@ -45,6 +45,7 @@ class Traits:
     late_system: bool
     repeated_roles: bool
     takes_turns: bool  # calls and results aside, the user and the assistant must alternate
+    image_roles: tuple[str, ...]  # in whose messages it shows images
     efforts: tuple[str, ...]  # those that it accepts, if it reads `reasoning_effort`
     turn_token: int | None  # the special token that opens a message
     user_header: str  # the text after that token
@@ -94,12 +95,28 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
         except TemplateError:
             return ""
 
-    def with_call(arguments: object, *later: dict[str, Any]) -> str:
+    def with_call(
+        arguments: object, *later: dict[str, Any], result: dict[str, Any] = _RESULT
+    ) -> str:
         function = {"name": "probe_call", "arguments": arguments}
         call = {"id": "probe1234", "type": "function", "function": function}
         reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return attempt(_USER, reply, _RESULT, *later, tools=[_TOOL])
+        return attempt(_USER, reply, result, *later, tools=[_TOOL])
 
+    def shows_image(role: str) -> bool:
+        def with_parts(*parts: dict[str, str]) -> str:
+            content = {"content": [{"type": "text", "text": "probe_part"}, *parts]}
+            if role == "user":
+                return attempt(_USER | content)
+            return with_call(accepted, result=_RESULT | content)
+
+        without, shown = with_parts(), with_parts({"type": "image"})
+        more_tokens = len(template.segments(shown)) > len(template.segments(without))
+        return "probe_part" in shown and more_tokens
+
+    if "probe_user" not in attempt(_USER):
+        template.takes_parts = True
+        template.takes_parts = "probe_user" in attempt(_USER)
     arguments = {"probe_key": "probe_value"}
     called = with_call(arguments)
     as_text = "probe_value" not in called or repr(arguments) in called
@@ -141,6 +158,7 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
         late_system=late.find("probe_system") > late.find("probe_reply") >= 0,
         repeated_roles=attempt(_USER, _USER).count("probe_user") == 2,
         takes_turns=bool(called) and not with_call(accepted, _USER),
+        image_roles=tuple(filter(shows_image, ("user", "tool"))),
         efforts=tuple(effort for effort in efforts if attempt(_USER, reasoning_effort=effort)),
         turn_token=token,
         user_header=user_header,

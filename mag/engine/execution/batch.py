@@ -6,6 +6,7 @@ from collections import abc
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from mag.engine.cache.paging import Lease
 from mag.engine.scheduling.sequence import Sequence
@@ -24,11 +25,11 @@ class Part(NamedTuple):
     draft: abc.Sequence[int] = ()
 
     @classmethod
-    def chunk(cls, seq: Sequence, count: int) -> Part:
+    def chunk(cls, seq: Sequence, count: int, given: abc.Sequence[Tensor] = ()) -> Part:
         assert seq.lease
         start, end = seq.num_scheduled, seq.num_scheduled + count
         samples = end == seq.prefill.end and not seq.prewarm
-        return cls(seq, Row(seq.lease.slot, seq.tokens[start:end].tolist(), samples))
+        return cls(seq, Row(seq.lease.slot, seq.tokens[start:end].tolist(), samples, given=given))
 
     @classmethod
     def decoding(cls, seq: Sequence, shared: int, draft: abc.Sequence[int] = ()) -> Part:

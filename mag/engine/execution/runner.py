@@ -19,10 +19,12 @@ from mag.engine.cache.budget import MemoryBudget
 from mag.engine.cache.prefix_cache import PrefixCache
 from mag.engine.cache.units import pages_for
 from mag.engine.execution.batch import Chunks, Part, PrefixOrder, by_row, rows_of, within
+from mag.engine.execution.image_steps import ImageSteps
 from mag.engine.execution.mixed_steps import MixedSteps
 from mag.engine.execution.sampling import Logprobs, logprobs_for, masks_for
 from mag.engine.execution.scoring import ChunkScores, ScoringSteps
 from mag.engine.execution.slots import Slots
+from mag.engine.execution.vision import VisionRunner
 from mag.engine.request import FinishReason, Scored
 from mag.engine.scheduling.admission import Admission
 from mag.engine.scheduling.fair_share import victim
@@ -78,6 +80,8 @@ class ModelRunner:
         self._budget = budget
         self._mixed, self._order = MixedSteps(executor, budget), PrefixOrder()
         self._scoring = ScoringSteps(executor, budget)
+        self._image_steps = ImageSteps(executor, budget)
+        self.vision = VisionRunner(executor.backend, budget)
         self._steps: deque[_QueuedStep] = deque()
         self._last_retired = 0.0
 
@@ -97,15 +101,16 @@ class ModelRunner:
             blocked = admission.admit(self.slots.count)
             if blocked and (greedy := victim(self.running, blocked)):
                 self.suspend(greedy)
-        queued = self._queue_step()
+        encoding = self._encode()
+        queued = self._queue_step(encoding)
         if steps and (not queued or len(steps) >= self._scheduler.steps_ahead):
             self._retire()
             queued = True
         while steps and steps[0].sampled.fence.passed():
             self._retire()
-        return queued or admission.due
+        return queued or admission.due or bool(encoding)
 
-    def end(self, seq: Sequence, reason: FinishReason, error: str | None = None) -> None:
+    def end(self, seq: Sequence, reason: FinishReason, error: MagError | str | None = None) -> None:
         """Finish a running sequence, and leave in the cache what a later prompt can use."""
         if seq.phase == "restoring":
             self._await_restore(seq)
@@ -126,7 +131,7 @@ class ModelRunner:
             self.cache.vouch(seq.lease)
         self._leave(seq, reason, error)
 
-    def _leave(self, seq: Sequence, reason: FinishReason, error: str | None) -> None:
+    def _leave(self, seq: Sequence, reason: FinishReason, error: MagError | str | None) -> None:
         self.admission.leave(seq)
         self.admission.short_of_memory = False
         self.speculator.forget(seq)
@@ -171,6 +176,8 @@ class ModelRunner:
             prompt=cast(list[int], seq.prompt),
             reply=cast(list[int], seq.tokens[seq.prompt_tokens : seq.num_tokens]),
         )
+        if seq.images:
+            self.executor.tables.set_shift(seq.lease.slot, seq.images.shift(seq.num_scheduled))
 
     def _yield_prewarm(self) -> None:
         prewarm = next((seq for seq in self.running if seq.prewarm), None)
@@ -185,22 +192,34 @@ class ModelRunner:
         """`exact`: the slot's state has seen just `length` tokens, once queued steps have run."""
         assert seq.lease
         if seq.request.reuse_prefix and (exact or not self.cache.recurrent):
-            self.cache.publish(seq.lease, seq.tokens[:length], snapshot=exact)
+            self.cache.publish(seq.lease, seq.keys[:length], snapshot=exact)
 
-    def _queue_step(self) -> bool:
-        prefilling = [seq for seq in self.running if seq.phase == "prefill"]
+    def _encode(self) -> list[Sequence]:
+        """Give the vision encoder its turn. It gives the sequences that still wait for it."""
+        if not (waiting := self.vision.waiting(self.running)):
+            return waiting
+        others = [seq for seq in self.running if seq not in waiting]
+        alone = all(_awaits_group(seq, "prefill") and seq.phase == "decode" for seq in others)
+        if self.vision.due(alone=alone):
+            self.drain()  # or its time would count as theirs
+            if failure := self.vision.work(waiting, alone=alone):
+                self.end(failure[0], "error", failure[1])
+        return self.vision.waiting(self.running)
+
+    def _queue_step(self, encoding: abc.Collection[Sequence]) -> bool:
+        prefilling = [seq for seq in self.running if seq.phase == "prefill" and seq not in encoding]
         decoders = [
             seq for seq in self.running if seq.phase == "decode" and seq.num_scheduled < seq.limit
         ]
         if self.slots.growing:
             decoders = [seq for seq in decoders if not _awaits_group(seq, "queued")]
-        if prefilling:
-            if sum(step.chunks > 0 for step in self._steps) >= CHUNKS_AHEAD:
-                if not decoders:  # the host has time, and nobody waits for it
-                    self._mixed.foresee()
-                return False
+        if prefilling and sum(step.chunks > 0 for step in self._steps) >= CHUNKS_AHEAD:
+            if not decoders:  # the host has time, and nobody waits for it
+                self._mixed.foresee()
+            return False
+        if prefilling or encoding:
             decoders = [seq for seq in decoders if not _awaits_group(seq, "prefill")]
-        elif not decoders:
+        if not (prefilling or decoders):
             return False
         shares_device = sum(tenant.busy for tenant in self._budget.tenants) > 1
         brief = shares_device or any(seq.prewarm for seq in prefilling)
@@ -223,7 +242,7 @@ class ModelRunner:
             del seq.prefill.marks[0]
             self._publish(seq, seq.num_scheduled, exact=True)
         elif seq.num_scheduled <= seq.prefill.overlap:  # trades the new pages for the tree's
-            self.cache.publish(seq.lease, seq.tokens[: seq.num_scheduled], snapshot=False)
+            self.cache.publish(seq.lease, seq.keys[: seq.num_scheduled], snapshot=False)
         elif seq.num_scheduled == seq.prefill.end:
             self._publish(seq, seq.num_scheduled, exact=False)
 
@@ -231,6 +250,9 @@ class ModelRunner:
         """False if memory ran out, in which case the running sequences have changed."""
         if chunks and chunks[0][0].scoring:
             return self._queue_scored(*chunks[0])
+        chunks, of_image = self._image_steps.parted(chunks)
+        if of_image and (queued := self._queue_image(*of_image)) is not None:
+            return queued
         mixed = None
         if chunks and len(chunks) + len(decoders) > 1:
             mixed = self.executor.shapes.mixing(len(decoders), sum(n for _, n in chunks))
@@ -265,6 +287,22 @@ class ModelRunner:
         if not self._grow(seq, seq.num_scheduled + count):
             return False
         self._run({0: Part.chunk(seq, count)}, 1, shape, None)
+        return True
+
+    def _queue_image(self, seq: Sequence, count: int) -> bool | None:
+        """`_queue` for a chunk of an image, or None while its step is being compiled."""
+        assert seq.lease and seq.images
+        try:
+            if not (shape := self._image_steps.shape_for(seq, count)):
+                return None
+        except MagError as error:
+            self.end(seq, "error", error)
+            return False
+        self._scheduler.ran_alone()
+        if not self._grow(seq, seq.num_scheduled + count):
+            return False
+        self._run({0: Part.chunk(seq, count, self.vision.given(seq, count))}, 1, shape, None)
+        self.executor.tables.set_shift(seq.lease.slot, seq.images.shift(seq.num_scheduled))
         return True
 
     def _draft(

@@ -43,6 +43,7 @@ class LoadedModel:
         self.budget.tenants.remove(self)
         self.cache.tiers.close()
         self.tuner.close()
+        self.runner.vision.close()
         for executor in self.executors:
             executor.close()
 
@@ -61,6 +62,7 @@ class LoadedModel:
     @property
     def pooled_bytes(self) -> int:
         pools = sum(e.pages.backed_bytes + e.states.backed_bytes for e in self.executors)
+        pools += self.runner.vision.nbytes
         return pools + (self.expert_cache.cache_bytes if self.expert_cache else 0)
 
     @property
@@ -69,7 +71,7 @@ class LoadedModel:
         return sum(cache.slots * cache.slot_bytes for cache in self._expert_caches.values())
 
     def pinned_bytes(self) -> int:
-        return self.cache.pinned_bytes()
+        return self.cache.pinned_bytes() + self.runner.vision.pinned_bytes
 
     def ram_use(self) -> tuple[int, int]:
         return self.cache.tiers.ram_bytes, self.placement.ram_bytes
@@ -81,14 +83,20 @@ class LoadedModel:
         return bool(self.draft_model and self.draft_model.release())
 
     def oldest(self) -> float | None:
-        return self.cache.evictor.oldest()
+        used = self.cache.evictor.oldest(), self.runner.vision.idle_since
+        return min((moment for moment in used if moment is not None), default=None)
 
     def evict(self, size: float) -> bool:
+        if (vision := self.runner.vision).idle_since == self.oldest() is not None:
+            vision.unload()
+            return True
         return self.cache.evictor.evict(size)
 
     def evict_unused_since(self, moment: float) -> None:
         if self.draft_model:
             self.draft_model.release(moment)
+        if (used := self.runner.vision.idle_since) is not None and used < moment:
+            self.runner.vision.unload()
         self.cache.evictor.evict_unused_since(moment)
 
     def count_expert_hits(self) -> None:

@@ -147,7 +147,7 @@ class SessionTracker:
         """The resting row of its name whose prompt is most like its own, and what they share."""
         rows = (row for row in self.by_id.values() if row.seq.phase == "done")
         alike = [
-            (row, common_length(row.seq.prompt, seq.prompt))
+            (row, common_length(row.seq.prompt_keys, seq.prompt_keys))
             for row in rows
             if seq.request.session and _name(row.seq) == _name(seq)
         ]

@@ -104,7 +104,7 @@ class Admission:
         return True
 
     def _match(self, seq: Sequence) -> PrefixMatch:
-        return self._cache.match(seq.tokens[: seq.reusable], seq.request.cache_salt)
+        return self._cache.match(seq.keys[: seq.reusable], seq.request.cache_salt)
 
     def _follows_another(self, seq: Sequence, match: PrefixMatch) -> bool:
         """Whether a running sequence is about to put in the cache what this one would compute."""
@@ -117,7 +117,7 @@ class Admission:
                 continue
             if other.arrival not in seq.prefill.common:
                 seq.prefill.common[other.arrival] = common_length(
-                    seq.prompt[:-1], other.prompt[:-1]
+                    seq.prompt_keys[:-1], other.prompt_keys[:-1]
                 )
             shared = min(seq.prefill.common[other.arrival], seq.reusable)
             if (
@@ -131,15 +131,13 @@ class Admission:
             if shared - match.node.end < (1 if twins else LEAST_OPENING):
                 continue
             if other.num_scheduled < shared:
-                if shared not in other.prefill.marks:
+                if shared not in other.prefill.marks and other.may_pause(shared):
                     bisect.insort(other.prefill.marks, shared)
                 return True
             assert other.lease
             behind = other.lease.node.end < shared and not other.lease.node.withdrawn
             if behind and not self._cache.recurrent:
-                self._cache.publish(
-                    other.lease, other.tokens[: other.num_scheduled], snapshot=False
-                )
+                self._cache.publish(other.lease, other.keys[: other.num_scheduled], snapshot=False)
                 self.due = True
                 return True
         return False
@@ -200,7 +198,8 @@ class Admission:
             marks.add(match.known)  # a branch point: the next sibling need not compute this again
         if not seq.prewarm:
             marks.add(seq.prompt_tokens - 1)  # one short, so that the same prompt can use it too
-        return sorted(at for at in marks if seq.num_scheduled < at < seq.prefill.end)
+        ahead = (at for at in marks if seq.num_scheduled < at < seq.prefill.end)
+        return sorted(filter(seq.may_pause, ahead))
 
     def _open(self, seq: Sequence) -> None:
         lease = seq.lease

@@ -14,6 +14,7 @@ from mag.engine.cache.units import Tokens
 from mag.engine.request import FinishReason, Request, Sink, Usage
 from mag.engine.scheduling import validation
 from mag.engine.scheduling.fair_share import Client
+from mag.engine.scheduling.image_spans import ImageSpans
 from mag.engine.scheduling.output import Alternatives, OutputProcessor
 from mag.engine.scheduling.scheduler import PrefillPlan
 from mag.engine.spec import ModelSpec
@@ -93,6 +94,9 @@ class Sequence:
         if request.feed_seed is not None:
             random = np.random.default_rng(request.feed_seed % 2**64)
             self.tokens[len(prompt) :] = random.integers(model.vocabulary, size=reply)
+        self.images = request.images and ImageSpans(request.images, len(prompt), model.graph)
+        # What the prefix cache knows it by.
+        self.keys = self.images.keyed(self.tokens) if self.images else self.tokens
         self.prompt_tokens = len(prompt)
         self.num_tokens = len(prompt)  # that the host has seen
         self.num_scheduled = 0  # in the KV cache once all queued steps have run, unless it halts
@@ -131,6 +135,10 @@ class Sequence:
         return self.tokens[: self.prompt_tokens]
 
     @property
+    def prompt_keys(self) -> Tokens:
+        return self.keys[: self.prompt_tokens]
+
+    @property
     def scoring(self) -> bool:
         """Whether its next chunk is to give log-probabilities of the prompt."""
         return self.num_scheduled in self.prefill.unscored
@@ -143,12 +151,16 @@ class Sequence:
         unscored = self.prefill.unscored
         return unscored.start if unscored else self.num_tokens - (not self.prewarm)
 
+    def may_pause(self, position: int) -> bool:
+        """Whether a chunk may end there."""
+        return not self.images or self.images.may_pause(position)
+
     def append(
         self, token: int, now: float, logprob: float | None = None, alternatives: Alternatives = ()
     ) -> FinishReason | None:
         """Add a sampled token to the reply, and say why the reply ends, if it does."""
         if not self.forced:
-            self.tokens[self.num_tokens] = token
+            self.tokens[self.num_tokens] = self.keys[self.num_tokens] = token
         self.num_tokens += 1
         self.timings.first_token, self.timings.last_token = self.timings.first_token or now, now
         full = self.num_tokens >= min(len(self.tokens), self.model.context)
@@ -163,5 +175,9 @@ class Sequence:
     def forget_caller(self) -> None:
         """A finished sequence stays in the sessions table, but need not keep a client's objects."""
         self.output.sink = None
-        self.request = replace(self.request, prompt=(), constraint=None, stop_finder=None)
+        self.request = replace(
+            self.request, prompt=(), constraint=None, stop_finder=None, images=None
+        )
         self.tokens = self.tokens[: self.num_tokens].copy()
+        self.keys = self.keys[: self.num_tokens].copy() if self.images else self.tokens
+        self.images = None

@@ -50,6 +50,8 @@ def check_limits(request: Request) -> None:
     for name in ("logprobs", "prompt_logprobs"):
         if not 0 <= (getattr(request, name) or 0) <= MAX_LOGPROBS:
             raise InvalidRequestError(f"{name} must be between 0 and {MAX_LOGPROBS}")
+    if request.images and (request.prompt_logprobs is not None or request.feed_seed is not None):
+        raise InvalidRequestError("a prompt with images can be neither scored nor a benchmark's")
     stops = request.stop_strings
     if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         raise InvalidRequestError(

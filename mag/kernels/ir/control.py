@@ -44,6 +44,7 @@ MAX_STOPS = 16
 FIRST_SLOTS = 16  # that are ready after a load; further ones take memory only once they are needed
 VERIFY_TOKENS, VERIFY_ROWS = 16, 64  # the most in such a step: of one session, and of all
 MIXED_CHUNKS = 4  # the most sessions that prefill in one step
+WHOLE_IMAGE_TOKENS = 1152  # the most of an image that must be read in one step
 RING_SPARE = 32  # the longest step that fits a window's ring beside the window
 
 
@@ -90,6 +91,9 @@ class SessionField(IntEnum):
     REPETITION = 11
     PRESENCE = 12
     FREQUENCY = 13
+    SHIFT = (
+        14  # an integer that RoPE adds to positions: under M-RoPE, images take fewer than tokens
+    )
     STOPS = 16
 
 

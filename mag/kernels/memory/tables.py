@@ -19,6 +19,7 @@ from mag.kernels.ir.control import (
     SESSION_FIELDS,
     VERIFY_ROWS,
     VERIFY_TOKENS,
+    WHOLE_IMAGE_TOKENS,
     Sampling,
     SessionField,
 )
@@ -43,7 +44,7 @@ class Tables:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         self.plan = table(slots + MIXED_CHUNKS + 2, ROW_FIELDS)
-        self.tokens = table(max(rows, slots * VERIFY_TOKENS))
+        self.tokens = table(max(rows, slots * VERIFY_TOKENS, WHOLE_IMAGE_TOKENS))
         self.batch = table(*self.plan.shape)
         self.sessions = table(slots, SESSION_FIELDS)
         self.pages = table(slots, -(-context // (16 * PAGE_TOKENS)) * 16)  # rows stay aligned
@@ -58,7 +59,7 @@ class Tables:
             self.bias = table(slots, vocabulary, dtype=torch.float32)
         self.sampled = table(max(slots, VERIFY_ROWS) + MIXED_CHUNKS)
         self.masks = table(len(self.sampled), -(-vocabulary // 32))
-        self.mirrors: list[Tables] = []  # on other stages, which need `pages` too
+        self.mirrors: list[Tables] = []  # on other stages, which need `pages` and SHIFT too
         self.numbers: Callable[[Sequence[int]], Sequence[int]] = list  # the pool's, for its pages
 
     @property
@@ -114,7 +115,8 @@ class Tables:
             sampling.frequency_penalty,
         )
         row[SessionField.STOPS :] = [*stops, *[-1] * (MAX_STOPS - len(stops))]
-        upload(self.sessions[slot], row)
+        for tables in (self, *self.mirrors):
+            upload(tables.sessions[slot], row)
         if sampling.adjusts:
             self.hold(slot + 1)
             seen = 2 * np.bincount(np.asarray(reply, np.int64), minlength=vocabulary)
@@ -123,6 +125,12 @@ class Tables:
             bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
             upload(self.seen[slot], seen.astype(np.int32))
             upload(self.bias[slot], bias)
+
+    def set_shift(self, slot: int, shift: int) -> None:
+        """For the steps that are queued from now on."""
+        field = slice(SessionField.SHIFT, SessionField.SHIFT + 1)
+        for tables in (self, *self.mirrors):
+            upload(tables.sessions[slot, field], np.array([shift], np.int32))
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         """Say which held pool pages have the session's pages from number `first` on."""

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import cache, partial
+
 from mag.kernels.ir.graph import Draft, Graph, Shape
-from mag.kernels.ir.ops import Op
+from mag.kernels.ir.images import with_images
+from mag.kernels.ir.ops import Op, Value
+from mag.kernels.ir.ops.base import ImageMode
 from mag.kernels.planning.fusion import FUSIONS, fuse, without_last
 
 
@@ -14,20 +19,25 @@ class StepOps:
         """Unless `fused`, no fusion is ever made."""
         self.fusions: dict[Shape, frozenset[str]] = {}  # where the tuner has left some out
         self._graph, self._possible = graph, frozenset(FUSIONS if fused else ())
-        self._lists: dict[tuple[frozenset[str], bool], tuple[Op, ...]] = {}
+        self._lists: dict[tuple[frozenset[str], bool, ImageMode | None], tuple[Op, ...]] = {}
+        self._with_images = cache(partial(with_images, graph))
 
     def of(self, shape: Shape, fusions: frozenset[str] | None = None) -> tuple[Op, ...]:
         """The model's, with the shape's own fusions unless others are given."""
         if fusions is None:
             fusions = self.fusions_of(shape)
-        key = fusions & self._possible, shape.tokens == 1 or shape.every_token
+        key = fusions & self._possible, shape.tokens == 1 or shape.every_token, shape.images
         if key not in self._lists:
-            graph = without_last(self._graph) if key[1] else self._graph
-            self._lists[key] = fuse(graph, key[0]).ops
+            graph = self._with_images(shape.images)[0] if shape.images else self._graph
+            self._lists[key] = fuse(without_last(graph) if key[1] else graph, key[0]).ops
         return self._lists[key]
 
+    def given(self, shape: Shape) -> list[Value]:
+        """The values that its ops read and the host writes."""
+        return self._with_images(shape.images)[1].all if shape.images else []
+
     def fusions_of(self, shape: Shape) -> frozenset[str]:
-        return self.fusions.get(shape, self._possible)
+        return self.fusions.get(replace(shape, images=None), self._possible)
 
     def of_draft(self, draft: Draft) -> tuple[Op, ...]:
         return fuse(Graph(draft.ops, self._graph.logits)).ops if self._possible else draft.ops

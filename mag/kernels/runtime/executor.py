@@ -154,7 +154,7 @@ class Executor:
 
     def _tuned_as(self, shape: StepShape) -> Shape:
         plain = Shape(1, shape.tokens) if isinstance(shape, MixedShape) else shape
-        return self.runtime.tuned_as(plain)
+        return self.runtime.tuned_as(replace(plain, images=None))
 
     def _new_step(self, shape: StepShape, draft: Draft | None) -> DeviceStep:
         return self.runtime.step(self._plan(shape, draft))
@@ -163,8 +163,9 @@ class Executor:
         if draft:
             rows = slice(draft.first_row, len(draft.tokens))
             return StepPlan(shape, self.ops.of_draft(draft), draft.picks, rows, samples=False)
-        steps = self.ops.of(shape.chunks if isinstance(shape, MixedShape) else shape)
-        return StepPlan(shape, steps, [self.graph.logits], slice(None), samples=True)
+        own = shape.chunks if isinstance(shape, MixedShape) else shape
+        steps, given = self.ops.of(own), self.ops.given(own)
+        return StepPlan(shape, steps, [self.graph.logits], slice(None), samples=True, given=given)
 
     def _drop_steps(self) -> None:
         self._built.clear()

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mag.kernels.ir.control import FIRST_SLOTS, VERIFY_ROWS
+from mag.kernels.ir.control import FIRST_SLOTS, PAGE_TOKENS, VERIFY_ROWS
 from mag.kernels.ir.graph import Draft, Shape
 from mag.kernels.ir.mixed import MixedShape
+from mag.kernels.ir.ops.base import ImageMode
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class StepShapes:
             next(n for n in (1, *self.token_buckets) if n >= tokens),
             every_token,
         )
+
+    def with_images(self, tokens: int, mode: ImageMode) -> Shape:
+        """An image that must be read whole may be longer than any bucket."""
+        longer = -(-tokens // PAGE_TOKENS) * PAGE_TOKENS
+        return Shape(1, next((n for n in self.token_buckets if n >= tokens), longer), images=mode)
 
     def verifying(self, sessions: int, tokens: int) -> Shape | None:
         """The verify step that holds so many, if there is one."""

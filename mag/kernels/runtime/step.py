@@ -36,6 +36,7 @@ class Row(NamedTuple):
     tokens: Sequence[int] = (PREVIOUS,)
     sample: bool = True  # False in the middle of a prompt
     shared: int = 0  # tokens at its start, in whole pages, whose pages the row before has too
+    given: Sequence[torch.Tensor] = ()  # float32 [tokens, width], for each of the plan's `given`
 
 
 class Fence:
@@ -71,6 +72,7 @@ class StepPlan:
     rows: slice  # of each session's rows of a result, those that are wanted
     samples: bool  # from the first result. A drafter's step does not, and leaves sessions alone
     outline: bool = False  # it is only to be compiled, so one op of each kind is enough
+    given: Sequence[Value] = ()  # that the host writes, in a step of one session
 
     def wanted(self, result: Value, whole: torch.Tensor) -> torch.Tensor:
         """Of a result's [sessions, rows, width]."""

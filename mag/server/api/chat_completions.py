@@ -8,6 +8,7 @@ from mag.chat import Message, Tool, ToolCall
 from mag.server.api import content
 from mag.server.api.dialect import Dialect, Fields, Objects, data
 from mag.server.api.fields import Api
+from mag.server.api.images import with_marks
 from mag.server.api.logprobs import token_logprobs
 from mag.server.api.tools import (
     custom_arguments,
@@ -46,7 +47,9 @@ class ChatCompletions(Dialect):
 
     def __init__(self, body: Json) -> None:
         fields = _Fields.read(body, Api.CHAT)
-        items = content.items(fields.messages)
+        items, images = with_marks(
+            content.items(fields.messages), "messages", continued=fields.continue_final_message
+        )
         history = list(map(_message, items))
         reply_start = ""
         if fields.continue_final_message:
@@ -54,7 +57,6 @@ class ChatCompletions(Dialect):
                 problem = "the last message must be the assistant's, with no calls"
                 raise ApiError(400, f"continue_final_message: {problem}", "continue_final_message")
             reply_start = history.pop().text
-        content.refuse_new_media(items[: len(history)], "messages")
 
         self._custom: set[str] = set()
         tools = [tool for entry in fields.tools if (tool := self._tool(entry))]
@@ -67,7 +69,7 @@ class ChatCompletions(Dialect):
             parallel=fields.parallel_tool_calls and not self._as_function,
         )
         conversation = fields.conversation(
-            history, tools=tuple(tools), reply_start=reply_start, **choice
+            history, tools=tuple(tools), reply_start=reply_start, images=images, **choice
         )
         self._with_usage = bool(fields.stream_options.get("include_usage"))
         self.ask = fields.ask(conversation, logprobs=fields.logprobs)
@@ -199,7 +201,7 @@ def _message(item: Json) -> Message:
     role, string = content.role_of(item), content.string
     if role == "system":
         return Message(role, content.system_text(item.get("content")))
-    text, name = content.message_text(item), string(item.get("name"))
+    text, name = content.text_of(item.get("content")), string(item.get("name"))
     if role == "tool":
         return Message(role, text, call_id=string(item.get("tool_call_id")) or name)
     if role == "user":  # templates have no place for the name that tells speakers apart

@@ -51,8 +51,8 @@ def text_of(content: object) -> str:
     if not isinstance(content, dict):
         return string(content)
     kind = string(content.get("type"))
-    if medium := _medium(content):
-        return f"[{medium} omitted: this model reads only text]"
+    if other := medium(content):
+        return f"[{other} omitted: this model reads only text]"
     for key in ("text", "refusal"):
         if key in content or kind.endswith(key):
             return string(content.get(key))
@@ -68,31 +68,28 @@ def text_of(content: object) -> str:
     return text_of(content["content"]) if "content" in content else string(content or None)
 
 
-def refuse_new_media(history: list[Json], param: str) -> None:
-    """The user's question is about what the model cannot see, so any answer would be made up.
-
-    In older messages and from tools, media stay a note: the client resends those for good. Agents
-    put a tool's images into a user's message beside the result.
-    """
+def question(history: list[Json]) -> Json | None:
+    """The user's last message, unless it is where an agent puts the images of a tool's result."""
     spoken = [item for item in history if role_of(item) != "system" and not _is_setting(item)]
     if not spoken or role_of(last := spoken[-1]) != "user":
-        return
-    if any(_is_result(one) for item in spoken[-2:] for one in (item, *_parts(item))):
-        return
-    if medium := next(filter(None, map(_medium, _parts(last))), None):
-        problem = f"this model reads only text, and cannot read the {medium} in the last message"
+        return None
+    results = any(_is_result(one) for item in spoken[-2:] for one in (item, *_parts(item)))
+    return None if results else last
+
+
+def refuse_new_media(history: list[Json], param: str) -> None:
+    """The user's question is about what the model cannot read, so any answer would be made up.
+
+    In older messages and from tools, media stay a note: the client resends those for good.
+    """
+    if other := next(filter(None, map(medium, _parts(question(history) or {}))), None):
+        problem = f"mag cannot read the {other} in the last message"
         raise ApiError(400, f"{param}: {problem}: send the message without it", param)
-
-
-def message_text(item: Json) -> str:
-    images = [{"type": "image"}] if item.get("images") else []  # as Ollama's clients send them
-    return text_of([item.get("content"), images])
 
 
 def _parts(item: Json) -> list[Json]:
     content = item.get("content")
-    parts = objects(content if isinstance(content, list) else [content])
-    return [*parts, {"type": "image"}] if item.get("images") else parts
+    return objects(content if isinstance(content, list) else [content])
 
 
 def _is_result(entry: Json) -> bool:
@@ -104,7 +101,7 @@ def _is_setting(item: Json) -> bool:
     return item.get("type") in ("configuration_update", "current_time_reminder")
 
 
-def _medium(part: Json) -> str | None:
+def medium(part: Json) -> str | None:
     """What a part holds, if that is not text."""
     if isinstance(part.get("text"), str) and part["text"]:
         return None

@@ -10,7 +10,8 @@ from mag.chat import Message
 from mag.server.api import content
 from mag.server.api.dialect import Dialect, Fields, Objects, event
 from mag.server.api.fields import Api
-from mag.server.api.messages_input import read_effort, read_messages, read_tools
+from mag.server.api.images import with_marks
+from mag.server.api.messages_input import ends_in_reply, read_effort, read_messages, read_tools
 from mag.server.api.tools import hosted_choice, written_arguments
 from mag.server.errors import ApiError, Json
 from mag.server.reply import Block, Step
@@ -50,11 +51,10 @@ class Messages(Dialect):
     def __init__(self, body: Json) -> None:
         fields = _Fields.read(body, Api.MESSAGES)
         items = content.items(fields.messages)
+        items, images = with_marks(items, "messages", continued=ends_in_reply(items))
         history = [Message("system", content.system_text(fields.system)), *read_messages(items)]
-        # In this API, the reply goes on from a last message that is the assistant's.
         begun = history[-1].role == "assistant" and not history[-1].calls
         reply_start = history.pop().text if begun else ""
-        content.refuse_new_media(items[:-1] if begun else items, "messages")
 
         tools, choice = read_tools(fields.tools, items), fields.tool_choice
         if choice.type == "tool" and all(tool.name != choice.name for tool in tools):
@@ -67,6 +67,7 @@ class Messages(Dialect):
             allowed_tools=(choice.name,) if choice.type == "tool" else None,
             parallel_calls=several and choice.type != "tool",
             reply_start=reply_start,
+            images=images,
             thinking=False,
             effort=read_effort(fields.output_config, items),
         )

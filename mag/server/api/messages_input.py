@@ -42,6 +42,12 @@ def read_messages(history: list[Json]) -> Iterator[Message]:
             yield from _messages(item)
 
 
+def ends_in_reply(history: list[Json]) -> bool:
+    """In this API, the reply goes on from a last message that is the assistant's."""
+    last = [message for item in history[-1:] for message in _messages(item)][-1:]
+    return any(message.role == "assistant" and not message.calls for message in last)
+
+
 def _tool(entry: Json) -> Tool | None:
     """Tools that Anthropic defines have a type and no schema."""
     if entry.get("defer_loading") and entry.get("name") == "DeferredToolPlaceholder":

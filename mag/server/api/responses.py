@@ -10,6 +10,7 @@ from mag.engine import ModelSpec, Token
 from mag.server.api import content
 from mag.server.api.dialect import Dialect, Fields, Objects, Strings, event
 from mag.server.api.fields import Api
+from mag.server.api.images import with_marks
 from mag.server.api.logprobs import TextLogprobs
 from mag.server.api.responses_input import read_items, with_updates
 from mag.server.api.responses_tools import call_fields, echoed_choice, echoed_tools, read_tools
@@ -38,11 +39,12 @@ class Responses(Dialect):
     def __init__(self, body: Json) -> None:
         self._fields = fields = _Fields.read(with_updates(body), Api.RESPONSES)
         items = content.items([fields.input] if isinstance(fields.input, str) else fields.input)
+        items, images = with_marks(items, "input")
         history = [Message("system", content.system_text(fields.instructions)), *read_items(items)]
-        content.refuse_new_media(items, "input")
         self._tools = read_tools(fields.tools, items)
         conversation = fields.conversation(
             history,
+            images=images,
             tools=tuple(declared.tool for declared in self._tools.values()),
             **openai_tool_choice(
                 fields.tool_choice, self._tools, parallel=fields.parallel_tool_calls

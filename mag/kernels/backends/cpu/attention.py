@@ -33,7 +33,8 @@ def append(b: Builder, op: ops.Attention | ops.AppendKV, **queries: Any) -> Reco
     kv_cache, staged = op.kv_cache, op.kv_cache in b.frame.staged_rings
     return b.launch(
         "AppendKV",
-        **b.own("k v frequencies k_norm"),
+        **b.own("k v frequencies k_norm positions"),
+        **b.tables("sessions"),
         **queries,
         pages=pages_of(b, kv_cache),
         lasting=_ring(b.frame.rings[kv_cache], by_row=False) if staged else None,

@@ -51,8 +51,9 @@ def rotated_heads(
     if op.frequencies is None:
         return x
     block = isinstance(op, ops.AppendKV) and op.kv_cache.pooled
-    turns = s.positions // block * block if block else s.positions
-    angles, n = turns[:, :, None, None] * s.array(op.frequencies), op.frequencies.size
+    own = (s.positions // block * block if block else s.positions) + s.shift
+    turns = s[op.positions] if op.positions else own[..., None]
+    angles, n = turns[:, :, None] * s.array(op.frequencies), op.frequencies.size
     a, b, cos, sin = x[..., :n], x[..., n : 2 * n], mx.cos(angles), mx.sin(angles)
     return mx.concatenate([a * cos - b * sin, b * cos + a * sin, x[..., 2 * n :]], -1)
 

@@ -88,7 +88,9 @@ class MlxRuntime(GraphRuntime):
         if isinstance(plan.shape, MixedShape):
             each = partial(self._program, given=[], config=None, steps=plan.ops, kept=plan.results)
             return MixedStep(plan.shape, self.queue, self._backend.token_buckets, each)
-        given = [] if plan.ops else plan.results  # with no ops, the caller writes the logits
+        given = (
+            plan.given if plan.ops else plan.results
+        )  # with no ops, the caller writes the logits
         trace = partial(self._program, plan.shape, given, None, plan.ops, plan.results)
         return QueuedStep(plan, self.queue, trace)
 
@@ -153,6 +155,8 @@ class QueuedStep(DeviceStep):
         program, shape = self.program, self.program.shape
         sessions = shape.sessions
         given = [mx.zeros((sessions, shape.rows_of(v) // sessions, v.width)) for v in program.given]
+        for array, own in zip(given, rows[0].given, strict=False):
+            array[0, : len(own)] = mx.array(own.numpy())
         self._queue.forward(program, rows, given)
 
     def sample(self, masks: Masks | None) -> SampledTokens:

@@ -60,6 +60,10 @@ class _HostTables(Tables):
         self._settle()  # or the slot's earlier session would land on the new one
         super().open(slot, length, sampling, **settings)
 
+    def set_shift(self, slot: int, shift: int) -> None:
+        self._settle()
+        super().set_shift(slot, shift)
+
 
 class StepQueue:
     """The queue of steps that MLX is running, and the pools and tables that they write."""

@@ -55,15 +55,19 @@ def positions(s: ReferenceState, count: int) -> torch.Tensor:
 
 
 def rotated(
-    s: ReferenceState, heads: torch.Tensor, frequencies: Weight | None, block: int = 1
+    s: ReferenceState,
+    heads: torch.Tensor,
+    frequencies: Weight | None,
+    given: torch.Tensor | None,
+    block: int = 1,
 ) -> torch.Tensor:
-    """RoPE on [tokens, heads, width], each by the first position of its `block`."""
+    """RoPE on [tokens, heads, width], by the `given` positions or the first of each `block`."""
     import torch
 
     if frequencies is None:
         return heads
-    turns = positions(s, len(heads)) // block * block
-    angles, n = (turns[:, None] * s.read(frequencies))[:, None], frequencies.size
+    own = positions(s, len(heads))[:, None] // block * block + s.shift
+    angles, n = ((own if given is None else given) * s.read(frequencies))[:, None], frequencies.size
     a, b, cos, sin = heads[..., :n], heads[..., n : 2 * n], angles.cos(), angles.sin()
     return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., 2 * n :]], -1)
 
@@ -77,6 +81,7 @@ class AppendKV(Op):
     kv_cache: KVCache
     frequencies: Weight | None
     k_norm: RMSNorm | None = None
+    positions: Value | None = None  # as of `Attention`
 
     tag = "append-kv"
 
@@ -90,7 +95,8 @@ class AppendKV(Op):
         from mag.kernels.ir.quantise import quantise
 
         k = v[self.k].unflatten(-1, (-1, self.kv_cache.head_dim))
-        k = rotated(s, normed(s, k, self.k_norm), self.frequencies, self.kv_cache.pooled or 1)
+        given, block = v[self.positions] if self.positions else None, self.kv_cache.pooled or 1
+        k = rotated(s, normed(s, k, self.k_norm), self.frequencies, given, block)
         for side, layout in enumerate(self.kv_cache.layouts(s.kv)):
             new = v[self.v].reshape(k.shape) if side and self.v else k
             kept = s.tensors.get((self.kv_cache, side), new[:0])[: s.length + s.ahead]

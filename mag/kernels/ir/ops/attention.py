@@ -18,7 +18,7 @@ from mag.kernels.ir.ops.base import (
     Value,
     Values,
 )
-from mag.kernels.ir.ops.examples import array, frequencies
+from mag.kernels.ir.ops.examples import array, frequencies, wide
 from mag.kernels.ir.ops.norm import RMSNorm, normed, random_norm
 from mag.kernels.ir.weights import KvType, Weight
 
@@ -50,9 +50,12 @@ class Attention(Op):
     k_norm: RMSNorm | None = None
     gate: Value | None = None
     # The newest position that a row sees: its own, the step's last, or the last before the step.
-    # The last two are for verify steps, which never start at position 0.
+    # A step whose rows see only the past never starts at position 0.
     sight: Sight = "own"
     sinks: Weight | None = None  # for each head, the score of a further key whose value is zero
+    positions: Value | None = (
+        None  # float [n]: what each pair rotates by, in place of the row's own
+    )
 
     tag = "attention"
     heavy = True
@@ -93,7 +96,9 @@ class Attention(Op):
         """What it does with k and v, as an op of its own."""
         if not self.k:
             return None
-        return AppendKV(self.k, self.v, self.kv_cache, self.frequencies, self.k_norm)
+        return AppendKV(
+            self.k, self.v, self.kv_cache, self.frequencies, self.k_norm, self.positions
+        )
 
     @property
     def appends_to(self) -> Sequence[KVCache]:
@@ -119,7 +124,8 @@ class Attention(Op):
         if append := self.append:
             append.reference(s, v)
         q = normed(s, v[self.q].unflatten(-1, (-1, self.head_dim)), self.q_norm)
-        q = rotated(s, q, self.frequencies).unflatten(1, (self.kv_heads, -1))
+        q = rotated(s, q, self.frequencies, v[self.positions] if self.positions else None)
+        q = q.unflatten(1, (self.kv_heads, -1))
         keys, latent = s.tensors[self.kv_cache, 0], self.kv_cache.latent
         values = keys[..., -latent:] if latent else s.tensors[self.kv_cache, 1]
         scores = self.masked(torch.einsum("tghd,sgd->ghts", q, keys) * self.scale, s, v)
@@ -165,6 +171,7 @@ class Attention(Op):
             "attention-unturned": Case(example(16, 1, 128, 0, False), "k8v4"),
             "attention-shared": Case(example(4, 2, 64, 64, True, k=None, v=None), "k8v8"),
             "attention-sevens": Case(example(14, 2, 128, 128, False)),
+            "attention-m-rope": Case(example(4, 2, 64, 32, True, positions=wide(16)), "k8v8"),
             "window-f16": Case(example(3, 1, 64, 64, False, window=3)),
             "window-wide": Case(example(2, 1, 256, 256, True, window=30), "k8v4"),
             "window-shared": Case(example(4, 2, 64, 64, True, window=70, k=None, v=None), "k8v4"),

@@ -31,6 +31,14 @@ class Value:
 
 
 @dataclass(frozen=True)
+class ImageMode:
+    """How a model's text layers treat image tokens, apart from their embeddings."""
+
+    pairs: int = 0  # under M-RoPE, the rotated pairs of a head, which each have a position
+    bidirectional: Literal["windowed", "all"] | None = None  # layers where they see all their image
+
+
+@dataclass(frozen=True)
 class Shape:
     """A step's size: `sessions` x `tokens` rows, of which the `batch` table says which are real."""
 
@@ -39,6 +47,7 @@ class Shape:
     every_token: bool = False  # logits for all rows, not just each session's last
     verify: bool = False  # recurrent ops write no state; see `control.py`
     packed: bool = False  # the sessions' tokens lie end to end, within `tokens` rows in all
+    images: ImageMode | None = None  # in a prefill step that holds image tokens
 
     @property
     def rows(self) -> int:
@@ -98,6 +107,7 @@ class ReferenceState:
     device: torch.device
     length: int = 0  # tokens before the step
     ahead: int = 0  # see `PrepareBatch`
+    shift: int = 0  # see `SessionField.SHIFT`
     tokens: Sequence[int] = ()  # the step's
     tensors: dict[object, torch.Tensor] = field(default_factory=dict)  # replaced, never written to
 

@@ -37,6 +37,7 @@ class Indexer(Op):
     kv_cache: KVCache  # which is pooled
     frequencies: Weight | None
     q_norm: RMSNorm | None = None
+    positions: Value | None = None  # as of `Attention`
 
     tag = "indexer"
     heavy = True
@@ -59,8 +60,9 @@ class Indexer(Op):
     @property
     def queries(self) -> Attention:
         """An op that readies its queries in the same way."""
+        rotation = self.frequencies, self.q_norm
         return Attention(
-            self.q, self.q, None, None, self.kv_cache, 1, self.frequencies, self.q_norm
+            self.q, self.q, None, None, self.kv_cache, 1, *rotation, positions=self.positions
         )
 
     def context_cost(self, kv: KvType) -> ContextCost:
@@ -75,7 +77,8 @@ class Indexer(Op):
 
         count, block = self.out.width, self.kv_cache.pooled
         q = normed(s, v[self.q].unflatten(-1, (self.heads, -1)), self.q_norm)
-        q = rotated(s, q, self.frequencies).half().float()
+        given = v[self.positions] if self.positions else None
+        q = rotated(s, q, self.frequencies, given).half().float()
         keys = s.tensors[self.kv_cache, 0][block - 1 :: block, 0]
         scores = (q @ keys.T).clamp_min(0).sum(1)
         scores = torch.nn.functional.pad(scores, (0, count))

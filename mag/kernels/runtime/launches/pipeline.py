@@ -43,15 +43,17 @@ class Pipeline:
         shape: StepShape,
         kept: Sequence[ops.Value],
         outline: bool = False,
+        given: Sequence[ops.Value] = (),
     ) -> None:
+        """The host writes the `given` values on stage 0."""
         self._stages, self._shape = stages, shape
-        placed = list(_with_crossings(steps, stages_of(steps, where)))
+        placed = list(_with_crossings(steps, stages_of(steps, where), given))
         cut = next((i for i, (_, op) in enumerate(placed) if type(op) is ops.Sample), len(placed))
         lowered = [
             stage.lower(
                 [op for at, op in placed if at == number],
                 shape,
-                () if number else kept,
+                () if number else [*kept, *given],
                 verify_ops=sum(at == number for at, _ in placed[: cut + 1]),
                 outline=outline,
             )
@@ -108,9 +110,9 @@ def joined(stages: Sequence[Stage], launches: Iterable[tuple[int, Any]]) -> Prog
 
 
 def _with_crossings(
-    steps: Sequence[ops.Op], numbers: Sequence[int]
+    steps: Sequence[ops.Op], numbers: Sequence[int], given: Sequence[ops.Value]
 ) -> Iterator[tuple[int, ops.Op]]:
-    holders: dict[ops.Value, list[int]] = {}
+    holders = {value: [0] for value in given}
     for number, op in zip(numbers, steps, strict=True):
         for value in op.inputs:
             if number not in holders.setdefault(value, [number]):

@@ -15,7 +15,7 @@ from mag.kernels.ir.mixed import MixedShape, with_commits
 from mag.kernels.ir.weights import Weight
 from mag.kernels.memory.multi_device_pool import MultiDevicePool
 from mag.kernels.memory.pool import Pool
-from mag.kernels.memory.tables import Tables
+from mag.kernels.memory.tables import Tables, upload
 from mag.kernels.planning.state_layout import SessionLayout
 from mag.kernels.runtime.backend import GraphRuntime, GraphSetup, Guest, Saving, Weights
 from mag.kernels.runtime.launches.backend import LaunchBackend, launching
@@ -102,7 +102,13 @@ class LaunchRuntime(GraphRuntime):
         if plan.samples:
             steps += [ops.Sample(plan.results[0]), *commits]
         pipeline = Pipeline(
-            self.stages, self._split.where, steps, plan.shape, plan.results, plan.outline
+            self.stages,
+            self._split.where,
+            steps,
+            plan.shape,
+            plan.results,
+            plan.outline,
+            plan.given,
         )
         return LaunchStep(plan, pipeline, self.home.backend, self._inputs)
 
@@ -139,6 +145,7 @@ class LaunchStep(DeviceStep):
         self._pipeline: Pipeline | None = pipeline  # let go once built: it holds every launch
         self._programs: Sequence[Program] = ()
         self._results: Sequence[torch.Tensor] = ()
+        self._given: Sequence[torch.Tensor] = ()
         self._sessions = 0
 
     def compile(self) -> list[Future[Any]]:
@@ -152,11 +159,14 @@ class LaunchStep(DeviceStep):
                 plan.wanted(value, pipeline.view(value).view(*rows, value.width))
                 for value in plan.results
             ]
+            self._given = list(map(pipeline.view, plan.given))
             self._pipeline = None
 
     def forward(self, rows: Sequence[Row]) -> None:
         self._sessions = len(rows)
         self._inputs.set_rows(rows, self._plan.shape)
+        for i, held in enumerate(self._given):
+            upload(held[: len(rows[0].tokens)], rows[0].given[i].numpy())
         self._programs[0]()
 
     def sample(self, masks: Masks | None) -> SampledTokens:

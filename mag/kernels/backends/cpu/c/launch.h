@@ -174,7 +174,8 @@ typedef struct {
     Places lasting;
     float *queries, *keys;
     void *blocks;
-    const float *q, *k, *v, *frequencies;
+    const float *q, *k, *v, *frequencies, *positions;
+    const int32_t *sessions;
     RMSNorm q_norm, k_norm;
     int64_t heads, pairs;
 } AppendKV;

@@ -157,9 +157,11 @@ static void rotate_row(const void *context, int64_t row) {
     int64_t position = session.start + row - session.first;
     int64_t dim = op->pages.dim, key_heads = op->k ? op->pages.heads : 0;
     if (op->k && op->pages.pooled) position -= position % op->pages.pooled;
+    position += op->sessions[session.slot * SESSION_FIELDS + SESSION_SHIFT];
     float turn[dim];
     for (int64_t i = 0; i < op->pairs; i++) {
-        float angle = position * op->frequencies[i];
+        float angle = op->positions ? op->positions[row * op->pairs + i] : position;
+        angle *= op->frequencies[i];
         turn[i] = cosf(angle), turn[op->pairs + i] = sinf(angle);
     }
     for (int64_t head = row * op->heads; head < (row + 1) * op->heads; head++) {

@@ -6,6 +6,7 @@ import triton.language as tl
 from mag.kernels.backends.triton.attention.pages import page_arguments, page_at, pages_of
 from mag.kernels.backends.triton.core.common import (
     PAGE_TOKENS,
+    SESSION_FIELDS,
     await_inputs,
     load_float,
     session_of,
@@ -16,6 +17,7 @@ from mag.kernels.backends.triton.core.launch import Pointer, Site, cdiv, coverin
 from mag.kernels.backends.triton.core.registry import LOWERINGS
 from mag.kernels.ir import control, ops
 
+_SHIFT = tl.constexpr(int(control.SessionField.SHIFT))
 _COPIED = 4096  # words a program
 _MOST_TURNED = 16384  # numbers a program
 
@@ -26,6 +28,8 @@ def _rotated(
     gain: tl.tensor,
     frequencies: tl.tensor,
     position: tl.tensor,
+    given: tl.tensor,
+    row: tl.tensor,
     eps: tl.tensor,
     head: tl.tensor,
     HEADS: tl.constexpr,
@@ -40,7 +44,11 @@ def _rotated(
     if frequencies is None:
         own, other = tl.full(d.shape, 1.0, tl.float32), tl.zeros(d.shape, tl.float32)
     else:
-        angle = position.to(tl.float32) * load_float(frequencies + d % PAIRS, d < 2 * PAIRS)
+        if given is None:
+            turns = position.to(tl.float32)
+        else:  # the host wrote them before the step
+            turns = load_float(given + row * PAIRS + d % PAIRS, d < 2 * PAIRS)
+        angle = turns * load_float(frequencies + d % PAIRS, d < 2 * PAIRS)
         own, other = tl.cos(angle), tl.where(d < PAIRS, -1.0, 1.0) * tl.sin(angle)
     if gain is not None:
         own *= load_float(gain + d, d < DIM)
@@ -97,6 +105,8 @@ def append(
     q_gain: tl.tensor,
     k_gain: tl.tensor,
     frequencies: tl.tensor,
+    positions: tl.tensor,
+    sessions: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     page_table: tl.tensor,
@@ -127,14 +137,16 @@ def append(
     session, place = tile_of(batch, row, step_tokens, 1, PACKED)
     slot, count, start = session_of(batch, session)
     position = start + place
+    shift = tl.load(sessions + slot * SESSION_FIELDS + _SHIFT, place < count, 0)
     if place >= count:
         await_inputs(PDL)
     elif job < 0:
         if q is not None:
             own, q_head = row * HEADS * DIM, (job + Q_JOBS) * Q_ROWS + tl.arange(0, Q_ROWS)[:, None]
             turned = _rotated(
-                q + own, q_gain, frequencies, position, eps, q_head, HEADS, DIM, PAIRS, BLOCK, PDL
-            )
+                q + own, q_gain, frequencies, position + shift, positions, row, eps, q_head, HEADS,
+                DIM, PAIRS, BLOCK, PDL,
+            )  # fmt: skip
             store_float(queries + own + q_head * DIM + d, turned, (q_head < HEADS) & (d < DIM))
     elif k is not None:
         pages = pages_of(page_table, table_stride, slot, session, REACH)
@@ -147,8 +159,9 @@ def append(
                 turn, token = position - position % POOLED, token // POOLED
                 stored &= position % POOLED == POOLED - 1
             x = _rotated(
-                k + at, k_gain, frequencies, turn, eps, head, KV_HEADS, DIM, PAIRS, BLOCK, PDL
-            )
+                k + at, k_gain, frequencies, turn + shift, positions, row, eps, head, KV_HEADS,
+                DIM, PAIRS, BLOCK, PDL,
+            )  # fmt: skip
             _write(keys + offset, token, x, stored, KEYS)
         elif v is not None:
             await_inputs(PDL)
@@ -228,6 +241,8 @@ def launch_append(op: ops.Attention | ops.AppendKV, site: Site) -> Pointer | Non
         q_gain=q_norm.weight if q_norm else None,
         k_gain=op.k_norm.weight if op.k_norm else None,
         frequencies=op.frequencies,
+        positions=op.positions,
+        sessions=site.frame.tables.sessions,
         eps=float(norm.eps) if norm else 0.0,
         HEADS=heads,
         KV_HEADS=kv_cache.heads,
