@@ -30,7 +30,7 @@ def config_dir() -> Path:
 
 
 def data_dir() -> Path:
-    """What took time to measure: tuning and benchmark results."""
+    """What mag cannot make again at once: tuning and benchmark results, and stored responses."""
     return _folder("data", platformdirs.user_data_path("mag"))
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -12,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from mag import paths
 from mag.engine import Engine
 from mag.errors import MagError
 from mag.hardware import Monitor
@@ -31,7 +33,10 @@ from mag.server.errors import ApiError, Json, error_response, json_response
 from mag.server.options import ServerOptions
 from mag.server.routing import is_foreign
 from mag.server.service import Service
-from mag.server.stream import ReplyResponse
+from mag.server.storage.database import StorageError
+from mag.server.storage.responses import ResponseStore
+from mag.server.stored_responses import StoredResponses
+from mag.server.stream import Epilogue, ReplyResponse
 from mag.server.upstream import Upstream
 
 log = logging.getLogger(__name__)
@@ -49,6 +54,8 @@ def create_app(
     options = options or ServerOptions()
     service = Service(engine)
     upstream = Upstream(options.upstream, options.api_key) if options.upstream else None
+    store = ResponseStore(paths.data_dir() / "responses.sqlite", options.response_store)
+    stored = StoredResponses(store)
 
     def inference(path: str, kind: type[Dialect], *, counting: bool = False) -> Endpoint:
         async def endpoint(request: Request) -> Response:
@@ -60,17 +67,22 @@ def create_app(
             if counting:
                 tokens = await asyncio.to_thread(lambda: service.count(kind(body).ask, salt))
                 return json_response({"input_tokens": tokens})
-            return await generate(request, kind, body)
+            if kind is Responses:
+                dialect = await stored.read(request, body)
+                return await generate(request, dialect, partial(stored.save, request, dialect))
+            return await generate(request, await asyncio.to_thread(kind, body))
 
         return endpoint
 
-    async def generate(request: Request, kind: type[Dialect], body: Json) -> Response:
-        dialect, salt = await asyncio.to_thread(kind, body), caller_of(request.scope).cache_salt
+    async def generate(
+        request: Request, dialect: Dialect, epilogue: Epilogue | None = None
+    ) -> Response:
+        salt = caller_of(request.scope).cache_salt
         turns = await asyncio.to_thread(service.prepare_all, dialect.ask, request.headers, salt)
-        return ReplyResponse(service.start_all(turns), dialect, options.keep_alive)
+        return ReplyResponse(service.start_all(turns), dialect, options.keep_alive, epilogue)
 
     async def infill(request: Request) -> Response:
-        return await generate(request, Infill, await read_object(request))
+        return await generate(request, await asyncio.to_thread(Infill, await read_object(request)))
 
     def lookup(answer: Callable[[Engine, Json], Json]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
@@ -82,8 +94,11 @@ def create_app(
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         following = asyncio.create_task(service.follow_loads())
+        sweeping = asyncio.create_task(store.keep_sweeping())
         yield
         following.cancel()
+        sweeping.cancel()
+        store.close()
         service.close()
         if upstream:
             await upstream.close()
@@ -114,6 +129,9 @@ def create_app(
         routes += [Route(prefix + path, post, methods=["POST"]) for path, post in posts.items()]
         routes.append(Route(f"{prefix}/v1/models", models.models))
         routes.append(Route(f"{prefix}/v1/models/{{name:path}}", models.model))
+        response = f"{prefix}/v1/responses/{{id}}"
+        routes.append(Route(response, stored.response, methods=["GET", "DELETE"]))
+        routes.append(Route(f"{response}/input_items", stored.input_items))
     app = Starlette(
         routes=routes,
         middleware=[Middleware(Guards, options)],
@@ -129,6 +147,8 @@ def create_app(
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    elif isinstance(error, StorageError):
+        error = ApiError(503, f"stored responses cannot be reached: {error}")
     elif isinstance(error, ClientDisconnect):
         error = ApiError(400, "the request's body ended early")
     return error_response(request.scope, ApiError.of(error))

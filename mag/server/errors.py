@@ -43,9 +43,11 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 class ApiError(MagError):
     """A failure with its HTTP status, and the request's field that caused it."""
 
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, *, code: str | None = None
+    ) -> None:
         super().__init__(message[:_LONGEST_MESSAGE])
-        self.status, self.param = status, param
+        self.status, self.param, self.code = status, param, code
         self.overflow: PromptTooLongError | None = None
 
     @classmethod
@@ -61,7 +63,7 @@ class ApiError(MagError):
         return result
 
     def for_openai(self) -> Json:
-        message, code = str(self), _OPENAI_CODES.get(self.status)
+        message, code = str(self), self.code or _OPENAI_CODES.get(self.status)
         if (self.status, self.param) == (404, "model"):
             code = "model_not_found"
         if over := self.overflow:

@@ -12,6 +12,7 @@ class ServerOptions:
     api_key: str | None = field(default=None, repr=False)
     upstream: str | None = None  # where to relay requests for models that mag lacks
     allowed_hosts: tuple[str, ...] = ()  # further names for `Host` and `Origin`
+    response_store: int = 1 << 30  # bytes of disk for stored responses; 0: none is stored
     keep_alive: float = 5.0  # seconds of silence in a stream before an event that says nothing
 
 

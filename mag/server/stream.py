@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from mag.server.api.dialect import Dialect
-from mag.server.errors import error_response, json_response
+from mag.server.errors import ApiError, error_response, json_response
 from mag.server.generation import Generations
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 _STALL_SECONDS = 300.0  # that a write waits for a client that has stopped reading
 _WRITE_INTERVAL = 0.03  # seconds; however fast tokens come, a stream costs some 30 writes a second
 _HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+Epilogue = Callable[[], Awaitable[None]]  # may raise `ApiError`, which fails the request
 
 
 async def until_disconnect(work: Coroutine[None, None, None], receive: Receive) -> None:
@@ -38,7 +40,15 @@ async def until_disconnect(work: Coroutine[None, None, None], receive: Receive) 
 class ReplyResponse(Response):
     """A request's replies as an HTTP response, in its dialect."""
 
-    def __init__(self, generations: Generations, dialect: Dialect, keep_alive: float) -> None:
+    def __init__(
+        self,
+        generations: Generations,
+        dialect: Dialect,
+        keep_alive: float,
+        epilogue: Epilogue | None = None,
+    ) -> None:
+        """`epilogue` runs once the replies have ended well, and before the client hears so."""
+        self._epilogue = epilogue
         self._generations, self._dialect, self._keep_alive = generations, dialect, keep_alive
         dialect.attach(generations.all[0].turn.model, *(each.reply for each in generations.all))
 
@@ -62,8 +72,7 @@ class ReplyResponse(Response):
             await generations.wait(1.0, for_tokens=False)
             for each in generations.live():
                 dialect.scored(each.take()[1], each.reply.choice)
-        generations.release()
-        if error := generations.error:
+        if error := await self._conclude():
             response = error_response(scope, error)
         elif dialect.ask.logprobs is None:
             response = json_response(dialect.whole())
@@ -84,8 +93,7 @@ class ReplyResponse(Response):
             await generations.wait(written + self._keep_alive - time.monotonic(), for_tokens=True)
             text, count = self._news()
             if generations.done:
-                generations.release()
-                error = generations.error
+                error = await self._conclude()
                 text += dialect.failure(error) if error else dialect.closing()
                 await write(text, more=False)
                 return
@@ -94,6 +102,15 @@ class ReplyResponse(Response):
             total += count
             if count and (text or total > 8):  # never delay the first word
                 await generations.wait(_WRITE_INTERVAL, for_tokens=False)
+
+    async def _conclude(self) -> ApiError | None:
+        self._generations.release()
+        if self._epilogue and not self._generations.error:
+            try:
+                await self._epilogue()
+            except ApiError as error:
+                return error
+        return self._generations.error
 
     def _news(self) -> tuple[str, int]:
         """All that has arrived as a part of the stream, and its count of tokens."""

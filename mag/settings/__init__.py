@@ -138,6 +138,13 @@ class Settings:
         "URL",
         "Where requests for models that mag does not have go.",
     )
+    response_store: int = _setting(
+        1 << 30,
+        "server",
+        parsers.size_or_off,
+        "SIZE",
+        "Most disk for the Responses API's stored responses, or off. Default: 1GiB.",
+    )
     idle: float = _setting(
         900.0,
         "server",

@@ -78,6 +78,7 @@ VALUES = {
     "include": ["message.output_text.logprobs"],
 }
 IN_THE_REPLY = {"echo", "stream_options", "metadata", "response_fields"}  # and so not in the `Ask`
+OF_THE_ROUTE = {"store", "previous_response_id"}  # nor are these
 
 
 def ask(api=Api.CHAT, **fields):
@@ -114,7 +115,7 @@ def test_the_table_has_every_field_of_the_official_clients(prefix, params):
 @pytest.mark.parametrize("api", Api)
 def test_every_honoured_field_changes_what_is_asked(api):
     for name, rule in FIELDS.items():
-        if api not in rule.honoured or name in IN_THE_REPLY:
+        if api not in rule.honoured or name in IN_THE_REPLY | OF_THE_ROUTE:
             continue
         if (name, api) == ("continue_final_message", Api.MESSAGES):
             assert ask(api, messages=BEGUN, continue_final_message=True).source.reply_start

@@ -112,7 +112,7 @@ def test_a_failed_result_says_so_whatever_its_words():
 
 
 @pytest.mark.parametrize("item", [{"type": "item_reference", "id": "msg_1"}, {"id": "msg_1"}])
-def test_a_reference_to_a_stored_item_is_refused(item):
+def test_a_reference_that_was_not_resolved_is_refused(item):
     with pytest.raises(ApiError, match=r"item_reference: .* store: false"):
         told(Responses, [*HELLO, item, *HELLO])
 

@@ -93,8 +93,3 @@ def test_a_text_format_is_enforced(serve):
     assert respond(serve("</think>[1]"), False, text=form).output_text == "[1]"
     with pytest.raises(openai.InternalServerError, match="forbids"):
         respond(serve("</think>Hi."), False, text=form)
-
-
-def test_stored_state_is_refused_with_the_mend(serve):
-    with pytest.raises(openai.BadRequestError, match="whole history"):
-        respond(serve(), False, previous_response_id="resp_1")

@@ -38,7 +38,7 @@ class Guards:
             self._keyed = CORSMiddleware(
                 self._check_caller,
                 allow_origin_regex=rf"[\w-]+://\[?({'|'.join(map(re.escape, listed))})\]?(:\d+)?",
-                allow_methods=["GET", "POST"],
+                allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
             )
 

@@ -84,7 +84,7 @@ def _each(names: str, rule: FieldRule) -> dict[str, FieldRule]:
 
 _ONE = "this API has one reply to a request, so send several requests"
 _SEVERAL = CHAT | COMPLETIONS | INFILL
-_STATELESS = "mag stores no responses, so send the whole history"
+_STATELESS = "send the whole history, or previous_response_id to /v1/responses"
 _NO_SAMPLER = "mag lacks this sampler: use temperature, top_k, top_p, min_p and the penalties"
 _NOT_REPORTED = "mag does not report this"
 _OWN_TEMPLATE = "mag renders the model's own template: send a raw prompt to /v1/completions"
@@ -109,8 +109,10 @@ FIELDS: Mapping[str, FieldRule] = {
     "best_of": refused_unless(
         "mag does not rank replies: use n with logprobs", lambda v, body: v in (1, body.get("n"))
     ),
-    **_each("previous_response_id conversation background", refused(_STATELESS)),
-    "previous_input_messages": refused(_STATELESS),
+    "store": ignored("only Responses has stored state", honoured=RESPONSES),
+    "previous_response_id": refused(_STATELESS, honoured=RESPONSES),
+    **_each("conversation previous_input_messages", refused(_STATELESS)),
+    "background": refused("a reply ends when its client leaves, so stream it"),
     "thread": refused_unless(_STATELESS, lambda v, _: mapping(v).get("type") == "create"),
     "resumption": refused(_STATELESS, {"type": "disabled"}),
     "context_management": refused_unless(_COMPACT, _clears_only_thinking),
@@ -261,7 +263,7 @@ FIELDS: Mapping[str, FieldRule] = {
         ignored("it affects only speed"),
     ),
     **_each(
-        "user safety_identifier request_id store storage_routing access_programs inference_geo "
+        "user safety_identifier request_id storage_routing access_programs inference_geo "
         "billing_policy fallbacks fallback_credit_token user_profile_id workspace_id betas "
         "safeguards",
         ignored("it concerns a vendor's accounts and policies"),

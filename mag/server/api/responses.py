@@ -1,4 +1,4 @@
-"""OpenAI's Responses, without stored state: each request brings its whole history."""
+"""OpenAI's Responses."""
 
 from itertools import count
 from typing import Any
@@ -12,7 +12,7 @@ from mag.server.api.dialect import Dialect, Fields, Objects, Strings, event
 from mag.server.api.fields import Api
 from mag.server.api.images import with_marks
 from mag.server.api.logprobs import TextLogprobs
-from mag.server.api.responses_input import read_items, with_updates
+from mag.server.api.responses_input import input_items, not_stored, read_items, with_updates
 from mag.server.api.responses_tools import call_fields, echoed_choice, echoed_tools, read_tools
 from mag.server.api.tools import openai_tool_choice
 from mag.server.errors import ApiError, Json
@@ -31,15 +31,21 @@ class _Fields(Fields):
     include: Strings = Field(default_factory=list)
     logprobs: bool = False
     metadata: Json = Field(default_factory=dict)
+    store: bool | None = None
+    previous_response_id: str = ""
 
 
 class Responses(Dialect):
     """One request to `/v1/responses`."""
 
-    def __init__(self, body: Json) -> None:
+    def __init__(self, body: Json, previous: str | None = None) -> None:
+        """`body` has the whole history. That begins with the response `previous`, if any."""
         self._fields = fields = _Fields.read(with_updates(body), Api.RESPONSES)
-        items = content.items([fields.input] if isinstance(fields.input, str) else fields.input)
-        items, images = with_marks(items, "input")
+        if fields.previous_response_id:
+            raise not_stored("previous_response_id", fields.previous_response_id)
+        self.items = input_items(fields.input)  # as the client sent them: marks end with a process
+        self.store, self.stored, self._previous = fields.store, False, previous
+        items, images = with_marks(self.items, "input")
         history = [Message("system", content.system_text(fields.instructions)), *read_items(items)]
         self._tools = read_tools(fields.tools, items)
         conversation = fields.conversation(
@@ -136,7 +142,8 @@ class Responses(Dialect):
             "top_p": fields.top_p,
             "max_output_tokens": self.ask.max_tokens,
             "metadata": {key: content.string(value) for key, value in fields.metadata.items()},
-            "store": False,
+            "previous_response_id": self._previous,
+            "store": self.stored,
         }
 
     def _text_step(self, step: Step, place: Json) -> str:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from mag.chat import Message, ToolCall
+from mag.formats.files import quoted
 from mag.server.api import content
 from mag.server.api.content import mapping, string
 from mag.server.api.tools import custom_arguments, flat_name
@@ -12,6 +14,44 @@ from mag.server.errors import ApiError, Json
 
 _ARGUMENTS = ("arguments", "action", "operation", "queries", "code")  # by the kind of call
 _RESULTS = ("output", "outputs", "results", "error")
+
+
+def input_items(given: str | list[Any]) -> list[Json]:
+    return content.items([given] if isinstance(given, str) else given)
+
+
+def is_reference(item: Json) -> bool:
+    keys = {key for key, value in item.items() if value is not None}
+    return item.get("type") == "item_reference" or keys == {"id"}
+
+
+def not_stored(field: str, name: str) -> ApiError:
+    """For a `previous_response_id` or an `item_reference` that means nothing to this caller."""
+    cause = "it was never stored, was deleted or has expired"
+    fix = "send the whole history, as clients do with store: false"
+    message = f"{field}: {quoted(name)} was not found: {cause}. To go on, {fix}"
+    if field == "item_reference":
+        return ApiError(400, f"input: {message}", "input")
+    return ApiError(400, message, field, code="previous_response_not_found")
+
+
+def listed_item(item: Json) -> Json:
+    """As the API returns an input item, where a request may write it more briefly."""
+    item = {"status": "completed"} | {k: value for k, value in item.items() if value is not None}
+    if (item.get("type") or "message") != "message":
+        return item
+    spoken = content.role_of(item) == "assistant"
+    text: Json = {"type": "output_text", "annotations": []} if spoken else {"type": "input_text"}
+
+    def full(part: object) -> Json:
+        if not isinstance(part, dict):
+            return text | {"text": string(part)}
+        defaults = {"input_image": {"detail": "auto"}, "output_text": {"annotations": []}}
+        return mapping(defaults.get(string(part.get("type")))) | part
+
+    given = item.get("content", [])
+    parts = list(map(full, given if isinstance(given, list) else [given]))
+    return {"role": "user"} | item | {"type": "message", "content": parts}
 
 
 def with_updates(body: Json) -> Json:
@@ -49,10 +89,8 @@ def _joined(group: list[Message]) -> Message:
 def _messages(item: Json) -> Iterator[Message]:
     kind = string(item.get("type")) or "message"
     call_id = string(item.get("call_id") or item.get("id"))
-    keys = {key for key, value in item.items() if value is not None}
-    if kind == "item_reference" or keys == {"id"}:
-        fix = "mag stores no responses, so send the item itself, as clients do with store: false"
-        raise ApiError(400, f"input: item_reference: {fix}", "input")
+    if is_reference(item):  # a stored one has been put in its place by now
+        raise not_stored("item_reference", string(item.get("id")))
     if kind == "message":
         role = content.role_of(item)
         read = content.system_text if role == "system" else content.text_of

@@ -1,0 +1,1 @@
+"""Stored responses, in one SQLite file."""
