@@ -70,11 +70,17 @@ def _launch_codex(target: Target, _: Path) -> Launch:
 
 
 def _opencode(target: Target) -> list[File]:
+    model: dict[str, Any] = {"limit": {"context": target.context, "output": target.output}}
+    if target.images:
+        model |= {
+            "attachment": True,
+            "modalities": {"input": target.modalities, "output": ["text"]},
+        }
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": "mag",
         "options": {"baseURL": target.v1, "apiKey": target.key},
-        "models": {target.model: {"limit": {"context": target.context, "output": target.output}}},
+        "models": {target.model: model},
     }
     entries = {("model",): f"mag/{target.model}", ("provider", "mag"): provider}
     return [File(("opencode.jsonc", "opencode.json"), entries)]
@@ -88,6 +94,7 @@ def _launch_opencode(target: Target, _: Path) -> Launch:
 def _pi_provider(target: Target, agent: str, **model: Any) -> dict[str, Any]:
     """Pi's form of a provider, which Oh My Pi and OpenClaw share."""
     limits = {"contextWindow": target.context, "maxTokens": target.output}
+    model |= {"input": target.modalities} if target.images else {}
     return {
         "baseUrl": target.v1,
         "api": "openai-completions",
@@ -142,6 +149,7 @@ def _hermes(target: Target) -> list[File]:
         "api_key": target.key,
         "context_length": target.context,
         "max_tokens": target.output,
+        **({"supports_vision": True} if target.images else {}),
     }
     entries: dict[tuple[str, ...], Any] = {("model", key): value for key, value in model.items()}
     entries["model", "default_headers", "X-Mag-Agent"] = "hermes"

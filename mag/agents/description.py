@@ -25,6 +25,7 @@ class Target:
     model: str
     context: int
     api_key: str | None = field(default=None, repr=False)
+    images: bool = False  # whether the model reads them. Most agents send none unless told so
 
     def __post_init__(self) -> None:
         for name, text in (("URL", self.url), ("model's id", self.model), ("key", self.key)):
@@ -39,6 +40,10 @@ class Target:
     def key(self) -> str:
         """Most agents insist on one."""
         return self.api_key or "mag-needs-no-key"
+
+    @property
+    def modalities(self) -> list[str]:
+        return ["text", "image"] if self.images else ["text"]
 
     @property
     def output(self) -> int:

@@ -1,5 +1,6 @@
 """Asks a running server what it serves."""
 
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httpx
@@ -40,9 +41,16 @@ def ask_server(url: str, api_key: str | None, model: str | None) -> Target:
         if answer.is_error:
             raise MagError(f"the server at {url} refuses: {body['error']['message']}")
         models = body["data"] if model is None else [body]
-        targets = [Target(url, str(m["id"]), int(m["context_length"]), api_key) for m in models]
-    except (ValueError, KeyError, TypeError):
+        targets = [
+            Target(url, str(m["id"]), int(m["context_length"]), api_key, _reads_images(m))
+            for m in models
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise MagError(f"the program at {url} is not mag") from None
     if not targets:
         raise MagError(f"the server at {url} has no model yet: load one there first")
     return targets[0]
+
+
+def _reads_images(model: dict[str, Any]) -> bool:
+    return "image" in model.get("architecture", {}).get("input_modalities", ())

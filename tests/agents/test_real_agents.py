@@ -17,7 +17,8 @@ import platformdirs
 import pytest
 
 from mag.agents import AGENTS, find
-from tests.support.models import GRANITE, real_model
+from tests.support.models import GRANITE, SMOLVLM, real_model
+from tests.support.vision import tiny_vision_model
 
 pytestmark = [
     pytest.mark.agents,
@@ -70,6 +71,10 @@ def install(name):
 
 
 def run_task(home, name, way, word, model=""):
+    return run_apart(home, "agent_task", name, way, word, str(model))
+
+
+def run_apart(home, script, name, *arguments):
     if not shutil.which("unshare"):
         pytest.skip("needs Linux's unshare")
     environment = {
@@ -78,7 +83,7 @@ def run_task(home, name, way, word, model=""):
         "LANG": "C.UTF-8",
         "PYTHONPATH": str(ROOT),
     }
-    task = [sys.executable, "-m", "tests.support.agent_task", name, way, word, str(model)]
+    task = [sys.executable, "-m", f"tests.support.{script}", name, *arguments]
     (project := home.parent / "project").mkdir(exist_ok=True)
     done = subprocess.run(
         [
@@ -123,3 +128,17 @@ def test_pi_reads_a_file_with_real_granite(home, monkeypatch):
             (greedy / file.name).symlink_to(file)
     seen = run_task(home, "pi", "connect", "marigold", greedy)
     assert seen["status"] == 0 and "marigold" in seen["output"], seen
+
+
+@pytest.mark.parametrize("name", [agent.name for agent in AGENTS])
+def test_a_picture_that_an_agents_tool_opens_reaches_the_model(home, name):
+    model, _ = tiny_vision_model(home.parent / "model", "qwen35", context=262144)
+    seen = run_apart(home, "agent_picture", name, str(model), "")
+    assert seen["status"] == 0 and seen["differences"], seen
+    assert max(seen["differences"]) < 4  # some agents save it again as a JPEG
+
+
+def test_pi_reads_a_picture_with_real_smolvlm(home, monkeypatch):
+    monkeypatch.setenv("HOME", OUTSIDE["HOME"])
+    seen = run_apart(home, "agent_picture", "pi", str(real_model(SMOLVLM)), "answers")
+    assert seen["status"] == 0 and "42" in seen["output"], seen

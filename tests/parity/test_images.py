@@ -14,12 +14,11 @@ from mag.models.vision import find_encoder
 from mag.server.api.chat_completions import ChatCompletions
 from tests.support.engines import DEVICES, ask
 from tests.support.logits import token_kl
-from tests.support.models import real_model
+from tests.support.models import SMOLVLM, real_model
 from tests.support.parity import MARGIN, ROUNDING
 from tests.support.serving import real_server
 from tests.support.vision import KINDS, picture, tiny_vision_model, transformers_logprobs, user
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # The second is scaled up, and under M-RoPE the third is longer than a chunk.
 PICTURES = [picture((120, 72), 0), picture((30, 51), 1), picture((190, 150), 2)]
 MESSAGES = [

@@ -58,42 +58,42 @@ def raise_loopback():
         fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
+def run_agent(stack, engine, name, way, task, seconds=300):
+    arguments = [task if argument == TASK else argument for argument in AGENTS[name][0]]
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    port = Served.start(engine, stack, api_key="a-key").url.rpartition(":")[2]
+    command = [sys.executable, "-m", "mag", way, name, "--port", port, "--api-key", "a-key"]
+    if way == "connect":
+        subprocess.run(command, check=True, stdout=sys.stderr)
+        command = [find(name).command]
+    else:
+        command.append("--")
+    output = Path("../output.txt")  # and no pipe, which an agent's daemon would hold open
+    with output.open("wb") as file:
+        done = subprocess.run(
+            command + arguments, env=environment, stdout=file, stderr=file, timeout=seconds
+        )
+    return {"status": done.returncode, "output": output.read_text(errors="replace")[-3000:]}
+
+
 def main(name, way, word, model):
     raise_loopback()
     logging.getLogger("mag").addHandler(log := logging.handlers.BufferingHandler(100))
     NOTE.write_text(f"The secret word is {word}.\n")
-    arguments, call = AGENTS[name]
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    call = AGENTS[name][1]
     with ExitStack() as stack:
         if model:
             engine = stack.enter_context(Engine(EngineOptions(context=32768, tune=False, disk=0)))
             engine.add_model(LocalModel("granite", Path(model)))
         else:
             engine = ScriptedEngine(lambda prompt: reply(call, word, prompt), context=131072)
-        port = Served.start(engine, stack, api_key="a-key").url.rpartition(":")[2]
-        command = [sys.executable, "-m", "mag", way, name, "--port", port, "--api-key", "a-key"]
-        if way == "connect":
-            subprocess.run(command, check=True, stdout=sys.stderr)
-            command = [find(name).command]
-        else:
-            command.append("--")
-        output = Path("../output.txt")  # and no pipe, which an agent's daemon would hold open
-        with output.open("wb") as file:
-            done = subprocess.run(
-                command + arguments,
-                env=environment,
-                stdout=file,
-                stderr=file,
-                timeout=1800 if model else 300,
-            )
+        outcome = run_agent(stack, engine, name, way, TASK, 1800 if model else 300)
     subprocess.run([sys.executable, "-m", "mag", "disconnect", name], check=True)
     requests = getattr(engine, "requests", [])
     turns = [
         r for i, r in enumerate(requests) if engine.prompt_text(i).startswith("<|im_start|>tools")
     ]
-    return {
-        "status": done.returncode,
-        "output": output.read_text(errors="replace")[-3000:],
+    return outcome | {
         "warnings": [record.getMessage() for record in log.buffer],
         "agents": sorted({request.agent for request in turns}),
         "turns": [

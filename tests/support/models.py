@@ -22,6 +22,7 @@ FAMILIES = (
     *("qwen4exp", "glm4moelite"),
 )
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # Published templates and configs, which the repository does not carry. Where they are at hand,
 # tests run on them as well as on our own.

@@ -104,7 +104,7 @@ def user(*parts):
     return {"role": "user", "content": content}
 
 
-def tiny_vision_model(folder, name, seed=0):
+def tiny_vision_model(folder, name, seed=0, context=4096):
     """The folder of its safetensors, and its GGUF file, which has an mmproj file beside it."""
     from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -113,7 +113,7 @@ def tiny_vision_model(folder, name, seed=0):
     settings |= {"vocab_size_per_layer_input": size} if name == "gemma4" else {}
     settings |= {"sliding_window": 300} if name == "gemma4unified" else {}
     template = TEMPLATE.replace("IMAGE", kind.shown)
-    path = tiny_model(folder, kind.family, "hf", seed=seed, template=template, settings=settings)
+    path = tiny_model(folder, kind.family, "hf", context, seed=seed, template=template, settings=settings)
     tokenizer = Tokenizer.from_file(str(path / "tokenizer.json"))
     tokenizer.add_special_tokens(list(kind.tokens))
     tokenizer.save(str(path / "tokenizer.json"))
