@@ -55,6 +55,8 @@ class Graph:
     logits: Value
     landmarks: Landmarks | None = None
     drafts: tuple[Draft, ...] = ()  # from short to long
+    # Its steps hold packed inputs, and sample nothing. `logits` is then each token's result.
+    packed: bool = False
 
     @property
     def vocabulary(self) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from mag.kernels.ir.graph import Draft, Graph, Shape
 from mag.kernels.ir.ops import Op
 from mag.kernels.planning.fusion import FUSIONS, fuse, without_last
@@ -25,6 +27,12 @@ class StepOps:
             graph = without_last(self._graph) if key[1] else self._graph
             self._lists[key] = fuse(graph, key[0]).ops
         return self._lists[key]
+
+    def slices(self, shape: Shape) -> list[tuple[Op, ...]]:
+        """The same, cut before each heavy op but the first. Other work may run at a cut."""
+        steps = self.of(shape)
+        cuts = [place for place, op in enumerate(steps) if op.heavy][1:]
+        return [steps[first:end] for first, end in pairwise((0, *cuts, len(steps)))]
 
     def fusions_of(self, shape: Shape) -> frozenset[str]:
         return self.fusions.get(shape, self._possible)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class Executor:
         self.context, self.slots, self.split = context, slots, split or Split()
         buckets = backend.session_buckets, backend.token_buckets, backend.verify_buckets
         offered = StepShapes(*buckets, least_mixed=FIRST_SLOTS if backend.slow_builds else 1)
-        self.shapes = offered.within(slots, context)
+        self.shapes = offered.packing(context) if graph.packed else offered.within(slots, context)
         self.ops = StepOps(graph, fused=backend.fused)
         sessions = self.shapes.session_buckets[-1]
         setup = GraphSetup(
@@ -126,6 +127,12 @@ class Executor:
         self._running = self._built[shape, None]
         self._running.forward(rows)
 
+    def slices(self, rows: Sequence[Row], shape: Shape) -> Iterator[None]:
+        """`run` for packed inputs. Each item that is taken queues one of `ops.slices`."""
+        self.build(shape)
+        self._running = self._built[shape, None]
+        return self._running.slices(rows)
+
     def sample(self, masks: Masks | None = None) -> SampledTokens:
         """Sample and commit. `masks` holds the allowed tokens' bits, by row of the step.
 
@@ -164,7 +171,10 @@ class Executor:
             rows = slice(draft.first_row, len(draft.tokens))
             return StepPlan(shape, self.ops.of_draft(draft), draft.picks, rows, samples=False)
         steps = self.ops.of(shape.chunks if isinstance(shape, MixedShape) else shape)
-        return StepPlan(shape, steps, [self.graph.logits], slice(None), samples=True)
+        plan = StepPlan(shape, steps, [self.graph.logits], slice(None), not self.graph.packed)
+        if self.graph.packed and isinstance(shape, Shape):
+            return replace(plan, cuts=list(accumulate(map(len, self.ops.slices(shape))))[:-1])
+        return plan
 
     def _drop_steps(self) -> None:
         self._built.clear()

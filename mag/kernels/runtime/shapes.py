@@ -24,6 +24,13 @@ class StepShapes:
         sessions, tokens = _up_to(self.session_buckets, slots), _up_to(self.token_buckets, context)
         return replace(self, session_buckets=sessions, token_buckets=tokens)
 
+    def packing(self, context: int) -> StepShapes:
+        """For packed inputs: one row, in every size, and in larger ones until an input fits."""
+        sizes = list(self.token_buckets)
+        while sizes[-1] < context:
+            sizes.append(2 * sizes[-1])
+        return replace(self, session_buckets=(1,), token_buckets=tuple(sizes))
+
     @property
     def plain(self) -> list[Shape]:
         """What a load builds: one-session prefill steps, and decode steps up to `FIRST_SLOTS`."""

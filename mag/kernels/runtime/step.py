@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -71,6 +71,7 @@ class StepPlan:
     rows: slice  # of each session's rows of a result, those that are wanted
     samples: bool  # from the first result. A drafter's step does not, and leaves sessions alone
     outline: bool = False  # it is only to be compiled, so one op of each kind is enough
+    cuts: Sequence[int] = ()  # of a step over packed inputs: the ops that begin a further slice
 
     def wanted(self, result: Value, whole: torch.Tensor) -> torch.Tensor:
         """Of a result's [sessions, rows, width]."""
@@ -90,6 +91,11 @@ class DeviceStep(ABC):
 
     @abstractmethod
     def forward(self, rows: Sequence[Row]) -> None: ...
+
+    def slices(self, rows: Sequence[Row]) -> Iterator[None]:
+        """`forward`, a slice for each item that is taken."""
+        self.forward(rows)
+        yield
 
     @abstractmethod
     def sample(self, masks: Masks | None) -> SampledTokens:

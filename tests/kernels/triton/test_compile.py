@@ -43,9 +43,9 @@ STEPS = {
     " every-function add-scaled linear-chain join blend pick-among route-sigmoid"
     " linear-router linear-beside-top-k experts-biased token-ids indexer sparse-k8v8"
     " mix-streams add-to-streams-normed heads-q8 experts-compact",
-    VERIFY: "linear-bias attention-wide delta-wide temperature",
+    VERIFY: "linear-bias attention-wide delta-wide temperature mean-pooling packed-rotation",
     PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide"
-    " sinks-window latent-wide linear-q2k",
+    " sinks-window latent-wide linear-q2k unpack-inputs packed-both-ways packed-causal",
 }
 
 

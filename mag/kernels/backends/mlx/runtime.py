@@ -16,6 +16,7 @@ from mag.kernels.backends.mlx.metal import MetalKernels
 from mag.kernels.backends.mlx.mixed import MixedStep
 from mag.kernels.backends.mlx.probe import MlxProbe
 from mag.kernels.backends.mlx.program import MlxProgram
+from mag.kernels.backends.mlx.sliced import SlicedStep
 from mag.kernels.backends.mlx.stateless import wide_matrices
 from mag.kernels.backends.mlx.step import MlxModel
 from mag.kernels.backends.mlx.step_queue import StepQueue
@@ -58,6 +59,7 @@ class MlxRuntime(GraphRuntime):
         self.queue = queue = StepQueue(setup, compiled=compiled)
         self.tables, self.pages, self.states = queue.tables, queue.pages, queue.states
         self.weights, self.configs = weights, {}
+        self._compiled = compiled
         self._backend, self._graph, self._kv, self._vetting = (
             backend,
             setup.graph,
@@ -90,6 +92,8 @@ class MlxRuntime(GraphRuntime):
             return MixedStep(plan.shape, self.queue, self._backend.token_buckets, each)
         given = [] if plan.ops else plan.results  # with no ops, the caller writes the logits
         trace = partial(self._program, plan.shape, given, None, plan.ops, plan.results)
+        if self._graph.packed:
+            return SlicedStep(plan, trace, compiled=self._compiled)
         return QueuedStep(plan, self.queue, trace)
 
     def probe(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain, groupby
@@ -31,8 +31,8 @@ def stages_of(steps: Sequence[ops.Op], where: Where) -> list[int]:
 class Pipeline:
     """A step, lowered. Stage 0 opens and closes it, and keeps the values that are asked for.
 
-    It makes one program, or with a `Sample` two, of which the second begins there. A program is one
-    replay for each stretch that a device runs by itself.
+    It makes one program, or with a `Sample` two, of which the second begins there. Each op of
+    `cuts` begins one too. A program is one replay for each stretch that a device runs by itself.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Pipeline:
         shape: StepShape,
         kept: Sequence[ops.Value],
         outline: bool = False,
+        cuts: Collection[ops.Op] = (),
     ) -> None:
         self._stages, self._shape = stages, shape
         placed = list(_with_crossings(steps, stages_of(steps, where)))
@@ -62,7 +63,7 @@ class Pipeline:
         self._parts: list[list[tuple[int, Any]]] = [[]]  # as `joined` takes them
         sender, informed = 0, {0}
         for i, (number, op) in enumerate(placed):
-            self._parts += [[]] * (i == cut)
+            self._parts += [[]] * (i == cut or op in cuts)
             part = self._parts[-1]
             if number not in informed:
                 informed.add(number)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -101,8 +101,9 @@ class LaunchRuntime(GraphRuntime):
         steps = [ops.PrepareBatch(), *forward]
         if plan.samples:
             steps += [ops.Sample(plan.results[0]), *commits]
+        cuts = {plan.ops[place] for place in plan.cuts}
         pipeline = Pipeline(
-            self.stages, self._split.where, steps, plan.shape, plan.results, plan.outline
+            self.stages, self._split.where, steps, plan.shape, plan.results, plan.outline, cuts
         )
         return LaunchStep(plan, pipeline, self.home.backend, self._inputs)
 
@@ -157,7 +158,14 @@ class LaunchStep(DeviceStep):
     def forward(self, rows: Sequence[Row]) -> None:
         self._sessions = len(rows)
         self._inputs.set_rows(rows, self._plan.shape)
-        self._programs[0]()
+        for program in self._programs[: 1 + len(self._plan.cuts)]:
+            program()
+
+    def slices(self, rows: Sequence[Row]) -> Iterator[None]:
+        self._sessions = len(rows)
+        self._inputs.set_rows(rows, self._plan.shape)
+        for program in self._programs[: 1 + len(self._plan.cuts)]:
+            yield program()
 
     def sample(self, masks: Masks | None) -> SampledTokens:
         if masks:
