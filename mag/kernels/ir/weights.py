@@ -198,6 +198,7 @@ class Weight:
     shape: tuple[int, ...]
     layout: Layout
     read: Callable[[int, int, torch.device], QuantizedTensor] = field(repr=False)
+    roundable: bool = False  # of a float matrix: its products need be no finer than float16's
 
     @property
     def size(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from mag.kernels.backends.cpu import word_linear
 from mag.kernels.backends.cpu.builder import Builder
 from mag.kernels.backends.cpu.records import Record, array, integers, pointer
 from mag.kernels.backends.cpu.registry import CANDIDATES, LOWERINGS, around
@@ -27,19 +28,23 @@ def _candidates(op: ops.Op, shape: Shape) -> list[Config]:
 def _linear(b: Builder, op: ops.Linear) -> list[Record]:
     weights = [w for gemm in op.gemms for w in (gemm.weight, gemm.up) if w]
     before, inputs = _prepare(b, op.x, weights, op.prologue, op.outs)
-    gemms = [
-        b.record(
+    gemms: list[Record] = []
+    in_words: list[Record] = []
+    for gemm in op.gemms:
+        record = b.record(
             "GEMM",
             out=gemm.out,
             weight=b.matrix(gemm.weight),
             up=b.matrix(gemm.up),
             epilogue=b.formula(gemm.epilogue),
         )
-        for gemm in op.gemms
-    ]
-    listed = {"gemms": pointer(array(gemms)), "count": len(gemms)}
+        (in_words if word_linear.suits(b, gemm) else gemms).append(record)
+    products = [word_linear.launch(b, inputs["x"], op.x.width, in_words)] if in_words else []
+    if gemms:
+        listed = {"gemms": pointer(array(gemms)), "count": len(gemms)}
+        products.append(b.launch("Linear", tiling=b.tiling, **inputs, **listed))
     after = _route(replace(b, op=op.route), op.route) if op.route else []
-    return [*before, b.launch("Linear", tiling=b.tiling, **inputs, **listed), *after]
+    return [*before, *products, *after]
 
 
 @LOWERINGS.register(HeadLinear)
