@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from mag.formats.config import Config
+from mag.formats.sentence_modules import Module
 from mag.formats.tensor import Tensor
 from mag.formats.tokenizer import Tokenizer
 from mag.formats.versions import FileSet
@@ -46,6 +47,9 @@ class Checkpoint:
     sampling_defaults: Mapping[str, Any]  # by the field names of `SamplingOptions`
     load_tokenizer: Callable[[], Tokenizer] = field(repr=False)
     files: FileSet = field(default_factory=FileSet, repr=False, kw_only=True)
+    # Of a folder: what sentence-transformers runs after the model, and with which settings.
+    modules: tuple[Module, ...] = field(default=(), repr=False, kw_only=True)
+    module_settings: Callable[[], Config] | None = field(default=None, repr=False, kw_only=True)
 
     def changed(self) -> bool:
         """Whether any file is no longer what was opened. It costs a `stat` for each."""

@@ -11,6 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from mag.errors import MagError
+from mag.formats import gguf_encoder_tokenizer as encoders
 from mag.formats.config import Config
 from mag.formats.files import damaged, quoted
 from mag.formats.gguf_header import Strings
@@ -54,6 +55,7 @@ _TEKKEN = _Splitting((_by_case("", r"\p{N}"),), whole_words=True, add_bos=True)
 _O200K = _Splitting((_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),))
 _SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
+    "roberta-bpe": _Splitting((_GPT2,)),
     "smollm": _DIGITS_FIRST,
     "refact": _DIGITS_FIRST,
     "starcoder": _DIGITS_FIRST,
@@ -83,6 +85,11 @@ def gguf_tokenizer(file: Config) -> Tokenizer:
         splitting = _SPLITTINGS[file.text("tokenizer.ggml.pre")]
         backend = _byte_level(file, vocabulary, splitting)
         add_bos = splitting.add_bos if add_bos is None else add_bos
+    elif model == "bert":
+        backend = encoders.word_pieces(file, tokens, [kind == _CONTROL for kind in types])
+    elif model == "t5":
+        scores = _numbers(file, "tokenizer.ggml.scores", len(tokens))
+        backend = encoders.unigram(file, tokens, scores)
     elif model == "gemma4":  # its scores are dummies, and it needs BOS whatever the file says
         backend, add_bos = _pieces(file, vocabulary, _merges(file, vocabulary), prefix=False), True
     else:
@@ -93,9 +100,10 @@ def gguf_tokenizer(file: Config) -> Tokenizer:
         [
             AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
             for token, kind in zip(tokens, types, strict=True)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and (model != "bert" or kind == _CONTROL)
         ]
     )
+    backend.post_processor = encoders.framing(file, model)
 
     def token_ids(*roles: str) -> list[int]:
         """Ollama lists further tokens of a role under the plural."""
@@ -119,6 +127,9 @@ def gguf_tokenizer(file: Config) -> Tokenizer:
 
 def _model(file: Config) -> str:
     """The kind of tokenizer. Its model and its pre-tokenizer must be a pair that is known."""
+    stated = file.get("tokenizer.ggml.model")
+    if file.get("general.architecture") == "bert" and stated in ("bert", "t5"):
+        return str(stated)  # neither has a choice of pre-tokenizer
     file.expect("tokenizer.ggml.model", "gpt2", "llama", "gemma4")
     model = file.text("tokenizer.ggml.model")
     pre = file.text("tokenizer.ggml.pre", default=None if model == "gpt2" else "default")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,14 @@ from mag.formats.encodings import ENCODINGS, FLOAT_NAMES, INT64, Encoding
 from mag.formats.files import damaged, open_file, parse_object, quoted, read_object
 from mag.formats.gguf_checkpoint import commonest_encoding
 from mag.formats.hf_tokenizer import TOKENIZER_FILES, hf_tokenizer
+from mag.formats.sentence_modules import SETTINGS_FILES, read_modules, read_settings
 from mag.formats.tensor import Tensor
 from mag.formats.versions import FileSet, OpenFile
 
 INDEX = "model.safetensors.index.json"
 _FLOATS = {name: ENCODINGS[name] for name in FLOAT_NAMES}
 _LARGEST_HEADER = 100_000_000  # bytes; the format's own limit
-_HASHING = re.compile(r"\.(layer_multipliers|ngram_heads_(offsets|vocab_sizes))$")  # integers
+_INTEGERS = re.compile(r"\.(layer_multipliers|ngram_heads_(offsets|vocab_sizes)|position_ids)$")
 
 
 def read_config(folder: Path, files: FileSet | None = None) -> Config:
@@ -96,8 +98,13 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
         tensors = mlx.respelled(config, tensors)
     generation = read_object(folder / "generation_config.json", files)
     greedy = {"temperature": 0} if generation.get("do_sample") is False else {}
-    for name in TOKENIZER_FILES:  # read later, as they are now
+    for name in (*TOKENIZER_FILES, *SETTINGS_FILES):  # read later, as they are now
         files.has(folder / name)
+    modules = read_modules(folder, files)
+    for number, module in enumerate(modules):
+        if module.kind == "Dense" and files.has(path := module.folder / "model.safetensors"):
+            opened.append(file := open_file(path, files))
+            modules[number] = replace(module, tensors=_read_safetensors(file, _FLOATS)[0])
     coded = {name: one for name, one in tensors.items() if one.encoding.layout.quantised}
     quant = commonest_encoding(tensors) if quantize == "none" else quantize
     if coded and form is not mlx:
@@ -114,6 +121,8 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
         sampling_defaults=usable_sampling(generation | greedy),
         load_tokenizer=partial(hf_tokenizer, folder.absolute(), files, config, generation),
         files=files,
+        modules=tuple(modules),
+        module_settings=partial(read_settings, folder, files),
     )
 
 
@@ -131,7 +140,7 @@ def _read_safetensors(
     for name, entry in entries.items():
         if not _well_formed(entry):
             raise damaged(path, f"its entry for tensor {quoted(name)} is malformed")
-        known = {"I64": INT64} if _HASHING.search(name) else types
+        known = {"I64": INT64} if _INTEGERS.search(name) else types
         if str(entry.get("dtype")) not in known:
             raise MagError(
                 f"{path} holds tensor {quoted(name)} of type {quoted(entry.get('dtype'))}, which "

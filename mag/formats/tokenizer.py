@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import tokenizers
+from tokenizers.models import Unigram, WordPiece
 from tokenizers.pre_tokenizers import Metaspace, PreTokenizer
 
 # Files name one end token, and often not the one that ends a turn of chat.
@@ -90,6 +91,8 @@ class Tokenizer:
 
         self._byte_level = byte_level
         self._special_ids = frozenset(added)
+        if isinstance(backend.model, WordPiece | Unigram):  # plain text may be unknown to them
+            self._special_ids -= {token.id for token in backend.model.tokenize("\U0010fffd")}
         self._bytes: dict[int, bytes] = {i: text.encode() for text, i in self.special.items()}
         self._plain = self._following = _without_added(backend, backend.pre_tokenizer)
         spaces = backend.pre_tokenizer
@@ -105,9 +108,13 @@ class Tokenizer:
         plain = self._following if follows else self._plain
         backend, text = self.backend if special else plain, valid_unicode(text)
         ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        if special or self._special_ids.isdisjoint(ids):
-            return ids
-        return [part for token in ids for part in self._unmerged(token)]
+        return ids if special else self._harmless(ids)
+
+    def encode_plain(self, texts: Sequence[str]) -> list[list[int]]:
+        """`encode` without `special`, for many texts at once."""
+        whole = list(map(valid_unicode, texts))
+        found = (e.ids for e in self._plain.encode_batch_fast(whole, add_special_tokens=False))
+        return [self._harmless(ids) for ids in found]
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""
@@ -126,6 +133,11 @@ class Tokenizer:
         if match := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(match[1])
         return piece.replace("\u2581", " ").encode()
+
+    def _harmless(self, ids: list[int]) -> list[int]:
+        if self._special_ids.isdisjoint(ids):
+            return ids
+        return [part for token in ids for part in self._unmerged(token)]
 
     def _unmerged(self, token: int) -> list[int]:
         """A special token that the merges happen to reach goes back to its letters."""

@@ -11,10 +11,12 @@ from huggingface_hub import constants
 
 from mag.errors import MagError
 from mag.formats.hf_checkpoint import read_config, weight_files
+from mag.formats.sentence_modules import module_files, read_modules
 from mag.library.catalog import CatalogDrafter
 from mag.library.local import LocalModel
 from mag.library.variants import Variant, choose, variants
 from mag.models.drafters.kinds import describes_drafter
+from mag.models.pooling import lacks_modules
 
 
 def folder_of(repo: str) -> Path:
@@ -70,11 +72,12 @@ def _snapshots(repo: str) -> list[Path]:
 
 def _has_safetensors(snapshot: Path, *, tokenizer: bool = True) -> bool:
     try:
-        tokenizer = tokenizer and not describes_drafter(read_config(snapshot))
+        config = read_config(snapshot)
+        tokenizer = tokenizer and not describes_drafter(config)
         small = ["config.json", "tokenizer.json"] if tokenizer else ["config.json"]
-        return all(
-            path.exists() for path in (*map(snapshot.joinpath, small), *weight_files(snapshot))
-        )
+        needed = [*map(snapshot.joinpath, small), *weight_files(snapshot)]
+        needed += (path for module in read_modules(snapshot) for path in module_files(module))
+        return all(path.exists() for path in needed) and not lacks_modules(snapshot, config)
     except (MagError, OSError):
         return False
 

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from mag.errors import MagError
 from mag.formats.hf_checkpoint import INDEX, check_quantisation, read_config, weight_files
+from mag.formats.sentence_modules import MODULES, SETTINGS_FILES, module_files, read_modules
 from mag.library.catalog import CatalogDrafter
 from mag.library.local import LocalModel
 from mag.library.repository import Progress, Repository
 from mag.library.variants import choose, variants
 from mag.models import check_architecture
 from mag.models.drafters import kinds
+from mag.models.pooling import lacks_modules
 
 _SMALL_FILES = (
     "generation_config.json",
@@ -19,6 +21,9 @@ _SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "tokenizer.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    *SETTINGS_FILES,
 )
 
 
@@ -65,5 +70,14 @@ def _safetensors(hub: Repository, progress: Progress, *, drafter: bool = False) 
     if "model.safetensors" not in hub.sizes:
         hub.download(hub.name, [INDEX])
     small = [name for name in _SMALL_FILES if name in hub.sizes]
+    if MODULES in hub.sizes:
+        hub.download(hub.name, [MODULES])
+        needed = (path for module in read_modules(folder) for path in module_files(module))
+        small += (path.relative_to(folder).as_posix() for path in needed)
+    elif lacks_modules(folder, config):
+        raise MagError(
+            f"{hub.name} has no {MODULES} to say how it pools, and no single score: "
+            "name an embedding model of sentence-transformers, or a reranker"
+        )
     hub.download(hub.name, [*small, *(path.name for path in weight_files(folder))], progress)
     return folder

@@ -13,6 +13,7 @@ from mag.kernels.planning.cost import ModelCost
 from mag.kernels.planning.device import DeviceProfile
 from mag.kernels.planning.layer_cost import Part, fused_parts
 from mag.models import Model
+from mag.models.pooling import Task
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class ModelSummary:
     parameters: int
     cost: ModelCost  # with its weights as its file has them
     growth: Mapping[str, float]  # of its weights as each backend holds them, by its `--device`
+    task: Task = "generate"
 
     @classmethod
     def of(cls, model: Model, agents: int, kv: KvType, parts: Sequence[Part] = ()) -> ModelSummary:
@@ -34,7 +36,8 @@ class ModelSummary:
             sizes[weight.layout] += count * weight.size
         cost = ModelCost.of(model.graph, kv, agents, parts)
         growth = {spec.device: _growth(sizes, spec) for spec in select.SPECS}
-        return cls(model.family, model.quant, model.context, sizes.total(), cost, growth)
+        task: Task = model.pooling.task if model.pooling else "generate"
+        return cls(model.family, model.quant, model.context, sizes.total(), cost, growth, task)
 
     def cost_on(self, device: DeviceProfile) -> ModelCost:
         """With its weights at the size that they have there."""

@@ -20,11 +20,11 @@ from mag.kernels.planning.layer_cost import LayerCost
 from mag.library import stand_in
 from mag.library.catalog import CatalogEntry
 from mag.library.summary import ModelSummary
-from mag.models import FAMILIES, trace
+from mag.models import FAMILIES, pooling, trace
 from mag.models.drafters import kind_of
 from mag.version import __version__
 
-_VERSION = 6
+_VERSION = 7
 
 
 def summary_of(path: Path, agents: int, kv: KvType, quantize: Quantize) -> ModelSummary | None:
@@ -32,7 +32,8 @@ def summary_of(path: Path, agents: int, kv: KvType, quantize: Quantize) -> Model
 
     def work_out() -> list[ModelSummary]:
         checkpoint = open_checkpoint(path, quantize)
-        foreign = checkpoint.format == "hf" and checkpoint.architecture not in FAMILIES
+        known = checkpoint.architecture in (*FAMILIES, *pooling.ENCODERS)
+        foreign = checkpoint.format == "hf" and not (known and pooling.task_of(checkpoint))
         if foreign or kind_of(checkpoint) or checkpoint.architecture == "clip":
             return []
         return [ModelSummary.of(trace(checkpoint), agents, kv)]

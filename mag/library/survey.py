@@ -22,6 +22,7 @@ from mag.library.local import LocalModel, at_path, files_of
 from mag.library.names import HUB_NAME, hub_name
 from mag.library.summary import ModelSummary
 from mag.library.summary_cache import catalog_summaries, summary_of
+from mag.models.pooling import Task
 
 BRISK = 20.0  # tokens a second for each agent, below which work with one drags
 _ALONE = Surroundings()
@@ -71,6 +72,7 @@ class Listing:
     file_bytes: int | None = None
     found_in: str | None = None
     path: str | None = None
+    task: Task = "generate"  # one that embeds or reranks has no speed of decoding
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ def survey(
         layout = None if longest >= context else around.lay_out(cost, device, context)
         rate = 1 / layout.decode_seconds if layout else cost.decode_rate(device, context)
         rate = rate if depth is None else rates[depth]
+        if summary.task != "generate":  # it is never split
+            layout = rate = None
         return Listing(
             model=name,
             name=name,
@@ -109,6 +113,7 @@ def survey(
             memory_bytes=cost.memory_bytes(device, context),
             decode_tok_s=rate and round(rate, 2),
             decode_source="estimated" if depth is None else "measured",
+            task=summary.task,
         )
 
     here: dict[str, Listing] = {}

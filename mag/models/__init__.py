@@ -21,6 +21,7 @@ from mag.models import (
     minimax_m2,
     ministral3,
     nemotron,
+    pooling,
     qwen2,
     qwen3,
     qwen3_next,
@@ -28,9 +29,10 @@ from mag.models import (
     qwen35,
     smollm3,
 )
+from mag.models.pooling import Pooling
 from mag.models.yarn import Yarn
 
-__all__ = ["FAMILIES", "Model", "check_architecture", "check_model", "drafters", "trace"]
+__all__ = ["FAMILIES", "Model", "check_architecture", "check_model", "drafters", "pooling", "trace"]
 
 FAMILIES: dict[str, tuple[str, Callable[[Checkpoint], Graph]]] = {
     architecture: (family, module.trace)
@@ -50,11 +52,12 @@ class Model:
     context: int  # the length that it was trained for
     family: str
     quant: str
+    pooling: Pooling | None = None  # of an embedding model or a reranker
 
 
 def check_architecture(architecture: str, model: object) -> None:
-    if architecture not in FAMILIES:
-        known = ", ".join(sorted({family for family, _ in FAMILIES.values()}))
+    if architecture not in (*FAMILIES, *pooling.ENCODERS):
+        known = ", ".join(sorted({*pooling.ENCODERS, *(family for family, _ in FAMILIES.values())}))
         raise MagError(
             f"{model} has the architecture {quoted(architecture)}, which is not supported: "
             f"mag runs {known}"
@@ -68,11 +71,15 @@ def check_model(checkpoint: Checkpoint) -> None:
             "name the model that it was made for, and give this to --draft"
         )
     check_architecture(checkpoint.architecture, checkpoint.path)
+    pooling.recipe_of(checkpoint)
 
 
 def trace(checkpoint: Checkpoint) -> Model:
     """Refuses a checkpoint that lacks something, or has something that would go unused."""
     check_model(checkpoint)
+    if recipe := pooling.recipe_of(checkpoint):
+        graph = pooling.trace(checkpoint, recipe)
+        return Model(graph, recipe.longest, checkpoint.architecture, checkpoint.quant, recipe)
     family, trace_family = FAMILIES[checkpoint.architecture]
     config = checkpoint.config
     config.expect("hidden_act", "silu")

@@ -19,7 +19,7 @@ from mag.formats.files import quoted
 from mag.formats.row_table import row_table
 from mag.formats.tensor import Floats, Tensor, computed
 from mag.kernels.ir.ops import CONV_RING, RMSNorm
-from mag.kernels.ir.weights import Q4_MIN, Q8, Layout, RowTable, Weight
+from mag.kernels.ir.weights import F16, Q4_MIN, Q8, Layout, RowTable, Weight
 
 T = TypeVar("T")
 
@@ -44,11 +44,14 @@ HF_NAMES = {
     "ffn_up_exps": "mlp.experts.up_proj mlp.experts.{}.up_proj",
     "ffn_down_exps": "mlp.experts.down_proj mlp.experts.{}.down_proj",
 }
-_HF_ROOTS = ("model.language_model.", "language_model.model.", "backbone.", "model.")
+_HF_ROOTS = (
+    *("model.language_model.", "language_model.model.", "backbone.", "model."),
+    *("bert.", "roberta."),
+)
 _LAYOUTS = {"none": None, "q8": Q8, "q4": Q4_MIN}
 _EPS_KEYS = (
     *("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"),
-    *("rms_norm_eps", "layer_norm_epsilon", "norm_eps"),
+    *("rms_norm_eps", "layer_norm_epsilon", "norm_eps", "layer_norm_eps"),
 )
 _MOST_LAYERS = 1024  # an `Outline` has every tensor, so nothing else would end its trace
 _BLOCK = re.compile(r"(?:blk|model\.layers)\.(\d{1,9})\.")
@@ -70,7 +73,10 @@ class Outline(Checkpoint):
 class Parts:
     """The settings and weights of a model's top, or after `layer`, of one of its layers."""
 
-    def __init__(self, checkpoint: Checkpoint, hf_names: Mapping[str, str] = HF_NAMES) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, hf_names: Mapping[str, str] = HF_NAMES, layers: str = "layers"
+    ) -> None:
+        self._layers = "blk" if checkpoint.format == "gguf" else layers
         self.config = checkpoint.config
         self.gguf = checkpoint.format == "gguf"
         self.width = self.config.integer("embedding_length", "hidden_size")
@@ -87,8 +93,14 @@ class Parts:
             raise self.error(f"has over {_MOST_LAYERS} layers, which is not supported")
         layer = copy.copy(self)
         layer.index = index
-        layer._prefix += f"blk.{index}." if self.gguf else f"layers.{index}."
+        layer._prefix += f"{self._layers}.{index}."
         return layer
+
+    def outside(self) -> Parts:
+        """For a head, which safetensors name without the root of the model's other tensors."""
+        top = copy.copy(self)
+        top._prefix = ""
+        return top
 
     def integer(self, *keys: str, default: int | None = None, least: int = 1) -> int:
         """A setting that may differ from layer to layer."""
@@ -150,6 +162,12 @@ class Parts:
 
     def matrix(self, name: str, *shape: int, exact: bool = False) -> Weight:
         return self.weight(self.tensor(name, *shape), exact=exact)
+
+    def sensitive(self, name: str, *shape: int) -> Weight:
+        """A matrix whose inputs have outliers that 8 bits would not do for. It keeps 16."""
+        return self._weight(
+            self.tensor(name, *shape), None if self._checkpoint.quantize == "none" else F16
+        )
 
     def row(self, name: str) -> Weight:
         """A float matrix [1, width], which files also store as a vector."""

@@ -44,10 +44,10 @@ def test_an_abandoned_download_is_not_installed_and_can_be_finished(tmp_path, hu
 
 
 def test_an_unknown_family_is_refused_before_its_weights_are_fetched(tmp_path, hub):
-    edit_json((folder := tiny_model(tmp_path, format="hf")) / "config.json", model_type="bert")
-    hub.publish("org/bert", folder)
-    with pytest.raises(MagError, match="org/bert has the architecture 'bert'"):
-        library.resolve("org/bert")
+    edit_json((folder := tiny_model(tmp_path, format="hf")) / "config.json", model_type="mpnet")
+    hub.publish("org/mpnet", folder)
+    with pytest.raises(MagError, match="org/mpnet has the architecture 'mpnet'"):
+        library.resolve("org/mpnet")
     assert hub.downloads == ["config.json"]
 
 
