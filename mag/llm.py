@@ -14,6 +14,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar
 
+import numpy as np
+import numpy.typing as npt
+
 from mag import library, settings
 from mag.chat import ToolCall
 from mag.chat.events import Arguments, CallEnd, CallStart, Delta, Reasoning, Text
@@ -23,19 +26,30 @@ from mag.errors import MagError
 from mag.server.api.chat_completions import FINISH_REASONS, ChatCompletions
 from mag.server.api.completions import Completions
 from mag.server.api.dialect import Dialect
+from mag.server.api.embeddings import EmbeddingRequest
 from mag.server.api.fields import FIELDS
-from mag.server.body import parse_object
+from mag.server.api.pooling import Ranked
+from mag.server.api.rerank import RerankRequest
+from mag.server.body import parse_object, validate
 from mag.server.generation import Turn
 from mag.server.reply import Step
 from mag.server.service import Service
 
-__all__ = ["LLM", "Arguments", "CallEnd", "CallStart", "Completion", "Reasoning", "Text"]
+__all__ = ["LLM", "Arguments", "CallEnd", "CallStart", "Completion", "Ranked", "Reasoning", "Text"]
 
 Json = Mapping[str, Any]
 T = TypeVar("T")
 
 _SETTINGS = [name for name in settings.SPECS if name in EngineOptions.__dataclass_fields__]
 _FIELDS = FIELDS.keys() - {"model", "messages", "prompt", "stream", "stream_options", "echo"}
+_EMBEDDING_FIELDS = EmbeddingRequest.model_fields.keys() - {"model", "input", "encoding_format"}
+_RERANK_FIELDS = (
+    "top_n",
+    "truncate",
+    "truncate_prompt_tokens",
+    "max_tokens_per_doc",
+    "instruction",
+)
 _GROWTH: dict[str, Callable[[str], Delta]] = {
     "reasoning": Reasoning,
     "text": Text,
@@ -91,14 +105,14 @@ class LLM:
                 raise MagError(
                     f"cannot read {error.filename or model}: {error.strerror}"
                 ) from error
-            engine.load()
+            engine.load(self.model)
             self._cleanup = cleanup.pop_all()
         # `atexit` would be too late: by then the thread pools that save the cache take no work.
         vars(threading)["_register_atexit"](self._cleanup.close)
 
     @property
     def context(self) -> int:
-        """The most tokens of a prompt and its reply together."""
+        """The most tokens of a prompt and its reply together, or of an input to embed."""
         return self._engine.advertised_context(self._engine.models()[0])
 
     def chat(self, messages: Sequence[Json], **fields: Any) -> Completion:
@@ -127,6 +141,24 @@ class LLM:
 
         return _result(self._submit(complete_all()))
 
+    def embed(
+        self, inputs: Sequence[str] | Sequence[Sequence[int]], **fields: Any
+    ) -> npt.NDArray[np.float32]:
+        """A row for each text, or list of token ids. `fields` are those of `/v1/embeddings`."""
+        _check_keywords(fields, _EMBEDDING_FIELDS, "field")
+        if isinstance(inputs, str):
+            raise MagError("embed takes a list of texts: put this one in a list")
+        asked = validate(EmbeddingRequest, {"model": self.model, "input": list(inputs), **fields})
+        return _result(self._submit(self._pooled(asked.answer))).vectors
+
+    def rerank(self, query: str, documents: Sequence[str], **fields: Any) -> list[Ranked]:
+        """The most relevant first. `fields` are those of `/v1/rerank`."""
+        _check_keywords(fields, _RERANK_FIELDS, "field")
+        if isinstance(documents, str):
+            raise MagError("rerank takes a list of documents: put this one in a list")
+        body = {"model": self.model, "query": query, "documents": list(documents), **fields}
+        return _result(self._submit(self._pooled(validate(RerankRequest, body).answer))).results
+
     def close(self) -> None:
         """End running calls with an error, save the prefix cache, and give all memory back."""
         with self._lock:
@@ -141,6 +173,7 @@ class LLM:
 
     def _prepare(self, kind: type[Dialect], source: Json, fields: Json) -> tuple[Dialect, Turn]:
         _check_keywords(fields, _FIELDS, "field")
+        self._engine.models()[0].made_to("generate")
         try:
             body = json.dumps({**source, **fields}).encode()
         except (TypeError, ValueError, RecursionError) as error:
@@ -154,6 +187,10 @@ class LLM:
                 work.close()
                 raise EngineStoppedError(_CLOSED)
             return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    async def _pooled(self, answer: Callable[[Engine], Coroutine[None, None, T]]) -> T:
+        async with self._queue_room:
+            return await answer(self._engine)
 
     def _events(self, dialect: Dialect, turn: Turn) -> Iterator[Delta | Completion]:
         deltas: queue.SimpleQueue[Delta | None] = queue.SimpleQueue()

@@ -18,7 +18,7 @@ from mag.settings import Settings, flag
 def start_server(settings: Settings, model: str | None, flags: dict[str, str]) -> None:
     """It outlives the agent, so that other agents and the next launch find its cache."""
     # Here a download shows its progress, and a wrong name its error.
-    choice.add_or_starter(Engine(as_options(EngineOptions, settings)), model)
+    choice.add_or_starter(Engine(as_options(EngineOptions, settings)), model).made_to("generate")
     command = [sys.executable, "-P", "-m", "mag", "serve", f"--port={settings.port}"]
     command += [f"{flag(name)}={value}" for name, value in flags.items()]
     key = {"MAG_API_KEY": settings.api_key} if settings.api_key else {}

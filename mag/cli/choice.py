@@ -14,7 +14,9 @@ from mag.cli.meter import Meter
 from mag.engine import Engine, ModelSpec
 from mag.engine.lifecycle.drafter_choice import DrafterError, named
 from mag.errors import MagError
+from mag.formats import open_checkpoint
 from mag.library import LocalModel
+from mag.models.pooling import task_of
 
 _VERSION = 1
 
@@ -42,11 +44,12 @@ def _candidates() -> Iterator[LocalModel]:
 
 
 def add_usual(engine: Engine) -> ModelSpec | None:
-    """Serve the last model served, or else the first installed one that mag can read."""
+    """Serve the last model served, or else the first installed chat model that mag can read."""
     _fetch_drafter(engine)
     for local in _candidates():
         try:
-            return engine.add_model(local)
+            if task_of(open_checkpoint(local.path)) == "generate":
+                return engine.add_model(local)
         except DrafterError:
             raise
         except (MagError, OSError):
@@ -54,9 +57,9 @@ def add_usual(engine: Engine) -> ModelSpec | None:
     return None
 
 
-def add_named(engine: Engine, name: str) -> ModelSpec:
+def add_named(engine: Engine, name: str, *, default: bool = True) -> ModelSpec:
     _fetch_drafter(engine)
-    return engine.add_model(_fetched(name))
+    return engine.add_model(_fetched(name), default=default)
 
 
 def _fetch_drafter(engine: Engine) -> None:
@@ -89,7 +92,7 @@ def add(engine: Engine, name: str | None) -> ModelSpec:
     model = add_usual(engine) if name is None else add_named(engine, name)
     if model is None:
         raise MagError(f"no model is installed: name one, such as {library.STARTER}")
-    return model
+    return model.made_to("generate")
 
 
 def add_or_starter(engine: Engine, name: str | None) -> ModelSpec:

@@ -137,12 +137,15 @@ def _row(listing: "Listing", plan: "Plan") -> tuple[str, ...]:
     fits = "yes" if longest >= plan.context else f"to {text.tokens(longest)}" if longest else "no"
     fits = f"with {listing.draws_on}" if listing.draws_on else fits
     mark = "~" if listing.decode_source == "estimated" else ""
+    speed = mark + text.rate(rate) if rate and (longest or listing.runnable) else "-"
+    if listing.task != "generate":
+        fits, speed = "yes" if listing.fits else "no", f"{listing.task}s"
     return (
         listing.name,
         listing.found_in or "-",
         fits,
         text.size(listing.file_bytes),
         f"~{text.size(listing.memory_bytes)}",
-        mark + text.rate(rate) if rate and (longest or listing.runnable) else "-",
+        speed,
         f"{listing.score.percent:.0f}%" if listing.score else "-",
     )

@@ -31,15 +31,22 @@ def _known_models(incomplete: str) -> list[str]:
     return [*catalog.entries(), *cache.repositories()]
 
 
-def model_argument(help: str) -> Any:
+def model_argument(help: str, metavar: str = "MODEL") -> Any:
     return typer.Argument(
-        metavar="MODEL", help=help, show_default=False, autocompletion=_known_models
+        metavar=metavar, help=help, show_default=False, autocompletion=_known_models
     )
 
 
 _MODEL_HELP = "A Hugging Face id (repo or repo:quant), a GGUF file or a folder."
 Model = Annotated[str, model_argument(_MODEL_HELP)]
 OptionalModel = Annotated[str | None, model_argument(f"{_MODEL_HELP} Default: the last served.")]
+Models = Annotated[
+    list[str] | None,
+    model_argument(
+        f"{_MODEL_HELP} Of several, the first chat model is the default. Default: the last served.",
+        "MODEL...",
+    ),
+]
 Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A mag on another machine.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -10,15 +10,15 @@ from pathlib import Path
 import typer
 
 from mag.cli.log import log_file, open_log
-from mag.cli.options import CLIENT, ENGINE, SERVER, OptionalModel, Url, with_settings
+from mag.cli.options import CLIENT, ENGINE, SERVER, Models, OptionalModel, Url, with_settings
 from mag.errors import MagError
 from mag.settings import Settings, flag
 
 
 @with_settings(*ENGINE, *SERVER)
-def serve(settings: Settings, model: OptionalModel = None) -> None:
+def serve(settings: Settings, models: Models = None) -> None:
     """Serve the API without a screen."""
-    _serve(settings, model)
+    _serve(settings, *models or ())
 
 
 @with_settings(*ENGINE, *SERVER)
@@ -49,7 +49,7 @@ def _refuse_misspelt_command(context: typer.Context, word: str) -> None:
         raise MagError(f"{word!r} is no command and no model: did you mean `mag {near[0]}`?")
 
 
-def _serve(settings: Settings, name: str | None) -> None:
+def _serve(settings: Settings, name: str | None = None, *further: str) -> None:
     from mag.cli import choice, running
 
     if record := running.find(settings.port):
@@ -61,6 +61,8 @@ def _serve(settings: Settings, name: str | None) -> None:
 
     with ServingProcess(settings) as service:
         choice.add_or_starter(service.engine, name)
+        for each in further:
+            choice.add_named(service.engine, each, default=False)
         service.serve()
 
 
@@ -76,7 +78,8 @@ def _show(settings: Settings, name: str | None) -> None:
         if name is None:
             return Load() if choice.add_usual(service.engine) else None
         # The engine downloads what is not here, and the screen shows how far it is.
-        return Load() if choice.add_if_here(service.engine, name) else Load(name)
+        here = choice.add_if_here(service.engine, name)
+        return Load(here.id if here else name)
 
     with ServingProcess(settings) as service:
         service.show(choose)

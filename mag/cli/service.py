@@ -126,7 +126,10 @@ class ServingProcess:
             _let_go_of_terminal()
 
     def serve(self) -> None:
-        """Load the default model, then serve until a signal. A first load that fails is fatal."""
+        """Load the pooling models and the default, then serve until a signal.
+
+        A first load that fails is fatal. Other chat models load at their first request.
+        """
         self._take_signals()
         self._start()
         note(f"listening on {self._url}/v1")
@@ -137,10 +140,13 @@ class ServingProcess:
             meter.loading(snapshot)
 
         with contextlib.suppress(_StopError):
-            with Meter() as meter:
-                self.engine.load(None, watch)
-            snapshot = self.engine.snapshot
-            note(f"serving {snapshot.models[0].id} on {snapshot.device} at {self._url}/v1")
+            models = self.engine.models()
+            for model in reversed(models):  # the default last, so that it is sure to stay
+                if model.pooling or model is models[0]:
+                    with Meter() as meter:
+                        self.engine.load(model.id, watch)
+            snapshot, names = self.engine.snapshot, ", ".join(model.id for model in models)
+            note(f"serving {names} on {snapshot.device} at {self._url}/v1")
         self._wait()
 
     def show(self, choose: Callable[[], Load | None]) -> None:

@@ -52,7 +52,8 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
     lines = [("server", text.joined(f"{url}/v1", snapshot.health, uptime, snapshot.device))]
     for model in snapshot.models:
         state = f"{model.state} {wording.progress(model)}"
-        details = (model.quant, state, wording.tuning(model, snapshot), model.error)
+        task = None if model.task == "generate" else f"{model.task}s"
+        details = (model.quant, task, state, wording.tuning(model, snapshot), model.error)
         lines.append(("model", text.joined(model.id, *details)))
         lines += [("", words) for words in (wording.layout(model.layout) if model.layout else ())]
     if memory.held:

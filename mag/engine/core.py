@@ -8,6 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from mag.engine.cache.units import common_length
@@ -18,6 +19,7 @@ from mag.engine.idle_tasks import IdleTasks
 from mag.engine.lifecycle.manager import ModelManager
 from mag.engine.lifecycle.registry import ModelRegistry
 from mag.engine.options import EngineOptions
+from mag.engine.pooling.queue import PoolingRequest
 from mag.engine.reporting.publisher import StatusPublisher
 from mag.engine.scheduling.sequence import Phase, Sequence
 from mag.errors import MagError
@@ -96,6 +98,8 @@ class EngineCore:
         self._shut("the engine has stopped")
         for seq in self._seqs:
             self.cancel(seq)
+        for managed in self.manager.models.values():
+            managed.queue.fail(EngineStoppedError(self._closed))
         self._show()
         self.manager.close()
         self.publisher.health, self._stale = "stopped", True
@@ -120,6 +124,11 @@ class EngineCore:
             managed.waiting.sort(key=lambda seq: seq.arrival)
             if managed.runner:
                 managed.runner.admission.due = True
+
+    def enqueue_pooled(self, request: PoolingRequest) -> None:
+        managed = self.manager.of(request.model)
+        managed.queue.requests.insert(0, request)
+        managed.used = time.monotonic()  # it may be done before the manager next looks
 
     def cancel(self, seq: Sequence) -> None:
         managed = self.manager.of(seq.model)
@@ -153,6 +162,9 @@ class EngineCore:
         for managed in list(self.manager.models.values()):
             if managed.runner and managed.state != "failed" and not pacer.resting:
                 busy |= bool(self.manager.guarded(managed, managed.runner.step))
+            elif managed.pooler and managed.state == "ready" and not pacer.resting:
+                turn = partial(managed.pooler.step, self.manager.decoding_cost())
+                busy |= bool(self.manager.guarded(managed, turn))
         if busy:
             self._pace()
         elif not pacer.resting:
@@ -194,6 +206,7 @@ class EngineCore:
                 seqs[seq], self._stale = seq.phase, True
                 if seq.phase == "done":
                     self._count_out(seq)
+        pooled = self._take_pooled()
         if self._stale or self.manager.changed or now - self._published > _SNAPSHOT_SECONDS:
             self._stale = self.manager.changed = False
             self._published = now
@@ -204,6 +217,18 @@ class EngineCore:
                 self._deliver(seq)
             if shown == "done":
                 del seqs[seq]
+        for request in pooled:
+            request.answer()
+
+    def _take_pooled(self) -> list[PoolingRequest]:
+        """Those that have ended, counted out."""
+        ended = [r for managed in self.manager.models.values() for r in managed.queue.take_done()]
+        for request in ended:
+            self._stale = True
+            self.publisher.count_pooled(request)
+            with self._door:
+                self._accepted -= 1
+        return ended
 
     def _count_out(self, seq: Sequence) -> None:
         if not seq.prewarm:
@@ -261,6 +286,10 @@ class EngineCore:
             if seq.phase != "done":
                 seq.finish("error", reason)
             self._deliver(seq)
+        for managed in self.manager.models.values():
+            managed.queue.fail(EngineStoppedError(reason))
+            for request in managed.queue.take_done():
+                request.answer()
         self._answer_loads()
 
 

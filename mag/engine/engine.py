@@ -24,6 +24,7 @@ from mag.engine.errors import (
 )
 from mag.engine.lifecycle.context_length import estimated_reach
 from mag.engine.options import EngineOptions
+from mag.engine.pooling.queue import PoolingRequest, Results
 from mag.engine.request import Request, Sink
 from mag.engine.scheduling.sequence import Sequence, tickets
 from mag.engine.spec import ModelSpec
@@ -31,7 +32,9 @@ from mag.engine.status.snapshot import Snapshot
 from mag.errors import MagError
 
 if TYPE_CHECKING:
+    from mag.engine.pooling.inputs import Packed
     from mag.library import LocalModel
+    from mag.models.pooling import Task
 
 _WATCH_SECONDS = 0.1
 
@@ -90,12 +93,12 @@ class Engine:
         self._publisher.list_models()
         return model
 
-    def models(self) -> list[ModelSpec]:
-        """The default comes first."""
-        return list(self._registry.models)
+    def models(self, task: Task | None = None) -> list[ModelSpec]:
+        """All, or those for one task. The default comes first."""
+        return [model for model in self._registry.models if task in (None, model.task)]
 
     def model(self, name: str | None = None) -> ModelSpec | None:
-        """The served model of that name, in any spelling, or the default one."""
+        """The served model of that name, in any spelling, or the default, which generates."""
         return self._registry.find(name)
 
     def current(self, model: ModelSpec) -> ModelSpec:
@@ -105,7 +108,8 @@ class Engine:
 
     def advertised_context(self, model: ModelSpec) -> int:
         """What one session can reach. Until the first load has measured that, a low estimate."""
-        return model.context if model.reach else estimated_reach(model, self.options)
+        known = model.reach or model.pooling
+        return model.context if known else estimated_reach(model, self.options)
 
     def models_folder(self) -> Path:
         """Where the default model is, or else where a download would go."""
@@ -118,11 +122,17 @@ class Engine:
 
     def submit_together(self, requests: abc.Sequence[tuple[Request, Sink]]) -> list[Handle]:
         """Queue all or none. Those that fit in memory together begin to decode together."""
-        seqs = [Sequence(r, self.current(self._served(r.model)), sink) for r, sink in requests]
+        seqs = [Sequence(r, self._generating(r.model), sink) for r, sink in requests]
         for seq in seqs:
             seq.group = [other for other in seqs if other is not seq]
         self._core.post(lambda: self._core.enqueue(*seqs), requests=len(seqs))
         return [Handle(self._core, seq) for seq in seqs]
+
+    def pool(self, model: ModelSpec, inputs: abc.Sequence[Packed]) -> Future[Results]:
+        """Queue what `pooling/inputs.py` made, for a row each. The future can be cancelled."""
+        request = PoolingRequest(model, inputs, next(tickets))
+        self._core.post(lambda: self._core.enqueue_pooled(request), requests=1)
+        return request.future
 
     def prewarm(self, request: Request) -> None:
         """Prefill all of `request.prompt` into the cache in idle time, if its model is loaded."""
@@ -140,6 +150,8 @@ class Engine:
             self._unload(command.model)
         elif isinstance(command, Tune):
             model = self.current(self._served(command.model))
+            if model.pooling:
+                raise InvalidRequestError(f"{model.id} is not tuned: only chat models are")
             if command.seconds is not None and not 0 < command.seconds < math.inf:
                 raise InvalidRequestError("tuning needs a number of seconds above 0")
             if command.action != "stop":
@@ -182,8 +194,12 @@ class Engine:
         if model := self._registry.find(name):
             return model
         if name is None:
-            raise UnknownModelError("no model is being served: load one first")
+            kind = "chat model" if self._registry.models else "model"
+            raise UnknownModelError(f"no {kind} is being served: load one first")
         raise UnknownModelError(f"the model {name[:200]!r} is not being served")
+
+    def _generating(self, name: str) -> ModelSpec:
+        return self.current(self._served(name)).made_to("generate")
 
     def _reread(self, model: ModelSpec) -> ModelSpec:
         """If its files have changed, its replies end and it unloads, and their new model serves."""

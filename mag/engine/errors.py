@@ -22,6 +22,20 @@ class PromptTooLongError(InvalidRequestError):
         return cls(tokens, min(context, tokens - 1))
 
 
+class InputTooLongError(InvalidRequestError):
+    """An input to embed or rerank is past the model's limit, and may not be cut."""
+
+    def __init__(self, what: str, model: str, limit: int) -> None:
+        super().__init__(
+            f"{what} is too long: the maximum context length of {model} is {limit} tokens; "
+            "shorten it, or set truncate to true"
+        )
+
+
+class ModelFaultError(MagError):
+    """A model failed to load or to run, through no fault of the request."""
+
+
 class UnknownModelError(MagError):
     """No model of that id is being served."""
 

@@ -5,12 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
+
+from mag.engine.errors import InvalidRequestError
 
 if TYPE_CHECKING:
     from mag.formats import Checkpoint
     from mag.formats.tokenizer import Tokenizer
     from mag.kernels.ir.graph import Graph
+    from mag.models.pooling import Pooling, Task
+
+TASK_NOUNS = {"generate": "chat model", "embed": "embedding model", "rerank": "reranker"}
+_ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +43,21 @@ class ModelSpec:
     graph: Graph = field(repr=False)
     drafter: DrafterSpec | None = None
     reach: int | None = None  # the tokens that memory holds of one session; measured while loaded
+    pooling: Pooling | None = None  # of an embedding model or a reranker
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
+
+    def made_to(self, task: Task) -> Self:
+        """Itself, if that is its task."""
+        if task != self.task:
+            own = f"{'an' if self.task == 'embed' else 'a'} {TASK_NOUNS[self.task]}"
+            raise InvalidRequestError(
+                f"{self.id} is {own}, and cannot {task}: "
+                f"it answers at {_ROUTES[self.task]}; name another model"
+            )
+        return self
 
     @property
     def context(self) -> int:

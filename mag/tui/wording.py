@@ -12,6 +12,12 @@ def default_model(snapshot: Snapshot) -> ModelStatus | None:
     return next((m for m in snapshot.models if m.default), next(iter(snapshot.models), None))
 
 
+def chat_model(snapshot: Snapshot) -> ModelStatus | None:
+    """The default, unless all that are served embed or rerank."""
+    model = default_model(snapshot)
+    return model if model and model.task == "generate" else None
+
+
 def busy_model(snapshot: Snapshot) -> ModelStatus | None:
     return next((m for m in snapshot.models if m.state in BUSY_STATES), None)
 
@@ -44,7 +50,7 @@ def progress(model: ModelStatus) -> str:
 
 def tuning(model: ModelStatus, snapshot: Snapshot) -> str:
     if model.tuning is None:
-        if model.state != "ready":
+        if model.state != "ready" or model.task != "generate":
             return ""
         return "tunes when idle" if model.tuning_enabled else "tuning is off"
     state = model.tuning

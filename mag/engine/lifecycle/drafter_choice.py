@@ -78,6 +78,8 @@ def _learned(model: ModelSpec, kind: drafters.Kind, checkpoint: Checkpoint) -> D
 
 def _smaller(model: ModelSpec, checkpoint: Checkpoint) -> DrafterSpec:
     traced = trace(checkpoint)
+    if traced.pooling:
+        raise MagError(f"{checkpoint.path} is made to {traced.pooling.task}, and cannot draft")
     ours, theirs = (
         t.encode(_PROBE, special=False) for t in (model.tokenizer, checkpoint.tokenizer)
     )

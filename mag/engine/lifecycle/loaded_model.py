@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from dataclasses import dataclass
+from functools import cached_property
 
 from mag.engine.cache.budget import MemoryBudget
 from mag.engine.cache.prefix_cache import PrefixCache
@@ -13,6 +14,8 @@ from mag.engine.execution.runner import ModelRunner
 from mag.engine.placement.placer import ModelPlacement
 from mag.engine.speculative.draft_model import DraftModel
 from mag.kernels.ir.control import PAGE_TOKENS
+from mag.kernels.ir.graph import Shape
+from mag.kernels.planning.cost import step_cost
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.tuner.search import Tuner
 
@@ -49,6 +52,11 @@ class LoadedModel:
     @property
     def busy(self) -> bool:
         return bool(self.cache.leases)
+
+    @cached_property
+    def decode_cost(self) -> float:
+        """The bytes that a decode step reads at least."""
+        return step_cost(self.executor.graph, Shape(1, 1), 0, self.executor.kv).bytes
 
     @property
     def scratch_bytes(self) -> int:

@@ -21,6 +21,8 @@ from mag.engine.execution.runner import ModelRunner
 from mag.engine.lifecycle.loaded_model import LoadedModel
 from mag.engine.options import EngineOptions
 from mag.engine.placement.placer import Placer
+from mag.engine.pooling.queue import PoolingQueue
+from mag.engine.pooling.runner import PoolingRunner
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.spec import DrafterSpec, ModelSpec
 from mag.engine.speculative.draft_model import DRAFT_CONTEXTS, DraftModel
@@ -29,7 +31,7 @@ from mag.engine.speculative.learned import LearnedDrafter
 from mag.engine.speculative.suffix import SuffixDrafter
 from mag.engine.status.snapshot import ModelState
 from mag.errors import OutOfMemoryError
-from mag.kernels.ir.graph import Graph
+from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.runtime.backend import Activations, Backend, Saving, Split
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
@@ -111,7 +113,7 @@ class ModelLoader:
             for each, identity in zip(executors, _identities(model, drafter), strict=True):
                 each.load(progress, Saving(identity, options.disk))
                 before = total - beside
-            self._build(executors, futures, building)
+            self._build([(e, s) for e in executors for s in e.shapes.plain], futures, building)
             _ = model.tokenizer  # or it would be read later, from files that may have changed
         finally:
             budget.loading = 0
@@ -136,6 +138,37 @@ class ModelLoader:
             raise self._too_large(model, loaded.fixed_bytes)
         budget.grow_expert_caches()
         return loaded
+
+    def load_pooling(self, model: ModelSpec, queue: PoolingQueue, report: Report) -> PoolingRunner:
+        """An embedding model or a reranker, whole on the first device."""
+        budget, graph, total = self.budget, model.graph, model.weight_bytes
+        executor = Executor(
+            self.backend, graph, stand_ins(graph), kv="f16", context=model.max_context, slots=1
+        )
+
+        def booking(state: ModelState, done: int, of: int) -> bool:
+            budget.loading = total + executor.runtime.scratch_bytes
+            budget.make_room()
+            if budget.held > budget.limit:
+                raise self._too_large(model, budget.loading)
+            return report(state, done, of)
+
+        def progress(done: int) -> None:
+            booking("loading", done, total)
+
+        try:
+            progress(0)
+            shapes = [Shape(1, tokens) for tokens in self.backend.token_buckets]
+            futures = {future for shape in shapes for future in executor.compile_kernels(shape)}
+            executor.load(progress, Saving(model.checkpoint.identity, self._options.disk))
+            self._build([(executor, shape) for shape in shapes], futures, booking)
+            booking("compiling", 1, 1)
+            _ = model.tokenizer
+        finally:
+            budget.loading = 0
+        runner = PoolingRunner(model, executor, queue, budget)
+        self._trim()
+        return runner
 
     def give_back(self) -> None:
         """Free what is left of an unloaded model, or of a load that failed."""
@@ -185,8 +218,9 @@ class ModelLoader:
             split=split,
         )
 
-    def _build(self, executors: list[Executor], futures: set[Future[Any]], report: Report) -> None:
-        shapes = [(executor, shape) for executor in executors for shape in executor.shapes.plain]
+    def _build(
+        self, shapes: list[tuple[Executor, Shape]], futures: set[Future[Any]], report: Report
+    ) -> None:
         total, pending = len(futures) + len(shapes), futures
         while pending:
             busy = report("compiling", len(futures) - len(pending), total)

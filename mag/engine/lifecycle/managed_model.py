@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from mag.engine.pooling.queue import PoolingQueue
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import ModelState, Progress
@@ -16,6 +17,7 @@ from mag.kernels.tuner.progress import TuningProgress
 if TYPE_CHECKING:  # they import torch
     from mag.engine.execution.runner import ModelRunner
     from mag.engine.lifecycle.loaded_model import LoadedModel
+    from mag.engine.pooling.runner import PoolingRunner
 
 
 @dataclass
@@ -50,6 +52,13 @@ class ManagedModel:
     used: float = 0.0  # when it last had work
     footprint: int | None = None  # bytes with one empty sequence, as of its last load
     alone: bool = False  # its last load ran out of memory beside another model
+    # An embedding model or a reranker has these in the place of `waiting` and `loaded`.
+    queue: PoolingQueue = field(default_factory=PoolingQueue)
+    pooler: PoolingRunner | None = None
+
+    @property
+    def resident(self) -> bool:
+        return bool(self.loaded or self.pooler)
 
     @property
     def runner(self) -> ModelRunner | None:
@@ -59,7 +68,7 @@ class ManagedModel:
     def ticket(self) -> float:
         """That of the earliest thing that waits for it."""
         seqs = (seq.arrival for seq in self.waiting if not (seq.paused or seq.prewarm))
-        return min(self.load_asked, next(seqs, math.inf))
+        return min(self.load_asked, next(seqs, math.inf), self.queue.ticket)
 
     @property
     def lacks_room(self) -> bool:
@@ -67,11 +76,13 @@ class ManagedModel:
         if self.runner:
             cramped = self.runner.admission.cramped
             return cramped is not None and cramped.phase == "queued" and not cramped.paused
-        return self.ticket < math.inf and self.state not in ("loading", "compiling")
+        arriving = self.pooler is not None or self.state in ("loading", "compiling")
+        return self.ticket < math.inf and not arriving
 
     def done_with(self, ticket: float) -> bool:
         """Whether it is loaded, and has served everything that came before a ticket."""
-        return self.runner is not None and not self.runner.running and self.ticket > ticket
+        running = self.runner.running if self.runner else self.pooler and self.pooler.busy
+        return self.resident and not running and self.ticket > ticket
 
     def ask_load(self, ticket: int, loaded: Future[None]) -> None:
         self.load_waiters.append(loaded)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from mag.engine.errors import one_line
+from mag.engine.errors import ModelFaultError, one_line
 from mag.engine.lifecycle.context_length import settle_reach
 from mag.engine.lifecycle.managed_model import ManagedModel, TuningState
 from mag.engine.options import EngineOptions
@@ -22,6 +22,7 @@ from mag.errors import FileChangedError, MagError, OutOfMemoryError
 if TYPE_CHECKING:  # they import torch
     from mag.engine.lifecycle.loaded_model import LoadedModel
     from mag.engine.lifecycle.loader import ModelLoader
+    from mag.engine.pooling.runner import PoolingRunner
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +54,14 @@ class ModelManager:
     def loaded(self) -> list[LoadedModel]:
         return [managed.loaded for managed in self.models.values() if managed.loaded]
 
+    @property
+    def poolers(self) -> list[PoolingRunner]:
+        return [managed.pooler for managed in self.models.values() if managed.pooler]
+
     def of(self, model: ModelSpec) -> ManagedModel:
         if model not in self.models:
-            self.models[model] = ManagedModel(model, TuningState(self._options.tune))
+            tuning = TuningState(self._options.tune and not model.pooling)
+            self.models[model] = ManagedModel(model, tuning)
         return self.models[model]
 
     def retire(self, model: ModelSpec, ticket: int) -> None:
@@ -67,10 +73,12 @@ class ModelManager:
         """Hold back sequences that came after an unload, or after another model's claim to room."""
         claimant = self._claimant()
         for managed in self.models.values():
+            barrier = managed.unload_asked
+            if claimant and claimant is not managed:
+                barrier = min(barrier, claimant.ticket)
+            managed.queue.barrier = barrier
             if managed.runner and managed.state == "ready":
-                admission, barrier = managed.runner.admission, managed.unload_asked
-                if claimant and claimant is not managed:
-                    barrier = min(barrier, claimant.ticket)
+                admission = managed.runner.admission
                 if barrier != admission.barrier:
                     admission.barrier, admission.due = barrier, True
 
@@ -78,13 +86,13 @@ class ModelManager:
         """Begin or finish one load or unload, if one is due."""
         now, models = time.monotonic(), self.models.values()
         for gone in [r for r in models if r.model in self._retired]:
-            if not (gone.runner or gone.waiting or gone.load_waiters):
+            if not (gone.resident or gone.waiting or gone.queue.requests or gone.load_waiters):
                 del self.models[gone.model]
         if any(self._advance_unload(managed, now) for managed in models):
             return True
         if not (claimant := self._claimant()):
             return False
-        others = [r for r in models if r.runner and r is not claimant]
+        others = [r for r in models if r.resident and r is not claimant]
         if claimant.runner is None and not (others and self._too_large(claimant)):
             self._load(claimant, beside_others=bool(others))
             return True
@@ -96,6 +104,10 @@ class ModelManager:
                 self._begin_unload(min(done, key=lambda other: other.used))
                 return True
         return False
+
+    def decoding_cost(self) -> float:
+        """Of a decode step of each model that has running sequences."""
+        return sum(loaded.decode_cost for loaded in self.loaded if loaded.busy)
 
     def guarded(self, managed: ManagedModel, work: Callable[[], bool | None]) -> bool | None:
         """A fault costs the model's requests and its cache. The next request loads it anew."""
@@ -123,6 +135,11 @@ class ModelManager:
             if seq.phase != "done":
                 seq.finish("error", error if isinstance(error, FileChangedError) else message)
         managed.waiting.clear()
+        managed.queue.fail(
+            error
+            if isinstance(error, FileChangedError | OutOfMemoryError)
+            else ModelFaultError(message)
+        )
         managed.load_asked = math.inf
         return message
 
@@ -151,7 +168,7 @@ class ModelManager:
 
     def close(self) -> None:
         """Save and unload everything. No sequence may be running."""
-        loaded = [managed for managed in self.models.values() if managed.runner]
+        loaded = [managed for managed in self.models.values() if managed.resident]
         for managed in loaded:
             if managed.state == "ready":
                 self._begin_unload(managed)
@@ -172,18 +189,18 @@ class ModelManager:
 
     def _advance_unload(self, managed: ManagedModel, now: float) -> bool:
         runner = managed.runner
-        if runner is None:
+        if not managed.resident:
             managed.unload_asked = math.inf
             if managed.state == "waiting" and managed.ticket == math.inf:
                 self._set(managed, "unloaded")
             return False
         if managed.state != "ready":
-            if managed.state == "unloading" and not runner.idle:
+            if managed.state == "unloading" and runner and not runner.idle:
                 return False
             del runner
             self._discard(managed)
             return True
-        if runner.running or managed.ticket < math.inf:
+        if (runner and runner.running) or managed.ticket < math.inf:
             managed.used = now
         expired = 0 < self._options.idle < now - managed.used
         if expired or managed.done_with(managed.unload_asked):
@@ -192,8 +209,9 @@ class ModelManager:
         return False
 
     def _begin_unload(self, managed: ManagedModel) -> None:
-        assert managed.runner
         self._set(managed, "unloading")
+        if not managed.runner:
+            return
         managed.runner.admission.barrier, managed.runner.admission.cramped = -math.inf, None
         for seq in [seq for seq in managed.waiting if seq.prewarm]:
             managed.waiting.remove(seq)
@@ -204,7 +222,9 @@ class ModelManager:
         """Free a model, or what a load that failed has left."""
         if managed.loaded:
             managed.loaded.close()
-        managed.loaded = None
+        if managed.pooler:
+            managed.pooler.close()
+        managed.loaded = managed.pooler = None
         managed.progress, managed.tuning.progress, managed.unload_asked = None, None, math.inf
         if self.loader:
             self.loader.give_back()
@@ -244,8 +264,13 @@ class ModelManager:
             if self.loader is None:
                 self.loader = self._new_loader()
             self.loader.budget.measure()
-            managed.loaded = self.loader.load(managed.model, managed.waiting, report)
-            managed.tuning.progress = managed.loaded.tuner.progress
+            if managed.model.pooling:
+                managed.pooler = self.loader.load_pooling(managed.model, managed.queue, report)
+                managed.footprint = managed.pooler.fixed_bytes
+            else:
+                loaded = managed.loaded = self.loader.load(managed.model, managed.waiting, report)
+                managed.tuning.progress = loaded.tuner.progress
+                managed.footprint = loaded.fixed_bytes + loaded.cache.bytes_for(0, 1)
         except _AbandonedError:
             self._set(managed, "unloaded")
         except Exception as error:
@@ -254,11 +279,11 @@ class ModelManager:
                 self._set(managed, "waiting")
             else:
                 self.fail(managed, error)
-        if not (loaded := managed.loaded):
+        if not managed.resident:
             self._discard(managed)
             return
         log.info("loaded %s", managed.model.id)
-        managed.footprint, managed.alone = loaded.fixed_bytes + loaded.cache.bytes_for(0, 1), False
+        managed.alone = False
         self.measure_reach()
         managed.load_asked, managed.progress, managed.used = math.inf, None, time.monotonic()
         self._set(managed, "ready")

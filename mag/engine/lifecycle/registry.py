@@ -31,7 +31,7 @@ class ModelRegistry:
 
     def __init__(self, options: EngineOptions, wake: Callable[[], None]) -> None:
         self.lock = threading.RLock()
-        self.models: tuple[ModelSpec, ...] = ()  # the default first
+        self.models: tuple[ModelSpec, ...] = ()  # the default first, and pooling models last
         self._fetches: dict[str, ModelStatus] = {}  # by the name asked for; failed ones stay
         self._fetchers: dict[str, threading.Thread] = {}
         self._options, self._wake = options, wake
@@ -41,7 +41,7 @@ class ModelRegistry:
         """By any of its names; `None` finds the default. A name but the id may read the disk."""
         models = self.models
         if name is None or not models:
-            return next(iter(models), None)
+            return next((model for model in models if not model.pooling), None)
         from mag.library.matching import find_among  # slow to import
 
         return find_among(name, models)
@@ -56,7 +56,7 @@ class ModelRegistry:
                 fresh = self._open(stale.id, stale.path)
                 log.info("the files of %s have changed, so it is read again", stale.id)
                 with self.lock:
-                    self.models = tuple(fresh if each is stale else each for each in self.models)
+                    self._keep(*(fresh if each is stale else each for each in self.models))
             return self.by_id(stale.id) or stale
 
     def add(self, local: LocalModel, *, default: bool) -> ModelSpec:
@@ -64,14 +64,15 @@ class ModelRegistry:
         with self.lock:
             model = self._same(local) or model
             if model not in self.models:
-                self.models = (*self.models, model)
+                self._keep(*self.models, model)
             if default:
                 self.prefer(model)
         return model
 
     def prefer(self, model: ModelSpec) -> None:
+        """Make it the default, or else the first of its task."""
         with self.lock:
-            self.models = (model, *(other for other in self.models if other is not model))
+            self._keep(model, *(other for other in self.models if other is not model))
 
     def fetches(self) -> list[ModelStatus]:
         with self.lock:
@@ -127,6 +128,9 @@ class ModelRegistry:
                     self._fetches[name] = ModelStatus(name, "failed", error=error)
         self._wake()
 
+    def _keep(self, *models: ModelSpec) -> None:
+        self.models = tuple(sorted(models, key=lambda model: model.pooling is not None))
+
     def _same(self, local: LocalModel) -> ModelSpec | None:
         model = self.by_id(local.id)
         if model and model.path.resolve() != local.path.resolve():
@@ -141,8 +145,10 @@ class ModelRegistry:
         checkpoint = open_checkpoint(path, self._options.quantize)
         traced = trace(checkpoint)
         context = min(self._options.context or traced.context, traced.context)
-        if context < (self._options.context or 0):
+        if context < (self._options.context or 0) and not traced.pooling:
             asked = f"--context {self._options.context}"
             log.warning("%s is cut to %d, the length that %s was trained for", asked, context, id)
         model = ModelSpec(id, path, context, traced.family, traced.quant, checkpoint, traced.graph)
+        if traced.pooling:
+            return replace(model, pooling=traced.pooling)
         return replace(model, drafter=choose(model, self._options))

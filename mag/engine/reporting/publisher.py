@@ -12,6 +12,7 @@ from mag.engine.lifecycle.managed_model import ManagedModel
 from mag.engine.lifecycle.manager import ModelManager
 from mag.engine.lifecycle.registry import ModelRegistry
 from mag.engine.options import EngineOptions
+from mag.engine.pooling.queue import PoolingRequest
 from mag.engine.reporting.sessions import SessionTracker
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.spec import ModelSpec
@@ -25,8 +26,9 @@ from mag.engine.status.snapshot import (
     Totals,
 )
 
-if TYPE_CHECKING:  # it imports torch
+if TYPE_CHECKING:  # they import torch
     from mag.engine.lifecycle.loaded_model import LoadedModel
+    from mag.engine.pooling.runner import PoolingRunner
 
 
 class StatusPublisher:
@@ -54,13 +56,22 @@ class StatusPublisher:
             totals.accepted_tokens + seq.draft_stats.accepted,
         )
 
+    def count_pooled(self, request: PoolingRequest) -> None:
+        totals = self._totals
+        self._totals = replace(
+            totals,
+            requests=totals.requests + 1,
+            errors=totals.errors + bool(request.error),
+            prompt_tokens=totals.prompt_tokens + request.tokens,
+        )
+
     def list_models(self) -> None:
         """Show a change of the registry at once, from any thread."""
         with self._registry.lock:
-            old = self.snapshot
+            old, default = self.snapshot, self._registry.find(None)
             models = [
-                replace(old.model(model.id) or _unloaded(model), default=i == 0)
-                for i, model in enumerate(self._registry.models)
+                replace(old.model(model.id) or _unloaded(model), default=model is default)
+                for model in self._registry.models
             ]
             self.snapshot = replace(old, models=self._with_fetches(models))
 
@@ -94,7 +105,7 @@ class StatusPublisher:
         memory, held = _memory(manager), bool(manager.tuning_holds)
         with self._registry.lock:
             models = [
-                self._model(manager.of(model), default=i == 0, held=held)
+                self._model(manager.of(model), default=not (i or model.pooling), held=held)
                 for i, model in enumerate(self._registry.models)
             ]
             # Some models keep a wider KV cache than was asked for.
@@ -148,14 +159,15 @@ def _memory(manager: ModelManager) -> MemoryStatus:
     if not manager.loader:
         return MemoryStatus()
     budget, store, models = manager.loader.budget, manager.loader.store, manager.loaded
+    tenants: list[LoadedModel | PoolingRunner] = [*models, *manager.poolers]
     running = [model.stats.running() for model in models]
     own, shared = sum(pair[0] for pair in running), sum(pair[1] for pair in running)
     return MemoryStatus(
-        weights=budget.loading + sum(model.weight_bytes for model in models),
+        weights=budget.loading + sum(model.weight_bytes for model in tenants),
         own=own,
         shared=shared,
         evictable=sum(model.pooled_bytes for model in models) - own - shared,
-        scratch=sum(model.scratch_bytes for model in models),
+        scratch=sum(model.scratch_bytes for model in tenants),
         overhead=budget.overhead,
         held=budget.held,
         limit=budget.limit,
@@ -172,4 +184,5 @@ def _unloaded(model: ModelSpec) -> ModelStatus:
         quant=model.quant,
         context=model.context,
         weight_bytes=model.weight_bytes,
+        task=model.task,
     )

@@ -56,6 +56,9 @@ class ModelStatus:
     tuning_enabled: bool = False  # False once stopped, and while a benchmark runs
     error: str | None = None
     layout: LayoutStatus | None = None
+    task: Literal["generate", "embed", "rerank"] = (
+        "generate"  # only one that generates is a default
+    )
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Agents(Rows):
             Column("SESSIONS", 8),
             Column("CONTEXT", spare(width, 14, 9, 11, 8), "left"),
         ]
-        model, cells = wording.default_model(self.frame.snapshot), dict[str, Sequence[Line]]()
+        model, cells = wording.chat_model(self.frame.snapshot), dict[str, Sequence[Line]]()
         for agent in self.frame.page.agents or ():
             needs = Content.styled(f"needs {text.tokens(agent.least_context)}", MUTED)
             if model and 0 < model.context < agent.least_context:

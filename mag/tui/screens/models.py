@@ -123,7 +123,10 @@ class About(Pane):
             f"{model.context:,} tokens of context",
         )
         use = "It answers requests that name it."
-        if model.default:
+        if model.task != "generate":
+            route = "embeddings" if model.task == "embed" else "rerank"
+            use = f"It answers at /v1/{route}, and is never the default for chat."
+        elif model.default:
             use = "It is the default, and answers whatever names no other served model."
         return [text.one_line(facts), Content.styled(use, MUTED)]
 
@@ -159,6 +162,7 @@ class ModelsScreen(View):
             "abandon": state in wording.BUSY_STATES and state != "unloading",
             "download": True,
         }
+        offers["load"] &= not (spare_one and model and model.task != "generate")
         return {action for action, offered in offers.items() if offered}
 
     def action_load(self) -> None:

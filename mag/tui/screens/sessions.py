@@ -100,12 +100,12 @@ class SessionsScreen(View):
         if self._sliders.chosen:
             return {"slider", "slide", "lift", "back"}
         snapshot, session = self.frame.snapshot, self._table.selected
-        model = wording.default_model(snapshot)
+        model, chat = wording.default_model(snapshot), wording.chat_model(snapshot)
         zoomed, state = self.has_class("zoomed"), session.state if session else "resting"
         listening = bool(self.frame.endpoint)
         offers = {
             "starter": listening and model is None,
-            "prompt": listening and model is not None and model.state != "downloading",
+            "prompt": listening and chat is not None and chat.state != "downloading",
             "slider": not zoomed,
             "load": listening and model is not None and model.state in ("unloaded", "failed"),
             "move": len(self._table.sessions) > 1,

@@ -17,13 +17,13 @@ class Summary(Pane):
     """The pane of the tuner's overall progress."""
 
     def caption(self) -> tuple[str, str]:
-        model = wording.default_model(self.frame.snapshot)
+        model = wording.chat_model(self.frame.snapshot)
         if model is None or (tuning := model.tuning) is None:
             return "Tuning", ""
         return "Tuning", f"{tuning.seconds_used:.0f} of {tuning.seconds_budget:.0f} s used"
 
     def lines(self, width: int, height: int) -> Sequence[Line]:
-        model = wording.default_model(self.frame.snapshot)
+        model = wording.chat_model(self.frame.snapshot)
         if model is None:
             return ["There is no model to tune. Press 5 to get one."]
         if (tuning := model.tuning) is None:
@@ -44,7 +44,7 @@ class Kernels(ScrollPane):
         return "Kernels", self.position
 
     def lines(self, width: int, height: int) -> Sequence[Line]:
-        model = wording.default_model(self.frame.snapshot)
+        model = wording.chat_model(self.frame.snapshot)
         tasks = model.tuning.tasks if model and model.tuning else ()
         window = self.window(len(tasks), height - 1)
         if not tasks:
@@ -90,7 +90,7 @@ class TuningScreen(View):
 
     def actions(self) -> set[str]:
         actions = super().actions()
-        model = wording.default_model(self.frame.snapshot)
+        model = wording.chat_model(self.frame.snapshot)
         if model is None or model.state in wording.BUSY_STATES:
             return actions
         if model.tuning is None:

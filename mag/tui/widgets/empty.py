@@ -47,6 +47,10 @@ def empty_state(frame: Frame, width: int) -> list[Line]:
             "",
             Content.assemble(bar(share, min(48, width // 2)), "  ", figures),
         ]
+    if model.task != "generate":
+        route = f"{frame.endpoint}/{'embeddings' if model.task == 'embed' else 'rerank'}"
+        answers = Content.assemble(f"{name} answers at ", (route, ACCENT))
+        return [answers, "", _press("5", "choose a chat model to serve beside it")]
     key = ' -H "Authorization: Bearer $MAG_API_KEY"' if frame.needs_key else ""
     curl = [
         f"curl {frame.endpoint}/chat/completions \\",
