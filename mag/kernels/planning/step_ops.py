@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache, partial
+from itertools import pairwise
 
 from mag.kernels.ir.graph import Draft, Graph, Shape
 from mag.kernels.ir.images import with_images
@@ -35,6 +36,12 @@ class StepOps:
     def given(self, shape: Shape) -> list[Value]:
         """The values that its ops read and the host writes."""
         return self._with_images(shape.images)[1].all if shape.images else []
+
+    def slices(self, shape: Shape) -> list[tuple[Op, ...]]:
+        """The same, cut before each heavy op but the first. Other work may run at a cut."""
+        steps = self.of(shape)
+        cuts = [place for place, op in enumerate(steps) if op.heavy][1:]
+        return [steps[first:end] for first, end in pairwise((0, *cuts, len(steps)))]
 
     def fusions_of(self, shape: Shape) -> frozenset[str]:
         return self.fusions.get(replace(shape, images=None), self._possible)

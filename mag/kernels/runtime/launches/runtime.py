@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -101,6 +101,7 @@ class LaunchRuntime(GraphRuntime):
         steps = [ops.PrepareBatch(), *forward]
         if plan.samples:
             steps += [ops.Sample(plan.results[0]), *commits]
+        cuts = {plan.ops[place] for place in plan.cuts}
         pipeline = Pipeline(
             self.stages,
             self._split.where,
@@ -109,6 +110,7 @@ class LaunchRuntime(GraphRuntime):
             plan.results,
             plan.outline,
             plan.given,
+            cuts,
         )
         return LaunchStep(plan, pipeline, self.home.backend, self._inputs)
 
@@ -167,7 +169,14 @@ class LaunchStep(DeviceStep):
         self._inputs.set_rows(rows, self._plan.shape)
         for i, held in enumerate(self._given):
             upload(held[: len(rows[0].tokens)], rows[0].given[i].numpy())
-        self._programs[0]()
+        for program in self._programs[: 1 + len(self._plan.cuts)]:
+            program()
+
+    def slices(self, rows: Sequence[Row]) -> Iterator[None]:
+        self._sessions = len(rows)
+        self._inputs.set_rows(rows, self._plan.shape)
+        for program in self._programs[: 1 + len(self._plan.cuts)]:
+            yield program()
 
     def sample(self, masks: Masks | None) -> SampledTokens:
         if masks:
