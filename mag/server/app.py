@@ -24,12 +24,12 @@ from mag.server.api.completions import Completions
 from mag.server.api.dialect import Dialect
 from mag.server.api.infill import Infill
 from mag.server.api.messages import Messages
-from mag.server.api.responses import Responses
 from mag.server.api.tokenize import detokenize, tokenize
 from mag.server.body import parse_object, read_body, read_object
 from mag.server.control import commands, models, status
 from mag.server.control.metrics import metrics
 from mag.server.errors import ApiError, Json, error_response, json_response
+from mag.server.ollama_routes import Answer, OllamaRoutes, with_model
 from mag.server.options import ServerOptions
 from mag.server.routing import is_foreign
 from mag.server.service import Service
@@ -57,22 +57,28 @@ def create_app(
     store = ResponseStore(paths.data_dir() / "responses.sqlite", options.response_store)
     stored = StoredResponses(store)
 
-    def inference(path: str, kind: type[Dialect], *, counting: bool = False) -> Endpoint:
+    def inference(path: str, answer: Answer) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             content = await read_body(request)
-            body = await asyncio.to_thread(parse_object, content)
-            name, salt = body.get("model"), caller_of(request.scope).cache_salt
+            body = await asyncio.to_thread(lambda: with_model(engine, path, parse_object(content)))
+            name = body.get("model")
             if upstream is not None and await asyncio.to_thread(is_foreign, engine, name):
                 return upstream.relay(request, path, content, str(name))
-            if counting:
-                tokens = await asyncio.to_thread(lambda: service.count(kind(body).ask, salt))
-                return json_response({"input_tokens": tokens})
-            if kind is Responses:
-                dialect = await stored.read(request, body)
-                return await generate(request, dialect, partial(stored.save, request, dialect))
-            return await generate(request, await asyncio.to_thread(kind, body))
+            return await answer(request, body)
 
         return endpoint
+
+    async def reply(kind: type[Dialect], request: Request, body: Json) -> Response:
+        return await generate(request, await asyncio.to_thread(kind, body))
+
+    async def respond(request: Request, body: Json) -> Response:
+        dialect = await stored.read(request, body)
+        return await generate(request, dialect, partial(stored.save, request, dialect))
+
+    async def count_tokens(request: Request, body: Json) -> Response:
+        salt = caller_of(request.scope).cache_salt
+        tokens = await asyncio.to_thread(lambda: service.count(Messages(body).ask, salt))
+        return json_response({"input_tokens": tokens})
 
     async def generate(
         request: Request, dialect: Dialect, epilogue: Epilogue | None = None
@@ -82,7 +88,7 @@ def create_app(
         return ReplyResponse(service.start_all(turns), dialect, options.keep_alive, epilogue)
 
     async def infill(request: Request) -> Response:
-        return await generate(request, await asyncio.to_thread(Infill, await read_object(request)))
+        return await reply(Infill, request, await read_object(request))
 
     def lookup(answer: Callable[[Engine, Json], Json]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
@@ -103,15 +109,15 @@ def create_app(
         if upstream:
             await upstream.close()
 
-    dialects: dict[str, type[Dialect]] = {
-        "/v1/chat/completions": ChatCompletions,
-        "/v1/completions": Completions,
-        "/v1/responses": Responses,
-        "/v1/messages": Messages,
+    answers: dict[str, Answer] = {
+        "/v1/chat/completions": partial(reply, ChatCompletions),
+        "/v1/completions": partial(reply, Completions),
+        "/v1/responses": respond,
+        "/v1/messages": partial(reply, Messages),
+        "/v1/messages/count_tokens": count_tokens,
     }
-    posts = {path: inference(path, kind) for path, kind in dialects.items()}
-    count = "/v1/messages/count_tokens"
-    posts[count] = inference(count, Messages, counting=True)
+    posts = {path: inference(path, answer) for path, answer in answers.items()}
+    ollama = OllamaRoutes(service, generate)
     routes = [
         Route("/health", status.health),
         Route("/metrics", metrics),
@@ -123,8 +129,11 @@ def create_app(
         Route("/mag/commands", commands.command, methods=["POST"]),
         Route("/mag/limits", commands.limits, methods=["GET", "POST"]),
         Route("/mag/unload", commands.unload, methods=["POST"]),
+        *ollama.routes,
         *more,
     ]
+    for path, answer in ollama.answers.items():
+        routes.append(Route(path, inference(path, answer), methods=["POST"]))
     for prefix in PREFIXES:
         routes += [Route(prefix + path, post, methods=["POST"]) for path, post in posts.items()]
         routes.append(Route(f"{prefix}/v1/models", models.models))

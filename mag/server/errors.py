@@ -82,6 +82,9 @@ class ApiError(MagError):
         kind = _ANTHROPIC_TYPES.get(self.status, usual)
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
+    def for_ollama(self) -> Json:
+        return {"error": str(self)}
+
 
 def speaks_anthropic(scope: Scope) -> bool:
     path = scope["path"]
@@ -93,7 +96,10 @@ def speaks_anthropic(scope: Scope) -> bool:
 
 
 def error_response(scope: Scope, error: ApiError) -> Response:
-    body = error.for_anthropic() if speaks_anthropic(scope) else error.for_openai()
+    if scope["path"].startswith("/api/"):
+        body = error.for_ollama()
+    else:
+        body = error.for_anthropic() if speaks_anthropic(scope) else error.for_openai()
     response = json_response(body, error.status)
     response.headers.update(_HEADERS.get(error.status, {}))
     return response

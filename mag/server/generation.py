@@ -31,6 +31,7 @@ class Turn:
     only_prefill: bool = False  # the token that a prefill ends in is not reported
     choice: int = 0  # among the turns of one request
     rivals: bool = False  # its prompt has other replies, and the client may go on from any
+    resumed: bool = False  # `conversation` lacks the earlier turns, which came as tokens
     scores: PromptScores | None = None  # filled by the turn whose request asks for them
 
 

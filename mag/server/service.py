@@ -26,6 +26,7 @@ from mag.engine import Engine, ModelSpec, PromptTooLongError, Request
 from mag.errors import MagError
 from mag.models.vision import find_encoder
 from mag.server.api.dialect import Ask, Source
+from mag.server.api.ollama_context import next_context, prompt_after
 from mag.server.api.tokenize import check_ids
 from mag.server.errors import ApiError
 from mag.server.generation import Generation, Generations, Turn
@@ -84,6 +85,33 @@ class Service:
         self._running.update(generations.all)
         return generations
 
+    def chat_format(self, served: ModelSpec, salt: str) -> ChatFormat:
+        """Remembered tokens are a cache too, so each cache salt has its own."""
+        if chat := self._formats.get(served, {}).get(salt):
+            return chat
+        with self._lock:
+            chats = self._formats.setdefault(served, {})
+            if salt not in chats:
+                sibling = next(iter(chats.values()), None)
+                vision = partial(find_encoder, served.checkpoint, served.graph)
+                chat = copy.copy(sibling) if sibling else ChatFormat(served.tokenizer, vision)
+                chat.encoder = Encoder(served.tokenizer)
+                if self.engine.options.disk:
+                    chat.encoder.replies.load(_replies_file(served, salt))
+                chats[salt] = chat
+            return chats[salt]
+
+    def has_template(self, served: ModelSpec) -> bool:
+        """Whether the model chats. One whose template is broken does, and its requests say so."""
+        tokenizer = served.tokenizer
+        return bool(tokenizer.chat_template) or "<|im_start|>" in tokenizer.special
+
+    def next_context(self, served: ModelSpec, ask: Ask, reply: Message, salt: str) -> list[int]:
+        """The `Ask.context` that goes on after this reply. A raw prompt has none."""
+        if not isinstance(ask.source, Conversation):
+            return []
+        return next_context(ask.context, self.chat_format(served, salt), ask.source, reply)
+
     async def follow_loads(self) -> None:
         """Index a model's vocabulary while it loads, or its first request would wait for that."""
         seen: WeakSet[ModelSpec] = WeakSet()
@@ -93,7 +121,7 @@ class Service:
                 if served not in seen and status and status.state in ("compiling", "ready"):
                     seen.add(served)
                     self._afterwards.submit(
-                        lambda m: self._format(m, "").grammars.vocabulary, served
+                        lambda m: self.chat_format(m, "").grammars.vocabulary, served
                     )
             await asyncio.sleep(_FOLLOW_SECONDS)
 
@@ -122,6 +150,7 @@ class Service:
             raise ApiError(400, "prompt: it has no tokens", "prompt")
         conversation = source if isinstance(source, Conversation) else None
         ends = InfillFormat(served).ends if isinstance(source, Gap) else frozenset()
+        opening = conversation if conversation and not ask.context else prompt.tokens
         request = Request(
             model=served.id,
             prompt=prompt.tokens,
@@ -131,7 +160,7 @@ class Service:
             stop_tokens=ends,
             logprobs=ask.logprobs,
             agent=agent_name(headers),
-            session=session_name(headers, ask.session, conversation or prompt.tokens),
+            session=session_name(headers, ask.session, opening),
             message_starts=prompt.message_starts,
             resume_points=prompt.resume_points,
             images=prompt.images,
@@ -151,6 +180,7 @@ class Service:
             validator=validator,
             only_prefill=ask.only_prefill,
             rivals=ask.n > 1,
+            resumed=bool(ask.context),
             scores=None if ask.prompt_logprobs is None else PromptScores(prompt.tokens),
         )
 
@@ -165,7 +195,7 @@ class Service:
         if ask.least_indent or ask.line_seconds:
             request = replace(request, text_limit=LineLimits(ask.least_indent, ask.line_seconds))
         if conversation := turn.conversation:
-            chat, stops = self._format(turn.model, request.cache_salt), ask.stop_strings
+            chat, stops = self.chat_format(turn.model, request.cache_salt), ask.stop_strings
             request = replace(
                 request,
                 constraint=chat.constraint(conversation, prompt),
@@ -180,28 +210,15 @@ class Service:
             request = replace(request, constraint=raw_constraint(grammars, wanted))
         return replace(turn, request=request, parser=parser, choice=choice)
 
-    def _format(self, served: ModelSpec, salt: str) -> ChatFormat:
-        """Remembered tokens are a cache too, so each cache salt has its own."""
-        if chat := self._formats.get(served, {}).get(salt):
-            return chat
-        with self._lock:
-            chats = self._formats.setdefault(served, {})
-            if salt not in chats:
-                sibling = next(iter(chats.values()), None)
-                vision = partial(find_encoder, served.checkpoint, served.graph)
-                chat = copy.copy(sibling) if sibling else ChatFormat(served.tokenizer, vision)
-                chat.encoder = Encoder(served.tokenizer)
-                if self.engine.options.disk:
-                    chat.encoder.replies.load(_replies_file(served, salt))
-                chats[salt] = chat
-            return chats[salt]
-
     def _prompt(self, served: ModelSpec, ask: Ask, source: Source, salt: str) -> RenderedPrompt:
         limit = served.context
         if isinstance(source, Gap):
             return InfillFormat(served).prompt(source, limit)
+        if isinstance(source, Conversation) and ask.context:
+            check_ids(list(ask.context), served, "context")
+            return prompt_after(ask.context, self.chat_format(served, salt), source, limit)
         if isinstance(source, Conversation):
-            return self._format(served, salt).prompt(source, limit)
+            return self.chat_format(served, salt).prompt(source, limit)
         if isinstance(source, str):
             tokenizer = served.tokenizer
             tokens = raw_prompt(tokenizer, source, limit)
@@ -216,8 +233,10 @@ class Service:
         failed = generation.error and generation.error.status >= 500
         if turn.conversation is None or failed or not turn.request.reuse_prefix:
             return
-        self._format(turn.model, turn.request.cache_salt).remember(turn.prompt, generation.tokens)
-        goes_on = reply.finish in ("stop", "calls") and not turn.rivals
+        self.chat_format(turn.model, turn.request.cache_salt).remember(
+            turn.prompt, generation.tokens
+        )
+        goes_on = reply.finish in ("stop", "calls") and not (turn.rivals or turn.resumed)
         if goes_on and turn.conversation.answer_format is None:
             work = (turn, turn.conversation, reply.message(), generation.tokens)
             self._afterwards.submit(self._prewarm, *work)
@@ -230,7 +249,7 @@ class Service:
         if past and not any(message.reasoning for message in past):
             reply = replace(reply, reasoning="")  # this client does not send reasoning back
         try:
-            chat = self._format(turn.model, turn.request.cache_salt)
+            chat = self.chat_format(turn.model, turn.request.cache_salt)
             opening = chat.next_opening(conversation, reply)
             cached = turn.prompt.tokens + tokens[:-1]
             shared = common_length(opening.tokens, cached)

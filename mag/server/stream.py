@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from mag.errors import MagError
 from mag.server.api.dialect import Dialect
 from mag.server.errors import ApiError, error_response, json_response
 from mag.server.generation import Generations
@@ -18,7 +19,7 @@ _STALL_SECONDS = 300.0  # that a write waits for a client that has stopped readi
 _WRITE_INTERVAL = 0.03  # seconds; however fast tokens come, a stream costs some 30 writes a second
 _HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
-Epilogue = Callable[[], Awaitable[None]]  # may raise `ApiError`, which fails the request
+Epilogue = Callable[[], Awaitable[None]]  # a `MagError` from it fails the request
 
 
 async def until_disconnect(work: Coroutine[None, None, None], receive: Receive) -> None:
@@ -108,8 +109,8 @@ class ReplyResponse(Response):
         if self._epilogue and not self._generations.error:
             try:
                 await self._epilogue()
-            except ApiError as error:
-                return error
+            except MagError as error:
+                return ApiError.of(error)
         return self._generations.error
 
     def _news(self) -> tuple[str, int]:

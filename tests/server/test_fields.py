@@ -2,6 +2,7 @@
 
 import math
 
+import ollama._types
 import pytest
 from anthropic.types import message_count_tokens_params, message_create_params
 from anthropic.types.beta import BetaOutputConfigParam, BetaThinkingConfigEnabledParam
@@ -17,6 +18,7 @@ from mag.server.api.completions import Completions
 from mag.server.api.fields import FIELDS, Api
 from mag.server.api.infill import Infill
 from mag.server.api.messages import Messages
+from mag.server.api.ollama import OllamaChat, OllamaGenerate
 from mag.server.api.responses import Responses
 from mag.server.errors import ApiError
 from tests.support.chat import READ
@@ -28,6 +30,8 @@ DIALECTS = {
     Api.RESPONSES: (Responses, {"input": "Hello."}),
     Api.MESSAGES: (Messages, {"messages": HELLO}),
     Api.INFILL: (Infill, {"input_prefix": "a", "input_suffix": "b"}),
+    Api.OLLAMA_CHAT: (OllamaChat, {"messages": HELLO, "stream": False}),
+    Api.OLLAMA_GENERATE: (OllamaGenerate, {"prompt": "Hello.", "stream": False}),
 }
 RAW = Api.COMPLETIONS | Api.INFILL
 CHAT = "/v1/chat/completions"
@@ -57,6 +61,8 @@ VALUES = {
     **dict.fromkeys(("suffix", "input_prefix", "input_suffix"), "x"),
     **dict.fromkeys(("n", "n_cmpl", "n_indent", "t_max_predict_ms"), 3),
     "input_extra": [{"text": "x"}],
+    **{"options": {"top_k": 3}, "num_predict": 3, "format": "json", "think": True, "raw": True},
+    **{"template": "{{ .Prompt }}", "context": [1], "images": ["eA=="]},
     "samplers": ["top_k"],
     "output_config.format": FORMAT,
     "structured_outputs": {"json": SCHEMA},
@@ -78,7 +84,7 @@ VALUES = {
     "include": ["message.output_text.logprobs"],
 }
 IN_THE_REPLY = {"echo", "stream_options", "metadata", "response_fields"}  # and so not in the `Ask`
-OF_THE_ROUTE = {"store", "previous_response_id"}  # nor are these
+OF_THE_ROUTE = {"store", "previous_response_id", "keep_alive"}  # nor are these
 
 
 def ask(api=Api.CHAT, **fields):
@@ -101,6 +107,10 @@ def nested(name, value):
         ("", message_create_params.MessageCreateParamsStreaming),
         ("", beta_params.MessageCreateParamsStreaming),
         ("", message_count_tokens_params.MessageCountTokensParams),
+        ("", ollama._types.Options),
+        ("", ollama._types.BaseGenerateRequest),
+        ("", ollama._types.ChatRequest),
+        ("", ollama._types.GenerateRequest),
         ("reasoning.", Reasoning),
         ("text.", ResponseTextConfigParam),
         ("output_config.", BetaOutputConfigParam),
@@ -136,7 +146,11 @@ CHANGING = {
     **{"add_generation_prompt": False, "truncate_prompt_tokens": 9, "adaptive_target": 0},
     "structured_outputs.structural_tag": "{}",
 }
-HONOURED_IN = {"n": Api.CHAT | RAW, "suffix": Api.COMPLETIONS, "n_indent": Api.INFILL}
+HONOURED_IN = {
+    "n": Api.CHAT | RAW,
+    "suffix": Api.COMPLETIONS | Api.OLLAMA_GENERATE,
+    "n_indent": Api.INFILL,
+}
 NEUTRAL = {
     **{"n": 1, "best_of": 1, "suffix": "", "background": False, "modalities": ["text"]},
     **{"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "top_n_sigma": -1, "dry_multiplier": 0},

@@ -188,7 +188,7 @@ def test_both_clients_list_models(serve):
     for client in (server.openai, server.anthropic):
         assert [model.id for model in client.models.list()] == ["mag-model"]
         assert client.models.retrieve("mag-model").id == "mag-model"
-    for path in ("/v1/models/other", "/api/tags"):
+    for path in ("/v1/models/other", "/v1/other"):
         assert server.http.get(path).status_code == 404
 
 

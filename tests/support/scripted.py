@@ -22,10 +22,15 @@ class ScriptedModel:
         default_factory=lambda: SimpleNamespace(identity="scripted", architecture="", format="hf")
     )
     graph: object = None
+    task: str = "generate"
 
     @property
     def vocabulary(self):
         return self.tokenizer.vocab_size
+
+    def made_to(self, task):
+        assert task == self.task
+        return self
 
 
 class ScriptedEngine:
@@ -45,8 +50,8 @@ class ScriptedEngine:
         self.submitted, self.cancelled = threading.Event(), threading.Event()
         self._cache = []
 
-    def models(self):
-        return [self.served] if self.served else []
+    def models(self, task=None):
+        return [self.served] if self.served and task in (None, self.served.task) else []
 
     def model(self, name=None):
         return find_among(name, self.models()) if name else self.served

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import anthropic
 import httpx
+import ollama
 import openai
 
 from mag.engine import Engine, EngineOptions
@@ -53,6 +54,10 @@ class Served:
             base_url=self.url, api_key="k", max_retries=0, http_client=http
         )
         return self.stack.enter_context(client)
+
+    @cached_property
+    def ollama(self):
+        return self.stack.enter_context(ollama.Client(self.url, trust_env=False, verify=False))
 
 
 def events(lines):

@@ -77,6 +77,7 @@ class Ask:
     prompt_logprobs: int | None = None
     least_indent: int = 0  # this and the next are `LineLimits`
     line_seconds: float = 0.0
+    context: tuple[int, ...] = ()  # the turns before a conversation, as tokens
 
     @property
     def source(self) -> Source:

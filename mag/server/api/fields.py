@@ -1,7 +1,7 @@
 """What mag does with each field of a request, in one table.
 
-It covers the `openai` and `anthropic` packages, llama.cpp's server and vLLM. A field that would
-change the reply is honoured or refused. One that nobody defines is ignored, as clients change
+It covers the `openai` and `anthropic` packages, llama.cpp's server, vLLM and Ollama. A field that
+would change the reply is honoured or refused. One that nobody defines is ignored, as clients change
 weekly.
 """
 
@@ -22,11 +22,14 @@ class Api(Flag):
     RESPONSES = auto()
     MESSAGES = auto()
     INFILL = auto()
+    OLLAMA_CHAT = auto()
+    OLLAMA_GENERATE = auto()
 
 
-CHAT, COMPLETIONS, RESPONSES, MESSAGES, INFILL = Api
+CHAT, COMPLETIONS, RESPONSES, MESSAGES, INFILL, OLLAMA_CHAT, OLLAMA_GENERATE = Api
 NOWHERE, ALL = Api(0), ~Api(0)
-TEMPLATED = CHAT | RESPONSES | MESSAGES
+OLLAMA = OLLAMA_CHAT | OLLAMA_GENERATE
+TEMPLATED = CHAT | RESPONSES | MESSAGES | OLLAMA
 
 Neutral = Callable[[Any, Json], bool]  # given a field's value and the whole request
 
@@ -89,19 +92,24 @@ _NO_SAMPLER = "mag lacks this sampler: use temperature, top_k, top_p, min_p and 
 _NOT_REPORTED = "mag does not report this"
 _OWN_TEMPLATE = "mag renders the model's own template: send a raw prompt to /v1/completions"
 _OWN_PARSER = "mag parses the reply by the model's template: /v1/completions gives raw text"
+_OF_OLLAMA = "clients send Ollama's fields to its other APIs too, where it ignores them"
+_NO_CHOICE = "in this API the model chooses its calls: use /v1/chat/completions"
 _COMPACT = "mag never shortens a history, so compact it in the client"
 
 FIELDS: Mapping[str, FieldRule] = {
     # What to answer
     **_each("model stream", honoured()),
-    "messages": honoured(CHAT | MESSAGES),
+    "messages": honoured(CHAT | MESSAGES | OLLAMA_CHAT),
     **_each("input instructions", honoured(RESPONSES)),
-    "system": honoured(MESSAGES),
+    "system": honoured(MESSAGES | OLLAMA),
     "prompt": refused(
-        "only /v1/completions takes a prompt, and mag stores none", honoured=COMPLETIONS | INFILL
+        "only /v1/completions takes a prompt, and mag stores none",
+        honoured=COMPLETIONS | INFILL | OLLAMA_GENERATE,
     ),
     "prompt_embeds": refused("mag takes text or token ids"),
-    "suffix": refused("only /v1/completions takes a suffix", honoured=COMPLETIONS),
+    "suffix": refused(
+        "only /v1/completions takes a suffix", honoured=COMPLETIONS | OLLAMA_GENERATE
+    ),
     **_each("input_prefix input_suffix input_extra", honoured(INFILL)),
     "echo": refused("only /v1/completions repeats its prompt", honoured=COMPLETIONS),
     "n": refused(_ONE, 1, honoured=_SEVERAL),
@@ -139,6 +147,7 @@ FIELDS: Mapping[str, FieldRule] = {
     # Where the reply ends
     "max_tokens": honoured(),
     **_each("max_output_tokens max_completion_tokens n_predict", honoured(synonym_of="max_tokens")),
+    "num_predict": replace(ignored(_OF_OLLAMA, honoured=OLLAMA), synonym_of="max_tokens"),
     **_each("stop stop_token_ids ignore_eos", honoured()),
     "stop_sequences": honoured(synonym_of="stop"),
     "min_tokens": refused_unless(
@@ -202,8 +211,17 @@ FIELDS: Mapping[str, FieldRule] = {
         refused(_OWN_PARSER),
     ),
     # Tools
-    "tools": honoured(TEMPLATED),
-    **_each("tool_choice parallel_tool_calls", ignored("no tools", honoured=TEMPLATED)),
+    "tools": honoured(TEMPLATED & ~OLLAMA_GENERATE),
+    "tool_choice": refused_unless(
+        _NO_CHOICE,
+        lambda v, body: v == "auto" or not body.get("tools"),
+        honoured=TEMPLATED & ~OLLAMA,
+    ),
+    "parallel_tool_calls": refused_unless(
+        _NO_CHOICE,
+        lambda v, body: v is True or not body.get("tools"),
+        honoured=TEMPLATED & ~OLLAMA,
+    ),
     **_each("functions function_call", honoured(CHAT)),
     "parse_tool_calls": refused(_OWN_PARSER, True),
     "web_search_options": refused("mag cannot search: offer a function that does", None),
@@ -226,7 +244,7 @@ FIELDS: Mapping[str, FieldRule] = {
         refused("put this into the schema, or use a grammar"),
     ),
     # What is reported
-    "logprobs": honoured(CHAT | COMPLETIONS | RESPONSES),
+    "logprobs": honoured(CHAT | COMPLETIONS | RESPONSES | OLLAMA),
     "top_logprobs": honoured(~MESSAGES),
     "n_probs": honoured(~MESSAGES, synonym_of="top_logprobs"),
     "include": ignored("its other values concern hosted tools and encryption", honoured=RESPONSES),
@@ -268,6 +286,21 @@ FIELDS: Mapping[str, FieldRule] = {
         "safeguards",
         ignored("it concerns a vendor's accounts and policies"),
     ),
+    # Ollama's own. Its `options` are read as fields
+    **_each("options format think keep_alive", ignored(_OF_OLLAMA, honoured=OLLAMA)),
+    **_each("raw template context images", ignored(_OF_OLLAMA, honoured=OLLAMA_GENERATE)),
+    **_each(
+        "num_ctx num_keep truncate shift",
+        ignored("the context is the server's, and a prompt that is too long for it is refused"),
+    ),
+    **_each(
+        "numa num_batch num_gpu main_gpu low_vram f16_kv logits_all vocab_only use_mmap use_mlock "
+        "embedding_only num_thread draft_num_predict runner",
+        ignored("it tunes how Ollama loads a model"),
+    ),
+    "penalize_newline": ignored("Ollama does nothing with it either"),
+    "_debug_render_only": refused(_NOT_REPORTED),
+    **_each("width height steps", ignored("it concerns models that draw, which mag lacks")),
     **_each(
         "image media_io_kwargs mm_processor_kwargs mm_payload return_mm_kwargs",
         ignored("it concerns images, which are refused or left out"),

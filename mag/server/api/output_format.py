@@ -63,6 +63,12 @@ def _schema(schema: object) -> OutputFormat:
     return OutputFormat(schema)
 
 
+def _json_or_schema(form: object) -> OutputFormat:
+    if form != "json" and not isinstance(form, dict):
+        raise ValueError('give "json" or a schema')
+    return _any_object(True) if form == "json" else _schema(form)
+
+
 def _any_object(wanted: object) -> OutputFormat:
     return OutputFormat({"type": "object"} if wanted else None)
 
@@ -91,6 +97,7 @@ _READERS: dict[str, Callable[[object], OutputFormat]] = {
     "text.format": _response_format,
     "output_config.format": _response_format,
     "output_format": _response_format,
+    "format": _json_or_schema,
     "json_schema": _schema,
     "grammar": _grammar,
     "structured_outputs.json": _schema,
