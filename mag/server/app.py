@@ -19,6 +19,7 @@ from mag.errors import MagError
 from mag.hardware import Monitor
 from mag.server.access.callers import caller_of
 from mag.server.access.guards import Guards
+from mag.server.api import embeddings, rerank
 from mag.server.api.chat_completions import ChatCompletions
 from mag.server.api.completions import Completions
 from mag.server.api.dialect import Dialect
@@ -130,6 +131,8 @@ def create_app(
         Route("/mag/limits", commands.limits, methods=["GET", "POST"]),
         Route("/mag/unload", commands.unload, methods=["POST"]),
         *ollama.routes,
+        *embeddings.routes,
+        *rerank.routes,
         *more,
     ]
     for path, answer in ollama.answers.items():

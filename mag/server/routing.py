@@ -22,10 +22,12 @@ def named_model(engine: Engine, name: str) -> ModelSpec | None:
 
 
 def answering_model(engine: Engine, name: str) -> ModelSpec:
-    """A foreign name, such as a cloud model's, means the served model while there is only one."""
+    """A foreign name, such as a cloud model's, means the chat model while there is only one."""
     if served := named_model(engine, name):
         return served
-    models = engine.models()
+    models = [model for model in engine.models() if not model.pooling]
+    if not models and engine.models():
+        raise ApiError(400, f"no chat model is being served. {_offer(engine)}", "model")
     if not models:
         raise ApiError(503, "no model is being served: start mag with one, as `mag MODEL`")
     if len(models) > 1:

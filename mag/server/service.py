@@ -53,7 +53,7 @@ class Service:
 
     def count(self, ask: Ask, salt: str) -> int:
         """Exact, but for a prompt far over the context, where it is an estimate."""
-        served = answering_model(self.engine, ask.model)
+        served = answering_model(self.engine, ask.model).made_to("generate")
         try:
             return len(self._prompt(served, ask, ask.source, salt).tokens)
         except PromptTooLongError as error:
@@ -68,7 +68,8 @@ class Service:
 
     def prepare_all(self, ask: Ask, headers: Mapping[str, str], salt: str) -> list[Turn]:
         """`ask.n` turns for each source. It renders and compiles, so keep it off the event loop."""
-        served, turns, tokens = answering_model(self.engine, ask.model), list[Turn](), 0
+        served = answering_model(self.engine, ask.model).made_to("generate")
+        turns, tokens = list[Turn](), 0
         for source in ask.sources:
             turn = self._shared(served, ask, source, headers, salt)
             tokens += len(turn.prompt.tokens)
@@ -116,7 +117,7 @@ class Service:
         """Index a model's vocabulary while it loads, or its first request would wait for that."""
         seen: WeakSet[ModelSpec] = WeakSet()
         while True:
-            for served in self.engine.models():
+            for served in (model for model in self.engine.models() if not model.pooling):
                 status = self.engine.snapshot.model(served.id)
                 if served not in seen and status and status.state in ("compiling", "ready"):
                     seen.add(served)

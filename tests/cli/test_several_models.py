@@ -16,6 +16,12 @@ def test_serve_loads_both_and_the_chat_model_is_the_default(model, tmp_path):
 
         shown = [(each["id"], each["task"], each["default"]) for each in wait_for(ready)]
         assert shown == [("tiny-llama", "generate", True), ("embedder", "embed", False)]
+        for path, body, answers in (
+            ("embeddings", {"model": "text-embedding-3-small", "input": "x"}, "embedder"),
+            ("completions", {"model": "gpt-5", "prompt": "x", "max_tokens": 2}, "tiny-llama"),
+        ):
+            reply = httpx.post(f"{record.url}/v1/{path}", json=body, trust_env=False, timeout=60)
+            assert reply.json()["model"] == answers
         assert "embeds" in mag("status", "--port", record.port).stdout
 
 

@@ -12,12 +12,10 @@ from mag import LLM, MagError
 from mag.engine import Engine, EngineOptions
 from mag.engine.pooling.runner import PoolingRunner
 from mag.library import LocalModel
-from mag.server import ServerOptions, ServerThread
-from mag.server.api import embeddings, rerank
 from tests.support.engines import until
 from tests.support.models import tiny_model
 from tests.support.pooling import TEXTS, WIDTH, tiny_encoder
-from tests.support.serving import HELLO, Served
+from tests.support.serving import HELLO, ROUTES, Served
 
 LONG = "cat " * 200
 
@@ -38,9 +36,7 @@ def serving(paths):
         engine = stack.enter_context(Engine(EngineOptions("cpu", tune=False, disk=0)))
         for name, path in paths.items():
             engine.add_model(LocalModel(name, path))
-        routes = [*embeddings.routes, *rerank.routes]
-        server = stack.enter_context(ServerThread(engine, ServerOptions(port=0), routes))
-        yield Served(engine, server.url, stack)
+        yield Served.start(engine, stack)
 
 
 @pytest.fixture(scope="module")
@@ -157,10 +153,18 @@ def test_the_chat_model_is_the_default_though_it_was_not_added_last(server):
     assert reply.json()["model"] == "chat"
 
 
+@pytest.mark.parametrize("path", ROUTES)
+def test_a_foreign_name_still_means_the_one_chat_model(server, path):
+    body = ROUTES[path] | {"max_tokens": 2, "max_output_tokens": 2}
+    assert server.http.post(path, json=body | {"model": "gpt-5"}).json()["model"] == "chat"
+    assert "is an embedding model" in refusal(server, path, **body, model="embedder")
+
+
 def test_a_foreign_name_needs_exactly_one_model_for_the_task(paths, tmp_path):
     with serving({"one": paths["embedder"], "two": tiny_encoder(tmp_path / "two")}) as server:
         assert "one" in refusal(server, "/v1/embeddings", 404, model="ada-002", input="x")
         assert "no reranker" in refusal(server, "/v1/rerank", query="x", documents=["y"])
+        assert "no chat model" in refusal(server, "/v1/chat/completions", messages=HELLO)
 
 
 def test_a_client_that_hangs_up_ends_its_work(server, monkeypatch):

@@ -253,7 +253,17 @@ def test_the_guards_cover_every_route_and_answer_in_ollamas_shape(serve):
     assert http.get("/", headers=key).text == "Ollama is running"
     version = http.get("/api/version", headers=key).json()["version"]
     assert tuple(map(int, version.split("."))) >= (0, 6, 4)
-    for name in ("chat", "generate", "embed", "embeddings", "show", "tags", "ps", "version", "pull"):
+    for name in (
+        "chat",
+        "generate",
+        "embed",
+        "embeddings",
+        "show",
+        "tags",
+        "ps",
+        "version",
+        "pull",
+    ):
         for status, headers in [
             (401, {}),
             (403, key | {"host": "elsewhere.example"}),

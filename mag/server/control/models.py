@@ -42,6 +42,7 @@ def _describe(engine: Engine, served: ModelSpec) -> Json:
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "owned_by": "mag",
         "lifecycle": "active",
+        "task": served.task,
         # Agents decide when to compact from this, and each looks under another name.
         "context_length": context,
         "max_model_len": context,
