@@ -152,7 +152,9 @@ def test_a_gguf_model_sees_once_its_mmproj_file_is_beside_it(files, tmp_path):
     with real_server(tmp_path / shutil.copy(files[1], tmp_path)) as server:
         with pytest.raises(openai.BadRequestError, match="only text without an mmproj file beside"):
             chat(server, user(CAT))
+        assert server.openai.models.list().data[0].architecture == {"input_modalities": ["text"]}
         shutil.copy(files[1].with_name("mmproj-F32.gguf"), tmp_path)
+        assert "image" in server.openai.models.list().data[0].architecture["input_modalities"]
         assert chat(server, user(CAT))[0] == chat(server, user(""))[0] + TOKENS
 
 

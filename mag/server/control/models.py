@@ -7,6 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mag.engine import Engine, ModelSpec, ModelUnavailableError
+from mag.errors import MagError
+from mag.models.vision import find_encoder
 from mag.server.errors import Json, json_response
 from mag.server.routing import named_model, unknown_name
 from mag.server.service import engine_of
@@ -43,8 +45,17 @@ def _describe(engine: Engine, served: ModelSpec) -> Json:
         "owned_by": "mag",
         "lifecycle": "active",
         "task": served.task,
+        "architecture": {"input_modalities": ["text", *["image"] * _reads_images(served)]},
         # Agents decide when to compact from this, and each looks under another name.
         "context_length": context,
         "max_model_len": context,
         "max_input_tokens": context,
     }
+
+
+def _reads_images(served: ModelSpec) -> bool:
+    try:
+        find_encoder(served.checkpoint, served.graph)
+    except MagError:
+        return False
+    return True
