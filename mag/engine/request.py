@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mag.engine.detokenizer import StopFinder
+from mag.engine.person import Person
 from mag.engine.status.preview import Markers
 from mag.errors import MagError
 
@@ -97,6 +98,7 @@ class Request:
     stop_finder: StopFinder | None = None  # looks for `stop_strings` where only some text counts
     constraint: Constraint | None = None
     logprobs: int | None = None  # the number of alternatives to report with each token
+    person: Person = field(default_factory=Person)
     agent: str = ""
     session: str = ""  # requests with the same agent and session are turns of one conversation
     message_starts: tuple[int, ...] = ()  # where each message begins, the reply's header last

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -72,6 +73,10 @@ class ModelSpec:
     def tokenizer(self) -> Tokenizer:
         """Built at first use."""
         return self.checkpoint.tokenizer
+
+    @property
+    def sampling_defaults(self) -> Mapping[str, float]:
+        return self.checkpoint.sampling_defaults
 
     @cached_property
     def weight_bytes(self) -> int:

@@ -6,7 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Protocol, TypeVar
 
+from mag.engine.request import Request
+
 Client = tuple[str, str]  # an account's cache salt, and an agent's name
+
+
+def client_of(request: Request) -> Client:
+    return request.cache_salt, request.agent
 
 
 class Queued(Protocol):

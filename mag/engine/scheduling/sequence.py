@@ -13,7 +13,7 @@ from mag.engine.cache.radix_tree import Node
 from mag.engine.cache.units import Tokens
 from mag.engine.request import FinishReason, Request, Sink, Usage
 from mag.engine.scheduling import validation
-from mag.engine.scheduling.fair_share import Client
+from mag.engine.scheduling.fair_share import Client, client_of
 from mag.engine.scheduling.image_spans import ImageSpans
 from mag.engine.scheduling.output import Alternatives, OutputProcessor
 from mag.engine.scheduling.scheduler import PrefillPlan
@@ -78,7 +78,7 @@ class Sequence:
         """Without a sink it is a prewarm: it prefills the prompt and samples nothing."""
         prompt = validation.checked_prompt(request, model)
         validation.check_limits(request)
-        defaults, suppressed = model.checkpoint.sampling_defaults, model.tokenizer.suppressed_ids
+        defaults, suppressed = model.sampling_defaults, model.tokenizer.suppressed_ids
         self.sampling = validation.resolved_sampling(
             request.sampling, defaults, model.vocabulary, suppressed
         )
@@ -114,7 +114,7 @@ class Sequence:
 
     @property
     def client(self) -> Client:
-        return self.request.cache_salt, self.request.agent
+        return client_of(self.request)
 
     @property
     def forced(self) -> bool:

@@ -59,6 +59,8 @@ class ModelStatus:
     task: Literal["generate", "embed", "rerank"] = (
         "generate"  # only one that generates is a default
     )
+    pinned: bool = False  # it unloads only when told to
+    adapters: tuple[str, ...] = ()  # the names of the models that are LoRA adapters over this one
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class SessionStatus:
 
     id: str  # unique, and steady from turn to turn
     agent: str = ""
+    person: str = ""  # the name of the key that sent it
     name: str = ""  # `Request.session`
     model: str = ""
     state: SessionState = "queued"

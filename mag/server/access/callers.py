@@ -1,11 +1,12 @@
 """Who sent a request. Reply text and control belong to mag's owner, and caches are not shared."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from mag.engine.person import Person
 from mag.system.peers import peer_uid
 
 _FORWARDING = ("forwarded", "x-forwarded-for", "x-real-ip")
@@ -17,6 +18,7 @@ class Caller:
 
     cache_salt: str = ""  # callers share cached prefixes only if it is equal. The owner's is empty
     refusal: str | None = None  # why the control routes are closed to it
+    person: Person = field(default_factory=Person)
 
 
 def identify(scope: Scope, *, has_key: bool, page_listed: bool) -> Caller:
