@@ -84,6 +84,7 @@ class SessionRow:
         return SessionStatus(
             id=self.id,
             agent=seq.request.agent[:_NAME_LENGTH],
+            person=seq.request.person.name,
             name=seq.request.session[:_NAME_LENGTH],
             model=seq.model.id,
             state=self.state,
@@ -164,7 +165,9 @@ class SessionTracker:
 
 
 def _name(seq: Sequence) -> object:
-    return seq.model, seq.client, seq.request.session
+    """People who share a cache still have rows of their own."""
+    request = seq.request
+    return seq.model, request.person.name, request.cache_salt, request.agent, request.session
 
 
 def _goes_on(before: Sequence, after: Sequence, common: int) -> bool:

@@ -102,10 +102,15 @@ class SessionStatus:
     tokens_per_second: float = 0.0  # decoding now; 0 in any other state
     prefill_tokens_per_second: float = 0.0
     time_to_first_token: float | None = None  # from submission
+    queue_seconds: float = 0.0  # these four add up to the request's whole time, so far
+    load_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
     speeds: tuple[float, ...] = ()  # tokens decoded in each recent second, oldest first
     output: str = ""  # the tail of the reply
     parts: tuple[OutputSpan, ...] = ()  # of `output`
     finish_reason: str | None = None
+    cache_miss: str = ""  # why less was cached than could be, such as "evicted 3 minutes ago"
     diverged_token: int | None = None  # where this prompt left the previous turn's prompt
     diverged_message: int | None = None  # the same, as an index into `Request.message_starts`
     paused_for_memory: bool = False
