@@ -38,7 +38,7 @@ class Target:
 
     @property
     def key(self) -> str:
-        """Most agents insist on one."""
+        """Most agents insist on one. The server takes this placeholder for none."""
         return self.api_key or "mag-needs-no-key"
 
     @property

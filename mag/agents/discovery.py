@@ -35,7 +35,8 @@ def ask_server(url: str, api_key: str | None, model: str | None) -> Target:
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise MagError(f"no server answers at {url}: {error}") from None
     if answer.status_code == httpx.codes.UNAUTHORIZED:
-        raise MagError(f"the server at {url} wants its key: give --api-key or MAG_API_KEY")
+        problem = "does not accept this key: check" if api_key else "wants a key: give"
+        raise MagError(f"the server at {url} {problem} --api-key or MAG_API_KEY")
     try:
         body = answer.json()
         if answer.is_error:

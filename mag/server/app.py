@@ -19,6 +19,8 @@ from mag.errors import MagError
 from mag.hardware import Monitor
 from mag.server.access.callers import caller_of
 from mag.server.access.guards import Guards
+from mag.server.access.identity import Identifier
+from mag.server.access.keys import Keyring, keys_file
 from mag.server.api import embeddings, rerank
 from mag.server.api.chat_completions import ChatCompletions
 from mag.server.api.completions import Completions
@@ -54,7 +56,8 @@ def create_app(
     """`more` are routes of the layers above, which get the same guards."""
     options = options or ServerOptions()
     service = Service(engine)
-    upstream = Upstream(options.upstream, options.api_key) if options.upstream else None
+    identifier = Identifier(options, Keyring(keys_file()))
+    upstream = Upstream(options.upstream, identifier.has_secret) if options.upstream else None
     store = ResponseStore(paths.data_dir() / "responses.sqlite", options.response_store)
     stored = StoredResponses(store)
 
@@ -64,7 +67,7 @@ def create_app(
             body = await asyncio.to_thread(lambda: with_model(engine, path, parse_object(content)))
             name = body.get("model")
             if upstream is not None and await asyncio.to_thread(is_foreign, engine, name):
-                return upstream.relay(request, path, content, str(name))
+                return await asyncio.to_thread(upstream.relay, request, path, content, str(name))
             return await answer(request, body)
 
         return endpoint
@@ -84,8 +87,8 @@ def create_app(
     async def generate(
         request: Request, dialect: Dialect, epilogue: Epilogue | None = None
     ) -> Response:
-        salt = caller_of(request.scope).cache_salt
-        turns = await asyncio.to_thread(service.prepare_all, dialect.ask, request.headers, salt)
+        caller = caller_of(request.scope)
+        turns = await asyncio.to_thread(service.prepare_all, dialect.ask, request.headers, caller)
         return ReplyResponse(service.start_all(turns), dialect, options.keep_alive, epilogue)
 
     async def infill(request: Request) -> Response:
@@ -146,13 +149,14 @@ def create_app(
         routes.append(Route(f"{response}/input_items", stored.input_items))
     app = Starlette(
         routes=routes,
-        middleware=[Middleware(Guards, options)],
+        middleware=[Middleware(Guards, options, identifier)],
         exception_handlers=dict.fromkeys(
             (MagError, HTTPException, ClientDisconnect, Exception), _refuse
         ),
         lifespan=lifespan,
     )
     app.state.service, app.state.monitor = service, Monitor(fresh=True)
+    app.state.keyring = identifier.keyring
     return app
 
 

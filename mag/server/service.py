@@ -18,6 +18,7 @@ from mag import paths
 from mag.chat import ChatFormat, Conversation, Message, RenderedPrompt
 from mag.chat.encoding.tokens import Encoder, raw_prompt
 from mag.chat.format import common_length
+from mag.chat.images.reader import ImageReader
 from mag.chat.infill import Gap, InfillFormat, LineLimits
 from mag.chat.structured_output.constraint import raw_constraint
 from mag.chat.structured_output.grammars import Grammars
@@ -25,6 +26,7 @@ from mag.chat.structured_output.validation import ReplyValidator
 from mag.engine import Engine, ModelSpec, PromptTooLongError, Request
 from mag.errors import MagError
 from mag.models.vision import find_encoder
+from mag.server.access.callers import Caller
 from mag.server.api.dialect import Ask, Source
 from mag.server.api.ollama_context import next_context, prompt_after
 from mag.server.api.tokenize import check_ids
@@ -64,14 +66,14 @@ class Service:
         if ask.n > 1 or len(ask.sources) > 1:
             name = "n" if ask.n > 1 else "prompt"
             raise ApiError(400, f"{name}: this call gives one reply to one prompt", name)
-        return self.prepare_all(ask, headers, salt)[0]
+        return self.prepare_all(ask, headers, Caller(salt))[0]
 
-    def prepare_all(self, ask: Ask, headers: Mapping[str, str], salt: str) -> list[Turn]:
+    def prepare_all(self, ask: Ask, headers: Mapping[str, str], caller: Caller) -> list[Turn]:
         """`ask.n` turns for each source. It renders and compiles, so keep it off the event loop."""
         served = answering_model(self.engine, ask.model).made_to("generate")
         turns, tokens = list[Turn](), 0
         for source in ask.sources:
-            turn = self._shared(served, ask, source, headers, salt)
+            turn = self._shared(served, ask, source, headers, caller)
             tokens += len(turn.prompt.tokens)
             _check_scores(ask, tokens)
             turns += [self._own(turn, ask, len(turns) + i) for i in range(ask.n)]
@@ -87,7 +89,7 @@ class Service:
         return generations
 
     def chat_format(self, served: ModelSpec, salt: str) -> ChatFormat:
-        """Remembered tokens are a cache too, so each cache salt has its own."""
+        """Remembered tokens and images are caches too, so each cache salt has its own."""
         if chat := self._formats.get(served, {}).get(salt):
             return chat
         with self._lock:
@@ -97,6 +99,8 @@ class Service:
                 vision = partial(find_encoder, served.checkpoint, served.graph)
                 chat = copy.copy(sibling) if sibling else ChatFormat(served.tokenizer, vision)
                 chat.encoder = Encoder(served.tokenizer)
+                if sibling:
+                    chat.images = ImageReader(sibling.images.encoder)
                 if self.engine.options.disk:
                     chat.encoder.replies.load(_replies_file(served, salt))
                 chats[salt] = chat
@@ -141,10 +145,15 @@ class Service:
                     log.warning("the tokens of past replies were not saved: %s", error)
 
     def _shared(
-        self, served: ModelSpec, ask: Ask, source: Source, headers: Mapping[str, str], salt: str
+        self,
+        served: ModelSpec,
+        ask: Ask,
+        source: Source,
+        headers: Mapping[str, str],
+        caller: Caller,
     ) -> Turn:
         """What all replies to one source have in common."""
-        prompt = self._prompt(served, ask, source, salt)
+        prompt = self._prompt(served, ask, source, caller.cache_salt)
         if len(prompt.tokens) >= served.context:
             raise PromptTooLongError.past(len(prompt.tokens), served.context)
         if not prompt.tokens:
@@ -160,13 +169,14 @@ class Service:
             stop_strings=ask.stop_strings,
             stop_tokens=ends,
             logprobs=ask.logprobs,
+            person=caller.person,
             agent=agent_name(headers),
             session=session_name(headers, ask.session, opening),
             message_starts=prompt.message_starts,
             resume_points=prompt.resume_points,
             images=prompt.images,
             reuse_prefix=ask.reuse_prefix,
-            cache_salt=salt,
+            cache_salt=caller.cache_salt,
             identity=served.checkpoint.identity,
         )
         if conversation:
@@ -259,6 +269,7 @@ class Service:
                     Request(
                         model=turn.model.id,
                         prompt=opening.tokens,
+                        person=turn.request.person,
                         agent=turn.request.agent,
                         session=turn.request.session,
                         message_starts=opening.message_starts,

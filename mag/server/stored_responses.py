@@ -123,7 +123,7 @@ def _listing(response_id: str, items: list[Json], page: _Page) -> Json:
 
 
 def _owner(request: Request) -> str:
-    return caller_of(request.scope).cache_salt
+    return caller_of(request.scope).person.id
 
 
 def _unknown(response_id: str) -> ApiError:

@@ -48,7 +48,8 @@ class ServerThread:
 
     def start(self) -> None:
         """Listens before it returns."""
-        listener = _listen(self.options)
+        has_keys = self._app.state.keyring.current() is not None
+        listener = _listen(self.options, keyed=has_keys or bool(self.options.api_key))
         self.port = listener.getsockname()[1]
         self._thread = threading.Thread(
             target=self._server.run, args=([listener],), name="mag-server", daemon=True
@@ -71,13 +72,14 @@ class ServerThread:
         self.stop()
 
 
-def _listen(options: ServerOptions) -> socket.socket:
+def _listen(options: ServerOptions, *, keyed: bool) -> socket.socket:
     host, port = options.host, options.port
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        if not options.api_key and not ipaddress.ip_address(address[0]).is_loopback:
-            raise MagError(f"other machines can reach {host}, so it needs a key: add --api-key")
+        if not keyed and not ipaddress.ip_address(address[0]).is_loopback:
+            fix = "add --api-key, or give each person one with `mag keys add NAME`"
+            raise MagError(f"other machines can reach {host}, so it needs a key: {fix}")
         listener = socket.create_server(address, family=family, backlog=1024)
     except (OSError, OverflowError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:

@@ -1,6 +1,8 @@
 """Relays requests for models that mag lacks, and their answers, byte for byte."""
 
 import logging
+from collections.abc import Callable
+from urllib.parse import unquote
 
 import httpx
 from starlette.requests import Request
@@ -9,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from mag.errors import MagError
 from mag.formats.files import quoted
-from mag.server.access.guards import is_key
+from mag.server.access.callers import caller_of
 from mag.server.errors import ApiError, error_response
 from mag.server.sessions import agent_name
 from mag.server.stream import until_disconnect
@@ -25,30 +27,34 @@ _OF_ONE_HOP = frozenset(
 class Upstream:
     """The server that `--upstream` names."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, has_secret: Callable[[str, str], bool]) -> None:
+        """`has_secret` finds mag's own keys in a header, by its name and value."""
         try:
             parsed = httpx.URL(url)
         except httpx.InvalidURL:
             parsed = httpx.URL()
         if parsed.scheme not in ("http", "https") or not parsed.host:
             raise MagError(f"--upstream needs a URL that starts with http or https, not {url!r}")
-        self._base, self._key = url.rstrip("/").removesuffix("/v1"), api_key
+        self._base, self._has_secret = url.rstrip("/").removesuffix("/v1"), has_secret
         self._host = parsed.netloc.decode()
         self._client = httpx.AsyncClient(
             timeout=httpx.Timeout(None, connect=10), limits=httpx.Limits(max_connections=None)
         )
 
     def relay(self, request: Request, path: str, content: bytes, model: str) -> Response:
-        """The client's own credentials go along, and mag's key does not."""
+        """The client's own credentials go along, and mag's keys do not. It may block."""
         headers = [
             (name, value)
             for name, value in request.headers.raw
             if name not in _OF_ONE_HOP
-            and not (self._key and is_key(name.decode(), value.decode("latin-1"), self._key))
+            and not self._has_secret(name.decode(), value.decode("latin-1"))
         ]
-        agent = agent_name(request.headers) or "a request"
-        log.info("%s: relayed to %s, for %s", agent, self._host, quoted(model))
-        url = self._base + path + (f"?{request.url.query}" if request.url.query else "")
+        parameters = request.url.query.split("&")
+        query = "&".join(each for each in parameters if not self._has_secret("", unquote(each)))
+        names = caller_of(request.scope).person.name, agent_name(request.headers)
+        sender = "/".join(filter(None, names)) or "a request"
+        log.info("%s: relayed to %s, for %s", sender, self._host, quoted(model))
+        url = self._base + path + (f"?{query}" if query else "")
         return _Relayed(self._client, httpx.Request("POST", url, headers=headers, content=content))
 
     async def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Asks the operating system which account is at the other end of a loopback connection."""
+"""Asks the operating system which account is at the other end of a local connection."""
 
 import contextlib
 import errno
@@ -24,7 +24,7 @@ _ANSWER = struct.Struct("=4x36s12x12xII")  # of inet_diag_msg: the two ends, uid
 def peer_uid(client: Address, server: Address) -> int | None:
     """The account that holds the client's socket, or `None` where that cannot be told."""
     try:
-        if not ipaddress.ip_address(client[0]).is_loopback:
+        if not (ipaddress.ip_address(client[0]).is_loopback or client[0] == server[0]):
             return None
     except ValueError:
         return None

@@ -15,6 +15,10 @@ _TIMEOUT_SECONDS = 5.0
 T = TypeVar("T")
 
 
+class ForbiddenError(MagError):
+    """The server answers, but not this caller on this route."""
+
+
 class Client:
     """An HTTP client of a running server's control routes."""
 
@@ -79,13 +83,15 @@ class Client:
     def _answer(self, response: httpx.Response) -> Any:
         status = response.status_code
         if status == httpx.codes.UNAUTHORIZED:
-            raise MagError(f"the server at {self.url} wants its key: give --api-key or MAG_API_KEY")
+            problem = "does not accept this key: check" if self.api_key else "wants a key: give"
+            raise MagError(f"the server at {self.url} {problem} --api-key or MAG_API_KEY")
         try:
             answer = response.json() if response.content else None
             if response.is_success:
                 return answer
             if answer and (response.request.method == "POST" or status == httpx.codes.FORBIDDEN):
-                raise MagError(str(answer["error"]["message"]))
+                kind = ForbiddenError if status == httpx.codes.FORBIDDEN else MagError
+                raise kind(str(answer["error"]["message"]))
         except (ValueError, KeyError, TypeError):
             pass
         raise self._stranger()

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from mag.engine.scheduling.fair_share import victim
+from mag.engine.scheduling.fair_share import Client, victim
 from mag.engine.scheduling.scheduler import PrefillPlan, Scheduler
 from tests.support.engines import once_sampled, send, send_together, until, words
 
@@ -16,7 +16,7 @@ SECOND = 1_000_000
 
 class Asked:
     def __init__(self, client, at, cached, new, reply):
-        self.client, self.at, self.left = ("", client), at, reply
+        self.client, self.at, self.left = Client(agent=client), at, reply
         self.arrival, self.num_scheduled, self.prefill = at, cached, PrefillPlan(cached + new)
         self.work = chunk_time(new, cached + new // 2)  # its prefill, on a device of its own
         self.tokens = []  # when each came
@@ -63,7 +63,7 @@ def simulate(requests, slots=64):
             now += took
             scheduler.prefilled(tokens + len(sampling), depth, took / SECOND)
             for seq, count in planned:
-                chunks[seq.client[1]].append((now, chunk_time(count, seq.num_scheduled)))
+                chunks[seq.client.agent].append((now, chunk_time(count, seq.num_scheduled)))
                 seq.num_scheduled += count
             sampling += [seq for seq, _ in planned if seq.num_scheduled == seq.prefill.end]
         else:
@@ -108,7 +108,7 @@ def test_under_seeded_arrivals_nobody_starves_and_no_reply_stalls(seed, slots):
         if done not in seq.preempted
     ]
     assert max(gaps) < 150_000
-    agents = [seq for seq in requests if seq.client[1] != "batch"]
+    agents = [seq for seq in requests if seq.client.agent != "batch"]
     warm = sorted(seq.wait for seq in agents if seq.work < SECOND // 10)
     assert warm[len(warm) // 2] < SECOND // 5 and warm[-1] < 2 * SECOND
     assert all(seq.wait < 8 * seq.work for seq in agents if seq.work >= SECOND // 10)

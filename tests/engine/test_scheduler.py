@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from mag.engine.scheduling.fair_share import Client
 from mag.engine.scheduling.scheduler import DECODE_SHARE, DECODER_WAIT, PrefillPlan, Scheduler
 
 BUCKETS = (32, 256, 1024, 4096)
@@ -12,7 +13,7 @@ DECODE = 0.002
 
 class Prompt:
     def __init__(self, arrival, length, done=0, marks=()):
-        self.client = "", "one"
+        self.client = Client(agent="one")
         self.arrival, self.num_scheduled = arrival, done
         self.prefill = PrefillPlan(length, list(marks))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import math
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
+from mag.engine.scheduling.fair_share import Client, FairShare
 from mag.engine.spec import ModelSpec
 
 Results = npt.NDArray[np.float32]
@@ -24,6 +26,7 @@ class PoolingRequest:
     model: ModelSpec
     inputs: Sequence[npt.NDArray[np.int32]]  # as `inputs.py` makes them
     arrival: int  # a ticket
+    client: Client = field(default_factory=Client)
     future: Future[Results] = field(default_factory=Future)
     taken: int = 0  # inputs that steps have taken
     results: list[Results] = field(default_factory=list)  # a row for each input that has run
@@ -49,11 +52,15 @@ Taken = list[tuple[PoolingRequest, npt.NDArray[np.int32]]]
 
 
 class PoolingQueue:
-    """Requests take turns, an input each, so a query does not wait for a whole repository."""
+    """Clients get fair shares of the tokens.
+
+    One client's requests take turns, an input each, so a query does not wait for a repository.
+    """
 
     def __init__(self) -> None:
         self.requests: list[PoolingRequest] = []  # whose turn is next comes first
         self.barrier = math.inf  # those that arrived from this ticket on are held back
+        self._fair_share = FairShare()
 
     @property
     def ticket(self) -> float:
@@ -64,7 +71,8 @@ class PoolingQueue:
         taken: Taken = []
         room, ready = usual, self._ready()
         while ready:
-            request = ready.pop(0)
+            client = self._fair_share.next_client(own[0] for own in ready.values())
+            request = ready[client].popleft()
             words = request.inputs[request.taken]
             if not taken:
                 room = max(usual, sizes[bisect.bisect_left(sizes, len(words))])
@@ -73,7 +81,11 @@ class PoolingQueue:
                 room, request.taken = room - len(words), request.taken + 1
                 self.requests.remove(request)
                 self.requests.append(request)
-                ready += [request] * (request.taken < len(request.inputs))
+                self._fair_share.charge(request.client, len(words))
+                if request.taken < len(request.inputs):
+                    ready[client].append(request)
+            if not ready[client]:
+                del ready[client]
         return taken
 
     def take_done(self) -> list[PoolingRequest]:
@@ -87,6 +99,9 @@ class PoolingQueue:
             if not request.done:
                 request.error = error
 
-    def _ready(self) -> list[PoolingRequest]:
-        unfinished = (r for r in self.requests if not r.done and r.taken < len(r.inputs))
-        return [request for request in unfinished if request.arrival < self.barrier]
+    def _ready(self) -> dict[Client, deque[PoolingRequest]]:
+        ready: dict[Client, deque[PoolingRequest]] = defaultdict(deque)
+        for each in self.requests:
+            if not each.done and each.taken < len(each.inputs) and each.arrival < self.barrier:
+                ready[each.client].append(each)
+        return ready

@@ -2,11 +2,10 @@
 
 A web page can make a browser send requests to a loopback port, also under a name of its own
 that it has pointed there. `Origin` and `Host` give both away. The control routes, under /mag, show
-replies' text and steer the engine, so they are the owner's alone.
+replies' text and steer the engine, so they are the owner's alone unless they are listed here.
 """
 
 import asyncio
-import hmac
 import ipaddress
 import re
 import socket
@@ -18,16 +17,22 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mag.server.access.callers import identify
+from mag.server.access.callers import Caller
+from mag.server.access.identity import Identifier
+from mag.server.access.revocation import Revocation
 from mag.server.errors import ApiError, error_response
 from mag.server.options import ServerOptions
+
+# Open to the holders of keys. Each must keep to the caller's own work, as by `Caller.view`.
+PERSONAL_ROUTES = ("/mag/status", "/mag/commands", "/mag/usage")
 
 
 class Guards:
     """Middleware that refuses a request, or else notes its `Caller` in the scope."""
 
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
-        self._app, self._key = app, options.api_key
+    def __init__(self, app: ASGIApp, options: ServerOptions, identifier: Identifier) -> None:
+        self._app, self._identifier = app, identifier
+        self._revocable = Revocation(app, identifier.keyring)
         listed = {_name_in(entry) for entry in options.allowed_hosts} - {""}
         self._pages = {_site_in(entry) for entry in options.allowed_hosts if _name_in(entry)}
         own = socket.gethostname().lower()
@@ -58,17 +63,15 @@ class Guards:
         if scope["path"] == "/health":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        if self._key and not any(is_key(*header, self._key) for header in headers.items()):
-            message = "wrong or missing API key: send it as a Bearer token or as x-api-key"
-            return await error_response(scope, ApiError(401, message))(scope, receive, send)
         name, port = _site_in(headers.get("origin", ""))
         listed = not self._pages.isdisjoint([(name, port), (name, None)])
-        caller = scope["mag.caller"] = await asyncio.to_thread(
-            identify, scope, has_key=bool(self._key), page_listed=listed
-        )
-        if caller.refusal and scope["path"].startswith("/mag/"):
-            return await error_response(scope, ApiError(403, caller.refusal))(scope, receive, send)
-        return await self._app(scope, receive, send)
+        try:
+            caller = await asyncio.to_thread(self._identifier.identify, scope, page_listed=listed)
+            scope["mag.caller"] = caller
+            _check_route(scope["path"], caller)
+        except ApiError as error:
+            return await error_response(scope, error)(scope, receive, send)
+        return await (self._revocable if caller.person.name else self._app)(scope, receive, send)
 
     def _is_ours(self, name: str) -> bool:
         if name in self._names:
@@ -83,14 +86,10 @@ class Guards:
         return address.is_loopback or str(address) in own
 
 
-def is_key(header: str, value: str, key: str) -> bool:
-    if header == "authorization":
-        scheme, _, value = value.partition(" ")
-        if scheme.lower() != "bearer":
-            return False
-    elif header != "x-api-key":
-        return False
-    return hmac.compare_digest(value.strip().encode("latin-1"), key.encode())
+def _check_route(path: str, caller: Caller) -> None:
+    personal = caller.person.name and path in PERSONAL_ROUTES
+    if caller.refusal and path.startswith("/mag/") and not personal:
+        raise ApiError(403, caller.refusal)
 
 
 def _name_in(place: str) -> str:

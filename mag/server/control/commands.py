@@ -6,9 +6,11 @@ from dataclasses import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mag.engine.commands import Limit, command_from_json
+from mag.engine.commands import Cancel, Limit, Pause, Resume, command_from_json
+from mag.formats.files import quoted
+from mag.server.access.callers import caller_of
 from mag.server.body import read_object
-from mag.server.errors import Json, json_response
+from mag.server.errors import ApiError, Json, json_response
 from mag.server.service import engine_of
 
 
@@ -30,5 +32,12 @@ async def limits(request: Request) -> Response:
 
 
 async def _obey(request: Request, body: Json) -> Response:
-    await asyncio.to_thread(engine_of(request).command, command_from_json(body))
+    engine, caller, command = engine_of(request), caller_of(request.scope), command_from_json(body)
+    if caller.refusal:  # the holder of a key, since the guards let no other through
+        if not isinstance(command, Pause | Resume | Cancel):
+            own = "may pause, resume and cancel their own sessions"
+            raise ApiError(403, f"{command.kind} is for mag's owner: {caller.person.name} {own}")
+        if all(own.id != command.session for own in caller.view(engine.snapshot).sessions):
+            raise ApiError(400, f"there is no session {quoted(command.session)}")
+    await asyncio.to_thread(engine.command, command)
     return json_response({"accepted": True})

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mag.hardware import Machine, Monitor, Readings
+from mag.server.access.callers import caller_of
 from mag.server.errors import json_response
 from mag.server.service import engine_of
 
@@ -19,9 +20,12 @@ async def health(request: Request) -> Response:
 
 
 async def status(request: Request) -> Response:
+    """The holder of a key gets only their own sessions, and their name as `person`."""
     machine, readings = await asyncio.to_thread(survey, request)
     host = {"machine": asdict(machine), "readings": asdict(readings)}
-    return json_response(engine_of(request).snapshot.to_json() | host)
+    caller = caller_of(request.scope)
+    snapshot = caller.view(engine_of(request).snapshot)
+    return json_response(snapshot.to_json() | host | {"person": caller.person.name})
 
 
 def survey(request: Request) -> tuple[Machine, Readings]:
