@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain
+from functools import partial
+from itertools import accumulate, chain, takewhile
 from typing import Any
 
 from mag.chat.calls import HARMONY
-from mag.chat.conversation import Conversation, Message
+from mag.chat.conversation import Conversation, Message, Tool
 from mag.chat.encoding.overflow import refuse_unrendered
 from mag.chat.encoding.tokens import Encoder
 from mag.chat.harmony.format import HarmonyFormat
@@ -18,7 +19,7 @@ from mag.chat.templates.history import template_inputs
 from mag.chat.templates.template import Segment, Template
 from mag.chat.templates.traits import EFFORTS, find_traits
 from mag.engine import InvalidRequestError
-from mag.engine.request import Constraint, PromptImages
+from mag.engine.request import Constraint, MessageDigest, Outline, PromptImages
 from mag.engine.status.preview import Markers
 from mag.formats.tokenizer import Tokenizer
 from mag.models.vision import VisionEncoder
@@ -41,6 +42,7 @@ class RenderedPrompt:
     key: bytes = b""  # names all of it but `last_segment`
     last_segment: Sequence[int] = ()
     images: PromptImages | None = None
+    outline: Outline | None = None
 
 
 class ChatFormat:
@@ -92,6 +94,7 @@ class ChatFormat:
             key=key,
             last_segment=pieces[-1] if pieces else (),
             images=images,
+            outline=self._outline(conversation, segments, turns, offsets),
         )
 
     def parser(
@@ -159,21 +162,43 @@ class ChatFormat:
             variables["reasoning_effort"] = min(
                 reversed(self.traits.efforts), key=lambda one: abs(EFFORTS.index(one) - wanted)
             )
-        if not (conversation.callable_tools or self._replies.can_bar_calls):
-            conversation = replace(conversation, tools=())  # or calls would come as text
+        conversation = replace(conversation, tools=self._shown_tools(conversation))
         inputs = template_inputs(conversation, self.template, self.traits)
         inputs["messages"] = layout.in_messages(inputs["messages"])
         return self.template.render(**variables, **inputs, add_generation_prompt=True)
+
+    def _shown_tools(self, conversation: Conversation) -> tuple[Tool, ...]:
+        """None where calls are not wanted and cannot be barred: they would come as text."""
+        shown = conversation.callable_tools or self._replies.can_bar_calls
+        return conversation.tools if shown else ()
+
+    def _outline(
+        self,
+        conversation: Conversation,
+        segments: list[Segment],
+        turns: list[int],
+        offsets: list[int],
+    ) -> Outline:
+        traits, messages = self.traits, conversation.messages
+        system = tuple(m.text for m in takewhile(lambda m: m.role == "system", messages))
+        tools = self._shown_tools(conversation)
+        questions = replies = list[int]()
+        if traits.user_header and traits.reply_header:
+            questions = _with_header(segments, turns, traits.user_header)
+            replies = _with_header(segments, turns, traits.reply_header)
+        return Outline(
+            hash(system) if system else None,
+            hash(tuple((tool.name, tool.description, repr(tool.parameters)) for tool in tools)),
+            tuple(MessageDigest(m.role, hash(m.text)) for m in messages[len(system) :]),
+            offsets[questions[0]] if questions else None,
+            frozenset(offsets[i] for i in replies),
+        )
 
     def _branches(
         self, conversation: Conversation, segments: list[Segment], turns: list[int]
     ) -> list[int]:
         """The turns, as indexes into `segments`, at which a later prompt may differ."""
-
-        def with_header(header: str) -> list[int]:
-            following = ((i, segments[i + 1]) for i in turns if i + 1 < len(segments))
-            return [i for i, text in following if isinstance(text, str) and text.startswith(header)]
-
+        with_header = partial(_with_header, segments, turns)
         # After system text and tools, for sibling agents; and before the reply, which the
         # template may write differently next time.
         branches = with_header(self.traits.user_header)[:1] + turns[-1:]
@@ -184,6 +209,11 @@ class ChatFormat:
             users, replies = map(with_header, (self.traits.user_header, self.traits.reply_header))
             branches += self._replies.loop_start(conversation, users, replies)
         return branches
+
+
+def _with_header(segments: list[Segment], turns: list[int], header: str) -> list[int]:
+    following = ((i, segments[i + 1]) for i in turns if i + 1 < len(segments))
+    return [i for i, text in following if isinstance(text, str) and text.startswith(header)]
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -13,14 +13,16 @@ from queue import Empty, SimpleQueue
 
 from mag.engine.cache.units import common_length
 from mag.engine.commands import Cancel, Pause, Resume
-from mag.engine.errors import EngineStoppedError, QueueFullError, one_line
+from mag.engine.errors import EngineStoppedError, one_line
 from mag.engine.governor.governor import Governor
 from mag.engine.idle_tasks import IdleTasks
 from mag.engine.lifecycle.manager import ModelManager
 from mag.engine.lifecycle.registry import ModelRegistry
 from mag.engine.options import EngineOptions
+from mag.engine.person import OWNER, Person
 from mag.engine.pooling.queue import PoolingRequest
 from mag.engine.reporting.publisher import StatusPublisher
+from mag.engine.scheduling.quota import Quota
 from mag.engine.scheduling.sequence import Phase, Sequence
 from mag.errors import MagError
 
@@ -44,19 +46,18 @@ class EngineCore:
         self._options = options
         self._door = threading.Lock()  # guards the two fields below
         self._closed: str | None = None
-        self._accepted = 0  # requests that have not finished
+        self._quota = Quota(options.queue)
         self._seqs: dict[Sequence, Phase | None] = {}  # each as the last snapshot showed it
         self._published = 0.0
         self._stale = True
 
-    def post(self, action: Callable[[], None], requests: int = 0) -> None:
+    def post(self, action: Callable[[], None], requests: int = 0, person: Person = OWNER) -> None:
         """From any thread. An action that gets in is run, even if the engine stops first."""
         with self._door:
             if self._closed:
                 raise EngineStoppedError(self._closed)
-            if requests and self._accepted + requests > self._options.queue:
-                raise QueueFullError(f"{self._accepted} requests are in the queue: try again soon")
-            self._accepted += requests
+            if requests:
+                self._quota.take(person, requests)
             self._inbox.put(action)
 
     def wake(self) -> None:
@@ -227,7 +228,7 @@ class EngineCore:
             self._stale = True
             self.publisher.count_pooled(request)
             with self._door:
-                self._accepted -= 1
+                self._quota.give_back(request.client.person)
         return ended
 
     def _count_out(self, seq: Sequence) -> None:
@@ -243,7 +244,7 @@ class EngineCore:
                 seq.output.finish_reason,
             )
             with self._door:
-                self._accepted -= 1
+                self._quota.give_back(seq.request.person)
         elif seq.node and (row := self.publisher.sessions.nearest(seq)[0]):
             row.node = seq.node
 

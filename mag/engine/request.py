@@ -86,6 +86,28 @@ class PromptImages(NamedTuple):
     images: tuple[PromptImage, ...]
 
 
+class MessageDigest(NamedTuple):
+    """Enough of a message to tell whether it has changed."""
+
+    role: str
+    digest: int
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a chat prompt was made of, without its text. It names the place of a cache miss."""
+
+    system: int | None  # a digest of the leading system messages, if there are any
+    tools: int
+    messages: tuple[MessageDigest, ...]  # the others
+    first_question: int | None = None  # where the template's first turn of the user begins
+    reply_starts: frozenset[int] = frozenset()  # where its turns of the assistant do
+
+    @property
+    def has_replies(self) -> bool:
+        return any(message.role == "assistant" for message in self.messages)
+
+
 @dataclass(frozen=True)
 class Request:
     """A prompt as tokens, and how to continue it."""
@@ -102,6 +124,7 @@ class Request:
     agent: str = ""
     session: str = ""  # requests with the same agent and session are turns of one conversation
     message_starts: tuple[int, ...] = ()  # where each message begins, the reply's header last
+    outline: Outline | None = None
     resume_points: tuple[int, ...] = ()  # prompt lengths at which a later prompt may branch off
     markers: Markers = field(default_factory=Markers)  # only for labels in the snapshot
     cache_salt: str = ""  # prefixes and drafts are shared only between requests with the same one
@@ -164,8 +187,10 @@ class Finished:
     stop_string: str | None = None
     error: str | None = None
     refusal: MagError | None = None  # the error itself, where its kind tells a client what to do
-    prefill_seconds: float = 0.0  # from leaving the queue to the first token
-    decode_seconds: float = 0.0  # from the first token to the last
+    queue_seconds: float = 0.0  # these four add up to the time from submission to the end
+    load_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
 
 
 Event = Started | Scored | Token | Finished

@@ -49,6 +49,7 @@ class ApiError(MagError):
         super().__init__(message[:_LONGEST_MESSAGE])
         self.status, self.param, self.code = status, param, code
         self.overflow: PromptTooLongError | None = None
+        self.counted = False  # the engine has a record of the request
 
     @classmethod
     def of(cls, error: Exception) -> Self:
@@ -61,6 +62,11 @@ class ApiError(MagError):
         if isinstance(error, PromptTooLongError):
             result.overflow = error
         return result
+
+    def from_engine(self) -> Self:
+        """Mark it as the end of a request that the engine took on."""
+        self.counted = True
+        return self
 
     def for_openai(self) -> Json:
         message, code = str(self), self.code or _OPENAI_CODES.get(self.status)
@@ -95,7 +101,13 @@ def speaks_anthropic(scope: Scope) -> bool:
     )
 
 
+def note_error(scope: Scope, error: ApiError) -> None:
+    """For the log of errors, which cannot tell from a stream's status."""
+    scope["mag.error"] = error
+
+
 def error_response(scope: Scope, error: ApiError) -> Response:
+    note_error(scope, error)
     if scope["path"].startswith("/api/"):
         body = error.for_ollama()
     else:

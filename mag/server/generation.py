@@ -156,13 +156,15 @@ class Generation:
     def _finish(self, end: Finished) -> None:
         reply = self.reply
         reply.usage, reply.stop_string = end.usage, end.stop_string
+        reply.load_seconds = end.load_seconds
         reply.prefill_seconds, reply.decode_seconds = end.prefill_seconds, end.decode_seconds
         if (parser := self.turn.parser) and parser.thought_characters:
             ends = list(accumulate(self._lengths))
             thought = bisect_left(ends, parser.thought_characters) + 1
             reply.reasoning_tokens = min(thought, len(ends))
         if end.reason == "error":
-            self.error = ApiError.of(end.refusal or ApiError(500, end.error or "the engine failed"))
+            failure = end.refusal or ApiError(500, end.error or "the engine failed")
+            self.error = ApiError.of(failure).from_engine()
         elif end.reason == "cancelled":
             self.error = ApiError(499, "the request was cancelled in mag")
         elif end.reason == "length" or any(call.cut_off for call in reply.calls):

@@ -68,6 +68,7 @@ class Reply:
     reasoning_tokens: int = 0
     calls: list[Block] = field(default_factory=list)  # those of the blocks
     hidden: tuple[type[Delta], ...] = ()  # what the client asked not to get
+    load_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     _open: Block | None = None

@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from mag.errors import MagError
 from mag.server.api.dialect import Dialect
-from mag.server.errors import ApiError, error_response, json_response
+from mag.server.errors import ApiError, error_response, json_response, note_error
 from mag.server.generation import Generations
 
 log = logging.getLogger(__name__)
@@ -59,9 +59,10 @@ class ReplyResponse(Response):
                 await send(message)
 
         try:
-            streamed = self._dialect.ask.stream
-            work = self._stream(send_in_time) if streamed else self._whole(scope, receive, send)
-            await until_disconnect(work, receive)
+            if self._dialect.ask.stream:
+                await until_disconnect(self._stream(scope, send_in_time), receive)
+            else:
+                await until_disconnect(self._whole(scope, receive, send), receive)
         except TimeoutError:
             log.warning("a client has read nothing for %d s, so its reply ends", _STALL_SECONDS)
         finally:
@@ -81,7 +82,7 @@ class ReplyResponse(Response):
             response = await asyncio.to_thread(lambda: json_response(dialect.whole()))
         await response(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send) -> None:
         async def write(text: str, *, more: bool = True) -> float:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
             return time.monotonic()
@@ -94,7 +95,8 @@ class ReplyResponse(Response):
             await generations.wait(written + self._keep_alive - time.monotonic(), for_tokens=True)
             text, count = self._news()
             if generations.done:
-                error = await self._conclude()
+                if error := await self._conclude():
+                    note_error(scope, error)
                 text += dialect.failure(error) if error else dialect.closing()
                 await write(text, more=False)
                 return

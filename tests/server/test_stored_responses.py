@@ -12,8 +12,9 @@ import openai
 import pytest
 from openai.types.responses import ResponseItemList
 
+from mag import database
 from mag.chat.conversation import IMAGE_MARK
-from mag.server.storage import database, responses
+from mag.server.storage import responses
 from tests.support.chat import READ, xml_call
 from tests.support.serving import HELLO, events, function, real_server
 from tests.support.upstream import mock_upstream

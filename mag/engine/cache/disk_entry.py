@@ -44,6 +44,7 @@ class DiskEntry:
     end: int
     item_bytes: int
     lost: bool = False
+    evicted: float | None = None  # when, in monotonic seconds, if it was lost on purpose
     written: Future[None] | None = None  # while this process writes it
 
     @property

@@ -161,7 +161,7 @@ class DiskStore:
             path = self.folder / name
             self._remove(path, old_size)
             if old := self._entries.get(path):
-                old.lost = True
+                old.lost, old.evicted = True, time.monotonic()
 
     def _drop(self, path: Path, size: int, error: Exception) -> None:
         if not isinstance(error, FileNotFoundError):  # anyone may delete them

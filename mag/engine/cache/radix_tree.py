@@ -24,6 +24,7 @@ class Copies:
     ram: list[int] = field(default_factory=list)
     entry: DiskEntry | None = None  # a KV entry may cover neighbouring nodes too
     used: float = 0.0  # monotonic seconds
+    dropped: float | None = None  # when it last lost a copy in memory
     sound: bool = False  # a reply that went by it has had finite logits to its end
     offloaded: Future[None] | None = None  # the transfer that fills `ram`
 

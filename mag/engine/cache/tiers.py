@@ -82,7 +82,7 @@ class Tiers:
         if not (copies.ram or copies.saved or self._copy_to_ram(copies, kind)):
             self._save(node, kind)
         self.device[kind].release(copies.device)
-        copies.device = []
+        copies.device, copies.dropped = [], time.monotonic()
         self.tree.prune(node)
 
     def copy_ahead(self, node: Node, kind: CacheKind) -> None:
@@ -97,14 +97,14 @@ class Tiers:
         copies = node.copies(kind)
         self.device[kind].release(copies.device)
         self.ram[kind].release(copies.ram)
-        copies.device, copies.ram = [], []
+        copies.device, copies.ram, copies.dropped = [], [], time.monotonic()
         self.tree.prune(node)
 
     def erase(self, node: Node, kind: CacheKind) -> None:
         """Forget something's file too, and with it whatever else that file holds."""
         copies = node.copies(kind)
         if self._store and copies.entry and copies.saved:
-            copies.entry.lost = True
+            copies.entry.lost, copies.entry.evicted = True, time.monotonic()
             self.transfers.write(partial(self._store.remove, copies.entry), lambda _: None)
         if kind is CacheKind.STATE or not node.pins:
             self.drop(node, kind)
@@ -272,7 +272,7 @@ class Tiers:
                 self._save(node, kind)
             size -= len(copies.ram) * self.ram[kind].pool.item_bytes
             self.ram[kind].release(copies.ram)
-            copies.ram = []
+            copies.ram, copies.dropped = [], time.monotonic()
             self.tree.prune(node)
             if size <= 0:
                 break

@@ -13,7 +13,7 @@ from typing import Any
 from mag.engine.governor.limits import recall, remember
 from mag.engine.governor.loops import LEAST_SHARE, Controller, SensorSample, smoothed
 from mag.engine.governor.pacer import Pacer
-from mag.engine.status.governor import GovernorStatus, Limits, Name
+from mag.engine.status.governor import EnergyReading, GovernorStatus, Limits, Name
 from mag.engine.status.snapshot import Snapshot
 from mag.hardware.gauge import Gauge, open_gauge
 
@@ -33,6 +33,7 @@ class Governor:
         if memory is not None:
             self.limits = replace(self.limits, memory=memory)
         self.pacer = Pacer(time.monotonic())
+        self.energy: EnergyReading | None = None  # None while there is no power sensor to read
         self._file, self._controller = file, Controller()
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
@@ -100,10 +101,18 @@ class Governor:
                 now - then, gauge.celsius(), gauge.watts(), demand, gauge.pressure()
             )
             then = now
+            self._count_energy(sample, now)
             with self._lock:
                 self._controller.update(self.limits, sample)
                 self._steer()
             self._record(sample, seen.tokens_per_second)
+
+    def _count_energy(self, sample: SensorSample, now: float) -> None:
+        if sample.watts is None:
+            self.energy = None
+        else:
+            joules = self.energy.joules + sample.watts * sample.seconds if self.energy else 0.0
+            self.energy = EnergyReading(now, joules)
 
     def _record(self, sample: SensorSample, token_rate: float) -> None:
         readings: dict[Name, float | None] = {"temperature": sample.heat(0), "power": sample.watts}

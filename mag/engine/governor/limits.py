@@ -8,7 +8,7 @@ from typing import Any
 
 from mag import paths
 from mag.engine.errors import InvalidRequestError
-from mag.errors import MagError
+from mag.errors import MagError, cause_of, quoted
 from mag.settings import parse_size
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def parse(changes: Mapping[str, object]) -> dict[str, Any]:
     """Values for fields of `Limits`, from numbers or text. `None` and "off" lift a limit."""
     if unknown := [name for name in changes if name not in RANGES]:
         raise InvalidRequestError(
-            f"there is no limit {unknown[0]!r:.60}: the limits are {', '.join(RANGES)}"
+            f"there is no limit {quoted(unknown[0])}: the limits are {', '.join(RANGES)}"
         )
     return {name: _value(name, given) for name, given in changes.items()}
 
@@ -47,7 +47,7 @@ def _value(name: str, given: object) -> float | None:
             return int(number) if name == "memory" else float(number)
     except ValueError:
         pass
-    raise InvalidRequestError(f"the {name} limit must be {expected}, or off, not {given!r:.60}")
+    raise InvalidRequestError(f"the {name} limit must be {expected}, or off, not {quoted(given)}")
 
 
 def usual_file() -> Path:
@@ -60,7 +60,9 @@ def recall(path: Path) -> dict[str, Any]:
         return _read(path)
     except _UNREADABLE as error:
         log.warning(
-            "the limits in %s are ignored (%s): set them again with `mag limit`", path, error
+            "the limits in %s are ignored (%s): set them again with `mag limit`",
+            path,
+            cause_of(error),
         )
         return {}
 
@@ -71,7 +73,9 @@ def remember(path: Path, changes: Mapping[str, Any]) -> None:
         earlier = _read(path)
     except _UNREADABLE as error:
         earlier, kept = {}, path.replace(path.with_suffix(".old.json"))
-        log.warning("%s could not be read (%s), and is kept as %s", path, error, kept.name)
+        log.warning(
+            "%s could not be read (%s), and is kept as %s", path, cause_of(error), kept.name
+        )
     record = {"version": _VERSION, "limits": {**earlier, **changes}}
     paths.write_atomically(path, json.dumps(record, indent=2).encode())
 
@@ -83,7 +87,7 @@ def _read(path: Path) -> dict[str, Any]:
         return {}
     match record:
         case {"version": version} if version != _VERSION:
-            raise ValueError(f"it has version {version!r:.60}")
+            raise ValueError(f"it has version {quoted(version)}")
         case {"version": _, "limits": dict(limits)}:
             return parse(limits)
     raise ValueError('it lacks "version" or "limits"')

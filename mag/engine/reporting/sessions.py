@@ -85,6 +85,7 @@ class SessionRow:
             id=self.id,
             agent=seq.request.agent[:_NAME_LENGTH],
             person=seq.request.person.name,
+            person_id=seq.request.person.id,
             name=seq.request.session[:_NAME_LENGTH],
             model=seq.model.id,
             state=self.state,
@@ -167,7 +168,7 @@ class SessionTracker:
 def _name(seq: Sequence) -> object:
     """People who share a cache still have rows of their own."""
     request = seq.request
-    return seq.model, request.person.name, request.cache_salt, request.agent, request.session
+    return seq.model, request.person, request.cache_salt, request.agent, request.session
 
 
 def _goes_on(before: Sequence, after: Sequence, common: int) -> bool:

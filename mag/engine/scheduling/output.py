@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mag.engine.detokenizer import Detokenizer
 from mag.engine.request import Event, Finished, FinishReason, Request, Sink, Started, Token, Usage
+from mag.engine.scheduling.timings import TimeSplit
 from mag.engine.spec import ModelSpec
 from mag.engine.status.preview import OutputPreview
 from mag.errors import MagError
@@ -59,9 +60,8 @@ class OutputProcessor:
         reason: FinishReason,
         error: MagError | str | None,
         usage: Usage,
-        seconds: tuple[float, float],
+        seconds: TimeSplit,
     ) -> None:
-        """`seconds`: of prefill and of decoding."""
         self.finish_reason, text = reason, self._within_limit(self._text.flush())
         self.preview.add(text)
         message = None if error is None else str(error)

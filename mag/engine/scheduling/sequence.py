@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import time
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from mag.engine.scheduling.fair_share import Client, client_of
 from mag.engine.scheduling.image_spans import ImageSpans
 from mag.engine.scheduling.output import Alternatives, OutputProcessor
 from mag.engine.scheduling.scheduler import PrefillPlan
+from mag.engine.scheduling.timings import Timings
 from mag.engine.spec import ModelSpec
 from mag.errors import MagError
 
@@ -28,19 +28,12 @@ Phase = Literal["queued", "restoring", "prefill", "decode", "done"]
 tickets = itertools.count()  # orders sequences and commands by arrival
 
 
-@dataclass
-class Timings:
-    """When things happened to a sequence, in monotonic seconds."""
+class CacheMiss(NamedTuple):
+    """Why the cache gave less of a prompt than it could have."""
 
-    submitted: float = field(default_factory=time.monotonic)
-    admitted: float | None = None
-    first_token: float | None = None
-    last_token: float = 0.0
-
-    def spans(self) -> tuple[float, float]:
-        """The seconds of prefill and of decoding, so far."""
-        first = self.first_token or time.monotonic()
-        return first - (self.admitted or first), max(0.0, self.last_token - first)
+    cause: str  # a word, for the one that cost the most
+    words: str  # such as "differs at token 41, in the system message"
+    token: int | None = None  # where the prompt left an earlier one
 
 
 @dataclass
@@ -102,7 +95,7 @@ class Sequence:
         self.num_scheduled = 0  # in the KV cache once all queued steps have run, unless it halts
         self.num_computed = 0  # in the KV cache for certain
 
-        self.phase: Phase = "queued"
+        self._phase: Phase = "queued"
         self.paused = False  # by the user
         self.lease: Lease | None = None
         self.node: Node | None = None  # the end of what it left in the prefix cache
@@ -111,6 +104,18 @@ class Sequence:
             self.prefill.unscored = range(len(prompt) - 1)
         self.timings, self.draft_stats = Timings(), DraftStats()
         self.output = OutputProcessor(request, model, sink)
+        self.miss: CacheMiss | None = None  # known once it has been admitted
+
+    @property
+    def phase(self) -> Phase:
+        return self._phase
+
+    @phase.setter
+    def phase(self, phase: Phase) -> None:
+        """`decode` is set as the last chunk is queued, so its time begins only with a token."""
+        self._phase = phase
+        if phase in ("queued", "restoring"):
+            self.timings.enter("queue" if phase == "queued" else "prefill")
 
     @property
     def client(self) -> Client:
@@ -162,15 +167,17 @@ class Sequence:
         if not self.forced:
             self.tokens[self.num_tokens] = self.keys[self.num_tokens] = token
         self.num_tokens += 1
-        self.timings.first_token, self.timings.last_token = self.timings.first_token or now, now
+        self.timings.sampled(now)
         full = self.num_tokens >= min(len(self.tokens), self.model.context)
         return self.output.add(token, logprob, alternatives) or ("length" if full else None)
 
     def finish(self, reason: FinishReason, error: MagError | str | None = None) -> None:
         """An error that is given as such reaches the caller as `Finished.refusal`."""
         self.phase, self.group = "done", []
+        at_token = self.timings.activity == "decode" and reason not in ("cancelled", "error")
+        self.timings.enter(None, self.timings.last_token if at_token else None)
         usage = Usage(self.prompt_tokens, self.output.cached_tokens or 0, self.output_tokens)
-        self.output.finish(reason, error, usage, self.timings.spans())
+        self.output.finish(reason, error, usage, self.timings.split())
 
     def forget_caller(self) -> None:
         """A finished sequence stays in the sessions table, but need not keep a client's objects."""

@@ -17,6 +17,14 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class EnergyReading:
+    """What the compute device has drawn, as a count that only rises."""
+
+    time: float  # monotonic seconds
+    joules: float
+
+
+@dataclass(frozen=True)
 class GovernorStatus:
     """What the limits are doing to the engine now."""
 

@@ -87,6 +87,7 @@ class SessionStatus:
     id: str  # unique, and steady from turn to turn
     agent: str = ""
     person: str = ""  # the name of the key that sent it
+    person_id: str = ""  # `Person.id`, which says whose it is
     name: str = ""  # `Request.session`
     model: str = ""
     state: SessionState = "queued"
@@ -125,7 +126,8 @@ class Totals:
     """Since the start."""
 
     requests: int = 0
-    errors: int = 0
+    errors: int = 0  # with those that the server failed at outside the engine
+    refused: int = 0  # by the server, and so not among `requests`
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0

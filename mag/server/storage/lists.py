@@ -11,7 +11,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mag.server.storage.database import DamagedError
+from mag.database import DamagedError
 
 SCHEMA = (
     """CREATE TABLE nodes (

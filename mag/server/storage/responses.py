@@ -13,9 +13,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mag.database import Database, StorageError, used_bytes
 from mag.server.errors import ApiError, Json
 from mag.server.storage import lists
-from mag.server.storage.database import Database, StorageError, used_bytes
 from mag.server.storage.lists import Lists, tree
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Past requests, without their text: what is kept of each, the file, and sums over it."""
