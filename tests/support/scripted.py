@@ -23,6 +23,7 @@ class ScriptedModel:
     )
     graph: object = None
     task: str = "generate"
+    pooling: object = None
 
     @property
     def vocabulary(self):
