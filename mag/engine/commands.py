@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from mag.engine.errors import InvalidRequestError
 from mag.engine.governor import limits
+from mag.validation import first_problem
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -115,9 +116,7 @@ def command_from_json(data: object) -> Command:
     try:
         return _adapter().validate_python(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "kind"
-        raise InvalidRequestError(f"bad command: {where}: {first['msg']}") from None
+        raise InvalidRequestError(f"bad command: {first_problem(error, data)}") from None
 
 
 @cache

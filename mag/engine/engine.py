@@ -26,6 +26,7 @@ from mag.engine.lifecycle.context_length import estimated_reach
 from mag.engine.options import EngineOptions
 from mag.engine.pooling.queue import PoolingRequest, Results
 from mag.engine.request import Request, Sink
+from mag.engine.scheduling.fair_share import Client
 from mag.engine.scheduling.sequence import Sequence, tickets
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import Snapshot
@@ -33,6 +34,7 @@ from mag.errors import MagError
 
 if TYPE_CHECKING:
     from mag.engine.pooling.inputs import Packed
+    from mag.engine.reporting.accounting import Accounting
     from mag.library import LocalModel
     from mag.models.pooling import Task
 
@@ -67,6 +69,10 @@ class Engine:
     def snapshot(self) -> Snapshot:
         """Replaced about ten times a second, and at each change of state."""
         return self._publisher.snapshot
+
+    @property
+    def accounting(self) -> Accounting:
+        return self._publisher.accounting
 
     def start(self) -> None:
         """Returns at once. `with Engine(options) as engine` starts and stops."""
@@ -121,17 +127,20 @@ class Engine:
         return self.submit_together([(request, sink)])[0]
 
     def submit_together(self, requests: abc.Sequence[tuple[Request, Sink]]) -> list[Handle]:
-        """Queue all or none. Those that fit in memory together begin to decode together."""
+        """Queue all or none of one person's. Those that fit in memory begin to decode together."""
         seqs = [Sequence(r, self._generating(r.model), sink) for r, sink in requests]
         for seq in seqs:
             seq.group = [other for other in seqs if other is not seq]
-        self._core.post(lambda: self._core.enqueue(*seqs), requests=len(seqs))
+        (person,) = {seq.request.person for seq in seqs}
+        self._core.post(lambda: self._core.enqueue(*seqs), len(seqs), person)
         return [Handle(self._core, seq) for seq in seqs]
 
-    def pool(self, model: ModelSpec, inputs: abc.Sequence[Packed]) -> Future[Results]:
+    def pool(
+        self, model: ModelSpec, inputs: abc.Sequence[Packed], client: Client | None = None
+    ) -> Future[Results]:
         """Queue what `pooling/inputs.py` made, for a row each. The future can be cancelled."""
-        request = PoolingRequest(model, inputs, next(tickets))
-        self._core.post(lambda: self._core.enqueue_pooled(request), requests=1)
+        request = PoolingRequest(model, inputs, next(tickets), client or Client())
+        self._core.post(lambda: self._core.enqueue_pooled(request), 1, request.client.person)
         return request.future
 
     def prewarm(self, request: Request) -> None:

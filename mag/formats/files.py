@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import json
-import reprlib
 from pathlib import Path
 from typing import Any
 
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
+from mag.errors import quoted as quoted
 from mag.formats.versions import FileSet, OpenFile
 
 _LFS_POINTER = b"version https://git-lfs"
-_brief = reprlib.Repr()
-_brief.maxstring = 120
-
-
-def quoted(value: object) -> str:
-    """Something out of a file, short and safe enough for a one-line message."""
-    return _brief.repr(value)
 
 
 def damaged(path: Path, problem: str) -> MagError:
@@ -38,7 +31,7 @@ def parse_object(path: Path, text: bytes) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise damaged(path, f"its JSON does not parse ({error})") from error
+        raise damaged(path, f"its JSON does not parse ({cause_of(error)})") from error
     if not isinstance(value, dict):
         raise damaged(path, "its JSON is not an object")
     return value

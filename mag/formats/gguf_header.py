@@ -201,7 +201,7 @@ class _Reader:
             raise TensorTypeError(self.path, name, _type_name(kind))
         encoding = ENCODINGS[_TENSOR_TYPES[kind]]
         if 0 in shape or shape[-1] % encoding.weights:
-            problem = f"tensor {quoted(name)} cannot be {encoding.name} of shape {list(shape)}"
+            problem = f"tensor {quoted(name)} cannot be {encoding.name} of shape {quoted(shape)}"
             raise damaged(self.path, problem)
         return _Entry(name, shape, encoding, self.scalar("Q"))
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from mag.errors import cause_of
 from mag.formats.config import Config
 from mag.formats.files import damaged, open_file, quoted, read_object
 from mag.formats.tensor import Tensor
@@ -35,7 +36,7 @@ def read_modules(folder: Path, files: FileSet | None = None) -> list[Module]:
     try:
         entries = json.loads(open_file(path, files).read())
     except (ValueError, RecursionError) as error:
-        raise damaged(path, f"its JSON does not parse ({error})") from error
+        raise damaged(path, f"its JSON does not parse ({cause_of(error)})") from error
     if not isinstance(entries, list) or not 0 < len(entries) <= _MOST_MODULES:
         raise damaged(path, f"it is not a list of 1 to {_MOST_MODULES} modules")
     modules = []

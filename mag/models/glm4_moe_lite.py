@@ -64,7 +64,8 @@ def _attention(t: Tracer, p: Parts, x: Value, rope: Rope) -> Value:
     sizes = plain, turned, latent, dim
     fits = heads <= 32 and latent <= 512 and turned <= 64 and 2 * rope.frequencies.size == turned
     if not fits or any(size <= 0 or size % 32 for size in sizes):
-        raise p.error(f"has latent attention with {heads} heads of {sizes}, which is not supported")
+        shape = f"{heads} heads of {plain}+{turned}, values of {dim} and a latent of {latent}"
+        raise p.error(f"has latent attention with {shape}, which is not supported")
 
     def normed(y: Value, name: str) -> Value:
         return t.rms_norm(y, replace(p.norm(name, y.width), eps=_INNER_EPS))

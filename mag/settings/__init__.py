@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mag import paths
+from mag.errors import quoted
 from mag.kernels.backends import select
 from mag.kernels.ir.weights import DEFAULT_KV
 from mag.settings import parsers
@@ -145,6 +146,20 @@ class Settings:
         "SIZE",
         "Most disk for the Responses API's stored responses, or off. Default: 1GiB.",
     )
+    share_cache: bool = _setting(
+        False,
+        "server",
+        parsers.switch,
+        "",
+        "Let people get cache hits and drafts from each other's text. Default: off.",
+    )
+    history: int = _setting(
+        90,
+        "server",
+        parsers.days_or_off,
+        "DAYS",
+        "Keep requests, without their text, for `mag usage` so long, or off. Default: 90.",
+    )
     idle: float = _setting(
         900.0,
         "server",
@@ -189,14 +204,16 @@ def _parse(name: str, value: object, origin: str) -> Any:
             raise ValueError("a single value")
         return SPECS[name].parse(str(value).strip())
     except ValueError as error:
-        shown = "" if name == "api_key" else f", not {value!r:.60}"
+        shown = "" if name == "api_key" else f", not {quoted(value)}"
         raise SettingError(f"{origin} must be {error}{shown}") from None
 
 
 def _from_config(path: Path) -> dict[str, Any]:
     table = read_toml(path)
     if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
-        raise SettingError(f"{path} has version {version!r}, and this mag reads {CONFIG_VERSION}")
+        raise SettingError(
+            f"{path} has version {quoted(version)}, and this mag reads {CONFIG_VERSION}"
+        )
     values: dict[str, Any] = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")

@@ -45,6 +45,14 @@ def seconds(text: str) -> float:
     return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
 
 
+def days_or_off(text: str) -> int:
+    if text.lower() in ("off", "false"):
+        return 0
+    if not (match := re.fullmatch(r"(\d{1,4})\s*(?:d|days?)?", text.lower())):
+        raise ValueError("a number of days up to 9999, such as 90, or off")
+    return int(match[1])
+
+
 def whole(least: int, most: int) -> Parser:
     def parse(text: str) -> int:
         if not re.fullmatch(r"\d{1,12}", text) or not least <= int(text) <= most:

@@ -54,4 +54,4 @@ def test_a_wrong_kernel_and_one_that_raises_are_named(monkeypatch, capsys):
         doctor.doctor(device="cpu", activations=None)
     out = capsys.readouterr().out
     assert ended.value.exit_code == 1 and "2 of 4 cases match" in out
-    assert "add: off by inf" in out and "route: RuntimeError: no such instruction" in out
+    assert "add: off by inf" in out and "route: no such instruction" in out

@@ -446,7 +446,7 @@ class ModelRunner:
         self._leave(seq, "error", f"{problem}: {fix}")
 
     def _fail(self, seq: Sequence, error: Exception) -> None:
-        log.warning("a constraint failed: %s", type(error).__name__)
+        log.warning("an output constraint failed")  # its message may quote the reply
         if seq.phase != "done":
             self.end(seq, "error", f"the output constraint failed: {error}")
 

@@ -24,7 +24,7 @@ _KEPT_BYTES = 64 << 20  # of embeddings that no sequence is reading
 _SLICE_NUMBERS = 1 << 15  # the activations of a row within a slice, at most
 _WIDENED = 96 << 20  # bytes of one layer's matrices in the type that they are multiplied in
 
-_Key = tuple[str, bytes]  # the encoder's identity, and the image's digest
+_Key = tuple[str, str, bytes]  # the encoder's identity, a cache salt, and the image's digest
 
 
 @dataclass
@@ -192,7 +192,7 @@ class VisionRunner:
 
 def _need(seq: Sequence) -> _Key | None:
     if seq.phase == "prefill" and seq.images and (image := seq.images.at(seq.num_scheduled)):
-        return seq.images.encoder.tower.checkpoint.identity, image.digest
+        return seq.images.encoder.tower.checkpoint.identity, seq.request.cache_salt, image.digest
     return None
 
 

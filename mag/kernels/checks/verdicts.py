@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from mag.errors import cause_of
 from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops, reference
@@ -56,7 +57,7 @@ def _verdict(name: str, check: Callable[[], float], most: float) -> Verdict:
     try:
         return Verdict(name, check(), limit=most)
     except Exception as error:  # whatever a driver or a compiler raises belongs in the report
-        return Verdict(name, None, f"{type(error).__name__}: {error}".splitlines()[0])
+        return Verdict(name, None, cause_of(error))
 
 
 def _compile_ahead(backend: Backend) -> None:

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 from mag import paths
 from mag.errors import MagError
 from mag.kernels.tuner.migration import from_v1
+from mag.validation import first_problem
 
 VERSION = 2
 _LARGEST = 64 << 20
@@ -103,15 +104,15 @@ def import_from(path: Path) -> int:
     try:
         if path.stat().st_size > _LARGEST:
             raise MagError(f"{path} is over {_LARGEST >> 20} MiB, so it is no tuning export")
-        shared = TuningExport.model_validate_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        shared = TuningExport.model_validate_json(content)
         for results in shared.results:
             TuningStore(results.fingerprint).add(results.tasks, results.finished)
     except OSError as error:
         where = "" if error.filename in (None, str(path)) else f"{error.filename}: "
         raise MagError(f"cannot import {path}: {where}{paths.trouble(error)}") from error
     except ValidationError as error:
-        first = error.errors()[0]
-        cause = " ".join([*map(str, first["loc"]), first["msg"]])
+        cause = first_problem(error, content)
         raise MagError(f"{path} is not a file from `mag tune --export`: {cause}") from error
     return sum(len(results.tasks) for results in shared.results)
 

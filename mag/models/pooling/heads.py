@@ -66,5 +66,5 @@ def _dense(t: Tracer, x: Value, module: Module) -> Value:
 def _tensor(module: Module, name: str, *shape: int) -> Tensor:
     tensor = module.tensors.get(name)
     if not tensor or tensor.shape != shape or tensor.encoding.name not in FLOAT_NAMES:
-        raise MagError(f"{module.folder} lacks tensor {name} as floats {list(shape)}")
+        raise MagError(f"{module.folder} lacks tensor {name} as floats {quoted(shape)}")
     return tensor
