@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 import httpx
 
 from mag.agents.description import Target
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
 
 _TIMEOUT_SECONDS = 10
 
@@ -33,7 +33,7 @@ def ask_server(url: str, api_key: str | None, model: str | None) -> Target:
         # mag's servers are on this machine or its network, where a proxy cannot reach.
         answer = httpx.get(url + route, headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=False)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise MagError(f"no server answers at {url}: {error}") from None
+        raise MagError(f"no server answers at {url}: {cause_of(error)}") from None
     if answer.status_code == httpx.codes.UNAUTHORIZED:
         problem = "does not accept this key: check" if api_key else "wants a key: give"
         raise MagError(f"the server at {url} {problem} --api-key or MAG_API_KEY")

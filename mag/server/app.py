@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from mag import paths
+from mag.database import StorageError
 from mag.engine import Engine
 from mag.errors import MagError
 from mag.hardware import Monitor
@@ -36,7 +37,6 @@ from mag.server.ollama_routes import Answer, OllamaRoutes, with_model
 from mag.server.options import ServerOptions
 from mag.server.routing import is_foreign
 from mag.server.service import Service
-from mag.server.storage.database import StorageError
 from mag.server.storage.responses import ResponseStore
 from mag.server.stored_responses import StoredResponses
 from mag.server.stream import Epilogue, ReplyResponse

@@ -173,6 +173,7 @@ class Service:
             agent=agent_name(headers),
             session=session_name(headers, ask.session, opening),
             message_starts=prompt.message_starts,
+            outline=prompt.outline,
             resume_points=prompt.resume_points,
             images=prompt.images,
             reuse_prefix=ask.reuse_prefix,

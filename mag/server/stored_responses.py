@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from mag.database import StorageError  # (ruff check --fix sorts it)
 from mag.formats.files import quoted
 from mag.server.access.callers import caller_of
 from mag.server.api.content import string
@@ -15,7 +16,6 @@ from mag.server.api.responses import Responses
 from mag.server.api.responses_input import input_items, is_reference, listed_item, not_stored
 from mag.server.body import validate
 from mag.server.errors import ApiError, Json, json_response
-from mag.server.storage.database import StorageError
 from mag.server.storage.responses import ResponseStore, input_id
 
 log = logging.getLogger(__name__)

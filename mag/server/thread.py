@@ -11,7 +11,7 @@ import uvicorn
 from starlette.routing import Route
 
 from mag.engine import Engine
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
 from mag.server.app import create_app
 from mag.server.options import ServerOptions, local_url
 
@@ -84,7 +84,7 @@ def _listen(options: ServerOptions, *, keyed: bool) -> socket.socket:
     except (OSError, OverflowError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise MagError(f"port {port} is in use: choose another with --port") from None
-        raise MagError(f"cannot listen on {host}, port {port}: {error}") from None
+        raise MagError(f"cannot listen on {host}, port {port}: {cause_of(error)}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     if unread := getattr(socket, "TCP_USER_TIMEOUT", None):  # Linux
         listener.setsockopt(socket.IPPROTO_TCP, unread, 1000 * _UNREAD_SECONDS)

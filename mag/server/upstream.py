@@ -9,8 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mag.errors import MagError
-from mag.formats.files import quoted
+from mag.errors import MagError, cause_of, quoted
 from mag.server.access.callers import caller_of
 from mag.server.errors import ApiError, error_response
 from mag.server.sessions import agent_name
@@ -72,7 +71,7 @@ class _Relayed(Response):
         try:
             answer = await self._client.send(self._request, stream=True)
         except httpx.HTTPError as error:
-            cause = str(error) or type(error).__name__
+            cause = cause_of(error)
             failure = ApiError(502, f"the upstream {self._request.url.host} failed: {cause}")
             return await error_response(scope, failure)(scope, receive, send)
         try:

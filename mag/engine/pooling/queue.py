@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mag.engine.scheduling.fair_share import Client, FairShare
+from mag.engine.scheduling.timings import Timings
 from mag.engine.spec import ModelSpec
 
 Results = npt.NDArray[np.float32]
@@ -31,6 +32,7 @@ class PoolingRequest:
     taken: int = 0  # inputs that steps have taken
     results: list[Results] = field(default_factory=list)  # a row for each input that has run
     error: Exception | None = None
+    timings: Timings = field(default_factory=Timings)
 
     @property
     def tokens(self) -> int:
@@ -78,6 +80,7 @@ class PoolingQueue:
                 room = max(usual, sizes[bisect.bisect_left(sizes, len(words))])
             if len(words) <= room:
                 taken.append((request, words))
+                request.timings.enter("prefill")
                 room, request.taken = room - len(words), request.taken + 1
                 self.requests.remove(request)
                 self.requests.append(request)

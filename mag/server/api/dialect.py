@@ -86,7 +86,8 @@ class Ask:
     def sampling_for(self, ends: frozenset[int]) -> SamplingOptions:
         """With the options that depend on which tokens end this model's replies."""
         if not ends.issuperset(self.stop_tokens):
-            own = f"only the model's own, {sorted(ends)}: use stop for other text"
+            listed = ", ".join(map(str, sorted(ends)))
+            own = f"only the model's own ({listed}): use stop for other text"
             raise ApiError(400, f"stop_token_ids: {own}", "stop_token_ids")
         if not self.ignore_eos:
             return self.sampling

@@ -11,7 +11,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from mag.engine import Engine
-from mag.server.api.pooling import Embeddings, embed, while_connected
+from mag.engine.scheduling.fair_share import Client
+from mag.server.api.pooling import Embeddings, client_behind, embed, while_connected
 from mag.server.body import read_object, validate
 from mag.server.errors import ApiError, Json, to_json
 
@@ -50,9 +51,10 @@ class EmbeddingRequest(Truncating):
             raise ApiError(400, problem, "input")
         return list(given)
 
-    async def answer(self, engine: Engine) -> Embeddings:
+    async def answer(self, engine: Engine, client: Client | None = None) -> Embeddings:
         return await embed(
             engine,
+            client,
             self.model,
             self.inputs,
             dimensions=self.dimensions,
@@ -63,7 +65,8 @@ class EmbeddingRequest(Truncating):
 
 async def embeddings(request: Request) -> Response:
     asked = validate(EmbeddingRequest, await read_object(request))
-    result = await while_connected(request, asked.answer(request.app.state.service.engine))
+    work = asked.answer(request.app.state.service.engine, client_behind(request))
+    result = await while_connected(request, work)
     body = await asyncio.to_thread(_written, result, asked.encoding_format)
     return Response(body, media_type="application/json")
 

@@ -153,7 +153,7 @@ class Ollama(Dialect):
             "done": True,
             "done_reason": "length" if reply.finish == "length" else "stop",
             "total_duration": total,
-            "load_duration": max(total - prefill - decode, 0),  # with the time in the queue
+            "load_duration": nanoseconds(reply.load_seconds),
             "prompt_eval_count": counts.prompt_tokens,
             "prompt_eval_cached_count": counts.cached_tokens,
             "prompt_eval_duration": prefill,

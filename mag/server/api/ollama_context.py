@@ -29,6 +29,7 @@ def prompt_after(
         tokens=[*context, *prompt.tokens[cut:]],
         message_starts=moved(prompt.message_starts),
         resume_points=moved(prompt.resume_points),
+        outline=None,  # it has the stand-in's messages
     )
 
 

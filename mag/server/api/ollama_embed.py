@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel, Field, StrictBool
 
 from mag.engine import Engine, ModelSpec
+from mag.engine.scheduling.fair_share import Client
 from mag.server.api.dialect import Strings
 from mag.server.api.ollama import nanoseconds
 from mag.server.api.pooling import embed
@@ -37,22 +38,24 @@ class OllamaEmbed:
         self._fields: _Fields = batch
         self.texts = batch.input
 
-    async def answer(self, engine: Engine, model: ModelSpec) -> str:
+    async def answer(self, engine: Engine, model: ModelSpec, client: Client | None = None) -> str:
         """As JSON. Ollama's vectors have length 1, whatever the model's files say."""
         began = time.monotonic()
-        vectors, tokens = await self._vectors(engine, model, normalise=True)
+        vectors, tokens = await self._vectors(engine, model, client, normalise=True)
         total = nanoseconds(time.monotonic() - began)
         rest = to_json({"model": model.id, "total_duration": total, "prompt_eval_count": tokens})
         return f'{{"embeddings":[{",".join(vectors)}],{rest[1:]}'
 
     async def _vectors(
-        self, engine: Engine, model: ModelSpec, *, normalise: bool
+        self, engine: Engine, model: ModelSpec, client: Client | None, *, normalise: bool
     ) -> tuple[list[str], int]:
         """Each as JSON, and the count of tokens."""
         if not self.texts:
             return [], 0
         dimensions, truncate = self._fields.dimensions or None, self._fields.truncate
-        result = await embed(engine, model.id, self.texts, dimensions=dimensions, truncate=truncate)
+        result = await embed(
+            engine, client, model.id, self.texts, dimensions=dimensions, truncate=truncate
+        )
 
         def written() -> list[str]:
             rows = result.vectors
@@ -70,6 +73,6 @@ class OllamaEmbeddings(OllamaEmbed):
         self._fields = single = validate(_Single, body)
         self.texts = [single.prompt] if single.prompt else []
 
-    async def answer(self, engine: Engine, model: ModelSpec) -> str:
-        vectors, _ = await self._vectors(engine, model, normalise=False)
+    async def answer(self, engine: Engine, model: ModelSpec, client: Client | None = None) -> str:
+        vectors, _ = await self._vectors(engine, model, client, normalise=False)
         return f'{{"embedding":{vectors[0] if vectors else "[]"}}}'

@@ -12,9 +12,13 @@ from starlette.requests import ClientDisconnect, Request
 from mag.engine import Engine, ModelSpec
 from mag.engine.errors import ModelFaultError
 from mag.engine.pooling.inputs import Packed, embedding_inputs, reranking_inputs
+from mag.engine.scheduling.fair_share import Client
 from mag.engine.spec import TASK_NOUNS
+from mag.errors import MagError
+from mag.server.access.callers import caller_of
 from mag.server.errors import ApiError
 from mag.server.routing import named_model, unknown_name
+from mag.server.sessions import agent_name
 
 T = TypeVar("T")
 
@@ -57,8 +61,13 @@ def pooling_model(engine: Engine, name: str, task: Literal["embed", "rerank"]) -
     return engine.current(models[0])
 
 
+def client_behind(request: Request) -> Client:
+    return Client(caller_of(request.scope).person, agent_name(request.headers))
+
+
 async def embed(
     engine: Engine,
+    client: Client | None,
     name: str,
     inputs: Sequence[str] | Sequence[Sequence[int]],
     *,
@@ -75,7 +84,7 @@ async def embed(
     packed = await asyncio.to_thread(
         embedding_inputs, model, inputs, truncate=truncate, prompt_name=prompt_name
     )
-    vectors = (await _run(engine, model, packed))[:, :dimensions].copy()
+    vectors = (await _run(engine, client, model, packed))[:, :dimensions].copy()
     if model.pooling.normalised:
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     return Embeddings(model.id, vectors, sum(map(len, packed)))
@@ -83,6 +92,7 @@ async def embed(
 
 async def rerank(
     engine: Engine,
+    client: Client | None,
     name: str,
     query: str,
     documents: Sequence[str],
@@ -100,7 +110,7 @@ async def rerank(
         document_tokens=document_tokens,
         instruction=instruction,
     )
-    logits = (await _run(engine, model, packed))[:, 0].astype(np.float64)
+    logits = (await _run(engine, client, model, packed))[:, 0].astype(np.float64)
     scores = np.exp(-np.logaddexp(0, -logits))
     results = [Ranked(int(i), float(scores[i])) for i in np.argsort(-logits, kind="stable")]
     return Ranking(model.id, results, sum(map(len, packed)))
@@ -124,8 +134,13 @@ async def while_connected(request: Request, work: Awaitable[T]) -> T:
         watch.cancel()
 
 
-async def _run(engine: Engine, model: ModelSpec, packed: list[Packed]) -> npt.NDArray[np.float32]:
+async def _run(
+    engine: Engine, client: Client | None, model: ModelSpec, packed: list[Packed]
+) -> npt.NDArray[np.float32]:
+    future = engine.pool(model, packed, client)
     try:
-        return await asyncio.wrap_future(engine.pool(model, packed))
+        return await asyncio.wrap_future(future)
     except ModelFaultError as error:
-        raise ApiError(500, str(error)) from error
+        raise ApiError(500, str(error)).from_engine() from error
+    except MagError as error:
+        raise ApiError.of(error).from_engine() from error

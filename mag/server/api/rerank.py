@@ -9,8 +9,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from mag.engine import Engine
+from mag.engine.scheduling.fair_share import Client
 from mag.server.api.embeddings import Truncating
-from mag.server.api.pooling import Ranking, rerank, while_connected
+from mag.server.api.pooling import Ranking, client_behind, rerank, while_connected
 from mag.server.body import read_object, validate
 from mag.server.errors import ApiError, Json, json_response
 
@@ -36,9 +37,10 @@ class RerankRequest(Truncating):
                 raise ApiError(400, problem, "documents")
         return texts  # type: ignore[return-value]
 
-    async def answer(self, engine: Engine) -> Ranking:
+    async def answer(self, engine: Engine, client: Client | None = None) -> Ranking:
         ranking = await rerank(
             engine,
+            client,
             self.model,
             self.query,
             self.texts,
@@ -51,7 +53,8 @@ class RerankRequest(Truncating):
 
 async def reranked(request: Request) -> Response:
     asked = validate(RerankRequest, await read_object(request))
-    ranking = await while_connected(request, asked.answer(request.app.state.service.engine))
+    work = asked.answer(request.app.state.service.engine, client_behind(request))
+    ranking = await while_connected(request, work)
     texts, results = asked.texts, list[Json]()
     for each in ranking.results:
         results.append({"index": each.index, "relevance_score": each.score})

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mag.engine.commands import Cancel, Limit, Pause, Resume, command_from_json
-from mag.formats.files import quoted
+from mag.errors import quoted
 from mag.server.access.callers import caller_of
 from mag.server.body import read_object
 from mag.server.errors import ApiError, Json, json_response
