@@ -17,6 +17,7 @@ _KEEPERS = (
     "mag.agents",
     "mag.bench.results",
     "mag.cli.running",
+    "mag.database",
     "mag.engine.governor",
     "mag.engine.placement.placer",
     "mag.engine.lifecycle.context_length",

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mag.hardware import Machine, Reading, Readings
 
 _STOP_SECONDS = 30
+_MOST_TIMED = 10  # requests, beyond those that are running
 
 
 @with_settings(*CLIENT)
@@ -80,6 +81,7 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
     served = (
         text.counted(totals.requests, "request"),
         f"{totals.errors:,} failed" if totals.errors else None,
+        f"{totals.refused:,} refused" if totals.refused else None,
         f"{totals.prompt_tokens:,} tokens in ({totals.cached_tokens:,} cached)",
         f"{totals.output_tokens:,} out",
     )
@@ -103,6 +105,25 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
             for session in snapshot.sessions
         )
         print_table(("AGENT", "STATE", "CONTEXT", "CACHED", "OWN", "SHARED", "TOK/S"), rows, left=2)
+        print()
+        _print_times(snapshot)
+
+
+def _print_times(snapshot: "Snapshot") -> None:
+    """Of the requests that are running, and then of the latest."""
+    from mag.tui import wording
+
+    sessions = sorted(snapshot.sessions, key=lambda s: (s.state == "resting", -s.since))
+    running = sum(session.state != "resting" for session in sessions)
+    sessions = sessions[: max(running, _MOST_TIMED)]
+    names = [text.one_line(wording.session_name(session))[:40] for session in sessions]
+    width = max(map(len, ["REQUEST", *names]))
+    print("REQUEST".ljust(width), *(f"{t:>8}" for t in ("QUEUE", "LOAD", "PREFILL", "DECODE")))
+    for name, s in zip(names, sessions, strict=True):
+        times = (s.queue_seconds, s.load_seconds, s.prefill_seconds, s.decode_seconds)
+        print(name.ljust(width), *(f"{text.seconds(each):>8}" for each in times))
+        if s.cache_miss:
+            print(f"  cache miss: {text.one_line(s.cache_miss)}")
 
 
 @with_settings("port")

@@ -16,6 +16,7 @@ from mag.engine.commands import Cancel, Pause, Resume
 from mag.engine.errors import EngineStoppedError, one_line
 from mag.engine.governor.governor import Governor
 from mag.engine.idle_tasks import IdleTasks
+from mag.engine.lifecycle.managed_model import ManagedModel
 from mag.engine.lifecycle.manager import ModelManager
 from mag.engine.lifecycle.registry import ModelRegistry
 from mag.engine.options import EngineOptions
@@ -24,6 +25,7 @@ from mag.engine.pooling.queue import PoolingRequest
 from mag.engine.reporting.publisher import StatusPublisher
 from mag.engine.scheduling.quota import Quota
 from mag.engine.scheduling.sequence import Phase, Sequence
+from mag.engine.scheduling.timings import Activity, Timings
 from mag.errors import MagError
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ class EngineCore:
         self._closed: str | None = None
         self._quota = Quota(options.queue)
         self._seqs: dict[Sequence, Phase | None] = {}  # each as the last snapshot showed it
+        self._unexplained: set[Sequence] = set()  # not yet admitted, so no cache miss is known
         self._published = 0.0
         self._stale = True
 
@@ -121,6 +124,8 @@ class EngineCore:
                 continue
             if not seq.prewarm:
                 self.publisher.sessions.add(seq)
+                self._take_on(seq.timings, managed)
+                self._unexplained.add(seq)
             managed.waiting.append(seq)
             managed.waiting.sort(key=lambda seq: seq.arrival)
             if managed.runner:
@@ -129,6 +134,7 @@ class EngineCore:
     def enqueue_pooled(self, request: PoolingRequest) -> None:
         managed = self.manager.of(request.model)
         managed.queue.requests.insert(0, request)
+        self._take_on(request.timings, managed)
         managed.used = time.monotonic()  # it may be done before the manager next looks
 
     def cancel(self, seq: Sequence) -> None:
@@ -157,6 +163,7 @@ class EngineCore:
         while not self._inbox.empty():
             self._obey(self._inbox.get())
         self.manager.set_barriers()
+        self._time_waits()
         busy, pacer = False, self.governor.pacer
         if pacer.resting:
             pacer.count(time.monotonic(), busy=False)
@@ -172,6 +179,20 @@ class EngineCore:
             pacer.count(time.monotonic(), busy=False)
         self._show()
         return busy
+
+    def _take_on(self, timings: Timings, managed: ManagedModel) -> None:
+        """It may have lain in the inbox for as long as a part of the load took."""
+        self.publisher.accounting.begin(timings)
+        timings.enter(_waits_for(managed), timings.submitted)
+
+    def _time_waits(self) -> None:
+        for managed in self.manager.models.values():
+            activity = _waits_for(managed)
+            for seq in managed.waiting:
+                seq.timings.enter("queue" if seq.paused else activity)
+            for request in managed.queue.requests:
+                if not request.taken:
+                    request.timings.enter(activity)
 
     def _pace(self) -> None:
         """Book the work just done. A rest begins only once the device has nothing queued."""
@@ -202,12 +223,14 @@ class EngineCore:
     def _show(self) -> None:
         """The snapshot goes out before the events, so that whoever gets one finds it up to date."""
         now, seqs = time.monotonic(), self._seqs
+        self._explain_misses()
         for seq, shown in seqs.items():
             if seq.phase is not shown:
                 seqs[seq], self._stale = seq.phase, True
                 if seq.phase == "done":
                     self._count_out(seq)
         pooled = self._take_pooled()
+        self.publisher.accounting.settle(None if self._closed else self.governor.energy)
         if self._stale or self.manager.changed or now - self._published > _SNAPSHOT_SECONDS:
             self._stale = self.manager.changed = False
             self._published = now
@@ -221,28 +244,27 @@ class EngineCore:
         for request in pooled:
             request.answer()
 
+    def _explain_misses(self) -> None:
+        """Before any sequence of the same step is remembered: it came too late to be found."""
+        for seq in [seq for seq in self._unexplained if seq.output.cached_tokens is not None]:
+            seq.miss = self.publisher.misses.explain(seq)
+            self._unexplained.remove(seq)
+
     def _take_pooled(self) -> list[PoolingRequest]:
         """Those that have ended, counted out."""
         ended = [r for managed in self.manager.models.values() for r in managed.queue.take_done()]
         for request in ended:
             self._stale = True
-            self.publisher.count_pooled(request)
+            self.publisher.accounting.end_pooled(request)
             with self._door:
                 self._quota.give_back(request.client.person)
         return ended
 
     def _count_out(self, seq: Sequence) -> None:
         if not seq.prewarm:
-            self.publisher.count(seq)
-            log.info(
-                "%.80s: %d tokens in (%d cached), %d out in %.1f s, %s",
-                seq.request.agent or "a request",
-                seq.prompt_tokens,
-                seq.output.cached_tokens or 0,
-                seq.output_tokens,
-                time.monotonic() - seq.timings.submitted,
-                seq.output.finish_reason,
-            )
+            self._unexplained.discard(seq)
+            self.publisher.accounting.end(seq)
+            self.publisher.misses.remember(seq)
             with self._door:
                 self._quota.give_back(seq.request.person)
         elif seq.node and (row := self.publisher.sessions.nearest(seq)[0]):
@@ -283,15 +305,24 @@ class EngineCore:
             with contextlib.suppress(Exception):
                 self._shut(reason)
         self.publisher.announce()
-        for seq in self._seqs:
+        accounting = self.publisher.accounting
+        for seq, shown in self._seqs.items():
             if seq.phase != "done":
                 seq.finish("error", reason)
+            if shown != "done" and not seq.prewarm:
+                with contextlib.suppress(Exception):
+                    accounting.end(seq)
+                    accounting.settle(None)
             self._deliver(seq)
         for managed in self.manager.models.values():
             managed.queue.fail(EngineStoppedError(reason))
             for request in managed.queue.take_done():
                 request.answer()
         self._answer_loads()
+
+
+def _waits_for(managed: ManagedModel) -> Activity:
+    return "queue" if managed.state == "ready" else "load"
 
 
 def _overtakes(seq: Sequence, prewarm: Sequence) -> bool:

@@ -38,6 +38,20 @@ class RequestRecord:
         decoded = self.output_tokens - 1
         return decoded / self.decode_seconds if decoded > 0 and self.decode_seconds else None
 
+    @property
+    def line(self) -> str:
+        """As the log has it."""
+        tokens = f"{self.prompt_tokens} tokens in ({self.cached_tokens} cached)"
+        if self.task == "generate":
+            tokens += f", {self.output_tokens} out"
+        split = (
+            f"queue {self.queue_seconds:.2f}, load {self.load_seconds:.2f}, "
+            f"prefill {self.prefill_seconds:.2f}, decode {self.decode_seconds:.2f}"
+        )
+        who, miss = sender(self.person, self.agent), self.miss and f"; cache miss: {self.miss}"
+        took = f"{self.seconds:.2f} s ({split})"
+        return f"{who}: {tokens} in {took} on {self.model}, {self.outcome}{miss}"
+
 
 @dataclass(frozen=True)
 class ErrorRecord:
@@ -48,6 +62,11 @@ class ErrorRecord:
     person_id: str = ""
     person: str = ""
     agent: str = ""
+
+
+def sender(person: str, agent: str) -> str:
+    """Who a line of the log is about."""
+    return "/".join(name[:80] for name in (person, agent) if name) or "a request"
 
 
 def is_refusal(status: int) -> bool:

@@ -56,5 +56,5 @@ def test_a_kill_while_a_prefix_is_written_costs_only_that_prefix(own_home, local
 def test_a_fault_in_the_engine_s_thread_reaches_the_client_and_ends_the_server(local_model):
     with serving(local_model("llama"), FAILING_AT_A_REQUEST) as (server, http):
         message = complete(http)["error"]["message"]
-        assert message == "the engine failed: ZeroDivisionError: division by zero; restart mag"
+        assert message == "the engine failed: internal error (division by zero); restart mag"
         assert server.stderr.read().endswith(f"mag: {message}\n") and server.wait(PATIENCE) == 1

@@ -117,7 +117,7 @@ def test_a_fault_in_a_step_fails_the_model_s_requests_and_the_next_one_works(ser
         monkeypatch.setattr(Executor, "sample", lambda *_: 1 / 0)
 
     for reply in send_together(engine, [[1], [2]], 50, on_events=once_sampled(3, break_it)):
-        assert reply.finished.error == "ZeroDivisionError: division by zero"
+        assert reply.finished.error == "internal error (division by zero)"
     snapshot = settle(engine)
     assert (snapshot.health, snapshot.totals.errors, state_of(engine)) == ("ok", 2, "failed")
     assert snapshot.error == snapshot.models[0].error == reply.finished.error
@@ -132,8 +132,8 @@ def test_a_fault_in_the_engine_itself_fails_everything_and_shows(serve, monkeypa
         3, lambda _: monkeypatch.setattr(StatusPublisher, "publish", lambda *_: 1 / 0)
     )
     for reply in send_together(engine, [[1], [2], [3]], 50, on_events=break_it)[1:]:
-        assert "the engine failed: ZeroDivisionError" in reply.finished.error
-    assert engine.snapshot.health == "failed" and "ZeroDivisionError" in engine.snapshot.error
+        assert "the engine failed: internal error (division" in reply.finished.error
+    assert engine.snapshot.health == "failed" and "division by zero" in engine.snapshot.error
     with pytest.raises(EngineStoppedError, match="failed"):
         engine.load()
 
@@ -176,7 +176,7 @@ def test_a_failed_transfer_reaches_its_model_whoever_waits_for_it(serve, monkeyp
         later.append(seen.type)
 
     monkeypatch.setattr(runner.cache.tiers, "restore", restore_while_another_makes_room)
-    assert "ZeroDivisionError" in ask(engine, words(200)).finished.error and later
+    assert "division by zero" in ask(engine, words(200)).finished.error and later
     assert ask(engine, words(200)).finished.reason == "length"
 
 

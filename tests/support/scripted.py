@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from mag.chat.format import common_length
 from mag.engine import EngineOptions, Finished, Snapshot, Started, Token, Usage
+from mag.engine.reporting.accounting import Accounting
 from mag.library.matching import find_among
 from tests.support.chat import THINKING_XML, chat_tokenizer, spell
 
@@ -42,6 +43,7 @@ class ScriptedEngine:
         self.served = ScriptedModel("mag-model", context, chat_tokenizer(template))
         self.options = EngineOptions(disk=0)
         self.snapshot = Snapshot(health="ok")
+        self.accounting = Accounting()
         self.requests, self.commands = [], []
         self.prewarmed, self.has_prewarmed = [], threading.Event()
         self.refusal = None  # raised by `submit`

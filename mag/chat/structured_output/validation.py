@@ -22,6 +22,7 @@ from mag.chat.bounds import too_many
 from mag.chat.conversation import Schema, TextGrammar, Tool
 from mag.chat.grammar import patterns, probes, text_grammars
 from mag.engine import InvalidRequestError
+from mag.errors import cause_of, quoted
 
 MAX_VALUES, MAX_CONTAINERS = 1 << 17, 1 << 14  # of one schema
 MAX_SECONDS = 5.0  # of CPU time, to check one schema or one value
@@ -93,16 +94,27 @@ def _json_fault(validator: Any, text: str) -> str | None:
     try:
         value = json.loads(text, parse_constant=refuse)
     except (ValueError, RecursionError) as error:
-        return f"is not JSON: {error}"
+        return f"is not JSON: {cause_of(error)}"
     _clock.deadline = time.thread_time() + MAX_SECONDS
     try:
         found = next(validator.iter_errors(value), None)
     except Exception as error:  # a timeout, or a reference that loops or leads to no schema
-        return f"could not be checked against its schema: {error}"
+        return f"could not be checked against its schema: {cause_of(error)}"
     if found is None:
         return None
     keyword = found.validator or "false"
-    return f"does not fit its schema: `{keyword}` fails at {found.json_path}: {found.message}"
+    return f"does not fit its schema: `{keyword}` fails at {found.json_path}: {_misfit(found)}"
+
+
+def _misfit(found: Any) -> str:
+    """In place of jsonschema's own message, which spells values as Python does."""
+    value, wanted = found.instance, found.validator_value
+    if found.validator == "required" and isinstance(wanted, list):
+        return f"it lacks {quoted(next(name for name in wanted if name not in value))}"
+    if found.validator == "additionalProperties":  # one of the checks below, which names the key
+        return str(found.message)
+    rule = f", and the schema says {quoted(wanted)}" if found.validator else ""
+    return f"it is {quoted(value)}{rule}"
 
 
 @lru_cache(maxsize=128)
@@ -133,7 +145,7 @@ def _draft_of(schema: dict[str, Any]) -> Any:
             return draft
         faults.append(best_match([fault]))
     place = "/".join(map(str, faults[0].absolute_path))
-    raise ValueError(f"`{place}` is malformed: {faults[0].message}")
+    raise ValueError(f"`{place}` is malformed: it cannot be {quoted(faults[0].instance)}")
 
 
 def _in_time(errors: _Errors) -> _Errors:
@@ -165,7 +177,7 @@ def _check_parts(schema: dict[str, Any], draft: Any) -> None:
             try:
                 resolver.lookup(part[keyword])
             except (Unresolvable, ValueError, TypeError, AttributeError):
-                message = f"`{keyword}` {part[keyword]!r} leads to nothing inside the schema"
+                message = f"`{keyword}` {quoted(part[keyword])} leads to nothing inside the schema"
                 raise ValueError(message) from None
         found = [("patternProperties", one) for one in part.get("patternProperties", ())]
         for keyword, pattern in [("pattern", part.get("pattern", "")), *found]:

@@ -23,6 +23,7 @@ from jinja2.visitor import NodeTransformer
 
 from mag.chat.templates.loops import end_when_idle
 from mag.engine import InvalidRequestError
+from mag.errors import cause_of
 
 MAX_SECONDS = 5.0  # of the rendering thread's CPU time
 MAX_CHARACTERS = 80 << 20  # of any one value; above the largest request body
@@ -68,7 +69,7 @@ def render(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
     except TemplateError:
         raise
     except Exception as error:  # the template is foreign code, and may raise anything
-        raise TemplateError(str(error) or type(error).__name__) from None
+        raise TemplateError(str(error) or cause_of(error)) from None
     return "".join(parts)
 
 

@@ -12,9 +12,9 @@ from mag.engine.lifecycle.managed_model import ManagedModel
 from mag.engine.lifecycle.manager import ModelManager
 from mag.engine.lifecycle.registry import ModelRegistry
 from mag.engine.options import EngineOptions
-from mag.engine.pooling.queue import PoolingRequest
+from mag.engine.reporting.accounting import Accounting
+from mag.engine.reporting.misses import MissExplainer
 from mag.engine.reporting.sessions import SessionTracker
-from mag.engine.scheduling.sequence import Sequence
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import (
     Bandwidths,
@@ -23,7 +23,6 @@ from mag.engine.status.snapshot import (
     MemoryStatus,
     ModelStatus,
     Snapshot,
-    Totals,
 )
 
 if TYPE_CHECKING:  # they import torch
@@ -37,33 +36,11 @@ class StatusPublisher:
     def __init__(self, options: EngineOptions, registry: ModelRegistry, governor: Governor) -> None:
         self.snapshot = Snapshot(time.time(), time.time(), kv=options.kv, limits=governor.limits)
         self.sessions = SessionTracker()
+        self.accounting, self.misses = Accounting(), MissExplainer()
         self.health: Health = "starting"
         self.error: str | None = None
         self.bandwidths: Bandwidths | None = None
         self._options, self._registry, self._governor = options, registry, governor
-        self._totals = Totals()
-
-    def count(self, seq: Sequence) -> None:
-        """Add a finished request to the totals."""
-        totals = self._totals
-        self._totals = Totals(
-            totals.requests + 1,
-            totals.errors + (seq.output.finish_reason == "error"),
-            totals.prompt_tokens + seq.prompt_tokens,
-            totals.cached_tokens + (seq.output.cached_tokens or 0),
-            totals.output_tokens + seq.output_tokens,
-            totals.drafted_tokens + seq.draft_stats.drafted,
-            totals.accepted_tokens + seq.draft_stats.accepted,
-        )
-
-    def count_pooled(self, request: PoolingRequest) -> None:
-        totals = self._totals
-        self._totals = replace(
-            totals,
-            requests=totals.requests + 1,
-            errors=totals.errors + bool(request.error),
-            prompt_tokens=totals.prompt_tokens + request.tokens,
-        )
 
     def list_models(self) -> None:
         """Show a change of the registry at once, from any thread."""
@@ -93,6 +70,7 @@ class StatusPublisher:
         self.sessions.update(now)
         rows = self.sessions.by_id.values()
         stats = {model: each.loaded.stats for model, each in manager.models.items() if each.loaded}
+        self.misses.follow({model.id for model in stats})
         for model, own in stats.items():
             own.update({row.id: row.node for row in rows if row.seq.model is model})
         sessions = []
@@ -124,7 +102,7 @@ class StatusPublisher:
                 sessions=tuple(sessions),
                 memory=memory,
                 tokens_per_second=sum(session.tokens_per_second for session in sessions),
-                totals=self._totals,
+                totals=self.accounting.totals,
                 bandwidths=self.bandwidths,
                 governor=self._governor.status(),
             )

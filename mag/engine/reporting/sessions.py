@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import time
 from collections import deque
@@ -10,13 +9,14 @@ from dataclasses import dataclass, field
 
 from mag.engine.cache.radix_tree import Node
 from mag.engine.cache.units import common_length
+from mag.engine.reporting.accounting import NAME_LENGTH
+from mag.engine.reporting.divergence import message_at
 from mag.engine.scheduling.sequence import Sequence
 from mag.engine.status.snapshot import SessionState, SessionStatus
 
 _MOST_RESTING, _RESTING_SECONDS = 128, 3600
 _SPEEDS = 30  # seconds of history
 _RATE_SECONDS = 1.0  # the window of a current speed
-_NAME_LENGTH = 200
 
 
 @dataclass(eq=False)
@@ -30,16 +30,13 @@ class SessionRow:
     state: SessionState = "queued"
     since: float = field(default_factory=time.time)
     node: Node | None = None  # the end of what it has in the cache
-    diverged: int | None = None  # where the prompt left the one before
     speeds: deque[float] = field(default_factory=lambda: deque(maxlen=_SPEEDS))
     _second: int = 0  # the one that `_tally` is counting
     _tally: int = 0
     _counted: int = 0  # of the sequence's output
     _samples: deque[tuple[float, int]] = field(default_factory=deque)  # when, and output by then
 
-    def follow(self, seq: Sequence, common: int) -> None:
-        before = min(self.seq.prompt_tokens, seq.prompt_tokens)
-        self.diverged = common if common < before else None
+    def follow(self, seq: Sequence) -> None:
         self.seq, self.turn, self._counted = seq, self.turn + 1, 0
         self._samples.clear()
 
@@ -78,16 +75,16 @@ class SessionRow:
         prefilled = min(seq.num_computed, seq.prompt_tokens)
         seconds = (seq.timings.first_token or now) - (seq.timings.admitted or now)
         stalled = seq.timings.first_token is None and seq.phase not in ("prefill", "decode")
-        missed = self.diverged if self.diverged is not None and cached <= self.diverged else None
+        diverged, split = seq.miss.token if seq.miss else None, seq.timings.split()
         starts = seq.request.message_starts
         output, parts = seq.output.preview.read()
         return SessionStatus(
             id=self.id,
-            agent=seq.request.agent[:_NAME_LENGTH],
+            agent=seq.request.agent[:NAME_LENGTH],
             person=seq.request.person.name,
             person_id=seq.request.person.id,
-            name=seq.request.session[:_NAME_LENGTH],
-            model=seq.model.id,
+            name=seq.request.session[:NAME_LENGTH],
+            model=seq.request.model,
             state=self.state,
             since=self.since,
             turn=self.turn,
@@ -102,17 +99,18 @@ class SessionRow:
             prefill_tokens_per_second=0
             if stalled or seconds <= 0
             else (prefilled - cached) / seconds,
-            time_to_first_token=seq.timings.first_token - seq.timings.submitted
-            if seq.timings.first_token
-            else None,
+            time_to_first_token=seq.timings.time_to_first_token,
+            queue_seconds=split.queue,
+            load_seconds=split.load,
+            prefill_seconds=split.prefill,
+            decode_seconds=split.decode,
             speeds=tuple(self.speeds),
             output=output,
             parts=parts,
             finish_reason=seq.output.finish_reason,
-            diverged_token=missed,
-            diverged_message=(
-                max(0, bisect.bisect(starts, missed) - 1) if starts and missed is not None else None
-            ),
+            cache_miss=seq.miss.words if seq.miss else "",
+            diverged_token=diverged,
+            diverged_message=None if diverged is None else message_at(starts, diverged),
             paused_for_memory=seq.phase == "queued" and seq.memory_wait.since is not None,
             drafter=seq.draft_stats.drafter,
             drafted_tokens=seq.draft_stats.drafted,
@@ -139,9 +137,9 @@ class SessionTracker:
         nearest, common = self.nearest(seq)
         if nearest and _goes_on(nearest.seq, seq, common):
             row, seq.branch = nearest, nearest.seq.branch
-            row.follow(seq, common)
+            row.follow(seq)
         else:
-            row = SessionRow(str(next(self._ids)), seq, diverged=common if nearest else None)
+            row = SessionRow(str(next(self._ids)), seq)
             self.by_id[row.id] = row
         seq.paused = row.paused
 

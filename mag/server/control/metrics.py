@@ -1,4 +1,7 @@
-"""`/metrics`: the figures of `/mag/status`, for Prometheus. What is unknown has no sample."""
+"""`/metrics`: the figures of `/mag/status` and of past requests, for Prometheus.
+
+What is unknown has no sample.
+"""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,12 +15,16 @@ from starlette.responses import Response
 from mag.engine.status.governor import Name
 from mag.engine.status.snapshot import SessionState, Snapshot
 from mag.hardware import Readings
+from mag.server.access.callers import caller_of
 from mag.server.control.status import survey
 from mag.server.service import engine_of
+from mag.server.usage.recorder import recorder_of
+from mag.server.usage.series import label
 
 _TOTALS = {
     "requests": "Requests that have ended.",
     "errors": "Requests that failed.",
+    "refused": "Requests that were turned away.",
     "prompt_tokens": "Prompt tokens of ended requests, the cached ones included.",
     "cached_tokens": "Prompt tokens that came from the cache.",
     "output_tokens": "Tokens generated for ended requests.",
@@ -47,16 +54,21 @@ Samples = Iterable[tuple[Mapping[str, str], float | None]]
 
 async def metrics(request: Request) -> Response:
     _, readings = await asyncio.to_thread(survey, request)
-    figures = _Figures(engine_of(request).snapshot, readings)
-    return Response(generate_latest(figures), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    caller, series = caller_of(request.scope), recorder_of(request).series
+    snapshot = caller.view(engine_of(request).snapshot)
+
+    def written() -> bytes:
+        usage = series.collect(None if caller.sees_all else caller.person.id)
+        return generate_latest(_Figures(snapshot, readings, usage))
+
+    return Response(await asyncio.to_thread(written), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def _labelled(name: str, meaning: str, samples: Samples) -> Metric:
     family = GaugeMetricFamily(f"mag_{name}", meaning)
     for labels, value in samples:
-        if value is not None:  # a lone surrogate in a name could not be sent
-            safe = {key: text.encode(errors="replace").decode() for key, text in labels.items()}
-            family.add_sample(family.name, safe, value)
+        if value is not None:
+            family.add_sample(family.name, {k: label(text) for k, text in labels.items()}, value)
     return family
 
 
@@ -65,12 +77,13 @@ def _gauge(name: str, meaning: str, value: float | None) -> Metric:
 
 
 class _Figures:
-    def __init__(self, snapshot: Snapshot, readings: Readings) -> None:
-        self._snapshot, self._readings = snapshot, readings
+    def __init__(self, snapshot: Snapshot, readings: Readings, usage: Iterable[Metric]) -> None:
+        self._snapshot, self._readings, self._usage = snapshot, readings, usage
 
     def collect(self) -> Iterator[Metric]:
         for part in (self._engine, self._sessions, self._memory, self._governor, self._devices):
             yield from part()
+        yield from self._usage
 
     def _engine(self) -> Iterator[Metric]:
         snapshot = self._snapshot
@@ -88,7 +101,10 @@ class _Figures:
         counts = (({"state": state}, states.count(state)) for state in get_args(SessionState))
         yield _labelled("sessions", "Conversations in each state.", counts)
         for name, (field, meaning) in _SESSION.items():
-            samples = (({"session": s.id, "agent": s.agent}, getattr(s, field)) for s in sessions)
+            samples = (
+                ({"session": s.id, "person": s.person, "agent": s.agent}, getattr(s, field))
+                for s in sessions
+            )
             yield _labelled(f"session_{name}", meaning, samples)
 
     def _memory(self) -> Iterator[Metric]:
