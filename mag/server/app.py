@@ -30,7 +30,7 @@ from mag.server.api.infill import Infill
 from mag.server.api.messages import Messages
 from mag.server.api.tokenize import detokenize, tokenize
 from mag.server.body import parse_object, read_body, read_object
-from mag.server.control import commands, models, status
+from mag.server.control import commands, models, status, usage
 from mag.server.control.metrics import metrics
 from mag.server.errors import ApiError, Json, error_response, json_response
 from mag.server.ollama_routes import Answer, OllamaRoutes, with_model
@@ -41,6 +41,8 @@ from mag.server.storage.responses import ResponseStore
 from mag.server.stored_responses import StoredResponses
 from mag.server.stream import Epilogue, ReplyResponse
 from mag.server.upstream import Upstream
+from mag.server.usage.error_log import ErrorLog
+from mag.server.usage.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ def create_app(
     upstream = Upstream(options.upstream, identifier.has_secret) if options.upstream else None
     store = ResponseStore(paths.data_dir() / "responses.sqlite", options.response_store)
     stored = StoredResponses(store)
+    recorder = Recorder(engine, options.history)
 
     def inference(path: str, answer: Answer) -> Endpoint:
         async def endpoint(request: Request) -> Response:
@@ -105,7 +108,8 @@ def create_app(
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         following = asyncio.create_task(service.follow_loads())
         sweeping = asyncio.create_task(store.keep_sweeping())
-        yield
+        with recorder.running():
+            yield
         following.cancel()
         sweeping.cancel()
         store.close()
@@ -130,6 +134,7 @@ def create_app(
         Route("/tokenize", lookup(tokenize), methods=["POST"]),
         Route("/detokenize", lookup(detokenize), methods=["POST"]),
         Route("/mag/status", status.status),
+        Route("/mag/usage", usage.usage),
         Route("/mag/commands", commands.command, methods=["POST"]),
         Route("/mag/limits", commands.limits, methods=["GET", "POST"]),
         Route("/mag/unload", commands.unload, methods=["POST"]),
@@ -149,7 +154,7 @@ def create_app(
         routes.append(Route(f"{response}/input_items", stored.input_items))
     app = Starlette(
         routes=routes,
-        middleware=[Middleware(Guards, options, identifier)],
+        middleware=[Middleware(ErrorLog, recorder), Middleware(Guards, options, identifier)],
         exception_handlers=dict.fromkeys(
             (MagError, HTTPException, ClientDisconnect, Exception), _refuse
         ),
@@ -157,6 +162,7 @@ def create_app(
     )
     app.state.service, app.state.monitor = service, Monitor(fresh=True)
     app.state.keyring = identifier.keyring
+    app.state.recorder = recorder
     return app
 
 

@@ -15,6 +15,7 @@ class ServerOptions:
     upstream: str | None = None  # where to relay requests for models that mag lacks
     allowed_hosts: tuple[str, ...] = ()  # further names for `Host` and `Origin`
     response_store: int = 1 << 30  # bytes of disk for stored responses; 0: none is stored
+    history: int = 90  # days for which requests are kept, without their text; 0: none is
     share_cache: bool = False  # callers get cache hits and drafts from each other's text
     keep_alive: float = 5.0  # seconds of silence in a stream before an event that says nothing
 

@@ -89,7 +89,7 @@ class Client:
             answer = response.json() if response.content else None
             if response.is_success:
                 return answer
-            if answer and (response.request.method == "POST" or status == httpx.codes.FORBIDDEN):
+            if answer and (response.request.method == "POST" or status != httpx.codes.NOT_FOUND):
                 kind = ForbiddenError if status == httpx.codes.FORBIDDEN else MagError
                 raise kind(str(answer["error"]["message"]))
         except (ValueError, KeyError, TypeError):
