@@ -15,7 +15,7 @@ from mag.server.access.callers import caller_of
 from mag.server.api.dialect import Dialect
 from mag.server.api.ollama import Ollama, OllamaChat, OllamaGenerate, Target
 from mag.server.api.ollama_embed import OllamaEmbed, OllamaEmbeddings
-from mag.server.api.pooling import pooling_model, while_connected
+from mag.server.api.pooling import client_behind, pooling_model, while_connected
 from mag.server.body import validate
 from mag.server.control import ollama_models
 from mag.server.errors import ApiError, Json, json_response
@@ -88,7 +88,8 @@ class OllamaRoutes:
     async def _embed(self, kind: type[OllamaEmbed], request: Request, body: Json) -> Response:
         target, asked = validate(Target, body), await asyncio.to_thread(kind, body)
         served = await asyncio.to_thread(pooling_model, self._engine, target.model, "embed")
-        answer = await while_connected(request, asked.answer(self._engine, served))
+        work = asked.answer(self._engine, served, client_behind(request))
+        answer = await while_connected(request, work)
         keep = self._keep if asked.texts else self._load_or_unload
         await keep(request, served, target.keep_alive)
         return Response(answer, media_type="application/json")
