@@ -18,7 +18,7 @@ from mag import paths
 from mag.cli.console import print_json
 from mag.cli.meter import Meter
 from mag.cli.options import Json, with_settings
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
 from mag.kernels.backends import select
 from mag.settings import Settings
 from mag.tui import text
@@ -169,4 +169,4 @@ def _attempt(subject: str, check: Callable[[], str]) -> Finding:
         found, _, mend = str(error).rpartition(": ")
         return Finding(subject, found or mend, mend if found else _TICKET)
     except Exception as error:
-        return Finding(subject, f"{type(error).__name__}: {error}".splitlines()[0], _TICKET)
+        return Finding(subject, cause_of(error), _TICKET)

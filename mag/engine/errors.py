@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
 
 
 class InvalidRequestError(MagError):
@@ -58,5 +58,5 @@ class EngineStoppedError(MagError):
 
 def one_line(error: BaseException) -> str:
     """A fault as the status and clients show it. The log has the rest."""
-    name, text = type(error).__name__, str(error).strip().partition("\n")[0]
-    return text if text and isinstance(error, MagError) else ": ".join(filter(None, (name, text)))
+    expected = isinstance(error, MagError | OSError | MemoryError)
+    return cause_of(error) if expected else f"internal error ({cause_of(error)})"

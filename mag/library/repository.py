@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mag import paths
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
 from mag.formats.files import quoted
 from mag.formats.gguf_header import TensorTypeError, read_start
 from mag.formats.mmproj import is_mmproj
@@ -96,7 +96,7 @@ class Repository:
             raise MagError(f"cannot download {self.name}: mag is offline; {fix}") from error
         except Exception as error:  # the client's errors share no base class
             raise MagError(
-                f"cannot download {self.name}: the hub cannot be reached ({_cause(error)}); "
+                f"cannot download {self.name}: the hub cannot be reached ({cause_of(error)}); "
                 "check the network and HF_ENDPOINT, or choose a model that is here"
             ) from error
 
@@ -228,8 +228,4 @@ class Repository:
             if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 403:
                 fix = "check that your token may read it, and that HF_ENDPOINT or a proxy offers it"
                 raise MagError(f"the hub refuses access to {self.name}: {fix}") from error
-            raise MagError(f"cannot download {self.name}: {_cause(error)}") from error
-
-
-def _cause(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+            raise MagError(f"cannot download {self.name}: {cause_of(error)}") from error

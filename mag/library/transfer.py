@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
 
 _CHUNK_BYTES = 1 << 20
 _RANGE_BYTES = 8 << 30  # the hub refuses to send more than 50 GB in one reply
@@ -118,4 +118,4 @@ def _chunks(remote: RemoteFile, start: int) -> Iterator[bytes]:
     except (_InterruptedError, _StartAgainError):
         raise
     except Exception as error:  # which HTTP library raises it depends on the client's version
-        raise _InterruptedError(type(error).__name__) from error
+        raise _InterruptedError(cause_of(error)) from error

@@ -10,7 +10,9 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
 from mag.chat.bounds import MAX_DEPTH, too_deep, too_many
+from mag.errors import cause_of
 from mag.server.errors import ApiError, Json
+from mag.validation import Problem, first_problem
 
 MAX_BYTES = 32 << 20
 MAX_VALUES = 2 << 20  # room for the longest context, as token ids
@@ -49,7 +51,7 @@ def parse_object(content: bytes) -> Json:
     except RecursionError:
         raise deep from None
     except ValueError as error:
-        raise ApiError(400, f"the request's body is not valid JSON: {error}") from None
+        raise ApiError(400, f"the request's body is not valid JSON: {cause_of(error)}") from None
     if not isinstance(body, dict):
         raise ApiError(400, "the request's body must be a JSON object")
     if too_deep(body):
@@ -64,14 +66,13 @@ def validate(model: type[Model], body: Json, given: Mapping[str, str] | None = N
         if isinstance(body[field], dict | list) and len(body[field]) > MAX_CONTAINERS:
             name = given.get(field, field)
             raise ApiError(400, f"{name}: at most {MAX_CONTAINERS:,} entries", name)
+    present = {name: value for name, value in body.items() if value is not None}
     try:
-        return model.model_validate({k: value for k, value in body.items() if value is not None})
+        return model.model_validate(present)
     except ValidationError as error:
-        first = error.errors(include_url=False)[0]
-        field = str(first["loc"][0]) if first["loc"] else "body"
-        field = given.get(field, field)
-        place = [str(part) for part in first["loc"][1:] if "[" not in str(part)]
-        raise ApiError(400, f"{'.'.join([field, *place])}: {first['msg']}", field) from None
+        place, words = first_problem(error, present)
+        field = given.get(str(place[0]), str(place[0])) if place else "body"
+        raise ApiError(400, str(Problem((field, *place[1:]), words)), field) from None
 
 
 def _no_number(text: str) -> NoReturn:
