@@ -70,6 +70,7 @@ class LocalClient:
                     loop.call_soon_threadsafe(ended.set)
 
         handle = self._target.engine.submit(request, sink)
+        self._watch.requests += 1
         try:
             await ended.wait()
         finally:

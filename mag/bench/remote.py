@@ -17,7 +17,7 @@ from mag.bench.targets import Remote
 from mag.bench.watch import Watch
 from mag.chat import Message
 from mag.engine import Snapshot
-from mag.errors import MagError
+from mag.errors import MagError, cause_of, quoted
 
 _ANSWER_SECONDS = 10.0  # for all but a reply, where a deep prefill may be silent for an hour
 _ERROR_LENGTH = 300
@@ -100,6 +100,7 @@ class RemoteClient:
                 headers={"x-mag-agent": AGENT} | headers,
                 timeout=httpx.Timeout(None, connect=_ANSWER_SECONDS),
             )
+            self._watch.requests += 1
             sent = time.perf_counter()
             async with contextlib.aclosing(await http.send(request, stream=True)) as response:
                 await _check(response)
@@ -176,8 +177,7 @@ async def _connection(target: Remote) -> AsyncIterator[httpx.AsyncClient]:
         ) as http:
             yield http
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        cause = str(error) or type(error).__name__
-        raise MagError(f"no answer from {target.url}: {cause}") from None
+        raise MagError(f"no answer from {target.url}: {cause_of(error)}") from None
     except ValidationError:
         raise MagError(f"{target.url} does not answer as OpenAI's API does") from None
 
@@ -212,4 +212,4 @@ async def _check(response: httpx.Response) -> None:
 
 def _message(error: object) -> str:
     said = error.get("message", error) if isinstance(error, dict) else error
-    return " ".join(str(said).split())[:_ERROR_LENGTH]
+    return " ".join((said if isinstance(said, str) else quoted(said)).split())[:_ERROR_LENGTH]

@@ -63,7 +63,7 @@ def _section(run: Run) -> str:
     setup = run.setup
     facts = {
         "Date": f"{datetime.fromtimestamp(run.started, UTC):%Y-%m-%d %H:%M} UTC",
-        "State": run.state if run.state != "done" else "",
+        "State": run.caveat,
         "Server": setup.url,
         "Device": setup.device,
         "Client" if setup.url else "Host": setup.hardware.get("summary"),

@@ -6,11 +6,15 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from mag import paths
+from mag.errors import cause_of
+from mag.validation import first_problem
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
+_PASSED_OVER = "%s was passed over (%s): fix or delete it"
 Row = dict[str, int | float | str | None]  # by `ResultColumn.key`; None: it could not be measured
+State = Literal["done", "disturbed", "cancelled", "failed"]
 Unit = Literal["text", "count", "tok/s", "seconds", "bytes", "share", "nats", "ratio"]
 
 
@@ -47,12 +51,19 @@ class Run:
     workload: str
     started: float  # seconds since the epoch
     seconds: float
-    state: Literal["done", "cancelled", "failed"]
+    state: State
     parameters: dict[str, Any]
     setup: RunSetup
     columns: tuple[ResultColumn, ...]
     rows: tuple[Row, ...]
     notes: tuple[str, ...] = ()  # what a reader of the figures must know
+    other_requests: int = 0  # that ran beside it. With any, it is `disturbed` and never `done`
+
+    @property
+    def caveat(self) -> str:
+        """Such as `cancelled, disturbed`. Empty for a clean run."""
+        words = [self.state, *["disturbed"] * bool(self.other_requests)]
+        return ", ".join(word for word in dict.fromkeys(words) if word != "done")
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -64,7 +75,7 @@ def save(run: Run) -> None:
 
 def history(workload: str | None = None) -> list[Run]:
     """Stored runs, newest first. A file that cannot be read is passed over, and left as it is."""
-    from pydantic import TypeAdapter  # slow to import, and the first frame comes this way
+    from pydantic import TypeAdapter, ValidationError  # slow, and the first frame comes this way
 
     adapter, runs = TypeAdapter(Run), []
     for path in paths.bench_dir().glob("*.json"):
@@ -73,8 +84,9 @@ def history(workload: str | None = None) -> list[Run]:
             if not isinstance(stored, dict) or stored.get("version") != VERSION:
                 raise ValueError(f"its format is not version {VERSION}")
             runs.append(adapter.validate_python(stored))
+        except ValidationError as error:
+            log.warning(_PASSED_OVER, path, first_problem(error, stored))
         except (OSError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            log.warning("%s was passed over (%s): fix or delete it", path, cause)
+            log.warning(_PASSED_OVER, path, cause_of(error))
     runs.sort(key=lambda run: run.started, reverse=True)
     return [run for run in runs if workload in (None, run.workload)]

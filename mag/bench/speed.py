@@ -126,6 +126,7 @@ def _measure(
     clocks = [_Stopwatch() for _ in requests]
     start = time.perf_counter()
     handles = engine.submit_together(list(zip(requests, clocks, strict=True)))
+    watch.requests += len(handles)
     try:
         for clock in clocks:
             while not clock.done.wait(POLL_SECONDS):

@@ -39,6 +39,7 @@ class Watch:
         self.progress = BenchProgress(total=total)
         self.rows: tuple[Row, ...] = ()
         self.notes: tuple[str, ...] = ()
+        self.requests = 0  # that the workload has sent
         self.cancelled = threading.Event()
 
     def check(self) -> None:

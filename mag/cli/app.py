@@ -12,24 +12,31 @@ from mag import paths
 from mag.cli import (
     agents,
     bench,
+    chat,
     doctor,
     downloads,
     hardware,
+    keys,
     limit,
+    listing,
+    logs,
     models,
     run,
     serve,
     status,
+    suggestions,
     tune,
+    usage,
 )
 from mag.cli.console import note
 from mag.cli.log import log_file, start_log
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
 from mag.hardware import number_gpus_by_bus
+from mag.validation import first_problem
 from mag.version import __version__
 
 _DEFAULT = "workbench"
-_OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
+_OWN_OPTIONS = ("--help", "-h", "--version", "-v", "--install-completion", "--show-completion")
 
 
 class _Commands(TyperGroup):
@@ -38,6 +45,8 @@ class _Commands(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         known = args[0] in (*self.commands, *_OWN_OPTIONS) if args else ctx.resilient_parsing
         if not known:  # with no word yet, a shell's completion lists the commands
+            if args and not args[0].startswith("-") and not ctx.resilient_parsing:
+                suggestions.refuse_misspelt_command(args[0], self.commands)
             args = [_DEFAULT, *args]
         return super().parse_args(ctx, args)
 
@@ -57,13 +66,20 @@ app = typer.Typer(
 )
 app.command(_DEFAULT)(serve.workbench)
 app.command()(serve.serve)
+app.command()(chat.chat)
 app.command()(run.run)
 app.command()(models.models)
+app.command("list")(listing.list_models)
+app.command("ls", hidden=True)(listing.list_models)
 app.command()(downloads.pull)
 app.command()(downloads.rm)
 app.command()(status.status)
+app.command()(listing.ps)
+app.command()(logs.logs)
+app.command()(usage.usage)
 app.command()(status.stop)
 app.command()(limit.limit)
+app.add_typer(keys.app, name="keys")
 app.command()(hardware.hardware)
 app.command()(doctor.doctor)
 app.command()(tune.tune)
@@ -71,6 +87,20 @@ app.command()(bench.bench)
 app.command(context_settings={"ignore_unknown_options": True})(agents.launch)
 app.command()(agents.connect)
 app.command()(agents.disconnect)
+
+
+@app.command("help")
+def _help(
+    context: typer.Context,
+    command: Annotated[str | None, typer.Argument(metavar="[COMMAND]", show_default=False)] = None,
+    more: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
+) -> None:
+    """Show this list, or the help of a command."""
+    commands = getattr(context.find_root().command, "commands", ())
+    if command is not None and command not in commands:
+        meant = suggestions.advice(command, commands) or "`mag help` lists them"
+        raise MagError(f"there is no command {command!r}: {meant}")
+    app([*filter(None, (command, *(more or ()))), "--help"], "mag", standalone_mode=False)
 
 
 def _print_version(wanted: bool) -> None:
@@ -82,7 +112,8 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+        bool,
+        typer.Option("--version", "-v", callback=_print_version, help="Show the version and exit."),
     ] = False,
 ) -> None:
     """A local inference engine for coding agents.
@@ -92,7 +123,18 @@ def _root(
     """
 
 
+def _wrong_value(error: typer.BadParameter) -> str | None:
+    """Typer checks values with pydantic, and would pass on its words."""
+    from pydantic import ValidationError
+
+    if not (error.param and isinstance(error.__cause__, ValidationError)):
+        return None
+    return f"{error.param.opts[0]} {first_problem(error.__cause__, None).words}"
+
+
 def _explain(error: BaseException) -> str:
+    if isinstance(error, typer.BadParameter) and (wrong := _wrong_value(error)):
+        return wrong
     if isinstance(error, typer.TyperException):
         return f"{error.format_message().rstrip('.')}; see --help"
     if isinstance(error, MagError):
@@ -102,7 +144,7 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"cannot write: {paths.trouble(error)}"
     logging.getLogger("mag").error("unexpected failure", exc_info=error)
-    return f"{type(error).__name__}: {error} (details are in {log_file()})"
+    return f"internal error ({cause_of(error)}); the details are in {log_file()}"
 
 
 def main() -> None:

@@ -78,6 +78,7 @@ def bench(
     parameters = chosen.parse(typed)
     with contextlib.ExitStack() as stack:
         target: bench.Target
+        neighbours = []
         if url is not None:
             for name in (*ENGINE, "untuned"):
                 if context_.params[name] is not None and context_.params[name] is not False:
@@ -86,7 +87,7 @@ def bench(
         elif api_key is not None:
             raise MagError("--api-key is for the server at --url: give both, or neither")
         else:
-            from mag.cli import choice
+            from mag.cli import choice, running
             from mag.engine import Engine, EngineOptions
 
             together = max(parameters.sessions, EngineOptions.sessions)
@@ -94,9 +95,10 @@ def bench(
             engine = Engine(as_options(EngineOptions, settings, untuned=untuned, **changes))
             target = bench.Local(engine, choice.add(engine, model).id)
             stack.enter_context(engine)
-        run = _follow(bench.Benchmark(chosen, parameters, target))
+            neighbours = [bench.Remote(r.url, None, settings.api_key) for r in running.records()]
+        run = _follow(bench.Benchmark(chosen, parameters, target, neighbours))
     if json:
-        print_json(run.rows)
+        print_json([row | {"disturbed": True} if run.other_requests else row for row in run.rows])
     else:
         _show(run)
     for line in run.notes:
@@ -140,9 +142,8 @@ def _show_history(runs: Sequence[Run], *, json: bool) -> None:
         note("no run is stored yet")
     for run in reversed(runs):  # the newest ends up beside the prompt
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))
-        state = run.state if run.state != "done" else None
         setup = run.setup
-        facts = text.joined(when, run.workload, setup.model, setup.url or setup.device, state)
+        facts = text.joined(when, run.workload, setup.model, setup.url or setup.device, run.caveat)
         print(text.one_line(facts))
         _show(run)
         print()

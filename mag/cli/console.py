@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from mag.tui import text
 
@@ -18,14 +19,15 @@ def print_json(data: object) -> None:
 
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
-    """The first `left` columns are words, and the others figures."""
+    """The first `left` columns are words, and the others figures. No name is cut short."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False)
     for index, title in enumerate(titles):
-        table.add_column(title, justify="left" if index < left else "right", no_wrap=index > 0)
+        justify: Literal["left", "right"] = "left" if index < left else "right"
+        table.add_column(title, justify=justify, no_wrap=index > 0, overflow="fold")
     for row in rows:
         table.add_row(*(Text(text.one_line(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)

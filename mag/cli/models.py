@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mag import paths
 from mag.cli.console import print_json, print_table
 from mag.cli.options import Json, with_settings
 from mag.settings import Settings
-from mag.tui import text
+from mag.tui import fit, text
 
 if TYPE_CHECKING:
     from mag.hardware import PassedOver
     from mag.kernels.planning.device import DeviceProfile
-    from mag.library.survey import Listing, Measured, Plan, Survey
+    from mag.library.survey import Listing, Plan, Survey
 
 _DEVICE_FIELDS = (
     "kind",
@@ -28,8 +27,7 @@ _DEVICE_FIELDS = (
     "link",
     "unified",
 )
-_USUAL_CONTEXT = 32768
-_CONTEXT_HELP = f"Tokens that each agent holds. Default: the setting, or {_USUAL_CONTEXT}."
+_CONTEXT_HELP = f"Tokens that each agent holds. Default: the setting, or {fit.USUAL_CONTEXT}."
 
 Context = Annotated[
     int | None, typer.Option("--context", metavar="N", min=2, max=1 << 24, help=_CONTEXT_HELP)
@@ -46,14 +44,8 @@ def models(
     """List the catalog and this machine's models: what fits, and how fast it will run."""
     gc.disable()  # the process ends with the answer, and tracing makes many objects to look at
     from mag.hardware import describe
-    from mag.library.device import find_device, find_surroundings
-    from mag.library.survey import Plan, survey
 
-    tokens = context or settings.context or _USUAL_CONTEXT
-    plan = Plan(tokens, agents, settings.kv, settings.quantize)  # type: ignore[arg-type]
-    device = find_device(settings.device, settings.memory)
-    around = find_surroundings(settings.device, settings.memory, settings.ram)
-    found = survey(device, plan, _measured(device, plan), around)
+    device, plan, found = fit.assess(settings, context, agents)
     unused = describe().passed_over if settings.device == "auto" else ()
     gc.freeze()  # or the interpreter looks at them all as it exits
     if not json:
@@ -71,27 +63,6 @@ def models(
     )
 
 
-def _measured(device: "DeviceProfile", plan: "Plan") -> "Measured":
-    """The newest figures of `mag bench` on this device, with these settings and no limit."""
-    if not paths.bench_dir().is_dir():
-        return {}
-    from mag.bench import results  # which imports the engine
-
-    rates: dict[tuple[str, str], dict[int, float]] = {}
-    for run in results.history("speed"):
-        setup, used = run.setup, run.setup.settings
-        limited = any(key.endswith("_limit") for key in used)
-        if setup.url or setup.device != device.name or used.get("kv") != plan.kv or limited:
-            continue
-        for row in run.rows:
-            depth, rate = row.get("depth"), row.get("decode_tok_s")
-            figures = isinstance(depth, int) and isinstance(rate, int | float)
-            if figures and row.get("sessions") == plan.agents:
-                by_depth = rates.setdefault((setup.model, str(used.get("weights"))), {})
-                by_depth.setdefault(int(depth or 0), float(rate or 0) / plan.agents)
-    return rates
-
-
 def _print(
     device: "DeviceProfile", plan: "Plan", found: "Survey", unused: Sequence["PassedOver"]
 ) -> None:
@@ -100,9 +71,7 @@ def _print(
 
     speed = device.bandwidth and f"{text.bandwidth(device.bandwidth)} ({device.bandwidth_source})"
     say(text.joined(device.name, f"{text.size(device.memory_bytes)} for mag", speed or None))
-    say(
-        f"For {text.counted(plan.agents, 'agent')} at {plan.context:,} tokens. ~ marks an estimate."
-    )
+    say(f"For {fit.premise(plan)}. ~ marks an estimate.")
     say()
     titles = (
         "MODEL",
@@ -133,19 +102,12 @@ def _print(
 
 
 def _row(listing: "Listing", plan: "Plan") -> tuple[str, ...]:
-    longest, rate = listing.longest_context, listing.decode_tok_s
-    fits = "yes" if longest >= plan.context else f"to {text.tokens(longest)}" if longest else "no"
-    fits = f"with {listing.draws_on}" if listing.draws_on else fits
-    mark = "~" if listing.decode_source == "estimated" else ""
-    speed = mark + text.rate(rate) if rate and (longest or listing.runnable) else "-"
-    if listing.task != "generate":
-        fits, speed = "yes" if listing.fits else "no", f"{listing.task}s"
     return (
         listing.name,
         listing.found_in or "-",
-        fits,
+        fit.fits(listing, plan),
         text.size(listing.file_bytes),
-        f"~{text.size(listing.memory_bytes)}",
-        speed,
+        fit.memory(listing),
+        fit.speed(listing),
         f"{listing.score.percent:.0f}%" if listing.score else "-",
     )

@@ -1,6 +1,5 @@
 """`mag run`."""
 
-import math
 import queue
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
+from mag.cli.chat import MaxTokens, Temperature, check_temperature, open_chat
 from mag.cli.console import note
 from mag.cli.options import ENGINE, Model, as_options, with_settings
 from mag.errors import MagError
@@ -22,18 +22,25 @@ if TYPE_CHECKING:
 @with_settings(*ENGINE)
 def run(
     settings: Settings,
+    context_: typer.Context,
     model: Model,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The message; - reads stdin.")],
-    max_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The longest reply.")
+    prompt: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[PROMPT]",
+            help="The message; - reads stdin. Default: what is piped in, or else a chat.",
+            show_default=False,
+        ),
     ] = None,
-    temperature: Annotated[
-        float | None, typer.Option(min=0, metavar="T", help="Default: the model's own.")
-    ] = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
 ) -> None:
     """Print one reply. Reasoning and figures go to stderr."""
-    if temperature is not None and not math.isfinite(temperature):
-        raise MagError(f"--temperature must be a number from 0, not {temperature}")
+    if prompt is None and sys.stdin.isatty():
+        fields = {"max_tokens": max_tokens, "temperature": temperature}
+        return open_chat(settings, context_.params, model, fields)
+    check_temperature(temperature)
+    prompt = "-" if prompt is None else prompt
     content = sys.stdin.buffer.read() if prompt == "-" else prompt.encode(errors="surrogateescape")
     try:
         message = content.decode("utf-8-sig")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -18,7 +19,7 @@ from mag.kernels.planning.placement import DeviceLayout
 from mag.library import cache, catalog
 from mag.library.device import Surroundings
 from mag.library.elsewhere import found_elsewhere
-from mag.library.local import LocalModel, at_path, files_of
+from mag.library.local import LocalModel, at_path, files_of, problem_with
 from mag.library.names import HUB_NAME, hub_name
 from mag.library.summary import ModelSummary
 from mag.library.summary_cache import catalog_summaries, summary_of
@@ -76,6 +77,17 @@ class Listing:
 
 
 @dataclass(frozen=True)
+class OnDisk:
+    """One model's row in `mag list`. Its fields are that command's JSON."""
+
+    name: str  # what to give as MODEL
+    found_in: str
+    path: str
+    file_bytes: int
+    modified: float  # seconds since the epoch
+
+
+@dataclass(frozen=True)
 class Survey:
     """All that `mag models` reports."""
 
@@ -85,8 +97,14 @@ class Survey:
 
 
 def survey(
-    device: DeviceProfile, plan: Plan, measured: Measured, around: Surroundings = _ALONE
+    device: DeviceProfile,
+    plan: Plan,
+    measured: Measured,
+    around: Surroundings = _ALONE,
+    further: Sequence[LocalModel] = (),
 ) -> Survey:
+    """`further` are models at paths that mag would not look in."""
+
     def listing(name: str, served_as: str, summary: ModelSummary) -> Listing:
         cost, context = summary.cost_on(device), min(plan.context, summary.context)
         longest = cost.longest_context(device, summary.context)
@@ -117,17 +135,14 @@ def survey(
         )
 
     here: dict[str, Listing] = {}
-    problems, names = [], set()
-    for keeper, local in _on_this_machine():
+    problems = []
+    for keeper, local, typed in _on_this_machine(further):
         try:
             if not (summary := summary_of(local.path, plan.agents, plan.kv, plan.quantize)):
                 continue
             served_as = local.id if keeper == HUB else at_path(local.path).id
             found = _located(listing(local.id, served_as, summary), keeper, local.path)
-            if keeper != HUB and (local.id in names or not _stands_alone(local.id)):
-                found = replace(found, model=str(local.path))
-            names.add(local.id)
-            here[found.model] = found
+            here[typed] = replace(found, model=typed)
         except (MagError, OSError) as error:
             problems.append(str(error))
     listings = []
@@ -177,15 +192,29 @@ def _slowest(layout: DeviceLayout) -> str:
     return "GPUs" if layout.resident else "RAM"
 
 
-def _on_this_machine() -> Iterator[tuple[str, LocalModel]]:
-    """Each file once, however many folders link to it."""
+def on_disk() -> list[OnDisk]:
+    """The models on this machine that mag can run, going by their headers alone."""
+    found = []
+    for keeper, local, typed in _on_this_machine():
+        with contextlib.suppress(MagError, OSError):
+            if not problem_with(local.path):
+                files = [file.stat() for file in files_of(local.path)]
+                size, modified = sum(f.st_size for f in files), max(f.st_mtime for f in files)
+                found.append(OnDisk(typed, keeper, str(local.path), size, modified))
+    return found
+
+
+def _on_this_machine(further: Sequence[LocalModel] = ()) -> Iterator[tuple[str, LocalModel, str]]:
+    """Each file once, however many folders link to it, with its keeper and what to type for it."""
     in_hub = ((HUB, model) for repo in cache.repositories() for model in cache.models(repo))
-    seen = set()
-    for keeper, local in (*in_hub, *found_elsewhere()):
+    seen, names = set(), set()
+    for keeper, local in (*in_hub, *found_elsewhere(), *(("a path", model) for model in further)):
         real = os.path.realpath(local.path)
         if keeper == HUB or real not in seen:
+            named = keeper == HUB or (local.id not in names and _stands_alone(local.id))
             seen.add(real)
-            yield keeper, local
+            names.add(local.id)
+            yield keeper, local, local.id if named else str(local.path)
 
 
 def _stands_alone(name: str) -> bool:

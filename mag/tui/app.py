@@ -1,12 +1,12 @@
 """The workbench: it polls a source, hands frames to the screen on top, and forwards actions."""
 
 import asyncio
+import contextlib
 import importlib
-import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
@@ -15,21 +15,21 @@ from textual.screen import Screen
 
 from mag.engine.commands import Limit
 from mag.engine.governor.limits import RANGES
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
 from mag.tui import text, wording
 from mag.tui.looks import THEME, AsciiFilter
-from mag.tui.screens.dialogs import Confirm, Field, Form, Help
+from mag.tui.screens.dialogs import Field, Form, Help, Leave
 from mag.tui.screens.view import TABS, Prompt, Send, View
-from mag.tui.source import Source
+from mag.tui.source import HttpSource
 
-_FRAME_SECONDS, _SLOWEST_SECONDS = 0.5, 0.95
-_DRAWING_SHARE = 0.012  # of a core, beside a decoding engine: each frame takes the GIL from it
-_STARTING_SECONDS = 0.1
+Outcome = Literal["leave", "stop"]  # what is to become of the server
+
+_FRAME_SECONDS, _STARTING_SECONDS = 0.5, 0.1
 _ECHO_SECONDS = 0.05  # for the engine to act on a command, before the frame that shows it
 
 
-class Workbench(App[bool]):
-    """The terminal app. It ends with `True` if the user asked to quit."""
+class Workbench(App[Outcome]):
+    """The terminal app."""
 
     TITLE = "mag"
     CSS_PATH = "workbench.tcss"
@@ -43,11 +43,16 @@ class Workbench(App[bool]):
         Binding("ctrl+p", "command_palette", "commands", show=False),
         Binding("question_mark", "help", "help", tooltip="Explain this screen"),
         Binding("q", "quit", "quit", tooltip="Quit"),
-        Binding("ctrl+c,ctrl+q", "quit", show=False, priority=True),
+        Binding("ctrl+q", "quit", show=False, priority=True),
+        Binding("ctrl+c", "interrupt", show=False, priority=True),
     ]
 
     def __init__(
-        self, source: Source, *, ascii_only: bool = False, shown: Callable[[], None] | None = None
+        self,
+        source: HttpSource,
+        *,
+        ascii_only: bool = False,
+        shown: Callable[[], None] | None = None,
     ) -> None:
         """`shown` is called once the first frame is on the screen."""
         self._glyph_filters = [AsciiFilter()] if ascii_only else []
@@ -81,15 +86,9 @@ class Workbench(App[bool]):
         return next(screen for screen in self.screen_stack if isinstance(screen, View))
 
     async def _poll(self) -> None:
-        cost = 0.0  # this thread's seconds for the last frame, painting included
         while True:
-            pause = _FRAME_SECONDS if self.frame.endpoint else _STARTING_SECONDS
-            if self.source.owns_server and self.frame.snapshot.tokens_per_second:
-                pause = min(_SLOWEST_SECONDS, max(pause, cost / _DRAWING_SHARE))
-            before = time.thread_time()
-            await asyncio.sleep(pause)
+            await asyncio.sleep(_FRAME_SECONDS if self.frame.endpoint else _STARTING_SECONDS)
             await self.poll_once()
-            cost = time.thread_time() - before
 
     async def poll_once(self) -> None:
         async with self._reading:
@@ -99,7 +98,7 @@ class Workbench(App[bool]):
             try:
                 self.frame = await asyncio.to_thread(self.source.read, view.TOPIC)
             except (MagError, OSError) as error:
-                self.frame = replace(self.frame, problem=str(error))
+                self.frame = replace(self.frame, problem=cause_of(error))
             for fault in sorted(wording.faults(self.frame.snapshot) - known):
                 self._complain(fault)
             if self.is_running and self.screen_stack and view is self.view:
@@ -123,7 +122,7 @@ class Workbench(App[bool]):
         try:
             await work
         except (MagError, OSError) as error:
-            self._complain(str(error))
+            self._complain(cause_of(error))
 
     def _complain(self, message: str) -> None:
         self.notify(text.one_line(message), severity="error", timeout=10, markup=False)
@@ -133,6 +132,9 @@ class Workbench(App[bool]):
         view = self.view
         view.show(replace(self.frame, page=view.frame.page))
         self.run_worker(self.poll_once(), group="send")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return not (action == "limits" and self.frame.person)
 
     def action_limits(self) -> None:
         limits = self.frame.snapshot.limits
@@ -148,31 +150,43 @@ class Workbench(App[bool]):
 
     def action_help(self) -> None:
         own = [b for b in type(self.view).BINDINGS if isinstance(b, Binding) and b.tooltip]
+        if self.frame.person:
+            own = [b for b in own if b.action.partition("(")[0] not in self.view.OWNERS_ACTIONS]
         leaving = (
-            "Quit and stop the server" if self.source.owns_server else "Quit; the server stays"
+            "you choose if the server stays" if self.source.owns_server else "the server stays"
         )
         keys = [
             (f"1-{len(TABS)}  ↑↓ j k", "Choose a screen; move"),
             *((self.get_key_display(binding), binding.tooltip) for binding in own),
             ("L  ^p", "Type exact limits; find any action by name"),
-            ("q", leaving),
+            ("q", f"Quit; {leaving}"),
         ]
         self.push_screen(Help(keys, self.view.LEGEND))
 
+    async def action_interrupt(self) -> None:
+        if not (isinstance(self.screen, View) and self.screen.interrupt()):
+            await self.action_quit()
+
     async def action_quit(self) -> None:
-        count, benchmark = 0, None
-        if self.source.owns_server:
+        if not self.source.owns_server or isinstance(self.screen, Leave):
+            self.exit("leave")
+            return
+
+        def answered(stop: bool | None) -> None:
+            if stop is not None:
+                self.exit("stop" if stop else "leave")
+
+        self.push_screen(Leave(await self._work_in_progress()), answered)
+
+    async def _work_in_progress(self) -> str:
+        """What a stop would cut off."""
+        frame = self.frame
+        with contextlib.suppress(MagError, OSError):
             frame = await asyncio.to_thread(self.source.read, "bench")
-            count = len(wording.running(frame.snapshot))
-            benchmark = frame.page.bench and frame.page.bench.running
-        if not (count or benchmark):
-            self.exit(True)
-        elif not isinstance(self.screen, Confirm):
-            lost = text.counted(count, "running request") if count else "a benchmark"
-            self.push_screen(
-                Confirm("Quit and stop the server?", f"That cuts off {lost}.", "quit"),
-                lambda agreed: self.exit(True) if agreed else None,
-            )
+        if frame.page.bench and frame.page.bench.running:
+            return "a benchmark"
+        count = len(wording.running(frame.snapshot))
+        return text.counted(count, "running request") if count else ""
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         """The palette offers what the keys can do now."""

@@ -6,8 +6,9 @@ from typing import Literal
 from mag.bench import BenchProgress, Row, Run
 from mag.engine import Command, Snapshot
 from mag.hardware import Machine, Reading, Readings
+from mag.history.report import Report
 
-Topic = Literal["bench", "models", "agents", "log"]  # read only while their screen shows
+Topic = Literal["bench", "models", "agents", "log", "usage"]  # read only while their screen shows
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,23 @@ class Installed:
 
     id: str
     file_bytes: int
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A model's cells in `mag models`."""
+
+    fits: str
+    memory: str
+    speed: str
+
+
+@dataclass(frozen=True)
+class Fits:
+    """What would fit the server's machine."""
+
+    premise: str  # what the figures are for, or why there are none
+    models: dict[str, Fit] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,8 +73,10 @@ class Page:
 
     bench: Benches | None = None
     models: tuple[Installed, ...] | None = None
+    fits: Fits | None = None  # comes with `models`, once it has been worked out
     agents: tuple[AgentStatus, ...] | None = None
     log: tuple[LogEntry, ...] | None = None
+    usage: tuple[Report, ...] | None = None  # for each of `usage_reader.PERIODS`
 
 
 @dataclass(frozen=True)
@@ -75,10 +95,11 @@ class Frame:
     machine: Machine
     readings: Readings
     endpoint: str  # the base URL for clients, ending in /v1; empty until the server listens
-    needs_key: bool = False
+    api_key: str | None = field(default=None, repr=False)  # that the workbench holds
     problem: str | None = None  # why the rest is stale
     page: Page = field(default_factory=Page)
     history: tuple[Moment, ...] = ()  # one a second since the workbench opened, oldest first
+    person: str = ""  # whose key the workbench holds; empty for the server's owner
 
 
 @dataclass(frozen=True)

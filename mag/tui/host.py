@@ -8,13 +8,14 @@ import logging
 import threading
 import time
 from collections import deque
-from pathlib import Path
 
 from mag import bench
 from mag.engine import Engine
+from mag.engine.errors import one_line
 from mag.errors import MagError
 from mag.tui import text
-from mag.tui.frame import Benches, CancelBench, Installed, LogEntry, Page, RunBench, Topic
+from mag.tui.frame import Benches, CancelBench, LogEntry, Page, RunBench, Topic
+from mag.tui.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +49,8 @@ class Host:
         logging.getLogger().addHandler(self._journal)
         self._running: tuple[bench.Benchmark, threading.Thread] | None = None
         self._error: str | None = None
-        # Each with what it is valid for.
-        self._runs: tuple[object, tuple[bench.Run, ...]] = None, ()
-        self._models: tuple[object, tuple[Installed, ...]] = None, ()
+        self._runs: tuple[object, tuple[bench.Run, ...]] = None, ()  # with what they are valid for
+        self._shelf = Shelf(engine)
         self._ended = 0  # benchmarks
 
     def close(self) -> None:
@@ -63,7 +63,10 @@ class Host:
     def page(self, topic: Topic) -> Page:
         if topic == "log":
             return Page(log=tuple(self._journal.entries))
-        return Page(bench=self._benches()) if topic == "bench" else Page(models=self._installed())
+        benches = self._benches()
+        if topic == "bench":
+            return Page(bench=benches)
+        return self._shelf.page(benches.runs, quiet=bool(benches.running))
 
     def act(self, action: RunBench | CancelBench) -> None:
         with self._lock:
@@ -85,7 +88,7 @@ class Host:
             log.info("the %s benchmark is %s", benchmark.workload.name, benchmark.run().state)
         except Exception as error:  # the screen is the only place where it can show
             expected = isinstance(error, MagError)
-            self._error = str(error) if expected else f"{type(error).__name__}: {error}"
+            self._error = one_line(error)
             log.error("the benchmark failed: %s", self._error, exc_info=not expected)
         finally:
             self._ended += 1
@@ -103,22 +106,3 @@ class Host:
         return Benches(
             benchmark.workload.name, benchmark.progress, benchmark.rows, runs=self._runs[1]
         )
-
-    def _installed(self) -> tuple[Installed, ...]:
-        from mag import library
-
-        valid = len(self.engine.models()), time.monotonic() // _RESCAN_SECONDS
-        if self._models[0] != valid:
-            found = {model.id: model.path for model in library.installed()}
-            found |= {model.id: model.path for model in self.engine.models()}
-            self._models = valid, tuple(Installed(n, _file_bytes(p)) for n, p in found.items())
-        return self._models[1]
-
-
-def _file_bytes(model: Path) -> int:
-    from mag.library.local import files_of
-
-    try:
-        return sum(file.stat().st_size for file in files_of(model))
-    except (MagError, OSError):
-        return 0

@@ -19,8 +19,8 @@ THEME = Theme(
     variables={"text-primary": "#5fcfdd"},
 )
 
-_GLYPHS = "─│╭╮╰╯├┤└█▓▒░▚▁▂▃▄▅▆▇▌●◐○‖✗·\u203a…°µ↑↓▔▊▎■━▲←→"
-_LETTERS = "-|+++++++#@+:%__.-=+*_*>o=x.>~ u^v-||#=!<>"
+_GLYPHS = "─│╭╮╰╯├┤└█▓▒░▚▁▂▃▄▅▆▇▌●◐○‖✗·\u203a…°µ↑↓▔▊▎■━▲▼←→•▸"
+_LETTERS = "-|+++++++#@+:%__.-=+*_*>o=x.>~ u^v-||#=^v<>*>"
 _ASCII = dict(zip(_GLYPHS, _LETTERS, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""The `Host` over HTTP, for a workbench that is attached."""
+"""The `Host` over HTTP, for the workbench."""
 
 import asyncio
 

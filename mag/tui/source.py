@@ -6,13 +6,12 @@ What only a later screen needs is imported there, since the first frame waits fo
 from __future__ import annotations
 
 import shutil
-from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
-from mag.engine import Command
 from mag.engine.status.snapshot import Snapshot
+from mag.errors import MagError
 from mag.hardware import Machine, Monitor, Readings
 from mag.hardware.gauge import gpu_index
 from mag.tui.frame import (
@@ -27,116 +26,90 @@ from mag.tui.frame import (
     RunBench,
     Topic,
 )
-from mag.tui.host import Host
+from mag.tui.usage_reader import UsageReader
 
 if TYPE_CHECKING:
     from mag.tui.client import Client
 
 _HISTORY_SECONDS = 300
+_OWNERS_TOPICS = ("bench", "models", "log")
 
 
-class Source(ABC):
-    """Where the workbench gets its frames and sends its actions.
+class HttpSource:
+    """A server, on any machine. Its methods may block, and raise `MagError`.
 
-    Its methods may block, and raise `MagError`. Agents are those of the screen's machine.
+    Agents are those of the screen's machine.
     """
 
-    owns_server: bool  # the server ends when the workbench quits
-
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self.url, self._api_key = url, api_key
+    def __init__(self, client: Client | None) -> None:
+        """`None` stands for a server that this workbench starts: set `client` once it listens."""
+        self.client, self.owns_server = client, client is None
+        self._monitor = Monitor()  # of this machine, until there is a server to ask
         self._history: deque[Moment] = deque(maxlen=_HISTORY_SECONDS)
+        self._usage = UsageReader()
         self._second = 0  # of the latest moment
 
     def read(self, topic: Topic | None = None) -> Frame:
-        snapshot, machine, readings = self._status()
-        if self._second != int(snapshot.time):
-            index = gpu_index(snapshot.device)
-            on_gpu = index is not None and index < len(readings.gpus)
-            device = readings.gpus[index or 0] if on_gpu else readings.cpu
-            self._history.append(Moment(snapshot.tokens_per_second, device))
-            self._second = int(snapshot.time)
-        endpoint, history = self.url and f"{self.url}/v1", tuple(self._history)
-        frame = Frame(snapshot, machine, readings, endpoint, bool(self._api_key), history=history)
-        if topic is None:
+        if (client := self.client) is None:
+            return Frame(Snapshot(), *self._monitor.read(None), endpoint="")
+        status = client.status()
+        snapshot = client.parse(Snapshot, status)
+        machine = client.parse(Machine, status.get("machine"))
+        readings = client.parse(Readings, status.get("readings"))
+        self._record(snapshot, readings)
+        frame = Frame(
+            snapshot,
+            machine,
+            readings,
+            f"{client.url}/v1",
+            client.api_key,
+            history=tuple(self._history),
+            person=str(status.get("person") or ""),
+        )
+        if topic is None or (frame.person and topic in _OWNERS_TOPICS):
             return frame
-        return replace(frame, page=_agents() if topic == "agents" else self._page(topic))
+        return replace(frame, page=self._page(topic))
 
     def send(self, action: Action) -> None:
+        client = self._listening()
         if isinstance(action, Connect | Disconnect):
             from mag.agents import connection, discovery, find
 
             if isinstance(action, Disconnect):
                 connection.disconnect(find(action.agent))
             else:
-                target = discovery.ask_server(self.url, self._api_key, None)
+                target = discovery.ask_server(client.url, client.api_key, None)
                 connection.connect(find(action.agent), target)
+        elif isinstance(action, RunBench):
+            client.request("POST", "/mag/workbench/bench/run", asdict(action))
+        elif isinstance(action, CancelBench):
+            client.request("POST", "/mag/workbench/bench/cancel")
         else:
-            self._send(action)
+            client.send(action)
 
     async def prompt(self, text: str) -> None:
-        from mag.tui.client import Client
+        await self._listening().prompt(text)
 
-        await Client(self.url, self._api_key).prompt(text)
+    def _listening(self) -> Client:
+        if self.client is None:
+            raise MagError("the server is still starting")
+        return self.client
 
-    @abstractmethod
-    def _status(self) -> tuple[Snapshot, Machine, Readings]: ...
-
-    @abstractmethod
-    def _page(self, topic: Topic) -> Page: ...
-
-    @abstractmethod
-    def _send(self, action: Command | RunBench | CancelBench) -> None: ...
-
-
-class LocalSource(Source):
-    """The engine of this process. `url` is empty until its server listens."""
-
-    owns_server = True
-
-    def __init__(self, host: Host, url: str, api_key: str | None = None) -> None:
-        super().__init__(url, api_key)
-        self._host, self._monitor = host, Monitor()
-
-    def _status(self) -> tuple[Snapshot, Machine, Readings]:
-        engine = self._host.engine
-        machine, readings = self._monitor.read(engine.models_folder() if self.url else None)
-        return engine.snapshot, machine, readings
+    def _record(self, snapshot: Snapshot, readings: Readings) -> None:
+        if self._second != int(snapshot.time):
+            index = gpu_index(snapshot.device)
+            on_gpu = index is not None and index < len(readings.gpus)
+            device = readings.gpus[index or 0] if on_gpu else readings.cpu
+            self._history.append(Moment(snapshot.tokens_per_second, device))
+            self._second = int(snapshot.time)
 
     def _page(self, topic: Topic) -> Page:
-        return self._host.page(topic)
-
-    def _send(self, action: Command | RunBench | CancelBench) -> None:
-        if isinstance(action, RunBench | CancelBench):
-            self._host.act(action)
-        else:
-            self._host.engine.command(action)
-
-
-class HttpSource(Source):
-    """A server in another process, on any machine."""
-
-    owns_server = False
-
-    def __init__(self, client: Client) -> None:
-        super().__init__(client.url, client.api_key)
-        self._client = client
-
-    def _status(self) -> tuple[Snapshot, Machine, Readings]:
-        status, parse = self._client.status(), self._client.parse
-        host = parse(Machine, status.get("machine")), parse(Readings, status.get("readings"))
-        return parse(Snapshot, status), *host
-
-    def _page(self, topic: Topic) -> Page:
-        return self._client.parse(Page, self._client.request("GET", f"/mag/workbench/{topic}"))
-
-    def _send(self, action: Command | RunBench | CancelBench) -> None:
-        if isinstance(action, RunBench):
-            self._client.request("POST", "/mag/workbench/bench/run", asdict(action))
-        elif isinstance(action, CancelBench):
-            self._client.request("POST", "/mag/workbench/bench/cancel")
-        else:
-            self._client.send(action)
+        if topic == "agents":
+            return _agents()
+        client = self._listening()
+        if topic == "usage":
+            return Page(usage=self._usage.read(client))
+        return client.parse(Page, client.request("GET", f"/mag/workbench/{topic}"))
 
 
 def _agents() -> Page:

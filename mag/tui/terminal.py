@@ -1,4 +1,4 @@
-"""Runs the workbench on a terminal that may vanish, while other threads print what they like."""
+"""Runs the workbench on a terminal that may vanish, and keeps stray output off the screen."""
 
 import asyncio
 import contextlib
@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from mag.tui.app import Workbench
-from mag.tui.source import Source
+from mag.tui.app import Outcome, Workbench
+from mag.tui.source import HttpSource
 
 
 class _Terminal(io.FileIO):
@@ -47,7 +47,7 @@ class TerminalSession:
     """One showing of the workbench, on the main thread."""
 
     def __init__(
-        self, source: Source, log: TextIO, first: Callable[[], None] | None = None
+        self, source: HttpSource, log: TextIO, first: Callable[[], None] | None = None
     ) -> None:
         """`first` is called once the first frame shows."""
         self._log, self._first = log, first
@@ -56,10 +56,10 @@ class TerminalSession:
         unicode = (sys.stdout.encoding or "").lower().startswith("utf")
         self._app = Workbench(source, ascii_only=not unicode, shown=self._on_shown)
 
-    def run(self) -> bool:
-        """`True` if the user quit, and `False` if the screen closed in any other way."""
+    def run(self) -> Outcome | None:
+        """What the user chose, or `None` if the screen closed in any other way."""
         with _screen_to_itself(self._log, self.close):
-            return bool(self._app.run())
+            return self._app.run()
 
     @property
     def crashed(self) -> bool:
@@ -70,12 +70,10 @@ class TerminalSession:
         self._closing = True
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has ended already
-                self._loop.call_soon_threadsafe(self._app.exit, False)
+                self._loop.call_soon_threadsafe(self._app.exit)
 
     def _on_shown(self) -> None:
         self._loop = asyncio.get_running_loop()
-        # Textual's stand-in has no file descriptor, and multiprocessing hands that to workers.
-        sys.stdout = sys.stderr = self._log
         if self._closing:
             self.close()
         elif self._first is not None:

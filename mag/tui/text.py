@@ -4,6 +4,8 @@ import logging
 import re
 from collections.abc import Sequence
 
+from mag.errors import cause_of
+
 MISSING = "n/a"
 
 _LEVELS = " ▁▂▃▄▅▆▇"  # no full block, which would join the row above
@@ -28,7 +30,7 @@ def one_line(text: str) -> str:
 def logged(record: logging.LogRecord) -> str:
     """Its message and its exception, without the traceback."""
     fault = record.exc_info[1] if record.exc_info else None
-    return f"{record.getMessage()}: {fault}" if fault else record.getMessage()
+    return f"{record.getMessage()}: {cause_of(fault)}" if fault else record.getMessage()
 
 
 def _scaled(size: float) -> tuple[int, str]:
@@ -84,6 +86,13 @@ def duration(seconds: float) -> str:
     if hours >= 24:
         return f"{hours // 24}d{hours % 24}h"
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m" if minutes else f"{seconds}s"
+
+
+def seconds(value: float | None) -> str:
+    """0.18s, 12s"""
+    if value is None:
+        return "-"
+    return f"{value:.2f}s" if value < 9.995 else f"{value:.0f}s"
 
 
 def microseconds(value: float | None) -> str:

@@ -51,7 +51,7 @@ def test_a_port_that_another_program_has_is_named(model):
 def test_the_server_outlives_its_terminal_and_mag_attaches_to_it(model):
     with Terminal(model, "--no-tune") as first:
         first.expect("serving")
-        record = record_of(first.process)
+        record = first.server()
         first.hang_up()
         assert ask(record.url, {"User-Agent": "survivor/1.0"})["usage"]["completion_tokens"] > 0
         with Terminal("--port", record.port, "--kv", "f16") as refused:
@@ -68,12 +68,45 @@ def test_the_server_outlives_its_terminal_and_mag_attaches_to_it(model):
 def test_a_stalled_terminal_holds_up_neither_the_api_nor_a_stop(model):
     with Terminal(model, "--no-tune") as terminal:
         terminal.expect("serving")
-        record = record_of(terminal.process)
+        record = terminal.server()
         terminal.stall()
         terminal.press("23" * 20)
         assert ask(record.url)["choices"]
         terminal.process.terminate()
-        assert terminal.process.wait(PATIENCE) == 0
+        assert terminal.process.wait(PATIENCE) == 0 and record.process() is None
+
+
+def test_quitting_gives_the_shell_back_while_a_reply_goes_on(model, own_home):
+    mag("limit", "--compute", 1)  # so that the reply does not end by itself
+    body = {"prompt": "Hi", "stream": True, "max_tokens": 1000, "ignore_eos": True}
+    with Terminal(model, "--no-tune") as terminal:
+        terminal.expect("serving")
+        record = terminal.server()
+        options = {"json": body, "timeout": PATIENCE, "trust_env": False}
+        with httpx.stream("POST", f"{record.url}/v1/completions", **options) as reply:
+            terminal.expect("decode")
+            terminal.press("q")
+            terminal.expect("cuts off 1 running request")
+            terminal.press("\r")
+            assert terminal.wait() == 0
+            terminal.expect(f"`mag stop --port {record.port}` ends it")
+            terminal.hang_up()
+            assert record.process().terminal() is None
+            mag("limit", "--compute", "off", "--port", record.port)
+            assert b'"finish_reason":"length"' in reply.read()
+        assert mag("stop", "--port", record.port).returncode == 0 and record.process() is None
+
+
+@pytest.mark.parametrize(
+    ("end", "status", "words"),
+    [("terminate", 0, "the server has stopped"), ("kill", 1, "ended by signal 9")],
+)
+def test_the_workbench_ends_with_the_server_that_it_started(end, status, words, own_home):
+    with Terminal() as terminal:
+        terminal.expect("Press d to download")
+        getattr(terminal.server().process(), end)()
+        terminal.expect(words)
+        assert terminal.wait() == status
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the memory map")
@@ -81,11 +114,13 @@ def test_a_first_run_offers_the_starter_without_importing_torch(tmp_path, monkey
     monkeypatch.setenv("MAG_HOME", str(tmp_path))
     with Terminal() as terminal:
         terminal.expect("Press d to download")
-        mapped = [each.path for each in record_of(terminal.process).process().memory_maps()]
+        mapped = [each.path for each in terminal.server().process().memory_maps()]
         assert not any("libtorch" in path for path in mapped)
         terminal.press("d")
         terminal.expect("cannot download")
         terminal.press("q")
+        terminal.expect("Stop it")
+        terminal.press("s")
         assert terminal.wait() == 0
         assert not running.records()
 

@@ -38,4 +38,6 @@ def test_the_workbench_shows_an_embedding_model_by_itself(tmp_path, own_home):
         terminal.press("5")
         terminal.expect("never the default")
         terminal.press("q")
+        terminal.expect("Stop it")
+        terminal.press("s")
         assert terminal.wait() == 0

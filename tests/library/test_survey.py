@@ -404,6 +404,8 @@ def test_only_a_matching_benchmark_counts_as_measured(home):
     for n, setup in enumerate((good, *others)):
         rows = ({"depth": 1000, "sessions": 2, "decode_tok_s": 246.0 + n},)
         results.save(results.Run(str(n), "speed", n, 1, "done", {}, setup, (), rows))
+    rows = ({"depth": 1000, "sessions": 2, "decode_tok_s": 10.0},)
+    results.save(results.Run("9", "speed", 9, 1, "disturbed", {}, good, (), rows, (), 1))
 
     def listed(context):
         report = json.loads(mag("models", "--json", "--agents", 2, "--context", context).stdout)

@@ -16,7 +16,7 @@ from mag.engine.status.snapshot import (
 from mag.hardware import Cpu, Disk, Gpu, Machine, Reading, Readings
 from mag.hardware.cpu import Cache, NumaNode, Socket
 from mag.kernels.tuner.progress import TaskProgress, TuningProgress
-from mag.tui.frame import AgentStatus, Benches, Frame, Installed, LogEntry, Moment, Page
+from mag.tui.frame import AgentStatus, Benches, Fit, Fits, Frame, Installed, LogEntry, Moment, Page
 
 MIB, GIB, NOW = 1 << 20, 1 << 30, 10_000.0
 
@@ -93,6 +93,7 @@ SESSIONS = (
         1, "coder", "decode", 91_288, 90_375,
         turn=37, output_tokens=212, shared_bytes=412 * MIB, own_bytes=1495 * MIB,
         time_to_first_token=0.18, tokens_per_second=138.0,
+        queue_seconds=0.02, prefill_seconds=0.16, decode_seconds=1.54,
         drafter="suffix", drafted_tokens=120, accepted_tokens=94, draft_gain=1.6,
         speeds=(120, 140, 141, 0, 0, 0, 139, 141, 120, 118, 119, 138),
         **reply(
@@ -104,6 +105,20 @@ SESSIONS = (
     session(2, "reviewer", "prefill", 36_000, 18_000, prefilled_tokens=23_040),
     session(3, "tests", "paused", 22_400, 21_500, time_to_first_token=12.2, speeds=(70, 60, 0, 0)),
     session(4, "docs", "resting", 9_100, 0, since=NOW - 250, time_to_first_token=1.1),
+)  # fmt: skip
+STATES = {20: "queued", 31: "decode", 42: "paused", 50: "prefill", 58: "decode"}  # of a crowd
+CROWD = tuple(
+    session(
+        n, f"{('claude-code', 'codex', 'opencode', 'pi')[n % 4]}{n}", STATES.get(n, "resting"),
+        4000 + n * 7919 % 90_000, 3000 if n != 31 else 41,
+        person=("ana", "ben", "cy")[n % 3], model=MODEL.id, since=NOW - 3000 + 49 * n,
+        time_to_first_token=0.2 + n / 4, tokens_per_second=69.0 * (STATES.get(n) == "decode"),
+        speeds=(60, 70, 69) * (STATES.get(n) == "decode"), output_tokens=212,
+        queue_seconds=3.2, prefill_seconds=4.75, decode_seconds=3.1,
+        cache_miss="differs at token 41, in the system message" * (n == 31),
+        **reply("</think>The deadline is now computed once.\nI'll run the test again."),
+    )
+    for n in range(60)
 )  # fmt: skip
 MEMORY = MemoryStatus(
     weights=21000 * MIB,
@@ -119,6 +134,14 @@ MEMORY = MemoryStatus(
 PAGE = Page(
     Benches(runs=(run(9000.0, 250.0), run(5000.0, 200.0), run(1000.0, 100.0))),
     (Installed(MODEL.id, 21 * GIB), Installed("example/Small-2B:Q8_0", 2 * GIB)),
+    Fits(
+        "for 1 agent at 32,768 tokens",
+        {
+            MODEL.id: Fit("yes", "~22.4 GiB", "250"),
+            "example/Small-2B:Q8_0": Fit("yes", "~3.1 GiB", "~610"),
+            "smollm2-135m": Fit("to 8.2k", "~420 MiB", "~2,100"),
+        },
+    ),
     (
         AgentStatus("codex", True, "npm install -g codex", 16384, ("~/.codex/config.toml",)),
         AgentStatus("hermes", False, "pipx install hermes-agent", 64000),
@@ -137,7 +160,7 @@ HISTORY = tuple(
 
 def frame(*models, **changes):
     usual = Snapshot(NOW, NOW - 8040, "ok", None, "triton", "cuda:0", "k8v4", models)
-    page = PAGE if models else Page(Benches(), (), PAGE.agents, ())
+    page = PAGE if models else Page(Benches(), (), None, PAGE.agents, ())
     endpoint = "http://127.0.0.1:10100/v1"
     return Frame(replace(usual, **changes), MACHINE, READINGS, endpoint, page=page, history=HISTORY)
 
@@ -165,6 +188,27 @@ FRAMES = {
         governor=GovernorStatus(0.62, "power", celsius=74, watts=401, joules_per_token=2.9),
     ),
 }
+TEAM = (
+    replace(MODEL, pinned=True, adapters=("reviewer",)),
+    replace(MODEL, id="example/Small-2B:Q8_0", state="unloaded", default=False),
+)
+FRAMES["crowded"] = replace(
+    frame(*TEAM, sessions=CROWD, memory=MEMORY, tokens_per_second=138.0),
+    page=replace(
+        PAGE,
+        bench=Benches(
+            runs=(
+                replace(run(9000.0, 120.0), state="disturbed", other_requests=3),
+                run(50.0, 250.0),
+            )
+        ),
+    ),
+)
+FRAMES["personal"] = replace(
+    frame(*TEAM, sessions=CROWD[1::3], memory=MEMORY, tokens_per_second=138.0),
+    page=Page(),
+    person="ben",
+)
 
 
 class FixedSource:

@@ -10,6 +10,8 @@ import sys
 import termios
 import time
 
+import psutil
+
 from mag.cli import running
 
 MAG = (sys.executable, "-m", "mag")
@@ -51,6 +53,7 @@ class Terminal:
 
     def __init__(self, *arguments):
         self._arguments, self._seen, self._stack = arguments, b"", contextlib.ExitStack()
+        self._servers = set()
 
     def __enter__(self):
         master, slave = os.openpty()
@@ -67,7 +70,27 @@ class Terminal:
         return self
 
     def __exit__(self, *exception):
-        self._stack.close()
+        with self._stack:
+            for server in {*self._servers, *self._children()}:
+                with contextlib.suppress(psutil.Error):
+                    server.kill()
+
+    def _children(self):
+        with contextlib.suppress(psutil.Error):
+            if self.process.poll() is None:
+                return psutil.Process(self.process.pid).children()
+        return []
+
+    def server(self):
+        """The record of the server that this workbench starts. It is killed with the terminal."""
+
+        def look():
+            assert self.process.poll() is None, self._read()[-2000:]
+            self._servers.update(self._children())
+            own = {child.pid for child in self._servers}
+            return next((record for record in running.records() if record.pid in own), None)
+
+        return wait_for(look)
 
     def _read(self):
         with contextlib.suppress(OSError):
@@ -76,6 +99,11 @@ class Terminal:
             ):
                 self._seen += data
         return re.sub(r"\x1b\[[0-9;?<>$]*[a-zA-Z]", "", self._seen.decode(errors="replace"))
+
+    @property
+    def raw(self):
+        """All that has been read, with its escape codes."""
+        return self._seen
 
     def expect(self, words):
         def look():
@@ -87,6 +115,7 @@ class Terminal:
         wait_for(look)
 
     def press(self, keys):
+        self._servers.update(self._children())
         self._master.write(keys.encode())
 
     def wait(self):

@@ -1,4 +1,4 @@
-"""Real keys against a real engine, in this process and over HTTP."""
+"""Real keys against a real engine, over HTTP."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,18 @@ from mag.engine import Engine, EngineOptions, Finished, Request
 from mag.engine.commands import Cancel, Pause
 from mag.errors import MagError
 from mag.server import ServerOptions, ServerThread
+from mag.settings import Settings
+from mag.tui import fit
 from mag.tui.app import Workbench
 from mag.tui.client import Client
 from mag.tui.frame import RunBench
 from mag.tui.host import Host
 from mag.tui.routes import routes
-from mag.tui.source import HttpSource, LocalSource
+from mag.tui.screens.view import TABS
+from mag.tui.source import HttpSource
 from tests.support.frames import screen_text
 from tests.support.models import tiny_model
+from tests.support.processes import mag
 
 CONTEXT = 1 << 18  # room for a reply that outlasts any test
 
@@ -34,15 +38,14 @@ def engine(model):
         yield engine
 
 
-@pytest.fixture(params=["local", "http"])
-def source(request, engine):
+@pytest.fixture
+def source(engine):
     host = Host(engine)
     with (
         contextlib.closing(host),
         ServerThread(engine, ServerOptions(port=0, api_key="k"), routes(host)) as server,
     ):
-        local = request.param == "local"
-        yield LocalSource(host, server.url, "k") if local else HttpSource(Client(server.url, "k"))
+        yield HttpSource(Client(server.url, "k"))
 
 
 def endless_reply(engine, agent):
@@ -74,18 +77,27 @@ async def test_pause_resume_and_cancel_reach_the_engine(engine, source):
     assert isinstance(events[-1], Finished) and events[-1].reason == "cancelled"
 
 
-async def test_quitting_asks_first_only_if_it_would_cut_off_a_request(engine, source):
+@pytest.mark.parametrize(
+    ("keys", "outcome"),
+    [(["enter"], "leave"), (["ctrl+c"], "leave"), (["s"], "stop"), (["escape", "s"], None)],
+)
+async def test_quitting_offers_to_leave_the_server_running(engine, source, keys, outcome):
+    source.owns_server = True
     app = Workbench(source)
     async with app.run_test(size=(80, 24)) as pilot:
         endless_reply(engine, "coder")
         await see(pilot, "● decode")
         await pilot.press("q")
-        if source.owns_server:
-            await see(pilot, "cuts off 1 running request")
-            await pilot.press("n")
-            assert app.return_value is None
-            await pilot.press("ctrl+c", "y")
-    assert app.return_value is True
+        await see(pilot, "cuts off 1 running request")
+        await pilot.press(*keys)
+    assert app.return_value == outcome
+
+
+async def test_a_workbench_that_attached_quits_without_asking(source):
+    app = Workbench(source)
+    async with app.run_test(size=(80, 24)) as pilot:
+        await pilot.press("q")
+    assert app.return_value == "leave"
 
 
 def test_a_refused_command_gives_the_engines_reason(source):
@@ -147,6 +159,40 @@ async def test_a_model_is_opened_by_path_and_unloaded(engine, source, tmp_path):
         assert engine.snapshot.memory.weights == 0
 
 
+async def test_the_models_screen_has_the_figures_of_mag_models(engine, source, monkeypatch):
+    monkeypatch.setattr("mag.hardware.bandwidth.of_ram", lambda size: 20e9)
+    _, plan, found = fit.assess(Settings(device="cpu"))
+    listed = next(listing for listing in found.listings if listing.name == "lfm2.5-1.2b:Q4_K_M")
+    async with Workbench(source).run_test(size=(100, 60)) as pilot:
+        await pilot.press("5")
+        await see(pilot, "for 1 agent at 32,768 tokens")
+        rows = {line.split()[1]: line for line in screen_text(pilot.app).splitlines()[4:-9]}
+    cells = fit.fits(listed, plan), fit.memory(listed), fit.speed(listed)
+    assert all(f" {cell} " in rows["lfm2.5-1.2b"] for cell in cells)
+    assert "tiny-llama" in rows["\u203a"] and " yes " in rows["\u203a"]
+
+
+async def test_a_person_sees_their_own_sessions_and_no_error_on_any_screen(engine, own_home):
+    key = mag("keys", "add", "ana").stdout.strip()
+    options = ServerOptions(port=0)
+    with (
+        contextlib.closing(Host(engine)) as host,
+        ServerThread(engine, options, routes(host)) as at,
+    ):
+        endless_reply(engine, "owners-agent")
+        async with Workbench(HttpSource(Client(at.url, key))).run_test(size=(80, 24)) as pilot:
+            await pilot.press("t", *"hi", "enter")
+            await see(pilot, "● decode")
+            assert "Sessions of ana" in screen_text(pilot.app)
+            assert "owners-agent" not in screen_text(pilot.app)
+            await pilot.press("x", "y")
+            await see(pilot, "cancelled")
+            for number in range(1, len(TABS) + 1):
+                await pilot.press("escape", str(number))
+                await pilot.app.poll_once()
+                assert not pilot.app.frame.problem and not pilot.app._notifications
+
+
 async def test_an_agent_is_connected_and_disconnected(source, tmp_path, monkeypatch):
     monkeypatch.setenv("CODEX_HOME", str(tmp_path))
     async with Workbench(source).run_test(size=(80, 24)) as pilot:
@@ -156,7 +202,7 @@ async def test_an_agent_is_connected_and_disconnected(source, tmp_path, monkeypa
         await see(pilot, "the default of codex?")
         await pilot.press("y")
         await see(pilot, "● connected")
-        assert source.url in (tmp_path / "config.toml").read_text()
+        assert source.client.url in (tmp_path / "config.toml").read_text()
         await pilot.press("u")
         await see(pilot, "Press enter to make mag its default")
         assert not (tmp_path / "config.toml").exists()

@@ -43,6 +43,13 @@ SCREENS = [
     *((tab, "busy", str(n), SMALL) for n, tab in enumerate(TABS[1:], 2)),
     *((f"{tab}_wide", "busy", str(n), WIDE) for n, tab in enumerate(TABS[1:], 2)),
     ("help", "busy", "?", SMALL),
+    ("quit", "busy", "q", SMALL),
+    ("crowded_wide", "crowded", "", WIDE),
+    ("crowded_table", "crowded", "z", SMALL),
+    ("crowded_bench", "crowded", "4", SMALL),
+    ("crowded_models", "crowded", "5", SMALL),
+    ("personal_bench", "personal", "4", SMALL),
+    ("personal_models", "personal", "5", SMALL),
 ]
 
 
@@ -181,7 +188,7 @@ async def test_names_from_files_and_servers_show_as_text(key):
     benches = replace(
         shown.page.bench, runs=(replace(run, setup=replace(run.setup, model="[b]\x1b[2J")),)
     )
-    page = Page(benches, (Installed(hostile, 1),), (), (LogEntry(0, "error", hostile),))
+    page = Page(benches, (Installed(hostile, 1),), None, (), (LogEntry(0, "error", hostile),))
     drawn = await look(replace(shown, page=page), key)
     assert "]␛[2J" in drawn and "\x1b" not in drawn
 
@@ -193,7 +200,7 @@ async def test_every_screen_survives_every_size(state):
         for size in ((60, 20), (140, 20), (5, 3), (250, 70)):
             await pilot.resize_terminal(*size)
             for n, tab in enumerate(TABS, 1):
-                await pilot.press(str(n))
+                await pilot.press("escape", str(n))
                 assert size[0] < 60 or f"[{n} {tab.title()}]" in screen_text(app)
 
 

@@ -23,9 +23,11 @@ class BenchScreen(View):
     """The screen that runs and compares benchmarks."""
 
     NAME, TOPIC = "bench", "bench"
+    FOR_OWNER = True
     LEGEND = (
         ("A, B, C", "The run under the cursor, then those marked or the one before"),
         ("+12%", "The change against the line of A"),
+        ("disturbed", "Other requests ran beside it, so its figures are too poor"),
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("right,l", "workload(1)", "workload", key_display="←→", tooltip="Next workload"),
@@ -96,7 +98,7 @@ class BenchScreen(View):
         effect = (
             "It unloads the model once they have ended, and new ones wait."
             if workload.reloads
-            else "They and the benchmark will slow each other."
+            else "They will slow each other, and the run will be marked as disturbed."
         )
         self.app.push_screen(
             Confirm(f"Run it beside {text.counted(count, 'running request')}?", effect, "run it"),

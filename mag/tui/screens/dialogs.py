@@ -1,4 +1,4 @@
-"""A yes-or-no question, the help, and a form."""
+"""A yes-or-no question, the choice at quitting, the help, and a form."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from textual.events import DescendantFocus
 from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
 from mag.tui import text
 from mag.tui.widgets.pane import ACCENT, ERROR, MUTED
 
@@ -42,6 +42,33 @@ class Confirm(ModalScreen[bool]):
         yield Static(self._content, classes="dialog")
 
 
+class Leave(ModalScreen[bool]):
+    """The dialog at quitting. It answers whether to stop the server too, or `None` to go back."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter,q,y", "dismiss(False)", "leave it running"),
+        Binding("s", "dismiss(True)", "stop it"),
+        Binding("escape", "dismiss", "go back"),
+    ]
+
+    def __init__(self, running: str) -> None:
+        """`running` is what a stop would cut off, if anything."""
+        super().__init__()
+        self._content = Content.assemble(
+            ("Quit, and leave the server running?\n", "bold"),
+            ("`mag` shows it again, and `mag stop` ends it.\n\n", MUTED),
+            ("enter  ", _KEY),
+            "Leave it running\n",
+            ("s      ", _KEY),
+            f"Stop it{running and f', which cuts off {running}'}\n",
+            ("esc    ", _KEY),
+            "Go back",
+        )
+
+    def compose(self) -> ComposeResult:
+        yield Static(self._content, classes="dialog")
+
+
 class Help(ModalScreen[None]):
     """A dialog that lists a screen's keys and explains its words."""
 
@@ -57,7 +84,7 @@ class Help(ModalScreen[None]):
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog") as box:
-            box.border_title, box.border_subtitle = "Help", "esc closes"
+            box.border_title, box.border_subtitle = "Help", "↑↓ scroll · esc closes"
             yield Static(Content("\n").join(self._lines))
 
 
@@ -110,6 +137,6 @@ class Form(ModalScreen[None]):
         try:
             self._accept({box.name or "": box.value.strip() for box in self.query(Input)})
         except (MagError, OSError, RuntimeError, ValueError) as error:  # a path raises any of them
-            self._hint.update(Content.styled(f"✗ {text.one_line(str(error))}", ERROR))
+            self._hint.update(Content.styled(f"✗ {text.one_line(cause_of(error))}", ERROR))
         else:
             self.dismiss()

@@ -106,6 +106,7 @@ class HardwareScreen(View):
     """The screen of sensors, topology, bandwidths and placement."""
 
     NAME = "hardware"
+    OWNERS_ACTIONS = frozenset({"measure"})
     LEGEND = (
         ("n/a", "There is no such sensor, or only root may read it"),
         ("mem", "Memory in use by all programs, within the cgroup's limit"),
@@ -132,7 +133,7 @@ class HardwareScreen(View):
         self._placement.set_class(not graphs, "last")
         self._placement.styles.height = 8 if graphs else "1fr"
         # Unasked only where it disturbs nobody, and its buffers break no cap.
-        quiet = not (wording.running(snapshot) or wording.busy_model(snapshot))
+        quiet = not (wording.running(snapshot) or wording.busy_model(snapshot) or frame.person)
         free = snapshot.memory.weights and not snapshot.limits.memory and not frame.problem
         if quiet and free and snapshot.bandwidths is None and not self._speeds.asked:
             self.action_measure()

@@ -70,6 +70,7 @@ class LogScreen(View):
     """The screen of the server's log."""
 
     NAME, TOPIC = "log", "log"
+    FOR_OWNER = True
     LEGEND = (("▲  ✗", "A warning, an error. These also go to mag.log, with tracebacks"),)
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("slash", "filter", "filter", tooltip="Filter the log"),

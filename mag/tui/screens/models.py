@@ -12,6 +12,7 @@ from mag.engine.status.snapshot import ModelStatus
 from mag.errors import MagError
 from mag.library import STARTER, catalog
 from mag.tui import text, wording
+from mag.tui.frame import Fit
 from mag.tui.screens.dialogs import Field, Form
 from mag.tui.screens.view import View
 from mag.tui.widgets.memory import Memory
@@ -24,6 +25,15 @@ def _download_bytes(name: str) -> int | None:
     return next(iter(entry.files.values()), entry.bytes) if entry and ":" not in name else None
 
 
+def _shortened(name: str, width: int) -> str:
+    """The owner goes first, since the end of a name tells variants apart."""
+    return name if len(name) <= width else name.rpartition("/")[2]
+
+
+def _roles(model: ModelStatus) -> str:
+    return ", ".join(["default"] * model.default + ["pinned"] * model.pinned)
+
+
 class Library(Rows):
     """The table of models."""
 
@@ -31,12 +41,26 @@ class Library(Rows):
     def sizes(self) -> dict[str, int]:
         return {model.id: model.file_bytes for model in self.frame.page.models or ()}
 
+    @property
+    def fits(self) -> dict[str, Fit]:
+        return self.frame.page.fits.models if self.frame.page.fits else {}
+
+    @property
+    def bases(self) -> dict[str, ModelStatus]:
+        """Of each LoRA adapter, by its name."""
+        return {name: model for model in self.frame.snapshot.models for name in model.adapters}
+
     def keys(self) -> list[str]:
-        """By name, so that loading one moves no row; then the rest of the catalog."""
-        names = {STARTER, *self.sizes, *(model.id for model in self.frame.snapshot.models)}
+        """Those that are served, each with its adapters; then those on disk; then the catalog."""
+        models, bases = self.frame.snapshot.models, self.bases
+        own = sorted((m for m in models if m.id not in bases), key=lambda m: m.id.casefold())
+        names = [name for model in own for name in (model.id, *model.adapters)]
+        if self.frame.person:  # who can load no other
+            return names
+        names += sorted({STARTER, *self.sizes} - {*names}, key=str.casefold)
         present = {name.partition(":")[0] for name in names}
         absent = (e.id for e in catalog.entries().values() if present.isdisjoint((e.id, e.repo)))
-        return [*sorted(names, key=str.casefold), *absent]
+        return [*names, *absent]
 
     @property
     def chosen(self) -> str | None:
@@ -49,47 +73,59 @@ class Library(Rows):
         return self.frame.snapshot.model(self.chosen or "")
 
     def caption(self) -> tuple[str, str]:
-        disk = self.frame.machine.disk
-        free = f"{text.size(disk.free_bytes)} free on disk" if disk else None
-        return "Models", text.joined(free, self.position)
+        disk, fits = self.frame.machine.disk, self.frame.page.fits
+        free = f"{text.size(disk.free_bytes)} free" if disk else None
+        premise = fits.premise if fits else "estimating" * bool(self.frame.page.models)
+        return "Models", text.joined(text.one_line(premise), free, self.position)
 
     def lines(self, width: int, height: int) -> Sequence[Line]:
+        judged = not self.frame.person
         rest = [
-            Column("STATE", 17, "left"),
-            Column("FAMILY", 11 if width >= 110 else 0, "left"),
-            Column("WEIGHTS", 7 if width >= 90 else 0, "left"),
-            Column("CONTEXT", 7 if width >= 90 else 0),
-            Column("FILES", 8),
+            Column("STATE", 17 if width >= 72 else 13, "left"),
+            Column("FITS", 9 * judged, "left"),
+            Column("FAMILY", 11 if width >= 130 else 0, "left"),
+            Column("WEIGHTS", 7 if width >= 110 else 0, "left"),
+            Column("CONTEXT", 7 if width >= 110 or not judged else 0),
+            Column("FILES", 8 * (judged and width >= 72)),
+            Column("MEMORY", 9 * (judged and width >= 96)),
+            Column("TOK/S", 7 * judged),
         ]
         columns = [
             Column("  MODEL", min(64, spare(width, *(c.width for c in rest))), "left"),
             *rest,
         ]
-        sizes, cells = self.sizes, dict[str, Sequence[Line]]()
+        sizes, bases, cells = self.sizes, self.bases, dict[str, Sequence[Line]]()
         for name in self.keys():
-            model = self.frame.snapshot.model(name)
+            if name in bases:
+                state = Content.styled("· adapter", MUTED)
+                cells[name] = [f"└ {text.one_line(name)}", state, *[""] * (len(rest) - 1)]
+                continue
+            model, fit = self.frame.snapshot.model(name), self.fits.get(name, Fit("", "", ""))
             cells[name] = [
-                text.one_line(name),
+                _shortened(text.one_line(name), columns[0].width - 2),
                 self._state(model, here=name in sizes),
+                fit.fits,
                 text.one_line(model.family) if model else "",
                 text.one_line(model.quant) if model else "",
                 text.tokens(model.context) if model and model.context else "",
                 text.size(size) if (size := sizes.get(name) or _download_bytes(name)) else "-",
+                fit.memory,
+                fit.speed,
             ]
         return self.table(columns, cells, height)
 
     def _state(self, model: ModelStatus | None, *, here: bool) -> Content:
-        if model is None or model.state == "unloaded":
-            if model and model.default:
-                return Content("○ default")
+        if model is None:
             known = self.frame.page.models is not None
-            return Content.styled("· on disk" if here or model else "· to download" * known, MUTED)
+            return Content.styled("· on disk" if here else "· to download" * known, MUTED)
+        if model.state == "unloaded":
+            return Content(f"○ {_roles(model) or 'served'}")
         if model.state == "failed":
             return Content.styled("✗ failed", ERROR)
         if model.state == "ready":
-            return Content.assemble(
-                ("● ", ACCENT), "loaded, default" if model.default else "loaded"
-            )
+            both = model.default and model.pinned  # for which there is no room beside `loaded`
+            state = _roles(model) if both else wording.model_state(model)
+            return Content.assemble(("● ", ACCENT), state)
         share = wording.fraction(model.progress)
         figure = "" if share is None else f" {text.percent(min(share, 0.99))}"
         return Content.assemble(("◐ ", ACCENT), model.state, figure)
@@ -101,15 +137,22 @@ class About(Pane):
     library: Library
 
     def caption(self) -> tuple[str, str]:
-        return text.one_line(self.library.chosen or ""), ""
+        name = self.library.chosen or ""
+        fit = self.library.fits.get(name)
+        return text.one_line(name), f"needs {fit.memory}" if fit else ""
 
     def lines(self, width: int, height: int) -> Sequence[Line]:
         library = self.library
+        if library.chosen is None:
+            return ["This server has no model yet."]
+        if base := library.bases.get(library.chosen):
+            sharing = Content.styled("It shares that model's weights, and loads with it.", MUTED)
+            return [f"A LoRA adapter over {text.one_line(base.id)}.", sharing]
         if (model := library.status) is None:
             if library.chosen in library.sizes:
                 return ["Press enter to load it and make it the default."]
             if entry := catalog.entries().get(library.chosen or ""):
-                advice = "Press enter to download and serve it. `mag models` says what fits."
+                advice = "Press enter to download and serve it."
                 return [text.joined(entry.repo, entry.quants[0]), Content.styled(advice, MUTED)]
             return ["A small model to start with. Press enter to download and serve it."]
         if model.error:
@@ -128,7 +171,8 @@ class About(Pane):
             use = f"It answers at /v1/{route}, and is never the default for chat."
         elif model.default:
             use = "It is the default, and answers whatever names no other served model."
-        return [text.one_line(facts), Content.styled(use, MUTED)]
+        pin = "pinned" if model.pinned else None
+        return [text.one_line(text.joined(facts, pin)), Content.styled(use, MUTED)]
 
 
 class ModelsScreen(View):
@@ -137,8 +181,13 @@ class ModelsScreen(View):
     NAME, TOPIC = "models", "models"
     LEGEND = (
         ("default", "Answers requests for any model that mag does not serve"),
-        ("on disk", "In the Hugging Face cache, or at a path that was named"),
+        ("served", "Loads at its next request"),
+        ("pinned", "Stays loaded until it is told to unload"),
+        ("on disk", "In the Hugging Face cache, or in another program's folder"),
+        ("FITS", "yes, no, the longest context, or what it would spill to"),
+        ("TOK/S", "Decode speed at that context. ~ marks an estimate"),
     )
+    OWNERS_ACTIONS = frozenset({"load", "unload", "abandon", "download"})
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter,l", "load", "load", key_display="enter", tooltip="Load it as the default"),
         Binding("u", "unload", "unload", tooltip="Unload it, once its replies have ended"),
@@ -163,6 +212,7 @@ class ModelsScreen(View):
             "download": True,
         }
         offers["load"] &= not (spare_one and model and model.task != "generate")
+        offers["load"] &= self._library.chosen not in self._library.bases
         return {action for action, offered in offers.items() if offered}
 
     def action_load(self) -> None:

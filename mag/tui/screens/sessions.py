@@ -24,6 +24,7 @@ from mag.tui.widgets.sessions import SessionTable
 _FEWEST_ROWS, _EMPTY_ROWS = 5, 11  # of the table with its title, and of what stands in for it
 _MOST_HISTORY = 19  # rows
 _OTHER_ROWS = 11  # banner, devices, memory, limits and footer
+_LIMITS_ROWS, _SHORT = 3, 32  # of that pane, and of a terminal on which it may give way
 _LEAP = 5  # stops of a slider
 
 
@@ -38,15 +39,20 @@ class SessionsScreen(View):
         ("DRAFT", "Drafted tokens accepted, and the speed against none"),
         ("evictable", "Cached prefixes, given up when memory is wanted"),
     )
+    OWNERS_ACTIONS = frozenset({"starter", "load", "slider", "slide", "lift"})
     BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down,j", "move(1)", show=False),  # the footer has no room for it
         Binding("d", "starter", "download", tooltip="Download and serve the starter model"),
         Binding("l", "load", "load", tooltip="Load the model"),
         Binding("enter", "zoom", "zoom", key_display="enter", tooltip="Zoom the output"),
-        Binding("slash", "filter", show=False, tooltip="Filter by agent or model"),
+        Binding("z", "list", "all", tooltip="Give the table the whole screen, or take it back"),
+        Binding("s", "sort", "sort", tooltip="Sort by the next column (or click a title)"),
+        Binding("S", "reverse", show=False, tooltip="Turn the order round"),
+        Binding("slash", "filter", show=False, tooltip="Filter by agent, person or model"),
         Binding("p", "pause", "pause", tooltip="Pause the selected request"),
         Binding("p", "resume", "resume", tooltip="Resume the selected request"),
         Binding("x", "cancel", "cancel", tooltip="Cancel the selected request"),
-        Binding("t", "prompt", "try", tooltip="Try a prompt"),
+        Binding("t", "prompt", show=False, tooltip="Try a prompt"),
         Binding("tab", "slider(1)", "limits", tooltip="Choose a limit's slider"),
         Binding("shift+tab", "slider(-1)", show=False),
         Binding("left,h", "slide(-1)", "adjust", key_display="←→", tooltip="Lower it (→ raises)"),
@@ -64,32 +70,34 @@ class SessionsScreen(View):
         self._table = SessionTable(self.frame)
         self._sliders = Sliders(self.frame)
         self._output = Output(self.frame, "last")
-        self._filter = Input(placeholder="filter by agent or model", compact=True)
+        self._filter = Input(placeholder="filter by agent, person or model", compact=True)
         self._history = History(self.frame, ("decode", "power", "temperature"))
-        panes = (
-            Devices(self.frame, "first"),
-            self._table,
-            self._history,
-            Memory(self.frame),
-            self._sliders,
-        )
+        self._devices, self._memory = Devices(self.frame, "first"), Memory(self.frame)
+        panes = self._devices, self._table, self._history, self._memory, self._sliders
         yield Container(Vertical(*panes, id="overview"), self._output, id="body")
         yield self._filter
 
     def update(self, frame: Frame) -> None:
         wide, count = self.app.size.width >= WIDE, len(frame.snapshot.sessions)
-        stacked = bool(count) and not wide
-        self._output.display = wide or stacked or self.has_class("zoomed")
-        self._sliders.set_class(not stacked, "last")
-        self._output.set_class(wide or self.has_class("zoomed"), "first")
-        self.set_class(not (count or wide), "empty")
-        self._table.select(frame)
+        height, zoomed, listing = self.app.size.height, *map(self.has_class, ("zoomed", "listing"))
+        stacked = bool(count) and not (wide or listing)
         # Where they are stacked, the output gets the rows that the table can spare.
-        most = (self.app.size.height - _OTHER_ROWS + 1) // 2
+        most = (height - _OTHER_ROWS + 1) // 2
+        self._sliders.frame = frame
+        crowded = stacked and count + 2 > most and height < _SHORT and not self._sliders.in_use
+        most += _LIMITS_ROWS * crowded
         self._table.styles.height = min(max(count + 2, _FEWEST_ROWS), most) if stacked else "1fr"
+        self._table.set_class(listing, "first", "last")
+        self._table.select(frame)
+        self._devices.display = self._memory.display = not listing
+        self._sliders.display = not (listing or crowded)
+        self._sliders.set_class(not stacked, "last")
+        self._output.display = wide or stacked or zoomed
+        self._output.set_class(wide or zoomed, "first")
+        self.set_class(not (count or wide), "empty")
         # Where they are not, the graphs do.
-        spare = self.app.size.height - _OTHER_ROWS - 2 - max(count + 2, _EMPTY_ROWS)
-        self._history.display = wide and spare >= LEAST_ROWS
+        spare = height - _OTHER_ROWS - 2 - max(count + 2, _EMPTY_ROWS)
+        self._history.display = wide and not listing and spare >= LEAST_ROWS
         self._history.styles.height = max(0, min(spare, _MOST_HISTORY))
         self._output.session = self._table.selected
         super().update(frame)
@@ -102,11 +110,14 @@ class SessionsScreen(View):
         snapshot, session = self.frame.snapshot, self._table.selected
         model, chat = wording.default_model(snapshot), wording.chat_model(snapshot)
         zoomed, state = self.has_class("zoomed"), session.state if session else "resting"
-        listening = bool(self.frame.endpoint)
+        listening, listing = bool(self.frame.endpoint), self.has_class("listing")
         offers = {
             "starter": listening and model is None,
             "prompt": listening and chat is not None and chat.state != "downloading",
-            "slider": not zoomed,
+            "slider": not (zoomed or listing),
+            "list": not zoomed and (listing or bool(self._table.position)),
+            "sort": len(self._table.sessions) > 1 and not zoomed,
+            "reverse": len(self._table.sessions) > 1 and not zoomed,
             "load": listening and model is not None and model.state in ("unloaded", "failed"),
             "move": len(self._table.sessions) > 1,
             "zoom": session is not None and not zoomed,
@@ -115,7 +126,7 @@ class SessionsScreen(View):
             "resume": state == "paused" and session is not None and not session.paused_for_memory,
             "cancel": state != "resting",
             "copy_url": True,
-            "back": zoomed or bool(self._table.filter),
+            "back": zoomed or listing or bool(self._table.filter),
         }
         return {action for action, offered in offers.items() if offered}
 
@@ -189,6 +200,21 @@ class SessionsScreen(View):
         self.add_class("zoomed")
         self.show(self.frame)
 
+    def action_list(self) -> None:
+        self.toggle_class("listing")
+        self.show(self.frame)
+
+    def action_sort(self) -> None:
+        self._table.sort_by_next()
+        self.show(self.frame)
+
+    def action_reverse(self) -> None:
+        self._table.order = self._table.order.by(self._table.order.title)
+        self.show(self.frame)
+
+    def on_session_table_clicked(self) -> None:
+        self.show(self.frame)
+
     def action_filter(self) -> None:
         self.add_class("filtering")
         self.set_focus(self._filter)
@@ -199,6 +225,8 @@ class SessionsScreen(View):
             self._sliders.chosen = None
         elif self.has_class("zoomed"):
             self.remove_class("zoomed")
+        elif self.has_class("listing"):
+            self.remove_class("listing")
         else:
             self._filter.value = self._table.filter = ""
         self.on_input_submitted()

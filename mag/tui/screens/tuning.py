@@ -72,6 +72,7 @@ class TuningScreen(View):
     """The screen of the tuner's progress."""
 
     NAME = "tuning"
+    OWNERS_ACTIONS = frozenset({"start", "stop", "redo"})
     LEGEND = (
         ("STEP", "Sessions x tokens of the step that the kernel is tuned for"),
         ("SHARE", "The kernel's part of that step's time"),

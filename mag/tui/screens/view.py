@@ -13,13 +13,14 @@ from textual.widgets import Footer, Static
 
 from mag.tui.frame import Action, Frame, Topic
 from mag.tui.widgets.banner import Banner
+from mag.tui.widgets.empty import Closed
 from mag.tui.widgets.pane import Drawing, ScrollPane
 
-TABS = ("sessions", "hardware", "tuning", "bench", "models", "agents", "log")
+TABS = ("sessions", "hardware", "tuning", "bench", "models", "agents", "log", "usage", "chat")
 WIDE = 140  # columns from which panes sit side by side
 
 _SMALLEST = (60, 20)  # columns and rows
-_PAGE = 10  # lines
+_PAGE, _ALL = 10, 1 << 20  # lines
 
 
 @dataclass
@@ -44,12 +45,16 @@ class View(Screen[None]):
     TOPIC: ClassVar[Topic | None] = None
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (WIDE, "wide")]  # noqa: RUF012
     LEGEND: ClassVar[Sequence[tuple[str, str]]] = ()  # terms that the help explains
+    FOR_OWNER: ClassVar[bool] = False  # one who holds a person's key sees nothing of it
+    OWNERS_ACTIONS: ClassVar[frozenset[str]] = frozenset()  # which are not offered to them
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("down,j", "move(1)", "move", key_display="↑↓"),
         Binding("up,k", "move(-1)", "up", show=False),
         Binding("pagedown", f"move({_PAGE})", "page down", show=False),
         Binding("pageup", f"move({-_PAGE})", "page up", show=False),
+        Binding("end", f"move({_ALL})", "to the end", show=False),
+        Binding("home", f"move({-_ALL})", "to the start", show=False),
     ]
 
     def __init__(self, frame: Frame) -> None:
@@ -67,6 +72,8 @@ class View(Screen[None]):
     def compose(self) -> ComposeResult:
         yield Banner(self.frame, TABS, self.NAME)
         yield from self.panes()
+        if self.FOR_OWNER:
+            yield Closed(self.frame, self.NAME)
         message = "This terminal is too small.\nmag needs {} x {}.".format(*_SMALLEST)
         yield Static(message, id="too-small")
         yield Footer(compact=True, show_command_palette=False)
@@ -76,12 +83,18 @@ class View(Screen[None]):
         self.set_class(width < _SMALLEST[0] or height < _SMALLEST[1], "too-small")
         self.show(self.frame)
 
+    def interrupt(self) -> bool:
+        """Act on ^C, if this screen has something to break off. Otherwise it quits."""
+        return False
+
     def show(self, frame: Frame) -> None:
         self.frame = frame
         if not self.is_mounted:
             return
+        self.set_class(closed := self.FOR_OWNER and bool(frame.person), "closed")
         self.update(frame)
-        if (offered := frozenset(self.actions())) != self._offered:
+        withheld = self.OWNERS_ACTIONS if frame.person else frozenset()
+        if (offered := frozenset(() if closed else self.actions()) - withheld) != self._offered:
             self._offered = offered
             self.refresh_bindings()  # rebuilds the footer, so not on every frame
 
@@ -95,6 +108,16 @@ class View(Screen[None]):
     def action_move(self, lines: int) -> None:
         self.query_one(ScrollPane).move(lines)
         self.show(self.frame)
+
+    def on_mouse_scroll_down(self) -> None:
+        self._roll(1)
+
+    def on_mouse_scroll_up(self) -> None:
+        self._roll(-1)
+
+    def _roll(self, lines: int) -> None:
+        if "move" in self._offered:
+            self.action_move(lines)
 
     def send(self, action: Action, then: Callable[[], None] | None = None) -> None:
         self.post_message(Send(action, then))

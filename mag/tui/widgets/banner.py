@@ -8,7 +8,14 @@ from mag.tui import text, wording
 from mag.tui.frame import Frame
 from mag.tui.widgets.pane import ACCENT, ERROR, MUTED, WARNING, Drawing, fit, spread, tabs
 
-ROOMY = 112  # columns from which the engine's activity fits beside the tabs
+ROOMY = 130  # columns from which the engine's activity fits beside the tabs
+
+
+def _tight(names: Sequence[str], current: str) -> Content:
+    """Tabs one space apart. The brackets of the current one take the spaces beside it."""
+    at = names.index(current)
+    before, after = " ".join(names[:at]), " ".join(names[at + 1 :])
+    return Content.assemble((before, MUTED), (f"[{current}]", f"bold {ACCENT}"), (after, MUTED))
 
 
 class Banner(Drawing):
@@ -21,9 +28,10 @@ class Banner(Drawing):
     def draw(self, width: int, height: int) -> list[Content]:
         state, names = self._state(), [f"{n} {t.title()}" for n, t in enumerate(self._tabs, 1)]
         current = names[self._tabs.index(self._current)]
-        if sum(len(name) + 2 for name in names) > width:
-            names = [name if name == current else name.split()[0] for name in names]
-        menu, identity = tabs(names, current), self._identity(width - state.cell_length - 1)
+        brief = [name if name == current else name.split()[0] for name in names]
+        menus = tabs(names, current), _tight(names, current), tabs(brief, current)
+        menu = next((menu for menu in menus if menu.cell_length <= width), menus[-1])
+        identity = self._identity(width - state.cell_length - 1)
         if self.frame.problem:
             identity = Content.styled(text.one_line(self.frame.problem), WARNING)
         activity = wording.activity(self.frame.snapshot) if width >= ROOMY else ""

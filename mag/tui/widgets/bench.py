@@ -102,6 +102,12 @@ class Runs(Rows):
         shown = [chosen, *(others or keys[keys.index(chosen) + 1 :][:1])]
         return dict(zip(shown, string.ascii_uppercase, strict=False))
 
+    def disturbed(self) -> str:
+        """Which of the compared runs are not to be trusted."""
+        runs = {letter: self.find(key) for key, letter in self.letters().items()}
+        letters = ", ".join(letter for letter, run in runs.items() if run and run.other_requests)
+        return letters and f"▲ other requests disturbed {letters}"
+
     def series(self) -> list[Series]:
         return [
             (letter, run.rows if (run := self.find(key)) else self._benches.rows)
@@ -131,13 +137,13 @@ class Runs(Rows):
             settings = {n: v for n, v in run.setup.settings.items() if n.endswith("_limit")}
             settings |= {name: run.setup.settings.get(name) for name in ("weights", "kv")}
             parameters = {n: value for n, value in run.parameters.items() if n != "depth"}
-            state = None if run.state == "done" else run.state
+            caveat = (f"▲ {run.caveat} " if run.caveat else "", WARNING)
             cells[run.id] = [
                 f"{letters.get(run.id, ' ')} {'*' if run.id in self.marked else ''}",
                 time.strftime("%b %d %H:%M", time.localtime(run.started)),
                 text.one_line(run.setup.model.rpartition("/")[2]),
                 text.one_line(run.setup.url or run.setup.device),
-                Content.styled(text.joined(state, _listed(parameters | settings)), MUTED),
+                Content.assemble(caveat, (_listed(parameters | settings), MUTED)),
             ]
         return self.table(columns, cells, height)
 
@@ -161,7 +167,7 @@ class Plot(_Results):
     """The pane that plots runs against depth."""
 
     def caption(self) -> tuple[str, str]:
-        return "Plot", self.position
+        return "Plot", text.joined(self._runs.disturbed(), self.position)
 
     def everything(self, width: int) -> list[Line]:
         return plot(self._runs.workload.columns, self._runs.series(), width)
@@ -171,7 +177,7 @@ class Figures(_Results):
     """The pane of one run's figures."""
 
     def caption(self) -> tuple[str, str]:
-        return "Figures of A", self.position
+        return "Figures of A", text.joined(self._runs.disturbed(), self.position)
 
     def everything(self, width: int) -> list[Line]:
         runs = self._runs

@@ -1,10 +1,25 @@
-"""What the sessions pane says while it has no session: what is happening, and what to do next."""
+"""What a pane says while it has nothing to show: what is happening, and what to do next."""
 
 from textual.content import Content
 
 from mag.tui import text, wording
 from mag.tui.frame import Frame
-from mag.tui.widgets.pane import ACCENT, ERROR, MUTED, Line, bar, wrap
+from mag.tui.widgets.pane import ACCENT, ERROR, MUTED, Line, Pane, bar, wrap
+
+
+class Closed(Pane):
+    """What stands in for a screen that is the owner's alone."""
+
+    def __init__(self, frame: Frame, screen: str) -> None:
+        super().__init__(frame, "first last")
+        self._title = screen.title()
+
+    def caption(self) -> tuple[str, str]:
+        return self._title, ""
+
+    def lines(self, width: int, height: int) -> list[Line]:
+        holder = f"You are attached with the key of {text.one_line(self.frame.person)}."
+        return ["", "This screen is for the server's owner.", *wrap(holder, width, MUTED)]
 
 
 def _press(key: str, purpose: str) -> Content:
@@ -29,6 +44,8 @@ def empty_state(frame: Frame, width: int) -> list[Line]:
         return [*wrap(f"✗ The engine failed: {text.one_line(snapshot.error or '')}", width, ERROR)]
     if not frame.endpoint:
         return [Content.styled("Starting the server…", MUTED)]
+    if frame.person and (model is None or model.state == "failed" or model.task != "generate"):
+        return ["This server has no chat model that works. Its owner can load one."]
     if model is None:
         return [
             Content.styled("There is no model on this machine yet.", "bold"),
@@ -51,7 +68,7 @@ def empty_state(frame: Frame, width: int) -> list[Line]:
         route = f"{frame.endpoint}/{'embeddings' if model.task == 'embed' else 'rerank'}"
         answers = Content.assemble(f"{name} answers at ", (route, ACCENT))
         return [answers, "", _press("5", "choose a chat model to serve beside it")]
-    key = ' -H "Authorization: Bearer $MAG_API_KEY"' if frame.needs_key else ""
+    key = ' -H "Authorization: Bearer $MAG_API_KEY"' if frame.api_key else ""
     curl = [
         f"curl {frame.endpoint}/chat/completions \\",
         f'  -H "Content-Type: application/json"{key} \\',
@@ -64,6 +81,6 @@ def empty_state(frame: Frame, width: int) -> list[Line]:
         "",
         *(Content.styled(f"  {line}", MUTED) for line in curl),
     ]
-    if model.state == "unloaded":
+    if model.state == "unloaded" and not frame.person:
         return [*lines, "", _press("l", "load the model now; a request loads it too")]
-    return [*lines, "", _press("t", "try a prompt here"), _press("6", "connect a coding agent")]
+    return [*lines, "", _press("9", "chat with the model"), _press("6", "connect a coding agent")]

@@ -52,6 +52,10 @@ class Sliders(Pane):
         value = self.pending.get(name, getattr(self.frame.snapshot.limits, name))
         return None if name == "compute" and value == 100 else value
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self.chosen) or any(self.value(name) for name in NAMES)
+
     def moved(self, name: str, by: int) -> float | None:
         """The value so many stops from the present one, which need not lie on a stop."""
         value, positions = self.value(name) or math.inf, stops(name, self.frame)
@@ -62,8 +66,8 @@ class Sliders(Pane):
         return below[max(by, -len(below))] if below else self.value(name)
 
     def caption(self) -> tuple[str, str]:
-        governor = self.frame.snapshot.governor
-        return "Limits", wording.energy(governor) or ("" if self.chosen else "tab to adjust")
+        hint = "" if self.chosen or self.frame.person else "tab to adjust"
+        return "Limits", wording.energy(self.frame.snapshot.governor) or hint
 
     def lines(self, width: int, height: int) -> list[Line]:
         labels = {name: name if width >= 110 else name.replace("erature", "") for name in NAMES}

@@ -11,6 +11,7 @@ from mag.tui import text, wording
 from mag.tui.widgets.pane import ACCENT, MUTED, Line, Pane, labelled, wrap
 
 _LABEL = 8  # columns
+_TIGHT = 7  # rows up to which each fact gets one line
 _ENDINGS = {"length": "reached its limit", "cancelled": "cancelled", "error": "failed"}
 _STYLES = {"think": f"italic {MUTED}", "say": "", "tool": ACCENT}
 _CALL_MARKUP = (  # of the two commonest syntaxes; any other shows as it was written
@@ -28,11 +29,22 @@ def _prompt(session: SessionStatus) -> str:
     summary = f"{text.counted(total, 'token')}: {cached:,} from cache, {total - cached:,} new"
     if speed := session.prefill_tokens_per_second:
         summary += f", read at {text.rate(speed)} tok/s"
-    if session.diverged_token is not None:
-        message = session.diverged_message
-        where = "" if message is None else f", in message {message + 1}"
-        summary += f"\nIt left the previous prompt at token {session.diverged_token:,}{where}."
     return summary
+
+
+def _time(session: SessionStatus) -> str:
+    """Where the request's time has gone."""
+    stages = {
+        "queue": session.queue_seconds,
+        "load": session.load_seconds,
+        "prefill": session.prefill_seconds,
+        "decode": session.decode_seconds,
+    }
+    return text.joined(*(f"{name} {text.seconds(s)}" for name, s in stages.items() if s >= 0.005))
+
+
+def _miss(session: SessionStatus) -> str:
+    return session.cache_miss and f"miss: {text.one_line(session.cache_miss)}"
 
 
 def _drafts(session: SessionStatus) -> str:
@@ -68,8 +80,10 @@ class Output(Pane):
         if (session := self.session) is None:
             return "Output", ""
         ending = _ENDINGS.get(session.finish_reason or "", "ended")
+        name, several = wording.session_name(session)[:40], len(self.frame.snapshot.models) > 1
+        model = session.model.rpartition("/")[2][:24] if several else None
         return (
-            text.joined(wording.session_name(session)[:40], f"turn {session.turn}"),
+            text.one_line(text.joined(name, session.person[:24], model, f"turn {session.turn}")),
             text.joined(
                 ending if session.state == "resting" else "following",
                 text.counted(session.output_tokens, "token"),
@@ -79,9 +93,12 @@ class Output(Pane):
     def lines(self, width: int, height: int) -> list[Line]:
         if (session := self.session) is None:
             return [Content.styled("The selected session's reply streams here.", MUTED)]
-        prompt = labelled("prompt", wrap(_prompt(session), width - _LABEL), _LABEL)
-        if drafts := _drafts(session):
-            prompt += labelled("drafts", wrap(drafts, width - _LABEL), _LABEL)
+        facts = {"prompt": _prompt, "cache": _miss, "time": _time, "drafts": _drafts}
+        prompt: list[Content] = []
+        for label, fact in facts.items():
+            if (words := fact(session)) and not (label == "drafts" and len(prompt) + 3 > height):
+                lines = wrap(words, width - _LABEL) if height > _TIGHT else [Content(words)]
+                prompt += labelled(label, lines, _LABEL)
         room, cursor = max(1, height - len(prompt)), "▌" if session.state == "decode" else ""
         tail: list[tuple[str, int, Content]] = []
         for kind, part, paragraph in reversed(_paragraphs(session)):  # wrap only what shows

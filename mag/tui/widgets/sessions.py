@@ -1,12 +1,16 @@
-"""A row for each session, in an order that never changes under the cursor."""
+"""A row for each session. However rows are sorted, the cursor stays on its session."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from textual.content import Content
+from textual.events import Click
+from textual.message import Message
 
 from mag.engine.status.snapshot import SessionStatus
 from mag.tui import text, wording
 from mag.tui.frame import Frame
+from mag.tui.sorting import Order, sortable
 from mag.tui.widgets.empty import empty_state
 from mag.tui.widgets.pane import (
     ACCENT,
@@ -24,23 +28,41 @@ from mag.tui.widgets.pane import (
 )
 
 
-def _columns(width: int, *, drafts: bool) -> list[Column]:
-    roomy = width >= 92
+def _columns(width: int, *, drafts: bool, people: bool) -> list[Column]:
+    rest = width - 10 * people
+    roomy, sizes = rest >= 92, rest >= (80 if people else 72)
     middle = [
-        Column("STATE", 19 if width >= (106 if drafts else 92) else 13, "left"),
+        Column("PERSON", 8 * people, "left"),
+        Column("STATE", 19 if rest >= (106 if drafts else 92) else 13, "left"),
         Column("CONTEXT", 7),
         Column("CACHED", 6 if width >= 72 else 0),
-        Column("OWN", 5 if width >= 72 else 0),
-        Column("SHARED", 6 if width >= 72 else 0),
-        Column("TTFT", 5 if roomy else 0),
+        Column("OWN", 5 * sizes),
+        Column("SHARED", 6 * sizes),
+        Column("TTFT", 5 if roomy or (people and width >= 72) else 0),
         Column("TOK/S", 5),
         Column("DRAFT", 9 if roomy and drafts else 0),
     ]
-    room = spare(width, *(column.width for column in middle)) - 2
-    name = min(24, max(13, room - 12))
-    history = min(30, room - name)
-    title = f"LAST {history}s" if history >= 7 else ""
-    return [Column("  AGENT", name, "left"), *middle, Column(title, history, "left")]
+    room = spare(width, *(column.width for column in middle))
+    name = min(24, max(13, room - 14)) if room >= 22 else room
+    history = min(30, room - name - 2)
+    return [Column("  AGENT", name, "left"), *middle, Column(f"LAST {history}s", history, "left")]
+
+
+def _heading(columns: list[Column], order: Order) -> Content:
+    """The sorted column's mark takes the gap beside its title."""
+    line, mark = heading(columns), ("▼" if order.falling else "▲", ACCENT)
+    for column, start in _starts(columns):
+        if column.title.strip() == order.title:
+            before = start + column.width - len(column.title) - 1
+            at = start + len(column.title) if column.align == "left" else before
+            return Content.assemble(line[:at], mark, line[at + 1 :])
+    return line
+
+
+def _starts(columns: list[Column]) -> list[tuple[Column, int]]:
+    """Those that show, each with its offset."""
+    shown = [column for column in columns if column.width > 0]
+    return list(zip(shown, accumulate((c.width + 2 for c in shown), initial=0), strict=False))
 
 
 def _state(session: SessionStatus, now: float, width: int) -> Content:
@@ -65,12 +87,6 @@ def _state(session: SessionStatus, now: float, width: int) -> Content:
     return Content.styled(f"· idle {waited}", MUTED)
 
 
-def _first_token(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds:.2f}s" if seconds < 9.995 else f"{seconds:.0f}s"
-
-
 def _drafts(session: SessionStatus) -> str:
     if session.draft_gain is None:
         return "-"
@@ -81,9 +97,13 @@ def _drafts(session: SessionStatus) -> str:
 class SessionTable(ScrollPane):
     """The table of sessions."""
 
+    class Clicked(Message):
+        """The mouse has changed the order or the selection."""
+
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
-        self.filter = ""
+        self.filter, self.order = "", Order()
+        self._columns: list[Column] = []  # as last drawn
         self._chosen: str | None = None
         self.awaited: str | None = None  # an agent whose row takes the cursor
         self._following = True  # until a key moves it, the cursor goes where the work is
@@ -91,11 +111,11 @@ class SessionTable(ScrollPane):
     @property
     def sessions(self) -> list[SessionStatus]:
         wanted = self.filter.casefold()
-        return [
-            session
-            for session in self.frame.snapshot.sessions
-            if wanted in f"{session.agent} {session.name} {session.model}".casefold()
-        ]
+        return self.order.apply(
+            s
+            for s in self.frame.snapshot.sessions
+            if wanted in f"{s.agent} {s.person} {s.name} {s.model}".casefold()
+        )
 
     @property
     def selected(self) -> SessionStatus | None:
@@ -106,6 +126,23 @@ class SessionTable(ScrollPane):
             sessions = self.sessions
             index = max(0, min(sessions.index(selected) + lines, len(sessions) - 1))
             self._chosen, self._following = sessions[index].id, False
+
+    def sort_by_next(self) -> None:
+        """Of the columns that show, the one to the right."""
+        titles = [c.title.strip() for c, _ in _starts(self._columns) if sortable(c.title.strip())]
+        index = titles.index(self.order.title) + 1 if self.order.title in titles else 0
+        self.order = self.order.by(titles[index % len(titles)] if titles else "STATE")
+
+    def on_click(self, event: Click) -> None:
+        """A title sorts, and a row takes the cursor."""
+        sessions, index = self.sessions, self.top + event.y - 2  # below the border and the titles
+        if event.y == 1:
+            left = [c.title.strip() for c, start in _starts(self._columns) if start < event.x]
+            if left and sortable(left[-1]):
+                self.order = self.order.by(left[-1])
+        elif event.y > 1 and index < len(sessions):
+            self._chosen, self._following = sessions[index].id, False
+        self.post_message(self.Clicked())
 
     def select(self, frame: Frame) -> None:
         """Put the cursor on one of `frame`'s sessions."""
@@ -119,11 +156,14 @@ class SessionTable(ScrollPane):
                 self._chosen = best.id
 
     def caption(self) -> tuple[str, str]:
-        title = f"Sessions /{text.one_line(self.filter)}" if self.filter else "Sessions"
-        snapshot = self.frame.snapshot
+        snapshot, person = self.frame.snapshot, self.frame.person
+        title = f"Sessions of {person}" if person else "Sessions"
+        title = text.one_line(f"{title} /{self.filter}" if self.filter else title)
         if not snapshot.sessions:
             return title, ""
-        return title, text.joined(wording.session_counts(snapshot), self.position)
+        counts = wording.session_counts(snapshot)
+        room = self.size.width - 8 - len(title) - len(self.position) - 3 * bool(self.position)
+        return title, text.joined(counts if len(counts) <= room else None, self.position)
 
     def lines(self, width: int, height: int) -> Sequence[Line]:
         if not self.frame.snapshot.sessions:
@@ -133,23 +173,28 @@ class SessionTable(ScrollPane):
         if selected is None:
             return ["", "No session matches the filter. Press esc to clear it."]
         index = sessions.index(selected)
-        self.top = min(max(self.top, index - rows + 1), index)
+        self.top = min(max(0 if self._following else self.top, index - rows + 1), index)
         shown = sessions[self.window(len(sessions), rows)]
-        columns = _columns(width, drafts=any(session.drafted_tokens for session in sessions))
+        everyone = self.frame.snapshot.sessions
+        people = any(session.person != self.frame.person for session in everyone)
+        drafts = any(session.drafted_tokens for session in sessions)
+        columns = self._columns = _columns(width, drafts=drafts, people=people)
         history = max(1, columns[-1].width)
         top = max((speed for s in shown for speed in s.speeds[-history:]), default=0.0)
-        return [heading(columns), *(self._row(s, columns, top, s is selected) for s in shown)]
+        lines = (self._row(session, columns, top, session is selected) for session in shown)
+        return [_heading(columns, self.order), *lines]
 
     def _row(self, session: SessionStatus, columns: list[Column], top: float, on: bool) -> Content:
         speed = session.tokens_per_second
         cells: list[Line] = [
             Content.assemble(("\u203a " if on else "  ", ACCENT), wording.session_name(session)),
-            _state(session, self.frame.snapshot.time, columns[1].width),
+            text.one_line(session.person) or "-",
+            _state(session, self.frame.snapshot.time, columns[2].width),
             text.tokens(session.context_tokens),
             wording.cached_share(session),
             text.short_size(session.own_bytes),
             text.short_size(session.shared_bytes),
-            _first_token(session.time_to_first_token),
+            text.seconds(session.time_to_first_token),
             text.rate(speed) if speed else "-",
             _drafts(session),
             Content.styled(text.sparkline(session.speeds, top, columns[-1].width), ACCENT),

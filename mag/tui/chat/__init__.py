@@ -1,0 +1,1 @@
+"""What `mag chat` and the Chat screen share: the conversation, its requests and its looks."""

@@ -1,0 +1,179 @@
+"""A conversation with one of the server's models."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+from textual.widget import Widget
+from textual.worker import Worker
+
+from mag.errors import MagError
+from mag.tui import text, wording
+from mag.tui.chat.conversation import COMMANDS, Chat, Turn, command_in, unknown_command
+from mag.tui.chat.remote import RemoteModel
+from mag.tui.frame import Frame
+from mag.tui.screens.view import View
+from mag.tui.widgets.chat import Composer, Transcript
+
+_FRAME_SECONDS = 0.1
+
+
+class ChatScreen(View):
+    """The screen on which to chat. The conversation lasts until the workbench ends."""
+
+    NAME = "chat"
+    LEGEND = tuple(COMMANDS.items())
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "send", "send", priority=True, key_display="enter", tooltip="Send it"),
+        Binding("ctrl+j,shift+enter,alt+enter", "newline", "new line", tooltip="Break the line"),
+        Binding("enter,i", "write", "write", key_display="enter", tooltip="Write a message"),
+        Binding("ctrl+c", "stop", "stop", tooltip="Stop the reply"),
+        Binding("ctrl+t", "unfold", "reasoning", tooltip="Unfold reasoning, or fold it"),
+        Binding("ctrl+o", "model", "model", tooltip="Go on with the next model"),
+        Binding("ctrl+n", "clear", "new", tooltip="Start a new conversation"),
+        Binding("escape", "leave", "other keys", tooltip="Stop writing, so that digits work"),
+        Binding("pageup", "page(-1)", show=False, priority=True, tooltip="Scroll back"),
+        Binding("pagedown", "page(1)", show=False, priority=True),
+    ]
+
+    def panes(self) -> Iterable[Widget]:
+        self._chat, self._named = Chat(), ""  # the model that the user chose, if any
+        self._transcript = Transcript(self.frame, self._chat)
+        self._composer = Composer()
+        self._remote: RemoteModel | None = None
+        self._replying: Worker[None] | None = None
+        yield from (self._transcript, self._composer)
+
+    def on_mount(self) -> None:
+        self._redraws = self.set_interval(_FRAME_SECONDS, self._transcript.redraw, pause=True)
+
+    def on_screen_resume(self) -> None:
+        self.action_write()
+
+    def on_descendant_focus(self) -> None:
+        self.show(self.frame)
+
+    on_descendant_blur = on_descendant_focus
+
+    def _models(self) -> list[str]:
+        """The default comes first."""
+        served = sorted(self.frame.snapshot.models, key=lambda model: not model.default)
+        able = (m for m in served if m.task == "generate" and m.state != "downloading")
+        return list(dict.fromkeys(name for model in able for name in (model.id, *model.adapters)))
+
+    def update(self, frame: Frame) -> None:
+        names = self._models()
+        if not self._replying:
+            self._chat.model = self._named if self._named in names else next(iter(names), "")
+        busy = wording.busy_model(frame.snapshot)
+        self._transcript.waiting = f"{busy.state} {wording.progress(busy)}" if busy else ""
+        super().update(frame)
+
+    def actions(self) -> set[str]:
+        writing, turns = self.focused is self._composer, self._chat.turns
+        offers = {
+            "send": writing,
+            "newline": writing and not self._replying,
+            "leave": writing,
+            "write": not writing,
+            "stop": self._replying,
+            "unfold": any(turn.reasoning for turn in turns),
+            "model": len(self._models()) > 1 and not self._replying,
+            "clear": turns and not self._replying,
+            "move": self._transcript.position,
+            "page": True,
+        }
+        return {action for action, offered in offers.items() if offered}
+
+    def interrupt(self) -> bool:
+        """^C stops a reply, or else drops what is typed."""
+        if self._replying:
+            self.action_stop()
+        elif self._composer.text:
+            self._composer.clear()
+        else:
+            return False
+        return True
+
+    def action_send(self) -> None:
+        message = self._composer.text
+        if not message.strip():
+            return
+        if self._replying:
+            self.notify("Wait for the reply, or stop it with ^C.")
+        elif command := command_in(message):
+            self._obey(command)
+        elif not self._chat.model:
+            self.notify("There is no chat model yet.", severity="warning")
+        else:
+            self._composer.clear()
+            self._named = self._chat.model  # so that a new default does not take over
+            self._chat.turns.append(turn := Turn(message))
+            self._transcript.growing = turn
+            self._transcript.follow()
+            self._replying = self.run_worker(self._answer(turn), group="chat")
+            self.show(self.frame)
+
+    def _obey(self, command: str) -> None:
+        acts = {
+            "/clear": self._chat.turns.clear,
+            "/undo": self._chat.undo,
+            "/reasoning": self.action_unfold,
+            "/help": lambda: self.app.call_later(self.app.run_action, "help"),
+            "/bye": lambda: self.app.call_later(self.app.run_action, "view('sessions')"),
+        }
+        if command in acts:
+            self._composer.clear()
+            acts[command]()
+            self.show(self.frame)
+        else:
+            self.notify(text.one_line(unknown_command(command)), markup=False)
+
+    async def _answer(self, turn: Turn) -> None:
+        self._redraws.resume()
+        try:
+            self._remote = self._remote or RemoteModel(self.frame.endpoint, self.frame.api_key)
+            _, self._chat.context = await self._remote.find(self._chat.model)
+            await self._remote.answer(self._chat, turn)
+        except MagError as error:
+            turn.fail(str(error))
+        except asyncio.CancelledError:
+            turn.ending = turn.ending or "stopped"
+            raise
+        finally:
+            self._redraws.pause()
+            self._replying = self._transcript.growing = None
+            if self.app.is_running:
+                self.show(self.frame)
+
+    def action_stop(self) -> None:
+        if self._replying:
+            self._replying.cancel()
+
+    def action_newline(self) -> None:
+        self._composer.insert("\n")
+
+    def action_write(self) -> None:
+        self.set_focus(self._composer)
+        self.show(self.frame)
+
+    def action_leave(self) -> None:
+        self.set_focus(None)
+        self.show(self.frame)
+
+    def action_unfold(self) -> None:
+        self._chat.unfolded = not self._chat.unfolded
+        self.show(self.frame)
+
+    def action_model(self) -> None:
+        names = self._models()
+        self._named = names[(names.index(self._chat.model) + 1) % len(names)]
+        self.show(self.frame)
+
+    def action_clear(self) -> None:
+        self._chat.turns.clear()
+        self.show(self.frame)
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * max(1, self._transcript.size.height - 3))

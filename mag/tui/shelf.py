@@ -1,0 +1,96 @@
+"""The serving process's side of the Models screen: what is on disk, and what would fit."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mag.engine import Engine
+from mag.engine.errors import one_line
+from mag.errors import MagError
+from mag.library import LocalModel
+from mag.library.local import files_of
+from mag.tui import fit
+from mag.tui.frame import Fit, Fits, Installed, Page
+
+if TYPE_CHECKING:
+    from mag.library.survey import Listing
+
+log = logging.getLogger(__name__)
+
+_RESCAN_SECONDS = 30.0  # for what other processes have added
+
+
+class Shelf:
+    """It answers at once. Estimates are made on a thread, and again only if their inputs change."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._lock = engine, threading.Lock()
+        self._installed: tuple[Installed, ...] = ()
+        self._fits: Fits | None = None
+        self._scanned: object = None  # this and the next: what the last result is valid for
+        self._assessed: object = None
+        self._assessing: threading.Thread | None = None
+
+    def page(self, runs: object, *, quiet: bool) -> Page:
+        """`runs` changes with the stored benchmarks. `quiet` puts estimating off, as for one."""
+        with self._lock:
+            served = tuple(LocalModel(model.id, model.path) for model in self._engine.models())
+            if self._scanned != (valid := (served, time.monotonic() // _RESCAN_SECONDS)):
+                self._scanned, self._installed = valid, _scan(served)
+            inputs = self._installed, self._engine.options, runs
+            busy = quiet or (self._assessing and self._assessing.is_alive())
+            if self._assessed != inputs and not busy:
+                self._assessed = inputs
+                self._assessing = threading.Thread(target=self._assess, args=[served], daemon=True)
+                self._assessing.start()
+            return Page(models=self._installed, fits=self._fits)
+
+    def _assess(self, served: tuple[LocalModel, ...]) -> None:
+        try:
+            _, plan, found = fit.assess(self._engine.options, further=served)
+        except Exception as error:  # the screen is the only place where it can show
+            log.warning(
+                "no estimates: %s", one_line(error), exc_info=not isinstance(error, MagError)
+            )
+            self._fits = Fits(f"no estimates: {one_line(error)}")
+            return
+        models: dict[str, Fit] = {}
+        # A bare id means a variant that is here, or else the first.
+        for listing in sorted(found.listings, key=lambda listing: not listing.path):
+            cells = Fit(fit.fits(listing, plan), fit.memory(listing), fit.speed(listing))
+            for name in _names(listing, served):
+                models.setdefault(name, cells)
+        self._fits = Fits(f"for {fit.premise(plan)}", models)
+
+
+def _names(listing: "Listing", served: tuple[LocalModel, ...]) -> Iterator[str]:
+    """All that the screen may call it."""
+    bare, colon, variant = listing.name.partition(":")
+    yield listing.model
+    if listing.in_catalog:
+        yield from (bare, f"{listing.repository}{colon}{variant.upper()}")
+    if listing.path:
+        yield from (m.id for m in served if _real(m.path) == _real(listing.path))
+
+
+def _scan(served: tuple[LocalModel, ...]) -> tuple[Installed, ...]:
+    from mag.library.survey import on_disk
+
+    paths = {_real(model.path) for model in served}
+    others = (Installed(m.name, m.file_bytes) for m in on_disk() if _real(m.path) not in paths)
+    return (*(Installed(model.id, _file_bytes(model.path)) for model in served), *others)
+
+
+def _real(path: Path | str) -> str:
+    return os.path.realpath(path)
+
+
+def _file_bytes(model: Path) -> int:
+    try:
+        return sum(file.stat().st_size for file in files_of(model))
+    except (MagError, OSError):
+        return 0

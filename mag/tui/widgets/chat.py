@@ -1,0 +1,93 @@
+"""The panes of the Chat screen."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+from textual.content import Content
+from textual.events import Paste
+from textual.widgets import TextArea
+
+from mag.tui import text
+from mag.tui.chat.conversation import Chat, Turn
+from mag.tui.chat.layout import ReplyLayout
+from mag.tui.chat.markdown import wrapped
+from mag.tui.frame import Frame
+from mag.tui.widgets.pane import ACCENT, MUTED, Line, ScrollPane
+
+_MOST_PROMPT_LINES = 12
+
+
+class Transcript(ScrollPane):
+    """The pane of the conversation. It follows the end until it is scrolled back."""
+
+    def __init__(self, frame: Frame, chat: Chat) -> None:
+        super().__init__(frame, "first last")
+        self._chat, self._following = chat, True
+        self.growing: Turn | None = None  # the turn whose reply has not ended
+        self.waiting = ""  # what the server is busy with
+        self._layouts: dict[Turn, tuple[ReplyLayout, list[Content]]] = {}
+        self._laid_out_for: object = None
+
+    def follow(self) -> None:
+        self._following = True
+
+    def move(self, lines: int) -> None:
+        self._following = False
+        super().move(lines)
+
+    def caption(self) -> tuple[str, str]:
+        title = text.joined("Chat", text.one_line(self._chat.model))
+        return title, text.joined(self.waiting, self.position)
+
+    def lines(self, width: int, height: int) -> Sequence[Line]:
+        if not self._chat.turns:
+            self.position, self._following = "", True
+            self._layouts.clear()
+            return ["", Content.styled(self._welcome(), MUTED)]
+        if self._laid_out_for != (valid := (width, self._chat.unfolded)):
+            self._laid_out_for = valid
+            self._layouts.clear()
+        lines = [line for turn in self._chat.turns for line in (*self._turn(turn, width), "")][:-1]
+        self._following |= self.top + height >= len(lines)
+        self.top = len(lines) if self._following else self.top
+        return lines[self.window(len(lines), height)]
+
+    def _welcome(self) -> str:
+        if self._chat.model:
+            return "Type a message below, and press enter. /help lists the commands."
+        way = "Its owner can load one." if self.frame.person else "Press esc, then 5 to get one."
+        return f"This server has no chat model yet. {way}"
+
+    def _turn(self, turn: Turn, width: int) -> list[Content]:
+        if turn not in self._layouts:
+            self._layouts[turn] = ReplyLayout(self._chat, turn, width, "^t"), _prompt(turn, width)
+        layout, lines = self._layouts[turn]
+        settled, unsettled = layout.advance(ended=turn is not self.growing)
+        lines += map(self._content, settled)
+        return [*lines, *map(self._content, unsettled)]
+
+    def _content(self, line: Text) -> Content:
+        return Content.from_rich_text(line, self.app.console)
+
+
+def _prompt(turn: Turn, width: int) -> list[Content]:
+    """Of a long paste, only the start."""
+    lines = [
+        Content.styled(line.plain.rstrip(), "bold") for line in wrapped(turn.prompt, width - 2)
+    ]
+    if (more := len(lines) - _MOST_PROMPT_LINES) > 1:
+        lines[_MOST_PROMPT_LINES:] = [Content.styled(f"… {more:,} more lines", MUTED)]
+    marks = ["\u203a ", *["  "] * (len(lines) - 1)]
+    return [Content.assemble((mark, ACCENT), line) for mark, line in zip(marks, lines, strict=True)]
+
+
+class Composer(TextArea):
+    """The box in which a message is written. It grows with its lines."""
+
+    def __init__(self) -> None:
+        super().__init__(placeholder="Message", highlight_cursor_line=False)
+        self.cursor_blink = False
+
+    def on_paste(self, event: Paste) -> None:
+        """Pasted control codes would reach the terminal as the box is drawn."""
+        event.text = text.plain(event.text.replace("\r\n", "\n").replace("\r", "\n"))
