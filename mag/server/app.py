@@ -172,5 +172,5 @@ async def _refuse(request: Request, error: Exception) -> Response:
     elif isinstance(error, StorageError):
         error = ApiError(503, f"stored responses cannot be reached: {error}")
     elif isinstance(error, ClientDisconnect):
-        error = ApiError(400, "the request's body ended early")
+        error = ApiError(499, "the client has hung up")
     return error_response(request.scope, ApiError.of(error))

@@ -57,11 +57,13 @@ class Client:
     def send(self, command: Command) -> None:
         self.request("POST", "/mag/commands", command_to_json(command))
 
-    def request(self, method: str, path: str, body: object = None) -> Any:
+    def request(
+        self, method: str, path: str, body: object = None, seconds: float = _TIMEOUT_SECONDS
+    ) -> Any:
         try:
-            return self._answer(self._http.request(method, path, json=body))
+            return self._answer(self._http.request(method, path, json=body, timeout=seconds))
         except httpx.TimeoutException:
-            raise MagError(f"{self.url} did not answer in {_TIMEOUT_SECONDS:.0f} s") from None
+            raise MagError(f"{self.url} did not answer in {seconds:.0f} s") from None
         except (httpx.HTTPError, UnicodeError):
             raise MagError(f"no server answers at {self.url}") from None
 

@@ -149,6 +149,15 @@ def test_a_damaged_file_lets_in_only_the_owner_until_it_is_fixed(serve, damage, 
     assert who(running.http, bearer(key)) == "alice"
 
 
+def test_a_failed_read_leaves_a_server_without_keys_as_it_was(serve):
+    http = serve().http
+    keys_file().mkdir(parents=True)
+    assert who(http, bearer("anything")) == 401
+    began_so = serve().http
+    keys_file().rmdir()
+    assert (who(http, bearer("anything")), who(began_so, bearer("anything"))) == (OWNER, 401)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_removing_a_key_ends_its_running_requests_and_no_others(serve, stream):
     alice, bob, server = add_person("alice"), add_person("bob"), serve()

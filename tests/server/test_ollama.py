@@ -331,7 +331,7 @@ def test_a_suffix_gives_what_completions_does_with_counts_and_logprobs(real, str
     scored = [token for part in parts for token in part.logprobs or ()]
     assert [len(token.top_logprobs) for token in scored] == [2] * 8
     assert last.prompt_eval_duration > 0
-    assert last.total_duration == (
+    assert last.total_duration > (  # by the time in the queue, and in the server
         last.load_duration + last.prompt_eval_duration + last.eval_duration
     )
 

@@ -118,9 +118,11 @@ class Keyring:
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
+        self._content: bytes | None = None  # of which `_keys` were made
         self._keys: Keys | None = None
-        self._parsed: bytes | None = None
         self._trouble = ""
+        if self.current() is not None:  # even if unreadable: the server may now face a network
+            self._keys = self._keys or Keys()
 
     def current(self) -> Keys | None:
         """`None` until there is a file. One that then goes lets nobody in, rather than everybody.
@@ -129,20 +131,17 @@ class Keyring:
         """
         with self._lock:
             try:
-                self._follow(_content(self._path))
-                self._trouble = ""
+                if (content := _content(self._path)) != self._content:
+                    entries = [] if content is None else _parse(self._path, content)
+                    self._keys = Keys({entry.sha256: entry.person for entry in entries})
+                    self._content = content
             except KeysError as error:
                 if self._trouble != str(error):
                     log.error("no person's key is accepted: %s", error)
-                self._keys, self._parsed, self._trouble = Keys(unreadable=True), None, str(error)
+                self._trouble = str(error)
+                return Keys(unreadable=True)
+            self._trouble = ""
             return self._keys
-
-    def _follow(self, content: bytes | None) -> None:
-        if content is None:
-            self._keys = None if self._keys is None else Keys()
-        elif content != self._parsed:
-            self._keys = Keys({entry.sha256: entry.person for entry in _parse(self._path, content)})
-        self._parsed = content
 
 
 def _content(path: Path) -> bytes | None:

@@ -57,5 +57,6 @@ class Revocation:
             if not keys or keys.unreadable:  # as while an editor saves it, which removes nobody
                 continue
             for deadline, given in earlier:
-                if not any(map(keys.holder, given)) and self._running.pop(deadline, None):
+                if deadline in self._running and not any(map(keys.holder, given)):
+                    del self._running[deadline]
                     deadline.reschedule(0)

@@ -54,12 +54,12 @@ class EmbeddingRequest(Truncating):
     async def answer(self, engine: Engine, client: Client | None = None) -> Embeddings:
         return await embed(
             engine,
-            client,
             self.model,
             self.inputs,
             dimensions=self.dimensions,
             truncate=self.cut,
             prompt_name=self.prompt_name,
+            client=client,
         )
 
 

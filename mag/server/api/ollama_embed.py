@@ -54,7 +54,7 @@ class OllamaEmbed:
             return [], 0
         dimensions, truncate = self._fields.dimensions or None, self._fields.truncate
         result = await embed(
-            engine, client, model.id, self.texts, dimensions=dimensions, truncate=truncate
+            engine, model.id, self.texts, dimensions=dimensions, truncate=truncate, client=client
         )
 
         def written() -> list[str]:

@@ -67,13 +67,13 @@ def client_behind(request: Request) -> Client:
 
 async def embed(
     engine: Engine,
-    client: Client | None,
     name: str,
     inputs: Sequence[str] | Sequence[Sequence[int]],
     *,
     dimensions: int | None = None,
     truncate: bool | int = False,
     prompt_name: str | None = None,
+    client: Client | None = None,
 ) -> Embeddings:
     """`truncate` cuts inputs to the model's limit, or to so many tokens. It may be cancelled."""
     model = await asyncio.to_thread(pooling_model, engine, name, "embed")
@@ -92,7 +92,6 @@ async def embed(
 
 async def rerank(
     engine: Engine,
-    client: Client | None,
     name: str,
     query: str,
     documents: Sequence[str],
@@ -100,6 +99,7 @@ async def rerank(
     truncate: bool | int = False,
     document_tokens: int | None = None,
     instruction: str | None = None,
+    client: Client | None = None,
 ) -> Ranking:
     """A score is the sigmoid of the model's logit. Ties keep the documents' order."""
     model = await asyncio.to_thread(pooling_model, engine, name, "rerank")

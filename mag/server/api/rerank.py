@@ -40,13 +40,13 @@ class RerankRequest(Truncating):
     async def answer(self, engine: Engine, client: Client | None = None) -> Ranking:
         ranking = await rerank(
             engine,
-            client,
             self.model,
             self.query,
             self.texts,
             truncate=self.cut,
             document_tokens=self.max_tokens_per_doc,
             instruction=self.instruction,
+            client=client,
         )
         return Ranking(ranking.model, ranking.results[: self.top_n or None], ranking.tokens)
 
