@@ -12,6 +12,7 @@ from mag.tui import text
 
 if TYPE_CHECKING:
     from mag.engine import Snapshot
+    from mag.engine.status.snapshot import SessionStatus
     from mag.hardware import Machine, Reading, Readings
 
 _STOP_SECONDS = 30
@@ -54,8 +55,10 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
     for model in snapshot.models:
         state = f"{model.state} {wording.progress(model)}"
         task = None if model.task == "generate" else f"{model.task}s"
-        details = (model.quant, task, state, wording.tuning(model, snapshot), model.error)
+        pinned = "pinned" if model.pinned else None
+        details = (model.quant, task, state, pinned, wording.tuning(model, snapshot), model.error)
         lines.append(("model", text.joined(model.id, *details)))
+        lines += [("", f"adapters {', '.join(model.adapters)}")] * bool(model.adapters)
         lines += [("", words) for words in (wording.layout(model.layout) if model.layout else ())]
     if memory.held:
         held = f"{text.size(memory.held)} of {text.size(memory.limit)}"
@@ -94,7 +97,7 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
         print()
         rows = (
             (
-                wording.session_name(session)[:40],
+                _name(session),
                 session.state,
                 text.tokens(session.context_tokens),
                 wording.cached_share(session),
@@ -109,14 +112,19 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
         _print_times(snapshot)
 
 
-def _print_times(snapshot: "Snapshot") -> None:
-    """Of the requests that are running, and then of the latest."""
+def _name(session: "SessionStatus") -> str:
     from mag.tui import wording
 
+    person = session.person and f"{text.one_line(session.person)}/"
+    return (person + wording.session_name(session))[:40]
+
+
+def _print_times(snapshot: "Snapshot") -> None:
+    """Of the requests that are running, and then of the latest."""
     sessions = sorted(snapshot.sessions, key=lambda s: (s.state == "resting", -s.since))
     running = sum(session.state != "resting" for session in sessions)
     sessions = sessions[: max(running, _MOST_TIMED)]
-    names = [text.one_line(wording.session_name(session))[:40] for session in sessions]
+    names = list(map(_name, sessions))
     width = max(map(len, ["REQUEST", *names]))
     print("REQUEST".ljust(width), *(f"{t:>8}" for t in ("QUEUE", "LOAD", "PREFILL", "DECODE")))
     for name, s in zip(names, sessions, strict=True):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _UNITS = {"m": 60, "h": 3600, "d": 86400, "w": 604800}
 _LABEL, _SCALE = 13, 16  # columns before a plot, and after it
 _LONGEST_NAME, _LONGEST_BAR = 40, 24
+_BAR = "TOKENS IN"
 
 
 @with_settings(*CLIENT)
@@ -83,8 +84,10 @@ def usage(
         print_json({"by": by, **span, "rows": rows, "total": total})
     elif as_csv:
         _print_csv([by, *(key for key in figures if key != "misses")], rows)
-    else:
+    elif rows:
         _print_report(found, by)
+    else:
+        _note_nothing()
 
 
 def _moment(flag: str, typed: str, *, end: bool) -> float:
@@ -114,13 +117,14 @@ def _read(
     from mag.history.record import RequestRecord
     from mag.history.report import Report, report
     from mag.history.store import HistoryStore, history_file
+    from mag.tui.usage_reader import PATIENCE
 
     path = history_file()
     if url is not None or running.listening(settings):
         client = running.connect(settings, url)
         query = f"since={selection.since:.3f}&until={selection.until:.3f}&requests={count}"
         try:
-            answer = client.request("GET", f"/mag/usage?{query}")
+            answer = client.request("GET", f"/mag/usage?{query}", seconds=PATIENCE)
         except MagError:
             if url is not None or settings.api_key or not path.exists():
                 raise
@@ -169,30 +173,38 @@ def _print_requests(records: "list[RequestRecord]") -> None:
 def _print_report(report: "Report", by: "By") -> None:
     from mag.tui import usage as shown
 
-    total, rows = report.total, report.rows[by]
-    if not rows:
-        return _note_nothing()
-    width = shutil.get_terminal_size((100, 24)).columns
-    measures = shown.columns(total)
-    titles = [by.upper(), *(measure.title for measure in measures)]
-    named = [*((shown.name(by, row)[:_LONGEST_NAME], row) for row in rows), ("total", total)]
-    cells = [[name, *(measure.cell(row) for measure in measures)] for name, row in named]
-    used = sum(max(map(len, column)) + 2 for column in zip(titles, *cells, strict=True))
-    if len(rows) > 1 and (room := min(_LONGEST_BAR, width - used)) >= len("TOKENS IN"):
-        titles.append("TOKENS IN".ljust(room))
-        scale = shown.top(shown.PROMPT, rows)
-        for line, row in zip(cells, rows, strict=False):
-            line.append(shown.bar(shown.PROMPT, row, scale, room).ljust(room, "·"))
-    print_table(titles, cells if len(rows) > 1 else cells[:1])
-    lines = [("time", shown.time_split(total)), ("cache misses", shown.misses(total))]
+    width, total = shutil.get_terminal_size((100, 24)).columns, report.total
+    _print_sums(report, by, width)
+    print()
+    for label, line in (("time", shown.time_split(total)), ("cache misses", shown.misses(total))):
+        if line:
+            print(f"{label:<{_LABEL}}{line}")
     room = max(8, width - _LABEL - _SCALE)
     if len(days := shown.every_day(report.rows["day"], room)) > 1:
-        lines += [("", " "), ("by day", f"{days[0].name} to {days[-1].name}")]
+        print(f"\n{'by day':<{_LABEL}}{days[0].name} to {days[-1].name}")
         for measure in shown.plotted(total):
             [plot] = shown.chart(measure, days, room, 1)
-            lines.append((measure.noun, f"{plot} 0 to {measure.spell(shown.top(measure, days))}"))
-    print()
-    for label, line in lines:
-        if line:
-            print(f"{label:<{_LABEL}}{line}".rstrip())
-    return None
+            print(f"{measure.noun:<{_LABEL}}{plot} 0 to {measure.spell(shown.top(measure, days))}")
+
+
+def _print_sums(report: "Report", by: "By", width: int) -> None:
+    """With a bar for each row if there is room, for which the longest wait gives way."""
+    from mag.tui import usage as shown
+
+    rows, measures = report.rows[by], shown.columns(report.total)
+    named = [(shown.name(by, row)[:_LONGEST_NAME], row) for row in rows]
+    named += [("total", report.total)] * (len(rows) > 1)
+    columns = {by.upper(): [name for name, _ in named]}
+    columns |= {each.title: [each.cell(row) for _, row in named] for each in measures}
+
+    def room() -> int:
+        used = sum(max(map(len, [title, *cells])) + 2 for title, cells in columns.items())
+        return min(_LONGEST_BAR, width - used)
+
+    if room() < len(_BAR):
+        columns.pop(shown.LONGEST.title, None)
+    if len(rows) > 1 and (length := room()) >= len(_BAR):
+        scale = shown.top(shown.PROMPT, rows)
+        bars = (shown.bar(shown.PROMPT, row, scale, length).ljust(length, "·") for row in rows)
+        columns[_BAR] = [*bars, ""]
+    print_table(list(columns), zip(*columns.values(), strict=True))

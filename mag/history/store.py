@@ -15,7 +15,7 @@ from mag.history.record import ErrorRecord, RequestRecord
 
 VERSION = 1
 MOST_ROWS = 1_000_000  # of a table, whatever their age
-MOST_LISTED = 100_000  # requests in one answer
+MOST_LISTED = 10_000  # requests in one answer
 _ERROR_SECONDS = 900  # like errors share a row for so long, so that a flood takes no room
 
 _SCHEMA = (

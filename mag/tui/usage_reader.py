@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # the first frame does not wait for httpx
     from mag.tui.client import Client
 
 PERIODS = {"today": 1, "7 days": 7, "30 days": 30}
+PATIENCE = 60.0  # seconds for an answer: a full history takes several to sum
 
 _FRESH_SECONDS = 2.0
 _SERVER_SHARE = 0.02  # of a core, that summing a long history may take there
@@ -35,4 +36,5 @@ class UsageReader:
 def _fetch(client: Client, days: int) -> Report:
     first = date.today() - timedelta(days - 1)
     since = datetime(first.year, first.month, first.day).timestamp()
-    return client.parse(Report, client.request("GET", f"/mag/usage?since={since:.0f}"))
+    answer = client.request("GET", f"/mag/usage?since={since:.0f}", seconds=PATIENCE)
+    return client.parse(Report, answer)

@@ -154,7 +154,7 @@ def test_a_lost_device_fails_everything_and_asks_for_a_restart(serve, monkeypatc
         monkeypatch.setattr(Executor, "build", lambda *_: lost(lose(_)))
     replies = send_together(engine, [[1], [2]], 50, on_events=once_sampled(3, lose))
     for reply in replies:
-        assert reply.finished.error.endswith("memory access was encountered; restart mag")
+        assert reply.finished.error.endswith("memory access was encountered); restart mag")
         assert engine.snapshot.health == "failed"
     with pytest.raises(EngineStoppedError, match="restart mag"):
         send(engine, [1])

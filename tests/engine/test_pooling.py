@@ -177,7 +177,7 @@ def test_a_stop_answers_what_is_waiting(engine, embedder):
 
 
 def test_a_fault_fails_its_requests_and_the_next_loads_anew(engine, embedder, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ModelFaultError, match="ZeroDivision"):
+    with monkeypatch.context() as patch, pytest.raises(ModelFaultError, match="by zero"):
         patch.setattr(Executor, "slices", lambda *_: 1 / 0)
         pool(engine, embedder, TEXTS).result(PATIENCE)
     assert np.isfinite(pool(engine, embedder, TEXTS).result(PATIENCE)).all()

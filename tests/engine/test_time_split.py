@@ -6,11 +6,13 @@ import time
 import pytest
 
 from mag.engine import commands
+from mag.engine.governor import governor
 from mag.engine.reporting import energy
 from mag.engine.reporting.energy import EnergyShares
 from mag.engine.scheduling import timings
 from mag.engine.scheduling.timings import Timings
 from mag.engine.status.governor import EnergyReading
+from mag.hardware.gauge import Gauge
 from mag.history.record import RequestRecord
 from tests.support.engines import ask, inside, once_sampled, send, until, words
 
@@ -124,6 +126,21 @@ def test_energy_is_shared_by_running_time_and_idling_is_nobody_s(clock):
     clock.now += 0.75
     [record] = read(0.25 * 300 + 0.75 * 50)
     assert record.joules == 200 + 75
+
+
+def test_a_sensor_s_readings_reach_the_records(serve, monkeypatch):
+    class Steady(Gauge):
+        def watts(self):
+            return 200.0
+
+    monkeypatch.setattr(governor, "open_gauge", lambda device: Steady())
+    engine, records = serve(), []
+    engine.accounting.observers.append(records.append)
+    engine.load()
+    until(lambda: inside(engine, lambda: engine.accounting._energy._reading))
+    ask(engine, words(300), 50)
+    [record] = until(lambda: records)
+    assert 0 < record.joules <= 200 * record.seconds * 1.001
 
 
 def test_without_a_sensor_there_is_no_energy_and_no_delay(clock):

@@ -103,6 +103,12 @@ def test_a_reply_that_the_template_rewrites_is_not_blamed_on_the_new_message(ser
     assert misses(server, loop, later)[1] == "differs at token N, in an earlier reply"
 
 
+def test_a_note_that_an_agent_moves_to_the_end_is_not_blamed_on_the_reply(server):
+    note = {"role": "user", "content": "The branch is main."}
+    turns = [*talk("Move it."), note], [*talk("Move it.", "Yes.", "More."), note]
+    assert misses(server, *turns)[1] == "differs at token N, where a message was taken out"
+
+
 def test_an_ordinary_next_turn_has_no_miss(server):
     assert misses(server, talk("Next."), talk("Next.", "Yes.", "And then?"))[1] == ""
 

@@ -63,7 +63,7 @@ def test_a_line_says_why_and_quotes_nothing_of_the_request(serve, caplog):
     server = serve()
     chat = "/v1/chat/completions"
     server.http.post(f"/v1/v1/{SECRET}/completions")
-    server.http.post(chat, json={"messages": [{"role": SECRET, "content": SECRET}]})
+    server.http.post(chat, json={"messages": SECRET})
     server.http.post(chat, json={"messages": [{"role": "user", "content": "é " * 40_000}]})
     server.http.post(chat, content=b" " * ((32 << 20) + 1))
     server.engine.refusal = QueueFullError("256 requests are in the queue")

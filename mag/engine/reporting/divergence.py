@@ -15,10 +15,12 @@ def message_at(starts: tuple[int, ...], position: int) -> int | None:
     return max(0, bisect.bisect(starts, position) - 1) if starts else None
 
 
-def in_reply(request: Request, position: int) -> bool:
+def in_reply(request: Request, earlier: Outline | None, position: int) -> bool:
+    """Whether the position lies in a reply in both prompts."""
     outline, starts = request.outline, request.message_starts
-    index = bisect.bisect(starts, position) - 1
-    return bool(outline and index >= 0 and starts[index] in outline.reply_starts)
+    if not (outline and earlier) or (index := bisect.bisect(starts, position) - 1) < 0:
+        return False
+    return starts[index] in outline.reply_starts & earlier.reply_starts
 
 
 def place(request: Request, earlier: Outline | None, position: int) -> str:
@@ -32,7 +34,7 @@ def place(request: Request, earlier: Outline | None, position: int) -> str:
         return "in an image"
     if not ((outline := request.outline) and earlier):
         return ""
-    if in_reply(request, position):
+    if in_reply(request, earlier, position):
         return "in an earlier reply"
     system, tools = outline.system != earlier.system, outline.tools != earlier.tools
     if (system or tools) and position < min(outline.reply_starts, default=math.inf):

@@ -120,8 +120,9 @@ class MissExplainer:
 
 
 def _sender(seq: Sequence) -> Hashable:
-    request = seq.request
-    return seq.model.checkpoint.identity, request.cache_salt, request.person.id, request.agent
+    """Two models may have the same files, and one model's files may change."""
+    request, model = seq.request, seq.model
+    return model.id, model.checkpoint.identity, request.cache_salt, request.person, request.agent
 
 
 def _has_predecessor(seq: Sequence, earlier: list[_Earlier]) -> bool:
@@ -158,7 +159,7 @@ def _difference(seq: Sequence, nearest: _Earlier, common: int) -> tuple[int, Cac
     at_the_end = common >= min(nearest.header, starts[-1] if starts else seq.prompt_tokens)
     if lost <= 0 or (at_the_end and lost < _SLIGHT):
         return None
-    if ahead >= _SLIGHT or (ahead > 0 and divergence.in_reply(request, common)):
+    if ahead >= _SLIGHT or (ahead > 0 and divergence.in_reply(request, nearest.outline, common)):
         return None  # the cache had a closer one, such as the turn as the template rewrites it
     place = divergence.place(request, nearest.outline, common)
     words = f"differs at token {common:,}" + (f", {place}" if place else "")
@@ -204,7 +205,7 @@ def _losses(end: Node) -> tuple[_Loss, ...]:
         if kv.entry and kv.entry.evicted is None:
             losses.append(_Loss(positions, "disk", None))
         else:
-            moments = filter(None, (kv.dropped, kv.entry and kv.entry.evicted))
+            moments = filter(None, (kv.dropped, kv.entry.evicted if kv.entry else None))
             losses.append(_Loss(positions, "evicted", max(moments, default=None)))
     return tuple(losses)
 

@@ -163,4 +163,6 @@ def _unloaded(model: ModelSpec) -> ModelStatus:
         context=model.context,
         weight_bytes=model.weight_bytes,
         task=model.task,
+        pinned=model.pinned,
+        adapters=tuple(variant.id for variant in model.variants if variant.adapter),
     )

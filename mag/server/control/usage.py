@@ -28,7 +28,7 @@ def usage(request: Request) -> Response:
     store = recorder_of(request).store()
     try:
         if count:
-            return json_response([asdict(each) for each in store.latest(selection, int(count))])
+            return json_response(list(map(vars, store.latest(selection, int(count)))))
         return json_response(asdict(report(store, selection)))
     except StorageError as error:
         raise ApiError(503, f"history cannot be read: {error}") from None

@@ -95,7 +95,8 @@ def _layout(
         for measure in usage.columns(named[-1][1])
     }
     wanted = min(_LONGEST_NAME, max(len(by), *(Content(name).cell_length for name, _ in named)))
-    for measure, needed in ((usage.LONGEST, wanted), (usage.REFUSED, min(wanted, _LEAST_NAME))):
+    for measure in (usage.LONGEST, usage.REFUSED, usage.FAILED, usage.REQUESTS):
+        needed = wanted if measure is usage.LONGEST else min(wanted, _LEAST_NAME)
         if spare(width, *widths.values()) < needed:
             widths.pop(measure, None)
     name = Column(by.upper(), max(len(by), min(wanted, spare(width, *widths.values()))), "left")
