@@ -137,6 +137,7 @@ def create_app(
         Route("/mag/usage", usage.usage),
         Route("/mag/commands", commands.command, methods=["POST"]),
         Route("/mag/limits", commands.limits, methods=["GET", "POST"]),
+        Route("/mag/load", commands.load, methods=["POST"]),
         Route("/mag/unload", commands.unload, methods=["POST"]),
         *ollama.routes,
         *embeddings.routes,

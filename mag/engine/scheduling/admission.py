@@ -37,6 +37,7 @@ class Admission:
         self.running: list[Sequence] = []
         self.barrier = math.inf  # sequences that came later wait for a swap or an unload
         self.cramped: Sequence | None = None  # it would fit if other models went
+        self.alone = True  # no other model holds memory that it would give up
         self.due = True  # something has changed since the last look
         self.short_of_memory = False  # until a sequence ends or memory is measured again
         self._cache, self._budget, self._begin = cache, budget, begin
@@ -162,7 +163,7 @@ class Admission:
             self.waiting.remove(seq)
             seq.finish("cancelled")
             return True
-        if self.running or len(budget.tenants) > 1:
+        if self.running or not self.alone:
             self.cramped, wait.since = None if self.running else seq, now
             return False
         wait.since = wait.since or now

@@ -3,10 +3,11 @@
 import asyncio
 from dataclasses import asdict
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mag.engine.commands import Cancel, Limit, Pause, Resume, command_from_json
+from mag.engine.commands import Cancel, Limit, Load, Pause, Resume, command_from_json
 from mag.errors import quoted
 from mag.server.access.callers import caller_of
 from mag.server.body import read_object
@@ -16,6 +17,16 @@ from mag.server.service import engine_of
 
 async def command(request: Request) -> Response:
     return await _obey(request, await read_object(request))
+
+
+async def load(request: Request) -> Response:
+    """Answers once the model is loaded, with its id."""
+    body = await read_object(request, default=b"{}")
+    command = command_from_json({"default": False} | body | {"kind": "load"})
+    assert isinstance(command, Load)
+    # On Starlette's threads: a long download must not hold up the guards' few.
+    model = await run_in_threadpool(engine_of(request).fetch_and_load, command)
+    return json_response({"model": model.id})
 
 
 async def unload(request: Request) -> Response:
