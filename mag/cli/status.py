@@ -58,7 +58,7 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
         pinned = "pinned" if model.pinned else None
         details = (model.quant, task, state, pinned, wording.tuning(model, snapshot), model.error)
         lines.append(("model", text.joined(model.id, *details)))
-        lines += [("", f"adapters {', '.join(model.adapters)}")] * bool(model.adapters)
+        lines += [("", f"also as {', '.join(model.adapters)}")] * bool(model.adapters)
         lines += [("", words) for words in (wording.layout(model.layout) if model.layout else ())]
     if memory.held:
         held = f"{text.size(memory.held)} of {text.size(memory.limit)}"

@@ -81,6 +81,6 @@ def test_commands_survive_json_and_bad_ones_are_named():
     for command in (commands.Load("m"), commands.Tune("redo", None, 5.0), commands.Release()):
         data = json.loads(json.dumps(commands.command_to_json(command)))
         assert commands.command_from_json(data) == command
-    for data, cause in (({"kind": "pause"}, "session"), ({"kind": "x"}, "kind"), ([], "kind")):
+    for data, cause in (({"kind": "pause"}, "session"), ({"kind": "x"}, "kind"), ([], "object")):
         with pytest.raises(InvalidRequestError, match=cause):
             commands.command_from_json(data)

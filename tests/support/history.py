@@ -1,9 +1,13 @@
 """A made-up month of requests."""
 
 import random
+import tempfile
 from datetime import date, datetime, timedelta
+from pathlib import Path
 
 from mag.history.record import ErrorRecord, RequestRecord
+from mag.history.report import report
+from mag.history.store import HistoryStore, Selection
 from mag.history.writer import HistoryWriter
 
 _SENDERS = (("ana", "claude-code"), ("ana", "pi"), ("ben", "codex"), ("cy", "opencode"), ("", "pi"))
@@ -36,3 +40,12 @@ def fill(store, last: date, *, metered=True, senders=_SENDERS):
             if rng.random() < 0.1:
                 writer.add_error(ErrorRecord(noon, rng.choice([429, 429, 500]), *who))
     writer.flush()
+
+
+def reports(**options):
+    """For the Usage screen's three periods, as of 31 March 2026."""
+    with tempfile.TemporaryDirectory() as folder:
+        store = HistoryStore(Path(folder) / "history.sqlite")
+        fill(store, date(2026, 3, 31), **options)
+        firsts = (datetime(2026, 3, day).timestamp() for day in (31, 25, 2))
+        return tuple(report(store, Selection(since)) for since in firsts)

@@ -1,13 +1,13 @@
 """The Usage screen, from a real file of history."""
 
 from dataclasses import replace
-from datetime import date, datetime
+from datetime import datetime
 
 import pytest
 
 from mag.history.record import RequestRecord
-from mag.history.report import Report, Sums, report
-from mag.history.store import HistoryStore, Selection, history_file
+from mag.history.report import Report, Sums
+from mag.history.store import HistoryStore, history_file
 from mag.tui import usage
 from mag.tui.app import Workbench
 from mag.tui.client import Client
@@ -15,18 +15,12 @@ from mag.tui.frame import Page
 from mag.tui.screens.view import TABS
 from mag.tui.source import HttpSource
 from tests.support.frames import FRAMES, FixedSource, screen_text
-from tests.support.history import fill
+from tests.support.history import reports
 from tests.support.people import add_person
 from tests.support.serving import real_server
 from tests.tui.test_screens import settle
 
 KEY = str(TABS.index("usage") + 1)
-
-
-def reports(folder, **options):
-    store = HistoryStore(folder / "history.sqlite")
-    fill(store, date(2026, 3, 31), **options)
-    return tuple(report(store, Selection(datetime(2026, 3, d).timestamp())) for d in (31, 25, 2))
 
 
 async def look(shown, *keys, size=(80, 24)):
@@ -41,8 +35,8 @@ def cells(drawn, name):
     return next(line.split()[2:-1] for line in drawn.splitlines() if line.startswith(f"│ {name} "))
 
 
-async def test_keys_choose_the_rows_the_time_and_the_plot(tmp_path):
-    today, _, month = shown = reports(tmp_path)
+async def test_keys_choose_the_rows_the_time_and_the_plot():
+    today, _, month = shown = reports()
     drawn = await look(shown)
     assert cells(drawn, "ana")[0] == str(month.rows["person"][0].requests)
     assert "0%" in cells(drawn, "cy") and "Wh" in cells(drawn, "total")
@@ -52,9 +46,9 @@ async def test_keys_choose_the_rows_the_time_and_the_plot(tmp_path):
     assert cells(drawn, "total")[0] == str(today.total.requests)
 
 
-async def test_many_rows_scroll_above_their_total_and_names_stay_text(tmp_path):
+async def test_many_rows_scroll_above_their_total_and_names_stay_text():
     senders = tuple((f"p{n}", f"[/x]\x1b[2J{n}") for n in range(60))
-    shown = reports(tmp_path, senders=senders, metered=False)
+    shown = reports(senders=senders, metered=False)
     drawn = await look(shown, "b", "pagedown")
     assert "11-" in drawn and "of 60" in drawn and cells(drawn, "total") and "[/x]␛[2J" in drawn
     assert "ENERGY" not in drawn and "energy n/a" in drawn

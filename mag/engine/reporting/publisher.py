@@ -47,7 +47,11 @@ class StatusPublisher:
         with self._registry.lock:
             old, default = self.snapshot, self._registry.find(None)
             models = [
-                replace(old.model(model.id) or _unloaded(model), default=model is default)
+                replace(
+                    old.model(model.id) or _unloaded(model),
+                    default=bool(default and model is default.host),
+                    adapters=_unloaded(model).adapters,
+                )
                 for model in self._registry.models
             ]
             self.snapshot = replace(old, models=self._with_fetches(models))
@@ -113,7 +117,8 @@ class StatusPublisher:
 
     def _model(self, managed: ManagedModel, *, default: bool, held: bool) -> ModelStatus:
         """`held`: no tuning may run now."""
-        shown = (self._options.tune or managed.tuning.asked) and managed.tuning.seconds is None
+        wanted = managed.model.options.tune or managed.tuning.asked
+        shown = wanted and managed.tuning.seconds is None
         return replace(
             _unloaded(managed.model),
             state=managed.state,
@@ -164,5 +169,6 @@ def _unloaded(model: ModelSpec) -> ModelStatus:
         weight_bytes=model.weight_bytes,
         task=model.task,
         pinned=model.pinned,
-        adapters=tuple(variant.id for variant in model.variants if variant.adapter),
+        adapters=tuple(variant.id for variant in model.variants),
+        source=model.source,
     )

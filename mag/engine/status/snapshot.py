@@ -60,7 +60,8 @@ class ModelStatus:
         "generate"  # only one that generates is a default
     )
     pinned: bool = False  # it unloads only when told to
-    adapters: tuple[str, ...] = ()  # the names of the models that are LoRA adapters over this one
+    adapters: tuple[str, ...] = ()  # further names over its weights, most with a LoRA adapter
+    source: str = ""  # the id that its files have in the library
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,8 @@ class Snapshot:
     bandwidths: Bandwidths | None = None  # None until a `Measure` has ended
 
     def model(self, id: str) -> ModelStatus | None:
-        return next((model for model in self.models if model.id == id), None)
+        """By its own id, or by a further name over its weights."""
+        return next((model for model in self.models if id in (model.id, *model.adapters)), None)
 
     def to_json(self) -> dict[str, Any]:
         return dict(_adapter().dump_python(self, mode="json"))
