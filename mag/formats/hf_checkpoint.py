@@ -89,7 +89,7 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
         if not path.exists():
             raise MagError(f"{path} is missing: the weights must be there, as safetensors")
         opened.append(file := open_file(path, files))
-        found, writer = _read_safetensors(file, types)
+        found, writer = read_safetensors(file, types)
         from_mlx |= writer == "mlx"
         if repeated := tensors.keys() & found:
             raise damaged(path, f"another shard also holds tensor {quoted(min(repeated))}")
@@ -106,7 +106,7 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
     for number, module in enumerate(modules):
         if module.kind == "Dense" and files.has(path := module.folder / "model.safetensors"):
             opened.append(file := open_file(path, files))
-            modules[number] = replace(module, tensors=_read_safetensors(file, _FLOATS)[0])
+            modules[number] = replace(module, tensors=read_safetensors(file, _FLOATS)[0])
     coded = {name: one for name, one in tensors.items() if one.encoding.layout.quantised}
     quant = commonest_encoding(tensors) if quantize == "none" else quantize
     if coded and form is not mlx:
@@ -128,7 +128,7 @@ def open_folder(folder: Path, quantize: Quantize) -> Checkpoint:
     )
 
 
-def _read_safetensors(
+def read_safetensors(
     file: OpenFile, types: Mapping[str, Encoding]
 ) -> tuple[dict[str, Tensor], object]:
     """Its tensors, and the framework that says it wrote them."""

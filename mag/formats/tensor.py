@@ -14,6 +14,7 @@ import numpy.typing as npt
 from mag.errors import MagError
 from mag.formats.encodings import FLOAT_NAMES, Encoding
 from mag.formats.files import damaged, quoted
+from mag.formats.origin import Order, Origin
 from mag.kernels.ir import weights as layouts
 from mag.kernels.ir.weights import Layout, Weight
 
@@ -73,6 +74,7 @@ class Tensor:
     shape: tuple[int, ...]
     encoding: Encoding
     fetch: Callable[[int, int], Bytes] = field(repr=False)
+    origin: Origin | None = field(default=None, repr=False, compare=False)  # of a layer's matrix
 
     @classmethod
     def stored(
@@ -100,7 +102,8 @@ class Tensor:
             return self.fetch(first + start, first + min(stop, count))
 
         name = f"{self.name}[{first}:{first + count}]"
-        return Tensor(name, (*self.shape[:-2], count, self.shape[-1]), self.encoding, fetch)
+        origin = self._origin_of(np.arange(first, first + count))
+        return Tensor(name, (*self.shape[:-2], count, self.shape[-1]), self.encoding, fetch, origin)
 
     def every_other_row(self, first: int) -> Tensor:
         """Of each matrix in a stack."""
@@ -158,7 +161,8 @@ class Tensor:
             rows: Bytes = self.fetch(first, int(wanted.max()) + 1)[wanted - first]
             return rows
 
-        return replace(self, shape=(len(order), self.shape[1]), fetch=fetch)
+        shape = len(order), self.shape[1]
+        return replace(self, shape=shape, fetch=fetch, origin=self._origin_of(order))
 
     def floats(self) -> Floats:
         """All of a small float tensor, in float32 on the host."""
@@ -186,7 +190,12 @@ class Tensor:
                 ) from None
             return quantise(planes.codes, layout) if layout else planes
 
-        return Weight(self.name, self.shape, layout or self.encoding.layout, read)
+        return Weight(
+            self.name, self.shape, layout or self.encoding.layout, read, origin=self.origin
+        )
+
+    def _origin_of(self, rows: Order) -> Origin | None:
+        return self.origin and {format: each.take(rows) for format, each in self.origin.items()}
 
     def _onto(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
         import torch

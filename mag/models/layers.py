@@ -66,7 +66,7 @@ def attention(
     biased: Collection[str] = (),
     sinks: bool = False,
 ) -> Value:
-    """`interleaved`: the file orders the rows of Q and K for rotating adjacent pairs.
+    """`interleaved`: GGUF orders the rows of Q and K for rotating adjacent pairs.
 
     `biased` names the matrices that have a bias. `temperature` is for queries that have no norm.
     """
@@ -76,9 +76,11 @@ def attention(
         heads.rows.items(), p.split("attn_qkv", heads.rows), strict=True
     ):
         order = None
-        if rope and interleaved and name != "attn_v":
-            order = _half_split(rows, heads.dim, rope.frequencies.size)
-            matrix = matrix.take(order)
+        if interleaved and name != "attn_v":
+            split = _half_split(rows, heads.dim, rope.frequencies.size if rope else heads.dim // 2)
+            matrix = p.converted(matrix, np.argsort(split))
+            if rope and p.gguf:
+                order, matrix = split, matrix.take(split)
         bias = p.bias(name, rows, order) if name in biased else None
         projected.append(t.linear(x, p.weight(matrix), bias))
     if temperature:

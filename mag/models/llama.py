@@ -78,7 +78,7 @@ def decoder(
             scale=scales.attention,
             temperature=scales.temperature,
             head_norms=head_norms,
-            interleaved=interleaved and p.gguf,
+            interleaved=interleaved,
             window=window if slides else 0,
             biased=biases,
         )

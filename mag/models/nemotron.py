@@ -93,7 +93,7 @@ def _mixer(p: Parts) -> Mixer:
 
 def _attention(t: Tracer, p: Parts, x: Value) -> Value:
     """No RoPE, whatever the settings say. GGUF reorders Q and K alike, which cancels."""
-    return attention(t, p, x, None)
+    return attention(t, p, x, None, interleaved=True)
 
 
 def _mamba(t: Tracer, p: Parts, x: Value) -> Value:

@@ -6,7 +6,7 @@ import copy
 import itertools
 import re
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.encodings import E4M3
 from mag.formats.files import quoted
+from mag.formats.origin import Format, Order, Origin, Source
 from mag.formats.row_table import row_table
 from mag.formats.tensor import Floats, Tensor, computed
 from mag.kernels.ir.ops import CONV_RING, RMSNorm
@@ -44,7 +45,7 @@ HF_NAMES = {
     "ffn_up_exps": "mlp.experts.up_proj mlp.experts.{}.up_proj",
     "ffn_down_exps": "mlp.experts.down_proj mlp.experts.{}.down_proj",
 }
-_HF_ROOTS = (
+HF_ROOTS = (
     *("model.language_model.", "language_model.model.", "model.text_model.", "backbone."),
     *("model.", "bert.", "roberta."),
 )
@@ -84,15 +85,18 @@ class Parts:
         self.index = 0  # of the layer
         self._checkpoint, self._tensors = checkpoint, checkpoint.tensors
         self._names = {} if self.gguf else hf_names
+        self._hf_names, self._hf_layers = hf_names, layers
+        self._other: Format = "hf" if self.gguf else "gguf"
+        self._in_layer = False
         self._unused = set(self._tensors)  # shared with the layers
-        roots = (r for r in _HF_ROOTS if any(name.startswith(r) for name in self._tensors))
+        roots = (r for r in HF_ROOTS if any(name.startswith(r) for name in self._tensors))
         self._prefix = "" if self.gguf else next(roots, "")
 
     def layer(self, index: int) -> Parts:
         if index >= _MOST_LAYERS:
             raise self.error(f"has over {_MOST_LAYERS} layers, which is not supported")
         layer = copy.copy(self)
-        layer.index = index
+        layer.index, layer._in_layer = index, True
         layer._prefix += f"{self._layers}.{index}."
         return layer
 
@@ -136,7 +140,9 @@ class Parts:
     def tensor(self, name: str, *shape: int) -> Tensor:
         spelling = self._spelling(name)
         if "{}" not in spelling or not self.has(name):
-            return self._take(name, spelling.format(0), shape)
+            tensor = self._take(name, spelling.format(0), shape)
+            adaptable = self._in_layer and len(shape) == 2
+            return replace(tensor, origin=self._origin(name, shape)) if adaptable else tensor
         matrices = [self._take(name, spelling.format(i), shape[1:]) for i in range(shape[0])]
         if len({matrix.encoding for matrix in matrices}) > 1:
             raise self.error(f"mixes types among the experts like {matrices[0].name}")
@@ -156,6 +162,20 @@ class Parts:
         whole = self.tensor(name, *stack, sum(counts), columns or self.width)
         return [whole.rows(sum(counts[:i]), count) for i, count in enumerate(counts)]
 
+    def converted(
+        self, matrix: Tensor, rows: Order | None = None, columns: Order | None = None
+    ) -> Tensor:
+        """Notes, for adapters, that GGUF has the rows and columns of safetensors in this order."""
+        if not (matrix.origin and (other := matrix.origin.get(self._other))):
+            return matrix
+        orders = (o if self.gguf or o is None else np.argsort(o) for o in (rows, columns))
+        return replace(matrix, origin=matrix.origin | {self._other: other.take(*orders)})
+
+    def elsewhere(self, matrix: Tensor, name: str, count: int, rows: Order | None = None) -> Tensor:
+        """Notes, for adapters, that the other format has it in another matrix, of `count` rows."""
+        other = self._origin(name, (count, matrix.shape[1]))[self._other].take(rows)
+        return replace(matrix, origin=(matrix.origin or {}) | {self._other: other})
+
     def weight(self, tensor: Tensor, *, exact: bool = False) -> Weight:
         """`exact` is for routers and gates: they are tiny, and rounding them changes decisions."""
         return self._weight(tensor, None if exact else _LAYOUTS[self._checkpoint.quantize])
@@ -173,7 +193,10 @@ class Parts:
         """A float matrix [1, width], which files also store as a vector."""
         tensor = self._squeezed(name, 1, self.width)
         row = Tensor(tensor.name, (1, self.width), tensor.encoding, tensor.fetch)
-        return self.weight(tensor if len(tensor.shape) == 2 else row, exact=True)
+        row = replace(
+            tensor if len(tensor.shape) == 2 else row, origin=self._origin(name, row.shape)
+        )
+        return self.weight(row, exact=True)
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """Axes of length 1 do not count, since formats differ in them."""
@@ -269,6 +292,11 @@ class Parts:
                 if full.format(0) in self._tensors:
                     return full
         return f"{self._prefix}{spellings[0]}.weight"
+
+    def _origin(self, name: str, shape: tuple[int, ...]) -> Origin:
+        spellings = self._hf_names.get(name, name).split()
+        names = tuple(f"{self._hf_layers}.{self.index}.{each}" for each in spellings)
+        return {"gguf": Source((f"blk.{self.index}.{name}",), shape), "hf": Source(names, shape)}
 
     def _squeezed(self, name: str, *shape: int) -> Tensor:
         found = self._tensors.get(self._spelling(name))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mag.formats import Checkpoint
+from mag.formats.origin import Order
 from mag.formats.tensor import Floats, Tensor
 from mag.kernels.ir.graph import Graph, Tracer
 from mag.kernels.ir.ops import Attention, CausalConv1d, KVCache, RMSNorm, Value
@@ -60,6 +61,12 @@ class DeltaNetHeads(NamedTuple):
         """Of queries, keys and values together."""
         return 2 * self.keys * self.key_dim + self.width
 
+    def tiled(self, count: int) -> Order:
+        """So many rows of the value heads, with the key heads taking turns."""
+        return (
+            np.arange(count).reshape(self.keys, self.values // self.keys, -1).swapaxes(0, 1).ravel()
+        )
+
 
 class DeltaNetInputs(NamedTuple):
     """The matrices that lead into a DeltaNet layer."""
@@ -68,7 +75,7 @@ class DeltaNetInputs(NamedTuple):
     z: Tensor
     beta: Tensor
     alpha: Tensor
-    tiled: bool  # the value heads take the key heads in turn, and not in runs
+    retiled: bool  # in GGUF, the value heads take the key heads in turn, and not in runs
 
 
 def trace(checkpoint: Checkpoint) -> Graph:
@@ -152,7 +159,10 @@ def delta_inputs(p: Parts, heads: DeltaNetHeads) -> DeltaNetInputs:
     """GGUF reorders the value heads, and `ssm_out` cannot be ordered back."""
     qkv, z = p.split("attn_qkv_gate", {"attn_qkv": heads.channels, "attn_gate": heads.width})
     beta, alpha = p.split("ssm_beta_alpha", dict.fromkeys(("ssm_beta", "ssm_alpha"), heads.values))
-    return DeltaNetInputs(qkv, z, beta, alpha, tiled=p.gguf)
+    before = heads.channels - heads.width
+    qkv = p.converted(qkv, np.r_[:before, before + heads.tiled(heads.width)])
+    z, beta, alpha = (p.converted(each, heads.tiled(each.shape[0])) for each in (z, beta, alpha))
+    return DeltaNetInputs(qkv, z, beta, alpha, retiled=True)
 
 
 def delta_net(
@@ -174,7 +184,7 @@ def delta_net(
             f"of {dim}, which is not supported"
         )
     heads = DeltaNetHeads(keys, key_dim, values, dim)
-    qkv, z, beta, alpha, tiled = inputs(p, heads)
+    qkv, z, beta, alpha, retiled = inputs(p, heads)
     conv = CausalConv1d(p.taps("ssm_conv1d", heads.channels, taps))
     mixed = t.delta(
         t.conv(t.linear(x, p.weight(qkv)), conv),
@@ -185,7 +195,9 @@ def delta_net(
         bias=p.vector("ssm_dt.bias", values),
         norm=p.norm("ssm_norm", dim),
         key_heads=keys,
-        tiled=tiled,
+        tiled=retiled and p.gguf,
         sigmoid_gate=sigmoid_gate,
     )
-    return t.linear(mixed, p.matrix("ssm_out", p.width, heads.width))
+    out = p.tensor("ssm_out", p.width, heads.width)
+    out = p.converted(out, columns=heads.tiled(heads.width) if retiled else None)
+    return t.linear(mixed, p.weight(out))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from mag.formats import Checkpoint
-from mag.formats.tensor import computed
+from mag.formats.tensor import Tensor, computed
 from mag.kernels.ir.graph import Graph, Tracer
 from mag.kernels.ir.ops import AppendKV, CausalConv1d, KVCache, Value
 from mag.kernels.ir.ops.expression import sigmoid
@@ -76,6 +77,17 @@ def feed_forward(t: Tracer, p: Parts, h: Value) -> Value:
     return t.add(t.compute(sigmoid(gate) * shared, wide=True), routed_experts(t, p, h))
 
 
+def _indexer_inputs(p: Parts, rows: Mapping[str, int]) -> Iterator[Tensor]:
+    """Safetensors have them in one matrix, and GGUF in two."""
+    fused, first = "indexer.qk_proj", 0
+    for (name, count), matrix in zip(rows.items(), p.split(fused, rows), strict=True):
+        if p.gguf:
+            yield p.elsewhere(matrix, fused, sum(rows.values()), first + np.arange(count))
+        else:
+            yield p.elsewhere(matrix, name, count)
+        first += count
+
+
 def indexed_attention(t: Tracer, p: Parts, x: Value, rope: Rope) -> Value:
     p.config.expect("indexer_kv_heads", 1)
     heads = p.integer("attention.indexer.head_count", "indexer_n_heads")
@@ -89,7 +101,7 @@ def indexed_attention(t: Tracer, p: Parts, x: Value, rope: Rope) -> Value:
             f"of {size}, which is not supported"
         )
     rows = {"indexer.q_proj": heads * dim, "indexer.k_proj": dim}
-    q, k = (t.linear(x, p.weight(matrix)) for matrix in p.split("indexer.qk_proj", rows))
+    q, k = (t.linear(x, p.weight(matrix)) for matrix in _indexer_inputs(p, rows))
     average = computed("block average", (dim, size), lambda: np.full((dim, size), 1 / size))
     pooled, keys = (
         t.conv(k, CausalConv1d(average, activation="linear")),

@@ -9,14 +9,17 @@ import pytest
 import torch
 
 from mag.formats import open_checkpoint
+from mag.formats.adapter import open_adapter
 from mag.kernels.backends.select import open_backend
 from mag.kernels.ir.control import NOTHING, PAGE_TOKENS, Sampling
+from mag.kernels.ir.lora import with_adapters
 from mag.kernels.ir.reference import ReferenceSession
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import load_weights
 from mag.kernels.runtime.step import Row
 from mag.kernels.tuner.search import Tuner
 from mag.models import trace
+from mag.models.lora import fit_adapter
 
 DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
 PROSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
@@ -48,6 +51,8 @@ def mean_kl(expected, actual):
 
 
 class Loaded:
+    adapters = ()  # the number of each prompt's
+
     def __init__(self, backend, graph):
         self.backend, self.graph, self.weights = backend, graph, load_weights(backend, graph)
 
@@ -102,7 +107,8 @@ class Loaded:
             for slot, prompt in enumerate(prompts):
                 pages = [n * slots + slot for n in range(-(-len(prompt) // PAGE_TOKENS))]
                 executor.pages.hold(pages)
-                executor.tables.open(slot, 0, Sampling())
+                adapter = self.adapters[slot] if self.adapters else 0
+                executor.tables.open(slot, 0, Sampling(), adapter=adapter)
                 executor.tables.map_pages(slot, 0, pages)
             yield executor
         finally:
@@ -123,9 +129,11 @@ class Loaded:
 
 
 @contextmanager
-def loaded(path, device="cpu", quantize="none", activations="f16"):
-    backend = open_backend(device, activations)
+def loaded(path, device="cpu", quantize="none", activations="f16", adapters=()):
+    backend, checkpoint = open_backend(device, activations), open_checkpoint(path, quantize)
     try:
-        yield Loaded(backend, trace(open_checkpoint(path, quantize)).graph)
+        graph = trace(checkpoint).graph
+        fitted = [fit_adapter(open_adapter(each), checkpoint, graph) for each in adapters]
+        yield Loaded(backend, with_adapters(graph, fitted))
     finally:
         backend.close()

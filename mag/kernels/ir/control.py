@@ -91,9 +91,8 @@ class SessionField(IntEnum):
     REPETITION = 11
     PRESENCE = 12
     FREQUENCY = 13
-    SHIFT = (
-        14  # an integer that RoPE adds to positions: under M-RoPE, images take fewer than tokens
-    )
+    SHIFT = 14  # an integer that RoPE adds: under M-RoPE, images take fewer positions than tokens
+    ADAPTER = 15  # an integer: its LoRA adapter's number, or 0
     STOPS = 16
 
 

@@ -57,6 +57,7 @@ class Graph:
     drafts: tuple[Draft, ...] = ()  # from short to long
     # Its steps hold packed inputs, and sample nothing. `logits` is then each token's result.
     packed: bool = False
+    base: Graph | None = None  # of one with LoRA adapters: the same without them
 
     @property
     def vocabulary(self) -> int:

@@ -199,6 +199,7 @@ class Weight:
     layout: Layout
     read: Callable[[int, int, torch.device], QuantizedTensor] = field(repr=False)
     roundable: bool = False  # of a float matrix: its products need be no finer than float16's
+    origin: object = field(default=None, repr=False)  # its place in files, for LoRA adapters
 
     @property
     def size(self) -> int:

@@ -59,6 +59,7 @@ class Tables:
             self.bias = table(slots, vocabulary, dtype=torch.float32)
         self.sampled = table(max(slots, VERIFY_ROWS) + MIXED_CHUNKS)
         self.masks = table(len(self.sampled), -(-vocabulary // 32))
+        self.adapted: set[int] = set()  # the slots whose sessions have a LoRA adapter
         self.mirrors: list[Tables] = []  # on other stages, which need `pages` and SHIFT too
         self.numbers: Callable[[Sequence[int]], Sequence[int]] = list  # the pool's, for its pages
 
@@ -93,6 +94,7 @@ class Tables:
         stops: Collection[int] = (),
         prompt: Sequence[int] = (),
         reply: Sequence[int] = (),
+        adapter: int = 0,
     ) -> None:
         """Start a session that has `length` tokens in KV. `prompt` and `reply` feed penalties."""
         if len(stops) > MAX_STOPS:
@@ -114,6 +116,8 @@ class Tables:
             sampling.presence_penalty,
             sampling.frequency_penalty,
         )
+        row[SessionField.ADAPTER] = adapter
+        (self.adapted.add if adapter else self.adapted.discard)(slot)
         row[SessionField.STOPS :] = [*stops, *[-1] * (MAX_STOPS - len(stops))]
         for tables in (self, *self.mirrors):
             upload(tables.sessions[slot], row)

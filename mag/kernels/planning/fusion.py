@@ -102,9 +102,14 @@ def _epilogue(edit: _Edit, place: int, op: Op) -> None:
 
 
 def _merged_projections(edit: _Edit, place: int, op: Op) -> None:
+    """The products of one input, as far as all that they read is there for the first of them."""
+
+    def ready(other: Linear) -> bool:
+        return other.x is x and all(edit.writer.get(value, -1) < place for value in other.inputs)
+
     if isinstance(op, Linear):
-        readers = {at: edit.ops.get(at) for at in sorted(edit.readers[op.x])}
-        group = {at: r for at, r in readers.items() if isinstance(r, Linear) and r.inputs == [op.x]}
+        x, readers = op.x, {at: edit.ops.get(at) for at in sorted(edit.readers[op.x])}
+        group = {at: r for at, r in readers.items() if isinstance(r, Linear) and ready(r)}
         if len(group) > 1 and place == min(group):
             gemms = tuple(gemm for linear in group.values() for gemm in linear.gemms)
             edit.put(place, replace(op, gemms=gemms), *group)

@@ -17,6 +17,7 @@ from mag.kernels.ir.graph import Draft, Graph, Shape
 from mag.kernels.ir.mixed import MixedShape, StepShape
 from mag.kernels.ir.weights import KvType
 from mag.kernels.planning.step_ops import StepOps
+from mag.kernels.runtime.adapter_steps import AdapterStep
 from mag.kernels.runtime.backend import Backend, GraphSetup, Saving, Split, Weights
 from mag.kernels.runtime.shapes import StepShapes
 from mag.kernels.runtime.step import DeviceStep, Masks, Row, SampledTokens, StepPlan
@@ -61,7 +62,8 @@ class Executor:
         buckets = backend.session_buckets, backend.token_buckets, backend.verify_buckets
         offered = StepShapes(*buckets, least_mixed=FIRST_SLOTS if backend.slow_builds else 1)
         self.shapes = offered.packing(context) if graph.packed else offered.within(slots, context)
-        self.ops = StepOps(graph, fused=backend.fused)
+        self.ops = StepOps(graph.base or graph, fused=backend.fused)
+        self._adapted = StepOps(graph, fused=backend.fused) if graph.base else None
         sessions = self.shapes.session_buckets[-1]
         setup = GraphSetup(
             graph,
@@ -93,7 +95,7 @@ class Executor:
 
     def compile_kernels(self, shape: Shape) -> list[Future[Any]]:
         """Like `compile`, at a fraction of the work. For use while the weights are stand-ins."""
-        return self.runtime.step(replace(self._plan(shape, None), outline=True)).compile()
+        return self._new_step(shape, None, outline=True).compile()
 
     def build(self, shape: StepShape, draft: Draft | None = None) -> None:
         """Make a step ready to run, as its first use otherwise does."""
@@ -163,19 +165,24 @@ class Executor:
         plain = Shape(1, shape.tokens) if isinstance(shape, MixedShape) else shape
         return self.runtime.tuned_as(replace(plain, images=None))
 
-    def _new_step(self, shape: StepShape, draft: Draft | None) -> DeviceStep:
-        return self.runtime.step(self._plan(shape, draft))
+    def _new_step(self, shape: StepShape, draft: Draft | None, outline: bool = False) -> DeviceStep:
+        def step(ops: StepOps) -> DeviceStep:
+            return self.runtime.step(replace(self._plan(ops, shape, draft), outline=outline))
 
-    def _plan(self, shape: StepShape, draft: Draft | None) -> StepPlan:
+        if draft or not self._adapted:
+            return step(self.ops)
+        return AdapterStep(step(self.ops), step(self._adapted), self.tables.adapted)
+
+    def _plan(self, ops: StepOps, shape: StepShape, draft: Draft | None) -> StepPlan:
         if draft:
             rows = slice(draft.first_row, len(draft.tokens))
-            return StepPlan(shape, self.ops.of_draft(draft), draft.picks, rows, samples=False)
+            return StepPlan(shape, ops.of_draft(draft), draft.picks, rows, samples=False)
         own = shape.chunks if isinstance(shape, MixedShape) else shape
-        steps = self.ops.of(own)
+        steps = ops.of(own)
         plan = StepPlan(shape, steps, [self.graph.logits], slice(None), not self.graph.packed)
         if self.graph.packed and isinstance(shape, Shape):
-            return replace(plan, cuts=list(accumulate(map(len, self.ops.slices(shape))))[:-1])
-        return replace(plan, given=self.ops.given(own))
+            return replace(plan, cuts=list(accumulate(map(len, ops.slices(shape))))[:-1])
+        return replace(plan, given=ops.given(own))
 
     def _drop_steps(self) -> None:
         self._built.clear()

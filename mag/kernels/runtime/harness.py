@@ -70,6 +70,8 @@ class Harness:
         oracles = [
             reference.ReferenceSession(executor.kv, executor.backend.device) for _ in counts[0]
         ]
+        for i, oracle in enumerate(oracles):
+            oracle.adapter = i + 1
         self._script = []
         for step in counts:
             rows = [Row(self._slot(i), self._tokens(n), False) for i, n in enumerate(step)]
@@ -151,7 +153,7 @@ class Harness:
     def _open(self, lengths: Sequence[int], *, scattered: bool) -> None:
         for i, length in enumerate(lengths):
             pages = range(i * self._pages_each, (i + 1) * self._pages_each)
-            self._executor.tables.open(self._slot(i), length, Sampling())
+            self._executor.tables.open(self._slot(i), length, Sampling(), adapter=i + 1)
             self._executor.tables.map_pages(self._slot(i), 0, pages[::-1] if scattered else pages)
 
     def _probe(self, steps: Sequence[ops.Op], config: Config) -> Probe:

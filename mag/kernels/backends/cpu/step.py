@@ -6,6 +6,7 @@ from mag.kernels.backends.cpu.builder import Builder
 from mag.kernels.backends.cpu.records import Record, record
 from mag.kernels.backends.cpu.registry import LOWERINGS
 from mag.kernels.ir import ops
+from mag.kernels.ir.ops.adapter_number import AdapterNumber
 from mag.kernels.ir.ops.token_ids import TokenIds
 
 
@@ -25,6 +26,11 @@ def _embedding(b: Builder, op: ops.Embedding) -> list[Record]:
 def _token_ids(b: Builder, op: TokenIds) -> list[Record]:
     own = b.own("out origin") | b.tables("tokens sessions")
     return [b.launch("TokenIds", **own, width=op.out.width)]
+
+
+@LOWERINGS.register(AdapterNumber)
+def _adapter_number(b: Builder, op: AdapterNumber) -> list[Record]:
+    return [b.launch("AdapterNumber", **b.own("out"), **b.tables("sessions"))]
 
 
 @LOWERINGS.register(ops.Argmax)

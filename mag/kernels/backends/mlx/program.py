@@ -56,6 +56,7 @@ class MlxProgram:
         s = self._step(start, count, a["states"], dict(zip(self.given, a["given"], strict=True)))
         s.tokens = mx.where(tokens == PREVIOUS, token, tokens)
         s.shift = sessions[:, SessionField.SHIFT : SessionField.SHIFT + 1]
+        s.adapter = sessions[:, SessionField.ADAPTER : SessionField.ADAPTER + 1]
         s.paged = Paged(pools, a["places"], a["stored"], previous, a["common"])
         return s
 

@@ -10,6 +10,7 @@ from mag.kernels.backends.mlx.formulas import evaluate
 from mag.kernels.backends.mlx.registry import LOWERINGS
 from mag.kernels.backends.mlx.step import MlxStep
 from mag.kernels.ir import ops
+from mag.kernels.ir.ops.adapter_number import AdapterNumber
 from mag.kernels.ir.ops.attention_temperature import AttentionTemperature
 from mag.kernels.ir.ops.head_linear import HeadLinear
 from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
@@ -72,6 +73,11 @@ def _row_wise(s: MlxStep, op: ops.RowWise) -> None:
 def _temperature(s: MlxStep, op: AttentionTemperature) -> None:
     periods = (s.positions // op.period).astype(mx.float32)
     s[op.out] = s[op.x] * (1 + op.beta * mx.log1p(periods))[..., None]
+
+
+@LOWERINGS.register(AdapterNumber)
+def _adapter_number(s: MlxStep, op: AdapterNumber) -> None:
+    s[op.out] = (mx.zeros_like(s.positions) + s.adapter)[..., None]
 
 
 @LOWERINGS.register(ops.Concat)

@@ -71,6 +71,7 @@ class MlxStep:
     paged: Paged | None = None
     ahead: int = 0
     shift: mx.array | int = 0  # [sessions, 1]; see `SessionField.SHIFT`
+    adapter: mx.array | int = 0  # likewise
     config: Mapping[str, int] = field(default_factory=dict)  # of this op; empty for MLX's own
     # Each cache's new records [sessions, tokens, heads, words] from `start` on, and their end.
     tails: dict[ops.KVCache, mx.array] = field(default_factory=dict)

@@ -108,6 +108,7 @@ class ReferenceState:
     length: int = 0  # tokens before the step
     ahead: int = 0  # see `PrepareBatch`
     shift: int = 0  # see `SessionField.SHIFT`
+    adapter: int = 0  # see `SessionField.ADAPTER`
     tokens: Sequence[int] = ()  # the step's
     tensors: dict[object, torch.Tensor] = field(default_factory=dict)  # replaced, never written to
 

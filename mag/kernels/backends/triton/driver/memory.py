@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from mag.errors import MagError, OutOfMemoryError
+from mag.errors import MagError, OutOfMemoryError, cause_of
 from mag.kernels.backends.triton.driver.rocm import ADVICE, HipMemory
 
 
@@ -132,7 +132,7 @@ def arena_fault(calls: Memory, device: torch.device) -> str:
     except OutOfMemoryError:
         pass  # the calls are there
     except (MagError, RuntimeError) as error:  # the latter for a symbol that the driver lacks
-        return str(error).partition("\n")[0].removesuffix(ADVICE) or type(error).__name__
+        return cause_of(error).removesuffix(ADVICE)
     return ""
 
 

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from mag.kernels.backends.triton.core.common import (
+    SESSION_FIELDS,
     await_inputs,
     load_float,
     session_of,
@@ -15,10 +16,13 @@ from mag.kernels.backends.triton.core.common import (
 from mag.kernels.backends.triton.core.launch import Site, cdiv
 from mag.kernels.backends.triton.core.registry import LOWERINGS
 from mag.kernels.ir import ops
+from mag.kernels.ir.control import SessionField
+from mag.kernels.ir.ops.adapter_number import AdapterNumber
 from mag.kernels.ir.ops.attention_temperature import AttentionTemperature
 
 _BLOCK = 1024
 BLOCK = tl.constexpr(_BLOCK)
+_ADAPTER = tl.constexpr(int(SessionField.ADAPTER))
 
 
 @triton.jit
@@ -46,6 +50,23 @@ def temperature(
     y = load_float(x + row * WIDTH + column, column < WIDTH)
     y *= 1.0 + beta * tl.log(1.0 + periods.to(tl.float32))
     store_float(out + row * WIDTH + column, y, (column < WIDTH) & (token < count))
+
+
+@triton.jit
+def adapter_number(
+    out: tl.tensor,
+    sessions: tl.tensor,
+    batch: tl.tensor,
+    step_tokens: tl.tensor,
+    PACKED: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    row = tl.program_id(0)
+    session, token = tile_of(batch, row, step_tokens, 1, PACKED)
+    slot, count, _ = session_of(batch, session)
+    number = tl.load(sessions + slot * SESSION_FIELDS + _ADAPTER, token < count, 0)
+    tl.store(out + row, number.to(tl.float32), token < count)
 
 
 @triton.jit
@@ -96,6 +117,13 @@ def _grid(site: Site, out: ops.Value) -> tuple[int, int]:
 def lower_temperature(op: AttentionTemperature, site: Site) -> None:
     grid, beta, width = _grid(site, op.out), float(op.beta), op.out.width
     site.launch(temperature, grid, out=op.out, x=op.x, beta=beta, PERIOD=op.period, WIDTH=width)
+
+
+@LOWERINGS.register(AdapterNumber)
+def lower_adapter_number(op: AdapterNumber, site: Site) -> None:
+    site.launch(
+        adapter_number, _grid(site, op.out), out=op.out, sessions=site.frame.tables.sessions
+    )
 
 
 @LOWERINGS.register(ops.Concat)
