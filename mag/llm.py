@@ -17,7 +17,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from mag import library, settings
+from mag import settings
 from mag.chat import ToolCall
 from mag.chat.events import Arguments, CallEnd, CallStart, Delta, Reasoning, Text
 from mag.engine import Engine, EngineOptions, EngineStoppedError, Token, Usage
@@ -91,7 +91,7 @@ class LLM:
         _check_keywords(options, _SETTINGS, "setting")
         typed = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
         given = settings.load(typed, spelling=str)
-        chosen = {name: getattr(given, name) for name in _SETTINGS}
+        chosen = {name: getattr(given, name) for name in (*_SETTINGS, "models")}
         engine = self._engine = Engine(EngineOptions(**chosen, limits=usual_file()))
         self._service, self._lock, self._open = Service(engine), threading.Lock(), True
         self._queue_room = asyncio.Semaphore(engine.options.queue)
@@ -100,7 +100,8 @@ class LLM:
             cleanup.callback(self._service.close)
             cleanup.enter_context(engine)
             try:
-                self.model = engine.add_model(library.resolve(os.fspath(model))).id
+                name = os.fspath(model)
+                self.model = engine.add_model(engine.locate(name), name).id
             except OSError as error:
                 raise MagError(
                     f"cannot read {error.filename or model}: {error.strerror}"

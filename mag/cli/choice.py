@@ -12,11 +12,13 @@ from mag import library, paths
 from mag.cli.console import note
 from mag.cli.meter import Meter
 from mag.engine import Engine, ModelSpec
+from mag.engine.commands import Load
 from mag.engine.lifecycle.drafter_choice import DrafterError, named
 from mag.errors import MagError
 from mag.formats import open_checkpoint
 from mag.library import LocalModel
 from mag.models.pooling import task_of
+from mag.settings.models import find_table
 
 _VERSION = 1
 
@@ -30,7 +32,7 @@ def _record() -> Path:
 
 
 def remember(model: ModelSpec) -> None:
-    record = {"version": _VERSION, "id": model.id, "path": str(model.path.absolute())}
+    record = {"version": _VERSION, "id": model.source, "path": str(model.path.absolute())}
     with contextlib.suppress(OSError):  # a convenience, and no reason to stop serving
         paths.write_atomically(_record(), json.dumps(record).encode())
 
@@ -44,8 +46,13 @@ def _candidates() -> Iterator[LocalModel]:
 
 
 def add_usual(engine: Engine) -> ModelSpec | None:
-    """Serve the last model served, or else the first installed chat model that mag can read."""
+    """Serve the first chat model that is here: of config.toml, last served, or installed."""
     _fetch_drafter(engine)
+    for table in engine.options.models:
+        if (model := add_if_here(engine, table.name, default=False)) and not model.pooling:
+            return add_if_here(engine, table.name)
+    if engine.options.models:
+        return None
     for local in _candidates():
         try:
             if task_of(open_checkpoint(local.path)) == "generate":
@@ -58,44 +65,66 @@ def add_usual(engine: Engine) -> ModelSpec | None:
 
 
 def add_named(engine: Engine, name: str, *, default: bool = True) -> ModelSpec:
-    _fetch_drafter(engine)
-    return engine.add_model(_fetched(name), default=default)
-
-
-def _fetch_drafter(engine: Engine) -> None:
-    """The engine would download it too, but with no sign of progress."""
-    if name := named(engine.options):
-        _fetched(name)
-
-
-def _fetched(name: str) -> LocalModel:
+    _fetch_drafter(engine, name)
     with Meter() as meter:
-        return library.resolve(name, progress=partial(meter.downloading, name))
+        local = engine.locate(name, partial(meter.downloading, name))
+    return engine.add_model(local, name, default=default)
 
 
-def add_if_here(engine: Engine, name: str) -> ModelSpec | None:
+def _drafter_of(engine: Engine, name: str) -> str | None:
+    table = find_table(name, engine.options.models)
+    return named(engine.options.for_table(table and engine.options.sharing_weights(table)[0]))
+
+
+def _fetch_drafter(engine: Engine, model: str = "") -> None:
+    """The engine would download it too, but with no sign of progress."""
+    if name := _drafter_of(engine, model):
+        with Meter() as meter:
+            library.resolve(name, progress=partial(meter.downloading, name))
+
+
+def add_if_here(engine: Engine, name: str, *, default: bool = True) -> ModelSpec | None:
     """`None` if the model or its drafter has yet to be downloaded. A wrong name fails here."""
 
     def give_up(done: int, total: int) -> None:
         raise _NotHereError
 
     try:
-        local = library.resolve(name, progress=give_up)
-        if drafter := named(engine.options):
+        local = engine.locate(name, give_up)
+        if drafter := _drafter_of(engine, name):
             library.resolve(drafter, progress=give_up)
-        return engine.add_model(local)
+        return engine.add_model(local, name, default=default)
     except _NotHereError:
         return None
 
 
 def add(engine: Engine, name: str | None) -> ModelSpec:
     model = add_usual(engine) if name is None else add_named(engine, name)
+    if model is None and engine.options.models:
+        raise MagError("no chat model of config.toml is here yet: name one, and mag fetches it")
     if model is None:
         raise MagError(f"no model is installed: name one, such as {library.STARTER}")
     return model.made_to("generate")
 
 
+def first_loads(engine: Engine, name: str | None) -> list[Load]:
+    """For a workbench. The engine downloads what is not here, and the screen shows that."""
+    if name is not None:
+        here = add_if_here(engine, name)
+        return [Load(here.id if here else name)]
+    loads = []
+    for table in engine.options.models:
+        here = add_if_here(engine, table.name, default=False)
+        if not here or here.pinned or here.pooling:
+            loads.append(Load(table.name, default=False))
+    return [*loads, Load()] if add_usual(engine) else loads
+
+
 def add_or_starter(engine: Engine, name: str | None) -> ModelSpec:
+    """Without a name, it serves all that config.toml names."""
+    if name is None and engine.options.models:
+        every = [add_named(engine, table.name, default=False) for table in engine.options.models]
+        return add_usual(engine) or every[0]
     if name is None and (usual := add_usual(engine)):
         return usual
     if name is None:

@@ -1,12 +1,16 @@
 """`mag pull` and `mag rm`."""
 
+import sys
 from functools import partial
 from typing import Annotated
 
+import typer
+
 from mag.cli.console import note
 from mag.cli.meter import Meter
-from mag.cli.options import model_argument
+from mag.cli.options import model_argument, with_settings
 from mag.errors import MagError
+from mag.settings import Settings
 from mag.tui import text
 
 Name = Annotated[str, model_argument("A catalog id or a Hugging Face id, with or without :quant.")]
@@ -46,9 +50,38 @@ def _pull_drafter(model: str) -> None:
         note(f"{model} can run without its drafter, which was not fetched: {error}")
 
 
-def rm(model: Name) -> None:
+@with_settings("api_key")
+def rm(
+    settings: Settings,
+    model: Name,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask if it is served.")] = False,
+) -> None:
     """Delete a model that mag downloaded. Other programs' files are never touched."""
     from mag import library
 
-    removed, freed = library.remove(model)
+    removed, freed = library.remove(model, partial(_stop_serving, settings, yes))
     print(text.one_line(f"removed {removed}, which freed {text.size(freed)}"))
+
+
+def _stop_serving(settings: Settings, yes: bool, model: str) -> None:
+    """Ask before a download goes that one of this account's servers has."""
+    from mag.cli import loading, running
+    from mag.tui.client import Client
+
+    users, unknown = list[tuple[Client, str]](), list[str]()
+    for record in running.records():
+        client = Client(record.url, settings.api_key)
+        try:
+            served = client.snapshot().models
+            users += [(client, each.id) for each in served if each.source == model]
+        except MagError as error:
+            unknown.append(f"{model} may be served: {error}")
+    facts = [f"{model} is served at {client.url} as {id}" for client, id in users] + unknown
+    if facts and not yes:
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise MagError(f"{facts[0]}; to remove it all the same, add --yes")
+        for fact in facts:
+            note(fact)
+        typer.confirm("Remove it?", abort=True, err=True)
+    for client, id in users:
+        loading.unload_from(client, id, forget=True)

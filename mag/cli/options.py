@@ -1,5 +1,6 @@
 """Flags made from `mag.settings`, so that every command spells and checks them alike."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -28,7 +29,10 @@ def _known_models(incomplete: str) -> list[str]:
         return []
     from mag.library import cache, catalog  # slow to import
 
-    return [*catalog.entries(), *cache.repositories()]
+    named: list[str] = []
+    with contextlib.suppress(settings.SettingError):
+        named = [table.name for table in settings.load().models]
+    return [*named, *catalog.entries(), *cache.repositories()]
 
 
 def model_argument(help: str, metavar: str = "MODEL") -> Any:
@@ -37,13 +41,16 @@ def model_argument(help: str, metavar: str = "MODEL") -> Any:
     )
 
 
-_MODEL_HELP = "A Hugging Face id (repo or repo:quant), a GGUF file or a folder."
+_MODEL_HELP = (
+    "A Hugging Face id (repo or repo:quant), a GGUF file, a folder or a name in config.toml."
+)
 Model = Annotated[str, model_argument(_MODEL_HELP)]
 OptionalModel = Annotated[str | None, model_argument(f"{_MODEL_HELP} Default: the last served.")]
 Models = Annotated[
     list[str] | None,
     model_argument(
-        f"{_MODEL_HELP} Of several, the first chat model is the default. Default: the last served.",
+        f"{_MODEL_HELP} Of several, the first chat model is the default. "
+        "Default: all that config.toml names, or else the last served.",
         "MODEL...",
     ),
 ]
@@ -86,7 +93,8 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
 def as_options(kind: type[Options], given: Settings, **changes: object) -> Options:
     """`EngineOptions` or `ServerOptions`, from the settings that have their fields' names."""
-    shared = {f.name: getattr(given, f.name) for f in dataclasses.fields(kind) if f.name in SPECS}
+    known = {*SPECS, "models"}
+    shared = {f.name: getattr(given, f.name) for f in dataclasses.fields(kind) if f.name in known}
     if hasattr(kind, "limits"):
         from mag.engine.governor.limits import usual_file
 

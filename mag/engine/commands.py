@@ -31,6 +31,7 @@ class Unload:
 
     model: str | None = None  # None: all of them
     kind: Literal["unload"] = "unload"
+    forget: bool = False  # stop serving it, and its variants
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
+import time
 from collections import abc
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -31,11 +32,13 @@ from mag.engine.scheduling.sequence import Sequence, tickets
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import Snapshot
 from mag.errors import MagError
+from mag.settings.models import find_table
 
 if TYPE_CHECKING:
     from mag.engine.pooling.inputs import Packed
     from mag.engine.reporting.accounting import Accounting
     from mag.library import LocalModel
+    from mag.library.repository import Progress
     from mag.models.pooling import Task
 
 _WATCH_SECONDS = 0.1
@@ -93,15 +96,27 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def add_model(self, local: LocalModel, *, default: bool = True) -> ModelSpec:
-        """Read a model's headers and serve it. It loads at its first request, or at `Load`."""
-        model = self._registry.add(local, default=default)
+    def locate(self, name: str, progress: Progress | None = None) -> LocalModel:
+        """The files that a name on the command line means. It downloads those that are not here."""
+        return self._registry.locate(name, progress)
+
+    def add_model(
+        self, local: LocalModel, name: str | None = None, *, default: bool = True
+    ) -> ModelSpec:
+        """Read a model's headers and serve it. It loads at its first request, or at `Load`.
+
+        If `name` is that of a table, it is served so, with the tables that share its weights.
+        """
+        before = self._registry.models
+        model = self._registry.add(local, name, default=default)
+        for replaced in set(before) - set(self._registry.models):
+            self._retire(replaced)
         self._publisher.list_models()
         return model
 
     def models(self, task: Task | None = None) -> list[ModelSpec]:
         """All, or those for one task. The default comes first."""
-        return [model for model in self._registry.models if task in (None, model.task)]
+        return [model for model in self._registry.served if task in (None, model.task)]
 
     def model(self, name: str | None = None) -> ModelSpec | None:
         """The served model of that name, in any spelling, or the default, which generates."""
@@ -109,13 +124,13 @@ class Engine:
 
     def current(self, model: ModelSpec) -> ModelSpec:
         """The model to make a request for. A loaded one stays as it is, whatever its files do."""
-        status = self.snapshot.model(model.id)
+        status = self.snapshot.model(model.host.id)
         return model if status and status.state == "ready" else self._reread(model)
 
     def advertised_context(self, model: ModelSpec) -> int:
         """What one session can reach. Until the first load has measured that, a low estimate."""
-        known = model.reach or model.pooling
-        return model.context if known else estimated_reach(model, self.options)
+        known = model.host.reach or model.pooling
+        return model.context if known else estimated_reach(model.host, self.options)
 
     def models_folder(self) -> Path:
         """Where the default model is, or else where a download would go."""
@@ -128,7 +143,7 @@ class Engine:
 
     def submit_together(self, requests: abc.Sequence[tuple[Request, Sink]]) -> list[Handle]:
         """Queue all or none of one person's. Those that fit in memory begin to decode together."""
-        seqs = [Sequence(r, self._generating(r.model), sink) for r, sink in requests]
+        seqs = [_sequence(r, self._generating(r.model), sink) for r, sink in requests]
         for seq in seqs:
             seq.group = [other for other in seqs if other is not seq]
         (person,) = {seq.request.person for seq in seqs}
@@ -139,14 +154,14 @@ class Engine:
         self, model: ModelSpec, inputs: abc.Sequence[Packed], client: Client | None = None
     ) -> Future[Results]:
         """Queue what `pooling/inputs.py` made, for a row each. The future can be cancelled."""
-        request = PoolingRequest(model, inputs, next(tickets), client or Client())
+        request = PoolingRequest(model.host, inputs, next(tickets), client or Client())
         self._core.post(lambda: self._core.enqueue_pooled(request), 1, request.client.person)
         return request.future
 
     def prewarm(self, request: Request) -> None:
         """Prefill all of `request.prompt` into the cache in idle time, if its model is loaded."""
         with contextlib.suppress(InvalidRequestError, ModelUnavailableError, EngineStoppedError):
-            seq = Sequence(request, self._served(request.model), None)
+            seq = _sequence(request, self._served(request.model), None)
             if request.reuse_prefix:
                 self._core.post(lambda: self._core.enqueue(seq))
 
@@ -156,9 +171,9 @@ class Engine:
         if isinstance(command, Load):
             self._load(command)
         elif isinstance(command, Unload):
-            self._unload(command.model)
+            self._unload(command)
         elif isinstance(command, Tune):
-            model = self.current(self._served(command.model))
+            model = self.current(self._served(command.model)).host
             if model.pooling:
                 raise InvalidRequestError(f"{model.id} is not tuned: only chat models are")
             if command.seconds is not None and not 0 < command.seconds < math.inf:
@@ -187,6 +202,23 @@ class Engine:
             if watch:
                 watch(self.snapshot)
         loaded.result()
+
+    def fetch_and_load(self, command: Load) -> ModelSpec:
+        """`command`, and then wait for the download and the load, or raise."""
+        self.command(command)
+        while coming := [each for each in self._registry.fetches() if each.id == command.model]:
+            if coming[0].error:
+                self._registry.abandon(command.model)
+                self._publisher.list_models()
+                raise InvalidRequestError(coming[0].error)
+            time.sleep(_WATCH_SECONDS)
+        model = self._served(command.model)
+        self.load(model.id)
+        return model
+
+    def keep_loaded(self, model: ModelSpec, seconds: float) -> None:
+        """Until it next unloads, this takes the place of its `idle` setting."""
+        self._core.post(lambda: setattr(self._core.manager.of(model.host), "keep_alive", seconds))
 
     @contextlib.contextmanager
     def tuning_held(self) -> Iterator[None]:
@@ -218,9 +250,12 @@ class Engine:
             fresh = self._registry.reopen(model)
         except (MagError, OSError) as error:
             raise ModelUnavailableError(f"the files of {model.id} have changed: {error}") from error
-        ticket = next(tickets)
-        self._core.post(lambda: self._core.manager.retire(model, ticket))
+        self._retire(model.host)
         return fresh
+
+    def _retire(self, host: ModelSpec) -> None:
+        ticket = next(tickets)
+        self._core.post(lambda: self._core.manager.retire(host, ticket))
 
     def _limit(self, command: Limit) -> None:
         core, changes, held = self._core, command.changes(), self.snapshot.memory
@@ -258,9 +293,10 @@ class Engine:
 
     def _load(self, command: Load) -> None:
         def serve(local: LocalModel) -> None:
-            self._ask_for(self._reread(self.add_model(local, default=command.default)))
+            model = self.add_model(local, command.model, default=command.default)
+            self._ask_for(self._reread(model))
 
-        if command.model is not None and not self._registry.find(command.model):
+        if command.model is not None and not self._is_served(command.model):
             self._registry.fetch(command.model, serve)
         else:
             model = self._reread(self._served(command.model))
@@ -269,20 +305,46 @@ class Engine:
             self._ask_for(model)
         self._publisher.list_models()
 
+    def _is_served(self, name: str) -> bool:
+        """An alias such as `*` must not keep another model from being loaded."""
+        if table := find_table(name, self.options.models):
+            return bool((model := self._registry.by_id(table.name)) and model.table)
+        return bool(self._registry.find(name, patterns=False))
+
     def _ask_for(self, model: ModelSpec) -> Future[None]:
         loaded: Future[None] = Future()
         ticket = next(tickets)
-        self._core.post(lambda: self._core.manager.of(model).ask_load(ticket, loaded))
+        self._core.post(lambda: self._core.manager.of(model.host).ask_load(ticket, loaded))
         return loaded
 
-    def _unload(self, name: str | None) -> None:
+    def _unload(self, command: Unload) -> None:
+        name = command.model
         if self._registry.abandon(name) and name is not None:
             self._publisher.list_models()
             return
-        models, ticket = self.models() if name is None else [self._served(name)], next(tickets)
+        models = self._registry.models if name is None else [self._served(name).host]
+        ticket = next(tickets)
 
         def ask() -> None:
             for model in models:
                 self._core.manager.of(model).ask_unload(ticket)
 
         self._core.post(ask)
+        for model in models if command.forget else ():
+            self._registry.remove(model)
+            self._retire(model)
+            self._publisher.list_models()
+
+
+def _sequence(request: Request, model: ModelSpec, sink: Sink | None) -> Sequence:
+    """It runs on the model's host. An adapter changes keys and values, so it has its own salt."""
+    if model.base:
+        own = {
+            k: v for k, v in model.sampling_defaults.items() if getattr(request.sampling, k) is None
+        }
+        request = replace(request, model=model.id, sampling=replace(request.sampling, **own))
+    if model.adapter:
+        request = replace(
+            request, cache_salt=f"{request.cache_salt}\0{model.adapter.files.identity}"
+        )
+    return Sequence(request, model.host, sink)

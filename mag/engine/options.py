@@ -1,11 +1,12 @@
 """The engine's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from mag.errors import MagError
 from mag.kernels.ir.weights import DEFAULT_KV, KV_LAYOUTS, KvType
+from mag.settings.models import ModelTable
 
 MAX_SESSIONS = 64  # the largest decode step that every backend has
 
@@ -30,6 +31,7 @@ class EngineOptions:
     untuned: bool = False  # start from the default kernels, whatever results are saved or shipped
     sessions: int = MAX_SESSIONS  # requests of one model that run together, if memory lets them
     queue: int = 256  # requests accepted and not yet finished
+    models: tuple[ModelTable, ...] = ()  # that may be served by their names
 
     def __post_init__(self) -> None:
         if self.kv not in KV_LAYOUTS:
@@ -48,3 +50,12 @@ class EngineOptions:
                 raise MagError(f"{name} must be at least {bound}, not {value}")
         if self.sessions > MAX_SESSIONS:
             raise MagError(f"at most {MAX_SESSIONS} sessions can run together, not {self.sessions}")
+
+    def for_table(self, table: ModelTable | None) -> Self:
+        """With the settings that a model has of its own."""
+        return replace(self, **table.settings) if table else self
+
+    def sharing_weights(self, table: ModelTable) -> list[ModelTable]:
+        """The tables that are loaded together with one, their leader first."""
+        group = [each for each in self.models if each.leader == table.leader]
+        return sorted(group, key=lambda each: each.name != table.leader)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mag.errors import MagError
 from mag.formats.files import quoted
@@ -20,8 +20,11 @@ def downloaded() -> Iterator[str]:
             yield from Ledger(cache.folder_of(repo)).models
 
 
-def remove(name: str) -> tuple[str, int]:
-    """Returns the model's id and the bytes freed. A bare `repo` must mean one download."""
+def remove(name: str, before: Callable[[str], None] = lambda id: None) -> tuple[str, int]:
+    """Returns the model's id and the bytes freed. A bare `repo` must mean one download.
+
+    `before` gets that id, and may raise to keep the model.
+    """
     match = HUB_NAME.fullmatch(hub_name(name))
     if not match or not (folder := cache.folder_of(match[1])).is_dir():
         raise _not_downloaded(name)
@@ -39,6 +42,7 @@ def remove(name: str) -> tuple[str, int]:
         if len(meant) > 1:
             raise MagError(f"mag downloaded several of {repo}: name one of {', '.join(meant)}")
         if meant:
+            before(meant[0])
             return meant[0], ledger.remove(meant[0])
     if cache.find(repo, quant):
         raise MagError(f"mag did not download {name}, so it stays: `hf cache rm` can remove it")

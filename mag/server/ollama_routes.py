@@ -110,10 +110,17 @@ class OllamaRoutes:
             await run_in_threadpool(self._engine.load, served.id)
         elif refusal := caller_of(request.scope).refusal:
             raise ApiError(403, f"keep_alive: only mag's owner may unload a model, and {refusal}")
-        await self._keep(request, served, seconds)
+        if seconds == 0:  # asked for outright, so also of a pinned one
+            await asyncio.to_thread(self._engine.command, Unload(served.id))
+        else:
+            await self._keep(request, served, seconds)
         return "unload" if seconds == 0 else "load"
 
     async def _keep(self, request: Request, served: ModelSpec, seconds: float | None) -> None:
         """A model is everyone's, so only the owner's `keep_alive` counts."""
-        if seconds == 0 and not caller_of(request.scope).refusal:
+        if seconds is None or caller_of(request.scope).refusal:
+            return
+        if seconds:
+            self._engine.keep_loaded(served, seconds)
+        elif not served.pinned:
             await asyncio.to_thread(self._engine.command, Unload(served.id))

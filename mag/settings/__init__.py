@@ -6,7 +6,7 @@ A field of `Settings` is a flag, a variable and a key at once, and is declared n
 import difflib
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from mag.errors import quoted
 from mag.kernels.backends import select
 from mag.kernels.ir.weights import DEFAULT_KV
 from mag.settings import parsers
+from mag.settings.models import ModelTable, read_tables
 from mag.settings.parsers import Parser, parse_size
 from mag.settings.toml_file import SettingError, read_toml
 
@@ -170,9 +171,10 @@ class Settings:
     tune: bool = _setting(
         True, "server", parsers.switch, "", "Tune kernels in idle time. Default: on."
     )
+    models: tuple[ModelTable, ...] = ()  # only config.toml has these
 
 
-SPECS: Mapping[str, Spec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
+SPECS: Mapping[str, Spec] = {f.name: f.metadata["spec"] for f in fields(Settings) if f.metadata}
 
 
 def flag(name: str) -> str:
@@ -187,25 +189,24 @@ def load(
     flags: Mapping[str, object] | None = None, spelling: Callable[[str], str] = flag
 ) -> Settings:
     """`flags` holds what was typed, by field name; `None` is unset. `spelling` is for errors."""
-    values = _from_config(config_file())
+    values: dict[str, Any] = {}
+    saved = _from_config(config_file())
     for name in SPECS:
         if (given := (flags or {}).get(name)) is not None:
             values[name] = _parse(name, given, spelling(name))
         elif variable := os.environ.get(f"MAG_{name.upper()}", "").strip():
             values[name] = _parse(name, variable, f"MAG_{name.upper()}")
-    return Settings(**values)
+    tables = tuple(
+        replace(table, settings={k: v for k, v in table.settings.items() if k not in values})
+        for table in saved.get("models", ())
+    )
+    return replace(Settings(**saved | values), models=tables)
 
 
 def _parse(name: str, value: object, origin: str) -> Any:
     if isinstance(value, list) and SPECS[name].parse is parsers.names:
         value = ",".join(map(str, value))
-    try:
-        if not isinstance(value, str | int | float):
-            raise ValueError("a single value")
-        return SPECS[name].parse(str(value).strip())
-    except ValueError as error:
-        shown = "" if name == "api_key" else f", not {quoted(value)}"
-        raise SettingError(f"{origin} must be {error}{shown}") from None
+    return parsers.checked(SPECS[name].parse, value, origin, secret=name == "api_key")
 
 
 def _from_config(path: Path) -> dict[str, Any]:
@@ -217,9 +218,15 @@ def _from_config(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")
+        if key == "models":
+            values[key] = read_tables(path, value, {n: spec.parse for n, spec in SPECS.items()})
+            continue
         if name not in SPECS:
             if isinstance(value, dict):
-                raise SettingError(f"{path}: settings go at the top level, not under [{key}]")
+                own = "a model's own go under [models.NAME]"
+                raise SettingError(
+                    f"{path}: settings go at the top level, not under [{key}]; {own}"
+                )
             near = difflib.get_close_matches(name, SPECS, 1)
             hint = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(SPECS)}"
             raise SettingError(f"{path}: there is no setting {key!r}; {hint}")

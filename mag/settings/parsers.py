@@ -1,10 +1,14 @@
 """From what was typed to a setting's value."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable
+from typing import Any
 
+from mag.errors import quoted
 from mag.kernels.backends import select
+from mag.settings.toml_file import SettingError
 
 Parser = Callable[[str], object]  # raises ValueError with what it expected
 
@@ -51,6 +55,27 @@ def days_or_off(text: str) -> int:
     if not (match := re.fullmatch(r"(\d{1,4})\s*(?:d|days?)?", text.lower())):
         raise ValueError("a number of days up to 9999, such as 90, or off")
     return int(match[1])
+
+
+def between(least: float, most: float) -> Parser:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= (number := float(text)) <= most:
+                return number
+        raise ValueError(f"a number from {least:g} to {most:g}")
+
+    return parse
+
+
+def checked(parse: Parser, value: object, origin: str, *, secret: bool = False) -> Any:
+    """A flag's, a variable's or a key's value, or an error that begins with `origin`."""
+    try:
+        if not isinstance(value, str | int | float):
+            raise ValueError("a single value")
+        return parse(str(value).strip())
+    except ValueError as error:
+        shown = "" if secret else f", not {quoted(value)}"
+        raise SettingError(f"{origin} must be {error}{shown}") from None
 
 
 def whole(least: int, most: int) -> Parser:

@@ -230,6 +230,9 @@ def test_only_the_owner_unloads(serve):
     assert answered.json()["message"]["content"] == "Hi." and not server.engine.commands
     assert chat(server, True, keep_alive=0).message.content == "Hi."
     assert server.engine.commands == [Unload("mag-model")]
+    server.http.post("/api/chat", json={"messages": HELLO, "keep_alive": "9h"}, headers=OTHER)
+    chat(server, False, keep_alive="2m")
+    assert server.engine.commands[1:] == [120]
 
 
 def test_models_are_not_managed_over_the_api(serve):

@@ -25,6 +25,8 @@ class ScriptedModel:
     graph: object = None
     task: str = "generate"
     pooling: object = None
+    pinned: bool = False
+    sampling_defaults: dict = field(default_factory=dict)
 
     @property
     def vocabulary(self):
@@ -67,6 +69,9 @@ class ScriptedEngine:
 
     def models_folder(self):
         return None
+
+    def keep_loaded(self, model, seconds):
+        self.commands.append(seconds)
 
     def command(self, command):
         self.commands.append(command)

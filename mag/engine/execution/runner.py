@@ -168,6 +168,7 @@ class ModelRunner:
 
     def _begin(self, seq: Sequence) -> None:
         assert seq.lease
+        adapter = seq.model.named(seq.request.model).adapter
         self.executor.tables.open(
             seq.lease.slot,
             seq.num_scheduled,
@@ -175,6 +176,7 @@ class ModelRunner:
             stops=sorted(seq.output.stops)[:MAX_STOPS],
             prompt=cast(list[int], seq.prompt),
             reply=cast(list[int], seq.tokens[seq.prompt_tokens : seq.num_tokens]),
+            adapter=adapter.number if adapter else 0,
         )
         if seq.images:
             self.executor.tables.set_shift(seq.lease.slot, seq.images.shift(seq.num_scheduled))

@@ -53,7 +53,7 @@ def _estimate(model: ModelSpec, options: EngineOptions) -> int | None:
     from mag.models import trace
 
     home = device.find_device(options.device, options.memory)
-    summary = ModelSummary.of(trace(model.checkpoint), 1, options.kv)
+    summary = ModelSummary.of(trace(model.checkpoint), 1, model.options.kv)
     cost = summary.cost_on(home)
     if longest := cost.longest_context(home, summary.context):
         return longest

@@ -41,7 +41,7 @@ def choose(model: ModelSpec, options: EngineOptions) -> DrafterSpec | None:
 
 
 def _best_here(model: ModelSpec, options: EngineOptions) -> DrafterSpec | None:
-    entry = catalog.of_repository(model.id)
+    entry = catalog.of_repository(model.source)
     listed = entry.drafter if entry else None
     try:
         if listed and (path := library.resolve_drafter(listed, download=False)):

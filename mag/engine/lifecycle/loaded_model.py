@@ -113,10 +113,10 @@ class LoadedModel:
         asked = sum(map(sum, counts))
         self.expert_hits = sum(hits for hits, _ in counts) / asked if asked else None
 
-    def longest_sequence(self, most: int) -> tuple[int, str]:
-        """The tokens, up to `most`, that one sequence could hold by itself, and why no more."""
+    def longest_sequence(self, most: int, kept: int = 0) -> tuple[int, str]:
+        """The tokens, up to `most`, that one sequence could hold beside `kept` bytes, and why."""
         budget, pool = self.budget, self.executor.pages
-        room = budget.highest_limit - budget.overhead - self.fixed_bytes
+        room = budget.highest_limit - budget.overhead - self.fixed_bytes - kept
         room -= self.executor.states.bytes_for(1, first=True)  # by itself, it gets the first slot
 
         def too_many(pages: int) -> bool:

@@ -32,6 +32,8 @@ from mag.engine.speculative.suffix import SuffixDrafter
 from mag.engine.status.snapshot import ModelState
 from mag.errors import OutOfMemoryError
 from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.lora import with_adapters
+from mag.kernels.ir.weights import KvType
 from mag.kernels.runtime.backend import Activations, Backend, Saving, Split
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
@@ -67,15 +69,20 @@ class ModelLoader:
         folder = options.store or paths.cache_dir() / "prefixes"
         self.store = DiskStore(folder, options.disk) if options.disk else None
 
-    def load(self, model: ModelSpec, waiting: list[Sequence], report: Report) -> LoadedModel:
-        """The usual sizes of step are built before this returns, so that no request waits."""
-        options, budget, drafter = self._options, self.budget, self._drafter(model)
+    def load(
+        self, model: ModelSpec, waiting: list[Sequence], report: Report, kept: int = 0
+    ) -> LoadedModel:
+        """The usual sizes of step are built before this returns, so that no request waits.
+
+        `kept`: the bytes of pinned models, which will not make way.
+        """
+        options, budget, drafter = model.options, self.budget, self._drafter(model)
         graphs = _graphs(model, drafter)
         total = sum(graph.weight_bytes for graph in graphs)
         beside = sum(graph.weight_bytes for graph in graphs[1:])
         # As if alone: other models make way sooner than this one is split for want of their room.
         others = sum(tenant.fixed_bytes + tenant.pinned_bytes() for tenant in budget.tenants)
-        placed = self._placer.place(model, graphs[0], budget.room + others - beside)
+        placed = self._placer.place(model, graphs[0], budget.room + others - kept - beside)
         needed = placed.home_bytes + beside
         budget.make_room(needed)
         if budget.held + needed > budget.limit:
@@ -102,11 +109,15 @@ class ModelLoader:
             backends = [self.backend, *(guest.backend for guest in placed.split.guests)]
             slots = min(options.sessions, *(each.most_sessions(graphs[0]) for each in backends))
             pages = max(_LEAST_PAGES, slots * pages_for(model.max_context))
-            executor = self._executor(graphs[0], model.max_context, slots, pages, placed.split)
+            executor = self._executor(
+                graphs[0], options.kv, model.max_context, slots, pages, placed.split
+            )
             executors, draft_model = [executor], None
             if drafter and len(graphs) > 1:
                 contexts = min(DRAFT_CONTEXTS, options.sessions)
-                executors.append(self._executor(drafter.graph, drafter.context, contexts))
+                executors.append(
+                    self._executor(drafter.graph, options.kv, drafter.context, contexts)
+                )
                 draft_model = DraftModel(executors[1], budget, model.vocabulary)
             tuner = Tuner(executor, afresh=options.untuned)
             futures = {f for e in executors for s in e.shapes.plain for f in e.compile_kernels(s)}
@@ -201,6 +212,7 @@ class ModelLoader:
     def _executor(
         self,
         graph: Graph,
+        kv: KvType,
         context: int,
         slots: int,
         pages: int | None = None,
@@ -210,7 +222,7 @@ class ModelLoader:
             self.backend,
             graph,
             stand_ins(graph),
-            kv=self._options.kv,
+            kv=kv,
             context=context,
             slots=slots,
             pages=pages,
@@ -237,13 +249,15 @@ class ModelLoader:
 
 
 def _graphs(model: ModelSpec, drafter: DrafterSpec | None) -> list[Graph]:
-    """The model's, which holds a learned drafter too, and then that of a draft model."""
-    if drafter is None:
-        return [model.graph]
-    return [drafter.graph] if drafter.graph.drafts else [model.graph, drafter.graph]
+    """The model's, which holds its adapters and a learned drafter, and then a draft model's."""
+    learned = drafter and drafter.graph.drafts
+    own = drafter.graph if drafter and learned else model.graph
+    own = with_adapters(own, [adapter.changes for adapter in model.adapters])
+    return [own, drafter.graph] if drafter and not learned else [own]
 
 
 def _identities(model: ModelSpec, drafter: DrafterSpec | None) -> list[str]:
     """Of the weights of each of `_graphs`."""
     own = [spec.checkpoint.identity for spec in (model, drafter) if spec]
+    own[0] = " ".join([own[0], *(adapter.files.identity for adapter in model.adapters)])
     return [" ".join(own)] if drafter and drafter.graph.drafts else own

@@ -50,6 +50,7 @@ class ManagedModel:
     unload_asked: float = math.inf
     load_waiters: list[Future[None]] = field(default_factory=list)
     used: float = 0.0  # when it last had work
+    keep_alive: float | None = None  # seconds, in place of `idle` until it unloads
     footprint: int | None = None  # bytes with one empty sequence, as of its last load
     alone: bool = False  # its last load ran out of memory beside another model
     # An embedding model or a reranker has these in the place of `waiting` and `loaded`.
@@ -59,6 +60,18 @@ class ManagedModel:
     @property
     def resident(self) -> bool:
         return bool(self.loaded or self.pooler)
+
+    @property
+    def idle_seconds(self) -> float:
+        """Without a request, after which it unloads."""
+        if self.model.pinned:
+            return math.inf
+        return self.keep_alive or self.model.options.idle or math.inf
+
+    @property
+    def may_yield(self) -> bool:
+        """Whether it holds memory that another model can wait for."""
+        return not self.model.pinned or bool(self.loaded and self.loaded.busy)
 
     @property
     def runner(self) -> ModelRunner | None:

@@ -60,7 +60,7 @@ class ModelManager:
 
     def of(self, model: ModelSpec) -> ManagedModel:
         if model not in self.models:
-            tuning = TuningState(self._options.tune and not model.pooling)
+            tuning = TuningState(model.options.tune and not model.pooling)
             self.models[model] = ManagedModel(model, tuning)
         return self.models[model]
 
@@ -79,6 +79,7 @@ class ModelManager:
             managed.queue.barrier = barrier
             if managed.runner and managed.state == "ready":
                 admission = managed.runner.admission
+                admission.alone = not any(r.may_yield for r in self._beside(managed))
                 if barrier != admission.barrier:
                     admission.barrier, admission.due = barrier, True
 
@@ -92,14 +93,15 @@ class ModelManager:
             return True
         if not (claimant := self._claimant()):
             return False
-        others = [r for r in models if r.resident and r is not claimant]
-        if claimant.runner is None and not (others and self._too_large(claimant)):
-            self._load(claimant, beside_others=bool(others))
+        others = self._beside(claimant)
+        may_yield = any(other.may_yield for other in others)
+        if claimant.runner is None and not (may_yield and self._too_large(claimant)):
+            self._load(claimant, beside_others=may_yield)
             return True
         if claimant.runner is None:
             self._set(claimant, "waiting")
         if not any(other.state == "unloading" for other in others):
-            done = [other for other in others if other.done_with(claimant.ticket)]
+            done = [r for r in others if r.done_with(claimant.ticket) and not r.model.pinned]
             if done:
                 self._begin_unload(min(done, key=lambda other: other.used))
                 return True
@@ -157,7 +159,9 @@ class ModelManager:
         """Set each loaded model's context to what memory holds of one session."""
         for model, managed in self.models.items():
             if managed.loaded:
-                fitting, cause = managed.loaded.longest_sequence(model.max_context)
+                fitting, cause = managed.loaded.longest_sequence(
+                    model.max_context, self._kept(managed)
+                )
                 self.changed |= settle_reach(model, fitting, cause)
 
     def look_again(self) -> None:
@@ -183,6 +187,14 @@ class ModelManager:
         if self.loader:
             self.loader.close()
 
+    def _beside(self, managed: ManagedModel) -> list[ManagedModel]:
+        return [other for other in self.models.values() if other.resident and other is not managed]
+
+    def _kept(self, managed: ManagedModel) -> int:
+        """The bytes that other models keep, however much this one needs them."""
+        pinned = (r.loaded or r.pooler for r in self._beside(managed) if r.model.pinned)
+        return sum(tenant.fixed_bytes for tenant in pinned if tenant)
+
     def _claimant(self) -> ManagedModel | None:
         lacking = (managed for managed in self.models.values() if managed.lacks_room)
         return min(lacking, key=lambda managed: managed.ticket, default=None)
@@ -202,7 +214,7 @@ class ModelManager:
             return True
         if (runner and runner.running) or managed.ticket < math.inf:
             managed.used = now
-        expired = 0 < self._options.idle < now - managed.used
+        expired = managed.idle_seconds < now - managed.used
         if expired or managed.done_with(managed.unload_asked):
             self._begin_unload(managed)
             return True
@@ -224,7 +236,7 @@ class ModelManager:
             managed.loaded.close()
         if managed.pooler:
             managed.pooler.close()
-        managed.loaded = managed.pooler = None
+        managed.loaded = managed.pooler = managed.keep_alive = None
         managed.progress, managed.tuning.progress, managed.unload_asked = None, None, math.inf
         if self.loader:
             self.loader.give_back()
@@ -268,7 +280,9 @@ class ModelManager:
                 managed.pooler = self.loader.load_pooling(managed.model, managed.queue, report)
                 managed.footprint = managed.pooler.fixed_bytes
             else:
-                loaded = managed.loaded = self.loader.load(managed.model, managed.waiting, report)
+                loaded = managed.loaded = self.loader.load(
+                    managed.model, managed.waiting, report, self._kept(managed)
+                )
                 managed.tuning.progress = loaded.tuner.progress
                 managed.footprint = loaded.fixed_bytes + loaded.cache.bytes_for(0, 1)
         except _AbandonedError:
@@ -277,6 +291,9 @@ class ModelManager:
             if beside_others and isinstance(error, OutOfMemoryError):
                 managed.alone = True
                 self._set(managed, "waiting")
+            elif isinstance(error, OutOfMemoryError) and (others := self._beside(managed)):
+                pinned = ", ".join(other.model.id for other in others)
+                self.fail(managed, OutOfMemoryError(f"{error}, or unload the pinned {pinned}"))
             else:
                 self.fail(managed, error)
         if not managed.resident:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from mag.engine.errors import one_line
@@ -15,11 +15,15 @@ from mag.engine.options import EngineOptions
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import ModelStatus, Progress
 from mag.errors import MagError
+from mag.settings.models import ModelTable, find_table
 
 if TYPE_CHECKING:
     from mag.library import LocalModel
+    from mag.library.repository import Progress as DownloadProgress
 
 log = logging.getLogger(__name__)
+
+_LONGEST_NAME = 1024  # that is tried against the patterns of aliases
 
 
 class _AbandonedError(Exception):
@@ -31,48 +35,92 @@ class ModelRegistry:
 
     def __init__(self, options: EngineOptions, wake: Callable[[], None]) -> None:
         self.lock = threading.RLock()
-        self.models: tuple[ModelSpec, ...] = ()  # the default first, and pooling models last
+        self.models: tuple[ModelSpec, ...] = ()  # hosts: the default's first, pooling ones last
+        self._preferred = ""  # the id of the default, which may be a variant
         self._fetches: dict[str, ModelStatus] = {}  # by the name asked for; failed ones stay
         self._fetchers: dict[str, threading.Thread] = {}
         self._options, self._wake = options, wake
         self._reopening = threading.Lock()
 
-    def find(self, name: str | None) -> ModelSpec | None:
+    @property
+    def served(self) -> list[ModelSpec]:
+        """With their variants. The default comes first."""
+        every = [each for host in self.models for each in (host, *host.variants)]
+        return sorted(every, key=lambda m: (m.pooling is not None, m.id != self._preferred))
+
+    def find(self, name: str | None, *, patterns: bool = True) -> ModelSpec | None:
         """By any of its names; `None` finds the default. A name but the id may read the disk."""
-        models = self.models
-        if name is None or not models:
-            return next((model for model in models if not model.pooling), None)
+        served = self.served
+        if name is None or not served:
+            return next((model for model in served if not model.pooling), None)
         from mag.library.matching import find_among  # slow to import
 
-        return find_among(name, models)
+        tables, typed = [(m, m.table) for m in served if m.table], name.casefold()
+        own = [model for model in served if model.id == name]
+        own += [m for m, t in tables if typed in map(str.casefold, (t.name, *t.aliases))]
+        if found := own[0] if own else find_among(name, self.models):
+            return found
+        if not patterns or len(name) > _LONGEST_NAME:
+            return None
+        fits = [(m, a) for m, t in tables for a in t.aliases if fnmatchcase(typed, a.casefold())]
+        return max(fits, key=lambda fit: len(fit[1]))[0] if fits else None
 
     def by_id(self, id: str) -> ModelSpec | None:
-        return next((model for model in self.models if model.id == id), None)
+        return next((model for model in self.served if model.id == id), None)
 
     def reopen(self, stale: ModelSpec) -> ModelSpec:
         """Serve the model as its files are now, in the place of `stale`."""
+        from mag.engine.lifecycle.opening import open_model
+        from mag.library import LocalModel
+
         with self._reopening:
-            if stale in self.models:
-                fresh = self._open(stale.id, stale.path)
-                log.info("the files of %s have changed, so it is read again", stale.id)
+            if (old := stale.host) in self.models:
+                fresh = open_model(LocalModel(old.source, old.path), self._options, old.tables)
+                log.info("the files of %s have changed, so it is read again", old.id)
                 with self.lock:
-                    self._keep(*(fresh if each is stale else each for each in self.models))
+                    self._keep(*(fresh if each is old else each for each in self.models))
             return self.by_id(stale.id) or stale
 
-    def add(self, local: LocalModel, *, default: bool) -> ModelSpec:
-        model = self._same(local) or self._open(local.id, local.path)
+    def locate(self, name: str, progress: DownloadProgress | None = None) -> LocalModel:
+        """The files of a table's model, or else of any. What is not here is downloaded."""
+        from mag import library
+
+        if not (table := find_table(name, self._options.models)):
+            return library.resolve(name, progress=progress)
+        try:
+            return library.resolve(table.model, progress=progress)
+        except MagError as error:
+            raise MagError(f"[models.{table.name}]: {error}") from error
+
+    def add(self, local: LocalModel, name: str | None = None, *, default: bool) -> ModelSpec:
+        """`name` is what `locate` was given. A plain model gives way to itself with variants."""
+        from mag.engine.lifecycle.opening import host_id, open_model
+
+        table = find_table(name or "", self._options.models)
+        tables = self._options.sharing_weights(table) if table else []
+        id = host_id(local, tables)
+        host = self._same(id, local, tables) or open_model(local, self._options, tables)
         with self.lock:
-            model = self._same(local) or model
-            if model not in self.models:
-                self._keep(*self.models, model)
+            host, old = self._same(id, local, tables) or host, self.by_id(id)
+            if old is None:
+                self._keep(*self.models, host)
+            elif old.host is not host:
+                self._keep(*(host if each is old.host else each for each in self.models))
+            model = host.named(table.name) if table else host
             if default:
                 self.prefer(model)
         return model
 
+    def remove(self, host: ModelSpec) -> None:
+        with self.lock:
+            self._keep(*(other for other in self.models if other is not host))
+
     def prefer(self, model: ModelSpec) -> None:
         """Make it the default, or else the first of its task."""
         with self.lock:
-            self._keep(model, *(other for other in self.models if other is not model))
+            self._keep(model.host, *(other for other in self.models if other is not model.host))
+            if not model.pooling:
+                self._preferred = model.id
 
     def fetches(self) -> list[ModelStatus]:
         with self.lock:
@@ -101,8 +149,6 @@ class ModelRegistry:
             return bool(names)
 
     def _fetch(self, name: str, then: Callable[[LocalModel], None]) -> None:
-        from mag import library
-
         began, thread, error = time.monotonic(), threading.current_thread(), None
 
         def progress(done: int, total: int) -> None:
@@ -113,7 +159,7 @@ class ModelRegistry:
                 self._fetches[name] = replace(self._fetches[name], progress=shown)
 
         try:
-            local = library.resolve(name, progress=progress)
+            local = self.locate(name, progress)
             if self._fetchers.get(name) is thread:
                 then(local)
         except _AbandonedError:
@@ -131,24 +177,10 @@ class ModelRegistry:
     def _keep(self, *models: ModelSpec) -> None:
         self.models = tuple(sorted(models, key=lambda model: model.pooling is not None))
 
-    def _same(self, local: LocalModel) -> ModelSpec | None:
-        model = self.by_id(local.id)
-        if model and model.path.resolve() != local.path.resolve():
-            raise MagError(f"{model.path} is already served as {local.id}: rename one of the two")
-        return model
-
-    def _open(self, id: str, path: Path) -> ModelSpec:
-        from mag.engine.lifecycle.drafter_choice import choose
-        from mag.formats import open_checkpoint
-        from mag.models import trace
-
-        checkpoint = open_checkpoint(path, self._options.quantize)
-        traced = trace(checkpoint)
-        context = min(self._options.context or traced.context, traced.context)
-        if context < (self._options.context or 0) and not traced.pooling:
-            asked = f"--context {self._options.context}"
-            log.warning("%s is cut to %d, the length that %s was trained for", asked, context, id)
-        model = ModelSpec(id, path, context, traced.family, traced.quant, checkpoint, traced.graph)
-        if traced.pooling:
-            return replace(model, pooling=traced.pooling)
-        return replace(model, drafter=choose(model, self._options))
+    def _same(self, id: str, local: LocalModel, tables: list[ModelTable]) -> ModelSpec | None:
+        for name in (id, *(table.name for table in tables)):
+            model = self.by_id(name)
+            if model and (model.host.id != id or model.path.resolve() != local.path.resolve()):
+                raise MagError(f"{model.path} is already served as {name}: rename one of the two")
+        model = self.by_id(id)
+        return model if model and (not tables or model.tables == tuple(tables)) else None

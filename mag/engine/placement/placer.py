@@ -63,7 +63,7 @@ class Placer:
 
     def place(self, model: ModelSpec, graph: Graph, room: float) -> ModelPlacement:
         """`room`: the bytes that it may have at home. What fits nowhere is left whole."""
-        cost, home = ModelCost.of(graph, self._options.kv), _profile(self._names[0], room)
+        cost, home = ModelCost.of(graph, model.options.kv), _profile(self._names[0], room)
         whole = ModelPlacement(graph.weight_bytes, cost.scratch_bytes(home))
         context = min(model.max_context, placement.PLANNED_TOKENS)
         alone = home.kind == "cpu" and not self._asked

@@ -65,7 +65,7 @@ def show(service: Service, served: ModelSpec) -> Json:
     capabilities, template = _capabilities(service, served), served.tokenizer.chat_template or ""
     context, architecture = _context(service.engine, served), served.checkpoint.architecture
     embeds = served.task == "embed"
-    options = {"num_ctx": context, **served.checkpoint.sampling_defaults}
+    options = {"num_ctx": context, **served.sampling_defaults}
     lines = (f"{_OPTION_NAMES.get(name, name)} {value}" for name, value in options.items())
     return _modified(served) | {
         "capabilities": capabilities,
