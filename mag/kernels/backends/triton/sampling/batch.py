@@ -26,10 +26,10 @@ from mag.kernels.ir.control import PlanField, SessionField
 NOTHING, MAX_STOPS = tl.constexpr(control.NOTHING), tl.constexpr(control.MAX_STOPS)
 NOT_FINITE = tl.constexpr(control.NOT_FINITE)
 PLANNED_SLOT, PLANNED_COUNT, SAMPLE, MASKED, *_ = (tl.constexpr(int(field)) for field in PlanField)
-LENGTH, TOKEN, HALTED, LIMIT, SEED_LOW, SEED_HIGH, TOP_K, ADJUSTED, *_FLOATS, _, STOPS = (
+LENGTH, TOKEN, HALTED, LIMIT, SEED_LOW, SEED_HIGH, TOP_K, ADJUSTED, *_REST, STOPS = (
     tl.constexpr(int(field)) for field in SessionField
 )
-TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = _FLOATS
+TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, *_ = _REST
 
 
 @triton.jit
