@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,8 @@ from mag.formats.tensor import Tensor
 from mag.formats.versions import FileSet, OpenFile
 
 INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_SHARD = re.compile(r"(?P<stem>model.*)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
 _FLOATS = {name: ENCODINGS[name] for name in FLOAT_NAMES}
 _LARGEST_HEADER = 100_000_000  # bytes; the format's own limit
 _INTEGERS = re.compile(r"\.(layer_multipliers|ngram_heads_(offsets|vocab_sizes)|position_ids)$")
@@ -50,18 +52,48 @@ def read_config(folder: Path, files: FileSet | None = None) -> Config:
     return Config(path, values | nested)
 
 
-def weight_files(folder: Path, files: FileSet | None = None) -> list[Path]:
-    """The files that should hold the weights, whether they are there or not."""
+def weight_files(
+    folder: Path, files: FileSet | None = None, *, offered: Collection[str] | None = None
+) -> list[Path]:
+    """The files that should hold the weights, whether they are there or not.
+
+    `offered` names a repository's files, for a folder that has yet to get them. Converters often
+    leave their source's index beside shards of their own, so one that names no file is passed over.
+    """
     files = files or FileSet()
-    if files.has(folder / "model.safetensors") or not files.has(folder / INDEX):
-        return [folder / "model.safetensors"]
+    if offered is None:
+        if files.has(folder / _SINGLE):
+            return [folder / _SINGLE]
+        offered = {path.name for path in folder.glob("*") if path.exists()}
+    indexed = _indexed(folder, files) if _SINGLE not in offered else [_SINGLE]
+    if not any(name in offered for name in indexed):
+        indexed = _only_set_of_shards(folder, offered) or indexed or [_SINGLE]
+    return [folder / name for name in indexed]
+
+
+def _indexed(folder: Path, files: FileSet) -> list[str]:
+    if not files.has(folder / INDEX):
+        return []
     places = read_object(folder / INDEX, files).get("weight_map")
     if not places or not isinstance(places, dict):
         raise damaged(folder / INDEX, "it has no weight_map")
     for name in places.values():
         if not isinstance(name, str) or Path(name).name != name or not name.isprintable():
             raise damaged(folder / INDEX, f"{quoted(name)} is not the name of a file beside it")
-    return [folder / name for name in sorted(set(places.values()))]
+    return sorted(set(places.values()))
+
+
+def _only_set_of_shards(folder: Path, names: Collection[str]) -> list[str]:
+    """Nothing unless it is whole. Some publishers count from 0."""
+    shards = [match for name in sorted(names) if (match := _SHARD.fullmatch(name))]
+    if len(sets := {(shard["stem"], int(shard["count"])) for shard in shards}) > 1:
+        raise MagError(
+            f"{folder} holds several sets of shards, and no {INDEX} that names one: "
+            "keep only the set that goes with its config.json"
+        )
+    numbers = {int(shard["number"]) for shard in shards} - {0}
+    whole = any(len(numbers) == count == max(numbers, default=0) for _, count in sets)
+    return [shard[0] for shard in shards] if whole else []
 
 
 def check_quantisation(config: Config) -> None:

@@ -2,10 +2,11 @@ import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from mag.errors import MagError
 from mag.formats import open_checkpoint
+from mag.formats.hf_checkpoint import weight_files
 from tests.support.models import edit_json, tiny_model
 
 
@@ -59,6 +60,47 @@ def test_an_index_names_files_beside_it_that_exist(folder):
     edit_json(index, weight_map={"x": "../a.safetensors"})
     with pytest.raises(MagError, match="not the name of a file beside it"):
         open_checkpoint(folder)
+
+
+def in_shards(folder, *names):
+    tensors = list(load_file(folder / "model.safetensors").items())
+    (folder / "model.safetensors").unlink()
+    for number, name in enumerate(names):
+        save_file(dict(tensors[number :: len(names)]), folder / name)
+    return {name for name, _ in tensors}
+
+
+@pytest.mark.parametrize("numbers", [(1, 2), (0, 1, 2)])
+@pytest.mark.parametrize("stale", [True, False])
+def test_whole_shards_load_beside_a_stale_index_or_none(folder, numbers, stale):
+    names = in_shards(folder, *(f"model-0000{n}-of-00002.safetensors" for n in numbers))
+    if stale:
+        old = {f"t{n}": f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)}
+        edit_json(folder / "model.safetensors.index.json", weight_map=old)
+    assert open_checkpoint(folder).tensors.keys() == names
+
+
+def test_other_shards_never_stand_in_for_some_that_are_missing(folder):
+    in_shards(folder, *(f"model-0000{n}-of-00002.safetensors" for n in (1, 2)))
+    index, new = folder / "model.safetensors.index.json", "model-0000{}-of-00003.safetensors".format
+    edit_json(index, weight_map={f"t{n}": new(n) for n in (1, 2, 3)})
+    save_file({"t1": np.ones(2, np.float16)}, folder / new(1))
+    with pytest.raises(MagError, match=r"00002-of-00003\.safetensors is missing"):
+        open_checkpoint(folder)
+    index.unlink()
+    with pytest.raises(MagError, match="several sets of shards"):
+        open_checkpoint(folder)
+    for name in (new(1), "model-00002-of-00002.safetensors"):
+        (folder / name).unlink()
+    with pytest.raises(MagError, match="is missing"):
+        open_checkpoint(folder)
+
+
+def test_a_repository_s_own_shards_are_wanted_in_place_of_its_stale_index_s(folder):
+    (folder / "model.safetensors").unlink()
+    edit_json(folder / "model.safetensors.index.json", weight_map={"x": "gone.safetensors"})
+    shards = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    assert [path.name for path in weight_files(folder, offered=["a.txt", *shards])] == shards
 
 
 def test_a_quantised_release_is_refused(folder):
