@@ -43,7 +43,7 @@ def limits(snapshot: Snapshot) -> dict[str, object]:
 
 
 def local(target: Local) -> RunSetup:
-    served, options = target.served, target.engine.options
+    served, options = target.served, target.options
     settings = {"weights": served.quant, "context": served.context}
     settings |= {name: getattr(options, name) for name in _SETTINGS}
     settings |= limits(target.engine.snapshot)

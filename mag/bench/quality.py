@@ -34,7 +34,8 @@ _UNQUANTISED = ("F16", "BF16", "F32")
 def measure(target: Target, parameters: Parameters, watch: Watch) -> None:
     assert isinstance(target, Local)
     model, depths, count = target.served, parameters.depth, parameters.tokens
-    options = replace(target.engine.options, sessions=1, disk=0)
+    target.without_adapter("quality")
+    options = replace(target.options, sessions=1, disk=0)
     exact = replace(options, quantize="none", activations="f16", kv="f16")
     check_room(target, depths, count)
     baseline = _open_baseline(model, parameters.baseline, exact, watch)

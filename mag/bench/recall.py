@@ -37,10 +37,10 @@ def measure(target: Target, parameters: Parameters, watch: Watch) -> None:
     if isinstance(target, Remote):
         watch.wait(_ask(target, parameters, watch))
         return
-    served = target.served
+    served = target.without_adapter("recall")
     with target.set_aside(watch):
         for kv in parameters.kv:
-            with Engine(replace(target.engine.options, kv=kv, tune=False, disk=0)) as engine:
+            with Engine(replace(target.options, kv=kv, tune=False, disk=0)) as engine:
                 engine.add_model(LocalModel(served.id, served.path))
                 watch.wait(_ask(Local(engine), parameters, watch))
 

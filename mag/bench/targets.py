@@ -30,6 +30,17 @@ class Local:
             raise MagError("there is no model to measure: load one first")
         return served
 
+    @property
+    def options(self) -> EngineOptions:
+        """With the model's own settings, for an engine that serves its files and no table."""
+        leader = next(iter(self.served.tables), None)
+        return replace(self.engine.options.for_table(leader), models=())
+
+    def without_adapter(self, workload: str) -> ModelSpec:
+        if (served := self.served).adapter:
+            raise MagError(f"the {workload} workload takes no adapter: name {served.host.id}")
+        return served
+
     def load(self, watch: Watch) -> None:
         served = self.served
 

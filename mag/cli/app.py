@@ -19,6 +19,7 @@ from mag.cli import (
     keys,
     limit,
     listing,
+    loading,
     logs,
     models,
     run,
@@ -43,10 +44,10 @@ class _Commands(TyperGroup):
     """A command line that starts with no command belongs to the workbench."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            suggestions.refuse_mistakes(args, self.commands)
         known = args[0] in (*self.commands, *_OWN_OPTIONS) if args else ctx.resilient_parsing
         if not known:  # with no word yet, a shell's completion lists the commands
-            if args and not args[0].startswith("-") and not ctx.resilient_parsing:
-                suggestions.refuse_misspelt_command(args[0], self.commands)
             args = [_DEFAULT, *args]
         return super().parse_args(ctx, args)
 
@@ -75,6 +76,8 @@ app.command()(downloads.pull)
 app.command()(downloads.rm)
 app.command()(status.status)
 app.command()(listing.ps)
+app.command()(loading.load)
+app.command()(loading.unload)
 app.command()(logs.logs)
 app.command()(usage.usage)
 app.command()(status.stop)

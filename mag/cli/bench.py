@@ -57,7 +57,7 @@ def bench(
     export: Annotated[Path | None, _option("FILE", "Also write a .json or .md report.")] = None,
     json: Json = False,
 ) -> None:
-    """Measure speed, memory or accuracy, of mag or of another server."""
+    """Measure speed, memory or accuracy. With --url, it measures any server."""
     from mag import bench
     from mag.bench.report import check_name
 

@@ -146,7 +146,9 @@ def _in_this_process(
     served = choice.add(scout, model)
     with Meter() as meter:
         meter.show(f"loading {served.id}")
-        llm = LLM(model or served.path, **flags, tune=False, idle=0)
+        llm = LLM(
+            model or (served.id if served.tables else served.path), **flags, tune=False, idle=0
+        )
     with llm:
         chat.model, chat.context = served.id, llm.context
         if limits := wording.pacing(scout.snapshot):  # remembered, perhaps from long ago

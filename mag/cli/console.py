@@ -18,8 +18,13 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 
 
-def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
-    """The first `left` columns are words, and the others figures. No name is cut short."""
+def print_table(
+    titles: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1, *, fold: bool = True
+) -> None:
+    """The first `left` columns are words, and the others figures.
+
+    On a narrow terminal the first column folds. Without `fold` it stays whole, to be copied.
+    """
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -30,4 +35,4 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]], left: int 
         table.add_column(title, justify=justify, no_wrap=index > 0, overflow="fold")
     for row in rows:
         table.add_row(*(Text(text.one_line(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    Console(width=None if fold and sys.stdout.isatty() else 10_000).print(table)

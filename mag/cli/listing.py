@@ -35,7 +35,7 @@ def list_models(
         (m.name, m.found_in, text.size(m.file_bytes), f"{text.duration(now - m.modified)} ago")
         for m in found
     )
-    print_table(("NAME", "FOUND IN", "SIZE", "MODIFIED"), rows, left=2)
+    print_table(("NAME", "FOUND IN", "SIZE", "MODIFIED"), rows, left=2, fold=False)
     if not (found or words):
         note(f"there is no model on this machine yet: `mag pull {STARTER}` fetches a small one")
 
@@ -49,7 +49,7 @@ def ps(
     url: Url = None,
     json: Json = False,
 ) -> None:
-    """List the models that the running server has loaded."""
+    """List the server's loaded models. The default comes first."""
     from mag.cli import running
 
     snapshot = running.connect(settings, url).snapshot()
@@ -57,8 +57,8 @@ def ps(
     if json:
         print_json([asdict(model) for model in shown])
         return
-    titles = ("NAME", "STATE", "DEVICE", "SIZE", "CONTEXT", "REQUESTS")
-    print_table(titles, (_row(model, snapshot) for model in shown), left=3)
+    titles = ("NAME", "STATE", "DEVICE", "SIZE", "CONTEXT", "REQS")
+    print_table(titles, (_row(model, snapshot) for model in shown), left=3, fold=False)
     for model in shown:
         if model.adapters:
             note(f"adapters over {model.id}: {', '.join(model.adapters)}")
@@ -72,7 +72,7 @@ def _row(model: "ModelStatus", snapshot: "Snapshot") -> tuple[str, ...]:
     loaded, names = model.state == "ready", (model.id, *model.adapters)
     return (
         model.id,
-        wording.model_state(model),
+        ("loaded" if loaded else model.state) + ", pinned" * model.pinned,
         ("split" if model.layout else snapshot.device) if loaded else "-",
         text.size(model.weight_bytes) if model.weight_bytes else "-",
         f"{model.context:,}" if model.context else "-",

@@ -38,7 +38,7 @@ def logs(
     ] = False,
     url: Url = None,
 ) -> None:
-    """Print the running server's requests, loads and faults, or with no server the log file."""
+    """Print the server's requests, loads and faults. With no server, print the log file."""
     from mag.cli import running
 
     if file and url is not None:

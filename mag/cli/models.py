@@ -41,7 +41,7 @@ Agents = Annotated[
 def models(
     settings: Settings, context: Context = None, agents: Agents = 1, json: Json = False
 ) -> None:
-    """List the catalog and this machine's models: what fits, and how fast it will run."""
+    """Show what fits this machine, and how fast it will run. The catalog is included."""
     gc.disable()  # the process ends with the answer, and tracing makes many objects to look at
     from mag.hardware import describe
 

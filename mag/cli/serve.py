@@ -30,7 +30,7 @@ def serve(
 def workbench(
     settings: Settings, context_: typer.Context, model: OptionalModel = None, url: Url = None
 ) -> None:
-    """Show the server, and start one if none is running (the default)."""
+    """Show the server, or start one (the default)."""
     from mag.cli import running
 
     if (
@@ -66,15 +66,9 @@ def _serve(settings: Settings, name: str | None = None, *further: str) -> None:
 def _serve_behind_workbench(settings: Settings, name: str | None) -> None:
     from mag.cli import choice
     from mag.cli.service import ServingProcess
-    from mag.engine.commands import Load
 
     with ServingProcess(settings) as service:
-        if name is None:
-            load = Load() if choice.add_usual(service.engine) else None
-        else:  # the engine downloads what is not here, and the screen shows how far it is
-            here = choice.add_if_here(service.engine, name)
-            load = Load(here.id if here else name)
-        service.serve_behind_workbench(load)
+        service.serve_behind_workbench(choice.first_loads(service.engine, name))
 
 
 def _show(settings: Settings, name: str | None, context: typer.Context) -> None:

@@ -92,7 +92,7 @@ class ServingProcess:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second ^C does not wait
 
     def serve(self) -> None:
-        """Load the pooling models and the default, then serve until a signal.
+        """Load the pinned and pooling models and the default, then serve until a signal.
 
         A first load that fails is fatal. Other chat models load at their first request.
         """
@@ -108,7 +108,7 @@ class ServingProcess:
         with contextlib.suppress(_StopError):
             models = self.engine.models()
             for model in reversed(models):  # the default last, so that it is sure to stay
-                if model.pooling or model is models[0]:
+                if model.pinned or model.pooling or model is models[0]:
                     with Meter() as meter:
                         self.engine.load(model.id, watch)
             snapshot, names = self.engine.snapshot, ", ".join(model.id for model in models)
@@ -116,14 +116,14 @@ class ServingProcess:
         echo_log()
         self._wait()
 
-    def serve_behind_workbench(self, load: Load | None) -> None:
+    def serve_behind_workbench(self, loads: list[Load]) -> None:
         """Serve until a signal, even with no model or one that fails: the screen shows that.
 
         The workbench reads this process's output up to the line with the URL. The rest is logged.
         """
         self._take_signals()
         self._start()
-        if load:
+        for load in loads:
             self.engine.command(load)
         note(f"{LISTENING}{self._url}/v1")
         with open_log() as file:

@@ -1,10 +1,13 @@
-"""What a first word that is no command was meant to be."""
+"""What a mistaken command line was meant to be."""
 
 import difflib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import takewhile
 
+from mag import settings
 from mag.errors import MagError
+from mag.settings.models import find_table
 
 _ALIKE = 0.75
 _ELSEWHERE = {  # other programs' commands, and what does their job in mag
@@ -34,13 +37,25 @@ def advice(word: str, commands: Collection[str]) -> str | None:
     return f"did you mean `mag {near[0]}`?" if near else None
 
 
-def refuse_misspelt_command(word: str, commands: Collection[str]) -> None:
-    """A model of that name wins over the command that it looks like."""
-    if (meant := advice(word, commands)) and not _is_model(word):
-        raise MagError(f"{word!r} is no command and no model: {meant}")
+def refuse_mistakes(arguments: Sequence[str], commands: Collection[str]) -> None:
+    """Goes by the words before the first flag. A model wins over the command that it looks like."""
+    match list(takewhile(lambda word: not word.startswith("-"), arguments)):
+        case ["stop", model, *_]:  # Ollama's, which would do more here than was meant
+            raise MagError(
+                f"`mag stop` ends the whole server: `mag unload {model}` unloads a model"
+            )
+        case [word, *more] if word not in commands:
+            meant = advice(word, commands)
+            if (meant or more) and not _is_model(word):
+                meant = meant or "`mag help` lists them"
+                raise MagError(f"{word!r} is no command{' and no model' * (not more)}: {meant}")
+            if more:
+                raise MagError("the workbench starts with one model: `mag serve A B` takes several")
 
 
 def _is_model(word: str) -> bool:
     from mag.library import matching  # slow to import
 
+    if find_table(word, settings.load().models):
+        return True
     return os.path.isfile(word) or matching.is_known(word)  # noqa: PTH113 (this never raises)

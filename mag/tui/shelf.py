@@ -1,6 +1,7 @@
 """The serving process's side of the Models screen: what is on disk, and what would fit."""
 
 import logging
+import multiprocessing
 import os
 import threading
 import time
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mag.engine import Engine
+from mag.engine import Engine, EngineOptions
 from mag.engine.errors import one_line
 from mag.errors import MagError
 from mag.library import LocalModel
@@ -22,10 +23,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _RESCAN_SECONDS = 30.0  # for what other processes have added
+_PATIENCE_SECONDS = 300.0
 
 
 class Shelf:
-    """It answers at once. Estimates are made on a thread, and again only if their inputs change."""
+    """It answers at once. Estimates are made meanwhile, and again only if their inputs change."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._lock = engine, threading.Lock()
@@ -51,20 +53,25 @@ class Shelf:
 
     def _assess(self, served: tuple[LocalModel, ...]) -> None:
         try:
-            _, plan, found = fit.assess(self._engine.options, further=served)
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                work = pool.apply_async(_estimate, (self._engine.options, served))
+                self._fits = work.get(_PATIENCE_SECONDS)
         except Exception as error:  # the screen is the only place where it can show
-            log.warning(
-                "no estimates: %s", one_line(error), exc_info=not isinstance(error, MagError)
-            )
-            self._fits = Fits(f"no estimates: {one_line(error)}")
-            return
-        models: dict[str, Fit] = {}
-        # A bare id means a variant that is here, or else the first.
-        for listing in sorted(found.listings, key=lambda listing: not listing.path):
-            cells = Fit(fit.fits(listing, plan), fit.memory(listing), fit.speed(listing))
-            for name in _names(listing, served):
-                models.setdefault(name, cells)
-        self._fits = Fits(f"for {fit.premise(plan)}", models)
+            expected = isinstance(error, MagError)
+            log.warning("no estimates: %s", one_line(error), exc_info=not expected)
+            self._fits = Fits("no estimates: the log says why")
+
+
+def _estimate(options: EngineOptions, served: tuple[LocalModel, ...]) -> Fits:
+    """In a process of its own: it traces every model, and would take the GIL from the engine."""
+    _, plan, found = fit.assess(options, further=served)
+    models: dict[str, Fit] = {}
+    # A bare id means a variant that is here, or else the first.
+    for listing in sorted(found.listings, key=lambda listing: not listing.path):
+        cells = Fit(fit.fits(listing, plan), fit.memory(listing), fit.speed(listing))
+        for name in _names(listing, served):
+            models.setdefault(name, cells)
+    return Fits(f"for {fit.premise(plan)}", models)
 
 
 def _names(listing: "Listing", served: tuple[LocalModel, ...]) -> Iterator[str]:

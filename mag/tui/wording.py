@@ -22,12 +22,6 @@ def busy_model(snapshot: Snapshot) -> ModelStatus | None:
     return next((m for m in snapshot.models if m.state in BUSY_STATES), None)
 
 
-def model_state(model: ModelStatus) -> str:
-    """Such as `loaded, default, pinned`."""
-    state = "loaded" if model.state == "ready" else model.state
-    return ", ".join([state, *["default"] * model.default, *["pinned"] * model.pinned])
-
-
 def running(snapshot: Snapshot) -> list[SessionStatus]:
     """Sessions with a request that has not ended."""
     return [session for session in snapshot.sessions if session.state != "resting"]

@@ -105,6 +105,6 @@ def test_a_named_model_is_served_beside_the_default_and_never_mistaken_for_it(mo
         result = mag("chat", other.name, *port, "--max-tokens", 3, input="Hi", cwd=tmp_path)
         assert result.returncode == 0 and "3 tokens" in result.stderr
         listed = mag("ps", *port).stdout.splitlines()
-        assert "default" in listed[1] and listed[2].startswith("tiny-granitemoe")
+        assert [line.split()[0] for line in listed[1:]] == ["tiny-llama", "tiny-granitemoe"]
         assert "no longer fits" not in (long := mag("chat", *port, input="word " * 9000)).stderr
         assert long.returncode == 1 and "Send a shorter one" in long.stderr

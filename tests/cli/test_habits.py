@@ -41,6 +41,11 @@ def test_a_typo_is_named_whatever_follows_it(arguments):
     assert result.returncode == 1 and "did you mean `mag status`?" in result.stderr
 
 
+def test_words_that_make_no_command_get_a_way_on():
+    assert "`mag unload qwen`" in mag("stop", "qwen").stderr
+    assert "`mag help` lists them" in mag("frobnicate", "qwen").stderr
+
+
 def test_a_file_wins_over_the_command_that_it_looks_like(tmp_path):
     (tmp_path / "stats").write_bytes(b"not a model")
     assert "did you mean" not in mag("stats", cwd=tmp_path, stdin=subprocess.DEVNULL).stderr
@@ -67,7 +72,7 @@ def test_ps_and_logs_show_the_running_server(model):
         port = ("--port", record.port)
         with httpx.Client(base_url=record.url, trust_env=False, timeout=PATIENCE) as http:
             http.post("/v1/completions", json=body, headers={"x-mag-agent": "first"})
-            assert mag("ps", *port).stdout.splitlines()[1].split()[:2] == ["tiny-llama", "loaded,"]
+            assert mag("ps", *port).stdout.splitlines()[1].split()[:2] == ["tiny-llama", "loaded"]
             assert "listening on" in (logged := mag("logs", *port).stdout)
             assert "first" in logged and "secret" not in logged
             with started("logs", "-f", "-n", 1, *port, stdout=subprocess.PIPE, text=True) as tail:

@@ -17,6 +17,7 @@ from mag.hardware import Cpu, Disk, Gpu, Machine, Reading, Readings
 from mag.hardware.cpu import Cache, NumaNode, Socket
 from mag.kernels.tuner.progress import TaskProgress, TuningProgress
 from mag.tui.frame import AgentStatus, Benches, Fit, Fits, Frame, Installed, LogEntry, Moment, Page
+from tests.support.history import reports
 
 MIB, GIB, NOW = 1 << 20, 1 << 30, 10_000.0
 
@@ -151,6 +152,7 @@ PAGE = Page(
         LogEntry(NOW - 30, "warning", "a constraint failed: ValueError"),
         LogEntry(NOW - 5, "info", "coder: 91288 tokens in (90375 cached), 212 out in 1.7 s, stop"),
     ),
+    reports(),
 )
 HISTORY = tuple(
     Moment(140.0 * (n % 20 > 4), Reading(0.8, None, None, 60 + n // 4, 100 + 300 * (n % 20 > 4)))

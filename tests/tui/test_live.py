@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 
 import pytest
 
@@ -159,16 +160,16 @@ async def test_a_model_is_opened_by_path_and_unloaded(engine, source, tmp_path):
         assert engine.snapshot.memory.weights == 0
 
 
-async def test_the_models_screen_has_the_figures_of_mag_models(engine, source, monkeypatch):
-    monkeypatch.setattr("mag.hardware.bandwidth.of_ram", lambda size: 20e9)
+async def test_the_models_screen_has_the_figures_of_mag_models(engine, source):
     _, plan, found = fit.assess(Settings(device="cpu"))
     listed = next(listing for listing in found.listings if listing.name == "lfm2.5-1.2b:Q4_K_M")
     async with Workbench(source).run_test(size=(100, 60)) as pilot:
         await pilot.press("5")
         await see(pilot, "for 1 agent at 32,768 tokens")
         rows = {line.split()[1]: line for line in screen_text(pilot.app).splitlines()[4:-9]}
-    cells = fit.fits(listed, plan), fit.memory(listed), fit.speed(listed)
+    cells = fit.fits(listed, plan), fit.memory(listed)
     assert all(f" {cell} " in rows["lfm2.5-1.2b"] for cell in cells)
+    assert re.search(r" ~[\d,.]+ │$", rows["lfm2.5-1.2b"])  # from a bandwidth that is measured anew
     assert "tiny-llama" in rows["\u203a"] and " yes " in rows["\u203a"]
 
 

@@ -57,7 +57,8 @@ class Library(Rows):
         names = [name for model in own for name in (model.id, *model.adapters)]
         if self.frame.person:  # who can load no other
             return names
-        names += sorted({STARTER, *self.sizes} - {*names}, key=str.casefold)
+        names += sorted(self.sizes.keys() - names, key=lambda name: name.split("/")[-1].casefold())
+        names += [STARTER] * (STARTER not in names)
         present = {name.partition(":")[0] for name in names}
         absent = (e.id for e in catalog.entries().values() if present.isdisjoint((e.id, e.repo)))
         return [*names, *absent]
@@ -124,7 +125,7 @@ class Library(Rows):
             return Content.styled("✗ failed", ERROR)
         if model.state == "ready":
             both = model.default and model.pinned  # for which there is no room beside `loaded`
-            state = _roles(model) if both else wording.model_state(model)
+            state = ", ".join(filter(None, ("" if both else "loaded", _roles(model))))
             return Content.assemble(("● ", ACCENT), state)
         share = wording.fraction(model.progress)
         figure = "" if share is None else f" {text.percent(min(share, 0.99))}"
