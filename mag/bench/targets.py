@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from mag.bench.watch import POLL_SECONDS, Watch
-from mag.engine import Engine, EngineStoppedError, ModelSpec
+from mag.engine import Engine, EngineOptions, EngineStoppedError, ModelSpec
 from mag.engine.commands import Load, Unload
 from mag.errors import MagError
 
