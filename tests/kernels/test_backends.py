@@ -105,7 +105,11 @@ def test_what_is_not_one_device_has_no_spec(device):
     ("devices", "valid"),
     [
         *[(text, True) for text in ("auto", "mlx", "cuda", "cpu,cuda:1", "cuda:0,cuda:1,cpu")],
-        *[(text, False) for text in ("cpu,cpu", "cuda,cpu,cuda:1", "mlx,cpu", "auto,cpu", "cpu,")],
+        ("cpu,cpu", True),
+        *[
+            (text, False)
+            for text in ("cpu,cuda,cpu", "cuda,cpu,cuda:1", "mlx,cpu", "auto,cpu", "cpu,")
+        ],
     ],
 )
 def test_a_list_holds_cards_and_at_one_end_the_host(devices, valid):

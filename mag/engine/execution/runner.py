@@ -18,8 +18,9 @@ from typing import cast
 from mag.engine.cache.budget import MemoryBudget
 from mag.engine.cache.prefix_cache import PrefixCache
 from mag.engine.cache.units import pages_for
-from mag.engine.execution.batch import Chunks, Part, PrefixOrder, by_row, rows_of, within
+from mag.engine.execution.batch import Chunks, Part, by_row, rows_of, within
 from mag.engine.execution.image_steps import ImageSteps
+from mag.engine.execution.micro_batches import MicroBatches
 from mag.engine.execution.mixed_steps import MixedSteps
 from mag.engine.execution.sampling import Logprobs, logprobs_for, masks_for
 from mag.engine.execution.scoring import ChunkScores, ScoringSteps
@@ -78,7 +79,10 @@ class ModelRunner:
         self.running = self.admission.running
         self.speculator = Speculator(executor, drafters)
         self._budget = budget
-        self._mixed, self._order = MixedSteps(executor, budget), PrefixOrder()
+        self._mixed = MixedSteps(executor, budget)
+        self._batches = MicroBatches(executor.runtime.overlapping, even=executor.split.even)
+        if executor.split.even and self._batches.stages == 1:
+            log.warning("this model's stages take turns, since a step goes back to an earlier one")
         self._scoring = ScoringSteps(executor, budget)
         self._image_steps = ImageSteps(executor, budget)
         self.vision = VisionRunner(executor.backend, budget)
@@ -91,7 +95,7 @@ class ModelRunner:
 
     def step(self) -> bool:
         """Queue a step or wait for one. False if there is nothing to do until something happens."""
-        admission, steps = self.admission, self._steps
+        admission, steps, stages = self.admission, self._steps, self._batches.stages
         if self.cache.tiers.transfers.poll():
             admission.due = True
         if self.slots.growing or (admission.due and len(self.running) == self.slots.count):
@@ -103,7 +107,7 @@ class ModelRunner:
                 self.suspend(greedy)
         encoding = self._encode()
         queued = self._queue_step(encoding)
-        if steps and (not queued or len(steps) >= self._scheduler.steps_ahead):
+        if steps and (not queued or len(steps) >= max(self._scheduler.steps_ahead, stages + 1)):
             self._retire()
             queued = True
         while steps and steps[0].sampled.fence.passed():
@@ -132,6 +136,7 @@ class ModelRunner:
         self._leave(seq, reason, error)
 
     def _leave(self, seq: Sequence, reason: FinishReason, error: MagError | str | None) -> None:
+        self._settle(seq)
         self.admission.leave(seq)
         self.admission.short_of_memory = False
         self.speculator.forget(seq)
@@ -190,9 +195,15 @@ class ModelRunner:
         while seq.lease and seq.lease.ready is None:
             self.cache.evictor.settle()
 
+    def _settle(self, seq: Sequence) -> None:
+        """Before its pages or its state are shared, copied or given up."""
+        if seq.lease:
+            self.executor.runtime.settle(seq.lease.slot)
+
     def _publish(self, seq: Sequence, length: int, *, exact: bool) -> None:
         """`exact`: the slot's state has seen just `length` tokens, once queued steps have run."""
         assert seq.lease
+        self._settle(seq)
         if seq.request.reuse_prefix and (exact or not self.cache.recurrent):
             self.cache.publish(seq.lease, seq.keys[:length], snapshot=exact)
 
@@ -215,7 +226,8 @@ class ModelRunner:
         ]
         if self.slots.growing:
             decoders = [seq for seq in decoders if not _awaits_group(seq, "queued")]
-        if prefilling and sum(step.chunks > 0 for step in self._steps) >= CHUNKS_AHEAD:
+        ahead = max(CHUNKS_AHEAD, self._batches.stages)
+        if prefilling and sum(step.chunks > 0 for step in self._steps) >= ahead:
             if not decoders:  # the host has time, and nobody waits for it
                 self._mixed.foresee()
             return False
@@ -227,7 +239,8 @@ class ModelRunner:
         brief = shares_device or any(seq.prewarm for seq in prefilling)
         chunks = self._scheduler.plan(prefilling, decoding=len(decoders), brief=brief)
         self.speculator.beside_prefill(bool(prefilling))
-        if self._queue([chunk for chunk in chunks if chunk[1]], decoders):
+        filled = [chunk for chunk in chunks if chunk[1]]
+        if self._queue(filled, self._batches.next(decoders, beside_chunks=bool(filled))):
             for seq, _ in chunks:
                 self._after_chunk(seq)
             if self._steps and self._steps[-1].round:
@@ -244,6 +257,7 @@ class ModelRunner:
             del seq.prefill.marks[0]
             self._publish(seq, seq.num_scheduled, exact=True)
         elif seq.num_scheduled <= seq.prefill.overlap:  # trades the new pages for the tree's
+            self._settle(seq)
             self.cache.publish(seq.lease, seq.keys[: seq.num_scheduled], snapshot=False)
         elif seq.num_scheduled == seq.prefill.end:
             self._publish(seq, seq.num_scheduled, exact=False)
@@ -313,7 +327,7 @@ class ModelRunner:
         """Those that still decode, as `PrefixOrder` gives them, and their drafts, with pages."""
 
         def planned(own: list[Sequence]) -> DraftPlan[Drafter] | None:
-            plan = self.speculator.plan(own) if own else None
+            plan = self.speculator.plan(own) if own and not self._batches.grouped else None
             if plan and mixed:
                 verify = self.speculator.shape_for(plan)
                 cut = len(own) * (verify.tokens - 1)  # from the longest chunk, at most
@@ -321,11 +335,11 @@ class ModelRunner:
                 return plan if fits and self._mixed.ready(replace(mixed, decode=verify)) else None
             return plan
 
-        shared = self._order.of(seqs)
+        shared = self._batches.order.of(seqs)
         plan = planned(list(shared))
         if plan and self._steps:
             self.drain()
-            shared = self._order.of([seq for seq in seqs if seq.phase == "decode"])
+            shared = self._batches.order.of([seq for seq in seqs if seq.phase == "decode"])
             plan = planned(list(shared))
         if not (plan and (round := self.speculator.draft(list(shared), plan))):
             return shared, None
@@ -369,8 +383,9 @@ class ModelRunner:
         self.admission.due |= bool(chunks and self.admission.waiting)
         sampling = {row: part for row, part in parts.items() if part.row.sample}
         logprobs = logprobs_for(executor, sampling, shape)
-        if any(part.seq.request.constraint for part in sampling.values()):
-            self.drain()  # a mask depends on the last token; the forward pass runs meanwhile
+        masked = {part.seq for part in sampling.values() if part.seq.request.constraint}
+        while masked and any(p.seq in masked for step in self._steps for p in step.parts.values()):
+            self._retire()  # a mask depends on the last token; the forward pass runs meanwhile
         masks, faults = masks_for(executor, sampling)
         sampled, late = executor.sample(masks), faults if round else {}
         self._steps.append(

@@ -27,6 +27,7 @@ from mag.kernels.runtime.launches.backend import launching
 log = logging.getLogger(__name__)
 
 _SHORTEST_PLAN = 1024  # tokens of context, where the usual plan does not fit
+_UNEVEN = 1.1  # a stage's layers against the mean, up to which stages count as even
 _PROBED_BYTES = 512 << 20
 _FOR_SESSIONS = 0.15  # of the RAM that is spare, beside a cache of experts from disk
 
@@ -79,6 +80,9 @@ class Placer:
             layout = self._solved(cost, gpus, host, context)
             if layout and layout.resident and not self._asked:
                 break
+        if layout and not alone and (fault := self._offload_fault(graph, layout)):
+            log.warning("%s: the GPU cannot read its experts from RAM, since %s", model.id, fault)
+            layout = self._solved(cost, gpus, host, context, from_ram=False)
         if layout is None and self._asked:
             raise MagError(
                 f"{model.id} cannot be split over {self._options.device}: each needs a layer, and "
@@ -105,15 +109,28 @@ class Placer:
         if number not in self._backends:
             name = self._names[number] if number >= 0 else select.HOST
             self._backends[number] = select.open_backend(name, self._activations)
+            self._backends[number].share(
+                [*self._names, *[select.HOST] * self._with_cpu].count(name)
+            )
         return self._backends[number]
 
     def _solved(
-        self, cost: ModelCost, gpus: Sequence[DeviceProfile], host: DeviceProfile, context: int
+        self,
+        cost: ModelCost,
+        gpus: Sequence[DeviceProfile],
+        host: DeviceProfile,
+        context: int,
+        from_ram: bool = True,
     ) -> DeviceLayout | None:
-        wanted = {"all_gpus": self._asked, "with_cpu": self._with_cpu}
+        wanted = {"all_gpus": self._asked, "with_cpu": self._with_cpu, "from_ram": from_ram}
         plans = (context, min(context, _SHORTEST_PLAN))
         found = (placement.solve(cost, gpus, host, n, **wanted) for n in plans)
         return next(filter(None, found), None)
+
+    def _offload_fault(self, graph: Graph, layout: DeviceLayout) -> str:
+        """Of the GPUs, only the first offloads experts."""
+        layers = _owners(graph, layout, range(len(layout.devices)))[1].get(0)
+        return launching(self.home).offload_fault(layers) if layers else ""
 
     def _host(self, model: ModelSpec, room: float | None) -> DeviceProfile:
         """With no `room` given, it has the RAM that is free, within `--ram`."""
@@ -169,11 +186,14 @@ class Placer:
         }
         own = sum(w.nbytes for w in graph.weights if not where.get(w) and w not in away)
         stages = [used.index(place.device) for place in layout.places]
+        most = max(map(stages.count, stages)) - _UNEVEN * len(stages) / len(used)
+        alike = len({backend.fingerprint for backend in backends}) == 1
+        even = bool(guests) and alike and most < 1
         return ModelPlacement(
             own + (expert_caches[0].least_bytes if 0 in expert_caches else 0),
             cost.scratch_bytes(layout.devices[0]),
             layout,
-            Split(guests, where, expert_caches),
+            Split(guests, where, expert_caches, even),
             int(cost.room(layout.devices[cpu]) - for_prefixes) if cpu else 0,
             f"{stages} {[backend.fingerprint for backend in backends]}" if any(stages) else "",
         )

@@ -38,10 +38,12 @@ def on_host(device: str) -> bool:
 
 
 def is_valid(devices: str) -> bool:
-    """Whether it is `auto`, one device, or a list of cards with the host first or last."""
+    """Whether it is `auto`, one device, cards with the host first or last, or parts of the host."""
     names = devices.split(",")
     if len(names) == 1:
         return devices == "auto" or _find(devices) is not None
+    if set(names) == {HOST}:
+        return True
     cards = names[1:] if names[0] == HOST else names[:-1] if names[-1] == HOST else names
     return all(spec and spec.numbered and spec.splits for spec in map(_find, cards))
 

@@ -75,6 +75,14 @@ class Tables:
         own.masks, own.sampled = self.masks[sample:], self.sampled[sample:]
         return own
 
+    def for_another_step(self) -> Tables:
+        """The same sessions, with rows of its own."""
+        own = copy.copy(self)
+        own.plan, own.tokens, own.batch = map(
+            torch.zeros_like, (self.plan, self.tokens, self.batch)
+        )
+        return own
+
     def hold(self, slots: int) -> None:
         """Put memory behind the first so many slots' rows, or raise `OutOfMemoryError`."""
         for pool in self._pools:

@@ -77,13 +77,19 @@ def solve(
     *,
     all_gpus: bool = False,
     with_cpu: bool = False,
+    from_ram: bool = True,
 ) -> DeviceLayout | None:
-    """`None` if nothing fits. `all_gpus` and `with_cpu` say which devices must get a part."""
+    """`None` if nothing fits. `all_gpus` and `with_cpu` say which devices must get a part.
+
+    `from_ram` says whether a GPU may read experts from the host's memory.
+    """
     found = []
     for count in [len(gpus)] if all_gpus or not gpus else range(1, len(gpus) + 1):
         problem = _Problem(cost, [*gpus[:count], host], context)
         wanted = {*range(count if all_gpus else 0), *([count] if with_cpu else [])}
         for places in problem.candidates(with_cpu):
+            if not from_ram and any(p.offloaded and p.experts < count for p in places):
+                continue
             used = {number for place in places for number in place[:2]}
             if wanted <= used and (layout := problem.judge(places)):
                 found.append(layout)
@@ -144,11 +150,12 @@ class _Problem:
     def _arrangements(self, with_cpu: bool) -> Iterator[list[Place]]:
         layers, cpu = self._layers, self._cpu
         sizes, rooms = [layer.size(self._context) for layer in layers], self._rooms[:cpu]
-        forced = [cpu] * with_cpu
-        counts = _balanced(sizes[: len(sizes) - len(forced)], rooms)
+        alike = with_cpu and self._devices[0].kind == "cpu"  # parts of one CPU take equal shares
+        forced = max(len(layers) // (cpu + 1), 1) if alike else int(with_cpu)
+        counts = _balanced(sizes[: len(sizes) - forced], rooms)
         numbers = [number for number, count in enumerate(counts) for _ in range(count)]
         yield [Place(n, n) for n in [*numbers, *[cpu] * (len(layers) - len(numbers))]]
-        if not (rooms and any(layer.experts for layer in layers)):
+        if alike or not (rooms and any(layer.experts for layer in layers)):
             return
         # Other GPUs take whole layers from the end, and home the dense part of all that it can.
         counts = _filled(sizes[:0:-1], rooms[1:])
@@ -158,7 +165,7 @@ class _Problem:
         others = [Place(cpu, cpu)] * (len(layers) - len(tail) - own) + tail
         experts = [layer.experts for layer in layers[:own]]
         left = 0 if self._devices[0].unified else rooms[0] - sum(dense[:own])
-        kept = _filled(experts[: own - len(forced)], [left])[0]
+        kept = _filled(experts[: own - forced], [left])[0]
         yield [Place(0, 0 if i < kept or not n else cpu) for i, n in enumerate(experts)] + others
         if not self._devices[0].unified:
             yield [Place(0, 0, bool(size)) for size in experts] + others

@@ -85,6 +85,9 @@ class Backend(ABC):
         """That may run together here, as far as memory lets them."""
         return self.session_buckets[-1]
 
+    def share(self, count: int) -> None:  # noqa: B027
+        """Before its first use: it is one of so many that work at once on the same hardware."""
+
     def rivals(self, op: Op, shape: Shape, kv: KvType) -> Mapping[str, Config]:
         """Candidates that `mag doctor` checks beside the default, by what it calls them."""
         return {}
@@ -157,6 +160,7 @@ class Split:
     guests: Sequence[Guest] = ()
     where: Where = field(default_factory=dict)
     expert_caches: Mapping[int, ExpertCache] = field(default_factory=dict)  # by stage
+    even: bool = False  # whether its stages are alike, and have like shares of the layers
 
     @property
     def whole(self) -> bool:
@@ -189,6 +193,13 @@ class GraphRuntime(ABC):
     pages: Pool
     states: Pool
     configs: dict[str, Config]  # tuned ones, by `task_key`; they apply to steps made later
+    overlapping = 1  # stages that can each work on another step
+
+    def settle(self, slot: int | None = None) -> None:  # noqa: B027
+        """Where steps overlap, hand every stage the rest of those that a session, or any, is in.
+
+        Only then is other work on its pages and state in order with them.
+        """
 
     @property
     @abstractmethod

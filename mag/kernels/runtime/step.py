@@ -14,7 +14,7 @@ import torch
 
 from mag.kernels.ir.control import PREVIOUS
 from mag.kernels.ir.graph import Shape
-from mag.kernels.ir.mixed import StepShape
+from mag.kernels.ir.mixed import MixedShape, StepShape
 from mag.kernels.ir.ops import Op, Value
 from mag.kernels.ir.reference import Values
 from mag.kernels.ir.weights import KvType
@@ -78,6 +78,18 @@ class StepPlan:
     def wanted(self, result: Value, whole: torch.Tensor) -> torch.Tensor:
         """Of a result's [sessions, rows, width]."""
         return whole if result.per_session else whole[:, self.rows]
+
+    def shaped(self, result: Value, flat: torch.Tensor) -> torch.Tensor:
+        """`wanted`, of a result's [rows, width]."""
+        rows = (-1, 1) if isinstance(self.shape, MixedShape) else (self.shape.sessions, -1)
+        return self.wanted(result, flat.view(*rows, result.width))
+
+    def real(self, results: Sequence[torch.Tensor], sessions: int) -> list[torch.Tensor]:
+        """Of `shaped` results, the part for a step's first so many sessions."""
+        mixed = isinstance(self.shape, MixedShape)
+        return [
+            each[: self.shape.first_sample(sessions) if mixed else sessions] for each in results
+        ]
 
 
 class DeviceStep(ABC):

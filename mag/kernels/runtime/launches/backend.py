@@ -45,6 +45,10 @@ class LaunchBackend(Backend, Generic[Launch]):
     def expert_cache(self, layers: Sequence[Experts], model: str) -> ExpertCache:
         """A home for experts that do not fit here. `model` identifies their weights."""
 
+    def offload_fault(self, layers: Sequence[Experts]) -> str:
+        """Why `expert_cache` could not hold these, though the level below has room; else empty."""
+        return ""
+
     def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
         """Start compiling, off this thread, whatever these launches still need."""
         return []

@@ -26,6 +26,9 @@ class StepInputs:
         self._plan = np.zeros((0, ROW_FIELDS), np.int32)
         self._tokens = np.zeros(0, np.int32)
 
+    def for_tables(self, tables: Tables) -> StepInputs:
+        return StepInputs(tables, self._least_saving)
+
     def set_rows(self, rows: Sequence[Row], shape: StepShape) -> None:
         if isinstance(shape, MixedShape):
             plan, tokens = self._mixed(rows, shape), np.zeros(shape.tokens, np.int32)

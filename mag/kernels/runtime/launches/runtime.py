@@ -20,6 +20,7 @@ from mag.kernels.planning.state_layout import SessionLayout
 from mag.kernels.runtime.backend import GraphRuntime, GraphSetup, Guest, Saving, Weights
 from mag.kernels.runtime.launches.backend import LaunchBackend, launching
 from mag.kernels.runtime.launches.inputs import StepInputs
+from mag.kernels.runtime.launches.overlap import OverlappedStep, StageQueue, stretches
 from mag.kernels.runtime.launches.pipeline import Pipeline, stages_of
 from mag.kernels.runtime.launches.probe import LaunchProbe
 from mag.kernels.runtime.launches.stage import Stage
@@ -63,6 +64,10 @@ class LaunchRuntime(GraphRuntime):
         self.tables.mirrors = [stage.tables for stage in self.stages[1:]]
         self.pages, self.states = self._joint(lambda s: s.pages), self._joint(lambda s: s.states)
         self._inputs = StepInputs(self.tables, backend.least_saving)
+        self._queue: StageQueue | None = None
+        if stretches([*graph.ops, ops.Sample(graph.logits)], split.where, len(self.stages)):
+            self._queue = StageQueue(self.stages, self._inputs, home.twin())
+            self.overlapping = len(self.stages)
 
     @property
     def weight_bytes(self) -> int:
@@ -70,7 +75,12 @@ class LaunchRuntime(GraphRuntime):
 
     @property
     def scratch_bytes(self) -> int:
-        return self.home.scratch_bytes
+        last = self._queue.stages[-1].scratch.backed_bytes if self._queue else 0
+        return self.home.scratch_bytes + last
+
+    def settle(self, slot: int | None = None) -> None:
+        if self._queue:
+            self._queue.settle(slot)
 
     def at_home(self, op: ops.Op) -> bool:
         return not self.home.offloads(op) and stages_of([op], self._split.where) == [0]
@@ -93,6 +103,8 @@ class LaunchRuntime(GraphRuntime):
                 stage.expert_cache.load(report)
                 done += sum(weight.nbytes for weight in stage.expert_cache.weights)
         self.weights = self.home.weights
+        if self._queue:
+            self._queue.stages[-1].weights = self.weights
 
     def step(self, plan: StepPlan) -> DeviceStep:
         forward, commits = plan.ops, [op for op in plan.ops if plan.shape.verify and op.recurrent]
@@ -101,6 +113,13 @@ class LaunchRuntime(GraphRuntime):
         steps = [ops.PrepareBatch(), *forward]
         if plan.samples:
             steps += [ops.Sample(plan.results[0]), *commits]
+        plain = plan.samples and not (plan.shape.verify or plan.given)
+        if (
+            plain
+            and self._queue
+            and (runs := stretches(steps, self._split.where, len(self.stages)))
+        ):
+            return OverlappedStep(plan, runs, self._queue)
         cuts = {plan.ops[place] for place in plan.cuts}
         pipeline = Pipeline(
             self.stages,
@@ -112,7 +131,7 @@ class LaunchRuntime(GraphRuntime):
             plan.given,
             cuts,
         )
-        return LaunchStep(plan, pipeline, self.home.backend, self._inputs)
+        return LaunchStep(plan, pipeline, self.home.backend, self._inputs, self.settle)
 
     def probe(
         self,
@@ -122,9 +141,12 @@ class LaunchRuntime(GraphRuntime):
         outputs: Sequence[ops.Value],
         config: Config | None = None,
     ) -> LaunchProbe:
+        self.settle()
         return LaunchProbe(self.home, self._inputs, steps, shape, given, outputs, config)
 
     def close(self) -> None:
+        if self._queue:
+            self._queue.close()
         for stage in self.stages:
             stage.close()
 
@@ -141,9 +163,15 @@ class LaunchStep(DeviceStep):
     """A `DeviceStep` that is one program for `forward`, and one for `sample`."""
 
     def __init__(
-        self, plan: StepPlan, pipeline: Pipeline, backend: LaunchBackend[Any], inputs: StepInputs
+        self,
+        plan: StepPlan,
+        pipeline: Pipeline,
+        backend: LaunchBackend[Any],
+        inputs: StepInputs,
+        settle: Callable[[], None],
     ) -> None:
-        self._plan, self._backend, self._inputs = plan, backend, inputs
+        """`settle` frees every stage of other steps."""
+        self._plan, self._backend, self._inputs, self._settle = plan, backend, inputs, settle
         self._pipeline: Pipeline | None = pipeline  # let go once built: it holds every launch
         self._programs: Sequence[Program] = ()
         self._results: Sequence[torch.Tensor] = ()
@@ -156,15 +184,12 @@ class LaunchStep(DeviceStep):
     def build(self) -> None:
         if pipeline := self._pipeline:
             plan, self._programs = self._plan, pipeline.programs()
-            rows = (-1, 1) if isinstance(plan.shape, MixedShape) else (plan.shape.sessions, -1)
-            self._results = [
-                plan.wanted(value, pipeline.view(value).view(*rows, value.width))
-                for value in plan.results
-            ]
+            self._results = [plan.shaped(value, pipeline.view(value)) for value in plan.results]
             self._given = list(map(pipeline.view, plan.given))
             self._pipeline = None
 
     def forward(self, rows: Sequence[Row]) -> None:
+        self._settle()
         self._sessions = len(rows)
         self._inputs.set_rows(rows, self._plan.shape)
         for i, held in enumerate(self._given):
@@ -187,6 +212,4 @@ class LaunchStep(DeviceStep):
         return SampledTokens(self._backend.fence(), on_host)
 
     def results(self) -> Sequence[torch.Tensor]:
-        shape, sessions = self._plan.shape, self._sessions
-        count = shape.first_sample(sessions) if isinstance(shape, MixedShape) else sessions
-        return [result[:count] for result in self._results]
+        return self._plan.real(self._results, self._sessions)

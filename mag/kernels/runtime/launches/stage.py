@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -64,11 +65,10 @@ class Stage:
             slots = min(len(tables.sessions), states)  # kernels find a state by its slot
             self.pages: Pool = SlabPool(slabs, layout.page_bytes, pages, paged=True)
             self.states: Pool = SlabPool(slabs, layout.state_bytes, states, slots)
-            self.scratch: Workspace | SlabWorkspace = SlabWorkspace(slabs)
         else:
             self.pages = self._pool(layout.page_bytes, pages)
             self.states = self._pool(layout.state_bytes, states)
-            self.scratch = Workspace(backend.arena(ADDRESSES))
+        self.scratch = self._workspace()
         tables.numbers = self.pages.numbers
         self._layout, self._kv = layout, kv
 
@@ -81,6 +81,12 @@ class Stage:
     def scratch_bytes(self) -> int:
         """Grows to what the largest step built so far needs."""
         return self.scratch.backed_bytes + self.tables.nbytes + self.states.vacant_bytes
+
+    def twin(self) -> Stage:
+        """It has the same pools, and can hold another step."""
+        twin = copy.copy(self)
+        twin.tables, twin.scratch = self.tables.for_another_step(), self._workspace()
+        return twin
 
     def offloads(self, op: ops.Op) -> bool:
         """Whether the op's weights are behind its expert cache."""
@@ -203,6 +209,10 @@ class Stage:
 
     def _size(self, value: ops.Value, shape: StepShape) -> int:
         return shape.rows_of(value) * value.width * self._dtype(value).itemsize
+
+    def _workspace(self) -> Workspace | SlabWorkspace:
+        slabs = self.backend.slabs
+        return SlabWorkspace(slabs) if slabs else Workspace(self.backend.arena(ADDRESSES))
 
     def _pool(self, item_bytes: int, capacity: int) -> Pool:
         return Pool(self.backend.arena(max(1, item_bytes * capacity)), item_bytes, capacity)
