@@ -36,7 +36,15 @@ def load(
     """Have the running server load a model, and wait. It downloads one that is not there."""
     from mag.cli import running
 
-    client, answer = running.connect(settings, url), Future[str]()
+    loaded = load_on(running.connect(settings, url), model, settings, url, default=default)
+    note(f"{loaded} is loaded")
+
+
+def load_on(
+    client: Client, model: str, settings: Settings, url: str | None, *, default: bool = False
+) -> str:
+    """Wait with a meter, and give the id under which the server has it."""
+    answer = Future[str]()
     body = {"model": _for_server(model, settings, url), "default": default}
 
     def ask() -> None:
@@ -53,7 +61,7 @@ def load(
     table = find_table(model, settings.models) if url is None else None
     if table and str(answer.exception()).startswith("there is no model"):
         raise MagError(f"the server started before [models.{table.name}] was written: restart it")
-    note(f"{answer.result()} is loaded")
+    return answer.result()
 
 
 @with_settings(*CLIENT)
