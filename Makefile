@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NO_PYTHON = $(error There is no $(PYTHON). Run: sudo apt install python3)
+INSTALL = @$(if $(shell command -v $(PYTHON) 2>/dev/null),$(PYTHON),$(NO_PYTHON)) -m bootstrap
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 
@@ -29,22 +30,20 @@ test-agents: .venv/.test
 	MAG_TEST_AGENTS=1 $(BIN)/python -m pytest -m agents tests/agents $(ARGS)
 
 lint: .venv/.test
-	$(BIN)/ruff check mag tests bench
-	$(BIN)/ruff format --check mag tests bench
+	$(BIN)/ruff check mag bootstrap tests bench
+	$(BIN)/ruff format --check mag bootstrap tests bench
 	$(BIN)/mypy
+	$(BIN)/mypy bootstrap
 	$(BIN)/lint-imports
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
-
-.venv/.run: pyproject.toml constraints.txt | $(BIN)/python
-	@echo "Installing mag into .venv; the first time takes a few minutes."
-	$(INSTALL) --editable .
+# The installer makes .venv, and chooses the build of torch. See docs/install.md.
+.venv/.run: pyproject.toml constraints.txt
+	$(INSTALL)
 	@touch $@
 
-.venv/.test: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev]'
+.venv/.test: pyproject.toml constraints.txt
+	$(INSTALL) --dev
 	@touch $@ .venv/.run
 
-.venv/oldest-triton: | $(BIN)/python
+.venv/oldest-triton: | .venv/.test
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0

@@ -116,7 +116,7 @@ def _driver(machine: Machine) -> Finding:
 
 def _passed_over(machine: Machine, device: str) -> Iterator[Finding]:
     """It is a failure where a faulty setup leaves `auto` with the CPU."""
-    from mag.hardware import usable_gpus
+    from mag.hardware import torch_builds, usable_gpus
 
     stranded = device == "auto" and not usable_gpus(machine.gpus)
     for card in machine.passed_over:
@@ -124,6 +124,8 @@ def _passed_over(machine: Machine, device: str) -> Iterator[Finding]:
             yield Finding("GPU", card.cause, card.obstacle.fix)
         else:
             yield Finding("GPU", str(card))
+    if stranded and machine.passed_over and (command := torch_builds.command_for_a_gpu()):
+        yield Finding("torch", "another build of it can use a GPU here", f"run {command}")
 
 
 def _backend(device: str, settings: Settings) -> Iterator[Finding]:

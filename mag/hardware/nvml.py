@@ -32,14 +32,18 @@ class Nvml:
         return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
 
 
+def nvidia_nvml() -> Nvml:
+    try:
+        return Nvml(importlib.import_module("pynvml"))
+    except ImportError:
+        return Nvml(None)
+
+
 @functools.cache
 def system_nvml() -> Nvml:
     """It answers for AMD's GPUs where torch is built for them, or there is none of NVIDIA's."""
     amd = Nvml(AmdGpus())
     if installed_torch().rocm and amd.ask("SystemGetInstalledCount"):
         return amd
-    try:
-        nvml = Nvml(importlib.import_module("pynvml"))
-    except ImportError:
-        nvml = Nvml(None)
+    nvml = nvidia_nvml()
     return nvml if nvml.ask("DeviceGetCount") else amd

@@ -62,7 +62,13 @@ def obstacle(capability: str | None, driver_cuda: int | None, root: Path = ROOT)
     """
     torch = installed_torch()
     if capability and capability.startswith("gfx"):
-        return _unknown_to_rocm(capability[3:]) or torch.lacks("ROCm") or _no_access(root)
+        return unknown_to_rocm(capability[3:]) or torch.lacks("ROCm") or _no_access(root)
+    return nvidia_obstacle(capability, driver_cuda, torch)
+
+
+def nvidia_obstacle(
+    capability: str | None, driver_cuda: int | None, torch: TorchBuild
+) -> Obstacle | None:
     generation = int(capability[3:]) if capability else _AMPERE
     if generation < _AMPERE:
         return Obstacle(f"{capability} is older than Ampere (sm_80)", USE_CPU, broken_setup=False)
@@ -85,7 +91,7 @@ def obstacle(capability: str | None, driver_cuda: int | None, root: Path = ROOT)
     return None
 
 
-def _unknown_to_rocm(gfx: str) -> Obstacle | None:
+def unknown_to_rocm(gfx: str) -> Obstacle | None:
     if gfx in _GFX or int(gfx, 16) >= _LATER_GFX:
         return None
     nearest = _NEAREST_GFX.get(gfx[:-1])
