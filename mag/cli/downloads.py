@@ -13,7 +13,9 @@ from mag.errors import MagError
 from mag.settings import Settings
 from mag.tui import text
 
-Name = Annotated[str, model_argument("A catalog id or a Hugging Face id, with or without :quant.")]
+Name = Annotated[
+    str, model_argument("A catalog id, or a Hugging Face id or link. :quant may follow.")
+]
 
 
 def pull(model: Name) -> None:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mag.engine.status.snapshot import Snapshot
 
 _QUIET_SECONDS = 5.0  # between lines of progress that go to a file or a pipe
+_STALLED_SECONDS = 10.0
 
 
 class Meter:
@@ -23,6 +24,7 @@ class Meter:
         self._bar: Progress | None = None
         self._stage, self._printed = "", 0.0
         self._starts: dict[str, tuple[int, float]] = {}  # of downloads: the bytes and the time
+        self._moved = (-1, 0.0)  # a download's bytes, and when they last changed
 
     def __enter__(self) -> Self:
         return self
@@ -44,9 +46,15 @@ class Meter:
 
     def downloading(self, name: str, done: int, total: int) -> None:
         """The rate counts only this attempt's bytes."""
-        now, pace = time.monotonic(), ""
+        from mag.library.names import shortened
+
+        name, now, pace = shortened(name), time.monotonic(), ""
         before, began = self._starts.setdefault(name, (done, now))
-        if done > before and now - began > 1:
+        if done != self._moved[0]:
+            self._moved = done, now
+        if (stalled := now - self._moved[1]) > _STALLED_SECONDS:
+            pace = f"waiting for {text.duration(stalled)}"
+        elif done > before and now - began > 1:
             rate = (done - before) / (now - began)
             pace = text.joined(text.bandwidth(rate), f"{text.duration((total - done) / rate)} left")
         detail = text.joined(text.size_of(done, total), pace)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from mag.errors import MagError
@@ -12,9 +13,9 @@ from mag.library import cache, catalog
 from mag.library.download import fetch, fetch_drafter, fetch_mmproj
 from mag.library.elsewhere import found_elsewhere
 from mag.library.local import LocalModel, at_path, problem_with
-from mag.library.names import HUB_NAME, hub_name, nearest
+from mag.library.names import is_link, nearest, parse
 from mag.library.removal import remove
-from mag.library.repository import NoRepositoryError, Progress, Repository
+from mag.library.repository import NoRepositoryError, NoRevisionError, Progress, Repository
 
 __all__ = ["STARTER", "LocalModel", "complete", "installed", "remove", "resolve", "resolve_drafter"]
 
@@ -22,7 +23,7 @@ STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def resolve(name: str, *, download: bool = True, progress: Progress | None = None) -> LocalModel:
-    """Find a file, a folder, a catalog id, `repo[:quant]`, or another program's model by its name.
+    """Find a file, a folder, a catalog id, `repo[:quant]`, a link, or another program's model.
 
     What is here needs no network. `progress` gets the bytes done and the bytes in all, and may
     raise to give up.
@@ -30,25 +31,30 @@ def resolve(name: str, *, download: bool = True, progress: Progress | None = Non
     path = os.path.expanduser(name)  # noqa: PTH111 (unlike Path's, these never raise)
     if name and os.path.exists(path):  # noqa: PTH110
         return at_path(Path(path).absolute())
-    match = HUB_NAME.fullmatch(hub_name(name))
-    if not match or (name.endswith((".gguf", ".safetensors")) and not match[2]):
-        if kept := next((model for _, model in found_elsewhere() if model.id == name), None):
+    if is_link(name) and (kept := _elsewhere(name)):  # as Ollama names a model from the hub
+        return kept
+    if not (asked := parse(name)):
+        if kept := _elsewhere(name):
             return kept
         fix = "name a GGUF file, a folder, a Hugging Face repository or an id from `mag models`"
         raise MagError(f"there is no model {quoted(name)}: {_guess(name) or fix}")
-    repo, quant = match.groups()
     listed = catalog.lookup(name)
-    wanted = [*listed[0].quants, None] if listed and not quant else [quant]
-    if found := next(filter(None, (cache.find(repo, one) for one in wanted)), None):
+    quants = [*listed[0].quants, None] if listed and not asked.quant else [asked.quant]
+    wanted = [replace(asked, quant=quant) for quant in quants]
+    if found := next(filter(None, map(cache.find, wanted)), None):
         return found
     if not download:
         raise MagError(f"{name} has not been downloaded: `mag pull {name}` fetches it")
-    revision = listed[0].revision if listed else None
+    pinned = replace(wanted[0], revision=listed[0].revision) if listed else asked
     try:
-        return fetch(repo, wanted[0], progress or (lambda done, total: None), revision)
+        return fetch(pinned, progress or (lambda done, total: None))
     except NoRepositoryError as error:
-        if not listed and (guess := _guess(repo)):
-            raise MagError(f"Hugging Face has no repository {repo}: {guess}") from error
+        if not listed and (guess := _guess(asked.repo)):
+            raise MagError(f"Hugging Face has no repository {asked.repo}: {guess}") from error
+        raise
+    except NoRevisionError as error:
+        if listed:
+            raise _vanished(asked.repo, str(pinned), name) from error
         raise
 
 
@@ -59,7 +65,19 @@ def resolve_drafter(
     found = cache.find_drafter(drafter)
     if found or not download:
         return found
-    return fetch_drafter(drafter, progress or (lambda done, total: None))
+    try:
+        return fetch_drafter(drafter, progress or (lambda done, total: None))
+    except NoRevisionError as error:
+        now = f"hf.co/{drafter.repo}/blob/main/{drafter.file}" if drafter.file else drafter.repo
+        raise _vanished(drafter.repo, now, "`--draft auto`") from error
+
+
+def _vanished(repo: str, now: str, user: str) -> MagError:
+    """The main branch is not taken unasked: a repository made anew by anyone would look so too."""
+    return MagError(
+        f"{repo} no longer has the revision that mag's catalog pins, and its files may have "
+        f"changed: `mag pull {now}` fetches them as they are now, and {user} then uses those"
+    )
 
 
 def complete(local: LocalModel, progress: Progress) -> None:
@@ -70,6 +88,10 @@ def complete(local: LocalModel, progress: Progress) -> None:
         revision = local.path.relative_to(snapshots).parts[0]
         if not any(is_mmproj(path.name) for path in (snapshots / revision).iterdir()):
             fetch_mmproj(Repository(repo, revision), local, progress)
+
+
+def _elsewhere(name: str) -> LocalModel | None:
+    return next((model for _, model in found_elsewhere() if model.id == name), None)
 
 
 def _guess(name: str) -> str | None:

@@ -14,7 +14,8 @@ from mag.formats.hf_checkpoint import read_config, weight_files
 from mag.formats.sentence_modules import module_files, read_modules
 from mag.library.catalog import CatalogDrafter
 from mag.library.local import LocalModel
-from mag.library.variants import Variant, choose, variants
+from mag.library.names import HubName
+from mag.library.variants import Variant, is_drafter, variants
 from mag.models.drafters.kinds import describes_drafter
 from mag.models.pooling import lacks_modules
 
@@ -31,7 +32,7 @@ def repositories() -> list[str]:
 def models(repo: str) -> list[LocalModel]:
     """Each once, from the newest snapshot that has it."""
     found: dict[str, Path] = {}
-    for snapshot in _snapshots(repo):
+    for snapshot in snapshots(repo):
         if _has_safetensors(snapshot):
             found.setdefault(repo, snapshot)
         for variant in _whole_variants(snapshot):
@@ -39,18 +40,24 @@ def models(repo: str) -> list[LocalModel]:
     return [LocalModel(name, path) for name, path in found.items()]
 
 
-def find(repo: str, quant: str | None) -> LocalModel | None:
-    for snapshot in _snapshots(repo):
-        if quant is None and _has_safetensors(snapshot):
-            return LocalModel(repo, snapshot)
-        if variant := choose(_whole_variants(snapshot), quant):
-            return LocalModel(f"{repo}:{variant.quant}", snapshot / variant.files[0])
+def find(name: HubName) -> LocalModel | None:
+    for snapshot in snapshots(name.repo, name.revision):
+        if name.is_bare and _has_safetensors(snapshot):
+            return LocalModel(name.repo, snapshot)
+        if variant := name.pick(_whole_variants(snapshot)):
+            return LocalModel(f"{name.repo}:{variant.quant}", snapshot / variant.files[0])
+        if is_drafter(name.path) and (snapshot / name.path).exists():
+            return LocalModel(drafter_id(name.repo, name.path), snapshot / name.path)
     return None
+
+
+def drafter_id(repo: str, file: str) -> str:
+    return f"{repo}:{file.removesuffix('.gguf')}"
 
 
 def find_drafter(drafter: CatalogDrafter) -> Path | None:
     """Only a whole model among drafters has a tokenizer."""
-    for snapshot in _snapshots(drafter.repo):
+    for snapshot in snapshots(drafter.repo):
         if drafter.file and (snapshot / drafter.file).exists():
             return snapshot / drafter.file
         if not drafter.file and _has_safetensors(snapshot, tokenizer=drafter.kind == "model"):
@@ -58,14 +65,25 @@ def find_drafter(drafter: CatalogDrafter) -> Path | None:
     return None
 
 
-def _snapshots(repo: str) -> list[Path]:
-    """The main branch's, and then the others from new to old."""
+def snapshots(repo: str, revision: str | None = None) -> list[Path]:
+    """The main branch's, then those of no branch from new to old, and then other branches'.
+
+    Any of the first two kinds will do for "main", because what is here is not updated.
+    """
     folder = folder_of(repo)
     try:
-        main = folder / "refs" / "main"
-        commit = main.read_text(errors="replace").strip() if main.exists() else None
-        snapshots = folder.glob("snapshots/*")
-        return sorted(snapshots, key=lambda s: (s.name != commit, -s.stat().st_mtime))
+        files = (path for path in (folder / "refs").rglob("*") if path.is_file())
+        refs = {
+            path.relative_to(folder / "refs").as_posix(): path.read_text(errors="replace").strip()
+            for path in files
+        }
+        main, found = refs.get("main"), list(folder.glob("snapshots/*"))
+        others = {*refs.values()} - {main}
+        if revision == "main":
+            found = [each for each in found if each.name not in others]
+        elif revision:
+            found = [each for each in found if each.name == refs.get(revision, revision)]
+        return sorted(found, key=lambda s: (s.name != main, s.name in others, -s.stat().st_mtime))
     except OSError:
         return []
 

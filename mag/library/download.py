@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from mag.errors import MagError
+from mag.errors import MagError, quoted
 from mag.formats import open_checkpoint
 from mag.formats.hf_checkpoint import INDEX, check_quantisation, read_config, weight_files
 from mag.formats.mmproj import is_mmproj, preference
 from mag.formats.sentence_modules import MODULES, SETTINGS_FILES, module_files, read_modules
+from mag.library.cache import drafter_id
 from mag.library.catalog import CatalogDrafter
 from mag.library.local import LocalModel
+from mag.library.names import HubName
 from mag.library.repository import Progress, Repository
-from mag.library.variants import choose, variants
+from mag.library.variants import is_drafter, variants
 from mag.models import check_architecture
 from mag.models.drafters import kinds
 from mag.models.pooling import lacks_modules
@@ -30,24 +32,39 @@ _SMALL_FILES = (
 )
 
 
-def fetch(
-    repo: str, quant: str | None, progress: Progress, revision: str | None = None
-) -> LocalModel:
-    """Safetensors if the repository has them and no quant is named, and otherwise GGUF."""
-    hub = Repository(repo, revision)
-    if quant is None and hub.sizes.keys() & {"model.safetensors", INDEX}:
-        return LocalModel(repo, _safetensors(hub, progress))
-    offered = variants(hub.sizes)
-    if variant := choose(offered, quant):
-        model = f"{repo}:{variant.quant}"
+def fetch(name: HubName, progress: Progress) -> LocalModel:
+    """Safetensors if the repository has them and no GGUF is named, and otherwise GGUF."""
+    hub = Repository(name.repo, name.revision)
+    if name.is_bare and hub.sizes.keys() & {"model.safetensors", INDEX}:
+        return LocalModel(name.repo, _safetensors(hub, progress))
+    if variant := name.pick(variants(hub.sizes)):
+        model = f"{name.repo}:{variant.quant}"
         local = LocalModel(model, hub.download(model, variant.files, progress)[0])
         fetch_mmproj(hub, local, progress)
         return local
+    if is_drafter(name.path) and name.path in hub.sizes:
+        model = drafter_id(name.repo, name.path)
+        return LocalModel(model, hub.download(model, [name.path], progress)[0])
+    raise MagError(_why_not(name, hub))
+
+
+def _why_not(name: HubName, hub: Repository) -> str:
+    repo, offered = name.repo, ", ".join(variant.quant for variant in variants(hub.sizes))
+    if "adapter_config.json" in hub.sizes and not offered:
+        return (
+            f"{repo} is a LoRA adapter, not a model: fetch it with `hf download {repo}`, and give "
+            "that folder as `adapter` in its base model's table of config.toml (docs/serving.md)"
+        )
+    if is_mmproj(name.path) and name.path in hub.sizes:
+        return f"{quoted(name.path)} is a vision encoder, which comes with its model: name {repo}"
+    if name.path:
+        fix = f"it has {offered}" if offered else "name the repository alone"
+        return f"{repo} has no GGUF model at {quoted(name.path)}: {fix}"
     if offered:
-        raise MagError(f"{repo} has no {quant}: it has {', '.join(v.quant for v in offered)}")
-    if quant:
-        raise MagError(f"{repo} has no GGUF files: leave out `:{quant}`, and see --quantize")
-    raise MagError(f"{repo} has no model in GGUF or safetensors form")
+        return f"{repo} has no {name.quant}: it has {offered}"
+    if name.quant:
+        return f"{repo} has no GGUF files: leave out `:{name.quant}`, and see --quantize"
+    return f"{repo} has no model in GGUF or safetensors form"
 
 
 def fetch_mmproj(hub: Repository, local: LocalModel, progress: Progress) -> None:
@@ -60,18 +77,17 @@ def fetch_mmproj(hub: Repository, local: LocalModel, progress: Progress) -> None
 def fetch_drafter(drafter: CatalogDrafter, progress: Progress) -> Path:
     """It is recorded as `repo:FILE`, without ".gguf", or as `repo`."""
     if drafter.kind == "model":
-        return fetch(drafter.repo, None, progress, drafter.revision).path
+        return fetch(HubName(drafter.repo, revision=drafter.revision), progress).path
     hub = Repository(drafter.repo, drafter.revision)
     if drafter.file:
-        name = f"{hub.name}:{drafter.file.removesuffix('.gguf')}"
-        return hub.download(name, [drafter.file], progress)[0]
+        return hub.download(drafter_id(hub.name, drafter.file), [drafter.file], progress)[0]
     return _safetensors(hub, progress, drafter=True)
 
 
 def _safetensors(hub: Repository, progress: Progress, *, drafter: bool = False) -> Path:
     """A model that cannot run is refused before its weights are fetched.
 
-    The weights come last, so a snapshot that has them also has every optional file.
+    The weights are put in place last, so a snapshot that has them also has every optional file.
     """
     folder = hub.download(hub.name, ["config.json"])[0].parent
     config = read_config(folder)
@@ -91,5 +107,6 @@ def _safetensors(hub: Repository, progress: Progress, *, drafter: bool = False) 
             f"{hub.name} has no {MODULES} to say how it pools, and no single score: "
             "name an embedding model of sentence-transformers, or a reranker"
         )
-    hub.download(hub.name, [*small, *(path.name for path in weight_files(folder))], progress)
+    weights = weight_files(folder, offered=hub.sizes)
+    hub.download(hub.name, [*small, *(path.name for path in weights)], progress)
     return folder

@@ -11,7 +11,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from filelock import FileLock, Timeout
 
@@ -25,8 +25,8 @@ _WAIT_SECONDS = 0.25
 
 def is_inside(name: str) -> bool:
     """Whether a path from a server or a file stays below the folder that it is joined to."""
-    path = PurePosixPath(name)
-    return bool(path.parts) and name.isprintable() and not {"/", "//", ".."} & set(path.parts)
+    path = PureWindowsPath(name)  # which splits at either slash, and knows drives
+    return bool(path.parts) and name.isprintable() and not path.anchor and ".." not in path.parts
 
 
 def partial_path(blob: Path) -> Path:
@@ -96,9 +96,15 @@ class Ledger:
         target.parent.mkdir(parents=True, exist_ok=True)
         finished.replace(target)
 
-    def remove(self, model: str) -> int:
-        """Returns the bytes freed. What another model or snapshot links to stays."""
-        files = self.models.pop(model)
+    def remove(self, model: str, within: str = "") -> int:
+        """Returns the bytes freed. What another model or snapshot links to stays.
+
+        Only files whose paths start with `within` go.
+        """
+        every = self.models.pop(model)
+        files = {file: blob for file, blob in every.items() if file.startswith(within)}
+        if rest := {file: blob for file, blob in every.items() if file not in files}:
+            self.models[model] = rest
         needed = {n for others in self.models.values() for pair in others.items() for n in pair}
         freed = sum(self._delete(file) for file in files if file not in needed)
         linked = {os.path.realpath(path) for path in (self.folder / "snapshots").rglob("*")}
@@ -113,15 +119,18 @@ class Ledger:
         return freed
 
     def _prune(self, files: Mapping[str, str]) -> None:
-        """Folders that are empty now, and mag's own branch file once its snapshot is gone."""
-        for name in files:
+        """Folders that are empty now, and mag's own branch files once their snapshot is gone."""
+        branches = [name for name in self._made if name.startswith("refs/")]
+        for name in (*files, *branches):
+            with contextlib.suppress(OSError, ValueError):
+                if name in branches and not self._has_snapshot(name):
+                    self._delete(name)
             for parent in PurePosixPath(name).parents[:-2]:
                 with contextlib.suppress(OSError):
                     (self.folder / parent).rmdir()
-        with contextlib.suppress(OSError, ValueError):
-            commit = (self.folder / "refs/main").read_text()
-            if not (self.folder / "snapshots" / commit).exists():
-                self._delete("refs/main")
+
+    def _has_snapshot(self, branch: str) -> bool:
+        return (self.folder / "snapshots" / (self.folder / branch).read_text()).exists()
 
     def _delete(self, name: str) -> int:
         path, stamp = self.folder / name, self._made.pop(name, None)

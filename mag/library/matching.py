@@ -1,6 +1,7 @@
 """Which of some models a name stands for. Nothing here uses the network.
 
 A model goes by its id, its catalog id, its repository, its path and its file's name, in any case.
+A link to its repository or its file will also do.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from mag.formats.gguf_checkpoint import model_name, named_quant, shard_paths
 from mag.library import cache, catalog, resolve
 from mag.library.elsewhere import found_elsewhere
 from mag.library.local import at_path
-from mag.library.names import HUB_NAME, hub_name
+from mag.library.names import HUB_NAME, HubName, hub_name, is_link, parse
 
 _LONGEST_NAME = 4096
 _RESCAN_SECONDS = 2  # agents name a cloud model in request after request
@@ -46,7 +47,7 @@ def find_among(name: str, models: Sequence[M]) -> M | None:
     """The model that `name` stands for, or `None`. The most exact kind of name decides."""
     if len(name) > _LONGEST_NAME:
         return None
-    for matching in (_by_id, _by_path, _by_spelling):
+    for matching in (_by_id, _by_path, _by_spelling, _by_link):
         if found := matching(name, models):
             if len(found) > 1 and (here := _downloaded(name)):
                 found = [model for model in found if _same_file(model.path, here)] or found
@@ -65,7 +66,8 @@ def is_known(name: str, folders: Iterable[Path] = ()) -> bool:
     if any(_holds_model(place + ending) for place in places for ending in ("", ".gguf")):
         return True
     known = _known_names(int(time.monotonic() / _RESCAN_SECONDS))
-    return name.casefold() in known or name.casefold().partition(":")[0] in known
+    stem = link.repo if (link := _link(name)) else name.partition(":")[0]
+    return name.casefold() in known or stem.casefold() in known
 
 
 def _by_id(name: str, models: Sequence[M]) -> list[M]:
@@ -95,6 +97,26 @@ def _by_spelling(name: str, models: Sequence[M]) -> list[M]:
         for model in models
         if typed & _spellings(model) or (parts and any(map(ends_so, shard_paths(model.path))))
     ]
+
+
+def _by_link(name: str, models: Sequence[M]) -> list[M]:
+    if not (link := _link(name)):
+        return []
+    found = [model for model in models if str(link).casefold() in _spellings(model)]
+    if link.revision not in (None, "main"):
+        snapshots = cache.snapshots(link.repo, link.revision)
+        found = [model for model in found if any(map(model.path.is_relative_to, snapshots))]
+
+    def holds(path: Path) -> bool:
+        return f"/{link.path}/" in f"{path.absolute().as_posix()}/"
+
+    return [model for model in found if not link.path or any(map(holds, shard_paths(model.path)))]
+
+
+def _link(name: str) -> HubName | None:
+    with contextlib.suppress(MagError):
+        return parse(name) if is_link(name) else None
+    return None
 
 
 def _spellings(model: Located) -> set[str]:

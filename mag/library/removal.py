@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 
 from mag.errors import MagError
 from mag.formats.files import quoted
+from mag.formats.mmproj import is_mmproj
 from mag.library import cache, catalog
 from mag.library.ledger import Ledger
-from mag.library.names import HUB_NAME, hub_name, nearest
-from mag.library.variants import Variant, choose
+from mag.library.names import HubName, hub_name, nearest, parse
+from mag.library.variants import Variant
 
 
 def downloaded() -> Iterator[str]:
@@ -25,28 +26,46 @@ def remove(name: str, before: Callable[[str], None] = lambda id: None) -> tuple[
 
     `before` gets that id, and may raise to keep the model.
     """
-    match = HUB_NAME.fullmatch(hub_name(name))
-    if not match or not (folder := cache.folder_of(match[1])).is_dir():
+    asked = parse(name)
+    if not asked or not (folder := cache.folder_of(asked.repo)).is_dir():
         raise _not_downloaded(name)
-    repo, quant = match.groups()
+    repo, within = asked.repo, _snapshot_of(asked)
 
     def busy() -> None:
         raise MagError(f"{repo} is being downloaded: stop that first")
 
     with Ledger.held(folder, busy) as ledger:
-        if quant:
-            found = choose([Variant(m.partition(":")[2], (m,)) for m in ledger.models], quant)
-            meant = list(found.files) if found else []
-        else:
-            meant = [repo] if repo in ledger.models else sorted(ledger.models)
+        meant = _meant(asked, ledger, within)
         if len(meant) > 1:
             raise MagError(f"mag downloaded several of {repo}: name one of {', '.join(meant)}")
         if meant:
             before(meant[0])
-            return meant[0], ledger.remove(meant[0])
-    if cache.find(repo, quant):
+            return meant[0], ledger.remove(meant[0], within)
+    if cache.find(asked):
         raise MagError(f"mag did not download {name}, so it stays: `hf cache rm` can remove it")
     raise _not_downloaded(name)
+
+
+def _snapshot_of(name: HubName) -> str:
+    """How the ledger's paths start, for the revision that a link names."""
+    if name.revision in (None, "main"):
+        return "snapshots/"
+    found = cache.snapshots(name.repo, name.revision)
+    return f"snapshots/{found[0].name if found else name.revision}/"
+
+
+def _meant(name: HubName, ledger: Ledger, within: str) -> list[str]:
+    own = {}
+    for model, files in sorted(ledger.models.items()):
+        if inside := tuple(file.split("/", 2)[-1] for file in files if file.startswith(within)):
+            own[Variant(model.partition(":")[2], inside)] = model
+    if name.quant:
+        found = name.pick(list(own))
+        return [own[found]] if found else []
+    if is_mmproj(name.path):  # it goes only with its models
+        return []
+    fits = [model for each, model in own.items() if any(map(name.covers, each.files))]
+    return [name.repo] if name.repo in fits else fits
 
 
 def _not_downloaded(name: str) -> MagError:

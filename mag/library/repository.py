@@ -6,8 +6,10 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 from mag import paths
 from mag.errors import MagError, cause_of
@@ -15,16 +17,15 @@ from mag.formats.files import quoted
 from mag.formats.gguf_header import TensorTypeError, read_start
 from mag.formats.mmproj import is_mmproj
 from mag.hardware import describe_disk
-from mag.library import cache
+from mag.library import cache, client
 from mag.library.ledger import Ledger, is_inside, partial_path
-from mag.library.transfer import RemoteFile, resumable_bytes, transfer
+from mag.library.partial_file import PartialFile, RemoteFile, resumable_bytes
 from mag.models import check_architecture
 from mag.models.drafters import kinds
 
 Progress = Callable[[int, int], None]
 
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
-_HEADER_BYTES = 32 << 20  # the largest vocabularies make headers of about 11 MB
 _SPARE_BYTES = 256 << 20  # that a download leaves free on the disk
 
 
@@ -32,37 +33,31 @@ class NoRepositoryError(MagError):
     """A repository does not exist, or is private: the hub gives the same answer."""
 
 
-def _vetting(
-    remote: RemoteFile, partial: Path, report: Callable[[int], None]
-) -> Callable[[int], None]:
-    """`report`, which also refuses a GGUF file that cannot run as soon as its header is in."""
-    due = remote.name.endswith(".gguf") and not is_mmproj(remote.name)
-
-    def advance(done: int) -> None:
-        nonlocal due
-        if due and done >= min(_HEADER_BYTES, remote.size):
-            due = False
-            try:
-                _check_start(remote.name, partial)
-            except MagError:
-                partial.unlink()
-                raise
-        report(done)
-
-    return advance
+class NoRevisionError(MagError):
+    """A repository lacks a branch, a tag or a commit."""
 
 
-def _check_start(name: str, partial: Path) -> None:
+class _UnsupportedError(MagError):
+    """A file's header shows that its model cannot run."""
+
+
+def _vet(name: str, start: Path) -> None:
+    if not name.endswith(".gguf") or is_mmproj(name):
+        return
     try:
-        architecture = read_start(partial).get("general.architecture")
+        architecture = read_start(start).get("general.architecture")
     except TensorTypeError as error:
         problem = f"{name} holds {error.kind} tensors, which are not supported"
-        raise MagError(f"{problem}: choose another variant, such as Q4_K_M or Q8_0") from error
+        fix = "choose another variant, such as Q4_K_M or Q8_0"
+        raise _UnsupportedError(f"{problem}: {fix}") from error
     except MagError:  # a longer header, or damage that the hash will show
         return
     # Later shards do not name it.
     if isinstance(architecture, str) and architecture not in kinds.ARCHITECTURES:
-        check_architecture(architecture, name)
+        try:
+            check_architecture(architecture, name)
+        except MagError as error:
+            raise _UnsupportedError(str(error)) from error
 
 
 class Repository:
@@ -76,7 +71,7 @@ class Repository:
         from huggingface_hub.hf_api import RepoFile
 
         self.name, self._folder = name, cache.folder_of(name)
-        self._revision, self._on_main = revision or "main", revision is None
+        self._revision = self._asked = revision or "main"
         self._reach()
         with self._explained():
             tree = HfApi().list_repo_tree(name, recursive=True, revision=revision)
@@ -88,7 +83,7 @@ class Repository:
         """Without a network, the client's listing tries for half a minute, and has no timeout."""
         from huggingface_hub import constants, errors, get_session
 
-        url = f"{constants.ENDPOINT}/api/models/{self.name}/tree/{self._revision}"
+        url = f"{constants.ENDPOINT}/api/models/{self.name}/tree/{quote(self._revision, '')}"
         try:
             get_session().head(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except errors.OfflineModeIsEnabled as error:
@@ -118,7 +113,7 @@ class Repository:
         `shared` files may have come with another model, and then stay for as long as either does.
         """
         self.require(names)
-        remotes = [self._describe(name) for name in names]
+        remotes = [self._describe(name) for name in dict.fromkeys(names)]
         total, here = sum(r.size for r in remotes), {r: self._bytes_here(r) for r in remotes}
         self._check_room(model, total - sum(here.values()))
 
@@ -127,19 +122,12 @@ class Repository:
 
         report()
         missing = [r for r in remotes if not self._file(r).exists()]
-        if missing or shared:
+        claimed = remotes if shared else missing
+        if claimed or (self._asked != "main" and self._lacks_branch()):
             with self._writing(), Ledger.held(self._folder, report) as ledger:
-                ledger.intend(
-                    model, {self._file(r): self._blob(r) for r in (remotes if shared else missing)}
-                )
-                for remote in missing:
-
-                    def advance(done: int, remote: RemoteFile = remote) -> None:
-                        here[remote] = done
-                        report()
-
-                    self._store(ledger, remote, advance)
-                    advance(remote.size)
+                if claimed:
+                    ledger.intend(model, {self._file(r): self._blob(r) for r in claimed})
+                self._store(ledger, missing, here, report)
                 self._name_branch(ledger)
         return [self._file(remote) for remote in remotes]
 
@@ -147,14 +135,14 @@ class Repository:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         with self._explained():
-            found = get_hf_file_metadata(hf_hub_url(self.name, name, revision=self._revision))
+            url = hf_hub_url(self.name, name, revision=self._revision)
+            found = get_hf_file_metadata(url, retry_on_errors=True)
         commit, digest = found.commit_hash or "", found.etag or ""
         if not (_HASH.fullmatch(commit) and _HASH.fullmatch(digest)):
             raise MagError(f"the hub gave no hash for {quoted(name)}: check HF_ENDPOINT")
         self._revision = commit
-        return RemoteFile(
-            name, hf_hub_url(self.name, name, revision=commit), self.sizes[name], digest
-        )
+        url = hf_hub_url(self.name, name, revision=commit)
+        return RemoteFile(name, url, self.sizes[name], digest, found.xet_file_data)
 
     def _file(self, remote: RemoteFile) -> Path:
         return self._folder / "snapshots" / self._revision / remote.name
@@ -176,30 +164,64 @@ class Repository:
                 "make room with `mag rm`, or set HF_HUB_CACHE to a folder on another disk"
             )
 
-    def _store(self, ledger: Ledger, remote: RemoteFile, report: Callable[[int], None]) -> None:
+    def _store(
+        self,
+        ledger: Ledger,
+        remotes: Sequence[RemoteFile],
+        here: dict[RemoteFile, int],
+        report: Callable[[], None],
+    ) -> None:
+        """Files arrive in any order, and appear in the snapshot in the order given."""
+        due = [r for r in remotes if not self._file(r).exists()]  # another mag may have had them
+        partials = {
+            r.hash: PartialFile(r, partial_path(self._blob(r)), partial(_vet, r.name))
+            for r in due
+            if not self._blob(r).exists()
+        }
+        files = list(partials.values())
+        try:
+            with closing(client.fill(files)) as ticks:
+                for whole in ticks:
+                    here |= {r: partials[r.hash].done for r in due if r.hash in partials}
+                    report()
+                    unfinished = {file.remote.hash for file in files[whole:]}
+                    while due and due[0].hash not in unfinished:
+                        self._place(ledger, due[0], due[1:], fetched=due[0].hash in partials)
+                        del due[0]
+        except (_UnsupportedError, client.DamagedError) as error:
+            for file in files:
+                if isinstance(error, _UnsupportedError) or not file.done:
+                    file.path.unlink(missing_ok=True)
+            raise
+        for remote in due:
+            self._place(ledger, remote, (), fetched=False)
+
+    def _place(
+        self, ledger: Ledger, remote: RemoteFile, later: Sequence[RemoteFile], *, fetched: bool
+    ) -> None:
         file, blob = self._file(remote), self._blob(remote)
-        partial = partial_path(blob)
-        if file.exists():  # another mag fetched it while this one waited
-            return
-        if fetched := not blob.exists():
-            transfer(remote, partial, _vetting(remote, partial, report))
-            ledger.place(partial, blob)
+        if fetched and (whole := partial_path(blob)).exists():
+            ledger.place(whole, blob)
         try:
             (draft := self._draft()).symlink_to(os.path.relpath(blob, file.parent))
-        except PermissionError:  # a file system without links holds the file itself
-            draft = blob if fetched else Path(shutil.copyfile(blob, self._draft()))
+        except OSError:  # without links, as on Windows, the snapshot holds the file itself
+            spare = fetched and all(other.hash != remote.hash for other in later)
+            draft = blob if spare else Path(shutil.copyfile(blob, self._draft()))
         ledger.place(draft, file)
 
     def _draft(self) -> Path:
         (path := partial_path(self._folder / "draft")).unlink(missing_ok=True)
         return path
 
+    def _lacks_branch(self) -> bool:
+        named = not _HASH.fullmatch(self._asked)
+        return named and not (self._folder / "refs" / self._asked).exists()
+
     def _name_branch(self, ledger: Ledger) -> None:
-        """For other programs' offline use. One that exists may be theirs, and is not moved."""
-        branch = self._folder / "refs" / "main"
-        if self._on_main and not branch.exists():
+        """For offline use. One that exists may be another program's, and is not moved."""
+        if self._lacks_branch():
             (draft := self._draft()).write_text(self._revision)
-            ledger.place(draft, branch)
+            ledger.place(draft, self._folder / "refs" / self._asked)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -220,6 +242,9 @@ class Repository:
         except errors.GatedRepoError as error:
             fix = "accept its terms on huggingface.co and run `hf auth login`"
             raise MagError(f"{self.name} is gated: {fix}") from error
+        except errors.RevisionNotFoundError as error:
+            problem = f"{self.name} has no revision {self._asked}"
+            raise NoRevisionError(f"{problem}: name it without one, for its main branch") from error
         except errors.RepositoryNotFoundError as error:
             fix = "check the name, and run `hf auth login` if it is private"
             problem = f"Hugging Face has no repository {self.name}"

@@ -45,5 +45,10 @@ def choose(offered: Sequence[Variant], quant: str | None) -> Variant | None:
     return next((v for s in spellings for v in offered if v.quant.upper() == s), None)
 
 
+def is_drafter(file: str) -> bool:
+    name = Path(file).name.lower()
+    return name.endswith(".gguf") and name.startswith(("mtp-", "dflash-", "dspark-"))
+
+
 def _companion(name: str) -> bool:
-    return "mmproj" in name or name.startswith(("mtp-", "dflash-", "dspark-", "imatrix"))
+    return "mmproj" in name or name.startswith("imatrix") or is_drafter(name)

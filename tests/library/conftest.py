@@ -1,8 +1,12 @@
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
+from huggingface_hub.utils import _http
 
+from mag.library import client
 from tests.support.convert import write_gguf
 from tests.support.hub import Hub
 from tests.support.models import tiny_model
@@ -19,16 +23,30 @@ def hub(tmp_path, monkeypatch):
         for name, value in {
             "HF_HUB_CACHE": str(tmp_path / "cache"),
             "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
             monkeypatch.setenv(name, str(value))
+        monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
         hub.carry_on.set()
         hub.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """The seconds that the hub's client would have slept. Small files come in many chunks."""
+    waits = []
+    for module in (file_download, _http):
+        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": waits.append}))
+    monkeypatch.setattr(client, "_PAUSES", (0, 0, 0))
+    client._set_up()
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
+    return waits
 
 
 @pytest.fixture

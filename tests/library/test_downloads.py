@@ -1,25 +1,26 @@
+import hashlib
 import json
+import signal
+import subprocess
+import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from huggingface_hub import hf_hub_download, scan_cache_dir
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from mag import library
 from mag.cli.downloads import pull
 from mag.errors import MagError
-from mag.library import cache, repository, transfer
+from mag.library import cache, client, partial_file, repository
 from tests.support.convert import write_gguf
 from tests.support.disk import disk_full_after
+from tests.support.hub import COMMIT
 from tests.support.models import tiny_model
-from tests.support.processes import mag, started, wait_for
+from tests.support.processes import PATIENCE, mag, started, wait_for
 
 REPO, MODEL, FILE = "org/m-GGUF", "org/m-GGUF:Q6_K", "m-Q6_K.gguf"
-
-
-@pytest.fixture(autouse=True)
-def no_pauses(monkeypatch):
-    monkeypatch.setattr(transfer, "_PAUSES", (0, 0))
 
 
 def contents(tmp_path):
@@ -40,18 +41,25 @@ def abandon(model):
         library.resolve(model, progress=give_up)
 
 
-def test_a_killed_download_is_not_listed_and_resumes(hub, quants):
-    whole = hub.repositories[REPO][FILE]
-    hub.stall_at = int(0.6 * len(whole))
-    with started("pull", MODEL):
+@pytest.mark.parametrize("xet", [False, True])
+@pytest.mark.parametrize("ending", ["kill", "ctrl+c"])
+def test_a_killed_download_is_not_listed_and_resumes(hub, quants, xet, ending):
+    whole = hub.repositories[REPO][FILE] = hub.repositories[REPO][FILE] + bytes(200_000)
+    hub.stall_at, hub.xet = int(0.6 * len(whole)), xet
+    with started("pull", MODEL, stderr=subprocess.PIPE) as process:
         wait_for(lambda: any(p.stat().st_size > len(whole) / 4 for p in partials()))
         with pytest.raises(MagError, match="is being downloaded"):
             library.remove(MODEL)
+        if ending == "ctrl+c":
+            process.send_signal(signal.SIGINT)
+            assert b"Traceback" not in process.communicate(timeout=PATIENCE)[1]
+            assert process.returncode == 130
     assert library.installed() == []
     kept, hub.stall_at = partials()[0].stat().st_size, None
     done = mag("pull", MODEL)
     assert done.returncode == 0 and "downloading" in done.stderr
-    assert hub.starts == [0, kept] and not partials()
+    assert (hub.xet_starts, hub.starts)[not xet] == [0, kept] and not partials()
+    assert not (hub.xet_starts and hub.starts)
     (model,) = library.installed()
     assert done.stdout == f"{model.path}\n" and model.path.read_bytes() == whole
     assert f"removed {MODEL}" in mag("rm", REPO).stdout
@@ -82,9 +90,117 @@ def test_dropped_connections_are_taken_up_again(hub, quants):
 
 
 def test_a_large_file_comes_in_ranges(hub, quants, monkeypatch):
-    monkeypatch.setattr(transfer, "_RANGE_BYTES", 30_000)
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", 30_000)
     assert library.resolve(MODEL).path.read_bytes() == (quants / FILE).read_bytes()
     assert hub.starts[:2] == [0, 30_000]
+
+
+@pytest.mark.parametrize("request_for", ["tree", "HEAD", "GET"])
+def test_a_throttled_download_waits_as_long_as_it_is_told(hub, quants, waits, request_for):
+    hub.refusals[request_for] += [(429, {"Retry-After": "8"})] * 4
+    assert library.resolve(MODEL).path.read_bytes() == (quants / FILE).read_bytes()
+    assert len(waits) >= 3 and min(waits) >= 8
+
+
+def test_an_outage_in_the_middle_is_waited_out(hub, quants, monkeypatch):
+    def drop_and_go_down(data):
+        hub.refusals["GET"] += [(503, {}), (502, {})]
+        return data
+
+    hub.most_bytes, hub.damage = 20_000, drop_and_go_down  # more often than there are pauses
+    whole = (quants / FILE).read_bytes()
+    assert library.resolve(MODEL).path.read_bytes() == whole
+    assert hub.starts == list(range(0, len(whole), 20_000)) and len(hub.starts) > 3
+
+
+def test_a_refusal_is_not_tried_again(hub, quants):
+    hub.refusals["GET"] += [(403, {})] * 2
+    with pytest.raises(MagError, match=f"refused to send {FILE}: HTTP 403"):
+        library.resolve(MODEL)
+    assert len(hub.refusals["GET"]) == 1
+
+
+def test_shards_come_at_the_same_time(hub, quants):
+    def release_them(done, total):
+        if len(hub.downloads) == 3:
+            hub.carry_on.set()
+
+    hub.stall_at = 1000
+    model = library.resolve(f"{REPO}:Q8_0", progress=release_them)
+    assert library.installed() == [model] and hub.starts == [0, 0, 0]
+
+
+def test_weights_appear_only_after_the_files_that_go_with_them(tmp_path, hub, monkeypatch):
+    def fail_the_template(file):
+        if file.remote.name == "tokenizer_config.json":
+            wait_for(weights_are_in.is_set)
+            raise MagError("no luck")
+        complete(file)
+        if file.remote.name == "model.safetensors":
+            weights_are_in.set()
+
+    hub.publish("org/tiny", tiny_model(tmp_path, format="hf"))
+    complete, weights_are_in = client._complete, threading.Event()
+    with monkeypatch.context() as patch, pytest.raises(MagError, match="no luck"):
+        patch.setattr(client, "_complete", fail_the_template)
+        library.resolve("org/tiny")
+    assert library.installed() == []
+    library.resolve("org/tiny")
+    assert hub.downloads.count("model.safetensors") == 1
+
+
+@pytest.mark.parametrize("xet", [False, True])
+def test_a_silent_download_can_be_given_up_and_then_writes_no_more(hub, quants, xet):
+    hub.stall_at, hub.xet = 40_000, xet
+    abandon(MODEL)
+    assert library.remove(MODEL)[1] > 0
+    hub.carry_on.set()
+    wait_for(lambda: all(thread.name != "mag-file" for thread in threading.enumerate()))
+    assert not cache.folder_of(REPO).exists()
+
+
+def test_http_takes_over_where_xet_fails(hub, quants):
+    hub.xet = hub.xet_broken = True
+    assert library.resolve(MODEL).path.read_bytes() == (quants / FILE).read_bytes()
+    assert "/xet/token" in hub.requests and hub.starts == [0]
+
+
+def test_xet_can_be_turned_off(hub, quants, monkeypatch):
+    hub.xet = True
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    library.resolve(MODEL)
+    assert "/xet/token" not in hub.requests
+
+
+@pytest.mark.parametrize("then", ["pull", "rm"])
+def test_an_unfinished_download_of_the_first_release_is_taken_over(hub, quants, then):
+    whole, folder = hub.repositories[REPO][FILE], cache.folder_of(REPO)
+    blob = f"blobs/{hashlib.sha256(whole).hexdigest()}"
+    (folder / "blobs").mkdir(parents=True)
+    (folder / f"{blob}.mag.incomplete").write_bytes(whole[:12_345])
+    record = {"version": 1, "models": {MODEL: {f"snapshots/{COMMIT}/{FILE}": blob}}, "made": {}}
+    (folder / "mag-downloads.json").write_text(json.dumps(record))
+    if then == "pull":
+        assert library.resolve(MODEL).path.read_bytes() == whole and hub.starts == [12_345]
+    assert library.remove(MODEL) == (MODEL, len(whole) if then == "pull" else 12_345)
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_files_with_the_same_bytes_are_fetched_once(tmp_path, hub, monkeypatch, links):
+    def refuse(*_):
+        raise OSError(22, "A required privilege is not held by the client")
+
+    hub.publish("org/tiny", tiny_model(tmp_path, format="hf"))
+    twins = ("preprocessor_config.json", "processor_config.json")
+    hub.repositories["org/tiny"] |= dict.fromkeys(twins, b"{}")
+    if not links:
+        monkeypatch.setattr(Path, "symlink_to", refuse)
+    folder = library.resolve("org/tiny").path
+    assert [(folder / name).read_bytes() for name in twins] == [b"{}", b"{}"]
+    assert sum(name in twins for name in hub.downloads) == 1
+    library.remove("org/tiny")
+    assert not cache.folder_of("org/tiny").exists()
 
 
 def test_a_hub_that_sends_nothing_is_given_up(hub, quants):
@@ -103,9 +219,10 @@ def test_a_part_that_cannot_be_used_is_fetched_again(hub, quants, trouble):
     assert library.resolve(MODEL).path.read_bytes() == whole
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[::-1], lambda data: data + b"more"])
-def test_a_damaged_file_is_never_put_in_place(hub, quants, damage):
-    hub.damage = damage
+@pytest.mark.parametrize("damage", [lambda data: data[::-1], lambda data: b"more" + data])
+@pytest.mark.parametrize("xet", [False, True])
+def test_a_damaged_file_is_never_put_in_place(hub, quants, damage, xet):
+    hub.damage, hub.xet = damage, xet
     with pytest.raises(MagError, match="arrived damaged"):
         library.resolve(MODEL)
     assert library.installed() == [] and not list(cache.folder_of(REPO).glob("blobs/*"))
@@ -125,8 +242,9 @@ def test_the_hubs_own_client_finds_what_mag_downloaded(tmp_path, quants):
     assert not scan_cache_dir(tmp_path / "cache").warnings
 
 
-def test_a_listed_path_cannot_lead_out_of_the_cache(hub):
-    hub.repositories[REPO] = {"../../../m-Q6_K.gguf": b"GGUF"}
+@pytest.mark.parametrize("start", ["../../../", "..\\..\\..\\", "/", "C:"])
+def test_a_listed_path_cannot_lead_out_of_the_cache(hub, start):
+    hub.repositories[REPO] = {f"{start}m-Q6_K.gguf": b"GGUF"}
     with pytest.raises(MagError, match="has no GGUF files"):
         library.resolve(MODEL)
 
@@ -205,7 +323,7 @@ def test_a_mistyped_name_gets_a_suggestion(quants):
 def test_a_gguf_that_cannot_run_is_refused_from_its_start(
     tmp_path, hub, monkeypatch, architecture, kind, cause
 ):
-    monkeypatch.setattr(repository, "_HEADER_BYTES", 1000)
+    monkeypatch.setattr(partial_file, "_HEADER_BYTES", 1000)
     tensor = "t", np.zeros((400, 66 * 17), np.uint8), kind
     file = write_gguf(tmp_path / FILE, {"general.architecture": architecture}, [tensor])
     hub.repositories[REPO], hub.most_bytes = {FILE: file.read_bytes()}, 2000

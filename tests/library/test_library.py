@@ -1,3 +1,4 @@
+import json
 import socket
 
 import pytest
@@ -22,7 +23,7 @@ def test_safetensors_download_with_progress_and_then_need_no_network(tmp_path, h
     model = library.resolve("org/tiny", progress=lambda *report: reports.append(report))
     assert model.id == "org/tiny" and open_checkpoint(model.path).tokenizer.chat_template == CHATML
     assert "pytorch_model.bin" not in hub.downloads
-    assert len(reports) > 10 and reports == sorted(reports) and reports[-1][0] == reports[0][1]
+    assert reports[0][0] == 0 and reports == sorted(reports) and reports[-1][0] == reports[0][1]
     assert capfd.readouterr() == ("", "")
     hub.requests.clear()
     assert [library.resolve("org/tiny")] == [model] == library.installed()
@@ -125,3 +126,11 @@ def test_paths(tmp_path):
     tiny_model(first.parent, "qwen35")
     with pytest.raises(MagError, match=r"several models.*tiny-qwen35\.gguf"):
         library.resolve(str(first.parent))
+
+
+def test_a_stale_index_gives_way_to_the_shards_that_a_repository_has(tmp_path, hub):
+    hub.publish("org/tiny", tiny_model(tmp_path, format="hf"))
+    files, stale = hub.repositories["org/tiny"], {"x": "model-00001-of-00009.safetensors"}
+    files["model-00001-of-00001.safetensors"] = files.pop("model.safetensors")
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": stale}).encode()
+    assert [library.resolve("org/tiny")] == library.installed()
