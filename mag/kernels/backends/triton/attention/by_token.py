@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from mag.kernels.backends.triton.attention.append_kv import launch_append
-from mag.kernels.backends.triton.attention.flash import absorb
+from mag.kernels.backends.triton.attention.flash import absorb, scores_in_slices
 from mag.kernels.backends.triton.attention.pages import page_arguments, page_at, read_tokens
 from mag.kernels.backends.triton.attention.work import NEVER
 from mag.kernels.backends.triton.core.common import (
@@ -71,6 +71,7 @@ def attend_by_token(
     table_stride: tl.tensor,
     page_stride: tl.tensor,
     scale: tl.tensor,  # includes log2(e)
+    key_width: tl.tensor,  # if keys are read in slices
     GROUP: tl.constexpr,
     COUNT: tl.constexpr,  # of chosen blocks
     SIZE: tl.constexpr,  # of each
@@ -78,6 +79,7 @@ def attend_by_token(
     BT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
+    BK: tl.constexpr,
     BLOCK: tl.constexpr,
     TURNED: tl.constexpr,  # covers the columns of a key that are no part of its value
     HEAD_STRIDE: tl.constexpr,
@@ -100,10 +102,11 @@ def attend_by_token(
         real = (pair < BT * GROUP) & (token < count)
         head = ((top_row + token) * tl.num_programs(1) + kv_head) * GROUP + pair % GROUP
         own = queries + head[:, None] * KEYS.dim
-        q = tl.load(own + LEAD + d, real[:, None] & (d < WIDTH), 0.0)
-        if LEAD != 0:
-            turned = tl.arange(0, TURNED)[None, :]
-            q_turned = tl.load(own + turned, real[:, None] & (turned < LEAD), 0.0)
+        if key_width is None:
+            q = tl.load(own + LEAD + d, real[:, None] & (d < WIDTH), 0.0)
+            if LEAD != 0:
+                turned = tl.arange(0, TURNED)[None, :]
+                q_turned = tl.load(own + turned, real[:, None] & (turned < LEAD), 0.0)
         length = start + tl.minimum(tile * BT + BT, count)
         if chosen is None:
             runs = tl.cdiv(length, BN)
@@ -124,10 +127,14 @@ def attend_by_token(
             offset = page_at(page_table + slot * table_stride, position, page_stride, REACH)
             offset, place = (offset + kv_head * HEAD_STRIDE)[:, None], position % PAGE_TOKENS
             k = _columns(keys + offset, place[:, None], LEAD, BLOCK, KEYS, PTX)
-            scores = tl.dot(q, tl.trans(k))
-            if LEAD != 0:
-                k_turned = _columns(keys + offset, place[:, None], 0, TURNED, KEYS, PTX)
-                scores = tl.dot(q_turned, tl.trans(k_turned), scores)
+            if key_width is None:
+                scores = tl.dot(q, tl.trans(k))
+                if LEAD != 0:
+                    k_turned = _columns(keys + offset, place[:, None], 0, TURNED, KEYS, PTX)
+                    scores = tl.dot(q_turned, tl.trans(k_turned), scores)
+            else:
+                at = keys + offset
+                scores = scores_in_slices(own, real, at, place[:, None], key_width, BK, KEYS, PTX)
             shares, kept, top, total = absorb(scores, visible, scale, top, total)
             if LEAD == 0:
                 k = _columns(values + offset, place[:, None], 0, BLOCK, VALUES, PTX)
@@ -177,6 +184,9 @@ def candidates(
     op: SparseAttention | LatentAttention, shape: Shape, kv: KvType, card: Card
 ) -> Configs:
     least = max(covering(op.heads // op.kv_heads), 16)
+    if card.gfx:  # whole heads would spill, as `choice._on_amd` explains
+        warps = 8 if op.head_dim > 256 else 4
+        return around({"m": least, "n": 32, "slice": 64, "warps": warps, "waves": 2}, {"waves": 1})
     if isinstance(op, SparseAttention):
         default = {"m": least, "n": 64 if card.roomy else 32, "warps": 4, "waves": 2}
         return around(default, {"n": 32}, {"n": 32, "waves": 4}, {"warps": 8})
@@ -209,10 +219,12 @@ def lower(op: SparseAttention | LatentAttention, site: Site) -> None:
         warps=config["warps"],
         queries=launch_append(op, site),
         scale=op.scale * math.log2(math.e),
+        key_width=op.head_dim if "slice" in config else None,
         GROUP=group,
         BT=tokens,
         BM=config["m"],
         BN=config["n"],
+        BK=config.get("slice"),
         BLOCK=max(covering(width), 64),  # as of `flash.head_block`
         TURNED=max(covering(max(op.head_dim - width, 1)), 64),
         **shared,

@@ -55,6 +55,8 @@ def lower(op: ops.Attention, site: Site) -> None:
 
 def _tiled(op: ops.Attention, pairs: int, kv: KvType, card: Card) -> Configs:
     """For a span of at most so many pairs, in a short step."""
+    if card.gfx:
+        return _on_amd(op, pairs)
     portable = _verifying(op, pairs, kv, card)
     return [_on_hopper(pairs), portable[0]] if hopper.suits(op, kv, card) else portable
 
@@ -63,7 +65,18 @@ def _on_hopper(pairs: int) -> Mapping[str, int]:
     return {"consumers": 1 if pairs <= 64 else 2}
 
 
+def _on_amd(op: ops.Attention, pairs: int) -> Configs:
+    """AMD's matrix instructions take 16 queries, where `decode.py` may have 8. On RDNA3 each half
+    of a warp holds all of an operand, so whole heads would spill, and are read in slices.
+    """
+    m, warps = 32 if pairs > 16 and op.head_dim <= 128 else 16, 8 if op.head_dim > 256 else 4
+    default = {"m": m, "n": 64, "slice": 64, "warps": warps, "stages": 1, "waves": 2}
+    return around(default, {"waves": 4}, {"waves": 1})
+
+
 def _decoding(op: ops.Attention, kv: KvType, card: Card) -> Configs:
+    if card.gfx:
+        return _on_amd(op, op.heads // op.kv_heads)
     if op.head_dim > 256:
         tiled = around(_broad(16, card), {"waves": 1})
         direct = around({"warps": 4, "waves": 3}, {"waves": 2}, {"warps": 2, "waves": 4})

@@ -68,6 +68,29 @@ def queries_of(
 
 
 @triton.jit
+def scores_in_slices(
+    queries: tl.tensor,
+    real: tl.tensor,
+    keys: tl.tensor,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    BK: tl.constexpr,
+    KEYS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """Reads the queries again for each tile of keys, BK columns at a time, to save registers.
+
+    `width` is the head's. Were it a constant, LLVM would unroll the loop and keep them all.
+    """
+    scores = tl.zeros((queries.shape[0], tokens.shape[0]), tl.float32)
+    for column in range(0, width, BK):
+        d = column + tl.arange(0, BK)[None, :]
+        q = tl.load(queries + d, real[:, None] & (d < KEYS.dim), 0.0)
+        scores = tl.dot(q, tl.trans(read_tokens(keys, tokens, column, BK, KEYS, PTX)), scores)
+    return scores
+
+
+@triton.jit
 def attend(
     out: tl.tensor,
     work: tl.tensor,
@@ -84,10 +107,12 @@ def attend(
     table_stride: tl.tensor,
     page_stride: tl.tensor,
     scale: tl.tensor,  # includes log2(e)
+    width: tl.tensor,  # of a head, if it is read in slices
     S: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     BN: tl.constexpr,
+    BK: tl.constexpr,
     BV: tl.constexpr,
     PREFETCH: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
@@ -105,7 +130,8 @@ def attend(
     if busy:
         pair, d = tile * BM + tl.arange(0, BM), tl.arange(0, BLOCK)[None, :]
         row, real = queries_of(batch, span, kv_head, pair, step_tokens, S)
-        q = tl.load(queries + row[:, None] * DIM + d, real[:, None] & (d < DIM), 0.0)
+        if width is None:
+            q = tl.load(queries + row[:, None] * DIM + d, real[:, None] & (d < DIM), 0.0)
         own = (start + pair // S.group)[:, None]
         if REACH.sight == "own" and not S.common:
             end = tl.minimum(end, start + (tile * BM + BM - 1) // S.group + 1)
@@ -127,7 +153,12 @@ def attend(
                 prefetch_head(head + ahead, HEAD_STRIDE, PTX)
             position = first + tl.arange(0, BN)
             written = (tl.minimum(position, end - 1) & (PAGE_TOKENS - 1))[:, None]
-            scores = tl.dot(q, tl.trans(read_tokens(keys + offset, written, 0, BLOCK, KEYS, PTX)))
+            at = keys + offset
+            if width is None:
+                scores = tl.dot(q, tl.trans(read_tokens(at, written, 0, BLOCK, KEYS, PTX)))
+            else:
+                rows = queries + row[:, None] * DIM
+                scores = scores_in_slices(rows, real, at, written, width, BK, KEYS, PTX)
             visible = position[None, :] <= newest
             if REACH.window != 0:
                 visible &= position[None, :] > own - REACH.window
@@ -177,10 +208,12 @@ def launch(
         gate=op.gate,
         sinks=op.sinks,
         scale=op.scale * math.log2(math.e),
+        width=op.head_dim if "slice" in config else None,
         S=work.spans,
         DIM=op.head_dim,
         BLOCK=head_block(op),
         BN=config["n"],
+        BK=config.get("slice"),
         BV=value_block(op, config),
         PREFETCH=bool(config.get("prefetch")),
         **work.arguments,
