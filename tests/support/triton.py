@@ -8,7 +8,7 @@ import torch
 
 from mag.kernels.backends.triton.backend import TritonKernels
 from mag.kernels.backends.triton.core.cuda_source import CudaLaunch
-from mag.kernels.backends.triton.core.launch import Card
+from mag.kernels.backends.triton.core.launch import Card, Pointer
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.control import NOTHING, PREVIOUS
@@ -52,9 +52,14 @@ _TYPES = {
 }
 
 
-def _tensor(pointer):
-    memory = (ctypes.c_char * 8).from_address(pointer.address)
-    return torch.frombuffer(memory, dtype=_TYPES[pointer.element])
+def _with_tensors(value):
+    """A launch's argument, as the interpreter takes it."""
+    if isinstance(value, tuple):
+        return tuple(map(_with_tensors, value))
+    if not isinstance(value, Pointer):
+        return value
+    memory = (ctypes.c_char * 8).from_address(value.address)
+    return torch.frombuffer(memory, dtype=_TYPES[value.element])
 
 
 class Interpreted(TritonKernels):
@@ -77,7 +82,7 @@ class Interpreted(TritonKernels):
                     if isinstance(launch, CudaLaunch):
                         run_emulated(launch)
                     else:
-                        launch.kernel[launch.grid](*launch.values(_tensor))
+                        launch.kernel[launch.grid](*map(_with_tensors, launch.arguments.values()))
 
         return run
 

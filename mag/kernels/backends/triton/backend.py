@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
@@ -33,9 +33,16 @@ from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS
 from mag.kernels.backends.triton.driver.binary import Binary, Variant
 from mag.kernels.backends.triton.driver.compiler import Compiler
 from mag.kernels.backends.triton.driver.kernels import loaded
-from mag.kernels.backends.triton.driver.memory import CudaMemory, DeviceArena, arena_fault, pinned
+from mag.kernels.backends.triton.driver.memory import (
+    CudaMemory,
+    DeviceArena,
+    arena_fault,
+    can_pin,
+    pinned,
+    pinning_cap,
+)
 from mag.kernels.backends.triton.driver.rocm import HipMemory, runtime
-from mag.kernels.backends.triton.moe.offload import StreamedExperts
+from mag.kernels.backends.triton.moe.offload import StreamedExperts, layer_bytes
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.quantise import FLOAT_TYPES
@@ -126,6 +133,7 @@ class TritonBackend(TritonKernels):
         super().__init__(device, card, ptx=ptx and not card.gfx)
         cards = describe_gpus(system_nvml()) if getattr(gpu, "is_integrated", False) else ()
         self.unified = any(each.unified_memory for each in cards if each.index == index)
+        _keep_torch_from_triton()
         torch.cuda.set_device(device)
         torch.cuda.synchronize(device)  # makes the context, which driver calls need
         self._memory = HipMemory(runtime(), index) if card.gfx else CudaMemory(index)
@@ -148,6 +156,19 @@ class TritonBackend(TritonKernels):
 
     def pinned(self, size: int) -> torch.Tensor:
         return pinned(self._memory, size)
+
+    def offload_fault(self, layers: Sequence[ops.Experts]) -> str:
+        """Pinning is slow, so it is tried out only where it has a cap."""
+        sizes = [layer_bytes(op) for op in layers]
+        if not (system := pinning_cap()) or can_pin(self._memory, sizes):
+            return ""
+        return f"{system} does not let {sum(sizes) / (1 << 30):.1f} GiB of RAM be pinned"
+
+    def remarks(self) -> Mapping[str, str]:
+        if not (system := pinning_cap()):
+            return super().remarks()
+        capped = f"{system} caps pinned RAM; offloaded experts that exceed the cap run on the CPU"
+        return {**super().remarks(), "offload": capped}
 
     def compile(self, launches: Iterable[Launch]) -> list[Future[Any]]:
         variants = dict.fromkeys(launch.variant for launch in launches)
@@ -248,6 +269,15 @@ class TritonBackend(TritonKernels):
                 f"{self._gpu.name} has {self.card.shared_bytes}"
             )
         return loaded(variant, binary, self.card.target, self.device)
+
+
+def _keep_torch_from_triton() -> None:
+    """From 2.13, torch runs some products through Triton's launcher, which needs a C compiler.
+
+    The references have such products, as in attention to a single token.
+    """
+    if overrides := getattr(torch.backends, "python_native", None):
+        overrides.triton.disable()
 
 
 def _forcing(slabs: bool) -> str:

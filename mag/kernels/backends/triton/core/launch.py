@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -119,14 +119,6 @@ class KernelLaunch:
 
         passed = tuple(value for name, value in self.arguments.items() if not name.isupper())
         return [*packed(passed), *[bytes(8)] * SCRATCH_POINTERS]
-
-    def values(self, convert: Callable[[Pointer], Any]) -> list[Any]:
-        def converted(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(converted, value))
-            return convert(value) if isinstance(value, Pointer) else value
-
-        return [converted(value) for value in self.arguments.values()]
 
 
 Launch = KernelLaunch | CudaLaunch

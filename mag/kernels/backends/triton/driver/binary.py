@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,8 +41,7 @@ def binary_of(variant: Variant, target: str) -> Binary:
     if isinstance(variant, CudaVariant):
         return Binary(variant.threads, variant.shared_bytes, _with_nvrtc(variant))
     kernel = with_triton(variant, target)
-    if target.startswith("sm_"):
-        _check_parameters(variant, kernel)
+    _check_parameters(variant, kernel)
     facts = kernel.metadata
     return Binary(facts.num_warps * facts.warp_size, facts.shared, kernel.kernel)
 
@@ -65,16 +65,25 @@ def _described(target: str) -> GPUTarget:
 def _check_parameters(variant: KernelVariant, kernel: Any) -> None:
     """mag launches the code itself, so a Triton that passes other parameters must be refused."""
 
-    def bits(kind: Any) -> list[str]:
+    def bits(kind: Any) -> list[int]:
         if isinstance(kind, tuple):
             return [each for item in kind for each in bits(item)]
-        return [] if kind == "constexpr" else ["64" if kind.startswith("*") else "32"]
+        return [] if kind == "constexpr" else [64 if kind.startswith("*") else 32]
 
-    entry = kernel.asm["ptx"].partition(f".entry {variant.name}(")[2].partition(")")[0]
-    passed = bits(tuple(kind for _, kind in variant.signature)) + ["64"] * SCRATCH_POINTERS
-    scratch = kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size
-    if re.findall(r"\.param \.\w(\d+)", entry) != passed or scratch:
+    passed = bits(tuple(kind for _, kind in variant.signature)) + [64] * SCRATCH_POINTERS
+    facts = kernel.metadata
+    scratch = getattr(facts, "global_scratch_size", 0) or facts.profile_scratch_size
+    if _parameter_bits(variant.name, kernel.asm) != passed or scratch:
         raise MagError("it takes other parameters than mag passes: install Triton 3.6 or 3.7")
+
+
+def _parameter_bits(name: str, assembly: Mapping[str, str]) -> list[int]:
+    """Of those that the host passes. HIP adds AMD's hidden ones."""
+    if "ptx" in assembly:
+        entry = assembly["ptx"].partition(f".entry {name}(")[2].partition(")")[0]
+        return [int(bits) for bits in re.findall(r"\.param \.\w(\d+)", entry)]
+    sizes = re.findall(r"\.size: +(\d+)\s+\.value_kind: +(?!hidden)\w", assembly["amdgcn"])
+    return [8 * int(size) for size in sizes]
 
 
 def _with_nvrtc(variant: CudaVariant) -> bytes:

@@ -1,4 +1,7 @@
-"""Compiled kernels on a device, and their launches. A kernel stays for the life of the process."""
+"""Compiled kernels on a device, and their launches. A kernel stays for the life of the process.
+
+They go straight to the driver. Triton's launcher would need a C compiler, and `Python.h`.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +13,18 @@ import torch
 from cuda.bindings import driver
 
 from mag.kernels.backends.triton.core.cuda_source import CudaVariant
-from mag.kernels.backends.triton.core.launch import KernelLaunch, KernelVariant, Launch
-from mag.kernels.backends.triton.driver.binary import Binary, Variant, with_triton
+from mag.kernels.backends.triton.core.launch import Launch
+from mag.kernels.backends.triton.driver.binary import Binary, Variant
 from mag.kernels.backends.triton.driver.memory import checked, use_context
+from mag.kernels.backends.triton.driver.rocm import HipKernel, runtime
 
 _SMALL_BYTES, _CARVEOUT = 16 << 10, 28  # per cent, which is 64 KiB
-_LOADING = threading.Lock()  # Triton's own loading is not thread-safe
+_LOADING = threading.Lock()
 _LOADED: dict[tuple[Variant, torch.device], CudaKernel | HipKernel] = {}
 
 
 class CudaKernel:
-    """Launched through the driver. Triton's launcher would need a C compiler, and `Python.h`."""
+    """A compiled kernel in the current context."""
 
     def __init__(self, variant: Variant, binary: Binary) -> None:
         module = checked(driver.cuModuleLoadData(binary.code))
@@ -52,18 +56,6 @@ class CudaKernel:
         checked(driver.cuFuncSetAttribute(self._function, attribute, value))
 
 
-class HipKernel:
-    """Launched by Triton, which finds it in its cache."""
-
-    def __init__(self, variant: KernelVariant, target: str) -> None:
-        self._kernel = with_triton(variant, target)
-        self._kernel[1, 1, 1]  # loads the module and builds its launcher
-
-    def launch(self, launch: Launch, stream: int) -> None:
-        assert isinstance(launch, KernelLaunch)
-        self._kernel[launch.grid](*launch.values(lambda pointer: pointer.address), stream=stream)
-
-
 def loaded(
     variant: Variant, binary: Binary, target: str, device: torch.device
 ) -> CudaKernel | HipKernel:
@@ -75,6 +67,5 @@ def loaded(
                 use_context(device.index)
                 _LOADED[variant, device] = CudaKernel(variant, binary)
             else:
-                assert isinstance(variant, KernelVariant)
-                _LOADED[variant, device] = HipKernel(variant, target)
+                _LOADED[variant, device] = HipKernel(runtime(), variant.name, binary)
         return _LOADED[variant, device]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import platform
 import weakref
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +16,8 @@ from cuda.bindings import driver
 
 from mag.errors import MagError, OutOfMemoryError, cause_of
 from mag.kernels.backends.triton.driver.rocm import ADVICE, HipMemory
+
+_PINNED_BESIDES = 256 << 20
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -83,10 +87,30 @@ def pinned(calls: Memory, size: int) -> torch.Tensor:
     try:
         address = calls.pin(size)
     except OutOfMemoryError:
-        raise OutOfMemoryError("no more RAM can be pinned for experts: set a lower --ram") from None
+        raise OutOfMemoryError(
+            "no more RAM can be pinned for experts: run them on the CPU, with --device cuda,cpu"
+        ) from None
     memory = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(memory, calls.unpin, address).atexit = False
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def pinning_cap() -> str:
+    """The system, if it lets less be pinned than is free. Under Windows, no call tells how much."""
+    if platform.system() == "Windows":
+        return "Windows"
+    return "WSL2" if "microsoft" in platform.release().lower() else ""
+
+
+def can_pin(calls: Memory, sizes: Iterable[int]) -> bool:
+    """Whether all of these can be pinned at once, with room left for the buffers of copies."""
+    with ExitStack() as held:
+        try:
+            for size in (*sizes, _PINNED_BESIDES):
+                held.callback(calls.unpin, calls.pin(size))
+        except MagError:
+            return False
+    return True
 
 
 class DeviceArena:

@@ -1,15 +1,17 @@
-"""`memory.py`'s calls for AMD GPUs, from the HIP runtime that torch has loaded."""
+"""Memory and kernels on AMD GPUs, through the HIP runtime that torch has loaded."""
 
 from __future__ import annotations
 
 import ctypes
-from ctypes import byref, c_int, c_size_t, c_ulonglong, c_void_p
-from functools import cached_property
+from ctypes import byref, c_char_p, c_int, c_size_t, c_ulonglong, c_void_p
+from functools import cache, cached_property, partial
 from typing import Any
 
 import psutil
 
 from mag.errors import MagError, OutOfMemoryError
+from mag.kernels.backends.triton.core.launch import Launch
+from mag.kernels.backends.triton.driver.binary import Binary
 
 _OUT_OF_MEMORY, _PINNED, _ON_DEVICE, _READ_WRITE, _PORTABLE_AND_MAPPED = 2, 1, 1, 3, 3
 _LEAST_GRANULE = 2 << 20  # HIP offers 4 KiB, at a call for each
@@ -27,6 +29,7 @@ class _Properties(ctypes.Structure):
     )
 
 
+@cache
 def runtime() -> Any:
     paths = (mapping.path for mapping in psutil.Process().memory_maps())
     return ctypes.CDLL(next((p for p in paths if "libamdhip64" in p), "libamdhip64.so"))
@@ -36,7 +39,7 @@ class HipMemory:
     """HIP's virtual memory calls for one device."""
 
     def __init__(self, library: Any, index: int) -> None:
-        self._library = library
+        self._call = partial(_call, library)
         self._properties = _Properties(_PINNED, 0, _ON_DEVICE, index)
         self._access = (c_int * 3)(_ON_DEVICE, index, _READ_WRITE)
 
@@ -83,12 +86,31 @@ class HipMemory:
     def unpin(self, address: int) -> None:
         self._call("HostFree", c_void_p(address))
 
-    def _call(self, name: str, *arguments: Any) -> None:
-        function = getattr(self._library, f"hip{name}", None)
-        status = function(*arguments) if function else "missing"
-        if status and (forget := getattr(self._library, "hipGetLastError", None)):
-            forget()  # or torch would blame its next kernel
-        if status == _OUT_OF_MEMORY:
-            raise OutOfMemoryError("the GPU is out of memory")
-        if status:
-            raise MagError(f"hip{name} failed ({status}){ADVICE}")
+
+class HipKernel:
+    """A compiled kernel on the current device."""
+
+    def __init__(self, library: Any, name: str, binary: Binary) -> None:
+        self._call, self._binary = partial(_call, library), binary  # HIP may read its code later
+        module, self._function = c_void_p(), c_void_p()
+        self._call("ModuleLoadData", byref(module), binary.code)
+        self._call("ModuleGetFunction", byref(self._function), module, name.encode())
+
+    def launch(self, launch: Launch, stream: int) -> None:
+        if not all(launch.grid):
+            return
+        values = launch.parameters
+        pointers = (c_char_p * len(values))(*values)
+        sizes = (*launch.grid, self._binary.threads, 1, 1, self._binary.shared_bytes)
+        self._call("ModuleLaunchKernel", self._function, *sizes, c_void_p(stream), pointers, None)
+
+
+def _call(library: Any, name: str, *arguments: Any) -> None:
+    function = getattr(library, f"hip{name}", None)
+    status = function(*arguments) if function else "missing"
+    if status and (forget := getattr(library, "hipGetLastError", None)):
+        forget()  # or torch would blame its next kernel
+    if status == _OUT_OF_MEMORY:
+        raise OutOfMemoryError("the GPU is out of memory")
+    if status:
+        raise MagError(f"hip{name} failed ({status}){ADVICE}")

@@ -146,6 +146,15 @@ def _matrix_bytes(stack: Weight) -> int:
     return packing_of(stack).size(stack.shape[1]) * _dtype(stack).itemsize
 
 
+def _blob_bytes(op: ops.Experts) -> int:
+    return sum(aligned(_matrix_bytes(stack)) for stack in op.stacks)
+
+
+def layer_bytes(op: ops.Experts) -> int:
+    """What a layer's experts take of pinned memory."""
+    return op.count * _blob_bytes(op)
+
+
 class StreamedExperts(ExpertCache):
     """Offloaded experts in the host's memory, with a cache of them on the GPU."""
 
@@ -160,7 +169,7 @@ class StreamedExperts(ExpertCache):
         super().__init__(layers)
         self._backend, self._ops, self._site, self._pinned = backend, layers, site, pinned
         self.weights = {w: torch.empty(0, dtype=_dtype(w)) for op in layers for w in op.stacks}
-        self._blobs = [sum(aligned(_matrix_bytes(w)) for w in op.stacks) for op in layers]
+        self._blobs = [_blob_bytes(op) for op in layers]
         self._homes = [0] * len(layers)  # their addresses
         *self._in_slot, self.slot_bytes = accumulate(self._blobs, initial=0)
         if backend.slabs:
@@ -193,7 +202,7 @@ class StreamedExperts(ExpertCache):
         done = 0
         for layer, op in enumerate(self._ops):
             size, at = self._blobs[layer], 0
-            home = self._pinned(op.count * size)
+            home = self._pinned(layer_bytes(op))
             blobs = torch.empty(op.count, size, dtype=torch.uint8, device=self._backend.device)
             for stack in op.stacks:
                 packed = self._backend.pack(stack).view(torch.uint8).view(op.count, -1)
