@@ -1,6 +1,7 @@
 """A private SQLite file with a format version, which several processes may share."""
 
 import logging
+import os
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 from mag import paths
 from mag.errors import MagError
+from mag.system import private
 
 log = logging.getLogger(__name__)
 
@@ -77,12 +79,12 @@ class Database:
             raise (DamagedError if damaged else StorageError)(str(error)) from error
 
     def _create(self) -> None:
-        """SQLite would make it readable by all. It gives the journal the file's own mode."""
+        """SQLite would make it readable by all."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
-            self.path.touch(0o600, exist_ok=False)
-        if self.path.is_file() and self.path.stat().st_mode & 0o077:
-            self.path.chmod(0o600)
+            os.close(private.create(self.path))
+        if self.path.is_file():
+            private.restrict_with_journal(self.path)
 
     def _has_tables(self, db: sqlite3.Connection, create: bool) -> bool:
         [version] = db.execute("PRAGMA user_version").fetchone()

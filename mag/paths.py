@@ -3,11 +3,11 @@
 import errno
 import glob
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
+from mag.system import files, private
+from mag.system.folders import Kind, usual_folder
 
 _DRAFT = ".mag-draft"
 _FIXES = {
@@ -19,19 +19,19 @@ _FIXES = {
 }
 
 
-def _folder(name: str, usual: Path) -> Path:
+def _folder(kind: Kind) -> Path:
     home = os.environ.get("MAG_HOME")
-    return Path(home).expanduser() / name if home else usual
+    return Path(home).expanduser() / kind if home else usual_folder(kind)
 
 
 def config_dir() -> Path:
     """Settings that the user may edit."""
-    return _folder("config", platformdirs.user_config_path("mag"))
+    return _folder("config")
 
 
 def data_dir() -> Path:
     """What mag cannot make again at once: tuning and benchmark results, and stored responses."""
-    return _folder("data", platformdirs.user_data_path("mag"))
+    return _folder("data")
 
 
 def bench_dir() -> Path:
@@ -41,12 +41,12 @@ def bench_dir() -> Path:
 
 def cache_dir() -> Path:
     """What mag can make again: compiled kernels and saved prefixes."""
-    return _folder("cache", platformdirs.user_cache_path("mag"))
+    return _folder("cache")
 
 
 def state_dir() -> Path:
     """Logs and the record of a running server."""
-    return _folder("state", platformdirs.user_state_path("mag"))
+    return _folder("state")
 
 
 def models_dir() -> Path:
@@ -65,17 +65,17 @@ def write_atomically(
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        handle, name = tempfile.mkstemp(_DRAFT, f".{path.name}.", path.parent)
+        handle, draft = private.draft(path.parent, f".{path.name}.", _DRAFT)
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             if finish:
-                finish(Path(name))
-            Path(name).replace(path)
+                finish(draft)
+            files.replace(draft, path)
         finally:
-            Path(name).unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
     except OSError as error:  # which names the draft, or no file at all
         raise OSError(error.errno, error.strerror, str(path)) from error
 

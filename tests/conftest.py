@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mag.hardware import usable_threads
-from tests.support.homes import lasting_kernels, make_home
+from tests.support.homes import keep_kernels, lasting_kernels, make_home
 
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
@@ -18,9 +18,10 @@ def mag_home(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("MAG_")]:
         if not name.startswith("MAG_TEST_"):
             del os.environ[name]
-    home = make_home(tmp_path_factory.mktemp("home"), lasting_kernels())
+    home = make_home(tmp_path_factory.mktemp("home"), lasting := lasting_kernels())
     os.environ["MAG_HOME"] = str(home)
-    return home
+    yield home
+    keep_kernels(home, lasting)
 
 
 @pytest.fixture
@@ -34,8 +35,9 @@ def own_home(tmp_path, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def signals_reach_children():
     """`nohup` and `&` ignore signals, and children would inherit that. A handler they do not."""
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
-        if signal.getsignal(number) is signal.SIG_IGN:
+    for number in signal.Signals:
+        wanted = number.name in ("SIGHUP", "SIGINT", "SIGQUIT")
+        if wanted and signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
 
 

@@ -86,7 +86,7 @@ def test_a_bad_key_is_not_echoed(config):
     assert "secret" not in str(failure.value)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_file_as_windows_saves_it(config, encoding):
     text = '# größer\r\nAPI-Key = "k"\r\nallowed_hosts = ["a", "b"]\rport =\xa0"7"\r\n'
     config.write_bytes(text.encode(encoding))
@@ -106,7 +106,9 @@ def test_a_file_as_windows_saves_it(config, encoding):
         (b"# gr\xf6\xdfer", "not UTF-8"),
         ("memory = “8GiB”".encode(), "line 1.*left double quotation mark"),
         ("idle = 1\n\ufeffport = 1".encode(), r"line 2.*U\+FEFF"),
-        ("port = 1".encode("utf-16-le"), "save it as UTF-8"),
+        (b"port = 1\n" + "idle = 1".encode("utf-16-le"), "save it as UTF-8"),  # PowerShell's >>
+        (rb'store = "C:\Users\me"', "single quotes"),
+        (rb'store = "D:\models"', "single quotes"),
         (b"port = 1\n\x1a", "line 2.*control character"),
         (b"port =", "end of document.*each line"),
     ],

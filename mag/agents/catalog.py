@@ -215,6 +215,7 @@ AGENTS = (
         "HERMES_HOME",
         _hermes,
         least_context=64000,
+        in_app_data="hermes",
     ),
     Agent(
         "openclaw",

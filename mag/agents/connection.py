@@ -22,6 +22,7 @@ from mag.agents.description import Agent, Target
 from mag.agents.editing import with_entries, without_entries
 from mag.agents.user_files import mode_of, read, write
 from mag.errors import MagError
+from mag.system import files
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Change:
         if not path.exists():
             return self
         mode = mode_of(path)
-        untouched = path.stat().st_ctime_ns <= saved and self.is_in_place()
+        untouched = files.status(path)[1] <= saved and self.is_in_place()
         return self if untouched and mode == self.mode & 0o700 else replace(self, mode=mode)
 
     def undone(self) -> bytes | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mag.errors import MagError
+from mag.system.folders import program_folder
 
 Keys = tuple[str, ...]
 Entries = Mapping[Keys, Any]  # a table is mag's as a whole; any other value is one setting
@@ -86,9 +87,9 @@ class Agent:
     launch: Callable[[Target, Path], Launch] | None = None
     within: str = ""  # the folder's name under `variable`
     least_context: int = 16384  # its first request and a little work fit in this
+    in_app_data: str | None = None  # its folder on Windows, if that is not under the home
 
     def folder(self) -> Path:
-        moved = os.environ.get(self.variable)
-        return (
-            Path(moved).expanduser().absolute() / self.within if moved else Path.home() / self.home
-        )
+        if moved := os.environ.get(self.variable):
+            return Path(moved).expanduser().absolute() / self.within
+        return program_folder(self.home, self.in_app_data)

@@ -137,6 +137,8 @@ class _Document:
         self._mark = next((mark for mark in _MARKS if content.startswith(mark)), b"")
         self._encoding = _MARKS.get(self._mark, "utf-8")
         text = content.removeprefix(self._mark).decode(self._encoding)
+        if "\0" in text:
+            raise ValueError("it holds zero bytes, as UTF-16 does: save it as UTF-8")
         uniform = (
             end for end in ("\r\n", "\r") if end in text and "\n" not in text.replace(end, "")
         )

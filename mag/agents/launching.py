@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -11,6 +10,7 @@ from typing import NoReturn
 from mag.agents.description import Agent, Launch, Target
 from mag.agents.views import FolderView, launch_dir
 from mag.errors import MagError
+from mag.system import folders, processes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,12 @@ class ViewLaunch(Launch):
 
 
 def executable(agent: Agent) -> str:
-    if (path := shutil.which(agent.command)) is None:
+    if not (agent.launch or folders.HAS_SYMLINKS):
+        raise MagError(
+            f"launching {agent.name} takes symbolic links, which Windows restricts: "
+            f"use `mag connect {agent.name}`"
+        )
+    if (path := processes.find_program(agent.command)) is None:
         raise MagError(f"{agent.command} is not on PATH: install it with `{agent.install}`")
     return path
 
@@ -42,4 +47,4 @@ def run(agent: Agent, program: str, plan: Launch, arguments: Sequence[str]) -> N
         os.set_inheritable(plan.view.lock, True)  # the agent holds it too, in case mag is killed
         supervisor = [sys.executable, "-P", "-m", "mag.agents.supervisor"]
         command = [*supervisor, agent.name, str(plan.view.folder), str(plan.view.lock), *command]
-    os.execve(command[0], command, {**os.environ, **plan.environment})
+    processes.become(command, {**os.environ, **plan.environment})

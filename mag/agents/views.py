@@ -8,7 +8,6 @@ removed, since agents store absolute paths that lead through them.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import itertools
 import json
@@ -28,6 +27,7 @@ from mag.agents.description import Agent, Target
 from mag.agents.editing import with_changes, with_entries
 from mag.agents.write_back import Link, WriteBack, leads_to, version_of
 from mag.errors import MagError
+from mag.system import locks, private
 
 _VERSION = 1
 _ANY_TARGET = Target("http://mag", "any", 0)  # for the names of an agent's files
@@ -54,7 +54,7 @@ class FolderView:
             lock = os.open(folder.with_suffix(".lock"), os.O_CREAT | os.O_RDWR, 0o600)
         self.lock = lock
         self.release = weakref.finalize(self, os.close, self.lock)
-        fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        locks.lock(self.lock)
         self._files = {name: file for file in agent.files(_ANY_TARGET) for name in file.names}
         self._folders = sorted({parent for name in self._files for parent in Path(name).parents})
         self._record = self._load()
@@ -200,6 +200,6 @@ def _recover(agent: Agent, root: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(agent: Agent) -> Iterator[Path]:
-    (root := launch_dir()).mkdir(0o700, parents=True, exist_ok=True)
+    private.make_folder(root := launch_dir())
     with FileLock(root / f"{agent.name}.lock"):
         yield root

@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-import sys
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -20,12 +19,11 @@ from typing import NamedTuple
 
 from mag.errors import FileChangedError, MagError
 from mag.hardware import usable_threads
+from mag.system import files
 
 _PIECE = 4 << 20  # bytes that one thread reads at a time
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 _SECOND = 10**9
-# The clock that dates files, and how far a file's date may lag it. Linux's is its coarse clock.
-_CLOCK, _LAG = (5, 0) if sys.platform == "linux" else (time.CLOCK_REALTIME, _SECOND // 100)
 
 
 class Stamp(NamedTuple):
@@ -40,15 +38,16 @@ class Stamp(NamedTuple):
     def of(cls, file: Path | int) -> Stamp | None:
         """`None` where there is no such file."""
         try:
-            status = os.stat(file)  # noqa: PTH116
+            status, changed = files.status(file)
         except OSError:
             return None
-        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, changed)
 
     def wait_out_tick(self) -> None:
         """Two writes in one tick of the clock get one date, so content is read after that tick."""
-        tick = _LAG if self.changed % _SECOND else 2 * _SECOND  # FAT counts in twos of seconds
-        while -_SECOND // 50 < time.clock_gettime_ns(_CLOCK) - self.changed <= tick:
+        # FAT counts in twos of seconds.
+        tick = files.CLOCK_LAG_NS if self.changed % _SECOND else 2 * _SECOND
+        while -_SECOND // 50 < files.file_clock_ns() - self.changed <= tick:
             time.sleep(0.001)
 
 
@@ -58,7 +57,7 @@ class OpenFile:
     def __init__(self, path: Path) -> None:
         if not stat.S_ISREG(path.stat().st_mode):
             raise MagError(f"{path} is not a regular file")
-        self.path, self._handle = path, os.open(path, os.O_RDONLY)
+        self.path, self._handle = path, files.open_to_read(path)
         weakref.finalize(self, os.close, self._handle)
         if not (stamp := Stamp.of(self._handle)):
             raise _changed(path)
@@ -87,11 +86,8 @@ class OpenFile:
         It goes on after the file was renamed, replaced or deleted, but not after a write to it.
         """
         try:
-            for start in (
-                starts if sys.platform == "linux" else ()
-            ):  # the disk then takes all at once
-                os.posix_fadvise(self._handle, start, count, os.POSIX_FADV_WILLNEED)
-            content = b"".join(map(partial(os.pread, self._handle, count), starts))
+            files.read_ahead(self._handle, starts, count)
+            content = b"".join(map(partial(files.read_at, self._handle, count), starts))
         except OSError as error:
             raise MagError(f"cannot read {self.path}: {error.strerror}") from error
         now = Stamp.of(self._handle)
@@ -102,7 +98,7 @@ class OpenFile:
     def _fill(self, start: int, target: memoryview) -> None:
         while target:
             try:
-                count = os.preadv(self._handle, [target], start)
+                count = files.read_into(self._handle, target, start)
             except OSError as error:
                 self._check()
                 raise MagError(f"cannot read {self.path}: {error.strerror}") from error
@@ -157,10 +153,10 @@ class FileSet:
 
 def fingerprint(paths: Iterable[Path], *more: str) -> str:
     """Changes when one of the files is replaced or written to. None of them is read."""
-    files = FileSet()
+    file_set = FileSet()
     for path in paths:
-        files.has(path)
-    return files.identity((), *more)
+        file_set.has(path)
+    return file_set.identity((), *more)
 
 
 def _changed(path: Path) -> FileChangedError:

@@ -1,6 +1,6 @@
 """Devices, topology and sensors. Nothing here imports torch or changes a setting of a device."""
 
-from mag.hardware.cpu import Cpu, apple_silicon, vector_units
+from mag.hardware.cpu import Cpu, vector_units
 from mag.hardware.disk import Disk, describe_disk
 from mag.hardware.gpu import Gpu, number_gpus_by_bus, usable_gpus
 from mag.hardware.limits import available_memory, memory_limit, usable_threads
@@ -8,6 +8,7 @@ from mag.hardware.machine import Machine, describe
 from mag.hardware.monitor import Monitor
 from mag.hardware.passed_over import PassedOver
 from mag.hardware.sensors import Reading, Readings, Sensors
+from mag.system.host import apple_silicon
 
 __all__ = [
     "Cpu",

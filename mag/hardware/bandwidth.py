@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mag.hardware.limits import available_memory, usable_threads
+from mag.system.files import open_uncached
 
 _RAM_BYTES = 512 << 20  # beyond the caches of most processors
 _BLOCK_BYTES, _DISK_SECONDS = 8 << 20, 0.5
@@ -30,12 +31,10 @@ def of_ram(most_bytes: int = _RAM_BYTES) -> float:
 
 def of_disk(model: Path) -> float | None:
     """Reading a model's largest file in order. `None` where the page cache cannot be bypassed."""
-    if not hasattr(os, "O_DIRECT"):
-        return None
     try:
         files = [path for path in model.iterdir() if path.is_file()] if model.is_dir() else [model]
         largest = max(files, key=lambda path: path.stat().st_size)
-        descriptor = os.open(largest, os.O_RDONLY | os.O_DIRECT)
+        descriptor = open_uncached(largest)
         # Such reads need an aligned buffer, which a mapping is.
         with os.fdopen(descriptor, "rb", buffering=0) as file, mmap.mmap(-1, _BLOCK_BYTES) as block:
             start, total = time.perf_counter(), 0

@@ -1,7 +1,6 @@
 """The processor: its vector units, sockets, caches and NUMA nodes."""
 
 import platform
-import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import psutil
 
 from mag.hardware import limits, sysfs
 from mag.hardware.sysfs import ROOT
+from mag.system import host
 
 _AVX512 = {"avx512f", "avx512bw", "avx512vl", "avx512dq"}
 _UNITS = {  # each unit and the /proc/cpuinfo flags that it needs, widest first
@@ -83,10 +83,7 @@ def vector_units(root: Path = ROOT) -> tuple[str, ...]:
     x86: amx, avx512_bf16, avx512_vnni, avx512, avx_vnni, avx2. Arm: sve, i8mm, dotprod, neon.
     """
     cores = [set(flags.split()) for flags in _cpuinfo(root, "flags", "Features")]
-    if not cores:
-        apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
-        return ("dotprod", "neon") if apple else ()
-    flags = set.intersection(*cores)
+    flags = set.intersection(*cores) if cores else host.cpu_flags()
     return tuple(unit for unit, needed in _UNITS.items() if needed <= flags)
 
 
@@ -130,7 +127,7 @@ def describe_cpu(root: Path = ROOT, allowed: frozenset[int] | None = None) -> Cp
     )
     names = _cpuinfo(root, "model name", "Model", "Hardware")
     return Cpu(
-        name=" ".join(names[0].split()) if names else platform.machine(),
+        name=" ".join((names[0] if names else host.cpu_name()).split()),
         architecture=platform.machine(),
         vector_units=vector_units(root),
         usable_threads=limits.usable_threads(root, allowed),
@@ -138,7 +135,3 @@ def describe_cpu(root: Path = ROOT, allowed: frozenset[int] | None = None) -> Cp
         sockets=_sockets(root),
         numa_nodes=nodes,
     )
-
-
-def apple_silicon() -> bool:
-    return (sys.platform, platform.machine()) == ("darwin", "arm64")

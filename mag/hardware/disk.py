@@ -1,12 +1,12 @@
 """The disk that holds a folder."""
 
-import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from mag.hardware import sysfs
 from mag.hardware.sysfs import ROOT
+from mag.system import host
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ def describe_disk(folder: Path, root: Path = ROOT) -> Disk | None:
     """A folder that does not exist yet counts as on its nearest parent's disk."""
     try:
         present = next(p for p in (folder, *folder.absolute().parents) if p.exists()).resolve()
-        usage, number = shutil.disk_usage(present), present.stat().st_dev
+        usage, numbers = shutil.disk_usage(present), host.device_numbers(present)
     except OSError:
         return None
     mounts = [line.split() for line in (sysfs.text(root / "proc/self/mounts") or "").splitlines()]
     above = [m for m in mounts if len(m) > 2 and present.is_relative_to(m[1].replace(r"\040", " "))]
     mount = max(reversed(above), key=lambda m: len(m[1]), default=None)  # the last one covers
-    block = (root / f"sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve()
+    block = (root / "sys/dev/block" / numbers).resolve()
     if (block / "partition").exists():
         block = block.parent
     spins = sysfs.integer(block / "queue/rotational")

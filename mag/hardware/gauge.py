@@ -1,7 +1,6 @@
 """Heat and power of one compute device, cheap enough to read several times a second."""
 
 import ctypes
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from mag.hardware import sysfs
 from mag.hardware.gpu import visible_handles, watts
 from mag.hardware.nvml import Nvml, system_nvml
 from mag.hardware.sysfs import ROOT
+from mag.system import host
 
 _CPU_THERMOMETERS = {"coretemp", "k10temp", "zenpower", "cpu_thermal"}
 _PRESSURE = b"com.apple.system.thermalpressurelevel"
@@ -119,7 +119,7 @@ def gpu_index(device: str) -> int | None:
 def open_gauge(device: str) -> Gauge:
     """`device` is `cpu`, `mlx` or `cuda:N`."""
     if (index := gpu_index(device)) is None:
-        return MacGauge() if sys.platform == "darwin" else CpuGauge()
+        return MacGauge() if host.MACOS else CpuGauge()
     nvml = system_nvml()
     cards = visible_handles(nvml)
     return GpuGauge(nvml, cards[index].card) if index < len(cards) else Gauge()

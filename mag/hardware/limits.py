@@ -1,12 +1,12 @@
 """How much of the host this process may use: the least of hardware, affinity and cgroups."""
 
-import os
 from pathlib import Path
 
 import psutil
 
 from mag.hardware import sysfs
 from mag.hardware.sysfs import ROOT
+from mag.system.host import allowed_cpus
 
 _MEMORY_FILES = (  # limit, use, and the prefix of the counters that include child groups
     ("memory.max", "memory.current", ""),
@@ -38,13 +38,6 @@ def cpu_quota(root: Path = ROOT) -> float | None:
         if quota.isdecimal() and period.isdecimal() and int(period):
             quotas.append(int(quota) / int(period))
     return min(quotas, default=None)
-
-
-def allowed_cpus() -> frozenset[int]:
-    if hasattr(os, "sched_getaffinity"):
-        # The process's mask: the calling thread may have been pinned to one CPU.
-        return frozenset(os.sched_getaffinity(os.getpid()))
-    return frozenset(range(os.cpu_count() or 1))
 
 
 def usable_threads(root: Path = ROOT, allowed: frozenset[int] | None = None) -> int:

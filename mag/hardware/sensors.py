@@ -12,6 +12,7 @@ from mag.hardware.gauge import CpuGauge, GpuGauge
 from mag.hardware.gpu import Handles, visible_handles
 from mag.hardware.nvml import Nvml, system_nvml
 from mag.hardware.sysfs import ROOT
+from mag.system.host import allowed_cpus
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Sensors:
 
     def _read_ticks(self) -> tuple[float, float]:
         """Idle and total time of the CPUs that this process may run on."""
-        allowed = {f"cpu{n}" for n in limits.allowed_cpus()}
+        allowed = {f"cpu{n}" for n in allowed_cpus()}
         lines = (line.split() for line in (sysfs.text(self._root / "proc/stat") or "").splitlines())
         rows = [[int(n) for n in words[1:9]] for words in lines if words and words[0] in allowed]
         if not rows:

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
-ROOT = Path("/")  # functions take a `root`, so that a made-up machine can stand in for this one
+from mag.system import host
+
+ROOT = host.ROOT  # functions take a `root`, so that a made-up machine can stand in for this one
 
 
 def text(path: Path) -> str | None:
     try:
-        return path.read_text(errors="replace").strip()
+        return path.read_text("utf-8", errors="replace").strip()
     except OSError:
         return None
 

@@ -14,6 +14,7 @@ from mag.engine import Engine
 from mag.errors import MagError, cause_of
 from mag.server.app import create_app
 from mag.server.options import ServerOptions, local_url
+from mag.system import sockets
 
 _UNREAD_SECONDS = 600  # after which a connection with unread bytes goes; a close waits for them
 
@@ -80,12 +81,8 @@ def _listen(options: ServerOptions, *, keyed: bool) -> socket.socket:
         if not keyed and not ipaddress.ip_address(address[0]).is_loopback:
             fix = "add --api-key, or give each person one with `mag keys add NAME`"
             raise MagError(f"other machines can reach {host}, so it needs a key: {fix}")
-        listener = socket.create_server(address, family=family, backlog=1024)
+        return sockets.listen(address, family, _UNREAD_SECONDS)
     except (OSError, OverflowError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise MagError(f"port {port} is in use: choose another with --port") from None
         raise MagError(f"cannot listen on {host}, port {port}: {cause_of(error)}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    if unread := getattr(socket, "TCP_USER_TIMEOUT", None):  # Linux
-        listener.setsockopt(socket.IPPROTO_TCP, unread, 1000 * _UNREAD_SECONDS)
-    return listener

@@ -1,6 +1,6 @@
 """Reads a TOML file as people save it, or names what is wrong with it."""
 
-import codecs
+import json
 import re
 import tomllib
 import unicodedata
@@ -23,9 +23,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise SettingError(f"cannot read {path}: {paths.trouble(error)}") from None
 
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text = content.decode(json.detect_encoding(content))  # as mag's JSON files are read
         # Lines pasted from a web page come with no-break spaces, which no value has a use for.
         text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
         return tomllib.loads(text)
@@ -41,6 +40,8 @@ def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
     found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1] if at else ""
     if found == "\0":
         return "it holds zero bytes: save it as UTF-8"
+    if re.search("hex value|Unescaped '\\\\'|Unicode scalar", str(error)):
+        return r"a path with backslashes needs single quotes, as in 'C:\models'"
     if found.isascii() and (found.isprintable() or found.isspace()):
         return 'each line is like memory = "8GiB", and text and sizes need quotes'
     name = unicodedata.name(found, "control character").lower()

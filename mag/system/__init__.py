@@ -1,1 +1,1 @@
-"""What differs between operating systems."""
+"""What differs between operating systems. No other package asks which one it runs on."""

@@ -10,10 +10,14 @@ import sys
 
 import psutil
 
+from mag.system import accounts
+from mag.system.accounts import Uid
+
 Address = tuple[str, int]
 
 # From linux/netlink.h, sock_diag.h and inet_diag.h.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLMSG_ERROR, _NLM_F_REQUEST = 4, 20, 2, 1
+_AF_NETLINK = 16
 _ALL_STATES = _NO_COOKIE = 0xFFFFFFFF
 _HEADER = struct.Struct("=IHHII")  # nlmsghdr: length, type, flags, sequence, port
 _REQUEST = struct.Struct("=BBxxI36sIII")  # inet_diag_req_v2, with the two ends as bytes
@@ -21,7 +25,7 @@ _ENDS = struct.Struct("!HH16s16s")  # ports, then addresses; the socket's own co
 _ANSWER = struct.Struct("=4x36s12x12xII")  # of inet_diag_msg: the two ends, uid, inode
 
 
-def peer_uid(client: Address, server: Address) -> int | None:
+def peer_uid(client: Address, server: Address) -> Uid | None:
     """The account that holds the client's socket, or `None` where that cannot be told."""
     try:
         if not (ipaddress.ip_address(client[0]).is_loopback or client[0] == server[0]):
@@ -31,7 +35,7 @@ def peer_uid(client: Address, server: Address) -> int | None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a sandbox may lack sock_diag
             return _by_sock_diag(client, server)
-    return os.geteuid() if _among_own_processes(client, server) else None
+    return _by_process(client, server)
 
 
 def _by_sock_diag(client: Address, server: Address) -> int | None:
@@ -40,7 +44,7 @@ def _by_sock_diag(client: Address, server: Address) -> int | None:
     ends = _ENDS.pack(client[1], server[1], theirs.packed, ours.packed)
     request = _REQUEST.pack(family, socket.IPPROTO_TCP, _ALL_STATES, ends, 0, *[_NO_COOKIE] * 2)
     header = _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+    with socket.socket(_AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
         kernel.settimeout(1)
         kernel.send(header + request)
         answer = kernel.recv(4096)
@@ -55,12 +59,25 @@ def _by_sock_diag(client: Address, server: Address) -> int | None:
     return int(uid) if inode and _ENDS.unpack(found)[:2] == (client[1], server[1]) else None
 
 
-def _among_own_processes(client: Address, server: Address) -> bool:
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.uids().effective == os.geteuid() and any(
-                (link.laddr, link.raddr) == (client, server)
-                for link in process.net_connections("tcp")
-            ):
-                return True
-    return False
+if sys.platform == "win32":
+
+    def _by_process(client: Address, server: Address) -> Uid | None:
+        """The table of connections names the process that made each. 0 is none."""
+        with contextlib.suppress(OSError, psutil.Error):
+            for link in psutil.net_connections("tcp"):
+                if (link.laddr, link.raddr) == (client, server) and link.pid:
+                    return accounts.uid_of(link.pid)
+        return None
+
+else:
+
+    def _by_process(client: Address, server: Address) -> Uid | None:
+        """Only this account's own processes show their connections."""
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.uids().effective == accounts.own_uid() and any(
+                    (link.laddr, link.raddr) == (client, server)
+                    for link in process.net_connections("tcp")
+                ):
+                    return accounts.own_uid()
+        return None

@@ -142,6 +142,7 @@ def test_a_setting_that_the_user_has_changed_stays():
         ("pi", b"[]", "table of settings"),
         ("pi", "{“a”: 1}".encode(), "line 1.*“"),
         ("pi", b'{"a": "\xe9"}', "UTF-8"),
+        ("pi", "{}".encode("utf-16-le"), "UTF-16"),
         ("oh-my-pi", b"a: [1\nb: 2", "line 2"),
         ("oh-my-pi", b"a: &a {b: 1}\nmodelRoles: *a", "alias"),
         ("codex", b"a = \n", "line 1"),

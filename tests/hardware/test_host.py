@@ -107,7 +107,7 @@ def test_this_machine_round_trips_through_json():
 
 
 def test_cpu_sensors_follow_counters_that_wrap(root, monkeypatch):
-    monkeypatch.setattr("mag.hardware.limits.allowed_cpus", lambda: frozenset({0}))
+    monkeypatch.setattr("mag.hardware.sensors.allowed_cpus", lambda: frozenset({0}))
     rapl, hwmon = "sys/class/powercap/intel-rapl", "sys/class/hwmon/hwmon"
     files = {
         "proc/stat": "cpu0 100 0 0 100 0 0 0 0\ncpu1 0 0 0 0 0 0 0 0",

@@ -1,16 +1,15 @@
 """`mag` as a real process, with or without a terminal."""
 
 import contextlib
-import fcntl
 import os
 import re
 import select
 import subprocess
 import sys
-import termios
 import time
 
 import psutil
+import pytest
 
 from mag.cli import running
 
@@ -20,7 +19,8 @@ PATIENCE = 120  # seconds before a test gives up; nothing is timed
 
 def mag(*arguments, **options):
     command = [*MAG, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+    options = {"capture_output": True, "encoding": "utf-8", "timeout": PATIENCE} | options
+    return subprocess.run(command, **options)
 
 
 def wait_for(condition):
@@ -56,6 +56,7 @@ class Terminal:
         self._servers = set()
 
     def __enter__(self):
+        fcntl, termios = map(pytest.importorskip, ("fcntl", "termios"))
         master, slave = os.openpty()
         self._master = self._stack.enter_context(os.fdopen(master, "r+b", buffering=0))
         self._name = os.ttyname(slave)
@@ -124,6 +125,8 @@ class Terminal:
 
     def stall(self):
         """As a link does that has stopped carrying data: the next write blocks."""
+        import termios
+
         peer = os.open(self._name, os.O_RDWR | os.O_NOCTTY)
         termios.tcflow(peer, termios.TCOOFF)
         os.close(peer)

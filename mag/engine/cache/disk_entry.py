@@ -26,6 +26,7 @@ from mag.engine.cache.units import CacheKind, Tokens, pages_for
 from mag.hardware import usable_threads
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.memory import staging
+from mag.system import files
 
 VERSION = 1
 _MAGIC = b"magprefx"
@@ -86,7 +87,7 @@ def read_entry(
     handle: int, path: Path, model: bytes, item_bytes: Sequence[int]
 ) -> tuple[DiskEntry, Tokens]:
     """What a file says of itself. Like `read_file`, it raises `ValueError` at damage."""
-    header = os.pread(handle, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
+    header = files.read_at(handle, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
     kind, _, start, end, _ = _HEADER.unpack(header)[2:]
     entry = DiskEntry(path, model, CacheKind(kind), start, end, item_bytes[CacheKind(kind)])
     if not (start < end and entry.item_bytes and entry.size == os.fstat(handle).st_size):
@@ -95,7 +96,7 @@ def read_entry(
 
 
 def _read_index(handle: int, entry: DiskEntry) -> tuple[Tokens, list[int]]:
-    index = os.pread(handle, entry.index_bytes, 0)
+    index = files.read_at(handle, entry.index_bytes, 0)
     sound = len(index) == entry.index_bytes and index.startswith(entry.header)
     if not sound or zlib.crc32(index[:-4]) != int.from_bytes(index[-4:], "little"):
         raise ValueError("its header is damaged")
@@ -107,7 +108,7 @@ def read_file(handle: int, entry: DiskEntry, offset: int, targets: Sequence[torc
     _, checksums = _read_index(handle, entry)
 
     def read(at: int, piece: torch.Tensor, data: staging.Bytes) -> None:
-        count = os.preadv(handle, [data.data], entry.payload_at + at)
+        count = files.read_into(handle, data.data, entry.payload_at + at)
         found, first = _checksums(data, entry.unit), at // entry.unit
         if count != len(data) or found != checksums[first : first + len(found)]:
             raise ValueError("its content is damaged")
@@ -132,22 +133,16 @@ def write_file(
             staging.read(piece, data)
         found, first = _checksums(data, entry.unit), at // entry.unit
         checksums[first : first + len(found)] = found
-        _write_all(handle, data.data, entry.payload_at + at)
+        files.write_at(handle, data.data, entry.payload_at + at)
 
     _each_piece(write, payload, 0, entry.unit)
     index = entry.header + tokens.tobytes() + checksums.tobytes()
-    _write_all(handle, memoryview(index + struct.pack("<I", zlib.crc32(index))), 0)
+    files.write_at(handle, memoryview(index + struct.pack("<I", zlib.crc32(index))), 0)
 
 
 def check_time(deadline: Callable[[], float]) -> None:
     if time.monotonic() > deadline():
         raise TimeoutError("there was no time left")
-
-
-def _write_all(handle: int, data: memoryview, offset: int) -> None:
-    while data:
-        count = os.pwrite(handle, data, offset)
-        data, offset = data[count:], offset + count
 
 
 def _checksums(data: staging.Bytes, unit: int) -> list[int]:

@@ -13,7 +13,6 @@ import math
 import os
 import shutil
 import struct
-import tempfile
 import threading
 import time
 import weakref
@@ -31,11 +30,14 @@ from mag.engine.cache.disk_entry import (
     write_file,
 )
 from mag.engine.cache.units import CacheKind, Tokens
+from mag.system import private
+from mag.system.files import open_to_read, replace
 
 log = logging.getLogger(__name__)
 
 _LEAVE_FREE = 256 << 20  # on the disk, for other programs
 _SUFFIX = ".prefix"
+_TICK = 100  # nanoseconds, the finest that NTFS dates a file
 _ABANDONED = 60e9  # nanoseconds, after which a half-written file is taken for a crash's
 
 
@@ -65,8 +67,8 @@ class DiskStore:
             if not (path.name.startswith(model.hex()) and path.suffix == _SUFFIX):
                 continue
             try:
-                with path.open("rb") as file:
-                    entry, tokens = read_entry(file.fileno(), path, model, item_bytes)
+                with _closing(open_to_read(path)) as handle:
+                    entry, tokens = read_entry(handle, path, model, item_bytes)
             except (OSError, ValueError) as error:
                 self._drop(path, size, error)
             else:
@@ -94,13 +96,13 @@ class DiskStore:
             try:
                 check_time(deadline)
                 self._make_room(entry.size)
-                handle, name = tempfile.mkstemp(dir=self.folder, suffix=".partial")
+                handle, draft = private.draft(self.folder, "tmp", ".partial")
                 try:
-                    write_file(handle, entry, tokens, payload, deadline)
-                    Path(name).replace(entry.path)
+                    with _closing(handle):
+                        write_file(handle, entry, tokens, payload, deadline)
+                    replace(draft, entry.path)
                 finally:
-                    os.close(handle)
-                    Path(name).unlink(missing_ok=True)
+                    draft.unlink(missing_ok=True)
                 self.used_bytes += entry.size
             except OSError as error:
                 entry.lost = True
@@ -115,8 +117,8 @@ class DiskStore:
         if entry.written:
             entry.written.result()
         try:
-            with entry.path.open("rb") as file:
-                read_file(file.fileno(), entry, first * entry.item_bytes, targets)
+            with _closing(open_to_read(entry.path)) as handle:
+                read_file(handle, entry, first * entry.item_bytes, targets)
         except (OSError, ValueError) as error:
             entry.lost = True
             self._drop(entry.path, entry.size, error)
@@ -131,7 +133,7 @@ class DiskStore:
         now = time.time_ns()
         for i, entry in enumerate(entries):
             with contextlib.suppress(OSError):
-                os.utime(entry.path, ns=(now + i, now + i))
+                os.utime(entry.path, ns=(now + _TICK * i,) * 2)
 
     def _files(self) -> list[tuple[int, int, str]]:
         """Time of last use, size and name. What a crash left half written is among them.
@@ -148,7 +150,7 @@ class DiskStore:
         return sorted(files)
 
     def _make_room(self, size: int) -> None:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        private.make_folder(self.folder)
         files = self._files()
         self.used_bytes = sum(size for _, size, _ in files)
         most = min(self.cap, self.used_bytes + shutil.disk_usage(self.folder).free - _LEAVE_FREE)
@@ -172,3 +174,11 @@ class DiskStore:
         with contextlib.suppress(OSError):
             path.unlink()
             self.used_bytes -= size
+
+
+@contextlib.contextmanager
+def _closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

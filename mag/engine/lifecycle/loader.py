@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import gc
 import logging
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
@@ -38,6 +36,7 @@ from mag.kernels.runtime.backend import Activations, Backend, Saving, Split
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
 from mag.kernels.tuner.search import Tuner
+from mag.system.memory import trim_heap
 from mag.version import __version__
 
 log = logging.getLogger(__name__)
@@ -196,8 +195,7 @@ class ModelLoader:
     def _trim(self) -> None:
         """Return what the backend and the C library keep for later."""
         self.rest()
-        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
+        trim_heap()
         self.budget.measure(overhead=True)
 
     def _drafter(self, model: ModelSpec) -> DrafterSpec | None:

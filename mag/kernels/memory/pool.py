@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +11,7 @@ from typing import Protocol
 import torch
 
 from mag.errors import OutOfMemoryError
-
-# On macOS, MADV_DONTNEED keeps the bytes, and only makes them the first to be swapped out.
-_DISCARD = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
+from mag.system.memory import Reservation
 
 
 class Arena(Protocol):
@@ -38,19 +34,21 @@ class HostArena:
 
     def __init__(self, size: int) -> None:
         size = -(-size // self.granule) * self.granule
-        no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPULATE") else 0)
         try:
-            self._map = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+            self._addresses = Reservation(size)
         except OSError as error:
             raise OutOfMemoryError(f"cannot reserve {size} bytes of addresses: {error}") from error
-        self.data = torch.frombuffer(self._map, dtype=torch.uint8)
+        self.data = torch.frombuffer(self._addresses.buffer, dtype=torch.uint8)
 
     def back(self, index: int) -> None:
-        """The operating system backs a page when it is first written."""
+        try:
+            self._addresses.back(index * self.granule, self.granule)
+        except OSError as error:
+            raise OutOfMemoryError(f"the system has no memory left: {error.strerror}") from error
 
     def release(self, indexes: list[int]) -> None:
         for index in indexes:
-            self._map.madvise(_DISCARD, index * self.granule, self.granule)
+            self._addresses.discard(index * self.granule, self.granule)
 
 
 class Pool:

@@ -9,7 +9,6 @@ import asyncio
 import ipaddress
 import re
 import socket
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -22,6 +21,7 @@ from mag.server.access.identity import Identifier
 from mag.server.access.revocation import Revocation
 from mag.server.errors import ApiError, error_response
 from mag.server.options import ServerOptions
+from mag.system.host import ROOT
 
 # Open to the holders of keys. Each must keep to the caller's own work, as by `Caller.view`.
 PERSONAL_ROUTES = ("/mag/status", "/mag/commands", "/mag/usage")
@@ -111,9 +111,10 @@ def _site_in(place: str) -> tuple[str, str | None]:
 def _full_names() -> set[str]:
     """This machine's name under its search domains. Asking DNS could stall every stream."""
     try:
-        lines = [line.split() for line in Path("/etc/resolv.conf").read_text().lower().split("\n")]
+        text = (ROOT / "etc/resolv.conf").read_text(encoding="utf-8")
     except (OSError, ValueError):
         return set()
+    lines = [line.split() for line in text.lower().split("\n")]
     short = socket.gethostname().lower().partition(".")[0]
     domains = (d for line in lines if line[:1] in (["search"], ["domain"]) for d in line[1:])
     return {f"{short}.{domain.rstrip('.')}" for domain in domains}

@@ -1,7 +1,6 @@
 """Tells who sent a request: by its key, or else by the account at the connection's other end."""
 
 import hmac
-import os
 from dataclasses import replace
 
 from starlette.datastructures import Headers
@@ -12,6 +11,7 @@ from mag.server.access.callers import Caller
 from mag.server.access.keys import KEY_PATTERN, KEY_PREFIX, Keyring, Keys
 from mag.server.errors import ApiError
 from mag.server.options import NO_KEY, ServerOptions
+from mag.system.accounts import own_uid
 from mag.system.peers import peer_uid
 
 _FORWARDING = ("forwarded", "x-forwarded-for", "x-real-ip")
@@ -102,4 +102,4 @@ def _account(scope: Scope, headers: Headers) -> str:
         return "proxied"
     client, server = scope.get("client"), scope.get("server")
     uid = peer_uid(tuple(client), tuple(server)) if client and server else None
-    return "" if uid == os.geteuid() else "unknown" if uid is None else f"uid {uid}"
+    return "" if uid == own_uid() else "unknown" if uid is None else f"uid {uid}"

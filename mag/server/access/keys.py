@@ -160,6 +160,8 @@ def _parse(path: Path, content: bytes) -> list[Entry]:
     try:
         table: Any = json.loads(content)
         version, people = table["version"], table.get("people")
+    except UnicodeDecodeError:
+        raise KeysError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except (ValueError, RecursionError):
         raise damaged("it is not JSON") from None
     except (KeyError, TypeError):

@@ -61,6 +61,9 @@ class CpuBackend(LaunchBackend[Record]):
         kernels, threads = self._native.path.stem, self._native.threads
         return f"{_cpu_name()}, {threads} threads, {kernels}, {self.activations} activations"
 
+    def share(self, count: int) -> None:
+        self._native.threads = max(1, self._native.threads // count)
+
     def runtime(self, setup: GraphSetup, weights: Weights) -> LaunchRuntime:
         return LaunchRuntime(self, setup, weights)
 

@@ -29,6 +29,8 @@ from mag.kernels.ir.compact import Compact
 from mag.kernels.ir.ops import CONV_RING
 from mag.kernels.ir.ops.expression import Function
 from mag.kernels.ir.weights import BF16, F16, F32, SUPER_GROUP, WEIGHT_LAYOUTS, Layout
+from mag.system import toolchain
+from mag.system.packages import install_command
 
 SOURCES = Path(__file__).with_name("c")
 LAYOUTS = tuple(dict.fromkeys((F32, F16, BF16, *WEIGHT_LAYOUTS)))  # as C numbers them
@@ -74,7 +76,7 @@ def runnable() -> list[str]:
 
 def unlisted_sources() -> list[Path]:
     """The files that library.c does not include. Each holds its kernels and their records."""
-    listed = re.findall(r'#include "(.+)"', (SOURCES / "library.c").read_text())
+    listed = re.findall(r'#include "(.+)"', (SOURCES / "library.c").read_text("utf-8"))
     known = {SOURCES / name for name in ("library.c", "entry.c", *listed)}
     return [path for path in source_files(SOURCES, ".c") if path not in known]
 
@@ -82,7 +84,7 @@ def unlisted_sources() -> list[Path]:
 def kernels_in(sources: Iterable[Path]) -> list[str]:
     """A kernel is a function `run_Name(Pool *, const Name *)`."""
     pattern = re.compile(r"^static void run_(\w+)\(Pool \*\w+, const \1 \*", re.MULTILINE)
-    return sorted(name for source in sources for name in pattern.findall(source.read_text()))
+    return sorted(name for source in sources for name in pattern.findall(source.read_text("utf-8")))
 
 
 def flags(isa: InstructionSet) -> list[str]:
@@ -109,10 +111,13 @@ def build(isa: InstructionSet, *, afresh: bool = False) -> Path:
     if "ziglang" in compiler:  # which builds for this very CPU unless told, and has its own names
         options = [option for option in options if not option.startswith("-march")]
         options.append("-mcpu=baseline" + "+dotprod" * (isa.name == "dotprod"))
-    digest = hashlib.sha256(repr((version, options, platform.machine(), sys.platform)).encode())
+    digest = hashlib.sha256(
+        repr((version, options, platform.machine(), platform.system())).encode()
+    )
     for source in source_files(SOURCES, ".c", ".h"):
         digest.update(source.read_bytes())
-    library = paths.cache_dir() / "kernels" / f"cpu-{isa.name}-{digest.hexdigest()[:16]}.so"
+    name = f"cpu-{isa.name}-{digest.hexdigest()[:16]}{toolchain.LIBRARY_SUFFIX}"
+    library = paths.cache_dir() / "kernels" / name
     if not afresh and _is_whole(library):
         return library
     try:
@@ -159,10 +164,11 @@ def _compile(command: list[str], library: Path) -> None:
     """In a folder of its own, since the compiler of a mag that was killed runs on."""
     with tempfile.TemporaryDirectory(prefix="mag-") as folder:
         made = Path(folder, library.name)
-        linking = ["-shared", "-fPIC", "-pthread", "-o", str(made), "-lm"]
+        linking = ["-o", str(made), *toolchain.LINK_FLAGS]
         unit = Path(folder, "all.c")
         names = [path.relative_to(SOURCES).as_posix() for path in unlisted_sources()]
-        unit.write_text("".join(f'#include "{n}"\n' for n in ("library.c", *names, "entry.c")))
+        includes = (f'#include "{name}"\n' for name in ("library.c", *names, "entry.c"))
+        unit.write_text("".join(includes), "utf-8")
         result = _run([*command, f"-I{SOURCES}", str(unit), *linking])
         content = made.read_bytes() if made.exists() and not result.returncode else None
     if content is None:
@@ -172,7 +178,7 @@ def _compile(command: list[str], library: Path) -> None:
                 "free some of that disk, or set TMPDIR to another folder"
             )
         log = library.with_suffix(".log")
-        log.write_text(f"{shlex.join(result.args)}\n{result.stdout}")
+        log.write_text(f"{shlex.join(result.args)}\n{result.stdout}", "utf-8")
         lines = result.stdout.splitlines()
         cause = next((line for line in lines if "error" in line), f"status {result.returncode}")
         raise MagError(
@@ -187,20 +193,17 @@ def find_compiler() -> tuple[list[str], str]:
     """Its command, and what it says of its version."""
     if chosen := os.environ.get("CC", "").strip():
         try:
-            command = shlex.split(chosen)
+            command = toolchain.split_command(chosen)
         except ValueError:
             command = [chosen]
         if not shutil.which(command[0]):
             raise MagError(f"CC is {chosen!r}, which is not a program: name a C compiler there")
-    elif found := next(filter(shutil.which, ("cc", "gcc", "clang")), None):
+    elif found := next(filter(shutil.which, toolchain.USUAL_COMPILERS), None):
         command = [found]
     elif importlib.util.find_spec("ziglang"):
         command = [sys.executable, "-m", "ziglang", "cc"]
     else:
-        raise MagError(
-            "the CPU kernels need a C compiler: install gcc or clang, "
-            "or add the ziglang package to mag's environment"
-        )
+        raise MagError(f"the CPU kernels need a C compiler: run {install_command('ziglang')}")
     return command, _run([*command, "--version"]).stdout
 
 
@@ -211,7 +214,7 @@ def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
+            encoding="utf-8",
             errors="replace",
             check=False,
         )

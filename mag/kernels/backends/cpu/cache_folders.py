@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from mag import paths
+from mag.system import private
 
 _UNUSED_SECONDS = 30 * 86400  # after which another model's files are removed
 _DRAFT_SECONDS = 600  # after which nobody is still writing a file
@@ -22,7 +23,7 @@ def folder_for(kind: str, version: int, model: str, kernels: str) -> Path:
 
 def take_up(folder: Path) -> None:
     """Make it. Remove its model's files for other kernels, and those long out of use."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
+    private.make_folder(folder)
     os.utime(folder)
     _, model, _ = folder.name.split("-")
     for draft in folder.glob(".*"):  # what a mag that was killed left half written

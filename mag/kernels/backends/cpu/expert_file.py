@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import logging
-import mmap
-import os
 import warnings
-import weakref
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from mag import paths
+from mag.system import files
+from mag.system.mapping import MappedFile
 
 log = logging.getLogger(__name__)
-
-_MAP_FIXED = 0x10  # on Linux and macOS
-_mmap = ctypes.CDLL(None, use_errno=True).mmap
-_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_mmap.restype = ctypes.c_void_p
 
 
 class ExpertFile:
@@ -36,21 +30,20 @@ class ExpertFile:
     def __init__(self, path: Path, count: int, pack: Callable[[], torch.Tensor]) -> None:
         self._path, self._index, self._pack = path, path.with_suffix(".crc"), pack
         self.unchecked = np.ones(count, bool)
-        self._changed = 0  # the file's ctime, as last seen
         if not self._read_index():
-            self._write()
-        self._addresses = mmap.mmap(-1, self._size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+            self._write(partial(paths.write_atomically, path))
+        self._file = MappedFile(path, self._size)  # whose addresses programs hold
         with warnings.catch_warnings(action="ignore"):  # that it is read-only
-            self.data = torch.frombuffer(self._addresses, dtype=torch.uint8).view(count, -1)
-        self._map()
+            self.data = torch.frombuffer(self._file.buffer, dtype=torch.uint8).view(count, -1)
+        _, self._changed = files.status(self._file.descriptor)
 
     def notice_writes(self) -> None:
         """Call it before `data` is read: to touch a page that was cut off kills the process."""
-        now = os.fstat(self._descriptor)
+        now, changed = files.status(self._file.descriptor)
         if now.st_size < self._size:
             self.repair()
-        elif now.st_ctime_ns != self._changed:
-            self._changed, self.unchecked[:] = now.st_ctime_ns, True
+        elif changed != self._changed:
+            self._changed, self.unchecked[:] = changed, True
 
     def check(self, expert: int) -> bool:
         """Whether it is as it was packed. Several threads may check at once."""
@@ -60,22 +53,9 @@ class ExpertFile:
 
     def repair(self) -> None:
         log.warning("%s is damaged, and is packed again", self._path)
-        self._write()
-        close_old = self._close
-        self._map()
-        close_old()
+        self._write(partial(self._file.rewrite, replace=paths.write_atomically))
+        _, self._changed = files.status(self._file.descriptor)
         self.unchecked[:] = False
-
-    def _map(self) -> None:
-        """Always at the same addresses, since programs hold them."""
-        descriptor = os.open(self._path, os.O_RDONLY)
-        close = weakref.finalize(self, os.close, descriptor)
-        address, flags = self.data.data_ptr(), mmap.MAP_SHARED | _MAP_FIXED
-        if _mmap(address, len(self._addresses), mmap.PROT_READ, flags, descriptor, 0) != address:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self._addresses.madvise(mmap.MADV_RANDOM)
-        self._descriptor, self._close = descriptor, close
-        self._changed = os.fstat(descriptor).st_ctime_ns
 
     def _read_index(self) -> bool:
         with contextlib.suppress(OSError, ValueError):
@@ -84,9 +64,9 @@ class ExpertFile:
             return listed and self._size == self._path.stat().st_size > 0
         return False
 
-    def _write(self) -> None:
+    def _write(self, store: Callable[[bytes], None]) -> None:
         packed = self._pack().numpy()
         self._size, self._checksums = packed.nbytes, [zlib.crc32(each.data) for each in packed]
-        paths.write_atomically(self._path, packed.tobytes())
+        store(packed.tobytes())
         index = np.array([self._size, *self._checksums], "<u8")
         paths.write_atomically(self._index, index.tobytes())

@@ -7,7 +7,6 @@ in, so a miss costs no copy, and only a page fault where the system still has th
 from __future__ import annotations
 
 import ctypes
-import mmap
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -29,10 +28,9 @@ from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.memory.frame import StepFrame
 from mag.kernels.runtime.launches.backend import LaunchBackend
 from mag.kernels.runtime.step import Config
+from mag.system.mapping import page_in, page_out
 
 _VERSION = 2
-_madvise = ctypes.CDLL(None).madvise  # unlike `mmap.madvise`, it lets go of the GIL
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class MappedExperts(ExpertCache):
@@ -105,7 +103,7 @@ class MappedExperts(ExpertCache):
 
     def _read_ahead(self, layer: int, experts: npt.NDArray[np.integer[Any]]) -> None:
         for expert in experts.tolist():
-            self._advise(layer, expert, expert + 1, mmap.MADV_WILLNEED)
+            self._advise(layer, expert, expert + 1, page_in)
 
     def _trim(self, layer: int) -> None:
         """Whole gaps are unmapped, since a fault maps a page's neighbours with it."""
@@ -116,14 +114,13 @@ class MappedExperts(ExpertCache):
         edges = [-1, *np.flatnonzero(stamps).tolist(), len(stamps)]
         for before, after in pairwise(edges):
             if after > before + 1:
-                self._advise(layer, before + 1, after, mmap.MADV_DONTNEED)
+                self._advise(layer, before + 1, after, page_out)
 
-    def _advise(self, layer: int, first: int, end: int, advice: int) -> None:
+    def _advise(self, layer: int, first: int, end: int, advise: Callable[[int, int], None]) -> None:
         for weight in self._stacks[layer]:
             stack = self.weights[weight]
             start = stack.data_ptr() + first * stack.stride(0)
-            skew = start % mmap.PAGESIZE
-            _madvise(start - skew, skew + (end - first) * stack.stride(0), advice)
+            advise(start, (end - first) * stack.stride(0))
 
     def _open(self, number: int, weight: Weight) -> ExpertFile:
         path = self._folder / digest(f"{number} {weight.name} {weight.shape} {weight.layout.name}")

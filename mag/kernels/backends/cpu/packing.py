@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import mmap
 from operator import itemgetter
 
 import torch
@@ -17,9 +15,9 @@ from mag.kernels.ir.compact import codebook
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.ir.ops import KVCache
 from mag.kernels.ir.weights import KvType, Layout, QuantizedTensor, Weight
+from mag.system.memory import HUGE_PAGE, prefer_huge_pages, zeroed
 
 _PACK_AT_ONCE = 1 << 19  # weights, so that their temporaries stay in the caches
-_HUGE_PAGE = 2 << 20
 _FIELDS = ("codes", "scales", "minimums", "super_scales", "super_minimums")
 
 
@@ -86,15 +84,13 @@ def _bytes(layout: Layout, numbers: int) -> int:
 
 def _allocate(size: int, name: str) -> torch.Tensor:
     """Large weights get a mapping of their own, in huge pages: streaming them misses no TLB."""
-    if size < _HUGE_PAGE:
+    if size < HUGE_PAGE:
         return torch.zeros(size, dtype=torch.uint8)  # padding may be saved to disk
     try:
-        memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = zeroed(size + HUGE_PAGE)
     except OSError as error:
         raise OutOfMemoryError(f"no memory for the {size} bytes of {name}: {error}") from error
     data = torch.frombuffer(memory, dtype=torch.uint8)
-    start = -data.data_ptr() % _HUGE_PAGE
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # the system may have none
-            memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    start = -data.data_ptr() % HUGE_PAGE
+    prefer_huge_pages(memory, start, size - size % HUGE_PAGE)
     return data[start : start + size]

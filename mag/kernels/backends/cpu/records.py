@@ -40,11 +40,11 @@ def pointer(target: ctypes.Array[Any]) -> ctypes.c_void_p:
 @cache
 def _structs() -> dict[str, Any]:
     types: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
-    structs = _STRUCT.findall((SOURCES / "launch.h").read_text())
+    structs = _STRUCT.findall((SOURCES / "launch.h").read_text("utf-8"))
     for source in unlisted_sources():
         own = kernels_in([source])
         structs += [
-            (body, name) for body, name in _STRUCT.findall(source.read_text()) if name in own
+            (body, name) for body, name in _STRUCT.findall(source.read_text("utf-8")) if name in own
         ]
     for body, name in structs:
         fields = [

@@ -5,10 +5,10 @@ enum { KERNELS };
 #undef X
 
 #define X(name) #name " "
-const char *mag_kernels(void) { return KERNELS; }
+EXPORT const char *mag_kernels(void) { return KERNELS; }
 #undef X
 
-void mag_run(Pool *pool, const Launch *launches, int64_t count) {
+EXPORT void mag_run(Pool *pool, const Launch *launches, int64_t count) {
     uint32_t mode = flush_denormals();
     for (const Launch *launch = launches; launch < launches + count; launch++) {
         switch (launch->kernel) {

@@ -2,23 +2,25 @@
 //
 // Items are claimed one at a time, and the caller waits for items, never for threads. So a worker
 // that has lost its core to another program holds up nothing but the item it has in hand.
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "vector.h"
 
+#define STACK_BYTES (1 << 20)
+#ifdef _WIN32
+#include "threads_windows.h"
+#else
+#include "threads_posix.h"
+#endif
+
 #define SPIN_NS 30000    // covers the gap between two launches
 #define YIELD_NS 500000  // covers the gap between two steps
-#define STACK_BYTES (1 << 20)
 
 typedef void Task(const void *context, int64_t item, int thread);
 
 typedef struct {
-    pthread_cond_t changed;
+    Condition changed;
     atomic_int sleepers;
 } Bell;
 
@@ -30,9 +32,9 @@ typedef struct {
     _Alignas(64) atomic_bool closing;
     atomic_int numbered;
     int threads;  // with the caller, which is number 0
-    pthread_mutex_t lock;
+    Lock lock;
     Bell work, done;
-    pthread_t *workers;
+    Thread *workers;
 } Pool;
 
 INLINE void relax(void) {
@@ -59,12 +61,6 @@ INLINE void set_float_mode(uint32_t mode) { (void)mode; }
 INLINE uint32_t flush_denormals(void) { return 0; }
 #endif
 
-static int64_t now_ns(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
 INLINE bool unclaimed(uint64_t tickets) { return (uint32_t)tickets < tickets >> 32; }
 static bool has_work(Pool *pool) { return unclaimed(pool->tickets) || pool->closing; }
 static bool is_done(Pool *pool) { return !pool->unfinished; }
@@ -75,20 +71,20 @@ INLINE void wait_until(Pool *pool, bool ready(Pool *), Bell *bell) {
     for (int64_t start = now_ns(), waited = 0; waited < YIELD_NS; waited = now_ns() - start) {
         for (int i = 0; i < 32; i++, relax())
             if (ready(pool)) return;
-        if (waited > SPIN_NS) sched_yield();
+        if (waited > SPIN_NS) yield_core();
     }
-    pthread_mutex_lock(&pool->lock);
+    acquire(&pool->lock);
     bell->sleepers++;
-    while (!ready(pool)) pthread_cond_wait(&bell->changed, &pool->lock);
+    while (!ready(pool)) sleep_on(&bell->changed, &pool->lock);
     bell->sleepers--;
-    pthread_mutex_unlock(&pool->lock);
+    release(&pool->lock);
 }
 
 static void ring(Pool *pool, Bell *bell) {
     if (!bell->sleepers) return;
-    pthread_mutex_lock(&pool->lock);  // a sleeper is now either waiting or yet to look
-    pthread_mutex_unlock(&pool->lock);
-    pthread_cond_broadcast(&bell->changed);
+    acquire(&pool->lock);  // a sleeper is now either waiting or yet to look
+    release(&pool->lock);
+    wake_all(&bell->changed);
 }
 
 // `task` and `context` are read only with a valid ticket, which keeps them from changing.
@@ -99,7 +95,7 @@ static void take_items(Pool *pool, int thread) {
     if (finished && !(pool->unfinished -= finished)) ring(pool, &pool->done);
 }
 
-static void *work(void *argument) {
+static ThreadResult work(void *argument) {
     Pool *pool = argument;
     int thread = ++pool->numbered;
     flush_denormals();
@@ -107,7 +103,7 @@ static void *work(void *argument) {
         take_items(pool, thread);
         wait_until(pool, has_work, &pool->work);
     }
-    return NULL;
+    return 0;
 }
 
 static void parallel(Pool *pool, int64_t items, Task *task, const void *context) {
@@ -125,41 +121,30 @@ static void parallel(Pool *pool, int64_t items, Task *task, const void *context)
 }
 
 // Has fewer threads than asked for if the system refuses some. Null if it is out of memory.
-Pool *mag_open(int threads) {
-    Pool *pool = aligned_alloc(_Alignof(Pool), sizeof(Pool));
-    pthread_t *workers = calloc(threads, sizeof(pthread_t));
+EXPORT Pool *mag_open(int threads) {
+    Pool *pool = allocate_aligned(_Alignof(Pool), sizeof(Pool));
+    Thread *workers = calloc(threads, sizeof(Thread));
     if (!pool || !workers) {
-        free(pool);
+        free_aligned(pool);
         free(workers);
         return NULL;
     }
     *pool = (Pool){.threads = 1, .workers = workers};
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->work.changed, NULL);
-    pthread_cond_init(&pool->done.changed, NULL);
-
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    sigset_t all, before;  // signals are for Python's threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (pool->threads < threads &&
-           !pthread_create(&workers[pool->threads], &attributes, work, pool))
+    begin_lock(&pool->lock);
+    begin_condition(&pool->work.changed);
+    begin_condition(&pool->done.changed);
+    while (pool->threads < threads && start_thread(&workers[pool->threads], work, pool))
         pool->threads++;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
     return pool;
 }
 
-void mag_close(Pool *pool) {
+EXPORT void mag_close(Pool *pool) {
     pool->closing = true;
     ring(pool, &pool->work);
-    for (int thread = 1; thread < pool->threads; thread++)
-        pthread_join(pool->workers[thread], NULL);
-    pthread_cond_destroy(&pool->work.changed);
-    pthread_cond_destroy(&pool->done.changed);
-    pthread_mutex_destroy(&pool->lock);
+    for (int thread = 1; thread < pool->threads; thread++) join_thread(pool->workers[thread]);
+    end_condition(&pool->work.changed);
+    end_condition(&pool->done.changed);
+    end_lock(&pool->lock);
     free(pool->workers);
-    free(pool);
+    free_aligned(pool);
 }

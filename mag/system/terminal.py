@@ -1,0 +1,52 @@
+"""The keyboard and the standard streams."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+if sys.platform == "win32":
+    import io
+    import msvcrt
+    import time
+
+    def prepare_streams() -> None:
+        """A pipe or a file would get a legacy code page, which lacks most characters, and CRLF."""
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="replace", newline="\n")
+
+    @contextlib.contextmanager
+    def keys_unechoed() -> Iterator[None]:
+        """A console echoes keys only while they are read."""
+        yield
+
+    def key_pending(seconds: float) -> bool:
+        if not msvcrt.kbhit():
+            time.sleep(seconds)
+        return bool(msvcrt.kbhit())
+
+else:
+    import select
+    import termios
+
+    def prepare_streams() -> None:
+        """The locale says what they take."""
+
+    @contextlib.contextmanager
+    def keys_unechoed() -> Iterator[None]:
+        """What is typed meanwhile waits for the next prompt, and does not land in a reply."""
+        if not sys.stdin.isatty():
+            yield
+            return
+        usual = termios.tcgetattr(sys.stdin)
+        quiet = [*usual[:3], usual[3] & ~termios.ECHO, *usual[4:]]
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(termios.error):  # the terminal may be gone
+                termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+
+    def key_pending(seconds: float) -> bool:
+        """Whether input is there to be read, or comes within that time."""
+        return bool(select.select([sys.stdin], [], [], seconds)[0])
