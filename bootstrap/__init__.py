@@ -5,10 +5,11 @@ It needs no root, and nothing but the standard library of Python 3.8. mag itself
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 
 CLONE = Path(__file__).resolve().parents[1]
-COMMAND = "python3 -m bootstrap"
+COMMAND = f"{'py' if sys.platform == 'win32' else 'python3'} -m bootstrap"
 
 
 class InstallError(Exception):

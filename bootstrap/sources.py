@@ -5,10 +5,12 @@ from __future__ import annotations
 import configparser
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bootstrap import CLONE
+from bootstrap import CLONE, COMMAND, InstallError
 
 PYPI = "https://pypi.org/simple"
 
@@ -16,7 +18,9 @@ PYPI = "https://pypi.org/simple"
 def pip_settings() -> dict[str, str]:
     """What `pip install` would go by, such as `index-url`. It works before there is a pip."""
     parser = configparser.RawConfigParser(strict=False)
-    parser.read(_pip_files(), encoding="utf-8-sig")
+    for path in _pip_files():
+        with _naming(path):
+            parser.read(path, encoding="utf-8-sig")
     sections = [parser[name] for name in ("global", "install") if name in parser]
     variables = {name[4:]: value for name, value in os.environ.items() if name.startswith("PIP_")}
     return {
@@ -75,9 +79,19 @@ def _uv_settings() -> dict[str, Any]:
     usual = [*(folder / "uv/uv.toml" for folder in _config_folders()), CLONE / "uv.toml"]
     settings: dict[str, Any] = {}
     for path in filter(Path.is_file, [Path(named)] if named else usual):
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with _naming(path):
+            table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         settings.update(table, **table.get("pip", {}))
     return settings
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The parser's own message is left out, since it may quote a line with a password."""
+    try:
+        yield
+    except (OSError, ValueError, configparser.Error):
+        raise InstallError(f"{path} cannot be read, and must be mended first", COMMAND) from None
 
 
 def _pip_files() -> list[Path]:
