@@ -8,7 +8,7 @@ WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 # The tests start mag about 150 times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run check test test-oldest-triton test-agents lint
+.PHONY: run check test test-oldest-triton test-agents test-windows lint
 
 # make run MODEL=repo:quant ARGS="--port 8000"
 run: .venv/.run
@@ -29,10 +29,15 @@ test-oldest-triton: .venv/.test .venv/oldest-triton
 test-agents: .venv/.test
 	MAG_TEST_AGENTS=1 $(BIN)/python -m pytest -m agents tests/agents $(ARGS)
 
+# Windows' Python under Wine. See docs/windows.md.
+test-windows: .venv/.test .venv/wine/.fetched
+	tests/wine.sh $(ARGS)
+
 lint: .venv/.test
 	$(BIN)/ruff check mag bootstrap tests bench
 	$(BIN)/ruff format --check mag bootstrap tests bench
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/mypy bootstrap
 	$(BIN)/lint-imports
 
@@ -44,6 +49,10 @@ lint: .venv/.test
 .venv/.test: pyproject.toml constraints.txt
 	$(INSTALL) --dev
 	@touch $@ .venv/.run
+
+.venv/wine/.fetched: pyproject.toml constraints.txt | .venv/.test
+	tests/wine.sh fetch
+	@touch $@
 
 .venv/oldest-triton: | .venv/.test
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0

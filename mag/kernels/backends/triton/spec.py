@@ -16,7 +16,7 @@ class TritonSpec(BackendSpec):
 
     device = "cuda"
     numbered = splits = True
-    packages = ("triton", "cuda-bindings")
+    packages = ("triton", "triton-windows", "cuda-bindings")
 
     def open(self, index: int, activations: Activations) -> Backend:
         _require_gpu(index)

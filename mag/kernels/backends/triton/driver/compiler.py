@@ -24,6 +24,7 @@ from mag.kernels.backends.sources import source_digest
 from mag.kernels.backends.triton.core.cuda_source import CudaVariant
 from mag.kernels.backends.triton.driver.binary import Binary, Variant, binary_of
 from mag.kernels.backends.triton.driver.file_cache import CheckedCacheManager, check_cached_files
+from mag.system.processes import DETACHED
 
 BINARIES = "mag-v3"  # a folder in Triton's cache
 
@@ -120,7 +121,7 @@ class Compiler:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=environment,
-            start_new_session=True,  # it ends with its input, not with the terminal
+            **DETACHED,  # it ends with its input, not with the terminal
         )
 
 
