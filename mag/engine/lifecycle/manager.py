@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import math
+import os
 import time
 import weakref
 from collections.abc import Callable
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 8.0  # for writing live prefixes at an unload or a stop
 _MOST_SCRATCH = 1 << 30
+_WAIT_POLICY = "OMP_WAIT_POLICY"
 
 
 class _AbandonedError(Exception):
@@ -306,14 +308,20 @@ class ModelManager:
         self._set(managed, "ready")
 
     def _new_loader(self) -> ModelLoader:
-        """It imports torch, which makes no garbage. Looking for some would add a fifth."""
-        collecting = gc.isenabled()
+        """It imports torch, which makes no garbage. Looking for some would add a fifth.
+
+        OpenMP's threads spin by default, which makes a load five times as slow on a busy machine.
+        """
+        collecting, chosen = gc.isenabled(), _WAIT_POLICY in os.environ
         gc.disable()
+        os.environ.setdefault(_WAIT_POLICY, "PASSIVE")  # read once, at the import
         try:
             from mag.engine.lifecycle.loader import ModelLoader
 
             return ModelLoader(self._options, self._wake)
         finally:
+            if not chosen:
+                os.environ.pop(_WAIT_POLICY, None)
             if collecting:
                 gc.enable()
 
