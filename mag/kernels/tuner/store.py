@@ -93,7 +93,7 @@ def export_to(path: Path) -> int:
     if not shared.results:
         raise MagError("there are no tuning results to export: run `mag tune MODEL` first")
     try:
-        path.write_text(shared.model_dump_json(indent=1) + "\n")
+        path.write_text(shared.model_dump_json(indent=1) + "\n", "utf-8")
     except OSError as error:
         raise MagError(f"cannot write {path}: {paths.trouble(error)}") from error
     return sum(len(results.tasks) for results in shared.results)

@@ -104,7 +104,7 @@ class MetalKernels:
 
 
 def _source(name: str) -> str:
-    return Path(__file__).with_name(f"{name}.metal").read_text()
+    return Path(__file__).with_name(f"{name}.metal").read_text("utf-8")
 
 
 def _template(config: Config, **sizes: int) -> list[tuple[str, int]]:
