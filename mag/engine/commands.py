@@ -84,6 +84,8 @@ class Limit:
     power: float | str | None = None  # W
     memory: int | str | None = None  # bytes, or a size with its unit
     kind: Literal["limit"] = "limit"
+    device: str | None = None  # only for this one; None: for each that has no limit of its own
+    box: str | None = None  # in a cluster, only on this machine
 
     @staticmethod
     def of(changes: Mapping[str, object]) -> "Limit":

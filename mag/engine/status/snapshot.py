@@ -82,6 +82,17 @@ class MemoryStatus:
 
 
 @dataclass(frozen=True)
+class DeviceStatus:
+    """A device that a replica, or a stage of a split model, computes on."""
+
+    name: str  # as `--device` has it
+    box: str = ""  # its machine, in a cluster
+    memory: MemoryStatus = MemoryStatus()
+    limits: Limits = field(default_factory=Limits)
+    governor: GovernorStatus = field(default_factory=GovernorStatus)
+
+
+@dataclass(frozen=True)
 class SessionStatus:
     """A conversation: its running request, or else its last one."""
 
@@ -91,6 +102,8 @@ class SessionStatus:
     person_id: str = ""  # `Person.id`, which says whose it is
     name: str = ""  # `Request.session`
     model: str = ""
+    device: str = ""  # its replica's first
+    box: str = ""  # in a cluster
     state: SessionState = "queued"
     since: float = 0.0  # when it entered this state
     turn: int = 1
@@ -165,6 +178,7 @@ class Snapshot:
     limits: Limits = field(default_factory=Limits)
     governor: GovernorStatus = field(default_factory=GovernorStatus)
     bandwidths: Bandwidths | None = None  # None until a `Measure` has ended
+    devices: tuple[DeviceStatus, ...] = ()  # that are open, `device` first
 
     def model(self, id: str) -> ModelStatus | None:
         """By its own id, or by a further name over its weights."""
