@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,8 +19,6 @@ if TYPE_CHECKING:
     from mag.cli.chat_loop import Answer
     from mag.tui.chat.conversation import Chat, Turn
     from mag.tui.client import Client
-
-_WATCH_SECONDS = 0.25
 
 MaxTokens = Annotated[int | None, typer.Option(min=1, metavar="N", help="The longest reply.")]
 Temperature = Annotated[
@@ -78,43 +74,31 @@ def open_chat(
             f"{flag(next(iter(flags)))} cannot change the server that is running at "
             f"{client.url}: leave it out, or end the server with `mag stop`"
         )
-    path = Path(model or "").expanduser()
-    if model and url is None and path.exists():  # the server has its own working directory
-        model = str(path.absolute())
-    converse(chat, _on_server(client, chat, model))
+    converse(chat, _on_server(client, chat, model, settings, url))
 
 
-def _on_server(client: Client, chat: Chat, model: str | None) -> Answer:
+def _on_server(
+    client: Client, chat: Chat, model: str | None, settings: Settings, url: str | None
+) -> Answer:
+    """A model that the server lacks is loaded beside its default, which other clients rely on."""
     import asyncio
 
+    from mag.cli.loading import _for_server, load_on
     from mag.tui.chat.remote import NotServedError, RemoteModel
+    from mag.tui.client import ForbiddenError
 
     remote = RemoteModel(client.url, client.api_key)
     try:
-        chat.model, chat.context = asyncio.run(remote.find(model))
-    except NotServedError as error:
+        found = asyncio.run(remote.find(model and _for_server(model, settings, url)))
+    except NotServedError as absence:
         if model is None:
             raise
-        _have_served(client, model, error)
-        chat.model, chat.context = asyncio.run(remote.find(model))
+        try:
+            found = asyncio.run(remote.find(load_on(client, model, settings, url)))
+        except ForbiddenError:
+            raise absence from None
+    chat.model, chat.context = found
     return lambda chat, turn: asyncio.run(remote.answer(chat, turn))
-
-
-def _have_served(client: Client, model: str, absence: MagError) -> None:
-    """Beside the server's default, which other clients rely on."""
-    from mag.engine.commands import Load
-    from mag.tui.client import ForbiddenError
-
-    try:
-        client.send(Load(model, default=False))
-    except ForbiddenError:
-        raise absence from None
-    with Meter() as meter:
-        while (status := (snapshot := client.snapshot()).model(model)) and not status.family:
-            if status.state == "failed":
-                raise MagError(status.error or f"{model} cannot be served")
-            meter.loading(snapshot)
-            time.sleep(_WATCH_SECONDS)
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ _KEYS = {
 def converse(chat: Chat, answer: Answer) -> None:
     """From a pipe, a failed turn ends the chat, since later ones would build on it."""
     if sys.stdin.isatty():
-        note(f"Chatting with {chat.model}. /help lists the commands, and ^D leaves.")
+        note(f"{chat.model} · /help lists the commands · ^D leaves")
     for message in prompting.messages():
         if (command := command_in(message)) == "/bye":
             return

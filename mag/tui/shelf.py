@@ -1,5 +1,6 @@
 """The serving process's side of the Models screen: what is on disk, and what would fit."""
 
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mag import library
 from mag.engine import Engine, EngineOptions
 from mag.engine.errors import one_line
 from mag.errors import MagError
@@ -40,7 +42,7 @@ class Shelf:
     def page(self, runs: object, *, quiet: bool) -> Page:
         """`runs` changes with the stored benchmarks. `quiet` puts estimating off, as for one."""
         with self._lock:
-            served = tuple(LocalModel(model.id, model.path) for model in self._engine.models())
+            served = self._named()
             if self._scanned != (valid := (served, time.monotonic() // _RESCAN_SECONDS)):
                 self._scanned, self._installed = valid, _scan(served)
             inputs = self._installed, self._engine.options, runs
@@ -50,6 +52,15 @@ class Shelf:
                 self._assessing = threading.Thread(target=self._assess, args=[served], daemon=True)
                 self._assessing.start()
             return Page(models=self._installed, fits=self._fits)
+
+    def _named(self) -> tuple[LocalModel, ...]:
+        """Those that are served, and the tables of config.toml whose files are here."""
+        named = {model.id: model.path for model in self._engine.models()}
+        for table in self._engine.options.models:
+            with contextlib.suppress(MagError, OSError):
+                if table.name not in named:
+                    named[table.name] = library.resolve(table.model, download=False).path
+        return tuple(LocalModel(*each) for each in named.items())
 
     def _assess(self, served: tuple[LocalModel, ...]) -> None:
         try:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
-from textual.events import Paste
+from textual.events import Key, Paste
 
 from mag.tui.app import Workbench
 from mag.tui.chat.conversation import command_in
@@ -126,6 +126,15 @@ async def test_ctrl_c_stops_the_reply_then_drops_the_draft_and_only_then_quits(a
         assert "draft" not in screen_text(app) and "Quit" not in screen_text(app)
         await pilot.press("ctrl+c")
         await see(pilot, "leave the server running?")
+
+
+async def test_keys_that_come_at_once_keep_their_order(app, engine):
+    async with app.run_test(size=(80, 24)) as pilot:
+        await pilot.press(CHAT)
+        for key in ("a", "ctrl+j", "b", "enter", "c"):
+            app.post_message(Key(key, key if len(key) == 1 else None))
+        await see(pilot, "first token")
+        assert "user\na\nb<" in engine.prompt_text() and "│ c " in screen_text(app)
 
 
 async def test_the_end_of_the_context_is_said(app):

@@ -1,7 +1,7 @@
 """A conversation with one of the server's models."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
@@ -9,12 +9,12 @@ from textual.widget import Widget
 from textual.worker import Worker
 
 from mag.errors import MagError
-from mag.tui import text, wording
+from mag.tui import wording
 from mag.tui.chat.conversation import COMMANDS, Chat, Turn, command_in, unknown_command
 from mag.tui.chat.remote import RemoteModel
 from mag.tui.frame import Frame
 from mag.tui.screens.view import View
-from mag.tui.widgets.chat import Composer, Transcript
+from mag.tui.widgets.chat import NEW_LINE, Composer, Transcript
 
 _FRAME_SECONDS = 0.1
 
@@ -25,10 +25,10 @@ class ChatScreen(View):
     NAME = "chat"
     LEGEND = tuple(COMMANDS.items())
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "send", "send", priority=True, key_display="enter", tooltip="Send it"),
-        Binding("ctrl+j,shift+enter,alt+enter", "newline", "new line", tooltip="Break the line"),
+        Binding("enter", "send", "send", key_display="enter", tooltip="Send it"),
+        Binding(",".join(NEW_LINE), "newline", "new line", tooltip="Break the line"),
         Binding("enter,i", "write", "write", key_display="enter", tooltip="Write a message"),
-        Binding("ctrl+c", "stop", "stop", tooltip="Stop the reply"),
+        Binding("ctrl+c", "stop", show=False, tooltip="Stop the reply, or drop what is typed"),
         Binding("ctrl+t", "unfold", "reasoning", tooltip="Unfold reasoning, or fold it"),
         Binding("ctrl+o", "model", "model", tooltip="Go on with the next model"),
         Binding("ctrl+n", "clear", "new", tooltip="Start a new conversation"),
@@ -74,7 +74,7 @@ class ChatScreen(View):
         writing, turns = self.focused is self._composer, self._chat.turns
         offers = {
             "send": writing,
-            "newline": writing and not self._replying,
+            "newline": writing,
             "leave": writing,
             "write": not writing,
             "stop": self._replying,
@@ -97,38 +97,41 @@ class ChatScreen(View):
         return True
 
     def action_send(self) -> None:
-        message = self._composer.text
-        if not message.strip():
-            return
-        if self._replying:
-            self.notify("Wait for the reply, or stop it with ^C.")
-        elif command := command_in(message):
-            self._obey(command)
-        elif not self._chat.model:
-            self.notify("There is no chat model yet.", severity="warning")
-        else:
-            self._composer.clear()
-            self._named = self._chat.model  # so that a new default does not take over
-            self._chat.turns.append(turn := Turn(message))
-            self._transcript.growing = turn
-            self._transcript.follow()
-            self._replying = self.run_worker(self._answer(turn), group="chat")
-            self.show(self.frame)
+        self._composer.send()
 
-    def _obey(self, command: str) -> None:
-        acts = {
+    def on_composer_sent(self, message: Composer.Sent) -> None:
+        if refusal := self._take(message.text):
+            self._composer.insert(message.text, (0, 0))
+            self.notify(refusal, markup=False)
+        self.show(self.frame)
+
+    def _take(self, message: str) -> str | None:
+        """Act on what was typed, or say why not."""
+        if self._replying:
+            return "Wait for the reply, or stop it with ^c."
+        if command := command_in(message):
+            return self._obey(command)
+        if not self._chat.model:
+            return "There is no chat model yet."
+        self._named = self._chat.model  # so that a new default does not take over
+        self._chat.turns.append(turn := Turn(message))
+        self._transcript.growing = turn
+        self._transcript.follow()
+        self._replying = self.run_worker(self._answer(turn), group="chat")
+        return None
+
+    def _obey(self, command: str) -> str | None:
+        acts: dict[str, Callable[[], object]] = {
             "/clear": self._chat.turns.clear,
             "/undo": self._chat.undo,
             "/reasoning": self.action_unfold,
             "/help": lambda: self.app.call_later(self.app.run_action, "help"),
             "/bye": lambda: self.app.call_later(self.app.run_action, "view('sessions')"),
         }
-        if command in acts:
-            self._composer.clear()
-            acts[command]()
-            self.show(self.frame)
-        else:
-            self.notify(text.one_line(unknown_command(command)), markup=False)
+        if command not in acts:
+            return unknown_command(command)
+        acts[command]()
+        return None
 
     async def _answer(self, turn: Turn) -> None:
         self._redraws.resume()

@@ -47,7 +47,7 @@ class Library(Rows):
 
     @property
     def bases(self) -> dict[str, ModelStatus]:
-        """Of each LoRA adapter, by its name."""
+        """Of each LoRA adapter or other name over a model's weights."""
         return {name: model for model in self.frame.snapshot.models for name in model.adapters}
 
     def keys(self) -> list[str]:
@@ -59,7 +59,9 @@ class Library(Rows):
             return names
         names += sorted(self.sizes.keys() - names, key=lambda name: name.split("/")[-1].casefold())
         names += [STARTER] * (STARTER not in names)
-        present = {name.partition(":")[0] for name in names}
+        sources = {model.source for model in models if model.source != model.id}
+        names = [name for name in names if name not in sources or name in self.sizes]
+        present = {name.partition(":")[0] for name in (*names, *sources)}
         absent = (e.id for e in catalog.entries().values() if present.isdisjoint((e.id, e.repo)))
         return [*names, *absent]
 
@@ -98,7 +100,7 @@ class Library(Rows):
         sizes, bases, cells = self.sizes, self.bases, dict[str, Sequence[Line]]()
         for name in self.keys():
             if name in bases:
-                state = Content.styled("· adapter", MUTED)
+                state = Content.styled("· shares weights", MUTED)
                 cells[name] = [f"└ {text.one_line(name)}", state, *[""] * (len(rest) - 1)]
                 continue
             model, fit = self.frame.snapshot.model(name), self.fits.get(name, Fit("", "", ""))
@@ -147,8 +149,8 @@ class About(Pane):
         if library.chosen is None:
             return ["This server has no model yet."]
         if base := library.bases.get(library.chosen):
-            sharing = Content.styled("It shares that model's weights, and loads with it.", MUTED)
-            return [f"A LoRA adapter over {text.one_line(base.id)}.", sharing]
+            sharing = Content.styled("It loads and unloads with that model.", MUTED)
+            return [f"A LoRA adapter or a further name over {text.one_line(base.id)}.", sharing]
         if (model := library.status) is None:
             if library.chosen in library.sizes:
                 return ["Press enter to load it and make it the default."]

@@ -1,10 +1,12 @@
 """The panes of the Chat screen."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rich.text import Text
 from textual.content import Content
-from textual.events import Paste
+from textual.events import Key, Paste
+from textual.message import Message
 from textual.widgets import TextArea
 
 from mag.tui import text
@@ -13,6 +15,8 @@ from mag.tui.chat.layout import ReplyLayout
 from mag.tui.chat.markdown import wrapped
 from mag.tui.frame import Frame
 from mag.tui.widgets.pane import ACCENT, MUTED, Line, ScrollPane
+
+NEW_LINE = ("ctrl+j", "shift+enter", "alt+enter")  # most terminals can send only the first
 
 _MOST_PROMPT_LINES = 12
 
@@ -37,7 +41,7 @@ class Transcript(ScrollPane):
 
     def caption(self) -> tuple[str, str]:
         title = text.joined("Chat", text.one_line(self._chat.model))
-        return title, text.joined(self.waiting, self.position)
+        return title, text.joined(self.waiting, "^c stops" if self.growing else None, self.position)
 
     def lines(self, width: int, height: int) -> Sequence[Line]:
         if not self._chat.turns:
@@ -47,7 +51,8 @@ class Transcript(ScrollPane):
         if self._laid_out_for != (valid := (width, self._chat.unfolded)):
             self._laid_out_for = valid
             self._layouts.clear()
-        lines = [line for turn in self._chat.turns for line in (*self._turn(turn, width), "")][:-1]
+        gap = Content()
+        lines = [line for turn in self._chat.turns for line in (*self._turn(turn, width), gap)][:-1]
         self._following |= self.top + height >= len(lines)
         self.top = len(lines) if self._following else self.top
         return lines[self.window(len(lines), height)]
@@ -84,9 +89,31 @@ def _prompt(turn: Turn, width: int) -> list[Content]:
 class Composer(TextArea):
     """The box in which a message is written. It grows with its lines."""
 
+    @dataclass
+    class Sent(Message):
+        """Enter was pressed."""
+
+        text: str
+
     def __init__(self) -> None:
         super().__init__(placeholder="Message", highlight_cursor_line=False)
         self.cursor_blink = False
+
+    def on_key(self, event: Key) -> None:
+        """Here and not in bindings, which would overtake the letters that were typed before."""
+        if event.key == "enter":
+            self.send()
+        elif event.key in NEW_LINE:
+            self.insert("\n")
+        else:
+            return
+        event.stop()
+        event.prevent_default()
+
+    def send(self) -> None:
+        if self.text.strip():
+            self.post_message(self.Sent(self.text))
+            self.clear()
 
     def on_paste(self, event: Paste) -> None:
         """Pasted control codes would reach the terminal as the box is drawn."""

@@ -181,8 +181,8 @@ class SessionTable(ScrollPane):
         columns = self._columns = _columns(width, drafts=drafts, people=people)
         history = max(1, columns[-1].width)
         top = max((speed for s in shown for speed in s.speeds[-history:]), default=0.0)
-        lines = (self._row(session, columns, top, session is selected) for session in shown)
-        return [_heading(columns, self.order), *lines]
+        drawn = (self._row(session, columns, top, session is selected) for session in shown)
+        return [_heading(columns, self.order), *drawn]
 
     def _row(self, session: SessionStatus, columns: list[Column], top: float, on: bool) -> Content:
         speed = session.tokens_per_second
