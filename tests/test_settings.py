@@ -24,7 +24,9 @@ def test_the_defaults_are_those_of_the_engine_and_the_server(config):
 
 
 def test_every_setting_reaches_the_engine_or_the_server():
-    assert set(settings.SPECS) <= vars(EngineOptions()).keys() | vars(ServerOptions()).keys()
+    of_the_command = {"replicas", "cluster"}  # how many engines there are, and where
+    options = vars(EngineOptions()).keys() | vars(ServerOptions()).keys()
+    assert set(settings.SPECS) - of_the_command <= options
 
 
 def test_flags_beat_variables_which_beat_the_file(config, monkeypatch):

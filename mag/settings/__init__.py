@@ -171,6 +171,23 @@ class Settings:
     tune: bool = _setting(
         True, "server", parsers.switch, "", "Tune kernels in idle time. Default: on."
     )
+    replicas: int | None = _setting(
+        None,
+        "server",
+        parsers.or_auto(parsers.whole(1, 1024)),
+        "N",
+        "Copies of the model that serve at once. Default: auto, at most one for each GPU.",
+    )
+    cluster: str | None = _setting(
+        None,
+        "server",
+        parsers.matching(
+            r"local|([\w.-]+|\[[\w:.]+\]):\d{1,5}",
+            "local, or a Ray cluster's address with its port, such as 10.0.0.1:6379",
+        ),
+        "ADDRESS",
+        "Serve on the Ray cluster at this address, or on a local one that mag starts.",
+    )
     models: tuple[ModelTable, ...] = ()  # only config.toml has these
 
 
