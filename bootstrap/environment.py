@@ -14,6 +14,10 @@ from bootstrap import InstallError, pip_wheel
 _LEAST = (3, 11)
 _NEWER_PYTHONS = ("python3.13", "python3.12", "python3.11", "python3.14")
 _FETCHED_PYTHON = "3.12"
+_GETTING_PYTHON = {
+    "darwin": "brew install python@3.12",
+    "win32": "winget install Python.Python.3.12",
+}
 
 
 def create(venv: Path) -> Path:
@@ -55,9 +59,8 @@ def _create_with_uv(venv: Path) -> None:
             uv = shutil.which("uv") or _fetch_uv(Path(folder))
             subprocess.run([uv, "venv", "--python", _FETCHED_PYTHON, venv], check=True)
         except (OSError, subprocess.CalledProcessError):
-            raise InstallError(
-                f"{need}, and none could be fetched", "sudo apt install python3.11"
-            ) from None
+            command = _GETTING_PYTHON.get(sys.platform, "sudo apt install python3.11")
+            raise InstallError(f"{need}, and none could be fetched", command) from None
 
 
 def _fetch_uv(folder: Path) -> Path:
