@@ -18,6 +18,7 @@ from mag.engine.reporting.sessions import SessionTracker
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import (
     Bandwidths,
+    DeviceStatus,
     Health,
     LayoutStatus,
     MemoryStatus,
@@ -59,10 +60,7 @@ class StatusPublisher:
     def show_limits(self) -> None:
         """At once, from any thread."""
         with self._registry.lock:
-            governor = self._governor
-            self.snapshot = replace(
-                self.snapshot, limits=governor.limits, governor=governor.status()
-            )
+            self._show_governor()
 
     def announce(self) -> None:
         """Show the health alone, when nothing else can be relied on."""
@@ -83,7 +81,7 @@ class StatusPublisher:
             if not known:  # one node would keep an unloaded model's whole tree
                 row.node = None
             sizes = known.session(row.id, row.seq.lease) if known else (0, 0)
-            sessions.append(row.status(now, *sizes))
+            sessions.append(row.status(now, loader.name if loader else "", *sizes))
         memory, held = _memory(manager), bool(manager.tuning_holds)
         with self._registry.lock:
             models = [
@@ -109,7 +107,14 @@ class StatusPublisher:
                 totals=self.accounting.totals,
                 bandwidths=self.bandwidths,
                 governor=self._governor.status(),
+                devices=(DeviceStatus(loader.name, memory=memory),) if loader else (),
             )
+            self._show_governor()
+
+    def _show_governor(self) -> None:
+        limits, status = self._governor.limits, self._governor.status()
+        devices = tuple(replace(d, limits=limits, governor=status) for d in self.snapshot.devices)
+        self.snapshot = replace(self.snapshot, limits=limits, governor=status, devices=devices)
 
     def _with_fetches(self, models: list[ModelStatus]) -> tuple[ModelStatus, ...]:
         fetches = self._registry.fetches()

@@ -70,7 +70,7 @@ class SessionRow:
             while len(samples) > 2 and samples[1][0] < now - _RATE_SECONDS:
                 samples.popleft()
 
-    def status(self, now: float, own_bytes: int, shared_bytes: int) -> SessionStatus:
+    def status(self, now: float, device: str, own_bytes: int, shared_bytes: int) -> SessionStatus:
         seq, cached = self.seq, self.seq.output.cached_tokens or 0
         prefilled = min(seq.num_computed, seq.prompt_tokens)
         seconds = (seq.timings.first_token or now) - (seq.timings.admitted or now)
@@ -85,6 +85,7 @@ class SessionRow:
             person_id=seq.request.person.id,
             name=seq.request.session[:NAME_LENGTH],
             model=seq.request.model,
+            device=device,
             state=self.state,
             since=self.since,
             turn=self.turn,
