@@ -74,7 +74,7 @@ def snapshots(repo: str, revision: str | None = None) -> list[Path]:
     try:
         files = (path for path in (folder / "refs").rglob("*") if path.is_file())
         refs = {
-            path.relative_to(folder / "refs").as_posix(): path.read_text(errors="replace").strip()
+            path.relative_to(folder / "refs").as_posix(): path.read_text("utf-8", "replace").strip()
             for path in files
         }
         main, found = refs.get("main"), list(folder.glob("snapshots/*"))

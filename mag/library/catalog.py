@@ -67,7 +67,7 @@ class CatalogEntry:
 
 @functools.cache
 def entries() -> Mapping[str, CatalogEntry]:
-    stored = tomllib.loads(resources.files(__package__).joinpath("catalog.toml").read_text())
+    stored = tomllib.loads(resources.files(__package__).joinpath("catalog.toml").read_text("utf-8"))
     if stored["version"] != _VERSION:
         raise MagError("the catalog belongs to another version of mag: install mag again")
     records = stored["ranking"].pop("records")

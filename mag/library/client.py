@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _AT_ONCE = 4  # files. Xet fetches each over many connections, into a buffer of its own
 _PAUSES = (1, 2, 4, 8, 15, *[30] * 8)  # seconds before each further try, while none brings a byte
 _CHUNK_BYTES = 64 << 10  # the client's 10 MiB would be the step of progress, and lost at each drop
+_SILENT_SECONDS = 30  # at least. A mirror may fetch a file before it answers
 _TICK_SECONDS = 0.1
 _THREAD = "mag-file"
 
@@ -167,5 +168,6 @@ def _set_up() -> None:
     from huggingface_hub import constants, utils
 
     constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, _SILENT_SECONDS)
     for handler in utils.logging.get_logger().handlers:
         handler.addFilter(lambda record: record.threadName != _THREAD)

@@ -130,7 +130,7 @@ class Ledger:
                     (self.folder / parent).rmdir()
 
     def _has_snapshot(self, branch: str) -> bool:
-        return (self.folder / "snapshots" / (self.folder / branch).read_text()).exists()
+        return (self.folder / "snapshots" / (self.folder / branch).read_text("utf-8")).exists()
 
     def _delete(self, name: str) -> int:
         path, stamp = self.folder / name, self._made.pop(name, None)

@@ -220,7 +220,7 @@ class Repository:
     def _name_branch(self, ledger: Ledger) -> None:
         """For offline use. One that exists may be another program's, and is not moved."""
         if self._lacks_branch():
-            (draft := self._draft()).write_text(self._revision)
+            (draft := self._draft()).write_text(self._revision, "utf-8")
             ledger.place(draft, self._folder / "refs" / self._asked)
 
     @contextmanager
