@@ -154,6 +154,7 @@ _FLOAT4: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {  # E2M1 codes,
     "MXFP4": lambda b: (fields(b[..., 1:17], 4, 16), _e8m0(b[..., :1])),
     "NVFP4": lambda b: (fields(b[..., 4:36], 4, 8), _e4m3(b[..., :4])),
     "MLX-MXFP4": lambda b: (_stream(b[..., :16], 4), _e8m0(b[..., 16:17])),
+    "OLLAMA-MXFP4": lambda b: (_stream(b[..., 1:17], 4), _e8m0(b[..., :1])),
     "MLX-NVFP4": lambda b: (_stream(b[..., :8], 4), _e4m3(b[..., 8:9])),
 }
 _UNPACKERS: dict[str, Callable[[Tensor], QuantizedTensor]] = {

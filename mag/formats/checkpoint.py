@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from mag.formats.config import Config
+from mag.formats.files import label
 from mag.formats.sentence_modules import Module
 from mag.formats.tensor import Tensor
 from mag.formats.tokenizer import Tokenizer
@@ -36,7 +37,7 @@ class Checkpoint:
     replaced or deleted by then, that raises `FileChangedError`.
     """
 
-    path: Path
+    path: Path  # a GGUF file, a folder of safetensors, or a manifest of Ollama's
     format: Literal["gguf", "hf"]
     architecture: str  # GGUF's `general.architecture`, or `model_type` of config.json
     config: Config = field(repr=False)
@@ -50,6 +51,12 @@ class Checkpoint:
     # Of a folder: what sentence-transformers runs after the model, and with which settings.
     modules: tuple[Module, ...] = field(default=(), repr=False, kw_only=True)
     module_settings: Callable[[], Config] | None = field(default=None, repr=False, kw_only=True)
+    projector: Path | None = field(default=None, kw_only=True)  # an `mmproj` file that is its own
+
+    @property
+    def label(self) -> str:
+        """What a message calls it."""
+        return label(self.path)
 
     def changed(self) -> bool:
         """Whether any file is no longer what was opened. It costs a `stat` for each."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mag.errors import MagError
-from mag.formats.files import quoted
+from mag.formats.files import label, quoted
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,14 @@ class Config:
         """Refuse a setting that asks for something else. An absent one is fine."""
         value = self.get(key)
         if value is not None and value not in supported:
-            raise MagError(f"{self.path} sets {key} to {quoted(value)}, which is not supported")
+            raise MagError(
+                f"{label(self.path)} sets {key} to {quoted(value)}, which is not supported"
+            )
 
     def _require(self, keys: tuple[str, ...], default: object) -> Any:
         value = self.get(*keys)
         if value is None and default is None:
-            raise MagError(f"{self.path} lacks the setting {' or '.join(keys)}")
+            raise MagError(f"{label(self.path)} lacks the setting {' or '.join(keys)}")
         return default if value is None else value
 
     def _spelling(self, keys: tuple[str, ...]) -> str:
@@ -91,4 +93,6 @@ class Config:
 
     def _wrong(self, keys: tuple[str, ...], wanted: str) -> MagError:
         found = quoted(self.get(*keys))
-        return MagError(f"{self.path} sets {self._spelling(keys)} to {found}: it must be {wanted}")
+        return MagError(
+            f"{label(self.path)} sets {self._spelling(keys)} to {found}: it must be {wanted}"
+        )

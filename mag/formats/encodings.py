@@ -33,6 +33,7 @@ BYTES = Encoding("U8", Layout("u8", 8), 1, 1)  # codes or scales, until they are
 E4M3 = Encoding("F8_E4M3", Layout("e4m3", 8), 1, 1)  # likewise
 INT64 = Encoding("I64", Layout("i64", 64), 1, 8)
 MXFP4_STREAM = Encoding("MLX-MXFP4", layouts.MXFP4, 32, 17)  # the codes in order, then the scale
+MXFP4_OLLAMA = Encoding("OLLAMA-MXFP4", layouts.MXFP4, 32, 17)  # the scale, then those codes
 NVFP4_STREAM = Encoding("MLX-NVFP4", layouts.NVFP4, 16, 9)  # likewise
 FP8 = Encoding("FP8", layouts.F16, 32, 36, scaled=True)  # E4M3, which becomes floats as it is read
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,20 @@ from mag.formats.versions import FileSet, OpenFile
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def ollama_name(path: Path) -> str | None:
+    """NAME:TAG, if the path is that of a manifest: manifests/HOST/OWNER/NAME/TAG in its folder."""
+    if path.parts[-5:-4] == ("manifests",) and os.path.isdir(path.parents[4] / "blobs"):  # noqa: PTH112
+        return f"{path.parent.name}:{path.name}"
+    return None
+
+
+def label(path: Path) -> str:
+    """What a message calls the model or the file at a path."""
+    return ollama_name(path) or str(path)
+
+
 def damaged(path: Path, problem: str) -> MagError:
-    return MagError(f"{path} is damaged: {problem}; download it again")
+    return MagError(f"{label(path)} is damaged: {problem}; download it again")
 
 
 def open_file(path: Path, files: FileSet | None = None) -> OpenFile:

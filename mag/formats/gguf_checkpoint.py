@@ -6,15 +6,21 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from mag.errors import MagError
+from mag.formats.chat_templates import Prompts, stand_in_template
 from mag.formats.checkpoint import Checkpoint, Quantize, usable_sampling
 from mag.formats.config import Config
-from mag.formats.files import damaged, quoted
+from mag.formats.files import damaged, label, ollama_name, quoted
 from mag.formats.gguf_header import Strings, read_header
 from mag.formats.gguf_tokenizer import gguf_tokenizer
+from mag.formats.ollama.contents import Contents
+from mag.formats.ollama.layout import to_llama_cpp
+from mag.formats.ollama.manifest import Manifest, naming
 from mag.formats.tensor import Tensor, check_factors
 from mag.formats.versions import FileSet
 
@@ -39,7 +45,7 @@ def shard_paths(path: Path) -> list[Path]:
 
 
 def model_name(path: Path) -> str:
-    return SHARD.sub("", path.name).removesuffix(".gguf")
+    return ollama_name(path) or SHARD.sub("", path.name).removesuffix(".gguf")
 
 
 def named_quant(path: Path) -> str | None:
@@ -53,7 +59,33 @@ def open_gguf(path: Path, quantize: Quantize) -> Checkpoint:
     for shard in paths:
         if len(paths) > 1 and not shard.exists():
             raise MagError(f"{shard} is missing: a split model needs all {len(paths)} shards")
+    return _opened(paths[0], paths, FileSet(), quantize)
+
+
+def open_manifest(path: Path, quantize: Quantize) -> Checkpoint:
+    """A model of Ollama's. It has changed when its manifest has, as after `ollama pull`."""
     files = FileSet()
+    if not files.has(path):
+        raise MagError(f"{label(path)} is no longer in Ollama's folder")
+    manifest = Manifest.read(path, files)
+    manifest.check()
+    with naming(path, chain(*manifest.layers.values())):
+        prompts = Prompts(manifest.renderer(files), manifest.go_template(files))
+        advice = usable_sampling(manifest.sampling(files))
+        model = _opened(path, manifest.weights, files, quantize, prompts)
+    projector = next(iter(manifest.layers.get("projector", ())), None)
+    return replace(
+        model, sampling_defaults={**model.sampling_defaults, **advice}, projector=projector
+    )
+
+
+def _opened(
+    path: Path,
+    paths: list[Path],
+    files: FileSet,
+    quantize: Quantize,
+    prompts: Prompts | None = None,
+) -> Checkpoint:
     headers = [read_header(shard, files) for shard in paths]
     tensors: dict[str, Tensor] = {}
     for number, (shard, header) in enumerate(zip(paths, headers, strict=True)):
@@ -61,26 +93,29 @@ def open_gguf(path: Path, quantize: Quantize) -> Checkpoint:
         if repeated := tensors.keys() & header.tensors:
             raise damaged(shard, f"another shard also holds tensor {quoted(min(repeated))}")
         tensors |= header.tensors
-    whole = Config(paths[0], headers[0].metadata)
+    whole = Config(path, headers[0].metadata)
     if whole.integer("split.tensors.count", default=len(tensors), least=0) != len(tensors):
-        raise damaged(paths[0], "its shards do not hold the number of tensors that it declares")
+        raise damaged(path, "its shards do not hold the number of tensors that it declares")
 
     architecture = whole.text("general.architecture")
     settings = {key.removeprefix(f"{architecture}."): value for key, value in whole.values.items()}
     if isinstance(tokens := whole.get("tokenizer.ggml.tokens"), Strings):
         settings["vocab_size"] = len(tokens)
+    file = Contents(path, architecture, settings, _with_scales(path, tensors))
+    to_llama_cpp(file)
+    stand_in = partial(stand_in_template, file.architecture, file.config, prompts or Prompts())
     advice = {name: whole.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
     return Checkpoint(
-        path=paths[0],
+        path=path,
         format="gguf",
-        architecture=architecture,
-        config=Config(paths[0], settings),
-        tensors=_with_scales(paths[0], tensors),
+        architecture=file.architecture,
+        config=file.config,
+        tensors=file.tensors,
         quantize="none",
-        quant=named_quant(path) or commonest_encoding(tensors),
+        quant=named_quant(path) or commonest_encoding(tensors).removeprefix("OLLAMA-"),
         identity=files.identity((header.file for header in headers), quantize),
         sampling_defaults=usable_sampling(advice),
-        load_tokenizer=partial(gguf_tokenizer, whole),
+        load_tokenizer=partial(gguf_tokenizer, whole, file.architecture, stand_in),
         files=files,
     )
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from mag.errors import MagError
-from mag.formats.encodings import ENCODINGS, Encoding
+from mag.formats.encodings import ENCODINGS, MXFP4_OLLAMA, Encoding
 from mag.formats.files import damaged, open_file, quoted
 from mag.formats.tensor import Tensor
 from mag.formats.versions import FileSet, OpenFile
@@ -26,6 +27,7 @@ _TENSOR_TYPES = {
     19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 30: "BF16",
     39: "MXFP4", 40: "NVFP4",
 }  # fmt: skip
+_GPT_OSS_TYPES = {4: MXFP4_OLLAMA}  # in Ollama's first files, before GGUF had MXFP4
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
@@ -111,7 +113,9 @@ def _declared(reader: _Reader) -> tuple[dict[str, Any], list[_Entry]]:
         if key in metadata:
             raise damaged(path, f"it sets {quoted(key)} twice")
         metadata[key] = reader.value(reader.scalar("I"))
-    return metadata, [reader.tensor_entry() for _ in range(tensor_count)]
+    types = {kind: ENCODINGS[name] for kind, name in _TENSOR_TYPES.items()}
+    types |= _GPT_OSS_TYPES if metadata.get("general.architecture") == "gptoss" else {}
+    return metadata, [reader.tensor_entry(types) for _ in range(tensor_count)]
 
 
 @dataclass(frozen=True)
@@ -191,15 +195,15 @@ class _Reader:
             return self._strings(count)
         return [self.value(kind, depth + 1) for _ in range(count)]
 
-    def tensor_entry(self) -> _Entry:
+    def tensor_entry(self, types: Mapping[int, Encoding]) -> _Entry:
         name, rank = self.string(), self.scalar("I")
         if not 1 <= rank <= 4:
             raise damaged(self.path, f"tensor {quoted(name)} has {rank} dimensions")
         shape = tuple(reversed([self.scalar("Q") for _ in range(rank)]))
         kind = self.scalar("I")
-        if kind not in _TENSOR_TYPES:
+        if kind not in types:
             raise TensorTypeError(self.path, name, _type_name(kind))
-        encoding = ENCODINGS[_TENSOR_TYPES[kind]]
+        encoding = types[kind]
         if 0 in shape or shape[-1] % encoding.weights:
             problem = f"tensor {quoted(name)} cannot be {encoding.name} of shape {quoted(shape)}"
             raise damaged(self.path, problem)

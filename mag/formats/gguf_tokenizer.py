@@ -5,6 +5,7 @@ A wrong tokenizer fails silently: the model reads text cut as it never was in tr
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
 import tokenizers
@@ -13,12 +14,15 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from mag.errors import MagError
 from mag.formats import gguf_encoder_tokenizer as encoders
 from mag.formats.config import Config
-from mag.formats.files import damaged, quoted
+from mag.formats.files import damaged, label, quoted
 from mag.formats.gguf_header import Strings
+from mag.formats.ollama.tokenizer import respelled
 from mag.formats.tokenizer import Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # token types
 _NORMALISERS = ("remove_extra_whitespaces", "precompiled_charsmap")
+# Published files of Gemma 4 have some of these as normal tokens, so that a reply would not end.
+_GEMMA_CONTROL = ("<pad>", "<eos>", "<bos>", "<|turn>", "<turn|>", "<|tool_response>")
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -73,9 +77,15 @@ _SPLITTINGS = {
 }
 
 
-def gguf_tokenizer(file: Config) -> Tokenizer:
-    model = _model(file)
+def gguf_tokenizer(
+    file: Config,
+    architecture: str = "",
+    stand_in: Callable[[Container[str]], str | None] | None = None,
+) -> Tokenizer:
+    """`stand_in` gives a chat template for a file that has none, from its special tokens."""
     tokens = _strings(file, "tokenizer.ggml.tokens")
+    file = respelled(file, architecture, tokens)
+    model = _model(file)
     types = _numbers(file, "tokenizer.ggml.token_type", len(tokens))
     vocabulary = {token: i for i, token in enumerate(tokens)}
     if len(vocabulary) < len(tokens):
@@ -92,17 +102,19 @@ def gguf_tokenizer(file: Config) -> Tokenizer:
         backend = encoders.unigram(file, tokens, scores)
     elif model == "gemma4":  # its scores are dummies, and it needs BOS whatever the file says
         backend, add_bos = _pieces(file, vocabulary, _merges(file, vocabulary), prefix=False), True
+        for at in (vocabulary[text] for text in _GEMMA_CONTROL if text in vocabulary):
+            types[at] = _CONTROL if types[at] == _NORMAL else types[at]
     else:
         prefix = file.get("tokenizer.ggml.add_space_prefix") is not False
         backend = _pieces(file, vocabulary, _ranked(file, vocabulary, types), prefix=prefix)
         add_bos = add_bos is None or add_bos
-    backend.add_tokens(
-        [
-            AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
-            for token, kind in zip(tokens, types, strict=True)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and (model != "bert" or kind == _CONTROL)
-        ]
-    )
+    added = {
+        token: AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
+        for token, kind in zip(tokens, types, strict=True)
+        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and (model != "bert" or kind == _CONTROL)
+    }
+    backend.add_tokens(list(added.values()))
+    template = file.text("tokenizer.chat_template", default="") or None
     backend.post_processor = encoders.framing(file, model)
 
     def token_ids(*roles: str) -> list[int]:
@@ -121,7 +133,7 @@ def gguf_tokenizer(file: Config) -> Tokenizer:
         stop_ids=token_ids("eos", "eot", "eom"),
         suppressed=file.get("tokenizer.ggml.suppress_tokens"),
         add_bos=bool(add_bos),
-        chat_template=file.text("tokenizer.chat_template", default="") or None,
+        chat_template=template or (stand_in(added) if stand_in else None),
     )
 
 
@@ -146,7 +158,7 @@ def _model(file: Config) -> str:
 
 def _unsure(file: Config, problem: str) -> MagError:
     return MagError(
-        f"{file.path} {problem}, which is not supported: use the model's safetensors release"
+        f"{label(file.path)} {problem}, which is not supported: use the model's safetensors release"
     )
 
 

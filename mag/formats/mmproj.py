@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 
 from mag.errors import MagError
 from mag.formats.checkpoint import Checkpoint
+from mag.formats.config import Config
 from mag.formats.gguf_checkpoint import model_name, named_quant, open_gguf
+from mag.formats.ollama.manifest import naming
+from mag.formats.ollama.vision import encoder_within
 
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-", re.I)
 _PREFERRED = ("F16", "BF16", "F32")  # and then quantised ones
@@ -29,17 +33,21 @@ def preference(name: str) -> tuple[int, str]:
 
 
 def find_mmproj(model: Checkpoint, projectors: Container[str]) -> Checkpoint | None:
-    """Beside the model, or one folder up from one that is named for its quantisation."""
+    """Its own, or one beside it, or one above a folder that is named for its quantisation."""
     folder, width = model.path.parent, model.config.integer("embedding_length")
+
+    def fits(encoder: Checkpoint) -> bool:
+        kind = encoder.config.get("vision.projector_type", "projector_type")
+        return kind in projectors and encoder.config.get("vision.projection_dim") == width
+
+    if own_encoder := _own(model):
+        if not fits(own_encoder):
+            raise MagError(f"{model.label} comes with a projector of another kind or width")
+        return own_encoder
     folders = [folder, *[folder.parent] * (folder.name.upper() == model.quant)]
     files = [path for each in folders for path in each.glob("*.gguf")]
     paths = sorted((p for p in files if is_mmproj(p.name)), key=lambda path: preference(path.name))
-    fitting = [
-        each
-        for each in (open_gguf(path, "none") for path in paths)
-        if each.config.get("vision.projector_type", "projector_type") in projectors
-        and each.config.get("vision.projection_dim") == width
-    ]
+    fitting = list(filter(fits, (open_gguf(path, "none") for path in paths)))
     own = {_title(model), _stem(model.path)} - {""}
     if named := [each for each in fitting if own & {_title(each), _stem(each.path)}]:
         return named[0]
@@ -51,6 +59,15 @@ def find_mmproj(model: Checkpoint, projectors: Container[str]) -> Checkpoint | N
             f"mmproj-{model_name(model.path)}.gguf, or give the two a folder of their own"
         )
     return next(iter(nameless), None)
+
+
+def _own(model: Checkpoint) -> Checkpoint | None:
+    """Ollama keeps it in the model's file, or in a further layer."""
+    if not model.projector:
+        return encoder_within(model)
+    with naming(model.path, [model.projector]):
+        encoder = open_gguf(model.projector, "none")
+    return replace(encoder, path=model.path, config=Config(model.path, encoder.config.values))
 
 
 def _title(checkpoint: Checkpoint) -> str:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from mag.errors import MagError
 from mag.formats.files import read_object
 from mag.formats.gguf_checkpoint import model_name
+from mag.formats.ollama.manifest import manifests_in
 from mag.library.local import LocalModel
 from mag.library.variants import variants
-
-_OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
 
 
 def found_elsewhere() -> Iterator[tuple[str, LocalModel]]:
@@ -54,11 +52,6 @@ def _files(folder: Path) -> Iterator[LocalModel]:
 
 
 def _ollama(folder: Path) -> Iterator[LocalModel]:
-    """A manifest, at manifests/HOST/OWNER/NAME/TAG, names its weights by their hash."""
-    for manifest in _below(folder / "manifests", "*"):
-        with contextlib.suppress(MagError, OSError, KeyError, TypeError):  # folders among them
-            for layer in read_object(manifest)["layers"]:
-                digest = re.fullmatch(r"sha256:([0-9a-f]{64})", layer["digest"])
-                if digest and layer["mediaType"] == _OLLAMA_WEIGHTS:
-                    name = f"{manifest.parent.name}:{manifest.name}"
-                    yield LocalModel(name, folder / "blobs" / f"sha256-{digest[1]}")
+    """Each tag is a model, since tags over the same weights may differ in their other layers."""
+    for manifest in manifests_in(folder):
+        yield LocalModel(model_name(manifest.path), manifest.path)

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from mag.errors import MagError
 from mag.formats import open_checkpoint
+from mag.formats.files import ollama_name
 from mag.formats.gguf_checkpoint import model_name, shard_paths
 from mag.formats.hf_checkpoint import weight_files
+from mag.formats.ollama.manifest import Manifest, manifest_of
 from mag.library.variants import variants
 from mag.models import check_model
 
@@ -18,11 +20,13 @@ class LocalModel:
     """A model on this machine."""
 
     id: str  # the name that the API knows it by
-    path: Path  # a GGUF file (the first shard of a split one), or a folder of safetensors
+    path: Path  # a GGUF file or its first shard, a folder of safetensors, or Ollama's manifest
 
 
 def files_of(path: Path) -> list[Path]:
     """Those that hold a model's weights."""
+    if ollama_name(path):
+        return Manifest.read(path).weights
     return weight_files(path) if path.is_dir() else shard_paths(path)
 
 
@@ -36,10 +40,14 @@ def problem_with(path: Path) -> MagError | None:
 
 
 def at_path(path: Path) -> LocalModel:
-    """A folder stands for its safetensors, or for the one GGUF model in it."""
+    """A folder stands for its safetensors, or for the one GGUF model in it.
+
+    One of Ollama's blobs stands for the model whose weights it is.
+    """
     if path.suffix == ".safetensors" and not path.is_dir():
         path = path.parent
     if not path.is_dir():
+        path = manifest_of(path) or path
         return LocalModel(model_name(path), path)
     found = [path / v.files[0] for v in variants(file.name for file in path.glob("*.gguf"))]
     if not found or any(path.glob("*.safetensors")):

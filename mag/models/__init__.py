@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mag.errors import MagError
 from mag.formats import Checkpoint
 from mag.formats.files import quoted
+from mag.formats.ollama.contents import OWN_ARCHITECTURES
 from mag.kernels.ir.graph import Graph
 from mag.models import (
     drafters,
@@ -56,7 +57,7 @@ class Model:
 
 
 def check_architecture(architecture: str, model: object) -> None:
-    if architecture not in (*FAMILIES, *pooling.ENCODERS):
+    if architecture not in (*FAMILIES, *pooling.ENCODERS, *OWN_ARCHITECTURES):
         known = ", ".join(sorted({*pooling.ENCODERS, *(family for family, _ in FAMILIES.values())}))
         raise MagError(
             f"{model} has the architecture {quoted(architecture)}, which is not supported: "
@@ -67,10 +68,10 @@ def check_architecture(architecture: str, model: object) -> None:
 def check_model(checkpoint: Checkpoint) -> None:
     if kind := drafters.kind_of(checkpoint):
         raise MagError(
-            f"{checkpoint.path} is a drafter ({kind}) and cannot run alone: "
+            f"{checkpoint.label} is a drafter ({kind}) and cannot run alone: "
             "name the model that it was made for, and give this to --draft"
         )
-    check_architecture(checkpoint.architecture, checkpoint.path)
+    check_architecture(checkpoint.architecture, checkpoint.label)
     pooling.recipe_of(checkpoint)
 
 

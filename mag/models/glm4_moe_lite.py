@@ -80,7 +80,7 @@ def _attention(t: Tracer, p: Parts, x: Value, rope: Rope) -> Value:
         x = normed(t.linear(x, p.matrix("attn_q_a", rank, p.width)), "attn_q_a_norm")
     queries = p.tensor("attn_q_b" if rank else "attn_q", heads * (plain + turned), x.width)
     order = np.arange(queries.shape[0]).reshape(heads, -1)[:, np.r_[plain + pairs, :plain]]
-    if p.gguf:
+    if p.gguf and not p.has("attn_kv_b"):
         to_latent = p.matrix("attn_k_b", heads, latent, plain)
         from_latent = p.matrix("attn_v_b", heads, dim, latent)
     else:

@@ -30,7 +30,7 @@ def fit_adapter(files: AdapterFiles, base: Checkpoint, graph: Graph) -> Adapter:
     family = FAMILIES[base.architecture][0].replace("smolvlm", "llama")
     if files.architecture and FAMILIES.get(files.architecture, ("",))[0] != family:
         made = f"a {quoted(files.architecture)} model"
-        raise MagError(f"{files.path} is an adapter for {made}, and {base.path} is {family}")
+        raise MagError(f"{files.path} is an adapter for {made}, and {base.label} is {family}")
     targets: dict[str, list[tuple[Weight, Source]]] = defaultdict(list)
     for weight, source in _matrices(graph, files.format):
         for name in source.names:

@@ -123,7 +123,7 @@ class Parts:
         return meanings[kind]
 
     def error(self, problem: str) -> MagError:
-        return MagError(f"{self._checkpoint.path} {problem}")
+        return MagError(f"{self._checkpoint.label} {problem}")
 
     def has(self, name: str) -> bool:
         return self._spelling(name).format(0) in self._tensors

@@ -59,6 +59,13 @@ def test_merges_are_ranked_by_what_the_converter_knew(tokenizer_of, settings, pi
     assert tokenizer.add_bos
 
 
+def test_gemma_4_ends_at_eos_and_begins_with_bos_whatever_its_file_says(tokenizer_of):
+    published = {"model": "gemma4", "merges": MERGES, "add_bos_token": False, "eos_token_id": 2}
+    tokenizer = tokenizer_of("gemma4", token_type=[3, 1, 3] + [6] * 256 + [1] * 6, **published)
+    assert tokenizer.add_bos and tokenizer.stop_ids == {1, 2} and 1 in tokenizer.control_ids
+    assert 1 not in tokenizer.encode("<eos>", special=False)
+
+
 def test_every_end_token_that_ollama_lists_ends_a_reply(tokenizer_of):
     assert tokenizer_of(**OLLAMA, eos_token_ids=[1, 2, 10**6]).stop_ids == {1, 2}
 

@@ -41,7 +41,7 @@ def trace(target: TargetModel, checkpoint: Checkpoint) -> Graph:
     """`checkpoint` is the target's own, or a GGUF file with the head alone."""
     kind = next((h for f, h in _HEADS.items() if checkpoint.architecture in f.ARCHITECTURES), None)
     if not kind:
-        raise MagError(f"{checkpoint.path} has an MTP head of a kind that is not supported")
+        raise MagError(f"{checkpoint.label} has an MTP head of a kind that is not supported")
     p = _parts(target, checkpoint, kind)
     streams = hyper_connections.stream_count(p) if kind is _HEADS[qwen4] else 1
     target.check(p, "{} residual streams", streams, target.stream_count)

@@ -76,7 +76,7 @@ def lacks_modules(folder: Path, config: Config) -> bool:
 
 def recipe_of(checkpoint: Checkpoint) -> Pooling | None:
     """`None` for a model that generates. Whatever is not understood is refused by its name."""
-    task, path, architecture = task_of(checkpoint), checkpoint.path, checkpoint.architecture
+    task, path, architecture = task_of(checkpoint), checkpoint.label, checkpoint.architecture
     if task == "generate":
         return None
     if task is None or (task == "embed" and checkpoint.format == "hf" and not checkpoint.modules):
@@ -116,11 +116,12 @@ def _named(folder: Path, kind: str) -> bool:
 
 
 def _of_gguf(checkpoint: Checkpoint, recipe: Pooling) -> Pooling:
-    """The file does not say whether to normalise, and llama.cpp does."""
+    """Only Ollama's files say whether to normalise. llama.cpp always does."""
     c = checkpoint.config
     if recipe.task == "embed":
         c.expect("pooling_type", *_GGUF_MODES)
-        return replace(recipe, mode=_GGUF_MODES[c.integer("pooling_type")], normalised=True)
+        mode = _GGUF_MODES[c.integer("pooling_type")]
+        return replace(recipe, mode=mode, normalised=c.get("normalize_embeddings") is not False)
     c.expect("classifier.pooling_type", 2)
     c.expect("classifier.activation", "tanh")
     body = JUDGE_BODY.replace("{instruction}", JUDGE_INSTRUCTION)
@@ -135,7 +136,7 @@ def _of_modules(checkpoint: Checkpoint, recipe: Pooling) -> Pooling:
     settings.expect("truncate_dim")
     prompts = settings.get("prompts") or {}
     if not isinstance(prompts, dict) or not all(isinstance(p, str) for p in prompts.values()):
-        raise MagError(f"{checkpoint.path} has prompts that are not texts by name")
+        raise MagError(f"{checkpoint.label} has prompts that are not texts by name")
     settings.expect("default_prompt_name", *prompts)
     stated = settings.get("max_seq_length", "model_max_length")  # "no limit" is 1e30
     recipe = replace(
@@ -146,11 +147,11 @@ def _of_modules(checkpoint: Checkpoint, recipe: Pooling) -> Pooling:
         default_prompt=prompts.get(settings.get("default_prompt_name"), ""),
     )
     if recipe.longest < 2:
-        raise MagError(f"{checkpoint.path} allows inputs of only {recipe.longest} tokens")
+        raise MagError(f"{checkpoint.label} allows inputs of only {recipe.longest} tokens")
     if recipe.task == "rerank":
         if recipe.judges and not _named(checkpoint.path, "reranker"):
             raise MagError(
-                f"{checkpoint.path} is a reranker whose prompt is not known: if it takes that of "
+                f"{checkpoint.label} is a reranker whose prompt is not known: if it takes that of "
                 "Qwen3-Reranker, put that name in its folder's"
             )
         return recipe
@@ -173,7 +174,7 @@ def _check_order(checkpoint: Checkpoint, recipe: Pooling) -> None:
         elsewhere = module.kind == "Transformer" and module.folder != checkpoint.path
         if module.kind not in follows.get(before, ()) or elsewhere:
             raise MagError(
-                f"{checkpoint.path} has the module {quoted(module.kind)} where it is not "
+                f"{checkpoint.label} has the module {quoted(module.kind)} where it is not "
                 "supported: mag runs Transformer, Pooling, Dense and Normalize, in that order"
             )
         if missing := [path for path in module_files(module) if not path.exists()]:
@@ -183,7 +184,7 @@ def _check_order(checkpoint: Checkpoint, recipe: Pooling) -> None:
             module.config.expect("module_output_name", "sentence_embedding")
         before = module.kind
     if before == "Transformer" and recipe.task == "embed":
-        raise MagError(f"{checkpoint.path} has no Pooling module in its {MODULES}")
+        raise MagError(f"{checkpoint.label} has no Pooling module in its {MODULES}")
 
 
 def _mode(c: Config) -> Mode:

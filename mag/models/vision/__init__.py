@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from mag.errors import MagError
 from mag.formats import Checkpoint
-from mag.formats.files import quoted
+from mag.formats.files import ollama_name, quoted
 from mag.formats.gguf_header import Strings
 from mag.formats.mmproj import find_mmproj
 from mag.kernels.ir.graph import Graph
@@ -53,7 +53,7 @@ def expects_mmproj(checkpoint: Checkpoint) -> bool:
 
 
 def find_encoder(checkpoint: Checkpoint, graph: Graph) -> VisionEncoder:
-    """From the model's safetensors, or from the `mmproj` file beside its GGUF file."""
+    """From the model's own files, or from the `mmproj` file beside its GGUF file."""
     kinds = _projectors(checkpoint)
     try:
         if kinds and checkpoint.format == "hf" and checkpoint.config.get("vision_config"):
@@ -65,7 +65,7 @@ def find_encoder(checkpoint: Checkpoint, graph: Graph) -> VisionEncoder:
             )
     except MagError as error:
         raise NoVisionError(f"this model's vision encoder cannot be used ({error})") from error
-    if expects_mmproj(checkpoint):
+    if expects_mmproj(checkpoint) and not ollama_name(checkpoint.path):
         where = quoted(checkpoint.path.name)
         raise NoVisionError(f"this model reads only text without an mmproj file beside {where}")
     raise NoVisionError("this model reads only text")

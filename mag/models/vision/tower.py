@@ -64,7 +64,7 @@ class Tower:
         return found[0], found[1]
 
     def error(self, problem: str) -> MagError:
-        return MagError(f"{self.checkpoint.path} {problem}")
+        return MagError(f"{self.checkpoint.label} {problem}")
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         tensor = self.checkpoint.tensors.get(self._spelling(name))
