@@ -61,7 +61,7 @@ def ps(
     print_table(titles, (_row(model, snapshot) for model in shown), left=3, fold=False)
     for model in shown:
         if model.adapters:
-            note(f"also over the weights of {model.id}: {', '.join(model.adapters)}")
+            note(f"{model.id} is also served as {', '.join(model.adapters)}")
     if snapshot.models and not shown:
         note("no model is loaded now: `mag ps -a` lists those that a request would load")
 

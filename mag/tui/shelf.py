@@ -2,30 +2,22 @@
 
 import contextlib
 import logging
-import multiprocessing
 import os
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mag import library
-from mag.engine import Engine, EngineOptions
-from mag.engine.errors import one_line
-from mag.errors import MagError
+from mag.engine import Engine
+from mag.errors import MagError, cause_of
 from mag.library import LocalModel
 from mag.library.local import files_of
-from mag.tui import fit
-from mag.tui.frame import Fit, Fits, Installed, Page
-
-if TYPE_CHECKING:
-    from mag.library.survey import Listing
+from mag.tui.estimates import estimate
+from mag.tui.frame import Fits, Installed, Page
 
 log = logging.getLogger(__name__)
 
 _RESCAN_SECONDS = 30.0  # for what other processes have added
-_PATIENCE_SECONDS = 300.0
 
 
 class Shelf:
@@ -64,35 +56,10 @@ class Shelf:
 
     def _assess(self, served: tuple[LocalModel, ...]) -> None:
         try:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                work = pool.apply_async(_estimate, (self._engine.options, served))
-                self._fits = work.get(_PATIENCE_SECONDS)
-        except Exception as error:  # the screen is the only place where it can show
-            expected = isinstance(error, MagError)
-            log.warning("no estimates: %s", one_line(error), exc_info=not expected)
+            self._fits = estimate(self._engine.options, served)
+        except (MagError, OSError) as error:
+            log.warning("no estimates for the Models screen: %s", cause_of(error))
             self._fits = Fits("no estimates: the log says why")
-
-
-def _estimate(options: EngineOptions, served: tuple[LocalModel, ...]) -> Fits:
-    """In a process of its own: it traces every model, and would take the GIL from the engine."""
-    _, plan, found = fit.assess(options, further=served)
-    models: dict[str, Fit] = {}
-    # A bare id means a variant that is here, or else the first.
-    for listing in sorted(found.listings, key=lambda listing: not listing.path):
-        cells = Fit(fit.fits(listing, plan), fit.memory(listing), fit.speed(listing))
-        for name in _names(listing, served):
-            models.setdefault(name, cells)
-    return Fits(f"for {fit.premise(plan)}", models)
-
-
-def _names(listing: "Listing", served: tuple[LocalModel, ...]) -> Iterator[str]:
-    """All that the screen may call it."""
-    bare, colon, variant = listing.name.partition(":")
-    yield listing.model
-    if listing.in_catalog:
-        yield from (bare, f"{listing.repository}{colon}{variant.upper()}")
-    if listing.path:
-        yield from (m.id for m in served if _real(m.path) == _real(listing.path))
 
 
 def _scan(served: tuple[LocalModel, ...]) -> tuple[Installed, ...]:
