@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -68,7 +70,7 @@ def hf_tokenizer(
 def _backend(path: Path, files: FileSet) -> tokenizers.Tokenizer:
     text = open_file(path, files).read()
     try:
-        backend = tokenizers.Tokenizer.from_buffer(text)
+        backend = tokenizers.Tokenizer.from_str(text.decode(json.detect_encoding(text)))
         backend.no_padding()
         backend.no_truncation()
         backend.encode("A probe: \0é\U0001f642\n")  # some faults show only in use
@@ -100,7 +102,10 @@ def _add_declared(folder: Path, backend: tokenizers.Tokenizer, declared: object)
 def _template(folder: Path, files: FileSet, settings: Mapping[str, Any]) -> str | None:
     if files.has(path := folder / "chat_template.jinja"):
         content = io.BytesIO(open_file(path, files).read())
-        return io.TextIOWrapper(content, "utf-8-sig", errors="replace").read()
+        with contextlib.suppress(UnicodeDecodeError):
+            if "\0" not in (text := io.TextIOWrapper(content, "utf-8-sig").read()):
+                return text
+        raise MagError(f"{path} is not UTF-8 text: save it as UTF-8")
     template = settings.get("chat_template")
     if isinstance(template, list):  # several, by name
         named = (t for t in template if isinstance(t, dict) and t.get("name") == "default")
