@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from mag.errors import MagError
@@ -26,6 +27,20 @@ def found_elsewhere() -> Iterator[tuple[str, LocalModel]]:
     usual = home / ".ollama/models", Path("/usr/share/ollama/.ollama/models")
     for folder in _chosen("OLLAMA_MODELS", *usual):
         yield from (("Ollama", model) for model in _ollama(folder))
+
+
+def find_elsewhere(name: str) -> LocalModel | None:
+    """By its id, or as Ollama takes it: without `:latest`, or with its host, as in hf.co/."""
+    found = list(found_elsewhere())
+    by_id = (model for _, model in found if model.id == name)
+    typed = {name.casefold(), f"{name}:latest".casefold()}
+    as_in_ollama = (
+        model
+        for keeper, model in found
+        if keeper == "Ollama"
+        and typed & {model.id.casefold(), "{}/{}/{}:{}".format(*model.path.parts[-4:]).casefold()}
+    )
+    return next(chain(by_id, as_in_ollama), None)
 
 
 def _studio_folder(root: Path) -> Path:

@@ -7,7 +7,7 @@ from mag.engine.lifecycle.opening import open_model
 from mag.engine.options import EngineOptions
 from mag.errors import MagError
 from mag.formats import open_checkpoint
-from mag.library.elsewhere import found_elsewhere
+from mag.library.elsewhere import find_elsewhere, found_elsewhere
 from mag.library.local import files_of
 from mag.library.survey import on_disk
 from tests.support import ollama
@@ -45,6 +45,15 @@ def test_tags_over_one_blob_are_models_with_their_own_parameters(tmp_path, store
         "temperature": 0.6,
         "repetition_penalty": 1.1,
     }
+
+
+def test_a_model_goes_by_the_names_that_ollama_takes(tmp_path, store):
+    plain = ollama.keep(store, "tiny:latest", weights(tmp_path))
+    (pulled := store / "manifests/hf.co/org/Tiny-GGUF/Q4_K_M").parent.mkdir(parents=True)
+    pulled.write_bytes(plain.read_bytes())
+    names = "tiny", "tiny:latest", "Tiny-GGUF:Q4_K_M", "hf.co/org/tiny-gguf:q4_k_m"
+    assert [find_elsewhere(name).path for name in names] == [plain, plain, pulled, pulled]
+    assert find_elsewhere("tiny:1b") is find_elsewhere("hf.co/other/Tiny-GGUF:Q4_K_M") is None
 
 
 def test_a_blob_or_a_manifest_is_served_under_the_models_name(tmp_path, store):
