@@ -62,7 +62,7 @@ def create_app(
     upstream = Upstream(options.upstream, identifier.has_secret) if options.upstream else None
     store = ResponseStore(paths.data_dir() / "responses.sqlite", options.response_store)
     stored = StoredResponses(store)
-    recorder = Recorder(engine, options.history)
+    recorder = Recorder(engine.accounting, options.history)
 
     def inference(path: str, answer: Answer) -> Endpoint:
         async def endpoint(request: Request) -> Response:
@@ -157,7 +157,7 @@ def create_app(
         routes=routes,
         middleware=[Middleware(ErrorLog, recorder), Middleware(Guards, options, identifier)],
         exception_handlers=dict.fromkeys(
-            (MagError, HTTPException, ClientDisconnect, Exception), _refuse
+            (MagError, HTTPException, ClientDisconnect, Exception), refuse
         ),
         lifespan=lifespan,
     )
@@ -167,7 +167,7 @@ def create_app(
     return app
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
     elif isinstance(error, StorageError):

@@ -25,11 +25,16 @@ def agent_name(headers: Mapping[str, str]) -> str:
     return "codex" if product.startswith("codex") else _label(_PRODUCTS.get(product, product))
 
 
+def session_header(headers: Mapping[str, str]) -> str:
+    """Empty if the client sends none."""
+    return next((headers[key] for key in _ID_HEADERS if headers.get(key)), "")
+
+
 def session_name(
     headers: Mapping[str, str], stated: str, source: Conversation | Sequence[int]
 ) -> str:
     """The client's own id if it gives one, or else a digest of how the conversation opens."""
-    if name := next((headers[key] for key in _ID_HEADERS if headers.get(key)), stated):
+    if name := session_header(headers) or stated:
         return _label(name)
     if isinstance(source, Conversation):
         roles = [message.role for message in source.messages]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import uvicorn
+from starlette.applications import Starlette
 from starlette.routing import Route
 
 from mag.engine import Engine
@@ -19,15 +20,11 @@ from mag.system import sockets
 _UNREAD_SECONDS = 600  # after which a connection with unread bytes goes; a close waits for them
 
 
-class ServerThread:
-    """uvicorn with mag's routes, from `start` until `stop`."""
+class AppThread:
+    """uvicorn with an app that has a `keyring` and a `service`, from `start` until `stop`."""
 
-    def __init__(
-        self, engine: Engine, options: ServerOptions | None = None, more: Sequence[Route] = ()
-    ) -> None:
-        self.options = options or ServerOptions()
-        self.port = self.options.port
-        self._app = create_app(engine, self.options, more)
+    def __init__(self, app: Starlette, options: ServerOptions) -> None:
+        self._app, self.options, self.port = app, options, options.port
         self._server = uvicorn.Server(
             uvicorn.Config(
                 self._app,
@@ -71,6 +68,16 @@ class ServerThread:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+
+class ServerThread(AppThread):
+    """uvicorn with mag's routes over an engine."""
+
+    def __init__(
+        self, engine: Engine, options: ServerOptions | None = None, more: Sequence[Route] = ()
+    ) -> None:
+        options = options or ServerOptions()
+        super().__init__(create_app(engine, options, more), options)
 
 
 def _listen(options: ServerOptions, *, keyed: bool) -> socket.socket:

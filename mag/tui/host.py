@@ -25,7 +25,9 @@ _RESCAN_SECONDS = 30.0  # for what other processes have added
 _CANCEL_SECONDS = 5.0
 
 
-class _Journal(logging.Handler):
+class Journal(logging.Handler):
+    """The latest records of the log, for its screen."""
+
     def __init__(self) -> None:
         super().__init__(logging.INFO)
         self.entries: deque[LogEntry] = deque(maxlen=_LOG_ENTRIES)
@@ -44,7 +46,7 @@ class Host:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._journal, self._lock = _Journal(), threading.Lock()
+        self._journal, self._lock = Journal(), threading.Lock()
         logging.getLogger("mag").setLevel(logging.INFO)
         logging.getLogger().addHandler(self._journal)
         self._running: tuple[bench.Benchmark, threading.Thread] | None = None

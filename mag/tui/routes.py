@@ -1,6 +1,7 @@
 """The `Host` over HTTP, for the workbench."""
 
 import asyncio
+from typing import Protocol
 
 from pydantic import TypeAdapter, ValidationError
 from starlette.requests import Request
@@ -10,12 +11,18 @@ from starlette.routing import Route
 from mag.server.body import parse_object, read_body
 from mag.server.errors import ApiError, json_response
 from mag.tui.frame import CancelBench, Page, RunBench, Topic
-from mag.tui.host import Host
 
 _TOPICS: tuple[Topic, ...] = ("bench", "models", "log")
 
 
-def routes(host: Host) -> list[Route]:
+class Pages(Protocol):
+    """The `Host` of one machine, or what a cluster has in its place."""
+
+    def page(self, topic: Topic) -> Page: ...
+    def act(self, action: RunBench | CancelBench) -> None: ...
+
+
+def routes(host: Pages) -> list[Route]:
     pages, runs = TypeAdapter(Page), TypeAdapter(RunBench)
 
     def page(topic: Topic) -> Route:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from starlette.requests import HTTPConnection
 
-from mag.engine import Engine
+from mag.engine.reporting.accounting import Accounting
 from mag.history.record import ErrorRecord, RequestRecord
 from mag.history.store import HistoryStore, history_file
 from mag.history.writer import HistoryWriter
@@ -21,10 +21,10 @@ Record = TypeVar("Record", RequestRecord, ErrorRecord)
 class Recorder:
     """Any thread may use it, and only `store` blocks."""
 
-    def __init__(self, engine: Engine, days: int) -> None:
+    def __init__(self, accounting: Accounting, days: int) -> None:
         """With no `days`, nothing is written."""
         self.series = Series()
-        self._accounting, self._store = engine.accounting, HistoryStore(history_file())
+        self._accounting, self._store = accounting, HistoryStore(history_file())
         self._writer = HistoryWriter(self._store, days) if days else None
         self._day, self._agents = 0, AgentNames()
         self._lock = threading.Lock()
