@@ -21,6 +21,7 @@ from mag.engine import Engine, EngineOptions, Snapshot
 from mag.engine.commands import Load
 from mag.errors import MagError
 from mag.settings import Settings
+from mag.system import signals
 from mag.tui.host import Host
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class _StopError(Exception):
     """Breaks off a wait, because a signal asked for a stop."""
 
 
-def _let_go_of_terminal(number: int, frame: object) -> None:
+def _let_go_of_terminal() -> None:
     """Point what was the terminal at nothing, so that no later write fails or blocks."""
     with Path(os.devnull).open("r+b") as nothing:
         for descriptor in _TERMINALS:
@@ -59,9 +60,8 @@ class ServingProcess:
 
     def _take_signals(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
-        signal.signal(signal.SIGTERM, self._on_stop)
-        signal.signal(signal.SIGINT, self._on_stop)
-        signal.signal(signal.SIGHUP, _let_go_of_terminal)
+        signals.on_stop(self._on_stop)
+        signals.on_hangup(_let_go_of_terminal)
 
     def _start(self) -> None:
         from mag.server import ServerOptions, ServerThread
@@ -87,7 +87,7 @@ class ServingProcess:
         if model := self.engine.model():
             choice.remember(model)
 
-    def _on_stop(self, number: int, frame: object) -> None:
+    def _on_stop(self) -> None:
         self._stopping = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second ^C does not wait
 
