@@ -140,22 +140,24 @@ def stop(settings: Settings) -> None:
     import psutil
 
     from mag.cli import running
+    from mag.system import signals
 
     record = running.find(settings.port)
     if record is None or (process := record.process()) is None:
         if running.listening(settings):
             raise MagError(
                 f"port {settings.port} belongs to another user, MAG_HOME or program, "
-                "or its record is lost: end that process with `kill`"
+                f"or its record is lost: end that process with `{signals.KILL}`"
             )
         raise running.absent(settings.port)
     with contextlib.suppress(psutil.NoSuchProcess):
-        process.terminate()
+        signals.ask_to_stop(process)
     deadline = time.monotonic() + _STOP_SECONDS
     while record.process():
         if time.monotonic() > deadline:
             raise MagError(
-                f"still stopping after {_STOP_SECONDS} s: `kill -9 {record.pid}` ends it"
+                f"still stopping after {_STOP_SECONDS} s: "
+                f"`{signals.FORCE_KILL} {record.pid}` ends it"
             )
         time.sleep(0.05)
     note(f"stopped the server on port {record.port}")
