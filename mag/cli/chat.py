@@ -83,13 +83,13 @@ def _on_server(
     """A model that the server lacks is loaded beside its default, which other clients rely on."""
     import asyncio
 
-    from mag.cli.loading import _for_server, load_on
+    from mag.cli.loading import for_server, load_on
     from mag.tui.chat.remote import NotServedError, RemoteModel
     from mag.tui.client import ForbiddenError
 
     remote = RemoteModel(client.url, client.api_key)
     try:
-        found = asyncio.run(remote.find(model and _for_server(model, settings, url)))
+        found = asyncio.run(remote.find(model and for_server(model, settings, url)))
     except NotServedError as absence:
         if model is None:
             raise

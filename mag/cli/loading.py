@@ -45,7 +45,7 @@ def load_on(
 ) -> str:
     """Wait with a meter, and give the id under which the server has it."""
     answer = Future[str]()
-    body = {"model": _for_server(model, settings, url), "default": default}
+    body = {"model": for_server(model, settings, url), "default": default}
 
     def ask() -> None:
         try:
@@ -76,7 +76,7 @@ def unload(
     """Free a model's memory once its running replies have ended, and wait for that."""
     from mag.cli import running
 
-    name = model and _for_server(model, settings, url)
+    name = model and for_server(model, settings, url)
     gone = unload_from(running.connect(settings, url), name, forget=forget)
     absent = f"{model} was not loaded" if model else "no model was loaded"
     note(f"unloaded {', '.join(gone)}" if gone else absent)
@@ -110,7 +110,7 @@ def _id_of(client: Client, name: str) -> str:
     return ask_server(client.url, client.api_key, name).model
 
 
-def _for_server(name: str, settings: Settings, url: str | None) -> str:
+def for_server(name: str, settings: Settings, url: str | None) -> str:
     """The server has its own working directory."""
     local = url is None and not find_table(name, settings.models)
     return str(Path(name).absolute()) if local and name and os.path.exists(name) else name  # noqa: PTH110

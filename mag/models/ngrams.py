@@ -27,7 +27,8 @@ def embeddings(t: Tracer, model: Parts, layers: int) -> dict[int, Value]:
     listed = model.config.integers("ple.layers", "ple_layer_ids", default=())
     indexes = sorted({number - (not model.gguf) for number in listed})
     if not set(indexes) <= set(range(layers)) or (model.gguf and len(indexes) > 1):
-        raise model.error(f"has n-gram embeddings in layers {listed}, which is not supported")
+        named = ", ".join(map(str, listed))
+        raise model.error(f"has n-gram embeddings in layers {named}, which is not supported")
     return {index: _embedding(t, model, model.layer(index)) for index in indexes}
 
 

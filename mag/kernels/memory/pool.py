@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
 import torch
 
-from mag.errors import OutOfMemoryError
+from mag.errors import OutOfMemoryError, cause_of
 from mag.system.memory import Reservation
 
 
@@ -37,7 +37,8 @@ class HostArena:
         try:
             self._addresses = Reservation(size)
         except OSError as error:
-            raise OutOfMemoryError(f"cannot reserve {size} bytes of addresses: {error}") from error
+            problem = f"cannot reserve {size} bytes of addresses: {cause_of(error)}"
+            raise OutOfMemoryError(problem) from error
         self.data = torch.frombuffer(self._addresses.buffer, dtype=torch.uint8)
 
     def back(self, index: int) -> None:
@@ -79,6 +80,15 @@ class Pool:
         """What it takes beyond `backed_bytes`, for items that must keep their place."""
         return 0
 
+    @property
+    def elsewhere(self) -> Mapping[str, Pool]:
+        """Its parts on further devices, by their labels."""
+        return {}
+
+    def on(self, device: str) -> Pool:
+        """Its part on the further device of that label, or else itself."""
+        return self.elsewhere.get(device, self)
+
     def offsets(self, items: Sequence[int]) -> list[int]:
         """Bytes from `address` to each of some held items."""
         return [item * self.item_bytes for item in items]
@@ -99,10 +109,6 @@ class Pool:
         granule = self._arena.granule
         latest_start = 0 if first else granule - math.gcd(self.item_bytes, granule)  # in a granule
         return -(-(latest_start + size) // granule) * granule
-
-    def could_hold(self, count: int) -> bool:
-        """Whether so many items would fit on further devices, if nothing else were there."""
-        return True
 
     def hold(self, items: Iterable[int]) -> None:
         """Back all of `items`, or none of them."""
