@@ -11,7 +11,7 @@ from mag.formats.files import quoted
 from mag.formats.mmproj import is_mmproj
 from mag.library import cache, catalog
 from mag.library.download import fetch, fetch_drafter, fetch_mmproj
-from mag.library.elsewhere import found_elsewhere
+from mag.library.elsewhere import find_elsewhere, found_elsewhere
 from mag.library.local import LocalModel, at_path, problem_with
 from mag.library.names import is_link, nearest, parse
 from mag.library.removal import remove
@@ -31,10 +31,8 @@ def resolve(name: str, *, download: bool = True, progress: Progress | None = Non
     path = os.path.expanduser(name)  # noqa: PTH111 (unlike Path's, these never raise)
     if name and os.path.exists(path):  # noqa: PTH110
         return at_path(Path(path).absolute())
-    if is_link(name) and (kept := _elsewhere(name)):  # as Ollama names a model from the hub
-        return kept
     if not (asked := parse(name)):
-        if kept := _elsewhere(name):
+        if kept := find_elsewhere(name):
             return kept
         fix = "name a GGUF file, a folder, a Hugging Face repository or an id from `mag models`"
         raise MagError(f"there is no model {quoted(name)}: {_guess(name) or fix}")
@@ -43,6 +41,8 @@ def resolve(name: str, *, download: bool = True, progress: Progress | None = Non
     wanted = [replace(asked, quant=quant) for quant in quants]
     if found := next(filter(None, map(cache.find, wanted)), None):
         return found
+    if is_link(name) and (kept := find_elsewhere(name)):  # as Ollama names a model from the hub
+        return kept
     if not download:
         raise MagError(f"{name} has not been downloaded: `mag pull {name}` fetches it")
     pinned = replace(wanted[0], revision=listed[0].revision) if listed else asked
@@ -88,10 +88,6 @@ def complete(local: LocalModel, progress: Progress) -> None:
         revision = local.path.relative_to(snapshots).parts[0]
         if not any(is_mmproj(path.name) for path in (snapshots / revision).iterdir()):
             fetch_mmproj(Repository(repo, revision), local, progress)
-
-
-def _elsewhere(name: str) -> LocalModel | None:
-    return next((model for _, model in found_elsewhere() if model.id == name), None)
 
 
 def _guess(name: str) -> str | None:

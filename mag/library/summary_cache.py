@@ -11,7 +11,6 @@ from typing import Any
 
 from mag import paths
 from mag.formats import Quantize, open_checkpoint
-from mag.formats.gguf_checkpoint import shard_paths
 from mag.formats.versions import fingerprint
 from mag.kernels.backends import select
 from mag.kernels.ir.weights import KvType
@@ -19,6 +18,7 @@ from mag.kernels.planning.cost import ModelCost
 from mag.kernels.planning.layer_cost import LayerCost
 from mag.library import stand_in
 from mag.library.catalog import CatalogEntry
+from mag.library.local import files_of
 from mag.library.summary import ModelSummary
 from mag.models import FAMILIES, pooling, trace
 from mag.models.drafters import kind_of
@@ -38,7 +38,7 @@ def summary_of(path: Path, agents: int, kv: KvType, quantize: Quantize) -> Model
             return []
         return [ModelSummary.of(trace(checkpoint), agents, kv)]
 
-    files = sorted(path.iterdir()) if path.is_dir() else shard_paths(path)
+    files = sorted(path.iterdir()) if path.is_dir() else [path, *files_of(path)]
     return next(iter(_kept(files, (path.name, agents, kv, quantize), work_out)), None)
 
 

@@ -8,6 +8,7 @@ from mag import library
 from mag.errors import MagError
 from mag.library import LocalModel, cache, catalog
 from mag.library.matching import find_among, is_known
+from tests.support import ollama
 from tests.support.convert import write_gguf
 from tests.support.models import tiny_model
 from tests.support.processes import mag
@@ -131,10 +132,12 @@ def test_a_link_that_leads_to_no_model_says_why(hub, quants, ending, cause):
     assert not hub.downloads
 
 
-def test_ollamas_copy_keeps_its_name(tmp_path, hub, monkeypatch):
-    kept = LocalModel(f"hf.co/{REPO}:Q6_K", tmp_path / "blob")
-    monkeypatch.setattr(library, "found_elsewhere", lambda: [("Ollama", kept)])
-    assert library.resolve(kept.id) == kept and not hub.requests
+def test_ollamas_copy_spares_a_download_but_gives_way_to_one(tmp_path, hub, quants, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "ollama"))
+    (manifest := store / "manifests/hf.co" / REPO / "Q6_K").parent.mkdir(parents=True)
+    ollama.keep(store, "m:latest", quants / FILE).rename(manifest)
+    assert library.resolve(f"hf.co/{REPO}:Q6_K").path == manifest and not hub.requests
+    assert library.resolve(f"{REPO}:Q6_K") == library.resolve(f"hf.co/{REPO}:Q6_K")
 
 
 def mend(error):

@@ -335,7 +335,7 @@ def test_other_programs_files_are_found_past_bad_ones(tmp_path, home):
         ("tiny-llama", "LM Studio", str(studio)),
         (str(twin), "llama.cpp", str(twin)),
         ("tiny-qwen3", "llama.cpp", str(llama)),
-        ("tiny:1b", "Ollama", str(blob)),
+        ("tiny:1b", "Ollama", str(tags / "1b")),
     ]
     assert [str(library.resolve(one.model).path) for one in here] == [one.path for one in here]
     assert len(found.problems) == 2 and "cut.gguf is damaged" in found.problems[0]
