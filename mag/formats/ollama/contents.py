@@ -24,10 +24,10 @@ def from_ollama(settings: Mapping[str, Any]) -> bool:
     flags = (f"tokenizer.ggml.add_{role}_token" for role in ("unknown", "padding"))
     scores = settings.get("tokenizer.ggml.scores")
     numbered = isinstance(scores, list) and scores[:3] == [0, 1, 2]
-    kinds = settings.get("tokenizer.ggml.model"), settings.get("tokenizer.ggml.pre")
-    unscored = kinds[0] in ("gpt2", "bert") or kinds == ("llama", "gemma4")
+    architecture, model = settings.get("general.architecture"), settings.get("tokenizer.ggml.model")
+    unscored = model in ("gpt2", "bert") or architecture == "gemma4"
     return (
-        settings.get("general.architecture") in OWN_ARCHITECTURES
+        architecture in OWN_ARCHITECTURES
         or any(flag in settings for flag in flags)
         or (numbered and unscored)
     )

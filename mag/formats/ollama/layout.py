@@ -105,7 +105,7 @@ def _gpt_oss(file: Contents) -> None:
         file.split(name, "qkv", parts)
     # The rows of gate and up take turns, where other families have one below the other.
     for name, fused in file.matching(r"blk\.\d+\.ffn_gate_up_exps\.(weight|bias)"):
-        _check_rows(file, fused, stacked=True)
+        _check_rows(file, fused, fits=sum(fused.shape[1:2]) % 2 == 0, stacked=True)
         file.split(name, "gate_up", {"gate": _every_other(fused, 0), "up": _every_other(fused, 1)})
 
 
@@ -113,7 +113,7 @@ def _every_other(stack: Tensor, first: int) -> Tensor:
     if len(stack.shape) == 3:
         return stack.every_other_row(first)
     count, rows = stack.shape
-    return rearranged(stack, (count, len(range(first, rows, 2))), lambda bias: bias[:, first::2])
+    return rearranged(stack, (count, rows // 2), lambda bias: bias[:, first::2])
 
 
 def _glm4_moe_lite(file: Contents) -> None:
