@@ -76,4 +76,6 @@ def after(target: Local, setup: RunSetup, *, compared_kv: bool) -> RunSetup:
         settings["tuned"] = f"{status.tuning.done} of {status.tuning.total} kernels"
     if status and status.layout:
         settings["layout"] = "; ".join(status.layout.lines)
+    elif (replicas := len(target.engine.snapshot.devices)) > 1:
+        settings["replicas"] = replicas
     return replace(setup, device=device, settings=settings)

@@ -53,6 +53,7 @@ class Workload:
     columns: tuple[ResultColumn, ...]
     remote: bool = True  # it can measure a server
     reloads: bool = False  # it unloads a local engine's models, to load them with other settings
+    replicated: bool = False  # `mag bench` spreads it over replicas, as a server would
 
     def parse(self, given: Mapping[str, object] | None = None) -> Parameters:
         """`given` has values as typed, by name. One that is absent or `None` takes its default."""
@@ -176,6 +177,7 @@ _ALL = (
             ResultColumn("worst_ttft_s", "Worst", "seconds"),
             ResultColumn("cached", "Cached", "share"),
         ),
+        replicated=True,
     ),
     Workload(
         "recall",

@@ -17,9 +17,10 @@ from mag.cli.console import note
 from mag.cli.log import echo_log, open_log
 from mag.cli.meter import Meter
 from mag.cli.options import as_options
-from mag.engine import Engine, EngineOptions, Snapshot
+from mag.engine import EngineOptions, Snapshot
 from mag.engine.commands import Load
 from mag.errors import MagError
+from mag.replicas import open_engine
 from mag.settings import Settings
 from mag.system import signals
 from mag.tui.host import Host
@@ -47,7 +48,7 @@ class ServingProcess:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.engine = Engine(as_options(EngineOptions, settings))
+        self.engine = open_engine(as_options(EngineOptions, settings), settings.replicas)
         self._host, self._url = Host(self.engine), ""
         self._cleanup = contextlib.ExitStack()
         self._stopping = False  # a plain flag: a signal handler sets it

@@ -119,6 +119,7 @@ class Request:
     stop_strings: tuple[str, ...] = ()
     stop_finder: StopFinder | None = None  # looks for `stop_strings` where only some text counts
     constraint: Constraint | None = None
+    rules: object = None  # from which another replica makes those two again
     logprobs: int | None = None  # the number of alternatives to report with each token
     person: Person = field(default_factory=Person)
     agent: str = ""

@@ -20,12 +20,12 @@ from mag.chat.encoding.tokens import Encoder, raw_prompt
 from mag.chat.format import common_length
 from mag.chat.images.reader import ImageReader
 from mag.chat.infill import Gap, InfillFormat, LineLimits
-from mag.chat.structured_output.constraint import raw_constraint
 from mag.chat.structured_output.grammars import Grammars
 from mag.chat.structured_output.validation import ReplyValidator
 from mag.engine import Engine, ModelSpec, PromptTooLongError, Request
 from mag.errors import MagError
 from mag.models.vision import find_encoder
+from mag.replicas.rules import ChatRules, RawRules
 from mag.server.access.callers import Caller
 from mag.server.api.dialect import Ask, Source
 from mag.server.api.ollama_context import next_context, prompt_after
@@ -208,18 +208,13 @@ class Service:
             request = replace(request, text_limit=LineLimits(ask.least_indent, ask.line_seconds))
         if conversation := turn.conversation:
             chat, stops = self.chat_format(turn.model, request.cache_salt), ask.stop_strings
-            request = replace(
-                request,
-                constraint=chat.constraint(conversation, prompt),
-                markers=chat.markers(conversation, prompt),
-                # The engine gets a parser of its own, so that it stops at the very token.
-                stop_finder=chat.parser(conversation, prompt, stops).find_stop if stops else None,
-            )
+            request = ChatRules.of(conversation, prompt).applied(request, chat)
+            request = replace(request, markers=chat.markers(conversation, prompt))
             parser = chat.parser(conversation, prompt, stops)
         elif (wanted := ask.output.wanted) is not None:
             with self._lock:  # the model may have no template, and so no `ChatFormat`
                 grammars = self._raw_grammars.setdefault(turn.model, Grammars(turn.model.tokenizer))
-            request = replace(request, constraint=raw_constraint(grammars, wanted))
+            request = RawRules(wanted).applied(request, grammars)
         return replace(turn, request=request, parser=parser, choice=choice)
 
     def _prompt(self, served: ModelSpec, ask: Ask, source: Source, salt: str) -> RenderedPrompt:

@@ -131,6 +131,8 @@ def write_file(
         check_time(deadline)
         if piece.is_cuda:
             staging.read(piece, data)
+        elif at + len(data) == entry.payload_bytes:
+            data = data.copy()  # a running sequence may be writing in the rest of the last page
         found, first = _checksums(data, entry.unit), at // entry.unit
         checksums[first : first + len(found)] = found
         files.write_at(handle, data.data, entry.payload_at + at)

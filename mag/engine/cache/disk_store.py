@@ -16,7 +16,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -56,16 +56,22 @@ class DiskStore:
         """From everything that decides what the bytes of a page mean."""
         return hashlib.blake2b(repr((VERSION, *facts)).encode(), digest_size=16).digest()
 
-    def scan(self, model: bytes, item_bytes: Sequence[int]) -> Iterator[tuple[DiskEntry, Tokens]]:
-        """A model's sound entries, those used longest ago first. `item_bytes` is by kind."""
+    def scan(
+        self, model: bytes, item_bytes: Sequence[int], known: Container[str] = ()
+    ) -> Iterator[tuple[DiskEntry, Tokens]]:
+        """A model's sound entries, those used longest ago first, but for the `known` names.
+
+        `item_bytes` is by kind.
+        """
         files = self._files()
         self.used_bytes = sum(size for _, size, _ in files)
         for used, size, name in files:
-            path = self.folder / name
-            if path.suffix != _SUFFIX and time.time_ns() - used > _ABANDONED:
-                self._remove(path, size)
-            if not (path.name.startswith(model.hex()) and path.suffix == _SUFFIX):
+            whole = name.endswith(_SUFFIX)
+            if not whole and time.time_ns() - used > _ABANDONED:
+                self._remove(self.folder / name, size)
+            if name in known or not (whole and name.startswith(model.hex())):
                 continue
+            path = self.folder / name
             try:
                 with _closing(open_to_read(path)) as handle:
                     entry, tokens = read_entry(handle, path, model, item_bytes)
@@ -99,6 +105,7 @@ class DiskStore:
                 handle, draft = private.draft(self.folder, "tmp", ".partial")
                 try:
                     with _closing(handle):
+                        os.ftruncate(handle, entry.size)  # so that other processes count it all
                         write_file(handle, entry, tokens, payload, deadline)
                     replace(draft, entry.path)
                 finally:

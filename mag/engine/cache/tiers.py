@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -53,6 +54,7 @@ class Tiers:
         self.transfers = Transfers(executor.backend, wake)
         self.recurrent = executor.graph.recurrent
         self._budget, self._store, self._key = budget, store, key
+        self._handover: DiskStore | None = None  # has other replicas' files, with no disk tier
         self._deadline = math.inf
         self._ram_leaving = 0  # bytes that will be free once written
         self.root("")
@@ -103,9 +105,9 @@ class Tiers:
     def erase(self, node: Node, kind: CacheKind) -> None:
         """Forget something's file too, and with it whatever else that file holds."""
         copies = node.copies(kind)
-        if self._store and copies.entry and copies.saved:
+        if (store := self._store or self._handover) and copies.entry and copies.saved:
             copies.entry.lost, copies.entry.evicted = True, time.monotonic()
-            self.transfers.write(partial(self._store.remove, copies.entry), lambda _: None)
+            self.transfers.write(partial(store.remove, copies.entry), lambda _: None)
         if kind is CacheKind.STATE or not node.pins:
             self.drop(node, kind)
 
@@ -174,6 +176,31 @@ class Tiers:
             if room > 0 and node.copies(kind) and not node.copies(kind).saved:
                 room -= self._save(node, kind, with_device=True, most=room)
 
+    def export(self, node: Node, handover: DiskStore | None) -> Future[None] | None:
+        """Save what another replica needs to resume at `node`. It can once the future is done.
+
+        `handover` takes the place of a disk tier that is off.
+        """
+        self._handover = handover
+        wanted = [(step, CacheKind.KV) for step in node.upward()]
+        wanted += [(node, CacheKind.STATE)] if node.state else []
+        entries = {entry for step, kind in wanted if (entry := step.copies(kind).entry)}
+        for entry in entries:  # another replica may have made room for its own
+            if not (entry.written and not entry.written.done()) and not entry.path.exists():
+                entry.lost = True
+        if not (store := self._store or handover) or not wanted:
+            return None
+        for step, kind in wanted:
+            if step.copies(kind) and not step.copies(kind).saved:
+                self._save(step, kind, with_device=True, most=store.cap, store=store)
+        return self.transfers.write(lambda: None, lambda _: None)  # writes end in order
+
+    def adopt(self, salt: str, handover: DiskStore | None) -> None:
+        """Take in the prefixes of a cache salt that other replicas have saved since."""
+        self._handover = handover
+        if store := self._store or handover:
+            self._graft(store, self.tree.root(salt))
+
     def close(self) -> None:
         self._deadline = 0
         self.transfers.close()
@@ -182,12 +209,14 @@ class Tiers:
 
     def _graft(self, store: DiskStore, root: Node) -> None:
         sizes = [allocator.pool.stored_bytes for allocator in self.device]
-        for age, (entry, tokens) in enumerate(store.scan(self._key_of(root), sizes)):
+        every = (node.copies(kind) for node in root.downward() for kind in CacheKind)
+        known = {copies.entry.path.name for copies in every if copies.entry and copies.saved}
+        for age, (entry, tokens) in enumerate(store.scan(self._key_of(root), sizes, known)):
             if entry.kind is CacheKind.KV:
                 self.tree.insert(tokens[: entry.start], root)
             for node in self.tree.insert(tokens, root).upward():
-                if node.end > entry.start:
-                    copies = node.copies(entry.kind)
+                copies = node.copies(entry.kind)
+                if node.end > entry.start and not (copies.device or copies.ram):
                     copies.entry, copies.used = entry, age - 1e9  # older than anything in memory
 
     def _key_of(self, node: Node) -> bytes:
@@ -227,11 +256,12 @@ class Tiers:
         if isinstance(place, Allocator):
             _copy(place.pool, items, pool, targets)
             return True
-        assert self._store
+        store = self._store or self._handover
+        assert store
         with ExitStack() as stack:
             views = [stack.enter_context(pool.writing(targets[at], n)) for at, n in runs(targets)]
-            sound = self._store.read(place, items[0], views)
-        self._store.touch([place])
+            sound = store.read(place, items[0], views)
+        store.touch([place])
         return sound
 
     def _copy_to_ram(self, copies: Copies, kind: CacheKind) -> bool:
@@ -283,10 +313,16 @@ class Tiers:
         return not in_use and self.resumable(node)
 
     def _save(
-        self, node: Node, kind: CacheKind, *, with_device: bool = False, most: float = math.inf
+        self,
+        node: Node,
+        kind: CacheKind,
+        *,
+        with_device: bool = False,
+        most: float = math.inf,
+        store: DiskStore | None = None,
     ) -> int:
         """Queue one file and give its size. Unsaved ancestors join it: large files read faster."""
-        if not (store := self._store) or node.withdrawn:
+        if not (store := store or self._store) or node.withdrawn:
             return 0
         chain = [node]
         for above in list(node.upward())[1:] if kind is CacheKind.KV else ():

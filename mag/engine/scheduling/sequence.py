@@ -183,7 +183,7 @@ class Sequence:
         """A finished sequence stays in the sessions table, but need not keep a client's objects."""
         self.output.sink = None
         self.request = replace(
-            self.request, prompt=(), constraint=None, stop_finder=None, images=None
+            self.request, prompt=(), constraint=None, stop_finder=None, rules=None, images=None
         )
         self.tokens = self.tokens[: self.num_tokens].copy()
         self.keys = self.keys[: self.num_tokens].copy() if self.images else self.tokens
