@@ -64,9 +64,14 @@ class StoredResponses:
 
     async def save(self, request: Request, dialect: Responses) -> None:
         """Before the client hears of the end. It fails only a request that said `store: true`."""
-        if dialect.store is False or not self._store.most_bytes:
-            return
-        response = await asyncio.to_thread(dialect.whole)
+        if self.wants(dialect):
+            await self.keep(request, dialect, await asyncio.to_thread(dialect.whole))
+
+    def wants(self, dialect: Responses) -> bool:
+        return dialect.store is not False and self._store.most_bytes > 0
+
+    async def keep(self, request: Request, dialect: Responses, response: Json) -> None:
+        """`save`, of a response that is already written."""
         try:
             await self._store.save(_owner(request), response | {"store": True}, dialect.items)
         except StorageError as error:
