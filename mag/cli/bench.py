@@ -27,7 +27,7 @@ def _option(metavar: str, help: str) -> object:
     return typer.Option(metavar=metavar, help=help)
 
 
-@with_settings(*ENGINE)
+@with_settings(*ENGINE, "replicas")
 def bench(
     settings: Settings,
     context_: typer.Context,
@@ -80,7 +80,7 @@ def bench(
         target: bench.Target
         neighbours = []
         if url is not None:
-            for name in (*ENGINE, "untuned"):
+            for name in (*ENGINE, "replicas", "untuned"):
                 if context_.params[name] is not None and context_.params[name] is not False:
                     raise MagError(f"{flag(name)} cannot change the server at --url: leave it out")
             target = bench.Remote(url, model, api_key)
@@ -88,11 +88,15 @@ def bench(
             raise MagError("--api-key is for the server at --url: give both, or neither")
         else:
             from mag.cli import choice, running
-            from mag.engine import Engine, EngineOptions
+            from mag.engine import EngineOptions
+            from mag.replicas import open_engine
 
             together = max(parameters.sessions, EngineOptions.sessions)
             changes = {"tune": False, "idle": 0.0, "disk": 0, "sessions": together}
-            engine = Engine(as_options(EngineOptions, settings, untuned=untuned, **changes))
+            options = as_options(EngineOptions, settings, untuned=untuned, **changes)
+            if context_.params["replicas"] is not None and not chosen.replicated:
+                raise MagError(f"the {chosen.name} workload measures one replica: omit --replicas")
+            engine = open_engine(options, settings.replicas if chosen.replicated else 1)
             target = bench.Local(engine, choice.add(engine, model).id)
             stack.enter_context(engine)
             neighbours = [bench.Remote(r.url, None, settings.api_key) for r in running.records()]
