@@ -3,12 +3,15 @@
 from typing import TYPE_CHECKING, Any
 
 from mag.errors import MagError
+from mag.system.clock import sharpen_monotonic
 from mag.version import __version__
 
 if TYPE_CHECKING:
     from mag.llm import LLM
 
 __all__ = ["LLM", "MagError", "__version__"]
+
+sharpen_monotonic()
 
 
 def __getattr__(name: str) -> Any:

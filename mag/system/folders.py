@@ -1,5 +1,6 @@
 """Where each system expects a program's files."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Literal
@@ -23,5 +24,5 @@ def usual_folder(kind: Kind) -> Path:
 def program_folder(in_home: str, in_app_data: str | None) -> Path:
     """Another program's. Some leave the home on Windows, for `%LOCALAPPDATA%`."""
     if sys.platform == "win32" and in_app_data:
-        return platformdirs.user_data_path(in_app_data, appauthor=False)
+        return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData/Local", in_app_data)
     return Path.home() / in_home

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 if sys.platform == "win32":
     import io
@@ -19,6 +19,9 @@ if sys.platform == "win32":
     def keys_unechoed() -> Iterator[None]:
         """A console echoes keys only while they are read."""
         yield
+
+    def bind_keys(bindings: Iterable[str]) -> None:
+        """The console edits lines itself."""
 
     def key_pending(seconds: float) -> bool:
         if not msvcrt.kbhit():
@@ -46,6 +49,14 @@ else:
         finally:
             with contextlib.suppress(termios.error):  # the terminal may be gone
                 termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+
+    def bind_keys(bindings: Iterable[str]) -> None:
+        """Turn on line editing for `input`. The bindings are for GNU Readline."""
+        with contextlib.suppress(ImportError):  # some builds of Python have no line editor
+            import readline
+
+            for binding in () if "libedit" in (readline.__doc__ or "") else bindings:
+                readline.parse_and_bind(binding)
 
     def key_pending(seconds: float) -> bool:
         """Whether input is there to be read, or comes within that time."""

@@ -8,7 +8,9 @@ def home(tmp_path, own_home, monkeypatch):
     """An empty home, so that no test can touch the user's agents or reach their server."""
     folder = tmp_path / "home"
     folder.mkdir()
-    monkeypatch.setenv("HOME", str(folder))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(folder))
+    monkeypatch.delenv("LOCALAPPDATA", raising=False)
     monkeypatch.setenv("MAG_PORT", "0")
     for agent in AGENTS:
         monkeypatch.delenv(agent.variable, raising=False)
