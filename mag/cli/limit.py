@@ -33,7 +33,6 @@ def limit(
     from mag.cli import running
     from mag.engine.commands import Limit
     from mag.engine.governor import limits
-    from mag.engine.status.governor import Limits
     from mag.tui import wording
 
     given = {"compute": compute, "temperature": temperature, "power": power, "memory": cap}
@@ -48,7 +47,7 @@ def limit(
     else:
         if changes:
             limits.remember(limits.usual_file(), changes)
-        current = Limits(**limits.recall(limits.usual_file()))
+        current = limits.recall(limits.usual_file()).of()
         effect = f"no server is running on port {settings.port}: these hold from the next start"
     if json:
         print_json(asdict(current))

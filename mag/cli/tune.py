@@ -65,8 +65,9 @@ def _measure(settings: Settings, model: str | None, seconds: float, json: bool) 
         choice.load(engine, served)
         engine.command(Tune("redo", served.id, seconds))
         progress = _follow(engine, served.id)
-        device = engine.snapshot.device
-    report = {"model": served.id, "device": device, **asdict(progress)}
+        snapshot = engine.snapshot
+    devices = [device.name for device in snapshot.devices]
+    report = {"model": served.id, "device": snapshot.device, "devices": devices, **asdict(progress)}
     if json:
         return report
     if progress.tasks:
@@ -75,7 +76,7 @@ def _measure(settings: Settings, model: str | None, seconds: float, json: bool) 
     faster = sum((task.best_us or math.inf) < (task.default_us or 0) for task in progress.tasks)
     earlier = "with earlier results, " if faster > progress.done else ""
     print(
-        f"Tuned {progress.done} of {text.counted(progress.total, 'kernel')} on {device} "
+        f"Tuned {progress.done} of {text.counted(progress.total, 'kernel')} on {', '.join(devices)} "
         f"in {progress.seconds_used:.0f} s; {earlier}{faster} beat the default."
     )
     return report

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from mag.engine.errors import InvalidRequestError
 from mag.engine.governor import limits
+from mag.errors import quoted
 from mag.validation import first_problem
 
 if TYPE_CHECKING:
@@ -89,9 +90,13 @@ class Limit:
 
     @staticmethod
     def of(changes: Mapping[str, object]) -> "Limit":
-        """Here, a `None` lifts its limit."""
-        values: dict[str, Any] = {name: new or "off" for name, new in limits.parse(changes).items()}
-        return Limit(**values)
+        """Here, a `None` lifts its limit. The keys `device` and `box` say where."""
+        given = dict(changes)
+        values: dict[str, Any] = {key: given.pop(key, None) for key in ("device", "box")}
+        for key, name in values.items():
+            if not (name is None or isinstance(name, str)):
+                raise InvalidRequestError(f"the {key} must be a name, not {quoted(name)}")
+        return Limit(**values, **{name: new or "off" for name, new in limits.parse(given).items()})
 
     def changes(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in limits.RANGES}

@@ -43,7 +43,7 @@ class EngineCore:
         self.governor = Governor(options.memory, options.limits)
         self.publisher = StatusPublisher(options, self.registry, self.governor)
         self.manager = ModelManager(options, self.wake, self._serve)
-        self.manager.cap_memory(self.governor.limits.memory)
+        self.manager.cap_memory(self.governor.table)
         self.idle_tasks = IdleTasks(self.manager)
         self._options = options
         self._door = threading.Lock()  # guards the two fields below

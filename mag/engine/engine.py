@@ -23,6 +23,8 @@ from mag.engine.errors import (
     ModelUnavailableError,
     UnknownModelError,
 )
+from mag.engine.governor.labels import known_label, labels_of, limits_on
+from mag.engine.governor.limits import LimitTable
 from mag.engine.lifecycle.context_length import estimated_reach
 from mag.engine.options import EngineOptions
 from mag.engine.pooling.queue import PoolingRequest, Results
@@ -30,8 +32,8 @@ from mag.engine.request import Request, Sink
 from mag.engine.scheduling.fair_share import Client
 from mag.engine.scheduling.sequence import Sequence, tickets
 from mag.engine.spec import ModelSpec
-from mag.engine.status.snapshot import Snapshot
-from mag.errors import MagError
+from mag.engine.status.snapshot import DeviceStatus, Snapshot
+from mag.errors import MagError, quoted
 from mag.settings.models import find_table
 
 if TYPE_CHECKING:
@@ -130,7 +132,12 @@ class Engine:
     def advertised_context(self, model: ModelSpec) -> int:
         """What one session can reach. Until the first load has measured that, a low estimate."""
         known = model.host.reach or model.pooling
-        return model.context if known else estimated_reach(model.host, self.options)
+        if known:
+            return model.context
+        options, table = self.options, self._core.governor.table
+        if table.devices:
+            options = replace(options, memory=table.of(self._labels()[0]).memory)
+        return estimated_reach(model.host, options)
 
     def models_folder(self) -> Path:
         """Where the default model is, or else where a download would go."""
@@ -257,19 +264,24 @@ class Engine:
         ticket = next(tickets)
         self._core.post(lambda: self._core.manager.retire(host, ticket))
 
+    def _labels(self) -> list[str]:
+        in_use = [device.name for device in self.snapshot.devices]
+        return [*in_use, *labels_of(self.options.device, self.options.label)]
+
     def _limit(self, command: Limit) -> None:
-        core, changes, held = self._core, command.changes(), self.snapshot.memory
-        fixed = held.weights + held.scratch + held.overhead
-        if (changes.get("memory") or math.inf) < fixed:
+        core, changes, device = self._core, command.changes(), command.device
+        if command.box is not None:
             raise InvalidRequestError(
-                f"a memory limit of {size_text(changes['memory'])} is too low: weights, scratch "
-                f"and the driver take {size_text(fixed)}; allow more, or unload the model first"
+                f"there is no box {quoted(command.box)}: this server is not a cluster"
             )
-        core.governor.set(changes)
+        if device is not None:
+            device = known_label(device, self._labels())
+        _check_caps(self.snapshot.devices, core.governor.table.changed(changes, device))
+        core.governor.set(changes, device)
         self._publisher.show_limits()
         if "memory" in changes:
             self.options = replace(self.options, memory=core.governor.limits.memory)
-            core.post(lambda: core.manager.cap_memory(core.governor.limits.memory))
+            core.post(lambda: core.manager.cap_memory(core.governor.table))
         core.wake()
 
     def _measure(self) -> None:
@@ -334,6 +346,19 @@ class Engine:
             self._registry.remove(model)
             self._retire(model)
             self._publisher.list_models()
+
+
+def _check_caps(devices: abc.Sequence[DeviceStatus], table: LimitTable) -> None:
+    """Refuse a new cap that is below what a device cannot give back."""
+    for device in devices:
+        cap, held = limits_on(device.name, table, devices[0].name).memory, device.memory
+        fixed = held.weights + held.scratch + held.overhead
+        if cap and cap != device.limits.memory and cap < fixed:
+            where = f" on {device.name}" if len(devices) > 1 else ""
+            raise InvalidRequestError(
+                f"a memory limit of {size_text(cap)} is too low: weights, scratch and the driver "
+                f"take {size_text(fixed)}{where}; allow more, or unload the model first"
+            )
 
 
 def _sequence(request: Request, model: ModelSpec, sink: Sink | None) -> Sequence:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections.abc import Iterable
 
-from mag.engine.cache.budget import MemoryBudget
+from mag.engine.cache.budget import DeviceBudget
 from mag.engine.commands import Tune
 from mag.engine.errors import one_line
 from mag.engine.lifecycle.managed_model import ManagedModel
@@ -84,7 +85,7 @@ class IdleTasks:
             return False
         if managed.tuning.asked and managed.tuning.due:
             return False
-        if not (self._quiet(now) and _roomy(loaded.budget)):
+        if not (self._quiet(now) and _roomy(loaded.shares)):
             return False
         return bool(self._manager.guarded(managed, loaded.runner.prepare))
 
@@ -94,7 +95,7 @@ class IdleTasks:
             return False
         if tuning.asked:
             managed.used = now  # it must not unload in the middle
-        elif not _roomy(loaded.budget):
+        elif not _roomy(loaded.shares):
             return False
         try:
             if tuning.seconds is not None:
@@ -111,9 +112,10 @@ class IdleTasks:
             self._manager.fault = f"tuning {managed.model.id} failed: {one_line(error)}"
             tuning.enabled = False
         self._manager.changed = True
-        loaded.executor.backend.idle()
+        for backend, _ in loaded.executor.stages:
+            backend.idle()
         return False
 
 
-def _roomy(budget: MemoryBudget) -> bool:
-    return budget.limit - budget.held >= _IDLE_ROOM[budget.on_host]
+def _roomy(devices: Iterable[DeviceBudget]) -> bool:
+    return all(each.limit - each.held >= _IDLE_ROOM[each.on_host] for each in devices)

@@ -21,7 +21,7 @@ class EngineOptions:
     context: int | None = None  # None: what the model was trained for
     activations: Literal["auto", "f16"] = "auto"  # `quantize="none"` implies f16
     draft: str = "auto"  # or off, suffix, or the name of a drafter's weights
-    memory: int | None = None  # bytes on the compute device; None: what is free
+    memory: int | None = None  # bytes on each device; None: what is free
     ram: int | None = None  # bytes of host memory for prefixes beside a GPU; None: a share of it
     disk: int = 16 << 30  # bytes of saved prefixes, and again of packed weights; 0 for none
     store: Path | None = None  # the folder for them; None: in mag's cache
@@ -32,6 +32,7 @@ class EngineOptions:
     sessions: int = MAX_SESSIONS  # requests of one model that run together, if memory lets them
     queue: int = 256  # requests accepted and not yet finished
     models: tuple[ModelTable, ...] = ()  # that may be served by their names
+    label: str = ""  # of its first device, where replicas share one: `cpu#2`
 
     def __post_init__(self) -> None:
         if self.kv not in KV_LAYOUTS:

@@ -68,7 +68,7 @@ def tuning(model: ModelStatus, snapshot: Snapshot) -> str:
 def task_cells(task: TaskProgress) -> list[str]:
     """Kernel, step, share, tried, default, best, gain, and share of the bandwidth."""
     return [
-        text.one_line(task.name),
+        text.one_line(f"{task.device} {task.name}"),
         text.one_line(task.shape),
         text.percent(task.share),
         f"{task.tried}/{task.candidates}",

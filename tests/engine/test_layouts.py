@@ -91,7 +91,7 @@ def test_a_full_second_device_refuses_a_prompt_and_serves_the_next(serve, monkey
     monkeypatch.setattr(placement, "PLANNED_TOKENS", 64)
     engine = serve("llama", "cpu,cpu", ram=900_000, kv="f16")  # 400,000 of it are for scratch
     assert "prompt is too long" in ask(engine, words(4000)).finished.error
-    assert "further devices are full" in caplog.text
+    assert "on cpu#2 its share of the RAM is" in caplog.text
     assert ask(engine, words(50)).finished.reason == "length"
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from mag.engine import PromptTooLongError
 from mag.engine.cache.allocator import Allocator
+from mag.engine.governor.limits import LimitTable
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.memory.pool import HostArena
@@ -79,7 +80,7 @@ def test_a_lowered_cap_pauses_as_many_sessions_as_it_must_at_once(serve):
         cap = budget.fixed + cache.bytes_for(20, 1) + 2 * HostArena.granule
         assert cap < budget.fixed + cache.bytes_for(2 * 19, 2)
         seen.append(len(runner_of(engine).running))
-        core.manager.cap_memory(cap)
+        core.manager.cap_memory(LimitTable({"memory": cap}))
         core.idle_tasks._measured = 0
         core.idle_tasks.advance()
         seen.extend([len(runner_of(engine).running), budget.held <= cap])
@@ -103,7 +104,7 @@ def test_a_lowered_cap_is_kept_where_two_models_have_a_session_each(serve, local
         budget = core.manager.loader.budget
         cap = budget.fixed + cache.bytes_for(24, 1) + 3 * HostArena.granule
         seen.append([len(each.cache.leases) for each in budget.tenants])
-        core.manager.cap_memory(cap)
+        core.manager.cap_memory(LimitTable({"memory": cap}))
         core.idle_tasks._measured = 0
         core.idle_tasks.advance()
         seen.append(budget.held <= cap)

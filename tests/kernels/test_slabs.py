@@ -97,7 +97,7 @@ def test_fixed_items_stay_in_place_and_are_counted_held_or_not(slabs):
 
 def test_a_pool_over_two_devices_moves_items_across_slabs(slabs):
     first, second = (SlabPool(slabs, size, 50, paged=True) for size in (ITEM, 512))
-    pool, data = MultiDevicePool(first, [(second, lambda: 1 << 30)]), noise(30 * (ITEM + 512))
+    pool, data = MultiDevicePool(first, {"other": second}), noise(30 * (ITEM + 512))
     cost = pool.cost(range(30))
     pool.hold(range(30))
     with pool.writing(0, 30) as there:

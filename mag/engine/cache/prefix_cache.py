@@ -36,17 +36,14 @@ class PrefixCache:
         self._slots, others = range(slots), range(slots, self.states.pool.capacity)
         self._snapshots = StateSnapshots(tiers, self.paging, budget, others)
 
-    def pinned_bytes(self) -> int:
+    def pinned_bytes(self, device: str = "") -> int:
         pages = sum(node.device_pages() for node in self.tree.nodes if node.pins)
-        return self.bytes_for(pages) + sum(map(self.lease_bytes, self.leases))
+        return self.bytes_for(pages + sum(map(own_pages, self.leases)), len(self.leases), device)
 
-    def lease_bytes(self, lease: Lease) -> int:
-        """Its state, and those of its pages that are not in the tree."""
-        shared = bool(lease.pages) and lease.pages[:1] == lease.node.kv.device[-1:]
-        return self.bytes_for(len(lease.pages) - shared, 1)
-
-    def bytes_for(self, pages: int, states: int = 0) -> int:
-        return pages * self.pages.pool.item_bytes + states * self.states.pool.item_bytes
+    def bytes_for(self, pages: int, states: int = 0, device: str = "") -> int:
+        """On the further device of that label, or else on the first."""
+        page, state = (each.pool.on(device).item_bytes for each in (self.pages, self.states))
+        return pages * page + states * state
 
     def match(self, tokens: Tokens, salt: str) -> PrefixMatch:
         """The longest prefix of `tokens` that can be resumed from some tier."""
@@ -150,6 +147,11 @@ class PrefixCache:
                 return
             if not node.state.sound:
                 self.tiers.erase(node, CacheKind.STATE)
+
+
+def own_pages(lease: Lease) -> int:
+    """Those that are not in the tree."""
+    return len(lease.pages) - (bool(lease.pages) and lease.pages[:1] == lease.node.kv.device[-1:])
 
 
 def _report(lease: Lease) -> Callable[[bool], None]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from mag.engine.cache.paging import Lease
-from mag.engine.cache.prefix_cache import PrefixCache
+from mag.engine.cache.prefix_cache import PrefixCache, own_pages
 from mag.engine.cache.radix_tree import Node
 
 
@@ -17,7 +17,7 @@ class MemoryStats:
         self._cache = cache
         self._counted: object = None
         self._sessions: dict[str, tuple[int, int]] = {}
-        self._own = self._shared = 0
+        self._own = self._shared = 0  # pinned pages
 
     def update(self, ends: Mapping[str, Node | None]) -> None:
         """`ends` has, by session id, the end of what each has in the cache."""
@@ -32,19 +32,21 @@ class MemoryStats:
         users = Counter(node for path in paths.values() for node in path)
         sizes = {n: cache.bytes_for(n.device_pages(), len(n.state.device)) for n in users}
         self._sessions = {session: _split(path, users, sizes) for session, path in paths.items()}
-        pinned = {node: cache.bytes_for(node.device_pages()) for node in nodes if node.pins}
+        pinned = {node: node.device_pages() for node in nodes if node.pins}
         self._own, self._shared = _split(pinned, {node: node.pins for node in pinned}, pinned)
 
     def session(self, id: str, lease: Lease | None) -> tuple[int, int]:
         """Own and shared bytes."""
         own, shared = self._sessions[id]
         if lease in self._cache.leases:
-            own += self._cache.lease_bytes(lease)
+            own += self._cache.bytes_for(own_pages(lease), 1)
         return own, shared
 
-    def running(self) -> tuple[int, int]:
-        """Own and shared bytes of all running sequences."""
-        return self._own + sum(map(self._cache.lease_bytes, self._cache.leases)), self._shared
+    def running(self, device: str) -> tuple[int, int]:
+        """Own and shared bytes of all running sequences, on one of the model's devices."""
+        cache, leases = self._cache, self._cache.leases
+        own = cache.bytes_for(self._own + sum(map(own_pages, leases)), len(leases), device)
+        return own, cache.bytes_for(self._shared, 0, device)
 
 
 def _split(

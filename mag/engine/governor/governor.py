@@ -5,73 +5,88 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mag.engine.governor.limits import recall, remember
-from mag.engine.governor.loops import LEAST_SHARE, Controller, SensorSample, smoothed
+from mag.engine.governor.device import SHOWN_SMOOTHING, GovernedDevice
+from mag.engine.governor.limits import LimitTable, recall, remember
+from mag.engine.governor.loops import SensorSample, smoothed
 from mag.engine.governor.pacer import Pacer
-from mag.engine.status.governor import EnergyReading, GovernorStatus, Limits, Name
+from mag.engine.status.governor import EnergyReading, GovernorStatus, Limits
 from mag.engine.status.snapshot import Snapshot
 from mag.hardware.gauge import Gauge, open_gauge
+from mag.kernels.backends.select import unlabelled
 
 log = logging.getLogger(__name__)
 
 _LOOP_SECONDS, _WATCH_SECONDS = 0.25, 1.0  # between readings, with a target and without
-_SHOWN_SMOOTHING = 1.5  # seconds
 _STOP_SECONDS = 5.0
 
 
 class Governor:
-    """Keeps the limits, and sets the share of the time that the engine may work."""
+    """Keeps the limits, and sets the share of the time that the engine may work.
+
+    A step passes through all of a model's devices, so the strictest of them paces the engine.
+    """
 
     def __init__(self, memory: int | None, file: Path | None) -> None:
         """`file` remembers the limits. `memory`, if given, comes before the remembered cap."""
-        self.limits = Limits(**recall(file)) if file else Limits()
+        self.table = recall(file) if file else LimitTable()
         if memory is not None:
-            self.limits = replace(self.limits, memory=memory)
+            self.table = self.table.within(memory)
         self.pacer = Pacer(time.monotonic())
         self.energy: EnergyReading | None = None  # None while there is no power sensor to read
-        self._file, self._controller = file, Controller()
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._file = file
+        self._devices: dict[str, GovernedDevice] = {}  # by label; replaced, and never changed
+        self._lock, self._setting = threading.Lock(), threading.Lock()
+        self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
-        self._measured = GovernorStatus()
-        self._sensed: set[Name] | None = None  # None until there is a device
         self._held_at = -_WATCH_SECONDS  # when the engine was last seen to have rested
         self._rested = 0.0
         self._token_rate: float | None = None
         self._steer()
 
-    def set(self, changes: Mapping[str, Any]) -> None:
+    @property
+    def limits(self) -> Limits:
+        """The common ones."""
+        return self.table.of()
+
+    def set(self, changes: Mapping[str, Any], device: str | None = None) -> None:
         """From any thread. `changes` come from `limits.parse`."""
-        with self._lock:
-            self.limits = replace(self.limits, **changes)
-            self._steer()
+        with self._setting:  # the engine's thread takes the other lock, and waits for no disk
+            with self._lock:
+                self.table = self.table.changed(changes, device)
+                self._steer()
             for name, value in changes.items():
-                log.info("the %s limit is %s", name, "off" if value is None else f"{value:.15g}")
+                shown = "off" if value is None else f"{value:.15g}"
+                log.info("the %s limit%s is %s", name, f" of {device}" if device else "", shown)
             if self._file:
                 try:
-                    remember(self._file, changes)
+                    remember(self._file, changes, device)
                 except OSError as error:
                     log.warning("the limits hold, but cannot be remembered: %s", error)
 
-    def status(self) -> GovernorStatus:
-        """Under the board's lock."""
-        limits, now = self.limits, time.monotonic()
-        name, share = self._controller.least(limits)
-        if self.pacer.rested > self._rested:
-            self._rested, self._held_at = self.pacer.rested, now
-        held = share < 1 and (self.pacer.resting or now - self._held_at < _WATCH_SECONDS)
-        targets: tuple[Name, ...] = () if self._sensed is None else ("temperature", "power")
-        return replace(
-            self._measured,
-            share=share,
-            holding=name if held else None,
-            unreachable=held and name != "compute" and share <= LEAST_SHARE,
-            blind=tuple(n for n in targets if getattr(limits, n) and n not in (self._sensed or ())),
-        )
+    def follow(self, labels: Sequence[str]) -> None:
+        """Govern these devices from now on."""
+        if list(labels) != list(self._devices):
+            with self._lock:
+                self._devices = {n: self._devices.get(n) or GovernedDevice() for n in labels}
+                self._steer()
+
+    def status(self) -> tuple[GovernorStatus, dict[str, GovernorStatus]]:
+        """That of the engine, and that of each device. Under the registry's lock."""
+        pacer, now = self.pacer, time.monotonic()
+        if pacer.rested > self._rested:
+            self._rested, self._held_at = pacer.rested, now
+        held = pacer.resting or now - self._held_at < _WATCH_SECONDS
+        with self._lock:
+            each = {
+                label: device.status(self.table.of(label), pacer.share if held else None)
+                for label, device in self._devices.items()
+            }
+        return (_combined(each) if each else GovernorStatus(pacer.share)), each
 
     def start(self, snapshot: Callable[[], Snapshot]) -> None:
         self._thread = threading.Thread(None, self._watch, "mag-gauge", [snapshot], daemon=True)
@@ -84,49 +99,57 @@ class Governor:
             self._thread.join(_STOP_SECONDS)
 
     def _steer(self) -> None:
-        self.pacer.share = self._controller.least(self.limits)[1]
+        shares = (d.controller.least(self.table.of(n))[1] for n, d in self._devices.items())
+        self.pacer.share = min(shares, default=self.limits.compute / 100)
 
     def _watch(self, snapshot: Callable[[], Snapshot]) -> None:
-        gauge: Gauge | None = None
+        gauges: dict[str, Gauge] = {}  # logical devices share that of their hardware
         then, wanted = time.monotonic(), 0.0
         while not self._stopped.wait(_LOOP_SECONDS):
-            seen, now, limits = snapshot(), time.monotonic(), self.limits
-            closed = limits.power or limits.temperature
-            if not seen.device or not (closed or now - then >= _WATCH_SECONDS):
+            seen, now, devices = snapshot(), time.monotonic(), self._devices
+            closed = any(each.power or each.temperature for each in map(self.table.of, devices))
+            if not devices or not (closed or now - then >= _WATCH_SECONDS):
                 continue
-            gauge = gauge or open_gauge(seen.device)
+            names = dict.fromkeys(map(unlabelled, devices))
+            gauges = {name: gauges.get(name) or open_gauge(name) for name in names}
             before, wanted = wanted, self.pacer.worked + self.pacer.rested
-            demand = min(1.0, (wanted - before) / (now - then))
-            sample = SensorSample(
-                now - then, gauge.celsius(), gauge.watts(), demand, gauge.pressure()
+            seconds, then = now - then, now
+            demand = min(1.0, (wanted - before) / seconds)
+            samples = {
+                name: SensorSample(seconds, g.celsius(), g.watts(), demand, g.pressure())
+                for name, g in gauges.items()
+            }
+            self._count_energy(_total(sample.watts for sample in samples.values()), seconds, now)
+            rate = seen.tokens_per_second
+            self._token_rate = (
+                smoothed(self._token_rate, rate, seconds, SHOWN_SMOOTHING) if rate else None
             )
-            then = now
-            self._count_energy(sample, now)
             with self._lock:
-                self._controller.update(self.limits, sample)
+                for label, device in devices.items():
+                    sample = samples[unlabelled(label)]
+                    device.update(self.table.of(label), sample, self._token_rate)
                 self._steer()
-            self._record(sample, seen.tokens_per_second)
 
-    def _count_energy(self, sample: SensorSample, now: float) -> None:
-        if sample.watts is None:
+    def _count_energy(self, watts: float | None, seconds: float, now: float) -> None:
+        if watts is None:
             self.energy = None
         else:
-            joules = self.energy.joules + sample.watts * sample.seconds if self.energy else 0.0
+            joules = self.energy.joules + watts * seconds if self.energy else 0.0
             self.energy = EnergyReading(now, joules)
 
-    def _record(self, sample: SensorSample, token_rate: float) -> None:
-        readings: dict[Name, float | None] = {"temperature": sample.heat(0), "power": sample.watts}
-        self._sensed = {name for name, reading in readings.items() if reading is not None}
-        watts = joules = None
-        if sample.watts is not None:
-            watts = smoothed(self._measured.watts, sample.watts, sample.seconds, _SHOWN_SMOOTHING)
-        rate = self._token_rate = (
-            smoothed(self._token_rate, token_rate, sample.seconds, _SHOWN_SMOOTHING)
-            if token_rate
-            else None
-        )
-        if watts is not None and rate:
-            joules = watts / rate
-        self._measured = GovernorStatus(
-            celsius=sample.celsius, watts=watts, joules_per_token=joules
-        )
+
+def _combined(devices: Mapping[str, GovernorStatus]) -> GovernorStatus:
+    """The strictest, with the highest heat and the draw of all."""
+    hardware = {unlabelled(label): status for label, status in devices.items()}.values()
+    return replace(
+        min(devices.values(), key=lambda status: status.share),
+        blind=tuple(dict.fromkeys(name for status in devices.values() for name in status.blind)),
+        celsius=max((s.celsius for s in hardware if s.celsius is not None), default=None),
+        watts=_total(status.watts for status in hardware),
+        joules_per_token=_total(status.joules_per_token for status in hardware),
+    )
+
+
+def _total(readings: Iterable[float | None]) -> float | None:
+    known = [reading for reading in readings if reading is not None]
+    return sum(known) if known else None

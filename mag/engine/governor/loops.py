@@ -16,7 +16,7 @@ _HEAT_SMOOTHING = 0.4  # seconds; thermometers give whole degrees, and ripple wi
 
 @dataclass(frozen=True)
 class SensorSample:
-    """One reading of the compute device."""
+    """One reading of a device."""
 
     seconds: float  # since the last
     celsius: float | None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from mag.engine.cache.budget import MemoryBudget
+from mag.engine.cache.budget import DeviceBudget, MemoryBudget
 from mag.engine.cache.prefix_cache import PrefixCache
 from mag.engine.cache.stats import MemoryStats
 from mag.engine.cache.units import pages_for
 from mag.engine.execution.runner import ModelRunner
+from mag.engine.lifecycle.guest_stage import GuestStage
 from mag.engine.placement.placer import ModelPlacement
 from mag.engine.speculative.draft_model import DraftModel
 from mag.kernels.ir.control import PAGE_TOKENS
@@ -40,15 +42,30 @@ class LoadedModel:
         self.weight_bytes = sum(each.runtime.weight_bytes for each in self.executors)
         self.stats = MemoryStats(self.cache)
         self.budget.tenants.append(self)
+        self.guests: list[GuestStage] = []
+        stages = zip(self.executor.split.guests, self.executor.runtime.guests, strict=True)
+        for number, (guest, stage) in enumerate(stages, 1):
+            budget = self.budget.guest(guest.backend)
+            self.guests.append(
+                GuestStage(budget, stage, self.cache, self._expert_caches.get(number))
+            )
+            budget.admit(self.guests[-1], guest.room)
 
     def close(self) -> None:
         """The weights go with the last reference to this."""
         self.budget.tenants.remove(self)
+        for guest in self.guests:
+            guest.budget.dismiss(guest)
         self.cache.tiers.close()
         self.tuner.close()
         self.runner.vision.close()
         for executor in self.executors:
             executor.close()
+
+    @property
+    def shares(self) -> dict[DeviceBudget, LoadedModel | GuestStage]:
+        """The tenant that it is on each of its devices."""
+        return {self.budget: self, **{guest.budget: guest for guest in self.guests}}
 
     @property
     def busy(self) -> bool:
@@ -113,15 +130,20 @@ class LoadedModel:
         asked = sum(map(sum, counts))
         self.expert_hits = sum(hits for hits, _ in counts) / asked if asked else None
 
-    def longest_sequence(self, most: int, kept: int = 0) -> tuple[int, str]:
-        """The tokens, up to `most`, that one sequence could hold beside `kept` bytes, and why."""
-        budget, pool = self.budget, self.executor.pages
-        room = budget.highest_limit - budget.overhead - self.fixed_bytes - kept
-        room -= self.executor.states.bytes_for(1, first=True)  # by itself, it gets the first slot
+    def longest_sequence(self, most: int, kept: Mapping[str, int]) -> tuple[int, str]:
+        """The tokens, up to `most`, that one sequence could hold on all its devices, and why.
 
-        def too_many(pages: int) -> bool:
-            return pool.bytes_for(pages) > room or not pool.could_hold(pages)
+        `kept`: the bytes that it cannot have, by device.
+        """
+        pages = {
+            budget: self._most_pages(budget, share.fixed_bytes + kept.get(budget.label, 0), most)
+            for budget, share in self.shares.items()
+        }
+        fullest = min(pages, key=pages.__getitem__)
+        return min(most, pages[fullest] * PAGE_TOKENS), fullest.figures()
 
-        pages = bisect.bisect(range(1, pages_for(most) + 1), False, key=too_many)
-        cause = budget.figures() if pool.could_hold(pages + 1) else "its further devices are full"
-        return min(most, pages * PAGE_TOKENS), cause
+    def _most_pages(self, budget: DeviceBudget, taken: int, tokens: int) -> int:
+        pages, states = self.executor.pages.on(budget.label), self.executor.states.on(budget.label)
+        room = budget.highest_limit - budget.overhead - taken
+        room -= states.bytes_for(1, first=True)  # by itself, it gets the first slot
+        return bisect.bisect(range(1, pages_for(tokens) + 1), room, key=pages.bytes_for)

@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any
 
 from mag import paths
-from mag.engine.cache.budget import MemoryBudget, size_text
+from mag.engine.cache.budget import DeviceBudget, MemoryBudget, size_text
 from mag.engine.cache.disk_store import DiskStore
 from mag.engine.cache.prefix_cache import PrefixCache
 from mag.engine.cache.tiers import Tiers
 from mag.engine.cache.units import pages_for
 from mag.engine.execution.runner import ModelRunner
+from mag.engine.governor.limits import LimitTable
 from mag.engine.lifecycle.loaded_model import LoadedModel
 from mag.engine.options import EngineOptions
 from mag.engine.placement.placer import Placer
@@ -55,7 +56,10 @@ def _freeze_imports() -> None:
 class ModelLoader:
     """Loads models onto the backend, under the budget and with the disk tier that they share."""
 
-    def __init__(self, options: EngineOptions, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, options: EngineOptions, wake: Callable[[], None], limits: LimitTable | None = None
+    ) -> None:
+        """Without `limits`, the one cap on memory is that of the options."""
         self._options, self._wake = options, wake
         self._activations: Activations = (
             "f16" if options.quantize == "none" else options.activations
@@ -64,24 +68,36 @@ class ModelLoader:
         self.backend: Backend = self._placer.home
         self.name = self.backend.device_name
         _freeze_imports()
-        self.budget = MemoryBudget(self.backend, options)
+        self.budget = MemoryBudget(
+            self.backend, options, limits or LimitTable({"memory": options.memory})
+        )
         folder = options.store or paths.cache_dir() / "prefixes"
         self.store = DiskStore(folder, options.disk) if options.disk else None
 
     def load(
-        self, model: ModelSpec, waiting: list[Sequence], report: Report, kept: int = 0
+        self,
+        model: ModelSpec,
+        waiting: list[Sequence],
+        report: Report,
+        kept: Mapping[str, int] | None = None,
     ) -> LoadedModel:
         """The usual sizes of step are built before this returns, so that no request waits.
 
-        `kept`: the bytes of pinned models, which will not make way.
+        `kept`: the bytes of pinned models on each device, which will not make way.
         """
         options, budget, drafter = model.options, self.budget, self._drafter(model)
         graphs = _graphs(model, drafter)
         total = sum(graph.weight_bytes for graph in graphs)
         beside = sum(graph.weight_bytes for graph in graphs[1:])
-        # As if alone: other models make way sooner than this one is split for want of their room.
-        others = sum(tenant.fixed_bytes + tenant.pinned_bytes() for tenant in budget.tenants)
-        placed = self._placer.place(model, graphs[0], budget.room + others - kept - beside)
+
+        def room(backend: Backend) -> float:
+            """As if alone: other models make way sooner than this one is split for their sake."""
+            device = budget if backend is self.backend else budget.guest(backend)
+            taken = (kept or {}).get(device.label, 0) + beside * (device is budget)
+            return device.room_alone() - taken
+
+        placed = self._placer.place(model, graphs[0], room, budget.cap_of)
+        guests = [budget.guest(guest.backend) for guest in placed.split.guests]
         needed = placed.home_bytes + beside
         budget.make_room(needed)
         if budget.held + needed > budget.limit:
@@ -94,8 +110,15 @@ class ModelLoader:
             if budget.held > budget.limit:
                 raise self._too_large(model, max(size, needed))
 
+        def book_guests(sizes: Iterable[int]) -> None:
+            for device, size in zip(guests, sizes, strict=True):
+                device.book(size)
+                if device.held > device.limit:
+                    raise self._too_large(model, size, device)
+
         def building(state: ModelState, done: int, total: int) -> bool:
             book(needed + sum(each.runtime.scratch_bytes for each in executors))
+            book_guests(each.weight_bytes + each.scratch_bytes for each in executor.runtime.guests)
             return report(state, done, total)
 
         def progress(done: int) -> None:
@@ -104,6 +127,7 @@ class ModelLoader:
 
         try:
             before = 0  # bytes of the executors that have loaded
+            book_guests(guest.weight_bytes for guest in placed.split.guests)
             progress(0)
             backends = [self.backend, *(guest.backend for guest in placed.split.guests)]
             slots = min(options.sessions, *(each.most_sessions(graphs[0]) for each in backends))
@@ -126,7 +150,8 @@ class ModelLoader:
             self._build([(e, s) for e in executors for s in e.shapes.plain], futures, building)
             _ = model.tokenizer  # or it would be read later, from files that may have changed
         finally:
-            budget.loading = 0
+            for device in (budget, *guests):
+                device.loading = 0
         facts = [model.checkpoint.identity, options.kv, self._activations, self.backend.fingerprint]
         facts += filter(None, [placed.key])
         if drafter and not draft_model:  # its keys and values are in the pages too
@@ -143,9 +168,10 @@ class ModelLoader:
         loaded = LoadedModel(placed, executor, draft_model, cache, runner, tuner, budget)
         self._trim()
         budget.make_room()
-        if budget.held > budget.limit:
-            loaded.close()
-            raise self._too_large(model, loaded.fixed_bytes)
+        for device, share in loaded.shares.items():
+            if device.held > device.limit:
+                loaded.close()
+                raise self._too_large(model, share.fixed_bytes, device)
         budget.grow_expert_caches()
         return loaded
 
@@ -239,9 +265,12 @@ class ModelLoader:
             report("compiling", len(futures) + built, total)
             executor.build(shape)
 
-    def _too_large(self, model: ModelSpec, size: int) -> OutOfMemoryError:
+    def _too_large(
+        self, model: ModelSpec, size: int, device: DeviceBudget | None = None
+    ) -> OutOfMemoryError:
+        figures = (device or self.budget).figures()
         return OutOfMemoryError(
-            f"out of memory: {model.id} needs {size_text(size)}, but {self.budget.figures()}; "
+            f"out of memory: {model.id} needs {size_text(size)}, but {figures}; "
             "choose a smaller model or quantisation, or allow more memory"
         )
 

@@ -8,11 +8,12 @@ import math
 import os
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mag.engine.errors import ModelFaultError, one_line
+from mag.engine.governor.limits import LimitTable
 from mag.engine.lifecycle.context_length import settle_reach
 from mag.engine.lifecycle.managed_model import ManagedModel, TuningState
 from mag.engine.options import EngineOptions
@@ -51,6 +52,7 @@ class ModelManager:
         self.tuning_holds = 0  # changed under the registry's lock
         self.fault: str | None = None  # the latest that the engine has outlived
         self._options, self._wake, self._serve = options, wake, serve
+        self._limits = LimitTable()
 
     @property
     def loaded(self) -> list[LoadedModel]:
@@ -147,13 +149,13 @@ class ModelManager:
         managed.load_asked = math.inf
         return message
 
-    def cap_memory(self, cap: int | None) -> None:
-        self._options = replace(self._options, memory=cap)
+    def cap_memory(self, limits: LimitTable) -> None:
+        self._limits = limits
         for model, managed in self.models.items():
             if not managed.runner:
                 model.reach = None
         if self.loader:
-            self.loader.budget.set_cap(cap)
+            self.loader.budget.set_caps(limits)
         self.measure_reach()
         self.look_again()
 
@@ -192,10 +194,16 @@ class ModelManager:
     def _beside(self, managed: ManagedModel) -> list[ManagedModel]:
         return [other for other in self.models.values() if other.resident and other is not managed]
 
-    def _kept(self, managed: ManagedModel) -> int:
-        """The bytes that other models keep, however much this one needs them."""
-        pinned = (r.loaded or r.pooler for r in self._beside(managed) if r.model.pinned)
-        return sum(tenant.fixed_bytes for tenant in pinned if tenant)
+    def _kept(self, managed: ManagedModel) -> Counter[str]:
+        """The bytes that other models keep on each device, however much this one needs them."""
+        assert self.loader
+        kept = Counter[str]()
+        for other in self._beside(managed):
+            if other.model.pinned and other.pooler:
+                kept[self.loader.budget.label] += other.pooler.fixed_bytes
+            elif other.model.pinned and other.loaded:
+                kept.update({b.label: own.fixed_bytes for b, own in other.loaded.shares.items()})
+        return kept
 
     def _claimant(self) -> ManagedModel | None:
         lacking = (managed for managed in self.models.values() if managed.lacks_room)
@@ -318,7 +326,7 @@ class ModelManager:
         try:
             from mag.engine.lifecycle.loader import ModelLoader
 
-            return ModelLoader(self._options, self._wake)
+            return ModelLoader(self._options, self._wake, self._limits)
         finally:
             if not chosen:
                 os.environ.pop(_WAIT_POLICY, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mag.engine.cache.budget import MemoryBudget
+from mag.engine.cache.budget import DeviceBudget, MemoryBudget
 from mag.engine.lifecycle.manager import ModelManager
 
 _STALE_SECONDS = 600.0  # after which an unused prefix leaves the device, if it has a place to go
@@ -12,8 +12,9 @@ def watch_memory(manager: ModelManager, budget: MemoryBudget, now: float, *, idl
     budget.measure(overhead=idle)
     manager.measure_reach()
     manager.look_again()
-    if not budget.make_room():
-        _preempt(manager, budget)
+    for device in budget.in_use:
+        if not device.make_room():
+            _preempt(manager, device)
     for loaded in manager.loaded:
         cache, running = loaded.cache, loaded.runner.running
         cache.tiers.trim_ram()
@@ -29,14 +30,14 @@ def watch_memory(manager: ModelManager, budget: MemoryBudget, now: float, *, idl
         loaded.count_expert_hits()
 
 
-def _preempt(manager: ModelManager, budget: MemoryBudget) -> None:
+def _preempt(manager: ModelManager, budget: DeviceBudget) -> None:
     """Preempt one sequence to free the reserve, and as many as it takes to keep the limit.
 
     A model's last sequence is preempted only where the unload of another can make room for it.
     """
     for spared in (1, 0) if len(budget.tenants) > 1 else (1,):
         for managed in manager.models.values():
-            runner = managed.runner
+            runner = managed.runner if managed.loaded and budget in managed.loaded.shares else None
             while managed.state == "ready" and runner and runner.running[spared:]:
                 if not spared and budget.held <= budget.limit:
                     return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mag.engine.options import EngineOptions
@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 _SHORTEST_PLAN = 1024  # tokens of context, where the usual plan does not fit
 _UNEVEN = 1.1  # a stage's layers against the mean, up to which stages count as even
 _PROBED_BYTES = 512 << 20
-_FOR_SESSIONS = 0.15  # of the RAM that is spare, beside a cache of experts from disk
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,20 @@ class Placer:
         self._names.sort(key=lambda name: name == select.HOST)
         self._with_cpu = self._asked and self._names[-1] == select.HOST
         self._names = self._names[: len(self._names) - self._with_cpu]
+        self._labels = select.labelled([*self._names, select.HOST])
+        self._labels[0] = options.label or self._labels[0]
         self._backends: dict[int, Backend] = {}  # by place in `_names`; the CPU's is at -1
         self.home = self._backend(0)
 
-    def place(self, model: ModelSpec, graph: Graph, room: float) -> ModelPlacement:
-        """`room`: the bytes that it may have at home. What fits nowhere is left whole."""
+    def place(
+        self,
+        model: ModelSpec,
+        graph: Graph,
+        room_on: Callable[[Backend], float],
+        cap_of: Callable[[str], int | None],
+    ) -> ModelPlacement:
+        """`room_on` gives the bytes that it may have there. What fits nowhere is left whole."""
+        room = room_on(self.home)
         cost, home = ModelCost.of(graph, model.options.kv), _profile(self._names[0], room)
         whole = ModelPlacement(graph.weight_bytes, cost.scratch_bytes(home))
         context = min(model.max_context, placement.PLANNED_TOKENS)
@@ -73,10 +81,13 @@ class Placer:
         if (fits and not self._asked) or (alone and not can_offload):
             return whole
 
-        host, gpus = self._host(model, room if alone else None), list[DeviceProfile]()
+        host = self._host(model, room if alone else self._free_ram(cap_of(self._labels[-1])))
+        gpus = list[DeviceProfile]()
+        if not alone:
+            host = replace(host, id=self._labels[-1])
         layout = self._solved(cost, [], host, context) if alone else None
         for number in range(0 if alone else len(self._names)):
-            gpus.append(self._measured(number, None if number else room))
+            gpus.append(self._measured(number, room_on))
             layout = self._solved(cost, gpus, host, context)
             if layout and layout.resident and not self._asked:
                 break
@@ -109,6 +120,7 @@ class Placer:
         if number not in self._backends:
             name = self._names[number] if number >= 0 else select.HOST
             self._backends[number] = select.open_backend(name, self._activations)
+            self._backends[number].label = self._labels[number]
             self._backends[number].share(
                 [*self._names, *[select.HOST] * self._with_cpu].count(name)
             )
@@ -132,16 +144,17 @@ class Placer:
         layers = _owners(graph, layout, range(len(layout.devices)))[1].get(0)
         return launching(self.home).offload_fault(layers) if layers else ""
 
-    def _host(self, model: ModelSpec, room: float | None) -> DeviceProfile:
-        """With no `room` given, it has the RAM that is free, within `--ram`."""
-        if room is None:
-            free, cap = available_memory() - 0.1 * memory_limit(), self._options.ram
-            room = free if cap is None else min(free, cap)
+    def _free_ram(self, cap: int | None) -> float:
+        """Within `--ram`, and the CPU's memory limit."""
+        limits = available_memory() - 0.1 * memory_limit(), self._options.ram, cap
+        return min(limit for limit in limits if limit is not None)
+
+    def _host(self, model: ModelSpec, room: float) -> DeviceProfile:
         probed = int(min(room / 2, _PROBED_BYTES))
         return _profile(select.HOST, room, bandwidth.of_ram(probed), bandwidth.of_disk(model.path))
 
-    def _measured(self, number: int, room: float | None) -> DeviceProfile:
-        """With no `room` given, it has what is free. One that cannot be opened has none."""
+    def _measured(self, number: int, room_on: Callable[[Backend], float]) -> DeviceProfile:
+        """One that cannot be opened has no room."""
         try:
             backend = self._backend(number)
         except (MagError, RuntimeError) as error:
@@ -151,12 +164,10 @@ class Placer:
             return _profile(self._names[number], 0)
         speeds = probe.on_gpu(backend)
         backend.idle()
-        if room is None:
-            cap = (self._options.memory or float("inf")) - backend.overhead_bytes()
-            room = min(0.97 * backend.free_bytes(), cap)
         index = backend.device.index
         unified = any(gpu.unified_memory for gpu in describe().gpus if gpu.index == index)
-        return replace(_profile(str(backend.device), room, *speeds), unified=unified)
+        profile = _profile(str(backend.device), room_on(backend), *speeds)
+        return replace(profile, id=backend.label, unified=unified)
 
     def _realised(
         self, model: ModelSpec, graph: Graph, cost: ModelCost, layout: DeviceLayout
@@ -171,26 +182,28 @@ class Placer:
             stage: launching(backends[stage]).expert_cache(own, identity)
             for stage, own in offloaded.items()
         }
-        guests, for_prefixes = [], layout.spare[cpu]
-        for stage, number in list(enumerate(used))[1:]:
-            spare = layout.spare[number]
-            if expert_cache := expert_caches.get(stage):
-                expert_cache.resize(spare * (1 - _FOR_SESSIONS))
-                spare, for_prefixes = spare - expert_cache.cache_bytes, 0
-            elif number == cpu:
-                spare = for_prefixes = spare / 2
-            guests.append(Guest(backends[stage], layout.sessions[number] + spare))
         where = _where(owners)
         away = {
             weight for expert_cache in expert_caches.values() for weight in expert_cache.weights
         }
-        own = sum(w.nbytes for w in graph.weights if not where.get(w) and w not in away)
+
+        def weight_bytes(stage: int) -> int:
+            own = (w.nbytes for w in graph.weights if where.get(w, 0) == stage and w not in away)
+            return sum(own) + (expert_caches[stage].least_bytes if stage in expert_caches else 0)
+
+        guests = [Guest(backends[stage], weight_bytes(stage)) for stage in range(1, len(used))]
+        for_prefixes = layout.spare[cpu]
+        if guests and used[-1] == cpu:  # its stage and the prefixes in RAM share out what is spare
+            for_prefixes = 0 if len(guests) in expert_caches else for_prefixes / 2
+            if self._options.ram is not None or not select.on_host(self._names[0]):
+                room = layout.sessions[cpu] + layout.spare[cpu] - for_prefixes
+                guests[-1] = guests[-1]._replace(room=room)
         stages = [used.index(place.device) for place in layout.places]
         most = max(map(stages.count, stages)) - _UNEVEN * len(stages) / len(used)
         alike = len({backend.fingerprint for backend in backends}) == 1
         even = bool(guests) and alike and most < 1
         return ModelPlacement(
-            own + (expert_caches[0].least_bytes if 0 in expert_caches else 0),
+            weight_bytes(0),
             cost.scratch_bytes(layout.devices[0]),
             layout,
             Split(guests, where, expert_caches, even),

@@ -6,8 +6,10 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from mag.engine.cache.budget import DeviceBudget
 from mag.engine.cache.units import CacheKind
 from mag.engine.governor.governor import Governor
+from mag.engine.governor.labels import limits_on
 from mag.engine.lifecycle.managed_model import ManagedModel
 from mag.engine.lifecycle.manager import ModelManager
 from mag.engine.lifecycle.registry import ModelRegistry
@@ -27,6 +29,7 @@ from mag.engine.status.snapshot import (
 )
 
 if TYPE_CHECKING:  # they import torch
+    from mag.engine.lifecycle.guest_stage import GuestStage
     from mag.engine.lifecycle.loaded_model import LoadedModel
     from mag.engine.pooling.runner import PoolingRunner
 
@@ -35,13 +38,14 @@ class StatusPublisher:
     """Keeps the latest `Snapshot`, which any thread may read without a lock."""
 
     def __init__(self, options: EngineOptions, registry: ModelRegistry, governor: Governor) -> None:
-        self.snapshot = Snapshot(time.time(), time.time(), kv=options.kv, limits=governor.limits)
+        self.snapshot = Snapshot(time.time(), time.time(), kv=options.kv)
         self.sessions = SessionTracker()
         self.accounting, self.misses = Accounting(), MissExplainer()
         self.health: Health = "starting"
         self.error: str | None = None
         self.bandwidths: Bandwidths | None = None
         self._options, self._registry, self._governor = options, registry, governor
+        self.show_limits()
 
     def list_models(self) -> None:
         """Show a change of the registry at once, from any thread."""
@@ -60,7 +64,7 @@ class StatusPublisher:
     def show_limits(self) -> None:
         """At once, from any thread."""
         with self._registry.lock:
-            self._show_governor()
+            self.snapshot = self._governed(self.snapshot)
 
     def announce(self) -> None:
         """Show the health alone, when nothing else can be relied on."""
@@ -75,14 +79,15 @@ class StatusPublisher:
         self.misses.follow({model.id for model in stats})
         for model, own in stats.items():
             own.update({row.id: row.node for row in rows if row.seq.model is model})
-        sessions = []
+        devices, sessions = _devices(manager), []
+        self._governor.follow([device.name for device in devices])
         for row in rows:
             known = stats.get(row.seq.model)
             if not known:  # one node would keep an unloaded model's whole tree
                 row.node = None
             sizes = known.session(row.id, row.seq.lease) if known else (0, 0)
-            sessions.append(row.status(now, loader.name if loader else "", *sizes))
-        memory, held = _memory(manager), bool(manager.tuning_holds)
+            sessions.append(row.status(now, devices[0].name if devices else "", *sizes))
+        held = bool(manager.tuning_holds)
         with self._registry.lock:
             models = [
                 self._model(manager.of(model), default=not (i or model.pooling), held=held)
@@ -92,7 +97,7 @@ class StatusPublisher:
             default = filter(
                 None, (manager.of(model).loaded for model in self._registry.models[:1])
             )
-            self.snapshot = replace(
+            snapshot = replace(
                 self.snapshot,
                 time=time.time(),
                 health=self.health,
@@ -102,19 +107,27 @@ class StatusPublisher:
                 kv=next((loaded.executor.kv for loaded in default), self._options.kv),
                 models=self._with_fetches(models),
                 sessions=tuple(sessions),
-                memory=memory,
+                memory=devices[0].memory if devices else MemoryStatus(),
                 tokens_per_second=sum(session.tokens_per_second for session in sessions),
                 totals=self.accounting.totals,
                 bandwidths=self.bandwidths,
-                governor=self._governor.status(),
-                devices=(DeviceStatus(loader.name, memory=memory),) if loader else (),
+                devices=devices,
             )
-            self._show_governor()
+            self.snapshot = self._governed(snapshot)
 
-    def _show_governor(self) -> None:
-        limits, status = self._governor.limits, self._governor.status()
-        devices = tuple(replace(d, limits=limits, governor=status) for d in self.snapshot.devices)
-        self.snapshot = replace(self.snapshot, limits=limits, governor=status, devices=devices)
+    def _governed(self, snapshot: Snapshot) -> Snapshot:
+        table, (whole, each) = self._governor.table, self._governor.status()
+        devices = tuple(
+            replace(
+                device,
+                limits=limits_on(device.name, table, snapshot.devices[0].name),
+                governor=each.get(device.name, device.governor),
+            )
+            for device in snapshot.devices
+        )
+        return replace(
+            snapshot, limits=table.of(), scoped_limits=table.scoped, governor=whole, devices=devices
+        )
 
     def _with_fetches(self, models: list[ModelStatus]) -> tuple[ModelStatus, ...]:
         fetches = self._registry.fetches()
@@ -143,25 +156,37 @@ def _layout(loaded: LoadedModel | None) -> LayoutStatus | None:
     return LayoutStatus(tuple(layout.lines()), speed, loaded.expert_cache_bytes, loaded.expert_hits)
 
 
-def _memory(manager: ModelManager) -> MemoryStatus:
+def _devices(manager: ModelManager) -> tuple[DeviceStatus, ...]:
+    """Without what the governor adds. The lower tiers are counted with the first."""
     if not manager.loader:
-        return MemoryStatus()
+        return ()
     budget, store, models = manager.loader.budget, manager.loader.store, manager.loaded
-    tenants: list[LoadedModel | PoolingRunner] = [*models, *manager.poolers]
-    running = [model.stats.running() for model in models]
-    own, shared = sum(pair[0] for pair in running), sum(pair[1] for pair in running)
-    return MemoryStatus(
-        weights=budget.loading + sum(model.weight_bytes for model in tenants),
-        own=own,
-        shared=shared,
-        evictable=sum(model.pooled_bytes for model in models) - own - shared,
-        scratch=sum(model.scratch_bytes for model in tenants),
-        overhead=budget.overhead,
-        held=budget.held,
-        limit=budget.limit,
+    first = replace(
+        _memory(budget, models, manager.poolers),
         ram=budget.ram_held,
         ram_checkpoints=sum(m.cache.tiers.ram[CacheKind.STATE].used_bytes for m in models),
         disk=max(0, store.used_bytes) if store else 0,
+    )
+    guests = (DeviceStatus(b.label, memory=_memory(b, models, [])) for b in budget.in_use[1:])
+    return DeviceStatus(budget.label, memory=first), *guests
+
+
+def _memory(
+    budget: DeviceBudget, models: list[LoadedModel], poolers: list[PoolingRunner]
+) -> MemoryStatus:
+    shares = {model: share for model in models if (share := model.shares.get(budget))}
+    tenants: list[LoadedModel | GuestStage | PoolingRunner] = [*shares.values(), *poolers]
+    running = [model.stats.running(budget.label) for model in shares]
+    own, shared = sum(pair[0] for pair in running), sum(pair[1] for pair in running)
+    return MemoryStatus(
+        weights=budget.loading + sum(tenant.weight_bytes for tenant in tenants),
+        own=own,
+        shared=shared,
+        evictable=sum(share.pooled_bytes for share in shares.values()) - own - shared,
+        scratch=sum(tenant.scratch_bytes for tenant in tenants),
+        overhead=budget.overhead,
+        held=budget.held,
+        limit=budget.limit,
     )
 
 

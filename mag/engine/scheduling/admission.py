@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable
 
-from mag.engine.cache.budget import MemoryBudget, size_text
+from mag.engine.cache.budget import DeviceBudget, MemoryBudget, size_text
 from mag.engine.cache.prefix_cache import PrefixCache, PrefixMatch
 from mag.engine.cache.units import common_length, pages_for
 from mag.engine.errors import PromptTooLongError
@@ -150,15 +150,20 @@ class Admission:
         for other in self.running:
             assert other.lease
             pages += max(0, pages_for(other.prefill.end) - pages_for(other.lease.room)) + _HEADROOM
-        need, budget = self._cache.bytes_for(pages, 1), self._budget
-        if budget.held + need > budget.soft_limit:
-            reserve = budget.limit - budget.soft_limit if self.running else 0
-            if need > budget.unpinned() - reserve:
-                raise OutOfMemoryError
+        for budget, need in self._needs(pages).items():
+            if budget.held + need > budget.soft_limit:
+                reserve = budget.limit - budget.soft_limit if self.running else 0
+                if need > budget.unpinned() - reserve:
+                    raise OutOfMemoryError
+
+    def _needs(self, pages: int) -> dict[DeviceBudget, int]:
+        """The bytes of so many pages and a state, on each of the model's devices."""
+        devices = self._budget.holding(self._cache.pages.pool)
+        return {device: self._cache.bytes_for(pages, 1, device.label) for device in devices}
 
     def _starve(self, seq: Sequence) -> bool:
         """Let a sequence wait for memory, or end it if that cannot help. True if it has ended."""
-        now, budget, wait = time.monotonic(), self._budget, seq.memory_wait
+        now, wait = time.monotonic(), seq.memory_wait
         if seq.prewarm:
             self.waiting.remove(seq)
             seq.finish("cancelled")
@@ -171,9 +176,11 @@ class Admission:
             wait.compacted = True
             self._cache.evictor.evict_unused_since(math.inf)
             return False
+        needs = self._needs(pages_for(seq.num_tokens))
+        budget = min(needs, key=lambda each: each.unpinned() - needs[each])
         if budget.limit < budget.highest_limit and now - wait.since < PATIENCE:
             return False
-        need = size_text(self._cache.bytes_for(pages_for(seq.num_tokens), 1))
+        need = size_text(needs[budget])
         cause = f"{seq.num_tokens} tokens need {need} of KV cache, but {budget.figures()}"
         return self._refuse(seq, OutOfMemoryError(f"out of memory: {cause}"))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import astuple, replace
 from typing import TypeVar
 
+from mag.engine.status.governor import ScopedLimits
 from mag.engine.status.snapshot import MemoryStatus, ModelStatus, Snapshot, Totals
 
 Counts = TypeVar("Counts", MemoryStatus, Totals)
@@ -27,8 +28,12 @@ def merged(replicas: Mapping[str, Snapshot]) -> Snapshot:
         if model.id not in models or models[model.id].state != "ready" == model.state:
             models[model.id] = model
     memory = _summed(MemoryStatus, (snapshot.memory for snapshot in every))
+    scopes = {(s.box, s.device): s for snapshot in every[::-1] for s in snapshot.scoped_limits}
+    governors = (snapshot.governor for snapshot in every)
     return replace(
         every[0],
+        scoped_limits=tuple(scopes[key] for key in sorted(scopes)),
+        governor=min(governors, key=lambda governor: governor.share if governor.holding else 1),
         models=tuple(models.values()),
         sessions=tuple(sessions),
         devices=tuple(device for snapshot in every for device in snapshot.devices),
@@ -39,9 +44,11 @@ def merged(replicas: Mapping[str, Snapshot]) -> Snapshot:
 
 
 def on_box(snapshot: Snapshot, box: str) -> Snapshot:
-    """With its devices and sessions marked as those of a box in a cluster."""
+    """With its devices, limits and sessions marked as those of a box in a cluster."""
+    scopes = ScopedLimits(snapshot.limits), *snapshot.scoped_limits
     return replace(
         snapshot,
+        scoped_limits=tuple(replace(scope, box=box) for scope in scopes),
         devices=tuple(replace(device, box=box) for device in snapshot.devices),
         sessions=tuple(replace(session, box=box) for session in snapshot.sessions),
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
-from mag.engine.status.governor import GovernorStatus, Limits
+from mag.engine.status.governor import GovernorStatus, Limits, ScopedLimits
 from mag.engine.status.preview import OutputSpan
 from mag.kernels.tuner.progress import TuningProgress
 
@@ -85,10 +85,10 @@ class MemoryStatus:
 class DeviceStatus:
     """A device that a replica, or a stage of a split model, computes on."""
 
-    name: str  # as `--device` has it
+    name: str  # as `--device` has it, with `#2` and so on for repeats
     box: str = ""  # its machine, in a cluster
     memory: MemoryStatus = MemoryStatus()
-    limits: Limits = field(default_factory=Limits)
+    limits: Limits = field(default_factory=Limits)  # its own, and else the common ones
     governor: GovernorStatus = field(default_factory=GovernorStatus)
 
 
@@ -178,7 +178,20 @@ class Snapshot:
     limits: Limits = field(default_factory=Limits)
     governor: GovernorStatus = field(default_factory=GovernorStatus)
     bandwidths: Bandwidths | None = None  # None until a `Measure` has ended
-    devices: tuple[DeviceStatus, ...] = ()  # that are open, `device` first
+    devices: tuple[DeviceStatus, ...] = ()  # that are in use, `device` first
+    scoped_limits: tuple[ScopedLimits, ...] = ()  # also of devices that are not in use
+
+    def limits_of(self, device: str = "", box: str = "") -> Limits:
+        """Those that hold on a device, or the common ones of a box, or of all."""
+        scopes = [*(ScopedLimits(d.limits, d.name, d.box) for d in self.devices)]
+        scopes += self.scoped_limits
+        found = (
+            scope.limits
+            for name in (device, "")
+            for scope in scopes
+            if scope.device == name and (scope.box == box or (name and not box))
+        )
+        return next(found, self.limits)
 
     def model(self, id: str) -> ModelStatus | None:
         """By its own id, or by a further name over its weights."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -48,6 +50,22 @@ def is_valid(devices: str) -> bool:
     return all(spec and spec.numbered and spec.splits for spec in map(_find, cards))
 
 
+def labelled(devices: Iterable[str]) -> list[str]:
+    """What status and limits call them. Repeats of one device are numbered: `cpu`, `cpu#2`."""
+    seen, labels = Counter[str](), []
+    for device in devices:
+        spec = _find(device)
+        name = f"{spec.device}:{_index(device)}" if spec and spec.numbered else device
+        seen[name] += 1
+        labels.append(f"{name}#{seen[name]}" if seen[name] > 1 else name)
+    return labels
+
+
+def unlabelled(label: str) -> str:
+    """The device that one of `labelled` is a part of."""
+    return label.partition("#")[0]
+
+
 def usable_devices() -> list[str]:
     """What `auto` may spread a model over, the best first; or just the host. Without torch."""
     return next(filter(None, (spec.usable() for spec in SPECS)), [HOST])
@@ -68,7 +86,11 @@ def packages() -> list[str]:
 def open_backend(device: str = "auto", activations: Activations = "auto") -> Backend:
     if device == "auto":
         device = default_device()
-    return spec_of(device).open(int(device.partition(":")[2] or 0), activations)
+    return spec_of(device).open(_index(device), activations)
+
+
+def _index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
 
 
 def _find(device: str) -> BackendSpec | None:

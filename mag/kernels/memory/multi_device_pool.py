@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -14,10 +14,14 @@ from mag.kernels.memory.pool import Pool
 class MultiDevicePool(Pool):
     """An item has a part on each stage. Sizes are the first stage's, but for `stored_bytes`."""
 
-    def __init__(self, first: Pool, others: Sequence[tuple[Pool, Callable[[], float]]]) -> None:
-        """Each of the `others` comes with the bytes that its device still has room for."""
+    def __init__(self, first: Pool, others: Mapping[str, Pool]) -> None:
+        """The `others` are by their devices' labels."""
         vars(self).update(vars(first))
-        self._others, self._parts = others, [first, *(pool for pool, _ in others)]
+        self._others, self._parts = others, [first, *others.values()]
+
+    @property
+    def elsewhere(self) -> Mapping[str, Pool]:
+        return self._others
 
     @property
     def stored_bytes(self) -> int:
@@ -36,13 +40,8 @@ class MultiDevicePool(Pool):
     def view(self, item: int, count: int = 1) -> torch.Tensor:
         return self._parts[0].view(item, count)
 
-    def could_hold(self, count: int) -> bool:
-        return all(p.bytes_for(count) <= room() + p.backed_bytes for p, room in self._others)
-
     def hold(self, items: Iterable[int]) -> None:
         new = set(items) - self._held
-        if any(pool.cost(new) > room() for pool, room in self._others):
-            raise OutOfMemoryError("one of the model's other devices is out of memory")
         try:
             for part in self._parts:
                 part.hold(new)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -59,6 +59,11 @@ class Backend(ABC):
     def device_name(self) -> str:
         """As `--device` names it."""
         return str(self.device)
+
+    @cached_property
+    def label(self) -> str:
+        """As status and limits name it. Whoever opens a device twice sets it."""
+        return self.device_name
 
     @property
     @abstractmethod
@@ -150,7 +155,8 @@ class Guest(NamedTuple):
     """A further device."""
 
     backend: Backend
-    room: float = float("inf")  # bytes for its part of pages and states
+    weight_bytes: int = 0  # that it is to get
+    room: float = float("inf")  # for pages, states and cached experts, where RAM is shared out
 
 
 @dataclass(frozen=True)
@@ -182,6 +188,21 @@ class GraphSetup:
     split: Split
 
 
+class StageRuntime(Protocol):
+    """One device's share of a `GraphRuntime`."""
+
+    weights: Weights
+    pages: Pool
+    states: Pool
+    configs: dict[str, Config]
+
+    @property
+    def weight_bytes(self) -> int: ...
+
+    @property
+    def scratch_bytes(self) -> int: ...
+
+
 class GraphRuntime(ABC):
     """A graph on its devices: its weights, pools and tables, and the steps that use them.
 
@@ -193,6 +214,7 @@ class GraphRuntime(ABC):
     pages: Pool
     states: Pool
     configs: dict[str, Config]  # tuned ones, by `task_key`; they apply to steps made later
+    guests: Sequence[StageRuntime] = ()  # those of the split, in its order
     overlapping = 1  # stages that can each work on another step
 
     def settle(self, slot: int | None = None) -> None:  # noqa: B027
@@ -232,9 +254,13 @@ class GraphRuntime(ABC):
     def close(self) -> None:
         """Give back the pools. The weights go with their last reference."""
 
-    def at_home(self, op: Op) -> bool:
-        """Whether an op runs on the first device, with its weights there."""
-        return True
+    def places(self, steps: Sequence[Op]) -> Sequence[int | None]:
+        """The stage of each of a step's ops; `None` for one whose weights are offloaded."""
+        return [0] * len(steps)
+
+    def compile_op(self, stage: int, op: Op, shape: Shape, config: Config) -> None:
+        """Start compiling one way to run an op of that stage."""
+        self.probe([op], shape, op.inputs, op.outputs, config).compile()
 
     def tuned_as(self, shape: Shape) -> Shape:
         """The size of step whose tuning results this one follows."""

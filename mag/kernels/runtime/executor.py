@@ -18,7 +18,7 @@ from mag.kernels.ir.mixed import MixedShape, StepShape
 from mag.kernels.ir.weights import KvType
 from mag.kernels.planning.step_ops import StepOps
 from mag.kernels.runtime.adapter_steps import AdapterStep
-from mag.kernels.runtime.backend import Backend, GraphSetup, Saving, Split, Weights
+from mag.kernels.runtime.backend import Backend, GraphSetup, Saving, Split, StageRuntime, Weights
 from mag.kernels.runtime.shapes import StepShapes
 from mag.kernels.runtime.step import DeviceStep, Masks, Row, SampledTokens, StepPlan
 
@@ -81,6 +81,12 @@ class Executor:
         self._built: dict[tuple[StepShape, Draft | None], DeviceStep] = {}
         self._compiling: dict[tuple[StepShape, Draft | None], DeviceStep] = {}
 
+    @property
+    def stages(self) -> list[tuple[Backend, StageRuntime]]:
+        """Its own first, and then its guests'."""
+        backends = [self.backend, *(guest.backend for guest in self.split.guests)]
+        return list(zip(backends, [self.runtime, *self.runtime.guests], strict=True))
+
     def load(
         self, progress: Callable[[int], None] = lambda done: None, saving: Saving | None = None
     ) -> None:
@@ -114,7 +120,8 @@ class Executor:
 
     def forget(self, shape: Shape) -> None:
         """Drop the steps that follow a shape's configs or fusions, after those have changed."""
-        self.backend.fence().wait()
+        for backend, _ in self.stages:
+            backend.fence().wait()
         for steps in (self._built, self._compiling):
             for key in [key for key in steps if self._tuned_as(key[0]) == shape]:
                 del steps[key]

@@ -16,6 +16,7 @@ class TaskProgress:
     default_us: float | None = None
     best_us: float | None = None
     limit_share: float | None = None  # the best's bytes a second, of the most that was measured
+    device: str = ""  # where it is measured, if the model is split
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def run(
                 yield None
                 harness.configs[task.key] = rival.config
                 program = harness.timed(fusions, first.depth)
-                ratio, wins = yield from race(executor, program, leader, None)
+                ratio, wins = yield from race(executor.backend, program, leader, None)
                 if wins and ratio < 1 - _LEAST_GAIN:
                     chosen, leader = rival.config, program
                     yield task, rival

@@ -6,20 +6,21 @@ import logging
 import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 
 from torch import OutOfMemoryError as TorchOutOfMemoryError
 
 from mag.errors import OutOfMemoryError
 from mag.kernels.ir.graph import Shape
+from mag.kernels.runtime.backend import Backend
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Config
 from mag.kernels.tuner import runoff, trial
 from mag.kernels.tuner.migration import alias_of, with_aliases
 from mag.kernels.tuner.progress import TaskProgress, TuningProgress
 from mag.kernels.tuner.step_harness import chosen_fusions
-from mag.kernels.tuner.store import TuningResult, TuningResults, TuningStore
-from mag.kernels.tuner.tasks import Task, digest_of, tasks_of
+from mag.kernels.tuner.store import TuningResult, TuningStore
+from mag.kernels.tuner.tasks import Task, alike_stages, digest_of, tasks_of
 
 _COMPILED_AHEAD = 24  # tasks, which are enough to keep 16 compilers busy
 _WIND_UP = 0.04  # of the budget, kept for the slice under way and for saving
@@ -32,39 +33,39 @@ class Tuner:
     def __init__(self, executor: Executor, seconds: float = 60.0, *, afresh: bool = False) -> None:
         """Applies saved results unless `afresh`. Only time in `step` counts as spent."""
         self._executor = executor
-        self._store = TuningStore(executor.backend.fingerprint)
         self._tasks = tasks_of(executor)
-        self._digest = digest_of(task.key for task in self._tasks)
         self._budget, self._used, self._slice_start = seconds, 0.0, 0.0
         self._holding = False
         self._results: dict[Task, TuningResult] = {}
         self._contenders: dict[Shape, dict[Task, list[trial.Timed]]] = {}  # for the run-offs
-        saved = TuningResults(fingerprint="") if afresh else self._store.load()
-        elsewhere = {} if afresh else self._store.starting_points()
-        here, elsewhere = with_aliases(saved.tasks), with_aliases(elsewhere)
-        for task in self._tasks:
-            if result := usable(here, task):
-                self._results[task] = result
-            if result := result or usable(elsewhere, task):
-                self._apply(task, result.config)
+        self._bandwidths: dict[Backend, float] = {}
+        self._stores = {  # one for each kind of device that the model is on
+            TuningStore(fingerprint): [task for task in self._tasks if task.stages[0] in stages]
+            for fingerprint, stages in alike_stages(executor).items()
+        }
+        finished = [self._recall(store, afresh=afresh) for store in self._stores]
         self._settled = set(self._results)
-        self._work = None if self._digest in saved.finished else self._search()
+        self._work = None if all(finished) else self._search()
 
     @property
     def progress(self) -> TuningProgress:
         # A kernel that reads faster than the probe did shows that the limit is at least that high.
-        limit = max([1.0, *(r.limit_share or 0 for r in self._results.values())])
+        limits: dict[Task, float] = {}
+        for tasks in self._stores.values():
+            shares = (self._results[t].limit_share or 0 for t in tasks if t in self._results)
+            limits |= dict.fromkeys(tasks, max([1.0, *shares]))
 
         def of(task: Task) -> TaskProgress:
             r = self._results.get(task)
             shape = f"{task.shape.sessions}x{task.shape.tokens}"
             known = (
-                (r.default_us, r.best_us, r.limit_share and r.limit_share / limit)
+                (r.default_us, r.best_us, r.limit_share and r.limit_share / limits[task])
                 if r
                 else (None, None, None)
             )
-            tried = r.tried if r else 0
-            return TaskProgress(task.name, shape, task.share, tried, len(task.candidates), *known)
+            counts = r.tried if r else 0, len(task.candidates)
+            device = self._backend(task).label if self._executor.split.guests else ""
+            return TaskProgress(task.name, shape, task.share, *counts, *known, device)
 
         return TuningProgress(
             "done" if self._work is None else "running" if self._used else "waiting",
@@ -84,7 +85,8 @@ class Tuner:
         self._used = self._spent()
         if not going or self._used >= self._budget * (1 - _WIND_UP):
             self.close()
-            self._save({}, self._digest)
+            for store in self._stores:
+                _save(store, {}, self._digest(store))
         return self._work is not None
 
     def pause(self) -> None:
@@ -103,11 +105,32 @@ class Tuner:
         if self._work is not None:
             self._work.close()
             self._work, self._holding = None, False
-            self._executor.backend.idle()
+            for backend, _ in self._executor.stages:
+                backend.idle()
 
-    @cached_property
-    def _bandwidth(self) -> float:
-        return self._executor.backend.bandwidth()
+    def _recall(self, store: TuningStore, *, afresh: bool) -> bool:
+        """Apply what is saved for one kind of device, and say whether its budget was spent."""
+        if afresh:
+            return False
+        saved = store.load()
+        here, elsewhere = with_aliases(saved.tasks), with_aliases(store.starting_points())
+        for task in self._stores[store]:
+            if result := usable(here, task):
+                self._results[task] = result
+            if result := result or usable(elsewhere, task):
+                self._apply(task, result.config)
+        return self._digest(store) in saved.finished
+
+    def _digest(self, store: TuningStore) -> str:
+        return digest_of(task.key for task in self._stores[store])
+
+    def _backend(self, task: Task) -> Backend:
+        return self._executor.stages[task.stages[0]][0]
+
+    def _bandwidth(self, task: Task) -> float:
+        if (backend := self._backend(task)) not in self._bandwidths:
+            self._bandwidths[backend] = backend.bandwidth()
+        return self._bandwidths[backend]
 
     def _spent(self) -> float:
         return self._used + time.monotonic() - self._slice_start
@@ -126,7 +149,7 @@ class Tuner:
             with _unless_out_of_memory(task.name):
                 for best in trial.run(self._executor, task, partial(self._before, until), timed):
                     if best:
-                        share = task.cost.bytes / self._bandwidth / (best.best_us / 1e6)
+                        share = task.cost.bytes / self._bandwidth(task) / (best.best_us / 1e6)
                         self._results[task] = best.model_copy(update={"limit_share": share})
                     yield
             self._settled.add(task)
@@ -149,24 +172,27 @@ class Tuner:
         return self._spent() < seconds
 
     def _adopt(self, task: Task) -> None:
-        self._save({task.key: self._results[task]})
+        store = next(store for store, tasks in self._stores.items() if task in tasks)
+        _save(store, {task.key: self._results[task]})
         self._apply(task, self._results[task].config)
 
-    def _save(self, results: dict[str, TuningResult], *finished: str) -> None:
-        try:
-            self._store.add(results, finished)
-        except OSError as error:  # it costs only the next start's idle time
-            log.warning("tuning results were not saved to %s: %s", self._store.path, error)
-
     def _apply(self, task: Task, config: Config) -> None:
-        executor = self._executor
-        changed = config != executor.runtime.configs.get(task.key, task.candidates[0])
-        executor.runtime.configs[task.key] = config
+        executor, changed = self._executor, False
+        for configs in (executor.stages[number][1].configs for number in task.stages):
+            changed |= config != configs.get(task.key, task.candidates[0])
+            configs[task.key] = config
         if not task.twins:
             executor.ops.fusions[task.shape] = chosen_fusions(config)
         if changed and executor.built(task.shape):
             executor.forget(task.shape)
             executor.build(task.shape)
+
+
+def _save(store: TuningStore, results: dict[str, TuningResult], *finished: str) -> None:
+    try:
+        store.add(results, finished)
+    except OSError as error:  # it costs only the next start's idle time
+        log.warning("tuning results were not saved to %s: %s", store.path, error)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mag.kernels.ir import ops
@@ -29,36 +29,57 @@ class Task:
     share: float  # of the step, estimated from costs
     worth: float  # its claim on the budget
     overlaps: bool = False  # with its neighbours, so that its time alone can mislead
+    stages: Sequence[int] = (0,)  # of alike devices, that run it. It is measured on the first
 
     @property
     def name(self) -> str:
         return self.twins[0].label if self.twins else "fusions"
 
 
+def alike_stages(executor: Executor) -> dict[str, list[int]]:
+    """By their devices' fingerprint. They share their results."""
+    stages = defaultdict(list)
+    for number, (backend, _) in enumerate(executor.stages):
+        stages[backend.fingerprint].append(number)
+    return stages
+
+
 def tasks_of(executor: Executor) -> list[Task]:
     """Those with a choice to make, the worthiest first. Fusions come after the main kernels."""
-    usual_depth, kind = executor.backend.usual_depth, executor.backend.kind
-    tasks, made = [], applying(without_last(executor.graph)) if executor.backend.fused else []
-    for shape in executor.shapes.plain:
-        depth = max(min(usual_depth // shape.sessions, executor.context - shape.tokens), 0)
-        groups: dict[str, list[ops.Op]] = defaultdict(list)
-        for op in executor.ops.of(shape, frozenset(FUSIONS)):
-            if executor.runtime.at_home(op):
-                groups[task_key(op, shape, executor.kv)].append(op)
-        costs = {key: twins[0].cost(shape, depth, executor.kv) for key, twins in groups.items()}
-        times = {key: len(groups[key]) * roofline_bytes(cost, kind) for key, cost in costs.items()}
-        whole = shape.tokens == 1 and shape.sessions <= 4 and executor.split.whole  # is timed too
-        for key, twins in groups.items():
-            candidates = executor.backend.candidates(twins[0], shape, executor.kv)
-            share = times[key] / sum(times.values())
-            if len(candidates) > 1:
-                worth = share * _use(shape, executor)
-                facts = costs[key], share, worth, whole and kind == "gpu"
-                tasks.append(Task(key, twins, shape, depth, candidates, *facts))
-        if whole:
-            tasks.append(_fusions(executor, shape, min(depth, 512), times, made))
-    tasks = [task for task in tasks if len(task.candidates) > 1]
+    made = applying(without_last(executor.graph)) if executor.backend.fused else []
+    tasks = [
+        task
+        for stages in alike_stages(executor).values()
+        for shape in executor.shapes.plain
+        for task in _tasks_on(executor, stages, shape, made)
+        if len(task.candidates) > 1
+    ]
     return sorted(tasks, key=lambda task: -task.worth)
+
+
+def _tasks_on(
+    executor: Executor, stages: Sequence[int], shape: Shape, made: Sequence[str]
+) -> Iterator[Task]:
+    backend, kv = executor.stages[stages[0]][0], executor.kv
+    if shape.tokens > backend.token_buckets[-1]:  # a GPU's, which a CPU would take seconds to try
+        return
+    depth = max(min(backend.usual_depth // shape.sessions, executor.context - shape.tokens), 0)
+    steps = executor.ops.of(shape, frozenset(FUSIONS))
+    groups: dict[str, list[tuple[int, ops.Op]]] = defaultdict(list)
+    for op, stage in zip(steps, executor.runtime.places(steps), strict=True):
+        if stage is not None and stage in stages:
+            groups[task_key(op, shape, kv)].append((stage, op))
+    costs = {key: group[0][1].cost(shape, depth, kv) for key, group in groups.items()}
+    times = {key: len(groups[key]) * roofline_bytes(costs[key], backend.kind) for key in groups}
+    whole = shape.tokens == 1 and shape.sessions <= 4 and executor.split.whole  # is timed too
+    for key, group in groups.items():
+        own = sorted({stage for stage, _ in group})
+        twins = [op for stage, op in group if stage == own[0]]
+        share = times[key] / sum(times.values())
+        facts = costs[key], share, share * _use(shape, executor), whole and backend.kind == "gpu"
+        yield Task(key, twins, shape, depth, backend.candidates(twins[0], shape, kv), *facts, own)
+    if whole:
+        yield _fusions(executor, shape, min(depth, 512), times, made)
 
 
 def _fusions(

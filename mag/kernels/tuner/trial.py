@@ -12,6 +12,8 @@ from typing import NamedTuple, TypeVar
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir.ops import Case
+from mag.kernels.ir.weights import KvType
+from mag.kernels.runtime.backend import Backend
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.harness import FEW_NUMBERS, Harness
 from mag.kernels.runtime.step import Config, Program
@@ -39,7 +41,7 @@ def compile_ahead(executor: Executor, task: Task) -> Iterator[None]:
     probe, shape = executor.runtime.probe, task.shape
     for config in task.candidates:
         for op in task.twins[:1]:
-            probe([op], shape, op.inputs, op.outputs, config).compile()
+            executor.runtime.compile_op(task.stages[0], op, shape, config)
         if not task.twins and executor.backend.slow_builds:
             steps = executor.ops.of(shape, chosen_fusions(config))
             probe(steps, shape, [], [executor.graph.logits]).compile()
@@ -50,21 +52,14 @@ def run(
     executor: Executor, task: Task, in_time: Callable[[], bool], timed: list[Timed]
 ) -> Iterator[TuningResult | None]:
     """Yields the best so far, or None while the default is still being timed. Adds to `timed`."""
-    shape = task.shape
+    shape, (backend, stage) = task.shape, executor.stages[task.stages[0]]
     twins = task.twins[: max(40 // shape.rows, 2)]  # enough to hide the cost of starting
     counts = [[min(shape.tokens, n)] * shape.sessions for n in (70, 3)]
     if twins and any(value.width * sum(counts[0]) < FEW_NUMBERS for value in twins[0].outputs):
         counts *= _NARROW_STEPS // len(counts)
     context = max(task.depth + shape.tokens, 80)
     harness = (
-        Harness(
-            executor.backend,
-            twins,
-            executor.runtime.weights,
-            shape,
-            kv=executor.kv,
-            context=context,
-        )
+        Harness(backend, twins, stage.weights, shape, kv=executor.kv, context=context)
         if twins
         else StepHarness(executor, shape, task.depth)
     )
@@ -83,16 +78,16 @@ def run(
             error = _error(harness, task, config, allowed)
             program = None if error is None else harness.timed(config, task.depth)
             if tried == 1:
-                allowed = _allowed_after(error, executor, task)
+                allowed = _allowed_after(error, backend, executor.kv, task)
             yield best
             if program and best and leader:
-                ratio, wins = yield from race(executor, program, leader, best)
+                ratio, wins = yield from race(backend, program, leader, best)
                 timed.append(Timed(config, best.best_us * ratio))
                 if wins and ratio < 1 - _LEAST_GAIN:
                     changes = {"config": dict(config), "best_us": timed[-1].micros}
                     best, leader = best.model_copy(update=changes), program
             elif program:
-                seconds = min(executor.backend.seconds(program) for _ in range(3))
+                seconds = min(backend.seconds(program) for _ in range(3))
                 micros = seconds / max(len(twins), 1) * 1e6
                 best = TuningResult(config=dict(config), default_us=micros, best_us=micros, tried=0)
                 leader = program
@@ -101,7 +96,7 @@ def run(
             yield best
 
 
-def _allowed_after(default_error: float | None, executor: Executor, task: Task) -> float:
+def _allowed_after(default_error: float | None, backend: Backend, kv: KvType, task: Task) -> float:
     """The error that the other candidates may have: the limit of `mag doctor`, as a rule.
 
     That limit was measured on random weights. Where a model's own round worse, as a gate with one
@@ -110,7 +105,7 @@ def _allowed_after(default_error: float | None, executor: Executor, task: Task) 
     """
     if not task.twins:
         return _MOST_ERROR
-    measured = limit(executor.backend, Case(task.twins[0], executor.kv))
+    measured = limit(backend, Case(task.twins[0], kv))
     return min(max(measured, _OVER_DEFAULT * (default_error or 0)), _MOST_ERROR)
 
 
@@ -138,12 +133,12 @@ def _error(
 
 
 def race(
-    executor: Executor, program: Program, leader: Program, between: T
+    backend: Backend, program: Program, leader: Program, between: T
 ) -> Generator[T, None, tuple[float, bool]]:
     """Time over the leader's, from runs in turn, and whether it won nearly all of them."""
     ratios: list[float] = []
     for _ in range(_ROUNDS):
-        ratios.append(executor.backend.seconds(program) / executor.backend.seconds(leader))
+        ratios.append(backend.seconds(program) / backend.seconds(leader))
         if min(ratios) > 1.3 or sum(ratio >= 1 for ratio in ratios) > 1:
             return statistics.median(ratios), False
         yield between

@@ -17,7 +17,7 @@ from mag.kernels.memory.multi_device_pool import MultiDevicePool
 from mag.kernels.memory.pool import Pool
 from mag.kernels.memory.tables import Tables, upload
 from mag.kernels.planning.state_layout import SessionLayout
-from mag.kernels.runtime.backend import GraphRuntime, GraphSetup, Guest, Saving, Weights
+from mag.kernels.runtime.backend import GraphRuntime, GraphSetup, Saving, Weights
 from mag.kernels.runtime.launches.backend import LaunchBackend, launching
 from mag.kernels.runtime.launches.inputs import StepInputs
 from mag.kernels.runtime.launches.overlap import OverlappedStep, StageQueue, stretches
@@ -60,6 +60,7 @@ class LaunchRuntime(GraphRuntime):
             )
             self.stages.append(stage)
         self.home = home = self.stages[0]
+        self.guests = self.stages[1:]
         self.weights, self.tables, self.configs = weights, home.tables, home.configs
         self.tables.mirrors = [stage.tables for stage in self.stages[1:]]
         self.pages, self.states = self._joint(lambda s: s.pages), self._joint(lambda s: s.states)
@@ -82,8 +83,13 @@ class LaunchRuntime(GraphRuntime):
         if self._queue:
             self._queue.settle(slot)
 
-    def at_home(self, op: ops.Op) -> bool:
-        return not self.home.offloads(op) and stages_of([op], self._split.where) == [0]
+    def places(self, steps: Sequence[ops.Op]) -> Sequence[int | None]:
+        placed = zip(steps, stages_of(steps, self._split.where), strict=True)
+        return [None if self.stages[number].offloads(op) else number for op, number in placed]
+
+    def compile_op(self, stage: int, op: ops.Op, shape: Shape, config: Config) -> None:
+        there = self.stages[stage]
+        LaunchProbe(there, self._inputs, [op], shape, op.inputs, op.outputs, config).compile()
 
     def load(self, progress: Callable[[int], None], saving: Saving | None) -> None:
         offloaded = {w for cache in self._split.expert_caches.values() for w in cache.weights}
@@ -151,11 +157,7 @@ class LaunchRuntime(GraphRuntime):
             stage.close()
 
     def _joint(self, pool_of: Callable[[Stage], Pool]) -> Pool:
-        def room(stage: Stage, guest: Guest) -> float:
-            return guest.room - stage.pages.backed_bytes - stage.states.backed_bytes
-
-        guests = zip(self.stages[1:], self._split.guests, strict=True)
-        others = [(pool_of(stage), partial(room, stage, guest)) for stage, guest in guests]
+        others = {stage.backend.label: pool_of(stage) for stage in self.stages[1:]}
         return MultiDevicePool(pool_of(self.home), others) if others else pool_of(self.home)
 
 
