@@ -8,6 +8,8 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 from mag import paths
 from mag.kernels.backends.triton.driver.binary import SOURCES
 
@@ -23,6 +25,8 @@ def run_emulated(launch):
 
 @cache
 def _built(source):
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
     files = [path.read_text() for path in (_HEADER, *sorted(SOURCES.glob("*.cu*")))]
     name = hashlib.sha256(repr((source, files)).encode()).hexdigest()
     library = paths.cache_dir() / "triton" / f"emulated-{name}.so"

@@ -65,9 +65,11 @@ def test_the_usual_heads_on_rdna3():
 
 @pytest.mark.amd
 @pytest.mark.parametrize("target", ["gfx1100", "gfx1151", "gfx942"])
-def test_every_width_of_head_and_type_of_cache(target):
-    steps = [(name, kv, DECODE) for name in HEADS for kv in ("f16", "k8v8", "k8v4")]
-    assert [*faults(target, steps + [(name, "k8v8", VERIFY) for name in HEADS])] == []
+@pytest.mark.parametrize("name", HEADS)
+def test_every_width_of_head_and_type_of_cache(target, name):
+    steps = [(name, kv, DECODE) for kv in ("f16", "k8v8", "k8v4")]
+    steps += [(name, "k8v8", shape) for shape in (Shape(1, 1), VERIFY)]
+    assert [*faults(target, steps)] == []
 
 
 @pytest.mark.parametrize(

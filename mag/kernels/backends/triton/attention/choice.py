@@ -69,8 +69,9 @@ def _on_amd(op: ops.Attention, pairs: int) -> Configs:
     """AMD's matrix instructions take 16 queries, where `decode.py` may have 8. On RDNA3 each half
     of a warp holds all of an operand, so whole heads would spill, and are read in slices.
     """
-    m, warps = 32 if pairs > 16 and op.head_dim <= 128 else 16, 8 if op.head_dim > 256 else 4
-    default = {"m": m, "n": 64, "slice": 64, "warps": warps, "stages": 1, "waves": 2}
+    m = 32 if pairs > 16 and op.head_dim <= 128 else 16
+    n, warps = (32, 8) if op.head_dim > 256 else (64, 4)
+    default = {"m": m, "n": n, "slice": 64, "warps": warps, "stages": 1, "waves": 2}
     return around(default, {"waves": 4}, {"waves": 1})
 
 
