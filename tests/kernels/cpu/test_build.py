@@ -86,11 +86,11 @@ def test_no_compiler_is_a_clear_error(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("command", "message"),
-    [("no-such-cc", "CC is 'no-such-cc'"), ("cc --no-such-option", "could not compile.*error")],
+    [("no-such-cc", "CC is 'no-such-cc'"), ("{cc} --no-such-option", "could not compile.*error")],
 )
 def test_a_bad_compiler_is_a_one_line_error(tmp_path, monkeypatch, command, message):
     monkeypatch.setenv("MAG_HOME", str(tmp_path))
-    monkeypatch.setenv("CC", command)
+    monkeypatch.setenv("CC", command.format(cc=shlex.join(build.find_compiler()[0])))
     with pytest.raises(MagError, match=message) as raised:
         CpuBackend()
     assert "\n" not in str(raised.value) and not list(tmp_path.rglob("*.so"))
