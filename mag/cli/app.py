@@ -33,6 +33,7 @@ from mag.cli.console import note
 from mag.cli.log import log_file, start_log
 from mag.errors import MagError, cause_of
 from mag.hardware import number_gpus_by_bus
+from mag.system.terminal import prepare_streams
 from mag.validation import first_problem
 from mag.version import __version__
 
@@ -151,6 +152,7 @@ def _explain(error: BaseException) -> str:
 
 
 def main() -> None:
+    prepare_streams()
     start_log()
     number_gpus_by_bus()
     try:

@@ -14,6 +14,7 @@ from mag.cli.console import note
 from mag.cli.log import last_failure, open_log
 from mag.errors import MagError
 from mag.settings import Settings, flag
+from mag.system.processes import DETACHED
 
 LISTENING = "listening on "  # opens the line in which a server names its endpoint
 
@@ -29,9 +30,9 @@ def _spawn(
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=subprocess.STDOUT,
-        start_new_session=True,
         encoding="utf-8",
         errors="replace",
+        **DETACHED,
     )
 
 

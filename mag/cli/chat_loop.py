@@ -12,6 +12,7 @@ from rich.text import Text
 from mag.cli import prompting
 from mag.cli.console import note
 from mag.errors import MagError
+from mag.system.terminal import keys_unechoed
 from mag.tui import text
 from mag.tui.chat.conversation import COMMANDS, Chat, Turn, command_in, unknown_command
 from mag.tui.chat.layout import ReplyLayout, thought_lines
@@ -36,7 +37,7 @@ def converse(chat: Chat, answer: Answer) -> None:
             _obey(chat, command)
             continue
         chat.turns.append(turn := Turn(message))
-        with prompting.keys_unechoed(), _following(chat, turn):
+        with keys_unechoed(), _following(chat, turn):
             try:
                 answer(chat, turn)
             except KeyboardInterrupt:

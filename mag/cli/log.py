@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from mag import paths
 from mag.cli.console import note
+from mag.system import private
 from mag.tui import text
 
 _LOG_BYTES = 4 << 20  # from which a start sets the old log aside
@@ -45,8 +46,7 @@ def open_log() -> TextIO:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_file() and path.stat().st_size > _LOG_BYTES:
             path.replace(path.with_suffix(".old.log"))
-        path.touch(mode=0o600)
-        file = _Lossy(path, "a")
+        file = _Lossy(private.open_to_append(path), "a")
     except OSError:
         file = _Lossy(os.devnull, "a")
     return io.TextIOWrapper(io.BufferedWriter(file), "utf-8", "replace", line_buffering=True)
@@ -55,7 +55,7 @@ def open_log() -> TextIO:
 def last_failure() -> str:
     """The line with which a `mag` ended whose stderr was the log."""
     with contextlib.suppress(OSError):
-        last = log_file().read_text(errors="replace").strip().rpartition("\n")[2]
+        last = log_file().read_text("utf-8", "replace").strip().rpartition("\n")[2]
         return last.removeprefix("mag: ")
     return ""
 

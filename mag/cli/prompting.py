@@ -1,16 +1,16 @@
 """Messages from the keyboard, with line editing, or else from a pipe."""
 
-import contextlib
-import select
 import sys
-import termios
 from collections.abc import Iterator
 
 from mag.cli.console import note
+from mag.errors import MagError
+from mag.system.terminal import bind_keys, key_pending
 
 _FIRST, _FURTHER = ">>> ", "... "
 _FENCE = '"""'  # around a message of several lines, as in Ollama
 _PASTE_SECONDS = 0.02  # within which the next line of a paste follows
+_RECODE = "save it as UTF-8, or use iconv"
 _GNU_KEYS = (
     "set enable-bracketed-paste on",  # which Python turns off
     r'"\e\C-m": "\C-v\C-j"',  # alt+enter breaks the line
@@ -20,7 +20,7 @@ _GNU_KEYS = (
 def messages() -> Iterator[str]:
     """Until the end of the input. From a pipe, each line is one."""
     if sys.stdin.isatty():
-        _edit_lines()
+        bind_keys(_GNU_KEYS)
     while True:
         try:
             message = _read()
@@ -37,36 +37,22 @@ def messages() -> Iterator[str]:
                 yield message
 
 
-@contextlib.contextmanager
-def keys_unechoed() -> Iterator[None]:
-    """What is typed meanwhile waits for the next prompt, and does not land in a reply."""
-    if not sys.stdin.isatty():
-        yield
-        return
-    usual = termios.tcgetattr(sys.stdin)
-    termios.tcsetattr(
-        sys.stdin, termios.TCSANOW, [*usual[:3], usual[3] & ~termios.ECHO, *usual[4:]]
-    )
+def as_text(content: bytes) -> str:
+    """UTF-8, with or without its mark and with LF or CRLF. Other encodings are refused."""
     try:
-        yield
-    finally:
-        with contextlib.suppress(termios.error):  # the terminal may be gone
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
-
-
-def _edit_lines() -> None:
-    with contextlib.suppress(ImportError):  # some builds of Python have no line editor
-        import readline
-
-        for binding in () if "libedit" in (readline.__doc__ or "") else _GNU_KEYS:
-            readline.parse_and_bind(binding)
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise MagError(f"the prompt is not UTF-8, at byte {error.start}: {_RECODE}") from None
+    if "\0" in text:
+        raise MagError(f"the prompt has zero bytes, as UTF-16 does: {_RECODE}")
+    return text.replace("\r\n", "\n")
 
 
 def _read() -> str:
     """A terminal that does not bracket a paste shows one by the speed of its lines."""
-    could_be_paste = sys.stdin.isatty() and not _pending(0)
+    could_be_paste = sys.stdin.isatty() and not key_pending(0)
     message = _line(_FIRST)
-    while _open_fence(message) or (could_be_paste and _pending(_PASTE_SECONDS)):
+    while _open_fence(message) or (could_be_paste and key_pending(_PASTE_SECONDS)):
         try:
             message += "\n" + _line(_FURTHER)
         except EOFError:
@@ -86,8 +72,4 @@ def _line(prompt: str) -> str:
     print(end=prompt * sys.stdin.isatty(), file=sys.stderr, flush=True)
     if not (line := sys.stdin.buffer.readline()):
         raise EOFError
-    return line.decode("utf-8-sig", "replace").rstrip("\r\n")
-
-
-def _pending(seconds: float) -> bool:
-    return bool(select.select([sys.stdin], [], [], seconds)[0])
+    return as_text(line).rstrip("\r\n")

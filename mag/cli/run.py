@@ -10,6 +10,7 @@ import typer
 from mag.cli.chat import MaxTokens, Temperature, check_temperature, open_chat
 from mag.cli.console import note
 from mag.cli.options import ENGINE, Model, as_options, with_settings
+from mag.cli.prompting import as_text
 from mag.errors import MagError
 from mag.settings import Settings
 from mag.tui import text
@@ -42,12 +43,7 @@ def run(
     check_temperature(temperature)
     prompt = "-" if prompt is None else prompt
     content = sys.stdin.buffer.read() if prompt == "-" else prompt.encode(errors="surrogateescape")
-    try:
-        message = content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise MagError(
-            f"the prompt is not UTF-8, at byte {error.start}: save it as UTF-8, or use iconv"
-        ) from None
+    message = as_text(content)
     if not message.strip():
         raise MagError("the prompt is empty")
 

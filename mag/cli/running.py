@@ -17,6 +17,7 @@ import psutil
 from mag import paths
 from mag.errors import MagError
 from mag.settings import Settings
+from mag.system.signals import KILL
 
 if TYPE_CHECKING:
     from mag.tui.client import Client
@@ -61,7 +62,7 @@ def recorded(url: str) -> Iterator[None]:
         paths.write_atomically(path, json.dumps(asdict(record)).encode())
     except OSError as error:
         cause = f"cannot write to {path.parent} ({error.strerror})"
-        log.warning("%s, so end this server with `kill %d`, not `mag stop`", cause, record.pid)
+        log.warning("%s, so end this server with `%s %d`, not `mag stop`", cause, KILL, record.pid)
     try:
         yield
     finally:

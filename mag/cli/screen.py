@@ -16,6 +16,7 @@ from mag.cli.console import note
 from mag.cli.log import log_file, open_log
 from mag.errors import MagError
 from mag.settings import Settings
+from mag.system import signals
 from mag.tui.source import HttpSource
 from mag.tui.terminal import TerminalSession
 
@@ -29,7 +30,8 @@ def attach(client: "Client") -> None:
     """Show a server that is running already. However the screen ends, the server goes on."""
     with open_log() as log:
         screen = TerminalSession(HttpSource(client), log)
-        _on_signals(screen.close, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+        signals.on_hangup(screen.close)
+        signals.on_stop(screen.close)
         screen.run()
     _check(screen)
 
@@ -43,8 +45,8 @@ def start_and_show(settings: Settings, model: str | None, flags: Mapping[str, ob
         source = HttpSource(None)
         screen = TerminalSession(source, log, lambda: keeper.start())
         keeper = _Keeper(lambda: WorkbenchServer(settings, model, flags), source, screen, settings)
-        _on_signals(screen.close, signal.SIGHUP)
-        _on_signals(keeper.stop, signal.SIGINT, signal.SIGTERM)
+        signals.on_hangup(screen.close)
+        signals.on_stop(keeper.stop)
         try:
             outcome = screen.run()
         finally:
@@ -82,14 +84,14 @@ class _Keeper:
         self._stopping = True
         self._screen.close()
         if self._server:
-            self._server.process.terminate()
+            signals.ask_to_stop(self._server.process)
 
     def _follow(self, server: WorkbenchServer) -> None:
         try:
             from mag.tui.client import Client
 
             if self._stopping:  # the signal came as it was spawned
-                server.process.terminate()
+                signals.ask_to_stop(server.process)
             if url := server.wait_for_url():
                 self._source.client = Client(url, self._settings.api_key)
         finally:
@@ -113,15 +115,10 @@ class _Keeper:
             where = "" if port == Settings.port else f" --port {port}"
             note(f"still serving at {client.url}/v1")
             note(f"`mag{where}` shows it again, and `mag stop{where}` ends it")
-        elif server.process.wait() in (0, -signal.SIGTERM):  # the second, before its handlers
+        elif server.process.wait() in (0, signals.TERMINATED):
             note("the server has stopped")
         else:
             raise server.failure()
-
-
-def _on_signals(act: Callable[[], None], *numbers: signal.Signals) -> None:
-    for number in numbers:
-        signal.signal(number, lambda *_: act())
 
 
 def _check(screen: TerminalSession) -> None:
