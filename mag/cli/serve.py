@@ -54,6 +54,8 @@ def _serve(settings: Settings, name: str | None = None, *further: str) -> None:
             f"mag is already serving on port {record.port}: "
             "end it with `mag stop`, or choose another --port"
         )
+    if settings.cluster:
+        return _serve_cluster(settings, settings.cluster, name, *further)
     from mag.cli.service import ServingProcess
 
     with ServingProcess(settings) as service:
@@ -64,11 +66,21 @@ def _serve(settings: Settings, name: str | None = None, *further: str) -> None:
 
 
 def _serve_behind_workbench(settings: Settings, name: str | None) -> None:
+    if settings.cluster:
+        return _serve_cluster(settings, settings.cluster, name, unseen=True)
     from mag.cli import choice
     from mag.cli.service import ServingProcess
 
     with ServingProcess(settings) as service:
         service.serve_behind_workbench(choice.first_loads(service.engine, name))
+
+
+def _serve_cluster(
+    settings: Settings, address: str, *names: str | None, unseen: bool = False
+) -> None:
+    from mag.cli import cluster
+
+    cluster.serve(settings, address, [name for name in names if name is not None], unseen=unseen)
 
 
 def _show(settings: Settings, name: str | None, context: typer.Context) -> None:
