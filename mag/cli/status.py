@@ -48,10 +48,13 @@ def _sensors(reading: "Reading") -> str:
 
 def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: "Readings") -> None:
     from mag.tui import wording
+    from mag.tui.scopes import Scope
 
-    memory, totals = snapshot.memory, snapshot.totals
+    several, totals = wording.several(snapshot), snapshot.totals
+    memory = Scope().of(snapshot).memory
+    where = wording.device_counts(snapshot) if several else snapshot.device
     uptime = f"up {text.duration(snapshot.time - snapshot.started)}"
-    lines = [("server", text.joined(f"{url}/v1", snapshot.health, uptime, snapshot.device))]
+    lines = [("server", text.joined(f"{url}/v1", snapshot.health, uptime, where))]
     for model in snapshot.models:
         state = f"{model.state} {wording.progress(model)}"
         task = None if model.task == "generate" else f"{model.task}s"
@@ -75,6 +78,7 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
     lines.append(("CPU", _sensors(readings.cpu)))
     limits = (f"{name} {wording.limit(name, v)}" for name, v in vars(snapshot.limits).items())
     lines.append(("limits", text.joined(*limits)))
+    lines += [("", f"{place}: {own}") for place, own in wording.own_limits(snapshot).items()]
     lines += [
         ("", words) for words in (wording.holding(snapshot), wording.blind(snapshot)) if words
     ]
@@ -93,11 +97,15 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
         lines.append(("error", snapshot.error))
     for label, line in lines:
         print(f"{label:<9}{text.one_line(line)}")
+    if several:
+        print()
+        _print_devices(snapshot)
     if snapshot.sessions:
         print()
         rows = (
             (
                 _name(session),
+                *[wording.place(session.box, session.device)] * several,
                 session.state,
                 text.tokens(session.context_tokens),
                 wording.cached_share(session),
@@ -107,9 +115,24 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
             )
             for session in snapshot.sessions
         )
-        print_table(("AGENT", "STATE", "CONTEXT", "CACHED", "OWN", "SHARED", "TOK/S"), rows, left=2)
+        words = ("AGENT", *["DEVICE"] * several, "STATE")
+        print_table((*words, "CONTEXT", "CACHED", "OWN", "SHARED", "TOK/S"), rows, left=len(words))
         print()
         _print_times(snapshot)
+
+
+def _print_devices(snapshot: "Snapshot") -> None:
+    from mag.tui import wording
+    from mag.tui.scopes import Scope
+
+    def cells(scope: Scope) -> tuple[str, ...]:
+        part = scope.of(snapshot)
+        weights, held_by = text.short_size(part.memory.weights), part.governor.holding or "-"
+        return scope.name, weights, *wording.device_cells(part), held_by
+
+    scopes = dict.fromkeys(Scope(device.box, device.name) for device in snapshot.devices)
+    rows = map(cells, sorted(scopes, key=lambda scope: scope.box))
+    print_table(("DEVICE", "WEIGHTS", "HOLDS", "TEMP", "POWER", "RUN", "HELD BY"), rows)
 
 
 def _name(session: "SessionStatus") -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from mag.engine.errors import InvalidRequestError
 from mag.engine.governor import limits
 from mag.errors import quoted
+from mag.kernels.backends import select
 from mag.validation import first_problem
 
 if TYPE_CHECKING:
@@ -96,6 +97,8 @@ class Limit:
         for key, name in values.items():
             if not (name is None or isinstance(name, str)):
                 raise InvalidRequestError(f"the {key} must be a name, not {quoted(name)}")
+        if values["device"]:
+            (values["device"],) = select.labelled([values["device"]])
         return Limit(**values, **{name: new or "off" for name, new in limits.parse(given).items()})
 
     def changes(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ from mag.engine.scheduling.fair_share import Client
 from mag.engine.scheduling.sequence import Sequence, tickets
 from mag.engine.spec import ModelSpec
 from mag.engine.status.snapshot import DeviceStatus, Snapshot
-from mag.errors import MagError, quoted
+from mag.errors import MagError, cause_of, quoted
 from mag.settings.models import find_table
 
 if TYPE_CHECKING:
@@ -256,7 +256,8 @@ class Engine:
         try:
             fresh = self._registry.reopen(model)
         except (MagError, OSError) as error:
-            raise ModelUnavailableError(f"the files of {model.id} have changed: {error}") from error
+            problem = f"the files of {model.id} have changed: {cause_of(error)}"
+            raise ModelUnavailableError(problem) from error
         self._retire(model.host)
         return fresh
 
@@ -275,7 +276,9 @@ class Engine:
                 f"there is no box {quoted(command.box)}: this server is not a cluster"
             )
         if device is not None:
-            device = known_label(device, self._labels())
+            device = known_label(device, [*self._labels(), *core.governor.table.devices])
+        if not changes:
+            return
         _check_caps(self.snapshot.devices, core.governor.table.changed(changes, device))
         core.governor.set(changes, device)
         self._publisher.show_limits()

@@ -1,7 +1,16 @@
 """What a snapshot means, in the words that the workbench and the command line both use."""
 
-from mag.engine.status.governor import GovernorStatus
-from mag.engine.status.snapshot import LayoutStatus, ModelStatus, Progress, SessionStatus, Snapshot
+from collections.abc import Callable
+
+from mag.engine.status.governor import GovernorStatus, Limits
+from mag.engine.status.snapshot import (
+    DeviceStatus,
+    LayoutStatus,
+    ModelStatus,
+    Progress,
+    SessionStatus,
+    Snapshot,
+)
 from mag.kernels.tuner.progress import TaskProgress
 from mag.tui import text
 
@@ -79,6 +88,32 @@ def task_cells(task: TaskProgress) -> list[str]:
     ]
 
 
+def several(snapshot: Snapshot) -> bool:
+    """Whether it has more than one device, or is that of a cluster."""
+    return len(snapshot.devices) > 1 or any(device.box for device in snapshot.devices)
+
+
+def place(box: str, device: str) -> str:
+    return text.one_line("/".join(filter(None, (box, device))))
+
+
+def device_counts(snapshot: Snapshot) -> str:
+    boxes = len({device.box for device in snapshot.devices} - {""})
+    devices = text.counted(len(snapshot.devices), "device")
+    return f"{devices} in {boxes} {'box' if boxes == 1 else 'boxes'}" if boxes else devices
+
+
+def device_cells(part: Snapshot) -> list[str]:
+    """Memory held, heat, draw and running requests, of one device or of several together."""
+    memory, governor = part.memory, part.governor
+    return [
+        text.size_of(memory.held, memory.limit),
+        text.MISSING if governor.celsius is None else f"{governor.celsius:.0f}°C",
+        text.MISSING if governor.watts is None else f"{governor.watts:,.0f} W",
+        str(len(running(part)) or "-"),
+    ]
+
+
 def session_name(session: SessionStatus) -> str:
     return text.one_line(session.agent or session.name) or f"#{text.one_line(session.id)}"
 
@@ -107,18 +142,40 @@ def limit(name: str, value: float | None) -> str:
     return f"{value:g}" + {"compute": "%", "temperature": "°C", "power": " W"}[name]
 
 
+def limits_set(limits: Limits, beyond: Limits | None = None) -> dict[str, str]:
+    """By name, those that are set, or that differ from some others."""
+    others = vars(beyond or Limits())
+    return {name: limit(name, v) for name, v in vars(limits).items() if v != others[name]}
+
+
+def own_limits(snapshot: Snapshot) -> dict[str, str]:
+    """For each box and device that has limits other than those above it, those limits."""
+    places = dict.fromkeys((scope.box, scope.device) for scope in snapshot.scoped_limits)
+    found = {}
+    for box, device in places:
+        above = snapshot.limits_of(box=box) if device else snapshot.limits
+        if own := limits_set(snapshot.limits_of(device, box), above):
+            found[place(box, device)] = text.joined(*(f"{n} {value}" for n, value in own.items()))
+    return found
+
+
 def pacing(snapshot: Snapshot) -> str:
     """The limits that are set and can cost speed."""
-    limits = snapshot.limits
-    compute = limits.compute if limits.compute < 100 else None
-    values = {"compute": compute, "temperature": limits.temperature, "power": limits.power}
-    return ", ".join(f"{name} {limit(name, value)}" for name, value in values.items() if value)
+    scopes = {"": limits_set(snapshot.limits)}
+    for scope in snapshot.scoped_limits:
+        scopes[f" on {place(scope.box, scope.device)}"] = limits_set(scope.limits, snapshot.limits)
+    return ", ".join(
+        f"{name} {value}{where}"
+        for where, values in scopes.items()
+        for name, value in values.items()
+        if name != "memory"
+    )
 
 
 def blind(snapshot: Snapshot) -> str:
     """Which limits can do nothing here."""
-    names = " or ".join(snapshot.governor.blind)
-    return names and f"No {names} sensor can be read, so that limit does nothing."
+    names, where = " or ".join(snapshot.governor.blind), _on(snapshot, lambda d: d.governor.blind)
+    return names and f"No {names} sensor can be read{where}, so that limit does nothing."
 
 
 def holding(snapshot: Snapshot) -> str:
@@ -126,12 +183,22 @@ def holding(snapshot: Snapshot) -> str:
     governor = snapshot.governor
     if not (name := governor.holding):
         waiting = any(session.paused_for_memory for session in snapshot.sessions)
-        capped = waiting and snapshot.memory.limit == snapshot.limits.memory
+        parts: tuple[DeviceStatus | Snapshot, ...] = snapshot.devices or (snapshot,)
+        capped = waiting and any(part.memory.limit == part.limits.memory for part in parts)
         return "Held back by the memory limit: a session waits for room." if capped else ""
     resting = f"resting {1 - governor.share:.0%} of the time"
+    where = _on(snapshot, lambda device: device.governor.holding == name)
     if governor.unreachable:
-        return f"The {name} limit is exceeded even when {resting}."
-    return f"Held back by the {name} limit: {resting}."
+        return f"The {name} limit is exceeded{where} even when {resting}."
+    return f"Held back by the {name} limit{where}: {resting}."
+
+
+def _on(snapshot: Snapshot, test: Callable[[DeviceStatus], object]) -> str:
+    """The devices of which something is true, unless it is of all."""
+    found = list(filter(test, snapshot.devices))
+    if len(found) in (0, len(snapshot.devices)):
+        return ""
+    return f" on {len(found)} devices" if found[1:] else f" on {place(found[0].box, found[0].name)}"
 
 
 def energy(governor: GovernorStatus) -> str:

@@ -2,6 +2,7 @@
 
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -171,8 +172,8 @@ def mixed(root, monkeypatch):
 
 
 def test_auto_the_placer_and_recommendations_take_the_same_card(mixed, monkeypatch, caplog):
-    monkeypatch.setattr(select, "open_backend", lambda name, _: name)
-    assert placer.Placer(EngineOptions(device="auto"), "auto").home == "cuda:1"
+    monkeypatch.setattr(select, "open_backend", lambda name, _: Mock(device_name=name))
+    assert placer.Placer(EngineOptions(device="auto"), "auto").home.device_name == "cuda:1"
     assert "(cuda:0) is not used" in caplog.text
     assert select.default_device() == find_device("auto", None, mixed).id == "cuda:1"
     assert find_surroundings("auto", None, None, mixed).gpus == ()

@@ -70,6 +70,7 @@ class DeviceBudget:
         self.loading = 0  # bytes of a model that is no tenant yet
         self.label, self.on_host = backend.label, backend.device.type == "cpu"
         self.overhead = 0
+        self.reach = 0  # what mag holds and what is free
         self.limit = 0  # as things stand with other programs
         self.soft_limit = 0  # less the reserve
         self.highest_limit = 0  # what waiting for other programs might bring back
@@ -158,9 +159,8 @@ class DeviceBudget:
         )
 
     def _limit_to(self, reach: int) -> None:
-        """`reach`: what mag holds and what is free."""
         reserve = _HOST_RESERVE if self.on_host else _GPU_RESERVE
-        self.limit = int(min(reach, self._ceiling()))
+        self.reach, self.limit = reach, int(min(reach, self._ceiling()))
         self.soft_limit = min(self.limit, int(reach * (1 - reserve)))
         self.highest_limit = max(self.highest_limit, self.limit)
 

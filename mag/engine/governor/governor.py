@@ -5,8 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from mag.engine.governor.limits import LimitTable, recall, remember
 from mag.engine.governor.loops import SensorSample, smoothed
 from mag.engine.governor.pacer import Pacer
 from mag.engine.status.governor import EnergyReading, GovernorStatus, Limits
+from mag.engine.status.merge import combined, total
 from mag.engine.status.snapshot import Snapshot
 from mag.hardware.gauge import Gauge, open_gauge
 from mag.kernels.backends.select import unlabelled
@@ -86,7 +86,7 @@ class Governor:
                 label: device.status(self.table.of(label), pacer.share if held else None)
                 for label, device in self._devices.items()
             }
-        return (_combined(each) if each else GovernorStatus(pacer.share)), each
+        return (combined(each.items()) if each else GovernorStatus(pacer.share)), each
 
     def start(self, snapshot: Callable[[], Snapshot]) -> None:
         self._thread = threading.Thread(None, self._watch, "mag-gauge", [snapshot], daemon=True)
@@ -119,7 +119,7 @@ class Governor:
                 name: SensorSample(seconds, g.celsius(), g.watts(), demand, g.pressure())
                 for name, g in gauges.items()
             }
-            self._count_energy(_total(sample.watts for sample in samples.values()), seconds, now)
+            self._count_energy(total(sample.watts for sample in samples.values()), seconds, now)
             rate = seen.tokens_per_second
             self._token_rate = (
                 smoothed(self._token_rate, rate, seconds, SHOWN_SMOOTHING) if rate else None
@@ -136,20 +136,3 @@ class Governor:
         else:
             joules = self.energy.joules + watts * seconds if self.energy else 0.0
             self.energy = EnergyReading(now, joules)
-
-
-def _combined(devices: Mapping[str, GovernorStatus]) -> GovernorStatus:
-    """The strictest, with the highest heat and the draw of all."""
-    hardware = {unlabelled(label): status for label, status in devices.items()}.values()
-    return replace(
-        min(devices.values(), key=lambda status: status.share),
-        blind=tuple(dict.fromkeys(name for status in devices.values() for name in status.blind)),
-        celsius=max((s.celsius for s in hardware if s.celsius is not None), default=None),
-        watts=_total(status.watts for status in hardware),
-        joules_per_token=_total(status.joules_per_token for status in hardware),
-    )
-
-
-def _total(readings: Iterable[float | None]) -> float | None:
-    known = [reading for reading in readings if reading is not None]
-    return sum(known) if known else None

@@ -18,7 +18,7 @@ def labels_of(devices: str, first: str = "") -> list[str]:
 
 def known_label(name: str, own: list[str]) -> str:
     """The label of one of an engine's `own` devices, or of another in this machine."""
-    (label,) = select.labelled([name.lower()])
+    (label,) = select.labelled([name])
     if label in own:
         return label
     known = list(dict.fromkeys([*own, *select.usable_devices(), select.HOST]))

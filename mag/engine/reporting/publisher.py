@@ -167,8 +167,8 @@ def _devices(manager: ModelManager) -> tuple[DeviceStatus, ...]:
         ram_checkpoints=sum(m.cache.tiers.ram[CacheKind.STATE].used_bytes for m in models),
         disk=max(0, store.used_bytes) if store else 0,
     )
-    guests = (DeviceStatus(b.label, memory=_memory(b, models, [])) for b in budget.in_use[1:])
-    return DeviceStatus(budget.label, memory=first), *guests
+    memories = {budget: first} | {guest: _memory(guest, models, []) for guest in budget.in_use[1:]}
+    return tuple(DeviceStatus(b.label, memory=m, reach=b.reach) for b, m in memories.items())
 
 
 def _memory(

@@ -90,6 +90,7 @@ class DeviceStatus:
     memory: MemoryStatus = MemoryStatus()
     limits: Limits = field(default_factory=Limits)  # its own, and else the common ones
     governor: GovernorStatus = field(default_factory=GovernorStatus)
+    reach: int = 0  # the bytes that mag could hold there without a cap
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from mag.engine.status.snapshot import Bandwidths, Snapshot
 from mag.kernels.backends import select
 from mag.tui import text, topology, wording
 from mag.tui.frame import Frame
+from mag.tui.scopes import Scope, scopes_of
 from mag.tui.screens.view import WIDE, View
 from mag.tui.widgets.devices import Devices
 from mag.tui.widgets.history import History
@@ -75,6 +76,8 @@ class Placement(Pane):
         memory, lines = snapshot.memory, list[Content]()
         if not memory.weights:
             return [Content.styled("No model is loaded.", MUTED)]
+        if wording.several(snapshot):
+            return self._of_several(width, height)
         places: dict[str, dict[str, int]] = {"RAM": {}, "disk": {"saved prefixes": memory.disk}}
         device = (
             "RAM" if select.on_host(snapshot.device) else snapshot.device.replace("cuda:", "GPU")
@@ -96,10 +99,33 @@ class Placement(Pane):
             "state snapshots": memory.ram_checkpoints,
         }
         for place, parts in places.items():
-            listed = [f"{name} {text.size(size)}" for name, size in parts.items() if size]
-            words = ("\n" if height > 6 else " · ").join(listed) or "nothing"
+            words = _listed(parts, "\n" if height > 6 else " · ")
             lines += labelled(text.one_line(place), wrap(text.plain(words), width - _LABEL), _LABEL)
         return lines
+
+    def _of_several(self, width: int, height: int) -> list[Content]:
+        """Each device if there is room, and else all together."""
+        snapshot, lines = self.frame.snapshot, list[Content]()
+        scopes = scopes_of(snapshot)
+        label = 2 + max(len(scope.name) for scope in scopes)
+        for layout in (model.layout for model in snapshot.models if model.layout):
+            words = text.plain(text.joined(*wording.layout(layout)))
+            lines += labelled("layout", wrap(words, width - label), label)
+        if len(lines) + len(scopes) + 1 > height:
+            scopes, label = [Scope()], max(label, len(Scope().name) + 2)
+        for scope in scopes:
+            memory = scope.of(snapshot).memory
+            caches = memory.own + memory.shared + memory.evictable
+            parts = {"weights": memory.weights, "caches": caches}
+            parts["scratch"] = memory.scratch + memory.overhead
+            lines += labelled(scope.name, [Content(_listed(parts))], label)
+        parked = {"in RAM": snapshot.memory.ram, "on disk": snapshot.memory.disk}
+        return lines + labelled("parked", [Content(_listed(parked))], label)
+
+
+def _listed(parts: dict[str, int], between: str = " · ") -> str:
+    listed = (f"{name} {text.size(size)}" for name, size in parts.items() if size)
+    return between.join(listed) or "nothing"
 
 
 class HardwareScreen(View):
@@ -132,9 +158,10 @@ class HardwareScreen(View):
         self._history.display = graphs = wide and self.app.size.height >= _TALL
         self._placement.set_class(not graphs, "last")
         self._placement.styles.height = 8 if graphs else "1fr"
-        # Unasked only where it disturbs nobody, and its buffers break no cap.
+        # Unasked only where it disturbs nobody, its buffers break no cap, and it is no cluster.
         quiet = not (wording.running(snapshot) or wording.busy_model(snapshot) or frame.person)
-        free = snapshot.memory.weights and not snapshot.limits.memory and not frame.problem
+        capped = snapshot.limits.memory or any(d.limits.memory or d.box for d in snapshot.devices)
+        free = snapshot.memory.weights and not capped and not frame.problem
         if quiet and free and snapshot.bandwidths is None and not self._speeds.asked:
             self.action_measure()
         super().update(frame)

@@ -8,12 +8,14 @@ from textual.containers import Container, Vertical
 from textual.widget import Widget
 from textual.widgets import Input
 
-from mag.engine.commands import Cancel, Limit, Load, Pause, Resume
+from mag.engine.commands import Cancel, Load, Pause, Resume
 from mag.errors import MagError
 from mag.tui import wording
 from mag.tui.frame import Frame
+from mag.tui.scopes import Scope
 from mag.tui.screens.dialogs import Confirm, Field, Form
 from mag.tui.screens.view import WIDE, Prompt, View
+from mag.tui.widgets.device_table import DeviceTable
 from mag.tui.widgets.devices import Devices
 from mag.tui.widgets.history import LEAST_ROWS, History
 from mag.tui.widgets.limits import Sliders
@@ -25,6 +27,7 @@ _FEWEST_ROWS, _EMPTY_ROWS = 5, 11  # of the table with its title, and of what st
 _MOST_HISTORY = 19  # rows
 _OTHER_ROWS = 11  # banner, devices, memory, limits and footer
 _LIMITS_ROWS, _SHORT = 3, 32  # of that pane, and of a terminal on which it may give way
+_FEWEST_DEVICES = 3  # rows of their table that show even on a short terminal
 _LEAP = 5  # stops of a slider
 
 
@@ -46,6 +49,9 @@ class SessionsScreen(View):
         Binding("l", "load", "load", tooltip="Load the model"),
         Binding("enter", "zoom", "zoom", key_display="enter", tooltip="Zoom the output"),
         Binding("z", "list", "all", tooltip="Give the table the whole screen, or take it back"),
+        Binding("v", "devices", show=False),  # the table of devices names these three
+        Binding("right_square_bracket", "scope(1)", show=False),
+        Binding("left_square_bracket", "scope(-1)", show=False),
         Binding("s", "sort", "sort", tooltip="Sort by the next column (or click a title)"),
         Binding("S", "reverse", show=False, tooltip="Turn the order round"),
         Binding("slash", "filter", show=False, tooltip="Filter by agent, person or model"),
@@ -73,31 +79,50 @@ class SessionsScreen(View):
         self._filter = Input(placeholder="filter by agent, person or model", compact=True)
         self._history = History(self.frame, ("decode", "power", "temperature"))
         self._devices, self._memory = Devices(self.frame, "first"), Memory(self.frame)
-        panes = self._devices, self._table, self._history, self._memory, self._sliders
+        self._several = DeviceTable(self.frame, "first")
+        panes: list[Widget] = [self._devices, self._several, self._table, self._history]
+        panes += self._memory, self._sliders
         yield Container(Vertical(*panes, id="overview"), self._output, id="body")
         yield self._filter
 
+    @property
+    def scope(self) -> Scope:
+        return self._several.scope
+
     def update(self, frame: Frame) -> None:
+        several = wording.several(frame.snapshot)
+        if not several:
+            self.remove_class("devices")
         wide, count = self.app.size.width >= WIDE, len(frame.snapshot.sessions)
         height, zoomed, listing = self.app.size.height, *map(self.has_class, ("zoomed", "listing"))
-        stacked = bool(count) and not (wide or listing)
+        surveying = self.has_class("devices")
+        stacked = bool(count) and not (wide or listing or surveying)
+        self._several.frame, self._several.unfolded = frame, surveying
+        rows = max(_FEWEST_DEVICES, (height - _OTHER_ROWS) // 4) * several
+        rows = min(rows, len(self._several.listed(rows)))
+        height -= rows  # with their titles, they are so many more than one line of sensors
+        self._several.styles.height = "1fr" if surveying else rows + 2
+        self._memory.scope = self.scope
         # Where they are stacked, the output gets the rows that the table can spare.
         most = (height - _OTHER_ROWS + 1) // 2
-        self._sliders.frame = frame
+        self._sliders.take(frame, self.scope)
         crowded = stacked and count + 2 > most and height < _SHORT and not self._sliders.in_use
+        crowded &= self.scope == Scope()
         most += _LIMITS_ROWS * crowded
         self._table.styles.height = min(max(count + 2, _FEWEST_ROWS), most) if stacked else "1fr"
         self._table.set_class(listing, "first", "last")
         self._table.select(frame)
-        self._devices.display = self._memory.display = not listing
+        self._table.display, self._memory.display = not surveying, not listing
+        self._devices.display = not (listing or several)
+        self._several.display = several and not listing
         self._sliders.display = not (listing or crowded)
         self._sliders.set_class(not stacked, "last")
         self._output.display = wide or stacked or zoomed
         self._output.set_class(wide or zoomed, "first")
-        self.set_class(not (count or wide), "empty")
+        self.set_class(surveying or not (count or wide), "empty")
         # Where they are not, the graphs do.
         spare = height - _OTHER_ROWS - 2 - max(count + 2, _EMPTY_ROWS)
-        self._history.display = wide and not listing and spare >= LEAST_ROWS
+        self._history.display = wide and not (listing or surveying) and spare >= LEAST_ROWS
         self._history.styles.height = max(0, min(spare, _MOST_HISTORY))
         self._output.session = self._table.selected
         super().update(frame)
@@ -105,8 +130,11 @@ class SessionsScreen(View):
     def actions(self) -> set[str]:
         if self.has_class("filtering"):
             return {"back"}
+        several = wording.several(self.frame.snapshot)
         if self._sliders.chosen:
-            return {"slider", "slide", "lift", "back"}
+            return {"slider", "slide", "lift", "back", *["scope"] * several}
+        if self.has_class("devices"):
+            return {"move", "scope", "slider", "devices", "back"}
         snapshot, session = self.frame.snapshot, self._table.selected
         model, chat = wording.default_model(snapshot), wording.chat_model(snapshot)
         zoomed, state = self.has_class("zoomed"), session.state if session else "resting"
@@ -115,6 +143,8 @@ class SessionsScreen(View):
             "starter": listening and model is None,
             "prompt": listening and chat is not None and chat.state != "downloading",
             "slider": not (zoomed or listing),
+            "devices": several and not (zoomed or listing),
+            "scope": several and not (zoomed or listing),
             "list": not zoomed and (listing or bool(self._table.position)),
             "sort": len(self._table.sessions) > 1 and not zoomed,
             "reverse": len(self._table.sessions) > 1 and not zoomed,
@@ -147,6 +177,18 @@ class SessionsScreen(View):
         field = Field("prompt", "", "It goes to the default model, as an agent's request would.")
         self.app.push_screen(Form("Try a prompt", [field], "sends", accept))
 
+    def action_move(self, lines: int) -> None:
+        (self._several if self.has_class("devices") else self._table).move(lines)
+        self.show(self.frame)
+
+    def action_scope(self, by: int) -> None:
+        self._several.move(by)
+        self.show(self.frame)
+
+    def action_devices(self) -> None:
+        self.toggle_class("devices")
+        self.show(self.frame)
+
     def action_slider(self, by: int) -> None:
         self._sliders.choose(by)
         self.show(self.frame)
@@ -161,16 +203,16 @@ class SessionsScreen(View):
 
     def _limit(self, name: str, value: float | None) -> None:
         """The knob moves at once, and goes back if the engine refuses."""
-        pending = self._sliders.pending
+        pending, key = self._sliders.pending, (self.scope, name)
 
         def settled() -> None:
-            if pending.get(name, 0) == value:
-                del pending[name]
+            if pending.get(key, 0) == value:
+                del pending[key]
                 self._sliders.redraw()
 
-        pending[name] = value
+        pending[key] = value
         self._sliders.redraw()
-        self.send(Limit.of({name: value}), settled)
+        self.send(self.scope.limit({name: value}), settled)
 
     def action_load(self) -> None:
         if model := wording.default_model(self.frame.snapshot):
@@ -225,8 +267,8 @@ class SessionsScreen(View):
             self._sliders.chosen = None
         elif self.has_class("zoomed"):
             self.remove_class("zoomed")
-        elif self.has_class("listing"):
-            self.remove_class("listing")
+        elif self.has_class("listing") or self.has_class("devices"):
+            self.remove_class("listing", "devices")
         else:
             self._filter.value = self._table.filter = ""
         self.on_input_submitted()

@@ -1,18 +1,22 @@
 """The governor's sliders, and a line on what they are doing."""
 
 import math
+from dataclasses import replace
 
 from textual.content import Content
 
 from mag.engine.governor.limits import RANGES
+from mag.engine.status.snapshot import DeviceStatus
 from mag.hardware.gauge import gpu_index
+from mag.kernels.backends import select
 from mag.tui import wording
 from mag.tui.frame import Frame
+from mag.tui.scopes import Scope
 from mag.tui.widgets.pane import ACCENT, FAINT, MUTED, SELECTED, WARNING, Line, Pane, spread
 
 NAMES = tuple(RANGES)
 _VALUE_WIDTHS = {"compute": 4, "temperature": 4, "power": 5, "memory": 8}
-_HOST_WATTS = 200  # where no limit of the device is known
+_HOST_WATTS, _GPU_WATTS = 200, 1000  # where no limit of the device is known
 _STOPS = 24  # about so many on the slider for memory
 
 
@@ -22,16 +26,20 @@ def stops(name: str, frame: Frame) -> list[float]:
         return list(range(5, 100, 5))
     if name == "temperature":
         return list(range(40, 91))
-    gpus, device = frame.machine.gpus, frame.snapshot.device
+    snapshot, gpus = frame.snapshot, frame.machine.gpus
+    devices = snapshot.devices or (DeviceStatus(snapshot.device, memory=snapshot.memory),)
+    device = select.unlabelled(devices[0].name)
     index = gpu_index(device) if device else 0
-    gpu = gpus[index] if index is not None and index < len(gpus) else None
+    here = not devices[0].box  # or else the frame's machine is another
+    gpu = gpus[index] if here and index is not None and index < len(gpus) else None
     if name == "power":
-        most = int((gpu and gpu.power_limit_watts) or _HOST_WATTS)
+        unknown = _HOST_WATTS if here or index is None else _GPU_WATTS
+        most = int((gpu and gpu.power_limit_watts) or unknown)
         step = 25 if most > 250 else 5
         return list(range(step, most + 1, step))
-    memory = frame.snapshot.memory
-    least = memory.weights + memory.scratch + memory.overhead
+    least = max(d.memory.weights + d.memory.scratch + d.memory.overhead for d in devices)
     most = (gpu and gpu.memory_bytes) or frame.machine.memory_limit_bytes
+    most = most if here else max(each.reach for each in devices)
     step = 1 << max(20, math.ceil(math.log2(max(1, most - least) / _STOPS)))
     return list(range((least // step + 1) * step, most, step))
 
@@ -42,14 +50,25 @@ class Sliders(Pane):
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
         self.chosen: str | None = None
-        self.pending: dict[str, float | None] = {}  # asked for, and not in a snapshot yet
+        self.take(frame, Scope())
+        # Asked for, and not in a snapshot yet.
+        self.pending: dict[tuple[Scope, str], float | None] = {}
+
+    def take(self, frame: Frame, scope: Scope) -> None:
+        """From here on, its frame is that of the scope alone."""
+        self.scope, self._several = scope, wording.several(frame.snapshot)
+        self.frame = replace(frame, snapshot=scope.of(frame.snapshot))
+
+    def show(self, frame: Frame) -> None:
+        self.take(frame, self.scope)
+        self.redraw()
 
     def choose(self, by: int) -> None:
         order = (None, *NAMES)
         self.chosen = order[(order.index(self.chosen) + by) % len(order)]
 
     def value(self, name: str) -> float | None:
-        value = self.pending.get(name, getattr(self.frame.snapshot.limits, name))
+        value = self.pending.get((self.scope, name), getattr(self.frame.snapshot.limits, name))
         return None if name == "compute" and value == 100 else value
 
     @property
@@ -67,7 +86,8 @@ class Sliders(Pane):
 
     def caption(self) -> tuple[str, str]:
         hint = "" if self.chosen or self.frame.person else "tab to adjust"
-        return "Limits", wording.energy(self.frame.snapshot.governor) or hint
+        title = f"Limits of {self.scope.name}" if self._several else "Limits"
+        return title, wording.energy(self.frame.snapshot.governor) or hint
 
     def lines(self, width: int, height: int) -> list[Line]:
         labels = {name: name if width >= 110 else name.replace("erature", "") for name in NAMES}

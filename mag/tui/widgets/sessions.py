@@ -28,17 +28,20 @@ from mag.tui.widgets.pane import (
 )
 
 
-def _columns(width: int, *, drafts: bool, people: bool) -> list[Column]:
-    rest = width - 10 * people
-    roomy, sizes = rest >= 92, rest >= (80 if people else 72)
+def _columns(width: int, *, drafts: bool, people: bool, place: int) -> list[Column]:
+    """`place`: the width of the longest name of a device, where there are several."""
+    place = place and min(max(place, 7), 20 if width >= 92 else 14)
+    rest = width - 10 * people - (place and place + 2)
+    roomy, sizes = rest >= 92, rest >= (80 if people or place else 72)
     middle = [
         Column("PERSON", 8 * people, "left"),
+        Column("DEVICE", place, "left"),
         Column("STATE", 19 if rest >= (106 if drafts else 92) else 13, "left"),
         Column("CONTEXT", 7),
-        Column("CACHED", 6 if width >= 72 else 0),
+        Column("CACHED", 6 if width >= 72 + 12 * bool(people and place) else 0),
         Column("OWN", 5 * sizes),
         Column("SHARED", 6 * sizes),
-        Column("TTFT", 5 if roomy or (people and width >= 72) else 0),
+        Column("TTFT", 5 if roomy or (people and not place and width >= 72) else 0),
         Column("TOK/S", 5),
         Column("DRAFT", 9 if roomy and drafts else 0),
     ]
@@ -87,6 +90,12 @@ def _state(session: SessionStatus, now: float, width: int) -> Content:
     return Content.styled(f"· idle {waited}", MUTED)
 
 
+def _place(session: SessionStatus, width: int) -> str:
+    """It is cut at the front, since the names of boxes tend to differ at their ends."""
+    place = wording.place(session.box, session.device) or "-"
+    return place if len(place) <= width else "…" + place[len(place) - width + 1 :]
+
+
 def _drafts(session: SessionStatus) -> str:
     if session.draft_gain is None:
         return "-"
@@ -114,7 +123,7 @@ class SessionTable(ScrollPane):
         return self.order.apply(
             s
             for s in self.frame.snapshot.sessions
-            if wanted in f"{s.agent} {s.person} {s.name} {s.model}".casefold()
+            if wanted in f"{s.agent} {s.person} {s.name} {s.model} {s.box}/{s.device}".casefold()
         )
 
     @property
@@ -178,7 +187,9 @@ class SessionTable(ScrollPane):
         everyone = self.frame.snapshot.sessions
         people = any(session.person != self.frame.person for session in everyone)
         drafts = any(session.drafted_tokens for session in sessions)
-        columns = self._columns = _columns(width, drafts=drafts, people=people)
+        devices = self.frame.snapshot.devices if wording.several(self.frame.snapshot) else ()
+        place = max((len(wording.place(device.box, device.name)) for device in devices), default=0)
+        columns = self._columns = _columns(width, drafts=drafts, people=people, place=place)
         history = max(1, columns[-1].width)
         top = max((speed for s in shown for speed in s.speeds[-history:]), default=0.0)
         drawn = (self._row(session, columns, top, session is selected) for session in shown)
@@ -189,7 +200,8 @@ class SessionTable(ScrollPane):
         cells: list[Line] = [
             Content.assemble(("\u203a " if on else "  ", ACCENT), wording.session_name(session)),
             text.one_line(session.person) or "-",
-            _state(session, self.frame.snapshot.time, columns[2].width),
+            _place(session, columns[2].width),
+            _state(session, self.frame.snapshot.time, columns[3].width),
             text.tokens(session.context_tokens),
             wording.cached_share(session),
             text.short_size(session.own_bytes),
