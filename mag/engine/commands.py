@@ -99,7 +99,8 @@ class Limit:
                 raise InvalidRequestError(f"the {key} must be a name, not {quoted(name)}")
         if values["device"]:
             (values["device"],) = select.labelled([values["device"]])
-        return Limit(**values, **{name: new or "off" for name, new in limits.parse(given).items()})
+        values |= {name: new or "off" for name, new in limits.parse(given).items()}
+        return Limit(**values)
 
     def changes(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in limits.RANGES}

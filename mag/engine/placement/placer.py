@@ -151,7 +151,7 @@ class Placer:
 
     def _host(self, model: ModelSpec, room: float) -> DeviceProfile:
         probed = int(min(room / 2, _PROBED_BYTES))
-        return _profile(select.HOST, room, bandwidth.of_ram(probed), bandwidth.of_disk(model.path))
+        return _profile(select.HOST, room, bandwidth.of_ram(probed), probe.on_disk(model.path))
 
     def _measured(self, number: int, room_on: Callable[[Backend], float]) -> DeviceProfile:
         """One that cannot be opened has no room."""
@@ -191,7 +191,10 @@ class Placer:
             own = (w.nbytes for w in graph.weights if where.get(w, 0) == stage and w not in away)
             return sum(own) + (expert_caches[stage].least_bytes if stage in expert_caches else 0)
 
-        guests = [Guest(backends[stage], weight_bytes(stage)) for stage in range(1, len(used))]
+        guests = [
+            Guest(backends[stage], weight_bytes(stage), cost.scratch_bytes(layout.devices[number]))
+            for stage, number in list(enumerate(used))[1:]
+        ]
         for_prefixes = layout.spare[cpu]
         if guests and used[-1] == cpu:  # its stage and the prefixes in RAM share out what is spare
             for_prefixes = 0 if len(guests) in expert_caches else for_prefixes / 2

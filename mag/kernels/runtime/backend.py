@@ -156,6 +156,7 @@ class Guest(NamedTuple):
 
     backend: Backend
     weight_bytes: int = 0  # that it is to get
+    scratch_bytes: int = 0  # that it is expected to need besides
     room: float = float("inf")  # for pages, states and cached experts, where RAM is shared out
 
 

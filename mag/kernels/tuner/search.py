@@ -58,14 +58,14 @@ class Tuner:
         def of(task: Task) -> TaskProgress:
             r = self._results.get(task)
             shape = f"{task.shape.sessions}x{task.shape.tokens}"
-            known = (
+            default, best, limit = (
                 (r.default_us, r.best_us, r.limit_share and r.limit_share / limits[task])
                 if r
                 else (None, None, None)
             )
             counts = r.tried if r else 0, len(task.candidates)
             device = self._backend(task).label if self._executor.split.guests else ""
-            return TaskProgress(task.name, shape, task.share, *counts, *known, device)
+            return TaskProgress(task.name, shape, task.share, *counts, default, best, limit, device)
 
         return TuningProgress(
             "done" if self._work is None else "running" if self._used else "waiting",
