@@ -30,7 +30,7 @@ def on_host(model: Path | None) -> Bandwidths:
 def on_disk(model: Path) -> float | None:
     """Reading the largest of its files, since its own path may be that of a small manifest."""
     try:
-        return bandwidth.of_disk(max(files_of(model), key=os.path.getsize))
+        return bandwidth.of_disk(max(files_of(model), key=os.path.getsize, default=model))
     except (MagError, OSError):  # the load will say what is wrong with them
         return None
 
