@@ -13,11 +13,11 @@ from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
 from textual.screen import Screen
 
-from mag.engine.commands import Limit
 from mag.engine.governor.limits import RANGES
 from mag.errors import MagError, cause_of
 from mag.tui import text, wording
 from mag.tui.looks import THEME, AsciiFilter
+from mag.tui.scopes import Scope
 from mag.tui.screens.dialogs import Field, Form, Help, Leave
 from mag.tui.screens.view import TABS, Prompt, Send, View
 from mag.tui.source import HttpSource
@@ -137,16 +137,18 @@ class Workbench(App[Outcome]):
         return not (action == "limits" and self.frame.person)
 
     def action_limits(self) -> None:
-        limits = self.frame.snapshot.limits
+        scope = self.view.scope
+        limits = scope.of(self.frame.snapshot).limits
         shown = {name: wording.limit(name, getattr(limits, name)) for name in RANGES}
 
         def accept(typed: dict[str, str]) -> None:
             changes = {name: value or None for name, value in typed.items() if value != shown[name]}
             if changes:
-                self.post_message(Send(Limit.of(changes)))
+                self.post_message(Send(scope.limit(changes)))
 
         fields = [Field(name, shown[name], f"{RANGES[name][2]}, or off") for name in RANGES]
-        self.push_screen(Form("Limits", fields, "sets", accept))
+        title = "Limits" if scope == Scope() else f"Limits of {scope.name}"
+        self.push_screen(Form(title, fields, "sets", accept))
 
     def action_help(self) -> None:
         own = [b for b in type(self.view).BINDINGS if isinstance(b, Binding) and b.tooltip]

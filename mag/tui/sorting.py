@@ -18,6 +18,7 @@ def _activity(session: SessionStatus) -> tuple[int, float]:
 _KEYS: dict[str, Callable[[SessionStatus], Any]] = {  # by the column's title
     "AGENT": lambda session: wording.session_name(session).casefold(),
     "PERSON": lambda session: session.person.casefold(),
+    "DEVICE": lambda session: (session.box, session.device),
     "STATE": _activity,
     "CONTEXT": lambda session: session.context_tokens,
     "CACHED": lambda session: session.cached_tokens / max(1, session.prompt_tokens),
@@ -27,7 +28,7 @@ _KEYS: dict[str, Callable[[SessionStatus], Any]] = {  # by the column's title
     "TOK/S": lambda session: session.tokens_per_second,
     "DRAFT": lambda session: session.draft_gain or 0.0,
 }
-_WORDS = ("AGENT", "PERSON", "STATE")  # which rise at first; figures fall
+_WORDS = ("AGENT", "PERSON", "DEVICE", "STATE")  # which rise at first; figures fall
 
 
 def sortable(title: str) -> bool:

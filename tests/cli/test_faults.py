@@ -25,7 +25,8 @@ def test_a_full_disk_is_named_and_keeps_the_old_limits(tmp_path, monkeypatch, ca
         cli.main()
     line = f"mag: {limits}: No space left on device; free some of that disk\n"
     assert capsys.readouterr().err == line
-    assert list(limits.parent.iterdir()) == [limits] and limits.read_bytes() == before
+    assert set(limits.parent.iterdir()) - {limits.with_suffix(".lock")} == {limits}
+    assert limits.read_bytes() == before
 
 
 def test_damaged_limits_are_named_and_kept(tmp_path, monkeypatch):

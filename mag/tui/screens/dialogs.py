@@ -122,7 +122,7 @@ class Form(ModalScreen[None]):
         width = max(len(field.name) for field in self._fields) + 2
         moving = "tab moves" if len(self._fields) > 1 else None
         with Vertical(classes="dialog") as box:
-            box.border_title = self._title
+            box.border_title = Content(self._title)
             box.border_subtitle = text.joined(f"enter {self._verb}", moving, "esc closes")
             for field in self._fields:
                 label = Static(Content.styled(field.name.ljust(width), MUTED))

@@ -12,6 +12,7 @@ from textual.widget import Widget
 from textual.widgets import Footer, Static
 
 from mag.tui.frame import Action, Frame, Topic
+from mag.tui.scopes import Scope
 from mag.tui.widgets.banner import Banner
 from mag.tui.widgets.empty import Closed
 from mag.tui.widgets.pane import Drawing, ScrollPane
@@ -61,6 +62,11 @@ class View(Screen[None]):
         super().__init__()
         self.frame = frame
         self._offered: frozenset[str] = frozenset()
+
+    @property
+    def scope(self) -> Scope:
+        """The box or device whose limits it shows."""
+        return Scope()
 
     def panes(self) -> Iterable[Widget]:
         raise NotImplementedError
