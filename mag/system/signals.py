@@ -56,6 +56,9 @@ if sys.platform == "win32":
     def on_hangup(act: Callable[[], None]) -> None:
         """No process outlives its console."""
 
+    def ignore_hangups() -> None:
+        """Windows has no such signal."""
+
     def ask_to_stop(process: Process) -> None:
         """The python.exe of a virtual environment only waits for the real one, its child."""
         with contextlib.suppress(psutil.Error):
@@ -79,6 +82,10 @@ else:
     def on_hangup(act: Callable[[], None]) -> None:
         """When the terminal has gone."""
         _on_signals(act, signal.SIGHUP)
+
+    def ignore_hangups() -> None:
+        """Children inherit this, as under `nohup`. They do not inherit `on_hangup`."""
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
     def ask_to_stop(process: Process) -> None:
         process.terminate()

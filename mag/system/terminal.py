@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator
 if sys.platform == "win32":
     import io
     import msvcrt
+    import os
     import time
 
     def prepare_streams() -> None:
         """A pipe or a file would get a legacy code page, which lacks most characters, and CRLF."""
+        encoding = None if os.environ.get("PYTHONIOENCODING") else "utf-8"
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(encoding="utf-8", errors="replace", newline="\n")
+                stream.reconfigure(encoding=encoding, errors="replace", newline="\n")
 
     @contextlib.contextmanager
     def keys_unechoed() -> Iterator[None]:
