@@ -127,7 +127,7 @@ class ModelLoader:
 
         try:
             before = 0  # bytes of the executors that have loaded
-            book_guests(guest.weight_bytes for guest in placed.split.guests)
+            book_guests(each.weight_bytes + each.scratch_bytes for each in placed.split.guests)
             progress(0)
             backends = [self.backend, *(guest.backend for guest in placed.split.guests)]
             slots = min(options.sessions, *(each.most_sessions(graphs[0]) for each in backends))
