@@ -8,7 +8,7 @@ WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 # The tests start mag about 150 times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run check test test-oldest-triton test-agents test-windows lint
+.PHONY: run check test test-oldest-triton test-agents test-cluster test-windows lint
 
 # make run MODEL=repo:quant ARGS="--port 8000"
 run: .venv/.run
@@ -28,6 +28,11 @@ test-oldest-triton: .venv/.test .venv/oldest-triton
 # Installs the real coding agents and runs each against mag. See docs/agents.md.
 test-agents: .venv/.test
 	MAG_TEST_AGENTS=1 $(BIN)/python -m pytest -m agents tests/agents $(ARGS)
+
+# Real Ray, in network namespaces. See docs/cluster.md.
+test-cluster: .venv/.test
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[cluster]'
+	MAG_TEST_CLUSTER=1 $(BIN)/python -m pytest tests/cluster/test_on_ray.py $(ARGS)
 
 # Windows' Python under Wine. See docs/windows.md.
 test-windows: .venv/.test .venv/wine/.fetched

@@ -17,9 +17,13 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 MODULES = {  # of the dependencies that are not imported under their own names
     "cuda-bindings": {"cuda"},
+    "markdown-it-py": {"markdown_it"},
     "nvidia-ml-py": {"pynvml"},
+    "pillow": {"PIL"},
     "pydantic": {"pydantic", "pydantic_core"},  # which pins its core to one version
     "ruamel.yaml": {"ruamel"},
+    "triton-windows": {"triton"},
+    "ziglang": set(),  # it is run as a program
 }
 
 
@@ -50,7 +54,8 @@ def test_no_test_tool_holds_back_a_release_that_users_would_get():
 
 
 def test_the_dependencies_are_exactly_what_the_package_imports():
-    names = [Requirement(line).name for line in PROJECT["dependencies"]]
+    lines = *PROJECT["dependencies"], *PROJECT["optional-dependencies"]["cluster"]
+    names = [Requirement(line).name for line in lines]
     declared = {module for name in names for module in MODULES.get(name, [name.replace("-", "_")])}
     imported = {name.partition(".")[0] for _, node in nodes() for name in imports_of(node)}
     assert imported - sys.stdlib_module_names - {"mag", "_typeshed"} == declared
