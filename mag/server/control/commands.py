@@ -35,11 +35,18 @@ async def unload(request: Request) -> Response:
 
 
 async def limits(request: Request) -> Response:
-    """A POST changes the limits that it names, and `null` lifts one. Answers with them all."""
+    """A POST changes the limits that it names, and `null` lifts one. Answers with them all.
+
+    `device` and `box`, in the body or in a GET's query, say whose limits are meant.
+    """
     engine = engine_of(request)
     if request.method == "POST":
-        await asyncio.to_thread(engine.command, Limit.of(await read_object(request)))
-    return json_response(asdict(engine.snapshot.limits))
+        limit = Limit.of(await read_object(request))
+    else:
+        limit = Limit.of({key: request.query_params.get(key) for key in ("device", "box")})
+    if limit != Limit():  # one that changes nothing still has its names checked
+        await asyncio.to_thread(engine.command, limit)
+    return json_response(asdict(engine.snapshot.limits_of(limit.device or "", limit.box or "")))
 
 
 async def _obey(request: Request, body: Json) -> Response:
