@@ -50,8 +50,10 @@ def delete(path):
     path.unlink()
 
 
-REWRITES = [overwrite, overwrite_and_backdate, rename_a_twin_over]
-CHANGES = [*REWRITES, cut_short, delete]
+# Windows moves no file over an open one, and Wine shows a deleted one until it is closed.
+posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX's names for files")
+REWRITES = [overwrite, overwrite_and_backdate, pytest.param(rename_a_twin_over, marks=posix)]
+CHANGES = [*REWRITES, cut_short, pytest.param(delete, marks=posix)]
 
 
 @pytest.fixture(params=["gguf", "shards", "hf"])
@@ -118,6 +120,7 @@ def test_a_side_file_that_changes_or_appears_is_noticed(tmp_path, name):
     assert checkpoint.tokenizer.chat_template == template
 
 
+@posix
 def test_a_link_that_is_pointed_elsewhere_is_noticed(tmp_path):
     (link := tmp_path / "current.gguf").symlink_to(tiny_model(tmp_path / "a"))
     checkpoint = open_checkpoint(link)
@@ -128,13 +131,13 @@ def test_a_link_that_is_pointed_elsewhere_is_noticed(tmp_path):
 
 
 def test_a_write_during_a_read_is_noticed(model, monkeypatch):
-    checkpoint, read = open_checkpoint(model[0]), os.preadv
+    checkpoint, read = open_checkpoint(model[0]), versions.files.read_into
 
     def interrupted(*arguments):
         overwrite_and_backdate(model[1])
         return read(*arguments)
 
-    monkeypatch.setattr(os, "preadv", interrupted)
+    monkeypatch.setattr(versions.files, "read_into", interrupted)
     with pytest.raises(FileChangedError):
         (last := [*checkpoint.tensors.values()][-1]).fetch(0, last.shape[0])
 
