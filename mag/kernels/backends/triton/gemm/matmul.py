@@ -152,11 +152,14 @@ def lower(op: ops.Linear, site: Site) -> None:
             m, n, warps = min(m, 128 if width > 256 else 64), 64, 4
         elif gemm.up:
             m = min(m, 64 * warps // 4)
+        stages = config["stages"]
+        if site.card.gfx and gemm.up and layout.name == "f32":  # three overfill AMD's 64 KiB
+            stages = min(stages, 2)
         site.launch(
             matmul,
             (cdiv(rows, m), cdiv(width, n)),
             warps=warps,
-            stages=config["stages"],
+            stages=stages,
             out=(gemm.out, *operands_of(gemm.epilogue)),
             x=x,
             weight=weight,
