@@ -118,4 +118,4 @@ class IdleTasks:
 
 
 def _roomy(devices: Iterable[DeviceBudget]) -> bool:
-    return all(each.limit - each.held >= _IDLE_ROOM[each.on_host] for each in devices)
+    return all(each.unused >= _IDLE_ROOM[each.on_host] for each in devices)

@@ -107,7 +107,7 @@ def device_cells(part: Snapshot) -> list[str]:
     """Memory held, heat, draw and running requests, of one device or of several together."""
     memory, governor = part.memory, part.governor
     return [
-        text.size_of(memory.held, memory.limit),
+        f"{text.short_size(memory.held)}/{text.short_size(memory.limit)}",
         text.MISSING if governor.celsius is None else f"{governor.celsius:.0f}°C",
         text.MISSING if governor.watts is None else f"{governor.watts:,.0f} W",
         str(len(running(part)) or "-"),

@@ -11,19 +11,24 @@ from mag.engine.governor import governor, limits
 from mag.engine.governor.labels import limits_on
 from mag.engine.governor.limits import LimitTable
 from mag.engine.status.governor import Limits
-from mag.engine.status.merge import merged, on_box
+from mag.engine.status.merge import memory_of, merged, on_box
 from mag.hardware.gauge import Gauge
 from mag.kernels.backends import select
 from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.memory.pool import HostArena
+from mag.kernels.planning import placement
+from mag.kernels.planning.cost import Place
 from mag.kernels.runtime.executor import Executor
 from tests.engine.test_governor import keep_busy
 from tests.support.engines import (
+    Reply,
     ask,
     assert_as_cold,
     assert_pages_add_up,
     inside,
     loaded_of,
+    once_sampled,
+    request,
     runner_of,
     send,
     send_together,
@@ -77,6 +82,7 @@ def test_each_device_has_figures_that_add_up(split, family):
     first, second = (snapshot := settle(engine)).devices
     assert (first.name, second.name, snapshot.sessions[0].device) == ("cpu", SECOND, "cpu")
     assert first.memory == snapshot.memory
+    assert memory_of(snapshot.devices).limit < 1.5 * first.memory.limit  # they share the RAM
     for m in (first.memory, second.memory):
         assert m.weights and m.scratch and m.evictable and m.held < m.limit
         assert m.weights + m.own + m.shared + m.evictable + m.scratch + m.overhead == m.held
@@ -145,6 +151,27 @@ def test_memory_on_the_second_device_is_left_to_other_programs(split, monkeypatc
         reply = send(engine, words(3000), logprobs=5)
         until(lambda: engine.snapshot.sessions[-1].paused_for_memory)
     assert assert_as_cold(engine, words(3000), warm=reply).cached == 2999
+
+
+def test_a_full_device_that_has_only_experts_pauses_nobody(split, monkeypatch):
+    def solve(cost, gpus, host, context, **wanted):
+        places = [Place(0, int(bool(layer.experts))) for layer in cost.layers]
+        return placement._Problem(cost, [*gpus, host], context).judge(places)
+
+    monkeypatch.setattr(placement, "solve", solve)
+    engine, running = split("qwen35moe"), []
+    monkeypatch.setattr(runner_of(engine).executor.stages[1][0], "free_bytes", lambda: 0)
+
+    def look(_):
+        engine._core.idle_tasks._measured = 0
+        engine._core.idle_tasks.advance()
+        running.append(len(runner_of(engine).running))
+
+    replies = [Reply(), Reply(), Reply(once_sampled(2, look))]
+    requests = [request(engine, [seed, *words(50)], 40) for seed in range(3)]
+    until(lambda: (m := engine.snapshot.devices[1].memory).held == m.limit)
+    engine.submit_together(list(zip(requests, replies, strict=True)))
+    assert [len(reply.tokens) for reply in replies] == [40] * 3 and running == [3]
 
 
 def test_limits_that_cannot_hold_are_refused_whole(split):

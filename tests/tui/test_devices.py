@@ -87,5 +87,5 @@ def test_status_lists_every_device_and_session_within_80_columns(capsys):
     assert summary[0].endswith("64 devices in 8 boxes")
     assert "         box-8/cuda:5: power 300 W" in summary
     assert (len(devices), len(sessions)) == (65, 129)
-    assert " ".join(devices[2].split()) == "box-1/cuda:1 20.5G 26.5/30 GiB 61°C 300 W 1 power"
+    assert " ".join(devices[2].split()) == "box-1/cuda:1 20.5G 26.5G/30G 61°C 300 W 1 power"
     assert max(map(len, devices + sessions)) <= 80

@@ -99,6 +99,11 @@ class DeviceBudget:
         """The same, if the loaded models went."""
         return self.soft_limit - self.overhead
 
+    @property
+    def unused(self) -> int:
+        """The bytes that are free within the cap, as for a trial of the tuner."""
+        return min(self.reach, self._cap or self.reach) - self.held
+
     def set_cap(self, cap: int | None) -> None:
         self._cap, self.highest_limit = cap, 0
         self.measure()

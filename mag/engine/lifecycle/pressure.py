@@ -37,7 +37,8 @@ def _preempt(manager: ModelManager, budget: DeviceBudget) -> None:
     """
     for spared in (1, 0) if len(budget.tenants) > 1 else (1,):
         for managed in manager.models.values():
-            runner = managed.runner if managed.loaded and budget in managed.loaded.shares else None
+            share = managed.loaded.shares.get(budget) if managed.loaded else None
+            runner = managed.runner if share and share.pinned_bytes() else None  # it may free some
             while managed.state == "ready" and runner and runner.running[spared:]:
                 if not spared and budget.held <= budget.limit:
                     return

@@ -157,9 +157,10 @@ class Admission:
                     raise OutOfMemoryError
 
     def _needs(self, pages: int) -> dict[DeviceBudget, int]:
-        """The bytes of so many pages and a state, on each of the model's devices."""
+        """The bytes of so many pages and a state, on each device that would have some."""
         devices = self._budget.holding(self._cache.pages.pool)
-        return {device: self._cache.bytes_for(pages, 1, device.label) for device in devices}
+        needs = {device: self._cache.bytes_for(pages, 1, device.label) for device in devices}
+        return {device: need for device, need in needs.items() if need}
 
     def _starve(self, seq: Sequence) -> bool:
         """Let a sequence wait for memory, or end it if that cannot help. True if it has ended."""

@@ -62,10 +62,12 @@ def unlabelled(session: str) -> tuple[str, str]:
     return (label, own) if slash else ("", session)
 
 
-def memory_of(devices: Iterable[DeviceStatus]) -> MemoryStatus:
-    """Of one or more devices together."""
-    each = [device.memory for device in devices]
-    return replace(_summed(MemoryStatus, each), disk=max(memory.disk for memory in each))
+def memory_of(devices: Sequence[DeviceStatus]) -> MemoryStatus:
+    """Of one or more devices together. What logical devices have free between them counts once."""
+    whole = _summed(MemoryStatus, (device.memory for device in devices))
+    free = {(d.box, select.unlabelled(d.name)): d.reach - d.memory.held for d in devices}
+    limit = min(whole.limit, whole.held + sum(free.values())) if devices[1:] else whole.limit
+    return replace(whole, limit=limit, disk=max(device.memory.disk for device in devices))
 
 
 def governor_of(devices: Sequence[DeviceStatus], tokens_per_second: float) -> GovernorStatus:

@@ -71,7 +71,7 @@ class DeviceTable(ScrollPane):
         names = {scope: _name(scope, part) for scope, part in parts.items()}
         name = min(24, 2 + max([8, *map(len, names.values())]))
         power = Column("POWER", 7 * (width >= 72))
-        figures = [Column("HOLDS", 13), Column("TEMP", 5), power, Column("RUN", 3)]
+        figures = [Column("HOLDS", 11), Column("TEMP", 5), power, Column("RUN", 3)]
         room = spare(width, name, *(column.width for column in figures))
         limits = min(27, room - _LEAST_BAR - 2) * (room >= 2 * _LEAST_BAR)
         gauge = min(_MOST_BAR, room - limits - 2 * bool(limits))
