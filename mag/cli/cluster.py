@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import socket
 import time
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from mag.cli.console import note
 from mag.cli.log import echo_log, open_log
 from mag.cli.options import as_options
 from mag.cluster.front import Front
-from mag.cluster.on_ray.connection import connected, import_ray
+from mag.cluster.on_ray.connection import LOCAL, connected, import_ray
 from mag.cluster.overview import Overview
 from mag.engine import EngineOptions
 from mag.errors import MagError
@@ -29,7 +30,7 @@ from mag.tui.host import Journal
 from mag.tui.routes import routes
 
 _TICK_SECONDS = 0.1
-_CHECK_SECONDS = 1.0
+_START_SECONDS, _CHECK_SECONDS = 0.5, 5.0  # between looks at the deployment
 
 
 class _Pages:
@@ -61,6 +62,7 @@ class _Stop:
 
     def ask(self) -> None:
         self.asked = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second ^C does not wait
 
     def wait(self, seconds: float) -> bool:
         end = time.monotonic() + seconds
@@ -88,17 +90,26 @@ def serve(settings: Settings, address: str, names: Sequence[str], *, unseen: boo
         note(f"{LISTENING}{server.url}/v1")
         if unseen:
             _write_to_log()
+        signals.ignore_hangups()  # for the sake of a local Ray's processes
         variables = ray.enter_context(connected(address))
         signals.on_stop(stop.ask)  # only now, since Ray sets a handler of its own
         signals.on_hangup(_write_to_log)
         layout = layout_for(settings.replicas, settings.device)
         overview.wanted = layout.replicas
-        ray.callback(deployment.delete)
+
+        @ray.callback
+        def take_down() -> None:
+            if overview.ready or address != LOCAL:  # else it would only wait for loads to end
+                deployment.delete()
+
         name = f"mag-{socket.gethostname()}-{server.port}"
         deployment.create(name, layout, as_options(EngineOptions, settings), models, variables)
         note(f"starting {text.counted(layout.replicas, 'replica')}")
-        while overview.ready < layout.replicas and not stop.wait(_CHECK_SECONDS):
-            deployment.check()
+        crowded = False
+        while overview.ready < layout.replicas and not stop.wait(_START_SECONDS):
+            if deployment.check() and not crowded:
+                crowded = True
+                note("some replicas wait for GPUs or CPUs that other work holds: see `ray status`")
         if not stop.asked:
             served = ", ".join(model.id for model in overview.snapshot.models)
             note(f"serving {served} on {', '.join(overview.boxes)} at {server.url}/v1")

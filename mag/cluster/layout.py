@@ -7,7 +7,7 @@ from mag.errors import MagError
 
 
 @dataclass(frozen=True)
-class Node:
+class BoxResources:
     """A box's resources, as Ray counts them."""
 
     cpus: int
@@ -15,7 +15,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReplicaLayout:
     """The number of replicas, and the resources of each."""
 
     replicas: int
@@ -23,17 +23,17 @@ class Layout:
     gpus: int
 
 
-def lay_out(nodes: Sequence[Node], replicas: int | None, device: str) -> Layout:
+def lay_out(nodes: Sequence[BoxResources], replicas: int | None, device: str) -> ReplicaLayout:
     """A GPU for each if the cluster has any, or else the largest equal share of a box's CPUs."""
     if device == "auto" and (gpus := sum(node.gpus for node in nodes)):
         _check_room(replicas, gpus, "GPU")
-        return Layout(replicas or gpus, cpus=0, gpus=1)
+        return ReplicaLayout(replicas or gpus, cpus=0, gpus=1)
     sizes = [node.cpus for node in nodes if node.cpus]
     replicas = replicas or len(sizes) or 1
     _check_room(replicas, sum(sizes), "CPU")
     shares = range(max(sizes), 0, -1)
     share = next(share for share in shares if sum(size // share for size in sizes) >= replicas)
-    return Layout(replicas, cpus=share, gpus=0)
+    return ReplicaLayout(replicas, cpus=share, gpus=0)
 
 
 def _check_room(replicas: int | None, there: int, kind: str) -> None:

@@ -47,7 +47,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Part:
+class ResponsePart:
     """One ASGI message of a response. That of a stream holds whole events."""
 
     message: Message
@@ -64,7 +64,7 @@ class LogLine:
 
 
 @dataclass(frozen=True)
-class Report:
+class ReplicaReport:
     """A replica's state, and what has happened there since the report that the front last got."""
 
     label: str  # never another replica's, nor that of its own successor
@@ -77,7 +77,7 @@ class Report:
 class Replicas(Protocol):
     """The running `Replica`s, as Ray Serve offers them. Trouble is an `ApiError`."""
 
-    def answer(self, conversation: str, call: Call) -> AsyncGenerator[Part, None]:
+    def answer(self, conversation: str, call: Call) -> AsyncGenerator[ResponsePart, None]:
         """From the conversation's replica; with none named, from any. Closing it cancels."""
 
     async def is_foreign(self, path: str, model: str) -> bool:

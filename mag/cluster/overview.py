@@ -9,7 +9,7 @@ from dataclasses import astuple, replace
 from pathlib import Path
 
 from mag import paths
-from mag.cluster.messages import Failure, LogLine, Replicas, Report
+from mag.cluster.messages import Failure, LogLine, ReplicaReport, Replicas
 from mag.engine import Command, InvalidRequestError, Snapshot
 from mag.engine.commands import Cancel, Limit, Load, Pause, Resume, Unload
 from mag.engine.reporting.accounting import Accounting
@@ -34,7 +34,7 @@ class Overview:
         self.accounting = Accounting()  # the front's own refusals, and the stream of all records
         self.wanted = 0  # replicas
         self._replicas, self._lock = replicas, threading.Lock()
-        self._reports: dict[str, Report] = {}
+        self._reports: dict[str, ReplicaReport] = {}
         self._counts: dict[str, int] = {}  # these two keep the dead, so that no total falls
         self._totals: dict[str, Totals] = {}
         self._limits: dict[Limit, None] = {}  # in the order given, for replicas yet to come
@@ -89,7 +89,7 @@ class Overview:
                 return
             self._asked = time.monotonic()
             answers = self._replicas.broadcast(_REPORT_SECONDS, "report", dict(self._counts))
-            reports = {each.label: each for each in answers if isinstance(each, Report)}
+            reports = {each.label: each for each in answers if isinstance(each, ReplicaReport)}
             for report in reports.values():
                 self._take(report)
             if len(reports) < len(answers):  # some are slow, and it is for Ray to call them dead
@@ -141,7 +141,7 @@ class Overview:
     def _order(self, command: Command, labels: Collection[str]) -> None:
         _check(self._replicas.broadcast(_OBEY_SECONDS, "obey", command, set(labels)))
 
-    def _take(self, report: Report) -> None:
+    def _take(self, report: ReplicaReport) -> None:
         if report.label not in self._counts:
             self._welcome(report)
         self._counts[report.label] = report.count
@@ -153,8 +153,8 @@ class Overview:
                 for observer in list(self.accounting.observers):
                     observer(item)
 
-    def _welcome(self, report: Report) -> None:
-        log.info("a replica on %s is ready, on %s", report.box, report.snapshot.device)
+    def _welcome(self, report: ReplicaReport) -> None:
+        log.info("a replica on %s is ready", report.box)
         for limit in (each for each in self._limits if _is_for(each, report)):
             try:
                 self._order(replace(limit, box=None), [report.label])
@@ -183,11 +183,11 @@ def _check(answers: list[object]) -> None:
             raise ApiError(503, "a replica has not answered, and may have missed this command")
 
 
-def _place(report: Report) -> tuple[str, list[str]]:
+def _place(report: ReplicaReport) -> tuple[str, list[str]]:
     return report.box, [device.name for device in report.snapshot.devices]
 
 
-def _is_for(limit: Limit, report: Report) -> bool:
+def _is_for(limit: Limit, report: ReplicaReport) -> bool:
     box, devices = _place(report)
     return limit.box in (None, box) and limit.device in (None, *devices)
 

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from mag.cluster.messages import Part
+from mag.cluster.messages import ResponsePart
 from mag.cluster.streams import Passage
 from mag.server.errors import ApiError, error_response, note_error
 from mag.server.stream import until_disconnect
@@ -25,7 +25,10 @@ class Relay(Response):
     """A client that hangs up closes `parts`, and that cancels the replica's work."""
 
     def __init__(
-        self, parts: AsyncGenerator[Part, None], passage: Passage, running: set[asyncio.Timeout]
+        self,
+        parts: AsyncGenerator[ResponsePart, None],
+        passage: Passage,
+        running: set[asyncio.Timeout],
     ) -> None:
         """While it runs it has a deadline in `running`, by which a stop can end it."""
         self._parts, self._passage, self._running = parts, passage, running

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 
 from starlette.types import Message, Scope
 
-from mag.cluster.messages import Call, Failure, LogLine, Part, Report
+from mag.cluster.messages import Call, Failure, LogLine, ReplicaReport, ResponsePart
 from mag.engine import Command, Engine, EngineOptions
 from mag.engine.commands import Load
 from mag.engine.errors import one_line
@@ -77,14 +77,14 @@ class Replica:
         if (snapshot := self.engine.snapshot).health in ("failed", "stopped"):
             raise MagError(f"the engine has {snapshot.health}: {snapshot.error}")
 
-    async def answer(self, call: Call) -> AsyncGenerator[Part, None]:
-        parts: asyncio.Queue[Part | None] = asyncio.Queue()
+    async def answer(self, call: Call) -> AsyncGenerator[ResponsePart, None]:
+        parts: asyncio.Queue[ResponsePart | None] = asyncio.Queue()
         scope, unread = _scope(call), asyncio.Queue[Message]()
         unread.put_nowait({"type": "http.request", "body": call.body})
 
         async def send(message: Message) -> None:
             error = scope.get("mag.error")
-            parts.put_nowait(Part(message, Failure.of(error) if error else None))
+            parts.put_nowait(ResponsePart(message, Failure.of(error) if error else None))
 
         async def run() -> None:
             try:
@@ -110,10 +110,10 @@ class Replica:
         except MagError as error:
             return Failure.of(ApiError.of(error))
 
-    async def report(self, counts: Mapping[str, int]) -> Report:
-        """`counts`: the `Report.count` that the front last got, by label."""
+    async def report(self, counts: Mapping[str, int]) -> ReplicaReport:
+        """`counts`: the `ReplicaReport.count` that the front last got, by label."""
         news, count = self.outbox.after(counts.get(self._label, 0))
-        return Report(self._label, self._box, self.engine.snapshot, news, count)
+        return ReplicaReport(self._label, self._box, self.engine.snapshot, news, count)
 
     async def obey(self, command: Command, labels: Collection[str]) -> Failure | None:
         """Ray has no call to one chosen replica, so all hear it, and those in `labels` act."""

@@ -231,6 +231,7 @@ def two_boxes(model):
     start_ray(Path.home() / "head", *head)
 
     def start_other():
+        until(lambda: psutil.net_if_stats()["near"].isup)
         flags = [f"--address={HEAD}:6379", f"--node-ip-address={OTHER}"]
         return start_ray(Path.home() / "other", *flags, inside=inside)
 

@@ -14,8 +14,8 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from mag.cluster.layout import Layout, Node, lay_out
-from mag.cluster.messages import Call, Failure, Part
+from mag.cluster.layout import BoxResources, ReplicaLayout, lay_out
+from mag.cluster.messages import Call, Failure, ResponsePart
 from mag.cluster.on_ray.actor import CAUSE, VARIABLES, Actor
 from mag.cluster.overview import NONE_READY
 from mag.cluster.relay import LOST
@@ -40,7 +40,7 @@ class Deployment:
     def create(
         self,
         name: str,
-        layout: Layout,
+        layout: ReplicaLayout,
         options: EngineOptions,
         models: Sequence[str],
         variables: Mapping[str, str],
@@ -77,18 +77,22 @@ class Deployment:
             if not ((status := serve.status()).applications or status.proxies):
                 serve.shutdown()  # or the next to use Serve here would find it without proxies
 
-    def check(self) -> None:
-        """Raises once Serve has given up on starting the replicas."""
-        application = serve.status().applications.get(self._name)
+    def check(self) -> bool:
+        """Whether replicas have long waited for room. Raises once Serve has given up on them."""
+        try:
+            application = serve.status().applications.get(self._name)
+        except (RayError, RayServeException) as error:
+            raise MagError(f"the Ray cluster has gone: {cause_of(error)}") from error
         if application is None:
             raise MagError(f"the application {self._name} was deleted from the Ray cluster")
+        told = "\n".join(each.message for each in application.deployments.values())
         if application.status == "DEPLOY_FAILED":
-            told = "\n".join(each.message for each in application.deployments.values())
             told = told or application.message
             causes = re.findall(f"Error: {CAUSE}(.*)", told) or told.strip().splitlines()
             raise MagError(f"a replica did not start: {causes[-1]}")
+        return "to be scheduled" in told
 
-    async def answer(self, conversation: str, call: Call) -> AsyncGenerator[Part, None]:
+    async def answer(self, conversation: str, call: Call) -> AsyncGenerator[ResponsePart, None]:
         handle = self._handle.options(method_name="answer", session_id=conversation, stream=True)
         parts, ended = handle.remote(call), False
         try:
@@ -125,9 +129,9 @@ class Deployment:
         return self._created
 
 
-def layout_for(replicas: int | None, device: str) -> Layout:
+def layout_for(replicas: int | None, device: str) -> ReplicaLayout:
     resources = (node["Resources"] for node in ray.nodes() if node["Alive"])
-    nodes = [Node(int(each.get("CPU", 0)), int(each.get("GPU", 0))) for each in resources]
+    nodes = [BoxResources(int(each.get("CPU", 0)), int(each.get("GPU", 0))) for each in resources]
     return lay_out(nodes, replicas, device)
 
 
