@@ -12,7 +12,7 @@ from rich.text import Text
 from mag.cli import prompting
 from mag.cli.console import note
 from mag.errors import MagError
-from mag.system.terminal import keys_unechoed
+from mag.system.terminal import END_OF_INPUT, keys_unechoed
 from mag.tui import text
 from mag.tui.chat.conversation import COMMANDS, Chat, Turn, command_in, unknown_command
 from mag.tui.chat.layout import ReplyLayout, thought_lines
@@ -29,7 +29,7 @@ _KEYS = {
 def converse(chat: Chat, answer: Answer) -> None:
     """From a pipe, a failed turn ends the chat, since later ones would build on it."""
     if sys.stdin.isatty():
-        note(f"{chat.model} · /help lists the commands · ^D leaves")
+        note(f"{chat.model} · /help lists the commands · {END_OF_INPUT} leaves")
     for message in prompting.messages():
         if (command := command_in(message)) == "/bye":
             return

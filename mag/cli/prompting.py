@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mag.cli.console import note
 from mag.errors import MagError
-from mag.system.terminal import bind_keys, key_pending
+from mag.system.terminal import END_OF_INPUT, bind_keys, key_pending
 
 _FIRST, _FURTHER = ">>> ", "... "
 _FENCE = '"""'  # around a message of several lines, as in Ollama
@@ -31,7 +31,7 @@ def messages() -> Iterator[str]:
             if not sys.stdin.isatty():
                 raise
             print(file=sys.stderr)
-            note("^D or /bye leaves the chat")
+            note(f"{END_OF_INPUT} or /bye leaves the chat")
         else:
             if message.strip():
                 yield message

@@ -10,6 +10,8 @@ if sys.platform == "win32":
     import os
     import time
 
+    END_OF_INPUT = "^Z"
+
     def prepare_streams() -> None:
         """A pipe or a file would get a legacy code page, which lacks most characters, and CRLF."""
         encoding = None if os.environ.get("PYTHONIOENCODING") else "utf-8"
@@ -33,6 +35,8 @@ if sys.platform == "win32":
 else:
     import select
     import termios
+
+    END_OF_INPUT = "^D"  # the key
 
     def prepare_streams() -> None:
         """The locale says what they take."""
