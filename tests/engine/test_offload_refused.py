@@ -75,4 +75,4 @@ def test_the_load_says_so_and_gives_the_same_logits(serve, monkeypatch, caplog):
     engine = serve("qwen35moe", "cpu,cpu", kv="f16")
     assert_same_logits(ask(engine, prompt, 10, logprobs=5), whole)
     assert "the GPU cannot read its experts from RAM, since WSL2 does not let" in caplog.text
-    assert settle(engine).models[0].layout.lines[0].endswith("experts on cpu")
+    assert settle(engine).models[0].layout.lines[0].endswith("experts on cpu#2")
