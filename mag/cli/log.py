@@ -24,6 +24,8 @@ _KEEPERS = (
     "mag.engine.lifecycle.context_length",
     "mag.engine.lifecycle.registry",
     "mag.kernels.tuner",
+    "mag.replicas.engine",
+    "mag.replicas.scaling",
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -28,6 +29,7 @@ from mag.tui.host import Host
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+_HEALTH_TICKS = 10  # the snapshot of many replicas takes a while to put together
 _SWITCH_SECONDS = 0.0005  # the engine waits at most this long for the GIL after a step
 _TERMINALS = [*filter(os.isatty, (0, 1, 2))]  # noted now, since a lost one denies it
 
@@ -113,7 +115,10 @@ class ServingProcess:
                     with Meter() as meter:
                         self.engine.load(model.id, watch)
             snapshot, names = self.engine.snapshot, ", ".join(model.id for model in models)
-            note(f"serving {names} on {snapshot.device} at {self._url}/v1")
+            devices = snapshot.device
+            if self._settings.replicas not in (None, 1):
+                devices = ", ".join(device.name for device in snapshot.devices)
+            note(f"serving {names} on {devices} at {self._url}/v1")
         echo_log()
         self._wait()
 
@@ -133,7 +138,9 @@ class ServingProcess:
         self._wait()
 
     def _wait(self) -> None:
-        while not self._stopping:
-            if (snapshot := self.engine.snapshot).health == "failed":
+        for tick in itertools.count():
+            if self._stopping:
+                return
+            if tick % _HEALTH_TICKS == 0 and (snapshot := self.engine.snapshot).health == "failed":
                 raise MagError(f"the engine failed: {snapshot.error}")
             time.sleep(_TICK_SECONDS)

@@ -31,7 +31,7 @@ from mag.errors import MagError
 from mag.history.record import RequestRecord
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.planning.cost import ModelCost
-from mag.replicas.policy import Assignment, Costs, Router, blocks_of
+from mag.replicas.policy import Assignment, ReplicaCosts, Router, blocks_of
 from mag.replicas.process import RemoteHandle, ReplicaProcess
 from mag.replicas.rules import can_travel
 from mag.replicas.sharing import Prefix, SharingEngine
@@ -143,7 +143,7 @@ class Dispatcher:
         if router := self._routers.get(model):
             return router
         page_bytes = ModelCost.of(model.graph, model.options.kv).total.page
-        return Router(Costs(_TRANSFER_BYTES * PAGE_TOKENS / max(page_bytes, 1)))
+        return Router(ReplicaCosts(_TRANSFER_BYTES * PAGE_TOKENS / max(page_bytes, 1)))
 
     def _ready(self, model: ModelSpec) -> list[Replica]:
         """The first loads the model if no other has it."""
@@ -196,7 +196,7 @@ class Dispatcher:
                 return
             group.awaited, replica = None, lead.replica
             # A prefix that no replica is known to have may be one that another has saved.
-            if lead.blocks and (lead.stored or 2 * lead.uncached > len(group.jobs[0].prefix.keys)):
+            if lead.blocks and (lead.moving or 2 * lead.uncached > len(group.jobs[0].prefix.keys)):
                 replica.adopt(group.jobs[0].prefix)
             handles: Sequence[Handle | RemoteHandle]
             try:
@@ -225,7 +225,7 @@ class Dispatcher:
         tokens = [event.id for event in events if isinstance(event, Token)]
         if tokens and not job.output:
             with self._lock:
-                self._routers[group.model].prefilled(job.assignment)
+                self._routers[group.model].prefilled(job.assignment, job.cached or 0)
         job.output += tokens
         job.spoke |= any(not isinstance(event, Started) for event in events)
         if events and isinstance(end := events[-1], Finished):

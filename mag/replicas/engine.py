@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import secrets
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -34,13 +32,12 @@ from mag.hardware import memory_limit
 from mag.history.record import RequestRecord
 from mag.library import LocalModel
 from mag.replicas.dispatch import Dispatcher
-from mag.replicas.messages import Setup
-from mag.replicas.places import Place
+from mag.replicas.handover import Handover
+from mag.replicas.messages import ReplicaSetup
+from mag.replicas.places import ReplicaPlace
 from mag.replicas.process import ReplicaProcess
 from mag.replicas.scaling import TICK_SECONDS, Scaler
 from mag.replicas.sharing import SharingEngine
-from mag.system import private
-from mag.system.sharing import SHARED_MEMORY
 
 if TYPE_CHECKING:
     from mag.engine.pooling.inputs import Packed
@@ -59,13 +56,11 @@ class ReplicatedEngine(Engine):
     That is to keep the list of models, to download, to tune, and to embed and rerank.
     """
 
-    def __init__(self, options: EngineOptions, places: list[Place], *, fixed: bool) -> None:
+    def __init__(self, options: EngineOptions, places: list[ReplicaPlace], *, fixed: bool) -> None:
         """`places` begins with this process's own. `fixed`: all are filled, at any load."""
-        self._handover = None
-        if not options.disk and SHARED_MEMORY:
-            self._handover = SHARED_MEMORY / f"mag-{secrets.token_hex(16)}"
-        self._first = SharingEngine(options, self._handover)
-        self._further, self._host_bytes = places[1:], memory_limit()
+        self._handover = None if options.disk else Handover.open()
+        self._first = SharingEngine(options, self._handover.folder if self._handover else None)
+        self._further, self._fixed, self._host_bytes = places[1:], fixed, memory_limit()
         self._dispatcher = Dispatcher(self._first, self._count_lost)
         self._scaler = Scaler(self._first, self._dispatcher, places[1:], self._spawn, fixed=fixed)
         self._scaling, self._counting = threading.RLock(), threading.Lock()
@@ -94,9 +89,6 @@ class ReplicatedEngine(Engine):
     def start(self) -> None:
         with self._scaling:
             if self._watcher.ident is None and not self._stopping.is_set():
-                if self._handover:
-                    with contextlib.suppress(OSError):  # then no prefix moves
-                        private.make_folder(self._handover)
                 self._watcher.start()
         self._first.start()
 
@@ -109,7 +101,7 @@ class ReplicatedEngine(Engine):
         self._first.stop()
         self._await_exit(children)
         if self._handover:
-            shutil.rmtree(self._handover, ignore_errors=True)
+            self._handover.close()
 
     def add_model(
         self, local: LocalModel, name: str | None = None, *, default: bool = True
@@ -170,7 +162,10 @@ class ReplicatedEngine(Engine):
     ) -> None:
         """With a fixed count, it also waits until each replica is ready or has failed."""
         super().load(model_id, watch)
-        self._scaler.wanted(self._served(model_id).host)
+        host = self._served(model_id).host
+        self._scaler.wanted(host)
+        if self._fixed and (status := self._first.snapshot.model(host.id)) and status.layout:
+            log.warning("%s does not fit on one device, so it has no further replicas", host.id)
         while not (self._scaler.settled or self._stopping.wait(TICK_SECONDS)):
             if watch:
                 watch(self.snapshot)
@@ -207,7 +202,7 @@ class ReplicatedEngine(Engine):
             except Exception:  # the replicas that run still serve
                 log.exception("replicas could not be started or stopped")
 
-    def _spawn(self, place: Place, model: ModelSpec) -> ReplicaProcess:
+    def _spawn(self, place: ReplicaPlace, model: ModelSpec) -> ReplicaProcess:
         """It uses the kernels that the first has tuned, and unloads by ending."""
         options = replace(self.options, device=place.device, label=place.label, tune=False, idle=0)
         own = {"idle", "tune"}
@@ -218,13 +213,13 @@ class ReplicatedEngine(Engine):
         options = replace(options, models=tuple(tables))
         if options.ram is None and not place.cpus:
             options = replace(options, ram=int(_RAM_SHARE * self._host_bytes / len(self._further)))
-        setup = Setup(
+        setup = ReplicaSetup(
             options,
             place.cpus,
             LocalModel(model.source, model.path.absolute()),
             model.tables[0].name if model.tables else None,
             model.checkpoint.identity,
-            self._handover,
+            self._first.handover,
             logging.getLogger("mag").getEffectiveLevel(),
         )
         child = ReplicaProcess(place, model, setup, self._record, self._gone)

@@ -14,7 +14,7 @@ from mag.replicas.rules import PackedRequest
 from mag.replicas.sharing import Prefix
 
 
-class Setup(NamedTuple):
+class ReplicaSetup(NamedTuple):
     """The first message to a replica."""
 
     options: EngineOptions

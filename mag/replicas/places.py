@@ -11,7 +11,7 @@ from mag.kernels.backends import select
 
 
 @dataclass(frozen=True)
-class Place:
+class ReplicaPlace:
     """The hardware of one replica."""
 
     device: str  # as `--device` has it
@@ -28,13 +28,13 @@ class Place:
         return None if used is None or total is None else total - used
 
 
-def find_places(device: str, count: int | None) -> list[Place]:
+def find_places(device: str, count: int | None) -> list[ReplicaPlace]:
     """For `--device` and `--replicas`; the server's own first. Empty for a single engine."""
     if count == 1 or (count is None and device != "auto"):
         return []
     devices = select.usable_devices() if device == "auto" else [device]
     if count is None:
-        return [Place(each, each) for each in devices] if len(devices) > 1 else []
+        return [ReplicaPlace(each, each) for each in devices] if len(devices) > 1 else []
     if devices == [select.HOST]:
         shares = core_shares(count)
         if not shares:
@@ -42,10 +42,10 @@ def find_places(device: str, count: int | None) -> list[Place]:
                 f"{count} replicas need a core each, and mag may use fewer: lower --replicas"
             )
         labels = select.labelled([select.HOST] * count)
-        return [Place(select.HOST, *each) for each in zip(labels, shares, strict=True)]
+        return [ReplicaPlace(select.HOST, *each) for each in zip(labels, shares, strict=True)]
     if device != "auto":
         raise MagError(f"--replicas {count} needs --device auto or cpu, not {device}")
     if count > len(devices):
         have = f"this machine has {len(devices)} that mag can use"
         raise MagError(f"{count} replicas need a GPU each, and {have}: lower --replicas")
-    return [Place(each, each) for each in devices[:count]]
+    return [ReplicaPlace(each, each) for each in devices[:count]]

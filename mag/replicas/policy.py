@@ -5,6 +5,7 @@ This is arithmetic over digests and counts. It has no clock, no lock and no engi
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ from mag.kernels.ir.control import PAGE_TOKENS
 
 _REMEMBERED_BLOCKS = 1 << 16  # for each replica: 4 million tokens, in about 7 MB
 _PREFILL_WEIGHT = 2.0  # a token that is computed also holds up the replica's other requests
-_STICKINESS = 0.5  # of a reply's time, which a move must gain beyond its own cost
+_STICKINESS = 0.5  # replies' time that a move must gain beyond its cost, between two replicas
 _SMOOTHING = 0.1  # the weight of a new measurement
 _LEAST_TIMED = 32  # tokens; a shorter prefill is mostly overhead
 
@@ -60,10 +61,11 @@ class PrefixIndex:
 
 
 @dataclass
-class Costs:
+class ReplicaCosts:
     """What work takes on one replica. All but `transfer_rate` follow what is measured."""
 
     transfer_rate: float  # tokens a second, from one replica's cache to another's
+    arriving: float = 1.0  # the share of moved tokens that can be used: none between unlike GPUs
     prefill_rate: float = 1000.0  # tokens a second
     reply_seconds: float = 1.0  # of the device's time, to decode an average reply
 
@@ -83,8 +85,8 @@ class Assignment(Generic[Key]):
     replica: Key
     blocks: Blocks
     uncached: int  # tokens that it is expected to compute
+    moving: range  # the part of its prompt that is to come through the store
     source: Key | None = None  # the replica to ask for a longer prefix first
-    stored: bool = False  # a longer prefix is expected in the store, by then
 
 
 @dataclass
@@ -101,13 +103,13 @@ class _Load(Generic[Key]):
 class _Offer(NamedTuple):
     seconds: float
     uncached: int
-    transfers: bool
+    moving: range
 
 
 class Router(Generic[Key]):
     """Follows what each replica has cached and has to do, and assigns requests by that."""
 
-    def __init__(self, costs: Costs) -> None:
+    def __init__(self, costs: ReplicaCosts) -> None:
         self.costs = costs
         self._loads: dict[Key, _Load[Key]] = {}
         self._stored = PrefixIndex()  # what replicas that have gone have left in the store
@@ -118,19 +120,25 @@ class Router(Generic[Key]):
         cached = {key: load.cached.match(blocks) for key, load in self._loads.items()}
         holder, stored = max(cached, key=cached.__getitem__), self._stored.match(blocks)
         longest = max(cached[holder], stored)
+        # The more replicas there are, the better the best one looks by chance alone.
+        margin = _STICKINESS + max(0.0, math.log2(len(among)) - 1)
         offers = {
-            key: self._offer(load, tokens, max(cached[key], load.coming(blocks)), longest)
+            key: self._offer(load, tokens, max(cached[key], load.coming(blocks)), longest, margin)
             for key, load in loads.items()
         }
         replica = min(offers, key=lambda key: offers[key].seconds)
-        _, uncached, transfers = offers[replica]
-        source = holder if transfers and cached[holder] > cached[replica] else None
-        assignment = Assignment(replica, blocks, uncached, source, transfers)
+        _, uncached, moving = offers[replica]
+        source = holder if moving and cached[holder] > cached[replica] else None
+        assignment = Assignment(replica, blocks, uncached, moving, source)
         loads[replica].running.add(assignment)
         loads[replica].prefilling.add(assignment)
         return assignment
 
-    def prefilled(self, assignment: Assignment[Key]) -> None:
+    def prefilled(self, assignment: Assignment[Key], cached: int) -> None:
+        """`cached` tokens of its prompt were not computed."""
+        if moving := assignment.moving:
+            arrived = min(max(cached - moving.start, 0) / len(moving), 1.0)
+            self.costs.arriving += _SMOOTHING * (arrived - self.costs.arriving)
         load = self._loads.get(assignment.replica)
         if load and assignment in load.prefilling:
             load.prefilling.remove(assignment)
@@ -156,18 +164,20 @@ class Router(Generic[Key]):
         if load := self._loads.pop(replica, None):
             self._stored.extend(load.cached)
 
-    def _offer(self, load: _Load[Key], tokens: int, own: int, longest: int) -> _Offer:
+    def _offer(
+        self, load: _Load[Key], tokens: int, own: int, longest: int, margin: float
+    ) -> _Offer:
         """The time that a request would cost there: the wait, and then getting its prompt."""
         costs = self.costs
         backlog = sum(assignment.uncached for assignment in load.prefilling)
         seconds = backlog / costs.prefill_rate + len(load.running) * costs.reply_seconds
         per_token, missing = _PREFILL_WEIGHT / costs.prefill_rate, max(0, longest - own)
-        transfers = missing > 0 and 1 / costs.transfer_rate < per_token
-        uncached = tokens - (longest if transfers else own)
-        seconds += uncached * per_token + transfers * missing / costs.transfer_rate
+        moving = range(own, longest if 1 / costs.transfer_rate < per_token else own)
+        uncached = tokens - own - int(costs.arriving * len(moving))
+        seconds += uncached * per_token + len(moving) / costs.transfer_rate
         if 2 * longest > tokens and missing:  # a conversation should not go back and forth
-            seconds += _STICKINESS * costs.reply_seconds
-        return _Offer(seconds, uncached, transfers)
+            seconds += min(margin, _STICKINESS + 2 * len(load.running)) * costs.reply_seconds
+        return _Offer(seconds, uncached, moving)
 
 
 def _common(one: Blocks, other: Blocks) -> int:

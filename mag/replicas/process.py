@@ -27,11 +27,11 @@ from mag.replicas.messages import (
     Export,
     Obey,
     Prewarm,
-    Setup,
+    ReplicaSetup,
     Stop,
     Submit,
 )
-from mag.replicas.places import Place
+from mag.replicas.places import ReplicaPlace
 from mag.replicas.rules import PackedRequest
 from mag.replicas.sharing import Prefix
 from mag.system.processes import DETACHED
@@ -57,9 +57,9 @@ class ReplicaProcess:
 
     def __init__(
         self,
-        place: Place,
+        place: ReplicaPlace,
         model: ModelSpec,
-        setup: Setup,
+        setup: ReplicaSetup,
         recorded: Callable[[RequestRecord], None],
         gone: Callable[[ReplicaProcess], None],
     ) -> None:

@@ -13,7 +13,7 @@ from mag.engine.commands import Load
 from mag.engine.status.snapshot import MemoryStatus
 from mag.errors import cause_of
 from mag.replicas.dispatch import Dispatcher
-from mag.replicas.places import Place
+from mag.replicas.places import ReplicaPlace
 from mag.replicas.process import ReplicaProcess
 from mag.replicas.sharing import SharingEngine
 
@@ -26,7 +26,7 @@ IDLE_SECONDS = 120.0  # without a request, after which a replica gives its GPU b
 _SILENT_TICKS = 480  # after which a process is taken to hang. A suspended server counts none
 _STEADY_SECONDS = 60.0  # after which a replica's earlier failures are forgotten
 _LONGEST_DELAY = 300.0
-_SESSION_ROOM = 2 << 30  # bytes that a GPU must have free beyond the model's own
+_SESSION_ROOM = 2 << 30  # bytes beside the model, or half of what the first GPU has for sessions
 _ACTIVE = ("queued", "prefill", "decode")
 
 
@@ -34,7 +34,7 @@ _ACTIVE = ("queued", "prefill", "decode")
 class _Slot:
     """A place, and the replica that is there."""
 
-    place: Place
+    place: ReplicaPlace
     child: ReplicaProcess | None = None
     started: float = 0.0
     used: float = 0.0
@@ -52,8 +52,8 @@ class Scaler:
         self,
         first: SharingEngine,
         dispatcher: Dispatcher,
-        places: list[Place],
-        spawn: Callable[[Place, ModelSpec], ReplicaProcess],
+        places: list[ReplicaPlace],
+        spawn: Callable[[ReplicaPlace, ModelSpec], ReplicaProcess],
         *,
         fixed: bool,
     ) -> None:
@@ -104,8 +104,10 @@ class Scaler:
         """Whether a served model is, or will be, too large for the first device."""
         snapshot = self._first.snapshot
         room = _first_device(snapshot).limit or math.inf
+        whole = {child.model.id for child in self.running()}
+        whole.update(status.id for status in snapshot.models if status.state == "ready")
         return not self._fixed and any(
-            status.layout or status.weight_bytes + _SESSION_ROOM > room
+            status.layout or (status.id not in whole and status.weight_bytes + _SESSION_ROOM > room)
             for status in snapshot.models
         )
 
@@ -146,7 +148,8 @@ class Scaler:
         if self.needs_all_devices():
             return None
         memory = _first_device(self._first.snapshot)
-        need = memory.weights + memory.scratch + memory.overhead + _SESSION_ROOM
+        fixed = memory.weights + memory.scratch + memory.overhead
+        need = fixed + min(_SESSION_ROOM, max(0, memory.limit - fixed) // 2)
         for slot in self._vacant(now):
             if (free := slot.place.free_bytes()) is None or free >= need:
                 return slot
@@ -201,7 +204,7 @@ class Scaler:
         delay = min(4.0 ** min(slot.failures - 1, 8), _LONGEST_DELAY)
         slot.retry_at = now + delay
         label = slot.place.label
-        log.warning("the replica on %s has failed, and rests for %d s: %s", label, delay, cause)
+        log.warning("the replica on %s has failed (%s): next try in %d s", label, cause, delay)
 
 
 def _first_device(snapshot: Snapshot) -> MemoryStatus:

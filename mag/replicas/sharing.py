@@ -38,7 +38,7 @@ class SharingEngine(Engine):
     def __init__(self, options: EngineOptions, handover: Path | None) -> None:
         """`handover` is a folder in shared memory, for when there is no disk tier."""
         super().__init__(options)
-        self._handover = handover
+        self.handover = handover
 
     def prefix_of(self, request: Request) -> Prefix:
         """Raises all that `submit` would of a request that is wrong."""
@@ -89,4 +89,4 @@ class SharingEngine(Engine):
         from mag.engine.cache.disk_store import DiskStore
 
         cap = int(_HANDOVER_SHARE * memory_limit())
-        return DiskStore(self._handover, cap) if self._handover else None
+        return DiskStore(self.handover, cap) if self.handover else None

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -16,6 +18,7 @@ from mag.engine import Event, Finished, Handle, Snapshot, Usage
 from mag.engine.commands import Load
 from mag.engine.errors import one_line
 from mag.errors import FileChangedError, MagError
+from mag.history.record import RequestRecord
 from mag.replicas.channel import Channel
 from mag.replicas.messages import (
     Abort,
@@ -25,7 +28,7 @@ from mag.replicas.messages import (
     Export,
     Obey,
     Prewarm,
-    Setup,
+    ReplicaSetup,
     Stop,
     Submit,
 )
@@ -52,7 +55,7 @@ class _Forwarder(QueueHandler):
 
 
 class _Worker:
-    def __init__(self, channel: Channel, setup: Setup) -> None:
+    def __init__(self, channel: Channel, setup: ReplicaSetup) -> None:
         self._channel, self._setup = channel, setup
         self._engine = SharingEngine(setup.options, setup.handover)
         self._model = self._engine.add_model(setup.files, setup.table)
@@ -61,9 +64,10 @@ class _Worker:
         self._unpacker = Unpacker(self._model.host)
         self._unpacking = ThreadPoolExecutor(4, "mag-unpack")  # a grammar may take a while
         self._handles: dict[int, Future[Handle]] = {}
-        self._leaving = False  # a plain flag: a signal handler sets it
+        self._signalled = False  # a plain flag: a signal handler sets it
+        self._left_at = math.inf
         self._deserted = threading.Event()
-        self._engine.accounting.observers.append(channel.send)
+        self._engine.accounting.observers.append(self._record)
 
     def run(self, messages: Iterator[object]) -> None:
         """Each snapshot also tells the server that this process is alive."""
@@ -72,16 +76,20 @@ class _Worker:
         with self._engine as engine:
             engine.command(Load())
             self._unpacking.submit(self._unpacker.warm_up)
-            while not (self._deserted.wait(_STATUS_SECONDS) or self._leaving):
+            while not (self._deserted.wait(_STATUS_SECONDS) or self._signalled):
                 self._channel.send(snapshot := engine.snapshot)
                 if snapshot.health == "failed":
                     break
             # What the stop cancels must not look cancelled: the server will retry or fail it.
-            self._leaving = True
-            engine.accounting.observers.clear()
+            self._left_at = time.time()
 
     def _leave(self) -> None:
-        self._leaving = True
+        self._signalled = True
+
+    def _record(self, record: RequestRecord) -> None:
+        """One may come a second after its request, once its energy is known."""
+        if record.time < self._left_at:
+            self._channel.send(record)
 
     def _listen(self, messages: Iterator[object]) -> None:
         try:
@@ -138,7 +146,7 @@ class _Worker:
 
     def _sink(self, number: int, events: Sequence[Event]) -> None:
         """As from any engine, whoever gets the last event finds the snapshot up to date."""
-        if self._leaving:
+        if self._left_at < math.inf:
             return
         if isinstance(events[-1], Finished):
             del self._handles[number]

@@ -122,8 +122,8 @@ class Service:
         seen: WeakSet[ModelSpec] = WeakSet()
         while True:
             for served in (model for model in self.engine.models() if not model.pooling):
-                status = self.engine.snapshot.model(served.id)
-                if served not in seen and status and status.state in ("compiling", "ready"):
+                status = None if served in seen else self.engine.snapshot.model(served.id)
+                if status and status.state in ("compiling", "ready"):
                     seen.add(served)
                     self._afterwards.submit(
                         lambda m: self.chat_format(m, "").grammars.vocabulary, served

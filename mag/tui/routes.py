@@ -15,14 +15,14 @@ from mag.tui.frame import CancelBench, Page, RunBench, Topic
 _TOPICS: tuple[Topic, ...] = ("bench", "models", "log")
 
 
-class Pages(Protocol):
+class PageSource(Protocol):
     """The `Host` of one machine, or what a cluster has in its place."""
 
     def page(self, topic: Topic) -> Page: ...
     def act(self, action: RunBench | CancelBench) -> None: ...
 
 
-def routes(host: Pages) -> list[Route]:
+def routes(host: PageSource) -> list[Route]:
     pages, runs = TypeAdapter(Page), TypeAdapter(RunBench)
 
     def page(topic: Topic) -> Route:
