@@ -40,6 +40,7 @@ async def test_snapshot(name):
         (several(2), [NEXT, NEXT, BEFORE, "tab", "left"], Limit(95.0, device="cuda:0")),
         (several(2), ["tab", "tab", "tab", NEXT, NEXT, "o"], Limit(power="off", device="cuda:1")),
         (several(8, 2), [NEXT, "shift+tab", "left"], Limit(memory=30.5 * GIB, box="box-1")),
+        (several(8, 2), [NEXT, "L", "backspace", *"40", "enter"], Limit(40.0, box="box-1")),
         (several(8, 8), ["v", "j", "j", "tab", "left"], Limit(95.0, box="box-2")),
         (
             several(8, 2),
