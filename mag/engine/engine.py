@@ -150,7 +150,7 @@ class Engine:
 
     def submit_together(self, requests: abc.Sequence[tuple[Request, Sink]]) -> list[Handle]:
         """Queue all or none of one person's. Those that fit in memory begin to decode together."""
-        seqs = [_sequence(r, self._generating(r.model), sink) for r, sink in requests]
+        seqs = [make_sequence(r, self._generating(r.model), sink) for r, sink in requests]
         for seq in seqs:
             seq.group = [other for other in seqs if other is not seq]
         (person,) = {seq.request.person for seq in seqs}
@@ -168,7 +168,7 @@ class Engine:
     def prewarm(self, request: Request) -> None:
         """Prefill all of `request.prompt` into the cache in idle time, if its model is loaded."""
         with contextlib.suppress(InvalidRequestError, ModelUnavailableError, EngineStoppedError):
-            seq = _sequence(request, self._served(request.model), None)
+            seq = make_sequence(request, self._served(request.model), None)
             if request.reuse_prefix:
                 self._core.post(lambda: self._core.enqueue(seq))
 
@@ -364,7 +364,7 @@ def _check_caps(devices: abc.Sequence[DeviceStatus], table: LimitTable) -> None:
             )
 
 
-def _sequence(request: Request, model: ModelSpec, sink: Sink | None) -> Sequence:
+def make_sequence(request: Request, model: ModelSpec, sink: Sink | None) -> Sequence:
     """It runs on the model's host. An adapter changes keys and values, so it has its own salt."""
     if model.base:
         own = {

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from mag.engine import Engine, EngineOptions, EngineStoppedError, Request
 from mag.engine.cache.units import Tokens
-from mag.engine.engine import _sequence
+from mag.engine.engine import make_sequence
 from mag.hardware import memory_limit
 
 if TYPE_CHECKING:  # they import torch
@@ -42,7 +42,7 @@ class SharingEngine(Engine):
 
     def prefix_of(self, request: Request) -> Prefix:
         """Raises all that `submit` would of a request that is wrong."""
-        seq = _sequence(request, self._generating(request.model), lambda _: None)
+        seq = make_sequence(request, self._generating(request.model), lambda _: None)
         return Prefix(seq.model.id, seq.request.cache_salt, seq.prompt_keys.copy())
 
     def export(self, prefix: Prefix) -> Future[None]:
