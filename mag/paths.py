@@ -57,15 +57,16 @@ def models_dir() -> Path:
 
 
 def write_atomically(
-    path: Path, content: bytes, finish: Callable[[Path], None] | None = None
+    path: Path, content: bytes, finish: Callable[[Path], None] | None = None, *, secret: bool = True
 ) -> None:
     """Replace `path` so that a crash leaves the old file or the new one, private to the user.
 
-    `finish` is given the new file just before that takes the old one's place.
+    `finish` is given the new file just before that takes the old one's place. Only what
+    is not `secret` may go to a disk that Windows cannot keep private.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        handle, draft = private.draft(path.parent, f".{path.name}.", _DRAFT)
+        handle, draft = private.draft(path.parent, f".{path.name}.", _DRAFT, secret=secret)
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(content)

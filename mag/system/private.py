@@ -41,8 +41,9 @@ if sys.platform == "win32":
             cause = "every account can read that disk; use one with NTFS"
             raise OSError(errno.ENOTSUP, cause, str(path))
 
-    def create(path: Path) -> int:
-        _check_disk(path.parent)
+    def create(path: Path, *, secret: bool = True) -> int:
+        if secret:
+            _check_disk(path.parent)
         return win32.open_file(path, win32.READ | win32.WRITE, win32.CREATE_NEW, security())
 
     def open_to_append(path: Path) -> int:
@@ -66,8 +67,8 @@ if sys.platform == "win32":
 
 else:
 
-    def create(path: Path) -> int:
-        """A descriptor of a new file. Raises `FileExistsError`."""
+    def create(path: Path, *, secret: bool = True) -> int:
+        """A new file's descriptor, or `FileExistsError`. Any disk will do, if not `secret`."""
         return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
 
     def open_to_append(path: Path) -> int:
@@ -84,9 +85,9 @@ else:
             path.chmod(0o600)
 
 
-def draft(folder: Path, prefix: str, suffix: str) -> tuple[int, Path]:
+def draft(folder: Path, prefix: str, suffix: str, *, secret: bool = True) -> tuple[int, Path]:
     """A new file with a name that no other has."""
     while True:
         path = folder / f"{prefix}{os.urandom(4).hex()}{suffix}"
         with contextlib.suppress(FileExistsError):
-            return create(path), path
+            return create(path, secret=secret), path

@@ -99,11 +99,12 @@ def test_what_mag_stores_is_private_in_a_folder_that_is_not(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "win32", reason="only there do disks say so")
-def test_nothing_is_stored_on_a_disk_without_access_lists(tmp_path, monkeypatch):
+def test_no_secret_is_stored_on_a_disk_without_access_lists(tmp_path, monkeypatch):
     monkeypatch.setattr("mag.system.win32.GetVolumeInformation", lambda *_: True)  # as on exFAT
     with pytest.raises(OSError, match="every account can read that disk"):
         paths.write_atomically(tmp_path / "keys.json", b"{}")
     assert not list(tmp_path.iterdir())
+    paths.write_atomically(tmp_path / "models.json", b"{}", secret=False)
 
 
 def test_a_lock_lasts_until_its_descriptor_is_closed(tmp_path):
