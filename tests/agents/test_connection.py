@@ -9,6 +9,8 @@ from mag.agents import AGENTS, Target, find
 from mag.agents.connection import connect, disconnect
 from mag.agents.formats import for_suffix
 from mag.errors import MagError
+from mag.system.folders import HAS_SYMLINKS
+from tests.support.access import is_private
 
 TARGET = Target("http://127.0.0.1:10100", 'org/model:"Q4" é', 32768)
 JSON = """// größer
@@ -105,7 +107,7 @@ def test_new_files_are_valid_and_private_and_go_again(home, agent):
     paths = [path for path in home.rglob("*") if path.is_file()]
     for path in paths:
         assert readers.get(path.suffix, YAML(typ="safe").load)(path.read_text()) == data(path)
-        assert path.stat().st_mode & 0o777 == 0o600
+        assert is_private(path)
     assert len(disconnect(agent)) == len(paths) > 0
     assert tree(home) == {} and disconnect(agent) == []
 
@@ -158,6 +160,7 @@ def test_a_file_that_cannot_be_edited_leaves_all_files_untouched(home, name, con
     assert tree(home) == before and disconnect(agent) == []
 
 
+@pytest.mark.skipif(not HAS_SYMLINKS, reason="needs symbolic links")
 def test_a_linked_jsonc_file_stays_a_link_and_a_key_makes_it_private(home):
     agent, real = find("opencode"), home / "dotfiles.jsonc"
     real.write_text("{}")

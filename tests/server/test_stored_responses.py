@@ -15,6 +15,7 @@ from openai.types.responses import ResponseItemList
 from mag import database
 from mag.chat.conversation import IMAGE_MARK
 from mag.server.storage import responses
+from tests.support.access import is_private
 from tests.support.chat import READ, xml_call
 from tests.support.serving import HELLO, events, function, real_server
 from tests.support.upstream import mock_upstream
@@ -133,7 +134,7 @@ def test_another_caller_is_told_the_same_as_of_an_unknown_id(serve, file):
     assert status(server, first) == 200
     server.openai.responses.delete(first.id)
     assert answers({}) == refused
-    assert file.stat().st_mode & 0o777 == 0o600
+    assert is_private(file)
 
 
 def test_the_guards_cover_the_routes(serve):

@@ -1,7 +1,6 @@
 """Offsets, dates, replacement, privacy and locks mean the same on every system."""
 
 import os
-import re
 import sys
 import threading
 import time
@@ -14,22 +13,7 @@ from mag.agents import user_files
 from mag.database import Database
 from mag.formats.versions import Stamp
 from mag.system import files, locks, private
-from mag.system.accounts import own_uid
-
-
-def is_private(path):
-    if sys.platform != "win32":
-        return not path.stat().st_mode & 0o077
-    import ctypes
-
-    from mag.system import win32
-
-    descriptor, text, size = ctypes.create_string_buffer(4096), ctypes.c_wchar_p(), ctypes.c_ulong()
-    win32.GetFileSecurity(str(path), 4, descriptor, 4096, ctypes.byref(size))
-    as_text = ctypes.windll.advapi32.ConvertSecurityDescriptorToStringSecurityDescriptorW
-    assert as_text(descriptor, 1, 4, ctypes.byref(text), None)
-    allowed = set(re.findall(r"\(A;.*?;;;(.+?)\)", text.value))
-    return bool(allowed) and allowed <= {own_uid(), "SY", "BA", "LA"}
+from tests.support.access import is_private
 
 
 def test_threads_share_a_descriptor_and_bytes_stay_as_they_are(tmp_path):
