@@ -42,7 +42,7 @@ STEPS = {
     DECODE: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-wide"
     " every-function add-scaled linear-chain join blend pick-among route-sigmoid"
     " linear-router linear-beside-top-k experts-biased token-ids indexer sparse-k8v8"
-    " mix-streams add-to-streams-normed heads-q8 experts-compact",
+    " mix-streams add-to-streams-normed heads-q8 experts-compact adapter-number",
     VERIFY: "linear-bias attention-wide delta-wide temperature mean-pooling packed-rotation",
     PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide"
     " sinks-window latent-wide linear-q2k unpack-inputs packed-both-ways packed-causal",
@@ -105,7 +105,8 @@ def test_every_kernel_compiles_and_fits(target, monkeypatch):
     assert too_large == []
     missing = kernel_names() - {variant.name for variant in futures}
     cuda_c = {path.stem for path in SOURCES.glob("*.cu")}
-    assert missing == (set() if card.cuda_c else cuda_c) | (set() if card.roomy else EXPANDING)
+    unused = (set() if card.cuda_c else cuda_c) | (set() if card.roomy else EXPANDING)
+    assert missing == unused | ({"attend_decode"} if card.gfx else set())
 
 
 @pytest.mark.parametrize("shape", [Shape(4, 1), Shape(32, 1), Shape(64, 1), PREFILL])
