@@ -9,6 +9,7 @@ only loopback. Without a file it serves the tests' tiny model, whose own time hi
 import argparse
 import inspect
 import json
+import os
 import socket
 import statistics
 import subprocess
@@ -40,9 +41,11 @@ def main() -> None:
             sys.exit(subprocess.run(command, env=variables).returncode)
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    if options.model is None:
-        from tests.support.models import tiny_model
+    from tests.support.homes import lasting_kernels, make_home
+    from tests.support.models import tiny_model
 
+    os.environ["MAG_HOME"] = str(make_home(Path.home() / "mag", lasting_kernels()))
+    if options.model is None:
         options.model = tiny_model(Path.home(), context=2 * options.depth + 8192)
     for name, flags in SERVERS.items():  # one at a time, so that idle Ray slows only its own
         times = measure(options.model, flags, options.depth, options.turns)

@@ -25,8 +25,9 @@ from mag.version import __version__
 
 CAUSE = "mag could not start: "  # marks the line that the front picks from Ray's traceback
 
-# A replica sees all of its box's GPUs, so that it calls its own what `mag hardware` there does.
 VARIABLES = {
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program would starve a replica
+    # A replica sees all of its box's GPUs, so that it calls its own what `mag hardware` there does.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
 }
@@ -82,7 +83,8 @@ def _on_gpu(options: EngineOptions) -> EngineOptions:
     number_gpus_by_bus()
     (given,) = ray.get_runtime_context().get_accelerator_ids()["GPU"]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("HIP_VISIBLE_DEVICES")
-    return replace(options, device=f"cuda:{visible.split(',').index(given) if visible else given}")
+    index = visible.split(",").index(given) if visible else given
+    return replace(options, device=f"cuda:{index}")
 
 
 def _on_cpus(options: EngineOptions, cpus: int, place: int) -> EngineOptions:
