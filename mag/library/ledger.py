@@ -146,7 +146,7 @@ class Ledger:
     def _save(self) -> None:
         if self.models:
             stored = {"version": _VERSION, "models": self.models, "made": self._made}
-            paths.write_atomically(self.folder / _RECORD, json.dumps(stored).encode())
+            paths.write_atomically(self.folder / _RECORD, json.dumps(stored).encode(), secret=False)
             return
         (self.folder / _RECORD).unlink(missing_ok=True)
         if not any(path.is_symlink() or path.is_file() for path in self.folder.rglob("*")):
