@@ -19,7 +19,7 @@ from mag.chat.templates.history import template_inputs
 from mag.chat.templates.template import Segment, Template
 from mag.chat.templates.traits import EFFORTS, find_traits
 from mag.engine import InvalidRequestError
-from mag.engine.request import Constraint, MessageDigest, Outline, PromptImages
+from mag.engine.request import Constraint, MessageDigest, PromptImages, PromptOutline
 from mag.engine.status.preview import Markers
 from mag.formats.tokenizer import Tokenizer
 from mag.models.vision import VisionEncoder
@@ -42,7 +42,7 @@ class RenderedPrompt:
     key: bytes = b""  # names all of it but `last_segment`
     last_segment: Sequence[int] = ()
     images: PromptImages | None = None
-    outline: Outline | None = None
+    outline: PromptOutline | None = None
 
 
 class ChatFormat:
@@ -178,7 +178,7 @@ class ChatFormat:
         segments: list[Segment],
         turns: list[int],
         offsets: list[int],
-    ) -> Outline:
+    ) -> PromptOutline:
         traits, messages = self.traits, conversation.messages
         system = tuple(m.text for m in takewhile(lambda m: m.role == "system", messages))
         tools = self._shown_tools(conversation)
@@ -186,7 +186,7 @@ class ChatFormat:
         if traits.user_header and traits.reply_header:
             questions = _with_header(segments, turns, traits.user_header)
             replies = _with_header(segments, turns, traits.reply_header)
-        return Outline(
+        return PromptOutline(
             hash(system) if system else None,
             hash(tuple((tool.name, tool.description, repr(tool.parameters)) for tool in tools)),
             tuple(MessageDigest(m.role, hash(m.text)) for m in messages[len(system) :]),

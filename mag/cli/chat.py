@@ -17,8 +17,8 @@ from mag.settings import Settings, flag
 
 if TYPE_CHECKING:
     from mag.cli.chat_loop import Answer
-    from mag.tui.chat.conversation import Chat, Turn
-    from mag.tui.client import Client
+    from mag.tui.chat.conversation import Chat, ChatTurn
+    from mag.tui.client import ControlClient
 
 MaxTokens = Annotated[int | None, typer.Option(min=1, metavar="N", help="The longest reply.")]
 Temperature = Annotated[
@@ -78,7 +78,7 @@ def open_chat(
 
 
 def _on_server(
-    client: Client, chat: Chat, model: str | None, settings: Settings, url: str | None
+    client: ControlClient, chat: Chat, model: str | None, settings: Settings, url: str | None
 ) -> Answer:
     """A model that the server lacks is loaded beside its default, which other clients rely on."""
     import asyncio
@@ -110,7 +110,7 @@ def _in_this_process(
     from mag.llm import LLM, Completion, Reasoning, Text
     from mag.tui import wording
 
-    def answer(chat: Chat, turn: Turn) -> None:
+    def answer(chat: Chat, turn: ChatTurn) -> None:
         try:
             for event in llm.stream(chat.messages(turn), **chat.fields):
                 if isinstance(event, Reasoning):

@@ -14,10 +14,10 @@ from mag.cli.console import note
 from mag.errors import MagError
 from mag.system.terminal import END_OF_INPUT, keys_unechoed
 from mag.tui import text
-from mag.tui.chat.conversation import COMMANDS, Chat, Turn, command_in, unknown_command
+from mag.tui.chat.conversation import COMMANDS, Chat, ChatTurn, command_in, unknown_command
 from mag.tui.chat.layout import ReplyLayout, thought_lines
 
-Answer = Callable[[Chat, Turn], None]  # fills in the turn; ^C must end its request
+Answer = Callable[[Chat, ChatTurn], None]  # fills in the turn; ^C must end its request
 
 _FRAME_SECONDS = 0.1
 _KEYS = {
@@ -36,7 +36,7 @@ def converse(chat: Chat, answer: Answer) -> None:
         if command:
             _obey(chat, command)
             continue
-        chat.turns.append(turn := Turn(message))
+        chat.turns.append(turn := ChatTurn(message))
         with keys_unechoed(), _following(chat, turn):
             try:
                 answer(chat, turn)
@@ -69,7 +69,7 @@ def _obey(chat: Chat, command: str) -> None:
 
 
 @contextlib.contextmanager
-def _following(chat: Chat, turn: Turn) -> Iterator[None]:
+def _following(chat: Chat, turn: ChatTurn) -> Iterator[None]:
     """A thread draws, so that a ^C never lands in the middle of a frame."""
     ended, faults = threading.Event(), list[Exception]()
 
@@ -96,7 +96,7 @@ def _following(chat: Chat, turn: Turn) -> Iterator[None]:
         raise faults[0]
 
 
-def _draw(chat: Chat, turn: Turn, frames: Iterator[bool]) -> None:
+def _draw(chat: Chat, turn: ChatTurn, frames: Iterator[bool]) -> None:
     """Settled lines go to the scrollback, and only the last block is redrawn."""
     console = Console()
     layout = ReplyLayout(chat, turn, console.width, "/reasoning")
@@ -122,7 +122,7 @@ def _fitted(console: Console, lines: list[Text]) -> list[Text]:
     return lines
 
 
-def _stream(chat: Chat, turn: Turn, frames: Iterator[bool]) -> None:
+def _stream(chat: Chat, turn: ChatTurn, frames: Iterator[bool]) -> None:
     """To a pipe or a file, only the reply's own text. The rest goes to stderr."""
     written = 0
     for ended in frames:

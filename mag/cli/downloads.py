@@ -68,11 +68,11 @@ def rm(
 def _stop_serving(settings: Settings, yes: bool, model: str) -> None:
     """Ask before a download goes that one of this account's servers has."""
     from mag.cli import loading, running
-    from mag.tui.client import Client
+    from mag.tui.client import ControlClient
 
-    users, unknown = list[tuple[Client, str]](), list[str]()
+    users, unknown = list[tuple[ControlClient, str]](), list[str]()
     for record in running.records():
-        client = Client(record.url, settings.api_key)
+        client = ControlClient(record.url, settings.api_key)
         try:
             served = client.snapshot().models
             users += [(client, each.id) for each in served if each.source == model]

@@ -19,7 +19,7 @@ from mag.settings import Settings
 from mag.settings.models import find_table
 
 if TYPE_CHECKING:
-    from mag.tui.client import Client
+    from mag.tui.client import ControlClient
 
 _POLL_SECONDS = 0.1
 _PATIENCE = 7 * 86400  # seconds; a download may take days
@@ -41,7 +41,7 @@ def load(
 
 
 def load_on(
-    client: Client, model: str, settings: Settings, url: str | None, *, default: bool = False
+    client: ControlClient, model: str, settings: Settings, url: str | None, *, default: bool = False
 ) -> str:
     """Wait with a meter, and give the id under which the server has it."""
     answer = Future[str]()
@@ -82,7 +82,7 @@ def unload(
     note(f"unloaded {', '.join(gone)}" if gone else absent)
 
 
-def unload_from(client: Client, name: str | None, *, forget: bool) -> list[str]:
+def unload_from(client: ControlClient, name: str | None, *, forget: bool) -> list[str]:
     """Gives the ids of those that were in memory."""
     from mag.engine.commands import Unload
 
@@ -104,7 +104,7 @@ def unload_from(client: Client, name: str | None, *, forget: bool) -> list[str]:
     return held
 
 
-def _id_of(client: Client, name: str) -> str:
+def _id_of(client: ControlClient, name: str) -> str:
     from mag.agents.discovery import ask_server
 
     return ask_server(client.url, client.api_key, name).model

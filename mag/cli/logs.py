@@ -17,7 +17,7 @@ from mag.settings import Settings
 from mag.tui import text
 
 if TYPE_CHECKING:
-    from mag.tui.client import Client
+    from mag.tui.client import ControlClient
 
 _POLL_SECONDS = 0.5
 
@@ -60,7 +60,7 @@ def _print(lines: Iterable[str]) -> None:
         print(text.plain(line), flush=True)
 
 
-def _events(client: "Client") -> Batches:
+def _events(client: "ControlClient") -> Batches:
     from mag.tui.frame import LogEntry, Page
 
     seen: set[LogEntry] = set()

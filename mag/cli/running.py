@@ -20,7 +20,7 @@ from mag.settings import Settings
 from mag.system.signals import KILL
 
 if TYPE_CHECKING:
-    from mag.tui.client import Client
+    from mag.tui.client import ControlClient
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def absent(port: int) -> MagError:
     return MagError(f"no server is running on port {port}: {fix}")
 
 
-def connect(settings: Settings, url: str | None = None) -> Client:
+def connect(settings: Settings, url: str | None = None) -> ControlClient:
     """To `url` if one is given, or else to the server on the settings' port."""
     if url is not None:
         from mag.agents.discovery import base_url
@@ -110,6 +110,6 @@ def connect(settings: Settings, url: str | None = None) -> Client:
         url = base_url(url)
     elif (url := listening(settings)) is None:
         raise absent(settings.port)
-    from mag.tui.client import Client
+    from mag.tui.client import ControlClient
 
-    return Client(url, settings.api_key)
+    return ControlClient(url, settings.api_key)

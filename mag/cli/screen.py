@@ -21,12 +21,12 @@ from mag.tui.source import HttpSource
 from mag.tui.terminal import TerminalSession
 
 if TYPE_CHECKING:
-    from mag.tui.client import Client
+    from mag.tui.client import ControlClient
 
 _STALL_SECONDS = 1.0  # how long an exit waits for a screen whose terminal has stopped reading
 
 
-def attach(client: "Client") -> None:
+def attach(client: "ControlClient") -> None:
     """Show a server that is running already. However the screen ends, the server goes on."""
     with open_log() as log:
         screen = TerminalSession(HttpSource(client), log)
@@ -88,12 +88,12 @@ class _Keeper:
 
     def _follow(self, server: WorkbenchServer) -> None:
         try:
-            from mag.tui.client import Client
+            from mag.tui.client import ControlClient
 
             if self._stopping:  # the signal came as it was spawned
                 signals.ask_to_stop(server.process)
             if url := server.wait_for_url():
-                self._source.client = Client(url, self._settings.api_key)
+                self._source.client = ControlClient(url, self._settings.api_key)
         finally:
             self._settled.set()
         status = server.process.wait()

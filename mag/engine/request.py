@@ -94,7 +94,7 @@ class MessageDigest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outline:
+class PromptOutline:
     """What a chat prompt was made of, without its text. It names the place of a cache miss."""
 
     system: int | None  # a digest of the leading system messages, if there are any
@@ -125,7 +125,7 @@ class Request:
     agent: str = ""
     session: str = ""  # requests with the same agent and session are turns of one conversation
     message_starts: tuple[int, ...] = ()  # where each message begins, the reply's header last
-    outline: Outline | None = None
+    outline: PromptOutline | None = None
     resume_points: tuple[int, ...] = ()  # prompt lengths at which a later prompt may branch off
     markers: Markers = field(default_factory=Markers)  # only for labels in the snapshot
     cache_salt: str = ""  # prefixes and drafts are shared only between requests with the same one

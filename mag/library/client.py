@@ -31,7 +31,7 @@ _TICK_SECONDS = 0.1
 _THREAD = "mag-file"
 
 
-class DamagedError(MagError):
+class DamagedDownloadError(MagError):
     """A file is not what the hub says that it is."""
 
 
@@ -81,7 +81,7 @@ def _complete(file: PartialFile) -> None:
             pass
         file.truncate()
     name = file.remote.name
-    raise DamagedError(f"{name} arrived damaged, with the wrong size or hash: try again")
+    raise DamagedDownloadError(f"{name} arrived damaged, with the wrong size or hash: try again")
 
 
 def _persist(file: PartialFile) -> None:

@@ -13,7 +13,7 @@ from mag.engine import Engine, ModelSpec
 from mag.engine.commands import Unload
 from mag.server.access.callers import caller_of
 from mag.server.api.dialect import Dialect
-from mag.server.api.ollama import Ollama, OllamaChat, OllamaGenerate, Target
+from mag.server.api.ollama import Ollama, OllamaChat, OllamaGenerate, OllamaTarget
 from mag.server.api.ollama_embed import OllamaEmbed, OllamaEmbeddings
 from mag.server.api.pooling import client_behind, pooling_model, while_connected
 from mag.server.body import validate
@@ -63,7 +63,7 @@ class OllamaRoutes:
             self.routes.append(Route(f"/api/{path}", refuse, methods=["POST", "DELETE", "HEAD"]))
 
     async def _reply(self, kind: type[Ollama], request: Request, body: Json) -> Response:
-        target = validate(Target, body)
+        target = validate(OllamaTarget, body)
         if all(body.get(name) in (None, "", []) for name in kind.inputs):
             served = await asyncio.to_thread(self._any_model, target.model)
             reason = await self._load_or_unload(request, served, target.keep_alive)
@@ -86,7 +86,7 @@ class OllamaRoutes:
         return OllamaGenerate(body, has_template=self._service.has_template(served))
 
     async def _embed(self, kind: type[OllamaEmbed], request: Request, body: Json) -> Response:
-        target, asked = validate(Target, body), await asyncio.to_thread(kind, body)
+        target, asked = validate(OllamaTarget, body), await asyncio.to_thread(kind, body)
         served = await asyncio.to_thread(pooling_model, self._engine, target.model, "embed")
         work = asked.answer(self._engine, served, client_behind(request))
         answer = await while_connected(request, work)
@@ -95,7 +95,7 @@ class OllamaRoutes:
         return Response(answer, media_type="application/json")
 
     async def _show(self, request: Request, body: Json) -> Response:
-        served = await asyncio.to_thread(self._any_model, validate(Target, body).model)
+        served = await asyncio.to_thread(self._any_model, validate(OllamaTarget, body).model)
         return json_response(await asyncio.to_thread(ollama_models.show, self._service, served))
 
     def _any_model(self, name: str) -> ModelSpec:

@@ -19,7 +19,7 @@ class ForbiddenError(MagError):
     """The server answers, but not this caller on this route."""
 
 
-class Client:
+class ControlClient:
     """An HTTP client of a running server's control routes."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:

@@ -29,7 +29,7 @@ from mag.tui.frame import (
 from mag.tui.usage_reader import UsageReader
 
 if TYPE_CHECKING:
-    from mag.tui.client import Client
+    from mag.tui.client import ControlClient
 
 _HISTORY_SECONDS = 300
 _OWNERS_TOPICS = ("bench", "models", "log")
@@ -41,7 +41,7 @@ class HttpSource:
     Agents are those of the screen's machine.
     """
 
-    def __init__(self, client: Client | None) -> None:
+    def __init__(self, client: ControlClient | None) -> None:
         """`None` stands for a server that this workbench starts: set `client` once it listens."""
         self.client, self.owns_server = client, client is None
         self._monitor = Monitor()  # of this machine, until there is a server to ask
@@ -90,7 +90,7 @@ class HttpSource:
     async def prompt(self, text: str) -> None:
         await self._listening().prompt(text)
 
-    def _listening(self) -> Client:
+    def _listening(self) -> ControlClient:
         if self.client is None:
             raise MagError("the server is still starting")
         return self.client

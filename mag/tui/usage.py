@@ -40,7 +40,7 @@ def energy(joules: float) -> str:
     return f"{value:.{(value < 9.995) + (value < 99.95)}f} {unit}"
 
 
-class Measure(NamedTuple):
+class UsageMeasure(NamedTuple):
     """A figure of some requests."""
 
     title: str  # of its column
@@ -52,24 +52,24 @@ class Measure(NamedTuple):
         return "-" if (value := self.value(sums)) is None else self.spell(value)
 
 
-REQUESTS = Measure("REQS", "requests", lambda s: s.requests, count)
-FAILED = Measure("FAILED", "failed", lambda s: s.failed or None, count)
-REFUSED = Measure("REFUSED", "refused", lambda s: s.refused or None, count)
-PROMPT = Measure("IN", "tokens in", lambda s: s.prompt_tokens, count)
-CACHED = Measure("CACHED", "cache share", lambda s: s.cache_share, text.percent)
-OUTPUT = Measure("OUT", "tokens out", lambda s: s.output_tokens, count)
-WAIT = Measure("WAIT", "mean wait", lambda s: s.mean_wait_seconds, seconds)
-LONGEST = Measure("LONGEST", "longest wait", lambda s: s.longest_wait_seconds, seconds)
-ENERGY = Measure("ENERGY", "energy", lambda s: s.joules, energy)
+REQUESTS = UsageMeasure("REQS", "requests", lambda s: s.requests, count)
+FAILED = UsageMeasure("FAILED", "failed", lambda s: s.failed or None, count)
+REFUSED = UsageMeasure("REFUSED", "refused", lambda s: s.refused or None, count)
+PROMPT = UsageMeasure("IN", "tokens in", lambda s: s.prompt_tokens, count)
+CACHED = UsageMeasure("CACHED", "cache share", lambda s: s.cache_share, text.percent)
+OUTPUT = UsageMeasure("OUT", "tokens out", lambda s: s.output_tokens, count)
+WAIT = UsageMeasure("WAIT", "mean wait", lambda s: s.mean_wait_seconds, seconds)
+LONGEST = UsageMeasure("LONGEST", "longest wait", lambda s: s.longest_wait_seconds, seconds)
+ENERGY = UsageMeasure("ENERGY", "energy", lambda s: s.joules, energy)
 
 
-def columns(total: Sums) -> list[Measure]:
+def columns(total: Sums) -> list[UsageMeasure]:
     """Without those that no request has a figure for."""
     every = (REQUESTS, FAILED, REFUSED, PROMPT, CACHED, OUTPUT, WAIT, LONGEST, ENERGY)
     return [measure for measure in every if measure.value(total) is not None]
 
 
-def plotted(total: Sums) -> list[Measure]:
+def plotted(total: Sums) -> list[UsageMeasure]:
     every = (PROMPT, OUTPUT, CACHED, WAIT, ENERGY)
     return [measure for measure in every if measure.value(total) is not None]
 
@@ -106,17 +106,17 @@ def every_day(days: Sequence[Sums], most: int) -> list[Sums]:
     return [known.get(each) or Sums(each.isoformat()) for each in dates]
 
 
-def top(measure: Measure, rows: Sequence[Sums]) -> float:
+def top(measure: UsageMeasure, rows: Sequence[Sums]) -> float:
     """The end of a plot's scale, which begins at zero."""
     return 1.0 if measure is CACHED else max((measure.value(s) or 0 for s in rows), default=0)
 
 
-def bar(measure: Measure, sums: Sums, scale: float, width: int) -> str:
+def bar(measure: UsageMeasure, sums: Sums, scale: float, width: int) -> str:
     value = measure.value(sums)
     return "■" * max(1, round(width * value / scale)) if value and width > 0 else ""
 
 
-def chart(measure: Measure, days: Sequence[Sums], width: int, height: int) -> list[str]:
+def chart(measure: UsageMeasure, days: Sequence[Sums], width: int, height: int) -> list[str]:
     """A column for each day, top line first. What is above zero always shows."""
     scale, pitch = top(measure, days), max(1, min(6, width // max(1, len(days))))
     values = (measure.value(day) for day in days)

@@ -12,7 +12,7 @@ from tokenizers import AddedToken
 
 from mag.engine.commands import Unload
 from mag.library.local import LocalModel
-from mag.server.api.ollama import Target
+from mag.server.api.ollama import OllamaTarget
 from mag.server.api.pooling import embed
 from mag.server.body import validate
 from mag.server.errors import ApiError
@@ -216,10 +216,10 @@ def test_a_context_gives_the_prompt_of_the_whole_conversation(serve):
     [(0, 0), ("0", 0), ("0s", 0), (1.5, 1.5), ("1h30m", 5400), ("250ms", 0.25), ("-1m", math.inf)],
 )
 def test_keep_alive_is_seconds_or_a_duration(given, seconds):
-    assert validate(Target, {"keep_alive": given}).keep_alive == seconds
+    assert validate(OllamaTarget, {"keep_alive": given}).keep_alive == seconds
     for bad in ("", "m", "5 m", "5d", "--1s", True, [1]):
         with pytest.raises(ApiError, match=r"^keep_alive"):
-            validate(Target, {"keep_alive": bad})
+            validate(OllamaTarget, {"keep_alive": bad})
 
 
 def test_only_the_owner_unloads(serve):

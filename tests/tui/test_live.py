@@ -14,7 +14,7 @@ from mag.server import ServerOptions, ServerThread
 from mag.settings import Settings
 from mag.tui import fit
 from mag.tui.app import Workbench
-from mag.tui.client import Client
+from mag.tui.client import ControlClient
 from mag.tui.frame import RunBench
 from mag.tui.host import Host
 from mag.tui.routes import routes
@@ -46,7 +46,7 @@ def source(engine):
         contextlib.closing(host),
         ServerThread(engine, ServerOptions(port=0, api_key="k"), routes(host)) as server,
     ):
-        yield HttpSource(Client(server.url, "k"))
+        yield HttpSource(ControlClient(server.url, "k"))
 
 
 def endless_reply(engine, agent):
@@ -181,7 +181,9 @@ async def test_a_person_sees_their_own_sessions_and_no_error_on_any_screen(engin
         ServerThread(engine, options, routes(host)) as at,
     ):
         endless_reply(engine, "owners-agent")
-        async with Workbench(HttpSource(Client(at.url, key))).run_test(size=(80, 24)) as pilot:
+        async with Workbench(HttpSource(ControlClient(at.url, key))).run_test(
+            size=(80, 24)
+        ) as pilot:
             await pilot.press("t", *"hi", "enter")
             await see(pilot, "● decode")
             assert "Sessions of ana" in screen_text(pilot.app)

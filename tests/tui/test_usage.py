@@ -10,7 +10,7 @@ from mag.history.report import Report, Sums
 from mag.history.store import HistoryStore, history_file
 from mag.tui import usage
 from mag.tui.app import Workbench
-from mag.tui.client import Client
+from mag.tui.client import ControlClient
 from mag.tui.frame import Page
 from mag.tui.screens.view import TABS
 from mag.tui.source import HttpSource
@@ -68,6 +68,6 @@ def test_an_attached_workbench_gets_its_own_person_s_usage(own_home):
     key = add_person("ana")
     HistoryStore(history_file()).add([RequestRecord(datetime.now().timestamp(), "key 2", "bo")], {})
     with real_server() as server:
-        own, owner = (HttpSource(Client(server.url, k)).read("usage") for k in (key, None))
+        own, owner = (HttpSource(ControlClient(server.url, k)).read("usage") for k in (key, None))
     assert [each.total.requests for each in own.page.usage] == [0, 0, 0]
     assert owner.page.usage[-1].rows["person"][0].name == "bo"

@@ -4,7 +4,7 @@ import bisect
 import math
 from itertools import zip_longest
 
-from mag.engine.request import Outline, Request
+from mag.engine.request import PromptOutline, Request
 
 _NOUNS = {"system": "system message", "user": "user message", "tool": "tool result"}
 FIRST_QUESTION = "in user message 1"
@@ -15,7 +15,7 @@ def message_at(starts: tuple[int, ...], position: int) -> int | None:
     return max(0, bisect.bisect(starts, position) - 1) if starts else None
 
 
-def in_reply(request: Request, earlier: Outline | None, position: int) -> bool:
+def in_reply(request: Request, earlier: PromptOutline | None, position: int) -> bool:
     """Whether the position lies in a reply in both prompts."""
     outline, starts = request.outline, request.message_starts
     if not (outline and earlier) or (index := bisect.bisect(starts, position) - 1) < 0:
@@ -23,7 +23,7 @@ def in_reply(request: Request, earlier: Outline | None, position: int) -> bool:
     return starts[index] in outline.reply_starts & earlier.reply_starts
 
 
-def place(request: Request, earlier: Outline | None, position: int) -> str:
+def place(request: Request, earlier: PromptOutline | None, position: int) -> str:
     """Such as "in the system message", or empty where that cannot be known for certain.
 
     Templates merge, move and rewrite messages, so a position alone does not name one. A template
@@ -46,7 +46,7 @@ def place(request: Request, earlier: Outline | None, position: int) -> str:
     return "in the template's own text" if changed is None else changed
 
 
-def _first_change(outline: Outline, earlier: Outline) -> str | None:
+def _first_change(outline: PromptOutline, earlier: PromptOutline) -> str | None:
     counts = dict.fromkeys(_NOUNS, 0) | {"system": int(outline.system is not None)}
     for new, old in zip_longest(outline.messages, earlier.messages):
         if new is None or new.role == "assistant":

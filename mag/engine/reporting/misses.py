@@ -15,7 +15,7 @@ from typing import NamedTuple
 from mag.engine.cache.radix_tree import Node
 from mag.engine.cache.units import Tokens, common_length
 from mag.engine.reporting import divergence
-from mag.engine.request import Outline
+from mag.engine.request import PromptOutline
 from mag.engine.scheduling.sequence import CacheMiss, Sequence
 
 MOST_PROMPTS, MOST_TOKENS = 512, 4 << 20  # that are remembered, in all
@@ -40,7 +40,7 @@ class _Earlier:
     session: str
     keys: Tokens  # prompt and reply
     header: int  # where its reply's header begins. The next turn may differ from there on
-    outline: Outline | None
+    outline: PromptOutline | None
     left: int  # tokens that it left in the cache
     node: Node | None  # their end, while the model stays loaded
     losses: tuple[_Loss, ...] = ()  # once it has been unloaded

@@ -48,7 +48,7 @@ def _think(value: object) -> object:
     return value
 
 
-class Target(BaseModel):
+class OllamaTarget(BaseModel):
     """A request's model, and how long that is to stay loaded after it."""
 
     model: str = ""

@@ -37,28 +37,30 @@ _USUAL_CHILDREN, _MOST_CHILDREN = 8, 64
 
 
 @dataclass(frozen=True)
-class Node:
+class ListNode:
     """A value's JSON at height 0. Above that, the digests of its children."""
 
     digest: bytes
     height: int
     body: bytes
-    children: Sequence["Node"] = ()
+    children: Sequence["ListNode"] = ()
     name: str | None = None  # by which `Lists.named` finds a value
 
 
-def tree(owner: str, values: Sequence[object], names: Sequence[str] = ()) -> Node:
+def tree(owner: str, values: Sequence[object], names: Sequence[str] = ()) -> ListNode:
     """The root of a list. No two owners share a node."""
-    level, height = list[Node](), 0
+    level, height = list[ListNode](), 0
     for index, value in enumerate(values):
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
         body = text.encode(errors="surrogatepass")
-        level.append(Node(_digest(owner, 0, body), 0, body, name=names[index] if names else None))
+        level.append(
+            ListNode(_digest(owner, 0, body), 0, body, name=names[index] if names else None)
+        )
     while height == 0 or len(level) > 1:
         groups, level, height = list(_groups(level)), [], height + 1
         for group in groups:
             body = b"".join(child.digest for child in group)
-            level.append(Node(_digest(owner, height, body), height, body, group))
+            level.append(ListNode(_digest(owner, height, body), height, body, group))
     return level[0]
 
 
@@ -68,7 +70,7 @@ class Lists:
     def __init__(self, db: sqlite3.Connection, owner: str) -> None:
         self._db, self._owner = db, owner
 
-    def hold(self, node: Node) -> None:
+    def hold(self, node: ListNode) -> None:
         if self._count(node.digest, +1):
             return
         row = (node.digest, self._owner, node.name, node.height, node.body)
@@ -125,9 +127,9 @@ def _split(body: bytes) -> list[bytes]:
     return [body[at : at + _DIGEST] for at in range(0, len(body), _DIGEST)]
 
 
-def _groups(level: list[Node]) -> Iterator[list[Node]]:
+def _groups(level: list[ListNode]) -> Iterator[list[ListNode]]:
     """All but the last have at least two nodes, so each level is shorter than the one below."""
-    group: list[Node] = []
+    group: list[ListNode] = []
     for node in level:
         ends = len(group) > 1 and group[-1].digest[0] % _USUAL_CHILDREN == 0
         if ends or len(group) == _MOST_CHILDREN:

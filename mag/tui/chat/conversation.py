@@ -33,7 +33,7 @@ def unknown_command(command: str) -> str:
 
 
 @dataclass(eq=False)
-class Turn:
+class ChatTurn:
     """A message, and its reply as far as it has come."""
 
     prompt: str
@@ -66,15 +66,15 @@ class Chat:
     context: int = 0  # tokens; 0 if that is not known
     system: str | None = None
     fields: dict[str, Any] = field(default_factory=dict)  # of Chat Completions
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[ChatTurn] = field(default_factory=list)
     unfolded: bool = False  # whether reasoning shows
 
     @property
-    def answered(self) -> list[Turn]:
+    def answered(self) -> list[ChatTurn]:
         """The turns that the model is reminded of. A stopped reply counts as far as it came."""
         return [turn for turn in self.turns if turn.text and turn.ending not in (None, "failed")]
 
-    def messages(self, turn: Turn) -> list[dict[str, str]]:
+    def messages(self, turn: ChatTurn) -> list[dict[str, str]]:
         messages = [{"role": "system", "content": self.system}] if self.system else []
         for earlier in self.answered:
             reply = {"role": "assistant", "content": earlier.text}
@@ -94,7 +94,7 @@ class Chat:
             return f"The conversation no longer fits in {room}. {_WAY_ON}"
         return f"That message does not fit in {room}. Send a shorter one."
 
-    def figures(self, turn: Turn) -> str:
+    def figures(self, turn: ChatTurn) -> str:
         """The line under a reply that has ended."""
         seconds, used = turn.last - turn.first, turn.prompt_tokens + turn.output_tokens
         rate = (turn.output_tokens - 1) / seconds if seconds >= _LEAST_SECONDS else 0
@@ -108,7 +108,7 @@ class Chat:
             else None,
         )
 
-    def warning(self, turn: Turn) -> str:
+    def warning(self, turn: ChatTurn) -> str:
         """Why a reply is missing or incomplete."""
         if turn.ending != "length":
             return turn.problem

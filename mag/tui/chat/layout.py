@@ -5,7 +5,7 @@ import time
 from rich.text import Text
 
 from mag.tui import text
-from mag.tui.chat.conversation import Chat, Turn
+from mag.tui.chat.conversation import Chat, ChatTurn
 from mag.tui.chat.markdown import MarkdownStream, wrapped
 
 _QUIET, _THOUGHT, _WARNING = "dim", "dim italic", "yellow"
@@ -15,7 +15,7 @@ _PATIENCE_SECONDS = 1.0  # from which a wait is shown
 class ReplyLayout:
     """Lays out one reply as it grows. Settled lines never change, so a terminal can print them."""
 
-    def __init__(self, chat: Chat, turn: Turn, width: int, unfold: str) -> None:
+    def __init__(self, chat: Chat, turn: ChatTurn, width: int, unfold: str) -> None:
         """`unfold` is what the user types to see the reasoning."""
         self._chat, self._turn, self._width, self._unfold = chat, turn, width, unfold
         self._markdown = MarkdownStream(width)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import httpx
 
 from mag.errors import MagError
-from mag.tui.chat.conversation import Chat, Turn
+from mag.tui.chat.conversation import Chat, ChatTurn
 
 AGENT = "chat"
 
@@ -48,7 +48,7 @@ class RemoteModel:
             raise MagError(f"the program at {self._url} is not mag") from None
         raise MagError(f"{name} is no chat model" if name else f"{self._url} has no chat model")
 
-    async def answer(self, chat: Chat, turn: Turn) -> None:
+    async def answer(self, chat: Chat, turn: ChatTurn) -> None:
         """Fill in `turn`, also with a failure. Cancelling this ends the request on the server."""
         body = {"model": chat.model, "messages": chat.messages(turn), **chat.fields}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -82,7 +82,7 @@ class RemoteModel:
         )
 
 
-def _take(chat: Chat, turn: Turn, chunk: Any) -> None:
+def _take(chat: Chat, turn: ChatTurn, chunk: Any) -> None:
     if "choices" not in chunk:
         too_long = chunk["error"].get("code") == "context_length_exceeded"
         turn.fail(chat.overflow() if too_long else _message(chunk))

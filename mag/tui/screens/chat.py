@@ -10,7 +10,7 @@ from textual.worker import Worker
 
 from mag.errors import MagError
 from mag.tui import wording
-from mag.tui.chat.conversation import COMMANDS, Chat, Turn, command_in, unknown_command
+from mag.tui.chat.conversation import COMMANDS, Chat, ChatTurn, command_in, unknown_command
 from mag.tui.chat.remote import RemoteModel
 from mag.tui.frame import Frame
 from mag.tui.screens.view import View
@@ -114,7 +114,7 @@ class ChatScreen(View):
         if not self._chat.model:
             return "There is no chat model yet."
         self._named = self._chat.model  # so that a new default does not take over
-        self._chat.turns.append(turn := Turn(message))
+        self._chat.turns.append(turn := ChatTurn(message))
         self._transcript.growing = turn
         self._transcript.follow()
         self._replying = self.run_worker(self._answer(turn), group="chat")
@@ -133,7 +133,7 @@ class ChatScreen(View):
         acts[command]()
         return None
 
-    async def _answer(self, turn: Turn) -> None:
+    async def _answer(self, turn: ChatTurn) -> None:
         self._redraws.resume()
         try:
             self._remote = self._remote or RemoteModel(self.frame.endpoint, self.frame.api_key)

@@ -31,7 +31,7 @@ _LEAST_NAME, _LONGEST_NAME, _LEAST_BAR, _LONGEST_BAR = 14, 40, 6, 40
 _LABEL, _AXIS = 8, 9  # columns
 
 
-class Choice:
+class UsageChoice:
     """What the keys have chosen to see."""
 
     period = len(PERIODS) - 1
@@ -52,7 +52,7 @@ class Choice:
 class Table(ScrollPane):
     """The pane of sums, a row for each person, agent, model or day."""
 
-    def __init__(self, frame: Frame, choice: Choice) -> None:
+    def __init__(self, frame: Frame, choice: UsageChoice) -> None:
         super().__init__(frame, "first")
         self._choice = choice
 
@@ -106,7 +106,7 @@ def _layout(
 class Causes(Pane):
     """The pane that says where the time went, and why the cache missed."""
 
-    def __init__(self, frame: Frame, choice: Choice) -> None:
+    def __init__(self, frame: Frame, choice: UsageChoice) -> None:
         super().__init__(frame)
         self._choice, self.styles.height = choice, 3
 
@@ -122,7 +122,7 @@ class Causes(Pane):
 class Days(Pane):
     """The pane with one figure of each day, as columns from zero."""
 
-    def __init__(self, frame: Frame, choice: Choice) -> None:
+    def __init__(self, frame: Frame, choice: UsageChoice) -> None:
         super().__init__(frame, "last")
         self._choice, self.styles.height = choice, "35%"
 
@@ -165,7 +165,7 @@ class UsageScreen(View):
     ]
 
     def panes(self) -> Iterable[Widget]:
-        self._choice = choice = Choice()
+        self._choice = choice = UsageChoice()
         self._table = Table(self.frame, choice)
         return self._table, Causes(self.frame, choice), Days(self.frame, choice)
 

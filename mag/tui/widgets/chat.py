@@ -10,7 +10,7 @@ from textual.message import Message
 from textual.widgets import TextArea
 
 from mag.tui import text
-from mag.tui.chat.conversation import Chat, Turn
+from mag.tui.chat.conversation import Chat, ChatTurn
 from mag.tui.chat.layout import ReplyLayout
 from mag.tui.chat.markdown import wrapped
 from mag.tui.frame import Frame
@@ -27,9 +27,9 @@ class Transcript(ScrollPane):
     def __init__(self, frame: Frame, chat: Chat) -> None:
         super().__init__(frame, "first last")
         self._chat, self._following = chat, True
-        self.growing: Turn | None = None  # the turn whose reply has not ended
+        self.growing: ChatTurn | None = None  # the turn whose reply has not ended
         self.waiting = ""  # what the server is busy with
-        self._layouts: dict[Turn, tuple[ReplyLayout, list[Content]]] = {}
+        self._layouts: dict[ChatTurn, tuple[ReplyLayout, list[Content]]] = {}
         self._laid_out_for: object = None
 
     def follow(self) -> None:
@@ -63,7 +63,7 @@ class Transcript(ScrollPane):
         way = "Its owner can load one." if self.frame.person else "Press esc, then 5 to get one."
         return f"This server has no chat model yet. {way}"
 
-    def _turn(self, turn: Turn, width: int) -> list[Content]:
+    def _turn(self, turn: ChatTurn, width: int) -> list[Content]:
         if turn not in self._layouts:
             self._layouts[turn] = ReplyLayout(self._chat, turn, width, "^t"), _prompt(turn, width)
         layout, lines = self._layouts[turn]
@@ -75,7 +75,7 @@ class Transcript(ScrollPane):
         return Content.from_rich_text(line, self.app.console)
 
 
-def _prompt(turn: Turn, width: int) -> list[Content]:
+def _prompt(turn: ChatTurn, width: int) -> list[Content]:
     """Of a long paste, only the start."""
     lines = [
         Content.styled(line.plain.rstrip(), "bold") for line in wrapped(turn.prompt, width - 2)
