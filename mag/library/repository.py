@@ -188,7 +188,7 @@ class Repository:
                     while due and due[0].hash not in unfinished:
                         self._place(ledger, due[0], due[1:], fetched=due[0].hash in partials)
                         del due[0]
-        except (_UnsupportedError, client.DamagedError) as error:
+        except (_UnsupportedError, client.DamagedDownloadError) as error:
             for file in files:
                 if isinstance(error, _UnsupportedError) or not file.done:
                     file.path.unlink(missing_ok=True)

@@ -44,7 +44,7 @@ class UsageChoice:
     def by(self, report: Report) -> By:
         return self.grouping or report.usual_grouping
 
-    def measure(self, report: Report) -> usage.Measure:
+    def measure(self, report: Report) -> usage.UsageMeasure:
         measures = usage.plotted(report.total)
         return measures[self.plotted % len(measures)]
 
@@ -88,7 +88,7 @@ class Table(ScrollPane):
 
 def _layout(
     by: By, named: Sequence[tuple[str, Sums]], width: int
-) -> tuple[list[usage.Measure], list[Column]]:
+) -> tuple[list[usage.UsageMeasure], list[Column]]:
     """The columns that fit beside the names. The last of `named` is the total."""
     widths = {
         measure: max(len(measure.title), *(len(measure.cell(sums)) for _, sums in named))
