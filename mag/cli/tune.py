@@ -75,8 +75,9 @@ def _measure(settings: Settings, model: str | None, seconds: float, json: bool) 
         print()
     faster = sum((task.best_us or math.inf) < (task.default_us or 0) for task in progress.tasks)
     earlier = "with earlier results, " if faster > progress.done else ""
+    named = ", ".join(devices)
     print(
-        f"Tuned {progress.done} of {text.counted(progress.total, 'kernel')} on {', '.join(devices)} "
+        f"Tuned {progress.done} of {text.counted(progress.total, 'kernel')} on {named} "
         f"in {progress.seconds_used:.0f} s; {earlier}{faster} beat the default."
     )
     return report
