@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ from mag.tui.host import Journal
 from mag.tui.routes import routes
 
 _TICK_SECONDS = 0.1
+_SWITCH_SECONDS = 0.0005  # a request passes between the threads of the server and of Ray
 _START_SECONDS, _CHECK_SECONDS = 0.5, 5.0  # between looks at the deployment
 
 
@@ -79,6 +81,7 @@ def serve(settings: Settings, address: str, names: Sequence[str], *, unseen: boo
     import_ray(address)
     from mag.cluster.on_ray.deployment import Deployment, layout_for
 
+    sys.setswitchinterval(_SWITCH_SECONDS)
     options, stop = as_options(ServerOptions, settings), _Stop()
     with contextlib.ExitStack() as stack:
         record = stack.enter_context(contextlib.ExitStack())  # the last thing to go

@@ -66,7 +66,7 @@ class Front:
             Route("/health", self._health),
             Route("/metrics", self._fresh(metrics)),
             Route("/mag/status", self._fresh(status.status)),
-            Route("/mag/usage", self._fresh(partial(asyncio.to_thread, usage.usage))),
+            Route("/mag/usage", self._fresh(_usage)),
             Route("/mag/commands", self._fresh(commands.command), methods=["POST"]),
             Route("/mag/limits", self._fresh(commands.limits), methods=["GET", "POST"]),
             Route("/mag/load", commands.load, methods=["POST"]),
@@ -160,3 +160,7 @@ class Front:
         if not isinstance(name, str) or self.engine.snapshot.model(name):
             return None
         return name if await self._replicas.is_foreign(path, name) else None
+
+
+async def _usage(request: Request) -> Response:
+    return await asyncio.to_thread(usage.usage, request)

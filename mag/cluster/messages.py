@@ -4,8 +4,6 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from starlette.types import Message
-
 from mag.engine import PromptTooLongError, Snapshot
 from mag.history.record import RequestRecord
 from mag.server.access.callers import Caller
@@ -48,9 +46,12 @@ class Failure:
 
 @dataclass(frozen=True)
 class ResponsePart:
-    """One ASGI message of a response. That of a stream holds whole events."""
+    """All that a replica has written of a response since the last part. Events are whole."""
 
-    message: Message
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+    last: bool
     failure: Failure | None = None  # that the response tells of, for the log of errors
 
 

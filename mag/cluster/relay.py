@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncGenerator
+from http import HTTPStatus
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -65,26 +66,23 @@ class Relay(Response):
             await error_response(scope, error)(scope, receive, send)
 
     async def _pass_on(self, scope: Scope, send: Send) -> None:
-        """The status waits for the body's first part: until then, a loss can still be a 503."""
-        start: Message = {}
         async for part in self._parts:
             if part.failure:
                 note_error(scope, part.failure.error())
-            if part.message["type"] == "http.response.start":
-                start = part.message
-                continue
-            body, more = part.message.get("body", b""), part.message.get("more_body", False)
-            if "content-length" not in Headers(raw=start["headers"]):
+            body, headers = part.body, part.headers
+            if "content-length" not in Headers(raw=headers):
                 body = await self._passage.events(body)
-            elif start["status"] == 200:
+            elif part.status == HTTPStatus.OK:
                 body = await self._passage.whole(body)
-                others = [pair for pair in start["headers"] if pair[0] != b"content-length"]
-                start["headers"] = [*others, (b"content-length", b"%d" % len(body))]
+                headers = [pair for pair in headers if pair[0] != b"content-length"]
+                headers.append((b"content-length", b"%d" % len(body)))
             if not self._streaming:
                 self._streaming = True
-                await send(start)
-            await send(_body(body, more=more))
-            if not more:
+                await send(
+                    {"type": "http.response.start", "status": part.status, "headers": headers}
+                )
+            await send(_body(body, more=not part.last))
+            if part.last:
                 return
         raise ApiError(503, LOST)
 

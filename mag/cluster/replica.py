@@ -78,26 +78,31 @@ class Replica:
             raise MagError(f"the engine has {snapshot.health}: {snapshot.error}")
 
     async def answer(self, call: Call) -> AsyncGenerator[ResponsePart, None]:
-        parts: asyncio.Queue[ResponsePart | None] = asyncio.Queue()
-        scope, unread = _scope(call), asyncio.Queue[Message]()
+        """A part costs Ray time, so each has all that is there by then."""
+        scope, unread, written = _scope(call), asyncio.Queue[Message](), asyncio.Queue[Message]()
         unread.put_nowait({"type": "http.request", "body": call.body})
-
-        async def send(message: Message) -> None:
-            error = scope.get("mag.error")
-            parts.put_nowait(ResponsePart(message, Failure.of(error) if error else None))
 
         async def run() -> None:
             try:
-                await self._app(scope, unread.get, send)
+                await self._app(scope, unread.get, written.put)
             except Exception:  # the client has been sent a 500, or else the front notes the break
                 log.exception("a request failed")
             finally:
-                parts.put_nowait(None)
+                written.put_nowait({})
 
         running = asyncio.create_task(run())
         try:
-            while part := await parts.get():
-                yield part
+            start = await written.get()
+            while start and (message := await written.get()):
+                body = message.get("body", b"")
+                while message.get("more_body") and not written.empty():
+                    message = written.get_nowait()
+                    body += message.get("body", b"")
+                last = bool(message) and not message.get("more_body")
+                failure = Failure.of(error) if (error := scope.get("mag.error")) else None
+                yield ResponsePart(start["status"], start["headers"], body, last, failure)
+                if not message.get("more_body"):
+                    return
         finally:
             running.cancel()
 

@@ -75,10 +75,9 @@ def test_a_session_header_names_the_conversation(front, replicas):
 
 
 @pytest.mark.parametrize("path", STREAMS)
-@pytest.mark.parametrize("parts", [0, 1])
-def test_a_death_before_the_first_byte_is_a_503(path, parts, front, replicas):
+def test_a_death_before_the_first_byte_is_a_503(path, front, replicas):
     slow_down(front)
-    replicas.parts_before_death = parts
+    replicas.parts_before_death = 0
     response = front.http.post(path, json=STREAMS[path] | {"stream": True})
     assert response.status_code == 503 and "send it again" in response.text
 
@@ -95,12 +94,12 @@ def test_a_death_in_mid_stream_is_an_error_to_each_client_library(front, replica
         ollama.ResponseError: lambda: front.ollama.chat("tiny-llama", HELLO, stream=True),
     }
     for kind, ask in asks.items():
-        replicas.parts_before_death, seen = 3, []
+        replicas.parts_before_death, seen = 2, []
         with pytest.raises(kind, match="send it again"):
             seen.extend(ask())
         assert seen
 
-    replicas.parts_before_death = 3
+    replicas.parts_before_death = 2
     told = list(front.openai.responses.create(model="", input="Hello.", stream=True))
     assert [each.sequence_number for each in told] == list(range(len(told)))
     assert told[-1].type == "response.failed" and told[-1].response.id == told[0].response.id

@@ -27,6 +27,7 @@ CAUSE = "mag could not start: "  # marks the line that the front picks from Ray'
 
 VARIABLES = {
     "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program would starve a replica
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # nothing here blocks, and a hop takes time
     # A replica sees all of its box's GPUs, so that it calls its own what `mag hardware` there does.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",

@@ -98,8 +98,7 @@ class Deployment:
         try:
             with _as_api_errors():
                 async for part in parts:
-                    message = part.message
-                    ended = "body" in message and not message.get("more_body")
+                    ended = part.last
                     yield part
         finally:
             if not ended:
