@@ -32,7 +32,7 @@ from mag.history.record import RequestRecord
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.planning.cost import ModelCost
 from mag.replicas.policy import Assignment, ReplicaCosts, Router, blocks_of
-from mag.replicas.process import RemoteHandle, ReplicaProcess
+from mag.replicas.process import ReplicaProcess
 from mag.replicas.rules import can_travel
 from mag.replicas.sharing import Prefix, SharingEngine
 
@@ -55,7 +55,7 @@ class _Job(Handle):
     prefix: Prefix
     abort: Callable[[_Job], None]
     assignment: Assignment[Replica] = field(init=False)
-    handle: Handle | RemoteHandle | None = None  # None while it waits for its prefix
+    handle: Handle | None = None  # None while it waits for its prefix
     cached: int | None = None  # once it has started
     output: list[int] = field(default_factory=list)
     spoke: bool = False  # its caller has a part of the reply
@@ -198,7 +198,6 @@ class Dispatcher:
             # A prefix that no replica is known to have may be one that another has saved.
             if lead.blocks and (lead.moving or 2 * lead.uncached > len(group.jobs[0].prefix.keys)):
                 replica.adopt(group.jobs[0].prefix)
-            handles: Sequence[Handle | RemoteHandle]
             try:
                 handles = replica.submit_together(
                     [(job.request, partial(self._receive, group, job)) for job in group.jobs]

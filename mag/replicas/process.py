@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from mag.engine import Command, Finished, ModelSpec, Request, Snapshot
+from mag.engine import Command, Finished, Handle, ModelSpec, Request, Snapshot
 from mag.engine.request import Sink
 from mag.history.record import RequestRecord
 from mag.replicas.channel import Channel
@@ -41,8 +41,8 @@ log = logging.getLogger(__name__)
 _EXIT_SECONDS = 30.0  # after its pipe has closed
 
 
-@dataclass(frozen=True)
-class RemoteHandle:
+@dataclass
+class _RemoteHandle(Handle):
     """A request that a child runs."""
 
     channel: Channel
@@ -112,13 +112,13 @@ class ReplicaProcess:
             return f"{self.model.id} does not fit in its free memory"
         return status.error if status and status.state == "failed" else None
 
-    def submit_together(self, requests: Sequence[tuple[Request, Sink]]) -> list[RemoteHandle]:
+    def submit_together(self, requests: Sequence[tuple[Request, Sink]]) -> list[Handle]:
         packed = {}
         for request, sink in requests:
             number = next(self._numbers)
             self._sinks[number], packed[number] = sink, PackedRequest.of(request)
         self._channel.send(Submit(packed))
-        return [RemoteHandle(self._channel, number) for number in packed]
+        return [_RemoteHandle(self._channel, number) for number in packed]
 
     def prewarm(self, request: Request) -> None:
         self._channel.send(Prewarm(PackedRequest.of(request)))

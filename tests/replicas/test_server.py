@@ -74,7 +74,8 @@ def test_a_child_stops_at_a_stop_string_and_scores_a_prompt(server):
     body = PLAIN | {"logit_bias": {str(ord("x")): 100}, "stop": "xxx"}
     own, childs = from_each(server, "/v1/chat/completions", body)
     assert own == childs and childs["finish_reason"] == "stop"
-    assert server.engine.snapshot.sessions[-1].output_tokens == 3
+    latest = max(server.engine.snapshot.sessions, key=lambda session: session.since)
+    assert (latest.device, latest.output_tokens) == ("cpu#2", 3)
     body = {"prompt": "Once upon", "echo": True, "logprobs": 2, "max_tokens": 2, "n": 2}
     own, childs = from_each(server, "/v1/completions", body)
     assert own == childs and len(childs["logprobs"]["tokens"]) == 11
