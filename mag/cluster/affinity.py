@@ -13,6 +13,7 @@ from mag.server.api.infill import Infill
 from mag.server.api.messages import Messages
 from mag.server.api.ollama import OllamaChat, OllamaGenerate
 from mag.server.body import parse_object
+from mag.server.errors import Json
 from mag.server.sessions import agent_name, session_header, session_name
 
 DIALECTS: Mapping[str, type[Dialect]] = {  # by path; `Responses` is read with its stored history
@@ -32,7 +33,7 @@ def conversation_in(path: str, content: bytes, headers: Mapping[str, str], calle
         if stated := session_header(headers):
             return f"{caller.person.id}/{stated}"
         with contextlib.suppress(MagError):  # the replica will say what is wrong
-            return conversation_of(kind(parse_object(content)).ask, headers, caller)
+            return conversation_of(kind(_opening(parse_object(content))).ask, headers, caller)
     return ""
 
 
@@ -43,3 +44,13 @@ def conversation_of(ask: Ask, headers: Mapping[str, str], caller: Caller) -> str
     opening = ask.context or (list(map(ord, source[:4096])) if isinstance(source, str) else source)
     name = session_header(headers) or session_name(headers, ask.session, opening)
     return f"{caller.person.id}/{name}"
+
+
+def _opening(body: Json) -> Json:
+    """Without the tools and the later turns, which take time to read and play no part."""
+    body = {key: value for key, value in body.items() if key not in ("tools", "tool_choice")}
+    if isinstance(messages := body.get("messages"), list):
+        roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
+        with contextlib.suppress(ValueError):
+            body["messages"] = messages[: roles.index("assistant", roles.index("user"))]
+    return body
