@@ -66,9 +66,9 @@ def test_every_public_class_has_a_docstring():
 
 
 def test_no_public_class_name_is_used_twice():
-    places = defaultdict(list)
+    places = defaultdict(set)  # in mag/system, one file may define a class for each platform
     for path, node in public_classes():
-        places[node.name].append(path)
+        places[node.name].add(path)
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 
