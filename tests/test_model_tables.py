@@ -5,6 +5,8 @@ import pytest
 from mag import settings
 from mag.settings import SettingError
 
+pytestmark = pytest.mark.usefixtures("own_home")
+
 
 def tables(text, **flags):
     settings.config_file().parent.mkdir(parents=True, exist_ok=True)

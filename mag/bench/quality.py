@@ -138,7 +138,7 @@ def _with_model(
         return False
 
     with contextlib.closing(ModelLoader(options, lambda: None)) as loader:
-        loaded = loader.load(model, [], report)
+        loaded = loader.load(replace(model, options=options), [], report)
         try:
             work(loaded.executor)
         finally:

@@ -11,7 +11,7 @@ from tests.support.processes import mag, record_of, started, wait_for
 
 
 @pytest.fixture
-def tuned(tmp_path):
+def tuned(tmp_path, own_home):
     """The adapter of `reviewer`, merged into its base."""
     folder = settings.config_file().parent
     base = tiny_model(folder, "llama", "hf")

@@ -110,9 +110,10 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
                 return attempt(_USER | content)
             return with_call(accepted, result=_RESULT | content)
 
-        without, shown = with_parts(), with_parts({"type": "image"})
+        without, shown = with_parts(), with_parts({"type": "image", "id": "probe_image"})
         more_tokens = len(template.segments(shown)) > len(template.segments(without))
-        return "probe_part" in shown and more_tokens
+        dumped = "probe_image" in shown  # as data, whose quotes may be tokens too
+        return "probe_part" in shown and more_tokens and not dumped
 
     if "probe_user" not in attempt(_USER):
         template.takes_parts = True

@@ -12,7 +12,8 @@ import mag
 root = pathlib.Path(mag.__file__).parent
 paths = [path.relative_to(root.parent).with_suffix("") for path in root.rglob("*.py")]
 names = [".".join(path.parts).removesuffix(".__init__") for path in paths]
-names = [name for name in names if "backends.triton" not in name and "__main__" not in name]
+elsewhere = ("backends.triton", "__main__", "system.win32", "cluster.on_ray")  # or in an extra
+names = [name for name in names if not any(part in name for part in elsewhere)]
 for name in names:  # other packages, which have builds for each system, are imported as they are
     importlib.import_module(name)
 for name in names:
