@@ -68,7 +68,7 @@ class DeviceBudget:
     def __init__(self, backend: Backend, cap: int | None) -> None:
         self.tenants: list[Tenant] = []
         self.loading = 0  # bytes of a model that is no tenant yet
-        self.label, self.on_host = backend.label, backend.device.type == "cpu"
+        self.label, self.on_host = backend.label, backend.in_ram
         self.overhead = 0
         self.reach = 0  # what mag holds and what is free
         self.limit = 0  # as things stand with other programs
@@ -222,7 +222,7 @@ class MemoryBudget(DeviceBudget):
     """That of the first device. It also keeps those of the others, and of prefixes in RAM."""
 
     def __init__(self, backend: Backend, options: EngineOptions, limits: LimitTable) -> None:
-        usual_ram = 0 if backend.device.type == "cpu" else int(_RAM_SHARE * memory_limit())
+        usual_ram = 0 if backend.in_ram else int(_RAM_SHARE * memory_limit())
         self.ram_cap = min(usual_ram if options.ram is None else options.ram, memory_limit())
         self.ram_limit = self.ram_cap
         self.guests: dict[str, GuestBudget] = {}  # by label

@@ -112,7 +112,7 @@ def read_file(handle: int, entry: DiskEntry, offset: int, targets: Sequence[torc
         found, first = _checksums(data, entry.unit), at // entry.unit
         if count != len(data) or found != checksums[first : first + len(found)]:
             raise ValueError("its content is damaged")
-        if piece.is_cuda:
+        if not staging.in_ram(piece):
             staging.write(piece, data)
 
     _each_piece(read, targets, offset, entry.unit)
@@ -129,7 +129,7 @@ def write_file(
 
     def write(at: int, piece: torch.Tensor, data: staging.Bytes) -> None:
         check_time(deadline)
-        if piece.is_cuda:
+        if not staging.in_ram(piece):
             staging.read(piece, data)
         elif at + len(data) == entry.payload_bytes:
             data = data.copy()  # a running sequence may be writing in the rest of the last page
@@ -169,7 +169,7 @@ def _each_piece(
         buffer = np.empty(size, np.uint8)  # takes no memory unless a piece is on a GPU
         for at, piece in pieces[first::count]:
             with beside_steps(piece):
-                work(at, piece, buffer[: len(piece)] if piece.is_cuda else piece.numpy())
+                work(at, piece, piece.numpy() if staging.in_ram(piece) else buffer[: len(piece)])
 
     with ThreadPoolExecutor(count, thread_name_prefix="mag-store") as threads:
         list(threads.map(work_through, range(count)))

@@ -371,7 +371,7 @@ def _copy(source: Pool, items: Sequence[int], target: Pool, targets: Sequence[in
     for at, count in runs(items, targets):
         here = source.read(items[at], count)
         with target.writing(targets[at], count) as there:
-            if here.is_cuda:
+            if not staging.in_ram(here):
                 with beside_steps(here):
                     staging.read(here, there.numpy())
             else:

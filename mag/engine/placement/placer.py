@@ -164,10 +164,8 @@ class Placer:
             return _profile(self._names[number], 0)
         speeds = probe.on_gpu(backend)
         backend.idle()
-        index = backend.device.index
-        unified = any(gpu.unified_memory for gpu in describe().gpus if gpu.index == index)
-        profile = _profile(str(backend.device), room_on(backend), *speeds)
-        return replace(profile, id=backend.label, unified=unified)
+        profile = _profile(backend.device_name, room_on(backend), *speeds)
+        return replace(profile, id=backend.label, unified=backend.unified)
 
     def _realised(
         self, model: ModelSpec, graph: Graph, cost: ModelCost, layout: DeviceLayout

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_COPY_BYTES = 64 << 20
-
 
 def on_host(model: Path | None) -> Bandwidths:
     """On any thread."""
@@ -37,18 +35,10 @@ def on_disk(model: Path) -> float | None:
 
 def on_gpu(backend: Backend) -> tuple[float | None, float | None]:
     """Reading its own memory, and copying to it from the host's. On the engine's thread."""
-    import torch
-
-    if select.on_host(backend.device.type):
+    if select.on_host(backend.device_name):
         return None, None
     try:
-        source = torch.zeros(_COPY_BYTES, dtype=torch.uint8, pin_memory=True)
-        target = torch.empty_like(source, device=backend.device)
-
-        def copy() -> None:
-            target.copy_(source, non_blocking=True)
-
-        return backend.bandwidth(), _COPY_BYTES / min(backend.seconds(copy) for _ in range(3))
-    except RuntimeError as error:  # such as a card without room for the buffers
+        return backend.bandwidth(), backend.link_bandwidth()
+    except (MagError, RuntimeError) as error:  # such as a card without room for the buffers
         log.warning("the GPU's bandwidth was not measured: %s", one_line(error))
         return None, None

@@ -14,7 +14,7 @@ from mag.kernels.backends.spec import BackendSpec
 if TYPE_CHECKING:
     from mag.kernels.runtime.backend import Activations, Backend
 
-FOLDERS = ("cpu", "mlx", "triton")  # `auto` takes the first that has a usable device, or the host
+FOLDERS = ("cpu", "mlx", "triton", "vulkan")  # `auto` takes the first with a usable device
 SPECS: list[BackendSpec] = [import_module(f"{__package__}.{name}.spec").SPEC for name in FOLDERS]
 HOST = SPECS[0].device  # what runs anywhere, and can take layers beside GPUs
 _BY_WORD = {spec.device: spec for spec in SPECS}

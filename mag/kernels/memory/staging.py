@@ -18,6 +18,11 @@ Bytes = npt.NDArray[np.uint8]
 _PIECE = 4 << 20
 
 
+def in_ram(tensor: torch.Tensor) -> bool:
+    """Whether the host can use its memory as it is. A backend may have its own kind of tensor."""
+    return type(tensor) is torch.Tensor and tensor.is_cpu
+
+
 def to_device(source: Bytes, device: torch.device) -> torch.Tensor:
     """A copy of `source`."""
     if device.type == "cpu" or source.nbytes < _PIECE:
@@ -31,8 +36,10 @@ def write(target: torch.Tensor, source: Bytes) -> None:
     """Copy flat bytes to a device, after the work queued there. Returns when they have arrived."""
     if target.is_cuda:
         _exchange(target, source, to_host=False)
-    else:
+    elif in_ram(target):
         target.numpy()[:] = source
+    else:
+        target.copy_(torch.from_numpy(source))
 
 
 def fill(target: torch.Tensor, produce: Callable[[int, Bytes], None]) -> None:
@@ -53,7 +60,7 @@ def read(source: torch.Tensor, target: Bytes) -> None:
     if source.is_cuda:
         _exchange(source, target, to_host=True)
     else:
-        target[:] = source.numpy()
+        target[:] = source.cpu().numpy()
 
 
 def together(device: torch.device) -> AbstractContextManager[object]:

@@ -31,7 +31,7 @@ class Tables:
 
     def __init__(
         self,
-        device: torch.device,
+        zeros: Callable[[Sequence[int], torch.dtype], torch.Tensor],
         slots: int,
         rows: int,
         context: int,
@@ -41,7 +41,7 @@ class Tables:
         """With `arena`, the penalty rows past `FIRST_SLOTS` take no memory until they are held."""
 
         def table(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-            return torch.zeros(shape, dtype=dtype, device=device)
+            return zeros(shape, dtype)
 
         self.plan = table(slots + MIXED_CHUNKS + 2, ROW_FIELDS)
         self.tokens = table(max(rows, slots * VERIFY_TOKENS, WHOLE_IMAGE_TOKENS))

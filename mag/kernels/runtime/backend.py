@@ -44,7 +44,7 @@ class Backend(ABC):
     """One device: its kernels, its memory and its clock."""
 
     name: str  # for reports
-    device: torch.device  # where torch finds its tables and results
+    device: torch.device  # where torch computes for it; as a rule, also where its tensors are
     half: torch.dtype  # how a `half` value is held
     session_buckets: tuple[int, ...]  # sizes of decode steps, ascending
     token_buckets: tuple[int, ...]  # sizes of prefill steps, ascending
@@ -61,6 +61,11 @@ class Backend(ABC):
         return str(self.device)
 
     @cached_property
+    def in_ram(self) -> bool:
+        """Whether what it holds takes the host's memory, and is budgeted so."""
+        return self.device.type == "cpu"
+
+    @cached_property
     def label(self) -> str:
         """As status and limits name it. Whoever opens a device twice sets it."""
         return self.device_name
@@ -69,6 +74,14 @@ class Backend(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Device, toolchain and kernel source: what tuning results are valid for."""
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor that its kernels can read and write."""
+        return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
+
+    def held(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A contiguous copy that its kernels can read."""
+        return self.zeros(tensor.shape, tensor.dtype).copy_(tensor)
 
     @abstractmethod
     def pack(self, weight: Weight) -> torch.Tensor:
@@ -133,6 +146,16 @@ class Backend(ABC):
                 list(threads.map(np.ndarray.max, parts))
 
             return (1 << 28) / min(self.seconds(read) for _ in range(3))
+
+    def link_bandwidth(self) -> float:
+        """Bytes a second that come to a GPU from the host's memory."""
+        source = torch.zeros(64 << 20, dtype=torch.uint8, pin_memory=True)
+        target = self.zeros(source.shape, source.dtype)
+
+        def copy() -> None:
+            target.copy_(source, non_blocking=True)
+
+        return source.nbytes / min(self.seconds(copy) for _ in range(3))
 
     @cached_property
     def _filler(self) -> Any:

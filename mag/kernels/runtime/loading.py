@@ -32,7 +32,7 @@ def load_weights(
     for weight in graph.weights:
         if weight not in packed:
             quantized = weight.read(0, weight.shape[0], backend.device)
-            loaded[weight] = quantized.dequantise().clone(memory_format=torch.contiguous_format)
+            loaded[weight] = backend.held(quantized.dequantise())
         elif wanted(weight):
             loaded[weight] = pack(weight)
         done += weight.nbytes * (weight in loaded)

@@ -53,7 +53,7 @@ class _HostTables(Tables):
 
     def __init__(self, setup: GraphSetup, settle: Callable[[], None]) -> None:
         sizes = setup.sessions, setup.rows, setup.context, setup.graph.vocabulary
-        super().__init__(torch.device("cpu"), *sizes, HostArena)
+        super().__init__(lambda shape, dtype: torch.zeros(*shape, dtype=dtype), *sizes, HostArena)
         self._settle = settle
 
     def open(self, slot: int, length: int, sampling: Sampling, **settings: Any) -> None:

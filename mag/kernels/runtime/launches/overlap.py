@@ -76,7 +76,7 @@ class StageQueue:
         self._threads = {
             number: ThreadPoolExecutor(1, "mag-stage")
             for number, stage in enumerate(stages)
-            if number and stage.backend.device.type == "cpu"
+            if number and stage.backend.kind == "cpu"
         }
         self._working: list[Future[None]] = []
 

@@ -51,7 +51,7 @@ class LaunchRuntime(GraphRuntime):
             stage = Stage(
                 each,
                 weights,
-                Tables(each.device, setup.sessions, setup.rows, setup.context, vocabulary, arena),
+                Tables(each.zeros, setup.sessions, setup.rows, setup.context, vocabulary, arena),
                 SessionLayout(own, partial(each.page_bytes, kv=setup.kv)),
                 kv=setup.kv,
                 pages=setup.pages,

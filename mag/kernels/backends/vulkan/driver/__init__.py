@@ -1,0 +1,1 @@
+"""Vulkan itself: devices, their memory and queue, and the shader compiler."""

@@ -1,0 +1,1 @@
+"""For each op, the dispatches that run it and the configs that the tuner tries."""

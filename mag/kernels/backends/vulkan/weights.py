@@ -1,0 +1,59 @@
+"""Puts a matrix on the device, in several buffers if one cannot hold it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from mag.errors import OutOfMemoryError
+from mag.kernels.backends.vulkan.driver.gpu import Gpu
+from mag.kernels.backends.vulkan.driver.tensor import DeviceTensor, empty
+from mag.kernels.backends.vulkan.packing import BAND, Packing
+from mag.kernels.ir.weights import Weight
+
+_AT_ONCE = 1 << 22  # weights, which stay in the CPU's cache while they are rearranged
+
+
+class Parts(DeviceTensor):
+    """The addresses of a matrix's buffers. It keeps them, and has their size."""
+
+    buffers: list[DeviceTensor]
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+
+def packed_pieces(weight: Weight) -> Iterator[torch.Tensor]:
+    """Its bands in order, as [bands, bytes] on the host. A stack comes in whole matrices."""
+    packing, count = Packing.of(weight), weight.shape[0]
+    step = max(_AT_ONCE // math.prod(weight.shape[1:]), 1)
+    step = step if len(weight.shape) > 2 else -(-step // BAND) * BAND
+    for start in range(0, count, step):
+        yield packing.pack(weight.read(start, min(start + step, count), torch.device("cpu")))
+
+
+def put(gpu: Gpu, weight: Weight) -> torch.Tensor:
+    packing = Packing.of(weight)
+    total, split = packing.all_bands, packing.part_bands(gpu.adapter.buffer_bytes)
+    each, done = split or total, 0
+    try:
+        sizes = [min(each, total - first) for first in range(0, total, each)]
+        buffers = [empty(gpu, (bands, packing.band_bytes)) for bands in sizes]
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(f"the GPU has no room left for {weight.name}") from error
+    for piece in packed_pieces(weight):
+        while len(piece):
+            target = buffers[done // each][done % each :][: len(piece)]
+            target.copy_(piece[: len(target)])
+            piece, done = piece[len(target) :], done + len(target)
+    if not split:
+        return buffers[0]
+    addresses = torch.tensor([buffer.data_ptr() for buffer in buffers], dtype=torch.uint64)
+    table = empty(gpu, addresses.shape, torch.uint64)
+    table.copy_(addresses)
+    parts = Parts(table.place, torch.empty_like(addresses, device="meta"))
+    parts.buffers = buffers
+    return parts
