@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -69,7 +70,9 @@ def pytest_collection():
 def pytest_collection_modifyitems(items):
     """Long tests go first, so that no worker is left alone with one at the end."""
     for item in items:
-        slow = any(map(item.get_closest_marker, ("gpu", "amd", "weights", "peer", "long")))
+        slow = any(
+            map(item.get_closest_marker, ("gpu", "amd", "vulkan", "weights", "peer", "long"))
+        )
         if slow and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(1200))
     items.sort(key=lambda item: not item.get_closest_marker("long"))
@@ -78,8 +81,24 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("amd") and not os.environ.get("MAG_TEST_AMD"):
         pytest.skip("takes minutes: set MAG_TEST_AMD=1")
+    if marks := list(item.iter_markers("vulkan")):
+        wanted = ("all",) if any(mark.kwargs.get("whole") for mark in marks) else ("1", "all")
+        if os.environ.get("MAG_TEST_VULKAN") not in wanted:
+            pytest.skip(f"run MAG_TEST_VULKAN={wanted[0]} make test-vulkan")
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Vulkan's validation layer prints what it finds."""
+    report = yield
+    found = item.get_closest_marker("vulkan") and re.search(
+        r"Validation (Error|Warn).*", report.capstdout, re.S
+    )
+    if report.passed and found:
+        report.outcome, report.longrepr = "failed", found[0][:3000]
+    return report

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from mag.errors import MagError
 from mag.formats import open_checkpoint
-from tests.support.logits import DEVICES, reference_logits
+from tests.support.logits import TORCH_DEVICES, reference_logits
 from tests.support.models import edit_json, tiny_model
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -49,7 +49,7 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", TORCH_DEVICES)
 @pytest.mark.parametrize(
     ("bits", "group", "dtype"),
     [

@@ -9,7 +9,7 @@ from mag.formats.encodings import ENCODINGS
 from mag.formats.tensor import Tensor
 from mag.kernels.ir.weights import Q4_MIN, Q8
 from tests.support.convert import write_gguf
-from tests.support.logits import DEVICES
+from tests.support.logits import TORCH_DEVICES
 
 CPU = torch.device("cpu")
 HALVES = {
@@ -60,7 +60,7 @@ def values(weight, start=0, stop=None, device=CPU):
     return planes.dequantise().cpu()
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", TORCH_DEVICES)
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_each_type_dequantises_as_the_gguf_package_does(tmp_path, name, device):
     tensor, expected = stored(tmp_path, name, 3, 5, 768)

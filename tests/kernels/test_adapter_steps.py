@@ -14,7 +14,7 @@ from mag.kernels.ir.reference import ReferenceSession
 from mag.kernels.ir.weights import F32, QuantizedTensor
 from mag.kernels.runtime.step import Row
 from tests.support import steps
-from tests.support.backends import opened
+from tests.support.backends import VULKAN, opened
 
 GRAPH = steps.GRAPHS["hybrid"]
 LINEAR = [op for op in GRAPH.ops if isinstance(op, Linear) and not op.x.per_session]
@@ -41,7 +41,7 @@ def merged_logits(adapter, tokens):
 
 
 @pytest.mark.parametrize(
-    "where", ["cpu", "mlx", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+    "where", ["cpu", "mlx", "interpreter", VULKAN, pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 def test_sessions_with_different_adapters_share_mixed_and_decode_steps(where):
     adapters, text = [random_adapter(0, 3, LINEAR), random_adapter(1, 5, LINEAR[::2])], steps.TEXT

@@ -26,7 +26,7 @@ from mag.kernels.ir.ops.norm import random_norm
 from mag.kernels.ir.weights import F32, Q8
 from mag.kernels.planning.fusion import FUSIONS, fuse, without_last
 from tests.support import steps
-from tests.support.backends import opened
+from tests.support.backends import VULKAN, opened
 
 
 def biased_graph():
@@ -115,7 +115,8 @@ def test_little_but_products_is_left(make, kinds):
 
 
 @pytest.mark.parametrize(
-    "where", ["cpu", "mlx", "interpreter", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
+    "where",
+    ["cpu", "mlx", "interpreter", "emulator", VULKAN, pytest.param("gpu", marks=pytest.mark.gpu)],
 )
 def test_a_new_expression_needs_no_kernel(where):
     graph, text = novel_graph(), steps.TEXT[:8]

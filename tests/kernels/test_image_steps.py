@@ -10,13 +10,13 @@ from mag.kernels.ir.ops.base import ImageMode
 from mag.kernels.ir.reference import ReferenceSession
 from mag.kernels.runtime.step import Row
 from tests.support import steps
-from tests.support.backends import opened
+from tests.support.backends import VULKAN, opened
 
 SHIFT = -29
 
 
 @pytest.mark.parametrize(
-    "where", ["cpu", "mlx", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+    "where", ["cpu", "mlx", "interpreter", VULKAN, pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize(
     ("name", "mode"),

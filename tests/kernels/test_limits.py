@@ -9,7 +9,7 @@ from mag.kernels.checks.cases import CASES
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir.graph import Shape
 from mag.kernels.runtime.harness import Harness
-from tests.support.backends import opened
+from tests.support.backends import VULKAN, opened
 
 NUMERIC = [name for name, case in CASES.items() if case.op.outputs[-1].kind != "index"]
 FEW = "linear-q4k", "linear-residual", "attention-128", "norm", "swiglu", "conv"
@@ -54,7 +54,7 @@ def test_in_float32_a_twentieth_of_a_percent_is_caught(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "where", ["mlx", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+    "where", ["mlx", "interpreter", VULKAN, pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 def test_in_float16_half_a_percent_is_caught(monkeypatch, where):
     backend = opened(where)

@@ -17,7 +17,7 @@ from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import load_weights
 from mag.kernels.runtime.step import Row
 from mag.models import trace
-from tests.support.backends import opened
+from tests.support.backends import VULKAN, opened
 from tests.support.models import edit_json, real_model
 from tests.support.pooling import TEXTS, encoder_gguf, qwen3_gguf, tiny_encoder, tiny_qwen3
 
@@ -132,7 +132,7 @@ def test_qwen3_scores_yes_against_no_after_its_prompt(tmp_path, tied):
 
 @pytest.mark.parametrize("model", ["bert", "cross-encoder", "qwen3"])
 @pytest.mark.parametrize(
-    "where", ["mlx", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+    "where", ["mlx", "interpreter", VULKAN, pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 def test_each_backend_runs_packed_inputs_as_the_reference_runs_each_alone(tmp_path, where, model):
     if model == "qwen3":

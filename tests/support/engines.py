@@ -10,7 +10,11 @@ import pytest
 from mag.engine import Finished, Request, SamplingOptions, Started, Token
 from mag.kernels.ir.control import PAGE_TOKENS
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.gpu),
+    pytest.param("vulkan", marks=pytest.mark.vulkan(whole=True)),
+]
 # Seconds; only a hang takes so long. On a GPU, a first load compiles its kernels.
 PATIENCE = 60 if os.environ.get("TRITON_INTERPRET") == "1" else 280
 GREEDY = SamplingOptions(temperature=0)

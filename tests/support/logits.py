@@ -21,7 +21,8 @@ from mag.kernels.tuner.search import Tuner
 from mag.models import trace
 from mag.models.lora import fit_adapter
 
-DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
+TORCH_DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
+DEVICES = (*TORCH_DEVICES, pytest.param("vulkan", marks=pytest.mark.vulkan(whole=True)))
 PROSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
 
 

@@ -13,6 +13,7 @@ from mag.engine.spec import ModelSpec
 from mag.errors import MagError
 from mag.hardware import available_memory, bandwidth, describe, memory_limit
 from mag.kernels.backends import select
+from mag.kernels.checks.spot_check import spot_check
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.weights import Weight
@@ -119,7 +120,10 @@ class Placer:
     def _backend(self, number: int) -> Backend:
         if number not in self._backends:
             name = self._names[number] if number >= 0 else select.HOST
-            self._backends[number] = select.open_backend(name, self._activations)
+            backend = select.open_backend(name, self._activations)
+            if backend.unproven:
+                spot_check(backend)
+            self._backends[number] = backend
             self._backends[number].label = self._labels[number]
             self._backends[number].share(
                 [*self._names, *[select.HOST] * self._with_cpu].count(name)

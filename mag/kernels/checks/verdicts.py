@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
@@ -42,13 +42,15 @@ def count(backend: Backend) -> int:
     return COUNT + len(_rivals(backend))
 
 
-def verdicts(backend: Backend) -> Iterator[Verdict]:
+def verdicts(backend: Backend, only: Collection[str] = ()) -> Iterator[Verdict]:
+    """Of every case or `only` some, and of the sampler."""
+    cases = {name: case for name, case in CASES.items() if name in only or not only}
     if backend.slow_builds:
-        _compile_ahead(backend)
-    for name, case in CASES.items():
+        _compile_ahead(backend, cases.values())
+    for name, case in cases.items():
         yield _verdict(name, partial(_worst_error, backend, case), limit(backend, case))
     yield _verdict("sampler", partial(_wrong_samples, backend), 0.0)
-    for name, (case, config) in _rivals(backend).items():
+    for name, (case, config) in ({} if only else _rivals(backend)).items():
         check = partial(_worst_error, backend, case, config)
         yield _verdict(name, check, limit(backend, case))._replace(rival=True)
 
@@ -60,9 +62,9 @@ def _verdict(name: str, check: Callable[[], float], most: float) -> Verdict:
         return Verdict(name, None, cause_of(error))
 
 
-def _compile_ahead(backend: Backend) -> None:
+def _compile_ahead(backend: Backend, cases: Iterable[Case]) -> None:
     """One case has too few kernels to keep the compilers busy. Faults are met again in its turn."""
-    for case in CASES.values():
+    for case in cases:
         for shape, counts in scripts(backend, case):
             with suppress(Exception), closing(harness_for(backend, case, shape, counts)) as harness:
                 harness.compile(backend.candidates(case.op, shape, case.kv)[0])

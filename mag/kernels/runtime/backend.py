@@ -51,6 +51,7 @@ class Backend(ABC):
     verify_buckets: tuple[int, ...] = (2, 4, 8, 16)  # tokens in steps that verify drafts
     slow_builds = False  # whether making a step takes as long as running it many times
     unified = False  # whether it is a GPU whose memory is the host's
+    unproven = False  # whether its driver must pass `checks.spot_check` before it serves
     fused = True  # whether it takes the ops that `planning.fusion` makes
     kind: DeviceKind = "gpu"  # what computes, for the cost model
     usual_depth = 32768  # tokens in KV over all sessions, at which kernels are tuned

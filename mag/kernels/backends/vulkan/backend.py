@@ -56,6 +56,7 @@ class VulkanBackend(LaunchBackend[Dispatch]):
         self.abilities = Abilities(adapter, activations != "f16")
         self.slabs = _Buffers(self._gpu)
         self.unified = self.in_ram = adapter.unified
+        self.unproven = adapter.kind != "software"  # which is for tests, and slow to check
         self.token_buckets = {
             "discrete": (32, 256, 1024, 4096) if adapter.fragment else (32, 256, 1024),
             "integrated": (32, 256, 1024),

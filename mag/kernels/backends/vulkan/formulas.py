@@ -48,12 +48,12 @@ def _code(name: str, code: Code, width: int, stored: tuple[int, ...]) -> str:
             registers.append(f"r{a} {_OPERATORS[function]} r{b}")
         else:
             registers.append(f"{function}({', '.join([f'r{a}', f'r{b}'][: arity(function)])})")
-    room = max(means, 1)
+    room, count = max(means, 1), len(code.results)
     return "\n".join(
         [
             f"namespace {name} {{",
             f"static const int WIDTH = {width}, MEANS = {means}, RUN = {code.run or 1};",
-            f"struct Terms {{ float means[{room}], summed[{room}], results[{len(code.results)}]; }}",
+            f"struct Terms {{ float means[{room}], summed[{room}], results[{count}]; }}",
             "void evaluate(int row, int column, float product, float up, inout Terms terms) {",
             *(f"    float r{i} = {text};" for i, text in enumerate(registers)),
             *(f"    terms.results[{i}] = r{result};" for i, result in enumerate(code.results)),

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from mag.hardware import usable_threads
-from mag.kernels.backends.vulkan.driver.api import ffi, lib, vk
+from mag.kernels.backends.vulkan.driver.api import ffi, lib
 from mag.kernels.backends.vulkan.driver.compiler import spirv_of
 from mag.kernels.backends.vulkan.driver.gpu import Gpu
 from mag.kernels.backends.vulkan.driver.queue import after_kernels
+from mag.kernels.backends.vulkan.driver.spirv import with_shared_accesses
 from mag.kernels.backends.vulkan.kernel import Dispatch, Kernel
 
 # In one submission. Drivers reset a GPU after as little as 2 s, and a small one does 1e12 a second.
@@ -37,7 +38,7 @@ class Pipelines:
 
     def _compile(self, kernel: Kernel) -> Any:
         code = spirv_of(kernel.name, kernel.source(self._gpu.adapter))
-        return self._gpu.device.pipeline(code, kernel.subgroup)
+        return self._gpu.device.pipeline(with_shared_accesses(code), kernel.subgroup)
 
 
 pipelines_of = cache(Pipelines)
@@ -51,7 +52,8 @@ class Recording:
         futures = {kernel: submit(kernel) for kernel in dict.fromkeys(d.kernel for d in dispatches)}
         self._pipelines = {kernel: future.result() for kernel, future in futures.items()}
         self._arguments: list[object] = []  # in the device's memory
-        runs, flops = [[]], 0.0  # type: list[list[tuple[Dispatch, bytes]]], float
+        runs: list[list[tuple[Dispatch, bytes]]] = [[]]
+        flops = 0.0
         for dispatch in dispatches:
             if flops >= _MOST_FLOPS and not dispatch.beside:
                 runs, flops = [*runs, []], 0.0

@@ -87,10 +87,13 @@ class Site:
         grid: Sequence[int],
         threads: int,
         *pieces: Piece,
-        beside: bool = False,
         **given: Any,
     ) -> None:
-        """Names in capitals are constants. For the others, `HAS_NAME` says if an address is given."""
+        """Names in capitals are constants, and others `args`. An address also sets `HAS_NAME`.
+
+        `beside=True` is for the `Dispatch`.
+        """
+        beside = given.pop("beside", False)
         if max(grid) > _MOST_GROUPS:
             raise MagError(f"kernel {name} would need {max(grid)} workgroups along one axis")
         constants, arguments = {}, {}
@@ -117,13 +120,11 @@ class Site:
         x, y, z = (*grid, 1, 1)[:3]
         self.dispatches.append(Dispatch(kernel, (x, y, z), packed, beside))
 
-    def elementwise(
-        self, name: str, like: Value, *pieces: Piece, width: int = 0, **given: Any
-    ) -> None:
-        """A kernel over `elementwise.slang`, for the rows of a value and by default its columns."""
-        width, threads = width or like.width, 128
+    def elementwise(self, name: str, like: Value, *pieces: Piece, **given: Any) -> None:
+        """A kernel over `elementwise.slang`, for the rows of a value, and its or another `width`."""
+        width, threads = given.setdefault("width", like.width), 128
         grid = cdiv(width, threads), self.shape.rows_of(like)
-        self.launch(name, grid, threads, self.rows(like), *pieces, width=width, **given)
+        self.launch(name, grid, threads, self.rows(like), *pieces, **given)
 
     def rows(self, like: Value) -> Piece:
         """What `Row` and `Session` of `common.slang` read, for the rows of a value."""

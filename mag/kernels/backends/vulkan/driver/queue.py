@@ -90,7 +90,7 @@ class Queue:
             return self._submitted
 
     def afterwards(self, work: Callable[[], object]) -> None:
-        """Do it once all that was given so far has run. It takes no lock, so finalisers may call."""
+        """Do it once all that was given so far has run. It takes no lock, for finalisers' sake."""
         self._later.append((self._latest, work))
 
     def reached(self, number: int) -> bool:

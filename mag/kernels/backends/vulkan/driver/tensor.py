@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -25,8 +25,7 @@ class DeviceTensor(torch.Tensor):
     _origin: Place
     _outline: torch.Tensor  # the same view, with no memory
 
-    @staticmethod
-    def __new__(cls, origin: Place, outline: torch.Tensor) -> DeviceTensor:  # type: ignore[misc]
+    def __new__(cls, origin: Place, outline: torch.Tensor) -> Self:
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, outline.shape, outline.stride(), outline.storage_offset(), dtype=outline.dtype
         )
@@ -36,7 +35,7 @@ class DeviceTensor(torch.Tensor):
     def __init__(self, origin: Place, outline: torch.Tensor) -> None:
         """All is done in `__new__`."""
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"DeviceTensor({list(self.shape)}, {self.dtype})"
 
     @property

@@ -51,7 +51,7 @@ def _linear(op: ops.Linear, site: Site) -> None:
             own = {"PROLOGUE": bool(pieces), "stores": not beside}
             products.matvec(site, product, *pieces, rounded=rounded, beside=beside, **own)
     if op.route:
-        _route(op.route, site)
+        _route(op.route, site, beside=all(gemm.out is not op.route.logits for gemm in op.gemms))
 
 
 @LOWERINGS.register(HeadLinear)
@@ -68,12 +68,13 @@ def _head_linear(op: HeadLinear, site: Site) -> None:
 
 
 @LOWERINGS.register(ops.TopKRouter)
-def _route(op: ops.TopKRouter, site: Site) -> None:
+def _route(op: ops.TopKRouter, site: Site, *, beside: bool = False) -> None:
     site.launch(
         "route",
         (site.shape.rows_of(op.logits),),
         site.subgroup,
         site.rows(op.logits),
+        beside=beside,
         ids=op.out_ids,
         shares=op.out_weights,
         logits=op.logits,

@@ -39,14 +39,11 @@ def pages_of(site: Site, kv_cache: ops.KVCache) -> Piece:
 def append(op: ops.AppendKV | ops.Attention, site: Site) -> ops.Value | None:
     """Of attention, it also gives the queries after their norm and rotation."""
     kv_cache, attention = op.kv_cache, op if isinstance(op, ops.Attention) else None
-    queries = attention and site.value(attention.q)
+    queries = site.value(attention.q) if attention else None
     like, heads = queries or op.k, attention.heads if attention else 0
     assert like
-    norms = {"q": attention and attention.q_norm, "k": op.k and op.k_norm}
-    if any(
-        norm and norm.weight.size != norm.run or norm and norm.run != kv_cache.head_dim
-        for norm in norms.values()
-    ):
+    norms = {"q": attention.q_norm if attention else None, "k": op.k_norm if op.k else None}
+    if any({n.weight.size, n.run} != {kv_cache.head_dim} for n in norms.values() if n):
         raise MagError("Vulkan's kernels normalise queries and keys only by whole heads")
     staged = op.k and kv_cache in site.frame.staged_rings
     if staged:

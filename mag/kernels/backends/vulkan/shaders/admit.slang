@@ -6,14 +6,16 @@ int expert_of(int pair) { return Row(pair / args.active).real() ? args.ids[pair]
 
 void run(int3 group) {
     int slots = args.usable[0], now = int(args.counts[2]) + 1, hits = 0, misses = 0;
-    SHARED_OUT(i, EXPERTS) residents[i] = args.residents[i], stamps[i] = args.stamps[i], slot_of[i] = -1;
+    SHARED_OUT(i, EXPERTS)
+        residents[i] = args.residents[i], stamps[i] = args.stamps[i], slot_of[i] = -1;
     sync();
     SHARED_OUT(slot, slots)
         if (residents[slot] >= 0) slot_of[residents[slot]] = slot;
     sync();
     SHARED_OUT(pair, args.pairs) {
-        int expert = expert_of(pair);
-        if (expert >= 0 && slot_of[expert] >= 0) InterlockedMax(stamps[slot_of[expert]], now);
+        int expert = expert_of(pair), before;
+        if (expert >= 0 && slot_of[expert] >= 0)
+            InterlockedExchange(stamps[slot_of[expert]], now, before);
         args.moves[pair] = 0;
     }
     AllMemoryBarrierWithGroupSync();

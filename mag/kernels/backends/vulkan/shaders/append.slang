@@ -35,6 +35,12 @@ void rotate(Row row, int number, int block) {
 float4 four_at(int i) { return float4(numbers[i], numbers[i + 1], numbers[i + 2], numbers[i + 3]); }
 uint4 halves_at(int i) { return Eight(four_at(i), four_at(i + 4)).halves(); }
 
+// A finite half. Drivers take a conversion to half and back for one that changes nothing.
+float from_bits(uint bits) {
+    uint exponent = bits >> 10 & 31, digits = bits & 1023 | (exponent != 0 ? 1024 : 0);
+    return float(digits) * asfloat(bits >> 15 << 31 | max(exponent, 1) + 102 << 23);
+}
+
 // Exactly as `quantise` codes it. A thread has 8 numbers, and 4 threads have a group.
 void store<let BITS: int, let START: int>(uint64_t head, int token) {
     typedef Side<BITS, START> Own;
@@ -51,7 +57,7 @@ void store<let BITS: int, let START: int>(uint64_t head, int token) {
         }
         below = max_among<4>(below), above = max_among<4>(above);
         uint factors = word_of(float2((above + below) / top + sum_among<4>(taint).x, below));
-        float2 f = halves_of(factors);
+        float2 f = float2(from_bits(factors & 0xFFFF), from_bits(factors >> 16));
         uint2 words;
         EACH(j, 2) {
             uint4 c = uint4(clamp(nearest((four_at(i + 4 * j) + f.y) / max(f.x, 1e-30)), 0, top));

@@ -11,20 +11,26 @@ struct Source {
     }
 
     int beginning(int token) { return max(token - args.positions[session.first + token], 0); }
-    int2 pages(int split) { return int2(low / SIDE, CEIL(CAUSAL != 0 ? last + 1 : session.count, SIDE)); }
+    int2 pages(int split) {
+        return int2(low / SIDE, CEIL(CAUSAL != 0 ? last + 1 : session.count, SIDE));
+    }
     bool reaches(int page, int end) { return page < end && beginning(page * SIDE) <= last; }
     [mutating] void turn_to(int page) { start = page * SIDE; }
 
     bool holds(int i) {
         int token = start + i;
-        return token >= low && token < (CAUSAL != 0 ? last + 1 : session.count) && beginning(token) <= last;
+        return token >= low && token < (CAUSAL != 0 ? last + 1 : session.count) &&
+               beginning(token) <= last;
     }
 
     bool sees(int token, int i) {
-        return start + i < (CAUSAL != 0 ? token + 1 : session.count) && beginning(start + i) == beginning(token);
+        return start + i < (CAUSAL != 0 ? token + 1 : session.count) &&
+               beginning(start + i) == beginning(token);
     }
 
-    int at(int i, int column) { return ((session.first + start + i) * KV_HEADS + kv_head) * DIM + column; }
+    int at(int i, int column) {
+        return ((session.first + start + i) * KV_HEADS + kv_head) * DIM + column;
+    }
     uint4 key(int i, int column) { return halves(args.k, at(i, column)); }
     uint4 value(int i, int column) { return halves(args.v, at(i, column)); }
 }

@@ -4,7 +4,9 @@
 
 struct Source {
     Session session;
-    int kv_head, low, high, start;  // the positions that any of the tile's tokens sees, and the page's first
+    int kv_head;
+    int low, high;  // the positions that any of the tile's tokens sees
+    int start;      // the page's first
     uint64_t head;
 
     __init(Session own, int number, int first_token, int last_token) {
@@ -12,7 +14,9 @@ struct Source {
         low = oldest(own, first_token), high = newest(own, last_token);
     }
 
-    int2 pages(int split) { return share_of(low / PAGE_TOKENS, CEIL(high + 1, PAGE_TOKENS), split); }
+    int2 pages(int split) {
+        return share_of(low / PAGE_TOKENS, CEIL(high + 1, PAGE_TOKENS), split);
+    }
     bool reaches(int page, int end) { return page < end; }
 
     [mutating] void turn_to(int page) {
@@ -20,7 +24,11 @@ struct Source {
     }
 
     bool holds(int i) { return start + i >= low && start + i <= high; }
-    bool sees(int token, int i) { return start + i >= oldest(session, token) && start + i <= newest(session, token); }
+    bool sees(int token, int i) {
+        return start + i >= oldest(session, token) && start + i <= newest(session, token);
+    }
     uint4 key(int i, int column) { return Keys.halves(head, i * DIM + column); }
-    uint4 value(int i, int column) { return Values.halves(head, i * DIM + DIM - VALUE_DIM + column); }
+    uint4 value(int i, int column) {
+        return Values.halves(head, i * DIM + DIM - VALUE_DIM + column);
+    }
 }

@@ -35,7 +35,9 @@ void score(Row row, int number, int kv_head, int page) {
         head = page_at(row.session, position / PAGE_TOKENS) + kv_head * HEAD_BYTES;
         for (int column = thread() % 4 * 8; column < DIM; column += 32) {
             Eight k = Keys.eight(head, position % PAGE_TOKENS * DIM + column);
-            EACH(h, TEAM) scores[h] += dot(k.low, queries[h][column / 4]) + dot(k.high, queries[h][column / 4 + 1]);
+            EACH(h, TEAM)
+                scores[h] +=
+                    dot(k.low, queries[h][column / 4]) + dot(k.high, queries[h][column / 4 + 1]);
         }
     }
     EACH(h, TEAM) {
@@ -49,9 +51,11 @@ void soften() {
     for (int h = subgroup(); h < TEAM; h += SUBGROUPS) {
         float2 before = softmaxes[h];
         float top = before.x, sum = 0;
-        for (int key = lane(); key < PAGE_TOKENS; key += SUBGROUP) top = max(top, or_lowest(shares[key][h]));
+        for (int key = lane(); key < PAGE_TOKENS; key += SUBGROUP)
+            top = max(top, or_lowest(shares[key][h]));
         top = WaveActiveMax(top);
-        for (int key = lane(); key < PAGE_TOKENS; key += SUBGROUP) sum += shares[key][h] = exp(shares[key][h] - top);
+        for (int key = lane(); key < PAGE_TOKENS; key += SUBGROUP)
+            sum += shares[key][h] = exp(shares[key][h] - top);
         sum = WaveActiveSum(sum);
         if (lane() == 0) {
             rescales[h] = exp(before.x - top);
@@ -73,7 +77,8 @@ void run(int3 group) {
     int2 pages = share_of(oldest(row.session, row.token) / PAGE_TOKENS, end, group.x);
 #endif
     SHARED_OUT(i, TEAM * DIM / 4)
-        queries[i / (DIM / 4)][i % (DIM / 4)] = halves_of(load8(uint64_t(args.queries + pair * DIM + 4 * i)));
+        queries[i / (DIM / 4)][i % (DIM / 4)] =
+            halves_of(load8(uint64_t(args.queries + pair * DIM + 4 * i)));
     SHARED_OUT(h, TEAM) softmaxes[h] = float2(UNSEEN, start);
     float4 own[TEAM];
     EACH(h, TEAM) own[h] = 0;

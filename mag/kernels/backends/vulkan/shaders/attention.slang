@@ -13,8 +13,8 @@ int newest(Session session, int token) {
 
 // This split's share of the pages from `first` up to `end`.
 int2 share_of(int first, int end, int split) {
-    int each = CEIL(end - first, args.splits);
-    return int2(first + split * each, min(first + (split + 1) * each, end));
+    int size = CEIL(end - first, args.splits);
+    return int2(first + split * size, min(first + (split + 1) * size, end));
 }
 
 // `pair` counts (row, head). `softmax` is the best score, and the sum of the shares.

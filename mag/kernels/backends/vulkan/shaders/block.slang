@@ -56,8 +56,9 @@ struct Record {
 #endif
     }
 
-    [ForceInline] uint field(int at, int bits) { return words[at / 32] >> at % 32 & (1u << bits) - 1; }
-
+    [ForceInline] uint field(int at, int bits) {
+        return words[at / 32] >> at % 32 & (1u << bits) - 1;
+    }
 #if COMPACT
     // Eight codes of 4 bits, as `ir/compact.py` describes.
     [ForceInline] uint nibbles(int run) {
@@ -130,7 +131,8 @@ struct Block {
 #if TWO_LEVEL
         uint64_t uppers = band + RECORD * BAND * BLOCKS;
         int index = block / 8 * BAND + row;
-        upper = halves_of(HAS_MINIMUM != 0 ? load4(uppers + index * 4) : uint(*(uint16_t*)(uppers + index * 2)));
+        upper = halves_of(HAS_MINIMUM != 0 ? load4(uppers + index * 4)
+                                           : uint(*(uint16_t*)(uppers + index * 2)));
 #endif
         scales = float2(record.factor(0), record.factor(GROUPS - 1)) * upper.x;
 #if HAS_MINIMUM
@@ -150,7 +152,8 @@ struct Block {
             uint own = WIDE ? codes[i] ^ 0x80808080 : codes[i];
             sums[i / 4] = dot4add_i8packed(own, x.codes[i / 4][i % 4], sums[i / 4]);
         }
-        return dot(float2(sums), scales) * x.scale - dot(WIDE ? offsets - 128 * scales : offsets, x.sums);
+        return dot(float2(sums), scales) * x.scale -
+               dot(WIDE ? offsets - 128 * scales : offsets, x.sums);
     }
 #endif
 #else

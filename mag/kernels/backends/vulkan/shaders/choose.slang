@@ -24,7 +24,8 @@ struct Field: Weighed {
 
     float4 reaching(uint4 keys) {
         float4 sum = 0;
-        for (int i = 0; i < count; i++) sum += at_least(score(i), keys) * (by_share ? exp(score(i) - top) : 1);
+        for (int i = 0; i < count; i++)
+            sum += at_least(score(i), keys) * (by_share ? exp(score(i) - top) : 1);
         return sum;
     }
 }
@@ -53,7 +54,8 @@ int chosen(Sample sample, int number, float top) {
             float score = args.scores[number * args.width + min(token, args.width - 1)];
             if (token < args.width && score >= counted) {
                 total += exp(score - top);
-                if (score >= least) field.listed[THREADS * field.count++] = uint2(token, asuint(score));
+                if (score >= least)
+                    field.listed[THREADS * field.count++] = uint2(token, asuint(score));
             }
         }
     }
@@ -64,7 +66,8 @@ int chosen(Sample sample, int number, float top) {
         cut = max(cut, min(threshold(field, p * total), key_of(top)));
     }
 
-    int position = sample.settings[SESSION_LENGTH] + (args.verifies != 0 ? sample.token + 1 : sample.session.count);
+    int position = sample.settings[SESSION_LENGTH] +
+                   (args.verifies != 0 ? sample.token + 1 : sample.session.count);
     uint seed = mix(sample.settings[SESSION_SEED_LOW] ^ mix(sample.settings[SESSION_SEED_HIGH]));
     uint key = mix(seed + position);
     Best best = Best();

@@ -31,7 +31,8 @@ void run(int3 group) {
         return;
     }
     uint cut = threshold(scores, args.count);
-    int each = CEIL(scores.count, THREADS), first = thread() * each, end = min(first + each, scores.count);
+    int share = CEIL(scores.count, THREADS), first = thread() * share,
+        end = min(first + share, scores.count);
     int2 own = 0, earlier = 0;  // blocks above the cut, and at it
     for (int block = first; block < end; block++) {
         uint key = key_of(scores.all[block]);
@@ -42,7 +43,8 @@ void run(int3 group) {
     for (int i = 0; i < thread(); i++) earlier += before[i];
     for (int block = first; block < end; block++) {
         uint key = key_of(scores.all[block]);
-        if (key > cut || (key == cut && earlier.y < ties)) chosen[earlier.x + min(earlier.y, ties)] = block;
+        if (key > cut || (key == cut && earlier.y < ties))
+            chosen[earlier.x + min(earlier.y, ties)] = block;
         earlier += int2(key > cut ? 1 : 0, key == cut ? 1 : 0);
     }
 }

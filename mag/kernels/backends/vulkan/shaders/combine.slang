@@ -17,7 +17,8 @@ void run(int3 group) {
     total = sum_all(total);
     float4 sum = 0;
     for (int i = thread() / 8; i < args.splits; i += THREADS / 8)
-        sum += shares[i] * four(args.parts, (first + i) * VALUE_DIM + group.x * 32 + thread() % 8 * 4);
+        sum +=
+            shares[i] * four(args.parts, (first + i) * VALUE_DIM + group.x * 32 + thread() % 8 * 4);
     sums[thread()] = sum;
     sync();
     if (thread() >= 32) return;

@@ -7,7 +7,8 @@ bool advance(Sample sample, int token) {
     bool halts = token == NOT_FINITE || session[SESSION_LENGTH] >= session[SESSION_LIMIT];
     if (token != NOT_FINITE) {
         session[SESSION_TOKEN] = token;
-        if (session[SESSION_ADJUSTED] != 0) args.seen[sample.session.slot * args.width + token] += 2;
+        if (session[SESSION_ADJUSTED] != 0)
+            args.seen[sample.session.slot * args.width + token] += 2;
         for (int i = 0; i < MAX_STOPS; i++) halts = halts || session[SESSION_STOPS + i] == token;
     }
     session[SESSION_HALTED] = halts ? 1 : 0;

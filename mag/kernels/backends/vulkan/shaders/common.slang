@@ -19,12 +19,22 @@ void main(uint3 group: SV_GroupID) {
 int lane() { return int(WaveGetLaneIndex()); }
 
 int subgroup() {
-    return int(spirv_asm { OpCapability GroupNonUniform; result:$$uint = OpLoad builtin(SubgroupId:uint) });
+    return int(spirv_asm {
+        OpCapability GroupNonUniform;
+        result:$$uint = OpLoad builtin(SubgroupId:uint)
+    });
 }
 
 int thread() { return subgroup() * SUBGROUP + lane(); }
 
-void sync() { GroupMemoryBarrierWithGroupSync(); }
+void sync() {
+#if FRAGMENT_M  // and so the Vulkan memory model, whose barriers must be told to hand writes on
+    const uint WORKGROUP = 2, SEMANTICS = 0x6108;  // acquire, release, available, visible
+    spirv_asm { OpControlBarrier $WORKGROUP $WORKGROUP $SEMANTICS };
+#else
+    GroupMemoryBarrierWithGroupSync();
+#endif
+}
 
 // Numbers. A NaN is told by its bits, since a driver may assume that there is none.
 

@@ -6,7 +6,8 @@ struct Inputs {
     float value, decay, strength;
 
     __init(int row, int column) {
-        int head = column / COLUMNS, source = TILED != 0 ? head % KEY_HEADS : head / (HEADS / KEY_HEADS);
+        int head = column / COLUMNS,
+            source = TILED != 0 ? head % KEY_HEADS : head / (HEADS / KEY_HEADS);
         float* mixed = args.mixed + row * (2 * KEY_HEADS * DEPTH + HEADS * COLUMNS);
         query = Part(mixed + source * DEPTH), key = Part(mixed + (KEY_HEADS + source) * DEPTH);
         value = mixed[2 * KEY_HEADS * DEPTH + column];
@@ -16,8 +17,10 @@ struct Inputs {
     }
 
     float step(inout Part state) {
-        float3 own = sum_among<LANES>(float4(key.times(key), query.times(query), key.times(query), 0)).xyz;
-        float2 held = sum_among<LANES>(float4(state.times(key), state.times(query), 0, 0)).xy * decay;
+        float3 own =
+            sum_among<LANES>(float4(key.times(key), query.times(query), key.times(query), 0)).xyz;
+        float2 held =
+            sum_among<LANES>(float4(state.times(key), state.times(query), 0, 0)).xy * decay;
         float2 unit = rsqrt(own.xy + 1e-6);
         float written = (value - held.x * unit.x) * strength * unit.x;
         state.update(decay, key, written);

@@ -8,6 +8,7 @@ void run(int3 group) {
 #if HAS_TOKENS
 int token_of(Row row, int number) {
     int token = args.tokens[number];
-    return token == PREVIOUS ? args.sessions[row.session.slot * SESSION_FIELDS + SESSION_TOKEN] : token;
+    return token == PREVIOUS ? args.sessions[row.session.slot * SESSION_FIELDS + SESSION_TOKEN]
+                             : token;
 }
 #endif

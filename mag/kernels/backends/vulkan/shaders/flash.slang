@@ -25,7 +25,8 @@ void run(int3 group) {
             SHARED_OUT(i, ROWS * 8) {
                 int row = first + i / 8, column = depth + i % 8 * 8;
                 uint4 q = 0;
-                if (row < count && column < DIM) q = halves(args.queries, pair_of(session, kv_head, row) * DIM + column);
+                if (row < count && column < DIM)
+                    q = halves(args.queries, pair_of(session, kv_head, row) * DIM + column);
                 arena[left_at(i / 8, i % 8)] = q;
             }
             SHARED_OUT(i, SIDE * 8) {
@@ -76,7 +77,8 @@ void run(int3 group) {
         sums[t].publish();
         for (int four = part; four < 16; four += TEAM)
             if (first + own < count && t * SIDE + 4 * four < VALUE_DIM)
-                deliver(pair_of(session, kv_head, first + own), split, t * SIDE + 4 * four, sum_at(own, four), softmax);
+                deliver(pair_of(session, kv_head, first + own), split, t * SIDE + 4 * four,
+                        sum_at(own, four), softmax);
     }
 }
 

@@ -15,7 +15,8 @@ int target(int row) {
 }
 
 void finish(int3 group, int stack, int strip, int i, float4 products, float4 ups) {
-    int row = target(group.y * ROWS + i / 16), first = (group.x * STRIPS + strip) * SIDE + i % 16 * 4;
+    int row = target(group.y * ROWS + i / 16),
+        first = (group.x * STRIPS + strip) * SIDE + i % 16 * 4;
     if (row < 0) return;
     EACH(j, 4) {
         int column = first + j;
@@ -23,7 +24,8 @@ void finish(int3 group, int stack, int strip, int i, float4 products, float4 ups
 #if MODE == ROUTED_OUT
             float y = products[j] * args.shares[row];
 #else
-            float y = epilogue::of(row, column + (MODE == ROUTED_IN ? stack * HEIGHT : 0), products[j], ups[j]);
+            float y = epilogue::of(row, column + (MODE == ROUTED_IN ? stack * HEIGHT : 0),
+                                   products[j], ups[j]);
 #endif
             put(args.y, row * args.y_width + args.y_first + group.z * args.y_head + column, y);
         }
@@ -50,11 +52,13 @@ void run(int3 group) {
             int row = target(group.y * ROWS + i / 8), column = first * 32 + i % 8 * 8;
             int at = (MODE == ROUTED_IN ? row / ACTIVE : row) * args.x_width + args.x_first;
             uint4 x = 0;
-            if (row >= 0 && column < weight::DEPTH * 32) x = halves(args.x, at + group.z * args.x_head + column);
+            if (row >= 0 && column < weight::DEPTH * 32)
+                x = halves(args.x, at + group.z * args.x_head + column);
             arena[left_at(i / 8, i % 8)] = x;
         }
         SHARED_OUT(i, TILES * 2 * SIDE) {
-            int own = i % SIDE, second = i / SIDE % 2, tile = i / (2 * SIDE), block = first + second;
+            int own = i % SIDE, second = i / SIDE % 2, tile = i / (2 * SIDE),
+                block = first + second;
             int band = ((group.x * STRIPS + tile % STRIPS) * SIDE + own) / BAND;
             int at = right_at(tile, own, 4 * second);
             if (band >= BANDS || block >= weight::DEPTH) {

@@ -1,4 +1,4 @@
-// A product for a few rows. A band's 8 rows have SLICES threads each, which take its blocks in turn.
+// A product for a few rows. A band's rows have SLICES threads each, which take blocks in turn.
 //
 //   DENSE       group.y counts runs of TOKENS rows, and group.z is a head with its own matrix
 //   ROUTED_IN   group.y is a (token, rank) pair, which has its expert's matrices
@@ -109,7 +109,8 @@ void run(int3 group) {
         for (int pair = row * ACTIVE; pair < (row + 1) * ACTIVE; pair++)
             total.x += args.shares[pair] * args.bias[args.ids[pair] * HEIGHT + column];
 #endif
-        float y = epilogue::of(row, column + (MODE == ROUTED_IN ? stack * HEIGHT : 0), total.x, total.y);
+        float y =
+            epilogue::of(row, column + (MODE == ROUTED_IN ? stack * HEIGHT : 0), total.x, total.y);
         put(args.y, row * args.y_width + args.y_first + group.z * args.y_head + column, y);
     }
 }

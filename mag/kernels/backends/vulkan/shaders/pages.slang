@@ -14,12 +14,15 @@ uint64_t page_at(Session session, int page) {
 // Where a head's keys or values are in a page. `i` counts numbers from the first token's first.
 struct Side<let BITS: int, let START: int> {
     static uint64_t codes(uint64_t head, int i) { return head + (START + i * BITS / 8); }
-    static uint64_t factors(uint64_t head, int i) { return codes(head, PAGE_TOKENS * DIM) + i / 32 * 4; }
+    static uint64_t factors(uint64_t head, int i) {
+        return codes(head, PAGE_TOKENS * DIM) + i / 32 * 4;
+    }
 
     static float4 four(uint64_t head, int i) {
         if (BITS == 16) return halves_of(load8(codes(head, i)));
         float2 f = halves_of(load4(factors(head, i)));
-        uint word = BITS == 8 ? load4(codes(head, i)) : load4(codes(head, i & ~7)) >> (i & 4) & 0x0F0F0F0F;
+        uint word =
+            BITS == 8 ? load4(codes(head, i)) : load4(codes(head, i & ~7)) >> (i & 4) & 0x0F0F0F0F;
         return bytes_of(word) * f.x - f.y;
     }
 

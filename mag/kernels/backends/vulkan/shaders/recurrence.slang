@@ -34,7 +34,8 @@ void run(int3 group) {
     Session session = Session(group.y);
     if (session.count == 0) return;
     int own = (group.x * THREADS + thread()) / LANES, column = min(own, HEADS * COLUMNS - 1);
-    float* kept = (float*)(args.states + uint64_t(session.slot) * args.state_bytes) + column * DEPTH;
+    float* kept =
+        (float*)(args.states + uint64_t(session.slot) * args.state_bytes) + column * DEPTH;
     Part state = Part();
     if (session.start > 0) state = Part(kept);
     Inputs next = Inputs(session.first, column);
@@ -42,7 +43,8 @@ void run(int3 group) {
         Inputs now = next;
         next = Inputs(min(row + 1, end - 1), column);
         float result = now.step(state);
-        if (own == column && lane() % LANES == 0) put(args.y, row * HEADS * COLUMNS + column, result);
+        if (own == column && lane() % LANES == 0)
+            put(args.y, row * HEADS * COLUMNS + column, result);
     }
     if (args.commits != 0 && own == column)
         EACH(i, FOURS)

@@ -47,5 +47,6 @@ void run(int3 group) {
 }
 
 float share(int row, int rank) {
-    return SIGMOID != 0 ? score_of(row, chosen[rank].place) : exp(chosen[rank].score - chosen[0].score);
+    return SIGMOID != 0 ? score_of(row, chosen[rank].place)
+                        : exp(chosen[rank].score - chosen[0].score);
 }

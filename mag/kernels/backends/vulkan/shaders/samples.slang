@@ -9,7 +9,8 @@ struct Sample {
 
     __init(int number) {
         session = Session(number / args.samples), token = number % args.samples;
-        row = args.each == 0 ? session.index : session.first + (args.verifies != 0 ? token : session.count - 1);
+        row = args.each == 0 ? session.index
+                             : session.first + (args.verifies != 0 ? token : session.count - 1);
         settings = args.sessions + session.slot * SESSION_FIELDS;
     }
 

@@ -20,10 +20,12 @@ void run(int3 group) {
     sync();
     SHARED_OUT(e, EXPERTS) {
         for (int tile = starts[e]; tile < starts[e + 1]; tile++) args.experts[tile] = e;
-        for (int i = starts[e] * ROWS + counts[e]; i < starts[e + 1] * ROWS; i++) args.order[i] = -1;
+        for (int i = starts[e] * ROWS + counts[e]; i < starts[e + 1] * ROWS; i++)
+            args.order[i] = -1;
         counts[e] = 0;
     }
-    for (int tile = starts[EXPERTS] + thread(); tile < args.tiles; tile += THREADS) args.experts[tile] = -1;
+    for (int tile = starts[EXPERTS] + thread(); tile < args.tiles; tile += THREADS)
+        args.experts[tile] = -1;
     sync();
     SHARED_OUT(pair, args.pairs) {
         int e = expert_of(pair), place;

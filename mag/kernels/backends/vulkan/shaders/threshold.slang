@@ -22,4 +22,6 @@ uint threshold<T: Weighed>(T items, float goal) {
     return found;
 }
 
-float4 at_least(float score, uint4 keys) { return select(uint4(key_of(score)) >= keys, float4(1), float4(0)); }
+float4 at_least(float score, uint4 keys) {
+    return select(uint4(key_of(score)) >= keys, float4(1), float4(0));
+}

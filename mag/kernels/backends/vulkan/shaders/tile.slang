@@ -15,7 +15,8 @@ float4 sum_at(int row, int four) { return asfloat(arena[row * SUM_STRIDE + four]
 using namespace linalg;
 typedef CoopMat<half, MemoryScope.Subgroup, FRAGMENT_M, FRAGMENT_K, CoopMatMatrixUse.MatrixA> Left;
 typedef CoopMat<half, MemoryScope.Subgroup, FRAGMENT_K, FRAGMENT_N, CoopMatMatrixUse.MatrixB> Right;
-typedef CoopMat<float, MemoryScope.Subgroup, FRAGMENT_M, FRAGMENT_N, CoopMatMatrixUse.MatrixAccumulator> Sums;
+typedef CoopMat<float, MemoryScope.Subgroup, FRAGMENT_M, FRAGMENT_N,
+                CoopMatMatrixUse.MatrixAccumulator> Sums;
 #define BY_ROW CoopMatMatrixLayout.RowMajor
 #define DOWN (ROWS / FRAGMENT_M / (SUBGROUPS / SUBGROUPS_ACROSS))  // fragments of a subgroup
 #define ACROSS (SIDE / FRAGMENT_N / SUBGROUPS_ACROSS)
@@ -27,7 +28,9 @@ int right_at(int tile, int row, int piece) { return 9 * (ROWS + tile * SIDE + ro
 #define FACTOR_PIECES 1
 
 // Skewed so that threads, which are 4 rows apart, meet different banks.
-int right_at(int tile, int row, int piece) { return 9 * (ROWS + tile * SIDE) + row * 8 + row / 4 + piece; }
+int right_at(int tile, int row, int piece) {
+    return 9 * (ROWS + tile * SIDE) + row * 8 + row / 4 + piece;
+}
 #endif
 
 #if RESCALES
@@ -38,7 +41,8 @@ void set_factor(int row, float factor) {
 }
 #endif
 
-// In `add`, a row of the right side is a column of the result. In `add_by_depth` it is a step of the sum.
+// In `add`, a row of the right side is a column of the result. In `add_by_depth` it is a step of
+// the sum.
 struct Tile {
 #if FRAGMENT_M
     Sums sums[DOWN][ACROSS];
@@ -59,7 +63,8 @@ struct Tile {
         for (int depth = 0; depth < SIDE; depth += FRAGMENT_K) {
             Right right[ACROSS];
             EACH(j, ACROSS)
-                right[j] = Right.Load<CoopMatMatrixLayout.ColumnMajor>(arena, right_at(tile, column(j), depth / 8), 9);
+                right[j] = Right.Load<CoopMatMatrixLayout.ColumnMajor>(
+                    arena, right_at(tile, column(j), depth / 8), 9);
             multiply(depth, right);
         }
     }
@@ -72,7 +77,8 @@ struct Tile {
         }
         for (int depth = 0; depth < SIDE; depth += FRAGMENT_K) {
             Right right[ACROSS];
-            EACH(j, ACROSS) right[j] = Right.Load<BY_ROW>(arena, right_at(0, depth, column(j) / 8), 9);
+            EACH(j, ACROSS)
+                right[j] = Right.Load<BY_ROW>(arena, right_at(0, depth, column(j) / 8), 9);
             multiply(depth, right);
         }
     }
@@ -95,7 +101,8 @@ struct Tile {
             EACH(j, 4) right[j] = Eight(arena[right_at(tile, thread() % 16 * 4 + j, piece)]);
             EACH(i, DOWN) {
                 Eight left = Eight(arena[left_at(row(i), piece)]);
-                EACH(j, 4) sums[i][j] += dot(left.low, right[j].low) + dot(left.high, right[j].high);
+                EACH(j, 4)
+                    sums[i][j] += dot(left.low, right[j].low) + dot(left.high, right[j].high);
             }
         }
     }
