@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mag.kernels.ir.weights import Layout
+    from mag.kernels.memory.expert_worker import ExpertWorker
     from mag.kernels.runtime.backend import Activations, Backend
 
 
@@ -36,6 +37,10 @@ class BackendSpec(ABC):
 
     def bits_per_weight(self, layout: Layout) -> float | None:
         """Of a file's matrix once it is loaded; `None` if that is as in the file."""
+        return None
+
+    def expert_worker(self) -> ExpertWorker | None:
+        """The host's help with a GPU's offloaded experts. It may raise a `MagError`."""
         return None
 
     def checks(self) -> Mapping[str, Callable[[], str]]:

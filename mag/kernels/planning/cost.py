@@ -16,7 +16,13 @@ from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops import Cost, Op
 from mag.kernels.ir.weights import KvType
-from mag.kernels.planning.device import CONSTANTS, CROSSING_SECONDS, DeviceKind, DeviceProfile
+from mag.kernels.planning.device import (
+    ASSISTING_OPS,
+    CONSTANTS,
+    CROSSING_SECONDS,
+    DeviceKind,
+    DeviceProfile,
+)
 from mag.kernels.planning.layer_cost import LayerCost, Part, fused_parts
 
 _TOKEN_TABLE_BYTES = 16 * 12  # for each token of the vocabulary: 16 sessions' logits and penalties
@@ -132,7 +138,8 @@ class ModelCost:
             decode += count * layer.decode_seconds(context, *pair, missed)
             if place.offloaded:  # one op picks the cache's slots, and one fetches the misses
                 c = pair[1].constants
-                decode += count * (c.light_op_seconds + c.heavy_op_seconds)
+                light = 1 + ASSISTING_OPS * bool(pair[1].assist)
+                decode += count * (light * c.light_op_seconds + c.heavy_op_seconds)
             prefill += count * layer.prefill_seconds(home.constants.chunk, *pair, missed)
         return StepTimes(decode, prefill)
 

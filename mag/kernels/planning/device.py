@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -14,6 +14,13 @@ CROSSING_SECONDS = 60e-6  # from one device to another: a few copies that each w
 # On an H100, this and a GPU's `workspace_bytes` come to a measured 1,040 MiB.
 _DRIVER_BYTES = 560 << 20
 _THREAD_FLOPS = 150e9  # between the prefills of EPYCs with AVX2 and with AVX-512
+_THREAD_BYTES = 8e9  # a second, of missed experts: a little under an EPYC's with AVX2
+ASSISTING_OPS = 5  # launches that a layer gains if the CPU computes some of its misses
+
+
+def assisting_threads(usable: int) -> int:
+    """Those that compute a GPU's missed experts. The engine's and the server's keep a core each."""
+    return max(usable - 2, 1)
 
 
 class KindConstants(NamedTuple):
@@ -76,6 +83,7 @@ class DeviceProfile:
     unified: bool = False  # a GPU whose memory is the CPU's too
     threads: int | None = None  # of a CPU. None: all that mag may use
     opened: bool = False  # its driver's memory has already been taken out of `memory_bytes`
+    assist: float = 0  # of a GPU: bytes a second of missed experts that the CPU takes off its link
 
     @property
     def constants(self) -> KindConstants:
@@ -93,6 +101,12 @@ class DeviceProfile:
     @cached_property
     def link_rate(self) -> float:
         return self.link or self.constants.link
+
+    def assisted_by(self, host: DeviceProfile) -> DeviceProfile:
+        """With the `assist` to hope for. The link and the CPU read the same RAM."""
+        computed = _THREAD_BYTES * assisting_threads(host.threads or usable_threads())
+        spare = host.constants.weight_share * host.read_rate - self.link_rate
+        return replace(self, assist=max(min(computed, spare), 0))
 
     @cached_property
     def flops(self) -> float:

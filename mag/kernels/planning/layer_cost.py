@@ -86,12 +86,13 @@ class LayerCost(NamedTuple):
     def decode_seconds(
         self, context: int, device: DeviceProfile, experts: DeviceProfile, missed: float = 0
     ) -> float:
-        """Its part of a step. `missed`: the share of its experts that cross `experts`' link."""
+        """Its part of a step. `missed`: the share of its experts that `experts` has no room for."""
         c, attention = device.constants, self.attention(context)
         read = self.dense_read / c.weight_share + attention.bytes / c.cache_share
         read += attention.flops / c.attention_flops_a_byte
         launches = self.heavy_ops * c.heavy_op_seconds + self.light_ops * c.light_op_seconds
-        a_byte = 1 / experts.constants.weight_share / experts.read_rate + missed / experts.link_rate
+        a_byte = 1 / experts.constants.weight_share / experts.read_rate
+        a_byte += missed / (experts.link_rate + experts.assist)
         return read / device.read_rate + launches + self.experts_read * a_byte
 
     def prefill_seconds(

@@ -29,6 +29,7 @@ from mag.kernels.ir.compact import Compact
 from mag.kernels.ir.ops import CONV_RING
 from mag.kernels.ir.ops.expression import Function
 from mag.kernels.ir.weights import BF16, F16, F32, SUPER_GROUP, WEIGHT_LAYOUTS, Layout
+from mag.kernels.memory.expert_worker import MOST_PAIRS, MOST_ROWS, MailField
 from mag.system import toolchain
 from mag.system.packages import install_command
 
@@ -93,7 +94,8 @@ def flags(isa: InstructionSet) -> list[str]:
     marks = ("PREVIOUS", "NOTHING", "NOT_FINITE")
     constants: dict[str, object] = {name: getattr(control, name) for name in (*sizes, *marks)}
     constants |= {"CONV_RING": CONV_RING, "SUPER_GROUP": SUPER_GROUP}
-    for fields in (control.PlanField, control.BatchField, control.SessionField):
+    constants |= {"MAIL_MOST_ROWS": MOST_ROWS, "MAIL_MOST_PAIRS": MOST_PAIRS}
+    for fields in (control.PlanField, control.BatchField, control.SessionField, MailField):
         prefix = fields.__name__.removesuffix("Field").upper()
         constants |= {f"{prefix}_{field.name}": field.value for field in fields}
     constants |= {f"FUNCTION_{name.upper()}": i for i, name in enumerate(FUNCTIONS)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,35 +70,7 @@ class Builder:
         return packing.matrix(weight.layout, weight.shape, self.isa.panel, address, self.rounds)
 
     def formula(self, formula: ops.Formula) -> Record:
-        code, operands = formula.code, (*formula.weights, *formula.values)
-        registers = [
-            self.record(
-                "Register",
-                data=operand,
-                row_stride=operand.width if isinstance(operand, ops.Value) else 0,
-                period=period,
-                uniform=period == 1,
-            )
-            for operand, period in zip(
-                operands, code.weight_periods + code.value_periods, strict=True
-            )
-        ]
-        number = FUNCTIONS.index("number")
-        registers += [
-            record("Register", function=number, number=n, uniform=1) for n in code.numbers
-        ]
-        for function, first, second in code.instructions:
-            uniform = all(at >= 2 and registers[at - 2].uniform for at in (first, second))
-            own = {"function": FUNCTIONS.index(function), "first": first, "second": second}
-            registers.append(record("Register", uniform=uniform or function == "mean", **own))
-        return record(
-            "Formula",
-            registers=pointer(array(registers)) if registers else None,
-            results=integers(code.results),
-            count=2 + len(registers),
-            result_count=len(code.results),
-            run=code.run,
-        )
+        return formula_record(formula, self._field)
 
     def floats(self, width: int) -> int:
         """Temporary room for so many numbers to a row."""
@@ -120,3 +93,32 @@ class Builder:
                     "RMSNorm", weight=weight, width=weight.size, run=item.run, eps=eps
                 )
         return item
+
+
+def formula_record(formula: ops.Formula, address_of: Callable[[Any], int]) -> Record:
+    """`address_of` finds its weights and values."""
+    code, operands = formula.code, (*formula.weights, *formula.values)
+    registers = [
+        record(
+            "Register",
+            data=address_of(operand),
+            row_stride=operand.width if isinstance(operand, ops.Value) else 0,
+            period=period,
+            uniform=period == 1,
+        )
+        for operand, period in zip(operands, code.weight_periods + code.value_periods, strict=True)
+    ]
+    number = FUNCTIONS.index("number")
+    registers += [record("Register", function=number, number=n, uniform=1) for n in code.numbers]
+    for function, first, second in code.instructions:
+        uniform = all(at >= 2 and registers[at - 2].uniform for at in (first, second))
+        own = {"function": FUNCTIONS.index(function), "first": first, "second": second}
+        registers.append(record("Register", uniform=uniform or function == "mean", **own))
+    return record(
+        "Formula",
+        registers=pointer(array(registers)) if registers else None,
+        results=integers(code.results),
+        count=2 + len(registers),
+        result_count=len(code.results),
+        run=code.run,
+    )

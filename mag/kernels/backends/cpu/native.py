@@ -30,7 +30,7 @@ class Native:
         library.mag_open.argtypes, library.mag_open.restype = [ctypes.c_int], ctypes.c_void_p
         library.mag_close.argtypes = [ctypes.c_void_p]
         library.mag_run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
-        self._library = library
+        self.library = library
         self._kernels = {name: i for i, name in enumerate(library.mag_kernels().decode().split())}
         self._lock = threading.Lock()  # a pool has one caller at a time
         self._pool: int | None = None
@@ -44,7 +44,7 @@ class Native:
 
         def run() -> None:
             with self._lock:
-                self._library.mag_run(self._pool or self._start(), table, len(kept))
+                self.library.mag_run(self._pool or self._start(), table, len(kept))
 
         return run
 
@@ -59,9 +59,9 @@ class Native:
         return record("Launch", kernel=kernel, record=ctypes.addressof(launch))
 
     def _start(self) -> int:
-        pool: int | None = self._library.mag_open(self.threads)
+        pool: int | None = self.library.mag_open(self.threads)
         if not pool:
             raise OutOfMemoryError("no memory is left for the CPU kernels' threads")
-        self._pool, self._close = pool, weakref.finalize(self, self._library.mag_close, pool)
+        self._pool, self._close = pool, weakref.finalize(self, self.library.mag_close, pool)
         self._close.atexit = False  # another thread may be in the middle of a step
         return pool

@@ -32,10 +32,9 @@ def matrix(
     layout: Layout, shape: tuple[int, ...], panel: int, address: int | None, rounds: bool
 ) -> Record:
     """With `rounds`, a quantised matrix multiplies activations that are rounded to 8 bits."""
-    grid = layout.compact and layout.compact.grid
     return record(
         "Matrix",
-        codebook=codebook(grid, torch.device("cpu")).data_ptr() if grid else None,
+        codebook=codebook_of(layout),
         data=address,
         layout=LAYOUTS.index(layout),
         rows=shape[-2],
@@ -43,6 +42,12 @@ def matrix(
         panel_bytes=_bytes(layout, panel * shape[-1]),
         rounded=rounds and layout.quantised,
     )
+
+
+def codebook_of(layout: Layout) -> int | None:
+    """Its address, if it has one."""
+    grid = layout.compact and layout.compact.grid
+    return codebook(grid, torch.device("cpu")).data_ptr() if grid else None
 
 
 def room_for(weight: Weight, native: Native) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from mag.kernels.backends.spec import BackendSpec
 
 if TYPE_CHECKING:
+    from mag.kernels.memory.expert_worker import ExpertWorker
     from mag.kernels.runtime.backend import Activations, Backend
 
 
@@ -21,6 +22,11 @@ class CpuSpec(BackendSpec):
         from mag.kernels.backends.cpu.backend import CpuBackend
 
         return CpuBackend(activations)
+
+    def expert_worker(self) -> ExpertWorker:
+        from mag.kernels.backends.cpu.mailbox_worker import MailboxWorker
+
+        return MailboxWorker()
 
     def checks(self) -> Mapping[str, Callable[[], str]]:
         from mag.kernels.backends.cpu.build import find_compiler

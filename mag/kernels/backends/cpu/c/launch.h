@@ -150,6 +150,20 @@ typedef struct {
     void *hidden_blocks;
 } Experts;
 
+// A quantised stack as the GPU has it; see tiles.c. Offsets count words.
+typedef struct {
+    const uint8_t *data;
+    const uint32_t *codebook;
+    int64_t layout, rows, columns, stride, high_at, scales_at, super_at;
+} TiledMatrix;
+
+// As `Experts`. Each expert's matrices are `blob_bytes` after the last one's.
+typedef struct {
+    TiledMatrix weight, up, down;
+    Formula activation;
+    int64_t experts, active, blob_bytes;
+} TiledExperts;
+
 // Where a store's pages are. With a `table`, that has the numbers of `pages` pages for each slot.
 // Without, each slot (or row of the step) has a ring of so many, `stride` bytes after the last.
 typedef struct {

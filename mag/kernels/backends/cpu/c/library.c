@@ -13,6 +13,8 @@
 #include "pack.c"
 #include "linear.c"
 #include "experts.c"
+#include "tiles.c"
+#include "mailbox.c"
 #include "pages.c"
 #include "flash.c"
 #include "attention.c"

@@ -29,7 +29,7 @@ typedef struct {
     Task *task;
     const void *context;
     _Alignas(64) _Atomic int64_t unfinished;
-    _Alignas(64) atomic_bool closing;
+    _Alignas(64) atomic_bool closing, wakeful;  // the second keeps threads from going to sleep
     atomic_int numbered;
     int threads;  // with the caller, which is number 0
     Lock lock;
@@ -68,7 +68,8 @@ static bool is_done(Pool *pool) { return !pool->unfinished; }
 // Spin, then yield, then sleep.
 INLINE void wait_until(Pool *pool, bool ready(Pool *), Bell *bell) {
     if (ready(pool)) return;
-    for (int64_t start = now_ns(), waited = 0; waited < YIELD_NS; waited = now_ns() - start) {
+    const int64_t start = now_ns();
+    for (int64_t waited = 0; waited < YIELD_NS || pool->wakeful; waited = now_ns() - start) {
         for (int i = 0; i < 32; i++, relax())
             if (ready(pool)) return;
         if (waited > SPIN_NS) yield_core();

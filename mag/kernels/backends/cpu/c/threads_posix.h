@@ -25,6 +25,7 @@ INLINE void *allocate_aligned(size_t to, size_t size) { return aligned_alloc(to,
 INLINE void free_aligned(void *memory) { free(memory); }
 
 INLINE void yield_core(void) { sched_yield(); }
+INLINE void nap(void) { nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL); }
 
 static int64_t now_ns(void) {
     struct timespec time;

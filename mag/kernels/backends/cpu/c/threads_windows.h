@@ -18,6 +18,7 @@ IMPORT void ReleaseSRWLockExclusive(Lock *);
 IMPORT int SleepConditionVariableSRW(Condition *, Lock *, uint32_t milliseconds, uint32_t flags);
 IMPORT void WakeAllConditionVariable(Condition *);
 IMPORT int SwitchToThread(void);
+IMPORT void Sleep(uint32_t milliseconds);
 IMPORT int QueryPerformanceCounter(int64_t *);
 IMPORT int QueryPerformanceFrequency(int64_t *);
 IMPORT uint32_t WaitForSingleObject(void *, uint32_t milliseconds);
@@ -39,6 +40,7 @@ INLINE void *allocate_aligned(size_t to, size_t size) { return _aligned_malloc(s
 INLINE void free_aligned(void *memory) { _aligned_free(memory); }
 
 INLINE void yield_core(void) { SwitchToThread(); }
+INLINE void nap(void) { Sleep(1); }
 
 static int64_t now_ns(void) {
     int64_t ticks, a_second;

@@ -62,6 +62,18 @@ INLINE vu gather_words(const uint32_t *table, vu places) {
 }
 #endif
 
+// `pick_words` gives `table[first + places]`, which all lie in one aligned run of 8 or LANES words,
+// whichever is more. `add_products` adds each lane's two 16-bit numbers of `a` times those of `b`.
+#ifndef PERMUTES
+INLINE vu pick_words(const uint32_t *table, int first, vi places) {
+    return gather_words(table + first, (vu)places);
+}
+
+INLINE vi add_products(vi sum, vu a, vu b) {
+    return sum + ((vi)(a << 16) >> 16) * ((vi)(b << 16) >> 16) + ((vi)a >> 16) * ((vi)b >> 16);
+}
+#endif
+
 // `dot` for two sides of codes and up to DOT_ROWS rows. A set may give this in its place.
 #ifndef DOT_ROWS
 #define DOT_ROWS 1

@@ -40,6 +40,16 @@ INLINE vu gather_words(const uint32_t *table, vu places) {
     return (vu)_mm256_i32gather_epi32((const int *)table, (__m256i)places, 4);
 }
 
+#define PERMUTES
+INLINE vu pick_words(const uint32_t *table, int first, vi places) {
+    const __m256i run = READ(__m256i, table + (first & -8));
+    return (vu)_mm256_permutevar8x32_epi32(run, (__m256i)(places + first));
+}
+
+INLINE vi add_products(vi sum, vu a, vu b) {
+    return sum + (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
 // Widening a sum of products takes the multiplier, so it stays in 16 bits for as long as it cannot
 // overflow. That is twice as long if the four activations that meet in a word over two quads add up
 // to at most WORD_BOUND in magnitude, which rounding sees to. `word_sums` adds up each such four.

@@ -26,6 +26,16 @@ INLINE vu gather_words(const uint32_t *table, vu places) {
     return (vu)_mm512_i32gather_epi32((__m512i)places, table, 4);
 }
 
+#define PERMUTES
+INLINE vu pick_words(const uint32_t *table, int first, vi places) {
+    const __m512i run = READ(__m512i, table + (first & -16));
+    return (vu)_mm512_permutexvar_epi32((__m512i)(places + first), run);
+}
+
+INLINE vi add_products(vi sum, vu a, vu b) {
+    return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+
 INLINE vi dot(const vu *codes, const int8_t *x, int quads, int bits) {
     (void)bits;
     __m512i sum = _mm512_setzero_si512();
