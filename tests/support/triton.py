@@ -8,7 +8,7 @@ import torch
 
 from mag.kernels.backends.triton.backend import TritonKernels
 from mag.kernels.backends.triton.core.cuda_source import CudaLaunch
-from mag.kernels.backends.triton.core.launch import Card, Pointer
+from mag.kernels.backends.triton.core.launch import Card, Pointer, announced
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.control import NOTHING, PREVIOUS
@@ -84,7 +84,7 @@ class Interpreted(TritonKernels):
                     else:
                         launch.kernel[launch.grid](*map(_with_tensors, launch.arguments.values()))
 
-        return run
+        return announced(launches, run)
 
 
 def bound_for(case):

@@ -12,6 +12,7 @@ from mag.kernels.ir.weights import Weight
 if TYPE_CHECKING:
     import torch
 
+    from mag.kernels.memory.expert_worker import ExpertWorker
     from mag.kernels.memory.frame import StepFrame
 
 
@@ -26,6 +27,8 @@ class ExpertCache(ABC):
     least_bytes: int  # that it holds on the device with no cache
     least_slots = 0  # that fit in those
     slots = 0
+    takes_worker = False  # whether `share_with` does anything
+    cpu_speedup = 0.0  # of serving misses with the CPU, as `load` measured it; 0 if it takes none
 
     def __init__(self, layers: Sequence[ops.Experts]) -> None:
         self._layers = {op.up: number for number, op in enumerate(layers)}
@@ -46,6 +49,13 @@ class ExpertCache(ABC):
         if slots != before:
             self.keep(slots)
         return self.slots != before
+
+    def share_with(self, worker: ExpertWorker, missed: float) -> None:  # noqa: B027
+        """Before `load`: offer it the CPU for misses, expected to be that share of the experts."""
+
+    def cpu_counts(self) -> tuple[int, int]:
+        """Of the misses so far, those that the CPU computed, and those that it was late with."""
+        return 0, 0
 
     @abstractmethod
     def load(self, progress: Callable[[int], None]) -> None:

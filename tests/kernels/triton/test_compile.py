@@ -58,7 +58,9 @@ EXPANDING = {"expand", "expand_window", "attend_window"}
 def kernel_names():
     """Everything that the backend's source launches for an op that is wholly on the card."""
     folder = Path(mag.kernels.backends.triton.__file__).parent
-    sources = set(folder.rglob("*.py")) - {folder / "moe" / "offload.py"}
+    sources = set(folder.rglob("*.py")) - {
+        folder / "moe" / n for n in ("offload.py", "cpu_share.py")
+    }
     launched = re.compile(r'site\.launch(?:_cuda)?\(\s*"?(\w+)"?,')
     return {name for path in sources for name in launched.findall(path.read_text())}
 

@@ -25,6 +25,7 @@ from mag.kernels.backends.triton.core.launch import (
     Card,
     Launch,
     Site,
+    announced,
     cdiv,
     packing_of,
 )
@@ -192,7 +193,7 @@ class TritonBackend(TritonKernels):
                 if forked:
                     main.wait_stream(aside)
                 graph.capture_end()
-        return graph.replay
+        return announced(launches, graph.replay)
 
     @cached_property
     def _pool_holder(self) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 
     from mag.kernels.memory.frame import StepFrame
+    from mag.kernels.runtime.step import Program
 
 Path = tuple[int, ...]
 SCRATCH_POINTERS = 2  # that Triton adds to a kernel's parameters. mag's kernels use neither
@@ -66,6 +69,8 @@ class KernelLaunch:
     warps: int
     stages: int
     aside: int = 0  # 1: on a second stream, beside the launches that follow; -1: waits for it
+    # Called before a program is queued, with the number of its launches that name this.
+    announce: Callable[[int], None] | None = None
 
     @cached_property
     def variant(self) -> KernelVariant:
@@ -124,6 +129,18 @@ class KernelLaunch:
 Launch = KernelLaunch | CudaLaunch
 
 
+def announced(launches: Sequence[Launch], replay: Program) -> Program:
+    """The program of these launches, which first makes the calls that they ask for."""
+    calls = Counter(it.announce for it in launches if isinstance(it, KernelLaunch) and it.announce)
+
+    def run() -> None:
+        for call, count in calls.items():
+            call(count)
+        replay()
+
+    return run if calls else replay
+
+
 class Site:
     """Collects one op's launches. Kernels may be handed values, weights and tables directly."""
 
@@ -151,13 +168,14 @@ class Site:
         warps: int = 4,
         stages: int = 1,
         eager: bool = False,
+        announce: Callable[[int], None] | None = None,
         **arguments: Any,
     ) -> None:
         """The launch after an `eager` one may start at once. See `await_inputs`."""
         given = self._common | {"PDL": self.pdl * (1 if eager else 2)} | arguments
         ordered = {name: self._argument(given[name]) for name in kernel.arg_names}
         x, y, z = (*grid, 1, 1)[:3]
-        self.launches.append(KernelLaunch(kernel, (x, y, z), ordered, warps, stages))
+        self.launches.append(KernelLaunch(kernel, (x, y, z), ordered, warps, stages, 0, announce))
 
     def launch_cuda(
         self,
@@ -180,6 +198,15 @@ class Site:
         )
         x, y, z = (*grid, 1, 1)[:3]
         self.launches.append(CudaLaunch(variant, (x, y, z), bytes(packed), self.pdl))
+
+    def with_values(
+        self, values: Mapping[Value, Pointer], config: Mapping[str, int] | None = None
+    ) -> Site:
+        """One that knows further values, and adds to the same launches."""
+        site, more = copy.copy(self), {value: at.address for value, at in values.items()}
+        site.frame = replace(self.frame, values={**self.frame.values, **more})
+        site.config = config or self.config
+        return site
 
     def tokens_in(self, rows: int) -> int:
         """The `step_tokens` for a value of so many rows."""

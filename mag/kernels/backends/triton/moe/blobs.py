@@ -1,0 +1,43 @@
+"""An offloaded expert's matrices are one blob. Its *place* is its distance from the first."""
+
+from collections.abc import Hashable
+from itertools import accumulate
+
+import torch
+import triton
+import triton.language as tl
+
+from mag.kernels.backends.triton.core.launch import packing_of
+from mag.kernels.ir import ops
+from mag.kernels.ir.quantise import FLOAT_TYPES
+from mag.kernels.ir.weights import Weight
+from mag.kernels.planning.scratch import ALIGNMENT, aligned
+
+WORDS = tl.constexpr(ALIGNMENT // 4)  # in the unit of places and sizes
+
+
+@triton.jit
+def place_of(pointer: tl.tensor, home: tl.tensor) -> tl.tensor:
+    return (pointer.to(tl.int64) - home.to(tl.int64)) // (4 * WORDS)
+
+
+def dtype_of(stack: Weight) -> torch.dtype:
+    return FLOAT_TYPES.get(stack.layout, torch.int32)
+
+
+def stack_offsets(op: ops.Experts) -> list[int]:
+    """The byte of a blob at which each of `op.stacks` begins."""
+    return list(accumulate(map(_matrix_bytes, op.stacks[:-1]), initial=0))
+
+
+def blob_bytes(op: ops.Experts) -> int:
+    return sum(map(_matrix_bytes, op.stacks))
+
+
+def kind_of(op: ops.Experts) -> Hashable:
+    """Equal for layers whose blobs are laid out alike."""
+    return tuple((stack.layout, stack.shape[1:]) for stack in op.stacks)
+
+
+def _matrix_bytes(stack: Weight) -> int:
+    return aligned(packing_of(stack).size(stack.shape[1]) * dtype_of(stack).itemsize)
