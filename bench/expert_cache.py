@@ -4,13 +4,20 @@ python bench/expert_cache.py MODEL --memory 600MiB [--slots 0 8 16] [--depth 64]
 
 It reads `--depth` tokens of prose and then decodes through more of it, so a model with real weights
 routes as it does in use. `--random` feeds random tokens instead, for one with random weights.
-Without `--slots` it compares no cache with the largest that fits.
+Without `--slots` it compares no cache with the largest that fits. Where the CPU computes some of a
+GPU's misses, each size runs with that and without.
+
+`--scale N` is for a file that has only the first Nth of a model's layers. It gets the cache that
+the whole model would have, and its speeds are divided by N, which counts the head N times.
 """
 
 import argparse
 import json
+import logging
 import time
 from contextlib import closing
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import psutil
@@ -21,6 +28,8 @@ from mag.engine import Engine, EngineOptions
 from mag.engine.cache.units import pages_for
 from mag.engine.lifecycle.loader import ModelLoader
 from mag.kernels.ir.control import Sampling
+from mag.kernels.ir.graph import Shape
+from mag.kernels.planning.placement import DeviceLayout, solve
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Row
 from mag.settings import parse_size
@@ -38,6 +47,16 @@ def feed(executor: Executor, tokens: list[int], chunk: int) -> float:
     return len(tokens) / (time.perf_counter() - start)
 
 
+def cached_share(layout: DeviceLayout, scale: int) -> float:
+    """Of the experts of a model with so many times the layers, given any amount of RAM."""
+    *gpus, host = layout.devices
+    cost = replace(layout.cost, layers=layout.cost.layers * scale)
+    whole = solve(cost, gpus, replace(host, memory_bytes=1 << 50), layout.context)
+    if not (whole and whole.streams):
+        raise SystemExit("the whole model would not take its experts from RAM")
+    return whole.caches[0]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
@@ -46,7 +65,11 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=64)
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--random", action="store_true")
+    parser.add_argument("--largest", action="store_true", help="leave out the run with no cache")
+    parser.add_argument("--scale", type=int, default=1)
     args = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("mag.kernels.backends").setLevel(logging.INFO)
     options = EngineOptions(memory=args.memory, draft="off", disk=0)
     model = Engine(options).add_model(library.resolve(args.model))
     length = args.depth + WARMING + args.tokens
@@ -56,7 +79,7 @@ def main() -> None:
 
     with closing(ModelLoader(options, lambda: None)) as device:
         loaded = device.load(model, [], lambda *_: False)
-        executor, layout = loaded.executor, loaded.placement.layout
+        executor, layout = loaded.executor, loaded.layout
         expert_cache = next(iter(executor.split.expert_caches.values()), None)
         if not (layout and expert_cache):
             raise SystemExit("its experts need no cache: set a lower --memory")
@@ -65,22 +88,32 @@ def main() -> None:
         device.budget.make_room(loaded.cache.bytes_for(len(pages), 1))
         executor.pages.hold(pages)
         executor.states.hold([0])
-        for slots in args.slots or [0, expert_cache.slots]:
+        largest, speedup = expert_cache.slots, expert_cache.cpu_speedup
+        if args.scale > 1:
+            largest = int(cached_share(layout, args.scale) * expert_cache.most_slots)
+        sizes = args.slots or ([largest] if args.largest else [0, largest])
+        for slots, shared in product(sizes, [True, False] if speedup else [False]):
+            expert_cache.cpu_speedup = speedup * shared
+            executor.forget(Shape(1, 1))
             expert_cache.keep(slots)
             executor.tables.open(0, 0, Sampling())
             executor.tables.map_pages(0, 0, pages)
             prefill = feed(executor, tokens[: args.depth], executor.shapes.token_buckets[-1])
             feed(executor, tokens[args.depth : -args.tokens], 1)
-            before = expert_cache.counts()
+            before = *expert_cache.counts(), *expert_cache.cpu_counts()
             decode = feed(executor, tokens[-args.tokens :], 1)
-            hits, misses = np.subtract(expert_cache.counts(), before).tolist()
+            after = *expert_cache.counts(), *expert_cache.cpu_counts()
+            hits, misses, computed, late = np.subtract(after, before).tolist()
             of_driver = getattr(device.backend, "process_bytes", None)
             held = of_driver() if of_driver else psutil.Process().memory_info().rss
             row = {
                 "slots": f"{slots} of {expert_cache.most_slots}",
                 "hit_rate": round(hits / (hits + misses), 3),
-                "prefill_tok_s": round(prefill, 1),
-                "decode_tok_s": round(decode, 1),
+                "cpu_share": shared,
+                "on_cpu": round(computed / (hits + misses), 3),
+                "late": late,
+                "prefill_tok_s": round(prefill / args.scale, 1),
+                "decode_tok_s": round(decode / args.scale, 1),
                 "process_mib": held >> 20,
             }
             print(json.dumps(row), flush=True)

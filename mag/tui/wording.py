@@ -218,5 +218,7 @@ def layout(status: LayoutStatus) -> list[str]:
     lines = [*status.lines, f"{text.rate(status.expected_tokens_per_second)} tok/s expected"]
     if status.expert_cache_bytes:
         hits = "" if status.expert_hits is None else f", {text.percent(status.expert_hits)} hits"
+        if status.experts_on_cpu is not None:
+            hits += f", {text.percent(status.experts_on_cpu)} on the CPU"
         lines.append(f"{text.size(status.expert_cache_bytes)} of experts cached{hits}")
     return lines

@@ -78,6 +78,19 @@ def test_behind_a_slow_link_the_cpu_runs_the_experts_that_do_not_fit():
     assert layout.lines() == ["layers 1-8 on cuda:0", "layers 9-40 on cuda:0, experts on cpu"]
 
 
+def test_the_cpu_adds_to_the_link_what_its_threads_and_the_ram_allow():
+    gpu = card(7, link=25e9)
+    assert gpu.assisted_by(host(bandwidth=200e9, threads=4)).assist == 16e9
+    assert gpu.assisted_by(host(bandwidth=60e9, threads=16)).assist == 20e9
+    assert gpu.assisted_by(host(bandwidth=30e9)).assist == 0
+    alone = solve(MOE, [gpu], host(), 16384)
+    shared = alone.sped_up(2)
+    misses = 40 * 15e6 * (1 - alone.caches[0]) / 25e9
+    assert alone.decode_seconds - shared.decode_seconds == pytest.approx(misses / 2 - 40 * 21e-6)
+    assert (shared.prefill_seconds, shared.spare) == (alone.prefill_seconds, alone.spare)
+    assert shared.sped_up(0) == alone
+
+
 def test_without_enough_ram_experts_come_from_disk():
     layout = solve(MOE, [card(7)], host(8), 16384)
     assert layout.lines()[-1] == "layers 9-40 on cuda:0, experts from disk on cpu"

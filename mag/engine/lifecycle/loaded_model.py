@@ -39,6 +39,11 @@ class LoadedModel:
         self._expert_caches = self.executor.split.expert_caches
         self.expert_cache = self._expert_caches.get(0)  # the compute device's
         self.expert_hits: float | None = None  # the share that expert caches have served
+        self.experts_on_cpu: float | None = None  # and that the CPU has computed for a GPU's cache
+        self.layout, self.assistant = self.placement.layout, ""  # the label of a CPU that does so
+        if self.layout and self.expert_cache:
+            self.layout = self.layout.sped_up(self.expert_cache.cpu_speedup)
+            self.assistant = self.layout.devices[-1].id if self.expert_cache.cpu_speedup else ""
         self.weight_bytes = sum(each.runtime.weight_bytes for each in self.executors)
         self.stats = MemoryStats(self.cache)
         self.budget.tenants.append(self)
@@ -129,6 +134,8 @@ class LoadedModel:
         counts = [cache.counts() for cache in self._expert_caches.values()]
         asked = sum(map(sum, counts))
         self.expert_hits = sum(hits for hits, _ in counts) / asked if asked else None
+        if asked and self.assistant and self.expert_cache:
+            self.experts_on_cpu = self.expert_cache.cpu_counts()[0] / asked
 
     def longest_sequence(self, most: int, kept: Mapping[str, int]) -> tuple[int, str]:
         """The tokens, up to `most`, that one sequence could hold on all its devices, and why.

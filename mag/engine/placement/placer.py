@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from mag.engine.options import EngineOptions
 from mag.engine.placement import probe
 from mag.engine.spec import ModelSpec
-from mag.errors import MagError
+from mag.errors import MagError, cause_of
 from mag.hardware import available_memory, bandwidth, describe, memory_limit
 from mag.kernels.backends import select
 from mag.kernels.checks.spot_check import spot_check
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.weights import Weight
+from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.planning import placement
 from mag.kernels.planning.cost import ModelCost
 from mag.kernels.planning.device import DeviceKind, DeviceProfile
@@ -30,6 +33,7 @@ log = logging.getLogger(__name__)
 _SHORTEST_PLAN = 1024  # tokens of context, where the usual plan does not fit
 _UNEVEN = 1.1  # a stage's layers against the mean, up to which stages count as even
 _PROBED_BYTES = 512 << 20
+_TRIED_LAYERS = 3
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,8 @@ class Placer:
         if layout and not alone and (fault := self._offload_fault(graph, layout)):
             log.warning("%s: the GPU cannot read its experts from RAM, since %s", model.id, fault)
             layout = self._solved(cost, gpus, host, context, from_ram=False)
+        elif layout and not (alone or layout.resident or layout.streams or self._with_cpu):
+            layout = self._assisted(model, graph, layout) or layout
         if layout is None and self._asked:
             raise MagError(
                 f"{model.id} cannot be split over {self._options.device}: each needs a layer, and "
@@ -144,9 +150,32 @@ class Placer:
         return next(filter(None, found), None)
 
     def _offload_fault(self, graph: Graph, layout: DeviceLayout) -> str:
-        """Of the GPUs, only the first offloads experts."""
-        layers = _owners(graph, layout, range(len(layout.devices)))[1].get(0)
+        layers = _offloaded_at_home(graph, layout)
         return launching(self.home).offload_fault(layers) if layers else ""
+
+    def _assisted(self, model: ModelSpec, graph: Graph, plain: DeviceLayout) -> DeviceLayout | None:
+        """Experts from RAM, if they beat `plain` once the CPU computes some of their misses.
+
+        No layout counts on that before a few of its layers have shown it.
+        """
+        home, *others, host = plain.devices
+
+        def solved(gpu: DeviceProfile) -> DeviceLayout | None:
+            found = self._solved(plain.cost, [gpu, *others], host, plain.context)
+            return found if found and found.streams and found.seconds < plain.seconds else None
+
+        hoped = solved(home.assisted_by(host))
+        if home.kind != "gpu" or not hoped or self._offload_fault(graph, hoped):
+            return None
+        layers = _offloaded_at_home(graph, hoped)[:_TRIED_LAYERS]
+        try:
+            with closing(launching(self.home).expert_cache(layers, model.id)) as trial:
+                if _offer_cpu(trial, hoped):
+                    trial.load(lambda done: None)
+        except (MagError, RuntimeError) as error:  # such as a card that other models fill
+            log.warning("%s: experts from RAM were not tried, since %s", model.id, cause_of(error))
+            return None
+        return solved(hoped.sped_up(trial.cpu_speedup).devices[0])
 
     def _free_ram(self, cap: int | None) -> float:
         """Within `--ram`, and the CPU's memory limit."""
@@ -184,6 +213,8 @@ class Placer:
             stage: launching(backends[stage]).expert_cache(own, identity)
             for stage, own in offloaded.items()
         }
+        if 0 in expert_caches:
+            _offer_cpu(expert_caches[0], layout)
         where = _where(owners)
         away = {
             weight for expert_cache in expert_caches.values() for weight in expert_cache.weights
@@ -223,6 +254,25 @@ def _profile(
     """Of a device that is open."""
     kind: DeviceKind = "cpu" if select.on_host(name) else "gpu"
     return DeviceProfile(kind, name, int(room), speed, "measured", name, link, opened=True)
+
+
+def _offer_cpu(cache: ExpertCache, layout: DeviceLayout) -> bool:
+    """To the first device's cache. Its load decides whether to use the CPU."""
+    if not cache.takes_worker or os.environ.get("MAG_CPU_SHARE", "").strip() == "0":
+        return False
+    try:
+        worker = select.spec_of(select.HOST).expert_worker()
+    except MagError as error:
+        log.warning("the CPU computes no missed experts, since %s", error)
+        return False
+    if worker:
+        cache.share_with(worker, 1 - layout.caches[0])
+    return bool(worker)
+
+
+def _offloaded_at_home(graph: Graph, layout: DeviceLayout) -> list[ops.Experts]:
+    """Of the GPUs, only the first offloads experts."""
+    return _owners(graph, layout, range(len(layout.devices)))[1].get(0, [])
 
 
 def _owners(

@@ -80,7 +80,8 @@ class StatusPublisher:
         for model, own in stats.items():
             own.update({row.id: row.node for row in rows if row.seq.model is model})
         devices, sessions = _devices(manager), []
-        self._governor.follow([device.name for device in devices])
+        assistants = (loaded.assistant for loaded in manager.loaded if loaded.assistant)
+        self._governor.follow(list(dict.fromkeys([*(d.name for d in devices), *assistants])))
         for row in rows:
             known = stats.get(row.seq.model)
             if not known:  # one node would keep an unloaded model's whole tree
@@ -150,10 +151,11 @@ class StatusPublisher:
 
 
 def _layout(loaded: LoadedModel | None) -> LayoutStatus | None:
-    if not (loaded and (layout := loaded.placement.layout)):
+    if not (loaded and (layout := loaded.layout)):
         return None
     speed = 1 / layout.decode_seconds
-    return LayoutStatus(tuple(layout.lines()), speed, loaded.expert_cache_bytes, loaded.expert_hits)
+    experts = loaded.expert_cache_bytes, loaded.expert_hits, loaded.experts_on_cpu
+    return LayoutStatus(tuple(layout.lines()), speed, *experts)
 
 
 def _devices(manager: ModelManager) -> tuple[DeviceStatus, ...]:

@@ -38,6 +38,7 @@ class LayoutStatus:
     expected_tokens_per_second: float  # for one session, if experts were chosen evenly
     expert_cache_bytes: int = 0
     expert_hits: float | None = None  # the share that the cache has served, while decoding
+    experts_on_cpu: float | None = None  # and the share that the CPU has computed for a GPU
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from mag.kernels.planning.cost import HOME, ModelCost, Place
@@ -22,6 +22,7 @@ class DeviceLayout:
     """The place of each layer, with the memory that is left and the speed to expect."""
 
     cost: ModelCost
+    context: int  # tokens of the planned session
     devices: Sequence[DeviceProfile]
     places: Sequence[Place]
     spare: Sequence[float]  # bytes on each device, beyond its weights and the planned session
@@ -43,6 +44,18 @@ class DeviceLayout:
         """Whether the GPUs hold everything, so that a further one would not help."""
         return not any(p.offloaded or p.experts == len(self.devices) - 1 for p in self.places)
 
+    @property
+    def streams(self) -> bool:
+        """Whether the first device is a GPU that takes experts from RAM."""
+        return len(self.devices) > 1 and Place(0, 0, offloaded=True) in self.places
+
+    def sped_up(self, speedup: float) -> DeviceLayout:
+        """Where the CPU lets the first device serve its misses so much faster. 0: it takes none."""
+        home, *others = self.devices
+        devices = [replace(home, assist=home.link_rate * max(speedup - 1, 0)), *others]
+        decode, _ = self.cost.step_times(devices, self.context, self.places, self.caches)
+        return replace(self, devices=devices, decode_seconds=decode)
+
     def lines(self) -> list[str]:
         """For people: a line for each run of layers that are placed alike."""
         lines, first = [], 1
@@ -52,6 +65,7 @@ class DeviceLayout:
             words += f" on {self.devices[place.device].id}"
             if place.offloaded:
                 words += f", experts {'from disk' if home.kind == 'cpu' else 'from RAM'}"
+                words += f", some computed on {self.devices[-1].id}" * bool(home.assist)
             if place.experts != place.device:
                 words += f" on {home.id}" if place.offloaded else f", experts on {home.id}"
             lines.append(words)
@@ -145,7 +159,8 @@ class _Problem:
             for left, own in zip(spare, offloaded, strict=True)
         ]
         times = self._cost.step_times(devices, self._context, places, caches)
-        return DeviceLayout(self._cost, devices, places, spare, sessions, caches, *times)
+        parts = devices, places, spare, sessions, caches
+        return DeviceLayout(self._cost, self._context, *parts, *times)
 
     def _arrangements(self, with_cpu: bool) -> Iterator[list[Place]]:
         layers, cpu = self._layers, self._cpu
