@@ -48,6 +48,13 @@ def quoted(value: object, depth: int = 0) -> str:
     return json.dumps(text, ensure_ascii=not text.isprintable()) if depth else repr(text)
 
 
+def short_line(text: str) -> str:
+    """Words that may hold text from outside, short and safe for a message. The end is kept."""
+    if len(text) > 2 * _LONGEST:
+        text = f"{text[:_LONGEST]}...{text[-_LONGEST // 2 :]}"
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def cause_of(error: BaseException) -> str:
     """Any failure as a clause, without Python's class names and error numbers."""
     if isinstance(error, OSError) and error.strerror:

@@ -41,6 +41,16 @@ class Change:
     written: str  # the digest of what mag wrote
     entries: list[tuple[list[str], Any]]
 
+    def is_sound(self) -> bool:
+        """Of one that was read from a record. What is no path or no list at all raises."""
+        named = map(os.fsencode, (self.path, self.backup or self.path, *self.folders))
+        return (
+            all(os.path.isabs(name) and b"\0" not in name for name in named)  # noqa: PTH117
+            and isinstance(self.mode, int)
+            and 0 <= self.mode <= 0o7777
+            and all(keys and all(isinstance(key, str) for key in keys) for keys, _ in self.entries)
+        )
+
     def is_in_place(self) -> bool:
         return _digest(read(Path(self.path)) or b"") == self.written
 
@@ -160,11 +170,13 @@ def _load(folder: Path) -> list[Change]:
             raise MagError(f"{path} was written by another version of mag: use that one")
         changes: dict[str, Change] = {}
         for change in (Change(**fields) for fields in record["changes"]):
+            if not change.is_sound():
+                raise ValueError("not a change")
             if change.path not in changes or change.is_in_place():
                 changes[change.path] = change
         saved = path.stat().st_mtime_ns
         return [change.with_mode_since(saved) for change in changes.values()]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise MagError(f"{path} is damaged: restore the backups beside it, and remove it") from None
 
 

@@ -13,7 +13,7 @@ from tomlkit.exceptions import TOMLKitError
 
 from mag.agents import formats
 from mag.agents.description import Entries, File, Keys
-from mag.errors import MagError
+from mag.errors import MagError, short_line
 
 _MISSING: Any = object()
 _MARKS = {
@@ -128,7 +128,9 @@ def _explained(path: Path) -> Iterator[None]:
         cause = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else error
         if isinstance(error, UnicodeDecodeError):
             cause = "it is not in UTF-8"
-        raise MagError(f"mag cannot edit {path}, and has changed nothing: {cause}") from None
+        raise MagError(
+            f"mag cannot edit {path}, and has changed nothing: {short_line(str(cause))}"
+        ) from None
 
 
 class _Document:

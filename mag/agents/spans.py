@@ -110,7 +110,10 @@ def _json_escape(match: re.Match[str]) -> str:
 
 
 def read_yaml(text: str) -> tuple[Any, Span | None]:
-    data = YAML(typ="safe", pure=True).load(text)
+    try:
+        data = YAML(typ="safe", pure=True).load(text)
+    except (LookupError, ArithmeticError, AssertionError):  # as ruamel meets `!!bool maybe`
+        raise ValueError("it has a tag, an escape, a date or a version that is not valid") from None
     stream = iter(YAML(typ="safe", pure=True).parse(text))
     first = next((event for event in stream if isinstance(event, events.NodeEvent)), None)
     return data, None if first is None or data is None else _yaml_span(text, first, stream)

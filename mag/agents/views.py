@@ -167,7 +167,7 @@ class FolderView:
 
     def _load(self) -> _Record:
         """Without a sound record, the view's links say whose it is."""
-        with contextlib.suppress(OSError, ValueError, TypeError):
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
             record = _Record(**json.loads(self.folder.with_suffix(".json").read_bytes()))
             if record.version == _VERSION:
                 return record

@@ -12,6 +12,7 @@ from mag.validation import first_problem
 log = logging.getLogger(__name__)
 
 VERSION = 1
+_LAST_DATE = 3e10  # seconds since the epoch, which every system can show
 _PASSED_OVER = "%s was passed over (%s): fix or delete it"
 Row = dict[str, int | float | str | None]  # by `ResultColumn.key`; None: it could not be measured
 State = Literal["done", "disturbed", "cancelled", "failed"]
@@ -73,6 +74,13 @@ def save(run: Run) -> None:
     paths.write_atomically(paths.bench_dir() / f"{run.id}.json", json.dumps(run.to_json()).encode())
 
 
+def _checked(run: Run) -> Run:
+    figures = (value for row in run.rows for value in row.values() if isinstance(value, int))
+    if not 0 <= run.started < _LAST_DATE or any(abs(value) >> 64 for value in figures):
+        raise ValueError("its date or a figure is out of range")
+    return run
+
+
 def history(workload: str | None = None) -> list[Run]:
     """Stored runs, newest first. A file that cannot be read is passed over, and left as it is."""
     from pydantic import TypeAdapter, ValidationError  # slow, and the first frame comes this way
@@ -83,10 +91,10 @@ def history(workload: str | None = None) -> list[Run]:
             stored = json.loads(path.read_bytes())
             if not isinstance(stored, dict) or stored.get("version") != VERSION:
                 raise ValueError(f"its format is not version {VERSION}")
-            runs.append(adapter.validate_python(stored))
+            runs.append(_checked(adapter.validate_python(stored)))
         except ValidationError as error:
             log.warning(_PASSED_OVER, path, first_problem(error, stored))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             log.warning(_PASSED_OVER, path, cause_of(error))
     runs.sort(key=lambda run: run.started, reverse=True)
     return [run for run in runs if workload in (None, run.workload)]

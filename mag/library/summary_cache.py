@@ -55,7 +55,7 @@ def _kept(
 ) -> list[ModelSummary]:
     key = fingerprint(files, __version__, repr(facts), repr(select.FOLDERS))
     record = paths.cache_dir() / "demands" / f"{key}.json"
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         stored = json.loads(record.read_bytes())
         if stored["version"] == _VERSION and stored["crc"] == _checksum(stored["summaries"]):
             return [_decoded(each) for each in stored["summaries"]]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mag import paths
-from mag.errors import quoted
+from mag.errors import quoted, short_line
 from mag.kernels.backends import select
 from mag.kernels.ir.weights import DEFAULT_KV
 from mag.settings import parsers
@@ -222,13 +222,16 @@ def load(
 
 def _parse(name: str, value: object, origin: str) -> Any:
     if isinstance(value, list) and SPECS[name].parse is parsers.names:
-        value = ",".join(map(str, value))
+        value = ",".join(parsers.checked(str, each, origin) for each in value)
     return parsers.checked(SPECS[name].parse, value, origin, secret=name == "api_key")
 
 
 def _from_config(path: Path) -> dict[str, Any]:
     table = read_toml(path)
-    if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
+    if (version := table.pop("version", CONFIG_VERSION)) not in (
+        CONFIG_VERSION,
+        str(CONFIG_VERSION),
+    ):
         raise SettingError(
             f"{path} has version {quoted(version)}, and this mag reads {CONFIG_VERSION}"
         )
@@ -242,11 +245,11 @@ def _from_config(path: Path) -> dict[str, Any]:
             if isinstance(value, dict):
                 own = "a model's own go under [models.NAME]"
                 raise SettingError(
-                    f"{path}: settings go at the top level, not under [{key}]; {own}"
+                    f"{path}: settings go at the top level, not under [{short_line(key)}]; {own}"
                 )
             near = difflib.get_close_matches(name, SPECS, 1)
             hint = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(SPECS)}"
-            raise SettingError(f"{path}: there is no setting {key!r}; {hint}")
+            raise SettingError(f"{path}: there is no setting {quoted(key)}; {hint}")
         if name in values:
             raise SettingError(f"{path} sets {name} twice")
         values[name] = _parse(name, value, f"{path}: {key}")

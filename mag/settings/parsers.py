@@ -44,9 +44,10 @@ def or_auto(parse: Parser) -> Parser:
 
 def seconds(text: str) -> float:
     match = re.fullmatch(rf"{_NUMBER}\s*([smh]?)", text.lower())
-    if not match or not math.isfinite(float(match[1])):
+    total = float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1) if match else math.inf
+    if not math.isfinite(total):
         raise ValueError("seconds, such as 900 or 15m")
-    return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
+    return total
 
 
 def days_or_off(text: str) -> int:
@@ -72,6 +73,8 @@ def checked(parse: Parser, value: object, origin: str, *, secret: bool = False) 
     try:
         if not isinstance(value, str | int | float):
             raise ValueError("a single value")
+        if isinstance(value, int) and value.bit_length() > 64:
+            raise ValueError("smaller")
         return parse(str(value).strip())
     except ValueError as error:
         shown = "" if secret else f", not {quoted(value)}"

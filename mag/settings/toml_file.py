@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mag import paths
-from mag.errors import MagError
+from mag.errors import MagError, short_line
 
 
 class SettingError(MagError):
@@ -31,7 +31,12 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise SettingError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise SettingError(f"{path} is not valid TOML: {error}; {_hint(text, error)}") from None
+        cause = f"{short_line(str(error))}; {_hint(text, error)}"
+        raise SettingError(f"{path} is not valid TOML: {cause}") from None
+    except RecursionError:
+        raise SettingError(f"{path} has lists or tables that are nested too deep") from None
+    except ValueError:  # Python's own limit, which tomllib passes on
+        raise SettingError(f"{path} has a number with thousands of digits") from None
 
 
 def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:

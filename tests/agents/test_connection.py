@@ -147,6 +147,9 @@ def test_a_setting_that_the_user_has_changed_stays():
         ("pi", "{}".encode("utf-16-le"), "UTF-16"),
         ("oh-my-pi", b"a: [1\nb: 2", "line 2"),
         ("oh-my-pi", b"a: &a {b: 1}\nmodelRoles: *a", "alias"),
+        ("hermes", b"a: !!bool maybe", "not valid"),
+        ("hermes", b'a: "\\UFFFFFFFF"', "not valid"),
+        ("hermes", b"%YAML 1.3\n---\na: 1", "not valid"),
         ("codex", b"a = \n", "line 1"),
     ],
 )

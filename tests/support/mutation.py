@@ -82,10 +82,16 @@ def places(value):
             yield from ((key, *rest) for rest in places(value[key]))
 
 
-@st.composite
-def mutated(draw, original, odd=ODD, most=3):
+RANDOMS = st.randoms(use_true_random=True)
+
+
+def mutated(original, odd=ODD, most=3):
+    return RANDOMS.map(lambda random: mutate(original, random, odd, most))
+
+
+def mutate(original, random, odd=ODD, most=3):
     """A few of its values are replaced, by an odd one or by another of its own, or taken out."""
-    whole, random = copy.deepcopy(original), draw(st.randoms(use_true_random=True))
+    whole = copy.deepcopy(original)
 
     def anywhere():
         *way, key = random.choice([*places(whole)])
@@ -106,3 +112,13 @@ def mutated(draw, original, odd=ODD, most=3):
         else:
             holder[key] = copy.deepcopy(new)
     return whole
+
+
+def mutate_text(text, random, pieces, most=3):
+    """Text or bytes, in which a few spans are cut out, doubled, or replaced by one of `pieces`."""
+    for _ in range(random.randint(1, most)):
+        start = random.randint(0, len(text))
+        end = start + random.choice([0, 0, 1, 2, 4, 20])
+        new = random.choice([text[:0], text[start:end] * 2, *random.choices(pieces, k=4)])
+        text = text[:start] + new + text[end:]
+    return text

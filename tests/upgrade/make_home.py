@@ -44,7 +44,7 @@ tune = false
 _OPTIONS = """
 import json, typer.main, mag.cli.app
 app = typer.main.get_command(mag.cli.app.app)
-flags = lambda command: [f for p in command.params for f in p.opts + p.secondary_opts if f[0] == "-"]
+flags = lambda c: [f for p in c.params for f in p.opts + p.secondary_opts if f[0] == "-"]
 print(json.dumps({name: flags(command) for name, command in app.commands.items()}))
 """
 

@@ -120,7 +120,8 @@ COMMANDS = (
     "tune --import FOLDER/tunings.json --json",
     "bench MODEL --depth 64,128 --tokens 8 --untuned --json",
     "bench MODEL --workload prose --depth 512 --tokens 8 --sessions 2 --json",
-    "bench MODEL --workload agents --depth 1024 --tokens 8 --sessions 2 --export FOLDER/a.md --json",
+    "bench MODEL --workload agents --depth 1024 --tokens 8 --sessions 2"
+    " --export FOLDER/a.md --json",
     "bench MODEL --workload recall --depth 1024 --questions 3 --kv k8v4 --json",
     "bench MODEL --workload quality --depth 64 --tokens 8 --baseline MODEL --json",
     "bench --workload prose --depth 512 --tokens 8 --url URL/v1 --api-key KEY --json",
@@ -149,10 +150,7 @@ def keys_of(value, at=""):
 
 def answer_to(http, path, body):
     """Its status, and the keys of its JSON or events, or the names of its metrics."""
-    if body is None:
-        response = http.get(path)
-    else:
-        response = http.post(path, content=json.dumps(body))
+    response = http.get(path) if body is None else http.post(path, content=json.dumps(body))
     kind, text = response.headers["content-type"], response.text
     if path == "/metrics":
         keys = set(re.findall(r"^# TYPE (\w+)", text, re.MULTILINE))

@@ -9,34 +9,16 @@ from types import SimpleNamespace
 import httpx
 import pytest
 import typer.main
-from huggingface_hub import constants
 from typer.testing import CliRunner
 
 from mag import settings
 from mag.agents import AGENTS
 from mag.cli.app import app
-from mag.system.folders import HAS_SYMLINKS
 from tests.support import processes
-from tests.support.homes import make_home
 from tests.upgrade import homes, manual
 from tests.upgrade.homes import KEY, MODEL
 
-pytestmark = pytest.mark.skipif(not HAS_SYMLINKS, reason="0.1.0 did not run on Windows")
-
 SEEN, MANUAL = (json.loads((homes.SAVED / f"{n}.json").read_bytes()) for n in ("seen", "manual"))
-
-
-@pytest.fixture(autouse=True)
-def root(tmp_path, monkeypatch):
-    make_home((root := tmp_path / "home") / "mag")
-    homes.unpack(root, tmp_path)
-    for name in (*(agent.variable for agent in AGENTS), "OLLAMA_MODELS", "LLAMA_CACHE"):
-        monkeypatch.delenv(name, raising=False)
-    for name, value in homes.environment(root).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(root / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    return root
 
 
 def mag(*arguments):
