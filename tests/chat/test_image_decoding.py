@@ -3,13 +3,16 @@
 import base64
 import struct
 import zlib
+from urllib.parse import quote
 
 import numpy as np
 import pytest
+from hypothesis import given
 from PIL import Image, ImageFile
 
-from mag.chat.images.decoding import UnreadableImageError, decoded, is_address
+from mag.chat.images.decoding import FORMATS, UnreadableImageError, decoded, is_address
 from mag.engine import InvalidRequestError
+from tests.support.mutation import RANDOMS, mutate_text, seeded
 from tests.support.vision import encoded, picture
 
 UPRIGHT = picture((48, 32))
@@ -127,3 +130,30 @@ def test_too_many_pixels_are_refused_before_decoding(size, monkeypatch):
 def test_what_is_no_whole_image_is_named(source, cause):
     with pytest.raises(UnreadableImageError, match=cause):
         decoded(source)
+
+
+def test_a_data_url_may_have_escapes():
+    text = encoded(UPRIGHT)
+    escaped = quote(f"{text[:76]}\r\n{text[76:]}", safe="").replace("%2F", "%2f")
+    assert "%2B" in escaped and distance(decoded(f"data:image/png;base64,{escaped}"), UPRIGHT) == 0
+
+
+@pytest.mark.filterwarnings("ignore:::PIL")
+@pytest.mark.parametrize("format", FORMATS)
+@seeded(40)
+@given(random=RANDOMS)
+def test_a_damaged_image_is_decoded_whole_or_refused(format, random):
+    mode = random.choice(["RGB", "L", *["RGBA", "P", "1"] * (format != "JPEG")])
+    (exif := Image.Exif())[0x0112] = 6
+    content = base64.b64decode(encoded(UPRIGHT.convert(mode), format, exif=exif))
+    head = random.choice([40, 200, len(content)])
+    changed = bytearray(content)
+    for at in random.sample(range(min(head, len(content))), random.randint(1, 3)):
+        changed[at] = random.choice([0, 1, 127, 255, random.randrange(256)])
+    content = random.choice([changed, changed, mutate_text(content, random, [b"\xff" * 4, b"\0"])])
+    try:
+        image = decoded(base64.b64encode(content).decode())
+    except InvalidRequestError as error:
+        assert str(error).isprintable()
+    else:
+        assert image.mode == "RGB" and len(image.tobytes()) == 3 * image.width * image.height > 0

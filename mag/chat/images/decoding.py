@@ -1,9 +1,9 @@
 """From base64 to the pixels that a person would see, within limits on their number."""
 
 import base64
+import binascii
 import io
 import warnings
-from urllib.parse import unquote
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
@@ -37,7 +37,8 @@ def decoded(source: str) -> Image.Image:
     """In RGB, upright, and on white where it is transparent. Of an animation, the first frame."""
     image = opened(source)
     try:
-        return _in_rgb(ImageOps.exif_transpose(image))
+        ImageOps.exif_transpose(image, in_place=True)
+        return _in_rgb(image)
     except Exception as error:
         raise UnreadableImageError(f"is damaged ({error})") from None
 
@@ -50,8 +51,9 @@ def is_address(source: str) -> bool:
 
 def _content(source: str) -> bytes:
     """Line breaks, missing padding and the alphabet for URLs make no difference."""
-    text = unquote(source.rpartition(",")[2])
-    return base64.urlsafe_b64decode(text + "==")
+    # A URL's escapes are read as quoted-printable's, since `unquote` makes an object of each.
+    text = binascii.a2b_qp(source.rpartition(",")[2].replace("=", "").replace("%", "="))
+    return base64.urlsafe_b64decode(text + b"==")
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
@@ -61,9 +63,15 @@ def _in_rgb(image: Image.Image) -> Image.Image:
         profiles = io.BytesIO(profile), ImageCms.createProfile("sRGB")
         image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+        clear, image = _as(image, "RGBA"), Image.new("RGB", image.size, "white")
+        image.paste(clear, mask=clear)
+    return _as(image, "RGB")
+
+
+def _as(image: Image.Image, mode: str) -> Image.Image:
+    """`convert` always copies, and the largest image takes 244 MiB."""
+    image.load()
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _too_large(has: str) -> InvalidRequestError:

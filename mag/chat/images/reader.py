@@ -17,6 +17,8 @@ from mag.models.vision import NoVisionError, Size, VisionEncoder
 
 MAX_IMAGES, MAX_REQUEST_PIXELS = 256, 1_000_000_000
 _REMEMBERED = 4096  # images, of which an agent sends the same ones again in every turn
+_STRIP = 256  # rows that are hashed at once
+_DECODERS = threading.Semaphore(2)  # a small file can hold many pixels, and so take much memory
 _JOINED = re.compile(rf"(\n?)({IMAGE_MARK.pattern})(\n?)")
 
 
@@ -94,16 +96,22 @@ class ImageReader:
     def _identified(self, mark: str, source: str) -> tuple[Size, bytes]:
         """The digest is of its pixels, so a picture is the same in any lossless format."""
         if not (known := self._known.get(mark)):
-            image = decoding.decoded(source)
-            digest = hashlib.sha256(repr(image.size).encode())
-            digest.update(image.tobytes())
-            known = Size(*image.size), digest.digest()
+            with _DECODERS:
+                known = _identity(source)
         with self._lock:
             self._known[mark] = known
             self._known.move_to_end(mark)
             if len(self._known) > _REMEMBERED:
                 self._known.popitem(last=False)
         return known
+
+
+def _identity(source: str) -> tuple[Size, bytes]:
+    image = decoding.decoded(source)
+    (width, height), digest = image.size, hashlib.sha256(repr(image.size).encode())
+    for top in range(0, height, _STRIP):
+        digest.update(image.crop((0, top, width, min(top + _STRIP, height))).tobytes())
+    return Size(width, height), digest.digest()
 
 
 def _unless_asked(attachment: Attachment, problem: str) -> None:
