@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mag.chat import Conversation, Message, Tool, ToolCall
-from mag.chat.calls import GEMMA, GLM, JSON, JSON_LIST, MINIMAX, MISTRAL, PYTHON, XML
+from mag.chat.calls import GEMMA, GLM, HARMONY, JSON, JSON_LIST, MINIMAX, MISTRAL, PYTHON, XML
 from mag.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text
+from mag.chat.harmony.parser import HarmonyParser
 from mag.chat.parser import ReplyParser
 from mag.chat.templates.history import arguments_of
 from mag.chat.templates.sandbox import TemplateError
@@ -17,12 +18,24 @@ from mag.chat.templates.traits import Thinking
 from mag.server.body import parse_object
 from mag.server.errors import ApiError
 from tests.support.chat import EDIT, READ, glm_call, minimax_calls, xml_call
-from tests.support.mutation import NUMBERS, ODD, SCHEMAS, TEXTS, mutated, seeded, strict_json
+from tests.support.mutation import (
+    NUMBERS,
+    ODD,
+    RANDOMS,
+    SCHEMAS,
+    TEXTS,
+    mutated,
+    seeded,
+    strict_json,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:::<unknown>")  # as `calls/syntax.py` asks
 
 HOLES = {"text": "a", "extra": "@", "count": "@", "other": "@"}
 FRAMES = {  # a call with a hole for a value
+    HARMONY: "<|channel|>analysis<|message|>@<|end|><|start|>assistant"
+    "<|channel|>commentary to=functions.edit <|constrain|>json<|message|>"
+    '{"text": "a@", "count": @}',
     GLM: glm_call("edit", HOLES),
     MISTRAL: '[TOOL_CALLS]edit[ARGS]{"text": "a@", "count": @}[TOOL_CALLS]read[ARGS]@',
     MINIMAX: minimax_calls(("edit", HOLES)),
@@ -38,6 +51,11 @@ VALUES = (
     *("1e999", "9" * 5000, "9" * 400 + "+1j", "{1, 2}", "b'a'", "(1,)", "{(): 1}", "-" * 500 + "1"),
     *('"a"', '"\\q"', '"\\ud800"', "'\\d'", '"\n"', "{a b}", '{"a": 1,}', "[}", "None", "true"),
     *('{"a": [1]}', '"{\\"a\\": 1}"', '"{"', "[" * 70 + "]" * 70, "[" * 2000 + "]" * 2000),
+)
+NOISE = "a \n\t\0\x85\u2028é🙂²<>|/\\\"'{}[](),:="
+HARMONY_MARKS = (
+    *("<|end|>", "<|start|>assistant", "<|channel|>", "<|message|>", " to=functions.read"),
+    *("<|channel|>final<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>a "),
 )
 
 
@@ -63,27 +81,33 @@ def finished_calls(deltas):
     return calls
 
 
-def parse(syntax, chunks, *, opened=False, whole=True):
-    parser = ReplyParser(syntax, (READ, EDIT), Thinking("<think>", "</think>"), opened=opened)
+def parse(syntax, chunks, *, opened=False, whole=True, stops=()):
+    tools, thinking = (READ, EDIT), Thinking("<think>", "</think>")
+    if syntax is HARMONY:
+        parser = HarmonyParser(tools, "analysis" * opened, stops)
+    else:
+        parser = ReplyParser(syntax, tools, thinking, opened=opened, stops=stops)
     return [delta for chunk in chunks for delta in parser.feed(chunk)] + parser.finish(whole=whole)
 
 
 @pytest.mark.parametrize("syntax", FRAMES, ids=lambda syntax: type(syntax).__name__)
 @seeded(60)
-@given(random=st.randoms(use_true_random=True), noise=st.text(max_size=8), opened=st.booleans())
-def test_any_reply_in_any_chunks_gives_the_same_events_and_valid_arguments(
-    syntax, random, noise, opened
-):
+@given(random=RANDOMS)
+def test_any_reply_in_any_chunks_gives_the_same_events_and_valid_arguments(syntax, random):
+    noise = "".join(random.choices(NOISE, k=random.randint(0, 8)))
+    marks = HARMONY_MARKS if syntax is HARMONY else ("<think>", "</think>", syntax.opener)
+
     def piece():
         call = FRAMES[syntax].replace("@", random.choice([*VALUES, noise]))
         start, end = sorted(random.choices(range(len(call)), k=2))
         broken = [call[:start], call[start:], call[:start] + noise + call[end:]]
-        return random.choice([call, call, call, *broken, "<think>", "</think>", "\n", noise])
+        return random.choice([call, call, call, *broken, *random.choices(marks, k=3), "\n", noise])
 
-    reply = "".join(piece() for _ in range(random.randint(1, 4)))
+    reply = "".join(piece() for _ in range(random.randint(1, 6)))
     cuts = sorted(random.choices(range(len(reply) + 1), k=random.choice([1, 10, 300])))
     chunks = [reply[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-    options = {"opened": opened, "whole": random.random() < 0.8}
+    options = {"opened": random.random() < 0.5, "whole": random.random() < 0.8}
+    options["stops"] = random.choice([(), (), ("a ", "\n\n", "<")])
     deltas = parse(syntax, chunks, **options)
     assert merged(deltas) == merged(parse(syntax, [reply], **options))
     finished_calls(deltas)

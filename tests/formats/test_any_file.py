@@ -5,7 +5,6 @@ import shutil
 import struct
 from functools import cache
 
-import gguf
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,13 +12,12 @@ from hypothesis import strategies as st
 from mag.chat import ChatFormat, Conversation, Message
 from mag.errors import MagError
 from mag.formats import open_checkpoint
-from mag.formats.gguf_header import Strings, read_header
 from mag.models import trace
 from tests.support.chat import READ
+from tests.support.damage import dissected, rewrite, with_odd_numbers, with_settings
 from tests.support.models import FAMILIES, edit_json, tiny_model
 from tests.support.mutation import ODD, mutated, seeded
 
-EDGES = (0, 1, 2, 8, 9, 12, 31, 32, 64, 255, 2**31 - 1, 2**32 - 1, 2**63, 2**64 - 1)
 # Settings that the tiny models leave out, and that some family reads.
 OPTIONAL = {
     "gguf": {
@@ -59,55 +57,6 @@ def loads_or_is_refused(path):
         assert str(error).isprintable() and len(str(error)) < 1000
 
 
-def rewrite(path, content):
-    path.unlink(missing_ok=True)
-    path.write_bytes(content)
-    return path
-
-
-def encoded(value):
-    """GGUF's type for a value, and its bytes. A list keeps the items that are like its first."""
-    if isinstance(value, str):
-        text = value.encode(errors="surrogatepass")
-        return 8, struct.pack("<Q", len(text)) + text
-    if isinstance(value, dict | list):
-        items = [encoded(item) for item in value]
-        kind = items[0][0] if items else 0
-        alike = [data for its_kind, data in items if its_kind == kind]
-        return 9, struct.pack("<IQ", kind, len(alike)) + b"".join(alike)
-    if isinstance(value, float):
-        return 12, struct.pack("<d", value)
-    if type(value) is int:
-        return 11, struct.pack("<q", max(-(2**63), min(value, 2**63 - 1)))
-    return 7, bytes([bool(value)])
-
-
-@cache
-def dissected(path):
-    """Its bytes, its settings, where each number of its header is, and its tensors' entries."""
-    reader, data = gguf.GGUFReader(path), path.read_bytes()
-    numbers = []
-    for field in [*reader.fields.values(), *(tensor.field for tensor in reader.tensors)]:
-        at = field.offset
-        for part in field.parts[:9]:
-            if part.itemsize > 1:
-                numbers += [(at + i * part.itemsize, part.itemsize) for i in range(part.size)]
-            at += part.nbytes
-    found = read_header(path).metadata
-    settings = {key: v.read() if isinstance(v, Strings) else v for key, v in found.items()}
-    return data, settings, numbers, (reader.tensors[0].field.offset, at, reader.data_offset)
-
-
-def with_settings(path, settings):
-    data, _, _, (start, end, base) = dissected(path)
-    header = data[:16] + struct.pack("<Q", len(settings))
-    for key, value in settings.items():
-        kind, content = encoded(value)
-        header += encoded(key)[1] + struct.pack("<I", kind) + content
-    header += data[start:end]
-    return header + bytes(-len(header) % 32) + data[base:]
-
-
 def test_an_unchanged_model_passes_these_checks(model, tmp_path):
     source = model("qwen35moe", "gguf")
     use(
@@ -119,14 +68,9 @@ def test_an_unchanged_model_passes_these_checks(model, tmp_path):
 @seeded(120)
 @given(family=st.sampled_from(FAMILIES), random=st.randoms(use_true_random=True))
 def test_a_gguf_file_with_odd_counts_lengths_types_or_offsets(model, tmp_path, family, random):
-    data, _, numbers, (_, end, _) = dissected(model(family, "gguf"))
-    changed = bytearray(data)
-    for at, size in random.sample(numbers, random.randint(1, 2)):
-        old = int.from_bytes(data[at : at + size], "little")
-        new = random.choice([*EDGES, old - 1, old + 1, old + 32, old * 2, old // 2])
-        changed[at : at + size] = (new % 256**size).to_bytes(size, "little")
-    cut = random.choice([None] * 6 + [random.randrange(end), random.randrange(len(data))])
-    loads_or_is_refused(rewrite(tmp_path / "m.gguf", changed[:cut]))
+    loads_or_is_refused(
+        rewrite(tmp_path / "m.gguf", with_odd_numbers(model(family, "gguf"), random))
+    )
 
 
 @seeded(120)
