@@ -63,9 +63,7 @@ def validate(model: type[Model], body: Json, given: Mapping[str, str] | None = N
     """A null field counts as a missing one. `given` has the client's own names for fields."""
     given = given or {}
     for field in model.model_fields.keys() & body.keys() - {"prompt"}:
-        if isinstance(body[field], dict | list) and len(body[field]) > MAX_CONTAINERS:
-            name = given.get(field, field)
-            raise ApiError(400, f"{name}: at most {MAX_CONTAINERS:,} entries", name)
+        check_entries(given.get(field, field), body[field])
     present = {name: value for name, value in body.items() if value is not None}
     try:
         return model.model_validate(present)
@@ -73,6 +71,11 @@ def validate(model: type[Model], body: Json, given: Mapping[str, str] | None = N
         place, words = first_problem(error, present)
         field = given.get(str(place[0]), str(place[0])) if place else "body"
         raise ApiError(400, str(Problem((field, *place[1:]), words)), field) from None
+
+
+def check_entries(field: str, value: object) -> None:
+    if isinstance(value, dict | list) and len(value) > MAX_CONTAINERS:
+        raise ApiError(400, f"{field}: at most {MAX_CONTAINERS:,} entries", field)
 
 
 def _no_number(text: str) -> NoReturn:

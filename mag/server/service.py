@@ -39,6 +39,7 @@ from mag.server.sessions import agent_name, session_name
 log = logging.getLogger(__name__)
 
 MAX_SCORES = 1 << 20  # log-probabilities of prompts in one response, with the alternatives
+MAX_PROMPT_TOKENS = 1 << 21  # of several prompts in one request
 _FOLLOW_SECONDS = 0.5
 
 
@@ -75,7 +76,7 @@ class Service:
         for source in ask.sources:
             turn = self._shared(served, ask, source, headers, caller)
             tokens += len(turn.prompt.tokens)
-            _check_scores(ask, tokens)
+            _check_total(ask, tokens)
             turns += [self._own(turn, ask, len(turns) + i) for i in range(ask.n)]
         return turns
 
@@ -285,7 +286,10 @@ def engine_of(connection: HTTPConnection) -> Engine:
     return service.engine
 
 
-def _check_scores(ask: Ask, prompt_tokens: int) -> None:
+def _check_total(ask: Ask, prompt_tokens: int) -> None:
+    if len(ask.sources) > 1 and prompt_tokens > MAX_PROMPT_TOKENS:
+        most = f"{MAX_PROMPT_TOKENS:,} tokens in all prompts"
+        raise ApiError(400, f"prompt: at most {most}, so send fewer at once", "prompt")
     each = 0 if ask.prompt_logprobs is None else ask.n * (1 + ask.prompt_logprobs)
     if prompt_tokens * each > MAX_SCORES:
         most = f"{MAX_SCORES:,} log-probabilities of prompts, with their alternatives"

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from mag.chat import bounds
 from mag.chat.templates.template import Template
 from mag.formats.tokenizer import Tokenizer
+from mag.server import service
 from mag.server.body import MAX_CONTAINERS, MAX_VALUES
 from tests.support.mutation import seeded
 from tests.support.serving import HELLO
@@ -76,3 +77,43 @@ def test_a_hopeless_prompt_is_not_all_rendered_or_tokenised(serve, monkeypatch, 
 def test_an_error_does_not_quote_a_long_value_whole(serve):
     body = {"messages": HELLO, "tool_choice": {"name": "x" * 100_000}}
     assert "tool_choice" in (text := serve().http.post(CHAT, json=body).text) and len(text) < 1100
+
+
+NAMESPACE = {"type": "namespace", "name": "n"}
+SPACED = {"input": "a", "tools": [NAMESPACE | {"tools": [{"name": f"f{i}"} for i in range(1024)]}]}
+TOO_MANY = range(MAX_CONTAINERS + 1)
+
+
+def updated(**tools):
+    return SPACED | {"input": [{"type": "configuration_update", "tools": tools}, "a"]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/api/chat", {"messages": HELLO, "options": dict.fromkeys(TOO_MANY)}, "options: at most"),
+        ("/api/chat", {"messages": [{"images": [""] * 100_000}] * 3}, "262,144 entries in images"),
+        (CHAT, {"messages": HELLO, "guided_choice": ["a"] * len(TOO_MANY)}, "262,144 entries"),
+        ("/v1/responses", SPACED | {"tools": [NAMESPACE | {"name": "n" * 257}]}, "256 characters"),
+        ("/v1/responses", updated(remove=[NAMESPACE] * 1025), "1,048,576"),
+        ("/v1/responses", updated(add=[{"reference": NAMESPACE}] * 1025), "1,048,576"),
+        (
+            "/v1/responses",
+            SPACED | {"tool_choice": {"type": "allowed_tools", "tools": [NAMESPACE] * 1025}},
+            "1,048,576",
+        ),
+        ("/v1/completions", {"prompt": [[7] * 600] * 2}, "1,000 tokens in all prompts"),
+        (
+            "/infill",
+            {"input_prefix": "", "input_suffix": "", "response_fields": ["/" * 257]},
+            "256",
+        ),
+        ("/tokenize", {"content": "🙂" * (2**19 + 1)}, "2 MiB"),
+    ],
+    ids=range(10),
+)
+def test_what_would_multiply_the_work_has_a_limit(serve, monkeypatch, path, body, cause):
+    monkeypatch.setattr(service, "MAX_PROMPT_TOKENS", 1000)
+    response = (server := serve()).http.post(path, json=body)
+    assert response.status_code == 400 and cause in response.text
+    assert not server.engine.requests

@@ -174,3 +174,14 @@ def test_a_client_that_hangs_up_ends_its_work(server, monkeypatch):
     with pytest.raises(httpx.ReadTimeout):
         server.http.post("/v1/embeddings", json={"input": TEXTS}, timeout=0.5)
     until(lambda: reached.is_set() and server.engine.snapshot.totals.requests == before + 1)
+
+
+def test_a_text_that_gives_few_tokens_is_still_refused_for_its_length(server):
+    most = " " * 2**20
+    for path, body in (
+        ("/v1/embeddings", {"input": most + " "}),
+        ("/v1/embeddings", {"input": [most] * 17, "truncate": True}),
+        ("/v1/rerank", {"query": most + " ", "documents": ["a"]}),
+        ("/v1/rerank", {"query": "a", "documents": [most + " "]}),
+    ):
+        assert "1,048,576 characters" in refusal(server, path, **body)

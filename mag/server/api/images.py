@@ -5,7 +5,8 @@ from typing import Any
 from mag.chat.conversation import Attachment, image_mark
 from mag.server.api import content
 from mag.server.api.content import mapping
-from mag.server.errors import Json
+from mag.server.body import MAX_CONTAINERS
+from mag.server.errors import ApiError, Json
 
 _HOLDERS = ("content", "output", "outputs", "results", "source")  # of further parts
 
@@ -17,6 +18,9 @@ def with_marks(
 
     `continued`: the last item is the start of the reply.
     """
+    listed = (item.get("images") for item in history)
+    if sum(len(each) for each in listed if isinstance(each, list)) > MAX_CONTAINERS:
+        raise ApiError(400, f"{param}: at most {MAX_CONTAINERS:,} entries in images", param)
     end = len(history) - continued
     question, found = content.question(history[:end]), dict[str, Attachment]()
 

@@ -14,6 +14,7 @@ from mag.server.errors import ApiError, Json
 from mag.server.reply import Reply, Step
 
 MAX_SNIPPETS, MAX_RESPONSE_FIELDS = 1024, 64
+_Path = Annotated[str, Field(max_length=256)]  # of a field of the reply
 
 _SAMPLERS: dict[str, Json] = {  # in mag's order, each with the options that turn it off
     "penalties": {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
@@ -40,7 +41,7 @@ class _Fields(Fields):
     n_indent: int = 0
     t_max_predict_ms: Annotated[float, Field(le=1e18)] = 0
     samplers: Strings | None = None
-    response_fields: Annotated[Strings, Field(max_length=MAX_RESPONSE_FIELDS)] = Field(
+    response_fields: Annotated[list[_Path], Field(max_length=MAX_RESPONSE_FIELDS)] = Field(
         default_factory=list
     )
 

@@ -20,6 +20,7 @@ from mag.server.api.fields import Api
 from mag.server.api.images import with_marks
 from mag.server.api.logprobs import token_logprobs
 from mag.server.api.tools import function_tool, written_arguments
+from mag.server.body import check_entries
 from mag.server.errors import ApiError, Json, to_json
 from mag.server.reply import Block, Step
 
@@ -66,6 +67,7 @@ class _Fields(Fields):
         """`options` are fields like any other, so the one table says what each does."""
         if not isinstance(options := body.get("options") or {}, dict):
             raise ApiError(400, "options: give an object", "options")
+        check_entries("options", options)
         given = {name: value for name, value in body.items() if value is not None}
         options = {name: value for name, value in options.items() if name != "model"}
         return super().read(options | given, api)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mag.chat.conversation import Schema, TextGrammar
 from mag.server.api.content import mapping, string
-from mag.server.body import parse_object
+from mag.server.body import check_entries, parse_object
 from mag.server.errors import ApiError, Json
 
 
@@ -121,4 +121,5 @@ def _given(fields: Json) -> Iterator[tuple[str, object, Callable[[object], Outpu
                 raise ApiError(400, f"{outer}: give an object", outer)
             value = value.get(inner)
         if value not in (None, ""):
+            check_entries(name, value)
             yield name, value, read

@@ -22,6 +22,9 @@ from mag.server.sessions import agent_name
 
 T = TypeVar("T")
 
+# Limits on tokens cannot bound the work: spaces, or one endless word, give almost none.
+MAX_CHARACTERS, MAX_REQUEST_CHARACTERS = 1 << 20, 16 << 20
+
 
 @dataclass(frozen=True)
 class Embeddings:
@@ -78,6 +81,7 @@ async def embed(
     """`truncate` cuts inputs to the model's limit, or to so many tokens. It may be cancelled."""
     model = await asyncio.to_thread(pooling_model, engine, name, "embed")
     assert model.pooling
+    _check_lengths(inputs, "input")
     width = model.graph.logits.width
     if dimensions is not None and not 1 <= dimensions <= width:
         raise ApiError(400, f"dimensions: {model.id} gives 1 to {width}", "dimensions")
@@ -103,6 +107,9 @@ async def rerank(
 ) -> Ranking:
     """A score is the sigmoid of the model's logit. Ties keep the documents' order."""
     model = await asyncio.to_thread(pooling_model, engine, name, "rerank")
+    _check_lengths([query], "query")
+    _check_lengths([instruction], "instruction")
+    _check_lengths(documents, "documents")
     packed = await asyncio.to_thread(
         reranking_inputs,
         *(model, query, documents),
@@ -132,6 +139,13 @@ async def while_connected(request: Request, work: Awaitable[T]) -> T:
     finally:
         task.cancel()
         watch.cancel()
+
+
+def _check_lengths(inputs: Sequence[object], param: str) -> None:
+    lengths = [len(each) for each in inputs if isinstance(each, str)]
+    if max(lengths, default=0) > MAX_CHARACTERS or sum(lengths) > MAX_REQUEST_CHARACTERS:
+        most = f"{MAX_CHARACTERS:,} characters in a text, and {MAX_REQUEST_CHARACTERS:,} in all"
+        raise ApiError(400, f"{param}: at most {most}: split it", param)
 
 
 async def _run(

@@ -58,7 +58,7 @@ class Responses(Dialect):
         )
         scored = fields.logprobs or "message.output_text.logprobs" in fields.include
         self.ask = fields.ask(conversation, logprobs=scored)
-        self._choice = echoed_choice(conversation, self._tools)
+        self._choice = echoed_choice(fields.tool_choice, conversation, self._tools)
         self._numbers = count()
         self._sent = 0  # characters of the open block
 

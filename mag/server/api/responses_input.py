@@ -56,12 +56,12 @@ def listed_item(item: Json) -> Json:
 
 def with_updates(body: Json) -> Json:
     """The request with the effort and the format that its history last set."""
+    updates: dict[str, Json] = {"reasoning": {}, "text": {}}
     for item in content.objects(body.get("input")):
         if item.get("type") == "configuration_update":
-            for name in ("reasoning", "text"):
-                if update := mapping(item.get(name)):
-                    body = body | {name: mapping(body.get(name)) | update}
-    return body
+            for name, update in updates.items():
+                update |= mapping(item.get(name))
+    return body | {name: mapping(body.get(name)) | new for name, new in updates.items() if new}
 
 
 def read_items(history: list[Json]) -> list[Message]:

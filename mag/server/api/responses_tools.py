@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from mag.chat import Conversation, Tool
 from mag.server.api.content import mapping, objects, string
 from mag.server.api.tools import (
+    MAX_NAMESPACE,
+    check_lookups,
     custom_input,
     custom_tool,
     flat_name,
@@ -14,7 +16,7 @@ from mag.server.api.tools import (
     written_arguments,
 )
 from mag.server.api.vendor_tools import OPENAI_TOOLS
-from mag.server.errors import Json
+from mag.server.errors import ApiError, Json
 from mag.server.reply import Block
 
 
@@ -32,11 +34,18 @@ def read_tools(entries: list[Json], history: list[Json]) -> dict[str, Declared]:
     """By the name that the model sees, after the changes that items of the history make."""
     known: dict[str, Declared] = {}
     offered: dict[str, Declared] = {}
+    lookups = 0
+
+    def referred(reference: Json) -> list[Declared]:
+        nonlocal lookups
+        lookups += len(known) * (reference.get("type") == "namespace")
+        check_lookups(lookups, "tools")
+        return _referred(reference, known)
 
     def add(entries: object) -> None:
         for entry in objects(entries):
             reference = mapping(entry.get("reference"))
-            for declared in _referred(reference, known) if reference else _declared(entry):
+            for declared in referred(reference) if reference else _declared(entry):
                 known[declared.tool.name] = offered[declared.tool.name] = declared
 
     add(entries)
@@ -48,7 +57,7 @@ def read_tools(entries: list[Json], history: list[Json]) -> dict[str, Declared]:
             if "replace" in update:
                 offered.clear()
             for reference in objects(update.get("remove")):
-                for declared in _referred(reference, known):
+                for declared in referred(reference):
                     offered.pop(declared.tool.name, None)
             add(update.get("replace") or update.get("add"))
     return offered
@@ -101,12 +110,14 @@ def echoed_tools(tools: Mapping[str, Declared]) -> list[Json]:
     ]
 
 
-def echoed_choice(conversation: Conversation, tools: Mapping[str, Declared]) -> str | Json:
+def echoed_choice(
+    given: str | Json, conversation: Conversation, tools: Mapping[str, Declared]
+) -> str | Json:
     mode, names = conversation.tool_choice, conversation.allowed_tools
     if names is None:
         return mode
     allowed = [_reference(tools[name]) for name in names if name in tools]
-    if mode == "required" and len(allowed) == 1 and "name" in allowed[0]:
+    if mapping(given).get("type") != "allowed_tools" and len(allowed) == 1 and "name" in allowed[0]:
         return allowed[0]
     return {"type": "allowed_tools", "mode": mode, "tools": allowed}
 
@@ -127,6 +138,9 @@ def _declared(entry: Json, namespace: str = "") -> Iterator[Declared]:
     flat = flat_name({"namespace": namespace, "name": name}) if name else None
     on_client = mapping(entry.get("environment")).get("type", "local") == "local"
     if kind == "namespace":
+        if len(name) > MAX_NAMESPACE:
+            problem = f"a namespace's name has at most {MAX_NAMESPACE} characters"
+            raise ApiError(400, f"tools: {problem}", "tools")
         about = string(entry.get("description"))
         for declared in (
             one for tool in objects(entry.get("tools")) for one in _declared(tool, name)

@@ -9,7 +9,7 @@ from mag.server.body import validate
 from mag.server.errors import ApiError, Json
 from mag.server.routing import answering_model
 
-MAX_CHARACTERS = 2 << 20
+MAX_TEXT_BYTES = 2 << 20  # in UTF-8, where each may be a token
 MAX_TEXTS = 4096  # among the parts of one `content`
 
 
@@ -35,8 +35,9 @@ def tokenize(engine: Engine, body: Json) -> Json:
     if not all(type(part) in (str, int) for part in parts):
         raise ApiError(400, "content: give a text, or a list of texts and token ids", "content")
     texts = [part for part in parts if isinstance(part, str)]
-    if len(texts) > MAX_TEXTS or sum(map(len, texts)) > MAX_CHARACTERS:
-        most = f"{MAX_CHARACTERS:,} characters, in {MAX_TEXTS:,} texts"
+    sizes = (len(text.encode(errors="surrogatepass")) for text in texts)
+    if len(texts) > MAX_TEXTS or sum(sizes) > MAX_TEXT_BYTES:
+        most = f"{MAX_TEXT_BYTES >> 20} MiB of UTF-8, in {MAX_TEXTS:,} texts"
         raise ApiError(400, f"content: at most {most}", "content")
     model = answering_model(engine, fields.model)
     check_ids([part for part in parts if isinstance(part, int)], model, "content")

@@ -16,6 +16,9 @@ from mag.server.reply import Block
 
 log = logging.getLogger(__name__)
 
+MAX_NAMESPACE = 256  # characters, which each of its tools repeats
+MAX_LOOKUPS = 1 << 20  # references to namespaces, times the tools that each is looked for among
+
 _RAW_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _RUN_IT = "mag runs no tools, so offer a function that the client runs"
 # Agents do not offer these as a matter of course, and an answer without them would be a guess.
@@ -88,6 +91,8 @@ def openai_tool_choice(choice: str | Json, tools: Collection[str], *, parallel: 
     elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         allowed = mapping(choice.get("allowed_tools")) or choice
         entries = objects(allowed.get("tools"))
+        namespaces = sum(entry.get("type") == "namespace" for entry in entries)
+        check_lookups(namespaces * len(tools), "tool_choice")
         names = tuple(name for entry in entries for name in named(entry))
         mode = "required" if allowed.get("mode") == "required" else "auto"
         if entries and not names:
@@ -100,6 +105,12 @@ def openai_tool_choice(choice: str | Json, tools: Collection[str], *, parallel: 
         message = "tool_choice: use auto, none, required or a named function"
         raise ApiError(400, message, "tool_choice")
     return {"tool_choice": mode, "allowed_tools": names, "parallel_calls": parallel}
+
+
+def check_lookups(count: int, param: str) -> None:
+    if count > MAX_LOOKUPS:
+        problem = f"references to namespaces, times the tools, may be at most {MAX_LOOKUPS:,}"
+        raise ApiError(400, f"{param}: {problem}", param)
 
 
 def hosted_choice(kind: object) -> ApiError:
