@@ -89,13 +89,17 @@ class Service:
         return generations
 
     def chat_format(self, served: ModelSpec, salt: str) -> ChatFormat:
-        """Remembered tokens and images are caches too, so each cache salt has its own."""
+        """Remembered tokens and images are caches too, so each cache salt has its own.
+
+        The template, the index of the vocabulary and the vision encoder are one for all variants.
+        """
         if chat := self._formats.get(served, {}).get(salt):
             return chat
         with self._lock:
             chats = self._formats.setdefault(served, {})
             if salt not in chats:
-                sibling = next(iter(chats.values()), None)
+                alike = (self._formats.get(m, {}) for m in (served.host, *served.host.variants))
+                sibling = next((chat for own in alike for chat in own.values()), None)
                 vision = partial(find_encoder, served.checkpoint, served.graph)
                 chat = copy.copy(sibling) if sibling else ChatFormat(served.tokenizer, vision)
                 chat.encoder = Encoder(served.tokenizer)
@@ -213,7 +217,8 @@ class Service:
             parser = chat.parser(conversation, prompt, stops)
         elif (wanted := ask.output.wanted) is not None:
             with self._lock:  # the model may have no template, and so no `ChatFormat`
-                grammars = self._raw_grammars.setdefault(turn.model, Grammars(turn.model.tokenizer))
+                host = turn.model.host
+                grammars = self._raw_grammars.setdefault(host, Grammars(host.tokenizer))
             request = RawRules(wanted).applied(request, grammars)
         return replace(turn, request=request, parser=parser, choice=choice)
 

@@ -11,6 +11,7 @@ from mag.errors import MagError
 from mag.kernels.ir.mixed import MixedShape
 from mag.kernels.runtime.executor import Executor
 from mag.library import LocalModel
+from mag.server.service import Service
 from mag.settings.models import ModelTable
 from tests.support.adapters import merged, tiny_adapter
 from tests.support.engines import DEVICES, ask, inside, send, until, words
@@ -128,6 +129,13 @@ def test_a_further_name_has_its_own_sampling_defaults_over_those_of_its_base(bas
 
         assert tokens("cold") == tokens("hot", temperature=0) != tokens("hot")
         assert tokens("hot") == tokens("cold", temperature=50) != tokens("hot", top_k=0)
+
+
+def test_the_server_indexes_the_vocabulary_once_for_a_base_and_its_adapters(base, tmp_path):
+    with engine_with(base, {"a": tiny_adapter(base, tmp_path / "a")}) as engine:
+        service = Service(engine)
+        adapted, plain = (service.chat_format(engine.model(name), "") for name in ("a", "base"))
+    assert adapted.grammars is plain.grammars and adapted.encoder is not plain.encoder
 
 
 def _renamed(old, new):
