@@ -484,21 +484,24 @@ def random_tensor(rng: np.random.Generator, spec: Spec) -> np.ndarray:
     return data.reshape(*shape[:-1], -1)
 
 
-def add_tokenizer(w: gguf.GGUFWriter, vocab: int) -> None:
+def add_tokenizer(
+    w: gguf.GGUFWriter, vocab: int, further: tuple[str, ...] = (), template: str = TEMPLATE
+) -> None:
+    """`further` are control tokens beside ChatML's."""
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [b for b in range(256) if b not in visible]
-    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    special = [*further, "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     tokens = [chr(b if b in visible else 256 + hidden.index(b)) for b in range(256)] + ["~~"]
     tokens += [f"\u0120w{i}" for i in range(vocab - len(tokens) - len(special))] + special
     w.add_tokenizer_model("gpt2")
     w.add_tokenizer_pre("qwen35")
     w.add_token_list(tokens)
-    w.add_token_types([1] * (vocab - 3) + [3] * 3)
+    w.add_token_types([1] * (vocab - len(special)) + [3] * len(special))
     w.add_token_merges(["~ ~"])
     w.add_bos_token_id(vocab - 3)
     w.add_eos_token_id(vocab - 1)
     w.add_add_bos_token(False)
-    w.add_chat_template(TEMPLATE)
+    w.add_chat_template(template)
 
 
 def write(path: Path, recipe: Recipe) -> None:

@@ -2,25 +2,31 @@
 """Soak a real `mag serve` with agents, and print one JSON summary. Exits with 1 on a failure.
 
     python bench/soak.py --device cpu
-    python bench/soak.py FIRST.gguf SECOND.gguf --memory 2GiB
+    python bench/soak.py --device cpu --replicas 2 --seconds 300
+    python bench/soak.py --device cpu,cpu --seconds 300
+
+Options other than `--seconds` go to `mag serve`, whose settings are otherwise the defaults.
 
 On a GPU, from the repository's root. The folder keeps the compiled kernels for the next run:
 
     export PYTHONPATH=$PWD:$PYTHONPATH TRITON_CACHE_DIR=/tmp/soak-kernels
-    python bench/soak.py --device cuda:0 --seconds 60
+    python bench/soak.py --device cuda:0 --seconds 180
 
-Without paths it writes a small hybrid model and a small one with attention alone. Others must have
-a token for each letter, with the byte as its id, as those of reference_model.py do.
-The clock starts once both models have compiled and answered.
+It writes small models: a hybrid MoE with an MTP head and a vision encoder, one with attention
+alone, LoRA adapters for both, and an embedding model. The clock starts once all have answered.
 
-32 agents grow and fork conversations over the three APIs, and drop connections. An operator cancels
-and pauses sessions, unloads models, and moves the limits: the memory cap holds both models or one,
-and a few sessions. Between rounds all is unloaded, and the process is measured. It checks that:
+32 agents of four people grow and fork conversations over every API, send images, and drop
+connections. Other clients embed texts. An operator cancels and pauses sessions, loads and unloads
+models, and moves the limits: the memory cap holds both chat models, one, or too little for the
+hybrid's experts. Between rounds all is unloaded, and the process is measured. It checks that:
 
 - Every request that was not dropped gets a whole reply or a refusal, and the totals agree.
 - No reply is another's. A bias leaves each agent two letters of its own, or a schema one string.
   A sample of replies is asked for again at the end, one at a time and with an empty cache.
+  Each text gets the vector that it got alone.
+- No person gets another's cached prefix or stored response, or sees another's session.
 - The cap held and was reached, and memory, threads and descriptors are level from round to round.
+- Each of the features was in use.
 """
 
 import argparse
@@ -29,26 +35,22 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-import reference_model as reference
-from soaking import levels
-from soaking.agents import AGENTS, CONTEXT, Agents
-from soaking.asks import Json
+from soaking import embedders, levels, models
+from soaking.agents import AGENTS, Agents
+from soaking.asks import ROUTES, Json
 from soaking.operator import Operator
 from soaking.server import Server
-
-from mag.settings import parse_size
+from soaking.snoop import snoop
 
 SPARE_ROUNDS = 3  # while drafting still compiles kernels, which stay loaded
+FEATURES = *ROUTES, *embedders.ROUTES, "with_adapter", "with_image", "snoops", "looks_offloaded"
 
 
-async def soak(
-    operator: Operator, second: Path, seconds: float, memory: int | None, summary: Json
-) -> None:
-    server, agents = operator.server, operator.agents
-    await operator.warm_up(second, memory)
+async def soak(operator: Operator, seconds: float, summary: Json) -> None:
+    server, agents, embedding = operator.server, operator.agents, operator.embedders
+    await operator.warm_up()
     rounds = summary["rounds"] = []
     count = max(3, round(seconds / 120))
     while len(rounds) < count or (levels.compiling(rounds) and len(rounds) < count + SPARE_ROUNDS):
@@ -56,6 +58,8 @@ async def soak(
         await asyncio.gather(
             operator.operate(min(20, seconds / count / 2), until),
             operator.watch(until),
+            embedding.keep_embedding(until),
+            snoop(agents, until),
             *(agents.converse(number, until) for number in range(AGENTS)),
         )
         rounds.append(await levels.rest(server))
@@ -64,45 +68,29 @@ async def soak(
     summary["growth"] = levels.growth(server, rounds)
     server.check(server.count["looks_at_cap"], "the cap was never reached")
     summary["alone"] = await agents.ask_again()
+    vectors = {"largest_error": embedding.largest_error, "nearest_two": embedding.nearest_two()}
+    summary["vectors"] = {name: round(value, 4) for name, value in vectors.items()}
     status = await server.status()
+    for feature in FEATURES:
+        server.check(server.count[feature], f"the soak never had {feature}")
+    server.check(status["totals"]["accepted_tokens"], "no draft was accepted")
     summary |= {"totals": status["totals"], "device": status["device"]}
     agents.check_totals(status["totals"])
 
 
-def small_models(folder: Path) -> list[Path]:
-    def layer(_: int) -> Iterator[reference.Spec]:
-        yield from (reference.norm(f"{x}_norm", 512) for x in ("attn", "ffn"))
-        yield from (reference.matrix(f"attn_{x}", 256, 512, gain=1.5) for x in "kv")
-        for name in ("attn_q", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
-            yield reference.matrix(name, 512, 512)
-
-    hybrid = reference.qwen(small=True, moe=False)
-    settings = reference.common(3, 512, 4, 2, 128) | {"feed_forward_length": 512}
-    tensors = hybrid.tensors[:3] + reference.blocks(3, layer)
-    reference.write(folder / "hybrid.gguf", hybrid)
-    reference.write(folder / "plain.gguf", reference.Recipe("llama", 2048, settings, tensors))
-    return [folder / "hybrid.gguf", folder / "plain.gguf"]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("models", type=Path, nargs="*", help="two, or none")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--draft", default="auto")
-    parser.add_argument("--memory", type=parse_size, help="the cap that holds both models")
     parser.add_argument("--seconds", type=float, default=1200)
-    args = parser.parse_args()
-    if len(args.models) not in (0, 2):
-        parser.error("name two models, or none")
+    args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory(prefix="mag-soak-") as folder:
         home, summary = Path(folder), {"seconds": args.seconds, "agents": AGENTS}
-        first, second = [path.resolve() for path in args.models] or small_models(home)
-        options = f"--device {args.device} --draft {args.draft} --context {CONTEXT}"
-        options += " --no-tune --disk 256MiB" + " --ram 64MiB" * (args.device != "cpu")
-        server = Server(home, first, options)
-        operator = Operator(server, Agents(server))
+        # The experts must outweigh the room for sessions, which is larger on a GPU.
+        expert_bytes = models.write_all(home, 64 if args.device.startswith("cpu") else 256)
+        server = Server(home, ["--device", args.device, *options])
+        operator = Operator(server, Agents(server), expert_bytes)
         try:
-            asyncio.run(soak(operator, second, args.seconds, args.memory, summary))
+            asyncio.run(soak(operator, args.seconds, summary))
         except Exception as error:
             server.check(False, f"the soak broke off: {error!r}")
         finally:
@@ -112,8 +100,8 @@ def main() -> None:
         print(*lines[-80:], sep="\n", file=sys.stderr)
     sizes = {"room": operator.room, "overhead": operator.overhead, "unbooked": operator.unbooked}
     summary |= {"counts": server.count, "peaks": levels.in_mib(operator.peaks)}
-    summary |= levels.in_mib(sizes) | {"over_cap_seconds": round(operator.over_cap_seconds, 1)}
-    summary["models_mib"] = [round(size / levels.MIB, 1) for size in operator.fixed]
+    summary |= levels.in_mib(sizes) | {"over_cap": operator.over_cap}
+    summary["models"] = levels.in_mib(operator.fixed)
     print(json.dumps(summary | {"failures": server.failures}))
     sys.exit(bool(server.failures))
 

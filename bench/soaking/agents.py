@@ -7,16 +7,18 @@ import random
 import shutil
 import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 import httpx
 
-from soaking.asks import RESPONSES, ROUTES, Answer, Ask, Json
+from soaking.asks import INFILL, OLLAMA, OLLAMA_GENERATE, RAW, RESPONSES, ROUTES, Answer, Ask, Json
+from soaking.models import ADAPTERS, CONTEXT, HYBRID, PLAIN
 from soaking.server import PATIENCE, Server
 
-AGENTS, CONTEXT = 32, 1024
+AGENTS, PICTURES = 32, 200
+IMAGE_TOKENS = 150  # at most, and no fewer than in the note that a blind model reads instead
 WORDS = [word for word in Path(argparse.__file__).read_text().split() if word.isalpha()]
 SAMPLE = 48  # replies of each kind, greedy and seeded, that are asked for again
 # What rounding may do: to a reply's log-probabilities on average, and to a share of seeded draws.
@@ -32,7 +34,7 @@ class Agents:
         self.histories: list[list[Json]] = [[] for _ in range(AGENTS)]
         self.openings = [[self.message("system", 40)] for _ in range(3)]
         self.remarks = [self.message("user", 2 + i % 15) for i in range(256)]
-        self.models: list[str] = []  # the one in favour first
+        self.models = [HYBRID, PLAIN]  # the one in favour first
         self.strays = 0.0  # the share of requests for the other
 
     def message(self, role: str, words: int) -> Json:
@@ -41,17 +43,17 @@ class Agents:
     async def send(self, http: httpx.AsyncClient, ask: Ask, drop: float | None = None) -> Answer:
         """It leaves after `drop` seconds, and from a stream at the first word."""
         answer, name = Answer(), f"agent-{ask.agent}"
-        options = {"json": ask.body(), "headers": {"x-mag-agent": name, "x-mag-session": name}}
+        headers = {"x-mag-agent": name, "x-mag-session": name} | self.server.key_of(ask.agent)
         self.count["sent"] += 1
         try:
             async with (
                 asyncio.timeout(PATIENCE if drop is None else drop),
-                http.stream("POST", ask.route, **options) as response,
+                http.stream("POST", ask.route, json=ask.body(), headers=headers) as response,
             ):
                 answer.status = response.status_code
                 async for line in response.aiter_lines():
                     if line.startswith(("{", "data: {")):
-                        answer.read(json.loads(line.removeprefix("data: ")))
+                        answer.read(ask.route, json.loads(line.removeprefix("data: ")))
                     if drop is not None and ask.stream and answer.text:
                         raise TimeoutError
         except TimeoutError:
@@ -69,7 +71,7 @@ class Agents:
     def judge(self, ask: Ask, answer: Answer) -> None:
         if not answer.error:
             self.check(answer.is_whole(ask), f"a reply was not whole, from {ask.route}")
-            self.count.update(whole=1, output_tokens=answer.tokens)
+            self.count.update(["whole", ask.route, *features(ask)], output_tokens=answer.tokens)
         elif "cancelled" in answer.error:
             self.count["cancelled"] += 1
             self.cancels[f"agent-{ask.agent}"] -= 1
@@ -84,14 +86,19 @@ class Agents:
             history = other[: draw.randrange(1, len(other) + 1, 2)]  # ends before a user's message
             self.count["forks"] += 1
         messages = [*history, draw.choice(self.remarks)]
-        if not history or len(json.dumps(messages)) > CONTEXT - 128:
+        if not history or most_tokens(messages) > CONTEXT - IMAGE_TOKENS - 112:
             messages = [*draw.choice(self.openings), messages[-1]]
-        model, route = self.models[draw.random() < self.strays], draw.choice(ROUTES)
+        base = self.models[draw.random() < self.strays]
+        (route,) = draw.choices(list(ROUTES), list(ROUTES.values()))
+        if base == HYBRID and route not in (*RAW, OLLAMA_GENERATE) and draw.random() < 0.15:
+            messages[-1] = messages[-1] | {"image": draw.randrange(PICTURES)}
+        names = base, *ADAPTERS[base]
+        model = names[agent % len(names)] if draw.random() < 0.9 else draw.choice(names)
         ask = Ask(agent, model, route, messages, draw.randint(4, 48), draw.random() < 0.6)
         ask = replace(ask, seed=draw.choice([None, draw.getrandbits(32)]))
-        if draw.random() < 0.15:
-            return replace(ask, password=f"{agent}x{draw.getrandbits(32)}", max_tokens=48)
-        stops = route != RESPONSES and draw.random() < 0.2
+        if route in OLLAMA or (route != INFILL and draw.random() < 0.1):
+            return replace(ask, password=f"{agent}x{draw.getrandbits(32)}", max_tokens=96)
+        stops = route not in (RESPONSES, INFILL) and draw.random() < 0.2
         return replace(ask, stop=ask.letters[::-1]) if stops else ask
 
     async def converse(self, number: int, until: float) -> None:
@@ -108,10 +115,10 @@ class Agents:
                 await asyncio.sleep(self.random.uniform(0, 0.2))
 
     async def ask_again(self) -> Json:
-        """The control has another opening, and shows what a wrong cache would look like."""
+        """The controls show what a wrong cache, adapter or image would look like."""
         shutil.rmtree(self.server.home / "cache" / "prefixes")
         await self.server.command("limit", memory="off")
-        errors, controls, draws, ties, same = [], [], 0, 0, 0
+        errors, controls, draws, ties, same = [], defaultdict(list), 0, 0, 0
         picked = [self.random.sample(a, min(SAMPLE, len(a))) for a in self.answered.values()]
         for ask, first in [*picked[0], *picked[1]]:
             again = await self.send(self.server.http, ask)
@@ -120,18 +127,29 @@ class Agents:
             same += first.text == again.text
             if ask.scored:  # at a tie, the two tokens have about the same log-probability
                 errors.append(distance(first.logprobs[: agreed + 1], again.logprobs))
-                messages = [self.message("system", 40), *ask.messages[1:]]
-                control = await self.send(self.server.http, replace(ask, messages=messages))
-                controls.append(distance(first.logprobs[: agreed + 1], control.logprobs))
+                for kind, changed in self.controls(ask).items():
+                    control = await self.send(self.server.http, changed)
+                    controls[kind].append(distance(first.logprobs[: agreed + 1], control.logprobs))
             else:
                 draws, ties = draws + agreed, ties + (first.text != again.text)
         self.check(max(errors) < ROUNDING, "a reply's log-probabilities differ when run alone")
         self.check(ties <= TIES * draws, "seeded replies differ when run alone")
         figures = {"largest_error": max(errors), "median_error": statistics.median(errors)}
-        figures["median_error_of_control"] = statistics.median(controls)
+        figures |= {f"median_with_other_{k}": statistics.median(v) for k, v in controls.items()}
         counts = {"replies": sum(map(len, picked)), "same_text": same}
         counts |= {"seeded_draws": draws, "ties": ties}
         return counts | {name: round(value, 4) for name, value in figures.items()}
+
+    def controls(self, ask: Ask) -> dict[str, Ask]:
+        opening = self.message("system", 40)
+        opening["content"] = opening["content"][: len(ask.messages[0]["content"])]
+        found = {"opening": replace(ask, messages=[opening, *ask.messages[1:]])}
+        if "with_adapter" in features(ask):
+            found["adapter"] = replace(ask, model=ask.model.partition("-")[0])
+        if "with_image" in features(ask):
+            others = [m | {"image": m["image"] + 1} if "image" in m else m for m in ask.messages]
+            found["image"] = replace(ask, messages=others)
+        return found
 
     def check_totals(self, totals: Json) -> None:
         """The server's, against what the agents saw."""
@@ -143,6 +161,16 @@ class Agents:
         self.check(0 <= totals["errors"] - self.count["failed"] <= dropped, "errors miscounted")
         unseen = totals["output_tokens"] - self.count["output_tokens"]
         self.check(0 <= unseen <= self.count["output_allowed"], "tokens miscounted")
+
+
+def features(ask: Ask) -> list[str]:
+    sees = ask.model.startswith(HYBRID) and ask.route not in (*RAW, OLLAMA_GENERATE)
+    image = sees and any("image" in message for message in ask.messages)
+    return ["with_adapter"] * (ask.model not in ADAPTERS) + ["with_image"] * image
+
+
+def most_tokens(messages: list[Json]) -> int:
+    return len(json.dumps(messages)) + IMAGE_TOKENS * sum("image" in each for each in messages)
 
 
 def distance(ours: list[float], theirs: list[float]) -> float:

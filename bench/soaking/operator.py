@@ -3,74 +3,98 @@
 import asyncio
 import time
 from collections import Counter
-from pathlib import Path
 
-from soaking.agents import AGENTS, CONTEXT, Agents
-from soaking.asks import CHAT, Ask
+from soaking.agents import AGENTS, Agents
+from soaking.asks import CHAT, OLLAMA_GENERATE, Ask, Json
+from soaking.embedders import Embedders
 from soaking.levels import GROWTH, MIB
+from soaking.models import CONTEXT, EMBEDDER, HYBRID, PLAIN
 from soaking.server import Server
 
 SETTLE_SECONDS = 3  # for a lowered cap to take effect
 UNBOOKED = {"serving": 32, "loading": 128}  # MiB of a GPU that mag measures only once it is idle
+# The model in favour, and what the cap holds beside the embedding model and a few sessions.
+PHASES = [(HYBRID, "both"), (PLAIN, "either"), (HYBRID, "part"), (HYBRID, "all")]
+PHASES += [(PLAIN, "both"), (HYBRID, "either")]
 
 
 class Operator:
-    def __init__(self, server: Server, agents: Agents) -> None:
-        self.server, self.agents = server, agents
+    def __init__(self, server: Server, agents: Agents, expert_bytes: int) -> None:
+        self.server, self.agents, self.embedders = server, agents, Embedders(agents)
         self.peaks: Counter[str] = Counter()
-        self.fixed: list[int] = []  # each model's weights and scratch
+        self.fixed: dict[str, int] = {}  # each model's weights and scratch, on its fullest device
+        self.expert_bytes = expert_bytes
         self.room = self.overhead = 0  # the first for sessions
         self.unbooked = 0  # what the driver counts and mag cannot see
-        self.cap, self.capped_at = 0, 0.0
-        self.over_cap_seconds = 0.0  # the longest after a cap was set
+        self.cap, self.capped_at, self.begun = 0, 0.0, True
+        self.capped_cpu = 0.0  # the server's processor time by then
+        self.over_cap = {"seconds": 0.0, "cpu_seconds": 0.0}  # the longest after a cap was set
 
-    async def warm_up(self, second: Path, memory: int | None) -> None:
+    async def warm_up(self) -> None:
         """Compile everything, and derive the caps from what the server then holds."""
-        server, agents = self.server, self.agents
-        await server.wait(lambda s: s["models"] and s["models"][0]["state"] == "ready")
-        await server.command("load", model=str(second), default=False)
-        status = await server.wait(lambda s: [m["state"] for m in s["models"]] == ["ready"] * 2)
-        agents.models, sessions = [model["id"] for model in status["models"]], []
-        server.on_gpu = status["device"] != "cpu"
-        for model in agents.models:
+        server, agents, sessions = self.server, self.agents, []
+        status = await server.wait(lambda s: s["models"] and s["models"][0]["state"] == "ready")
+        server.on_gpu = not status["device"].startswith(("cpu", "mlx"))
+        long = {"role": "user", "content": "x" * (CONTEXT - 256)}
+        for model, message in ((HYBRID, long | {"image": 0}), (PLAIN, long), (EMBEDDER, None)):
             await server.unload()
-            long = [{"role": "user", "content": "x" * (CONTEXT - 128)}]
-            await agents.send(server.http, Ask(0, model, CHAT, long, 8))
-            held = (await server.status())["memory"]
-            self.fixed.append(held["weights"] + held["scratch"])
-            sessions.append(held["evictable"])
+            if message:
+                await agents.send(server.http, Ask(0, f"{model}-a", CHAT, [message], 8))
+            else:
+                await self.embedders.learn()
+            held = memories(await server.status())
+            self.fixed[model] = max(each["weights"] + each["scratch"] for each in held)
+            sessions.append(max(each["evictable"] for each in held))
         agents.strays = 0.5
         await asyncio.gather(*(agents.send(server.http, agents.next_ask(n)) for n in range(AGENTS)))
         await asyncio.sleep(1.5)  # the overhead is measured once a second, when idle
-        held, driver = (await server.status())["memory"], server.driver()
-        self.overhead, self.unbooked = held["overhead"], max(0, driver - held["held"])
+        status, driver = await server.status(), server.driver()
+        self.overhead = max(each["overhead"] for each in memories(status))
+        self.unbooked = max(0, driver - status["memory"]["held"])
         self.room = 4 * max(sessions) + server.on_gpu * GROWTH["held_mib"] * MIB
-        self.room = memory - self.overhead - sum(self.fixed) if memory else self.room
-        if self.room < max(sessions):
-            raise RuntimeError(f"--memory lacks {max(sessions) - self.room} bytes for one session")
 
-    async def limit_memory(self, *, both: bool) -> None:
-        server, agents = self.server, self.agents
-        cap = self.overhead + (sum if both else max)(self.fixed) + self.room
-        if not both:  # or the cap would be refused
-            await server.command("unload", model=agents.models[1])
-        agents.strays = 0.5 if both else 0.01
-        if await server.command("limit", memory=cap):
-            self.cap, self.capped_at = cap, time.monotonic()
+    async def begin_phase(self, favoured: str, holds: str) -> bool:
+        """False while the cap is refused, since it is below what is loaded."""
+        server, agents, fixed = self.server, self.agents, self.fixed
+        chat = {"both": fixed[HYBRID] + fixed[PLAIN], "either": max(fixed[HYBRID], fixed[PLAIN])}
+        chat["part"] = max(fixed[HYBRID] - self.expert_bytes, fixed[PLAIN])
+        chat["all"] = 4 * chat["both"]  # or the hybrid loads without its MTP head
+        cap = self.overhead + fixed[EMBEDDER] + chat[holds] + self.room
+        if not await server.command("limit", memory=cap):
+            agents.models, agents.strays = [PLAIN, HYBRID], 0.0
+            await server.command("unload", model=HYBRID)
+            return False
+        if holds in ("part", "all"):  # its layout and its drafter are chosen when it loads
+            await server.command("unload", model=HYBRID)
+        self.cap, self.capped_at, self.capped_cpu = cap, time.monotonic(), server.cpu_seconds()
+        agents.models = sorted(agents.models, key=lambda model: model != favoured)
+        agents.strays = 0.5 if holds in ("both", "all") else 0.01
+        return True
+
+    async def reload(self, model: str) -> None:
+        """Unload or load it, by mag's own command or by Ollama's."""
+        server, draw = self.server, self.agents.random
+        kind = draw.choice(["load", "unload"])
+        if draw.random() < 0.5:
+            await server.command(kind, model=model, **{"default": False} if kind == "load" else {})
+        else:
+            body = {"model": model} | ({"keep_alive": 0} if kind == "unload" else {})
+            response = await server.http.post(OLLAMA_GENERATE, json=body)
+            server.check(response.is_success, f"Ollama's {kind} got {response.text[:200]}")
+            server.count[f"ollama_{kind}"] += 1
 
     async def operate(self, seconds: float, until: float) -> None:
         """Each phase of so many seconds has its own cap, compute share and favoured model."""
         server, agents = self.server, self.agents
         draw, phase_end = agents.random, 0.0
         while (now := time.monotonic()) < until:
-            if now > phase_end:
-                phase_end, phase = now + seconds, server.count["phases"]
+            if now > phase_end and self.begun:
                 server.count["phases"] += 1
-                agents.models = agents.models[::-1] if phase % 2 else agents.models
                 await server.command("limit", compute=draw.choice([100, 100, 100, 75, 40]))
-                await self.limit_memory(both=phase % 2 == 0)
-            elif not agents.strays > 0.1 and self.capped_at < phase_end - seconds:
-                await self.limit_memory(both=False)
+            if now > phase_end:
+                phase = PHASES[(server.count["phases"] - 1) % len(PHASES)]
+                self.begun = await self.begin_phase(*phase)
+                phase_end = now + seconds * self.begun
             running = [s for s in (await server.status())["sessions"] if s["state"] != "resting"]
             session, chance = draw.choice(running or [None]), draw.random()
             if session and chance < 0.3:
@@ -80,9 +104,9 @@ class Operator:
                 await server.command("pause", session=session["id"])
                 await asyncio.sleep(0.3)
                 await server.command("resume", session=session["id"])
-            elif chance > 0.98:
-                await server.command("unload", model=draw.choice(agents.models))
-            elif chance > 0.97:
+            elif chance > 0.96:
+                await self.reload(draw.choice(list(self.fixed)))
+            elif chance > 0.95:
                 await server.command("release")
             await asyncio.sleep(0.5)
 
@@ -92,17 +116,23 @@ class Operator:
         while time.monotonic() < until:
             cap, since = self.cap, time.monotonic() - self.capped_at
             status, driver = await server.status(), server.driver()
-            memory = status["memory"]
+            memory = max(memories(status), key=lambda each: each["held"])
             server.check(status["health"] == "ok" and not status["error"], f"{status['error']}")
             self.overhead = max(self.overhead, memory["overhead"])
             for model in status["models"]:
                 before, states[model["id"]] = states.get(model["id"]), model["state"]
                 server.count["loads_seen"] += model["state"] == "ready" != (before or "ready")
                 server.count["swaps_seen"] += model["state"] == "waiting" != before
+                lines = " ".join((model["layout"] or {}).get("lines", ()))
+                server.count["looks_offloaded"] += "experts" in lines
+            busy = {each["device"] for each in status["sessions"] if each["state"] == "decode"}
+            server.count["looks_mtp"] += any(s["drafter"] == "mtp" for s in status["sessions"])
+            server.count["looks_replicated"] += len(busy) > 1
             if cap == self.cap == status["limits"]["memory"] and memory["held"] > cap:
-                self.over_cap_seconds = max(self.over_cap_seconds, since)
+                taken = {"seconds": since, "cpu_seconds": server.cpu_seconds() - self.capped_cpu}
+                self.over_cap = {k: max(v, round(taken[k], 1)) for k, v in self.over_cap.items()}
             if since > SETTLE_SECONDS and cap == self.cap == status["limits"]["memory"]:
-                server.check(memory["held"] <= cap, f"the cap was passed: {memory}, {states}")
+                server.check(memory["held"] <= cap, f"the cap was passed: {states}")
                 when = "loading" if {"loading", "compiling"} & {*states.values()} else "serving"
                 over = driver - self.unbooked - cap
                 within = over <= UNBOOKED[when] * MIB
@@ -113,3 +143,8 @@ class Operator:
             sizes = {name: memory[name] for name in ("held", "ram", "disk")}
             self.peaks |= Counter(sizes, rss=server.process.memory_info().rss, driver=driver)
             await asyncio.sleep(0.25)
+
+
+def memories(status: Json) -> list[Json]:
+    """A cap holds for each device."""
+    return [device["memory"] for device in status["devices"]] or [status["memory"]]

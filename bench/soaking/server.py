@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -16,20 +17,32 @@ from mag.hardware.nvml import system_nvml
 from soaking.asks import Json
 
 PATIENCE = 300  # seconds; only a hang takes so long
+PEOPLE = {"ann": "", "bob": "--weight 2", "cy": "--max-running 3", "di": ""}
 
 
 class Server:
-    def __init__(self, home: Path, model: Path, options: str) -> None:
+    def __init__(self, home: Path, options: list[str]) -> None:
+        """It serves the tables of the config.toml in `home`."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = str(probe.getsockname()[1])
-        command = [sys.executable, "-m", "mag", "serve", model, "--port", port, *options.split()]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("MAG_")}
         environment |= {"MAG_HOME": str(home)}
-        with (home / "output").open("w") as output:
-            root = Path(__file__).resolve().parents[2]
-            self.process = psutil.Popen(
-                command, env=environment, cwd=root, stdout=output, stderr=output
+        mag = [sys.executable, "-m", "mag"]
+        place = {"env": environment, "cwd": Path(__file__).resolve().parents[2]}
+        self.keys = [
+            subprocess.run(
+                [*mag, "keys", "add", name, *limits.split()],
+                capture_output=True,
+                check=True,
+                **place,
             )
+            .stdout.decode()
+            .strip()
+            for name, limits in PEOPLE.items()
+        ]
+        with (home / "output").open("w") as output:
+            command = [*mag, "serve", "--port", port, *options]
+            self.process = psutil.Popen(command, stdout=output, stderr=output, **place)
         self.home, self.url, self.on_gpu = home, f"http://127.0.0.1:{port}", False
         self.http = self.client()
         self.failures: Counter[str] = Counter()
@@ -37,6 +50,10 @@ class Server:
 
     def client(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(base_url=self.url, timeout=PATIENCE, trust_env=False, verify=False)
+
+    def key_of(self, agent: int) -> dict[str, str]:
+        """The people share the agents out. A request without a key is the owner's."""
+        return {"authorization": f"Bearer {self.keys[agent % len(self.keys)]}"}
 
     def check(self, holds: object, failure: str) -> None:
         if not holds:
@@ -66,6 +83,10 @@ class Server:
     async def unload(self) -> Json:
         await self.command("unload")
         return await self.wait(lambda s: {m["state"] for m in s["models"]} == {"unloaded"})
+
+    def cpu_seconds(self) -> float:
+        """Tells a slow server from a busy machine."""
+        return sum(self.process.cpu_times()[:2])
 
     def driver(self) -> int:
         """The server's memory on GPUs, or all that is in use there if the driver omits it."""
