@@ -4,15 +4,13 @@ import functools
 import pytest
 
 from mag.engine import Engine, EngineOptions
-from mag.engine.speculative import shapes, speculator
-from mag.engine.speculative.estimates import Allowance, Costs
 from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.memory.pool import HostArena
-from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Fence
 from mag.library import LocalModel
 from tests.support.engines import DEVICES, runner_of
+from tests.support.forcing import draft_eagerly
 from tests.support.models import tiny_model
 
 
@@ -76,13 +74,7 @@ def serve(local_model, store_folder):
 
 @pytest.fixture
 def eager(monkeypatch):
-    """Whatever a drafter offers is verified, as if that took no time and needed no compiling."""
-    monkeypatch.setattr(Executor, "compile", lambda self, shape, draft=None: [])
-    monkeypatch.setattr(speculator, "LEAST_GAIN", 0)
-    monkeypatch.setattr(speculator, "MOST_REST", 0)
-    monkeypatch.setattr(shapes, "BUILDS", 0)
-    monkeypatch.setattr(Allowance, "add", lambda self, steps: None)
-    monkeypatch.setattr(Costs, "of", lambda self, kind, guess: 0.0)
+    draft_eagerly(monkeypatch)
 
 
 @pytest.fixture

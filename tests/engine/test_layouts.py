@@ -1,7 +1,6 @@
 """Wherever a model's parts are, it gives the logits of the model that is whole on one device."""
 
 import errno
-import itertools
 
 import psutil
 import pytest
@@ -25,6 +24,7 @@ from tests.support.engines import (
     until,
     words,
 )
+from tests.support.forcing import impose_layout
 from tests.support.models import tiny_model
 
 LAYOUTS = {  # the layers' places in turn; device 1 is the second that is named
@@ -40,15 +40,7 @@ PROMPT = words(150) * 2
 
 @pytest.fixture
 def impose(monkeypatch):
-    def impose(name):
-        def solve(cost, gpus, host, context, **wanted):
-            pairs = zip(itertools.cycle(LAYOUTS[name]), cost.layers)
-            places = [place if layer.experts else Place(*place[:1] * 2) for place, layer in pairs]
-            return placement._Problem(cost, [*gpus, host], context).judge(places)
-
-        monkeypatch.setattr(placement, "solve", solve)
-
-    return impose
+    return lambda name: impose_layout(monkeypatch, LAYOUTS[name])
 
 
 @pytest.mark.usefixtures("eager")

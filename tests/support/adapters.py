@@ -13,6 +13,7 @@ from tests.support.convert import convert, write_gguf
 
 # mag folds the first into other products, and peft refuses the last.
 _NOT_ADAPTED = re.compile(r"kv_b_proj|\.experts\.|mixer\.out_proj")
+NO_LAYER = r"^mtp\.|vision|visual"  # of the text model, though named like one
 
 
 def trained_by_peft(base, folder, seed=0, **settings):
@@ -63,7 +64,7 @@ def merged(base, adapter, folder):
     config = json.loads((adapter / "adapter_config.json").read_text())
     for name in (name for name in factors if "lora_A" in name):
         ending = re.search(r"layers\..*(?=\.lora_A)", name)[0] + ".weight"
-        (own,) = (each for each in weights if each.endswith(f".{ending}"))
+        (own,) = (n for n in weights if n.endswith(f".{ending}") and not re.search(NO_LAYER, n))
         change = factors[name.replace("lora_A", "lora_B")] @ factors[name]
         weights[own] = weights[own] + config["lora_alpha"] / config["r"] * change
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -127,9 +127,9 @@ def mtp(folder, family, edit=None, **settings):
     return Pair("mtp", (target, target), (file, file))
 
 
-def assistant(folder, family):
-    target = tiny_model(folder, family, "hf", settings=realistic_routing(family))
-    own = {
+def assistant(folder, family, **settings):
+    target = tiny_model(folder, family, "hf", settings=realistic_routing(family) | settings)
+    own = settings | {
         "hidden_size": 32,
         "num_hidden_layers": 3,
         "num_kv_shared_layers": 3,

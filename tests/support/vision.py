@@ -76,6 +76,7 @@ KINDS = {
         (("pad_token_id", 0),),
     ),
 }
+EVERY_KIND = KINDS | {"qwen35moe": _qwen("qwen35moe")}  # whose encoder is qwen35's
 
 
 def picture(size=(120, 72), seed=0):
@@ -104,12 +105,12 @@ def user(*parts):
     return {"role": "user", "content": content}
 
 
-def tiny_vision_model(folder, name, seed=0, context=4096):
+def tiny_vision_model(folder, name, seed=0, context=4096, **settings):
     """The folder of its safetensors, and its GGUF file, which has an mmproj file beside it."""
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    kind, size = KINDS[name], VOCABULARY + 4
-    settings = {"vocab_size": size, **dict(kind.text)}
+    kind, size = EVERY_KIND[name], VOCABULARY + 4
+    settings |= {"vocab_size": size, **dict(kind.text)}
     settings |= {"vocab_size_per_layer_input": size} if name == "gemma4" else {}
     settings |= {"sliding_window": 300} if name == "gemma4unified" else {}
     template = TEMPLATE.replace("IMAGE", kind.shown)

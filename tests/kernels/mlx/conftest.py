@@ -1,17 +1,13 @@
-import ctypes
-from pathlib import Path
-
 import pytest
+
+from tests.support.forcing import keep_mlx_from_fusing
 
 mx = pytest.importorskip("mlx.core")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def traced_but_not_fused():
-    """On a CPU, each fused kernel costs MLX seconds of g++. Only C++ can set this mode."""
-    if not mx.metal.is_available():
-        library, no_fuse = ctypes.CDLL(Path(mx.__file__).parent / "lib/libmlx.so"), 2
-        library._ZN3mlx4core16set_compile_modeENS0_11CompileModeE(no_fuse)
+    keep_mlx_from_fusing()
 
 
 @pytest.fixture(scope="session")
