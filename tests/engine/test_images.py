@@ -11,6 +11,7 @@ from mag.engine.commands import Limit
 from mag.engine.execution import vision
 from mag.engine.execution.runner import ModelRunner
 from mag.errors import OutOfMemoryError
+from mag.library import LocalModel
 from mag.library.local import at_path
 from mag.models.vision import find_encoder
 from mag.server.api.chat_completions import ChatCompletions
@@ -183,6 +184,31 @@ def test_an_encoder_that_cannot_fit_fails_its_request_alone(start, monkeypatch):
     assert len(talker.tokens) == 30
     monkeypatch.undo()
     assert show(engine, user(CAT)).finished.reason == "length"
+
+
+@pytest.mark.parametrize("rival", ["its own session", "an idle model", "a model that sees"])
+def test_an_encoder_gets_the_memory_that_others_can_give_back(start, files, monkeypatch, rival):
+    engine = start("qwen35", memory=256 << 20)
+    other = engine.add_model(LocalModel("other", files("qwen35")[1]), default=False)
+    engine.load()
+    held = []  # by the sequence alone
+
+    def all_the_rest(encoder, *_):
+        held.append(held[0] if held else runner_of(engine)._budget.unpinned())
+        return held[0] - encoder.tower.nbytes
+
+    monkeypatch.setattr(vision, "_working_bytes", all_the_rest)
+    wanted = show(engine, user(CAT), reuse_prefix=False).wait()
+    inside(engine, runner_of(engine).vision.unload)
+    if rival != "its own session":
+        engine.load(other.id)
+    asked = {"its own session": [None], "an idle model": [], "a model that sees": [other.id]}[rival]
+    replies = inside(
+        engine,
+        lambda: [show(engine, user(CAT), model=m, reuse_prefix=False) for m in (None, *asked)],
+    )
+    for reply in replies:
+        assert_same_logits(reply.wait(), wanted)
 
 
 def test_a_request_that_is_cancelled_while_it_is_encoded_leaves_nothing_pinned(start, monkeypatch):

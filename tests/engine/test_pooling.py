@@ -13,6 +13,7 @@ from mag.engine.errors import InputTooLongError, ModelFaultError
 from mag.engine.lifecycle.manager import ModelManager
 from mag.engine.pooling import inputs
 from mag.engine.pooling.inputs import embedding_inputs, reranking_inputs
+from mag.engine.pooling.runner import PoolingRunner
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.runtime.executor import Executor
 from mag.library import LocalModel
@@ -202,6 +203,21 @@ def test_an_input_that_memory_cannot_hold_fails_alone(serve, tmp_path):
     with pytest.raises(OutOfMemoryError, match="send shorter ones"):
         long.result(PATIENCE)
     assert np.array_equal(short.result(PATIENCE), pool(engine, model, TEXTS).result(PATIENCE))
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_an_input_waits_for_the_memory_of_a_chat_model(serve, tmp_path, monkeypatch, busy):
+    engine = serve(memory=64 << 20)
+    model = engine.add_model(LocalModel("long", tiny_qwen3(tmp_path, "embed")))
+    engine.load(model.id)
+    alone = engine.snapshot.memory.held
+    engine.load()
+    more = (64 << 20) - (alone + engine.snapshot.memory.held) // 2  # which fits only alone
+    monkeypatch.setattr(PoolingRunner, "_further_scratch", lambda *_: more)
+    replies = [send(engine, words(9), 40)] if busy else []
+    assert len(pool(engine, model, ["x" * 1000]).result(PATIENCE)) == 1
+    assert all(len(reply.tokens) == 40 for reply in replies)
+    assert state_of(engine) == "unloaded"
 
 
 @pytest.mark.parametrize(

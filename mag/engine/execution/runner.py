@@ -102,6 +102,7 @@ class ModelRunner:
             admission.due |= self.slots.grow(len(self.running) + len(admission.wanted()))
         if admission.due:
             self._yield_prewarm()
+            admission.short_of_memory |= self.vision.short_of_memory  # or newcomers would take it
             blocked = admission.admit(self.slots.count)
             if blocked and (greedy := victim(self.running, blocked)):
                 self.suspend(greedy)
@@ -215,8 +216,11 @@ class ModelRunner:
         alone = all(_awaits_group(seq, "prefill") and seq.phase == "decode" for seq in others)
         if self.vision.due(alone=alone):
             self.drain()  # or its time would count as theirs
-            if failure := self.vision.work(waiting, alone=alone):
+            may_wait = len(self.running) > 1 or not self.admission.alone
+            if failure := self.vision.work(waiting, alone=alone, may_wait=may_wait):
                 self.end(failure[0], "error", failure[1])
+            elif alone and self.vision.short_of_memory:  # none of these would end by itself
+                self.preempt()
         return self.vision.waiting(self.running)
 
     def _queue_step(self, encoding: abc.Collection[Sequence]) -> bool:

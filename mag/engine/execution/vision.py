@@ -43,6 +43,7 @@ class VisionRunner:
 
     def __init__(self, backend: Backend, budget: MemoryBudget) -> None:
         self.encoded = 0  # images so far
+        self.short_of_memory = False  # an image waits for other sequences to give some back
         self._backend, self._budget = backend, budget
         self._layers: Layers | None = None
         self._loaded: str | None = None  # the identity of the encoder that is whole in `_layers`
@@ -74,19 +75,24 @@ class VisionRunner:
         self._reading = set(needs.values())
         if self._job and self._job.key not in self._reading:
             self._end_job()
-        return [seq for seq, key in needs.items() if key not in self._embeddings]
+        waiting = [seq for seq, key in needs.items() if key not in self._embeddings]
+        self.short_of_memory &= bool(waiting)
+        return waiting
 
     def due(self, *, alone: bool) -> bool:
         return alone or time.monotonic() >= self._resumes
 
     def work(
-        self, waiting: abc.Sequence[Sequence], *, alone: bool
+        self, waiting: abc.Sequence[Sequence], *, alone: bool, may_wait: bool
     ) -> tuple[Sequence, MagError] | None:
-        """One slice. `alone`: nothing else could run. It gives the sequence that has failed."""
+        """One slice. It gives the sequence that has failed.
+
+        `alone`: nothing else could run. `may_wait`: others hold memory that they can give back.
+        """
         job, began = self._job, time.monotonic()
         seq = next(seq for seq in waiting if not job or _need(seq) == job.key)
         try:
-            if job := job or self._begin(seq, alone=alone):
+            if job := job or self._begin(seq, may_wait=may_wait):
                 wait([job.pixels], SLICE_SECONDS * alone * bool(self._loaded))
                 self._advance(job, began + SLICE_SECONDS)
         except torch.OutOfMemoryError:
@@ -124,7 +130,7 @@ class VisionRunner:
         self._fail()
         self._resizing.shutdown(wait=False, cancel_futures=True)
 
-    def _begin(self, seq: Sequence, *, alone: bool) -> _Job | None:
+    def _begin(self, seq: Sequence, *, may_wait: bool) -> _Job | None:
         """None if it has to wait for other sequences' memory."""
         image, key = seq.images and seq.images.at(seq.num_scheduled), _need(seq)
         assert seq.images and image and key
@@ -134,8 +140,10 @@ class VisionRunner:
         layers = self._layers or Layers(encoder.tower, self._backend.device)
         working = _working_bytes(encoder, image, layers.slice_rows)
         need = encoder.tower.nbytes + working
-        if need > budget.unpinned():
-            if not alone or sum(tenant.busy for tenant in budget.tenants) > 1:
+        fits = need <= budget.unpinned()
+        self.short_of_memory = may_wait and not fits
+        if not fits:
+            if may_wait:
                 return None
             cause = f"the vision encoder needs {size_text(need)}, but {budget.figures()}"
             raise OutOfMemoryError(f"out of memory: {cause}")

@@ -85,12 +85,13 @@ class ManagedModel:
 
     @property
     def lacks_room(self) -> bool:
-        """Whether it waits to load, or one of its sequences waits for other models to go."""
+        """Whether it waits to load, or one of its requests waits for other models to go."""
         if self.runner:
             cramped = self.runner.admission.cramped
             return cramped is not None and cramped.phase == "queued" and not cramped.paused
-        arriving = self.pooler is not None or self.state in ("loading", "compiling")
-        return self.ticket < math.inf and not arriving
+        if self.pooler:
+            return self.pooler.cramped
+        return self.ticket < math.inf and self.state not in ("loading", "compiling")
 
     def done_with(self, ticket: float) -> bool:
         """Whether it is loaded, and has served everything that came before a ticket."""

@@ -81,9 +81,12 @@ class ModelManager:
             if claimant and claimant is not managed:
                 barrier = min(barrier, claimant.ticket)
             managed.queue.barrier = barrier
-            if managed.runner and managed.state == "ready":
+            alone = not any(other.may_yield for other in self._beside(managed))
+            if managed.pooler:
+                managed.pooler.alone = alone
+            elif managed.runner and managed.state == "ready":
                 admission = managed.runner.admission
-                admission.alone = not any(r.may_yield for r in self._beside(managed))
+                admission.alone = alone
                 if barrier != admission.barrier:
                     admission.barrier, admission.due = barrier, True
 
@@ -99,10 +102,10 @@ class ModelManager:
             return False
         others = self._beside(claimant)
         may_yield = any(other.may_yield for other in others)
-        if claimant.runner is None and not (may_yield and self._too_large(claimant)):
+        if not claimant.resident and not (may_yield and self._too_large(claimant)):
             self._load(claimant, beside_others=may_yield)
             return True
-        if claimant.runner is None:
+        if not claimant.resident:
             self._set(claimant, "waiting")
         if not any(other.state == "unloading" for other in others):
             done = [r for r in others if r.done_with(claimant.ticket) and not r.model.pinned]

@@ -15,7 +15,7 @@ import numpy as np
 
 from mag.engine.cache.budget import MemoryBudget, size_text
 from mag.engine.errors import ModelFaultError
-from mag.engine.pooling.queue import PoolingQueue, Taken
+from mag.engine.pooling.queue import PoolingQueue, PoolingRequest, Taken
 from mag.engine.spec import ModelSpec
 from mag.errors import OutOfMemoryError
 from mag.kernels.ir.graph import Shape
@@ -49,7 +49,17 @@ class PoolingRunner:
         self._step: _Step | None = None
         self._credit, self._fence = 0.0, Fence()
         self._costs: dict[tuple[int, int], list[float]] = {}
+        self.alone = True  # no other model holds memory that it would give up
+        self._short: tuple[PoolingRequest, int] | None = None  # with the bytes that it waits for
         budget.tenants.append(self)
+
+    @property
+    def cramped(self) -> bool:
+        """Whether an input waits for other models to give memory back."""
+        if self._short is None or self.alone:
+            return False
+        request, size = self._short
+        return not request.done and size > self._budget.unpinned()
 
     def step(self, others: float) -> bool:
         """Take a turn. `others` is the cost of a decode step of all other models that are busy."""
@@ -76,11 +86,21 @@ class PoolingRunner:
 
     def _begin(self) -> _Step | None:
         executor = self.executor
-        while taken := self._queue.take(self._usual, executor.shapes.token_buckets):
+        while not self.cramped and (
+            taken := self._queue.take(self._usual, executor.shapes.token_buckets)
+        ):
             words = np.concatenate([each for _, each in taken])
             shape = executor.shapes.holding(1, max(2, len(words)))
+            more = self._further_scratch(shape)
+            attainable = self.fixed_bytes + more <= self._budget.limit - self._budget.overhead
+            self._short = (taken[0][0], more) if more and attainable else None
+            if self.cramped:
+                for request, _ in taken:
+                    request.taken -= 1
+                return None
+            self._short = None
             try:
-                self._build(shape)
+                self._build(shape, more)
             except OutOfMemoryError as error:
                 for request, _ in taken:  # the first made the step so large, and the rest ride on
                     if request is taken[0][0]:
@@ -92,13 +112,17 @@ class PoolingRunner:
             return _Step(taken, executor.slices([Row(0, words.tolist(), False)], shape), [*costs])
         return None
 
-    def _build(self, shape: Shape) -> None:
+    def _further_scratch(self, shape: Shape) -> int:
+        if self.executor.built(shape):
+            return 0
+        largest = max(op.activation_bytes(shape) for op in self.executor.ops.of(shape))
+        return max(0, int(4 * largest) - self.scratch_bytes)  # in float32, with temporaries
+
+    def _build(self, shape: Shape, more: int) -> None:
         """A size for long inputs is built when the first of them comes."""
         executor, budget = self.executor, self._budget
         if executor.built(shape):
             return
-        largest = max(op.activation_bytes(shape) for op in executor.ops.of(shape))
-        more = max(0, int(4 * largest) - self.scratch_bytes)  # in float32, with temporaries
         budget.make_room(more)
         if budget.held + more > budget.limit:
             raise OutOfMemoryError(
