@@ -57,7 +57,8 @@ class Operator:
         """False while the cap is refused, since it is below what is loaded."""
         server, agents, fixed = self.server, self.agents, self.fixed
         chat = {"both": fixed[HYBRID] + fixed[PLAIN], "either": max(fixed[HYBRID], fixed[PLAIN])}
-        chat["part"] = max(fixed[HYBRID] - self.expert_bytes, fixed[PLAIN])
+        away = self.expert_bytes * (3 if server.on_gpu else 4) // 4  # a GPU keeps two layers' room
+        chat["part"] = max(fixed[HYBRID] - away, fixed[PLAIN])
         chat["all"] = 4 * chat["both"]  # or the hybrid loads without its MTP head
         cap = self.overhead + fixed[EMBEDDER] + chat[holds] + self.room
         if not await server.command("limit", memory=cap):
@@ -123,8 +124,7 @@ class Operator:
                 before, states[model["id"]] = states.get(model["id"]), model["state"]
                 server.count["loads_seen"] += model["state"] == "ready" != (before or "ready")
                 server.count["swaps_seen"] += model["state"] == "waiting" != before
-                lines = " ".join((model["layout"] or {}).get("lines", ()))
-                server.count["looks_offloaded"] += "experts" in lines
+                server.count["looks_offloaded"] += bool(model["layout"])  # or split
             busy = {each["device"] for each in status["sessions"] if each["state"] == "decode"}
             server.count["looks_mtp"] += any(s["drafter"] == "mtp" for s in status["sessions"])
             server.count["looks_replicated"] += len(busy) > 1
