@@ -38,7 +38,7 @@ from tests.support.vision import picture, user
 pytestmark = pytest.mark.usefixtures("eager", "own_home")
 
 WHOLE = os.environ.get("MAG_TEST_PAIRS")
-ROUNDING = {"f16": 0.1, "quantised": 0.5}  # of a token's log-probability
+ROUNDING = 0.1  # of a token's log-probability
 NUMBERS = {"f16": {"quantize": "none", "kv": "f16"}, "quantised": {}}
 LENGTH, DICTATED = 16, "what the grammar drafts"
 EAGER_REPLICAS = """\
@@ -92,7 +92,7 @@ def serving(kit_of, further, monkeypatch, tmp_path):
     """Serves a row from its config.toml. `merge`: each adapter is added into a copy of the base."""
 
     @contextmanager
-    def serving(row, *, merge=False, disk="1GiB"):
+    def serving(row, *, merge=False, **flags):
         kit, backend = kit_of(row["family"]), BACKENDS[row["backend"]]
         pytest.importorskip(backend.module)
         tables = {"base": {"model": kit.base, "draft": kit.draft(row["draft"])}}
@@ -107,7 +107,7 @@ def serving(kit_of, further, monkeypatch, tmp_path):
                 impose_layout(patch, places)
             if backend.device == "mlx":
                 compile_as_on_a_mac(patch)
-            flags = {"device": device, "tune": False, "disk": disk, **NUMBERS[row["numbers"]]}
+            flags |= {"device": device, "tune": False, **NUMBERS[row["numbers"]]}
             options = as_options(EngineOptions, settings.load(flags), sessions=8)
             if row["replicas"] == "single" or matrix.refusal(row):
                 engine = open_engine(options, 1 + (row["replicas"] == "replicas"))
@@ -232,7 +232,9 @@ def test_features_together_reply_as_the_plain_path_does(row, serving, monkeypatc
     keyed, several = row["keys"] == "keys", row["models"] == "several"
     ann, bob = map(add_person, ("ann", "bob")) if keyed else (None, None)
     turns, replies = first_turns(row), []
-    with serving(row) as server, ThreadPoolExecutor(len(turns) + 1) as pool:
+    # Each backend rounds activations to 8 bits in places of its own, if at all.
+    alike = {} if row["backend"] == PLAIN["backend"] else {"activations": "f16"}
+    with serving(row, **alike) as server, ThreadPoolExecutor(len(turns) + 1) as pool:
         engine = server.engine
         assert bool(engine.snapshot.model("base").layout) == (row["layout"] != "whole")
 
@@ -264,14 +266,14 @@ def test_features_together_reply_as_the_plain_path_does(row, serving, monkeypatc
             assert chat(server, turns[0], "mag_nobody").status_code == 401
 
     plain_row = row | {axis: PLAIN[axis] for axis in ("backend", "draft", "layout", "replicas")}
-    with serving(plain_row, merge=row["numbers"] == "f16", disk="off") as plain:
+    with serving(plain_row, merge=row["numbers"] == "f16", disk="off", **alike) as plain:
         assert all(len(reply) == LENGTH for _, (reply, _, _) in replies)
         errors = [max(errors_of(plain, turn, *got[:2])) for turn, got in replies]
         errors.append(
             max(abs(a - b) for a, b in zip(scores, other_scores(plain, row), strict=True))
         )
         record_property("largest_error", max(errors))
-        assert max(errors) < ROUNDING[row["numbers"]], errors
+        assert max(errors) < ROUNDING, errors
         assert not several or vectors == pytest.approx(embeddings(plain), abs=0.02)
 
 

@@ -37,7 +37,7 @@ AXES = {  # the first value of each is the plain path's
     "family": (*FAMILIES, "gemma4unified", "smolvlm"),
     "draft": ("off", "suffix", "model", "mtp", "assistant", *BLOCK_DRAFTERS),
     "layout": (*LAYOUTS,),
-    "numbers": ("f16", "quantised"),  # the second is the default: weights, activations and KV
+    "numbers": ("f16", "quantised"),  # the second is the default, for weights and KV alike
     "input": ("text", "images"),
     "adapters": ("base", "lora"),
     "models": ("one", "several"),
