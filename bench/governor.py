@@ -26,7 +26,7 @@ from mag import library
 from mag.engine import Engine, EngineOptions, Event, Finished, Request, Token
 from mag.engine.commands import Limit
 from mag.hardware import number_gpus_by_bus
-from mag.hardware.gauge import open_gauge
+from mag.kernels.backends.select import open_gauge
 from mag.tui.host import Host
 from mag.tui.source import LocalSource
 from mag.tui.terminal import TerminalSession

@@ -34,6 +34,8 @@ def main() -> int:
     os.environ.update(sources.uv_settings_for_pip())
     environment.add_pip()
     packages.install(given.torch, given.torch_index, dev=given.dev)
+    for line in packages.unused_gpus():
+        print(line, flush=True)
     return 0
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -50,6 +51,18 @@ def install_torch(build: str, index: str | None) -> None:
             f"mirror, or you can take PyPI's build, which is for {_PYPI_BUILD}",
             f"{COMMAND} --torch any",
         )
+
+
+def unused_gpus() -> list[str]:
+    """What the installed mag says of each GPU that needs more, such as a driver from root."""
+    command = [sys.executable, "-m", "mag", "hardware", "--device", "auto", "--json"]
+    done = subprocess.run(command, cwd=CLONE, capture_output=True, text=True, check=False)
+    if done.returncode:  # mag will say why when it starts
+        return []
+    return [
+        "For {name}, since {reason}: {fix}".format(name=card["name"], **card["obstacle"])
+        for card in json.loads(done.stdout)["passed_over"]
+    ]
 
 
 def _fitting_build() -> str:

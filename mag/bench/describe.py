@@ -7,7 +7,6 @@ import sys
 from dataclasses import asdict, replace
 from importlib import metadata
 
-from mag import hardware
 from mag.bench.results import RunSetup
 from mag.bench.targets import Local
 from mag.engine import Snapshot
@@ -18,9 +17,9 @@ from mag.version import __version__
 _SETTINGS = ("device", "kv", "activations", "memory")
 
 
-def with_client(setup: RunSetup) -> RunSetup:
+def with_client(setup: RunSetup, device: str = select.HOST) -> RunSetup:
     """Adds this machine, without what would identify its cards."""
-    machine = hardware.describe()
+    machine = select.machine_for(device)
     described = json.loads(json.dumps(asdict(machine)))
     for gpu in described["gpus"]:
         del gpu["uuid"]
@@ -49,19 +48,20 @@ def local(target: Local) -> RunSetup:
     settings |= limits(target.engine.snapshot)
     if options.quantize == "none":
         settings["activations"] = "f16"
-    setup = with_client(RunSetup(served.id, settings=settings))
+    setup = with_client(RunSetup(served.id, settings=settings), options.device)
     versions = dict(setup.versions)
     for package in select.packages():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    if driver := setup.hardware["gpu_driver"]:
+    drivers = (gpu["driver"] for gpu in setup.hardware["gpus"] if not gpu["software"])
+    if driver := setup.hardware["gpu_driver"] or next(filter(None, drivers), None):
         versions["driver"] = driver
     return replace(setup, versions=versions)
 
 
 def after(target: Local, setup: RunSetup, *, compared_kv: bool) -> RunSetup:
     """Adds what is known only once the model has run."""
-    settings, cuda = dict(setup.settings), sys.modules["torch"].cuda
+    settings = dict(setup.settings)
     home = target.engine.snapshot.device or select.default_device()
     if settings["device"] == "auto":
         settings["device"] = home
@@ -69,8 +69,10 @@ def after(target: Local, setup: RunSetup, *, compared_kv: bool) -> RunSetup:
         del settings["kv"]
     if select.on_host(str(settings["device"])) or select.on_host(home):
         device = describe_cpu().title
-    else:
-        device = cuda.get_device_name(home)
+    elif gpu := select.machine_for(home).gpu_of(home):
+        device = gpu.name
+    else:  # NVML can be missing where CUDA works
+        device = sys.modules["torch"].cuda.get_device_name(home)
     status = target.engine.snapshot.model(setup.model)
     if status and status.tuning and not compared_kv:
         settings["tuned"] = f"{status.tuning.done} of {status.tuning.total} kernels"

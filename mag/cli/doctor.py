@@ -66,9 +66,8 @@ def _print(finding: Finding) -> None:
 def _findings(settings: Settings) -> Iterator[Finding]:
     from importlib import metadata
 
-    from mag.hardware import describe
-
-    machine, versions = describe(), [f"mag {__version__}", f"Python {platform.python_version()}"]
+    machine = select.machine_for(settings.device)
+    versions = [f"mag {__version__}", f"Python {platform.python_version()}"]
     for package in (*select.packages(), "numpy"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
@@ -77,8 +76,10 @@ def _findings(settings: Settings) -> Iterator[Finding]:
     yield Finding("system", f"{machine.system}, {text.size(machine.memory_limit_bytes)} of RAM")
     yield Finding("CPU", f"{cpu.title}, {' '.join(cpu.vector_units)}")
     yield from _folders()
-    yield _driver(machine)
+    yield from _drivers(machine)
     yield from _passed_over(machine, settings.device)
+    if len(names := settings.device.split(",")) > 1:
+        yield _attempt("devices", lambda: _distinct(names))
     for spec in select.SPECS:
         yield from starmap(_attempt, spec.checks().items())
     for device in dict.fromkeys(settings.device.split(",")):
@@ -103,15 +104,20 @@ def _folders() -> Iterator[Finding]:
         yield Finding(name, f"{shown}, {text.size(free)} free", full)
 
 
-def _driver(machine: Machine) -> Finding:
+def _drivers(machine: Machine) -> Iterator[Finding]:
     from mag.hardware.usable import installed_torch
 
     if not machine.gpus:
-        return Finding("driver", "no NVIDIA or AMD GPU is visible")
-    cards = [f"{gpu.name} ({gpu.capability})" for gpu in machine.gpus]
-    kits = {"CUDA": installed_torch().cuda, "ROCm": installed_torch().rocm}
-    built = [f"{kit} {version[0]}.{version[1]}" for kit, version in kits.items() if version]
-    return Finding("driver", ", ".join([str(machine.gpu_driver), *cards, *built]))
+        yield Finding("driver", "no GPU is visible")
+    if cards := [f"{gpu.name} ({gpu.capability})" for gpu in machine.gpus if gpu.through_torch]:
+        kits = {"CUDA": installed_torch().cuda, "ROCm": installed_torch().rocm}
+        built = [f"{kit} {version[0]}.{version[1]}" for kit, version in kits.items() if version]
+        yield Finding("driver", ", ".join([str(machine.gpu_driver), *cards, *built]))
+    for gpu in machine.gpus:
+        if not gpu.through_torch:
+            left = gpu.drawback and f"used only by name, since {gpu.drawback}"
+            parts = (gpu.driver, f"{gpu.name} ({gpu.device})", left)
+            yield Finding("driver", ", ".join(filter(None, parts)))
 
 
 def _passed_over(machine: Machine, device: str) -> Iterator[Finding]:
@@ -124,8 +130,16 @@ def _passed_over(machine: Machine, device: str) -> Iterator[Finding]:
             yield Finding("GPU", card.cause, card.obstacle.fix)
         else:
             yield Finding("GPU", str(card))
+    second_best = any(card.runs_as for card in machine.passed_over)
     if stranded and machine.passed_over and (command := torch_builds.command_for_a_gpu()):
         yield Finding("torch", "another build of it can use a GPU here", f"run {command}")
+    elif second_best and (command := torch_builds.command_for_a_gpu(cuda_only=True)):
+        yield Finding("torch", f"for the build that suits the GPU, run {command}")
+
+
+def _distinct(devices: list[str]) -> str:
+    select.require_distinct(devices)
+    return ", ".join(devices)
 
 
 def _backend(device: str, settings: Settings) -> Iterator[Finding]:

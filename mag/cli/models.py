@@ -9,6 +9,7 @@ import typer
 
 from mag.cli.console import print_json, print_table
 from mag.cli.options import Json, with_settings
+from mag.kernels.backends import select
 from mag.settings import Settings
 from mag.tui import fit, text
 
@@ -43,10 +44,8 @@ def models(
 ) -> None:
     """Show what fits this machine, and how fast it will run. The catalog is included."""
     gc.disable()  # the process ends with the answer, and tracing makes many objects to look at
-    from mag.hardware import describe
-
     device, plan, found = fit.assess(settings, context, agents)
-    unused = describe().passed_over if settings.device == "auto" else ()
+    unused = select.machine_for().passed_over if settings.device == "auto" else ()
     gc.freeze()  # or the interpreter looks at them all as it exits
     if not json:
         return _print(device, plan, found, unused)

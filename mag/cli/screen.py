@@ -42,7 +42,7 @@ def start_and_show(settings: Settings, model: str | None, flags: Mapping[str, ob
     SIGTERM and SIGINT stop that server too, as they would stop `mag serve`. SIGHUP leaves it.
     """
     with open_log() as log:
-        source = HttpSource(None)
+        source = HttpSource(None, settings.device)
         screen = TerminalSession(source, log, lambda: keeper.start())
         keeper = _Keeper(lambda: WorkbenchServer(settings, model, flags), source, screen, settings)
         signals.on_hangup(screen.close)

@@ -6,8 +6,11 @@ from mag.hardware.gpu import Gpu, number_gpus_by_bus, usable_gpus
 from mag.hardware.limits import available_memory, memory_limit, usable_threads
 from mag.hardware.machine import Machine, describe
 from mag.hardware.monitor import Monitor
+from mag.hardware.offered import OfferedCard, with_cards
 from mag.hardware.passed_over import PassedOver
+from mag.hardware.pci import PciGpu
 from mag.hardware.sensors import Reading, Readings, Sensors
+from mag.hardware.usable import Obstacle
 from mag.system.host import apple_silicon
 
 __all__ = [
@@ -16,7 +19,10 @@ __all__ = [
     "Gpu",
     "Machine",
     "Monitor",
+    "Obstacle",
+    "OfferedCard",
     "PassedOver",
+    "PciGpu",
     "Reading",
     "Readings",
     "Sensors",
@@ -29,4 +35,5 @@ __all__ = [
     "usable_gpus",
     "usable_threads",
     "vector_units",
+    "with_cards",
 ]

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mag.hardware import sysfs
-from mag.hardware.gpu import visible_handles, watts
+from mag.hardware import pci, sysfs
+from mag.hardware.gpu import Gpu, visible_handles, watts
 from mag.hardware.nvml import Nvml, system_nvml
 from mag.hardware.sysfs import ROOT
+from mag.hardware.vendors import locate
 from mag.system import host
 
 _CPU_THERMOMETERS = {"coretemp", "k10temp", "zenpower", "cpu_thermal"}
@@ -21,6 +22,8 @@ Clock = Callable[[], float]
 
 class Gauge:
     """A device's heat and power sensors. This base has none."""
+
+    with_cpu = False  # whether it is a GPU whose draw includes the CPU's
 
     def celsius(self) -> float | None:
         return None
@@ -110,16 +113,23 @@ class GpuGauge(Gauge):
         return watts(self._nvml.ask("DeviceGetPowerUsage", self._card))
 
 
-def gpu_index(device: str) -> int | None:
-    """The N of `cuda:N`, and `None` for any other device."""
-    kind, _, index = device.partition(":")
-    return int(index or 0) if kind == "cuda" else None
+def host_gauge(root: Path = ROOT, clock: Clock = time.monotonic) -> Gauge:
+    return MacGauge() if host.MACOS else CpuGauge(root, clock)
 
 
-def open_gauge(device: str) -> Gauge:
-    """`device` is `cpu`, `mlx` or `cuda:N`."""
-    if (index := gpu_index(device)) is None:
-        return MacGauge() if host.MACOS else CpuGauge()
-    nvml = system_nvml()
-    cards = visible_handles(nvml)
-    return GpuGauge(nvml, cards[index].card) if index < len(cards) else Gauge()
+def gauge_of(
+    gpu: Gpu, root: Path = ROOT, nvml: Nvml | None = None, clock: Clock = time.monotonic
+) -> Gauge:
+    """Intel's built-in graphics has no sensors but those of the package that it is in."""
+    if gpu.through_torch:
+        nvml = nvml or system_nvml()
+        cards = visible_handles(nvml)
+        return GpuGauge(nvml, cards[gpu.index].card, clock) if gpu.index < len(cards) else Gauge()
+    integrated = gpu.reach_bytes is not None
+    found = locate(gpu.pci_address, gpu.name, root, clock=clock)
+    if gpu.software or (integrated and found.vendor == pci.INTEL):
+        gauge = host_gauge(root, clock)
+    else:
+        gauge = GpuGauge(found.library, found.handles.card, clock)
+    gauge.with_cpu = integrated
+    return gauge

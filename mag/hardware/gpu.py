@@ -1,4 +1,4 @@
-"""GPUs, numbered as CUDA or ROCm numbers them in this process."""
+"""What a GPU is, and those that CUDA or ROCm see, as they number them in this process."""
 
 import os
 from collections import Counter
@@ -27,7 +27,7 @@ class NvLink:
 class Gpu:
     """A GPU, or a MIG slice of one."""
 
-    index: int  # the N of cuda:N
+    index: int  # in `Machine.gpus`, and the N of cuda:N
     name: str
     uuid: str | None
     pci_address: str | None
@@ -41,6 +41,24 @@ class Gpu:
     nvlinks: tuple[NvLink, ...]
     numa_node: int | None
     obstacle: Obstacle | None = None  # why mag cannot use it
+    device: str = ""  # as `--device` names it; cuda:N unless it is given
+    driver: str | None = None  # where that is not the machine's `gpu_driver`
+    software: bool = False  # a program on the CPU
+    drawback: str | None = None  # why `auto` leaves it, though it works
+    reach_bytes: int | None = None  # what an integrated GPU can address, where its driver says
+    set_aside_bytes: int = 0  # of that, what the firmware keeps for it, unseen by the system
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "device", self.device or f"cuda:{self.index}")
+
+    @property
+    def through_torch(self) -> bool:
+        return self.device == f"cuda:{self.index}"
+
+    def same_card(self, other: "Gpu") -> bool:
+        if self.pci_address and other.pci_address:
+            return self.pci_address == other.pci_address
+        return self.uuid is not None and self.uuid == other.uuid
 
 
 @dataclass(frozen=True)
@@ -58,7 +76,7 @@ def number_gpus_by_bus() -> None:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 
 
-def _cards(nvml: Nvml) -> list[Handles]:
+def installed_cards(nvml: Nvml) -> list[Handles]:
     """Each card that this process may open, once."""
     cards: dict[str | int, Handles] = {}
     for index in range(nvml.ask("DeviceGetCount") or 0):
@@ -83,7 +101,7 @@ def visible_handles(nvml: Nvml) -> list[Handles]:
 
     An entry is an index or the start of a UUID, and the list ends at the first that names nothing.
     """
-    chosen = cards = _cards(nvml)
+    chosen = cards = installed_cards(nvml)
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is not None and not (nvml.amd and os.environ.get("HIP_VISIBLE_DEVICES")):
         known = cards + [part for card in cards for part in _slices(nvml, card)]
@@ -111,6 +129,10 @@ def _address(info: Any | None) -> str | None:
     return f"{domain.lstrip('0'):0>4}:{rest}"
 
 
+def address_of(nvml: Nvml, handles: Handles) -> str | None:
+    return _address(nvml.ask("DeviceGetPciInfo", handles.card))
+
+
 def _nvlinks(nvml: Nvml, card: Any) -> tuple[NvLink, ...]:
     peers = Counter(
         _address(nvml.ask("DeviceGetNvLinkRemotePciInfo", card, port)) or "unknown"
@@ -124,13 +146,13 @@ def watts(milliwatts: int | None) -> float | None:
     return None if milliwatts is None else milliwatts / 1000
 
 
-def _describe(nvml: Nvml, index: int, handles: Handles, root: Path) -> Gpu:
+def describe_gpu(nvml: Nvml, index: int, handles: Handles, root: Path) -> Gpu:
     card = handles.card
     memory = nvml.ask("DeviceGetMemoryInfo", handles.device)
     total = None if memory is None else memory.total or None
     version = nvml.ask("DeviceGetCudaComputeCapability", card)
     capability = "sm_{}{}".format(*version) if version else nvml.ask("DeviceGetGfxTarget", card)
-    address = _address(nvml.ask("DeviceGetPciInfo", card))
+    address = address_of(nvml, handles)
     node = sysfs.integer(root / f"sys/bus/pci/devices/{address}/numa_node")
     return Gpu(
         index=index,
@@ -153,9 +175,10 @@ def _describe(nvml: Nvml, index: int, handles: Handles, root: Path) -> Gpu:
 
 
 def describe_gpus(nvml: Nvml, root: Path = ROOT) -> tuple[Gpu, ...]:
-    return tuple(_describe(nvml, n, h, root) for n, h in enumerate(visible_handles(nvml)))
+    return tuple(describe_gpu(nvml, n, h, root) for n, h in enumerate(visible_handles(nvml)))
 
 
 def usable_gpus(gpus: Iterable[Gpu]) -> list[Gpu]:
     """Those that `--device auto` takes, in its order: the largest first."""
-    return sorted((gpu for gpu in gpus if not gpu.obstacle), key=lambda g: -(g.memory_bytes or 0))
+    usable = (gpu for gpu in gpus if not (gpu.obstacle or gpu.drawback))
+    return sorted(usable, key=lambda gpu: -(gpu.memory_bytes or 0))

@@ -26,6 +26,12 @@ class Machine:
     disk: Disk | None = None  # the one with the models, where the caller has added it
     passed_over: tuple[PassedOver, ...] = ()
 
+    def gpu_of(self, device: str) -> Gpu | None:
+        """By a name such as `cuda`, `cuda:1` or `cuda:1#2`. Of a list, the first counts."""
+        word, _, number = device.partition(",")[0].partition("#")[0].partition(":")
+        name = f"{word}:{number.lstrip('0') or 0}"
+        return next((gpu for gpu in self.gpus if gpu.device == name), None)
+
 
 def describe(root: Path = ROOT, nvml: Nvml | None = None) -> Machine:
     nvml = nvml or system_nvml()

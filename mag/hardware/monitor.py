@@ -2,9 +2,11 @@
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from mag.hardware import sysfs
 from mag.hardware.disk import describe_disk
 from mag.hardware.machine import Machine, describe
 from mag.hardware.sensors import Readings, Sensors
@@ -16,9 +18,9 @@ _OLD_SECONDS, _MOMENT_SECONDS = 20.0, 0.1
 class Monitor:
     """The machine and its latest readings. It touches nothing until the first `read`."""
 
-    def __init__(self, *, fresh: bool = False) -> None:
+    def __init__(self, machine: Callable[[], Machine] = describe, *, fresh: bool = False) -> None:
         """`fresh` spends a moment on a new mean of load and power, where the last is old."""
-        self._fresh = fresh
+        self._describe, self._fresh = machine, fresh
         self._lock = threading.Lock()
         self._known: tuple[Machine, Sensors] | None = None
         self._readings = Readings()
@@ -28,7 +30,8 @@ class Monitor:
     def read(self, models: Path | None) -> tuple[Machine, Readings]:
         """`models` is a folder on the disk to describe."""
         with self._lock:
-            machine, sensors = self._known or (describe(), Sensors())
+            machine = self._known[0] if self._known else self._describe()
+            sensors = self._known[1] if self._known else Sensors(sysfs.ROOT, gpus=machine.gpus)
             if self._fresh and time.monotonic() - self._sampled >= _OLD_SECONDS:
                 sensors.sample()
                 time.sleep(_MOMENT_SECONDS)

@@ -5,29 +5,32 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mag.hardware import sysfs
+from mag.hardware import pci
 from mag.hardware.amdgpu import AmdGpus
 from mag.hardware.gpu import Gpu, describe_gpus
 from mag.hardware.nvml import Nvml
 from mag.hardware.usable import Obstacle, installed_torch
 
-_NVIDIA, _DISPLAY = "0x10de", "0x03"  # a PCI vendor, and the start of a PCI class
-
 
 @dataclass(frozen=True)
 class PassedOver:
-    """A GPU that is not used. As a string, it is the sentence that users read."""
+    """A GPU that is not used, or not at its best. As a string, it is what users read."""
 
     name: str
     obstacle: Obstacle
+    pci_addresses: tuple[str, ...] = ()  # where they are known; it may stand for several cards
+    runs_as: str | None = None  # the device through which mag uses it all the same
 
     @classmethod
     def of(cls, gpu: Gpu) -> "PassedOver | None":
-        return cls(f"{gpu.name} (cuda:{gpu.index})", gpu.obstacle) if gpu.obstacle else None
+        if gpu.obstacle is None:
+            return None
+        return cls(f"{gpu.name} ({gpu.device})", gpu.obstacle, _addresses(gpu))
 
     @property
     def cause(self) -> str:
-        return f"{self.name} is not used, since {self.obstacle.reason}"
+        state = self.runs_as and f"runs as {self.runs_as}, without its fastest kernels"
+        return f"{self.name} {state or 'is not used'}, since {self.obstacle.reason}"
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.obstacle.fix}"
@@ -43,7 +46,7 @@ def passed_over(gpus: Sequence[Gpu], nvml: Nvml, root: Path) -> tuple[PassedOver
     if not nvml.amd:
         on_a_gpu = any(gpu.obstacle is None for gpu in gpus)
         found += [
-            PassedOver(gpu.name, gpu.obstacle)
+            PassedOver(gpu.name, gpu.obstacle, _addresses(gpu))
             for gpu in describe_gpus(Nvml(AmdGpus(root)), root)
             if gpu.obstacle and not (on_a_gpu and gpu.unified_memory)  # which only drives a screen
         ]
@@ -61,13 +64,7 @@ def _hidden(nvml: Nvml) -> Iterator[PassedOver]:
 
 
 def _nvidia_on_the_bus(root: Path) -> Iterator[PassedOver]:
-    cards = [
-        card
-        for card in (root / "sys/bus/pci/devices").glob("*")
-        if sysfs.text(card / "vendor") == _NVIDIA
-        and (sysfs.text(card / "class") or "").startswith(_DISPLAY)
-        and (card / "driver").resolve().name != "vfio-pci"  # kept for a virtual machine
-    ]
+    cards = tuple(gpu.address for gpu in pci.gpus_on_the_bus(root) if gpu.vendor == pci.NVIDIA)
     if not cards:
         return
     torch = installed_torch()
@@ -81,7 +78,11 @@ def _nvidia_on_the_bus(root: Path) -> Iterator[PassedOver]:
         fix = "see what nvidia-smi says; after an update of the driver, restart the machine"
         obstacle = Obstacle("NVIDIA's driver does not answer", fix)
     if obstacle:
-        yield PassedOver(_some("NVIDIA", len(cards)), obstacle)
+        yield PassedOver(_some("NVIDIA", len(cards)), obstacle, cards)
+
+
+def _addresses(gpu: Gpu) -> tuple[str, ...]:
+    return (gpu.pci_address,) if gpu.pci_address else ()
 
 
 def _some(vendor: str, count: int) -> str:

@@ -1,17 +1,18 @@
 """Live load, memory, heat and power. A sensor that is missing reads `None`, never zero."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
-from mag.hardware import limits, sysfs
+from mag.hardware import limits, pci, sysfs
 from mag.hardware.gauge import CpuGauge, GpuGauge
-from mag.hardware.gpu import Handles, visible_handles
+from mag.hardware.gpu import Gpu, Handles, visible_handles
 from mag.hardware.nvml import Nvml, system_nvml
 from mag.hardware.sysfs import ROOT
+from mag.hardware.vendors import locate
 from mag.system.host import allowed_cpus
 
 
@@ -45,9 +46,14 @@ class Sensors:
         root: Path = ROOT,
         nvml: Nvml | None = None,
         clock: Callable[[], float] = time.monotonic,
+        gpus: Sequence[Gpu] = (),
     ) -> None:
-        self._root, self._nvml = root, nvml or system_nvml()
-        self._gpus = visible_handles(self._nvml)
+        """`gpus` are a machine's, which may have more than `nvml` shows."""
+        self._root, nvml = root, nvml or system_nvml()
+        self._gpus = {n: _GpuSensors(nvml, each) for n, each in enumerate(visible_handles(nvml))}
+        for gpu in gpus:
+            if not gpu.through_torch:
+                self._gpus[gpu.index] = _GpuSensors.of(gpu, root, clock)
         self._cpu = CpuGauge(root, clock)
         self._ticks = self._read_ticks()
 
@@ -60,25 +66,7 @@ class Sensors:
             celsius=self._cpu.celsius(),
             watts=self._cpu.watts(),
         )
-        return Readings(cpu, tuple(self._gpu(handles, cpu) for handles in self._gpus))
-
-    def _gpu(self, handles: Handles, host: Reading) -> Reading:
-        ask, gauge = self._nvml.ask, GpuGauge(self._nvml, handles.card)
-        memory = ask("DeviceGetMemoryInfo", handles.device)
-        used: int | None = None
-        total: int | None = None
-        if memory is not None and memory.total:
-            used, total = memory.used, memory.total
-        elif not handles.mig:
-            used, total = host.memory_used_bytes, host.memory_total_bytes
-        load = ask("DeviceGetUtilizationRates", handles.device)
-        return Reading(
-            busy=None if load is None else load.gpu / 100,
-            memory_used_bytes=used,
-            memory_total_bytes=total,
-            celsius=gauge.celsius(),
-            watts=gauge.own_watts(),
-        )
+        return Readings(cpu, tuple(gpu.read(cpu) for gpu in self._gpus.values()))
 
     def _read_ticks(self) -> tuple[float, float]:
         """Idle and total time of the CPUs that this process may run on."""
@@ -96,3 +84,36 @@ class Sensors:
         if total <= before:
             return None
         return min(1.0, max(0.0, 1 - (idle - idle_before) / (total - before)))
+
+
+@dataclass(frozen=True)
+class _GpuSensors:
+    nvml: Nvml
+    handles: Handles
+    own_bytes: int | None = None  # for a card whose library does not tell
+    in_package: bool = False  # its heat and power are the CPU's
+    software: bool = False
+
+    @classmethod
+    def of(cls, gpu: Gpu, root: Path, clock: Callable[[], float]) -> "_GpuSensors":
+        integrated = gpu.reach_bytes is not None
+        found = locate(gpu.pci_address, gpu.name, root, integrated=integrated, clock=clock)
+        in_package = integrated and found.vendor == pci.INTEL
+        return cls(found.library, found.handles, gpu.memory_bytes, in_package, gpu.software)
+
+    def read(self, host: Reading) -> Reading:
+        if self.software:
+            return host
+        ask, gauge = self.nvml.ask, GpuGauge(self.nvml, self.handles.card)
+        memory = ask("DeviceGetMemoryInfo", self.handles.device)
+        used: int | None = None
+        total = self.own_bytes
+        if memory is not None and memory.total:
+            used, total = memory.used, memory.total
+        elif not (self.handles.mig or total):
+            used, total = host.memory_used_bytes, host.memory_total_bytes
+        load = ask("DeviceGetUtilizationRates", self.handles.device)
+        reading = Reading(None if load is None else load.gpu / 100, used, total)
+        if self.in_package:
+            return replace(reading, celsius=host.celsius, watts=host.watts)
+        return replace(reading, celsius=gauge.celsius(), watts=gauge.own_watts())

@@ -21,6 +21,12 @@ def integer(path: Path) -> int | None:
         return None
 
 
+def first(folder: Path, *patterns: str) -> int | None:
+    """The number in the first of these files that has one."""
+    paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
+    return next((value for value in map(integer, paths) if value is not None), None)
+
+
 def counters(path: Path) -> dict[str, int]:
     """Lines of `name value`, as in memory.stat, or `[Node 0] name: value kB`, given in bytes."""
     found = {}

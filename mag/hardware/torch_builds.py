@@ -30,10 +30,10 @@ def fitting_build(nvidia: Nvml, root: Path = ROOT) -> str:
     return _ROCM if any(gfx and not unknown_to_rocm(gfx[3:]) for gfx in targets) else "cpu"
 
 
-def command_for_a_gpu(root: Path = ROOT) -> str | None:
-    """Where no GPU is usable: what installs a build that fits one, if the build is at fault."""
+def command_for_a_gpu(root: Path = ROOT, *, cuda_only: bool = False) -> str | None:
+    """Where torch can use no GPU: what installs a build that fits one, if the build is at fault."""
     build = fitting_build(nvidia_nvml(), root)
-    if build == "cpu" or (build == _ROCM and installed_torch().rocm):
+    if build == "cpu" or (build == _ROCM and (cuda_only or installed_torch().rocm)):
         return None
     release = metadata.version("torch").partition("+")[0]
     return install_command(f"torch=={release}+{build}", "--index-url", f"{_INDEX}/{build}")

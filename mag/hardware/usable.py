@@ -19,6 +19,7 @@ _LATER_GFX = 0x1200
 _NEAREST_GFX = {"103": "10.3.0", "115": "11.5.1"}  # whose code a generation's other chips can run
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 USE_CPU = "use another GPU, or --device cpu"
+RENDER_GROUP = "join the render group and log in again"
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ def nvidia_obstacle(
     return None
 
 
+def torch_would_do_better(capability: str) -> bool:
+    """Whether mag's fastest kernels for this chip are those that need torch's build for it."""
+    return capability.startswith("sm_") and int(capability[3:]) >= _AMPERE
+
+
 def unknown_to_rocm(gfx: str) -> Obstacle | None:
     if gfx in _GFX or int(gfx, 16) >= _LATER_GFX:
         return None
@@ -104,5 +110,5 @@ def unknown_to_rocm(gfx: str) -> Obstacle | None:
 def _no_access(root: Path) -> Obstacle | None:
     if os.access(root / "dev/kfd", os.R_OK | os.W_OK):
         return None
-    fix = "join the render group and log in again, or give the container /dev/kfd and /dev/dri"
+    fix = f"{RENDER_GROUP}, or give the container /dev/kfd and /dev/dri"
     return Obstacle("this account cannot open /dev/kfd", fix)

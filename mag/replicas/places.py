@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mag.errors import MagError
-from mag.hardware import Sensors
+from mag.hardware import Sensors, sysfs
 from mag.hardware.core_shares import core_shares
 from mag.kernels.backends import select
 
@@ -20,11 +20,11 @@ class ReplicaPlace:
 
     def free_bytes(self) -> int | None:
         """Of a GPU, by its driver. `None` where that does not tell, and on the CPU."""
-        number = self.device.partition(":")[2]
-        gpus = Sensors().sample().gpus if number else ()
-        if not number or int(number) >= len(gpus):
+        machine = None if select.on_host(self.device) else select.machine_for(self.device)
+        if machine is None or (gpu := machine.gpu_of(self.device)) is None:
             return None
-        used, total = gpus[int(number)].memory_used_bytes, gpus[int(number)].memory_total_bytes
+        reading = Sensors(sysfs.ROOT, gpus=machine.gpus).sample().gpus[gpu.index]
+        used, total = reading.memory_used_bytes, reading.memory_total_bytes
         return None if used is None or total is None else total - used
 
 

@@ -18,6 +18,7 @@ from mag.database import StorageError
 from mag.engine import Engine
 from mag.errors import MagError
 from mag.hardware import Monitor
+from mag.kernels.backends.select import machine_for
 from mag.server.access.callers import caller_of
 from mag.server.access.guards import Guards
 from mag.server.access.identity import Identifier
@@ -161,7 +162,8 @@ def create_app(
         ),
         lifespan=lifespan,
     )
-    app.state.service, app.state.monitor = service, Monitor(fresh=True)
+    app.state.service = service
+    app.state.monitor = Monitor(lambda: machine_for(service.engine.options.device), fresh=True)
     app.state.keyring = identifier.keyring
     app.state.recorder = recorder
     return app

@@ -47,6 +47,8 @@ def measured(device: DeviceProfile, plan: Plan) -> Measured:
         slowed = run.other_requests or any(key.endswith("_limit") for key in used)
         if setup.url or setup.device != device.name or used.get("kv") != plan.kv or slowed:
             continue
+        if device.kind == "gpu" and _backend(used.get("device", device.id)) != _backend(device.id):
+            continue
         for row in run.rows:
             depth, rate = row.get("depth"), row.get("decode_tok_s")
             figures = isinstance(depth, int) and isinstance(rate, int | float)
@@ -54,6 +56,11 @@ def measured(device: DeviceProfile, plan: Plan) -> Measured:
                 by_depth = rates.setdefault((setup.model, str(used.get("weights"))), {})
                 by_depth.setdefault(int(depth or 0), float(rate or 0) / plan.agents)
     return rates
+
+
+def _backend(device: object) -> str:
+    """A card has the same name through any backend, and not the same speed."""
+    return str(device).partition(",")[0].partition(":")[0]
 
 
 def premise(plan: Plan) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from mag.engine.status.snapshot import Snapshot
 from mag.errors import MagError
 from mag.hardware import Machine, Monitor, Readings
-from mag.hardware.gauge import gpu_index
+from mag.kernels.backends import select
 from mag.tui.frame import (
     Action,
     AgentStatus,
@@ -41,10 +41,11 @@ class HttpSource:
     Agents are those of the screen's machine.
     """
 
-    def __init__(self, client: ControlClient | None) -> None:
+    def __init__(self, client: ControlClient | None, device: str = "auto") -> None:
         """`None` stands for a server that this workbench starts: set `client` once it listens."""
         self.client, self.owns_server = client, client is None
-        self._monitor = Monitor()  # of this machine, until there is a server to ask
+        # Of this machine, until there is a server to ask.
+        self._monitor = Monitor(lambda: select.machine_for(device))
         self._history: deque[Moment] = deque(maxlen=_HISTORY_SECONDS)
         self._usage = UsageReader()
         self._second = 0  # of the latest moment
@@ -56,7 +57,7 @@ class HttpSource:
         snapshot = client.parse(Snapshot, status)
         machine = client.parse(Machine, status.get("machine"))
         readings = client.parse(Readings, status.get("readings"))
-        self._record(snapshot, readings)
+        self._record(snapshot, machine, readings)
         frame = Frame(
             snapshot,
             machine,
@@ -95,11 +96,11 @@ class HttpSource:
             raise MagError("the server is still starting")
         return self.client
 
-    def _record(self, snapshot: Snapshot, readings: Readings) -> None:
+    def _record(self, snapshot: Snapshot, machine: Machine, readings: Readings) -> None:
         if self._second != int(snapshot.time):
-            index = gpu_index(snapshot.device)
-            on_gpu = index is not None and index < len(readings.gpus)
-            device = readings.gpus[index or 0] if on_gpu else readings.cpu
+            gpu = machine.gpu_of(snapshot.device)
+            known = gpu and readings.gpus[gpu.index :]
+            device = known[0] if known else readings.cpu
             self._history.append(Moment(snapshot.tokens_per_second, device))
             self._second = int(snapshot.time)
 

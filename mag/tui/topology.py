@@ -20,6 +20,16 @@ def pcie(gpu: Gpu) -> str | None:
     return None
 
 
+def short_name(machine: Machine, devices: str) -> str:
+    """`GPU1` for `cuda:1`, as the tree and the sensors call it."""
+    gpus = ((name, machine.gpu_of(name)) for name in devices.split(","))
+    return ",".join(f"GPU{gpu.index}" if gpu else name for name, gpu in gpus)
+
+
+def unused_label(card: PassedOver) -> str:
+    return "Not at its best" if card.runs_as else "Not used"
+
+
 def _cpu(cpu: Cpu) -> _Node:
     sockets = [
         _Node(
@@ -58,20 +68,23 @@ def _gpu(gpu: Gpu, machine: Machine) -> _Node:
     node = None if gpu.numa_node is None else f"NUMA node {gpu.numa_node}"
     power = text.MISSING if gpu.power_limit_watts is None else f"{gpu.power_limit_watts:.0f} W"
     peers = {other.pci_address: f"GPU{other.index}" for other in machine.gpus}
+    reach = None if gpu.reach_bytes is None else f"it can address {text.size(gpu.reach_bytes)}"
     children = [
-        _Node("memory", text.joined(memory, "a MIG slice" if gpu.mig else None)),
+        _Node("memory", text.joined(memory, reach, "a MIG slice" if gpu.mig else None)),
         _Node("power limit", power),
-        _Node("driver", machine.gpu_driver or text.MISSING),
+        _Node("driver", (machine.gpu_driver if gpu.through_torch else gpu.driver) or text.MISSING),
         _Node("link", text.joined(pcie(gpu), gpu.pci_address, node) or text.MISSING),
         *(_Node("NVLink", f"x{n.lanes} to {peers.get(n.peer, n.peer)}") for n in gpu.nvlinks),
     ]
-    detail = text.joined(gpu.name, f"cuda:{gpu.index}", gpu.capability)
+    if gpu.drawback and not gpu.obstacle:
+        children.append(_Node("only by name", f"since {gpu.drawback}"))
+    detail = text.joined(gpu.name, gpu.device, gpu.capability)
     return _Node(f"GPU{gpu.index}", detail, children)
 
 
 def _unused(card: PassedOver) -> _Node:
     children = [_Node("since", card.obstacle.reason), _Node("fix", card.obstacle.fix)]
-    return _Node("Not used", card.name, children)
+    return _Node(unused_label(card), card.name, children)
 
 
 def _disk(disk: Disk) -> _Node:

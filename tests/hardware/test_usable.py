@@ -165,8 +165,7 @@ def mixed(root, monkeypatch):
     pretend_torch(monkeypatch, **CUDA)
     nvml = Nvml(FakeNvml(card(0, **TURING), card(1)))
     machine = hardware.describe(root, nvml)
-    for module in (hardware, placer):
-        monkeypatch.setattr(module, "describe", lambda: machine)
+    monkeypatch.setattr(hardware, "describe", lambda **_: machine)
     monkeypatch.setattr(hardware, "apple_silicon", lambda: False)
     return nvml
 

@@ -19,6 +19,7 @@ from mag.errors import MagError
 from mag.hardware import number_gpus_by_bus, usable_threads
 from mag.hardware.core_shares import core_shares
 from mag.hardware.limits import cpu_quota
+from mag.kernels.backends import select
 from mag.system.host import allowed_cpus
 from mag.system.sharing import pin_process
 from mag.version import __version__
@@ -85,7 +86,7 @@ def _on_gpu(options: EngineOptions) -> EngineOptions:
     (given,) = ray.get_runtime_context().get_accelerator_ids()["GPU"]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("HIP_VISIBLE_DEVICES")
     index = visible.split(",").index(given) if visible else given
-    return replace(options, device=f"cuda:{index}")
+    return replace(options, device=select.device_at(int(index)))
 
 
 def _on_cpus(options: EngineOptions, cpus: int, place: int) -> EngineOptions:

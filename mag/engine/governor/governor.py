@@ -16,8 +16,8 @@ from mag.engine.governor.pacer import Pacer
 from mag.engine.status.governor import EnergyReading, GovernorStatus, Limits
 from mag.engine.status.merge import combined, total
 from mag.engine.status.snapshot import Snapshot
-from mag.hardware.gauge import Gauge, open_gauge
-from mag.kernels.backends.select import unlabelled
+from mag.hardware.gauge import Gauge
+from mag.kernels.backends.select import HOST, open_gauge, unlabelled
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,10 @@ class Governor:
                 name: SensorSample(seconds, g.celsius(), g.watts(), demand, g.pressure())
                 for name, g in gauges.items()
             }
-            self._count_energy(total(sample.watts for sample in samples.values()), seconds, now)
+            draws = {name: sample.watts for name, sample in samples.items()}
+            if any(g.with_cpu and draws[name] is not None for name, g in gauges.items()):
+                draws.pop(HOST, None)
+            self._count_energy(total(draws.values()), seconds, now)
             rate = seen.tokens_per_second
             self._token_rate = (
                 smoothed(self._token_rate, rate, seconds, SHOWN_SMOOTHING) if rate else None

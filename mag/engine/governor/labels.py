@@ -21,7 +21,8 @@ def known_label(name: str, own: list[str]) -> str:
     (label,) = select.labelled([name])
     if label in own:
         return label
-    known = list(dict.fromkeys([*own, *select.usable_devices(), select.HOST]))
+    others = [*select.usable_devices(), *select.offered_like(label), select.HOST]
+    known = list(dict.fromkeys([*own, *others]))
     if label not in known:
         raise InvalidRequestError(
             f"there is no device {quoted(name)}: the devices are {', '.join(known)}"

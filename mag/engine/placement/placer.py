@@ -11,7 +11,7 @@ from mag.engine.options import EngineOptions
 from mag.engine.placement import probe
 from mag.engine.spec import ModelSpec
 from mag.errors import MagError
-from mag.hardware import available_memory, bandwidth, describe, memory_limit
+from mag.hardware import available_memory, bandwidth, memory_limit
 from mag.kernels.backends import select
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph
@@ -51,10 +51,11 @@ class Placer:
         self._names = options.device.split(",")
         self._asked = len(self._names) > 1  # for each of these devices to get a part
         if options.device == "auto":
-            usable = select.usable_devices()
-            self._names = usable if len(usable) > 1 else [select.default_device()]
-            for card in describe().passed_over:
+            usable, best = select.usable_devices(), select.default_device()
+            self._names = usable if best in usable else [best]
+            for card in select.machine_for().passed_over:
                 log.warning("%s", card)
+        select.require_distinct(self._names)
         self._names.sort(key=lambda name: name == select.HOST)
         self._with_cpu = self._asked and self._names[-1] == select.HOST
         self._names = self._names[: len(self._names) - self._with_cpu]

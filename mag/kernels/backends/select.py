@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import import_module
+from itertools import combinations
 from typing import TYPE_CHECKING
 
 from mag.errors import MagError
 from mag.kernels.backends.spec import BackendSpec
 
 if TYPE_CHECKING:
+    from mag.hardware import Machine
+    from mag.hardware.gauge import Gauge
     from mag.kernels.runtime.backend import Activations, Backend
 
 FOLDERS = ("cpu", "mlx", "triton", "vulkan")  # `auto` takes the first with a usable device
@@ -73,9 +76,64 @@ def usable_devices() -> list[str]:
 
 def default_device() -> str:
     """What `auto` stands for. Where no other device is seen, it asks torch."""
-    if (best := usable_devices()[0]) != HOST:
-        return best
-    return next((device for spec in SPECS for device in spec.undetected()), HOST)
+    return next((name for spec in SPECS for name in spec.usable() or spec.undetected()), HOST)
+
+
+def machine_for(devices: str = "auto", machine: Machine | None = None) -> Machine:
+    """This machine, with each card under the name by which `--device` would use it.
+
+    A backend's own driver is started only if it is named, or if `auto` has nothing better.
+    """
+    from mag import hardware
+
+    machine, names = machine or hardware.describe(), labelled(devices.split(","))
+    for spec in SPECS:
+        if devices == "auto" and not spec.numbered and spec.usable():
+            break
+        if not spec.own_driver:
+            continue
+        if any(_find(name) is spec for name in names):
+            machine = spec.added_to(machine, names)
+        elif devices == "auto" and not hardware.usable_gpus(machine.gpus):
+            machine = spec.added_to(machine)
+    return machine
+
+
+def device_at(index: int) -> str:
+    """The name by which mag can use the GPU that CUDA or ROCm gives this number."""
+    from mag.hardware import describe
+
+    machine = describe()
+    for spec in SPECS:
+        if spec.own_driver and (index >= len(machine.gpus) or machine.gpus[index].obstacle):
+            machine = spec.added_to(machine)
+    return machine.gpus[index].device if index < len(machine.gpus) else f"cuda:{index}"
+
+
+def offered_like(device: str) -> list[str]:
+    """The working devices of the backend that it names, if only that backend knows them."""
+    spec = _find(device)
+    return [card.device for card in spec.cards() if not card.obstacle] if spec else []
+
+
+def require_distinct(devices: Sequence[str]) -> None:
+    """Two backends on one card would each count its memory, and each hold it to its limits."""
+    cards = [name for name in devices if not on_host(name)]
+    if len(set(map(_find, cards))) < 2:
+        return
+    gpus = {name: gpu for name in cards if (gpu := machine_for(name).gpu_of(name))}
+    for (name, gpu), (other, twin) in combinations(gpus.items(), 2):
+        if _find(name) is not _find(other) and gpu.same_card(twin):
+            raise MagError(f"{name} and {other} are the same card, {gpu.name}: name only one")
+
+
+def open_gauge(device: str) -> Gauge:
+    from mag.hardware import gauge, sysfs
+
+    if on_host(device):
+        return gauge.host_gauge(sysfs.ROOT)
+    gpu = machine_for(device).gpu_of(device)
+    return gauge.gauge_of(gpu, sysfs.ROOT) if gpu else gauge.Gauge()
 
 
 def packages() -> list[str]:

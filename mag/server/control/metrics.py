@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from mag.engine.status.governor import Name
 from mag.engine.status.snapshot import SessionState, Snapshot
-from mag.hardware import Readings
+from mag.hardware import Reading
 from mag.server.access.callers import caller_of
 from mag.server.control.status import survey
 from mag.server.service import engine_of
@@ -53,13 +53,15 @@ Samples = Iterable[tuple[Mapping[str, str], float | None]]
 
 
 async def metrics(request: Request) -> Response:
-    _, readings = await asyncio.to_thread(survey, request)
+    machine, readings = await asyncio.to_thread(survey, request)
+    gpus = zip((gpu.device for gpu in machine.gpus), readings.gpus, strict=False)
+    devices = {"cpu": readings.cpu, **dict(gpus)}
     caller, series = caller_of(request.scope), recorder_of(request).series
     snapshot = caller.view(engine_of(request).snapshot)
 
     def written() -> bytes:
         usage = series.collect(None if caller.sees_all else caller.person.id)
-        return generate_latest(_Figures(snapshot, readings, usage))
+        return generate_latest(_Figures(snapshot, devices, usage))
 
     return Response(await asyncio.to_thread(written), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -77,7 +79,9 @@ def _gauge(name: str, meaning: str, value: float | None) -> Metric:
 
 
 class _Figures:
-    def __init__(self, snapshot: Snapshot, readings: Readings, usage: Iterable[Metric]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, readings: Mapping[str, Reading], usage: Iterable[Metric]
+    ) -> None:
         self._snapshot, self._readings, self._usage = snapshot, readings, usage
 
     def collect(self) -> Iterator[Metric]:
@@ -127,8 +131,7 @@ class _Figures:
         yield _gauge("joules_per_token", "The device's draw by token.", governor.joules_per_token)
 
     def _devices(self) -> Iterator[Metric]:
-        gpus = {f"cuda:{index}": reading for index, reading in enumerate(self._readings.gpus)}
-        devices = {"cpu": self._readings.cpu, **gpus}
+        devices = self._readings
         for name, (field, meaning) in _DEVICE.items():
             samples = (({"device": d}, getattr(reading, field)) for d, reading in devices.items())
             yield _labelled(f"device_{name}", meaning, samples)

@@ -25,7 +25,8 @@ _TALL = 28  # rows from which there is room for graphs
 
 def _speeds(snapshot: Snapshot) -> dict[str, float | None]:
     found = snapshot.bandwidths or Bandwidths()
-    on_gpu = {"GPU": found.gpu, "RAM to GPU": found.link} if "cuda" in snapshot.device else {}
+    names = (select.unlabelled(name) for name in snapshot.device.split(",") if name)
+    on_gpu = {} if all(map(select.on_host, names)) else {"GPU": found.gpu, "RAM to GPU": found.link}
     return on_gpu | {"RAM": found.ram, "disk": found.disk}
 
 
@@ -79,9 +80,8 @@ class Placement(Pane):
         if wording.several(snapshot):
             return self._of_several(width, height)
         places: dict[str, dict[str, int]] = {"RAM": {}, "disk": {"saved prefixes": memory.disk}}
-        device = (
-            "RAM" if select.on_host(snapshot.device) else snapshot.device.replace("cuda:", "GPU")
-        )
+        device = topology.short_name(self.frame.machine, snapshot.device)
+        device = "RAM" if select.on_host(device) else device
         places = {device: {}} | places
         layouts = [model.layout for model in snapshot.models if model.layout]
         for layout in layouts:

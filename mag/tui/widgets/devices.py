@@ -29,8 +29,9 @@ class Devices(Pane):
     """The pane of devices' sensors: the GPUs in use, unless it has the class `all`."""
 
     def _gpus(self) -> list[int]:
-        indices = list(range(len(self.frame.machine.gpus)))
-        used = [n for n in indices if f"cuda:{n}" in self.frame.snapshot.device.split(",")]
+        gpus, names = self.frame.machine.gpus, self.frame.snapshot.device.split(",")
+        indices = list(range(len(gpus)))
+        used = [n for n in indices if gpus[n].device in names]
         return indices if self.has_class("all") else used or indices[:2]
 
     def _shows_cpu(self) -> bool:
@@ -46,7 +47,8 @@ class Devices(Pane):
             width = (self.size.width or self.app.size.width) - 4
             return wrap(f"▲ {text.one_line(str(cards[0]))}", max(width, 20), WARNING)
         names = text.one_line(", ".join(card.name for card in cards))
-        return [Content.styled(f"▲ Not used (2 says why, and the fix): {names}", WARNING)]
+        state = topology.unused_label(min(cards, key=lambda card: bool(card.runs_as)))
+        return [Content.styled(f"▲ {state} (2 says why, and the fix): {names}", WARNING)]
 
     def show(self, frame: Frame) -> None:
         self.frame = frame
@@ -80,6 +82,7 @@ class Devices(Pane):
             gpu = machine.gpus[index]
             reading = readings.gpus[index] if index < len(readings.gpus) else Reading()
             name = text.one_line(gpu.name).removeprefix("NVIDIA ").removeprefix("GeForce ")
+            name = name.removeprefix("AMD ").removeprefix("Intel(R) ")
             cells = _cells(reading, gpu.power_limit_watts, bar_width)
             if gpu.unified_memory and self._shows_cpu():
                 cells[1] = Content.styled("mem is the CPU's", MUTED)

@@ -7,7 +7,7 @@ from textual.content import Content
 
 from mag.engine.governor.limits import RANGES
 from mag.engine.status.snapshot import DeviceStatus
-from mag.hardware.gauge import gpu_index
+from mag.hardware import usable_gpus
 from mag.kernels.backends import select
 from mag.tui import wording
 from mag.tui.frame import Frame
@@ -26,19 +26,19 @@ def stops(name: str, frame: Frame) -> list[float]:
         return list(range(5, 100, 5))
     if name == "temperature":
         return list(range(40, 91))
-    snapshot, gpus = frame.snapshot, frame.machine.gpus
+    snapshot = frame.snapshot
     devices = snapshot.devices or (DeviceStatus(snapshot.device, memory=snapshot.memory),)
     device = select.unlabelled(devices[0].name)
-    index = gpu_index(device) if device else 0
     here = not devices[0].box  # or else the frame's machine is another
-    gpu = gpus[index] if here and index is not None and index < len(gpus) else None
+    likely = next(iter(usable_gpus(frame.machine.gpus)), None)  # before a model is loaded
+    gpu = (frame.machine.gpu_of(device) if device else likely) if here else None
     if name == "power":
-        unknown = _HOST_WATTS if here or index is None else _GPU_WATTS
+        unknown = _HOST_WATTS if here or select.on_host(device) else _GPU_WATTS
         most = int((gpu and gpu.power_limit_watts) or unknown)
         step = 25 if most > 250 else 5
         return list(range(step, most + 1, step))
     least = max(d.memory.weights + d.memory.scratch + d.memory.overhead for d in devices)
-    most = (gpu and gpu.memory_bytes) or frame.machine.memory_limit_bytes
+    most = (gpu and (gpu.reach_bytes or gpu.memory_bytes)) or frame.machine.memory_limit_bytes
     most = most if here else max(each.reach for each in devices)
     step = 1 << max(20, math.ceil(math.log2(max(1, most - least) / _STOPS)))
     return list(range((least // step + 1) * step, most, step))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from textual.content import Content
 
 from mag.engine.status.snapshot import MemoryStatus
-from mag.tui import text, wording
+from mag.tui import text, topology, wording
 from mag.tui.scopes import Scope
 from mag.tui.widgets.pane import ACCENT, FAINT, MUTED, Line, Pane
 
@@ -44,7 +44,7 @@ class Memory(Pane):
 
     def caption(self) -> tuple[str, str]:
         snapshot = self.frame.snapshot
-        memory, device = self.scope.of(snapshot).memory, text.one_line(snapshot.device)
+        memory = self.scope.of(snapshot).memory
         totals = text.joined(
             f"{text.size(memory.disk)} on disk" if memory.disk else None,
             f"{text.size(memory.ram)} in RAM" if memory.ram else None,
@@ -52,7 +52,8 @@ class Memory(Pane):
         )
         if wording.several(snapshot):
             return f"Memory of {self.scope.name}", totals
-        return f"Memory {device.replace('cuda:', 'GPU').upper()}".strip(), totals
+        device = text.one_line(topology.short_name(self.frame.machine, snapshot.device))
+        return f"Memory {device.upper()}".strip(), totals
 
     def lines(self, width: int, height: int) -> list[Line]:
         memory = self.scope.of(self.frame.snapshot).memory

@@ -27,7 +27,7 @@ class TritonSpec(BackendSpec):
     def usable(self) -> list[str]:
         from mag.hardware import describe, usable_gpus
 
-        return [f"cuda:{gpu.index}" for gpu in usable_gpus(describe().gpus)]
+        return [gpu.device for gpu in usable_gpus(describe().gpus)]
 
     def undetected(self) -> list[str]:
         """NVML can be missing where CUDA works."""
