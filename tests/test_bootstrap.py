@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import threading
 import zipfile
 from functools import partial
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from bootstrap import CLONE, InstallError, environment, packages, pip_wheel, sources
+from tests.support.machines import server_tree, write_tree
 
 RELEASE = packages._torch_release()
 
@@ -104,6 +106,27 @@ def test_torch_stays_unless_asked_and_zig_comes_without_a_compiler(
     monkeypatch.setattr(packages, "_require", lambda *words: required.extend(words))
     packages.install(asked, None, dev=True)
     assert builds == chosen and required == ["--editable", f"{CLONE}[dev,zig]"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the machine is a sysfs tree")
+def test_the_installer_ends_with_the_command_for_a_missing_driver(tmp_path, monkeypatch):
+    card = "sys/bus/pci/devices/0000:03:00.0"
+    files = {f"{card}/vendor": "0x8086", f"{card}/class": "0x030000", "dev/dri/renderD128": ""}
+    root = write_tree(server_tree(tmp_path / "root", 1, 1), files)
+    write_tree(root, {f"{card}/drm/renderD128/dev": "226:128"})
+    site = {
+        "sitecustomize.py": "import pathlib, platform, mag.system.host\n"
+        f"mag.system.host.ROOT = pathlib.Path({str(root)!r})\n"
+        "platform.freedesktop_os_release = lambda: {'ID': 'pop', 'ID_LIKE': 'ubuntu'}",
+        "vulkan.py": "raise OSError('no loader')",
+        "slangtorch.py": "",
+        "pynvml.py": "raise ImportError",
+    }
+    monkeypatch.setenv("PYTHONPATH", f"{write_tree(tmp_path / 'site', site)}{os.pathsep}{CLONE}")
+    assert packages.unused_gpus() == [
+        "For the Intel GPU at 0000:03:00.0, since no Vulkan driver shows it: "
+        "run `sudo apt install libvulkan1 mesa-vulkan-drivers`"
+    ]
 
 
 def test_pips_files_and_variables_are_read_as_pip_reads_them(tmp_path, monkeypatch):

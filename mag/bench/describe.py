@@ -54,7 +54,7 @@ def local(target: Local) -> RunSetup:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     drivers = (gpu["driver"] for gpu in setup.hardware["gpus"] if not gpu["software"])
-    if driver := setup.hardware["gpu_driver"] or next(filter(None, drivers), None):
+    if driver := next(filter(None, drivers), setup.hardware["gpu_driver"]):
         versions["driver"] = driver
     return replace(setup, versions=versions)
 

@@ -1,12 +1,14 @@
 """Cards that a backend reaches through its own driver: which are used, and what is said."""
 
 import sys
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
+from mag.bench import describe
 from mag.cli import doctor
-from mag.engine import EngineOptions
+from mag.engine import EngineOptions, Snapshot
 from mag.engine.governor import labels
 from mag.engine.placement import placer
 from mag.errors import MagError
@@ -229,6 +231,16 @@ def test_auto_does_not_take_a_card_whose_compiler_is_missing(rig, monkeypatch):
     arc(rig)
     monkeypatch.setattr(spec, "find_spec", lambda name: name != "slangtorch")
     assert select.usable_devices() == ["cpu"] and failures()[0].endswith(" slangtorch`")
+
+
+def test_a_benchmark_names_the_card_and_its_driver(rig):
+    arc(rig)
+    engine = SimpleNamespace(snapshot=Snapshot(device="vulkan:0"))
+    served = SimpleNamespace(id="m", quant="Q8_0", context=64)
+    target = SimpleNamespace(served=served, options=EngineOptions(device="auto"), engine=engine)
+    setup = describe.after(target, describe.local(target), compared_kv=False)
+    assert (setup.device, setup.settings["device"]) == (B580, "vulkan:0")
+    assert setup.versions["driver"] == "Mesa 26.2" and B580 in setup.hardware["summary"]
 
 
 def test_a_discrete_cards_estimate(rig):

@@ -148,4 +148,4 @@ def test_the_draw_of_one_package_counts_once(monkeypatch, with_cpu, watts):
     own._stopped = SimpleNamespace(wait=lambda _: time.sleep(0.001) or bool(counted))
     own._count_energy = lambda draw, *_: counted.append(draw)
     own._watch(Snapshot)
-    assert counted == [watts]
+    assert counted == [watts] == [own.status()[0].watts]

@@ -25,6 +25,7 @@ from mag.library.summary import ModelSummary
 from mag.library.summary_cache import catalog_summaries, summary_of
 from mag.library.survey import Plan, recommend, survey
 from mag.models import trace
+from mag.tui import fit
 from tests.support.convert import write_gguf
 from tests.support.full_size import NAMES, SOURCES, catalog_id, full_size_config
 from tests.support.homes import make_home
@@ -390,6 +391,17 @@ def test_the_command_needs_neither_torch_nor_the_network(hub):
     assert all(name in done.stdout for name in catalog.entries()) and not hub.requests
     assert "For 2 agents at 32,768 tokens" in done.stdout and "Recommended: mag " in done.stdout
     assert mag("models", "--agents", 0).returncode == 2
+
+
+def test_a_benchmark_through_one_backend_says_nothing_of_another(home):
+    settings = {"kv": "k8v8", "weights": "Q8_0", "device": "vulkan:1"}
+    setup = results.RunSetup("tiny-llama", device="H100", settings=settings)
+    rows = ({"depth": 1000, "sessions": 1, "decode_tok_s": 246.0},)
+    results.save(results.Run("0", "speed", 0, 1, "done", {}, setup, (), rows))
+    cards = (
+        DeviceProfile("gpu", "H100", GIB, None, "estimated", n) for n in ("vulkan:0", "cuda:0")
+    )
+    assert [bool(fit.measured(each, Plan(1000, 1, "k8v8"))) for each in cards] == [True, False]
 
 
 def test_only_a_matching_benchmark_counts_as_measured(home):

@@ -2,6 +2,9 @@
 
 import json
 
+from mag.kernels.backends import select
+from mag.kernels.backends.select import open_backend
+from tests.support.cards import Rig
 from tests.support.models import tiny_model
 from tests.support.processes import mag
 from tests.support.serving import real_server
@@ -23,6 +26,20 @@ def test_the_route_sets_and_reads_a_devices_limits(tmp_path):
                 http.post("/mag/limits", json=wrong),
             ):
                 assert answer.status_code == 400 and "there is no" in answer.text
+
+
+def test_status_metrics_and_limits_name_a_card_as_its_backend_does(tmp_path, monkeypatch):
+    rig = Rig(tmp_path / "root", monkeypatch)
+    rig.amd(110000, files={"hwmon/hwmon3/temp1_input": 61000})
+    rig.offer("Radeon RX 7900 XTX", "0000:c3:00.0", gib=24)
+    monkeypatch.setattr(select, "open_backend", lambda _, how: open_backend("cpu", how))
+    with real_server(tiny_model(tmp_path, "llama"), device="auto") as server:
+        machine = server.http.get("/mag/status").json()["machine"]
+        assert [gpu["device"] for gpu in machine["gpus"]] == ["vulkan:0"]
+        assert machine["passed_over"] == []
+        assert 'celsius{device="vulkan:0"} 61.0' in server.http.get("/metrics").text
+        own = server.http.post("/mag/limits", json={"device": "vulkan", "power": 200}).json()
+        assert own == NONE | {"power": 200}
 
 
 def test_a_devices_limits_are_set_while_no_server_runs(tmp_path, monkeypatch):

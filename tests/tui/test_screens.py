@@ -16,6 +16,7 @@ from mag.library import STARTER
 from mag.tui.app import Workbench
 from mag.tui.frame import Connect, Disconnect, Installed, LogEntry, Page, RunBench
 from mag.tui.screens.view import TABS
+from mag.tui.widgets.limits import stops
 from tests.support.frames import FRAMES, GIB, MODEL, SESSIONS, FixedSource, frame, screen_text
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"
@@ -227,6 +228,23 @@ async def test_the_log_narrows_to_trouble_or_to_words():
     assert "a constraint failed" in trouble and "91288" not in trouble
     found = await look(FRAMES["busy"], "7", *"/912", "enter")
     assert "91288" in found and "a constraint failed" not in found
+
+
+async def test_a_card_of_any_backend_is_shown_as_the_gpu_that_it_is():
+    busy = FRAMES["busy"]
+    (first,), reading = busy.machine.gpus, replace(busy.readings.gpus[0], celsius=51)
+    arc = replace(first, index=1, name="Arc B580", driver="Mesa 26.2")
+    arc = replace(arc, device="vulkan:0", power_limit_watts=190)
+    shown = replace(
+        busy,
+        snapshot=replace(busy.snapshot, device="vulkan:0"),
+        machine=replace(busy.machine, gpus=(first, arc)),
+        readings=replace(busy.readings, gpus=(*busy.readings.gpus, reading)),
+    )
+    main, hardware = await look(shown), await look(shown, "2", size=WIDE)
+    assert all(words in main for words in ("GPU1  Arc B580", "51°C", "Memory GPU1"))
+    assert "5090" not in main and stops("power", shown)[-1] == 190
+    assert all(words in hardware for words in ("Arc B580 · vulkan:0", "Mesa 26.2"))
 
 
 async def test_a_gpu_that_is_not_used_is_named_and_its_fix_is_a_key_away():

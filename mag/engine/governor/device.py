@@ -16,12 +16,15 @@ class GovernedDevice:
         self._measured = GovernorStatus()
         self._missing: tuple[Name, ...] = ()  # sensors, once it has been read
 
-    def update(self, limits: Limits, sample: SensorSample, token_rate: float | None) -> None:
+    def update(
+        self, limits: Limits, sample: SensorSample, token_rate: float | None, counted: bool = True
+    ) -> None:
+        """A draw that is part of another device's is not `counted`, though its limit holds."""
         self.controller.update(limits, sample)
         readings: dict[Name, float | None] = {"temperature": sample.heat(0), "power": sample.watts}
         self._missing = tuple(name for name, reading in readings.items() if reading is None)
         watts = joules = None
-        if sample.watts is not None:
+        if counted and sample.watts is not None:
             watts = smoothed(self._measured.watts, sample.watts, sample.seconds, SHOWN_SMOOTHING)
             joules = watts / token_rate if token_rate else None
         self._measured = GovernorStatus(

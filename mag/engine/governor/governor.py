@@ -129,8 +129,8 @@ class Governor:
             )
             with self._lock:
                 for label, device in devices.items():
-                    sample = samples[unlabelled(label)]
-                    device.update(self.table.of(label), sample, self._token_rate)
+                    sample, counted = samples[name := unlabelled(label)], name in draws
+                    device.update(self.table.of(label), sample, self._token_rate, counted)
                 self._steer()
 
     def _count_energy(self, watts: float | None, seconds: float, now: float) -> None:
