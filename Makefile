@@ -8,7 +8,7 @@ WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 # The tests start mag about 150 times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run check test test-oldest-triton test-agents test-cluster test-windows lint
+.PHONY: run check test test-oldest-triton test-agents test-cluster test-vulkan test-windows lint
 
 # make run MODEL=repo:quant ARGS="--port 8000"
 run: .venv/.run
@@ -34,6 +34,11 @@ test-cluster: .venv/.test
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[cluster]'
 	MAG_TEST_CLUSTER=1 $(BIN)/python -m pytest tests/cluster/test_on_ray.py $(ARGS)
 
+# The Vulkan backend on lavapipe, under the validation layer. See docs/vulkan.md.
+test-vulkan: export MAG_TEST_VULKAN ?= 1
+test-vulkan: .venv/.test .venv/lavapipe/.fetched
+	tests/lavapipe.sh env $(PYTEST) $(WORKERS) -m vulkan $(ARGS)
+
 # Windows' Python under Wine. See docs/windows.md.
 test-windows: .venv/.test .venv/wine/.fetched
 	tests/wine.sh $(ARGS)
@@ -57,6 +62,10 @@ lint: .venv/.test
 
 .venv/wine/.fetched: pyproject.toml constraints.txt | .venv/.test
 	tests/wine.sh fetch
+	@touch $@
+
+.venv/lavapipe/.fetched: tests/lavapipe.sh | .venv/.test
+	tests/lavapipe.sh fetch
 	@touch $@
 
 .venv/oldest-triton: | .venv/.test

@@ -105,6 +105,13 @@ class AmdGpus:
         return self._calls.get(name)
 
 
+def free_set_aside(address: str | None, root: Path = ROOT) -> int:
+    """What is free of the RAM that firmware keeps for an integrated GPU, unseen by the system."""
+    folder = root / f"sys/bus/pci/devices/{address}"
+    total, used = (sysfs.integer(folder / f"mem_info_vram_{name}") for name in ("total", "used"))
+    return max(total - used, 0) if total and used is not None else 0
+
+
 def _chosen(cards: list[_Card], variable: str) -> list[_Card]:
     if variable not in os.environ:
         return cards

@@ -12,6 +12,7 @@ from mag.engine import EngineOptions, Snapshot
 from mag.engine.governor import labels
 from mag.engine.placement import placer
 from mag.errors import MagError
+from mag.hardware.amdgpu import free_set_aside
 from mag.kernels.backends import select
 from mag.kernels.backends.vulkan import spec
 from mag.library.device import find_device, find_surroundings
@@ -265,6 +266,12 @@ def test_unified_memory_counts_once(rig, ram, set_aside, borrowed, room):
     found = find_device("auto", None)
     assert found.unified and found.memory_bytes == pytest.approx(room * GIB)
     assert found.bandwidth == 0.9 * 256e9
+
+
+def test_what_is_free_of_the_firmwares_share_is_read(rig):
+    rig.amd(110501, vram=96)
+    assert free_set_aside(RADEON, rig.root) == 96 * GIB - GIB // 4
+    assert free_set_aside("0000:00:02.0", rig.root) == free_set_aside(None, rig.root) == 0
 
 
 @pytest.mark.parametrize(

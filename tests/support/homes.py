@@ -7,11 +7,7 @@ from mag import kernels, paths
 from mag.kernels.backends.sources import source_digest
 from mag.system.folders import HAS_SYMLINKS
 
-COMPILED = (
-    "kernels",
-    "triton",
-    "spirv",
-)  # mag locks or atomically replaces what it writes in these
+COMPILED = "kernels", "triton", "spirv"  # mag locks or atomically replaces what it writes in these
 
 
 def lasting_kernels():

@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
+from mag.kernels.backends.vulkan.packing import Packing
 from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops
@@ -13,6 +14,7 @@ from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops.examples import frequencies, wide
 from mag.kernels.ir.ops.packed_rotation import PackedRotation
 from mag.kernels.ir.reference import ReferenceSession
+from mag.kernels.ir.weights import Weight
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import load_weights
 from mag.kernels.runtime.step import Row
@@ -80,9 +82,13 @@ def test_f16_activations_are_never_rounded_to_8_bits(backend):
 
 
 @pytest.mark.parametrize("name", ["linear-q8", "experts-k", "embed-q8", "linear-bias-fused"])
-def test_the_least_that_a_device_may_offer_is_enough(name):
+def test_the_least_that_a_device_may_offer_is_enough(name, monkeypatch):
     """Matrices span several buffers, and arguments do not fit the push constants."""
-    small = vulkan(buffer_bytes=12 << 10, push_bytes=64, shared_bytes=32 << 10, fragment=None)
+    bands = Packing.part_bands
+    monkeypatch.setattr(Packing, "part_bands", lambda packing, _: bands(packing, 12 << 10))
+    matrices = [weight for weight in CASES[name].op.find(Weight) if len(weight.shape) > 1]
+    assert any(Packing.of(weight).part_bands(0) for weight in matrices)
+    small = vulkan(push_bytes=64, shared_bytes=32 << 10, fragment=None)
     plan = [(Shape(1, 1), [[1]]), (Shape(1, 32), [[19]])]
     for shape, counts in plan:
         default = small.candidates(CASES[name].op, shape, "f16")[0]

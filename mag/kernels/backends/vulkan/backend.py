@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from mag.hardware import available_memory
+from mag.hardware.amdgpu import free_set_aside
 from mag.kernels.backends.sources import source_digest
 from mag.kernels.backends.vulkan import weights
 from mag.kernels.backends.vulkan.driver.adapters import Adapter
@@ -60,7 +61,7 @@ class VulkanBackend(LaunchBackend[Dispatch]):
         self.token_buckets = {
             "discrete": (32, 256, 1024, 4096) if adapter.fragment else (32, 256, 1024),
             "integrated": (32, 256, 1024),
-            "software": (32, 128),
+            "software": (32, 256),
         }[adapter.kind]
         self.usual_depth = {"discrete": 32768, "integrated": 8192, "software": 256}[adapter.kind]
         self._codebooks: dict[str, torch.Tensor] = {}
@@ -136,7 +137,7 @@ class VulkanBackend(LaunchBackend[Dispatch]):
         free = self._gpu.memory.free_bytes()
         if not self.unified:
             return free
-        return min(free, available_memory() + self._gpu.memory.set_aside_bytes())
+        return min(free, available_memory() + free_set_aside(self.abilities.adapter.pci_address))
 
     def fence(self) -> Fence:
         return _Submission(self._gpu.queue)

@@ -121,7 +121,7 @@ class Site:
         self.dispatches.append(Dispatch(kernel, (x, y, z), packed, beside))
 
     def elementwise(self, name: str, like: Value, *pieces: Piece, **given: Any) -> None:
-        """A kernel over `elementwise.slang`, for the rows of a value, and its or another `width`."""
+        """A kernel over `elementwise.slang`, for a value's rows, and its or another `width`."""
         width, threads = given.setdefault("width", like.width), 128
         grid = cdiv(width, threads), self.shape.rows_of(like)
         self.launch(name, grid, threads, self.rows(like), *pieces, **given)

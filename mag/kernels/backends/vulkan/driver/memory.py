@@ -65,15 +65,6 @@ class Memory:
         free = self._free()
         return sum(free[heap] for heap in self._heaps)
 
-    def set_aside_bytes(self) -> int:
-        """What is free of the RAM that firmware keeps for an integrated GPU, unseen by the system.
-
-        Drivers show that as a local heap beside the system's.
-        """
-        every, free = self._layout.memoryHeaps, self._free()
-        own = [n for n in self._heaps if every[n].flags & lib.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
-        return sum(free[n] for n in own) if len(own) < len(self._heaps) else 0
-
     def take(self, size: int, where: Where = "device") -> Buffer:
         """A driver may give more than a heap has, and then page. That counts as running out."""
         if size > (most := self._adapter.buffer_bytes):

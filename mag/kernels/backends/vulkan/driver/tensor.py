@@ -35,7 +35,7 @@ class DeviceTensor(torch.Tensor):
     def __init__(self, origin: Place, outline: torch.Tensor) -> None:
         """All is done in `__new__`."""
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"DeviceTensor({list(self.shape)}, {self.dtype})"
 
     @property
