@@ -1,6 +1,7 @@
 """Where a step's time goes on a GPU: each kind of op alone, against its limit, and the whole step.
 
 python bench/kernel_times.py MODEL --step 1x1@4096 1x4096@32768 [--candidates] [--drafts 4]
+python bench/kernel_times.py MODEL --device vulkan
 """
 
 import argparse
@@ -99,8 +100,8 @@ def chunking_divergence(executor: Executor, length: int = 1100) -> list[float]:
     return [float((logits[0].exp() * (logits[0] - other)).sum()) for other in logits[1:]]
 
 
-def load(path: Path, slots: int) -> Executor:
-    graph, backend, start = trace(open_checkpoint(path)).graph, open_backend("cuda"), time.time()
+def load(path: Path, device: str, slots: int) -> Executor:
+    graph, backend, start = trace(open_checkpoint(path)).graph, open_backend(device), time.time()
     weights = load_weights(backend, graph)
     print(f"{backend.fingerprint}; weights loaded in {time.time() - start:.1f} s")
     return Executor(backend, graph, weights, kv=DEFAULT_KV, context=262144, slots=slots)
@@ -115,6 +116,7 @@ def parse_step(text: str) -> tuple[Shape, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", type=Path)
+    parser.add_argument("--device", default="auto")
     parser.add_argument("--step", nargs="+", type=parse_step, help="SESSIONSxTOKENS@DEPTH")
     parser.add_argument("--candidates", action="store_true", help="time all, not the chosen one")
     parser.add_argument(
@@ -122,7 +124,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     steps = args.step or [parse_step("1x1@4096")]
-    executor = load(args.model, max(shape.sessions for shape, _ in steps))
+    executor = load(args.model, args.device, max(shape.sessions for shape, _ in steps))
     Tuner(executor)  # applies saved results
     for shape in {*executor.shapes.plain, *(shape for shape, _ in steps)}:
         executor.compile(shape)

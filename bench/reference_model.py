@@ -21,7 +21,7 @@ import gguf
 import numpy as np
 
 Kind = gguf.GGMLQuantizationType
-Q4_0, Q5_0, Q8_0, F32 = Kind.Q4_0, Kind.Q5_0, Kind.Q8_0, Kind.F32
+Q4_0, Q5_0, Q5_1, Q8_0, F32 = Kind.Q4_0, Kind.Q5_0, Kind.Q5_1, Kind.Q8_0, Kind.F32
 Q4_K, Q5_K, Q6_K, MXFP4 = Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, Kind.MXFP4
 LOW_BITS = {  # with the place of a block's scale
     **{Kind.Q2_K: 80, Kind.Q3_K: 108},
@@ -91,7 +91,7 @@ def qwen(small: bool, *, sizes: tuple[int, ...]) -> Recipe:
             yield matrix("ffn_gate_inp", experts, width, kind=F32)
             yield from (matrix(f"ffn_{x}_exps", experts, inner, width, kind=Q4_K) for x in GATE_UP)
             yield matrix(
-                "ffn_down_exps", experts, width, inner, kind=Q5_0 if inner % 256 else Q5_K, gain=0.5
+                "ffn_down_exps", experts, width, inner, kind=Q5_1 if inner % 256 else Q5_K, gain=0.5
             )
             yield matrix("ffn_gate_inp_shexp", width, kind=F32)
         suffix = "_shexp" if moe else ""
@@ -463,6 +463,8 @@ def random_tensor(rng: np.random.Generator, spec: Spec) -> np.ndarray:
     elif kind in (Q4_0, Q5_0):  # the codes' mean is -1/2, so the scales alternate in sign
         scale = np.array([std / (4.6 if kind == Q4_0 else 9.2)], np.float16)
         data[::2, :2], data[1::2, :2] = scale.view(np.uint8), (-scale).view(np.uint8)
+    elif kind == Q5_1:
+        data[:, :4] = np.array([std / 9.2, -15.5 * std / 9.2], np.float16).view(np.uint8)
     elif kind == MXFP4:  # a power of two, times codes whose spread is 2.9
         data[:, 0] = 127 + round(np.log2(std / 2.9))
     elif kind in LOW_BITS:  # the spread is measured with a scale of 1

@@ -56,12 +56,13 @@ def main() -> None:
     starts = ["poor", "sm_86", "usual"]
     parser.add_argument("--start", nargs="+", choices=starts, default=starts)
     parser.add_argument("--step", nargs="+", default=STEPS, help="SESSIONSxTOKENS@DEPTH")
+    parser.add_argument("--device", default="auto")
     parser.add_argument("--seconds", type=float, default=60)
     args = parser.parse_args()
     steps = list(map(parse_step, args.step))
     with tempfile.TemporaryDirectory() as home:
         os.environ.setdefault("MAG_HOME", home)
-        executor = load(args.model, max(shape.sessions for shape, _ in steps))
+        executor = load(args.model, args.device, max(shape.sessions for shape, _ in steps))
         backend, best = executor.backend, step_times(executor, steps)
         print(f"{'':16}", *(f"{step:>13}" for step in args.step))
         print(f"{'best known, us':16}", *(f"{seconds * 1e6:13.0f}" for seconds in best))
