@@ -22,6 +22,7 @@ MODULES = {  # of the dependencies that are not imported under their own names
     "pillow": {"PIL"},
     "pydantic": {"pydantic", "pydantic_core"},  # which pins its core to one version
     "ruamel.yaml": {"ruamel"},
+    "slangtorch": set(),  # its compiler is run as a program
     "triton-windows": {"triton"},
     "ziglang": set(),  # it is run as a program
 }
@@ -30,7 +31,7 @@ MODULES = {  # of the dependencies that are not imported under their own names
 def test_the_wheel_holds_every_file_of_the_package(tmp_path):
     [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     files = [p for p in (ROOT / "mag").rglob("[!.]*") if p.is_file() and p.suffix != ".pyc"]
-    assert {".c", ".h", ".metal", ".tcss", ".toml", ".cu", ".cuh"} <= {
+    assert {".c", ".h", ".metal", ".slang", ".tcss", ".toml", ".cu", ".cuh"} <= {
         path.suffix for path in files
     }
     with zipfile.ZipFile(wheel) as archive:

@@ -1,12 +1,12 @@
 """GPUs as the PCI bus shows them, whether or not a driver does."""
 
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from mag.hardware import sysfs
 from mag.hardware.usable import RENDER_GROUP, Obstacle
+from mag.system.host import LINUX
 
 NVIDIA, AMD, INTEL = "NVIDIA", "AMD", "Intel"
 _VENDORS = {"0x10de": NVIDIA, "0x1002": AMD, "0x8086": INTEL}
@@ -52,7 +52,7 @@ def gpus_on_the_bus(root: Path) -> list[PciGpu]:
 
 def may_have_a_gpu(root: Path) -> bool:
     """False where it is certain that no driver would find one."""
-    if sys.platform != "linux":
+    if not LINUX:
         return True
     return any(any(root.glob(files)) for files in _DEVICE_FILES) or bool(gpus_on_the_bus(root))
 

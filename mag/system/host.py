@@ -6,7 +6,7 @@ import platform
 import sys
 from pathlib import Path
 
-MACOS = sys.platform == "darwin"
+LINUX, MACOS = sys.platform == "linux", sys.platform == "darwin"
 # Of /proc, /sys and /etc. On Windows any account may make folders of those names, so it has none.
 ROOT = Path(os.devnull if sys.platform == "win32" else "/")
 

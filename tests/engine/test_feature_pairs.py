@@ -17,6 +17,7 @@ from mag import settings
 from mag.cli.options import as_options
 from mag.engine import EngineOptions
 from mag.engine.commands import Unload
+from mag.engine.scheduling.scheduler import MOST_AHEAD
 from mag.errors import MagError
 from mag.kernels.backends import select
 from mag.replicas import open_engine
@@ -50,7 +51,7 @@ draft_eagerly(pytest.MonkeyPatch())
 
 def each(rows):
     def case(row):
-        marks = [getattr(pytest.mark, mark) for mark in BACKENDS[row["backend"]].marks]
+        marks = BACKENDS[row["backend"]].marks
         named = [v for axis, v in row.items() if v != PLAIN[axis] or axis in ("backend", "family")]
         return pytest.param(row, marks=marks, id="-".join(named))
 
@@ -58,7 +59,7 @@ def each(rows):
 
 
 def served_rows():
-    """The sample has each backend's busiest rows, and all of them where it needs a GPU."""
+    """The sample has each backend's busiest rows, and all of them where it needs a device."""
     for name, backend in BACKENDS.items():
         rows = matrix.served_rows(name, int(WHOLE or 0))
         if WHOLE or backend.marks:
@@ -187,9 +188,11 @@ def other_scores(server, row, key=None):
 
 
 def drafter_of_a_lone_reply(server, row, key):
-    """It has one letter again and again, and only for suffixes is it long enough to match."""
+    """It has one letter again and again, and only for suffixes outlasts the steps queued ahead."""
     turn = {"model": "base", "messages": [{"role": "user", "content": "?"}]}
-    reply_of(chat(server, turn, key, "7", max_tokens=12 if row["draft"] == "suffix" else 4))
+    reply_of(
+        chat(server, turn, key, "7", max_tokens=3 * MOST_AHEAD if row["draft"] == "suffix" else 4)
+    )
     (session,) = (each for each in server.engine.snapshot.sessions if "7777" in each.output)
     return session.drafter or "off"
 

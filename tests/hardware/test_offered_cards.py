@@ -94,7 +94,9 @@ def test_an_old_nvidia_card_is_used_without_a_word(rig):
 def test_a_new_nvidia_card_is_used_and_the_better_build_is_named(rig, monkeypatch, caplog):
     rig.nvidia(ADA)
     words = "runs as vulkan:0, without its fastest kernels, since torch is built for the CPU"
-    monkeypatch.setattr(select, "open_backend", lambda name, _: Mock(device_name=name))
+    monkeypatch.setattr(
+        select, "open_backend", lambda name, _: Mock(device_name=name, unproven=False)
+    )
     assert placer.Placer(EngineOptions(device="auto"), "auto").home.device_name == "vulkan:0"
     assert words in caplog.text and failures() == []
     assert "+cu130" in list(doctor._passed_over(select.machine_for(), "auto"))[-1].found

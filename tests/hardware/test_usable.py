@@ -171,7 +171,9 @@ def mixed(root, monkeypatch):
 
 
 def test_auto_the_placer_and_recommendations_take_the_same_card(mixed, monkeypatch, caplog):
-    monkeypatch.setattr(select, "open_backend", lambda name, _: Mock(device_name=name))
+    monkeypatch.setattr(
+        select, "open_backend", lambda name, _: Mock(device_name=name, unproven=False)
+    )
     assert placer.Placer(EngineOptions(device="auto"), "auto").home.device_name == "cuda:1"
     assert "(cuda:0) is not used" in caplog.text
     assert select.default_device() == find_device("auto", None, mixed).id == "cuda:1"

@@ -17,7 +17,7 @@ def model(tmp_path, own_home, monkeypatch):
 
 def reply(model):
     with LLM(str(model), device="cpu", tune=False) as llm:
-        return llm.generate("Hello", max_tokens=2).text
+        return llm.generate(["Hello"], max_tokens=2)[0].text
 
 
 def test_a_pass_is_remembered(model, monkeypatch):

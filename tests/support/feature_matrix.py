@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import pytest
+
 from mag.kernels.planning.cost import Place
 from tests.support.configs import routes
 from tests.support.covering import covering, every_pair
@@ -20,7 +22,8 @@ class Backend:
 BACKENDS = {
     "cpu": Backend("cpu"),
     "mlx": Backend("mlx", "mlx.core", splits=False, replicates=False),
-    "cuda": Backend("cuda", "triton", marks=("gpu",)),
+    "cuda": Backend("cuda", "triton", marks=(pytest.mark.gpu,)),
+    "vulkan": Backend("vulkan", marks=(pytest.mark.vulkan(whole=True),)),
 }
 LAYOUTS = {  # the layers' places in turn; device 1 is the CPU
     "whole": None,

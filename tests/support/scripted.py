@@ -27,6 +27,11 @@ class ScriptedModel:
     pooling: object = None
     pinned: bool = False
     sampling_defaults: dict = field(default_factory=dict)
+    variants: tuple = ()
+
+    @property
+    def host(self):
+        return self
 
     @property
     def vocabulary(self):

@@ -5,20 +5,20 @@ import sys
 
 PRETENDING = """
 import importlib, mmap, os, pathlib, platform, sys
-for name in ("triton", "cuda", "pynvml"):
+for name in ("triton", "cuda", "pynvml", "vulkan"):
     sys.modules[name] = None
 import mag
 
 root = pathlib.Path(mag.__file__).parent
 paths = [path.relative_to(root.parent).with_suffix("") for path in root.rglob("*.py")]
 names = [".".join(path.parts).removesuffix(".__init__") for path in paths]
-elsewhere = ("backends.triton", "__main__", "system.win32", "cluster.on_ray")  # or in an extra
+elsewhere = ("backends.triton", "backends.vulkan", "__main__", "system.win32", "cluster.on_ray")
 names = [name for name in names if not any(part in name for part in elsewhere)]
 for name in names:  # other packages, which have builds for each system, are imported as they are
     importlib.import_module(name)
 for name in names:
     del sys.modules[name]
-sys.platform, platform.machine = "darwin", lambda: "arm64"
+sys.platform, platform.system, platform.machine = "darwin", lambda: "Darwin", lambda: "arm64"
 for name in ("sched_getaffinity", "O_DIRECT", "posix_fadvise", "posix_fallocate", "fdatasync"):
     vars(os).pop(name, None)
 for name in ("MAP_POPULATE", "MADV_HUGEPAGE"):

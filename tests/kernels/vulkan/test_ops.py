@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from mag.kernels.backends.vulkan.packing import Packing
+from mag.kernels.backends.vulkan.packing import BandLayout
 from mag.kernels.checks.cases import CASES, harness_for, scripts
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir import ops
@@ -84,10 +84,10 @@ def test_f16_activations_are_never_rounded_to_8_bits(backend):
 @pytest.mark.parametrize("name", ["linear-q8", "experts-k", "embed-q8", "linear-bias-fused"])
 def test_the_least_that_a_device_may_offer_is_enough(name, monkeypatch):
     """Matrices span several buffers, and arguments do not fit the push constants."""
-    bands = Packing.part_bands
-    monkeypatch.setattr(Packing, "part_bands", lambda packing, _: bands(packing, 12 << 10))
+    bands = BandLayout.part_bands
+    monkeypatch.setattr(BandLayout, "part_bands", lambda own, _: bands(own, 4 * own.band_bytes))
     matrices = [weight for weight in CASES[name].op.find(Weight) if len(weight.shape) > 1]
-    assert any(Packing.of(weight).part_bands(0) for weight in matrices)
+    assert any(BandLayout.of(weight).part_bands(0) for weight in matrices)
     small = vulkan(push_bytes=64, shared_bytes=32 << 10, fragment=None)
     plan = [(Shape(1, 1), [[1]]), (Shape(1, 32), [[19]])]
     for shape, counts in plan:

@@ -16,7 +16,7 @@ from mag.hardware.amdgpu import free_set_aside
 from mag.kernels.backends.sources import source_digest
 from mag.kernels.backends.vulkan import weights
 from mag.kernels.backends.vulkan.driver.adapters import Adapter
-from mag.kernels.backends.vulkan.driver.gpu import Gpu, gpu_of
+from mag.kernels.backends.vulkan.driver.gpu import GpuContext, gpu_of
 from mag.kernels.backends.vulkan.driver.memory import Where
 from mag.kernels.backends.vulkan.driver.queue import Queue
 from mag.kernels.backends.vulkan.driver.tensor import DeviceTensor, empty
@@ -24,7 +24,13 @@ from mag.kernels.backends.vulkan.kernel import Dispatch, Kernel
 from mag.kernels.backends.vulkan.lowering import pages
 from mag.kernels.backends.vulkan.offload import HostExperts
 from mag.kernels.backends.vulkan.program import Recording, pipelines_of
-from mag.kernels.backends.vulkan.site import CANDIDATES, LOWERINGS, MOST_THREADS, Abilities, Site
+from mag.kernels.backends.vulkan.site import (
+    CANDIDATES,
+    LOWERINGS,
+    MOST_THREADS,
+    Abilities,
+    ShaderSite,
+)
 from mag.kernels.ir import ops
 from mag.kernels.ir.compact import codebook
 from mag.kernels.ir.graph import Graph, Shape
@@ -175,8 +181,8 @@ class VulkanBackend(LaunchBackend[Dispatch]):
         )
         return source.nbytes / min(self.seconds(read) for _ in range(3))
 
-    def _site(self, frame: StepFrame, config: Config) -> Site:
-        return Site(frame, self.abilities, config, self._codebook)
+    def _site(self, frame: StepFrame, config: Config) -> ShaderSite:
+        return ShaderSite(frame, self.abilities, config, self._codebook)
 
     def _codebook(self, grid: str) -> torch.Tensor:
         if grid not in self._codebooks:
@@ -187,7 +193,7 @@ class VulkanBackend(LaunchBackend[Dispatch]):
 class _Buffers(Slabs):
     """Each slab is a buffer, so a pool is not bound by the limit on one."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: GpuContext) -> None:
         super().__init__(torch.device("cpu"), "Vulkan's buffers are of a limited size")
         self._gpu = gpu
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from mag.errors import OutOfMemoryError
-from mag.kernels.backends.vulkan.driver.gpu import Gpu
+from mag.kernels.backends.vulkan.driver.gpu import GpuContext
 from mag.kernels.backends.vulkan.driver.tensor import empty
 from mag.kernels.backends.vulkan.lowering.experts import experts
-from mag.kernels.backends.vulkan.packing import Packing
-from mag.kernels.backends.vulkan.site import MOST_THREADS, Pointer, Site, cdiv
+from mag.kernels.backends.vulkan.packing import BandLayout
+from mag.kernels.backends.vulkan.site import MOST_THREADS, Address, ShaderSite, cdiv
 from mag.kernels.backends.vulkan.weights import packed_pieces
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import VERIFY_TOKENS
@@ -33,7 +33,7 @@ _PIECES = 4  # of 16 bytes, that a thread fetches
 
 
 def matrix_bytes(stack: Weight) -> int:
-    packing = Packing.of(stack)
+    packing = BandLayout.of(stack)
     return aligned(packing.bands * packing.band_bytes)
 
 
@@ -44,10 +44,10 @@ class HostExperts(ExpertCache):
 
     def __init__(
         self,
-        gpu: Gpu,
+        gpu: GpuContext,
         slabs: Slabs,
         layers: Sequence[ops.Experts],
-        site: Callable[[StepFrame, Config], Site],
+        site: Callable[[StepFrame, Config], ShaderSite],
     ) -> None:
         super().__init__(layers)
         self._gpu, self._ops, self._site = gpu, layers, site
@@ -75,7 +75,7 @@ class HostExperts(ExpertCache):
             counts = [min(most, op.count - first) for first in range(0, op.count, most)]
             blobs = [b for n in counts for b in empty(self._gpu, (n, size), where="host").unbind()]
             for stack, at in self._offsets(op).items():
-                bands = Packing.of(stack).bands
+                bands = BandLayout.of(stack).bands
                 matrices = (each for piece in packed_pieces(stack) for each in piece.split(bands))
                 for blob, matrix in zip(blobs, matrices, strict=True):
                     blob[at : at + matrix.numel()].copy_(matrix.flatten())
@@ -123,7 +123,7 @@ class HostExperts(ExpertCache):
         starts = accumulate(map(matrix_bytes, op.stacks), initial=0)
         return dict(zip(op.stacks, starts, strict=False))
 
-    def _admit(self, site: Site, op: ops.Experts, layer: int) -> None:
+    def _admit(self, site: ShaderSite, op: ops.Experts, layer: int) -> None:
         pairs, size = site.shape.rows_of(op.ids) * op.ids.width, self._blobs[layer]
         shared = {"homes": self._homes[layer], "places": self._places[layer], "ids": op.ids}
         shared |= {"moves": site.temporary("int", pairs)}
@@ -138,7 +138,7 @@ class HostExperts(ExpertCache):
             slots=self._slots,
             usable=self._usable,
             counts=self._counts,
-            in_slot=Pointer(self._in_slot[layer]),
+            in_slot=Address(self._in_slot[layer]),
             pairs=pairs,
             active=op.ids.width,
             EXPERTS=self.most_slots,

@@ -25,14 +25,14 @@ BAND, BLOCK = 8, 32
 
 
 @dataclass(frozen=True)
-class Packing:
+class BandLayout:
     """A matrix's sizes, or those of a stack of matrices end to end."""
 
     layout: Layout
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, weight: Weight) -> Packing:
+    def of(cls, weight: Weight) -> BandLayout:
         return cls(weight.layout, weight.shape)
 
     @property

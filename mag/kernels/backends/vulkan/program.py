@@ -13,7 +13,7 @@ import numpy as np
 from mag.hardware import usable_threads
 from mag.kernels.backends.vulkan.driver.api import ffi, lib
 from mag.kernels.backends.vulkan.driver.compiler import spirv_of
-from mag.kernels.backends.vulkan.driver.gpu import Gpu
+from mag.kernels.backends.vulkan.driver.gpu import GpuContext
 from mag.kernels.backends.vulkan.driver.queue import after_kernels
 from mag.kernels.backends.vulkan.driver.spirv import with_shared_accesses
 from mag.kernels.backends.vulkan.kernel import Dispatch, Kernel
@@ -25,7 +25,7 @@ _MOST_FLOPS = 2e11
 class Pipelines:
     """Compiles each kernel once, off the caller's thread. They last as long as the device."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: GpuContext) -> None:
         self._gpu = gpu
         self._threads = ThreadPoolExecutor(min(usable_threads(), 16), "mag-compile")
         self._futures: dict[Kernel, Future[Any]] = {}
@@ -47,7 +47,7 @@ pipelines_of = cache(Pipelines)
 class Recording:
     """A `Program`. It is one command buffer, unless that would run for too long."""
 
-    def __init__(self, gpu: Gpu, dispatches: Sequence[Dispatch]) -> None:
+    def __init__(self, gpu: GpuContext, dispatches: Sequence[Dispatch]) -> None:
         self._gpu, submit = gpu, pipelines_of(gpu).submit
         futures = {kernel: submit(kernel) for kernel in dict.fromkeys(d.kernel for d in dispatches)}
         self._pipelines = {kernel: future.result() for kernel, future in futures.items()}

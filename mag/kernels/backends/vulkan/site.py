@@ -11,7 +11,7 @@ import torch
 from mag.errors import MagError
 from mag.kernels.backends.vulkan.driver.adapters import Adapter
 from mag.kernels.backends.vulkan.kernel import Dispatch, Kernel, defines, is_address
-from mag.kernels.backends.vulkan.packing import Packing
+from mag.kernels.backends.vulkan.packing import BandLayout
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops import Value
 from mag.kernels.ir.registry import OpRegistry
@@ -43,13 +43,13 @@ class Abilities(NamedTuple):
         return {"discrete": 512, "integrated": 128, "software": 8}[self.adapter.kind]
 
 
-LOWERINGS = OpRegistry[Callable[[Any, "Site"], object]](f"{__package__}.lowering")
+LOWERINGS = OpRegistry[Callable[[Any, "ShaderSite"], object]](f"{__package__}.lowering")
 CANDIDATES = OpRegistry[Callable[[Any, Shape, KvType, Abilities], Sequence[Config]]](
     f"{__package__}.lowering", lambda *_: [{}]
 )
 
 
-class Pointer(NamedTuple):
+class Address(NamedTuple):
     """An address, and its type in Slang."""
 
     address: int
@@ -64,7 +64,7 @@ class Piece:
     given: dict[str, Any] = field(default_factory=dict)
 
 
-class Site:
+class ShaderSite:
     """Collects one op's dispatches."""
 
     def __init__(
@@ -133,8 +133,8 @@ class Site:
         each = 0 if by_session else -shape.sessions if shape.packed else shape.tokens
         return Piece(given={"batch": self.tables.batch, "each": each})
 
-    def temporary(self, kind: str, count: int) -> Pointer:
-        return Pointer(self.frame.temporary(count * _SIZES[kind]), f"{kind}*")
+    def temporary(self, kind: str, count: int) -> Address:
+        return Address(self.frame.temporary(count * _SIZES[kind]), f"{kind}*")
 
     def value(self, like: Value, *, wide: bool = False) -> Value:
         """A value that lasts for this op."""
@@ -145,16 +145,16 @@ class Site:
 
     def matrix(self, name: str, weight: Weight) -> Piece:
         """`block.slang` in a namespace of that name."""
-        packing, tensor = Packing.of(weight), self.frame.weights[weight]
+        packing, tensor = BandLayout.of(weight), self.frame.weights[weight]
         part_bands, parts = packing.part_bands(self.adapter.buffer_bytes), None
         if weight in self.offloaded:
             part_bands, (parts, base) = packing.bands, self.offloaded[weight]
         else:
             base = 0 if part_bands else tensor.data_ptr()
-        given: dict[str, Any] = {name: Pointer(base)}
+        given: dict[str, Any] = {name: Address(base)}
         if part_bands:
             table = tensor if parts is None else parts
-            given[f"{name}_parts"] = Pointer(table.data_ptr(), "uint64_t*")
+            given[f"{name}_parts"] = Address(table.data_ptr(), "uint64_t*")
         if (compact := weight.layout.compact) and compact.grid:
             given[f"{name}_codebook"] = self._codebook(compact.grid)
         constants = packing.constants | {
@@ -174,7 +174,7 @@ class Site:
         return Piece("\n".join(lines), given)
 
     def _argument(self, value: Any) -> tuple[float, str]:
-        if isinstance(value, Pointer):
+        if isinstance(value, Address):
             return value
         if isinstance(value, Value):
             return self._own.get(value) or self.frame.values[value], _KINDS[value.kind]

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 import torch
 
 from mag.errors import OutOfMemoryError
-from mag.kernels.backends.vulkan.driver.gpu import Gpu
+from mag.kernels.backends.vulkan.driver.gpu import GpuContext
 from mag.kernels.backends.vulkan.driver.tensor import DeviceTensor, empty
-from mag.kernels.backends.vulkan.packing import BAND, Packing
+from mag.kernels.backends.vulkan.packing import BAND, BandLayout
 from mag.kernels.ir.weights import Weight
 
 _AT_ONCE = 1 << 22  # weights, which stay in the CPU's cache while they are rearranged
 
 
-class Parts(DeviceTensor):
+class SplitMatrix(DeviceTensor):
     """The addresses of a matrix's buffers. It keeps them, and has their size."""
 
     buffers: list[DeviceTensor]
@@ -28,15 +28,15 @@ class Parts(DeviceTensor):
 
 def packed_pieces(weight: Weight) -> Iterator[torch.Tensor]:
     """Its bands in order, as [bands, bytes] on the host. A stack comes in whole matrices."""
-    packing, count = Packing.of(weight), weight.shape[0]
+    packing, count = BandLayout.of(weight), weight.shape[0]
     step = max(_AT_ONCE // math.prod(weight.shape[1:]), 1)
     step = step if len(weight.shape) > 2 else -(-step // BAND) * BAND
     for start in range(0, count, step):
         yield packing.pack(weight.read(start, min(start + step, count), torch.device("cpu")))
 
 
-def put(gpu: Gpu, weight: Weight) -> torch.Tensor:
-    packing = Packing.of(weight)
+def put(gpu: GpuContext, weight: Weight) -> torch.Tensor:
+    packing = BandLayout.of(weight)
     total, split = packing.all_bands, packing.part_bands(gpu.adapter.buffer_bytes)
     each, done = split or total, 0
     try:
@@ -54,6 +54,6 @@ def put(gpu: Gpu, weight: Weight) -> torch.Tensor:
     addresses = torch.tensor([buffer.data_ptr() for buffer in buffers], dtype=torch.uint64)
     table = empty(gpu, addresses.shape, torch.uint64)
     table.copy_(addresses)
-    parts = Parts(table.place, torch.empty_like(addresses, device="meta"))
+    parts = SplitMatrix(table.place, torch.empty_like(addresses, device="meta"))
     parts.buffers = buffers
     return parts

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     import torch
 
 CONV_RING = 4  # inputs that a convolution keeps: position p is in row p % CONV_RING
-MOST_DILATION = 4
 
 
 @dataclass(frozen=True)

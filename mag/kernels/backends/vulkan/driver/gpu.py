@@ -13,7 +13,7 @@ import numpy.typing as npt
 from mag.kernels.backends.vulkan.driver.adapters import Adapter
 from mag.kernels.backends.vulkan.driver.api import ffi, lib
 from mag.kernels.backends.vulkan.driver.device import Device
-from mag.kernels.backends.vulkan.driver.memory import Buffer, Memory, Where
+from mag.kernels.backends.vulkan.driver.memory import Buffer, BufferAllocator, Where
 from mag.kernels.backends.vulkan.driver.queue import Queue
 from mag.kernels.planning.scratch import ALIGNMENT, aligned
 
@@ -25,13 +25,13 @@ _PIECE, _PIECES = 4 << 20, 4  # of the ring that copies pass through
 class Owned:
     """A buffer that is freed after its last reference, once the queue has done with it."""
 
-    def __init__(self, gpu: Gpu, buffer: Buffer) -> None:
+    def __init__(self, gpu: GpuContext, buffer: Buffer) -> None:
         self.gpu, self.buffer = gpu, buffer
         free = partial(gpu.memory.free, buffer)
         weakref.finalize(self, gpu.queue.afterwards, free).atexit = False
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A byte of a buffer."""
 
     owner: Owned
@@ -41,16 +41,16 @@ class Place(NamedTuple):
     def address(self) -> int:
         return self.owner.buffer.address + self.offset
 
-    def plus(self, count: int) -> Place:
-        return Place(self.owner, self.offset + count)
+    def plus(self, count: int) -> Location:
+        return Location(self.owner, self.offset + count)
 
 
-class Gpu:
+class GpuContext:
     """Any thread may use it. Copies are in order with all else on the queue."""
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self.device = adapter, Device(adapter)
-        self.queue, self.memory = Queue(self.device), Memory(self.device)
+        self.queue, self.memory = Queue(self.device), BufferAllocator(self.device)
         self._ring = self.memory.take(_PIECE * _PIECES, "host")
         self._ring_bytes = self.memory.mapped(self._ring)
         self._passed = 0  # bytes through the ring
@@ -58,7 +58,7 @@ class Gpu:
         self._chunk: weakref.ref[Owned] | None = None
         self._chunk_used = 0
 
-    def take(self, size: int, where: Where = "device") -> Place:
+    def take(self, size: int, where: Where = "device") -> Location:
         """An aligned block, whose content is undefined."""
         size = aligned(max(size, 1))
         with self.queue.lock:
@@ -70,38 +70,38 @@ class Gpu:
                 chunk, self._chunk_used = self._own(_CHUNK, where)
                 self._chunk = weakref.ref(chunk)
             self._chunk_used += size
-            return Place(chunk, self._chunk_used - size)
+            return Location(chunk, self._chunk_used - size)
 
-    def write(self, target: Place, source: Bytes) -> None:
+    def write(self, target: Location, source: Bytes) -> None:
         """`source` is free again at once."""
         for done, at, count in self._through_ring(len(source)):
             self._ring_bytes[at : at + count] = source[done : done + count]
             self._copy(self._ring, at, target.owner.buffer, target.offset + done, count)
 
-    def read(self, source: Place, target: Bytes) -> None:
+    def read(self, source: Location, target: Bytes) -> None:
         """`target` is filled by the time that a later submission has been waited for."""
         for done, at, count in self._through_ring(len(target)):
             self._copy(source.owner.buffer, source.offset + done, self._ring, at, count)
             arrived = self._ring_bytes[at : at + count]
             self.queue.afterwards(partial(np.copyto, target[done : done + count], arrived))
 
-    def copy(self, source: Place, target: Place, count: int) -> None:
+    def copy(self, source: Location, target: Location, count: int) -> None:
         if count:
             self._copy(
                 source.owner.buffer, source.offset, target.owner.buffer, target.offset, count
             )
 
-    def fill(self, target: Place, count: int, word: int) -> None:
+    def fill(self, target: Location, count: int, word: int) -> None:
         """Of whole, aligned words."""
         with self.queue.loose() as commands:
             lib.vkCmdFillBuffer(commands, target.owner.buffer.handle, target.offset, count, word)
 
-    def _own(self, size: int, where: Where) -> Place:
+    def _own(self, size: int, where: Where) -> Location:
         buffer = self.memory.take(size, where)
         if buffer.address % ALIGNMENT:
             self.memory.free(buffer)
             buffer = self.memory.take(size + ALIGNMENT, where)
-        return Place(Owned(self, buffer), -buffer.address % ALIGNMENT)
+        return Location(Owned(self, buffer), -buffer.address % ALIGNMENT)
 
     def _copy(self, source: Buffer, start: int, target: Buffer, at: int, count: int) -> None:
         with self.queue.loose() as commands:
@@ -125,4 +125,4 @@ class Gpu:
                 self.queue.wait(awaited)
 
 
-gpu_of = cache(Gpu)  # drivers allow few devices, so all of a process's backends share one
+gpu_of = cache(GpuContext)  # drivers allow few devices, so all of a process's backends share one

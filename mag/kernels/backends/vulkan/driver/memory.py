@@ -36,7 +36,7 @@ class Buffer:
     heap: int
 
 
-class Memory:
+class BufferAllocator:
     """Takes and frees a device's buffers. Its caller knows when the queue has done with one."""
 
     def __init__(self, device: Device) -> None:

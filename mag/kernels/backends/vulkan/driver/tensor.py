@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import torch
 
-from mag.kernels.backends.vulkan.driver.gpu import Gpu, Place
+from mag.kernels.backends.vulkan.driver.gpu import GpuContext, Location
 from mag.kernels.backends.vulkan.driver.memory import Where
 
 aten = torch.ops.aten
@@ -22,28 +22,28 @@ class DeviceTensor(torch.Tensor):
     """Torch takes it for a CPU's. Its `data_ptr` is the address that kernels use."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _origin: Place
+    _origin: Location
     _outline: torch.Tensor  # the same view, with no memory
 
-    def __new__(cls, origin: Place, outline: torch.Tensor) -> Self:
+    def __new__(cls, origin: Location, outline: torch.Tensor) -> Self:
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, outline.shape, outline.stride(), outline.storage_offset(), dtype=outline.dtype
         )
         tensor._origin, tensor._outline = origin, outline
         return tensor
 
-    def __init__(self, origin: Place, outline: torch.Tensor) -> None:
+    def __init__(self, origin: Location, outline: torch.Tensor) -> None:
         """All is done in `__new__`."""
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeviceTensor({list(self.shape)}, {self.dtype})"
 
     @property
-    def place(self) -> Place:
+    def place(self) -> Location:
         return self._origin.plus(int(self._outline.storage_offset()) * self.itemsize)
 
     @property
-    def gpu(self) -> Gpu:
+    def gpu(self) -> GpuContext:
         return self._origin.owner.gpu
 
     def data_ptr(self) -> int:
@@ -127,7 +127,7 @@ class DeviceTensor(torch.Tensor):
 
 
 def empty(
-    gpu: Gpu, shape: Sequence[int], dtype: torch.dtype = torch.uint8, where: Where = "device"
+    gpu: GpuContext, shape: Sequence[int], dtype: torch.dtype = torch.uint8, where: Where = "device"
 ) -> DeviceTensor:
     outline = torch.empty(tuple(shape), dtype=dtype, device="meta")
     return DeviceTensor(gpu.take(math.prod(shape) * dtype.itemsize, where), outline)

@@ -17,7 +17,7 @@ from mag.kernels.backends.vulkan.site import (
     MOST_THREADS,
     Abilities,
     Piece,
-    Site,
+    ShaderSite,
     cdiv,
     power_of_two,
 )
@@ -57,7 +57,7 @@ def _packed_candidates(
 
 
 @LOWERINGS.register(ops.Attention, LatentAttention, SparseAttention)
-def _attention(op: ops.Attention, site: Site) -> None:
+def _attention(op: ops.Attention, site: ShaderSite) -> None:
     shape, group, width = site.shape, op.heads // op.kv_heads, op.out.width // op.heads
     queries, tile = append(op, site), site.config.get("rows")
     team = max(n for n in range(1, 9) if not group % n and 4 * n * op.head_dim <= 20 << 10)
@@ -100,7 +100,7 @@ def _attention(op: ops.Attention, site: Site) -> None:
 
 
 @LOWERINGS.register(PackedAttention)
-def _packed(op: PackedAttention, site: Site) -> None:
+def _packed(op: PackedAttention, site: ShaderSite) -> None:
     tile, shape = site.config["rows"], site.shape
     site.launch(
         "attend_packed",
@@ -125,7 +125,7 @@ def _packed(op: PackedAttention, site: Site) -> None:
 
 
 @LOWERINGS.register(Indexer)
-def _indexer(op: Indexer, site: Site) -> None:
+def _indexer(op: Indexer, site: ShaderSite) -> None:
     queries, rows = append(op.queries, site), site.shape.rows
     room = site.tables.pages.shape[1] * PAGE_TOKENS // op.kv_cache.pooled
     at_once = min(max(_SCORE_BYTES // (4 * room), 1), rows)

@@ -13,7 +13,7 @@ from mag.kernels.backends.vulkan.site import (
     MOST_THREADS,
     Abilities,
     Piece,
-    Site,
+    ShaderSite,
 )
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
@@ -37,7 +37,7 @@ def _candidates(op: ops.Experts, shape: Shape, kv: KvType, abilities: Abilities)
 
 
 @LOWERINGS.register(ops.Experts)
-def experts(op: ops.Experts, site: Site) -> None:
+def experts(op: ops.Experts, site: ShaderSite) -> None:
     (_, inner, width), active, rows = op.up.shape, op.ids.width, site.shape.rows_of(op.out)
     pairs = rows * active
     hidden = Columns(site.temporary("half", pairs * inner), inner)
@@ -59,7 +59,7 @@ def experts(op: ops.Experts, site: Site) -> None:
     )
 
 
-def _grouped(op: ops.Experts, site: Site, first: Product, second: Product) -> None:
+def _grouped(op: ops.Experts, site: ShaderSite, first: Product, second: Product) -> None:
     pairs, width, size = first.rows, op.out.width, site.config["rows"]
     tiles = pairs // size + min(op.count, pairs)
     order, owners = site.temporary("int", tiles * size), site.temporary("int", tiles)

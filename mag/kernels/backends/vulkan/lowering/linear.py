@@ -6,7 +6,7 @@ from mag.kernels.backends.vulkan.formulas import formula
 from mag.kernels.backends.vulkan.lowering import products
 from mag.kernels.backends.vulkan.lowering.products import MOST_TOKENS, Columns, Product
 from mag.kernels.backends.vulkan.lowering.rows import copy_columns, rowwise
-from mag.kernels.backends.vulkan.site import CANDIDATES, LOWERINGS, Abilities, Site
+from mag.kernels.backends.vulkan.site import CANDIDATES, LOWERINGS, Abilities, ShaderSite
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops.head_linear import HeadLinear
@@ -35,7 +35,7 @@ def _candidates(
 
 
 @LOWERINGS.register(ops.Linear)
-def _linear(op: ops.Linear, site: Site) -> None:
+def _linear(op: ops.Linear, site: ShaderSite) -> None:
     x, rows, inline = op.x, site.shape.rows_of(op.result), site.config.get("inline")
     pieces = [formula("prologue", op.prologue, x.width, op.outs)] if op.prologue and inline else []
     if op.prologue and not inline:
@@ -55,7 +55,7 @@ def _linear(op: ops.Linear, site: Site) -> None:
 
 
 @LOWERINGS.register(HeadLinear)
-def _head_linear(op: HeadLinear, site: Site) -> None:
+def _head_linear(op: HeadLinear, site: ShaderSite) -> None:
     heads, rows = op.weight.shape[0], site.shape.rows_of(op.out)
     y, x = (Columns(value, value.width, op.passed, heads) for value in (op.out, op.x))
     product = Product(y, x, rows, op.weight)
@@ -68,7 +68,7 @@ def _head_linear(op: HeadLinear, site: Site) -> None:
 
 
 @LOWERINGS.register(ops.TopKRouter)
-def _route(op: ops.TopKRouter, site: Site, *, beside: bool = False) -> None:
+def _route(op: ops.TopKRouter, site: ShaderSite, *, beside: bool = False) -> None:
     site.launch(
         "route",
         (site.shape.rows_of(op.logits),),

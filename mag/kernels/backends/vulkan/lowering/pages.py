@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from mag.errors import MagError
-from mag.kernels.backends.vulkan.site import LOWERINGS, MOST_THREADS, Piece, Pointer, Site, cdiv
+from mag.kernels.backends.vulkan.site import (
+    LOWERINGS,
+    MOST_THREADS,
+    Address,
+    Piece,
+    ShaderSite,
+    cdiv,
+)
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import PAGE_TOKENS
 from mag.kernels.ir.weights import KvType
@@ -13,7 +20,7 @@ def page_bytes(kv_cache: ops.KVCache, kv: KvType) -> int:
     return kv_cache.heads * sum(_side_bytes(kv_cache, kv))
 
 
-def pages_of(site: Site, kv_cache: ops.KVCache) -> Piece:
+def pages_of(site: ShaderSite, kv_cache: ops.KVCache) -> Piece:
     frame, layouts = site.frame, kv_cache.layouts(site.frame.kv)
     sides = _side_bytes(kv_cache, frame.kv)
     sizes = {
@@ -27,16 +34,16 @@ def pages_of(site: Site, kv_cache: ops.KVCache) -> Piece:
     }
     if not kv_cache.window:
         table = frame.tables.pages
-        where = {"pages": Pointer(frame.pages[kv_cache]), "page_bytes": frame.page_bytes}
+        where = {"pages": Address(frame.pages[kv_cache]), "page_bytes": frame.page_bytes}
         return Piece(given={**sizes, **where, "table": table, "page_count": table.shape[1]})
     ring = frame.staged_rings.get(kv_cache) or frame.rings[kv_cache]
-    where = {"pages": Pointer(ring.address), "stride": Pointer(ring.stride)}
+    where = {"pages": Address(ring.address), "stride": Address(ring.stride)}
     where |= {"page_bytes": ring.page_bytes, "page_count": ring.pages}
     return Piece(given={**sizes, **where, "by_row": kv_cache in frame.staged_rings})
 
 
 @LOWERINGS.register(ops.AppendKV)
-def append(op: ops.AppendKV | ops.Attention, site: Site) -> ops.Value | None:
+def append(op: ops.AppendKV | ops.Attention, site: ShaderSite) -> ops.Value | None:
     """Of attention, it also gives the queries after their norm and rotation."""
     kv_cache, attention = op.kv_cache, op if isinstance(op, ops.Attention) else None
     queries = site.value(attention.q) if attention else None
@@ -71,7 +78,7 @@ def append(op: ops.AppendKV | ops.Attention, site: Site) -> ops.Value | None:
     return queries
 
 
-def _copy_ring(site: Site, kv_cache: ops.KVCache, like: ops.Value, *, back: bool) -> None:
+def _copy_ring(site: ShaderSite, kv_cache: ops.KVCache, like: ops.Value, *, back: bool) -> None:
     rings = {"ring": site.frame.rings[kv_cache], "staged": site.frame.staged_rings[kv_cache]}
     size, pages = rings["ring"].page_bytes, rings["ring"].pages
     site.launch(
@@ -79,8 +86,8 @@ def _copy_ring(site: Site, kv_cache: ops.KVCache, like: ops.Value, *, back: bool
         (cdiv(size, 16 * MOST_THREADS), pages, site.shape.sessions),
         MOST_THREADS,
         site.rows(like),
-        **{name: Pointer(ring.address) for name, ring in rings.items()},
-        **{f"{name}_stride": Pointer(ring.stride) for name, ring in rings.items()},
+        **{name: Address(ring.address) for name, ring in rings.items()},
+        **{f"{name}_stride": Address(ring.stride) for name, ring in rings.items()},
         **{f"{name}_pages": ring.pages for name, ring in rings.items()},
         page_bytes=size,
         window=kv_cache.window,

@@ -13,13 +13,13 @@ from typing import Any
 from mag.kernels.backends.vulkan.formulas import formula
 from mag.kernels.backends.vulkan.kernel import defines
 from mag.kernels.backends.vulkan.lowering import tiles
-from mag.kernels.backends.vulkan.packing import BAND, BLOCK, Packing
+from mag.kernels.backends.vulkan.packing import BAND, BLOCK, BandLayout
 from mag.kernels.backends.vulkan.site import (
     MOST_THREADS,
     Abilities,
+    Address,
     Piece,
-    Pointer,
-    Site,
+    ShaderSite,
     cdiv,
     power_of_two,
 )
@@ -44,7 +44,7 @@ class Mode(IntEnum):
 class Columns:
     """Where a product's input or result is in its rows. Heads lie side by side."""
 
-    data: Value | Pointer
+    data: Value | Address
     width: int
     first: int = 0  # of a head's columns
     heads: int = 1
@@ -97,20 +97,20 @@ def tiled_configs(rows: float, abilities: Abilities) -> list[Config]:
     return tiles.forms([{"rows": m, "tiles": n} for m, n in sizes if m >= 16], abilities)
 
 
-def rounded(site: Site, x: Value | Pointer, count: int) -> Pointer | None:
+def rounded(site: ShaderSite, x: Value | Address, count: int) -> Address | None:
     """So many activations in 8 bits, if the config wants integer dot products."""
     if not site.config.get("dots"):
         return None
     blocks = count // BLOCK
-    own = Pointer(site.frame.temporary(blocks * _ROUNDED_BYTES))
+    own = Address(site.frame.temporary(blocks * _ROUNDED_BYTES))
     site.launch("round_rows", (cdiv(blocks, 64),), 64, x=x, rounded=own, count=blocks)
     return own
 
 
 def matvec(
-    site: Site, product: Product, *pieces: Piece, rounded: Pointer | None = None, **given: Any
+    site: ShaderSite, product: Product, *pieces: Piece, rounded: Address | None = None, **given: Any
 ) -> None:
-    packing, routed_out = Packing.of(product.weight), product.mode is Mode.ROUTED_OUT
+    packing, routed_out = BandLayout.of(product.weight), product.mode is Mode.ROUTED_OUT
     tokens = power_of_two(product.rows, 1, MOST_TOKENS) if product.mode is Mode.DENSE else 1
     items, runs = packing.blocks * (product.active if routed_out else 1), cdiv(product.rows, tokens)
     work = items * BAND * packing.bands * runs * product.x.heads
@@ -133,7 +133,9 @@ def matvec(
     )
 
 
-def matmul(site: Site, product: Product, *pieces: Piece, row_tiles: int = 0, **given: Any) -> None:
+def matmul(
+    site: ShaderSite, product: Product, *pieces: Piece, row_tiles: int = 0, **given: Any
+) -> None:
     """Routed rows are in so many `row_tiles`."""
     rows, count = site.config["rows"], 2 if product.up else site.config["tiles"]
     count = count if product.up or product.height > tiles.SIDE else 1
@@ -149,7 +151,7 @@ def matmul(site: Site, product: Product, *pieces: Piece, row_tiles: int = 0, **g
     )
 
 
-def _pieces(site: Site, product: Product) -> list[Piece]:
+def _pieces(site: ShaderSite, product: Product) -> list[Piece]:
     own = {"MODE": product.mode, "ACTIVE": product.active, "GATED": bool(product.up)}
     own |= {"HEIGHT": product.height, "rows": product.rows}
     return [

@@ -6,7 +6,14 @@ from typing import Any
 
 from mag.errors import MagError
 from mag.kernels.backends.vulkan.lowering.rows import rowwise
-from mag.kernels.backends.vulkan.site import CANDIDATES, LOWERINGS, Abilities, Pointer, Site, cdiv
+from mag.kernels.backends.vulkan.site import (
+    CANDIDATES,
+    LOWERINGS,
+    Abilities,
+    Address,
+    ShaderSite,
+    cdiv,
+)
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops.expression import ACTIVATIONS, read, sigmoid
@@ -23,7 +30,7 @@ def _candidates(op: Recurrence, shape: Shape, kv: KvType, abilities: Abilities) 
 
 
 @LOWERINGS.register(ops.ShortConv)
-def _conv(op: ops.ShortConv, site: Site) -> None:
+def _conv(op: ops.ShortConv, site: ShaderSite) -> None:
     conv, commits, alone = op.conv, not site.shape.verify, site.shape.tokens == 1
     shared = {"x": op.x, **_state(site, conv), "RING": ops.CONV_RING * conv.dilation}
     site.elementwise(
@@ -45,7 +52,7 @@ def _conv(op: ops.ShortConv, site: Site) -> None:
 
 
 @LOWERINGS.register(ops.GatedDeltaRule)
-def _delta(op: ops.GatedDeltaRule, site: Site) -> None:
+def _delta(op: ops.GatedDeltaRule, site: ShaderSite) -> None:
     plain = site.value(op.out, wide=True)
     sizes = {"KEY_HEADS": op.key_heads, "TILED": op.tiled}
     _recur("delta", op, site, op.qkv, y=plain, alpha=op.alpha, beta=op.beta, **sizes)
@@ -55,13 +62,13 @@ def _delta(op: ops.GatedDeltaRule, site: Site) -> None:
 
 
 @LOWERINGS.register(ops.SelectiveScan)
-def _scan(op: ops.SelectiveScan, site: Site) -> None:
+def _scan(op: ops.SelectiveScan, site: ShaderSite) -> None:
     _recur(
         "scan", op, site, op.xbc, y=op.out, z=op.z, times=op.step, skip=op.skip, GROUPS=op.groups
     )
 
 
-def _recur(name: str, op: Recurrence, site: Site, x: ops.Value, **given: Any) -> None:
+def _recur(name: str, op: Recurrence, site: ShaderSite, x: ops.Value, **given: Any) -> None:
     heads, columns, depth = op.states[op.decay]
     if depth % 4:
         raise MagError(f"Vulkan's kernels take no recurrent state of depth {depth}")
@@ -88,8 +95,8 @@ def _recur(name: str, op: Recurrence, site: Site, x: ops.Value, **given: Any) ->
     )
 
 
-def _state(site: Site, key: Any) -> dict[str, Any]:
+def _state(site: ShaderSite, key: Any) -> dict[str, Any]:
     return {
-        "states": Pointer(site.frame.states[key]),
-        "state_bytes": Pointer(site.frame.state_bytes),
+        "states": Address(site.frame.states[key]),
+        "state_bytes": Address(site.frame.state_bytes),
     }

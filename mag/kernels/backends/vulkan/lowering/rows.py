@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mag.kernels.backends.vulkan.formulas import formula
-from mag.kernels.backends.vulkan.site import LOWERINGS, MOST_THREADS, Site, cdiv, power_of_two
+from mag.kernels.backends.vulkan.site import LOWERINGS, MOST_THREADS, ShaderSite, cdiv, power_of_two
 from mag.kernels.ir import ops
 from mag.kernels.ir.ops.attention_temperature import AttentionTemperature
 from mag.kernels.ir.ops.mean_pooling import MeanPooling
@@ -14,7 +14,7 @@ _SPAN = 1024  # columns of a workgroup, where no mean decides that
 
 
 @LOWERINGS.register(ops.RowWise)
-def rowwise(op: ops.RowWise, site: Site) -> None:
+def rowwise(op: ops.RowWise, site: ShaderSite) -> None:
     width = op.result.width
     span = op.formula.code.run or _SPAN
     site.launch(
@@ -28,7 +28,7 @@ def rowwise(op: ops.RowWise, site: Site) -> None:
 
 
 def copy_columns(
-    site: Site,
+    site: ShaderSite,
     y: ops.Value,
     x: ops.Value,
     count: int,
@@ -51,7 +51,7 @@ def copy_columns(
 
 
 @LOWERINGS.register(ops.Concat)
-def _concat(op: ops.Concat, site: Site) -> None:
+def _concat(op: ops.Concat, site: ShaderSite) -> None:
     at = 0
     for part in op.parts:
         copy_columns(
@@ -61,18 +61,18 @@ def _concat(op: ops.Concat, site: Site) -> None:
 
 
 @LOWERINGS.register(ops.GatherRow)
-def _gather_row(op: ops.GatherRow, site: Site) -> None:
+def _gather_row(op: ops.GatherRow, site: ShaderSite) -> None:
     chosen = -1 if op.row is None else op.row
     site.elementwise("gather_row", op.out, y=op.out, x=op.x, chosen=chosen)
 
 
 @LOWERINGS.register(AttentionTemperature)
-def _temperature(op: AttentionTemperature, site: Site) -> None:
+def _temperature(op: AttentionTemperature, site: ShaderSite) -> None:
     site.elementwise("temperature", op.out, y=op.out, x=op.x, beta=float(op.beta), period=op.period)
 
 
 @LOWERINGS.register(ops.DynamicConv)
-def _dynamic_conv(op: ops.DynamicConv, site: Site) -> None:
+def _dynamic_conv(op: ops.DynamicConv, site: ShaderSite) -> None:
     sizes = {"taps": op.taps, "groups": op.groups}
     site.elementwise(
         "dynamic_conv", op.out, y=op.out, x=op.x, base=op.base, change=op.change, **sizes
@@ -80,12 +80,12 @@ def _dynamic_conv(op: ops.DynamicConv, site: Site) -> None:
 
 
 @LOWERINGS.register(MixStreams)
-def _mix_streams(op: MixStreams, site: Site) -> None:
+def _mix_streams(op: MixStreams, site: ShaderSite) -> None:
     site.elementwise("mix_streams", op.out, y=op.out, x=op.streams, count=op.count)
 
 
 @LOWERINGS.register(AddToStreams)
-def _add_to_streams(op: AddToStreams, site: Site) -> None:
+def _add_to_streams(op: AddToStreams, site: ShaderSite) -> None:
     inputs = {"streams": op.streams, "x": op.x, "shares": op.shares}
     site.elementwise("add_to_streams", op.out, y=op.out, **inputs, count=op.shares.width)
     if op.norm and op.out_normed:
@@ -93,11 +93,11 @@ def _add_to_streams(op: AddToStreams, site: Site) -> None:
 
 
 @LOWERINGS.register(MeanPooling)
-def _mean_pooling(op: MeanPooling, site: Site) -> None:
+def _mean_pooling(op: MeanPooling, site: ShaderSite) -> None:
     site.elementwise("mean_pooling", op.out, y=op.out, x=op.x, positions=op.positions)
 
 
 @LOWERINGS.register(PackedRotation)
-def _packed_rotation(op: PackedRotation, site: Site) -> None:
+def _packed_rotation(op: PackedRotation, site: ShaderSite) -> None:
     turns = {"positions": op.positions, "frequencies": op.frequencies, "pairs": op.frequencies.size}
     site.elementwise("packed_rotation", op.out, y=op.out, x=op.x, **turns)

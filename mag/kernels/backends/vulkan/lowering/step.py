@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mag.kernels.backends.vulkan.packing import BLOCK
-from mag.kernels.backends.vulkan.site import LOWERINGS, MOST_THREADS, Piece, Site, cdiv
+from mag.kernels.backends.vulkan.site import LOWERINGS, MOST_THREADS, Piece, ShaderSite, cdiv
 from mag.kernels.ir import ops
 from mag.kernels.ir.ops.adapter_number import AdapterNumber
 from mag.kernels.ir.ops.packed_inputs import UnpackInputs
@@ -13,7 +13,7 @@ _CHUNK = 1024  # as in `samples.slang`
 
 
 @LOWERINGS.register(ops.PrepareBatch)
-def _prepare_batch(op: ops.PrepareBatch, site: Site) -> None:
+def _prepare_batch(op: ops.PrepareBatch, site: ShaderSite) -> None:
     tables = {
         "plan": site.tables.plan,
         "prepared": site.tables.batch,
@@ -23,7 +23,7 @@ def _prepare_batch(op: ops.PrepareBatch, site: Site) -> None:
 
 
 @LOWERINGS.register(ops.Embedding)
-def _embedding(op: ops.Embedding, site: Site) -> None:
+def _embedding(op: ops.Embedding, site: ShaderSite) -> None:
     site.launch(
         "embedding",
         (cdiv(op.out.width // BLOCK, 64), site.shape.rows_of(op.out)),
@@ -39,24 +39,24 @@ def _embedding(op: ops.Embedding, site: Site) -> None:
 
 
 @LOWERINGS.register(TokenIds)
-def _token_ids(op: TokenIds, site: Site) -> None:
+def _token_ids(op: TokenIds, site: ShaderSite) -> None:
     tables = {"tokens": site.tables.tokens, "sessions": site.tables.sessions}
     site.elementwise("token_ids", op.out, y=op.out, **tables, origin=op.origin)
 
 
 @LOWERINGS.register(AdapterNumber)
-def _adapter_number(op: AdapterNumber, site: Site) -> None:
+def _adapter_number(op: AdapterNumber, site: ShaderSite) -> None:
     site.elementwise("adapter_number", op.out, y=op.out, sessions=site.tables.sessions)
 
 
 @LOWERINGS.register(UnpackInputs)
-def _unpack_inputs(op: UnpackInputs, site: Site) -> None:
+def _unpack_inputs(op: UnpackInputs, site: ShaderSite) -> None:
     outs = {"ids": op.out_ids, "types": op.out_types, "positions": op.out_positions}
     site.elementwise("unpack_inputs", op.out_ids, words=site.tables.tokens, **outs)
 
 
 @LOWERINGS.register(ops.Argmax)
-def _argmax(op: ops.Argmax, site: Site) -> None:
+def _argmax(op: ops.Argmax, site: ShaderSite) -> None:
     site.launch(
         "argmax",
         (site.shape.rows_of(op.out),),
@@ -71,7 +71,7 @@ def _argmax(op: ops.Argmax, site: Site) -> None:
 
 
 @LOWERINGS.register(ops.Sample)
-def _sample(op: ops.Sample, site: Site) -> None:
+def _sample(op: ops.Sample, site: ShaderSite) -> None:
     shape, tables, width = site.shape, site.tables, op.logits.width
     count, chunks = shape.first_sample(shape.sessions), cdiv(width, _CHUNK)
     step = {"plan": tables.plan, "sessions": tables.sessions, "width": width}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mag.kernels.backends.vulkan.driver.adapters import Adapter
-from mag.kernels.backends.vulkan.site import MOST_THREADS, Abilities, Site
+from mag.kernels.backends.vulkan.site import MOST_THREADS, Abilities, ShaderSite
 from mag.kernels.runtime.step import Config
 
 SIDE = 64
@@ -27,7 +27,7 @@ def threads_for(rows: int) -> int:
     return min(8 * rows, MOST_THREADS)
 
 
-def constants(site: Site, rows: int, tiles: int) -> dict[str, int]:
+def constants(site: ShaderSite, rows: int, tiles: int) -> dict[str, int]:
     fragment = site.adapter.fragment
     if not (fragment and site.config.get("matrices")):
         return {"ROWS": rows, "TILES": tiles, "FRAGMENT_M": 0}
