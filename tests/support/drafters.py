@@ -277,8 +277,8 @@ PAIRS = {
     "mtp-qwen35moe": lambda folder: mtp(folder, "qwen35moe"),
     "mtp-nemotron": lambda folder: mtp(folder, "nemotron_h_moe"),
     "mtp-qwen3next": lambda folder: mtp(folder, "qwen3next"),
-    # At the usual rank, two experts tie at one token.
-    "mtp-qwen4": lambda folder: mtp(folder, "qwen4exp", indexer_budget=256, hc_lowrank=64),
+    # Every expert is active, since rounding would turn a near tie between two of these.
+    "mtp-qwen4": lambda folder: mtp(folder, "qwen4exp", indexer_budget=256, num_experts=8),
     "mtp-glm": lambda folder: mtp(folder, "glm4moe"),
     "mtp-glm-flash": lambda folder: mtp(folder, "glm4moelite"),
     "assistant": lambda folder: assistant(folder, "gemma4"),

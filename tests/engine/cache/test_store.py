@@ -1,42 +1,49 @@
 """Items larger than a piece, and reads of a part, which tiny models never come to."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
 
 from mag.engine.cache.disk_store import DiskStore
 from mag.engine.cache.units import CacheKind
+from mag.kernels.backends.select import open_backend
 
 MODEL = DiskStore.model_key("a model")
 TOKENS = np.arange(64 * 40, dtype=np.int32)
 
 
-def noise(size, device):
-    return torch.from_numpy(np.random.default_rng(0).integers(256, size=size, dtype="u1")).to(
-        device
-    )
+@pytest.fixture
+def backend(device):
+    with closing(open_backend(device)) as backend:
+        yield backend
 
 
-def test_any_range_of_pages_is_read_back_into_scattered_places(tmp_path, device):
+def noise(size):
+    return torch.from_numpy(np.random.default_rng(0).integers(256, size=size, dtype="u1"))
+
+
+def test_any_range_of_pages_is_read_back_into_scattered_places(tmp_path, backend):
     page = 560 << 10
-    data, store = noise(39 * page, device), DiskStore(tmp_path, 1 << 30)
+    data, store = backend.held(noise(39 * page)), DiskStore(tmp_path, 1 << 30)
     store.write(store.entry(MODEL, CacheKind.KV, TOKENS, 70, page), TOKENS, data.split(25 * page))
     ((entry, tokens),) = DiskStore(tmp_path, 1 << 30).scan(MODEL, [page, 0])
-    targets = [torch.zeros(count * page, dtype=torch.uint8, device=device) for count in (1, 30, 2)]
+    targets = [backend.zeros([count * page], torch.uint8) for count in (1, 30, 2)]
     assert store.read(entry, 5, targets) and (tokens == TOKENS).all()
     assert torch.equal(torch.cat(targets), data[5 * page : 38 * page])
 
 
 @pytest.mark.parametrize("damaged", [False, True])
-def test_a_large_snapshot_is_checked_to_its_last_byte(tmp_path, device, damaged):
-    data, store = noise((20 << 20) + 256, device), DiskStore(tmp_path, 1 << 30)
+def test_a_large_snapshot_is_checked_to_its_last_byte(tmp_path, backend, damaged):
+    data, store = backend.held(noise((20 << 20) + 256)), DiskStore(tmp_path, 1 << 30)
     entry = store.entry(MODEL, CacheKind.STATE, TOKENS, len(TOKENS) - 1, len(data))
     store.write(entry, TOKENS, [data])
     if damaged:
         with entry.path.open("r+b") as file:
             file.seek(-1, 2)
             file.write(bytes([int(data[-1]) ^ 1]))
-    target = torch.zeros_like(data)
+    target = backend.zeros(data.shape, data.dtype)
     assert store.read(entry, 0, [target]) == torch.equal(target, data) == (not damaged)
     assert entry.lost == damaged != entry.path.exists()
 
@@ -44,5 +51,5 @@ def test_a_large_snapshot_is_checked_to_its_last_byte(tmp_path, device, damaged)
 def test_a_write_past_its_deadline_leaves_nothing(tmp_path):
     store = DiskStore(tmp_path, 1 << 30)
     entry = store.entry(MODEL, CacheKind.STATE, TOKENS, len(TOKENS) - 1, 256)
-    store.write(entry, TOKENS, [noise(256, "cpu")], deadline=iter([1e18, 0]).__next__)
+    store.write(entry, TOKENS, [noise(256)], deadline=iter([1e18, 0]).__next__)
     assert entry.lost and not list(tmp_path.iterdir())
