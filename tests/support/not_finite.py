@@ -24,9 +24,10 @@ NAMES = [
     if not isinstance(case.op, ops.Argmax | ops.Embedding | ops.GatherRow | ops.Concat | Indexer)
 ]
 ONE_OF_EACH = """linear-q4k linear-activated linear-residual linear-router norm geglu relu2 softcap
-add route route-sigmoid experts-k attention-f16 attention-unturned window-wide conv scan
-delta-tiled sparse-k8v4 latent-f16""".split()  # noqa: SIM905
-DECODE, PREFILL = (Shape(2, 1), [[1, 1]] * 2), (Shape(2, 32), [[3, 2], [1, 1]])
+add route route-sigmoid experts-k attention-f16 attention-unturned attention-m-rope
+window-wide conv scan delta-tiled sparse-k8v4 latent-f16""".split()  # noqa: SIM905
+# The first token stays in the narrowest window. Past that, only the reference's 0 x NaN has it.
+DECODE, PREFILL = (Shape(2, 1), [[1, 1]] * 2), (Shape(2, 32), [[2, 3], [1, 1]])
 _NAN = torch.tensor(-1, dtype=torch.int32).view(torch.float32)  # all bits set: it sorts lowest
 
 

@@ -67,7 +67,7 @@ float2 turn(float angle) {
     float n = x * (1 - s * (1. / 6 - s * (1. / 120 - s * (1. / 5040 - s * (1. / 362880)))));
     float2 both = (quarter & 1) != 0 ? float2(-n, c) : float2(c, n);
     both = (quarter & 2) != 0 ? -both : both;
-    return float2(both.x, angle < 0 ? -both.y : both.y);
+    return is_finite(angle) ? float2(both.x, angle < 0 ? -both.y : both.y) : float2(NAN);
 }
 
 float2 halves_of(uint word) { return float2(bit_cast<half2>(word)); }
