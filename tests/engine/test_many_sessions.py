@@ -18,6 +18,7 @@ from tests.support.engines import (
     settle,
     words,
 )
+from tests.support.logits import TORCH_DEVICES
 
 PROMPTS = [words(5 + i, seed=i) for i in range(64)]
 
@@ -59,6 +60,7 @@ def test_a_reply_among_64_is_the_one_it_would_be_alone(serve, family, device):
     assert_pages_add_up(engine)
 
 
+@pytest.mark.parametrize("device", TORCH_DEVICES)  # slabs hold every slot's row of penalties
 def test_sixteen_sessions_hold_no_memory_for_more(serve, device):
     engine = serve("llama", device, sessions=64, draft="off")
     for reply in send_together(engine, PROMPTS[:16], 4):

@@ -45,3 +45,5 @@ class StepFrame:
     temporary: Callable[[int], int]  # the address of so many bytes, for the current op alone
     # Likewise for what ops work out from `batch`, by a key, and whether it is yet to be written.
     once: Callable[[Hashable, int], tuple[int, bool]]
+    # If the backend `lists_states`: each slot's offset from `states` and `rings`, for a stride.
+    slot_offsets: torch.Tensor | None = None

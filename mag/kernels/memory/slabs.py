@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
+import numpy as np
 import torch
 
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.memory import staging
 from mag.kernels.memory.pool import HostArena, Pool
+from mag.kernels.memory.tables import upload
 from mag.kernels.planning.scratch import ALIGNMENT
 
 _SLAB_GRANULES, _LEAST_PAGES = 8, 8  # in a slab of pages
@@ -166,3 +168,17 @@ class SlabPool(Pool):
             slab, start = self._find(items[0])
             pieces.append(slab[start : start + len(items) * self.item_bytes])
         return pieces
+
+
+class ListedPool(SlabPool):
+    """No item has a fixed place. A table on the device has the `offsets` of the first ones."""
+
+    def __init__(self, slabs: Slabs, item_bytes: int, capacity: int, table: torch.Tensor) -> None:
+        super().__init__(slabs, item_bytes, capacity)
+        self.table = table
+
+    def hold(self, items: Iterable[int]) -> None:
+        new = set(items) - self._held
+        super().hold(new)
+        for item in new.intersection(range(len(self.table))) if self.item_bytes else ():
+            upload(self.table[item : item + 1], np.array(self.offsets([item]), np.int64))

@@ -9,7 +9,7 @@ from mag.engine.commands import Unload
 from tests.engine import test_generation, test_prefixes, test_tiers
 from tests.engine.conftest import eager, local_model, serve, store_folder  # noqa: F401
 from tests.engine.speculative import test_exactness
-from tests.support.engines import ask, state_of, until, words
+from tests.support.engines import ask, loaded_of, state_of, until, words
 
 pytestmark = pytest.mark.vulkan
 TESTS = [
@@ -29,6 +29,14 @@ def test_the_engine(request, test):
     given, names = {"device": "vulkan", "family": "qwen35"}, inspect.signature(test).parameters
     assert "device" in names
     test(**{name: given.get(name) or request.getfixturevalue(name) for name in names})
+
+
+def test_a_hybrid_has_64_slots_and_holds_no_state_for_idle_ones(serve):  # noqa: F811
+    engine = serve("qwen35", "vulkan", sessions=64)
+    engine.load()
+    executor = loaded_of(engine).executor
+    assert executor.slots == 64
+    assert executor.states.backed_bytes == executor.states.vacant_bytes == 0
 
 
 def test_an_unload_gives_all_memory_back(backend, serve):  # noqa: F811

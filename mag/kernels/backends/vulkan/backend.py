@@ -33,12 +33,11 @@ from mag.kernels.backends.vulkan.site import (
 )
 from mag.kernels.ir import ops
 from mag.kernels.ir.compact import codebook
-from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.weights import KvType, Weight
 from mag.kernels.memory.frame import StepFrame
 from mag.kernels.memory.pool import Arena
 from mag.kernels.memory.slabs import Slabs
-from mag.kernels.planning.state_layout import SessionLayout
 from mag.kernels.runtime.backend import Activations, GraphSetup, Weights
 from mag.kernels.runtime.launches.backend import LaunchBackend
 from mag.kernels.runtime.launches.runtime import LaunchRuntime
@@ -53,7 +52,7 @@ class VulkanBackend(LaunchBackend[Dispatch]):
     name = "vulkan"
     device = torch.device("cpu")
     half = torch.float16
-    slow_builds = True
+    slow_builds = lists_states = True
     least_saving = 1 << 62  # its attention reads a shared prefix once for each session
     session_buckets = (1, 2, 4, 8, 16, 32, 64)
     slabs: Slabs
@@ -100,13 +99,6 @@ class VulkanBackend(LaunchBackend[Dispatch]):
 
     def page_bytes(self, kv_cache: ops.KVCache, kv: KvType) -> int:
         return pages.page_bytes(kv_cache, kv)
-
-    def most_sessions(self, graph: Graph) -> int:
-        """The slots' recurrent states are in one buffer."""
-        size = SessionLayout(graph.ops, lambda cache: self.page_bytes(cache, "f16")).state_bytes
-        room = (self.abilities.adapter.buffer_bytes - self.slabs.granule) // max(size, 1)
-        most = min(super().most_sessions(graph), room)
-        return max((count for count in self.session_buckets if count <= most), default=1)
 
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         return CANDIDATES[op](op, shape, kv, self.abilities)

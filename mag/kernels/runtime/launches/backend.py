@@ -25,6 +25,7 @@ class LaunchBackend(Backend, Generic[Launch]):
     """Turns ops into launches, and lists of launches into programs. It can be a `Guest`."""
 
     slabs: Slabs | None = None  # takes the place of `arena`, on a device that has none
+    lists_states = False  # whether its kernels find a state in slabs by `StepFrame.slot_offsets`
     least_saving = 1  # tokens of KV that reading common prefixes together must save, to pay
 
     @abstractmethod
@@ -54,8 +55,9 @@ class LaunchBackend(Backend, Generic[Launch]):
         return []
 
     def most_sessions(self, graph: Graph) -> int:
-        """Slabs take the recurrent state of every slot at the load, so there are few of those."""
-        return FIRST_SLOTS if self.slabs and graph.recurrent else super().most_sessions(graph)
+        """Where one slab has the recurrent state of every slot, there are few of those."""
+        in_one = self.slabs and graph.recurrent and not self.lists_states
+        return FIRST_SLOTS if in_one else super().most_sessions(graph)
 
     def remarks(self) -> Mapping[str, str]:
         if not self.slabs:

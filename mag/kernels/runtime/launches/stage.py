@@ -18,7 +18,7 @@ from mag.kernels.ir.weights import KvType
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.memory.frame import Ring, StepFrame
 from mag.kernels.memory.pool import Pool
-from mag.kernels.memory.slabs import SlabPool
+from mag.kernels.memory.slabs import ListedPool, SlabPool
 from mag.kernels.memory.tables import Tables
 from mag.kernels.memory.workspace import ADDRESSES, SlabWorkspace, Workspace
 from mag.kernels.planning.scratch import Scratch
@@ -57,14 +57,18 @@ class Stage:
         states: int,
         expert_cache: ExpertCache | None = None,
     ) -> None:
-        """`pages` and `states` reserve addresses only, but slabs take the slots' states at once."""
+        """`pages` and `states` take no memory yet, unless slabs must have the slots' in a row."""
         self.backend, self.weights, self.tables = backend, weights, tables
         self.expert_cache = expert_cache
         self.configs: dict[str, Config] = {}  # by `task_key`
         if slabs := backend.slabs:
             slots = min(len(tables.sessions), states)  # kernels find a state by its slot
             self.pages: Pool = SlabPool(slabs, layout.page_bytes, pages, paged=True)
-            self.states: Pool = SlabPool(slabs, layout.state_bytes, states, slots)
+            if backend.lists_states:
+                table = backend.zeros([slots], torch.int64)
+                self.states: Pool = ListedPool(slabs, layout.state_bytes, states, table)
+            else:
+                self.states = SlabPool(slabs, layout.state_bytes, states, slots)
         else:
             self.pages = self._pool(layout.page_bytes, pages)
             self.states = self._pool(layout.state_bytes, states)
@@ -202,6 +206,7 @@ class Stage:
             staged_rings,
             scratch.temporary,
             scratch.once,
+            states.table if isinstance(states, ListedPool) else None,
         )
 
     def _dtype(self, value: ops.Value) -> torch.dtype:

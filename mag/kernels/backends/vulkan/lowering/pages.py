@@ -39,7 +39,8 @@ def pages_of(site: ShaderSite, kv_cache: ops.KVCache) -> Piece:
     ring = frame.staged_rings.get(kv_cache) or frame.rings[kv_cache]
     where = {"pages": Address(ring.address), "stride": Address(ring.stride)}
     where |= {"page_bytes": ring.page_bytes, "page_count": ring.pages}
-    return Piece(given={**sizes, **where, "by_row": kv_cache in frame.staged_rings})
+    owners = {"by_row": kv_cache in frame.staged_rings, "slot_offsets": frame.slot_offsets}
+    return Piece(given={**sizes, **where, **owners})
 
 
 @LOWERINGS.register(ops.AppendKV)
@@ -87,7 +88,8 @@ def _copy_ring(site: ShaderSite, kv_cache: ops.KVCache, like: ops.Value, *, back
         MOST_THREADS,
         site.rows(like),
         **{name: Address(ring.address) for name, ring in rings.items()},
-        **{f"{name}_stride": Address(ring.stride) for name, ring in rings.items()},
+        slot_offsets=site.frame.slot_offsets,
+        staged_stride=Address(rings["staged"].stride),
         **{f"{name}_pages": ring.pages for name, ring in rings.items()},
         page_bytes=size,
         window=kv_cache.window,

@@ -98,5 +98,5 @@ def _recur(name: str, op: Recurrence, site: ShaderSite, x: ops.Value, **given: A
 def _state(site: ShaderSite, key: Any) -> dict[str, Any]:
     return {
         "states": Address(site.frame.states[key]),
-        "state_bytes": Address(site.frame.state_bytes),
+        "slot_offsets": site.frame.slot_offsets,
     }

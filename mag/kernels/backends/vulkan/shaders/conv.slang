@@ -3,7 +3,7 @@
 #include "elementwise.slang"
 
 void element(Row row, int number, int column) {
-    float* ring = (float*)(args.states + uint64_t(row.session.slot) * args.state_bytes) + column;
+    float* ring = (float*)(args.states + args.slot_offsets[row.session.slot]) + column;
     int at = number * args.width + column;
 #if CONVOLVE
     float sum = 0;

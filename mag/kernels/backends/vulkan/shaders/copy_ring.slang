@@ -7,7 +7,7 @@ void run(int3 group) {
                                : max(session.start - args.window + 1, 0) / PAGE_TOKENS;
     int page = first + group.y, at = (group.x * THREADS + thread()) * 16;
     if (session.count == 0 || page >= end || at >= args.page_bytes) return;
-    uint64_t ring = args.ring + uint64_t(session.slot) * args.ring_stride +
+    uint64_t ring = args.ring + args.slot_offsets[session.slot] +
                     (page % args.ring_pages * args.page_bytes + at);
     uint64_t staged = args.staged + uint64_t(session.index) * args.staged_stride +
                       (page % args.staged_pages * args.page_bytes + at);

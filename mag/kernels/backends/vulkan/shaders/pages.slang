@@ -6,8 +6,9 @@ uint64_t page_at(Session session, int page) {
     int64_t number = args.table[session.slot * args.page_count + page];
     return args.pages + uint64_t(number * args.page_bytes);
 #else
-    uint64_t owner = args.by_row != 0 ? session.index : session.slot;
-    return args.pages + owner * args.stride + uint64_t(page % args.page_count) * args.page_bytes;
+    uint64_t own =
+        args.by_row != 0 ? uint64_t(session.index) * args.stride : args.slot_offsets[session.slot];
+    return args.pages + own + uint64_t(page % args.page_count) * args.page_bytes;
 #endif
 }
 

@@ -34,8 +34,7 @@ void run(int3 group) {
     Session session = Session(group.y);
     if (session.count == 0) return;
     int own = (group.x * THREADS + thread()) / LANES, column = min(own, HEADS * COLUMNS - 1);
-    float* kept =
-        (float*)(args.states + uint64_t(session.slot) * args.state_bytes) + column * DEPTH;
+    float* kept = (float*)(args.states + args.slot_offsets[session.slot]) + column * DEPTH;
     Part state = Part();
     if (session.start > 0) state = Part(kept);
     Inputs next = Inputs(session.first, column);
