@@ -16,10 +16,12 @@ if [ "$1" = fetch ]; then
     for name in libvulkan.so.1 libVkLayer_khronos_validation.so libstdc++.so.6 libgcc_s.so.1; do
         ln -sf "../lib/$name" "$root/loader"
     done
+    ln -sf ../bin/spirv-val "$root/loader"
     exit
 fi
 
 export LD_LIBRARY_PATH="$root/loader${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+export PATH="$PATH:$root/loader"
 export VK_DRIVER_FILES="$root/share/vulkan/icd.d"
 export VK_ADD_LAYER_PATH="$root/share/vulkan/explicit_layer.d"
 export VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation
