@@ -9,7 +9,13 @@ def half_at(blocks: Tensor, at: int) -> Tensor:
 
 
 def fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """For each `run` of bytes: their lowest `bits`, then their next `bits`, and so on."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
-    shifted = torch.unflatten(packed, -1, (-1, 1, run)) >> shifts
-    return shifted.bitwise_and_(2**bits - 1).flatten(-3)
+    """For each `run` of bytes: their lowest `bits`, then their next `bits`, and so on.
+
+    Whole words are shifted, each time by one number: on a CPU, torch broadcasts shifts slowly.
+    """
+    word = torch.uint8 if run % 8 else torch.int64
+    mask = int.from_bytes(bytes([2**bits - 1] * word.itemsize))
+    words = packed.clone(memory_format=torch.contiguous_format).view(word)
+    runs = torch.unflatten(words, -1, (-1, run // word.itemsize))
+    parts = [(runs >> shift).bitwise_and_(mask) for shift in range(0, 8, bits)]
+    return torch.cat(parts, -1).flatten(-2).view(torch.uint8)

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from mag.errors import OutOfMemoryError
+from mag.kernels.ir.ops.examples import matrix
+from mag.kernels.ir.weights import Q5_K
 from mag.kernels.memory import staging
 from mag.kernels.memory.slabs import SlabPool
 from tests.support.backends import vulkan
@@ -72,6 +74,13 @@ def test_a_pool_grows_past_one_buffer_and_is_given_back():
     assert memory.held_bytes == before
     with pytest.raises(OutOfMemoryError, match="buffers hold 33554432 bytes"):
         backend.slabs.take(33 * MIB)
+
+
+def test_a_matrix_that_is_packed_on_many_threads_comes_out_in_order(backend, monkeypatch):
+    weight, threads = matrix(Q5_K, 200, 256), torch.get_num_threads()
+    whole = backend.pack(weight).cpu()
+    monkeypatch.setattr("mag.kernels.backends.vulkan.weights._AT_ONCE", 1)
+    assert backend.pack(weight).cpu().equal(whole) and torch.get_num_threads() == threads
 
 
 def test_more_than_is_free_is_refused_before_the_driver_pages(backend, monkeypatch):

@@ -16,6 +16,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+import numpy.typing as npt
+
 from mag.kernels.ir.weights import BF16, SUPER_GROUP, Layout, QuantizedTensor, Weight
 
 if TYPE_CHECKING:
@@ -113,7 +116,8 @@ class BandLayout:
             planes.append(banded(torch.stack(uppers, -1).view(torch.uint8)))
         packed, at = torch.zeros(len(records), self.band_bytes, dtype=torch.uint8), 0
         for plane in planes:
-            packed[:, at : at + plane[0].numel()].view(plane.shape).copy_(plane)
+            target, item = packed[:, at : at + plane[0].numel()], f"V{plane.shape[-1]}"
+            target.view(plane.shape).numpy().view(item)[...] = plane.numpy().view(item)
             at += plane[0].numel()
         return packed
 
@@ -131,16 +135,22 @@ class BandLayout:
             return codes
         parts = [codes]
         if bits < 8:
-            words = codes.view(torch.int32)
-            parts = [words[..., ::2] & 0x0F0F0F0F | (words[..., 1::2] & 0x0F0F0F0F) << 4]
-            if more := bits - 4:
-                high = (words >> 4 & 0x01010101 * (2**more - 1)).unflatten(-1, (more, -1))
-                shifts = torch.arange(0, 8, more, dtype=torch.int32)
-                parts.append((high << shifts).sum(-1, dtype=torch.int32))
+            parts = [torch.from_numpy(words) for words in _narrowed(codes.numpy(), bits)]
         parts += [
             by_block(field) for field in (tensor.scales, tensor.minimums) if field is not None
         ]
         return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1)
+
+
+def _narrowed(codes: npt.NDArray[np.uint8], bits: int) -> list[npt.NDArray[np.integer]]:
+    """Blocks' words of low bits, and of further ones. NumPy shifts faster than torch."""
+    words, more = codes.view(np.uint32), bits - 4
+    low = words & 0x0F0F0F0F
+    parts: list[npt.NDArray[np.integer]] = [low[..., ::2] | low[..., 1::2] << 4]
+    if more:
+        high = (words >> 4 & 0x01010101 * (2**more - 1)).reshape(*words.shape[:-1], more, -1)
+        parts.append(sum(high[..., j] << more * j for j in range(1, 8 // more)) | high[..., 0])
+    return parts
 
 
 def _plane_widths(size: int) -> list[int]:

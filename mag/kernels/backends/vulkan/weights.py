@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
 from mag.errors import OutOfMemoryError
+from mag.hardware import usable_threads
 from mag.kernels.backends.vulkan.driver.gpu import GpuContext
 from mag.kernels.backends.vulkan.driver.tensor import DeviceTensor, empty
 from mag.kernels.backends.vulkan.packing import BAND, BandLayout
@@ -27,12 +30,31 @@ class SplitMatrix(DeviceTensor):
 
 
 def packed_pieces(weight: Weight) -> Iterator[torch.Tensor]:
-    """Its bands in order, as [bands, bytes] on the host. A stack comes in whole matrices."""
+    """Its bands in order, as [bands, bytes] on the host. A stack comes in whole matrices.
+
+    Each core takes a piece, since torch's own threads gain little on so many small ops.
+    """
     packing, count = BandLayout.of(weight), weight.shape[0]
     step = max(_AT_ONCE // math.prod(weight.shape[1:]), 1)
     step = step if len(weight.shape) > 2 else -(-step // BAND) * BAND
-    for start in range(0, count, step):
-        yield packing.pack(weight.read(start, min(start + step, count), torch.device("cpu")))
+
+    def packed(start: int) -> torch.Tensor:
+        return packing.pack(weight.read(start, min(start + step, count), torch.device("cpu")))
+
+    starts, cores, torchs = range(0, count, step), usable_threads(), torch.get_num_threads()
+    if len(starts) == 1:
+        yield packed(0)
+        return
+    try:
+        with ThreadPoolExecutor(cores, "mag-pack", torch.set_num_threads, (1,)) as threads:
+            ahead = deque[Future[torch.Tensor]]()
+            for start in starts:
+                ahead.append(threads.submit(packed, start))
+                if len(ahead) > 2 * cores:
+                    yield ahead.popleft().result()
+            yield from (future.result() for future in ahead)
+    finally:
+        torch.set_num_threads(torchs)  # the last call holds for every later thread
 
 
 def put(gpu: GpuContext, weight: Weight) -> torch.Tensor:
