@@ -39,7 +39,6 @@ from tests.support.vision import picture, user
 pytestmark = pytest.mark.usefixtures("eager", "own_home")
 
 WHOLE = os.environ.get("MAG_TEST_PAIRS")
-ROUNDING = 0.1  # of a token's log-probability
 NUMBERS = {"f16": {"quantize": "none", "kv": "f16"}, "quantised": {}}
 LENGTH, DICTATED = 16, "what the grammar drafts"
 EAGER_REPLICAS = """\
@@ -276,7 +275,7 @@ def test_features_together_reply_as_the_plain_path_does(row, serving, monkeypatc
             max(abs(a - b) for a, b in zip(scores, other_scores(plain, row), strict=True))
         )
         record_property("largest_error", max(errors))
-        assert max(errors) < ROUNDING, errors
+        assert max(errors) < BACKENDS[row["backend"]].rounding, errors
         assert not several or vectors == pytest.approx(embeddings(plain), abs=0.02)
 
 

@@ -15,8 +15,9 @@ DEVICES = [
     pytest.param("cuda", marks=pytest.mark.gpu),
     pytest.param("vulkan", marks=pytest.mark.vulkan(whole=True)),
 ]
-# Seconds; only a hang takes so long. On a GPU, a first load compiles its kernels.
+# Seconds; only a hang takes so long. On a GPU, and on Vulkan, a first load compiles its kernels.
 PATIENCE = 60 if os.environ.get("TRITON_INTERPRET") == "1" else 280
+PATIENCE = 600 if os.environ.get("MAG_TEST_VULKAN") else PATIENCE
 GREEDY = SamplingOptions(temperature=0)
 
 

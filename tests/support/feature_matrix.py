@@ -17,13 +17,17 @@ class Backend:
     marks: tuple = ()
     splits: bool = True  # it takes part in a layout, beside the CPU
     replicates: bool = True
+    rounding: float = 0.1  # the most by which a token's log-probability may differ
 
 
+# A key in float16 may get the next 8-bit code. With no other feature, that moved the worst of 250
+# tokens by 0.13, in the most sensitive family: Gemma's MoE, on Vulkan.
+_FLOAT16 = 3 * 0.13
 BACKENDS = {
     "cpu": Backend("cpu"),
     "mlx": Backend("mlx", "mlx.core", splits=False, replicates=False),
-    "cuda": Backend("cuda", "triton", marks=(pytest.mark.gpu,)),
-    "vulkan": Backend("vulkan", marks=(pytest.mark.vulkan(whole=True),)),
+    "cuda": Backend("cuda", "triton", marks=(pytest.mark.gpu,), rounding=_FLOAT16),
+    "vulkan": Backend("vulkan", marks=(pytest.mark.vulkan(whole=True),), rounding=_FLOAT16),
 }
 LAYOUTS = {  # the layers' places in turn; device 1 is the CPU
     "whole": None,
