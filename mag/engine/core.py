@@ -18,6 +18,7 @@ from mag.engine.governor.governor import Governor
 from mag.engine.idle_tasks import IdleTasks
 from mag.engine.lifecycle.managed_model import ManagedModel
 from mag.engine.lifecycle.manager import ModelManager
+from mag.engine.lifecycle.pressure import keep_limits
 from mag.engine.lifecycle.registry import ModelRegistry
 from mag.engine.options import EngineOptions
 from mag.engine.person import OWNER, Person
@@ -173,6 +174,8 @@ class EngineCore:
             elif managed.pooler and managed.state == "ready" and not pacer.resting:
                 turn = partial(managed.pooler.step, self.manager.decoding_cost())
                 busy |= bool(self.manager.guarded(managed, turn))
+        if self.manager.loader:
+            keep_limits(self.manager, self.manager.loader.budget)
         if busy:
             self._pace()
         elif not pacer.resting:

@@ -7,7 +7,7 @@ import pytest
 
 from mag.chat import ChatFormat
 from mag.engine import Engine, EngineOptions
-from mag.engine.commands import Limit
+from mag.engine.commands import Limit, Release
 from mag.engine.execution import vision
 from mag.engine.execution.runner import ModelRunner
 from mag.errors import OutOfMemoryError
@@ -175,6 +175,40 @@ def test_the_encoder_loads_at_the_first_image_and_gives_way_under_a_cap(start):
     until(lambda: runner_of(engine).vision.nbytes == 0)
 
 
+def test_embeddings_that_outlast_their_encoder_can_still_be_evicted(start):
+    engine = start("qwen35")
+    show(engine, user(CAT)).wait()
+    own = runner_of(engine).vision
+
+    def unload_while_read():
+        own._reading = set(own._embeddings)
+        own.unload()
+
+    inside(engine, unload_while_read)
+    assert own.nbytes > 0
+    engine.command(Release())
+    until(lambda: own.nbytes == 0)
+
+
+def test_an_encoder_waits_for_room_that_sessions_granules_take_up(start, monkeypatch):
+    engine, held = start("qwen35", memory=256 << 20), []
+    talker = send(engine, words(8), 300, reuse_prefix=False)
+    until(lambda: talker.events)
+    budget, advance = runner_of(engine)._budget, vision.VisionRunner._advance
+
+    def what_seems_free(encoder, *_):
+        return budget.unpinned() - encoder.tower.nbytes if runner_of(engine).running[1:] else 0
+
+    def noted(*given):
+        held.append(budget.held)
+        advance(*given)
+
+    monkeypatch.setattr(vision, "_working_bytes", what_seems_free)
+    monkeypatch.setattr(vision.VisionRunner, "_advance", noted)
+    assert show(engine, user(CAT)).finished.reason == "length" and len(talker.tokens) == 300
+    assert max(held) <= 256 << 20
+
+
 def test_an_encoder_that_cannot_fit_fails_its_request_alone(start, monkeypatch):
     engine = start("smolvlm", memory=256 << 20)
     monkeypatch.setattr(vision, "_working_bytes", lambda *_: 256 << 20)
@@ -194,7 +228,7 @@ def test_an_encoder_gets_the_memory_that_others_can_give_back(start, files, monk
     held = []  # by the sequence alone
 
     def all_the_rest(encoder, *_):
-        held.append(held[0] if held else runner_of(engine)._budget.unpinned())
+        held.append(held[0] if held else runner_of(engine)._budget.unused)
         return held[0] - encoder.tower.nbytes
 
     monkeypatch.setattr(vision, "_working_bytes", all_the_rest)

@@ -1,12 +1,14 @@
 """Short of memory: drop cached prefixes, then pause a session, and refuse only what cannot fit."""
 
+import math
 from itertools import islice
 
 import pytest
 
-from mag.engine import PromptTooLongError
+from mag.engine import PromptTooLongError, idle_tasks
 from mag.engine.cache.allocator import Allocator
 from mag.engine.governor.limits import LimitTable
+from mag.engine.lifecycle.loaded_model import LoadedModel
 from mag.errors import MagError, OutOfMemoryError
 from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.memory.pool import HostArena
@@ -16,12 +18,14 @@ from tests.support.engines import (
     ask,
     assert_as_cold,
     assert_pages_add_up,
+    inside,
     once_sampled,
     request,
     runner_of,
     send,
     send_together,
     settle,
+    state_of,
     until,
     words,
 )
@@ -113,6 +117,36 @@ def test_a_lowered_cap_is_kept_where_two_models_have_a_session_each(serve, local
     requests = [request(engine, words(1200), 40, model=model) for model in (None, other)]
     engine.submit_together(list(zip(requests, replies, strict=True)))
     assert [len(reply.tokens) for reply in replies] == [40] * 2 and seen == [[1, 1], True]
+
+
+def test_scratch_that_a_new_step_adds_is_made_up_for_before_the_next(serve, held, monkeypatch):
+    engine, added = serve(memory=64 << 20), []
+    monkeypatch.setattr(idle_tasks, "_MEASURE_SECONDS", math.inf)
+    scratch = LoadedModel.scratch_bytes.fget
+    monkeypatch.setattr(LoadedModel, "scratch_bytes", property(lambda m: scratch(m) + sum(added)))
+    figures, run = held(engine), Executor.run
+
+    def run_and_grow(executor, rows, shape):
+        run(executor, rows, shape)
+        if len(rows) == 4 and shape.tokens == 1 and not added:
+            added.append(engine._core.manager.loader.budget.unused + 1)
+
+    monkeypatch.setattr(Executor, "run", run_and_grow)
+    replies = send_together(engine, [[seed, *words(300)] for seed in range(4)], 200)
+    assert [len(reply.tokens) for reply in replies] == [200] * 4
+    assert added and max(figures) <= 64 << 20
+
+
+def test_idle_models_that_no_longer_fit_together_lose_the_least_used(serve, local_model):
+    engine = serve()
+    other = engine.add_model(local_model("llama", 1), default=False).id
+    engine.load(other)
+    engine.load()
+    manager = engine._core.manager
+    cap = manager.loader.budget.fixed - 1  # as a cap may be that was set while one loaded
+    inside(engine, lambda: manager.cap_memory(LimitTable({"memory": cap})))
+    until(lambda: engine.snapshot.model(other).state == "unloaded")
+    assert state_of(engine) == "ready" and settle(engine).memory.held <= cap
 
 
 def test_prompts_that_fit_only_one_at_a_time_wait_their_turn(cramped, family):

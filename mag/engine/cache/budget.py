@@ -132,6 +132,13 @@ class DeviceBudget:
                 return False
         return True
 
+    def find_room(self, size: int) -> bool:
+        """Whether `size` more bytes are within the limit, once what had to go for them has gone.
+
+        `unpinned` can promise more, since sessions keep whole granules.
+        """
+        return size <= self.unpinned() and (self.make_room(size) or self.held + size <= self.limit)
+
     def free_some(self, size: int) -> bool:
         """Take the cheapest next step towards freeing `size` bytes, if one is left."""
         tenants = self.tenants

@@ -67,7 +67,8 @@ class VisionRunner:
     @property
     def idle_since(self) -> float | None:
         """If there is anything for `unload` to free."""
-        return self._used if self._layers and not self._job else None
+        unread = not self._reading.issuperset(self._embeddings)
+        return self._used if (self._layers or unread) and not self._job else None
 
     def waiting(self, running: abc.Sequence[Sequence]) -> list[Sequence]:
         """Those whose next chunk needs an image that is yet to be encoded."""
@@ -137,10 +138,12 @@ class VisionRunner:
         encoder, budget = seq.images.encoder, self._budget
         if self._loaded != key[0]:
             self.unload()
-        layers = self._layers or Layers(encoder.tower, self._backend.device)
-        working = _working_bytes(encoder, image, layers.slice_rows)
+        unloaded = Layers(encoder.tower, self._backend.device)
+        working, self._used = _working_bytes(encoder, image, unloaded.slice_rows), time.monotonic()
         need = encoder.tower.nbytes + working
-        fits = need <= budget.unpinned()
+        fits = need <= budget.unpinned() and all(  # twice, since the encoder may be what goes
+            budget.find_room(need - self._weight_bytes) for _ in range(2)
+        )
         self.short_of_memory = may_wait and not fits
         if not fits:
             if may_wait:
@@ -148,9 +151,9 @@ class VisionRunner:
             cause = f"the vision encoder needs {size_text(need)}, but {budget.figures()}"
             raise OutOfMemoryError(f"out of memory: {cause}")
         pixels = self._resizing.submit(lambda: encoder.resized(image.open()))
-        self._layers, self._weight_bytes = layers, encoder.tower.nbytes
+        layers = self._layers = self._layers or unloaded
+        self._weight_bytes = encoder.tower.nbytes
         self._job = _Job(key, pixels, self._encoding(encoder, layers, pixels), working)
-        budget.make_room()
         return self._job
 
     def _encoding(self, encoder: VisionEncoder, layers: Layers, pixels: Future[Pixels]) -> Encoding:

@@ -6,6 +6,7 @@ import gc
 import logging
 import math
 import os
+import sys
 import time
 import weakref
 from collections import Counter
@@ -107,12 +108,11 @@ class ModelManager:
             return True
         if not claimant.resident:
             self._set(claimant, "waiting")
-        if not any(other.state == "unloading" for other in others):
-            done = [r for r in others if r.done_with(claimant.ticket) and not r.model.pinned]
-            if done:
-                self._begin_unload(min(done, key=lambda other: other.used))
-                return True
-        return False
+        return self._unload_one(others, claimant.ticket)
+
+    def shed(self) -> None:
+        """Unload an idle model, when those that are loaded no longer fit together."""
+        self._unload_one([m for m in self.models.values() if m.resident], sys.float_info.max)
 
     def decoding_cost(self) -> float:
         """Of a decode step of each model that has running sequences."""
@@ -232,6 +232,14 @@ class ModelManager:
             self._begin_unload(managed)
             return True
         return False
+
+    def _unload_one(self, among: list[ManagedModel], ticket: float) -> bool:
+        """The one used longest ago that has served all before a ticket, unless one is unloading."""
+        done = [each for each in among if each.done_with(ticket) and not each.model.pinned]
+        if not done or any(each.state == "unloading" for each in among):
+            return False
+        self._begin_unload(min(done, key=lambda each: each.used))
+        return True
 
     def _begin_unload(self, managed: ManagedModel) -> None:
         self._set(managed, "unloading")

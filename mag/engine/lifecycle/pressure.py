@@ -1,4 +1,4 @@
-"""Looks once a second at what other programs have left, and gives way: evicts, then preempts."""
+"""Gives way to other programs and to the cap: it evicts, then preempts, and then unloads."""
 
 from __future__ import annotations
 
@@ -8,13 +8,23 @@ from mag.engine.lifecycle.manager import ModelManager
 _STALE_SECONDS = 600.0  # after which an unused prefix leaves the device, if it has a place to go
 
 
+def keep_limits(manager: ModelManager, budget: MemoryBudget) -> None:
+    """After each turn, since the scratch of a new size of step is known only once it is built."""
+    for device in budget.in_use:
+        if device.held > device.limit and not device.make_room():
+            _preempt(manager, device)
+
+
 def watch_memory(manager: ModelManager, budget: MemoryBudget, now: float, *, idle: bool) -> None:
+    """Once a second."""
     budget.measure(overhead=idle)
     manager.measure_reach()
     manager.look_again()
     for device in budget.in_use:
         if not device.make_room():
             _preempt(manager, device)
+        if device.fixed > device.limit and len(device.tenants) > 1:
+            manager.shed()
     for loaded in manager.loaded:
         cache, running = loaded.cache, loaded.runner.running
         cache.tiers.trim_ram()

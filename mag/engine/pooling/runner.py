@@ -93,14 +93,17 @@ class PoolingRunner:
             shape = executor.shapes.holding(1, max(2, len(words)))
             more = self._further_scratch(shape)
             attainable = self.fixed_bytes + more <= self._budget.limit - self._budget.overhead
-            self._short = (taken[0][0], more) if more and attainable else None
-            if self.cramped:
+            fits = not more or self._budget.find_room(more)
+            if attainable and not (fits or self.alone):
+                self._short = taken[0][0], more
                 for request, _ in taken:
                     request.taken -= 1
                 return None
             self._short = None
             try:
-                self._build(shape, more)
+                if not fits:
+                    raise self._no_room(shape, more)
+                executor.build(shape)  # a size for long inputs, when the first of them comes
             except OutOfMemoryError as error:
                 for request, _ in taken:  # the first made the step so large, and the rest ride on
                     if request is taken[0][0]:
@@ -118,18 +121,11 @@ class PoolingRunner:
         largest = max(op.activation_bytes(shape) for op in self.executor.ops.of(shape))
         return max(0, int(4 * largest) - self.scratch_bytes)  # in float32, with temporaries
 
-    def _build(self, shape: Shape, more: int) -> None:
-        """A size for long inputs is built when the first of them comes."""
-        executor, budget = self.executor, self._budget
-        if executor.built(shape):
-            return
-        budget.make_room(more)
-        if budget.held + more > budget.limit:
-            raise OutOfMemoryError(
-                f"no room for {size_text(more)} more, for inputs of up to {shape.tokens} tokens: "
-                f"{budget.figures()}; send shorter ones, or allow more memory"
-            )
-        executor.build(shape)
+    def _no_room(self, shape: Shape, more: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"no room for {size_text(more)} more, for inputs of up to {shape.tokens} tokens: "
+            f"{self._budget.figures()}; send shorter ones, or allow more memory"
+        )
 
     def _slice_costs(self, tokens: int, longest: int) -> list[float]:
         """For sizes that are rounded up to two binary digits, so that few are worked out."""
