@@ -39,6 +39,7 @@ from tests.support.vision import picture, user
 pytestmark = pytest.mark.usefixtures("eager", "own_home")
 
 WHOLE = os.environ.get("MAG_TEST_PAIRS")
+ROUNDING = 0.1  # of a token's log-probability
 NUMBERS = {"f16": {"quantize": "none", "kv": "f16"}, "quantised": {}}
 LENGTH, DICTATED = 16, "what the grammar drafts"
 EAGER_REPLICAS = """\
@@ -270,12 +271,12 @@ def test_features_together_reply_as_the_plain_path_does(row, serving, monkeypatc
     plain_row = row | {axis: PLAIN[axis] for axis in ("backend", "draft", "layout", "replicas")}
     with serving(plain_row, merge=row["numbers"] == "f16", disk="off", **alike) as plain:
         assert all(len(reply) == LENGTH for _, (reply, _, _) in replies)
-        errors = [max(errors_of(plain, turn, *got[:2])) for turn, got in replies]
-        errors.append(
-            max(abs(a - b) for a, b in zip(scores, other_scores(plain, row), strict=True))
-        )
+        by_token = [errors_of(plain, turn, *got[:2]) for turn, got in replies]
+        by_token.append([abs(a - b) for a, b in zip(scores, other_scores(plain, row), strict=True)])
+        spared = BACKENDS[row["backend"]].outliers
+        errors = [max(sorted(own, reverse=True)[spared:], default=0) for own in by_token]
         record_property("largest_error", max(errors))
-        assert max(errors) < BACKENDS[row["backend"]].rounding, errors
+        assert max(errors) < ROUNDING, errors
         assert not several or vectors == pytest.approx(embeddings(plain), abs=0.02)
 
 

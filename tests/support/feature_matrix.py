@@ -17,17 +17,17 @@ class Backend:
     marks: tuple = ()
     splits: bool = True  # it takes part in a layout, beside the CPU
     replicates: bool = True
-    rounding: float = 0.1  # the most by which a token's log-probability may differ
+    outliers: int = 0  # tokens of a reply that may be off by more than rounding
 
 
-# A key in float16 may get the next 8-bit code. With no other feature, that moved the worst of 250
-# tokens by 0.13, in the most sensitive family: Gemma's MoE, on Vulkan.
-_FLOAT16 = 3 * 0.13
+# In float16 a key may get the next 8-bit code, and so turn a tie between experts. With no other
+# feature, that moved one of MiniMax's 250 tokens by 1.2 on Vulkan, and 99% by 0.03 at most.
+_FLOAT16 = 2
 BACKENDS = {
     "cpu": Backend("cpu"),
     "mlx": Backend("mlx", "mlx.core", splits=False, replicates=False),
-    "cuda": Backend("cuda", "triton", marks=(pytest.mark.gpu,), rounding=_FLOAT16),
-    "vulkan": Backend("vulkan", marks=(pytest.mark.vulkan(whole=True),), rounding=_FLOAT16),
+    "cuda": Backend("cuda", "triton", marks=(pytest.mark.gpu,), outliers=_FLOAT16),
+    "vulkan": Backend("vulkan", marks=(pytest.mark.vulkan(whole=True),), outliers=_FLOAT16),
 }
 LAYOUTS = {  # the layers' places in turn; device 1 is the CPU
     "whole": None,
