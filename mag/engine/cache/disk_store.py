@@ -39,6 +39,9 @@ _LEAVE_FREE = 256 << 20  # on the disk, for other programs
 _SUFFIX = ".prefix"
 _TICK = 100  # nanoseconds, the finest that NTFS dates a file
 _ABANDONED = 60e9  # nanoseconds, after which a half-written file is taken for a crash's
+_FEW_FILES = 64  # are quick to list before every write
+_SLACK = 1 / 32  # of the cap, that is freed at once when there are more
+_OWN_SHARE, _LISTING_SECONDS = 1 / 16, 5.0  # of the room at a listing; others may fill the rest
 
 
 class DiskStore:
@@ -49,6 +52,7 @@ class DiskStore:
         self.used_bytes = 0
         self._entries: weakref.WeakValueDictionary[Path, DiskEntry] = weakref.WeakValueDictionary()
         self._writing = threading.Lock()
+        self._allowance, self._listed = 0.0, 0.0  # bytes to write without listing the folder again
         self._warned: set[int | None] = set()  # the error numbers that the log has had
 
     @staticmethod
@@ -143,10 +147,7 @@ class DiskStore:
                 os.utime(entry.path, ns=(now + _TICK * i,) * 2)
 
     def _files(self) -> list[tuple[int, int, str]]:
-        """Time of last use, size and name. What a crash left half written is among them.
-
-        Every write asks, while decoding may wait for it, so this makes no `Path` for each file.
-        """
+        """Time of last use, size and name. What a crash left half written is among them."""
         files = []
         with contextlib.suppress(OSError), os.scandir(self.folder) as found:
             for file in found:
@@ -157,20 +158,29 @@ class DiskStore:
         return sorted(files)
 
     def _make_room(self, size: int) -> None:
+        """Decoding may wait for a write, so thousands of files are not listed for each."""
         private.make_folder(self.folder)
-        files = self._files()
+        self._allowance -= size
+        if self._allowance >= 0 and time.monotonic() - self._listed < _LISTING_SECONDS:
+            return
+        files, self._allowance = self._files(), 0.0
         self.used_bytes = sum(size for _, size, _ in files)
         most = min(self.cap, self.used_bytes + shutil.disk_usage(self.folder).free - _LEAVE_FREE)
         if size > most:
             full = errno.ENOSPC, "the disk is nearly full; free some of it, or use --disk off"
             raise OSError(*full if size <= self.cap else (errno.EFBIG, "it is larger than --disk"))
+        many = len(files) > _FEW_FILES
+        slack = _SLACK * most if many and self.used_bytes + size > most else 0
         for _, old_size, name in files:
-            if self.used_bytes + size <= most:
+            if self.used_bytes + size + slack <= most:
                 break
             path = self.folder / name
             self._remove(path, old_size)
             if old := self._entries.get(path):
                 old.lost, old.evicted = True, time.monotonic()
+        if many:
+            self._allowance = _OWN_SHARE * (most - self.used_bytes - size)
+            self._listed = time.monotonic()
 
     def _drop(self, path: Path, size: int, error: Exception) -> None:
         if not isinstance(error, FileNotFoundError):  # anyone may delete them

@@ -1,11 +1,14 @@
 """Items larger than a piece, and reads of a part, which tiny models never come to."""
 
+import math
+import os
 from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
+from mag.engine.cache import disk_store
 from mag.engine.cache.disk_store import DiskStore
 from mag.engine.cache.units import CacheKind
 from mag.kernels.backends.select import open_backend
@@ -46,6 +49,19 @@ def test_a_large_snapshot_is_checked_to_its_last_byte(tmp_path, backend, damaged
     target = backend.zeros(data.shape, data.dtype)
     assert store.read(entry, 0, [target]) == torch.equal(target, data) == (not damaged)
     assert entry.lost == damaged != entry.path.exists()
+
+
+def test_many_writes_list_the_folder_seldom_and_two_writers_keep_the_cap(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_store, "_LISTING_SECONDS", math.inf)
+    listings, listed, data = [], DiskStore._files, noise(256)
+    monkeypatch.setattr(DiskStore, "_files", lambda store: listings.append(1) or listed(store))
+    size = DiskStore(tmp_path, 0).entry(MODEL, CacheKind.STATE, TOKENS[:2], 1, 256).size
+    stores = [DiskStore(tmp_path, 2000 * size) for _ in range(2)]
+    for number in range(2200):
+        store, tokens = stores[number % 2], TOKENS[:2] + number
+        store.write(store.entry(MODEL, CacheKind.STATE, tokens, 1, 256), tokens, [data])
+        assert number < 1990 or len(os.listdir(tmp_path)) <= 2000  # noqa: PTH208
+    assert len(listings) < 2200 / 4 and len(list(tmp_path.iterdir())) > 1900
 
 
 def test_a_write_past_its_deadline_leaves_nothing(tmp_path):
