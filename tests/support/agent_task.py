@@ -7,23 +7,30 @@ import fcntl
 import json
 import logging.handlers
 import os
+import re
 import socket
 import struct
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from mag.agents import find
 from mag.chat.format import common_length
 from mag.engine import Engine, EngineOptions
+from mag.formats import open_checkpoint
 from mag.library import LocalModel
+from mag.models import trace
 from tests.support.chat import xml_call
+from tests.support.models import tiny_model
 from tests.support.scripted import ScriptedEngine
 from tests.support.serving import Served
 
 TASK = "Read note.txt and tell me what it says."
 NOTE = Path("note.txt").absolute()
+# Hermes tries other servers' routes, with a key and without, to learn which server this is.
+PROBE = re.compile(r"refused with 40[14] at (/api/v1/models|/api/tags|/version|(/v1)?/\*):")
 AGENTS = {  # the arguments for one task, and the call that reads the note
     "claude-code": (["-p", TASK, "--allowedTools", "Read"], xml_call("Read", file_path=str(NOTE))),
     "codex": (["exec", "--skip-git-repo-check", TASK], xml_call("exec_command", cmd=f"cat {NOTE}")),
@@ -85,8 +92,11 @@ def main(name, way, word, model):
         if model:
             engine = stack.enter_context(Engine(EngineOptions(context=32768, tune=False, disk=0)))
             engine.add_model(LocalModel("granite", Path(model)))
+            AGENTS["pi"][0].extend(["--tools", "read"])  # so small a model would also try an edit
         else:
             engine = ScriptedEngine(lambda prompt: reply(call, word, prompt), context=131072)
+            files = open_checkpoint(tiny_model(Path(stack.enter_context(TemporaryDirectory()))))
+            engine.served.checkpoint, engine.served.graph = files, trace(files).graph  # to be shown
         outcome = run_agent(stack, engine, name, way, TASK, 1800 if model else 300)
     subprocess.run([sys.executable, "-m", "mag", "disconnect", name], check=True)
     requests = getattr(engine, "requests", [])
@@ -94,7 +104,7 @@ def main(name, way, word, model):
         r for i, r in enumerate(requests) if engine.prompt_text(i).startswith("<|im_start|>tools")
     ]
     return outcome | {
-        "warnings": [record.getMessage() for record in log.buffer],
+        "warnings": [line for r in log.buffer if not PROBE.search(line := r.getMessage())],
         "agents": sorted({request.agent for request in turns}),
         "turns": [
             {

@@ -23,6 +23,8 @@ class ScriptedModel:
         default_factory=lambda: SimpleNamespace(identity="scripted", architecture="", format="hf")
     )
     graph: object = None
+    weight_bytes: int = 0
+    quant: str = "F16"
     task: str = "generate"
     pooling: object = None
     pinned: bool = False
