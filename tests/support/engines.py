@@ -227,6 +227,7 @@ def assert_pages_add_up(engine, model=None):
         while cache.evictor.settle():
             runner.admission.due = True
         tiers, nodes = cache.tiers, cache.tree.nodes
+        assert {*cache.tree.on_device()} == {n for n in nodes if n.kv.device or n.state.device}
         expected = {
             tiers.device[0]: [n.kv.device for n in nodes] + [x.pages for x in cache.leases],
             tiers.device[1]: [n.state.device for n in nodes] + [[x.slot] for x in cache.leases],

@@ -54,7 +54,7 @@ class Evictor:
         """Copy the next `size` bytes to be evicted to RAM, so that no step waits for that."""
         if self._tiers.transfers.reading_device:
             return
-        nodes = [node for node in self._tree.nodes if node.kv.device or node.state.device]
+        nodes = self._tree.on_device()
         cached = [(node, CacheKind.STATE) for node in nodes if node.state.device]
         cached += [(node, CacheKind.KV) for node in nodes if node.kv.device and not node.pins]
         for node, kind in sorted(cached, key=last_use):
@@ -77,11 +77,11 @@ class Evictor:
         return self._tiers.transfers.wait_for_one()
 
     def _victim(self, kinds: Iterable[CacheKind]) -> tuple[Node, CacheKind] | None:
-        found = []
-        for node in self._tree.nodes:
-            if node.state.device and CacheKind.STATE in kinds:
+        found, states, pages = [], CacheKind.STATE in kinds, CacheKind.KV in kinds
+        for node in self._tree.on_device():
+            if states and node.state.device:
                 found.append((node, CacheKind.STATE))
-            free = node.kv.device and not node.pins and CacheKind.KV in kinds
+            free = pages and node.kv.device and not node.pins
             if free and not any(child.kv.device for child in node.children.values()):
                 found.append((node, CacheKind.KV))
         return min(found, key=last_use, default=None)

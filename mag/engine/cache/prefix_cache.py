@@ -37,7 +37,7 @@ class PrefixCache:
         self._snapshots = StateSnapshots(tiers, self.paging, budget, others)
 
     def pinned_bytes(self, device: str = "") -> int:
-        pages = sum(node.device_pages() for node in self.tree.nodes if node.pins)
+        pages = sum(node.device_pages() for node in self.tree.on_device() if node.pins)
         return self.bytes_for(pages + sum(map(own_pages, self.leases)), len(self.leases), device)
 
     def bytes_for(self, pages: int, states: int = 0, device: str = "") -> int:
@@ -114,7 +114,8 @@ class PrefixCache:
             for step in chain:
                 if not step.kv.device:
                     own = lease.pages[step.pages.start - first : step.pages.stop - first]
-                    step.kv.device, step.kv.sound = self.pages.share(own), False
+                    self.tree.place(step, CacheKind.KV, self.pages.share(own))
+                    step.kv.sound = False
             whole = whole_pages(chain)
             if whole != lease.pages[: len(whole)]:  # the tree had them: one copy is enough
                 self.paging.map(lease, first, whole)

@@ -119,6 +119,16 @@ class RadixTree:
         self.nodes: dict[Node, None] = {}  # all but the roots, in a repeatable order
         self.version = 0  # rises whenever what is on the device, or who uses it, changes
         self._share = share
+        self._placed: dict[Node, None] = {}  # all that are on the device, and some that have left
+
+    def on_device(self) -> list[Node]:
+        """Each eviction asks, and there may be many times as many nodes in the lower tiers."""
+        self._placed = {node: None for node in self._placed if node.kv.device or node.state.device}
+        return list(self._placed)
+
+    def place(self, node: Node, kind: CacheKind, items: list[int]) -> None:
+        """Give a node its copy on the device."""
+        node.copies(kind).device, self._placed[node] = items, None
 
     def root(self, salt: str) -> Node:
         if salt not in self.roots:
@@ -152,7 +162,8 @@ class RadixTree:
         self._share(Copies(kv.device[below:above], kv.ram[below:above]))
         upper = self._adopt(Node(node.parent, node.start, node.tokens[:cut], pins=node.pins))
         upper.resumed = node.resumed
-        upper.kv = replace(kv, device=kv.device[:above], ram=kv.ram[:above])
+        upper.kv = replace(kv, ram=kv.ram[:above])
+        self.place(upper, CacheKind.KV, kv.device[:above])
         kv.device, kv.ram = kv.device[below:], kv.ram[below:]
         node.parent, node.start, node.tokens = upper, at, node.tokens[cut:]
         self._adopt(node)
@@ -180,6 +191,7 @@ class RadixTree:
             if node.children or node.pins or node.kv or node.state:
                 break
             del node.parent.children[node.key], self.nodes[node]
+            self._placed.pop(node, None)
             node = node.parent
         self.version += 1
 

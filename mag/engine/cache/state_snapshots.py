@@ -41,13 +41,13 @@ class StateSnapshots:
         try:
             item = self._paging.take_state(self._items, urgent=False)
         except OutOfMemoryError:  # straight down from the slot, which no step may touch yet
-            node.state.device = states.share([lease.slot])
+            self._tiers.tree.place(node, CacheKind.STATE, states.share([lease.slot]))
             self._tiers.offload(node, CacheKind.STATE)
             while states.users[lease.slot] > 1:
                 self._tiers.transfers.wait_for_one()
         else:
             states.pool.copy(lease.slot, item)
-            node.state.device = [item]
+            self._tiers.tree.place(node, CacheKind.STATE, [item])
         self._tiers.tree.version += 1
 
     def _thin_out_path(self, new: Node) -> None:

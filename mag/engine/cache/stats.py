@@ -32,7 +32,7 @@ class MemoryStats:
         users = Counter(node for path in paths.values() for node in path)
         sizes = {n: cache.bytes_for(n.device_pages(), len(n.state.device)) for n in users}
         self._sessions = {session: _split(path, users, sizes) for session, path in paths.items()}
-        pinned = {node: node.device_pages() for node in nodes if node.pins}
+        pinned = {node: node.device_pages() for node in cache.tree.on_device() if node.pins}
         self._own, self._shared = _split(pinned, {node: node.pins for node in pinned}, pinned)
 
     def session(self, id: str, lease: Lease | None) -> tuple[int, int]:

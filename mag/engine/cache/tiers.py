@@ -139,7 +139,7 @@ class Tiers:
             for node in last.upward() if last and sound else ():  # it may have been split meanwhile
                 if node.start >= start and not node.kv.device:
                     own = pages[node.pages.start - first : node.pages.stop - first]
-                    node.kv.device = self.device[CacheKind.KV].share(own)
+                    self.tree.place(node, CacheKind.KV, self.device[CacheKind.KV].share(own))
                     if not self._budget.due_to_leave:  # or it would soon be copied down again
                         self.ram[CacheKind.KV].release(node.kv.ram)
                         node.kv.ram = []
