@@ -171,5 +171,7 @@ def _each_piece(
             with beside_steps(piece):
                 work(at, piece, piece.numpy() if staging.in_ram(piece) else buffer[: len(piece)])
 
+    if count == 1:
+        return work_through(0)
     with ThreadPoolExecutor(count, thread_name_prefix="mag-store") as threads:
         list(threads.map(work_through, range(count)))

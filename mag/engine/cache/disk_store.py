@@ -53,6 +53,7 @@ class DiskStore:
         self._entries: weakref.WeakValueDictionary[Path, DiskEntry] = weakref.WeakValueDictionary()
         self._writing = threading.Lock()
         self._allowance, self._listed = 0.0, 0.0  # bytes to write without listing the folder again
+        self._scanned = -math.inf  # when `scan` last looked at every file
         self._warned: set[int | None] = set()  # the error numbers that the log has had
 
     @staticmethod
@@ -67,8 +68,11 @@ class DiskStore:
 
         `item_bytes` is by kind.
         """
-        files = self._files()
-        self.used_bytes = sum(size for _, size, _ in files)
+        if time.monotonic() - self._scanned < _LISTING_SECONDS:  # as for each person after a load
+            files = self._files(model.hex())
+        else:
+            files, self._scanned = self._files(), time.monotonic()
+            self.used_bytes = sum(size for _, size, _ in files)
         for used, size, name in files:
             whole = name.endswith(_SUFFIX)
             if not whole and time.time_ns() - used > _ABANDONED:
@@ -146,13 +150,13 @@ class DiskStore:
             with contextlib.suppress(OSError):
                 os.utime(entry.path, ns=(now + _TICK * i,) * 2)
 
-    def _files(self) -> list[tuple[int, int, str]]:
+    def _files(self, start: str = "") -> list[tuple[int, int, str]]:
         """Time of last use, size and name. What a crash left half written is among them."""
         files = []
         with contextlib.suppress(OSError), os.scandir(self.folder) as found:
             for file in found:
                 with contextlib.suppress(OSError):
-                    if file.name.endswith((_SUFFIX, ".partial")):
+                    if file.name.startswith(start) and file.name.endswith((_SUFFIX, ".partial")):
                         status = file.stat()
                         files.append((status.st_mtime_ns, status.st_size, file.name))
         return sorted(files)
