@@ -117,11 +117,12 @@ def _factors(words: tl.tuple, half: tl.tensor, P: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _row(codebook: tl.tensor, words: tl.tuple, P: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     TABLE: tl.constexpr = P.table
+    C: tl.constexpr = P.compact  # Triton 3.6 passes on no bare object
     half = tl.arange(0, codebook.shape[0]) % 2
     scale, offset = _factors(words, half, P)
     w = ()
     for run in tl.static_range(2):
-        codes = look_up(_run(codebook, words, half, run, P.compact), TABLE, PTX)
+        codes = look_up(_run(codebook, words, half, run, C), TABLE, PTX)
         for pair in tl.static_range(4):  # the second and third are the other way round in `codes`
             w += decode(codes, codes, pair // 2 + pair % 2 * 2, 8, 128, (scale, scale), offset, PTX)
     return sixteen(w)
