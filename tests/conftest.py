@@ -1,3 +1,4 @@
+import codecs
 import gc
 import os
 import re
@@ -11,6 +12,9 @@ from tests.support.homes import keep_kernels, lasting_kernels, make_home
 
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+
+# Sockets need it. Python remembers a first lookup that fails, as it may among a test's patches.
+codecs.lookup("idna")
 
 
 @pytest.fixture(scope="session", autouse=True)
