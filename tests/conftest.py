@@ -1,8 +1,10 @@
 import codecs
 import gc
 import os
+import random
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -51,6 +53,14 @@ def earlier_objects_frozen():
     """Each unload collects garbage, and would look at all that earlier modules have left."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same numbers whichever tests ran before it."""
+    random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.hookimpl(optionalhook=True)

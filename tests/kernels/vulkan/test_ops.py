@@ -114,13 +114,13 @@ def test_rope_is_exact_at_any_depth(backend):
     x, positions, shape = wide(128), ops.Value(1, "index"), Shape(1, 32)
     op = PackedRotation(wide(128), x, positions, frequencies(64))
     graph = Graph((op,), wide(32))
-    given = {x: torch.randn(32, 128), positions: (1.6 ** torch.arange(32.0)).int()[:, None] - 1}
+    given = {x: torch.ones(32, 128), positions: (1.6 ** torch.arange(32.0)).int()[:, None] - 1}
     weights = load_weights(backend, graph)
     with closing(Executor(backend, graph, weights, kv="f16", context=PAGE_TOKENS, slots=1)) as it:
         it.tables.open(0, 0, Sampling())
         probe = it.runtime.probe([op], shape, op.inputs, op.outputs)
         got = probe.run([Row(0, [0] * 32, False)], {v: t[None] for v, t in given.items()})[op.out]
-        assert (got[0] - op.reference(ReferenceSession(), given)[op.out]).abs().max() < 1e-5
+        assert (got[0] - op.reference(ReferenceSession(), given)[op.out]).abs().max() < 5e-7
 
 
 @pytest.mark.parametrize("name", sampler.SETTINGS)

@@ -59,7 +59,9 @@ float softplus(float x) { return x > 20 ? x : log1p(exp(x)); }
 float2 turn(float angle) {
     uint bits = asuint(angle);
     int shift = 158 - int(bits >> 23 & 255);
-    uint64_t turns = uint64_t(bits & 0x7FFFFF | 0x800000) * 0x28BE60DB94ull;  // 2^40 / 2 pi
+    uint mantissa = bits & 0x7FFFFF | 0x800000;
+    // 2^40 / 2 pi is 0x28BE60DB93.9105. Without its fraction, a million radians are 3e-6 off.
+    uint64_t turns = uint64_t(mantissa) * 0x28BE60DB93ull + ((mantissa >> 8) * 0x9105 >> 8);
     uint phase = shift < 64 ? uint(turns >> max(shift, 0)) : 0;
     uint quarter = (phase + (1u << 29)) >> 30;
     float x = float(int(phase - (quarter << 30))) * 1.4629180792671596e-9, s = x * x;
