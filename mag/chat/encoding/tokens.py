@@ -6,6 +6,7 @@ segment can be remembered, and together they equal those of the whole text.
 
 import hashlib
 import threading
+from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +16,7 @@ from mag.chat.encoding.replies import Replies, Spelling
 from mag.chat.templates.template import Segment
 from mag.formats.tokenizer import Tokenizer
 
-_MEMO_TOKENS = 2 << 20  # some thirty agents at 64k tokens, in about 100 MB
+_MEMO_TOKENS = 2 << 20  # some thirty agents at 64k tokens, in about 10 MB
 
 
 class Encoder:
@@ -24,7 +25,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.replies = Replies(tokenizer)
-        self._memo: OrderedDict[str, list[int]] = OrderedDict()
+        self._memo: OrderedDict[bytes, array[int]] = OrderedDict()  # by the digest of a text
         self._size = 0
         self._lock = threading.Lock()
         added = tokenizer.backend.get_added_tokens_decoder()
@@ -74,17 +75,18 @@ class Encoder:
         return result
 
     def _text(self, text: str) -> list[int]:
+        key = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
         with self._lock:
-            if (tokens := self._memo.get(text)) is not None:
-                self._memo.move_to_end(text)
-                return tokens
+            if (known := self._memo.get(key)) is not None:
+                self._memo.move_to_end(key)
+                return known.tolist()
         tokens = self._tokenizer.encode(text, special=False, follows=True)
         with self._lock:
-            if text not in self._memo:
-                self._memo[text] = tokens
-                self._size += _weight(text, tokens)
+            if key not in self._memo:
+                self._memo[key] = array("i", tokens)
+                self._size += _weight(tokens)
             while self._size > _MEMO_TOKENS:
-                self._size -= _weight(*self._memo.popitem(last=False))
+                self._size -= _weight(self._memo.popitem(last=False)[1])
         return tokens
 
 
@@ -97,5 +99,5 @@ def raw_prompt(tokenizer: Tokenizer, text: str, limit: int) -> list[int]:
     return [bos, *tokens] if lacks_bos and bos is not None else tokens
 
 
-def _weight(text: str, tokens: list[int]) -> int:
-    return len(tokens) + len(text) // 32 + 8
+def _weight(tokens: Sequence[int]) -> int:
+    return len(tokens) + 64  # an entry takes as much as so many tokens

@@ -29,6 +29,10 @@ class Copies:
     offloaded: Future[None] | None = None  # the transfer that fills `ram`
 
     @property
+    def in_memory(self) -> bool:
+        return bool(self.device or self.ram)
+
+    @property
     def saved(self) -> bool:
         return self.entry is not None and not self.entry.lost
 
@@ -39,7 +43,7 @@ class Copies:
         return bool(self.ram or self.saved) and (moving is None or moving.done())
 
     def __bool__(self) -> bool:
-        return bool(self.device or self.ram) or self.saved
+        return self.in_memory or self.saved
 
 
 @dataclass(eq=False)
@@ -119,12 +123,15 @@ class RadixTree:
         self.nodes: dict[Node, None] = {}  # all but the roots, in a repeatable order
         self.version = 0  # rises whenever what is on the device, or who uses it, changes
         self._share = share
-        self._placed: dict[Node, None] = {}  # all that are on the device, and some that have left
+        self._placed: dict[Node, None] = {}  # all that are in memory, and some that have left it
+
+    def in_memory(self) -> list[Node]:
+        """On the device or in RAM. Each eviction asks, and the disk may have many times as many."""
+        self._placed = {n: None for n in self._placed if n.kv.in_memory or n.state.in_memory}
+        return list(self._placed)
 
     def on_device(self) -> list[Node]:
-        """Each eviction asks, and there may be many times as many nodes in the lower tiers."""
-        self._placed = {node: None for node in self._placed if node.kv.device or node.state.device}
-        return list(self._placed)
+        return [node for node in self.in_memory() if node.kv.device or node.state.device]
 
     def place(self, node: Node, kind: CacheKind, items: list[int]) -> None:
         """Give a node its copy on the device."""

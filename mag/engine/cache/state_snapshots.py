@@ -52,7 +52,7 @@ class StateSnapshots:
 
     def _thin_out_path(self, new: Node) -> None:
         """Drop an older snapshot of the path, and keep only its latest on the device."""
-        others = [node for node in new.upward() if node is not new and _in_memory(node)]
+        others = [node for node in new.upward() if node is not new and node.state.in_memory]
         others.sort(key=lambda node: (-node.state.used, -node.end))
         older = others[_RECENT - 1 :]
         if len(older) > _OLDER:
@@ -70,10 +70,10 @@ class StateSnapshots:
         for fork in new.upward():
             for child in list(fork.children.values()) if fork is not new else ():
                 if not (child.pins or child.resumed):
-                    for node in filter(_in_memory, child.downward()):
+                    for node in [n for n in child.downward() if n.state.in_memory]:
                         node.passed_by = True
                         self._demote(node)
-        twigs = [n for n in self._tiers.tree.nodes if n.passed_by and _in_memory(n)]
+        twigs = [n for n in self._tiers.tree.in_memory() if n.passed_by and n.state.in_memory]
         room = _TWIGS_SHARE * (self._budget.ram_limit or self._budget.soft_limit)
 
         def worth(node: Node) -> tuple[bool, float]:
@@ -91,10 +91,6 @@ class StateSnapshots:
                 self._tiers.offload(node, CacheKind.STATE)
             else:
                 self._tiers.drop(node, CacheKind.STATE)
-
-
-def _in_memory(node: Node) -> bool:
-    return bool(node.state.device or node.state.ram)
 
 
 def _tokens_saved(node: Node) -> int:

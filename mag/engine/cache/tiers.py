@@ -216,7 +216,7 @@ class Tiers:
                 self.tree.insert(tokens[: entry.start], root)
             for node in self.tree.insert(tokens, root).upward():
                 copies = node.copies(entry.kind)
-                if node.end > entry.start and not (copies.device or copies.ram):
+                if node.end > entry.start and not copies.in_memory:
                     copies.entry, copies.used = entry, age - 1e9  # older than anything in memory
 
     def _key_of(self, node: Node) -> bytes:
@@ -240,7 +240,7 @@ class Tiers:
         for node in chain:
             copies, pages = node.copies(kind), node.pages
             count = len(pages) if node is chain[-1] else node.end // PAGE_TOKENS - pages.start
-            if copies.device or copies.ram:
+            if copies.in_memory:
                 tier = self.device if copies.device else self.ram
                 parts.append((tier[kind], (copies.device or copies.ram)[:count]))
             else:
@@ -294,7 +294,7 @@ class Tiers:
         size -= self._ram_leaving
         if size <= 0:
             return False
-        held = [(n, kind) for n in self.tree.nodes for kind in CacheKind if n.copies(kind).ram]
+        held = [(n, k) for n in self.tree.in_memory() for k in CacheKind if n.copies(k).ram]
         held.sort(key=lambda pair: (self._needs_ram(*pair), last_use(pair), -pair[0].end))
         for node, kind in held:
             copies = node.copies(kind)
