@@ -365,14 +365,12 @@ def _check_caps(devices: abc.Sequence[DeviceStatus], table: LimitTable) -> None:
 
 
 def make_sequence(request: Request, model: ModelSpec, sink: Sink | None) -> Sequence:
-    """It runs on the model's host. An adapter changes keys and values, so it has its own salt."""
+    """It runs on the model's host."""
     if model.base:
         own = {
             k: v for k, v in model.sampling_defaults.items() if getattr(request.sampling, k) is None
         }
         request = replace(request, model=model.id, sampling=replace(request.sampling, **own))
     if model.adapter:
-        request = replace(
-            request, cache_salt=f"{request.cache_salt}\0{model.adapter.files.identity}"
-        )
+        request = replace(request, cache_salt=model.salted(request.cache_salt))
     return Sequence(request, model.host, sink)

@@ -83,6 +83,10 @@ class ModelSpec:
     def pinned(self) -> bool:
         return any(table.pin for table in self.tables)
 
+    def salted(self, cache_salt: str) -> str:
+        """An adapter changes keys and values, so what is cached for it has a salt of its own."""
+        return f"{cache_salt}\0{self.adapter.files.identity}" if self.adapter else cache_salt
+
     def named(self, id: str) -> ModelSpec:
         """The variant of its host that has this id, or else the host."""
         return next((each for each in self.host.variants if each.id == id), self.host)

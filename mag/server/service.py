@@ -1,35 +1,29 @@
 """Between the dialects and the engine: prepares a turn, starts it, and tidies up after it."""
 
 import asyncio
-import copy
-import hashlib
 import logging
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from weakref import WeakKeyDictionary, WeakSet
 
 from starlette.requests import HTTPConnection
 
-from mag import paths
 from mag.chat import ChatFormat, Conversation, Message, RenderedPrompt
-from mag.chat.encoding.tokens import Encoder, raw_prompt
+from mag.chat.encoding.tokens import raw_prompt
 from mag.chat.format import common_length
-from mag.chat.images.reader import ImageReader
 from mag.chat.infill import Gap, InfillFormat, LineLimits
 from mag.chat.structured_output.grammars import Grammars
 from mag.chat.structured_output.validation import ReplyValidator
 from mag.engine import Engine, ModelSpec, PromptTooLongError, Request
 from mag.errors import MagError
-from mag.models.vision import find_encoder
 from mag.replicas.rules import ChatRules, RawRules
 from mag.server.access.callers import Caller
 from mag.server.api.dialect import Ask, Source
 from mag.server.api.ollama_context import next_context, prompt_after
 from mag.server.api.tokenize import check_ids
+from mag.server.chat_formats import ChatFormats
 from mag.server.errors import ApiError
 from mag.server.generation import Generation, Generations, Turn
 from mag.server.reply import PromptScores
@@ -48,7 +42,7 @@ class Service:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._formats: WeakKeyDictionary[ModelSpec, dict[str, ChatFormat]] = WeakKeyDictionary()
+        self._formats = ChatFormats(save=bool(engine.options.disk))
         self._raw_grammars: WeakKeyDictionary[ModelSpec, Grammars] = WeakKeyDictionary()
         self._lock = threading.Lock()
         self._running: set[Generation] = set()
@@ -90,26 +84,7 @@ class Service:
         return generations
 
     def chat_format(self, served: ModelSpec, salt: str) -> ChatFormat:
-        """Remembered tokens and images are caches too, so each cache salt has its own.
-
-        The template, the index of the vocabulary and the vision encoder are one for all variants.
-        """
-        if chat := self._formats.get(served, {}).get(salt):
-            return chat
-        with self._lock:
-            chats = self._formats.setdefault(served, {})
-            if salt not in chats:
-                alike = (self._formats.get(m, {}) for m in (served.host, *served.host.variants))
-                sibling = next((chat for own in alike for chat in own.values()), None)
-                vision = partial(find_encoder, served.checkpoint, served.graph)
-                chat = copy.copy(sibling) if sibling else ChatFormat(served.tokenizer, vision)
-                chat.encoder = Encoder(served.tokenizer)
-                if sibling:
-                    chat.images = ImageReader(sibling.images.encoder)
-                if self.engine.options.disk:
-                    chat.encoder.replies.load(_replies_file(served, salt))
-                chats[salt] = chat
-            return chats[salt]
+        return self._formats.of(served, salt)
 
     def has_template(self, served: ModelSpec) -> bool:
         """Whether the model chats. One whose template is broken does, and its requests say so."""
@@ -123,16 +98,17 @@ class Service:
         return next_context(ask.context, self.chat_format(served, salt), ask.source, reply)
 
     async def follow_loads(self) -> None:
-        """Index a model's vocabulary while it loads, or its first request would wait for that."""
+        """Index a model's vocabulary while it loads, and free its tokens once it is unloaded."""
         seen: WeakSet[ModelSpec] = WeakSet()
         while True:
-            for served in (model for model in self.engine.models() if not model.pooling):
-                status = None if served in seen else self.engine.snapshot.model(served.id)
-                if status and status.state in ("compiling", "ready"):
-                    seen.add(served)
-                    self._afterwards.submit(
-                        lambda m: self.chat_format(m, "").grammars.vocabulary, served
-                    )
+            for host in {model.host for model in self.engine.models() if not model.pooling}:
+                status = self.engine.snapshot.model(host.id)
+                state = status.state if status else "unloaded"
+                if state in ("compiling", "ready") and host not in seen:
+                    seen.add(host)
+                    self._afterwards.submit(self._formats.prepare, host)
+                elif state == "unloaded" and host in self._formats.in_use:
+                    self._afterwards.submit(self._formats.put_away, host)
             await asyncio.sleep(_FOLLOW_SECONDS)
 
     def cancel_all(self) -> None:
@@ -141,13 +117,7 @@ class Service:
 
     def close(self) -> None:
         self._afterwards.shutdown(cancel_futures=True)
-        if self.engine.options.disk:
-            for served, chats in list(self._formats.items()):
-                try:
-                    for salt, chat in chats.items():
-                        chat.encoder.replies.save(_replies_file(served, salt))
-                except OSError as error:
-                    log.warning("the tokens of past replies were not saved: %s", error)
+        self._formats.close()
 
     def _shared(
         self,
@@ -299,8 +269,3 @@ def _check_total(ask: Ask, prompt_tokens: int) -> None:
     if prompt_tokens * each > MAX_SCORES:
         most = f"{MAX_SCORES:,} log-probabilities of prompts, with their alternatives"
         raise ApiError(400, f"echo: at most {most}, so ask for fewer at once", "echo")
-
-
-def _replies_file(served: ModelSpec, salt: str) -> Path:
-    name = hashlib.sha256(f"{served.checkpoint.identity}{salt}".encode()).hexdigest()[:32]
-    return paths.cache_dir() / "replies" / f"{name}.npz"

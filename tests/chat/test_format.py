@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from mag.chat import ChatFormat, Conversation, Message, Tool, ToolCall, calls, user_prompt
+from mag.chat.encoding.tokens import Encoder
 from mag.chat.format import common_length
 from mag.engine import InvalidRequestError, PromptTooLongError
 from tests.support.chat import EDIT, READ, SPECIAL, THINKING_XML, chat_tokenizer, xml_call
@@ -166,13 +167,21 @@ def test_a_reply_comes_back_with_the_tokens_that_were_generated(tmp_path):
     elsewhere = replace(again, tools=(EDIT,))
     assert chat.prompt(elsewhere).tokens == ChatFormat(chat.tokenizer).prompt(elsewhere).tokens
 
-    chat.encoder.replies.save(tmp_path / "replies.npz")
-    restarted = ChatFormat(chat.tokenizer)
+    def remembered(chat):
+        return chat.prompt(again).tokens[: len(expected)] == expected
+
+    def with_file(name):
+        restarted = ChatFormat(chat.tokenizer)
+        restarted.encoder = Encoder(chat.tokenizer, tmp_path / name)
+        return restarted
+
+    saving = with_file("replies.npz")
+    saving.remember(prompt, generated)
+    for each in (chat, saving, saving):  # the second time, it has nothing in memory to write
+        each.encoder.put_away()
     (tmp_path / "cut.npz").write_bytes((tmp_path / "replies.npz").read_bytes()[:-40])
-    restarted.encoder.replies.load(tmp_path / "cut.npz")
-    assert restarted.prompt(again).tokens[: len(expected)] != expected
-    restarted.encoder.replies.load(tmp_path / "replies.npz")
-    assert restarted.prompt(again).tokens[: len(expected)] == expected
+    assert remembered(saving) and remembered(with_file("replies.npz"))
+    assert not remembered(chat) and not remembered(with_file("cut.npz"))
 
 
 @pytest.mark.parametrize("calls", [(), (CALL,)])

@@ -11,6 +11,7 @@ from mag.errors import MagError
 from mag.kernels.ir.mixed import MixedShape
 from mag.kernels.runtime.executor import Executor
 from mag.library import LocalModel
+from mag.server.chat_formats import ChatFormats
 from mag.server.service import Service
 from mag.settings.models import ModelTable
 from tests.support.adapters import merged, tiny_adapter
@@ -136,6 +137,16 @@ def test_the_server_indexes_the_vocabulary_once_for_a_base_and_its_adapters(base
         service = Service(engine)
         adapted, plain = (service.chat_format(engine.model(name), "") for name in ("a", "base"))
     assert adapted.grammars is plain.grammars and adapted.encoder is not plain.encoder
+
+
+def test_a_base_and_its_adapter_each_save_their_own_replies(base, tmp_path, own_home):
+    with engine_with(base, {"a": tiny_adapter(base, tmp_path / "a")}) as engine:
+        models, formats = [engine.model(name) for name in ("a", "base")], ChatFormats(save=True)
+        for token, model in enumerate(models):
+            formats.of(model, "").encoder.replies.add(b"key", [token])
+        formats.close()
+        restarted = [ChatFormats(save=True).of(model, "").encoder.replies for model in models]
+    assert [[list(s.tokens) for s in each.after(b"key")] for each in restarted] == [[[0]], [[1]]]
 
 
 def _renamed(old, new):

@@ -177,11 +177,15 @@ def test_a_model_that_fits_alone_is_not_split_to_fit_beside_another(
 def test_a_resting_session_does_not_keep_an_unloaded_model_s_tree(serve):
     engine = serve()
     ask(engine, words(100), session="one")
-    root = weakref.ref(runner_of(engine).cache.tree.root(""))
-    engine.command(Unload())
-    until(lambda: state_of(engine) == "unloaded")
-    gc.collect()
-    assert settle(engine).sessions and root() is None
+    nodes = weakref.WeakSet(runner_of(engine).cache.tree.root("").downward())
+    assert len(nodes) > 1
+    gc.disable()  # the next full collection may be hours away
+    try:
+        engine.command(Unload())
+        until(lambda: state_of(engine) == "unloaded")
+        assert settle(engine).sessions and not nodes
+    finally:
+        gc.enable()
 
 
 def test_a_load_can_be_given_up(serve, monkeypatch):

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from mag.engine import Engine, EngineOptions
+from mag.engine.commands import Unload
 from mag.library import LocalModel
 from tests.support.chat import THINKING_XML
+from tests.support.engines import until
 from tests.support.models import GRANITE, real_model, tiny_model
 from tests.support.serving import HELLO, Served, events
 
@@ -100,12 +102,17 @@ def test_a_random_model_answers_in_the_schema(server):
         assert json.loads(stream.get_final_response().output_text)["on"] in (True, False)
 
 
-def test_a_reply_split_unlike_its_text_is_found_in_the_cache_even_after_a_restart(tmp_path):
+def test_a_reply_split_unlike_its_text_is_found_even_after_an_unload_or_a_restart(
+    tmp_path, own_home
+):
     path, messages, total = tiny_model(tmp_path, "qwen35", seed=11), list(HELLO), 0
     fields = {"model": "m", "max_tokens": 300, "logit_bias": {str(ord("~")): 100}}
-    for _ in range(2):
+    for run in range(2):
         with serving(path, disk=1 << 30) as server:
-            for _ in range(2):
+            for turn in range(3):
+                if (run, turn) == (0, 2):
+                    server.engine.command(Unload())
+                    until(lambda: list(own_home.glob("cache/replies/*.npz")))
                 result = server.openai.chat.completions.create(messages=messages, **fields)
                 assert result.usage.prompt_tokens_details.cached_tokens >= total - 1
                 total, text = result.usage.total_tokens, result.choices[0].message.content

@@ -233,6 +233,7 @@ class SimulatedGpu(Backend):
             self._files.popleft().lost = True
 
     def _read(self, entry, first, targets):
-        entry.written.result()
+        if written := entry.written:
+            written.result()
         self._move("device", sum(map(len, targets)), self._disk)
         return not entry.lost

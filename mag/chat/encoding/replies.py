@@ -53,10 +53,12 @@ class Replies:
     """A cache of the tokens in which the model wrote its recent replies.
 
     Keyed by a digest of all of the prompt but its last segment; least recently used go first.
+    Without its `file`, a prefix that was saved to disk would not match after a restart.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, file: Path | None = None) -> None:
+        self._tokenizer, self._file = tokenizer, file
+        self._unread = file
         self._replies: OrderedDict[bytes, tuple[Spelling, ...]] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
@@ -64,6 +66,7 @@ class Replies:
     def after(self, key: bytes) -> tuple[Spelling, ...]:
         """Newest first."""
         with self._lock:
+            self._read()
             if key not in self._replies:
                 return ()
             self._replies.move_to_end(key)
@@ -71,19 +74,26 @@ class Replies:
 
     def add(self, key: bytes, tokens: Sequence[int]) -> None:
         with self._lock:
-            old = self._replies.pop(key, ())
-            new = (Spelling(tokens, self._tokenizer), *old)[:_PER_PROMPT]
-            self._replies[key] = new
-            self._size += _weight(new) - _weight(old)
-            while self._size > _MAX_TOKENS:
-                self._size -= _weight(self._replies.popitem(last=False)[1])
+            self._read()
+            self._add(key, tokens)
 
-    def save(self, path: Path) -> None:
-        """Without this, a prefix that was saved to disk would not match after a restart."""
+    def put_away(self) -> None:
+        """Free their memory. The next use reads them from the file, if there is one."""
         with self._lock:
-            entries = [(key, s.tokens) for key, kept in self._replies.items() for s in kept[::-1]]
-        if not entries:
-            return
+            if self._file and self._replies:
+                self._write(self._file)
+            self._replies, self._size, self._unread = OrderedDict(), 0, self._file
+
+    def _add(self, key: bytes, tokens: Sequence[int]) -> None:
+        old = self._replies.pop(key, ())
+        new = (Spelling(tokens, self._tokenizer), *old)[:_PER_PROMPT]
+        self._replies[key] = new
+        self._size += _weight(new) - _weight(old)
+        while self._size > _MAX_TOKENS:
+            self._size -= _weight(self._replies.popitem(last=False)[1])
+
+    def _write(self, path: Path) -> None:
+        entries = [(key, s.tokens) for key, kept in self._replies.items() for s in kept[::-1]]
         content = io.BytesIO()
         np.savez(
             content,
@@ -94,8 +104,11 @@ class Replies:
         )
         write_atomically(path, content.getvalue())
 
-    def load(self, path: Path) -> None:
+    def _read(self) -> None:
         """A missing, damaged or foreign file adds nothing."""
+        path, self._unread = self._unread, None
+        if not path:
+            return
         try:
             with path.open("rb") as file, np.load(file) as saved:
                 if saved.zip.testzip() or saved["version"] != _VERSION:  # numpy checks no CRC
@@ -106,7 +119,7 @@ class Replies:
         except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
             return
         for key, reply in zip(keys, np.split(tokens, ends[:-1]), strict=False):
-            self.add(key.tobytes(), reply.tolist())
+            self._add(key.tobytes(), reply.tolist())
 
 
 def _weight(replies: tuple[Spelling, ...]) -> int:

@@ -10,6 +10,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from mag.chat.encoding.overflow import refuse_far_too_long
 from mag.chat.encoding.replies import Replies, Spelling
@@ -22,9 +23,9 @@ _MEMO_TOKENS = 2 << 20  # some thirty agents at 64k tokens, in about 10 MB
 class Encoder:
     """A tokenizer of prompts that remembers the segments and replies it has seen."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, replies_file: Path | None = None) -> None:
         self._tokenizer = tokenizer
-        self.replies = Replies(tokenizer)
+        self.replies = Replies(tokenizer, replies_file)
         self._memo: OrderedDict[bytes, array[int]] = OrderedDict()  # by the digest of a text
         self._size = 0
         self._lock = threading.Lock()
@@ -55,6 +56,12 @@ class Encoder:
             else:  # some tokenizers put a space before a prompt's first text alone
                 pieces.append(self._tokenizer.encode(segment, special=False))
         return pieces, key
+
+    def put_away(self) -> None:
+        """Free all that it remembers, but for what the replies' file keeps."""
+        with self._lock:
+            self._memo, self._size = OrderedDict(), 0
+        self.replies.put_away()
 
     def refuse_far_too_long(self, segments: Sequence[Segment], limit: int) -> None:
         texts = [segment for segment in segments if isinstance(segment, str)]

@@ -34,7 +34,7 @@ _HEADER = struct.Struct("<8sII16sQQQ")  # magic, version, kind, model, start, en
 _PIECE = 8 << 20  # bytes that one thread moves at a time
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class DiskEntry:
     """One file of the disk tier: positions `start` to `end` of a prefix."""
 

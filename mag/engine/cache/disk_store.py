@@ -129,8 +129,8 @@ class DiskStore:
 
     def read(self, entry: DiskEntry, first: int, targets: Sequence[torch.Tensor]) -> bool:
         """Fill `targets` with the entry's items from its `first` on, and say if they were sound."""
-        if entry.written:
-            entry.written.result()
+        if written := entry.written:
+            written.result()
         try:
             with _closing(open_to_read(entry.path)) as handle:
                 read_file(handle, entry, first * entry.item_bytes, targets)

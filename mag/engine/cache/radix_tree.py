@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # it imports torch
     from mag.engine.cache.disk_entry import DiskEntry
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Copies:
     """One thing's copies in each tier. It is a user of every pool item that it lists."""
 
@@ -46,7 +46,7 @@ class Copies:
         return self.in_memory or self.saved
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Node:
     """Positions `start` to `end`, with every page that they touch.
 
@@ -206,6 +206,12 @@ class RadixTree:
         """Remove the leaves whose last copy was a file that has since been lost."""
         for node in [n for n in self.nodes if not (n.children or n.pins or n.kv or n.state)]:
             self.prune(node)
+
+    def close(self) -> None:
+        """Unlink the nodes. One that is still referred to then keeps only its own path."""
+        for node in (*self.roots.values(), *self.nodes):
+            node.children = {}
+        self.nodes, self._placed = {}, {}
 
     def _adopt(self, node: Node) -> Node:
         assert node.parent is not None

@@ -204,6 +204,7 @@ class Tiers:
     def close(self) -> None:
         self._deadline = 0
         self.transfers.close()
+        self.tree.close()
         for allocator in self.ram:
             allocator.pool.clear()
 
@@ -351,6 +352,7 @@ class Tiers:
 
         def written(_: None) -> None:
             self._ram_leaving -= leaving
+            entry.written = None
             self._let_go(held)
 
         from_device = any(allocator is self.device[kind] for allocator, _ in held)
