@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 from mag.hardware import usable_threads
@@ -17,6 +18,12 @@ if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
 
 # Sockets need it. Python remembers a first lookup that fails, as it may among a test's patches.
 codecs.lookup("idna")
+
+# No test is timed, and each draws the same inputs in every run.
+hypothesis.settings.register_profile(
+    "mag", deadline=None, derandomize=True, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("mag")
 
 
 @pytest.fixture(scope="session", autouse=True)

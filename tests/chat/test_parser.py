@@ -29,7 +29,7 @@ WRITTEN = {
     PYTHON: "<|tool_call_start|>[read(path='a', line=7), read(path=\"b\")]<|tool_call_end|>",
 }
 every_syntax = pytest.mark.parametrize("syntax", WRITTEN, ids=lambda s: type(s).__name__)
-thorough = settings(deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
+thorough = settings(max_examples=150, suppress_health_check=list(HealthCheck))
 
 
 def parse(*chunks, syntax=XML, opened=False, whole=True, tools=(READ, EDIT)):

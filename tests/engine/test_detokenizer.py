@@ -8,7 +8,7 @@ from mag.engine.detokenizer import Detokenizer
 LETTERS = "abé😀"
 
 
-@settings(deadline=None, derandomize=True, max_examples=300, database=None)
+@settings(max_examples=300)
 @given(
     st.text(LETTERS, max_size=12),
     st.lists(st.text(LETTERS, min_size=1, max_size=4), max_size=3),

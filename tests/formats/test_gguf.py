@@ -85,7 +85,7 @@ def test_a_changed_header_loads_or_is_refused_but_never_crashes(tmp_path):
     source = tiny_model(tmp_path, "qwen35moe")
     data, end = source.read_bytes(), gguf.GGUFReader(source).data_offset
 
-    @settings(max_examples=400, deadline=None, derandomize=True, database=None)
+    @settings(max_examples=400)
     @given(st.randoms(use_true_random=True))
     def check(random):
         changed = bytearray(data)

@@ -1,6 +1,6 @@
 import pytest
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from mag.errors import MagError
@@ -31,7 +31,6 @@ def test_special_tokens_are_matched_only_on_request(tokenizer, token):
     assert tokenizer.encode(f"a{token}b", special=False) == list(f"a{token}b".encode())
 
 
-@settings(deadline=None, database=None)
 @given(text=st.lists(st.text() | st.sampled_from(CONTROL)).map("".join), special=st.booleans())
 def test_text_survives_a_round_trip(tokenizer, text, special):
     assert tokenizer.decode(tokenizer.encode(text, special=special)) == text

@@ -40,6 +40,7 @@ _SUFFIX = ".prefix"
 _TICK = 100  # nanoseconds, the finest that NTFS dates a file
 _ABANDONED = 60e9  # nanoseconds, after which a half-written file is taken for a crash's
 _FEW_FILES = 64  # are quick to list before every write
+_FILE_BYTES, _FILES_ANYWAY = 4 << 20, 4096  # of the cap for a file; a load reads each one's header
 _SLACK = 1 / 32  # of the cap, that is freed at once when there are more
 _OWN_SHARE, _LISTING_SECONDS = 1 / 16, 5.0  # of the room at a listing; others may fill the rest
 
@@ -175,8 +176,10 @@ class DiskStore:
             raise OSError(*full if size <= self.cap else (errno.EFBIG, "it is larger than --disk"))
         many = len(files) > _FEW_FILES
         slack = _SLACK * most if many and self.used_bytes + size > most else 0
-        for _, old_size, name in files:
-            if self.used_bytes + size + slack <= most:
+        most_files = max(_FILES_ANYWAY, self.cap // _FILE_BYTES)
+        surplus = len(files) - (1 - _SLACK) * most_files if len(files) >= most_files else 0
+        for removed, (_, old_size, name) in enumerate(files):
+            if self.used_bytes + size + slack <= most and removed >= surplus:
                 break
             path = self.folder / name
             self._remove(path, old_size)

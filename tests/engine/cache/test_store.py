@@ -64,6 +64,20 @@ def test_many_writes_list_the_folder_seldom_and_two_writers_keep_the_cap(tmp_pat
     assert len(listings) < 2200 / 4 and len(list(tmp_path.iterdir())) > 1900
 
 
+@pytest.mark.parametrize(("cap", "most"), [(64 << 20, 32), (256 << 20, 64)])
+def test_small_files_are_bounded_in_number(tmp_path, monkeypatch, cap, most):
+    monkeypatch.setattr(disk_store, "_FILES_ANYWAY", 32)
+    store, entries = DiskStore(tmp_path, cap), []
+    for number in range(100):
+        tokens = TOKENS[:2] + number
+        entries.append(store.entry(MODEL, CacheKind.STATE, tokens, 1, 256))
+        store.write(entries[-1], tokens, [noise(256)])
+        store.touch(entries[-1:])
+    kept = [entry for entry in entries if entry.path.exists()]
+    assert most - 2 <= len(kept) <= most and kept == entries[-len(kept) :]
+    assert kept == [entry for entry in entries if not entry.lost]
+
+
 def test_a_write_past_its_deadline_leaves_nothing(tmp_path):
     store = DiskStore(tmp_path, 1 << 30)
     entry = store.entry(MODEL, CacheKind.STATE, TOKENS, len(TOKENS) - 1, 256)

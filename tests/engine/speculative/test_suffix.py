@@ -2,7 +2,7 @@ import itertools
 from types import SimpleNamespace
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from mag.engine.speculative.suffix import GRAM, SuffixDrafter, SuffixIndex
@@ -67,7 +67,6 @@ def test_it_never_drafts_from_the_text_of_another_cache_salt():
     assert Session(drafter, [2, 20, 21, 22], salt="uid 1001").draft() == []
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from([0, 1, 248_319]), min_size=1, max_size=30), st.integers(1, 30))
 def test_the_index_finds_the_longest_match(tokens, indexed):
     text = SuffixIndex(np.array(tokens, np.int32), min(indexed, len(tokens)))
