@@ -31,6 +31,9 @@ class ScriptedModel:
     sampling_defaults: dict = field(default_factory=dict)
     variants: tuple = ()
 
+    def salted(self, cache_salt):
+        return cache_salt
+
     @property
     def host(self):
         return self
