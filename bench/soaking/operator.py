@@ -54,14 +54,15 @@ class Operator:
         self.room = 4 * max(sessions) + server.on_gpu * GROWTH["held_mib"] * MIB
 
     async def begin_phase(self, favoured: str, holds: str) -> bool:
-        """False while the cap is refused, since it is below what is loaded."""
+        """False while the cap would leave too little beside what is loaded."""
         server, agents, fixed = self.server, self.agents, self.fixed
         chat = {"both": fixed[HYBRID] + fixed[PLAIN], "either": max(fixed[HYBRID], fixed[PLAIN])}
         away = self.expert_bytes * (3 if server.on_gpu else 4) // 4  # a GPU keeps two layers' room
         chat["part"] = max(fixed[HYBRID] - away, fixed[PLAIN])
         chat["all"] = 4 * chat["both"]  # or the hybrid loads without its MTP head
         cap = self.overhead + fixed[EMBEDDER] + chat[holds] + self.room
-        if not await server.command("limit", memory=cap):
+        in_the_way = holds == "part" and uses(await server.status(), HYBRID)
+        if in_the_way or not await server.command("limit", memory=cap):
             agents.models, agents.strays = [PLAIN, HYBRID], 0.0
             await server.command("unload", model=HYBRID)
             return False
@@ -143,6 +144,13 @@ class Operator:
             sizes = {name: memory[name] for name in ("held", "ram", "disk")}
             self.peaks |= Counter(sizes, rss=server.process.memory_info().rss, driver=driver)
             await asyncio.sleep(0.25)
+
+
+def uses(status: Json, model: str) -> bool:
+    """A cap just above its loaded weights would be accepted, and would shorten its context."""
+    running = (each["model"] for each in status["sessions"] if each["state"] != "resting")
+    loaded = (each["id"] for each in status["models"] if each["state"] != "unloaded")
+    return any(name.startswith(model) for name in (*running, *loaded))
 
 
 def memories(status: Json) -> list[Json]:

@@ -24,6 +24,7 @@ from mag.errors import MagError
 from mag.replicas import open_engine
 from mag.settings import Settings
 from mag.system import signals
+from mag.system.memory import use_one_heap
 from mag.tui.host import Host
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class ServingProcess:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        use_one_heap()
         self.engine = open_engine(as_options(EngineOptions, settings), settings.replicas)
         self._host, self._url = Host(self.engine), ""
         self._cleanup = contextlib.ExitStack()

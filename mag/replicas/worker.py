@@ -35,6 +35,7 @@ from mag.replicas.messages import (
 from mag.replicas.rules import PackedRequest, Unpacker
 from mag.replicas.sharing import SharingEngine
 from mag.system import signals
+from mag.system.memory import use_one_heap
 from mag.system.sharing import pin_process
 
 log = logging.getLogger("mag.replicas.worker")
@@ -156,6 +157,7 @@ class _Worker:
 
 def main() -> None:
     """The pipes are taken off the standard streams, where a library might print or read."""
+    use_one_heap()
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -6,6 +6,7 @@ import mmap
 import sys
 
 HUGE_PAGE = 2 << 20
+_M_ARENA_MAX = -8  # of glibc's malloc.h
 
 if sys.platform == "win32":
     import weakref
@@ -59,6 +60,12 @@ def prefer_huge_pages(memory: mmap.mmap, start: int, size: int) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # the system may have none
             memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+
+
+def use_one_heap() -> None:
+    """For a server, before its threads start. `trim_heap` leaves much of a thread's own heap."""
+    if sys.platform == "linux" and (option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        option(_M_ARENA_MAX, 1)
 
 
 def trim_heap() -> None:

@@ -1,7 +1,12 @@
 """Reserved addresses and mapped files."""
 
+import platform
+import subprocess
+import sys
+
 import numpy as np
 import psutil
+import pytest
 
 from mag import paths
 from mag.system import mapping
@@ -32,3 +37,19 @@ def test_a_mapping_keeps_its_addresses_when_its_file_is_rewritten(tmp_path):
     for advise in (mapping.page_out, mapping.page_in):
         advise(data.ctypes.data + 5000, 50_000)
     assert data.tobytes() == path.read_bytes() == b"b" * 100_000
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="others keep no heap for a thread")
+def test_with_one_heap_what_a_thread_has_freed_goes_back():
+    script = """
+import threading, psutil
+from mag.system.memory import trim_heap, use_one_heap
+def work():
+    bytearray(30 << 20)  # glibc then keeps up to twice as much
+    [bytearray(1 << 20) for _ in range(40)]
+use_one_heap()
+before = psutil.Process().memory_info().rss
+(thread := threading.Thread(target=work)).start(), thread.join(), trim_heap()
+print((psutil.Process().memory_info().rss - before) >> 20)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 4
