@@ -93,8 +93,8 @@ def test_the_small_reference_models(tmp_path, measured, name):
     llama_python()
     path = tmp_path / "reference.gguf"
     reference_model.write(path, reference_model.MODELS[name](True))
+    assert_same_choices(measured, path, prose_tokens(path, 384), least_clear=50)
     assert_same_tokens(path)
-    assert_same_choices(measured, path, prose_tokens(path, 256), least_clear=50)
 
 
 @pytest.mark.parametrize("kind", reference_model.LOW_BITS, ids=lambda kind: kind.name)

@@ -369,9 +369,12 @@ def _own_settings(c, architecture):
             "expert_gating_func": 2,
             "expert_weights_norm": True,
         }
-    if architecture == "gpt-oss":
-        return {"expert_feed_forward_length": c["intermediate_size"]}
-    return {"expert_gating_func": 2} if architecture in ("glm4moe", "minimax-m2") else {}
+    if architecture == "glm4moe":
+        return {"expert_gating_func": 2, "expert_weights_norm": c.get("norm_topk_prob", True)}
+    if architecture in ("gpt-oss", "minimax-m2"):
+        gating = {"expert_gating_func": 2} if architecture == "minimax-m2" else {}
+        return {"expert_feed_forward_length": c["intermediate_size"], **gating}
+    return {}
 
 
 def _ngram_settings(c):
