@@ -188,6 +188,21 @@ def test_a_resting_session_does_not_keep_an_unloaded_model_s_tree(serve):
         gc.enable()
 
 
+@pytest.mark.parametrize(("factor", "layouts"), [(0.5, 2), (2, 1)])
+def test_a_load_is_laid_out_again_under_a_lowered_cap(serve, monkeypatch, factor, layouts):
+    engine, place, rooms = serve(), Placer.place, []
+    engine.command(Limit(memory=1 << 30))
+
+    def place_and_limit(placer, model, graph, room_on, cap_of):
+        rooms.append(room_on(placer.home))
+        engine.command(Limit(memory=int(factor * (1 << 30))))
+        return place(placer, model, graph, room_on, cap_of)
+
+    monkeypatch.setattr(Placer, "place", place_and_limit)
+    assert ask(engine, words(9)).tokens
+    assert len(rooms) == layouts and rooms[-1] <= factor * (1 << 30)
+
+
 def test_a_load_can_be_given_up(serve, monkeypatch):
     engine, load = serve(), Executor.load
 

@@ -259,6 +259,14 @@ class MemoryBudget(DeviceBudget):
     def cap_of(self, label: str) -> int | None:
         return limits_on(label, self._limits, self.label).memory
 
+    def caps_below(self, limits: LimitTable) -> bool:
+        """Whether a device now has a lower cap than these limits gave it."""
+        return any(
+            (self.cap_of(label) or math.inf)
+            < (limits_on(label, limits, self.label).memory or math.inf)
+            for label in (device.label for device in (self, *self.guests.values()))
+        )
+
     def set_caps(self, limits: LimitTable) -> None:
         self._limits = limits
         for budget in (*self.guests.values(), self):

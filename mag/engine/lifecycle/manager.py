@@ -35,7 +35,7 @@ _WAIT_POLICY = "OMP_WAIT_POLICY"
 
 
 class _AbandonedError(Exception):
-    """Breaks off a load that nobody wants any more."""
+    """Breaks off a load that nobody wants any more, or that must be laid out again."""
 
 
 class ModelManager:
@@ -276,7 +276,7 @@ class ModelManager:
         return managed.alone or need > self.loader.budget.unpinned()
 
     def _load(self, managed: ManagedModel, *, beside_others: bool) -> None:
-        began = time.monotonic()
+        began, limits = time.monotonic(), self._limits
 
         def report(state: ModelState, done: int, total: int) -> bool:
             nonlocal began
@@ -287,6 +287,8 @@ class ModelManager:
             busy = self._serve()
             if self.stopping or managed.unload_asked < managed.ticket:
                 raise _AbandonedError
+            if self._cap_lowered_from(limits):
+                raise _AbandonedError  # whoever asked for it still waits, so it begins again
             return busy
 
         managed.error = None
@@ -325,6 +327,10 @@ class ModelManager:
         self.measure_reach()
         managed.load_asked, managed.progress, managed.used = math.inf, None, time.monotonic()
         self._set(managed, "ready")
+
+    def _cap_lowered_from(self, limits: LimitTable) -> bool:
+        changed = limits is not self._limits
+        return bool(changed and self.loader and self.loader.budget.caps_below(limits))
 
     def _new_loader(self) -> ModelLoader:
         """It imports torch, which makes no garbage. Looking for some would add a fifth.
