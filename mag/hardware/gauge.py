@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mag.hardware import pci, sysfs
+from mag.hardware import sysfs
 from mag.hardware.gpu import Gpu, visible_handles, watts
 from mag.hardware.nvml import Nvml, system_nvml
 from mag.hardware.sysfs import ROOT
@@ -120,16 +120,14 @@ def host_gauge(root: Path = ROOT, clock: Clock = time.monotonic) -> Gauge:
 def gauge_of(
     gpu: Gpu, root: Path = ROOT, nvml: Nvml | None = None, clock: Clock = time.monotonic
 ) -> Gauge:
-    """Intel's built-in graphics has no sensors but those of the package that it is in."""
     if gpu.through_torch:
         nvml = nvml or system_nvml()
         cards = visible_handles(nvml)
         return GpuGauge(nvml, cards[gpu.index].card, clock) if gpu.index < len(cards) else Gauge()
-    integrated = gpu.reach_bytes is not None
     found = locate(gpu.pci_address, gpu.name, root, clock=clock)
-    if gpu.software or (integrated and found.vendor == pci.INTEL):
-        gauge = host_gauge(root, clock)
+    if found.senses(gpu):
+        gauge: Gauge = GpuGauge(found.library, found.handles.card, clock)
     else:
-        gauge = GpuGauge(found.library, found.handles.card, clock)
-    gauge.with_cpu = integrated
+        gauge = host_gauge(root, clock)
+    gauge.with_cpu = gpu.reach_bytes is not None
     return gauge

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from mag.hardware import limits, pci, sysfs
+from mag.hardware import limits, sysfs
 from mag.hardware.gauge import CpuGauge, GpuGauge
 from mag.hardware.gpu import Gpu, Handles, visible_handles
 from mag.hardware.nvml import Nvml, system_nvml
@@ -98,7 +98,7 @@ class _GpuSensors:
     def of(cls, gpu: Gpu, root: Path, clock: Callable[[], float]) -> "_GpuSensors":
         integrated = gpu.reach_bytes is not None
         found = locate(gpu.pci_address, gpu.name, root, integrated=integrated, clock=clock)
-        in_package = integrated and found.vendor == pci.INTEL
+        in_package = not found.senses(gpu)
         return cls(found.library, found.handles, gpu.memory_bytes, in_package, gpu.software)
 
     def read(self, host: Reading) -> Reading:

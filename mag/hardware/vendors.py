@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mag.hardware import nvml, pci
 from mag.hardware.amdgpu import AmdGpus
-from mag.hardware.gpu import Handles, address_of, installed_cards
+from mag.hardware.gpu import Gpu, Handles, address_of, installed_cards
 from mag.hardware.intel_gpu import IntelGpu
 from mag.hardware.nvml import Nvml
 
@@ -18,6 +18,10 @@ class VendorCard(NamedTuple):
     vendor: str | None
     library: Nvml
     handles: Handles
+
+    def senses(self, gpu: Gpu) -> bool:
+        """Whether heat and power are its own. Intel's built-in graphics has only its package's."""
+        return not (gpu.software or (gpu.reach_bytes is not None and self.vendor == pci.INTEL))
 
 
 def locate(
