@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers.normalizers import BertNormalizer
 
 from mag.errors import MagError
 from mag.formats.config import Config
@@ -24,6 +25,12 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 _TOKEN_FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+_GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 def hf_tokenizer(
@@ -36,6 +43,7 @@ def hf_tokenizer(
     except OSError as error:
         raise MagError(f"cannot read {error.filename or folder}: {error.strerror}") from error
     _add_declared(folder, backend, settings.get("added_tokens_decoder"))
+    _follow_bert_settings(backend, settings)
     size = config.integer("vocab_size")
 
     def token_ids(role: str) -> list[int]:
@@ -97,6 +105,15 @@ def _add_declared(folder: Path, backend: tokenizers.Tokenizer, declared: object)
                 f"{folder} has a tokenizer_config.json in which token {number} is {quoted(text)}, "
                 "and a tokenizer.json in which it is not: use both from the same model"
             )
+
+
+def _follow_bert_settings(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+    """In transformers they override tokenizer.json, unless the tokenizer's class is generic."""
+    normalizer = backend.normalizer
+    if isinstance(normalizer, BertNormalizer) and settings.get("tokenizer_class") not in _GENERIC:
+        for key, field in _BERT_SETTINGS.items():
+            if isinstance(value := settings.get(key), bool):
+                setattr(normalizer, field, value)
 
 
 def _template(folder: Path, files: FileSet, settings: Mapping[str, Any]) -> str | None:

@@ -67,11 +67,16 @@ def layer(t: Tracer, p: Parts, x: Value, rope: Rope, *, dense: bool) -> Value:
     return feed_forward(t, p, x, p.norm("post_attention_norm"), dense=dense)
 
 
-def feed_forward(t: Tracer, p: Parts, x: Value, norm: RMSNorm, *, dense: bool) -> Value:
-    """A layer's second half, from the residual stream to the residual stream."""
+def feed_forward(
+    t: Tracer, p: Parts, x: Value, norm: RMSNorm, *, dense: bool, scale: float = 1.0
+) -> Value:
+    """A layer's second half, from the residual stream to the residual stream.
+
+    `scale`: of the routed experts, where the settings give none.
+    """
     h = t.rms_norm(x, norm)
     if dense:
         return t.add(x, mlp(t, p, h))
     if shared := p.integer("expert_shared_count", "n_shared_experts", default=1, least=0):
         x = t.add(x, mlp(t, p, h, shared * expert_width(p), "_shexp"))
-    return t.add(x, routed_experts(t, p, h, sigmoid_route(t, p, h)))
+    return t.add(x, routed_experts(t, p, h, sigmoid_route(t, p, h, scale=scale)))

@@ -53,7 +53,7 @@ def rope_of(p: Parts) -> Rope:
 
 def layer(t: Tracer, p: Parts, x: Value, rope: Rope, *, dense: bool) -> Value:
     x = t.add(x, _attention(t, p, t.rms_norm(x, p.norm("attn_norm")), rope))
-    return glm4_moe.feed_forward(t, p, x, p.norm("ffn_norm"), dense=dense)
+    return glm4_moe.feed_forward(t, p, x, p.norm("ffn_norm"), dense=dense, scale=1.8)
 
 
 def _attention(t: Tracer, p: Parts, x: Value, rope: Rope) -> Value:

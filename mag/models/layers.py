@@ -166,10 +166,15 @@ def check_sigmoid_routing(p: Parts) -> None:
         p.config.expect(key, 0, 1)
 
 
-def sigmoid_route(t: Tracer, p: Parts, x: Value, **options: Any) -> tuple[Value, Value]:
-    """DeepSeek's router in one group. Its bias decides which experts run, and not their weights."""
+def sigmoid_route(
+    t: Tracer, p: Parts, x: Value, *, scale: float = 1.0, **options: Any
+) -> tuple[Value, Value]:
+    """DeepSeek's router in one group. Its bias decides which experts run, and not their weights.
+
+    The file overrides `scale`.
+    """
     bias = p.vector("exp_probs_b.bias", expert_count(p))
-    scale = p.config.number("expert_weights_scale", "routed_scaling_factor", default=1.0)
+    scale = p.config.number("expert_weights_scale", "routed_scaling_factor", default=scale)
     return route(t, p, x, score="sigmoid", bias=bias, scale=scale, **options)
 
 

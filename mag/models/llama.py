@@ -53,16 +53,18 @@ def decoder(
     head_norms: bool = False,
     interleaved: bool = True,
     window: int = 0,
+    base: float = 1e4,
     biased: Collection[str] = (),
     rotates: Callable[[Parts], bool] = lambda layer: True,
 ) -> Graph:
     """`interleaved`: the family's GGUF files reorder the rows of Q and K.
 
+    `base`: of RoPE, where the settings give none.
     `biased`: the matrices that have a bias whatever the settings say.
     """
     t = Tracer()
     embedding, head = model.embedding_and_head()
-    rope = Rope.of(model, AttentionHeads.of(model).dim)
+    rope = Rope.of(model, AttentionHeads.of(model).dim, base=base)
 
     x = t.embed(embedding, scales.embedding)
     for index in range(model.config.integer("block_count", "num_hidden_layers")):

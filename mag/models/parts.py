@@ -255,14 +255,16 @@ class Parts:
         return tuple(tensor.fetch(0, 1).view("<i8").ravel().tolist())
 
     def embedding_and_head(self) -> tuple[Weight, Weight]:
-        """One weight twice if they are tied."""
+        """One weight twice if they are tied.
+
+        A head in the file counts whatever the settings say: fine-tunes untie it and leave them.
+        """
         embedding = self.table("token_embd", self.width)
         head = "output.weight" if self.gguf else "lm_head.weight"
         if self._prefix == "language_model.model.":
             head = f"language_model.{head}"
         tied = self.config.get("tie_embedding", "tie_word_embeddings")
-        if tied or (tied is None and head not in self._tensors):
-            self._unused.discard(head)
+        if head not in self._tensors and (tied or tied is None):
             return embedding, embedding
         return embedding, self._finely(self._take("output", head, embedding.shape))
 

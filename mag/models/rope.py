@@ -69,12 +69,17 @@ def of_kind(p: Parts, head_dim: int, *, sliding: bool) -> Weight:
         _check(p, rotated, head_dim)
         base = p.config.number(f"rope.freq_base{suffix}", default=usual_base)
         return _computed(rotated, base, (lambda _: 1.0) if sliding else _stretch(p, rotated // 2))
-    c = p.config.overridden(f"rope_parameters.{'sliding' if sliding else 'full'}_attention")
+    group = f"rope_parameters.{'sliding' if sliding else 'full'}_attention"
+    c = p.config.overridden(group)
+    # Gemma's usual settings stand in for an absent group, but not for a key that a group lacks.
+    usual = not sliding and p.config.get(group) is None
+    if not (sliding or usual):
+        c.text("rope_type")
     c.expect("rope_type", "default" if sliding else "proportional")
     c.expect("factor", 1)
     if sliding:
         c.expect("partial_rotary_factor", 1)
-    turning = c.number("partial_rotary_factor", default=1 if sliding else 0.25) * head_dim // 2
+    turning = c.number("partial_rotary_factor", default=0.25 if usual else 1) * head_dim // 2
     base = c.number("rope_theta", default=usual_base)
     return _computed(head_dim, base, lambda f: np.where(np.arange(len(f)) < turning, 1, np.inf))
 

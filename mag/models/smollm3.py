@@ -12,7 +12,7 @@ ARCHITECTURES = {"smollm3": "smollm3"}
 
 def trace(checkpoint: Checkpoint) -> Graph:
     checkpoint.config.expect("use_sliding_window", False)
-    return decoder(Parts(checkpoint), Scales(), rotates=_rotates)
+    return decoder(Parts(checkpoint), Scales(), base=2e6, rotates=_rotates)
 
 
 def _rotates(p: Parts) -> bool:

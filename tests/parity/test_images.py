@@ -1,6 +1,7 @@
 """Prompts with images, from the conversation to the logits, against transformers in float32."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -9,7 +10,10 @@ from PIL import Image, ImageDraw
 from mag.chat import ChatFormat
 from mag.engine import Engine, EngineOptions
 from mag.engine.scheduling import validation
+from mag.errors import MagError
+from mag.formats import open_checkpoint
 from mag.library.local import at_path
+from mag.models import trace
 from mag.models.vision import find_encoder
 from mag.server.api.chat_completions import ChatCompletions
 from tests.support.engines import DEVICES, ask
@@ -69,6 +73,29 @@ def test_a_reply_to_images_has_transformers_logits(files, name, format, device, 
     # On a GPU the encoder multiplies in bfloat16, which has three bits fewer than float16.
     assert kl.median() < limit(name) * (1 if device == "cpu" else 64)
     assert device != "cpu" or kl.max() < limit(name)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma4", "gemma4unified", "smolvlm"])
+def test_a_processor_that_treats_pixels_otherwise_is_refused(tmp_path, name):
+    folder, _ = tiny_vision_model(tmp_path, name)
+    path, gemma = folder / "preprocessor_config.json", name.startswith("gemma")
+
+    def encoder(**changes):
+        path.write_text(json.dumps(KINDS[name].processor | changes))
+        checkpoint = open_checkpoint(folder)
+        return find_encoder(checkpoint, trace(checkpoint).graph)
+
+    assert encoder(do_resize=True, do_rescale=True, rescale_factor=0.00392157, do_normalize=True)
+    for key, value in {
+        "do_resize": False,
+        "resample": 2,
+        "do_rescale": False,
+        "rescale_factor": 1 / 127.5,
+        **({"image_mean": [0.5] * 3, "image_std": [0.5] * 3} if gemma else {"do_normalize": False}),
+        **({"patch_size": 8, "merge_size": 4} if name == "qwen35" else {}),
+    }.items():
+        with pytest.raises(MagError, match=f"preprocessor_config.json sets {key} to"):
+            encoder(**{"do_normalize": True, key: value})
 
 
 @pytest.mark.weights

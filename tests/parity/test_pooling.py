@@ -67,6 +67,15 @@ def test_an_encoder_embeds_as_its_modules_say(tmp_path, name):
     assert_close(embedded(path, truncate=True), want)
 
 
+@pytest.mark.parametrize("kind", ["BertTokenizer", "PreTrainedTokenizerFast"])
+@pytest.mark.parametrize("key", ["do_lower_case", "strip_accents", "tokenize_chinese_chars"])
+def test_a_tokenizers_two_files_may_disagree(tmp_path, key, kind):
+    path, texts = tiny_encoder(tmp_path / "m"), [*TEXTS, "a猫b"]
+    settings = {key: False, "tokenizer_class": kind, "pad_token": "[PAD]"}
+    edit_json(path / "tokenizer_config.json", **settings)
+    assert_close(embedded(path, texts), SentenceTransformer(str(path), device="cpu").encode(texts))
+
+
 def test_a_model_that_the_library_saves_anew_is_read_alike(tmp_path):
     old = tiny_encoder(tmp_path / "m", longest_input=40, pooling="cls_token", dense=[(32, TANH)])
     peer = SentenceTransformer(str(old), prompts={"q": "page: "}, default_prompt_name="q")

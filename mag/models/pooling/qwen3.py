@@ -70,7 +70,7 @@ def _verdict(checkpoint: Checkpoint, model: Parts) -> Weight:
         return top.row("score")
     if model.gguf:
         head = top.tensor("cls.output", 2, model.width)
-    elif model.config.get("tie_word_embeddings") or not top.has("lm_head"):
+    elif not top.has("lm_head"):
         head = model.tensor("token_embd", size, model.width)
     else:
         head = top.tensor("lm_head", size, model.width)

@@ -13,7 +13,7 @@ from mag.kernels.ir.control import WHOLE_IMAGE_TOKENS
 from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.ops.base import ImageMode
 from mag.models.vision.encoder import Encoding, Pixels, Size, VisionEncoder
-from mag.models.vision.tower import Tower
+from mag.models.vision.tower import BICUBIC, Tower
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -69,12 +69,14 @@ class _Gemma(VisionEncoder):
         self._patch = tower.integer("patch_size", "patch_size")
         self._pool = tower.integer("projector.scale_factor", "pooling_kernel_size", default=3)
         self._eps = tower.epsilon("rms_norm_eps")
+        tower.expect_processing(BICUBIC)
+        if tower.processor.get("do_normalize"):
+            tower.processor.expect("image_mean", [0, 0, 0])
+            tower.processor.expect("image_std", [1, 1, 1])
         self._budget = tower.processor.integer("max_soft_tokens", default=280)
         if self._budget > WHOLE_IMAGE_TOKENS:
             raise tower.error(f"gives an image over {WHOLE_IMAGE_TOKENS} tokens")
-        if (
-            tower.gguf
-        ):  # which does not say. Of the published models, those with such inputs are causal
+        if tower.gguf:  # it does not say, but the published models with such inputs are causal
             whole = not text.config.get("embedding_length_per_layer_input")
         else:
             whole = text.config.get("use_bidirectional_attention") == "vision"
@@ -99,10 +101,8 @@ class _Gemma(VisionEncoder):
         return [_OPENER, math.prod(self.grid(size)), _CLOSER]
 
     def resized(self, image: Image) -> Pixels:
-        from PIL.Image import Resampling
-
         (columns, rows), side = self.grid(Size(*image.size)), self._patch * self._pool
-        return np.asarray(image.resize((columns * side, rows * side), Resampling.BICUBIC))[None]
+        return np.asarray(image.resize((columns * side, rows * side), BICUBIC))[None]
 
     def _flat(self, patches: Tensor) -> Tensor:
         """In safetensors, a patch's colours come last."""

@@ -12,7 +12,7 @@ from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.ops import Attention
 from mag.kernels.ir.ops.base import ImageMode
 from mag.models.vision.encoder import Encoding, Pixels, Size, VisionEncoder
-from mag.models.vision.tower import Tower
+from mag.models.vision.tower import BICUBIC, Tower
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -57,6 +57,9 @@ class QwenVision(VisionEncoder):
         self._patch = tower.integer("patch_size", "patch_size")
         self._merge = tower.integer("spatial_merge_size", "spatial_merge_size", default=2)
         self._inner = tower.integer("embedding_length", "hidden_size")
+        tower.expect_processing(BICUBIC)
+        tower.processor.expect("patch_size", self._patch)
+        tower.processor.expect("merge_size", self._merge)
         self._colours = tower.normalisation()
         area, c = (self._patch * self._merge) ** 2, tower.processor
         least = c.integer("min_pixels", "size.shortest_edge", default=FEWEST_TOKENS * area)
@@ -82,10 +85,8 @@ class QwenVision(VisionEncoder):
         return [math.prod(self.grid(size))]
 
     def resized(self, image: Image) -> Pixels:
-        from PIL.Image import Resampling
-
         (columns, rows), side = self.grid(Size(*image.size)), self._patch * self._merge
-        return np.asarray(image.resize((columns * side, rows * side), Resampling.BICUBIC))[None]
+        return np.asarray(image.resize((columns * side, rows * side), BICUBIC))[None]
 
     def working_numbers(self, size: Size) -> int:
         return math.prod(self.grid(size)) * self._merge**2 * (4 * self._inner + 3 * self._patch**2)

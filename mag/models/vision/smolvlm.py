@@ -10,7 +10,7 @@ import numpy as np
 from mag.formats import Checkpoint
 from mag.kernels.ir.graph import Graph
 from mag.models.vision.encoder import Encoding, Pixels, Size, VisionEncoder
-from mag.models.vision.tower import Tower
+from mag.models.vision.tower import LANCZOS, Tower
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -51,7 +51,7 @@ class SmolVision(VisionEncoder):
         self._eps, self._colours = tower.epsilon("layer_norm_eps"), tower.normalisation()
         usual = tower.config.integer("vision.preproc_image_size", default=4 * self._tile)
         self._longest = min(tower.processor.integer("size.longest_edge", default=usual), _LONGEST)
-        tower.processor.expect("do_resize", True)
+        tower.expect_processing(LANCZOS)
         self._splits = tower.processor.get("do_image_splitting") is not False
         self._side = self._tile // self._patch // self._shuffle  # of a tile, in tokens
         self._take_tensors()
@@ -72,13 +72,11 @@ class SmolVision(VisionEncoder):
         return [*parts, before + FENCE + _WHOLE, tokens, FENCE]
 
     def resized(self, image: Image) -> Pixels:
-        from PIL.Image import Resampling
-
         size, tile = Size(*image.size), self._tile
         columns, rows = self._tiles(size)
         for target in (self._scaled(size), (columns * tile, rows * tile)):
-            image = image.resize(target, Resampling.LANCZOS)
-        whole = np.asarray(image.resize((tile, tile), Resampling.LANCZOS))[None]
+            image = image.resize(target, LANCZOS)
+        whole = np.asarray(image.resize((tile, tile), LANCZOS))[None]
         tiles = np.asarray(image).reshape(rows, tile, columns, tile, 3).swapaxes(1, 2)
         if rows * columns == 1:
             return whole

@@ -14,6 +14,8 @@ from mag.formats.config import Config
 from mag.formats.files import quoted, read_object
 from mag.formats.tensor import Tensor
 
+LANCZOS, BICUBIC = 1, 3  # as Pillow and the processors' settings number them
+
 _VISUAL = re.compile(
     r"(model\.)?(visual|vision_(model|tower|embedder)|embed_vision|connector)\.|v\.|mm\.(?!a\.)"
 )
@@ -53,8 +55,18 @@ class Tower:
     def expect(self, key: str, *supported: object) -> None:
         self.config.expect(f"vision_config.{key}", *supported)
 
+    def expect_processing(self, resample: int) -> None:
+        """Refuse a processor that does not resize with this filter of Pillow's, and scale to 1."""
+        c = self.processor
+        c.expect("do_resize", True)
+        c.expect("resample", resample)
+        c.expect("do_rescale", True)
+        if not math.isclose(c.number("rescale_factor", default=1 / 255), 1 / 255, rel_tol=1e-4):
+            c.expect("rescale_factor", 1 / 255)
+
     def normalisation(self) -> tuple[list[float], list[float]]:
         """The mean and the deviation of each colour, where 1 is the brightest."""
+        self.processor.expect("do_normalize", True)
         found = []
         for key in ("image_mean", "image_std"):
             three = self.config.get(f"vision.{key}") or self.processor.get(key) or [0.5] * 3
