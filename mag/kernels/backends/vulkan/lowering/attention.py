@@ -32,7 +32,7 @@ from mag.kernels.ir.weights import KvType
 from mag.kernels.runtime.step import Config
 
 _SIGHTS = {"OWN": 0, "STEP": 1, "PAST": 2}
-_MOST_SPLITS = 256
+_MOST_SPLITS = MOST_THREADS
 _MOST_SUMS = 64  # that a thread keeps in registers
 _SCORE_BYTES = 32 << 20  # for the rows that the indexer takes at a time
 
@@ -96,7 +96,7 @@ def _attention(op: ops.Attention, site: ShaderSite) -> None:
         site.launch("attend_token", grid, MOST_THREADS, *shared, *reading, TEAM=team, **sparse)
     if splits > 1:
         grid = width // 32, op.heads, shape.rows
-        site.launch("combine", grid, 128, *shared, MOST_SPLITS=_MOST_SPLITS)
+        site.launch("combine", grid, _MOST_SPLITS, *shared)
 
 
 @LOWERINGS.register(PackedAttention)

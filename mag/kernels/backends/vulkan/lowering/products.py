@@ -30,6 +30,7 @@ from mag.kernels.runtime.step import Config
 
 MOST_TOKENS = 8  # that a workgroup of `matvec.slang` multiplies
 _ROUNDED_BYTES = 48
+_AHEAD_BYTES = 144  # of weights that wait in a thread's registers
 
 
 class Mode(IntEnum):
@@ -116,6 +117,8 @@ def matvec(
     work = items * BAND * packing.bands * runs * product.x.heads
     filling = min(max(work // (site.abilities.workgroups * MOST_THREADS), 1), 8)
     slices = power_of_two(items / site.config.get("depth", filling), 1, MOST_THREADS // BAND)
+    turns = cdiv(items, slices)
+    held = sum(BandLayout.of(each).record_bytes for each in (product.weight, product.up) if each)
     rounded = rounded if product.quantised else None
     site.launch(
         "matvec",
@@ -128,7 +131,8 @@ def matvec(
         ROUNDED=bool(rounded),
         TOKENS=tokens,
         SLICES=slices,
-        UNROLLED=cdiv(items, slices) * tokens <= 8,
+        AHEAD=max(min(turns, _AHEAD_BYTES // (held * tokens)), 1),
+        UNROLLED=turns * tokens <= 8,
         **given,
     )
 

@@ -1,11 +1,14 @@
-// Attention for one row and TEAM of a key head's query heads, over 64 keys at a time. Four threads
-// score a key, and then each thread sums four columns of some of the values. THREADS is 256.
+// Attention for one row and TEAM of a key head's query heads, over 64 keys at a time. Eight threads
+// score two keys, and then each thread sums four columns of some of the values. THREADS is 256.
 #include "attention.slang"
 #include "pages.slang"
 #define ACROSS (VALUE_DIM / 4)
 #define SUBSETS (THREADS / ACROSS)
+#define KEY_PIECES CEIL(DIM, 64)
+#define VALUE_KEYS CEIL(PAGE_TOKENS, SUBSETS)
 
-groupshared float4 queries[TEAM][DIM / 4], sums[THREADS];
+groupshared float4 queries[TEAM][2][DIM / 8];  // by halves of a piece, to spread over the banks
+groupshared float4 sums[THREADS];
 groupshared float shares[PAGE_TOKENS][TEAM], rescales[TEAM];
 groupshared float2 softmaxes[TEAM];
 groupshared uint64_t heads[PAGE_TOKENS];  // in each key's page; 0 if the row does not see it
@@ -26,25 +29,73 @@ int position_of(Row row, int number, int i) {
 #endif
 }
 
-void score(Row row, int number, int kv_head, int page) {
-    int key = thread() / 4, position = position_of(row, number, page * PAGE_TOKENS + key);
-    uint64_t head = 0;
-    float scores[TEAM];
-    EACH(h, TEAM) scores[h] = 0;
-    if (position >= 0) {
+// By the first 64 threads: where the page's key of the thread's number is.
+struct Place {
+    uint64_t head;
+    int token;
+
+    __init(Row row, int number, int kv_head, int page) {
+        head = 0, token = 0;
+        if (thread() >= PAGE_TOKENS) return;
+        int position = position_of(row, number, page * PAGE_TOKENS + thread());
+        if (position < 0) return;
         head = page_at(row.session, position / PAGE_TOKENS) + kv_head * HEAD_BYTES;
-        for (int column = thread() % 4 * 8; column < DIM; column += 32) {
-            Eight k = Keys.eight(head, position % PAGE_TOKENS * DIM + column);
-            EACH(h, TEAM)
-                scores[h] +=
-                    dot(k.low, queries[h][column / 4]) + dot(k.high, queries[h][column / 4 + 1]);
+        token = position % PAGE_TOKENS;
+    }
+}
+
+// A thread's share of a page. All of it is asked for at once. What the row does not see is zero.
+struct Held {
+    uint4 keys[2][KEY_PIECES];
+    uint3 values[VALUE_KEYS];
+
+    __init(int value_column) {
+        EACH(n, 2) {
+            int key = thread() / 8 + 32 * n;
+            uint64_t head = heads[key];
+            EACH(i, KEY_PIECES) {
+                int column = 64 * i + thread() % 8 * 8;
+                keys[n][i] = 0;
+                if (head != 0 && (DIM % 64 == 0 || column < DIM))
+                    keys[n][i] = Keys.eight_coded(head, tokens[key] * DIM + column);
+            }
+        }
+        EACH(i, VALUE_KEYS) {
+            int key = value_key(i);
+            values[i] = 0;
+            if (key >= 0 && heads[key] != 0)
+                values[i] = Values.four_coded(heads[key], tokens[key] * DIM + value_column);
         }
     }
-    EACH(h, TEAM) {
-        float sum = sum_among<4>(scores[h]).x;
-        if (thread() % 4 == 0) shares[key][h] = position >= 0 ? sum * args.scale : -INFINITY;
+
+    static int value_key(int i) {
+        int subset = thread() / ACROSS, key = i * SUBSETS + subset;
+        bool even = THREADS % ACROSS == 0 && PAGE_TOKENS % SUBSETS == 0;
+        return even || (subset < SUBSETS && key < PAGE_TOKENS) ? key : -1;
     }
-    if (thread() % 4 == 0) heads[key] = head, tokens[key] = position % PAGE_TOKENS;
+
+    void score() {
+        float2 scores[TEAM];
+        EACH(h, TEAM) scores[h] = 0;
+        EACH(i, KEY_PIECES) {
+            int piece = min(8 * i + thread() % 8, DIM / 8 - 1);
+            Eight first = Keys.eight_of(keys[0][i]), second = Keys.eight_of(keys[1][i]);
+            EACH(h, TEAM) {
+                float4 low = queries[h][0][piece], high = queries[h][1][piece];
+                EACH(j, 4) scores[h] += low[j] * float2(first.low[j], second.low[j]);
+                EACH(j, 4) scores[h] += high[j] * float2(first.high[j], second.high[j]);
+            }
+        }
+        float2 own = 0;
+        EACH(h, TEAM) {
+            float2 sum = sum_among<8>(float4(scores[h], 0, 0)).xy;
+            if (thread() % 8 == h) own = sum;
+        }
+        if (thread() % 8 < TEAM) EACH(n, 2) {
+            int key = thread() / 8 + 32 * n;
+            shares[key][thread() % 8] = heads[key] != 0 ? own[n] * args.scale : -INFINITY;
+        }
+    }
 }
 
 void soften() {
@@ -76,31 +127,43 @@ void run(int3 group) {
     int end = CEIL(newest(row.session, row.token) + 1, PAGE_TOKENS);
     int2 pages = share_of(oldest(row.session, row.token) / PAGE_TOKENS, end, group.x);
 #endif
-    SHARED_OUT(i, TEAM * DIM / 4)
-        queries[i / (DIM / 4)][i % (DIM / 4)] =
+#if SPLIT
+    if (pages.x >= pages.y) {
+        SHARED_OUT(h, TEAM) deliver_softmax(pair + h, group.x, float2(UNSEEN, start));
+        return;
+    }
+#endif
+    Place place = Place(row, number, first_head / GROUP, pages.x);
+    IN_TURNS(turn, TEAM * DIM / 4) {
+        int i = min(turn * THREADS + thread(), TEAM * DIM / 4 - 1);
+        queries[i / (DIM / 4)][i % 2][i % (DIM / 4) / 2] =
             halves_of(load8(uint64_t(args.queries + pair * DIM + 4 * i)));
+    }
     SHARED_OUT(h, TEAM) softmaxes[h] = float2(UNSEEN, start);
     float4 own[TEAM];
     EACH(h, TEAM) own[h] = 0;
-    int column = thread() % ACROSS * 4, subset = thread() / ACROSS;
+    int column = thread() % ACROSS * 4;
     for (int page = pages.x; page < pages.y; page++) {
+        if (thread() < PAGE_TOKENS) heads[thread()] = place.head, tokens[thread()] = place.token;
         sync();
-        score(row, number, first_head / GROUP, page);
+        Held held = Held(DIM - VALUE_DIM + column);
+        if (page + 1 < pages.y) place = Place(row, number, first_head / GROUP, page + 1);
+        held.score();
         sync();
         soften();
         sync();
         EACH(h, TEAM) own[h] *= rescales[h];
-        for (int key = subset; key < PAGE_TOKENS && subset < SUBSETS; key += SUBSETS) {
-            if (heads[key] == 0) continue;
-            float4 v = Values.four(heads[key], tokens[key] * DIM + DIM - VALUE_DIM + column);
-            EACH(h, TEAM) own[h] += shares[key][h] * v;
+        EACH(i, VALUE_KEYS) {
+            int key = Held.value_key(i);
+            float4 v = Values.four_of(held.values[i], column);
+            if (key >= 0) EACH(h, TEAM) own[h] += shares[key][h] * v;
         }
     }
     EACH(h, TEAM) {
         sync();
         sums[thread()] = own[h];
         sync();
-        if (subset == 0) {
+        if (thread() < ACROSS) {
             float4 sum = 0;
             for (int i = 0; i < SUBSETS; i++) sum += sums[i * ACROSS + thread()];
             deliver(pair + h, group.x, column, sum, softmaxes[h]);

@@ -29,11 +29,17 @@ void finish(int pair, int column, float sum, float2 softmax) {
     put(args.y, pair * VALUE_DIM + column, y);
 }
 
+#if SPLIT
+// A split whose shares sum to zero need not deliver its sums.
+void deliver_softmax(int pair, int split, float2 softmax) {
+    storeAligned<8>((float2*)args.softmaxes + pair * args.splits + split, softmax);
+}
+#endif
+
 void deliver(int pair, int split, int column, float4 sums, float2 softmax) {
 #if SPLIT
-    int part = pair * args.splits + split;
-    store16(uint64_t(args.parts + part * VALUE_DIM + column), asuint(sums));
-    if (column == 0) args.softmaxes[2 * part] = softmax.x, args.softmaxes[2 * part + 1] = softmax.y;
+    store16(uint64_t(args.parts + (pair * args.splits + split) * VALUE_DIM + column), asuint(sums));
+    if (column == 0) deliver_softmax(pair, split, softmax);
 #else
     EACH(i, 4) finish(pair, column + i, sums[i], softmax);
 #endif

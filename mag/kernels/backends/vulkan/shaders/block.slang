@@ -26,8 +26,10 @@ uint64_t band_at(int band) {
 #endif
 }
 
+// A block as it lies in memory. Loading one does not wait for its words.
 struct Record {
     uint words[CEIL(RECORD, 4)];
+    uint uppers;  // of two levels, the scale and the minimum of its super-group
 
     __init(uint64_t band, int block, int row) {
         const int PLANE = BAND * BLOCKS;
@@ -53,6 +55,11 @@ struct Record {
         rest |= (last & 255) << (RECORD & 2) * 8;
 #endif
         words[RECORD / 4] = rest;
+#endif
+        uppers = 0;
+#if TWO_LEVEL
+        uint64_t at = band + RECORD * PLANE + (block / 8 * BAND + row) * (2 + 2 * HAS_MINIMUM);
+        uppers = HAS_MINIMUM != 0 ? load4(at) : uint(*(uint16_t*)at);
 #endif
     }
 
@@ -110,8 +117,7 @@ struct Block {
     uint codes[8];  // a byte each. weight = code * scale - offset, with a pair for 16 weights
     float2 scales, offsets;
 
-    __init(uint64_t band, int block, int row) {
-        Record record = Record(band, block, row);
+    __init(Record record) {
         EACH(i, 8) {
 #if BITS == 8
             codes[i] = record.words[i];
@@ -127,13 +133,7 @@ struct Block {
             codes[i] = looked_up(codes[i]);
 #endif
         }
-        float2 upper = 1;
-#if TWO_LEVEL
-        uint64_t uppers = band + RECORD * BAND * BLOCKS;
-        int index = block / 8 * BAND + row;
-        upper = halves_of(HAS_MINIMUM != 0 ? load4(uppers + index * 4)
-                                           : uint(*(uint16_t*)(uppers + index * 2)));
-#endif
+        float2 upper = TWO_LEVEL != 0 ? halves_of(record.uppers) : 1;
         scales = float2(record.factor(0), record.factor(GROUPS - 1)) * upper.x;
 #if HAS_MINIMUM
         offsets = float2(record.factor(GROUPS), record.factor(2 * GROUPS - 1)) * upper.y;
@@ -159,7 +159,7 @@ struct Block {
 #else
     Record record;
 
-    __init(uint64_t band, int block, int row) { record = Record(band, block, row); }
+    __init(Record own) { record = own; }
 
     [ForceInline] float4 four(int i) {
 #if BITS == 32

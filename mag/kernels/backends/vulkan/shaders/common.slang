@@ -6,6 +6,8 @@
 #define MOST(a, b) ((a) > (b) ? (a) : (b))
 #define EACH(i, count) [ForceUnroll] for (int i = 0; i < (count); i++)
 #define SHARED_OUT(i, count) for (int i = thread(); i < (count); i += THREADS)
+// With a constant count, a thread's loads of all turns are under way at once.
+#define IN_TURNS(turn, count) [unroll] for (int turn = 0; turn < CEIL(count, THREADS); turn++)
 #define INFINITY asfloat(0x7F800000u)
 #define NAN asfloat(0x7FC00000u)
 #define NOWHERE 0x7FFFFFFF

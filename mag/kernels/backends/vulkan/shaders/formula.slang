@@ -13,10 +13,11 @@ Terms means(int row, int first) {
     Terms known = {};
     EACH(mean, MEANS) {
         float sum = 0;
-        SHARED_OUT(column, RUN) {
+        IN_TURNS(turn, RUN) {
+            int column = turn * THREADS + thread();
             Terms terms = known;
-            evaluate(row, first + column, 0, 0, terms);
-            sum += terms.summed[mean];
+            evaluate(row, first + min(column, RUN - 1), 0, 0, terms);
+            sum += column < RUN ? terms.summed[mean] : 0;
         }
         known.means[mean] = sum_all(sum) / RUN;
     }

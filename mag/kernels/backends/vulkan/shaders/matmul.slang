@@ -4,6 +4,8 @@
 #define BANDS CEIL(HEIGHT, BAND)
 #define STRIPS (GATED != 0 ? 1 : TILES)
 #define FOURS (ROWS * 16 / THREADS)
+#define PIECES (ROWS * 8 / THREADS)
+#define RECORDS CEIL(TILES * 2 * SIDE, THREADS)
 
 // The row of the result, or -1.
 int target(int row) {
@@ -32,6 +34,52 @@ void finish(int3 group, int stack, int strip, int i, float4 products, float4 ups
     }
 }
 
+// A thread's share of two blocks of depth. It is on its way while the two before are multiplied.
+// Rows and columns past the edge repeat others, and their results are dropped.
+struct Sides {
+    uint4 x[PIECES];
+    weight::Record ones[RECORDS];
+#if GATED
+    up::Record others[RECORDS];
+#endif
+
+    [mutating] void load(int3 group, int stack, int starts[PIECES], int first) {
+        int column = first * 32 + thread() % 8 * 8;
+        EACH(n, PIECES) {
+            x[n] = 0;
+            if (weight::DEPTH % 2 == 0 || column < weight::DEPTH * 32)
+                x[n] = halves(args.x, starts[n] + column);
+        }
+        EACH(n, RECORDS) {
+            int i = n * THREADS + thread(), tile = i / (2 * SIDE);
+            int own = (group.x * STRIPS + tile % STRIPS) * SIDE + i % SIDE;
+            int band = stack * BANDS + min(own / BAND, BANDS - 1);
+            int block = min(first + i / SIDE % 2, weight::DEPTH - 1);
+            if (tile < STRIPS) ones[n] = weight::Record(weight::band_at(band), block, i % BAND);
+#if GATED
+            else others[n] = up::Record(up::band_at(band), block, i % BAND);
+#endif
+        }
+    }
+
+    void store() {
+        EACH(n, PIECES) arena[left_at((n * THREADS + thread()) / 8, thread() % 8)] = x[n];
+        EACH(n, RECORDS) {
+            int i = n * THREADS + thread(), tile = i / (2 * SIDE);
+            int at = right_at(tile, i % SIDE, i / SIDE % 2 * 4);
+            if (tile < STRIPS) {
+                let found = weight::Block(ones[n]);
+                EACH(j, 4) arena[at + j] = found.eight(j).halves();
+#if GATED
+            } else {
+                let found = up::Block(others[n]);
+                EACH(j, 4) arena[at + j] = found.eight(j).halves();
+#endif
+            }
+        }
+    }
+}
+
 void run(int3 group) {
 #if MODE == DENSE
     int stack = group.z;
@@ -44,36 +92,21 @@ void run(int3 group) {
 #if GATED
     up::open();
 #endif
+    int starts[PIECES];
+    EACH(n, PIECES) {
+        int row = max(target(group.y * ROWS + (n * THREADS + thread()) / 8), 0);
+        starts[n] = (MODE == ROUTED_IN ? row / ACTIVE : row) * args.x_width + args.x_first +
+                    group.z * args.x_head;
+    }
     Tile tiles[TILES];
     EACH(t, TILES) tiles[t] = Tile();
+    Sides sides;
+    sides.load(group, stack, starts, 0);
     for (int first = 0; first < weight::DEPTH; first += 2) {
         sync();
-        SHARED_OUT(i, ROWS * 8) {
-            int row = target(group.y * ROWS + i / 8), column = first * 32 + i % 8 * 8;
-            int at = (MODE == ROUTED_IN ? row / ACTIVE : row) * args.x_width + args.x_first;
-            uint4 x = 0;
-            if (row >= 0 && column < weight::DEPTH * 32)
-                x = halves(args.x, at + group.z * args.x_head + column);
-            arena[left_at(i / 8, i % 8)] = x;
-        }
-        SHARED_OUT(i, TILES * 2 * SIDE) {
-            int own = i % SIDE, second = i / SIDE % 2, tile = i / (2 * SIDE),
-                block = first + second;
-            int band = ((group.x * STRIPS + tile % STRIPS) * SIDE + own) / BAND;
-            int at = right_at(tile, own, 4 * second);
-            if (band >= BANDS || block >= weight::DEPTH) {
-                EACH(j, 4) arena[at + j] = 0;
-#if GATED
-            } else if (tile == 1) {
-                let found = up::Block(up::band_at(stack * BANDS + band), block, own % BAND);
-                EACH(j, 4) arena[at + j] = found.eight(j).halves();
-#endif
-            } else {
-                let found = weight::Block(weight::band_at(stack * BANDS + band), block, own % BAND);
-                EACH(j, 4) arena[at + j] = found.eight(j).halves();
-            }
-        }
+        sides.store();
         sync();
+        if (first + 2 < weight::DEPTH) sides.load(group, stack, starts, first + 2);
         EACH(t, TILES) tiles[t].add(t);
     }
     float4 ups[FOURS];

@@ -1,4 +1,5 @@
 // A product for a few rows. A band's rows have SLICES threads each, which take blocks in turn.
+// The blocks of the first AHEAD turns are on their way while the prologue runs.
 //
 //   DENSE       group.y counts runs of TOKENS rows, and group.z is a head with its own matrix
 //   ROUTED_IN   group.y is a (token, rank) pair, which has its expert's matrices
@@ -12,33 +13,99 @@
 groupshared float2 sums[TOKENS][PARTS_OF_SUM][TALL * BAND];
 
 #if PROLOGUE
-groupshared uint4 staged[TOKENS * ITEMS * 4];
+groupshared uint staged[TOKENS * ITEMS * 16];  // pairs of halves
 
 // Each workgroup works the input out for itself. The first one also stores the other results.
 void stage(int row, int token, bool stores) {
     prologue::Terms known = prologue::means(row, 0);
-    SHARED_OUT(piece, ITEMS * 4) {
-        float4 x[2];
-        EACH(i, 8) {
-            prologue::Terms terms = known;
-            prologue::evaluate(row, 8 * piece + i, 0, 0, terms);
-            x[i / 4][i % 4] = terms.results[0];
-            if (stores) prologue::store(row, 8 * piece + i, terms);
+    for (int first = 0; first < ITEMS * 16; first += 4 * THREADS) {
+        prologue::Terms terms[4][2];
+        EACH(i, 4) EACH(j, 2) {
+            int pair = min(first + i * THREADS + thread(), ITEMS * 16 - 1);
+            terms[i][j] = known;
+            prologue::evaluate(row, 2 * pair + j, 0, 0, terms[i][j]);
         }
-        staged[token * ITEMS * 4 + piece] = Eight(x[0], x[1]).halves();
+        EACH(i, 4) {
+            int pair = first + i * THREADS + thread();
+            if (pair < ITEMS * 16) {
+                staged[token * ITEMS * 16 + pair] =
+                    word_of(float2(terms[i][0].results[0], terms[i][1].results[0]));
+                if (stores) EACH(j, 2) prologue::store(row, 2 * pair + j, terms[i][j]);
+            }
+        }
     }
 }
 #endif
 
 float times(Eight a, Eight b) { return dot(a.low, b.low) + dot(a.high, b.high); }
 
+// What a thread multiplies in one turn.
+struct Turn {
+    int item;
+    float share;
+    weight::Record one;
+#if GATED
+    up::Record other;
+#endif
+
+    __init(int3 group, int stack, int turn) {
+        int band = min(group.x * TALL + thread() / TEAM, BANDS - 1);
+        item = turn * SLICES + thread() % TEAM / BAND, share = 1;
+        int held = ITEMS % SLICES != 0 ? min(item, ITEMS - 1) : item, block = held % weight::DEPTH;
+#if MODE == ROUTED_OUT
+        int pair = group.y * ACTIVE + held / weight::DEPTH;
+        stack = args.ids[pair], share = args.shares[pair];
+#endif
+        one = weight::Record(weight::band_at(stack * BANDS + band), block, thread() % BAND);
+#if GATED
+        other = up::Record(up::band_at(stack * BANDS + band), block, thread() % BAND);
+#endif
+    }
+
+    [ForceInline] void add_to(inout float2 sum[TOKENS], int3 group, int x_row) {
+        if (ITEMS % SLICES != 0 && item >= ITEMS) return;
+        let weights = weight::Block(one);
+#if GATED
+        let ups = up::Block(other);
+#endif
+        EACH(t, TOKENS) {
+            int row = TOKENS == 1 ? x_row : min(x_row + t, args.rows - 1);
+            int at = row * args.x_width + args.x_first + group.z * args.x_head + item * 32;
+            float2 product = 0;
+#if ROUNDED
+            Rounded x = Rounded(args.rounded, at / 32);
+            product.x = weights.times(x);
+#if GATED
+            product.y = ups.times(x);
+#endif
+#else
+            EACH(i, 4) {
+#if PROLOGUE
+                int n = (t * ITEMS + item) * 16 + 4 * i;
+                Eight x = Eight(uint4(staged[n], staged[n + 1], staged[n + 2], staged[n + 3]));
+#else
+                Eight x = eight(args.x, at + 8 * i);
+#endif
+                product.x += times(weights.eight(i), x);
+#if GATED
+                product.y += times(ups.eight(i), x);
+#endif
+            }
+#endif
+            sum[t] += product * share;
+        }
+    }
+}
+
 void run(int3 group) {
-    int first = group.y * TOKENS, stack = group.z, x_row = first;
+    int first = group.y * TOKENS, stack = group.z, x_row = first, own = thread() % BAND;
 #if MODE != DENSE
     x_row = MODE == ROUTED_IN ? first / ACTIVE : first;
     if (!Row(x_row).real()) return;
     if (MODE == ROUTED_IN) stack = args.ids[first];
 #endif
+    Turn early[AHEAD];
+    EACH(turn, AHEAD) early[turn] = Turn(group, stack, turn);
     weight::open();
 #if GATED
     up::open();
@@ -47,51 +114,14 @@ void run(int3 group) {
     EACH(t, TOKENS) stage(min(first + t, args.rows - 1), t, group.x == 0 && args.stores != 0);
     sync();
 #endif
-    int own = thread() % BAND, slice = thread() % TEAM / BAND;
-    int band = min(group.x * TALL + thread() / TEAM, BANDS - 1);
     float2 sum[TOKENS];
     EACH(t, TOKENS) sum[t] = 0;
+    EACH(turn, AHEAD) early[turn].add_to(sum, group, x_row);
 #if UNROLLED
     [unroll]
 #endif
-    for (int turn = 0; turn < CEIL(ITEMS, SLICES); turn++) {
-        int item = turn * SLICES + slice, block = item % weight::DEPTH;
-        if (ITEMS % SLICES != 0 && item >= ITEMS) break;
-        float share = 1;
-#if MODE == ROUTED_OUT
-        int pair = first * ACTIVE + item / weight::DEPTH;
-        stack = args.ids[pair], share = args.shares[pair];
-#endif
-        let one = weight::Block(weight::band_at(stack * BANDS + band), block, own);
-#if GATED
-        let other = up::Block(up::band_at(stack * BANDS + band), block, own);
-#endif
-        EACH(t, TOKENS) {
-            int row = TOKENS == 1 ? x_row : min(first + t, args.rows - 1);
-            int at = row * args.x_width + args.x_first + group.z * args.x_head + item * 32;
-            float2 product = 0;
-#if ROUNDED
-            Rounded x = Rounded(args.rounded, at / 32);
-            product.x = one.times(x);
-#if GATED
-            product.y = other.times(x);
-#endif
-#else
-            EACH(i, 4) {
-#if PROLOGUE
-                Eight x = Eight(staged[(t * ITEMS + item) * 4 + i]);
-#else
-                Eight x = eight(args.x, at + 8 * i);
-#endif
-                product.x += times(one.eight(i), x);
-#if GATED
-                product.y += times(other.eight(i), x);
-#endif
-            }
-#endif
-            sum[t] += product * share;
-        }
-    }
+    for (int turn = AHEAD; turn < CEIL(ITEMS, SLICES); turn++)
+        Turn(group, stack, turn).add_to(sum, group, x_row);
     EACH(t, TOKENS) {
         [ForceUnroll] for (int step = BAND; step < LEAST(TEAM, SUBGROUP); step *= 2)
             sum[t] += WaveShuffle(sum[t], lane() ^ step);

@@ -19,22 +19,32 @@ struct Side<let BITS: int, let START: int> {
         return codes(head, PAGE_TOKENS * DIM) + i / 32 * 4;
     }
 
-    static float4 four(uint64_t head, int i) {
-        if (BITS == 16) return halves_of(load8(codes(head, i)));
-        float2 f = halves_of(load4(factors(head, i)));
-        uint word =
-            BITS == 8 ? load4(codes(head, i)) : load4(codes(head, i & ~7)) >> (i & 4) & 0x0F0F0F0F;
-        return bytes_of(word) * f.x - f.y;
+    // Four or eight numbers as they are stored: codes in x and y, and their factors in z.
+    static uint3 four_coded(uint64_t head, int i) {
+        if (BITS == 16) return uint3(load8(codes(head, i)), 0);
+        return uint3(load4(codes(head, BITS == 8 ? i : i & ~7)), 0, load4(factors(head, i)));
     }
 
-    static Eight eight(uint64_t head, int i) {
-        if (BITS == 16) return Eight(load16(codes(head, i)));
-        float2 f = halves_of(load4(factors(head, i)));
-        uint2 words;
-        if (BITS == 8) words = load8(codes(head, i));
-        else words = uint2(load4(codes(head, i))) >> uint2(0, 4) & 0x0F0F0F0F;
+    static uint4 eight_coded(uint64_t head, int i) {
+        if (BITS == 16) return load16(codes(head, i));
+        uint2 words = BITS == 8 ? load8(codes(head, i)) : uint2(load4(codes(head, i)), 0);
+        return uint4(words, load4(factors(head, i)), 0);
+    }
+
+    static float4 four_of(uint3 coded, int i) {
+        if (BITS == 16) return halves_of(coded.xy);
+        float2 f = halves_of(coded.z);
+        return bytes_of(BITS == 8 ? coded.x : coded.x >> (i & 4) & 0x0F0F0F0F) * f.x - f.y;
+    }
+
+    static Eight eight_of(uint4 coded) {
+        if (BITS == 16) return Eight(coded);
+        float2 f = halves_of(coded.z);
+        uint2 words = BITS == 8 ? coded.xy : coded.xx >> uint2(0, 4) & 0x0F0F0F0F;
         return Eight(bytes_of(words.x) * f.x - f.y, bytes_of(words.y) * f.x - f.y);
     }
+
+    static Eight eight(uint64_t head, int i) { return eight_of(eight_coded(head, i)); }
 
     static uint4 halves(uint64_t head, int i) {
         if (BITS == 16) return load16(codes(head, i));

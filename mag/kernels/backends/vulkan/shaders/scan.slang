@@ -1,9 +1,10 @@
 // Mamba-2's selective scan.
+#include "state.slang"
 #include "recurrence.slang"
 
 struct Inputs {
     Part b, c;
-    float x, time, decay, skip, gate;
+    float x, time, bias, rate, skip, z;
 
     __init(int row, int column) {
         int head = column / COLUMNS, group = head / (HEADS / GROUPS);
@@ -11,13 +12,13 @@ struct Inputs {
         b = Part(mixed + HEADS * COLUMNS + group * DEPTH);
         c = Part(mixed + HEADS * COLUMNS + (GROUPS + group) * DEPTH);
         x = mixed[column], skip = args.skip[head];
-        time = softplus(float(args.times[row * HEADS + head]) + args.bias[head]);
-        decay = exp(args.decay[head] * time);
-        gate = silu(float(args.z[row * HEADS * COLUMNS + column]));
+        time = float(args.times[row * HEADS + head]), bias = args.bias[head];
+        rate = args.decay[head], z = float(args.z[row * HEADS * COLUMNS + column]);
     }
 
     float step(inout Part state) {
-        state.update(decay, b, x * time);
-        return (sum_among<LANES>(state.times(c)).x + skip * x) * gate;
+        float span = softplus(time + bias);
+        state.update(exp(rate * span), b, x * span);
+        return (sum_among<LANES>(state.times(c)).x + skip * x) * silu(z);
     }
 }
