@@ -16,6 +16,8 @@ from tests.support.homes import keep_kernels, lasting_kernels, make_home
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
 
+os.environ["USE_HUB_KERNELS"] = "NO"  # as an oracle, transformers runs only its own plain code
+
 # Sockets need it. Python remembers a first lookup that fails, as it may among a test's patches.
 codecs.lookup("idna")
 
