@@ -41,7 +41,7 @@ def row_table(shards: Sequence[Tensor], scale: float = 1.0) -> RowTable:
         distinct, places = np.unique(rows, return_inverse=True)
         shard = np.searchsorted(firsts, distinct, "right") - 1
         starts, raw = bases[shard] + distinct * size, np.empty((len(distinct), size), np.uint8)
-        for home in np.unique(homes[shard]):
+        for home in set(homes[shard].tolist()):
             own = homes[shard] == home
             read = files[home].gather(starts[own].tolist(), size)
             raw[own] = np.frombuffer(read, np.uint8).reshape(-1, size)

@@ -39,8 +39,11 @@ def _error(backend, case, shape, counts, change):
     return outputs
 
 
-def check_choices(backend, spoilt=False):
-    """Small whole numbers, so that many blocks tie. A NaN in a key spoils all later choices."""
+def check_choices(backend, spoilt=False, further=0):
+    """Small whole numbers, so that many blocks tie. A NaN in a key spoils all later choices.
+
+    The second session gets so many `further` steps of 128 tokens.
+    """
     op = Indexer.of(ops.Value(2 * 32), ops.KVCache(1, 32, pooled=2), 37, None)
 
     def change(step, inputs):
@@ -49,7 +52,7 @@ def check_choices(backend, spoilt=False):
             if spoilt and step == 1 and value is not op.q:
                 inputs[value][1, 5] = torch.nan
 
-    counts = [[128, 50], [100, 0], [61, 70]]
+    counts = [[128, 50], [100, 0], *[[0, 128]] * further, [61, 70]]
     outputs = _error(backend, ops.Case(op), Shape(2, 128), counts, change)
     assert all(got.equal(want) for got, want in outputs)
     assert [bool((got[-1] == NOT_FINITE).all()) for got, _ in outputs[-2:]] == [spoilt, False]

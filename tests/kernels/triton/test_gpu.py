@@ -13,7 +13,7 @@ from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops import Case
 from mag.kernels.ir.weights import Q4_K, Q5_K, Q8
 from mag.kernels.memory.pool import Pool
-from tests.support import sampler, steps
+from tests.support import sampler, sparse, steps
 from tests.support.mixed_steps import check_mixing, check_sharing
 from tests.support.triton import FULL_SIZE, bound_for, check_picking
 
@@ -179,3 +179,8 @@ def test_chunks_decoding_and_drafts_share_a_step(gpu, name, kv, bound):
 def test_a_common_prefix_is_read_once(gpu, name, monkeypatch):
     monkeypatch.setattr(gpu, "least_saving", 1)
     assert check_sharing(gpu, CASES[name], pages=40) < bound_for(CASES[name])
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_the_indexer_chooses_among_more_blocks_than_a_program_holds(gpu, spoilt):
+    sparse.check_choices(gpu, spoilt, further=270)

@@ -141,7 +141,7 @@ def test_a_common_prefix_is_read_once(interpreter):
 
 @pytest.mark.parametrize("spoilt", [False, True])
 def test_the_indexer_breaks_ties_and_hands_on_a_nan(interpreter, monkeypatch, spoilt):
-    monkeypatch.setattr(indexer, "_HELD", 64)  # of 144 blocks
+    monkeypatch.setattr(indexer, "_WARP_RUN", 2)  # so that 128 of 144 blocks are held
     monkeypatch.setattr(indexer, "_SCORE_BYTES", 200_000)  # for three tiles at a time
     sparse.check_choices(interpreter, spoilt)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mag.kernels.ir import ops
-from mag.kernels.ir.control import BatchField
+from mag.kernels.ir.control import VERIFY_ROWS, BatchField
 from mag.kernels.ir.mixed import MixedShape, Segment, StepShape
 from mag.kernels.ir.reference import ReferenceSession
 from mag.kernels.ir.weights import KvType
@@ -165,11 +165,13 @@ class Stage:
         spans = ((each[BatchField.FIRST], each[BatchField.COUNT]) for each in fields)
         if not (real := [first + i for first, count in spans for i in range(count)]):
             return
+        rows = slice(real[0], real[-1] + 1) if real[-1] - real[0] + 1 == len(real) else real
         held = {value: self.view(frame.values[value], value, shape) for value in op.find(ops.Value)}
-        inputs = {value: held[value].cpu()[real].float() for value in op.inputs}
-        session = ReferenceSession(self._kv, self.backend.device)
-        for value, rows in op.reference(session, inputs).items():
-            held[value][real] = rows.to(held[value].dtype)
+        inputs = {value: held[value].cpu()[rows].float() for value in op.inputs}
+        few = len(real) <= VERIFY_ROWS  # for which a GPU's launches take longer than the work
+        session = ReferenceSession(self._kv, None if few else self.backend.device)
+        for value, numbers in op.reference(session, inputs).items():
+            held[value][rows] = numbers.to(held[value].dtype).to(held[value].device)
 
     def _past(self, rows: int, op: ops.Op, scratch: Scratch) -> dict[ops.Value, int]:
         """The op's values, past the first rows of those that have one a session."""

@@ -24,7 +24,10 @@ from mag.kernels.ir.ops.indexer import Indexer
 
 NOTHING, NOT_FINITE = tl.constexpr(control.NOTHING), tl.constexpr(control.NOT_FINITE)
 _SCORE_BYTES = 64 << 20
-_SCORED, _HELD = 64, 8192  # blocks: at a time, and in a choosing program's registers
+_SCORED = 64  # blocks at a time
+_HELD, _WARP_RUN = 4, 128  # runs of scores in a choosing program's registers; a warp's part of one
+_INFINITY = tl.constexpr(0x7F800000)
+_QUARTER = tl.constexpr(2 << 23)  # what a float's bits lose when it is divided by four
 
 
 @triton.jit
@@ -82,12 +85,51 @@ def _bits(scores: tl.tensor, block: tl.tensor, whole: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _reaching(bar: tl.tensor, held: tl.tensor, scores: tl.tensor, whole: tl.tensor) -> tl.tensor:
-    """How many of the scores' bits do. The first ones are `held`."""
-    HELD: tl.constexpr = held.shape[0]
-    counts = (held >= bar).to(tl.int32)
-    for first in range(HELD, whole, HELD):
-        counts += (_bits(scores, first + tl.arange(0, HELD), whole) >= bar).to(tl.int32)
+    """How many of the scores' bits do. The first ones are `held`, in runs."""
+    RUN: tl.constexpr = held.shape[1]
+    counts = tl.sum((held >= bar).to(tl.int32), 0)
+    for first in range(held.numel, whole, RUN):
+        counts += (_bits(scores, first + tl.arange(0, RUN), whole) >= bar).to(tl.int32)
     return tl.sum(counts, 0)
+
+
+@triton.jit
+def _highest(held: tl.tensor, scores: tl.tensor, whole: tl.tensor) -> tl.tensor:
+    RUN: tl.constexpr = held.shape[1]
+    tops = tl.max(held, 0)
+    for first in range(held.numel, whole, RUN):
+        tops = tl.maximum(tops, _bits(scores, first + tl.arange(0, RUN), whole))
+    return tl.max(tops, 0)
+
+
+@triton.jit
+def _list_best(
+    chosen: tl.tensor,
+    held: tl.tensor,
+    scores: tl.tensor,
+    whole: tl.tensor,
+    top: tl.tensor,
+    COUNT: tl.constexpr,
+) -> None:
+    RUN: tl.constexpr = held.shape[1]
+    bar, reached, above, trial = top * 0, whole, top * 0, tl.maximum(top - _QUARTER, 1)
+    while (bar < top) & (reached != COUNT):
+        reaching = _reaching(trial, held, scores, whole)
+        if reaching >= COUNT:
+            bar, reached = trial, reaching
+        else:
+            top, above = trial - 1, reaching
+        trial = top - (top - bar) // 2
+    tied, above_before, tied_before = COUNT - above, 0, 0
+    for first in range(0, whole, RUN):
+        block = first + tl.arange(0, RUN)
+        bits = _bits(scores, block, whole)
+        both = (bits > bar).to(tl.int32) + ((bits == bar).to(tl.int32) << 16)
+        earlier, sums = tl.cumsum(both, 0) - both, tl.sum(both, 0)
+        level = tied_before + (earlier >> 16)
+        place = above_before + (earlier & 0xFFFF) + tl.minimum(level, tied)
+        tl.store(chosen + place, block, (bits > bar) | ((bits == bar) & (level < tied)))
+        above_before, tied_before = above_before + (sums & 0xFFFF), tied_before + (sums >> 16)
 
 
 @triton.jit
@@ -102,47 +144,30 @@ def choose_blocks(
     SIZE: tl.constexpr,
     BT: tl.constexpr,
     KEPT: tl.constexpr,
-    HELD: tl.constexpr,
+    HELD: tl.constexpr,  # runs
+    RUN: tl.constexpr,
     PACKED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Finds the bar that COUNT scores reach, a bit at a time, and then lists those."""
+    """Finds the bar that COUNT scores reach by bisection, and then lists those."""
     session, tile = tile_of(batch, skipped + tl.program_id(0) // KEPT, step_tokens, BT, PACKED)
     _, count, start = session_of(batch, session)
-    token, i = tile * BT + tl.program_id(0) % KEPT, tl.arange(0, HELD)
+    token, i = tile * BT + tl.program_id(0) % KEPT, tl.arange(0, RUN)
     chosen = out + (first_tile(batch, session, step_tokens, 1, PACKED) + token) * COUNT
     own, whole = scores + tl.program_id(0) * capacity, (start + token + 1) // SIZE
     await_inputs(PDL)
-    if (token < count) & (whole <= COUNT):
-        for first in range(0, COUNT, HELD):
-            tl.store(
-                chosen + first + i,
-                tl.where(first + i < whole, first + i, NOTHING),
-                first + i < COUNT,
-            )
-    elif token < count:
-        held, bar, bit, reached = _bits(own, i, whole), whole * 0, whole * 0 + (1 << 30), whole
-        while (bit > 0) & (reached != COUNT):
-            reaching = _reaching(bar | bit, held, own, whole)
-            bar = tl.where(reaching >= COUNT, bar | bit, bar)
-            reached = tl.where(reaching >= COUNT, reaching, reached)
-            bit = bit >> 1
-        broken = _reaching(0x7F800000, held, own, whole) > 0
-        bar = tl.where(broken, 0, bar)
-        tied, above_before, tied_before = COUNT - _reaching(bar + 1, held, own, whole), 0, 0
-        for first in range(0, whole, HELD):
-            bits = _bits(own, first + i, whole)
-            both = (bits > bar).to(tl.int32) + ((bits == bar).to(tl.int32) << 16)
-            earlier = tl.cumsum(both, 0) - both
-            level = tied_before + (earlier >> 16)
-            place = above_before + (earlier & 0xFFFF) + tl.minimum(level, tied)
-            taken = (bits > bar) | ((bits == bar) & (level < tied))
-            place, taken = tl.where(broken, first + i, place), broken | taken
-            tl.store(
-                chosen + place, tl.where(broken, NOT_FINITE, first + i), taken & (place < COUNT)
-            )
-            above_before += tl.sum(both, 0) & 0xFFFF
-            tied_before += tl.sum(both, 0) >> 16
+    if token < count:
+        broken = whole < 0
+        if whole > COUNT:
+            held = _bits(own, tl.arange(0, HELD)[:, None] * RUN + i[None, :], whole)
+            top = _highest(held, own, whole)
+            broken = top >= _INFINITY
+            if top < _INFINITY:
+                _list_best(chosen, held, own, whole, top, COUNT)
+        if broken | (whole <= COUNT):
+            for first in range(0, COUNT, RUN):
+                every = tl.where(first + i < whole, first + i, NOTHING)
+                tl.store(chosen + first + i, tl.where(broken, NOT_FINITE, every), first + i < COUNT)
 
 
 @LOWERINGS.register(Indexer)
@@ -179,13 +204,15 @@ def lower(op: Indexer, site: Site) -> None:
             **shared,
             **pages,
         )
-        held = min(covering(capacity), _HELD)
+        alone = count * kept <= site.card.processors and not site.card.gfx
+        warps = min(cdiv(covering(capacity), _WARP_RUN * _HELD), 32 if alone else 16)
         site.launch(
             choose_blocks,
             (count * kept,),
-            warps=8,
+            warps=warps,
             out=op.out,
             skipped=skipped,
-            HELD=held,
+            HELD=_HELD,
+            RUN=_WARP_RUN * warps,
             **shared,
         )

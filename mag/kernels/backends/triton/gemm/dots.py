@@ -76,6 +76,10 @@ def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]
             *((halved, at_once) if rows > 1 and runs > 8 else (at_once, halved)),
             {"eager": 1 - at_once["eager"]},
         )
+    if bands <= card.processors // 2 and runs <= 32 and rows == 1 and each <= 36:  # likewise
+        return around(usual | {"runs": 2, "warps": cdiv(runs, 2)}, usual | {"spare": 56})
+    if runs <= 2 and rows == 1:  # a warp for each run of each band
+        return around(usual | {"bands": 4, "warps": 4 * runs}, {"bands": 2, "warps": 2 * runs})
     if runs <= 12:
         wide = {"runs": max(72 // each, 1), "bands": min(cdiv(bands, 2 * card.processors), 4)}
         even = {"warps": runs, "runs": min(wide["runs"], wide["bands"])}  # a warp for each run
