@@ -16,7 +16,8 @@ from mag.kernels.backends.vulkan.driver.tensor import DeviceTensor, empty
 from mag.kernels.backends.vulkan.packing import BAND, BandLayout
 from mag.kernels.ir.weights import Weight
 
-_AT_ONCE = 1 << 22  # weights, which stay in the CPU's cache while they are rearranged
+# Weights. So few stay in the CPU's cache, but among many threads they would queue for the GIL.
+_AT_ONCE, _MANY_CORES = 1 << 22, 8
 
 
 class SplitMatrix(DeviceTensor):
@@ -34,14 +35,15 @@ def packed_pieces(weight: Weight) -> Iterator[torch.Tensor]:
 
     Each core takes a piece, since torch's own threads gain little on so many small ops.
     """
-    packing, count = BandLayout.of(weight), weight.shape[0]
-    step = max(_AT_ONCE // math.prod(weight.shape[1:]), 1)
+    packing, count, cores = BandLayout.of(weight), weight.shape[0], usable_threads()
+    at_once = _AT_ONCE * (4 if cores >= _MANY_CORES and weight.size >= 64 * _AT_ONCE else 1)
+    step = max(at_once // math.prod(weight.shape[1:]), 1)
     step = step if len(weight.shape) > 2 else -(-step // BAND) * BAND
 
     def packed(start: int) -> torch.Tensor:
         return packing.pack(weight.read(start, min(start + step, count), torch.device("cpu")))
 
-    starts, cores, torchs = range(0, count, step), usable_threads(), torch.get_num_threads()
+    starts, torchs = range(0, count, step), torch.get_num_threads()
     if len(starts) == 1:
         yield packed(0)
         return

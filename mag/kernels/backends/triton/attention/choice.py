@@ -83,8 +83,9 @@ def _decoding(op: ops.Attention, kv: KvType, card: Card) -> Configs:
         direct = around({"warps": 4, "waves": 3}, {"waves": 2}, {"warps": 2, "waves": 4})
     else:
         stages = 3 if card.roomy else 2
+        waves = 4 if op.head_dim <= 64 and not op.kv_cache.window else 2
         tiled = around(
-            {"m": 16, "n": _tile(op, card), "warps": 4, "stages": stages, "waves": 2},
+            {"m": 16, "n": _tile(op, card), "warps": 4, "stages": stages, "waves": waves},
             {"n": 32, "warps": 2, "waves": 4},
             {"n": 32, "waves": 4},
         )

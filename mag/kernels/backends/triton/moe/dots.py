@@ -30,6 +30,8 @@ def candidates(op: ops.Experts, rows: int) -> list[Mapping[str, int]]:
     runs = cdiv(op.x.width, RUN)
     wide = {"runs": 1, "warps": runs if 8 < runs <= 12 and op.gate else 8}
     if rows == 1:
+        if 8 < (inner_runs := cdiv(op.up.shape[1], RUN)) <= 12:
+            second["down_warps"] = inner_runs
         return around(first | second | {"eager": 1} | wide, first, {"down_runs": 1})
     return around(
         first | second | {"eager": 1, "down_runs": 1, "bands": 2},

@@ -45,7 +45,8 @@ def _candidates(op: ops.Attention, shape: Shape, kv: KvType, abilities: Abilitie
     pairs = shape.tokens * op.heads // op.kv_heads
     flash = _flash_configs(pairs, op.out.width // op.heads, abilities)
     if shape.tokens == 1:
-        return [by_token[0], flash[0], *by_token[1:], {**flash[0], "spread": 4}]
+        tiled: list[Config] = [{**flash[0], "spread": n} for n in (1, 2, 4)]
+        return [*tiled, by_token[0]] if abilities.adapter.fragment else [*by_token, tiled[0]]
     return [*flash, *by_token[:1]] if shape.tokens <= 4 else flash
 
 

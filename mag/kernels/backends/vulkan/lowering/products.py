@@ -30,7 +30,6 @@ from mag.kernels.runtime.step import Config
 
 MOST_TOKENS = 8  # that a workgroup of `matvec.slang` multiplies
 _ROUNDED_BYTES = 48
-_AHEAD_BYTES = 144  # of weights that wait in a thread's registers
 
 
 class Mode(IntEnum):
@@ -117,8 +116,6 @@ def matvec(
     work = items * BAND * packing.bands * runs * product.x.heads
     filling = min(max(work // (site.abilities.workgroups * MOST_THREADS), 1), 8)
     slices = power_of_two(items / site.config.get("depth", filling), 1, MOST_THREADS // BAND)
-    turns = cdiv(items, slices)
-    held = sum(BandLayout.of(each).record_bytes for each in (product.weight, product.up) if each)
     rounded = rounded if product.quantised else None
     site.launch(
         "matvec",
@@ -130,9 +127,8 @@ def matvec(
         rounded=rounded,
         ROUNDED=bool(rounded),
         TOKENS=tokens,
+        ALONE=product.mode is not Mode.DENSE and site.shape.rows == 1,
         SLICES=slices,
-        AHEAD=max(min(turns, _AHEAD_BYTES // (held * tokens)), 1),
-        UNROLLED=turns * tokens <= 8,
         **given,
     )
 
@@ -150,6 +146,7 @@ def matmul(
         tiles.threads_for(rows),
         *_pieces(site, product),
         *pieces,
+        UNLIKE=bool(product.up and product.up.layout != product.weight.layout),
         **tiles.constants(site, rows, count),
         **given,
     )

@@ -33,4 +33,6 @@ struct Source {
     }
     uint4 key(int i, int column) { return halves(args.k, at(i, column)); }
     uint4 value(int i, int column) { return halves(args.v, at(i, column)); }
+    static uint4 key_of(uint4 coded) { return coded; }
+    static uint4 value_of(uint4 coded) { return coded; }
 }

@@ -27,8 +27,10 @@ struct Source {
     bool sees(int token, int i) {
         return start + i >= oldest(session, token) && start + i <= newest(session, token);
     }
-    uint4 key(int i, int column) { return Keys.halves(head, i * DIM + column); }
+    uint4 key(int i, int column) { return Keys.eight_coded(head, i * DIM + column); }
     uint4 value(int i, int column) {
-        return Values.halves(head, i * DIM + DIM - VALUE_DIM + column);
+        return Values.eight_coded(head, i * DIM + DIM - VALUE_DIM + column);
     }
+    static uint4 key_of(uint4 coded) { return Keys.halves_of_eight(coded); }
+    static uint4 value_of(uint4 coded) { return Values.halves_of_eight(coded); }
 }

@@ -15,16 +15,17 @@
 [numthreads(THREADS, 1, 1)]
 void main(uint3 group: SV_GroupID) {
     FLOAT_MODES;
-    run(int3(group));
+    run(int3(group & 0xFFFF));
 }
 
-int lane() { return int(WaveGetLaneIndex()); }
+// The masks change no number. They tell the driver its range, which makes dividing it cheap.
+int lane() { return int(WaveGetLaneIndex() & SUBGROUP - 1); }
 
 int subgroup() {
     return int(spirv_asm {
         OpCapability GroupNonUniform;
         result:$$uint = OpLoad builtin(SubgroupId:uint)
-    });
+    } & SUBGROUPS - 1);
 }
 
 int thread() { return subgroup() * SUBGROUP + lane(); }

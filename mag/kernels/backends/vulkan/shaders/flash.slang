@@ -4,7 +4,67 @@
 #include "tile.slang"
 #define TEAM (THREADS / ROWS)  // threads of a row, in the softmax
 #define PIECES (8 / TEAM)      // of 8 keys, for each of them
+#define KEY_TILES CEIL(DIM, SIDE)
 #define VALUE_TILES CEIL(VALUE_DIM, SIDE)
+#define PAGE_TILES (KEY_TILES + VALUE_TILES)
+#define AHEAD (PAGE_TILES % 4 == 0 && PAGE_TILES <= 8 ? 4 : 2 - PAGE_TILES % 2)
+#define QUERY_TILES (KEY_TILES * ROWS <= THREADS / 2 ? KEY_TILES : 1)  // that stay in registers
+
+// A thread's share of 64 columns of a page's keys or values, as they are stored. The tiles of a
+// page are counted through its keys and then its values.
+struct Coded {
+    uint4 pieces[SIDE * 8 / THREADS];
+
+    [ForceInline] __init(Source source, int tile) {
+        bool key = tile < KEY_TILES;
+        int column = (key ? tile : tile - KEY_TILES) * SIDE + thread() % 8 * 8;
+        bool inside = key ? DIM % SIDE == 0 || column < DIM
+                          : VALUE_DIM % SIDE == 0 || column < VALUE_DIM;
+        EACH(n, SIDE * 8 / THREADS) {
+            int i = n * (THREADS / 8) + thread() / 8;
+            pieces[n] = 0;
+            if (inside && source.holds(i)) {
+                if (key) pieces[n] = source.key(i, column);
+                else pieces[n] = source.value(i, column);
+            }
+        }
+    }
+
+    [ForceInline] void store(int tile) {
+        EACH(n, SIDE * 8 / THREADS)
+            arena[right_at(0, n * (THREADS / 8) + thread() / 8, thread() % 8)] =
+                tile < KEY_TILES ? Source.key_of(pieces[n]) : Source.value_of(pieces[n]);
+    }
+}
+
+// Puts a tile in the arena. AHEAD tiles are asked for together, since a thread that waits for one
+// load may wait for all.
+[ForceInline] void take(inout Coded coded[AHEAD], int tile, Source own, Source next, bool goes_on) {
+    coded[tile % AHEAD].store(tile);
+    if ((tile + 1) % AHEAD != 0) return;
+    if (tile + 1 < PAGE_TILES) EACH(t, AHEAD) coded[t] = Coded(own, tile + 1 + t);
+    if (tile + 1 == PAGE_TILES && goes_on) EACH(t, AHEAD) coded[t] = Coded(next, t);
+}
+
+// A thread's share of the tile's queries.
+struct Queries {
+    uint4 pieces[ROWS * 8 / THREADS];
+
+    [ForceInline] __init(Session session, int kv_head, int first, int tile) {
+        int column = tile * SIDE + thread() % 8 * 8;
+        EACH(n, ROWS * 8 / THREADS) {
+            int row = first + n * (THREADS / 8) + thread() / 8;
+            pieces[n] = 0;
+            if (row < session.count * GROUP && (DIM % SIDE == 0 || column < DIM))
+                pieces[n] = halves(args.queries, pair_of(session, kv_head, row) * DIM + column);
+        }
+    }
+
+    void store() {
+        EACH(n, ROWS * 8 / THREADS)
+            arena[left_at(n * (THREADS / 8) + thread() / 8, thread() % 8)] = pieces[n];
+    }
+}
 
 void run(int3 group) {
     Session session = Session(group.z);
@@ -17,24 +77,32 @@ void run(int3 group) {
     Tile sums[VALUE_TILES];
     EACH(t, VALUE_TILES) sums[t] = Tile();
     int2 pages = source.pages(split);
-    for (int page = pages.x; source.reaches(page, pages.y); page++) {
-        source.turn_to(page);
+    bool goes_on = source.reaches(pages.x, pages.y);
+#if SPLIT
+    if (!goes_on) {
+        if (part == 0 && first + own < count)
+            deliver_softmax(pair_of(session, kv_head, first + own), split, softmax);
+        return;
+    }
+#endif
+    Queries queries[QUERY_TILES];
+    EACH(t, QUERY_TILES) queries[t] = Queries(session, kv_head, first, t);
+    Source next = source;
+    Coded coded[AHEAD];
+    if (goes_on) {
+        next.turn_to(pages.x);
+        EACH(t, AHEAD) coded[t] = Coded(next, t);
+    }
+    for (int page = pages.x; goes_on; page++) {
+        source = next, goes_on = source.reaches(page + 1, pages.y);
+        next.turn_to(goes_on ? page + 1 : page);
         Tile scores = Tile();
-        for (int depth = 0; depth < DIM; depth += SIDE) {
+        EACH(t, KEY_TILES) {
             sync();
-            SHARED_OUT(i, ROWS * 8) {
-                int row = first + i / 8, column = depth + i % 8 * 8;
-                uint4 q = 0;
-                if (row < count && column < DIM)
-                    q = halves(args.queries, pair_of(session, kv_head, row) * DIM + column);
-                arena[left_at(i / 8, i % 8)] = q;
-            }
-            SHARED_OUT(i, SIDE * 8) {
-                int column = depth + i % 8 * 8;
-                uint4 k = 0;
-                if (source.holds(i / 8) && column < DIM) k = source.key(i / 8, column);
-                arena[right_at(0, i / 8, i % 8)] = k;
-            }
+            queries[t % QUERY_TILES].store();
+            if (QUERY_TILES < KEY_TILES)
+                queries[0] = Queries(session, kv_head, first, (t + 1) % KEY_TILES);
+            take(coded, t, source, next, goes_on);
             sync();
             scores.add(0);
         }
@@ -63,12 +131,7 @@ void run(int3 group) {
 
         EACH(t, VALUE_TILES) {
             if (t > 0) sync();
-            SHARED_OUT(i, SIDE * 8) {
-                int column = t * SIDE + i % 8 * 8;
-                uint4 v = 0;
-                if (source.holds(i / 8) && column < VALUE_DIM) v = source.value(i / 8, column);
-                arena[right_at(0, i / 8, i % 8)] = v;
-            }
+            take(coded, KEY_TILES + t, source, next, goes_on);
             sync();
             sums[t].add_by_depth();
         }

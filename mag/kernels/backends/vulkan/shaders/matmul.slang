@@ -39,9 +39,11 @@ void finish(int3 group, int stack, int strip, int i, float4 products, float4 ups
 struct Sides {
     uint4 x[PIECES];
     weight::Record ones[RECORDS];
-#if GATED
+#if UNLIKE  // the up matrix has another type
     up::Record others[RECORDS];
 #endif
+
+    static bool has(int tile) { return tile < (UNLIKE != 0 ? 1 : TILES); }
 
     [mutating] void load(int3 group, int stack, int starts[PIECES], int first) {
         int column = first * 32 + thread() % 8 * 8;
@@ -55,10 +57,14 @@ struct Sides {
             int own = (group.x * STRIPS + tile % STRIPS) * SIDE + i % SIDE;
             int band = stack * BANDS + min(own / BAND, BANDS - 1);
             int block = min(first + i / SIDE % 2, weight::DEPTH - 1);
-            if (tile < STRIPS) ones[n] = weight::Record(weight::band_at(band), block, i % BAND);
+            uint64_t at = weight::band_at(band);
 #if GATED
-            else others[n] = up::Record(up::band_at(band), block, i % BAND);
+            if (tile == 1) at = up::band_at(band);
 #endif
+#if UNLIKE
+            if (tile == 1) others[n] = up::Record(at, block, i % BAND);
+#endif
+            if (has(tile)) ones[n] = weight::Record(at, block, i % BAND);
         }
     }
 
@@ -67,10 +73,10 @@ struct Sides {
         EACH(n, RECORDS) {
             int i = n * THREADS + thread(), tile = i / (2 * SIDE);
             int at = right_at(tile, i % SIDE, i / SIDE % 2 * 4);
-            if (tile < STRIPS) {
+            if (has(tile)) {
                 let found = weight::Block(ones[n]);
                 EACH(j, 4) arena[at + j] = found.eight(j).halves();
-#if GATED
+#if UNLIKE
             } else {
                 let found = up::Block(others[n]);
                 EACH(j, 4) arena[at + j] = found.eight(j).halves();

@@ -1,9 +1,11 @@
 // A product for a few rows. A band's rows have SLICES threads each, which take blocks in turn.
-// The blocks of the first AHEAD turns are on their way while the prologue runs.
+// The first block is on its way while the prologue runs. Unrolling the turns is slower.
 //
 //   DENSE       group.y counts runs of TOKENS rows, and group.z is a head with its own matrix
 //   ROUTED_IN   group.y is a (token, rank) pair, which has its expert's matrices
 //   ROUTED_OUT  group.y is a token. The hidden values of its experts are as one long row
+//
+// A token that is ALONE in its step is seldom padding, so nothing waits to learn that.
 #define TEAM (BAND * SLICES)  // threads of one band
 #define TALL (THREADS / TEAM)
 #define PARTS_OF_SUM CEIL(TEAM, SUBGROUP)
@@ -48,13 +50,13 @@ struct Turn {
     up::Record other;
 #endif
 
-    __init(int3 group, int stack, int turn) {
+    __init(int3 group, int stack, bool real, int turn) {
         int band = min(group.x * TALL + thread() / TEAM, BANDS - 1);
         item = turn * SLICES + thread() % TEAM / BAND, share = 1;
         int held = ITEMS % SLICES != 0 ? min(item, ITEMS - 1) : item, block = held % weight::DEPTH;
 #if MODE == ROUTED_OUT
         int pair = group.y * ACTIVE + held / weight::DEPTH;
-        stack = args.ids[pair], share = args.shares[pair];
+        stack = select(real, args.ids[pair], 0), share = args.shares[pair];
 #endif
         one = weight::Record(weight::band_at(stack * BANDS + band), block, thread() % BAND);
 #if GATED
@@ -99,13 +101,14 @@ struct Turn {
 
 void run(int3 group) {
     int first = group.y * TOKENS, stack = group.z, x_row = first, own = thread() % BAND;
+    bool real = true;
 #if MODE != DENSE
     x_row = MODE == ROUTED_IN ? first / ACTIVE : first;
-    if (!Row(x_row).real()) return;
-    if (MODE == ROUTED_IN) stack = args.ids[first];
+    real = Row(x_row).real();
+    if (ALONE == 0 && !real) return;
+    if (MODE == ROUTED_IN) stack = select(real, args.ids[first], 0);
 #endif
-    Turn early[AHEAD];
-    EACH(turn, AHEAD) early[turn] = Turn(group, stack, turn);
+    Turn early = Turn(group, stack, real, 0);
     weight::open();
 #if GATED
     up::open();
@@ -116,12 +119,9 @@ void run(int3 group) {
 #endif
     float2 sum[TOKENS];
     EACH(t, TOKENS) sum[t] = 0;
-    EACH(turn, AHEAD) early[turn].add_to(sum, group, x_row);
-#if UNROLLED
-    [unroll]
-#endif
-    for (int turn = AHEAD; turn < CEIL(ITEMS, SLICES); turn++)
-        Turn(group, stack, turn).add_to(sum, group, x_row);
+    early.add_to(sum, group, x_row);
+    for (int turn = 1; turn < CEIL(ITEMS, SLICES); turn++)
+        Turn(group, stack, real, turn).add_to(sum, group, x_row);
     EACH(t, TOKENS) {
         [ForceUnroll] for (int step = BAND; step < LEAST(TEAM, SUBGROUP); step *= 2)
             sum[t] += WaveShuffle(sum[t], lane() ^ step);
@@ -132,7 +132,7 @@ void run(int3 group) {
     SHARED_OUT(i, TOKENS * TALL * BAND) {
         int t = i / (TALL * BAND), place = i % (TALL * BAND);
         int row = first + t, column = group.x * TALL * BAND + place;
-        if (column >= HEIGHT || row >= args.rows) continue;
+        if (column >= HEIGHT || row >= args.rows || !real) continue;
         float2 total = 0;
         for (int part = 0; part < PARTS_OF_SUM; part++) total += sums[t][part][place];
 #if HAS_BIAS

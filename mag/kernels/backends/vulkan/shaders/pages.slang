@@ -14,9 +14,9 @@ uint64_t page_at(Session session, int page) {
 
 // Where a head's keys or values are in a page. `i` counts numbers from the first token's first.
 struct Side<let BITS: int, let START: int> {
-    static uint64_t codes(uint64_t head, int i) { return head + (START + i * BITS / 8); }
+    static uint64_t codes(uint64_t head, int i) { return head + (START + uint(i) * BITS / 8); }
     static uint64_t factors(uint64_t head, int i) {
-        return codes(head, PAGE_TOKENS * DIM) + i / 32 * 4;
+        return codes(head, PAGE_TOKENS * DIM) + uint(i) / 32 * 4;
     }
 
     // Four or eight numbers as they are stored: codes in x and y, and their factors in z.
@@ -46,9 +46,8 @@ struct Side<let BITS: int, let START: int> {
 
     static Eight eight(uint64_t head, int i) { return eight_of(eight_coded(head, i)); }
 
-    static uint4 halves(uint64_t head, int i) {
-        if (BITS == 16) return load16(codes(head, i));
-        return eight(head, i).halves();
+    static uint4 halves_of_eight(uint4 coded) {
+        return BITS == 16 ? coded : eight_of(coded).halves();
     }
 }
 
