@@ -16,6 +16,7 @@ from mag.cli import (
     doctor,
     downloads,
     hardware,
+    helping,
     keys,
     limit,
     listing,
@@ -34,7 +35,6 @@ from mag.cli.log import log_file, start_log
 from mag.errors import MagError, cause_of
 from mag.hardware import number_gpus_by_bus
 from mag.system.terminal import prepare_streams
-from mag.validation import first_problem
 from mag.version import __version__
 
 _DEFAULT = "workbench"
@@ -96,7 +96,10 @@ app.command()(agents.disconnect)
 @app.command("help")
 def _help(
     context: typer.Context,
-    command: Annotated[str | None, typer.Argument(metavar="[COMMAND]", show_default=False)] = None,
+    command: Annotated[
+        str | None,
+        typer.Argument(metavar="[COMMAND]", help="Such as serve, or keys add.", show_default=False),
+    ] = None,
     more: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
 ) -> None:
     """Show this list, or the help of a command."""
@@ -105,6 +108,10 @@ def _help(
         meant = suggestions.advice(command, commands) or "`mag help` lists them"
         raise MagError(f"there is no command {command!r}: {meant}")
     app([*filter(None, (command, *(more or ()))), "--help"], "mag", standalone_mode=False)
+
+
+for _command in (*app.registered_commands, *keys.app.registered_commands):
+    _command.cls = helping.PlainCommand
 
 
 def _print_version(wanted: bool) -> None:
@@ -127,20 +134,9 @@ def _root(
     """
 
 
-def _wrong_value(error: typer.BadParameter) -> str | None:
-    """Typer checks values with pydantic, and would pass on its words."""
-    from pydantic import ValidationError
-
-    if not (error.param and isinstance(error.__cause__, ValidationError)):
-        return None
-    return f"{error.param.opts[0]} {first_problem(error.__cause__, None).words}"
-
-
 def _explain(error: BaseException) -> str:
-    if isinstance(error, typer.BadParameter) and (wrong := _wrong_value(error)):
-        return wrong
     if isinstance(error, typer.TyperException):
-        return f"{error.format_message().rstrip('.')}; see --help"
+        return helping.complaint(error)
     if isinstance(error, MagError):
         return str(error)
     if isinstance(error, OSError) and error.filename:

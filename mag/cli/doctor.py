@@ -44,7 +44,7 @@ class Finding:
 
 @with_settings("device", "activations")
 def doctor(settings: Settings, json: Json = False) -> None:
-    """Check the driver, compiler and backend, and every kernel against its reference."""
+    """Check the driver, compiler, backend and kernels. A failure comes with a fix."""
     findings = []
     for finding in _findings(settings):
         findings.append(finding)

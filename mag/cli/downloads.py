@@ -19,7 +19,10 @@ Name = Annotated[
 
 
 def pull(model: Name) -> None:
-    """Download a model with its vision encoder and the catalog's drafter, and print its path."""
+    """Download a model, and print its path.
+
+    Its vision encoder and the catalog's drafter come with it.
+    """
     from mag import formats, library, models
     from mag.models.vision import expects_mmproj
 

@@ -11,7 +11,7 @@ from mag.settings import Settings
 
 @with_settings("device")
 def hardware(settings: Settings, json: Json = False) -> None:
-    """Show this machine's processors, memory, GPUs and the disk with the models."""
+    """Show this machine's processors, memory, GPUs and disk."""
     from mag.hardware import available_memory, describe_disk
     from mag.tui import topology
 

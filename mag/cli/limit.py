@@ -40,7 +40,7 @@ def limit(
     url: Url = None,
     json: Json = False,
 ) -> None:
-    """Show or set the limits on compute, temperature, power and memory. They are remembered."""
+    """Show or set limits on compute, heat, power and memory. They are remembered."""
     from mag.cli import running
     from mag.engine.commands import Limit
     from mag.engine.governor import limits

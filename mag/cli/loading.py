@@ -73,7 +73,7 @@ def unload(
     ] = False,
     url: Url = None,
 ) -> None:
-    """Free a model's memory once its running replies have ended, and wait for that."""
+    """Free a model's memory. It waits until its running replies have ended."""
     from mag.cli import running
 
     name = model and for_server(model, settings, url)

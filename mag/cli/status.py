@@ -21,7 +21,7 @@ _MOST_TIMED = 10  # requests, beyond those that are running
 
 @with_settings(*CLIENT)
 def status(settings: Settings, url: Url = None, json: Json = False) -> None:
-    """Show the running server's models, memory, limits, sensors and sessions."""
+    """Show the server's models, memory, limits and sessions."""
     from mag.cli import running
 
     client = running.connect(settings, url)

@@ -124,7 +124,7 @@ class Settings:
         "server",
         parsers.matching(r"[!-~]+", "printable ASCII without spaces"),
         "KEY",
-        "The key that clients must send.",
+        "The key that a server asks for, or a client sends.",
     )
     allowed_hosts: tuple[str, ...] = _setting(
         (),

@@ -1,11 +1,13 @@
 """What someone from Ollama or Docker types first."""
 
 import json
+import re
 import shutil
 import subprocess
 
 import httpx
 import pytest
+from typer.testing import CliRunner
 
 from mag.cli import log
 from mag.cli.app import app
@@ -20,6 +22,44 @@ def test_help_is_a_command():
     assert mag("help", "logs").stdout == mag("logs", "--help").stdout
     assert "Usage: mag keys add" in mag("help", "keys", "add").stdout
     assert "did you mean `mag serve`?" in mag("help", "srve").stderr
+
+
+def help_of(*words):
+    return CliRunner().invoke(app, [*words, "--help"], prog_name="mag", terminal_width=78).output
+
+
+@pytest.mark.parametrize("group", [(), ("keys",)])
+def test_no_summary_of_a_command_is_cut_at_80_columns(group):
+    summaries = help_of(*group).partition("Commands:\n")[2].splitlines()
+    assert summaries and all(re.fullmatch(r"  \w+ +[A-Z].*[^.]\.", line) for line in summaries)
+
+
+@pytest.mark.parametrize("command", [*COMMANDS, "keys add", "keys set"])
+def test_help_shows_no_types_and_no_inequalities(command):
+    shown = help_of(*command.split())
+    assert shown.startswith(f"Usage: mag {command} ")
+    assert not re.findall(r"<(?:str|int|float|list|path).*|x[<>]=.*|\{[A-Z]+\}|\[\]", shown)
+
+
+def test_help_gives_a_range_in_words():
+    assert "[at least 1]" in help_of("chat") and "1 to 1024]" in help_of("models")
+    assert help_of("serve").startswith("Usage: mag serve [OPTIONS] [MODEL...]\n")
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [
+        ("keys rm ben", "`mag keys` has no command 'rm': did you mean `mag keys remove`?"),
+        ("keys ad ben", "`mag keys` has no command 'ad': did you mean `mag keys add`?"),
+        ("keys ben", "`mag keys` has no command 'ben': `mag help keys` lists them"),
+        ("keys add", "Missing argument 'NAME'; see `mag help keys add`"),
+        ("usage --jsno", "No such option: --jsno; did you mean --json?"),
+        ("usage --by people", "--by must be person, agent, model or day, not 'people'"),
+    ],
+)
+def test_a_wrong_command_line_gets_a_way_on(typed, said):
+    result = mag(*typed.split())
+    assert result.returncode == 2 and result.stderr == f"mag: {said}\n"
 
 
 @pytest.mark.parametrize(
