@@ -160,7 +160,9 @@ class Workbench(App[Outcome]):
         keys = [
             (f"1-{len(TABS)}  ↑↓ j k", "Choose a screen; move"),
             *((self.get_key_display(binding), binding.tooltip) for binding in own),
-            ("L  ^p", "Type exact limits; find any action by name"),
+            ("^p", "Find any action by name")
+            if self.frame.person
+            else ("L  ^p", "Type exact limits; find any action by name"),
             ("q", f"Quit; {leaving}"),
         ]
         self.push_screen(Help(keys, self.view.LEGEND))

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+import pytest
+
 from mag.tui.app import Workbench
 from tests.support.frames import FRAMES, FixedSource, screen_text
 from tests.tui.test_screens import SMALL, look, settle
@@ -76,3 +78,33 @@ async def test_one_with_a_persons_key_is_offered_nothing_that_is_the_owners():
             assert len(app.screen_stack) == 1
         assert "This screen is for the server's owner." in screen_text(app)
     assert app.source.sent == []
+
+
+async def test_sorting_shows_the_top_of_the_table_until_the_cursor_has_been_moved():
+    by_context = sorted(CROWD.snapshot.sessions, key=lambda session: session.context_tokens)
+    for keys, first in (("s", by_context[-1]), ("sS", by_context[0])):
+        drawn = await look(CROWD, *keys)
+        assert re.search(r" 1-\d+ of 60", drawn) and cursor(drawn) == first.agent
+
+
+async def test_a_persons_name_takes_the_room_that_agents_names_leave():
+    sessions = tuple(replace(s, person="nightly-ci") for s in CROWD.snapshot.sessions)
+    drawn = await look(replace(CROWD, snapshot=replace(CROWD.snapshot, sessions=sessions)), "z")
+    assert drawn.count(" nightly-ci ") == 18 and " claude-code56 " in drawn and "…" not in drawn
+
+
+@pytest.mark.parametrize("screen", "23456789")
+async def test_help_keeps_keys_and_meanings_in_their_columns(screen):
+    drawn = await look(CROWD, screen, *["escape"] * (screen == "9"), "?", size=(80, 40))
+    lines = re.findall(r"^.{2}│ (.{13})(.{59}) │", drawn.partition("Help")[2], re.MULTILINE)
+    assert len(lines) > 4
+    assert all(term.endswith(" ") and (words.strip() or not term.strip()) for term, words in lines)
+
+
+async def test_help_offers_a_person_no_limits():
+    assert "Type exact limits" in await look(CROWD, "5", "?")
+    assert "limits" not in await look(FRAMES["personal"], "5", "?")
+
+
+async def test_among_several_models_the_default_is_not_said_to_answer_unknown_names():
+    assert "also answers requests that name no model." in await look(CROWD, "5")

@@ -26,7 +26,9 @@ class ChatScreen(View):
     LEGEND = tuple(COMMANDS.items())
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "send", "send", key_display="enter", tooltip="Send it"),
-        Binding(",".join(NEW_LINE), "newline", "new line", tooltip="Break the line"),
+        Binding(
+            ",".join(NEW_LINE), "newline", "new line", key_display="^j", tooltip="Break the line"
+        ),
         Binding("enter,i", "write", "write", key_display="enter", tooltip="Write a message"),
         Binding("ctrl+c", "stop", show=False, tooltip="Stop the reply, or drop what is typed"),
         Binding("ctrl+t", "unfold", "reasoning", tooltip="Unfold reasoning, or fold it"),

@@ -76,16 +76,17 @@ class Help(ModalScreen[None]):
 
     def __init__(self, keys: Sequence[tuple[str, str]], legend: Sequence[tuple[str, str]]) -> None:
         super().__init__()
-        self._lines = [
-            *(Content.assemble((f"{key:<13}", _KEY), meaning) for key, meaning in keys),
-            Content(),
-            *(Content.assemble((f"{term:<13}", MUTED), meaning) for term, meaning in legend),
+        self._rows = [
+            *((Content.styled(key, _KEY), meaning) for key, meaning in keys),
+            (Content(" "), ""),
+            *((Content.styled(term, MUTED), meaning) for term, meaning in legend),
         ]
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog") as box:
             box.border_title, box.border_subtitle = "Help", "↑↓ scroll · esc closes"
-            yield Static(Content("\n").join(self._lines))
+            for term, meaning in self._rows:
+                yield Horizontal(Static(term, classes="term"), Static(Content(meaning)))
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,11 @@ class About(Pane):
             route = "embeddings" if model.task == "embed" else "rerank"
             use = f"It answers at /v1/{route}, and is never the default for chat."
         elif model.default:
+            chats = [m for m in self.frame.snapshot.models if m.task == "generate"]
+            alone = len(chats) == 1 and not model.adapters
             use = "It is the default, and answers whatever names no other served model."
+            if not alone:  # an unknown name is then refused
+                use = "It is the default, and also answers requests that name no model."
         pin = "pinned" if model.pinned else None
         return [text.one_line(text.joined(facts, pin)), Content.styled(use, MUTED)]
 
@@ -183,7 +187,7 @@ class ModelsScreen(View):
 
     NAME, TOPIC = "models", "models"
     LEGEND = (
-        ("default", "Answers requests for any model that mag does not serve"),
+        ("default", "Answers requests that name no model"),
         ("served", "Loads at its next request"),
         ("pinned", "Stays loaded until it is told to unload"),
         ("on disk", "In the Hugging Face cache, or in another program's folder"),

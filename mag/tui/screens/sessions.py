@@ -251,7 +251,7 @@ class SessionsScreen(View):
         self.show(self.frame)
 
     def action_reverse(self) -> None:
-        self._table.order = self._table.order.by(self._table.order.title)
+        self._table.sort_by(self._table.order.title)
         self.show(self.frame)
 
     def on_session_table_clicked(self) -> None:

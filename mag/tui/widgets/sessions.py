@@ -1,4 +1,4 @@
-"""A row for each session. However rows are sorted, the cursor stays on its session."""
+"""A row for each session. When rows move, the cursor stays on its session."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -27,9 +27,12 @@ from mag.tui.widgets.pane import (
     spare,
 )
 
+_LONGEST_PERSON, _LEAST_AGENT = 16, 15
 
-def _columns(width: int, *, drafts: bool, people: bool, place: int) -> list[Column]:
-    """`place`: the width of the longest name of a device, where there are several."""
+
+def _columns(width: int, *, drafts: bool, person: int, place: int) -> list[Column]:
+    """`person` and `place`: the width of the longest name of each, where there are several."""
+    people = bool(person)
     place = place and min(max(place, 7), 20 if width >= 92 else 14)
     rest = width - 10 * people - (place and place + 2)
     roomy, sizes = rest >= 92, rest >= (80 if people or place else 72)
@@ -46,6 +49,9 @@ def _columns(width: int, *, drafts: bool, people: bool, place: int) -> list[Colu
         Column("DRAFT", 9 if roomy and drafts else 0),
     ]
     room = spare(width, *(column.width for column in middle))
+    if (more := min(person, _LONGEST_PERSON) - 8) > 0:  # of what agents' names can do without
+        more = min(more, max(0, room - _LEAST_AGENT))
+        middle[0], room = Column("PERSON", 8 + more, "left"), room - more
     name = min(24, max(13, room - 14)) if room >= 22 else room
     history = min(30, room - name - 2)
     return [Column("  AGENT", name, "left"), *middle, Column(f"LAST {history}s", history, "left")]
@@ -140,7 +146,13 @@ class SessionTable(ScrollPane):
         """Of the columns that show, the one to the right."""
         titles = [c.title.strip() for c, _ in _starts(self._columns) if sortable(c.title.strip())]
         index = titles.index(self.order.title) + 1 if self.order.title in titles else 0
-        self.order = self.order.by(titles[index % len(titles)] if titles else "STATE")
+        self.sort_by(titles[index % len(titles)] if titles else "STATE")
+
+    def sort_by(self, title: str) -> None:
+        """A cursor that nobody has moved goes to the top, or the table would open in its middle."""
+        self.order = self.order.by(title)
+        if self._following and (sessions := self.sessions):
+            self._chosen = sessions[0].id
 
     def on_click(self, event: Click) -> None:
         """A title sorts, and a row takes the cursor."""
@@ -148,7 +160,7 @@ class SessionTable(ScrollPane):
         if event.y == 1:
             left = [c.title.strip() for c, start in _starts(self._columns) if start < event.x]
             if left and sortable(left[-1]):
-                self.order = self.order.by(left[-1])
+                self.sort_by(left[-1])
         elif event.y > 1 and index < len(sessions):
             self._chosen, self._following = sessions[index].id, False
         self.post_message(self.Clicked())
@@ -159,7 +171,9 @@ class SessionTable(ScrollPane):
         selected, sessions = self.selected, self.sessions
         if new := next((s for s in sessions if s.agent == self.awaited), None):
             self._chosen, self._following, self.awaited = new.id, False, None
-        elif selected is None or (self._following and selected.state == "resting"):
+        elif selected is None or (
+            self._following and self.order == Order() and selected.state == "resting"
+        ):
             busy = next((session for session in sessions if session.state != "resting"), None)
             if best := busy or max(sessions, key=lambda session: session.since, default=None):
                 self._chosen = best.id
@@ -185,11 +199,13 @@ class SessionTable(ScrollPane):
         self.top = min(max(0 if self._following else self.top, index - rows + 1), index)
         shown = sessions[self.window(len(sessions), rows)]
         everyone = self.frame.snapshot.sessions
-        people = any(session.person != self.frame.person for session in everyone)
+        people = {text.one_line(session.person) or "-" for session in everyone}
+        others = any(session.person != self.frame.person for session in everyone)
+        person = max(Content(name).cell_length for name in people) if others else 0
         drafts = any(session.drafted_tokens for session in sessions)
         devices = self.frame.snapshot.devices if wording.several(self.frame.snapshot) else ()
         place = max((len(wording.place(device.box, device.name)) for device in devices), default=0)
-        columns = self._columns = _columns(width, drafts=drafts, people=people, place=place)
+        columns = self._columns = _columns(width, drafts=drafts, person=person, place=place)
         history = max(1, columns[-1].width)
         top = max((speed for s in shown for speed in s.speeds[-history:]), default=0.0)
         drawn = (self._row(session, columns, top, session is selected) for session in shown)
