@@ -7,6 +7,7 @@ import httpx
 
 from mag.agents.description import Target
 from mag.errors import MagError, cause_of
+from mag.version import USER_AGENT
 
 _TIMEOUT_SECONDS = 10
 
@@ -25,7 +26,8 @@ def base_url(url: str) -> str:
 
 def ask_server(url: str, api_key: str | None, model: str | None) -> Target:
     """The server's default model, unless `model` names another, in any way that it knows."""
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else None
+    key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    headers = {"User-Agent": USER_AGENT, **key}
     route = (
         "/v1/models" if model is None else f"/v1/models/{quote(model, safe='', errors='replace')}"
     )

@@ -101,7 +101,8 @@ class ModelSpec:
             own = f"{'an' if self.task == 'embed' else 'a'} {TASK_NOUNS[self.task]}"
             raise InvalidRequestError(
                 f"{self.id} is {own}, and cannot {task}: "
-                f"it answers at {_ROUTES[self.task]}; name another model"
+                f"it answers at {_ROUTES[self.task]}; name another model",
+                "model",
             )
         return self
 

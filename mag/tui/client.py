@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from mag.engine import Command, Snapshot
 from mag.engine.commands import command_to_json
 from mag.errors import MagError
+from mag.version import USER_AGENT
 
 PROMPT_AGENT = "workbench"
 
@@ -25,9 +26,10 @@ class ControlClient:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url, self.api_key = url, api_key
         self._adapters: dict[type, TypeAdapter[Any]] = {}
+        key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._options: dict[str, Any] = {
             "base_url": url,
-            "headers": {"Authorization": f"Bearer {api_key}"} if api_key else None,
+            "headers": {"User-Agent": USER_AGENT, **key},
             "trust_env": False,  # a proxy cannot reach this machine's loopback
         }
         try:

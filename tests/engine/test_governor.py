@@ -107,6 +107,17 @@ def test_a_memory_limit_evicts_at_once_and_never_the_weights(serve):
     assert settle(engine).memory.limit > cap
 
 
+def test_the_log_gives_a_limit_with_its_unit(serve, caplog):
+    caplog.set_level("INFO", "mag")
+    serve().command(Limit(compute=60, temperature=70, power="off", memory="2GiB"))
+    assert [line for line in caplog.messages if " limit is " in line] == [
+        "the compute limit is 60%",
+        "the temperature limit is 70°C",
+        "the power limit is off",
+        "the memory limit is 2,048 MiB",
+    ]
+
+
 def test_limits_are_remembered_but_a_memory_flag_is_not(serve, tmp_path):
     file = tmp_path / "limits.json"
     serve(limits=file, memory=1 << 30).command(Limit(compute="60%", temperature=70))

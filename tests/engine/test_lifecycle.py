@@ -76,6 +76,23 @@ def test_the_idle_timer_starts_when_the_last_reply_ends(serve, loads):
     assert ask(engine, words(20)).cached == 19
 
 
+def test_the_log_says_why_a_model_unloads(serve, cramped, local_model, caplog):
+    caplog.set_level("INFO", "mag")
+    idler = serve(idle=0.05)
+    ask(idler, words(9))
+    until(lambda: state_of(idler) == "unloaded")
+    engine = cramped("llama", 1500)
+    engine.load()
+    engine.load(other := engine.add_model(local_model("llama", seed=1), default=False).id)
+    engine.command(Unload(other))
+    until(lambda: all(model.state == "unloaded" for model in engine.snapshot.models))
+    assert [line for line in caplog.messages if line.startswith("unloading")][-3:] == [
+        "unloading llama-0, after 0.05 s without a request",
+        "unloading llama-0, to make room",
+        f"unloading {other}",
+    ]
+
+
 def test_an_unload_waits_for_the_reply_and_a_later_request_for_the_reload(serve, loads):
     engine, later = serve(), []
 

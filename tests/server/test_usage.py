@@ -7,9 +7,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mag.engine import QueueFullError
+from mag.engine.commands import Unload
 from mag.history.record import RequestRecord
 from mag.history.store import history_file
 from mag.server.usage import error_log, names
+from mag.tui.client import ControlClient, ForbiddenError
 from tests.support.engines import until
 from tests.support.models import tiny_model
 from tests.support.people import add_person, bearer, remove_person
@@ -173,3 +175,20 @@ def test_each_person_has_their_own_requests_and_sees_no_other_s(tmp_path, caplog
         assert not rows(server, "person", bearer(add_person("ana")))
     assert SECRET.encode() not in history_file().read_bytes()
     assert history_file().stat().st_mode & 0o077 == 0
+
+
+def test_a_line_says_that_a_route_is_the_owners_and_that_mag_itself_asked(serve, caplog):
+    server, key = serve(), add_person("ben")
+    with pytest.raises(ForbiddenError):
+        ControlClient(str(server.http.base_url), key).send(Unload())
+    assert lines(caplog) == [
+        "ben/mag: refused with 403 at /mag/commands: only mag's owner may do that"
+    ]
+
+
+def test_a_chat_with_an_embedding_model_is_logged_as_a_fault_of_that_field(tmp_path, caplog):
+    with real_server(tiny_encoder(tmp_path / "e")) as server:
+        body = {"model": server.engine.models()[0].id, "messages": HELLO}
+        assert server.http.post("/v1/chat/completions", json=body).status_code == 400
+    [line] = lines(caplog)
+    assert line.endswith("bad request, for the field model")

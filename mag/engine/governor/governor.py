@@ -25,6 +25,14 @@ _LOOP_SECONDS, _WATCH_SECONDS = 0.25, 1.0  # between readings, with a target and
 _STOP_SECONDS = 5.0
 
 
+def _with_unit(name: str, value: float | None) -> str:
+    if value is None:
+        return "off"
+    if name == "memory":
+        return f"{value / (1 << 20):,.0f} MiB"
+    return f"{value:g}" + {"compute": "%", "temperature": "°C", "power": " W"}[name]
+
+
 class Governor:
     """Keeps the limits, and sets the share of the time that the engine may work.
 
@@ -60,8 +68,8 @@ class Governor:
                 self.table = self.table.changed(changes, device)
                 self._steer()
             for name, value in changes.items():
-                shown = "off" if value is None else f"{value:.15g}"
-                log.info("the %s limit%s is %s", name, f" of {device}" if device else "", shown)
+                whose = f" of {device}" if device else ""
+                log.info("the %s limit%s is %s", name, whose, _with_unit(name, value))
             if self._file:
                 try:
                     remember(self._file, changes, device)

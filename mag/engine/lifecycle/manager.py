@@ -229,6 +229,8 @@ class ModelManager:
             managed.used = now
         expired = managed.idle_seconds < now - managed.used
         if expired or managed.done_with(managed.unload_asked):
+            why = f", after {managed.idle_seconds:g} s without a request" if expired else ""
+            log.info("unloading %s%s", managed.model.id, why)
             self._begin_unload(managed)
             return True
         return False
@@ -238,7 +240,9 @@ class ModelManager:
         done = [each for each in among if each.done_with(ticket) and not each.model.pinned]
         if not done or any(each.state == "unloading" for each in among):
             return False
-        self._begin_unload(min(done, key=lambda each: each.used))
+        oldest = min(done, key=lambda each: each.used)
+        log.info("unloading %s, to make room", oldest.model.id)
+        self._begin_unload(oldest)
         return True
 
     def _begin_unload(self, managed: ManagedModel) -> None:

@@ -80,6 +80,8 @@ class ErrorLog:
             if caller is None and (client := scope.get("client")):
                 who = f"a request from {client[0]}"
             cause = _cause(status, error)
+            if status == HTTPStatus.FORBIDDEN and person.name:
+                cause = "only mag's owner may do that"
             log.warning("%s: %s at %s: %s", who, _outcome(status), self._route(scope), cause)
 
     def _sum_up(self, first: ErrorRecord) -> None:
