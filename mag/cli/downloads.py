@@ -11,14 +11,19 @@ from mag.cli.meter import Meter
 from mag.cli.options import model_argument, with_settings
 from mag.errors import MagError
 from mag.settings import Settings
+from mag.settings.models import find_table
 from mag.tui import text
 
 Name = Annotated[
-    str, model_argument("A catalog id, or a Hugging Face id or link. :quant may follow.")
+    str,
+    model_argument(
+        "A catalog id, a Hugging Face id or link (:quant may follow), or a name in config.toml."
+    ),
 ]
 
 
-def pull(model: Name) -> None:
+@with_settings()
+def pull(settings: Settings, model: Name) -> None:
     """Download a model, and print its path.
 
     Its vision encoder and the catalog's drafter come with it.
@@ -26,8 +31,10 @@ def pull(model: Name) -> None:
     from mag import formats, library, models
     from mag.models.vision import expects_mmproj
 
+    table, names = find_table(model, settings.models), [each.name for each in settings.models]
     with Meter() as meter:
-        local = library.resolve(model, progress=partial(meter.downloading, model))
+        progress = partial(meter.downloading, model)
+        local = library.resolve(table.model if table else model, progress=progress, tables=names)
     checkpoint = formats.open_checkpoint(local.path)
     if not models.drafters.kind_of(checkpoint):
         models.trace(checkpoint)  # what cannot run is better known now
@@ -64,6 +71,13 @@ def rm(
     """Delete a model that mag downloaded. Other programs' files are never touched."""
     from mag import library
 
+    if table := find_table(model, settings.models):
+        if table.adapter:
+            raise MagError(
+                f"{table.name} is an adapter, which mag did not download: "
+                f"`mag rm {table.model}` removes its base"
+            )
+        model = table.model
     removed, freed = library.remove(model, partial(_stop_serving, settings, yes))
     print(text.one_line(f"removed {removed}, which freed {text.size(freed)}"))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,11 +23,17 @@ __all__ = ["STARTER", "LocalModel", "complete", "installed", "remove", "resolve"
 STARTER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def resolve(name: str, *, download: bool = True, progress: Progress | None = None) -> LocalModel:
+def resolve(
+    name: str,
+    *,
+    download: bool = True,
+    progress: Progress | None = None,
+    tables: Iterable[str] = (),
+) -> LocalModel:
     """Find a file, a folder, a catalog id, `repo[:quant]`, a link, or another program's model.
 
     What is here needs no network. `progress` gets the bytes done and the bytes in all, and may
-    raise to give up.
+    raise to give up. `tables` has the names of config.toml, which a typo may have meant.
     """
     path = os.path.expanduser(name)  # noqa: PTH111 (unlike Path's, these never raise)
     if name and os.path.exists(path):  # noqa: PTH110
@@ -35,7 +42,7 @@ def resolve(name: str, *, download: bool = True, progress: Progress | None = Non
         if kept := find_elsewhere(name):
             return kept
         fix = "name a GGUF file, a folder, a Hugging Face repository or an id from `mag models`"
-        raise MagError(f"there is no model {quoted(name)}: {_guess(name) or fix}")
+        raise MagError(f"there is no model {quoted(name)}: {_guess(name, tables) or fix}")
     listed = catalog.lookup(name)
     quants = [*listed[0].quants, None] if listed and not asked.quant else [asked.quant]
     wanted = [replace(asked, quant=quant) for quant in quants]
@@ -90,10 +97,10 @@ def complete(local: LocalModel, progress: Progress) -> None:
             fetch_mmproj(Repository(repo, revision), local, progress)
 
 
-def _guess(name: str) -> str | None:
+def _guess(name: str, tables: Iterable[str] = ()) -> str | None:
     listed = (known for entry in catalog.entries().values() for known in (entry.repo, entry.id))
     known = [*cache.repositories(), *listed, *(model.id for _, model in found_elsewhere())]
-    found = nearest(name.partition(":")[0], known)
+    found = nearest(name, tables) or nearest(name.partition(":")[0], known)
     return found and f"did you mean {found}?"
 
 

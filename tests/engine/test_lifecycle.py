@@ -246,7 +246,7 @@ def test_a_command_loads_a_path_and_shows_a_wrong_one(local_model, tmp_path):
 def test_a_download_shows_its_progress_and_can_be_given_up(serve, monkeypatch):
     engine, ended = serve(), threading.Event()
 
-    def download(name, progress):
+    def download(name, progress, tables):
         try:
             until(lambda: progress(3, 10))
         finally:

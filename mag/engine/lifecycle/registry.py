@@ -86,7 +86,8 @@ class ModelRegistry:
         from mag import library
 
         if not (table := find_table(name, self._options.models)):
-            return library.resolve(name, progress=progress)
+            names = [each.name for each in self._options.models]
+            return library.resolve(name, progress=progress, tables=names)
         try:
             return library.resolve(table.model, progress=progress)
         except MagError as error:
