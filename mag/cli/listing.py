@@ -62,6 +62,8 @@ def ps(
     for model in shown:
         if model.adapters:
             note(f"{model.id} is also served as {', '.join(model.adapters)}")
+        if model.state == "failed" and model.error:
+            note(f"{model.id} failed: {model.error}")
     if snapshot.models and not shown:
         note("no model is loaded now: `mag ps -a` lists those that a request would load")
 

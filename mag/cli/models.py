@@ -1,6 +1,8 @@
 """`mag models`."""
 
 import gc
+import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -72,16 +74,7 @@ def _print(
     say(text.joined(device.name, f"{text.size(device.memory_bytes)} for mag", speed or None))
     say(f"For {fit.premise(plan)}. ~ marks an estimate.")
     say()
-    titles = (
-        "MODEL",
-        "HERE",
-        "FITS",
-        "FILES",
-        "MEMORY",
-        "TOK/S EACH" if plan.agents > 1 else "TOK/S",
-        "SCORE",
-    )
-    print_table(titles, (_row(listing, plan) for listing in found.listings), left=3)
+    _print_listings(found.listings, plan)
     say()
     for listing in found.listings:
         if listing.model != listing.name:
@@ -98,6 +91,24 @@ def _print(
         say(f"Recommended: mag {best.model}")
     else:
         say("Nothing in the catalog fits: try a smaller --context or fewer --agents.")
+
+
+def _print_listings(listings: Sequence["Listing"], plan: "Plan") -> None:
+    """Names are there to be copied. So on a narrow terminal the other columns give way first."""
+    speed = "TOK/S EACH" if plan.agents > 1 else "TOK/S"
+    titles = ["MODEL", "HERE", "FITS", "FILES", "MEMORY", speed, "SCORE"]
+    rows = [_row(listing, plan) for listing in listings]
+    width = sum(max(map(len, column)) + 2 for column in zip(titles, *rows, strict=True)) - 2
+    if sys.stdout.isatty() and width > shutil.get_terminal_size().columns:
+        titles.remove("FILES")
+        rows = [_narrow_row(listing, plan) for listing in listings]
+    print_table(titles, rows, left=3)
+
+
+def _narrow_row(listing: "Listing", plan: "Plan") -> tuple[str, ...]:
+    name, _, fits, _, _, speed, score = _row(listing, plan)
+    here = "yes" if listing.found_in else "-"
+    return name, here, fits, f"~{text.short_size(listing.memory_bytes)}", speed, score
 
 
 def _row(listing: "Listing", plan: "Plan") -> tuple[str, ...]:

@@ -1,6 +1,8 @@
 """`mag status` and `mag stop`."""
 
 import contextlib
+import shutil
+import sys
 import time
 from typing import TYPE_CHECKING
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from mag.hardware import Machine, Reading, Readings
 
 _STOP_SECONDS = 30
+_LABEL, _LONGEST_MODEL = 9, 24  # columns
 _MOST_TIMED = 10  # requests, beyond those that are running
 
 
@@ -46,9 +49,22 @@ def _sensors(reading: "Reading") -> str:
     )
 
 
+def _folded(line: str) -> list[str]:
+    """On a terminal, a line that is too long goes on below, between two of its figures."""
+    if not sys.stdout.isatty():
+        return [line]
+    room, (first, *rest) = shutil.get_terminal_size().columns - _LABEL, line.split(" · ")
+    lines = [first]
+    for part in rest:
+        longer = text.joined(lines[-1], part)
+        lines[-1:] = [longer] if len(longer) <= room else [lines[-1], part]
+    return lines
+
+
 def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: "Readings") -> None:
     from mag.tui import wording
     from mag.tui.scopes import Scope
+    from mag.tui.sorting import Order
 
     several, totals = wording.several(snapshot), snapshot.totals
     memory = Scope().of(snapshot).memory
@@ -96,11 +112,11 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
     if snapshot.error:
         lines.append(("error", snapshot.error))
     for label, line in lines:
-        print(f"{label:<9}{text.one_line(line)}")
+        print(f"{label:<{_LABEL}}" + f"\n{'':<{_LABEL}}".join(_folded(text.one_line(line))))
     if several:
         print()
         _print_devices(snapshot)
-    if snapshot.sessions:
+    if sessions := Order().apply(snapshot.sessions):
         print()
         rows = (
             (
@@ -113,12 +129,12 @@ def _print_status(url: str, snapshot: "Snapshot", machine: "Machine", readings: 
                 text.short_size(session.shared_bytes),
                 text.rate(session.tokens_per_second) if session.tokens_per_second else "-",
             )
-            for session in snapshot.sessions
+            for session in sessions
         )
         words = ("AGENT", *["DEVICE"] * several, "STATE")
         print_table((*words, "CONTEXT", "CACHED", "OWN", "SHARED", "TOK/S"), rows, left=len(words))
         print()
-        _print_times(snapshot)
+        _print_times(sessions)
 
 
 def _print_devices(snapshot: "Snapshot") -> None:
@@ -142,17 +158,21 @@ def _name(session: "SessionStatus") -> str:
     return (person + wording.session_name(session))[:40]
 
 
-def _print_times(snapshot: "Snapshot") -> None:
-    """Of the requests that are running, and then of the latest."""
-    sessions = sorted(snapshot.sessions, key=lambda s: (s.state == "resting", -s.since))
+def _print_times(sessions: "list[SessionStatus]") -> None:
+    """Of the requests that are running, and then of the latest, as `sessions` has them."""
+    several = len({session.model for session in sessions}) > 1
     running = sum(session.state != "resting" for session in sessions)
     sessions = sessions[: max(running, _MOST_TIMED)]
-    names = list(map(_name, sessions))
-    width = max(map(len, ["REQUEST", *names]))
-    print("REQUEST".ljust(width), *(f"{t:>8}" for t in ("QUEUE", "LOAD", "PREFILL", "DECODE")))
+    columns = [["REQUEST", *map(_name, sessions)]]
+    if several:
+        models = (text.one_line(s.model).rpartition("/")[2][:_LONGEST_MODEL] for s in sessions)
+        columns.append(["MODEL", *models])
+    padded = ([cell.ljust(max(map(len, column))) for cell in column] for column in columns)
+    titles, *names = map("  ".join, zip(*padded, strict=True))
+    print(titles, *(f"{title:>7}" for title in ("QUEUE", "LOAD", "PREFILL", "DECODE")))
     for name, s in zip(names, sessions, strict=True):
         times = (s.queue_seconds, s.load_seconds, s.prefill_seconds, s.decode_seconds)
-        print(name.ljust(width), *(f"{text.seconds(each):>8}" for each in times))
+        print(name, *(f"{text.seconds(each):>7}" for each in times))
         if s.cache_miss:
             print(f"  cache miss: {text.one_line(s.cache_miss)}")
 
