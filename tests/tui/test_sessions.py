@@ -108,3 +108,14 @@ async def test_help_offers_a_person_no_limits():
 
 async def test_among_several_models_the_default_is_not_said_to_answer_unknown_names():
     assert "also answers requests that name no model." in await look(CROWD, "5")
+
+
+async def test_closing_the_help_leaves_the_chats_keys_as_they_were():
+    app = Workbench(FixedSource(CROWD))
+    async with app.run_test(size=SMALL) as pilot:
+        await pilot.press("9", "escape", "?", "escape", "5")
+        await settle(pilot)
+        assert "[5 Models]" in screen_text(app)
+        await pilot.press("9", *"/help", "enter", "escape", "4", "2")
+        await settle(pilot)
+        assert "[9 Chat]" in screen_text(app) and "│ 42 " in screen_text(app)

@@ -45,13 +45,21 @@ class ChatScreen(View):
         self._composer = Composer()
         self._remote: RemoteModel | None = None
         self._replying: Worker[None] | None = None
+        self._covered = False
         yield from (self._transcript, self._composer)
 
     def on_mount(self) -> None:
         self._redraws = self.set_interval(_FRAME_SECONDS, self._transcript.redraw, pause=True)
 
+    def on_screen_suspend(self) -> None:
+        self._covered = (
+            self in self.app.screen_stack
+        )  # by a dialog, and not left for another screen
+
     def on_screen_resume(self) -> None:
-        self.action_write()
+        """Writing begins on arrival. After a dialog, keys do what they did before it."""
+        if not self._covered:
+            self.action_write()
 
     def on_descendant_focus(self) -> None:
         self.show(self.frame)
