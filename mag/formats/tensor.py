@@ -45,13 +45,10 @@ class Extent:
 
     def onto(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
         """The same bytes on a device. They are read straight into the buffers that feed it."""
-        import torch
-
         from mag.kernels.memory import staging
 
-        rows = torch.empty(self._shape_of(start, stop), dtype=torch.uint8, device=device)
-        staging.fill(rows.view(-1), partial(self._read, start))
-        return rows
+        shape = self._shape_of(start, stop)
+        return staging.filled(math.prod(shape), device, partial(self._read, start)).view(shape)
 
     def _shape_of(self, start: int, stop: int) -> tuple[int, ...]:
         return max(0, min(stop, self.shape[0]) - start), *self.shape[1:]

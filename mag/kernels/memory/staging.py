@@ -42,17 +42,28 @@ def write(target: torch.Tensor, source: Bytes) -> None:
         target.copy_(torch.from_numpy(source))
 
 
-def fill(target: torch.Tensor, produce: Callable[[int, Bytes], None]) -> None:
-    """Like `write`, for bytes that `produce(offset, buffer)` puts straight into pinned memory."""
-    if not target.is_cuda:
+def filled(size: int, device: torch.device, produce: Callable[[int, Bytes], None]) -> torch.Tensor:
+    """New bytes on a device, which `produce(offset, buffer)` puts straight into pinned memory.
+
+    They arrive while a GPU still works on those of the call before, but on no earlier ones.
+    """
+    if device.type != "cuda":
+        target = torch.empty(size, dtype=torch.uint8, device=device)
         produce(0, target.numpy())
-        return
+        return target
 
     def move(start: int, there: torch.Tensor, buffer: torch.Tensor) -> None:
         produce(start, buffer.numpy())
         there.copy_(buffer)
 
-    _in_pieces(target, move)
+    working, earlier = torch.cuda.current_stream(device), _mark(device)
+    earlier.synchronize()
+    earlier.record(working)
+    with torch.cuda.stream(_stream(device)):  # whose pool has no memory that queued work uses
+        target = torch.empty(size, dtype=torch.uint8, device=device)
+        _in_pieces(target, move)
+    target.record_stream(working)
+    return target
 
 
 def read(source: torch.Tensor, target: Bytes) -> None:
@@ -110,6 +121,11 @@ def _in_pieces(
 @cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@cache
+def _mark(device: torch.device) -> torch.cuda.Event:
+    return torch.cuda.Event()
 
 
 def _mover_count() -> int:
