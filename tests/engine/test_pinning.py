@@ -4,6 +4,7 @@ import pytest
 
 from mag.engine import Engine, EngineOptions
 from mag.engine.commands import Load, Unload
+from mag.server.errors import ApiError
 from mag.settings.models import ModelTable
 from tests.support.engines import ask, loaded_of, state_of, until, words
 from tests.support.models import tiny_model
@@ -67,5 +68,7 @@ def test_a_pinned_model_never_makes_way_and_nothing_waits_for_it_to(paths):
         assert [state_of(engine, name) for name in "abc"] == ["ready", "unloaded", "ready"]
     with serving(paths, tables, memory=cap - one) as engine:
         engine.load("a")
-        assert "unload the pinned a" in ask(engine, words(9), model="b").finished.error
+        end = ask(engine, words(9), model="b").finished
+        assert "unload the pinned a" in end.error
+        assert ApiError.of(end.refusal).status == 503 and not end.refusal.__traceback__
         assert state_of(engine, "a") == "ready"

@@ -357,5 +357,5 @@ def test_a_vision_encoder_comes_with_a_model_and_goes_with_its_last_variant():
 def test_pulling_again_fetches_a_vision_encoder_that_is_missing():
     encoder = library.resolve("org/v-GGUF").path.with_name("mmproj-F16.gguf")
     encoder.unlink()
-    pull("org/v-GGUF")
+    pull(model="org/v-GGUF")
     assert encoder.exists()

@@ -10,11 +10,11 @@ from tests.support.drafters import PAIRS
 def test_pulling_a_model_fetches_its_drafter_or_says_why_not(tmp_path, hub, capsys):
     entry, (target, drafter) = catalog.entries()["gemma-4-e2b"], PAIRS["assistant"](tmp_path).gguf
     files = hub.repositories[entry.repo] = {entry.file_names("UD-Q4_K_XL")[0]: target.read_bytes()}
-    downloads.pull(entry.id)
+    downloads.pull(model=entry.id)
     assert "can run without its drafter" in capsys.readouterr().err
     files[entry.drafter.file] = drafter.read_bytes()
     assert choice.add(Engine(), entry.id).drafter is None
-    downloads.pull(entry.id)
+    downloads.pull(model=entry.id)
     assert f"downloading {entry.drafter.file}" in capsys.readouterr().err
     assert choice.add(Engine(), entry.id).drafter.name == "assistant"
 
@@ -31,6 +31,6 @@ def test_a_named_drafter_is_downloaded_once_and_is_no_model(tmp_path, hub, capsy
     assert choice.add(Engine(options), str(target)).drafter.name == "dflash"
     assert "downloading org/drafter" in capsys.readouterr().err
     asked = len(hub.requests)
-    downloads.pull("org/drafter")
+    downloads.pull(model="org/drafter")
     assert choice.add_if_here(Engine(options), str(target)).drafter.name == "dflash"
     assert len(hub.requests) == asked and library.installed() == []

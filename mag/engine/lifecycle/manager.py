@@ -140,15 +140,14 @@ class ModelManager:
             "%s failed: %s", managed.model.id, message, exc_info=not isinstance(error, MagError)
         )
         self._set(managed, "failed")
+        refusal: MagError | None = error if isinstance(error, FileChangedError) else None
+        if isinstance(error, OutOfMemoryError):
+            refusal = OutOfMemoryError(message)  # without the traceback, which holds weights
         for seq in [*(managed.runner.running if managed.runner else ()), *managed.waiting]:
             if seq.phase != "done":
-                seq.finish("error", error if isinstance(error, FileChangedError) else message)
+                seq.finish("error", refusal or message)
         managed.waiting.clear()
-        managed.queue.fail(
-            error
-            if isinstance(error, FileChangedError | OutOfMemoryError)
-            else ModelFaultError(message)
-        )
+        managed.queue.fail(refusal or ModelFaultError(message))
         managed.load_asked = math.inf
         return message
 
