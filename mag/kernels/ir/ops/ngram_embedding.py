@@ -53,10 +53,13 @@ class NgramEmbedding(Op):
         return Cost(self.activation_bytes(shape), 0)
 
     def reference(self, s: ReferenceState, v: Values) -> Values:
-        tokens = v[self.tokens].cpu()
-        rows = self._rows(tokens.nan_to_num(0, 0, 0).long().numpy())
+        tokens = v[self.tokens].cpu().numpy()
+        sound = np.isfinite(tokens)
+        rows = self._rows(np.where(sound, tokens, 0).astype(np.int64))
         out = self.table.take(rows.ravel(), s.device).view(len(tokens), -1)
-        return {self.out: out.add_(0 * tokens[:, :1].to(s.device))}  # which hands a NaN on
+        if not sound.all():
+            out[np.flatnonzero(~sound[:, 0]).tolist()] = np.nan
+        return {self.out: out}
 
     def _rows(self, tokens: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         """[tokens, heads]"""

@@ -129,7 +129,7 @@ class Stage:
                 if part not in frames:
                     frames[part] = self._frame(part, scratch)
                 if op.on_host:
-                    launches[-1].append(partial(self._run_on_host, op, frames[part]))
+                    launches[-1].append(partial(self._run_on_host, op, frames[part], {}))
                     continue
                 frame, key = frames[part], task_key(op, part.shape, self._kv)
                 if part.skipped:
@@ -158,20 +158,25 @@ class Stage:
         if self.expert_cache:
             self.expert_cache.close()
 
-    def _run_on_host(self, op: ops.Op, frame: StepFrame) -> None:
-        """Reading the table `batch` waits for the launches before it."""
+    def _run_on_host(
+        self, op: ops.Op, frame: StepFrame, held: dict[ops.Value, torch.Tensor]
+    ) -> None:
+        """Reading the table `batch` waits for the launches before it. The device then idles, so
+        the op's values are found beforehand, and stay in `held`.
+        """
         shape = frame.shape
+        if not held:
+            held |= {v: self.view(frame.values[v], v, shape) for v in op.find(ops.Value)}
         fields = frame.tables.batch[: shape.sessions].tolist()
         spans = ((each[BatchField.FIRST], each[BatchField.COUNT]) for each in fields)
         if not (real := [first + i for first, count in spans for i in range(count)]):
             return
         rows = slice(real[0], real[-1] + 1) if real[-1] - real[0] + 1 == len(real) else real
-        held = {value: self.view(frame.values[value], value, shape) for value in op.find(ops.Value)}
         inputs = {value: held[value].cpu()[rows].float() for value in op.inputs}
         few = len(real) <= VERIFY_ROWS  # for which a GPU's launches take longer than the work
         session = ReferenceSession(self._kv, None if few else self.backend.device)
         for value, numbers in op.reference(session, inputs).items():
-            held[value][rows] = numbers.to(held[value].dtype).to(held[value].device)
+            held[value][rows] = numbers.to(held[value].device, held[value].dtype)
 
     def _past(self, rows: int, op: ops.Op, scratch: Scratch) -> dict[ops.Value, int]:
         """The op's values, past the first rows of those that have one a session."""
