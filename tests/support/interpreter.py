@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
-from triton.language import core
+from triton.language import core, standard
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
@@ -107,13 +107,17 @@ class _Recording:
         return _Watched(self, value, slot) if type(value) is TensorHandle else value
 
 
+def _with_handle(tensor, handle):
+    copy = object.__new__(core.tensor)
+    copy.__dict__ = {**tensor.__dict__, "handle": handle}
+    return copy
+
+
 def _mapped(value, change):
     """With each tensor's handle changed."""
     kind = type(value)
     if kind is core.tensor and value.type.name != "void":
-        tensor = object.__new__(kind)
-        tensor.__dict__ = value.__dict__ | {"handle": change(value.handle)}
-        return tensor
+        return _with_handle(value, change(value.handle))
     if kind in (tuple, list, core.tuple):
         return kind([_mapped(item, change) for item in value])
     if kind is core.constexpr and type(value.value) is core.tensor:  # from comparing the two
@@ -121,22 +125,25 @@ def _mapped(value, change):
     return value
 
 
-def _key(value, handles):
-    """All that Triton knows of a value when it compiles. Its tensors' handles are collected."""
-    kind = type(value)
-    if kind is core.tensor:
-        handles.append(value.handle)
-        return value.type.name
-    if kind in (tuple, list, core.tuple):
-        return kind, *[_key(item, handles) for item in value]
-    if kind is core.constexpr:
-        return kind, _key(value.value, handles)
-    return kind, repr(value) if kind in (float, slice) else value
+def _keys(values, handles):
+    """All that Triton knows of values when it compiles. Their tensors' handles are collected."""
+    keys = []
+    for value in values:
+        if (kind := type(value)) is core.tensor:
+            handles.append(value.handle)
+            keys.append(value.type.name)
+        elif kind is core.constexpr:
+            keys.append((kind, _keys([value.value], handles)))
+        elif kind in (tuple, list, core.tuple):
+            keys.append((kind, _keys(value, handles)))
+        else:
+            keys.append((kind, repr(value) if kind in (float, slice) else value))
+    return tuple(keys)
 
 
 def _replayed(function, arguments, named):
     handles, outer = [], _SEMANTIC.builder
-    key = function, _key(arguments, handles), _key([*named.items()], handles) if named else None
+    key = function, _keys(arguments, handles), tuple(named), _keys(named.values(), handles)
     if (recording := _RECORDINGS.get(key)) is None:
         recording = _Recording()
         results = recording.record(function, arguments, named)
@@ -148,8 +155,10 @@ def _replayed(function, arguments, named):
     if outer is not _BUILDER:
         results = outer.note(recording.replay, handles, results, recording.placed)
         outer.looked |= recording.looked
+    if type(result := recording.result) is core.tensor and results:  # most calls
+        return _with_handle(result, results[0])
     results.reverse()
-    return _mapped(recording.result, lambda _: results.pop())
+    return _mapped(result, lambda _: results.pop())
 
 
 def _patch_attr(owner, name, builtin, _, scope, bound={}):  # noqa: B006
@@ -164,6 +173,36 @@ def _patch_attr(owner, name, builtin, _, scope, bound={}):  # noqa: B006
 def _call(self, *arguments, **named):
     interpreter._patch_lang(self.fn)
     return _replayed(self.rewrite(), arguments, named)
+
+
+def _reduce(self, tensors, usual=interpreter.ReduceOps.apply_impl):
+    """Triton reduces without its builder, which a recording would take for a look at numbers."""
+    plain = standard._sum_combine, standard._elementwise_max, standard._elementwise_min
+    if _SEMANTIC.builder is _BUILDER or self.combine_fn not in plain:
+        return usual(self, tensors)
+    given, dtype = tensors[0].handle, tensors[0].dtype
+
+    def reduced(handle):
+        return usual(self, [SimpleNamespace(handle=handle, dtype=dtype)])
+
+    result = reduced(_real(given))
+    result.handle = _SEMANTIC.builder.note(
+        lambda handle: reduced(handle).handle, [given], result.handle, False
+    )
+    return result
+
+
+def _binary(lhs, rhs, op):
+    result, kind = op(lhs.data, rhs.data), lhs.dtype.scalar
+    if result.itemsize > lhs.data.itemsize and not interpreter._validate_np_data_size(result, kind):
+        result = result.astype(_numpy_type(kind))
+    return TensorHandle(result, kind)
+
+
+def _splat(kind, handle):
+    filled = np.empty(kind.shape, _numpy_type(handle.dtype))
+    filled[...] = handle.data
+    return TensorHandle(filled, handle.dtype.scalar)
 
 
 def _handle(self, data, dtype):
@@ -210,7 +249,10 @@ _SHORTCUTS = (
     (interpreter, "_patch_attr", _patch_attr),
     (interpreter.InterpretedFunction, "__call__", _call),
     (interpreter, "_get_np_dtype", _numpy_type),
+    (interpreter.ReduceOps, "apply_impl", _reduce),
     (TensorHandle, "__init__", _handle),
+    (_BUILDER, "binary_op", _binary),
+    (_BUILDER, "create_splat", _splat),
     (_BUILDER, "create_join", _join),
     (_BUILDER, "create_expand_dims", _expand_dims),
     (_BUILDER, "create_broadcast", _filled),
