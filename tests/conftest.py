@@ -1,4 +1,5 @@
 import codecs
+import functools
 import gc
 import os
 import random
@@ -10,7 +11,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from mag.hardware import usable_threads
+from mag.hardware import bandwidth, usable_threads
 from tests.support.homes import keep_kernels, lasting_kernels, make_home
 
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
@@ -55,6 +56,14 @@ def signals_reach_children():
         wanted = number.name in ("SIGHUP", "SIGINT", "SIGQUIT")
         if wanted and signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ram_measured_once():
+    """Each load over several devices would fill hundreds of megabytes again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bandwidth, "of_ram", functools.cache(bandwidth.of_ram))
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)
