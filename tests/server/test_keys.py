@@ -14,7 +14,7 @@ from mag.server.access.keys import keys_file, new_key
 from tests.server.test_accounts import NOBODY, client_of, needs_root
 from tests.support.engines import PATIENCE
 from tests.support.people import add_person, bearer, remove_person
-from tests.support.serving import HELLO
+from tests.support.serving import HELLO, events
 from tests.support.upstream import mock_upstream
 
 pytestmark = pytest.mark.usefixtures("own_home")
@@ -174,9 +174,12 @@ def test_removing_a_key_ends_its_running_requests_and_no_others(serve, stream):
         engine.may_speak.set()
     if stream:
         assert isinstance(replies[0].exception(), httpx.RemoteProtocolError)
+        chunks = events(replies[1].result().iter_lines())  # of which any may hold a letter
+        deltas = [chunk["choices"][0]["delta"] for chunk in chunks if chunk != "[DONE]"]
+        assert "".join(delta.get("content") or "" for delta in deltas) == "Hi."
     else:
         assert replies[0].result().status_code == 401
-    assert "Hi" in replies[1].result().text
+        assert replies[1].result().json()["choices"][0]["message"]["content"] == "Hi."
 
 
 def test_no_key_reaches_an_upstream_the_log_or_an_error(serve, caplog):
