@@ -65,6 +65,8 @@ def shared_bytes(code):
     known, total = {}, 0  # a type's size, or a constant's value
     for opcode, (_, *words) in _instructions(np.frombuffer(code, "<u4").tolist()):
         match opcode, words:
+            case 20, [name]:  # Vulkan counts a bool as 32 bits
+                known[name] = 4
             case 21 | 22, [name, bits, *_]:
                 known[name] = bits // 8
             case 23, [name, part, count]:
