@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mag.engine.status.governor import GovernorStatus, Limits
+from mag.engine.status.governor import LIMIT_UNITS, GovernorStatus, Limits
 from mag.engine.status.snapshot import (
     DeviceStatus,
     LayoutStatus,
@@ -139,7 +139,7 @@ def limit(name: str, value: float | None) -> str:
         return "off"
     if name == "memory":
         return text.size(int(value))
-    return f"{value:g}" + {"compute": "%", "temperature": "°C", "power": " W"}[name]
+    return f"{value:g}{LIMIT_UNITS[name]}"
 
 
 def limits_set(limits: Limits, beyond: Limits | None = None) -> dict[str, str]:

@@ -13,7 +13,7 @@ from mag.engine.governor.device import SHOWN_SMOOTHING, GovernedDevice
 from mag.engine.governor.limits import LimitTable, recall, remember
 from mag.engine.governor.loops import SensorSample, smoothed
 from mag.engine.governor.pacer import Pacer
-from mag.engine.status.governor import EnergyReading, GovernorStatus, Limits
+from mag.engine.status.governor import LIMIT_UNITS, EnergyReading, GovernorStatus, Limits
 from mag.engine.status.merge import combined, total
 from mag.engine.status.snapshot import Snapshot
 from mag.hardware.gauge import Gauge
@@ -30,7 +30,7 @@ def _with_unit(name: str, value: float | None) -> str:
         return "off"
     if name == "memory":
         return f"{value / (1 << 20):,.0f} MiB"
-    return f"{value:g}" + {"compute": "%", "temperature": "°C", "power": " W"}[name]
+    return f"{value:g}{LIMIT_UNITS[name]}"
 
 
 class Governor:

@@ -5,6 +5,8 @@ from typing import Literal
 
 Name = Literal["compute", "temperature", "power"]  # the limits that pace
 
+LIMIT_UNITS = {"compute": "%", "temperature": "°C", "power": " W"}  # as written after a number
+
 
 @dataclass(frozen=True)
 class Limits:

@@ -52,9 +52,8 @@ class ChatScreen(View):
         self._redraws = self.set_interval(_FRAME_SECONDS, self._transcript.redraw, pause=True)
 
     def on_screen_suspend(self) -> None:
-        self._covered = (
-            self in self.app.screen_stack
-        )  # by a dialog, and not left for another screen
+        """Under a dialog it stays on the stack, but not when another screen is chosen."""
+        self._covered = self in self.app.screen_stack
 
     def on_screen_resume(self) -> None:
         """Writing begins on arrival. After a dialog, keys do what they did before it."""
