@@ -17,6 +17,7 @@ from mag.kernels.backends.vulkan.site import (
     cdiv,
 )
 from mag.kernels.ir import ops
+from mag.kernels.ir.control import VERIFY_TOKENS
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops.expression import ACTIVATIONS, read, sigmoid
 from mag.kernels.ir.weights import KvType
@@ -31,7 +32,7 @@ Recurrence = ops.GatedDeltaRule | ops.SelectiveScan
 def _candidates(op: Recurrence, shape: Shape, kv: KvType, abilities: Abilities) -> list[Config]:
     """`ahead` is the tokens whose inputs are on their way."""
     by_column: list[Config] = [{}, {"threads": 64}, *abilities.subgroups]
-    if shape.tokens > 16:
+    if shape.tokens > VERIFY_TOKENS:
         return [*by_column, {"ahead": 2}, {"ahead": 4}]
     if isinstance(op, ops.GatedDeltaRule) and shape.tokens == 1:
         small = op.value_dim <= MOST_THREADS and op.key_dim * op.value_dim <= _MOST_STATE
