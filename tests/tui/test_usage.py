@@ -46,6 +46,11 @@ async def test_keys_choose_the_rows_the_time_and_the_plot():
     assert cells(drawn, "total")[0] == str(today.total.requests)
 
 
+async def test_the_bars_are_titled_with_what_they_show():
+    assert "TOKENS IN" in await look(reports(), size=(160, 48))
+    assert "TOKENS OUT" in await look(reports(), "p", size=(160, 48))
+
+
 async def test_many_rows_scroll_above_their_total_and_names_stay_text():
     senders = tuple((f"p{n}", f"[/x]\x1b[2J{n}") for n in range(60))
     shown = reports(senders=senders, metered=False)

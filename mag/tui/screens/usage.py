@@ -73,7 +73,8 @@ class Table(ScrollPane):
         measures, layout = _layout(by, named, width)
         plotted = choice.measure(report)
         room = min(_LONGEST_BAR, spare(width, *(column.width for column in layout)))
-        layout.append(Column(plotted.title, room if room >= _LEAST_BAR else 0, "left"))
+        title = plotted.noun.upper() if len(plotted.noun) <= room else plotted.title
+        layout.append(Column(title, room if room >= _LEAST_BAR else 0, "left"))
         scale = usage.top(plotted, rows)
 
         def line(name: str, sums: Sums) -> Content:
