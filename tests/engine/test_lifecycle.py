@@ -233,11 +233,12 @@ def test_a_load_can_be_given_up(serve, monkeypatch):
     assert settle(engine).memory.held == 0 and state_of(engine) == "unloaded"
 
 
-def test_a_command_loads_a_path_and_shows_a_wrong_one(local_model, tmp_path):
+def test_a_command_loads_a_path_and_shows_a_wrong_one(local_model, tmp_path, caplog):
     with Engine(EngineOptions("cpu", tune=False)) as engine:
         engine.command(Load(str(tmp_path / "absent.gguf")))
         until(lambda: engine.snapshot.models[0].state == "failed")
         assert "there is no model" in engine.snapshot.models[0].error and engine.model() is None
+        assert [r.levelname for r in caplog.records if "no model" in r.message] == ["WARNING"]
         engine.command(Load(str(local_model("llama").path)))
         until(lambda: [m.state for m in engine.snapshot.models] == ["ready"])
         assert ask(engine, words(5)).finished.reason == "length"

@@ -167,7 +167,8 @@ class ModelRegistry:
             pass
         except Exception as fault:  # the snapshot is the only place where it can show
             error, expected = one_line(fault), isinstance(fault, MagError)
-            log.error("a model could not be fetched: %s", error, exc_info=not expected)
+            level = logging.WARNING if expected else logging.ERROR  # a mistyped name is no fault
+            log.log(level, "a model could not be fetched: %s", error, exc_info=not expected)
         with self.lock:
             if self._fetchers.get(name) is thread:
                 self.abandon(name)
