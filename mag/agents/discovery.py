@@ -7,7 +7,7 @@ import httpx
 
 from mag.agents.description import Target
 from mag.errors import MagError, cause_of
-from mag.version import USER_AGENT
+from mag.http_client import client_options, key_refused
 
 _TIMEOUT_SECONDS = 10
 
@@ -26,19 +26,16 @@ def base_url(url: str) -> str:
 
 def ask_server(url: str, api_key: str | None, model: str | None) -> Target:
     """The server's default model, unless `model` names another, in any way that it knows."""
-    key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    headers = {"User-Agent": USER_AGENT, **key}
     route = (
         "/v1/models" if model is None else f"/v1/models/{quote(model, safe='', errors='replace')}"
     )
     try:
-        # mag's servers are on this machine or its network, where a proxy cannot reach.
-        answer = httpx.get(url + route, headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=False)
+        with httpx.Client(timeout=_TIMEOUT_SECONDS, **client_options(url, api_key)) as http:
+            answer = http.get(route)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise MagError(f"no server answers at {url}: {cause_of(error)}") from None
     if answer.status_code == httpx.codes.UNAUTHORIZED:
-        problem = "does not accept this key: check" if api_key else "wants a key: give"
-        raise MagError(f"the server at {url} {problem} --api-key or MAG_API_KEY")
+        raise key_refused(url, api_key)
     try:
         body = answer.json()
         if answer.is_error:

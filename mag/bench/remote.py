@@ -18,6 +18,7 @@ from mag.bench.watch import Watch
 from mag.chat import Message
 from mag.engine import Snapshot
 from mag.errors import MagError, cause_of, quoted
+from mag.http_client import client_options
 
 _ANSWER_SECONDS = 10.0  # for all but a reply, where a deep prefill may be silent for an hour
 _ERROR_LENGTH = 300
@@ -165,16 +166,9 @@ def _trust() -> ssl.SSLContext:
 
 @contextlib.asynccontextmanager
 async def _connection(target: Remote) -> AsyncIterator[httpx.AsyncClient]:
-    """It uses no proxy, whose delays would count as the server's."""
-    headers = {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
+    options = client_options(target.root, target.api_key)
     try:
-        async with httpx.AsyncClient(
-            base_url=target.root,
-            headers=headers,
-            timeout=_ANSWER_SECONDS,
-            verify=_trust(),
-            trust_env=False,
-        ) as http:
+        async with httpx.AsyncClient(timeout=_ANSWER_SECONDS, verify=_trust(), **options) as http:
             yield http
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise MagError(f"no answer from {target.url}: {cause_of(error)}") from None

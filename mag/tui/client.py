@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from mag.engine import Command, Snapshot
 from mag.engine.commands import command_to_json
 from mag.errors import MagError
-from mag.version import USER_AGENT
+from mag.http_client import client_options, key_refused
 
 PROMPT_AGENT = "workbench"
 
@@ -26,12 +26,7 @@ class ControlClient:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url, self.api_key = url, api_key
         self._adapters: dict[type, TypeAdapter[Any]] = {}
-        key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._options: dict[str, Any] = {
-            "base_url": url,
-            "headers": {"User-Agent": USER_AGENT, **key},
-            "trust_env": False,  # a proxy cannot reach this machine's loopback
-        }
+        self._options = client_options(url, api_key)
         try:
             self._http = httpx.Client(timeout=_TIMEOUT_SECONDS, **self._options)
         except httpx.InvalidURL as error:
@@ -87,8 +82,7 @@ class ControlClient:
     def _answer(self, response: httpx.Response) -> Any:
         status = response.status_code
         if status == httpx.codes.UNAUTHORIZED:
-            problem = "does not accept this key: check" if self.api_key else "wants a key: give"
-            raise MagError(f"the server at {self.url} {problem} --api-key or MAG_API_KEY")
+            raise key_refused(self.url, self.api_key)
         try:
             answer = response.json() if response.content else None
             if response.is_success:

@@ -77,7 +77,9 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(server):
 
 
 def test_a_wrong_key_and_a_flag_of_the_engine_are_refused(server):
-    assert "wants a valid key" in mag("chat", "--url", server.url, input="Hi").stderr
+    assert "wants a key" in mag("chat", "--url", server.url, input="Hi").stderr
+    wrong = mag("chat", "--url", server.url, "--api-key", "wrong", input="Hi")
+    assert "does not accept this key" in wrong.stderr
     assert "--kv cannot change" in mag(*options(server), "--kv", "f16", input="Hi").stderr
 
 

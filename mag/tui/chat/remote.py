@@ -8,6 +8,7 @@ from urllib.parse import quote
 import httpx
 
 from mag.errors import MagError
+from mag.http_client import client_options, key_refused
 from mag.tui.chat.conversation import Chat, ChatTurn
 
 AGENT = "chat"
@@ -23,9 +24,9 @@ class RemoteModel:
     """Answers a chat's turns through Chat Completions."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
-        self._url = url.removesuffix("/v1")
-        self._headers = {"x-mag-agent": AGENT, "x-mag-session": secrets.token_hex(4)}
-        self._headers |= {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._url, self._api_key = url.removesuffix("/v1"), api_key
+        self._options = client_options(self._url, api_key)
+        self._options["headers"] |= {"x-mag-agent": AGENT, "x-mag-session": secrets.token_hex(4)}
 
     async def find(self, name: str | None) -> tuple[str, int]:
         """The id and the context of a chat model. `None` is the default."""
@@ -36,7 +37,7 @@ class RemoteModel:
             if response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.SERVICE_UNAVAILABLE):
                 raise NotServedError(_message(response.json()))
             if response.status_code == httpx.codes.UNAUTHORIZED:
-                raise MagError(f"{self._url} wants a valid key: give --api-key or MAG_API_KEY")
+                raise key_refused(self._url, self._api_key)
             if not response.is_success:
                 raise MagError(_message(response.json()))
             for model in response.json()["data"] if name is None else [response.json()]:
@@ -77,9 +78,7 @@ class RemoteModel:
                 turn.fail("The server ended the reply early.")
 
     def _connection(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(
-            base_url=self._url, headers=self._headers, timeout=_ANSWER_SECONDS, trust_env=False
-        )
+        return httpx.AsyncClient(timeout=_ANSWER_SECONDS, **self._options)
 
 
 def _take(chat: Chat, turn: ChatTurn, chunk: Any) -> None:
