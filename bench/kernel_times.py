@@ -1,13 +1,18 @@
 """Where a step's time goes on a GPU: each kind of op alone, against its limit, and the whole step.
 
 python bench/kernel_times.py MODEL --step 1x1@4096 1x4096@32768 [--candidates] [--drafts 4]
+python bench/kernel_times.py MODEL --step 1x1@4096 --profile
 python bench/kernel_times.py MODEL --device vulkan
 """
 
 import argparse
+import json
+import statistics
+import tempfile
 import time
 from collections import defaultdict
 from contextlib import closing
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -32,8 +37,8 @@ def best_of(backend: Backend, program: Program) -> float:
     return min(backend.seconds(program) for _ in range(3))
 
 
-def whole_step(executor: Executor, shape: Shape, depth: int, count: int) -> float:
-    """Seconds to run and sample `count` random tokens a session, over pages filled with noise."""
+def random_steps(executor: Executor, shape: Shape, depth: int, count: int) -> tuple[Program, int]:
+    """So many steps that run and sample `count` tokens a session, over pages filled with noise."""
     each, repeats = -(-(depth + shape.tokens + 64) // PAGE_TOKENS), 40 if count <= 16 else 1
     for pool, items in ((executor.pages, each), (executor.states, 1)):
         pool.hold(range(items * shape.sessions))
@@ -49,7 +54,35 @@ def whole_step(executor: Executor, shape: Shape, depth: int, count: int) -> floa
             executor.run(rows, shape)
             executor.sample()
 
+    return run, repeats
+
+
+def whole_step(executor: Executor, shape: Shape, depth: int, count: int) -> float:
+    """The seconds of one."""
+    run, repeats = random_steps(executor, shape, depth, count)
     return best_of(executor.backend, run) / repeats
+
+
+def by_kernel(executor: Executor, shape: Shape, depth: int) -> None:
+    """Within whole steps on CUDA. Kernels overlap, so each counts from the end of the last."""
+    run, repeats = random_steps(executor, shape, depth, shape.tokens)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        executor.backend.fence().wait()
+    with tempfile.NamedTemporaryFile("r", suffix=".json", encoding="utf-8") as file:
+        profile.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_bytes())["traceEvents"]
+    kernels = sorted((each for each in events if each.get("cat") == "kernel"), key=itemgetter("ts"))
+    times: dict[str, list[float]] = defaultdict(list)
+    reached = kernels[0]["ts"]
+    for kernel in kernels:
+        facts, end = kernel["args"], max(kernel["ts"] + kernel["dur"], reached)
+        sizes = f"{facts['grid']} x {facts['block'][0]}, {facts['registers per thread']} registers"
+        times[f"{kernel['name'][:24]:24} {sizes}"].append(end - reached)
+        reached = end
+    for name, each in times.items():
+        if len(each) >= repeats:
+            print(f"  {name:64} {len(each) // repeats:3} x {statistics.mean(each):7.1f} us")
 
 
 def by_op(executor: Executor, shape: Shape, depth: int, every_candidate: bool) -> None:
@@ -119,6 +152,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--step", nargs="+", type=parse_step, help="SESSIONSxTOKENS@DEPTH")
     parser.add_argument("--candidates", action="store_true", help="time all, not the chosen one")
+    parser.add_argument("--profile", action="store_true", help="time kernels within whole steps")
     parser.add_argument(
         "--drafts", type=int, help="also time verifying so many, at each 1-token step"
     )
@@ -132,7 +166,10 @@ def main() -> None:
     for shape, depth in steps:
         seconds = whole_step(executor, shape, depth, shape.tokens)
         print(f"{shape} at {depth}: {seconds * 1e3:.3f} ms, {shape.rows / seconds:.0f} tok/s")
-        by_op(executor, shape, depth, args.candidates)
+        if args.profile:
+            by_kernel(executor, shape, depth)
+        else:
+            by_op(executor, shape, depth, args.candidates)
         verifying = args.drafts and executor.shapes.verifying(shape.sessions, args.drafts + 1)
         if verifying and shape.tokens == 1:
             ratio = whole_step(executor, verifying, depth, args.drafts + 1) / seconds
