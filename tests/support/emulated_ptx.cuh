@@ -227,6 +227,13 @@ DEVICE int warp_max(int x) {
     for (int lane = 0; lane < 32; lane++) x = int(lanes[lane][0]) > x ? lanes[lane][0] : x;
     return x;
 }
+DEVICE int warp_total(int x) {
+    const Words<4> *lanes = emulation::exchange({u32(x)});
+    int total = 0;
+    for (int i = 0; i < 32; i++) total += lanes[i][0];
+    return total;
+}
+DEVICE void count_shared(u32 at) { ++*(u32 *)emulation::shared(at, 4); }
 DEVICE int count_bits(u32 x) { return __builtin_popcount(x); }
 DEVICE void cluster_arrive() {
     using namespace emulation;

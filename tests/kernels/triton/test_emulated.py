@@ -12,6 +12,7 @@ from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Row
 from tests.support.emulated_cuda import run_emulated
 from tests.support.mixed_steps import check_mixing, check_sharing
+from tests.support.sparse import check_short_choices
 from tests.support.steps import GREEDY
 from tests.support.triton import Interpreted, bound_for
 
@@ -120,6 +121,10 @@ def test_chunks_of_several_sessions_share_the_kernels_for_long_steps(emulator):
 
 def test_a_common_prefix_is_read_once(emulator):
     assert check_sharing(emulator, CASES["attention-128"]) < bound_for(CASES["attention-128"])
+
+
+def test_a_radix_select_chooses_the_indexers_blocks(emulator):
+    check_short_choices(emulator)
 
 
 def test_a_block_reads_more_pages_than_its_lanes_have_numbers_for(emulator):

@@ -184,3 +184,8 @@ def test_a_common_prefix_is_read_once(gpu, name, monkeypatch):
 @pytest.mark.parametrize("spoilt", [False, True])
 def test_the_indexer_chooses_among_more_blocks_than_a_program_holds(gpu, spoilt):
     sparse.check_choices(gpu, spoilt, further=270)
+
+
+@pytest.mark.parametrize("further", [0, 700])
+def test_the_indexer_chooses_in_short_steps(gpu, further):
+    sparse.check_short_choices(gpu, further)

@@ -26,8 +26,32 @@ NOTHING, NOT_FINITE = tl.constexpr(control.NOTHING), tl.constexpr(control.NOT_FI
 _SCORE_BYTES = 64 << 20
 _SCORED = 64  # blocks at a time
 _HELD, _WARP_RUN = 4, 128  # runs of scores in a choosing program's registers; a warp's part of one
+_SELECTING_BYTES = 4 * (2048 + 68)  # see `cuda/select_blocks.cu`
 _INFINITY = tl.constexpr(0x7F800000)
 _QUARTER = tl.constexpr(2 << 23)  # what a float's bits lose when it is divided by four
+
+
+@triton.jit
+def _keys(
+    keys: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
+    block: tl.tensor,
+    SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    REACH: tl.constexpr,
+) -> tl.tensor:
+    position, d = block * SIZE, tl.arange(0, BLOCK)[None, :]
+    offset = page_at(pages, position, page_stride, REACH) + position % PAGE_TOKENS // SIZE * DIM
+    return tl.load(keys + offset[:, None] + d, d < DIM, 0.0)
+
+
+@triton.jit
+def _scores(q: tl.tensor, keys: tl.tensor, BT: tl.constexpr) -> tl.tensor:
+    each = tl.dot(q, tl.trans(keys))
+    rectified = tl.maximum(each, 0.0) + each * 0.0
+    return tl.sum(tl.reshape(rectified, BT, q.shape[0] // BT, keys.shape[0]), 1)
 
 
 @triton.jit
@@ -59,20 +83,27 @@ def score_blocks(
     slot, count, start = session_of(batch, session)
     top_row = first_tile(batch, session, step_tokens, 1, PACKED)
     whole = (start + tl.minimum(tile * BT + BT, count)) // SIZE
+    pages, begin = page_table + slot * table_stride, tl.program_id(1) * BN
+    scoring, stride = (tile * BT < count) & (whole > COUNT), tl.num_programs(1) * BN
+    early = scoring & ((begin + BN) * SIZE <= start) & (PDL != 0)  # keys that earlier steps wrote
+    held = tl.zeros((BN, BLOCK), tl.float16)
+    if early:
+        held = _keys(keys, pages, page_stride, begin + tl.arange(0, BN), SIZE, DIM, BLOCK, REACH)
     await_inputs(PDL)
-    if (tile * BT < count) & (whole > COUNT):
+    if scoring:
         pair, d = tl.arange(0, BT * BH)[:, None], tl.arange(0, BLOCK)[None, :]
         token, i = tile * BT + pair // BH, tl.arange(0, BT)[:, None]
         real = (token < count) & (pair % BH < HEADS) & (d < DIM)
         q = tl.load(queries + ((top_row + token) * HEADS + pair % BH) * DIM + d, real, 0.0)
         own = scores + (tl.program_id(0) * KEPT + i) * capacity
-        for first in range(tl.program_id(1) * BN, whole, tl.num_programs(1) * BN):
+        if early:
+            block = begin + tl.arange(0, BN)
+            tl.store(own + block[None, :], _scores(q, held, BT), tile * BT + i < count)
+            begin += stride
+        for first in range(begin, whole, stride):
             block = first + tl.arange(0, BN)
-            position = tl.minimum(block, whole - 1) * SIZE
-            offset = page_at(page_table + slot * table_stride, position, page_stride, REACH)
-            offset += position % PAGE_TOKENS // SIZE * DIM
-            each = tl.dot(q, tl.trans(tl.load(keys + offset[:, None] + d, d < DIM, 0.0)))
-            summed = tl.sum(tl.reshape(tl.maximum(each, 0.0) + each * 0.0, BT, BH, BN), 1)
+            last = tl.minimum(block, whole - 1)
+            summed = _scores(q, _keys(keys, pages, page_stride, last, SIZE, DIM, BLOCK, REACH), BT)
             tl.store(own + block[None, :], summed, (tile * BT + i < count) & (block < whole)[None])
 
 
@@ -204,15 +235,23 @@ def lower(op: Indexer, site: Site) -> None:
             **shared,
             **pages,
         )
-        alone = count * kept <= site.card.processors and not site.card.gfx
-        warps = min(cdiv(covering(capacity), _WARP_RUN * _HELD), 32 if alone else 16)
-        site.launch(
-            choose_blocks,
-            (count * kept,),
-            warps=warps,
-            out=op.out,
-            skipped=skipped,
-            HELD=_HELD,
-            RUN=_WARP_RUN * warps,
-            **shared,
+        _launch_choice(site, count * kept, out=op.out, skipped=skipped, **shared)
+
+
+def _launch_choice(site: Site, rows: int, **arguments: Any) -> None:
+    alone = rows <= site.card.processors and not site.card.gfx
+    if site.card.cuda_c and site.shape.tokens <= control.VERIFY_TOKENS and not site.shape.packed:
+        site.launch_cuda(
+            "select_blocks",
+            (rows,),
+            warps=32 if alone else 16,
+            shared_bytes=_SELECTING_BYTES,
+            registers=40,
+            tokens=site.shape.tokens,
+            NOTHING=control.NOTHING,
+            NOT_FINITE=control.NOT_FINITE,
+            **arguments,
         )
+        return
+    warps = min(cdiv(covering(arguments["capacity"]), _WARP_RUN * _HELD), 32 if alone else 16)
+    site.launch(choose_blocks, (rows,), warps=warps, HELD=_HELD, RUN=_WARP_RUN * warps, **arguments)

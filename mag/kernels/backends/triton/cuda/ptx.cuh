@@ -23,6 +23,7 @@ DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE int warp_max(int x) { return __reduce_max_sync(~0u, x); }
+DEVICE int warp_total(int x) { return __reduce_add_sync(~0u, x); }
 DEVICE int count_bits(u32 x) { return __popc(x); }
 DEVICE void sync_named(int name, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
@@ -122,6 +123,7 @@ DEVICE void store_shared(u32 at, Words<4> w) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(at), "r"(w[0]), "r"(w[1]),
                  "r"(w[2]), "r"(w[3]));
 }
+DEVICE void count_shared(u32 at) { asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(at)); }
 // From the shared memory of another block of the cluster.
 DEVICE Words<4> load_cluster(u32 at, int rank) {
     Words<4> w;

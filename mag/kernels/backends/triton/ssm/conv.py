@@ -167,11 +167,9 @@ def launch_conv(
         "TAPS": conv.weight.shape[1],
         "ACTIVATION": conv.activation,
     }
-    # For one token, a convolution without a gate is as a rule part of a recurrence's kernel.
-    short = shape.tokens <= control.VERIFY_TOKENS and conv.dilation == 1
-    if short and (shape.tokens > 1 or gate):
+    if shape.tokens <= control.VERIFY_TOKENS and conv.dilation == 1:
         grid = cdiv(x.width, 128), shape.sessions
-        site.launch(conv_short, grid, TOKENS=shape.tokens, BLOCK=128, **arguments)
+        site.launch(conv_short, grid, eager=True, TOKENS=shape.tokens, BLOCK=128, **arguments)
     else:
         tiles = cdiv(x.width, 256), site.tiles(16)
         site.launch(causal_conv1d, tiles, APART=conv.dilation, BT=16, BLOCK=256, **arguments)
