@@ -1,5 +1,7 @@
 """What precedes attention: queries and keys are rotated, and keys and values go to their pages."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -18,6 +20,7 @@ from mag.kernels.backends.triton.core.registry import LOWERINGS
 from mag.kernels.ir import control, ops
 
 _SHIFT = tl.constexpr(int(control.SessionField.SHIFT))
+_CIRCLE = tl.constexpr(math.tau)
 _COPIED = 4096  # words a program
 _MOST_TURNED = 16384  # numbers a program
 
@@ -49,6 +52,9 @@ def _rotated(
         else:  # the host wrote them before the step
             turns = load_float(given + row * PAIRS + d % PAIRS, d < 2 * PAIRS)
         angle = turns * load_float(frequencies + d % PAIRS, d < 2 * PAIRS)
+        # Past about 100,000, a GPU's sine takes microseconds to do this itself.
+        circles = (angle * (1 / _CIRCLE)).to(tl.int32).to(tl.float64)
+        angle = (angle.to(tl.float64) - circles * tl.full((), _CIRCLE, tl.float64)).to(tl.float32)
         own, other = tl.cos(angle), tl.where(d < PAIRS, -1.0, 1.0) * tl.sin(angle)
     if gain is not None:
         own *= load_float(gain + d, d < DIM)
