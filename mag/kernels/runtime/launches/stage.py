@@ -11,9 +11,7 @@ from typing import Any
 import torch
 
 from mag.kernels.ir import ops
-from mag.kernels.ir.control import VERIFY_ROWS, BatchField
 from mag.kernels.ir.mixed import MixedShape, Segment, StepShape
-from mag.kernels.ir.reference import ReferenceSession
 from mag.kernels.ir.weights import KvType
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.memory.frame import Ring, StepFrame
@@ -25,6 +23,7 @@ from mag.kernels.planning.scratch import Scratch
 from mag.kernels.planning.state_layout import SessionLayout, ring_pages
 from mag.kernels.runtime.backend import Weights
 from mag.kernels.runtime.launches.backend import LaunchBackend
+from mag.kernels.runtime.launches.host_call import HostCall
 from mag.kernels.runtime.step import Config, task_key
 
 
@@ -115,9 +114,12 @@ class Stage:
         frames: dict[Segment, StepFrame] = {}
         chosen: dict[str, Config] = {}
         launches: list[list[Any]] = []
+        asked: list[HostCall] = []
         for number, op in enumerate(steps):
             scratch.enter(op)
-            launches.append([])
+            due = [call for call in asked if set(call.op.outputs) & set(op.inputs)]
+            asked = [call for call in asked if call not in due]
+            launches.append([call.answer for call in due])
             if isinstance(op, SendValue | ReceiveValue):
                 continue
             if isinstance(op, ops.PrepareBatch):
@@ -129,7 +131,9 @@ class Stage:
                 if part not in frames:
                     frames[part] = self._frame(part, scratch)
                 if op.on_host:
-                    launches[-1].append(partial(self._run_on_host, op, frames[part], {}))
+                    view = partial(self._view_in, frames[part])
+                    asked.append(HostCall(op, frames[part], self.backend, view))
+                    launches[-1].append(asked[-1].ask)
                     continue
                 frame, key = frames[part], task_key(op, part.shape, self._kv)
                 if part.skipped:
@@ -143,6 +147,8 @@ class Stage:
                     launches[-1] += self.expert_cache.lower(op, frame, chosen[key])
                 else:
                     launches[-1] += self.backend.lower(op, frame, chosen[key])
+        for call in asked:
+            launches[-1].append(call.answer)
         return launches, scratch
 
     def view(self, address: int, value: ops.Value, shape: StepShape) -> torch.Tensor:
@@ -158,25 +164,8 @@ class Stage:
         if self.expert_cache:
             self.expert_cache.close()
 
-    def _run_on_host(
-        self, op: ops.Op, frame: StepFrame, held: dict[ops.Value, torch.Tensor]
-    ) -> None:
-        """Reading the table `batch` waits for the launches before it. The device then idles, so
-        the op's values are found beforehand, and stay in `held`.
-        """
-        shape = frame.shape
-        if not held:
-            held |= {v: self.view(frame.values[v], v, shape) for v in op.find(ops.Value)}
-        fields = frame.tables.batch[: shape.sessions].tolist()
-        spans = ((each[BatchField.FIRST], each[BatchField.COUNT]) for each in fields)
-        if not (real := [first + i for first, count in spans for i in range(count)]):
-            return
-        rows = slice(real[0], real[-1] + 1) if real[-1] - real[0] + 1 == len(real) else real
-        inputs = {value: held[value].cpu()[rows].float() for value in op.inputs}
-        few = len(real) <= VERIFY_ROWS  # for which a GPU's launches take longer than the work
-        session = ReferenceSession(self._kv, None if few else self.backend.device)
-        for value, numbers in op.reference(session, inputs).items():
-            held[value][rows] = numbers.to(held[value].device, held[value].dtype)
+    def _view_in(self, frame: StepFrame, value: ops.Value) -> torch.Tensor:
+        return self.view(frame.values[value], value, frame.shape)
 
     def _past(self, rows: int, op: ops.Op, scratch: Scratch) -> dict[ops.Value, int]:
         """The op's values, past the first rows of those that have one a session."""
