@@ -17,6 +17,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from mag.kernels.ir import ops
@@ -30,6 +31,16 @@ class Pointer:
 
     address: int
     element: str  # Triton's name of the type
+
+
+class Constants:
+    """A mapping of constants as text, which those that many launches have keep."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._text = " ".join(_constant(name.upper(), value) for name, value in values.items())
+
+    def __repr__(self) -> str:
+        return self._text
 
 
 class CudaVariant(NamedTuple):
@@ -104,11 +115,12 @@ def _constant(name: str, value: Any) -> str:
         return f"struct {name} {{{_generated(value)}}};"
     if isinstance(value, tuple):
         return f"using {name} = Ints<{', '.join(map(str, value))}>;"
-    if not isinstance(value, Mapping):  # a dataclass's strings are labels
+    if not isinstance(value, Mapping | Constants):  # a dataclass's strings are labels
         value = {key: field for key, field in vars(value).items() if not isinstance(field, str)}
-    return f"struct {name} {{{' '.join(_constant(k.upper(), v) for k, v in value.items())}}};"
+    return f"struct {name} {{{value if isinstance(value, Constants) else Constants(value)}}};"
 
 
+@cache
 def _generated(code: ops.Code) -> str:
     """`mean(i, x)` gives mean number i, of which x is one term."""
     operands, means = code.given - len(code.numbers), 0

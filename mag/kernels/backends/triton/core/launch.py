@@ -10,7 +10,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mag.kernels.backends.triton.core.cuda_source import CudaLaunch, CudaVariant, declared
+from mag.kernels.backends.triton.core.cuda_source import (
+    Constants,
+    CudaLaunch,
+    CudaVariant,
+    declared,
+)
 from mag.kernels.backends.triton.core.cuda_source import Pointer as Pointer
 from mag.kernels.backends.triton.core.packing import Packing, packing
 from mag.kernels.ir.control import ROW_FIELDS, VERIFY_ROWS, BatchField
@@ -27,7 +32,7 @@ if TYPE_CHECKING:
 Path = tuple[int, ...]
 SCRATCH_POINTERS = 2  # that Triton adds to a kernel's parameters. mag's kernels use neither
 _ELEMENTS = {"half": "fp16", "float": "fp32", "index": "i32"}
-_BATCH = {"FIELDS": ROW_FIELDS} | {field.name: int(field) for field in BatchField}
+_BATCH = Constants({"FIELDS": ROW_FIELDS} | {field.name: int(field) for field in BatchField})
 
 
 class Card(NamedTuple):
@@ -221,6 +226,8 @@ class Site:
         return Pointer(self.frame.temporary(count * int(element[-2:]) // 8), element)
 
     def _argument(self, item: Any) -> Any:
+        if item is None or type(item) is int:
+            return item
         if isinstance(item, Value):
             return Pointer(self.frame.values[item], _ELEMENTS[item.kind])
         if isinstance(item, Weight):

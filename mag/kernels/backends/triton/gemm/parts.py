@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-from mag.kernels.backends.triton.core.cuda_source import epilogue_of
+from mag.kernels.backends.triton.core.cuda_source import Constants, epilogue_of
 from mag.kernels.backends.triton.core.launch import packing_of
+from mag.kernels.backends.triton.core.packing import Packing
 from mag.kernels.ir import ops
 from mag.kernels.ir.weights import Weight
 
@@ -16,12 +18,16 @@ def readable(op: ops.Op) -> bool:
     return not any(weight.layout.compact for weight in op.find(Weight))
 
 
-def packing_constants(weight: Weight) -> dict[str, Any]:
-    packing = packing_of(weight)
+def packing_constants(weight: Weight) -> Constants:
+    return _constants_of(packing_of(weight))
+
+
+@cache
+def _constants_of(packing: Packing) -> Constants:
     fields = {
         name: value for name, value in vars(packing).items() if name not in ("name", "compact")
     }
-    return fields | {"tabled": bool(packing.table)}
+    return Constants(fields | {"tabled": bool(packing.table)})
 
 
 def parts_of(
