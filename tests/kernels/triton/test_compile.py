@@ -45,7 +45,7 @@ STEPS = {
     " mix-streams add-to-streams-normed heads-q8 experts-compact adapter-number",
     VERIFY: "linear-bias attention-wide delta-wide temperature mean-pooling packed-rotation",
     PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide"
-    " sinks-window latent-wide linear-q2k unpack-inputs packed-both-ways packed-causal",
+    " sinks-window latent-wide linear-q2k unpack-inputs packed-both-ways packed-causal indexer",
 }
 
 
