@@ -12,6 +12,7 @@ from mag.kernels.checks.cases import CASES
 from mag.kernels.planning import placement
 from mag.kernels.planning.cost import Place
 from tests.kernels.test_placement import MOE, card, host
+from tests.support.backends import VULKAN
 from tests.support.engines import ask, assert_same_logits, settle, words
 
 pytest.importorskip("triton")
@@ -76,3 +77,19 @@ def test_the_load_says_so_and_gives_the_same_logits(serve, monkeypatch, caplog):
     assert_same_logits(ask(engine, prompt, 10, logprobs=5), whole)
     assert "the GPU cannot read its experts from RAM, since WSL2 does not let" in caplog.text
     assert settle(engine).models[0].layout.lines[0].endswith("experts on cpu#2")
+
+
+@pytest.mark.parametrize("device", [VULKAN, pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("last", [Place(0, 1), Place(1, 1)])
+def test_the_cpu_takes_a_part_that_nobody_named_it_for(serve, monkeypatch, device, last):
+    def solve(cost, gpus, host, context, **_):
+        places = [*[Place(0, 0)] * (len(cost.layers) - 1), last]
+        return placement._Problem(cost, [*gpus, host], context).judge(places)
+
+    prompt, options = words(40), {"kv": "f16", "disk": 0, "draft": "off", "context": 64}
+    whole = ask(serve("qwen35moe", **options), prompt, 4, logprobs=5)
+    monkeypatch.setattr(placer.placement, "solve", solve)
+    monkeypatch.setattr(placer.ModelCost, "memory_bytes", lambda *_: 1 << 60)
+    engine = serve("qwen35moe", device, **options)
+    assert ask(engine, prompt, 4, logprobs=5).tokens == whole.tokens
+    assert settle(engine).models[0].layout.lines[-1].endswith("on cpu")

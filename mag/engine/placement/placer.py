@@ -132,9 +132,8 @@ class Placer:
                 spot_check(backend)
             self._backends[number] = backend
             self._backends[number].label = self._labels[number]
-            self._backends[number].share(
-                [*self._names, *[select.HOST] * self._with_cpu].count(name)
-            )
+            hosts = [select.HOST] * (self._with_cpu or number < 0)  # a layout may add it unasked
+            backend.share([*self._names, *hosts].count(name))
         return self._backends[number]
 
     def _solved(
