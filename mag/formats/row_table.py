@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
 
 from mag.errors import MagError
-from mag.formats.encodings import E4M3
+from mag.formats.encodings import E4M3, Encoding
 from mag.formats.files import quoted
-from mag.formats.tensor import Extent, Tensor
-from mag.kernels.ir.weights import RowTable
+from mag.formats.tensor import Extent, Tensor, float_values
+from mag.kernels.ir.weights import Layout, RowTable
 
 if TYPE_CHECKING:
     import torch
 
-_QUICK_TYPES = "F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL"
+_QUICK_TYPES = "F32", "F16", "BF16", "Q8_0", "Q4_0", "IQ4_NL"
 _FEW_ROWS = 1024
 
 
@@ -40,11 +41,12 @@ def row_table(shards: Sequence[Tensor], scale: float = 1.0) -> RowTable:
     def take(rows: npt.NDArray[np.int64], device: torch.device) -> torch.Tensor:
         import torch
 
+        if quick and len(rows) <= _FEW_ROWS and device.type == "cpu":
+            read = files[0].gather([extents[0].offset + row * size for row in rows.tolist()], size)
+            return torch.from_numpy(_numbers(read, encoding).reshape(-1, columns))
+
         from mag.formats.blocks import unpack
 
-        if quick and len(rows) <= _FEW_ROWS and device.type == "cpu":
-            read = files[0].gather((extents[0].offset + rows * size).tolist(), size)
-            return torch.from_numpy(_numbers(read, encoding.name, size))
         distinct, places = np.unique(rows, return_inverse=True)
         shard = np.searchsorted(firsts, distinct, "right") - 1
         starts, raw = bases[shard] + distinct * size, np.empty((len(distinct), size), np.uint8)
@@ -60,10 +62,28 @@ def row_table(shards: Sequence[Tensor], scale: float = 1.0) -> RowTable:
     return RowTable(name, (int(firsts[-1]), columns), encoding.layout, take)
 
 
-def _numbers(rows: bytes, kind: str, size: int) -> npt.NDArray[np.float32]:
-    """A step waits for this. On one token's rows, NumPy takes a third of torch's time."""
-    import gguf  # slow to import
-
-    blocks = np.frombuffer(bytearray(rows), np.uint8).reshape(-1, size)
-    numbers: npt.NDArray[np.float32] = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
+def _numbers(rows: bytes, encoding: Encoding) -> npt.NDArray[np.float32]:
+    """In order. A step waits for this, and on one token's rows `unpack` takes ten times as long."""
+    if encoding.weights == 1:
+        return float_values(np.frombuffer(rows, np.uint8), encoding)
+    blocks = np.frombuffer(rows, _block_type(encoding.size))
+    values: npt.NDArray[np.int8 | np.float32]
+    if encoding.layout.bits == 8:
+        values = blocks["codes"].view(np.int8)
+    else:
+        values = _nibble_values(encoding.layout).take(blocks["codes"], 1).swapaxes(0, 1)
+    scales = blocks["scale"].astype(np.float32).reshape(-1, *[1] * (values.ndim - 1))
+    numbers: npt.NDArray[np.float32] = np.multiply(values, scales, order="C")
     return numbers
+
+
+@cache
+def _block_type(size: int) -> np.dtype[np.void]:
+    return np.dtype([("scale", "<f2"), ("codes", np.uint8, size - 2)])
+
+
+@cache
+def _nibble_values(layout: Layout) -> npt.NDArray[np.float32]:
+    """Of each byte's low half, and of its high half."""
+    values = np.array(layout.table or range(-layout.zero, 16 - layout.zero), np.float32)
+    return np.stack([np.tile(values, 16), values.repeat(16)])

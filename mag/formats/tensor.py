@@ -163,12 +163,7 @@ class Tensor:
 
     def floats(self) -> Floats:
         """All of a small float tensor, in float32 on the host."""
-        raw = self.fetch(0, self.shape[0]).copy()
-        if self.encoding.layout is layouts.BF16:
-            values = (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
-        else:
-            values = raw.view(f"<f{self.encoding.size}").astype(np.float32)
-        return values.reshape(self.shape)
+        return float_values(self.fetch(0, self.shape[0]).copy(), self.encoding).reshape(self.shape)
 
     def weight(self, layout: Layout | None = None) -> Weight:
         """A matrix or a stack for the kernels. `layout` quantises floats as they are read."""
@@ -203,6 +198,13 @@ class Tensor:
             return self.fetch.onto(start, stop, device)
         rows = np.ascontiguousarray(self.fetch(start, stop))
         return torch.from_numpy(rows) if device.type == "cpu" else to_device(rows, device)
+
+
+def float_values(raw: Bytes, encoding: Encoding) -> npt.NDArray[np.float32]:
+    """Of a float tensor's bytes."""
+    if encoding.layout is layouts.BF16:
+        return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    return raw.view(f"<f{encoding.size}").astype(np.float32)
 
 
 def check_factors(path: Path, factors: Tensor, tensor: Tensor) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy.typing as npt
 
 from mag.kernels.ir.ops.base import Case, Cost, Op, ReferenceState, Shape, Value, Values
 from mag.kernels.ir.ops.examples import matrix, wide
+from mag.kernels.ir.ops.token_ids import EXACT_IDS
 from mag.kernels.ir.weights import Q8, KvType, RowTable
 
 if TYPE_CHECKING:
@@ -54,21 +56,28 @@ class NgramEmbedding(Op):
 
     def reference(self, s: ReferenceState, v: Values) -> Values:
         tokens = v[self.tokens].cpu().numpy()
-        sound = np.isfinite(tokens)
-        rows = self._rows(np.where(sound, tokens, 0).astype(np.int64))
+        whole = (sound := np.abs(tokens) <= EXACT_IDS).all()  # a row of padding may hold anything
+        rows = self._rows((tokens if whole else np.where(sound, tokens, 0)).astype(np.int64))
         out = self.table.take(rows.ravel(), s.device).view(len(tokens), -1)
-        if not sound.all():
+        if not whole:
             out[np.flatnonzero(~sound[:, 0]).tolist()] = np.nan
         return {self.out: out}
 
     def _rows(self, tokens: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         """[tokens, heads]"""
-        tokens[:, 1:] *= np.logical_and.accumulate(tokens[:, 1:] != 0, 1)
-        terms = (tokens + self.separator) * np.array(self.multipliers)
-        hashes = np.bitwise_xor.accumulate(terms, 1)[:, 1:]
-        each = hashes.repeat(len(self.sizes) // hashes.shape[1], 1)
-        rows: npt.NDArray[np.int64] = each % np.array(self.sizes) + np.array(self.offsets)
+        multipliers, lengths, sizes, offsets = self._arrays
+        if not tokens.all():
+            tokens[:, 1:] *= np.logical_and.accumulate(tokens[:, 1:] != 0, 1)
+        hashes = np.bitwise_xor.accumulate((tokens + self.separator) * multipliers, 1)
+        rows: npt.NDArray[np.int64] = hashes.take(lengths, 1) % sizes + offsets
         return rows
+
+    @cached_property
+    def _arrays(self) -> list[npt.NDArray[np.int64]]:
+        """The second has the number of earlier tokens that each head hashes."""
+        kinds = len(self.multipliers) - 1
+        lengths = np.arange(1, 1 + kinds).repeat(len(self.sizes) // kinds)
+        return [np.array(it) for it in (self.multipliers, lengths, self.sizes, self.offsets)]
 
     def valid_inputs(self, normal: Values, random: torch.Generator, *, timed: bool) -> Values:
         return {self.tokens: (2 * normal[self.tokens]).round()}

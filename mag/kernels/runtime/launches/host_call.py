@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from mag.kernels.ir import ops
 from mag.kernels.ir.control import VERIFY_ROWS, BatchField
+from mag.kernels.ir.ops.base import Values
 from mag.kernels.ir.reference import ReferenceSession
 from mag.kernels.memory.frame import StepFrame
 from mag.kernels.runtime.launches.backend import LaunchBackend
@@ -34,27 +35,32 @@ class HostCall:
 
     def ask(self) -> None:
         """Queues the copies of the op's inputs to the host."""
-        sources = self._batch, *(self._held[value] for value in self.op.inputs)
+        sources = [self._held[value] for value in self.op.inputs]
+        sources += [self._batch] * (len(sources[0]) > 1)  # a lone row does no harm as padding
         self._copies = [each.to("cpu", non_blocking=True, copy=True) for each in sources]
         self._copied = self._backend.fence()
 
     def answer(self) -> None:
-        """Waits for those, and queues the copies of its results to the device."""
+        """Waits for those, and queues the copies of its results to the device, which now idles."""
         self._copied.wait()
-        batch, *given = self._copies
-        spans = ((each[BatchField.FIRST], each[BatchField.COUNT]) for each in batch.tolist())
-        if not (real := [first + i for first, count in spans for i in range(count)]):
+        if len(self._copies[0]) == 1:
+            for value, numbers in self._results(self._copies).items():
+                held = self._held[value]
+                held.copy_(numbers.to(held.dtype), non_blocking=True)
             return
-        rows = slice(real[0], real[-1] + 1) if real[-1] - real[0] + 1 == len(real) else real
-        inputs = {v: each[rows].float() for v, each in zip(self.op.inputs, given, strict=True)}
-        few = len(real) <= VERIFY_ROWS  # for which a GPU's launches take longer than the work
-        session = ReferenceSession(self._kv, None if few else self._backend.device)
-        for value, numbers in self.op.reference(session, inputs).items():
-            held = self._held[value]
-            if isinstance(rows, slice):
-                held[rows].copy_(numbers.to(held.dtype), non_blocking=True)
-            else:
+        *given, batch = self._copies
+        spans = ((each[BatchField.FIRST], each[BatchField.COUNT]) for each in batch.tolist())
+        if real := [first + i for first, count in spans for i in range(count)]:
+            rows = slice(real[0], real[-1] + 1) if real[-1] - real[0] + 1 == len(real) else real
+            for value, numbers in self._results([each[rows] for each in given]).items():
+                held = self._held[value]
                 held[rows] = numbers.to(held.device, held.dtype)
+
+    def _results(self, given: Sequence[torch.Tensor]) -> Values:
+        few = len(given[0]) <= VERIFY_ROWS  # for which a GPU's launches take longer than the work
+        session = ReferenceSession(self._kv, None if few else self._backend.device)
+        inputs = {v: each.float() for v, each in zip(self.op.inputs, given, strict=True)}
+        return self.op.reference(session, inputs)
 
     @cached_property
     def _held(self) -> dict[ops.Value, torch.Tensor]:
