@@ -141,6 +141,19 @@ def test_misses_are_shared_out_and_those_that_come_back_are_cached(backend, laye
     assert layer.run([8, 9, 10, 11], [12, 13, 14, 15], spoilt=True) == (0, 8, 3, 0)
 
 
+@pytest.mark.parametrize(
+    ("answered", "taken", "most", "after"),
+    [(True, 80, 128, 81), (True, 128, 128, 128), (False, 80, 128, 78), (False, 64, 128, 64)]
+    + [(answered, 80, 0, 80) for answered in (True, False)],
+)
+def test_the_share_follows_the_waits_within_its_bounds(interpreter, answered, taken, most, after):
+    state, mail = torch.zeros(8, dtype=torch.int32), torch.zeros(32, dtype=torch.int64)
+    state[:4], state[cpu_share.JOBS.value] = torch.tensor([taken, most, 3, 0]), 2
+    mail[MailField.ANSWERED] = answered << 32
+    cpu_share.await_answer[1,](state, mail)
+    assert state[cpu_share.TAKEN.value] == after
+
+
 @pytest.mark.usefixtures("uncalibrated")
 @pytest.mark.parametrize("kind", KINDS)
 def test_biases_and_codebooks(backend, layers, kind):
@@ -267,7 +280,8 @@ def clocked(interpreter, monkeypatch):
 def test_a_load_finds_the_quickest_split(clocked, layers, cpu, taken, speedup):
     layer = layers(clocked(50e-6, cpu), PLAIN)
     assert layer.cache.cpu_speedup == pytest.approx(speedup) and layer.counts() == (0, 0, 0, 0)
-    assert layer.cache._share._state[:2].tolist() == [taken, 50]
+    parts, _, worth = layer.cache._share._state[:3].tolist()
+    assert (parts // cpu_share.PARTS.value, worth) == (taken, 50)
     layer.steer(taken)
     assert layer.run([0, 1, 2, 3]) == (0, 4, taken, 0)
 

@@ -8,7 +8,9 @@
 
 Waiting is paid from a credit, counted in polls. Each expert that the CPU takes earns what the link
 would have needed for it. A request that uses up the credit is late, and the CPU then gets a rest.
-So a CPU that other programs keep busy costs little. `memory/expert_worker.py` has the protocol.
+So a CPU that other programs keep busy costs little. The CPU's share grows while its answers come
+first, and shrinks while the link could have carried another expert in the wait.
+`memory/expert_worker.py` has the protocol.
 """
 
 from __future__ import annotations
@@ -50,9 +52,11 @@ from mag.kernels.runtime.launches.backend import LaunchBackend
 
 ASKED, ANSWERED, EXPERTS, WEIGHTS, ROWS = (tl.constexpr(int(field)) for field in MailField)
 MOST_ROWS = tl.constexpr(expert_worker.MOST_ROWS)
-# The int32 `state`. Of ACTIVE misses the CPU takes TAKEN, and each earns WORTH. The last request
-# had TICKET, and JOBS experts, and its answer has ARRIVED or not. REST counts down layers.
-TAKEN, WORTH, CREDIT, REST, TICKET, JOBS, ARRIVED = map(tl.constexpr, range(7))
+# The int32 `state`. Of ACTIVE misses the CPU takes TAKEN / PARTS, and each earns WORTH. TAKEN
+# follows the waits, up to MOST_TAKEN if that is not 0. The last request had TICKET, and JOBS
+# experts, and its answer has ARRIVED or not. REST counts down layers.
+TAKEN, MOST_TAKEN, WORTH, CREDIT, REST, TICKET, JOBS, ARRIVED = map(tl.constexpr, range(8))
+PARTS = tl.constexpr(32)
 MOST_POLLS = tl.constexpr(1 << 16)  # of one wait. A poll crosses the link, in a microsecond or two
 FIRST_CREDIT, MOST_CREDIT = tl.constexpr(8), tl.constexpr(32)  # in units of WORTH
 REST_LAYERS = tl.constexpr(512)
@@ -99,7 +103,8 @@ def deal(
         for each in range(rows * ACTIVE):
             uses += (expert == tl.load(ids + each)).to(tl.int32)
         missed = (uses > 0) & (tl.load(places + expert) == expert.to(tl.int64) * BLOB)
-        quota = (tl.sum(missed.to(tl.int32), 0) + 1) * tl.load(state + TAKEN) // (ACTIVE + 1)
+        quota = (tl.sum(missed.to(tl.int32), 0) + 1) * tl.load(state + TAKEN)
+        quota //= (ACTIVE + 1) * PARTS
         quota = tl.where(tl.load(state + REST) > 0, 0, quota)
         cold = missed & (uses == 1) & (ticket - tl.load(dealt + expert) > recent)
         chosen = cold & (tl.cumsum(cold.to(tl.int32), 0) <= quota)
@@ -140,7 +145,10 @@ def await_answer(state: tl.tensor, mail: tl.tensor) -> None:
         polls += 1
     late = (jobs > 0) & (arrived == 0)
     credit = tl.where(late, worth * FIRST_CREDIT, tl.minimum(credit - polls, worth * MOST_CREDIT))
+    taken, most = tl.load(state + TAKEN), tl.load(state + MOST_TAKEN)
+    taken += tl.where(polls > worth, -2, tl.where(polls == 1, 1, 0))
     tl.debug_barrier()
+    tl.store(state + TAKEN, tl.minimum(tl.maximum(taken, 2 * PARTS), most), most > 0)
     tl.store(state + CREDIT, credit)
     tl.store(state + REST, tl.where(late, REST_LAYERS, tl.maximum(rest - 1, 0)))
     tl.store(state + TICKET, ticket)
@@ -216,9 +224,15 @@ class CpuShare:
         self.counts = torch.zeros(expert_worker.MOST_ROWS, 2, dtype=torch.int64, device=device)
         self._begin()
 
-    def steer(self, taken: int, worth: int) -> None:
-        """If all of a row's experts miss, the CPU takes so many. `worth` is in polls."""
-        self._state[: TICKET.value] = torch.tensor([taken, worth, FIRST_CREDIT.value * worth, 0])
+    def steer(self, taken: int, worth: int, *, follow: bool = False) -> None:
+        """If all of a row's experts miss, the CPU takes so many, at first if it is to `follow`.
+
+        `worth` is in polls.
+        """
+        most = follow * max(op.ids.width for op in self.layers)
+        parts = (2 * taken + follow) * PARTS.value // 2  # midway, so that one wait changes nothing
+        first = parts, most * PARTS.value, worth, FIRST_CREDIT.value * worth, 0
+        self._state[: TICKET.value] = torch.tensor(first)
         self._dealt.fill_(-_LAST_TICKET // 2)
 
     def takes(self, op: ops.Experts, shape: Shape) -> bool:

@@ -297,7 +297,7 @@ class StreamedExperts(ExpertCache):
             waiting()
         with self._declining(share):
             taken, worth, self.cpu_speedup = calibrator.run(self._missed)
-            share.steer(taken, worth)
+            share.steer(taken, worth, follow=True)
             share.counts.zero_()
             shown = taken, share.layers[0].ids.width, self.cpu_speedup
             log.info("the CPU computes %d of %d missed experts, %.1f times as fast", *shown)
