@@ -70,12 +70,12 @@ def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]
     fused = int(_takes_prologue(op) and _prologue_operands(op, 1) <= 2 and runs <= 16)
     usual = {"runs": 1, "warps": 8, "bands": 1, "norm": fused, "eager": 1, "spare": 40}
     if bands <= 3 * card.processors // 2 and runs <= 16:  # all is in registers before the wait
-        at_once = usual | {"warps": max(runs, 2), "eager": int(rows == 1 and not fused)}
+        eager = rows == 1 and (runs > 8 or not fused)
+        at_once = usual | {"warps": max(runs, 2), "eager": int(eager)}
         halved = at_once | {"runs": 2, "warps": max(cdiv(runs, 2), 2)}
-        return around(
-            *((halved, at_once) if rows > 1 and runs > 8 else (at_once, halved)),
-            {"eager": 1 - at_once["eager"]},
-        )
+        halves = (rows > 1 and runs > 8) or 12 < runs < 16
+        both = (halved, at_once) if halves else (at_once, halved)
+        return around(*both, {"eager": int(not eager)})
     if bands <= card.processors // 2 and runs <= 32 and rows == 1 and each <= 36:  # likewise
         return around(usual | {"runs": 2, "warps": cdiv(runs, 2)}, usual | {"spare": 56})
     if runs <= 2 and rows == 1:  # a warp for each run of each band
@@ -84,6 +84,8 @@ def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]
         wide = {"runs": max(72 // each, 1), "bands": min(cdiv(bands, 2 * card.processors), 4)}
         even = {"warps": runs, "runs": min(wide["runs"], wide["bands"])}  # a warp for each run
         usual |= wide | (even if runs > 8 and wide["runs"] >= 4 else {})
+        if runs > 8 and wide["runs"] == 3 and rows == 1:  # likewise, with fewer registers
+            usual |= {"warps": runs, "runs": 1}
         return around(
             usual, {"eager": 0}, {"runs": 1, "bands": 1}, {"warps": 8}, even if runs > 7 else {}
         )

@@ -28,10 +28,14 @@ def candidates(op: ops.Experts, rows: int) -> list[Mapping[str, int]]:
     first = {"runs": 2, "warps": 4, "bands": 1, "spare": 40}
     second = {"down_runs": 2, "down_warps": 8, "down_bands": 1, "down_spare": 40}
     runs = cdiv(op.x.width, RUN)
-    wide = {"runs": 1, "warps": runs if 8 < runs <= 12 and op.gate else 8}
+    wide = {"runs": 1, "warps": 8}
+    if 8 < runs <= 12:
+        wide |= {"warps": runs} if op.gate else {"bands": 2}
     if rows == 1:
         if 8 < (inner_runs := cdiv(op.up.shape[1], RUN)) <= 12:
             second["down_warps"] = inner_runs
+        if op.ids.width * inner_runs >= 6 * second["down_warps"]:
+            second["down_runs"] = 3
         return around(first | second | {"eager": 1} | wide, first, {"down_runs": 1})
     return around(
         first | second | {"eager": 1, "down_runs": 1, "bands": 2},
