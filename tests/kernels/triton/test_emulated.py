@@ -142,4 +142,6 @@ def test_a_block_reads_more_pages_than_its_lanes_have_numbers_for(emulator):
         return probe.run([Row(0, [0], False)], given)[op.out].float()
 
     portable = result(emulator.candidates(op, ONE[0], "k8v8")[-1])
-    assert (result({"resident": 0, "ahead": 2}) - portable).norm() < 1e-3 * portable.norm()
+    for resident in (0, 1):  # one block, and several
+        own = result({"resident": resident, "ahead": 2})
+        assert (own - portable).norm() < 1e-3 * portable.norm()

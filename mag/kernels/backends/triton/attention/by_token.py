@@ -233,4 +233,5 @@ def lower(op: SparseAttention | LatentAttention, site: Site) -> None:
     )
     if splits > 1:
         sizes: dict[str, Any] = {"HEADS": op.heads, "SPLITS": splits, "ROOM": covering(splits)}
-        site.launch(join_splits, (heads, cdiv(width, _JOINED)), BLOCK=_JOINED, **sizes, **shared)
+        grid = heads, cdiv(width, _JOINED)
+        site.launch(join_splits, grid, eager=True, BLOCK=_JOINED, **sizes, **shared)
