@@ -5,9 +5,14 @@ from contextlib import closing
 import pytest
 import torch
 
+from mag.kernels.ir import ops
+from mag.kernels.ir.graph import Tracer
 from mag.kernels.ir.images import with_images
 from mag.kernels.ir.ops.base import ImageMode
+from mag.kernels.ir.ops.examples import frequencies, matrix
+from mag.kernels.ir.ops.norm import random_norm
 from mag.kernels.ir.reference import ReferenceSession
+from mag.kernels.ir.weights import F32, Q8
 from mag.kernels.runtime.step import Row
 from tests.support import steps
 from tests.support.backends import VULKAN, opened
@@ -48,3 +53,23 @@ def test_an_image_is_read_between_text_and_later_positions_shift(where, name, mo
         executor.tables.set_shift(1, SHIFT)
         got += [steps.read(executor, part, 4, slot=1)[-1] for part in (text[50:54], text[54:55])]
     assert steps.errors(torch.stack(got), torch.stack(want)).max() < 5e-3
+
+
+@pytest.mark.parametrize(
+    "where", ["cpu", "interpreter", VULKAN, pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_later_tokens_meet_earlier_ones_a_million_positions_on(where):
+    """Only far apart does an error in taking whole circles off an angle show."""
+    t, oracle = Tracer(), ReferenceSession()
+    x = t.rms_norm(t.embed(matrix(Q8, 300, 64, gain=8)), random_norm(64))
+    q, k, v = (t.linear(x, matrix(F32, 64, 64)) for _ in range(3))
+    own = {"kv_cache": ops.KVCache(1, 64), "scale": 0.2, "frequencies": frequencies(32)}
+    attention = ops.Attention.of(q, k, v, **own)
+    graph = t.finish(t.record(attention), random_norm(64), matrix(F32, 300, 64))
+    with closing(opened(where)) as backend:
+        executor = steps.executor_on(backend, graph=graph)
+        for shift, tokens in (0, steps.TEXT[:8]), (1_000_000, steps.TEXT[8:12]):
+            oracle.shift = shift
+            executor.tables.set_shift(0, shift)
+            got = steps.read(executor, tokens, 8)
+            assert steps.errors(got, oracle.forward(graph, tokens)).max() < 2e-3
