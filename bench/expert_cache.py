@@ -8,7 +8,8 @@ Without `--slots` it compares no cache with the largest that fits. Where the CPU
 GPU's misses, each size runs with that and without.
 
 `--scale N` is for a file that has only the first Nth of a model's layers. It gets the cache that
-the whole model would have, and its speeds are divided by N, which counts the head N times.
+the whole model would have, and its times are multiplied by N. A decode step then counts the head's
+bytes once, but its sampling and any lookup on the host N times.
 """
 
 import argparse
@@ -91,6 +92,7 @@ def main() -> None:
         largest, speedup = expert_cache.slots, expert_cache.cpu_speedup
         if args.scale > 1:
             largest = int(cached_share(layout, args.scale) * expert_cache.most_slots)
+        head = model.graph.landmarks.head.nbytes / layout.devices[0].bandwidth  # seconds
         sizes = args.slots or ([largest] if args.largest else [0, largest])
         for slots, shared in product(sizes, [True, False] if speedup else [False]):
             expert_cache.cpu_speedup = speedup * shared
@@ -113,7 +115,7 @@ def main() -> None:
                 "on_cpu": round(computed / (hits + misses), 3),
                 "late": late,
                 "prefill_tok_s": round(prefill / args.scale, 1),
-                "decode_tok_s": round(decode / args.scale, 1),
+                "decode_tok_s": round(1 / (args.scale / decode - (args.scale - 1) * head), 1),
                 "process_mib": held >> 20,
             }
             print(json.dumps(row), flush=True)
