@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
@@ -12,12 +13,15 @@ from mag.kernels.ir.ops import Op, Value
 from mag.kernels.ir.ops.base import ImageMode
 from mag.kernels.planning.fusion import FUSIONS, fuse, without_last
 
+Further = Callable[[Sequence[Op], Shape], Sequence[Op]]
+
 
 class StepOps:
     """A graph's op lists. A list is made once, so its ops keep their identity."""
 
-    def __init__(self, graph: Graph, *, fused: bool) -> None:
-        """Unless `fused`, no fusion is ever made."""
+    def __init__(self, graph: Graph, *, fused: bool, further: Further | None = None) -> None:
+        """Unless `fused`, no fusion is ever made. A backend may fuse the results `further`."""
+        self._further = cache(further or (lambda steps, shape: steps))
         self.fusions: dict[Shape, frozenset[str]] = {}  # where the tuner has left some out
         self._graph, self._possible = graph, frozenset(FUSIONS if fused else ())
         self._lists: dict[tuple[frozenset[str], bool, ImageMode | None], tuple[Op, ...]] = {}
@@ -31,7 +35,7 @@ class StepOps:
         if key not in self._lists:
             graph = self._with_images(shape.images)[0] if shape.images else self._graph
             self._lists[key] = fuse(without_last(graph) if key[1] else graph, key[0]).ops
-        return self._lists[key]
+        return tuple(self._further(self._lists[key], shape))
 
     def given(self, shape: Shape) -> list[Value]:
         """The values that its ops read and the host writes."""

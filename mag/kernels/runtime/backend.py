@@ -96,6 +96,10 @@ class Backend(ABC):
     def candidates(self, op: Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         """Ways to run the op: the default, then the others, most promising first."""
 
+    def fused_further(self, steps: Sequence[Op], shape: Shape) -> Sequence[Op]:
+        """An unsplit model's fused ops, with some as ops of its own that it has kernels for."""
+        return steps
+
     @abstractmethod
     def runtime(self, setup: GraphSetup, weights: Weights) -> GraphRuntime:
         """Set a graph up here. Its pools take memory only as items are held."""

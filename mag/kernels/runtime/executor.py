@@ -62,7 +62,8 @@ class Executor:
         buckets = backend.session_buckets, backend.token_buckets, backend.verify_buckets
         offered = StepShapes(*buckets, least_mixed=FIRST_SLOTS if backend.slow_builds else 1)
         self.shapes = offered.packing(context) if graph.packed else offered.within(slots, context)
-        self.ops = StepOps(graph.base or graph, fused=backend.fused)
+        further = None if self.split.guests else backend.fused_further
+        self.ops = StepOps(graph.base or graph, fused=backend.fused, further=further)
         self._adapted = StepOps(graph, fused=backend.fused) if graph.base else None
         sessions = self.shapes.session_buckets[-1]
         setup = GraphSetup(

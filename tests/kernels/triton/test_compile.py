@@ -20,6 +20,7 @@ from mag.kernels.backends.triton import backend
 from mag.kernels.backends.triton.core.cuda_source import CudaLaunch
 from mag.kernels.backends.triton.driver.binary import SOURCES
 from mag.kernels.backends.triton.driver.compiler import Compiler
+from mag.kernels.backends.triton.gemm.hyper_connection import fused
 from mag.kernels.checks.cases import CASES
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph, Shape
@@ -27,6 +28,7 @@ from mag.kernels.ir.ops.examples import wide
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
 from tests.kernels.triton.test_bands import ALIKE
+from tests.kernels.triton.test_hyper_connection import connection
 from tests.support.steps import GRAPHS
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
@@ -80,7 +82,8 @@ def test_the_list_of_kernels_and_the_fingerprint_reach_into_every_folder(tmp_pat
 def variants(card):
     for shape, names in STEPS.items():
         unbiased = [ALIKE] * (shape == VERIFY)
-        graph = Graph((*(CASES[name].op for name in names.split()), *unbiased), wide(3001))
+        own = [*fused(connection())] * (shape == DECODE and card.cuda_c)
+        graph = Graph((*(CASES[name].op for name in names.split()), *unbiased, *own), wide(3001))
         executor = Executor(
             Interpreted(card), graph, stand_ins(graph), kv="k8v4", context=4096, slots=1
         )

@@ -43,6 +43,7 @@ from mag.kernels.backends.triton.driver.memory import (
     pinning_cap,
 )
 from mag.kernels.backends.triton.driver.rocm import HipMemory, runtime
+from mag.kernels.backends.triton.gemm import hyper_connection
 from mag.kernels.backends.triton.moe.offload import StreamedExperts, layer_bytes
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
@@ -101,6 +102,10 @@ class TritonKernels(LaunchBackend[Launch]):
 
     def candidates(self, op: ops.Op, shape: Shape, kv: KvType) -> Sequence[Config]:
         return CANDIDATES[op](op, shape, kv, self.card)
+
+    def fused_further(self, steps: Sequence[ops.Op], shape: Shape) -> Sequence[ops.Op]:
+        alone = self.card.cuda_c and shape.rows == 1
+        return tuple(hyper_connection.fused(steps)) if alone else steps
 
     def lower(self, op: ops.Op, frame: StepFrame, config: Config) -> list[Launch]:
         site = self.site(frame, config)

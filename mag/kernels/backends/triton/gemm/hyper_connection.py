@@ -1,0 +1,167 @@
+"""A hyper-connection for one row in two launches, on Hopper, where its four ops would take four.
+
+Each launch costs a microsecond or more, and Qwen4 has two such connections in a layer.
+`cuda/streams_down.cu` leaves each stream's part of the low-rank products, which
+`cuda/streams_up.cu` adds up.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mag.kernels.backends.triton.core.cuda_source import epilogue_of
+from mag.kernels.backends.triton.core.launch import Site, cdiv
+from mag.kernels.backends.triton.core.registry import LOWERINGS
+from mag.kernels.backends.triton.gemm.dots import RUN, registers, run_registers, shared_bytes
+from mag.kernels.backends.triton.gemm.parts import packing_constants, readable
+from mag.kernels.ir import ops
+from mag.kernels.ir.ops.base import OpPart, ReferenceState, Rounding, Values
+from mag.kernels.ir.ops.streams import AddToStreams, MixStreams
+from mag.kernels.ir.weights import KvType, Weight
+
+_MOST_WARPS = 16
+
+
+@dataclass(frozen=True)
+class Product(OpPart):
+    """A `GEMM` whose result need not reach memory."""
+
+    weight: Weight
+    epilogue: ops.Formula
+
+    tag = "product"
+
+    def reference(self, s: ReferenceState, v: Values, x: Any) -> Any:
+        gemm = ops.GEMM(ops.Value(self.weight.shape[0]), self.weight, None, self.epilogue)
+        return gemm.reference(s, v, x)
+
+    @property
+    def band(self) -> int:
+        """The rows that a warp takes at a time."""
+        return 16 if self.weight.layout.quantised else 4
+
+
+@dataclass(frozen=True, eq=False)
+class HyperConnection(ops.Op):
+    """An `AddToStreams`, the products that gate its normalised streams, and their `MixStreams`."""
+
+    add: AddToStreams
+    down: Product
+    inject: Product | None  # beside `down`, for the next addition's shares
+    up: Product
+    out_shares: ops.Value | None
+    out: ops.Value
+
+    tag = "hyper-connection"
+    heavy = True
+
+    def reference(self, s: ReferenceState, v: Values) -> Values:
+        results = self.add.reference(s, v)
+        assert self.add.out_normed
+        normed = results[self.add.out_normed]
+        gated = self.up.reference(s, results, self.down.reference(s, v, normed))
+        results[self.out] = gated.unflatten(-1, (-1, self.out.width)).mean(-2)
+        if self.inject and self.out_shares:
+            results[self.out_shares] = self.inject.reference(s, v, normed)
+        return results
+
+    def rounding(self, kv: KvType) -> Rounding:
+        return Rounding(6e-7, 8e-4, 1.7e-2)  # as of a `Linear`
+
+
+def fused(steps: Sequence[ops.Op]) -> Iterator[ops.Op]:
+    """The same steps, with each connection that the kernels can take as one op."""
+    readers, place = Counter(value for op in steps for value in op.inputs), 0
+    while place < len(steps):
+        connection = _connection(steps[place : place + 4], readers)
+        yield connection or steps[place]
+        place += 4 if connection else 1
+
+
+def _connection(steps: Sequence[ops.Op], readers: Counter[ops.Value]) -> HyperConnection | None:
+    match steps:
+        case [
+            AddToStreams(out_normed=ops.Value() as normed) as add,
+            ops.Linear(gemms=(down, *beside), prologue=None, route=None) as first,
+            ops.Linear(gemms=(up,), prologue=None, route=None) as second,
+            MixStreams() as mix,
+        ]:
+            inject, count, rank = next(iter(beside), None), mix.count, down.out.width
+        case _:
+            return None
+    chained = first.x is normed and second.x is down.out and mix.streams is up.out
+    private = readers[down.out] == readers[up.out] == 1
+    plain = (
+        [first.inputs, second.inputs] == [[normed], [down.out, normed]]
+        and not any(gemm.up or gemm.epilogue.weights for gemm in (*first.gemms, up))
+        and [(gemm.out.kind, gemm.out.width) for gemm in beside] in ([], [("float", count)])
+        and (add.streams.kind, add.x.width) == ("float", mix.out.width)
+    )
+    warps = max(mix.out.width // RUN, count * cdiv(rank, RUN))
+    sized = mix.out.width % RUN == 0 and rank % 8 == 0 and warps <= _MOST_WARPS
+    if not (chained and private and plain and sized and readable(first) and readable(second)):
+        return None
+    return HyperConnection(
+        add,
+        Product(down.weight, down.epilogue),
+        Product(inject.weight, inject.epilogue) if inject else None,
+        Product(up.weight, up.epilogue),
+        inject.out if inject else None,
+        mix.out,
+    )
+
+
+@LOWERINGS.register(HyperConnection)
+def lower(op: HyperConnection, site: Site) -> None:
+    add, down, inject, up = op.add, op.down, op.inject, op.up
+    assert add.norm
+    count, width, rank = add.shares.width, op.out.width, down.weight.shape[0]
+    both: dict[str, Any] = {
+        "low_parts": site.temporary("fp32", count * rank),
+        "share_parts": site.temporary("fp32", count * count),
+        "COUNT": count,
+        "WIDTH": width,
+        "RANK": rank,
+        "eager": True,
+    }
+    bands, runs = cdiv(rank, down.band), width // RUN
+    held = max(run_registers(each.weight) for each in (down, inject) if each)
+    site.launch_cuda(
+        "streams_down",
+        (bands + (cdiv(count, inject.band) if inject else 0), count),
+        warps=runs,
+        shared_bytes=shared_bytes(runs, 1, 16),
+        registers=registers(held + 48, runs),
+        added=add.out,
+        normed=add.out_normed,
+        streams=add.streams,
+        x=add.x,
+        shares=add.shares,
+        gains=add.norm.weight,
+        eps=float(add.norm.eps),
+        down=down.weight,
+        inject=inject and inject.weight,
+        bands=bands,
+        DOWN=packing_constants(down.weight),
+        INJECT=inject and packing_constants(inject.weight),
+        **both,
+    )
+    runs = cdiv(rank, RUN)
+    site.launch_cuda(
+        "streams_up",
+        (width // up.band,),
+        warps=count * runs,
+        shared_bytes=shared_bytes(runs, 1, 16 * count),
+        registers=registers(run_registers(up.weight) + 32, count * runs),
+        out=op.out,
+        shares=op.out_shares,
+        up=up.weight,
+        UP=packing_constants(up.weight),
+        LOW=down.epilogue.code,
+        SHARE=inject and inject.epilogue.code,
+        **epilogue_of(up.epilogue),
+        **both,
+    )
