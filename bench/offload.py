@@ -15,7 +15,7 @@ from pathlib import Path
 
 from reference_model import FLASH_NEXT, MODELS, first_layers, qwen4, write
 
-SCALE = 4
+SCALE, OPTIONS = 4, "--depth 4096 --tokens 768 --random --largest"
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
             write(path := Path(folder, f"{name}.gguf"), recipe)
             print(f"{name} under --memory {memory}", flush=True)
             command = [sys.executable, Path(__file__).with_name("expert_cache.py"), path]
-            options = f"--memory {memory} --scale {scale} --depth 4096 --tokens 768 --random --largest"
+            options = f"--memory {memory} --scale {scale} {OPTIONS}"
             failed |= bool(subprocess.run([*command, *options.split()], check=False).returncode)
     sys.exit(failed)
 

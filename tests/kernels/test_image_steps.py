@@ -9,7 +9,7 @@ from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Tracer
 from mag.kernels.ir.images import with_images
 from mag.kernels.ir.ops.base import ImageMode
-from mag.kernels.ir.ops.examples import frequencies, matrix
+from mag.kernels.ir.ops.examples import frequencies, matrix, reseed
 from mag.kernels.ir.ops.norm import random_norm
 from mag.kernels.ir.reference import ReferenceSession
 from mag.kernels.ir.weights import F32, Q8
@@ -60,6 +60,7 @@ def test_an_image_is_read_between_text_and_later_positions_shift(where, name, mo
 )
 def test_later_tokens_meet_earlier_ones_a_million_positions_on(where):
     """Only far apart does an error in taking whole circles off an angle show."""
+    reseed("a")
     t, oracle = Tracer(), ReferenceSession()
     x = t.rms_norm(t.embed(matrix(Q8, 300, 64, gain=8)), random_norm(64))
     q, k, v = (t.linear(x, matrix(F32, 64, 64)) for _ in range(3))

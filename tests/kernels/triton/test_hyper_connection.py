@@ -11,7 +11,7 @@ from mag.kernels.backends.triton.gemm.hyper_connection import HyperConnection, f
 from mag.kernels.checks.cases import CASES, harness_for
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
-from mag.kernels.ir.ops.examples import matrix, wide
+from mag.kernels.ir.ops.examples import matrix, reseed, wide
 from mag.kernels.ir.ops.expression import ACTIVATIONS, PRODUCT, sigmoid
 from mag.kernels.ir.ops.norm import random_norm
 from mag.kernels.ir.ops.streams import AddToStreams, MixStreams
@@ -29,6 +29,7 @@ WHERE = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 def connection(count=4, width=512, rank=320, down=Q8, up=Q8, inject=F32, added=ops.Value):
+    reseed(__name__)
     every = count * width
     add = AddToStreams.of(wide(every), added(width), wide(count), random_norm(every, width))
     silu = ACTIVATIONS["silu"](PRODUCT * (1 / count))
