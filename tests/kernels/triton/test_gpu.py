@@ -11,7 +11,7 @@ from mag.kernels.checks.verdicts import verdicts
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops import Case
-from mag.kernels.ir.weights import Q4_K, Q5_K, Q8
+from mag.kernels.ir.weights import MXFP4, Q4_K, Q5, Q5_K, Q8
 from mag.kernels.memory.pool import Pool
 from tests.support import sampler, sparse, steps
 from tests.support.mixed_steps import check_mixing, check_sharing
@@ -52,6 +52,22 @@ def test_long_loops_on_a_full_card_match_the_reference(gpu, kind):
         else ops.Experts.example(Q4_K, Q4_K, Q5_K, 24, 8, 2048, 512, True)
     )
     check_every_candidate(gpu, Case(op), [(Shape(1, n), [[n - 3], [70]]) for n in (256, 4096)])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ops.Linear.example(Q5, 10304, 2688).normed(),
+        lambda: ops.Linear.example(Q4_K, 2688, 4096).normed(),
+        lambda: ops.Linear.example(Q8, 2688, 3712),
+        lambda: ops.Linear.example(Q8, 320, 8192),
+        lambda: ops.Linear.example(Q8, 8192, 320),
+        lambda: ops.Experts.example(None, Q5, Q8, 8, 6, 2688, 1856, True),
+        lambda: ops.Experts.example(MXFP4, MXFP4, MXFP4, 6, 4, 2880, 2880, True).biased(),
+    ],
+)
+def test_candidates_that_only_real_widths_get_match_the_reference(gpu, make):
+    check_every_candidate(gpu, Case(make()), [(Shape(1, 1), [[1]] * 3)])
 
 
 @pytest.mark.parametrize("name", ATTENTION)
