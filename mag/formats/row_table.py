@@ -59,7 +59,8 @@ def row_table(shards: Sequence[Tensor], scale: float = 1.0) -> RowTable:
             return blocks.view(torch.float8_e4m3fn).float() * scale
         return unpack(encoding, blocks).dequantise()
 
-    return RowTable(name, (int(firsts[-1]), columns), encoding.layout, take)
+    whole = shards[0].weight() if len(shards) == 1 and encoding is not E4M3 else None
+    return RowTable(name, (int(firsts[-1]), columns), encoding.layout, take, whole)
 
 
 def _numbers(rows: bytes, encoding: Encoding) -> npt.NDArray[np.float32]:

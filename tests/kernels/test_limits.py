@@ -32,6 +32,7 @@ def passed(backend, names, monkeypatch, mistake):
     with monkeypatch.context() as patch:
         patch.setattr(Harness, "_distance", planted)
         patch.setattr(verdicts, "CASES", {name: CASES[name] for name in names})
+        patch.setattr(backend, "own_cases", dict)
         patch.setattr(verdicts, "scripts", lambda *_: [(Shape(1, 16), [[5]])])
         patch.setattr(verdicts, "_wrong_samples", lambda _: 1.0)
         found = list(verdicts.verdicts(backend))

@@ -18,6 +18,7 @@ from mag.kernels.backends import select
 from mag.kernels.checks.spot_check import spot_check
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph
+from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
 from mag.kernels.ir.weights import Weight
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.planning import placement
@@ -34,6 +35,7 @@ _SHORTEST_PLAN = 1024  # tokens of context, where the usual plan does not fit
 _UNEVEN = 1.1  # a stage's layers against the mean, up to which stages count as even
 _PROBED_BYTES = 512 << 20
 _TRIED_LAYERS = 3
+_TABLE_SHARE = 0.25  # of the free RAM, that n-gram tables may pin
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,9 @@ class Placer:
         alone = home.kind == "cpu" and not self._asked
         can_offload = select.spec_of(home.id).splits and cost.total.experts
         fits = cost.memory_bytes(home, context) <= room
-        if (fits and not self._asked) or (alone and not can_offload):
+        if fits and not self._asked:
+            return self._with_tables(model, graph, whole, cap_of(self._labels[-1]))
+        if alone and not can_offload:
             return whole
 
         host = self._host(model, room if alone else self._free_ram(cap_of(self._labels[-1])))
@@ -135,6 +139,20 @@ class Placer:
             hosts = [select.HOST] * (self._with_cpu or number < 0)  # a layout may add it unasked
             backend.share([*self._names, *hosts].count(name))
         return self._backends[number]
+
+    def _with_tables(
+        self, model: ModelSpec, graph: Graph, whole: ModelPlacement, cap: int | None
+    ) -> ModelPlacement:
+        """Where RAM is ample, a GPU reads n-grams from it, and no step waits for the host."""
+        lookups = (op for op in graph.ops if isinstance(op, NgramEmbedding))
+        sizes = list(map(self.home.pinned_table_bytes, lookups))
+        if not (sizes and all(sizes)):
+            return whole
+        if sum(sizes) > min(self._free_ram(cap), _TABLE_SHARE * available_memory()):
+            log.info("%s: its n-grams stay on disk, for want of RAM", model.id)
+            return whole
+        log.info("%s: its n-grams take %.1f GiB of RAM", model.id, sum(sizes) / (1 << 30))
+        return replace(whole, split=Split(pins_tables=True), ram_bytes=sum(sizes))
 
     def _solved(
         self,

@@ -37,6 +37,8 @@ def harness_for(backend: Backend, case: Case, shape: Shape, counts: Counts) -> H
 
 def scripts(backend: Backend, case: Case) -> list[tuple[Shape, Counts]]:
     """(shape, tokens per session in each step), with padding rows and idle sessions."""
+    if case.one_row:
+        return [(Shape(1, 1), [[1]])]
     tokens = next(n for n in backend.token_buckets if n >= 128)
     caches = case.op.find(ops.KVCache)
     stateful = case.op.recurrent or bool(caches)

@@ -39,12 +39,13 @@ class Verdict(NamedTuple):
 
 
 def count(backend: Backend) -> int:
-    return COUNT + len(_rivals(backend))
+    return COUNT + len(backend.own_cases()) + len(_rivals(backend))
 
 
 def verdicts(backend: Backend, only: Collection[str] = ()) -> Iterator[Verdict]:
     """Of every case or `only` some, and of the sampler."""
-    cases = {name: case for name, case in CASES.items() if name in only or not only}
+    every = {**CASES, **backend.own_cases()}
+    cases = {name: case for name, case in every.items() if name in only or not only}
     if backend.slow_builds:
         _compile_ahead(backend, cases.values())
     for name, case in cases.items():

@@ -212,12 +212,13 @@ class Weight:
 
 @dataclass(frozen=True, eq=False)
 class RowTable:
-    """A matrix that is never loaded. `take` reads some of its rows, as float32 on a device."""
+    """A matrix that no device holds. `take` reads some of its rows, as float32 on a device."""
 
     name: str
     shape: tuple[int, ...]
     layout: Layout
     take: Callable[[npt.NDArray[np.int64], torch.device], torch.Tensor] = field(repr=False)
+    whole: Weight | None = field(default=None, repr=False)  # if it can be read as one, into RAM
 
     @classmethod
     def of(cls, weight: Weight) -> RowTable:
@@ -226,4 +227,4 @@ class RowTable:
         def take(rows: npt.NDArray[np.int64], device: torch.device) -> torch.Tensor:
             return weight.read(0, weight.shape[0], device).dequantise()[rows.tolist()]
 
-        return cls(weight.name, weight.shape, weight.layout, take)
+        return cls(weight.name, weight.shape, weight.layout, take, weight)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops import CausalConv1d, KVCache, Value
-from mag.kernels.ir.weights import KvType, Weight
+from mag.kernels.ir.weights import KvType, RowTable, Weight
 from mag.kernels.memory.tables import Tables
 
 
@@ -21,6 +21,13 @@ class Ring(NamedTuple):
     stride: int  # bytes from one session's part to the next
     pages: int
     page_bytes: int
+
+
+class PinnedTable(NamedTuple):
+    """A `RowTable` in RAM that a GPU's kernels read, as its backend has laid it out."""
+
+    parts: Sequence[torch.Tensor]
+    heads: torch.Tensor  # on the GPU: how to find a row in each
 
 
 @dataclass(frozen=True)
@@ -47,3 +54,4 @@ class StepFrame:
     once: Callable[[Hashable, int], tuple[int, bool]]
     # If the backend `lists_states`: each slot's offset from `states` and `rings`, for a stride.
     slot_offsets: torch.Tensor | None = None
+    pinned_tables: Mapping[RowTable, PinnedTable] = field(default_factory=dict)

@@ -19,7 +19,8 @@ import torch
 
 from mag.hardware import available_memory, usable_threads
 from mag.kernels.ir.graph import Graph, Shape
-from mag.kernels.ir.ops import KVCache, Op, Value
+from mag.kernels.ir.ops import Case, KVCache, Op, Value
+from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
 from mag.kernels.ir.weights import KvType, Weight
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.memory.pool import Pool
@@ -100,6 +101,10 @@ class Backend(ABC):
         """An unsplit model's fused ops, with some as ops of its own that it has kernels for."""
         return steps
 
+    def own_cases(self) -> Mapping[str, Case]:
+        """Of those ops, for `mag doctor`."""
+        return {}
+
     @abstractmethod
     def runtime(self, setup: GraphSetup, weights: Weights) -> GraphRuntime:
         """Set a graph up here. Its pools take memory only as items are held."""
@@ -107,6 +112,10 @@ class Backend(ABC):
     def most_sessions(self, graph: Graph) -> int:
         """That may run together here, as far as memory lets them."""
         return self.session_buckets[-1]
+
+    def pinned_table_bytes(self, op: NgramEmbedding) -> int:
+        """The RAM in which its own kernels could look the op's rows up; 0 if they cannot."""
+        return 0
 
     def share(self, count: int) -> None:  # noqa: B027
         """Before its first use: it is one of so many that work at once on the same hardware."""
@@ -196,6 +205,7 @@ class Split:
     where: Where = field(default_factory=dict)
     expert_caches: Mapping[int, ExpertCache] = field(default_factory=dict)  # by stage
     even: bool = False  # whether its stages are alike, and have like shares of the layers
+    pins_tables: bool = False  # whether n-gram tables are read into RAM, for the kernels of stage 0
 
     @property
     def whole(self) -> bool:

@@ -11,8 +11,9 @@ import torch
 from mag.kernels.ir import ops, reference
 from mag.kernels.ir.control import PAGE_TOKENS, Sampling
 from mag.kernels.ir.graph import Graph, Shape
+from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
 from mag.kernels.ir.weights import KvType
-from mag.kernels.runtime.backend import Backend, Weights
+from mag.kernels.runtime.backend import Backend, Split, Weights
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Config, Probe, Program, Row
 
@@ -46,9 +47,11 @@ class Harness:
         self._past = backend.checked_past(self.op, shape, kv)
         context += self._past
         graph = Graph(tuple(self._twins), ops.Value(32, "float"))
-        self._executor = Executor(
-            backend, graph, weights, kv=kv, context=context, slots=shape.sessions
-        )
+        pins = isinstance(self.op, NgramEmbedding) and backend.pinned_table_bytes(self.op) > 0
+        sizes: dict[str, Any] = {"kv": kv, "context": context, "slots": shape.sessions}
+        self._executor = Executor(backend, graph, weights, split=Split(pins_tables=pins), **sizes)
+        if pins:  # on the host, its reference would be compared with itself
+            self._executor.load()
         self._random = torch.Generator(backend.device).manual_seed(0)
         self._pages_each = -(-context // PAGE_TOKENS)
         self._executor.states.hold(range(shape.sessions))

@@ -20,7 +20,6 @@ from mag.kernels.backends.triton import backend
 from mag.kernels.backends.triton.core.cuda_source import CudaLaunch
 from mag.kernels.backends.triton.driver.binary import SOURCES
 from mag.kernels.backends.triton.driver.compiler import Compiler
-from mag.kernels.backends.triton.gemm.hyper_connection import fused
 from mag.kernels.checks.cases import CASES
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph, Shape
@@ -28,7 +27,6 @@ from mag.kernels.ir.ops.examples import wide
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.loading import stand_ins
 from tests.kernels.triton.test_bands import ALIKE
-from tests.kernels.triton.test_hyper_connection import connection
 from tests.support.steps import GRAPHS
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
@@ -44,7 +42,7 @@ STEPS = {
     DECODE: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide window-wide"
     " every-function add-scaled linear-chain join blend pick-among route-sigmoid"
     " linear-router linear-beside-top-k experts-biased token-ids indexer sparse-k8v8"
-    " mix-streams add-to-streams-normed heads-q8 experts-compact adapter-number",
+    " mix-streams add-to-streams-normed heads-q8 experts-compact adapter-number ngram-embedding",
     VERIFY: "linear-bias attention-wide delta-wide temperature mean-pooling packed-rotation",
     PREFILL: f"{BOTH} attention-k8v4 attention-wide attention-512 delta-wide scan-wide"
     " sinks-window latent-wide linear-q2k unpack-inputs packed-both-ways packed-causal indexer",
@@ -82,11 +80,14 @@ def test_the_list_of_kernels_and_the_fingerprint_reach_into_every_folder(tmp_pat
 def variants(card):
     for shape, names in STEPS.items():
         unbiased = [ALIKE] * (shape == VERIFY)
-        own = [*fused(connection())] * (shape == DECODE and card.cuda_c)
+        own = [case.op for case in Interpreted(card).own_cases().values() if shape == DECODE]
         graph = Graph((*(CASES[name].op for name in names.split()), *unbiased, *own), wide(3001))
         executor = Executor(
             Interpreted(card), graph, stand_ins(graph), kv="k8v4", context=4096, slots=1
         )
+        for op in (op for op in graph.ops if op.on_host):
+            pinned = executor.backend.pinned_table(op, lambda: None)
+            executor.runtime.home.pinned_tables[op.table] = pinned
         for op in (ops.PrepareBatch(), *graph.ops, ops.Sample(graph.logits)):
             configs = executor.backend.candidates(op, shape, "k8v4")
             rivals = card.cuda_c and op in [CASES[name].op for name in RIVALS]

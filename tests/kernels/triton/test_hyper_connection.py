@@ -7,16 +7,15 @@ import pytest
 import torch
 
 from mag.formats import open_checkpoint
-from mag.kernels.backends.triton.gemm.hyper_connection import HyperConnection, fused
+from mag.kernels.backends.triton.gemm.hyper_connection import HyperConnection, example, fused
+from mag.kernels.checks import verdicts
 from mag.kernels.checks.cases import CASES, harness_for
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
-from mag.kernels.ir.ops.examples import matrix, reseed, wide
-from mag.kernels.ir.ops.expression import ACTIVATIONS, PRODUCT, sigmoid
-from mag.kernels.ir.ops.norm import random_norm
-from mag.kernels.ir.ops.streams import AddToStreams, MixStreams
+from mag.kernels.ir.ops.expression import PRODUCT
+from mag.kernels.ir.ops.streams import MixStreams
 from mag.kernels.ir.reference import ReferenceSession
-from mag.kernels.ir.weights import BF16, F32, Q4_K, Q5, Q8
+from mag.kernels.ir.weights import BF16, Q4_K, Q5
 from mag.models import trace
 from tests.support import not_finite, steps
 from tests.support.backends import opened
@@ -28,22 +27,8 @@ ONE = Shape(1, 1), [[1]]
 WHERE = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
-def connection(count=4, width=512, rank=320, down=Q8, up=Q8, inject=F32, added=ops.Value):
-    reseed(__name__)
-    every = count * width
-    add = AddToStreams.of(wide(every), added(width), wide(count), random_norm(every, width))
-    silu = ACTIVATIONS["silu"](PRODUCT * (1 / count))
-    gemms = [ops.GEMM.of(ops.Value(rank), matrix(down, rank, every, gain=4), silu)]
-    if inject:
-        gemms += [ops.GEMM.of(wide(count), matrix(inject, count, every), 2 * sigmoid(PRODUCT))]
-    gated = sigmoid(PRODUCT) * add.out_normed
-    gate = ops.GEMM.of(ops.Value(every), matrix(up, every, rank, gain=4), gated)
-    products = ops.Linear(add.out_normed, tuple(gemms)), ops.Linear(gemms[0].out, (gate,))
-    return [add, *products, MixStreams.of(gate.out, count)]
-
-
 def test_its_reference_is_that_of_its_four_ops():
-    (op,) = fused(four := connection())
+    (op,) = fused(four := example())
     given = {value: torch.randn(1, value.width) for value in op.inputs}
     got, want = (ReferenceSession().step(each, given, [0]) for each in ([op], four))
     assert len(op.outputs) == 4 and all(got[value].equal(want[value]) for value in op.outputs)
@@ -54,29 +39,37 @@ def test_its_reference_is_that_of_its_four_ops():
     "changes",
     [
         {},
-        {"count": 3, "width": 768, "rank": 96, "down": Q4_K, "up": Q5, "added": wide},
+        {"count": 3, "width": 768, "rank": 96, "down": Q4_K, "up": Q5, "added": "float"},
         {"count": 2, "width": 256, "rank": 40, "down": BF16, "up": BF16, "inject": None},
     ],
 )
 def test_it_matches_its_reference(where, changes):
-    case = ops.Case(*fused(connection(**changes)))
+    case = ops.Case(*fused(example(**changes)))
     with closing(opened(where)) as backend:
         assert harness_for(backend, case, *ONE).error({}) < bound_for(case)
 
 
 @pytest.mark.parametrize("where", WHERE)
 def test_it_hands_a_nan_on(where, monkeypatch):
-    monkeypatch.setitem(CASES, "connection", ops.Case(*fused(connection(2, 256, 32))))
+    monkeypatch.setitem(CASES, "connection", ops.Case(*fused(example(2, 256, 32))))
     with closing(opened(where)) as backend:
         assert not_finite.faults(backend, "connection", [ONE]) == []
 
 
+def test_mag_doctor_checks_it_only_where_it_can_run(interpreter, monkeypatch):
+    monkeypatch.setattr(verdicts, "CASES", {})
+    monkeypatch.setattr(verdicts, "_wrong_samples", lambda _: 0.0)
+    found = [(each.name, each.passed) for each in verdicts.verdicts(opened("emulator"))]
+    assert found == [("hyper-connection", True), ("sampler", True)]
+    assert verdicts.count(opened("emulator")) == verdicts.count(interpreter) + 1
+
+
 def test_what_the_kernels_cannot_take_is_left_alone():
-    add, down, up, mix = connection()
+    add, down, up, mix = example()
     biased = replace(up.gemms[0], epilogue=ops.Formula.of(2048, PRODUCT + add.norm.weight))
     for others in (
-        connection(width=320),
-        connection(count=16),
+        example(width=320),
+        example(count=16),
         [add, down, up, mix, MixStreams.of(up.result, 2)],
         [add, down, replace(up, gemms=(biased,)), mix],
     ):

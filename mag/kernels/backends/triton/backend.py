@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -45,12 +46,14 @@ from mag.kernels.backends.triton.driver.memory import (
 from mag.kernels.backends.triton.driver.rocm import HipMemory, runtime
 from mag.kernels.backends.triton.gemm import hyper_connection
 from mag.kernels.backends.triton.moe.offload import StreamedExperts, layer_bytes
+from mag.kernels.backends.triton.rows import ngrams
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
 from mag.kernels.ir.quantise import FLOAT_TYPES
 from mag.kernels.ir.weights import KvType, Weight
 from mag.kernels.memory.expert_cache import ExpertCache
-from mag.kernels.memory.frame import StepFrame
+from mag.kernels.memory.frame import PinnedTable, StepFrame
 from mag.kernels.memory.pool import Arena, HostArena
 from mag.kernels.memory.slabs import Slabs
 from mag.kernels.runtime.backend import GraphSetup, Weights
@@ -82,20 +85,23 @@ class TritonKernels(LaunchBackend[Launch]):
         return LaunchRuntime(self, setup, weights)
 
     def pack(self, weight: Weight) -> torch.Tensor:
-        layout, (*stacked, rows, _) = packing_of(weight), weight.shape
-        count, step = weight.shape[0], max(1, _PACKED_AT_ONCE // math.prod(weight.shape[1:]))
-        step = step if stacked else cdiv(step, BAND) * BAND
-        try:
-            dtype = FLOAT_TYPES.get(weight.layout, torch.int32)
-            size = math.prod(stacked) * layout.size(rows)
-            packed, done = self._lasting(size, dtype), 0
-            for start in range(0, count, step):
-                part = pack(weight.read(start, min(start + step, count), self.device))
-                packed[done : done + len(part)] = part
-                done += len(part)
-        except torch.OutOfMemoryError as error:
-            raise OutOfMemoryError(f"the GPU has no room left for {weight.name}") from error
+        *stacked, rows, _ = weight.shape
+        size = math.prod(stacked) * packing_of(weight).size(rows)
+        with _room_for(weight):
+            packed = self._lasting(size, FLOAT_TYPES.get(weight.layout, torch.int32))
+        self._pack_into(packed, weight)
         return packed
+
+    def pinned_table_bytes(self, op: NgramEmbedding) -> int:
+        own_ram = not (self.unified or pinning_cap())
+        return sum(map(ngrams.packed_bytes, ngrams.head_weights(op))) * own_ram
+
+    def pinned_table(self, op: NgramEmbedding, pause: Callable[[], None]) -> PinnedTable:
+        def fill(part: torch.Tensor, weight: Weight) -> None:
+            self._pack_into(part, weight)
+            pause()
+
+        return ngrams.pin(op, self.pinned, fill, self.device)
 
     def page_bytes(self, kv_cache: ops.KVCache, kv: KvType) -> int:
         return pages.page_bytes(kv_cache, kv)
@@ -106,6 +112,10 @@ class TritonKernels(LaunchBackend[Launch]):
     def fused_further(self, steps: Sequence[ops.Op], shape: Shape) -> Sequence[ops.Op]:
         alone = self.card.cuda_c and shape.rows == 1
         return tuple(hyper_connection.fused(steps)) if alone else steps
+
+    def own_cases(self) -> Mapping[str, ops.Case]:
+        made = self.fused_further(hyper_connection.example(), Shape(1, 1))
+        return {op.tag: ops.Case(op, one_row=True) for op in made if len(made) == 1}
 
     def lower(self, op: ops.Op, frame: StepFrame, config: Config) -> list[Launch]:
         site = self.site(frame, config)
@@ -124,6 +134,15 @@ class TritonKernels(LaunchBackend[Launch]):
 
     def _lasting(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=self.device)
+
+    def _pack_into(self, packed: torch.Tensor, weight: Weight) -> None:
+        count, step = weight.shape[0], max(1, _PACKED_AT_ONCE // math.prod(weight.shape[1:]))
+        step, done = step if len(weight.shape) > 2 else cdiv(step, BAND) * BAND, 0
+        with _room_for(weight):
+            for start in range(0, count, step):
+                part = pack(weight.read(start, min(start + step, count), self.device))
+                packed[done : done + len(part)] = part
+                done += len(part)
 
 
 class TritonBackend(TritonKernels):
@@ -275,6 +294,14 @@ class TritonBackend(TritonKernels):
                 f"{self._gpu.name} has {self.card.shared_bytes}"
             )
         return loaded(variant, binary, self.card.target, self.device)
+
+
+@contextmanager
+def _room_for(weight: Weight) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemoryError(f"the GPU has no room left for {weight.name}") from error
 
 
 def _keep_torch_from_triton() -> None:

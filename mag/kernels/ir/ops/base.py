@@ -97,6 +97,7 @@ class Case:
 
     op: Op
     kv: KvType = "f16"
+    one_row: bool = False  # of a backend's own op, which only such steps have
 
 
 @dataclass

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from mag.kernels.ir.control import FIRST_SLOTS
 from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.ops import Experts, KVCache, Op
+from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
 from mag.kernels.ir.weights import KvType
 from mag.kernels.memory.expert_cache import ExpertCache
-from mag.kernels.memory.frame import StepFrame
+from mag.kernels.memory.frame import PinnedTable, StepFrame
 from mag.kernels.memory.pool import Arena
 from mag.kernels.memory.slabs import Slabs
 from mag.kernels.runtime.backend import Backend
@@ -45,6 +46,10 @@ class LaunchBackend(Backend, Generic[Launch]):
     @abstractmethod
     def expert_cache(self, layers: Sequence[Experts], model: str) -> ExpertCache:
         """A home for experts that do not fit here. `model` identifies their weights."""
+
+    def pinned_table(self, op: NgramEmbedding, pause: Callable[[], None]) -> PinnedTable:
+        """For an op that has `pinned_table_bytes`. It calls `pause` now and then."""
+        raise TypeError(f"{self.device_name} leaves n-grams to the host")
 
     def offload_fault(self, layers: Sequence[Experts]) -> str:
         """Why `expert_cache` could not hold these, though the level below has room; else empty."""

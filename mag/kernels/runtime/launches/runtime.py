@@ -12,6 +12,7 @@ import torch
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.mixed import MixedShape, with_commits
+from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
 from mag.kernels.ir.weights import Weight
 from mag.kernels.memory.multi_device_pool import MultiDevicePool
 from mag.kernels.memory.pool import Pool
@@ -108,6 +109,10 @@ class LaunchRuntime(GraphRuntime):
             if stage.expert_cache:
                 stage.expert_cache.load(report)
                 done += sum(weight.nbytes for weight in stage.expert_cache.weights)
+        for op in self._graph.ops:
+            if self._split.pins_tables and isinstance(op, NgramEmbedding):
+                table = self.home.backend.pinned_table(op, partial(report, 0))
+                self.home.pinned_tables[op.table] = table
         self.weights = self.home.weights
         if self._queue:
             self._queue.stages[-1].weights = self.weights

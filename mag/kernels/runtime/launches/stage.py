@@ -12,9 +12,9 @@ import torch
 
 from mag.kernels.ir import ops
 from mag.kernels.ir.mixed import MixedShape, Segment, StepShape
-from mag.kernels.ir.weights import KvType
+from mag.kernels.ir.weights import KvType, RowTable
 from mag.kernels.memory.expert_cache import ExpertCache
-from mag.kernels.memory.frame import Ring, StepFrame
+from mag.kernels.memory.frame import PinnedTable, Ring, StepFrame
 from mag.kernels.memory.pool import Pool
 from mag.kernels.memory.slabs import ListedPool, SlabPool
 from mag.kernels.memory.tables import Tables
@@ -60,6 +60,7 @@ class Stage:
         self.backend, self.weights, self.tables = backend, weights, tables
         self.expert_cache = expert_cache
         self.configs: dict[str, Config] = {}  # by `task_key`
+        self.pinned_tables: dict[RowTable, PinnedTable] = {}
         if slabs := backend.slabs:
             slots = min(len(tables.sessions), states)  # kernels find a state by its slot
             self.pages: Pool = SlabPool(slabs, layout.page_bytes, pages, paged=True)
@@ -130,7 +131,7 @@ class Stage:
             for part in parts:
                 if part not in frames:
                     frames[part] = self._frame(part, scratch)
-                if op.on_host:
+                if op.on_host and self.pinned_tables.keys().isdisjoint(op.find(RowTable)):
                     view = partial(self._view_in, frames[part])
                     asked.append(HostCall(op, frames[part], self.backend, view))
                     launches[-1].append(asked[-1].ask)
@@ -161,6 +162,7 @@ class Stage:
         self.backend.fence().wait()
         for memory in (self.pages, self.states, self.scratch, self.tables):
             memory.close()
+        self.pinned_tables.clear()
         if self.expert_cache:
             self.expert_cache.close()
 
@@ -203,6 +205,7 @@ class Stage:
             scratch.temporary,
             scratch.once,
             states.table if isinstance(states, ListedPool) else None,
+            self.pinned_tables,
         )
 
     def _dtype(self, value: ops.Value) -> torch.dtype:

@@ -122,6 +122,26 @@ def read_block(
 
 
 @triton.jit
+def read_row(
+    weight: tl.tensor,
+    row: tl.tensor,
+    first_column: tl.tensor,
+    ROWS: tl.constexpr,
+    K: tl.constexpr,
+    P: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """K columns of one row, in float32. A quantised one is picked from its whole band."""
+    if P.quantised:
+        band = read_block(weight, row, first_column, ROWS, 16, K, P, PTX).to(tl.float32)
+        x = tl.sum(tl.where(tl.arange(0, 16)[:, None] == row % 16, band, 0.0), 0)
+    else:
+        column = first_column + tl.arange(0, K)
+        x = tl.load(weight + row.to(tl.int64) * P.columns + column, column < P.columns, 0.0)
+    return x.to(tl.float32)
+
+
+@triton.jit
 def read_columns(
     rows: tl.tensor, first: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from mag.kernels.backends.triton.core.cuda_source import epilogue_of
 from mag.kernels.backends.triton.core.launch import Site, cdiv
@@ -19,20 +19,23 @@ from mag.kernels.backends.triton.gemm.dots import RUN, registers, run_registers,
 from mag.kernels.backends.triton.gemm.parts import packing_constants, readable
 from mag.kernels.ir import ops
 from mag.kernels.ir.ops.base import OpPart, ReferenceState, Rounding, Values
+from mag.kernels.ir.ops.examples import matrix, reseed, wide
+from mag.kernels.ir.ops.expression import ACTIVATIONS, PRODUCT, sigmoid
+from mag.kernels.ir.ops.norm import random_norm
 from mag.kernels.ir.ops.streams import AddToStreams, MixStreams
-from mag.kernels.ir.weights import KvType, Weight
+from mag.kernels.ir.weights import F32, Q8, KvType, Layout, Weight
 
 _MOST_WARPS = 16
 
 
 @dataclass(frozen=True)
-class Product(OpPart):
+class InnerGEMM(OpPart):
     """A `GEMM` whose result need not reach memory."""
 
     weight: Weight
     epilogue: ops.Formula
 
-    tag = "product"
+    tag = "inner-gemm"
 
     def reference(self, s: ReferenceState, v: Values, x: Any) -> Any:
         gemm = ops.GEMM(ops.Value(self.weight.shape[0]), self.weight, None, self.epilogue)
@@ -49,9 +52,9 @@ class HyperConnection(ops.Op):
     """An `AddToStreams`, the products that gate its normalised streams, and their `MixStreams`."""
 
     add: AddToStreams
-    down: Product
-    inject: Product | None  # beside `down`, for the next addition's shares
-    up: Product
+    down: InnerGEMM
+    inject: InnerGEMM | None  # beside `down`, for the next addition's shares
+    up: InnerGEMM
     out_shares: ops.Value | None
     out: ops.Value
 
@@ -106,12 +109,37 @@ def _connection(steps: Sequence[ops.Op], readers: Counter[ops.Value]) -> HyperCo
         return None
     return HyperConnection(
         add,
-        Product(down.weight, down.epilogue),
-        Product(inject.weight, inject.epilogue) if inject else None,
-        Product(up.weight, up.epilogue),
+        InnerGEMM(down.weight, down.epilogue),
+        InnerGEMM(inject.weight, inject.epilogue) if inject else None,
+        InnerGEMM(up.weight, up.epilogue),
         inject.out if inject else None,
         mix.out,
     )
+
+
+def example(
+    count: int = 4,
+    width: int = 512,
+    rank: int = 320,
+    *,
+    down: Layout = Q8,
+    up: Layout = Q8,
+    inject: Layout | None = F32,
+    added: Literal["half", "float"] = "half",
+) -> list[ops.Op]:
+    """For checks: the four ops, on random weights."""
+    reseed(HyperConnection.tag)
+    every, silu = count * width, ACTIVATIONS["silu"](PRODUCT * (1 / count))
+    x, norm = ops.Value(width, added), random_norm(every, width)
+    add = AddToStreams.of(wide(every), x, wide(count), norm)
+    assert add.out_normed
+    gemms = [ops.GEMM.of(ops.Value(rank), matrix(down, rank, every, gain=4), silu)]
+    if inject:
+        gemms += [ops.GEMM.of(wide(count), matrix(inject, count, every), 2 * sigmoid(PRODUCT))]
+    gated = sigmoid(PRODUCT) * add.out_normed
+    gate = ops.GEMM.of(ops.Value(every), matrix(up, every, rank, gain=4), gated)
+    products = ops.Linear(add.out_normed, tuple(gemms)), ops.Linear(gemms[0].out, (gate,))
+    return [add, *products, MixStreams.of(gate.out, count)]
 
 
 @LOWERINGS.register(HyperConnection)

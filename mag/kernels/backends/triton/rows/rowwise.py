@@ -10,7 +10,6 @@ from mag.kernels.backends.triton.core.common import (
     await_inputs,
     first_tile,
     is_real,
-    load_float,
     session_of,
     store_float,
     tile_of,
@@ -24,7 +23,7 @@ from mag.kernels.backends.triton.core.formulas import (
 )
 from mag.kernels.backends.triton.core.launch import Pointer, Site, cdiv, covering, packing_of
 from mag.kernels.backends.triton.core.registry import LOWERINGS
-from mag.kernels.backends.triton.core.tiles import read_block
+from mag.kernels.backends.triton.core.tiles import read_row
 from mag.kernels.ir import control, ops
 from mag.kernels.ir.ops.expression import ACTIVATIONS, read, sigmoid
 from mag.kernels.ir.ops.token_ids import TokenIds
@@ -79,11 +78,7 @@ def embed(
     slot, count, _ = session_of(batch, session)
     if place < count:
         token, column = _token_at(tokens, sessions, row, slot), first + tl.arange(0, BLOCK)
-        if P.quantised:
-            band = read_block(table, token, first, ROWS, 16, BLOCK, P, PTX).to(tl.float32)
-            x = tl.sum(tl.where(tl.arange(0, 16)[:, None] == token % 16, band, 0.0), 0)
-        else:
-            x = load_float(table + token.to(tl.int64) * P.columns + column, column < P.columns)
+        x = read_row(table, token, first, ROWS, BLOCK, P, PTX)
         tl.store(out + row * P.columns + column, x * scale, column < P.columns)
 
 
