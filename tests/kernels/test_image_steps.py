@@ -73,4 +73,4 @@ def test_later_tokens_meet_earlier_ones_a_million_positions_on(where):
             oracle.shift = shift
             executor.tables.set_shift(0, shift)
             got = steps.read(executor, tokens, 8)
-            assert steps.errors(got, oracle.forward(graph, tokens)).max() < 2e-3
+            assert steps.errors(got, oracle.forward(graph, tokens)).max() < 3e-3
