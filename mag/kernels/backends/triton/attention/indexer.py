@@ -32,29 +32,6 @@ _QUARTER = tl.constexpr(2 << 23)  # what a float's bits lose when it is divided 
 
 
 @triton.jit
-def _keys(
-    keys: tl.tensor,
-    pages: tl.tensor,
-    page_stride: tl.tensor,
-    block: tl.tensor,
-    SIZE: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-    REACH: tl.constexpr,
-) -> tl.tensor:
-    position, d = block * SIZE, tl.arange(0, BLOCK)[None, :]
-    offset = page_at(pages, position, page_stride, REACH) + position % PAGE_TOKENS // SIZE * DIM
-    return tl.load(keys + offset[:, None] + d, d < DIM, 0.0)
-
-
-@triton.jit
-def _scores(q: tl.tensor, keys: tl.tensor, BT: tl.constexpr) -> tl.tensor:
-    each = tl.dot(q, tl.trans(keys))
-    rectified = tl.maximum(each, 0.0) + each * 0.0
-    return tl.sum(tl.reshape(rectified, BT, q.shape[0] // BT, keys.shape[0]), 1)
-
-
-@triton.jit
 def score_blocks(
     scores: tl.tensor,
     queries: tl.tensor,
@@ -83,27 +60,20 @@ def score_blocks(
     slot, count, start = session_of(batch, session)
     top_row = first_tile(batch, session, step_tokens, 1, PACKED)
     whole = (start + tl.minimum(tile * BT + BT, count)) // SIZE
-    pages, begin = page_table + slot * table_stride, tl.program_id(1) * BN
-    scoring, stride = (tile * BT < count) & (whole > COUNT), tl.num_programs(1) * BN
-    early = scoring & ((begin + BN) * SIZE <= start) & (PDL != 0)  # keys that earlier steps wrote
-    held = tl.zeros((BN, BLOCK), tl.float16)
-    if early:
-        held = _keys(keys, pages, page_stride, begin + tl.arange(0, BN), SIZE, DIM, BLOCK, REACH)
     await_inputs(PDL)
-    if scoring:
+    if (tile * BT < count) & (whole > COUNT):
         pair, d = tl.arange(0, BT * BH)[:, None], tl.arange(0, BLOCK)[None, :]
         token, i = tile * BT + pair // BH, tl.arange(0, BT)[:, None]
         real = (token < count) & (pair % BH < HEADS) & (d < DIM)
         q = tl.load(queries + ((top_row + token) * HEADS + pair % BH) * DIM + d, real, 0.0)
         own = scores + (tl.program_id(0) * KEPT + i) * capacity
-        if early:
-            block = begin + tl.arange(0, BN)
-            tl.store(own + block[None, :], _scores(q, held, BT), tile * BT + i < count)
-            begin += stride
-        for first in range(begin, whole, stride):
+        for first in range(tl.program_id(1) * BN, whole, tl.num_programs(1) * BN):
             block = first + tl.arange(0, BN)
-            last = tl.minimum(block, whole - 1)
-            summed = _scores(q, _keys(keys, pages, page_stride, last, SIZE, DIM, BLOCK, REACH), BT)
+            position = tl.minimum(block, whole - 1) * SIZE
+            offset = page_at(page_table + slot * table_stride, position, page_stride, REACH)
+            offset += position % PAGE_TOKENS // SIZE * DIM
+            each = tl.dot(q, tl.trans(tl.load(keys + offset[:, None] + d, d < DIM, 0.0)))
+            summed = tl.sum(tl.reshape(tl.maximum(each, 0.0) + each * 0.0, BT, BH, BN), 1)
             tl.store(own + block[None, :], summed, (tile * BT + i < count) & (block < whole)[None])
 
 
