@@ -281,7 +281,7 @@ def test_a_load_finds_the_quickest_split(clocked, layers, cpu, taken, speedup):
     layer = layers(clocked(50e-6, cpu), PLAIN)
     assert layer.cache.cpu_speedup == pytest.approx(speedup) and layer.counts() == (0, 0, 0, 0)
     parts, _, worth = layer.cache._share._state[:3].tolist()
-    assert (parts // cpu_share.PARTS.value, worth) == (taken, 50)
+    assert (parts / cpu_share.PARTS.value, worth) == (taken + 0.5, 50)
     layer.steer(taken)
     assert layer.run([0, 1, 2, 3]) == (0, 4, taken, 0)
 

@@ -30,7 +30,7 @@ from mag.kernels.backends.triton.core.launch import (
     cdiv,
     packing_of,
 )
-from mag.kernels.backends.triton.core.packing import BAND, pack
+from mag.kernels.backends.triton.core.packing import BAND, dtype_of, matrix_bytes, pack
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS
 from mag.kernels.backends.triton.driver.binary import Binary, Variant
 from mag.kernels.backends.triton.driver.compiler import Compiler
@@ -50,7 +50,6 @@ from mag.kernels.backends.triton.rows import ngrams
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Shape
 from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
-from mag.kernels.ir.quantise import FLOAT_TYPES
 from mag.kernels.ir.weights import KvType, Weight
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.memory.frame import PinnedTable, StepFrame
@@ -88,13 +87,13 @@ class TritonKernels(LaunchBackend[Launch]):
         *stacked, rows, _ = weight.shape
         size = math.prod(stacked) * packing_of(weight).size(rows)
         with _room_for(weight):
-            packed = self._lasting(size, FLOAT_TYPES.get(weight.layout, torch.int32))
+            packed = self._lasting(size, dtype_of(weight))
         self._pack_into(packed, weight)
         return packed
 
     def pinned_table_bytes(self, op: NgramEmbedding) -> int:
         own_ram = not (self.unified or pinning_cap())
-        return sum(map(ngrams.packed_bytes, ngrams.head_weights(op))) * own_ram
+        return sum(map(matrix_bytes, ngrams.head_weights(op))) * own_ram
 
     def pinned_table(self, op: NgramEmbedding, pause: Callable[[], None]) -> PinnedTable:
         def fill(part: torch.Tensor, weight: Weight) -> None:

@@ -51,6 +51,12 @@ class NgramEmbedding(Op):
         out = Value(len(sizes) * table.shape[1])
         return cls(out, tokens, table, separator, multipliers, offsets, sizes)
 
+    @property
+    def earlier_tokens(self) -> list[int]:
+        """How many each head hashes with a row's own."""
+        alike = len(self.sizes) // (len(self.multipliers) - 1)
+        return [1 + head // alike for head in range(len(self.sizes))]
+
     def cost(self, shape: Shape, depth: int, kv: KvType) -> Cost:
         return Cost(self.activation_bytes(shape), 0)
 
@@ -65,19 +71,17 @@ class NgramEmbedding(Op):
 
     def _rows(self, tokens: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         """[tokens, heads]"""
-        multipliers, lengths, sizes, offsets = self._arrays
+        multipliers, earlier, sizes, offsets = self._arrays
         if not tokens.all():
             tokens[:, 1:] *= np.logical_and.accumulate(tokens[:, 1:] != 0, 1)
         hashes = np.bitwise_xor.accumulate((tokens + self.separator) * multipliers, 1)
-        rows: npt.NDArray[np.int64] = hashes.take(lengths, 1) % sizes + offsets
+        rows: npt.NDArray[np.int64] = hashes.take(earlier, 1) % sizes + offsets
         return rows
 
     @cached_property
     def _arrays(self) -> list[npt.NDArray[np.int64]]:
-        """The second has the number of earlier tokens that each head hashes."""
-        kinds = len(self.multipliers) - 1
-        lengths = np.arange(1, 1 + kinds).repeat(len(self.sizes) // kinds)
-        return [np.array(it) for it in (self.multipliers, lengths, self.sizes, self.offsets)]
+        fields = self.multipliers, self.earlier_tokens, self.sizes, self.offsets
+        return [np.array(field) for field in fields]
 
     def valid_inputs(self, normal: Values, random: torch.Generator, *, timed: bool) -> Values:
         return {self.tokens: (2 * normal[self.tokens]).round()}

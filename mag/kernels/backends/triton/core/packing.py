@@ -24,7 +24,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from mag.kernels.ir.compact import Compact, codebook
-from mag.kernels.ir.weights import SUPER_GROUP, Layout
+from mag.kernels.ir.weights import SUPER_GROUP, Layout, Weight
 
 if TYPE_CHECKING:
     import torch
@@ -101,6 +101,21 @@ def packing(layout: Layout, columns: int) -> Packing:
 
 def _table(entries: Iterable[int]) -> tuple[int, ...]:
     return tuple(array("i", bytes(entry + 128 for entry in entries)))
+
+
+def dtype_of(weight: Weight) -> torch.dtype:
+    """Of what `pack` makes of it."""
+    import torch
+
+    from mag.kernels.ir.quantise import FLOAT_TYPES
+
+    return FLOAT_TYPES.get(weight.layout, torch.int32)
+
+
+def matrix_bytes(weight: Weight) -> int:
+    """Of a packed matrix, or of one in a stack."""
+    *_, rows, columns = weight.shape
+    return packing(weight.layout, columns).size(rows) * dtype_of(weight).itemsize
 
 
 def pack(quantized: QuantizedTensor) -> torch.Tensor:

@@ -34,6 +34,11 @@ def run_registers(*weights: Weight | None, rows: int = 1) -> int:
     return sum(of(weight) for weight in weights if weight)
 
 
+def band_rows(weight: Weight) -> int:
+    """The rows that a warp takes at a time."""
+    return 16 if weight.layout.quantised else 4
+
+
 def registers(held: int, warps: int) -> int:
     held = 128 if 128 < held <= 144 and warps == 8 else held  # so that two blocks fit
     return min(cdiv(held, 8) * 8, 512 // cdiv(warps, 4) // 8 * 8, 255)
@@ -109,7 +114,7 @@ def lower(op: ops.Linear, site: Site) -> None:
     bands = min(config["bands"], 2 * warps // rows)
 
     def outputs(gemm: ops.GEMM) -> int:
-        return bands * (16 if gemm.weight.layout.quantised else 4)
+        return bands * band_rows(gemm.weight)
 
     def constants(gemm: ops.GEMM) -> dict[str, Any]:
         own = {"P": packing_constants(gemm.weight), "UP": gemm.up and packing_constants(gemm.up)}

@@ -15,7 +15,13 @@ from typing import Any, Literal
 from mag.kernels.backends.triton.core.cuda_source import epilogue_of
 from mag.kernels.backends.triton.core.launch import Site, cdiv
 from mag.kernels.backends.triton.core.registry import LOWERINGS
-from mag.kernels.backends.triton.gemm.dots import RUN, registers, run_registers, shared_bytes
+from mag.kernels.backends.triton.gemm.dots import (
+    RUN,
+    band_rows,
+    registers,
+    run_registers,
+    shared_bytes,
+)
 from mag.kernels.backends.triton.gemm.parts import packing_constants, readable
 from mag.kernels.ir import ops
 from mag.kernels.ir.ops.base import OpPart, ReferenceState, Rounding, Values
@@ -40,11 +46,6 @@ class InnerGEMM(OpPart):
     def reference(self, s: ReferenceState, v: Values, x: Any) -> Any:
         gemm = ops.GEMM(ops.Value(self.weight.shape[0]), self.weight, None, self.epilogue)
         return gemm.reference(s, v, x)
-
-    @property
-    def band(self) -> int:
-        """The rows that a warp takes at a time."""
-        return 16 if self.weight.layout.quantised else 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,11 +156,11 @@ def lower(op: HyperConnection, site: Site) -> None:
         "RANK": rank,
         "eager": True,
     }
-    bands, runs = cdiv(rank, down.band), width // RUN
+    bands, runs = cdiv(rank, band_rows(down.weight)), width // RUN
     held = max(run_registers(each.weight) for each in (down, inject) if each)
     site.launch_cuda(
         "streams_down",
-        (bands + (cdiv(count, inject.band) if inject else 0), count),
+        (bands + (cdiv(count, band_rows(inject.weight)) if inject else 0), count),
         warps=runs,
         shared_bytes=shared_bytes(runs, 1, 16),
         registers=registers(held + 48, runs),
@@ -180,7 +181,7 @@ def lower(op: HyperConnection, site: Site) -> None:
     runs = cdiv(rank, RUN)
     site.launch_cuda(
         "streams_up",
-        (width // up.band,),
+        (width // band_rows(up.weight),),
         warps=count * runs,
         shared_bytes=shared_bytes(runs, 1, 16 * count),
         registers=registers(run_registers(up.weight) + 32, count * runs),

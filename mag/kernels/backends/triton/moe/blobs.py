@@ -3,13 +3,11 @@
 from collections.abc import Hashable
 from itertools import accumulate
 
-import torch
 import triton
 import triton.language as tl
 
-from mag.kernels.backends.triton.core.launch import packing_of
+from mag.kernels.backends.triton.core.packing import matrix_bytes
 from mag.kernels.ir import ops
-from mag.kernels.ir.quantise import FLOAT_TYPES
 from mag.kernels.ir.weights import Weight
 from mag.kernels.planning.scratch import ALIGNMENT, aligned
 
@@ -19,10 +17,6 @@ WORDS = tl.constexpr(ALIGNMENT // 4)  # in the unit of places and sizes
 @triton.jit
 def place_of(pointer: tl.tensor, home: tl.tensor) -> tl.tensor:
     return (pointer.to(tl.int64) - home.to(tl.int64)) // (4 * WORDS)
-
-
-def dtype_of(stack: Weight) -> torch.dtype:
-    return FLOAT_TYPES.get(stack.layout, torch.int32)
 
 
 def stack_offsets(op: ops.Experts) -> list[int]:
@@ -40,4 +34,4 @@ def kind_of(op: ops.Experts) -> Hashable:
 
 
 def _matrix_bytes(stack: Weight) -> int:
-    return aligned(packing_of(stack).size(stack.shape[1]) * dtype_of(stack).itemsize)
+    return aligned(matrix_bytes(stack))

@@ -30,11 +30,11 @@ import triton.language as tl
 
 from mag.errors import OutOfMemoryError, cause_of
 from mag.kernels.backends.triton.core.launch import Launch, Pointer, Site, cdiv, covering
+from mag.kernels.backends.triton.core.packing import dtype_of
 from mag.kernels.backends.triton.moe import choice
 from mag.kernels.backends.triton.moe.blobs import (
     WORDS,
     blob_bytes,
-    dtype_of,
     place_of,
     stack_offsets,
 )

@@ -14,10 +14,10 @@ import triton.language as tl
 
 from mag.kernels.backends.triton.core.common import await_inputs, is_real, store_float
 from mag.kernels.backends.triton.core.launch import Site, covering, packing_of
+from mag.kernels.backends.triton.core.packing import dtype_of, matrix_bytes
 from mag.kernels.backends.triton.core.registry import LOWERINGS
 from mag.kernels.backends.triton.core.tiles import read_row
 from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
-from mag.kernels.ir.quantise import FLOAT_TYPES
 from mag.kernels.ir.weights import Weight
 from mag.kernels.memory.frame import PinnedTable
 from mag.kernels.planning.scratch import ALIGNMENT
@@ -77,10 +77,6 @@ def head_weights(op: NgramEmbedding) -> list[Weight]:
     return [part(whole, *each) for each in zip(op.offsets, op.sizes, strict=True)] if whole else []
 
 
-def packed_bytes(weight: Weight) -> int:
-    return packing_of(weight).size(weight.shape[0]) * _dtype(weight).itemsize
-
-
 def pin(
     op: NgramEmbedding,
     pinned: Callable[[int], torch.Tensor],
@@ -88,18 +84,14 @@ def pin(
     device: torch.device,
 ) -> PinnedTable:
     """A head at a time, since nothing else runs while RAM is being pinned."""
-    parts, heads, each = [], [], len(op.sizes) // (len(op.multipliers) - 1)
-    for head, weight in enumerate(head_weights(op)):
-        parts.append(pinned(packed_bytes(weight)).view(_dtype(weight)))
+    parts, heads = [], []
+    for weight, earlier in zip(head_weights(op), op.earlier_tokens, strict=True):
+        parts.append(pinned(matrix_bytes(weight)).view(dtype_of(weight)))
         fill(parts[-1], weight)
         distance = (parts[-1].data_ptr() - parts[0].data_ptr()) // ALIGNMENT
-        factors = [m * (back <= 1 + head // each) for back, m in enumerate(op.multipliers)]
+        factors = [m * (back <= earlier) for back, m in enumerate(op.multipliers)]
         heads.append([distance, weight.shape[0], *factors])
     return PinnedTable(parts, torch.tensor(heads, device=device))
-
-
-def _dtype(weight: Weight) -> torch.dtype:
-    return FLOAT_TYPES.get(weight.layout, torch.int32)
 
 
 @LOWERINGS.register(NgramEmbedding)
