@@ -4,8 +4,8 @@ python bench/expert_cache.py MODEL --memory 600MiB [--slots 0 8 16] [--depth 64]
 
 It reads `--depth` tokens of prose and then decodes through more of it, so a model with real weights
 routes as it does in use. `--random` feeds random tokens instead, for one with random weights.
-Without `--slots` it compares no cache with the largest that fits. Where the CPU computes some of a
-GPU's misses, each size runs with that and without.
+Without `--slots` it compares no cache with the largest that fits. On a GPU, each size runs as
+served, then with no lookahead, and then without the CPU's share of the misses too.
 
 `--scale N` is for a file that has only the first Nth of a model's layers. It gets the cache that
 the whole model would have, and its times are multiplied by N. A decode step then counts the head's
@@ -30,6 +30,7 @@ from mag.engine.cache.units import pages_for
 from mag.engine.lifecycle.loader import ModelLoader
 from mag.kernels.ir.control import Sampling
 from mag.kernels.ir.graph import Shape
+from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.planning.placement import DeviceLayout, solve
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Row
@@ -46,6 +47,10 @@ def feed(executor: Executor, tokens: list[int], chunk: int) -> float:
         sampled = executor.sample()
     sampled.result()
     return len(tokens) / (time.perf_counter() - start)
+
+
+def counts(cache: ExpertCache) -> np.ndarray:
+    return np.array([*cache.counts(), cache.fetched_ahead(), *cache.cpu_counts()])
 
 
 def cached_share(layout: DeviceLayout, scale: int) -> float:
@@ -94,23 +99,27 @@ def main() -> None:
             largest = int(cached_share(layout, args.scale) * expert_cache.most_slots)
         head = model.graph.landmarks.head.nbytes / layout.devices[0].bandwidth  # seconds
         sizes = args.slots or ([largest] if args.largest else [0, largest])
-        for slots, shared in product(sizes, [True, False] if speedup else [False]):
+        ahead, shared = expert_cache.takes_worker, bool(speedup)
+        ways = dict.fromkeys([(ahead, shared), (False, shared), (False, False)])
+        for slots, (ahead, shared) in product(sizes, ways):
             expert_cache.cpu_speedup = speedup * shared
+            expert_cache.look_ahead(model.graph.ops, ahead * (1 - slots / expert_cache.most_slots))
             executor.forget(Shape(1, 1))
             expert_cache.keep(slots)
             executor.tables.open(0, 0, Sampling())
             executor.tables.map_pages(0, 0, pages)
             prefill = feed(executor, tokens[: args.depth], executor.shapes.token_buckets[-1])
             feed(executor, tokens[args.depth : -args.tokens], 1)
-            before = *expert_cache.counts(), *expert_cache.cpu_counts()
+            before = counts(expert_cache)
             decode = feed(executor, tokens[-args.tokens :], 1)
-            after = *expert_cache.counts(), *expert_cache.cpu_counts()
-            hits, misses, computed, late = np.subtract(after, before).tolist()
+            hits, misses, early, computed, late = (counts(expert_cache) - before).tolist()
             of_driver = getattr(device.backend, "process_bytes", None)
             held = of_driver() if of_driver else psutil.Process().memory_info().rss
             row = {
                 "slots": f"{slots} of {expert_cache.most_slots}",
                 "hit_rate": round(hits / (hits + misses), 3),
+                "lookahead": ahead,
+                "fetched_ahead": round(early / (hits + misses), 3),
                 "cpu_share": shared,
                 "on_cpu": round(computed / (hits + misses), 3),
                 "late": late,

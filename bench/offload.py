@@ -1,4 +1,4 @@
-"""Two models on a GPU that is too small for them, with the CPU's share of the misses and without.
+"""Two models on a GPU that is too small for them, with lookahead and the CPU's share, and without.
 
 python bench/offload.py [--folder DIR]
 

@@ -310,4 +310,4 @@ def test_ten_loads_and_unloads_leave_memory_level(tmp_path, device):
             until(lambda: state_of(engine) == "unloaded")
             levels.append(inside(engine, level))
     (ram, gpu, files), (last_ram, last_gpu, last_files) = levels[1], levels[-1]
-    assert last_ram - ram < weights and last_gpu - gpu < weights and last_files <= files
+    assert last_ram - ram < weights and last_gpu - gpu < weights and last_files <= files, levels

@@ -231,6 +231,8 @@ class Placer:
             stage: launching(backends[stage]).expert_cache(own, identity)
             for stage, own in offloaded.items()
         }
+        for stage, expert_cache in expert_caches.items():
+            expert_cache.look_ahead(graph.ops, 1 - layout.caches[used[stage]])
         if 0 in expert_caches:
             _offer_cpu(expert_caches[0], layout)
         where = _where(owners)

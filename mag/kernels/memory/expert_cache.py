@@ -53,6 +53,13 @@ class ExpertCache(ABC):
     def share_with(self, worker: ExpertWorker, missed: float) -> None:  # noqa: B027
         """Before `load`: offer it the CPU for misses, expected to be that share of the experts."""
 
+    def look_ahead(self, steps: Sequence[ops.Op], missed: float) -> None:  # noqa: B027
+        """Show it the routers, among unfused ops, so that it may fetch experts early."""
+
+    def fetched_ahead(self) -> int:
+        """Of the misses so far, those that it had asked for a layer early."""
+        return 0
+
     def cpu_counts(self) -> tuple[int, int]:
         """Of the misses so far, those that the CPU computed, and those that it was late with."""
         return 0, 0

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -205,13 +206,14 @@ class TritonBackend(TritonKernels):
         with torch.cuda.device(self.device), torch.cuda.stream(main):
             graph.capture_begin(self._pool_holder.pool(), capture_error_mode="relaxed")
             try:
-                for kernel, launch in zip(kernels, launches, strict=True):
-                    if launch.aside and forked:
+                for side, run in groupby(zip(kernels, launches, strict=True), lambda p: p[1].aside):
+                    if side and forked:
                         main.wait_stream(aside)
-                    if launch.aside > 0:
+                    if side > 0:
                         aside.wait_stream(main)
-                    forked = launch.aside > 0 or (forked and not launch.aside)
-                    kernel.launch(launch, (aside if launch.aside > 0 else main).cuda_stream)
+                    forked = side > 0 or (forked and not side)
+                    for kernel, launch in run:
+                        kernel.launch(launch, (aside if side > 0 else main).cuda_stream)
             finally:
                 if forked:
                     main.wait_stream(aside)

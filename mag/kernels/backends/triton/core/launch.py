@@ -6,6 +6,7 @@ import copy
 import struct
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -212,6 +213,14 @@ class Site:
         site.frame = replace(self.frame, values={**self.frame.values, **more})
         site.config = config or self.config
         return site
+
+    @contextmanager
+    def aside(self) -> Iterator[Site]:
+        """One whose launches run on the second stream, after all so far and beside the next."""
+        site, first = copy.copy(self), len(self.launches)
+        site.pdl = False
+        yield site
+        self.launches[first:] = [replace(launch, aside=1) for launch in self.launches[first:]]
 
     def tokens_in(self, rows: int) -> int:
         """The `step_tokens` for a value of so many rows."""

@@ -5,7 +5,8 @@ the cache, or at home in RAM, which kernels read across the link. So any step is
 cache, and three kinds of step differ only in speed:
 
     decoding      `admit` gives the misses slots, and `fetch_blobs` fills those. The CPU may take
-                  some of the misses meanwhile: see `cpu_share.py`
+                  some of the misses meanwhile: see `cpu_share.py`. The link then carries some
+                  of those that `lookahead.py` expects in the next layer
     short chunks  read each expert once, wherever it is, and leave the cache alone
     long chunks   `gather` copies a layer's experts to a stage while the layer before computes
 
@@ -25,19 +26,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 
 from mag.errors import OutOfMemoryError, cause_of
 from mag.kernels.backends.triton.core.launch import Launch, Pointer, Site, cdiv, covering
 from mag.kernels.backends.triton.core.packing import dtype_of
-from mag.kernels.backends.triton.moe import choice
-from mag.kernels.backends.triton.moe.blobs import (
-    WORDS,
-    blob_bytes,
-    place_of,
-    stack_offsets,
-)
+from mag.kernels.backends.triton.moe import choice, lookahead
+from mag.kernels.backends.triton.moe.blobs import blob_bytes, stack_offsets
+from mag.kernels.backends.triton.moe.cache_kernels import admit, fetch_blobs, gather
 from mag.kernels.backends.triton.moe.calibration import Calibrator
 from mag.kernels.backends.triton.moe.cpu_share import CpuShare
 from mag.kernels.ir import ops
@@ -55,88 +50,10 @@ from mag.kernels.runtime.step import Config
 log = logging.getLogger(__name__)
 
 _STAGED_PAIRS = 16  # tokens for each expert, from which a step is long
-_BLOCK, _GATHERERS = 4096, 32
-
-
-@triton.jit
-def admit(
-    moves: tl.tensor,  # for each (token, rank) pair: the slot to fill with its expert, or -1
-    places: tl.tensor,
-    residents: tl.tensor,
-    stamps: tl.tensor,
-    counts: tl.tensor,
-    usable: tl.tensor,
-    ids: tl.tensor,
-    cache: tl.tensor,
-    home: tl.tensor,
-    pairs: tl.tensor,
-    offsets: tl.tensor,  # of each slot from `cache`
-    BLOB: tl.constexpr,
-    SLOTS: tl.constexpr,
-) -> None:
-    """No expert of this step is evicted. One that gets no slot is read at home."""
-    slot = tl.arange(0, SLOTS)
-    held, stamp, offered = tl.load(residents + slot), tl.load(stamps + slot), slot < tl.load(usable)
-    now, hits, asked = tl.max(stamp, 0) + 1, 0, 0
-    for pair in range(pairs):
-        stamp = tl.where((held == tl.load(ids + pair)) & (held >= 0), now, stamp)
-    for pair in range(pairs):
-        expert = tl.load(ids + pair)
-        hit = (tl.max((held == expert).to(tl.int32), 0) > 0) & (expert >= 0)
-        oldest = tl.min(tl.where(offered, stamp, now), 0)
-        victim = tl.min(tl.where(offered & (stamp == oldest), slot, SLOTS), 0)
-        moved = (expert >= 0) & (oldest < now) & (hit == 0)
-        evicted = tl.max(tl.where(slot == victim, held, -1), 0)
-        tl.store(places + evicted, evicted.to(tl.int64) * BLOB, moved & (evicted >= 0))
-        offset = tl.load(offsets + tl.minimum(victim, SLOTS - 1))
-        tl.store(places + expert, place_of(cache, home) + offset, moved)
-        tl.store(moves + pair, tl.where(moved, victim, -1))
-        held = tl.where(moved & (slot == victim), expert, held)
-        stamp = tl.where(moved & (slot == victim), now, stamp)
-        hits += hit.to(tl.int32)
-        asked += (expert >= 0).to(tl.int32)
-    tl.store(residents + slot, held)
-    tl.store(stamps + slot, stamp)
-    tl.store(counts, tl.load(counts) + hits)
-    tl.store(counts + 1, tl.load(counts + 1) + asked - hits)
-
-
-@triton.jit
-def fetch_blobs(
-    cache: tl.tensor,
-    home: tl.tensor,
-    ids: tl.tensor,
-    moves: tl.tensor,
-    offsets: tl.tensor,
-    BLOB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    pair, word = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    slot, inside = tl.load(moves + pair), word < BLOB * WORDS
-    if slot >= 0:
-        blob = tl.load(home + tl.load(ids + pair).to(tl.int64) * (BLOB * WORDS) + word, inside)
-        tl.store(cache + tl.load(offsets + slot) * WORDS + word, blob, inside)
-
-
-@triton.jit
-def gather(
-    staged: tl.tensor,  # gets the places that the layer's products are to use
-    stage: tl.tensor,
-    home: tl.tensor,
-    places: tl.tensor,
-    experts: tl.tensor,
-    BLOB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A few programs fill the link, and leave the other processors to the layer before."""
-    for expert in range(tl.program_id(0), experts, tl.num_programs(0)):
-        place, own = tl.load(places + expert), tl.full((), BLOB, tl.int64) * expert
-        tl.store(staged + expert, tl.where(place == own, place_of(stage, home) + own, place))
-        if place == own:
-            for first in range(0, BLOB * WORDS, BLOCK):
-                word = first + tl.arange(0, BLOCK)
-                blob = tl.load(home + own * WORDS + word, word < BLOB * WORDS)
-                tl.store(stage + own * WORDS + word, blob, word < BLOB * WORDS)
+_BLOCK, _FETCHERS = 4096, 32
+_AHEAD_ROWS = 4  # of a step. More have so many misses that the link's rests hardly count
+_AHEAD_BYTES = 6 << 20  # about what a fast link carries between the fetches of two layers
+_AHEAD_FETCHERS = 8  # with more, polls for the CPU's answer queue behind them on the link
 
 
 def layer_bytes(op: ops.Experts) -> int:
@@ -179,9 +96,12 @@ class StreamedExperts(ExpertCache):
         # The last is no expert.
         self._at_home = (sizes * torch.arange(lanes + 16)).to(backend.device)
         self._places, self._staged = self._at_home.clone(), table(2, lanes)
-        self._stamps, self._counts = table(len(layers), lanes, dtype=torch.int32), table(2)
+        self._stamps, self._counts = table(len(layers), lanes, dtype=torch.int32), table(3)
         self._residents, self._usable = self._stamps - 1, table(1, dtype=torch.int32)
         self._offsets = table(lanes)
+        self._routers: dict[int, ops.Linear] = {}  # by layer
+        # A guess's ids and moves, which are read after its layer's scratch has been given up.
+        self._guess = table(2, _AHEAD_ROWS * lanes, dtype=torch.int32)
 
     @cached_property
     def _pool(self) -> Pool:
@@ -198,6 +118,14 @@ class StreamedExperts(ExpertCache):
             self.least_bytes += self._share.nbytes
         else:
             log.info("the CPU computes no missed experts, since they are not quantised")
+
+    def look_ahead(self, steps: Sequence[ops.Op], missed: float) -> None:
+        self._routers.clear()
+        for layer, op in list(enumerate(self._ops))[1:]:
+            # A guess delays a layer with no miss. Real routing is taken to miss half as often.
+            pays = missed * op.ids.width / 2 >= 1 and op.x.width == self._ops[layer - 1].x.width
+            if pays and (router := lookahead.router_of(op, steps)):
+                self._routers[layer] = router
 
     def load(self, progress: Callable[[int], None]) -> None:
         done, homes = 0, {}
@@ -239,7 +167,8 @@ class StreamedExperts(ExpertCache):
         pairs, places = frame.shape.rows * op.ids.width, self._places[layer]
         if frame.shape.tokens <= VERIFY_TOKENS:
             share = self._share if self.cpu_speedup else None
-            self.decode(op, site, share if share and share.takes(op, frame.shape) else None)
+            share = share if share and share.takes(op, frame.shape) else None
+            self.decode(op, site, share, ahead=frame.shape.rows <= _AHEAD_ROWS)
             return list(site.launches)
         if pairs < _STAGED_PAIRS * op.count:
             choice.lower(op, site, places=Pointer(places.data_ptr(), "i64"))
@@ -253,11 +182,13 @@ class StreamedExperts(ExpertCache):
         site.launches[first] = replace(site.launches[first], aside=-1 if last else 1)
         return [*[partial(self._evict, 0, self.least_slots)] * (layer == 0), *site.launches]
 
-    def decode(self, op: ops.Experts, site: Site, share: CpuShare | None) -> None:
+    def decode(
+        self, op: ops.Experts, site: Site, share: CpuShare | None, *, ahead: bool = False
+    ) -> None:
         """Adds the launches of a step that decodes."""
         layer = self._layers[op.up]
         places = Pointer(self._places[layer].data_ptr(), "i64")
-        admit = partial(self._admit, site, layer, site.shape.rows * op.ids.width)
+        admit = partial(self._fetch, op, site, ahead)
         if share:
             share.lower(op, site, places, admit)
         else:
@@ -265,8 +196,11 @@ class StreamedExperts(ExpertCache):
             choice.lower(op, site, places=places)
 
     def counts(self) -> tuple[int, int]:
-        hits, misses = self._counts.tolist()
+        hits, misses, _ = self._counts.tolist()
         return hits, misses + sum(self.cpu_counts())
+
+    def fetched_ahead(self) -> int:
+        return int(self._counts[2])
 
     def cpu_counts(self) -> tuple[int, int]:
         if not self._share:
@@ -320,9 +254,38 @@ class StreamedExperts(ExpertCache):
         self._places.scatter_(1, gone, self._at_home.gather(1, gone))
         self._residents[:, first:end], self._stamps[:, first:end] = -1, 0
 
-    def _admit(self, site: Site, layer: int, pairs: int, ids: ops.Value | Pointer) -> None:
+    def _fetch(self, op: ops.Experts, site: Site, ahead: bool, ids: ops.Value | Pointer) -> None:
+        """The next layer's guess is made beside this layer's fetch, and is fetched after it."""
+        layer, pairs = self._layers[op.up], site.shape.rows * op.ids.width
+        own = self._admit(site, layer, pairs, ids, site.temporary("i32", pairs))
+        router = self._routers.get(layer + 1) if ahead else None
+        if router and router.route:
+            guessed, moves = (Pointer(it.data_ptr(), "i32") for it in self._guess)
+            count = site.shape.rows * router.route.out_ids.width
+            with site.aside() as side:
+                lookahead.guess(router, op.x, side, guessed)
+                most = max(round(_AHEAD_BYTES / self._blobs[layer + 1]), 1)
+                later = self._admit(side, layer + 1, count, guessed, moves, most)
+        site.launch(fetch_blobs, (_FETCHERS,), BLOCK=_BLOCK, **own)
+        if router:
+            with site.aside() as side:
+                side.launch(fetch_blobs, (_AHEAD_FETCHERS,), BLOCK=_BLOCK, **later)
+        elif ahead and layer in self._routers:
+            site.launches[-1] = replace(site.launches[-1], aside=-1)
+
+    def _admit(
+        self,
+        site: Site,
+        layer: int,
+        pairs: int,
+        ids: ops.Value | Pointer,
+        moves: Pointer,
+        ahead: int = 0,
+    ) -> dict[str, Any]:
+        """Returns the arguments of the fetch that must follow."""
         shared: dict[str, Any] = {
-            "moves": site.temporary("i32", pairs),
+            "moves": moves,
+            "pairs": pairs,
             "ids": ids,
             "cache": Pointer(self._pool.address + self._in_slot[layer], "i32"),
             "home": Pointer(self._homes[layer], "i32"),
@@ -338,17 +301,16 @@ class StreamedExperts(ExpertCache):
             stamps=self._stamps[layer],
             counts=self._counts,
             usable=self._usable,
-            pairs=pairs,
             SLOTS=self._stamps.shape[1],
+            AHEAD=ahead,
             **shared,
         )
-        grid = cdiv(self._blobs[layer], 4 * _BLOCK), pairs
-        site.launch(fetch_blobs, grid, BLOCK=_BLOCK, **shared)
+        return shared
 
     def _gather(self, site: Site, layer: int) -> None:
         site.launch(
             gather,
-            (_GATHERERS,),
+            (_FETCHERS,),
             warps=8,
             staged=self._staged[layer % 2],
             stage=Pointer(self._pool.address + layer % 2 * self._stage_bytes, "i32"),
