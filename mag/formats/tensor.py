@@ -16,7 +16,7 @@ from mag.formats.encodings import FLOAT_NAMES, Encoding
 from mag.formats.files import damaged, quoted
 from mag.formats.origin import Order, Origin
 from mag.kernels.ir import weights as layouts
-from mag.kernels.ir.weights import Layout, Weight
+from mag.kernels.ir.weights import AsyncRead, Layout, Weight
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -43,12 +43,13 @@ class Extent:
         self._read(start, 0, rows.reshape(-1))
         return rows
 
-    def onto(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
-        """The same bytes on a device. They are read straight into the buffers that feed it."""
+    def onto(self, start: int, stop: int, device: torch.device) -> Callable[[], torch.Tensor]:
+        """Starts to put the same bytes on a device, and returns the call that waits for them."""
         from mag.kernels.memory import staging
 
         shape = self._shape_of(start, stop)
-        return staging.filled(math.prod(shape), device, partial(self._read, start)).view(shape)
+        arrived = staging.filling(math.prod(shape), device, partial(self._read, start))
+        return lambda: arrived().view(shape)
 
     def _shape_of(self, start: int, stop: int) -> tuple[int, ...]:
         return max(0, min(stop, self.shape[0]) - start), *self.shape[1:]
@@ -169,12 +170,17 @@ class Tensor:
         """A matrix or a stack for the kernels. `layout` quantises floats as they are read."""
         layout = None if self.encoding.layout.quantised else layout
 
-        def read(start: int, stop: int, device: torch.device) -> QuantizedTensor:
+        def begin(start: int, stop: int, device: torch.device) -> Callable[[], QuantizedTensor]:
+            if isinstance(self.fetch, Extent):
+                return partial(decoded, self.fetch.onto(start, stop, device))
+            return partial(decoded, partial(self._fetched, start, stop, device))
+
+        def decoded(arrived: Callable[[], torch.Tensor]) -> QuantizedTensor:
             from mag.formats.blocks import unpack
             from mag.kernels.ir.quantise import quantise
 
             try:
-                planes = unpack(self.encoding, self._onto(start, stop, device))
+                planes = unpack(self.encoding, arrived())
             except OverflowError:
                 raise MagError(
                     f"tensor {quoted(self.name)} has {self.encoding.name} scales too large for "
@@ -182,20 +188,17 @@ class Tensor:
                 ) from None
             return quantise(planes.codes, layout) if layout else planes
 
-        return Weight(
-            self.name, self.shape, layout or self.encoding.layout, read, origin=self.origin
-        )
+        own = layout or self.encoding.layout
+        return Weight(self.name, self.shape, own, AsyncRead(begin), origin=self.origin)
 
     def _origin_of(self, rows: Order) -> Origin | None:
         return self.origin and {format: each.take(rows) for format, each in self.origin.items()}
 
-    def _onto(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
+    def _fetched(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
         import torch
 
         from mag.kernels.memory.staging import to_device
 
-        if isinstance(self.fetch, Extent):
-            return self.fetch.onto(start, stop, device)
         rows = np.ascontiguousarray(self.fetch(start, stop))
         return torch.from_numpy(rows) if device.type == "cpu" else to_device(rows, device)
 

@@ -73,7 +73,7 @@ class OpenFile:
 
     def read_into(self, start: int, target: memoryview) -> None:
         """One thread cannot copy out of the page cache as fast as a GPU takes the bytes."""
-        if len(target) < 2 * _PIECE:
+        if len(target) <= 2 * _PIECE:
             self._fill(start, target)
         else:
             pieces = range(0, len(target), _PIECE)

@@ -186,6 +186,16 @@ class QuantizedTensor:
         return value[..., None]
 
 
+@dataclass(frozen=True)
+class AsyncRead:
+    """A `Weight.read` that other threads can work on. `begin` returns the call that ends it."""
+
+    begin: Callable[[int, int, torch.device], Callable[[], QuantizedTensor]]
+
+    def __call__(self, start: int, stop: int, device: torch.device) -> QuantizedTensor:
+        return self.begin(start, stop, device)()
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """A matrix [rows, columns], a stack of them [experts, rows, columns], or a float32 array.
@@ -208,6 +218,14 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return math.ceil(self.size * self.layout.bits_per_weight / 8)
+
+    def begin_read(
+        self, start: int, stop: int, device: torch.device
+    ) -> Callable[[], QuantizedTensor]:
+        """The call that gives what `read` does. Its bytes may be on their way until then."""
+        if isinstance(self.read, AsyncRead):
+            return self.read.begin(start, stop, device)
+        return partial(self.read, start, stop, device)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from queue import SimpleQueue
@@ -15,7 +15,7 @@ import torch
 from mag.hardware import usable_threads
 
 Bytes = npt.NDArray[np.uint8]
-_PIECE = 4 << 20
+_PIECE, _MOVERS = 8 << 20, 8  # with smaller pieces or more threads, the GIL bounds a copy
 
 
 def in_ram(tensor: torch.Tensor) -> bool:
@@ -42,12 +42,16 @@ def write(target: torch.Tensor, source: Bytes) -> None:
         target.copy_(torch.from_numpy(source))
 
 
-def filled(size: int, device: torch.device, produce: Callable[[int, Bytes], None]) -> torch.Tensor:
-    """New bytes on a device, which `produce(offset, buffer)` puts straight into pinned memory.
+def filling(
+    size: int, device: torch.device, produce: Callable[[int, Bytes], None]
+) -> Callable[[], torch.Tensor]:
+    """Starts on new bytes for a device, and returns the call that waits for them.
 
-    They arrive while a GPU still works on those of the call before, but on no earlier ones.
+    For a GPU, other threads have `produce(offset, buffer)` put them straight into pinned memory.
+    The call returns while the GPU still works on those of the call before, but on no earlier ones.
     """
-    if device.type != "cuda":
+
+    def on_host() -> torch.Tensor:
         target = torch.empty(size, dtype=torch.uint8, device=device)
         produce(0, target.numpy())
         return target
@@ -56,14 +60,20 @@ def filled(size: int, device: torch.device, produce: Callable[[int, Bytes], None
         produce(start, buffer.numpy())
         there.copy_(buffer)
 
-    working, earlier = torch.cuda.current_stream(device), _mark(device)
-    earlier.synchronize()
-    earlier.record(working)
+    def arrived() -> torch.Tensor:
+        _await(moves)
+        working, earlier = torch.cuda.current_stream(device), _mark(device)
+        earlier.synchronize()
+        earlier.record(working)
+        target.record_stream(working)
+        return target
+
+    if device.type != "cuda":
+        return on_host
     with torch.cuda.stream(_stream(device)):  # whose pool has no memory that queued work uses
         target = torch.empty(size, dtype=torch.uint8, device=device)
-        _in_pieces(target, move)
-    target.record_stream(working)
-    return target
+    moves = _in_pieces(target, move)
+    return arrived
 
 
 def read(source: torch.Tensor, target: Bytes) -> None:
@@ -93,27 +103,31 @@ def _exchange(device: torch.Tensor, host: Bytes, *, to_host: bool) -> None:
             np.copyto(buffer.numpy(), here)
             there.copy_(buffer)
 
-    _in_pieces(device, move)
+    torch.cuda.current_stream(device.device).synchronize()
+    _await(_in_pieces(device, move))
 
 
 def _in_pieces(
     device: torch.Tensor, move: Callable[[int, torch.Tensor, torch.Tensor], None]
-) -> None:
+) -> list[Future[None]]:
     """One thread cannot fault pages in and copy them as fast as the link moves them."""
 
-    def piece(start: int) -> None:
-        there, buffer = device[start : start + _PIECE], buffers.get()
+    def piece(start: int, there: torch.Tensor) -> None:
+        buffer = buffers.get()
         try:
-            with torch.cuda.stream(_stream(device.device)):
-                move(start, there, buffer[: len(there)])
+            torch.cuda.set_stream(stream)
+            move(start, there, buffer if len(there) == _PIECE else buffer[: len(there)])
         finally:
             buffers.put(buffer)
 
     with torch.cuda.device(device.device):
-        buffers = _buffers()
-    torch.cuda.current_stream(device.device).synchronize()
-    moves = [_movers().submit(piece, start) for start in range(0, len(device), _PIECE)]
-    wait(moves)  # also after a failure: none may go on writing to memory that is then freed
+        buffers, stream = _buffers(), _stream(device.device)
+    pieces = zip(range(0, len(device), _PIECE), device.split(_PIECE), strict=False)
+    return [_movers().submit(piece, start, there) for start, there in pieces]
+
+
+def _await(moves: list[Future[None]]) -> None:
+    wait(moves)  # also after a failure: none may go on writing to memory that is then reused
     for done in moves:
         done.result()
 
@@ -129,7 +143,7 @@ def _mark(device: torch.device) -> torch.cuda.Event:
 
 
 def _mover_count() -> int:
-    return min(16, usable_threads())
+    return min(_MOVERS, usable_threads())
 
 
 @cache

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -89,9 +89,11 @@ class Backend(ABC):
     def pack(self, weight: Weight) -> torch.Tensor:
         """A matrix, or a stack of them, rearranged for this backend's kernels."""
 
-    def packer(self, graph: Graph, saving: Saving) -> Callable[[Weight], torch.Tensor]:
-        """`pack` for one load. Where that is slow, it may save its results for the next."""
-        return self.pack
+    def pack_all(
+        self, matrices: Sequence[Weight], graph: Graph, saving: Saving | None
+    ) -> Generator[torch.Tensor, None, None]:
+        """`pack` for each in turn. It may read ahead, or save its results for the next load."""
+        yield from map(self.pack, matrices)
 
     @abstractmethod
     def candidates(self, op: Op, shape: Shape, kv: KvType) -> Sequence[Config]:

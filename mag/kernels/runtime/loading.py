@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing
 
 import torch
 
@@ -28,15 +29,16 @@ def load_weights(
 ) -> Weights:
     """Put every weight on the device. `progress` gets the bytes done, and may raise to give up."""
     packed, loaded, done = set(matrices(graph)), {}, 0
-    pack = backend.packer(graph, saving) if saving else backend.pack
-    for weight in graph.weights:
-        if weight not in packed:
-            quantized = weight.read(0, weight.shape[0], backend.device)
-            loaded[weight] = backend.held(quantized.dequantise())
-        elif wanted(weight):
-            loaded[weight] = pack(weight)
-        done += weight.nbytes * (weight in loaded)
-        progress(done)
+    own = [weight for weight in graph.weights if weight in packed and wanted(weight)]
+    with closing(backend.pack_all(own, graph, saving)) as results:
+        for weight in graph.weights:
+            if weight not in packed:
+                quantized = weight.read(0, weight.shape[0], backend.device)
+                loaded[weight] = backend.held(quantized.dequantise())
+            elif wanted(weight):
+                loaded[weight] = next(results)
+            done += weight.nbytes * (weight in loaded)
+            progress(done)
     return loaded
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Sequence
 from functools import cache
 
 import torch
@@ -76,10 +76,13 @@ class CpuBackend(LaunchBackend[Record]):
     def pack(self, weight: Weight) -> torch.Tensor:
         return packing.pack(weight, self._native, packing.room_for(weight, self._native))
 
-    def packer(self, graph: Graph, saving: Saving) -> Callable[[Weight], torch.Tensor]:
-        if not saved_weights.LEAST_BYTES <= graph.weight_bytes <= saving.disk_bytes:
-            return self.pack
-        return saved_weights.SavedWeights(graph, self._native, saving).pack
+    def pack_all(
+        self, matrices: Sequence[Weight], graph: Graph, saving: Saving | None
+    ) -> Generator[torch.Tensor, None, None]:
+        pack = self.pack
+        if saving and saved_weights.LEAST_BYTES <= graph.weight_bytes <= saving.disk_bytes:
+            pack = saved_weights.SavedWeights(graph, self._native, saving).pack
+        yield from map(pack, matrices)
 
     def page_bytes(self, kv_cache: ops.KVCache, kv: KvType) -> int:
         return kv_cache.heads * sum(packing.head_bytes(kv_cache, kv))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -49,17 +49,18 @@ from mag.kernels.backends.triton.gemm import hyper_connection
 from mag.kernels.backends.triton.moe.offload import StreamedExperts, layer_bytes
 from mag.kernels.backends.triton.rows import ngrams
 from mag.kernels.ir import ops
-from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
-from mag.kernels.ir.weights import KvType, Weight
+from mag.kernels.ir.weights import KvType, QuantizedTensor, Weight
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.memory.frame import PinnedTable, StepFrame
 from mag.kernels.memory.pool import Arena, HostArena
+from mag.kernels.memory.read_ahead import read_ahead
 from mag.kernels.memory.slabs import Slabs
-from mag.kernels.runtime.backend import GraphSetup, Weights
+from mag.kernels.runtime.backend import GraphSetup, Saving, Weights
 from mag.kernels.runtime.launches.backend import LaunchBackend
 from mag.kernels.runtime.launches.runtime import LaunchRuntime
-from mag.kernels.runtime.step import Config, Fence, Program
+from mag.kernels.runtime.step import Config, Fence, Program, SampledTokens
 
 log = logging.getLogger(__name__)
 
@@ -85,12 +86,15 @@ class TritonKernels(LaunchBackend[Launch]):
         return LaunchRuntime(self, setup, weights)
 
     def pack(self, weight: Weight) -> torch.Tensor:
-        *stacked, rows, _ = weight.shape
-        size = math.prod(stacked) * packing_of(weight).size(rows)
-        with _room_for(weight):
-            packed = self._lasting(size, dtype_of(weight))
-        self._pack_into(packed, weight)
-        return packed
+        with self._reading(weight) as parts:
+            return _fill(self._room_for(weight), weight, parts)
+
+    def pack_all(
+        self, matrices: Sequence[Weight], graph: Graph, saving: Saving | None
+    ) -> Generator[torch.Tensor, None, None]:
+        with self._reading(*matrices) as parts:
+            for weight in matrices:
+                yield _fill(self._room_for(weight), weight, parts)
 
     def pinned_table_bytes(self, op: NgramEmbedding) -> int:
         own_ram = not (self.unified or pinning_cap())
@@ -98,7 +102,8 @@ class TritonKernels(LaunchBackend[Launch]):
 
     def pinned_table(self, op: NgramEmbedding, pause: Callable[[], None]) -> PinnedTable:
         def fill(part: torch.Tensor, weight: Weight) -> None:
-            self._pack_into(part, weight)
+            with self._reading(weight) as parts:
+                _fill(part, weight, parts)
             pause()
 
         return ngrams.pin(op, self.pinned, fill, self.device)
@@ -135,14 +140,15 @@ class TritonKernels(LaunchBackend[Launch]):
     def _lasting(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=self.device)
 
-    def _pack_into(self, packed: torch.Tensor, weight: Weight) -> None:
-        count, step = weight.shape[0], max(1, _PACKED_AT_ONCE // math.prod(weight.shape[1:]))
-        step, done = step if len(weight.shape) > 2 else cdiv(step, BAND) * BAND, 0
-        with _room_for(weight):
-            for start in range(0, count, step):
-                part = pack(weight.read(start, min(start + step, count), self.device))
-                packed[done : done + len(part)] = part
-                done += len(part)
+    def _room_for(self, weight: Weight) -> torch.Tensor:
+        *stacked, rows, _ = weight.shape
+        with _needing_room(weight):
+            size = math.prod(stacked) * packing_of(weight).size(rows)
+            return self._lasting(size, dtype_of(weight))
+
+    def _reading(self, *weights: Weight) -> closing[Generator[QuantizedTensor, None, None]]:
+        parts = ((weight, rows) for weight in weights for rows in _parts_of(weight))
+        return closing(read_ahead(parts, self.device))
 
 
 class TritonBackend(TritonKernels):
@@ -165,7 +171,7 @@ class TritonBackend(TritonKernels):
         if reason := _forcing(slabs) or arena_fault(self._memory, device):
             self.slabs = Slabs(device, reason)
             log.warning("%s holds its memory in slabs, which takes more of it: %s", device, reason)
-        self._capturing, self._aside = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._capturing, self._aside, self._reader = (torch.cuda.Stream(device) for _ in range(3))
         self._arenas: WeakSet[DeviceArena] = WeakSet()
         self._compiler = Compiler(card.target, min(usable_threads(), 16), self._load)
 
@@ -254,6 +260,14 @@ class TritonBackend(TritonKernels):
     def fence(self) -> Fence:
         return _EventFence(self.device)
 
+    def read_back(self, tokens: torch.Tensor) -> SampledTokens:
+        """On the steps' stream, a copy to the host would hold up the next step by 10 us."""
+        kept, side = tokens + 0, self._reader  # a kernel, where `clone` is such a copy too
+        side.wait_stream(torch.cuda.current_stream(self.device))
+        kept.record_stream(side)
+        with torch.cuda.stream(side):
+            return super().read_back(kept)
+
     def free_bytes(self) -> int:
         """Of unified memory, CUDA takes the page cache for used, and ROCm offers only a part."""
         free = torch.cuda.mem_get_info(self.device)[0]
@@ -297,8 +311,25 @@ class TritonBackend(TritonKernels):
         return loaded(variant, binary, self.card.target, self.device)
 
 
+def _parts_of(weight: Weight) -> list[range]:
+    """Of its first axis: whole matrices of a stack, or whole bands."""
+    count, step = weight.shape[0], max(1, _PACKED_AT_ONCE // math.prod(weight.shape[1:]))
+    step = step if len(weight.shape) > 2 else cdiv(step, BAND) * BAND
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _fill(packed: torch.Tensor, weight: Weight, parts: Iterator[QuantizedTensor]) -> torch.Tensor:
+    """With the weight's own `parts`, which come next."""
+    done = 0
+    with _needing_room(weight):
+        for part in map(pack, islice(parts, len(_parts_of(weight)))):
+            packed[done : done + len(part)] = part
+            done += len(part)
+    return packed
+
+
 @contextmanager
-def _room_for(weight: Weight) -> Iterator[None]:
+def _needing_room(weight: Weight) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:

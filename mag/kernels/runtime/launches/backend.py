@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from mag.kernels.ir.control import FIRST_SLOTS
 from mag.kernels.ir.graph import Graph
 from mag.kernels.ir.ops import Experts, KVCache, Op
@@ -17,7 +19,7 @@ from mag.kernels.memory.frame import PinnedTable, StepFrame
 from mag.kernels.memory.pool import Arena
 from mag.kernels.memory.slabs import Slabs
 from mag.kernels.runtime.backend import Backend
-from mag.kernels.runtime.step import Config, Program
+from mag.kernels.runtime.step import Config, Program, SampledTokens
 
 Launch = TypeVar("Launch")
 
@@ -46,6 +48,11 @@ class LaunchBackend(Backend, Generic[Launch]):
     @abstractmethod
     def expert_cache(self, layers: Sequence[Experts], model: str) -> ExpertCache:
         """A home for experts that do not fit here. `model` identifies their weights."""
+
+    def read_back(self, tokens: torch.Tensor) -> SampledTokens:
+        """As they are after the programs queued so far. It waits for none."""
+        on_host = tokens.to("cpu", non_blocking=True, copy=True)
+        return SampledTokens(self.fence(), on_host)
 
     def pinned_table(self, op: NgramEmbedding, pause: Callable[[], None]) -> PinnedTable:
         """For an op that has `pinned_table_bytes`. It calls `pause` now and then."""

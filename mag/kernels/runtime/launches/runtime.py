@@ -215,8 +215,7 @@ class LaunchStep(DeviceStep):
             self._inputs.set_masks(masks, self._plan.shape)
         self._programs[1]()
         sampled = self._inputs.tables.sampled[: self._plan.shape.first_sample(self._sessions)]
-        on_host = sampled.to("cpu", non_blocking=True, copy=True)
-        return SampledTokens(self._backend.fence(), on_host)
+        return self._backend.read_back(sampled)
 
     def results(self) -> Sequence[torch.Tensor]:
         return self._plan.real(self._results, self._sessions)
