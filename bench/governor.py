@@ -1,24 +1,17 @@
-"""How well the governor holds its limits, and what an open workbench costs.
+"""How well the governor holds its limits.
 
     python bench/governor.py MODEL.gguf
 
-It takes about 65 s once the model has loaded, and changes no setting of the device.
+It takes about 50 s once the model has loaded, and changes no setting of the device.
 """
 
 import argparse
 import contextlib
-import fcntl
-import os
 import statistics
-import struct
-import subprocess
 import sys
-import termios
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -27,15 +20,6 @@ from mag.engine import Engine, EngineOptions, Event, Finished, Request, Token
 from mag.engine.commands import Limit
 from mag.hardware import number_gpus_by_bus
 from mag.kernels.backends.select import open_gauge
-from mag.tui.host import Host
-from mag.tui.source import LocalSource
-from mag.tui.terminal import TerminalSession
-
-OUT = os.fdopen(os.dup(1), "w", buffering=1)  # descriptor 1 goes to the workbench for a while
-
-
-def say(line: str) -> None:
-    print(line, file=OUT)
 
 
 class Traffic:
@@ -55,7 +39,7 @@ class Traffic:
             self.tokens += sum(isinstance(event, Token) for event in events)
             if isinstance(last := events[-1], Finished) and self._going:
                 if last.error:
-                    say(f"a request failed: {last.error}")
+                    print(f"a request failed: {last.error}")
                 else:
                     self._send(session)
 
@@ -109,76 +93,34 @@ def held(engine: Engine) -> str:
     return f"held by {status.holding} at share {status.share:.2f}{joules}"
 
 
-@contextlib.contextmanager
-def on_a_pty() -> Iterator[None]:
-    master, slave = os.openpty()
-    fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", 48, 160, 0, 0))
-    os.environ.update(TERM="xterm-256color", COLUMNS="160", LINES="48")
-    reader = subprocess.Popen(
-        ["cat"], stdin=master, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    os.dup2(slave, 0)
-    os.dup2(slave, 1)
-    try:
-        yield
-    finally:
-        os.dup2(OUT.fileno(), 1)
-        reader.terminate()
-        reader.wait()
-
-
-def with_workbench(engine: Engine, traffic: Traffic, seconds: float) -> Window:
-    windows = []
-    with on_a_pty(), Path(os.devnull).open("w") as log:
-        screen = TerminalSession(LocalSource(Host(engine), "http://127.0.0.1:10100"), log)
-
-        def watch() -> None:
-            windows.append(measure(engine, traffic, 2.0, seconds))
-            screen.close()
-
-        threading.Thread(target=watch, daemon=True).start()
-        screen.run()
-    if screen.crashed:
-        raise SystemExit("the workbench failed")
-    return windows[0]
-
-
 def decoding(engine: Engine, scale: float) -> None:
     with contextlib.closing(Traffic(engine, 1, 16, 256)) as traffic:
         free = measure(engine, traffic, 1.0, 3 * scale)
-        say(f"free-running, one session decoding: {free}")
+        print(f"free-running, one session decoding: {free}")
         for percent in (25, 50, 75):
             engine.command(Limit(compute=percent))
             paced = measure(engine, traffic, 0.5, 3 * scale)
-            say(f"compute {percent}: {paced.speed / free.speed:.1%} of the speed; {paced}")
-        engine.command(Limit(compute="off"))
-        before = measure(engine, traffic, 0.25, 2.5 * scale).speed
-        shown = with_workbench(engine, traffic, 5 * scale).speed
-        after = measure(engine, traffic, 0.25, 2.5 * scale).speed
-        say(
-            f"workbench at 160x48: {shown:.1f} tok/s, against {before:.1f} before and "
-            f"{after:.1f} after: it costs {1 - 2 * shown / (before + after):.1%}"
-        )
+            print(f"compute {percent}: {paced.speed / free.speed:.1%} of the speed; {paced}")
 
 
 def closed_loops(engine: Engine, idle: Window, scale: float) -> None:
     if idle.watts is None and not idle.heat:
-        say("power and temperature: n/a, the device has no sensors")
+        print("power and temperature: n/a, the device has no sensors")
         return
     with contextlib.closing(Traffic(engine, 4, 2048, 32)) as traffic:
         free = measure(engine, traffic, 4 * scale, 2 * scale)
-        say(f"free-running, four sessions of prefill and decode: {free}")
+        print(f"free-running, four sessions of prefill and decode: {free}")
         if idle.heat:
             target = round((statistics.mean(idle.heat) + statistics.mean(free.heat)) / 2)
             engine.command(Limit(temperature=max(20, target)))
             window = measure(engine, traffic, 11 * scale, 6 * scale)
-            say(f"temperature target {target} C: {window}; {held(engine)}")
+            print(f"temperature target {target} C: {window}; {held(engine)}")
         if idle.watts and free.watts:
             target = round(idle.watts + 0.45 * (free.watts - idle.watts))
             engine.command(Limit(temperature="off", power=target))
             window = measure(engine, traffic, 5 * scale, 6 * scale)
             error = (window.watts or 0) / target - 1
-            say(f"power target {target} W: {error:+.1%}; {window}; {held(engine)}")
+            print(f"power target {target} W: {error:+.1%}; {window}; {held(engine)}")
 
 
 def main() -> None:
@@ -194,11 +136,11 @@ def main() -> None:
         engine.load()
         start = time.monotonic()
         idle = measure(engine, None, 0.5, 1.0)
-        say(f"idle on {engine.snapshot.device}: {idle}")
+        print(f"idle on {engine.snapshot.device}: {idle}")
         closed_loops(engine, idle, arguments.scale)
         engine.command(Limit(temperature="off", power="off"))
         decoding(engine, arguments.scale)
-        say(f"took {time.monotonic() - start:.0f} s")
+        print(f"took {time.monotonic() - start:.0f} s")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What HTTP costs a streaming client, and how long a deep prefill keeps a decoding session waiting.
+"""What HTTP and a workbench cost a streaming client, and how long a deep prefill keeps it waiting.
 
 python bench/serving.py MODEL [--prefill 65536] [--depth 4096] [--tokens 512] [--rounds 3]
 
@@ -10,13 +10,17 @@ seed of its own, so that none can be drafted from another.
 import argparse
 import json
 import multiprocessing
+import os
 import statistics
 import string
+import subprocess
 import sys
+import termios
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -31,6 +35,7 @@ from mag.server import ServerOptions, ServerThread
 
 Json = dict[str, Any]
 SETTLING_TOKENS = 32  # that a session decodes before the other's prompt is sent
+OPENING_SECONDS = 3
 
 
 def stream(url: str, body: Json) -> Iterator[tuple[float, int]]:
@@ -118,6 +123,28 @@ def request(model: ModelSpec, depth: int, tokens: int) -> Json:
     }
 
 
+@contextmanager
+def workbench(url: str) -> Iterator[None]:
+    """The real one, attached on a terminal of 160x48 that is read as fast as it draws."""
+    master, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (48, 160))
+    command = [sys.executable, "-m", "mag", "--url", url]
+    environment = os.environ | {"TERM": "xterm-256color"}
+    ends = dict.fromkeys(("stdin", "stdout"), terminal)
+    with (
+        subprocess.Popen(command, env=environment, **ends) as screen,
+        subprocess.Popen(["cat"], stdin=master, stdout=subprocess.DEVNULL) as reader,
+    ):
+        try:
+            time.sleep(OPENING_SECONDS)
+            yield
+            if screen.poll() is not None:
+                raise RuntimeError("the workbench failed")
+        finally:
+            screen.kill()
+            reader.kill()
+
+
 def show(name: str, **figures: object) -> None:
     print(json.dumps({"measure": name, **figures}), flush=True)
 
@@ -137,6 +164,10 @@ def measure(engine: Engine, url: str, client: Executor, args: argparse.Namespace
         http_tok_s=[round(speed, 1) for speed in seen],
         share=round(statistics.median(seen) / statistics.median(own), 3),
     )
+    with workbench(url):
+        shown = [client.submit(client_speed, url, body).result() for _ in range(args.rounds)]
+    share = round(statistics.median(shown) / statistics.median(seen), 3)
+    show("with a workbench open", http_tok_s=[round(speed, 1) for speed in shown], share=share)
     decoder = body | {"max_tokens": model.context}
     for _ in range(args.prefills):
         waits = client.submit(client_waits, url, decoder, request(model, args.prefill, 1))
