@@ -70,6 +70,17 @@ def test_candidates_that_only_real_widths_get_match_the_reference(gpu, make):
     check_every_candidate(gpu, Case(make()), [(Shape(1, 1), [[1]] * 3)])
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ops.Linear.example(Q8, 1280, 2048).normed(),
+        lambda: ops.Experts.example(Q4_K, Q4_K, Q5_K, 64, 8, 2048, 512, True),
+    ],
+)
+def test_so_do_those_for_sixteen_sessions(gpu, make):
+    check_every_candidate(gpu, Case(make()), [(Shape(16, 1), [[1] * 16, [1] * 16])])
+
+
 @pytest.mark.parametrize("name", ATTENTION)
 def test_decoding_attends_over_many_pages(gpu, name):
     case, shape = CASES[name], Shape(1, 1)

@@ -48,7 +48,10 @@ def candidates(op: ops.Linear, rows: int, card: Card) -> list[Mapping[str, int]]
         shallow = sized(each, 4, 2 if rows <= 16 else 1, 2, 56, 3)
         deep = sized(each, 4, 2, 2, 110, 2)
         usual = (shallow, deep) if is_wide(op, card) else (deep, shallow)
-        return around(*usual, sized(each, 8, 1, 2, 110, 2))
+        narrow = rows == 16 and sum(gemm.out.width for gemm in op.gemms) <= 12 * card.processors
+        return around(
+            *[sized(each, 2, 1, 4, 110, 2)] * narrow, *usual, sized(each, 8, 1, 2, 110, 2)
+        )
     if rows <= 96:
         each = next(n for n in (48, 64, 96) if n >= rows)
         return around(sized(each, 4, 2, 1, 74, 2), sized(each, 8, 2, 1, 110, 1))

@@ -1,4 +1,7 @@
-"""Launches `cuda/experts_product.cu`: routed experts for any number of tokens, on Hopper."""
+"""Launches `cuda/experts_product.cu`: routed experts for any number of tokens, on Hopper.
+
+A config is as in `gemm/tiling.py`. Keys that begin with "down_" are for the second product.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,9 @@ def candidates(op: ops.Experts, rows: int) -> list[Mapping[str, int]]:
     usual = {"warps": 4, "bands": 2, "split": 1}
     if each <= 3:
         few = usual | {"rows": 8, "step": 4, "kib": 74}
-        return around(few, {"step": 2, "kib": 36}, {"rows": 16, "step": 2, "kib": 54})
+        found = around(few, {"step": 2, "kib": 36}, {"rows": 16, "step": 2, "kib": 54})
+        small = few | {"down_bands": 1, "down_step": 2, "down_kib": 24}  # many blocks at once
+        return [small, *found] if op.up.shape[1] <= 512 else [*found, small]
     if each <= 16:
         return around(usual | {"rows": 32, "step": 2, "kib": 74}, {"rows": 16, "kib": 54})
     if each <= 48:
@@ -44,6 +49,7 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
     rows, active, config = site.shape.rows, op.ids.width, site.config
     hidden, results = (site.temporary("fp16", rows * active * n) for n in (inner, width))
     items = rows * active
+    of_down = {key.removeprefix("down_"): n for key, n in config.items() if "down_" in key}
     pairs: dict[str, Any] = {"tiles": None, "ids": op.ids, "PAIRS": items}
     if items > _UNSORTED_PAIRS:
         lists, tiles, items = grouped.launch_lists(op, site, config["rows"])
@@ -57,14 +63,15 @@ def lower(op: ops.Experts, site: Site, *, places: Pointer | None = None) -> None
         epilogue: ops.Formula,
     ) -> None:
         first, columns = out is hidden, weight.shape[1]
-        tiling = Tiling.of(weight, up, config if first else {**config, "split": 1})
+        own = config if first else {**config, "split": 1, **of_down}
+        tiling = Tiling.of(weight, up, own)
         size = tiling.bytes + 4 * tiling.rows + 16
         site.launch_cuda(
             "experts_product",
             (tiling.blocks(columns) * tiling.split, items),
             warps=tiling.warps,
             shared_bytes=size,
-            blocks=resident_blocks(config, size),
+            blocks=resident_blocks(own, size),
             cluster=tiling.split,
             gemm={"out": out, "width": columns, **epilogue_of(epilogue)},
             width=columns,
