@@ -1,5 +1,7 @@
 """A reply does not depend on who shares its steps."""
 
+from functools import partial
+
 import pytest
 
 from mag.engine import SamplingOptions
@@ -7,6 +9,7 @@ from mag.engine.execution.runner import ModelRunner
 from mag.kernels.backends.cpu.backend import CpuBackend
 from mag.kernels.ir.control import MIXED_CHUNKS
 from mag.kernels.ir.mixed import MixedShape
+from mag.kernels.ir.reference import gumbel_noise
 from mag.kernels.runtime.executor import Executor
 from mag.kernels.runtime.step import Fence
 from tests.engine.speculative.test_exactness import foretell
@@ -25,12 +28,27 @@ from tests.support.engines import (
     words,
 )
 
+TEMPERATURE, PENALTY = 0.8, 0.5
 OPENING = words(200)
 FORKS = [OPENING + words(n, seed=n) for n in (9, 300, 41, 20, 130, 5)]
 
 
+def bonus(i, reply):
+    """Of `seeded` replies, for each token: its noise and its penalty, in units of a logit."""
+    added = TEMPERATURE * gumbel_noise(i, len(FORKS[i]) + len(reply), 1024)
+    added[list(set(reply))] -= PENALTY
+    return added
+
+
+def test_that_bonus_explains_each_sample(serve):
+    reply = seeded(serve(), 0).wait()
+    for at, token in enumerate(reply.sampled):
+        added, allowed = bonus(0, reply.tokens[:at]), token.alternatives
+        assert token.logprob + added[token.id] >= max(s + added[t] for t, s in allowed) - 1e-4
+
+
 def seeded(engine, i, **fields):
-    sampling = SamplingOptions(temperature=0.8, top_k=20, presence_penalty=0.5, seed=i)
+    sampling = SamplingOptions(TEMPERATURE, 20, 1.0, 0.0, presence_penalty=PENALTY, seed=i)
     script = Script(words(30, seed=i)) if i == 2 else None
     return send(engine, FORKS[i], 40, sampling, logprobs=5, constraint=script, **fields)
 
@@ -64,7 +82,7 @@ def test_seeded_replies_are_the_same_alone_and_in_a_crowd(serve, family, device,
     inside(engine, lambda: join(0, then=once_sampled(3, lambda _: join(2, 1, then=later))))
     until(lambda: len(crowd) == len(FORKS))
     for i in (0, 1, 2, 3, 5):
-        assert_same_logits(crowd[i].wait(), alone[i])
+        assert_same_logits(crowd[i].wait(), alone[i], partial(bonus, i))
     settle(engine)
     assert_pages_add_up(engine)
 

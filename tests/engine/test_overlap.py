@@ -43,7 +43,8 @@ def test_a_prompts_chunks_follow_each_other_through_the_stages(
     whole = ask(serve(family, devices.partition(",")[0], **options), prompt, 6)
     assert ask(serve(family, devices, **options), prompt, 6).tokens == whole.tokens
     if family == "gemma4":  # its later layers read the KV of earlier ones
-        assert not together and "take turns" in caplog.text
+        alike = len(set(devices.split(","))) == 1  # only those would have gained
+        assert not together and ("take turns" in caplog.text) == alike
     elif devices == "cpu,cpu":
         assert sum(len(steps) == 2 for steps in together) >= 3
 

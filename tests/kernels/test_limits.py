@@ -8,6 +8,7 @@ from mag.kernels.checks import verdicts
 from mag.kernels.checks.cases import CASES
 from mag.kernels.checks.limits import limit
 from mag.kernels.ir.graph import Shape
+from mag.kernels.ir.ops import indexer
 from mag.kernels.runtime.harness import Harness
 from tests.support.backends import VULKAN, opened
 
@@ -64,3 +65,15 @@ def test_in_float16_half_a_percent_is_caught(monkeypatch, where):
     exact = (case for case in CASES.values() if not backend.rounds_to_8_bits(case.op, case.kv))
     assert max(limit(backend, case) for case in exact) <= 0.004
     backend.close()
+
+
+@pytest.mark.parametrize(
+    ("got", "passes"),
+    [([0, 2], True), ([0, 3], True), ([3, 0], False), ([0, 1], False), ([0, 4], False)],
+)
+def test_an_indexer_may_turn_only_a_near_tie(got, passes):
+    """Block 4 ties with block 2 exactly, and then the earlier one must win."""
+    op, want = CASES["indexer"].op, torch.tensor([[0, 2]])
+    scores = torch.tensor([[20, 9.9, 10, 9.999, 10, -1]])
+    accepted = op.accepted(op.out, torch.tensor([got]), {op.out: want, indexer._SCORES: scores})
+    assert accepted.tolist() == [got if passes else [0, 2]]

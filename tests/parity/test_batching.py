@@ -6,7 +6,8 @@ from tests.support.logits import DEVICES, loaded, mean_kl, prose_tokens
 from tests.support.models import FAMILIES, SMOLLM, real_model, realistic_routing, tiny_model
 
 ROUNDING = 1e-4  # mean KL: a twentieth of what is allowed against transformers
-SEEDS = {"nemotron_h_moe": 1}  # with 0, two experts tie at one token, and a GPU's kernels differ
+# With 0, two experts tie at some token, and a GPU's kernels differ.
+SEEDS = {"nemotron_h_moe": 1, "gpt_oss": 7}
 
 
 def worst_kl(model, tokens, chunks):

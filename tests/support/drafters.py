@@ -279,7 +279,8 @@ PAIRS = {
     "mtp-qwen3next": lambda folder: mtp(folder, "qwen3next"),
     # Every expert is active, since rounding would turn a near tie between two of these.
     "mtp-qwen4": lambda folder: mtp(folder, "qwen4exp", indexer_budget=256, num_experts=8),
-    "mtp-glm": lambda folder: mtp(folder, "glm4moe"),
+    # With 16 experts, two tokens of the target's reply tie.
+    "mtp-glm": lambda folder: mtp(folder, "glm4moe", n_routed_experts=12),
     "mtp-glm-flash": lambda folder: mtp(folder, "glm4moelite"),
     "assistant": lambda folder: assistant(folder, "gemma4"),
     "dflash": lambda folder: block(folder, "dflash", "qwen35"),

@@ -198,12 +198,20 @@ def settle(engine):
     return engine.snapshot
 
 
-def assert_same_logits(warm, cold):
-    """Of two replies with `logprobs`, as far as they sampled the same tokens, and one further."""
+def assert_same_logits(warm, cold, bonus=None):
+    """Of two replies with `logprobs`, as far as they sampled the same tokens, and one further.
+
+    Unless they are greedy, `bonus(tokens so far)` is what sampling adds to each token's score.
+    """
     assert warm.finished.reason == cold.finished.reason == "length", warm.finished
-    for ours, theirs in zip(warm.sampled, cold.sampled, strict=True):
+    for at, (ours, theirs) in enumerate(zip(warm.sampled, cold.sampled, strict=True)):
         scores = [[score for _, score in token.alternatives] for token in (ours, theirs)]
         assert scores[0] and scores[0] == pytest.approx(scores[1], abs=0.1)
+        if ours.id != theirs.id and bonus:
+            added = bonus(cold.tokens[:at])
+            lead = theirs.logprob + added[theirs.id] - ours.logprob - added[ours.id]
+            assert abs(lead) < 0.1, "they differ, and not at a near tie"
+            break
         if ours.id != theirs.id:
             assert ours.id in [token for token, _ in theirs.alternatives[:3]]
             assert scores[1][0] - scores[1][1] < 0.1, "they differ, and not at a near tie"

@@ -75,11 +75,11 @@ def sample(
         ranked = ranked[: max(1, int((shares.cumsum(0) - shares < sampling.top_p).sum()))]
     kept = (x >= ranked[-1]) & ((x - ranked[0]).exp() >= sampling.min_p)
     return int(
-        (x + _noise(sampling.seed, position, len(x))).masked_fill(~kept, -torch.inf).argmax()
+        (x + gumbel_noise(sampling.seed, position, len(x))).masked_fill(~kept, -torch.inf).argmax()
     )
 
 
-def _noise(seed: int, position: int, count: int) -> Tensor:
+def gumbel_noise(seed: int, position: int, count: int) -> Tensor:
     low, high = (np.array([seed >> shift & 0xFFFFFFFF], np.uint32) for shift in (0, 32))
     key = _mix(_mix(low ^ _mix(high)) + np.uint32(position))
     bits = _mix(_mix(np.arange(count, dtype=np.uint32) + np.uint32(0x9E3779B9)) ^ key)

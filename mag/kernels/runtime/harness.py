@@ -131,9 +131,11 @@ class Harness:
         op, errors = self.op, [0.0]
         pairs = {}
         for value in op.outputs:
-            wanted = [(i, self._as_held(value, r)) for i, r in enumerate(results) if r]
-            got = torch.cat([held[value][i, : len(want)] for i, want in wanted]).float()
-            pairs[value] = got, torch.cat([want for _, want in wanted]).float()
+            sessions = [
+                self._compared(value, held[value][i], r) for i, r in enumerate(results) if r
+            ]
+            got, want = (torch.cat(side).float() for side in zip(*sessions, strict=True))
+            pairs[value] = got, want
         own = {value: got for value, (got, _) in pairs.items()}
         for value, want in op.rederived(reference.ReferenceSession(device=got.device), own).items():
             pairs[value] = own[value], want.float()
@@ -185,6 +187,13 @@ class Harness:
                 held = self._as_held(value, result)
                 whole[i, : len(held)] = held
         return whole
+
+    def _compared(
+        self, value: ops.Value, held: torch.Tensor, result: reference.Values
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """One session's rows of an output, and what they should be."""
+        got = held[: len(self._as_held(value, result))]
+        return got, self._as_held(value, {value: self.op.accepted(value, got, result)})
 
     def _as_held(self, value: ops.Value, result: reference.Values) -> torch.Tensor:
         last_only = value.per_session and not self.shape.every_token

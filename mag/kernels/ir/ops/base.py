@@ -222,6 +222,10 @@ class Op:
         """Outputs that rounding may tip over, as they follow from a kernel's other outputs."""
         return {}
 
+    def accepted(self, value: Value, got: torch.Tensor, results: Values) -> torch.Tensor:
+        """The reference's rows of an output, but those of `got` where it only turned a near tie."""
+        return results[value]
+
     # The rest follows from its fields.
 
     def find(self, kind: type[T]) -> list[T]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from mag.kernels.ir.control import NOT_FINITE, NOTHING
 from mag.kernels.ir.ops.append_kv import AppendKV, KVCache, positions, rotated
@@ -21,6 +21,12 @@ from mag.kernels.ir.ops.base import (
 from mag.kernels.ir.ops.examples import frequencies
 from mag.kernels.ir.ops.norm import RMSNorm, normed, random_norm
 from mag.kernels.ir.weights import KvType, Weight
+
+if TYPE_CHECKING:
+    import torch
+
+_SCORES = Value(1, "float")  # under which the reference leaves every block's
+_NEAR_TIE = 1e-3  # of a row's best score: a query or a key rounded the other way in float16
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +93,21 @@ class Indexer(Op):
         broken = (~scores.isfinite() & (numbers < whole)).any(-1, keepdim=True) & (whole > count)
         scores = scores.nan_to_num(0).masked_fill(numbers >= whole, -1)
         best = scores.sort(descending=True, stable=True).indices[:, :count].sort().values
-        return {self.out: best.masked_fill(best >= whole, NOTHING).masked_fill(broken, NOT_FINITE)}
+        best = best.masked_fill(best >= whole, NOTHING).masked_fill(broken, NOT_FINITE)
+        return {self.out: best, _SCORES: scores}
+
+    def accepted(self, value: Value, got: torch.Tensor, results: Values) -> torch.Tensor:
+        """Blocks in rising order whose scores are the best ones', to within rounding."""
+        want, scores = results[value], results[_SCORES]
+        got = got.to(want)
+        ours, theirs = (
+            scores.gather(1, each.clamp(0, scores.shape[1] - 1)).sort().values
+            for each in (got, want)
+        )
+        close = (ours - theirs).abs() <= _NEAR_TIE * theirs[:, -1:]
+        rising = (got.diff() > 0).all(1) & (got[:, 0] >= 0) & (want >= 0).all(1)
+        tipped = rising & close.all(1) & (ours != theirs).any(1)  # an exact tie has its rule
+        return got.where(tipped[:, None], want)
 
     def prerequisites(self) -> list[Op]:
         k = Value(self.kv_cache.width)
