@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 
+import numpy as np
 import psutil
 import pytest
 
@@ -178,6 +179,16 @@ def test_a_load_beside_a_busy_model_stays_under_the_cap(serve, local_model, monk
     assert len(executors) == 2 and 0.9 * cap < max(held) <= cap
 
 
+def test_buffers_for_packing_and_measuring_follow_the_cap(serve, device):
+    engine = serve("llama", device)
+    engine.load()
+    backend = engine._core.manager.loader.backend
+    assert inside(engine, lambda: backend.probe_bytes(1 << 28)) == 1 << 28
+    engine.command(Limit(memory=settle(engine).memory.held + (128 << 20)))
+    until(lambda: inside(engine, backend.spare_bytes) < 160 << 20)
+    assert inside(engine, lambda: backend.probe_bytes(1 << 28)) < 40 << 20
+
+
 def test_a_model_that_fits_alone_is_not_split_to_fit_beside_another(
     serve, local_model, monkeypatch
 ):
@@ -309,5 +320,6 @@ def test_ten_loads_and_unloads_leave_memory_level(tmp_path, device):
             engine.command(Unload())
             until(lambda: state_of(engine) == "unloaded")
             levels.append(inside(engine, level))
-    (ram, gpu, files), (last_ram, last_gpu, last_files) = levels[1], levels[-1]
-    assert last_ram - ram < weights and last_gpu - gpu < weights and last_files <= files, levels
+    # On a busy GPU machine, the process still grows once or twice in the first few.
+    ram, gpu, files = np.subtract(levels[-1], levels[5])
+    assert max(ram, gpu) / 4 < weights / 8 and files <= 0, levels

@@ -11,9 +11,9 @@ from mag.formats.encodings import ENCODINGS
 from mag.formats.tensor import Tensor
 from mag.formats.versions import OpenFile
 from mag.kernels.ir.weights import F32, AsyncRead, Weight
-from mag.kernels.memory.read_ahead import WINDOW_BYTES, read_ahead
+from mag.kernels.memory.read_ahead import read_ahead
 
-CPU, AHEAD = torch.device("cpu"), 3
+CPU, AHEAD, WINDOW = torch.device("cpu"), 3, 48 << 20
 
 
 def noting(events, broken=()):
@@ -29,8 +29,8 @@ def noting(events, broken=()):
         events.append(("begin", start))
         return end
 
-    weight = Weight("w", (10, WINDOW_BYTES // 4 // AHEAD), F32, AsyncRead(begin))
-    return read_ahead([(weight, range(n, n + 1)) for n in range(10)], CPU)
+    weight = Weight("w", (10, WINDOW // 4 // AHEAD), F32, AsyncRead(begin))
+    return read_ahead([(weight, range(n, n + 1)) for n in range(10)], CPU, WINDOW)
 
 
 def on_their_way(events):
@@ -72,7 +72,7 @@ def stored(tmp_path):
 def test_overlapping_reads_of_a_file_give_its_numbers(stored, device):
     numbers, _, tensor = stored
     spans = [range(5000), range(1, 2), range(7, 2055), range(100, 4999)]
-    parts = read_ahead([(tensor.weight(), rows) for rows in spans], torch.device(device))
+    parts = read_ahead([(tensor.weight(), rows) for rows in spans], torch.device(device), WINDOW)
     for rows, part in zip(spans, parts, strict=True):
         assert np.array_equal(part.dequantise().cpu(), numbers[rows])
 
@@ -81,4 +81,4 @@ def test_a_file_that_was_cut_short_fails_the_read(stored, device):
     _, path, tensor = stored
     path.write_bytes(b"short")
     with pytest.raises(FileChangedError):
-        list(read_ahead([(tensor.weight(), range(5000))] * 2, torch.device(device)))
+        list(read_ahead([(tensor.weight(), range(5000))] * 2, torch.device(device), WINDOW))

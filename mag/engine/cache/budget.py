@@ -75,6 +75,7 @@ class DeviceBudget:
         self.soft_limit = 0  # less the reserve
         self.highest_limit = 0  # what waiting for other programs might bring back
         self._backend, self._cap = backend, cap
+        backend.unused = lambda: self.unused
         self.measure(overhead=True)
 
     @property

@@ -12,19 +12,20 @@ from mag.kernels.ir.weights import QuantizedTensor, Weight
 if TYPE_CHECKING:
     import torch
 
-WINDOW_BYTES = 192 << 20
-
 
 def read_ahead(
-    parts: Iterable[tuple[Weight, range]], device: torch.device
+    parts: Iterable[tuple[Weight, range]], device: torch.device, window: int
 ) -> Generator[QuantizedTensor, None, None]:
-    """Those ranges of the weights' first axes, in order. Closing it waits for what has begun."""
+    """Those ranges of the weights' first axes, in order, with `window` bytes on their way.
+
+    Closing it waits for what has begun.
+    """
     begun: deque[tuple[Callable[[], QuantizedTensor], int]] = deque()
     try:
         for weight, rows in parts:
             size = weight.nbytes * len(rows) // weight.shape[0]
             begun.append((weight.begin_read(rows.start, rows.stop, device), size))
-            while sum(size for _, size in begun) >= WINDOW_BYTES:
+            while sum(size for _, size in begun) >= window:
                 yield begun.popleft()[0]()
         while begun:
             yield begun.popleft()[0]()

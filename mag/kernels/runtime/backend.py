@@ -32,6 +32,8 @@ Activations = Literal["auto", "f16"]  # `auto` lets kernels round activations to
 Weights = Mapping[Weight, torch.Tensor]  # matrices as `pack` left them; the rest float32
 Where = Mapping[Weight | KVCache, int]  # a stage's number, for what is on one stage only
 
+_LEAST_PROBED = 16 << 20
+
 
 @dataclass(frozen=True)
 class Saving:
@@ -56,6 +58,7 @@ class Backend(ABC):
     fused = True  # whether it takes the ops that `planning.fusion` makes
     kind: DeviceKind = "gpu"  # what computes, for the cost model
     usual_depth = 32768  # tokens in KV over all sessions, at which kernels are tuned
+    unused: Callable[[], int] | None = None  # set by its budget: the bytes free within the cap
 
     @property
     def device_name(self) -> str:
@@ -142,6 +145,14 @@ class Backend(ABC):
         """What the device could still give, to mag or to another program."""
         return available_memory()
 
+    def spare_bytes(self) -> int:
+        """What it may take for a moment, as to pack weights or to measure itself."""
+        return self.unused() if self.unused else self.free_bytes()
+
+    def probe_bytes(self, most: int) -> int:
+        """For a buffer whose reading is timed. With a small one, the bandwidth comes out low."""
+        return min(max(self.spare_bytes() // 4, _LEAST_PROBED), most)
+
     def overhead_bytes(self) -> int:
         """What mag holds on the device beyond weights, tables and pools, such as a CUDA context."""
         return 0
@@ -155,17 +166,18 @@ class Backend(ABC):
 
     def bandwidth(self) -> float:
         """Bytes a second that the device reads from its memory."""
-        parts = np.array_split(np.ones(1 << 25, np.uint64), usable_threads())
+        data = np.ones(self.probe_bytes(1 << 28) // 8, np.uint64)
+        parts = np.array_split(data, usable_threads())
         with ThreadPoolExecutor(len(parts)) as threads:
 
             def read() -> None:
                 list(threads.map(np.ndarray.max, parts))
 
-            return (1 << 28) / min(self.seconds(read) for _ in range(3))
+            return data.nbytes / min(self.seconds(read) for _ in range(3))
 
     def link_bandwidth(self) -> float:
         """Bytes a second that come to a GPU from the host's memory."""
-        source = torch.zeros(64 << 20, dtype=torch.uint8, pin_memory=True)
+        source = torch.zeros(self.probe_bytes(64 << 20), dtype=torch.uint8, pin_memory=True)
         target = self.zeros(source.shape, source.dtype)
 
         def copy() -> None:

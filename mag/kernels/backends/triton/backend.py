@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -17,7 +17,7 @@ from weakref import WeakSet
 import torch
 import triton
 
-from mag.errors import MagError, OutOfMemoryError
+from mag.errors import MagError
 from mag.hardware import available_memory, usable_threads
 from mag.hardware.gpu import describe_gpus
 from mag.hardware.nvml import system_nvml
@@ -28,10 +28,10 @@ from mag.kernels.backends.triton.core.launch import (
     Launch,
     Site,
     announced,
-    cdiv,
     packing_of,
 )
-from mag.kernels.backends.triton.core.packing import BAND, dtype_of, matrix_bytes, pack
+from mag.kernels.backends.triton.core.packer import Packer, needing_room
+from mag.kernels.backends.triton.core.packing import dtype_of, matrix_bytes
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS
 from mag.kernels.backends.triton.driver.binary import Binary, Variant
 from mag.kernels.backends.triton.driver.compiler import Compiler
@@ -51,11 +51,10 @@ from mag.kernels.backends.triton.rows import ngrams
 from mag.kernels.ir import ops
 from mag.kernels.ir.graph import Graph, Shape
 from mag.kernels.ir.ops.ngram_embedding import NgramEmbedding
-from mag.kernels.ir.weights import KvType, QuantizedTensor, Weight
+from mag.kernels.ir.weights import KvType, Weight
 from mag.kernels.memory.expert_cache import ExpertCache
 from mag.kernels.memory.frame import PinnedTable, StepFrame
 from mag.kernels.memory.pool import Arena, HostArena
-from mag.kernels.memory.read_ahead import read_ahead
 from mag.kernels.memory.slabs import Slabs
 from mag.kernels.runtime.backend import GraphSetup, Saving, Weights
 from mag.kernels.runtime.launches.backend import LaunchBackend
@@ -64,7 +63,6 @@ from mag.kernels.runtime.step import Config, Fence, Program, SampledTokens
 
 log = logging.getLogger(__name__)
 
-_PACKED_AT_ONCE = 1 << 27  # weights; bounds the memory that loading takes beyond the model's
 _AMD_SHARED_BYTES = 64 << 10
 
 
@@ -86,15 +84,15 @@ class TritonKernels(LaunchBackend[Launch]):
         return LaunchRuntime(self, setup, weights)
 
     def pack(self, weight: Weight) -> torch.Tensor:
-        with self._reading(weight) as parts:
-            return _fill(self._room_for(weight), weight, parts)
+        with self._packer([weight]) as packer:
+            return packer.fill(self._room_for(weight), weight)
 
     def pack_all(
         self, matrices: Sequence[Weight], graph: Graph, saving: Saving | None
     ) -> Generator[torch.Tensor, None, None]:
-        with self._reading(*matrices) as parts:
+        with self._packer(matrices) as packer:
             for weight in matrices:
-                yield _fill(self._room_for(weight), weight, parts)
+                yield packer.fill(self._room_for(weight), weight)
 
     def pinned_table_bytes(self, op: NgramEmbedding) -> int:
         own_ram = not (self.unified or pinning_cap())
@@ -102,8 +100,8 @@ class TritonKernels(LaunchBackend[Launch]):
 
     def pinned_table(self, op: NgramEmbedding, pause: Callable[[], None]) -> PinnedTable:
         def fill(part: torch.Tensor, weight: Weight) -> None:
-            with self._reading(weight) as parts:
-                _fill(part, weight, parts)
+            with self._packer([weight]) as packer:
+                packer.fill(part, weight)
             pause()
 
         return ngrams.pin(op, self.pinned, fill, self.device)
@@ -142,13 +140,13 @@ class TritonKernels(LaunchBackend[Launch]):
 
     def _room_for(self, weight: Weight) -> torch.Tensor:
         *stacked, rows, _ = weight.shape
-        with _needing_room(weight):
+        with needing_room(weight):
             size = math.prod(stacked) * packing_of(weight).size(rows)
             return self._lasting(size, dtype_of(weight))
 
-    def _reading(self, *weights: Weight) -> closing[Generator[QuantizedTensor, None, None]]:
-        parts = ((weight, rows) for weight in weights for rows in _parts_of(weight))
-        return closing(read_ahead(parts, self.device))
+    def _packer(self, weights: Sequence[Weight]) -> closing[Packer]:
+        room = self.spare_bytes() - sum(weight.nbytes for weight in weights)
+        return closing(Packer(weights, self.device, room))
 
 
 class TritonBackend(TritonKernels):
@@ -246,7 +244,7 @@ class TritonBackend(TritonKernels):
         return float(start.elapsed_time(end)) / 1000
 
     def bandwidth(self) -> float:
-        data = torch.ones(min(1 << 28, self.free_bytes() // 8), device=self.device)
+        data = torch.ones(self.probe_bytes(1 << 30) // 4, device=self.device)
 
         def read() -> None:
             data.sum()
@@ -309,31 +307,6 @@ class TritonBackend(TritonKernels):
                 f"{self._gpu.name} has {self.card.shared_bytes}"
             )
         return loaded(variant, binary, self.card.target, self.device)
-
-
-def _parts_of(weight: Weight) -> list[range]:
-    """Of its first axis: whole matrices of a stack, or whole bands."""
-    count, step = weight.shape[0], max(1, _PACKED_AT_ONCE // math.prod(weight.shape[1:]))
-    step = step if len(weight.shape) > 2 else cdiv(step, BAND) * BAND
-    return [range(start, min(start + step, count)) for start in range(0, count, step)]
-
-
-def _fill(packed: torch.Tensor, weight: Weight, parts: Iterator[QuantizedTensor]) -> torch.Tensor:
-    """With the weight's own `parts`, which come next."""
-    done = 0
-    with _needing_room(weight):
-        for part in map(pack, islice(parts, len(_parts_of(weight)))):
-            packed[done : done + len(part)] = part
-            done += len(part)
-    return packed
-
-
-@contextmanager
-def _needing_room(weight: Weight) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise OutOfMemoryError(f"the GPU has no room left for {weight.name}") from error
 
 
 def _keep_torch_from_triton() -> None:

@@ -145,7 +145,7 @@ class VulkanBackend(LaunchBackend[Dispatch]):
         return self._gpu.queue.seconds(program)
 
     def bandwidth(self) -> float:
-        return self._reading("device", min(4 * self._filler.nbytes, self.free_bytes() // 8))
+        return self._reading("device", self.probe_bytes(4 * self._filler.nbytes))
 
     def link_bandwidth(self) -> float:
         return self._reading("host", 64 << 20)
