@@ -86,7 +86,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="mag-soak-") as folder:
         home, summary = Path(folder), {"seconds": args.seconds, "agents": AGENTS}
         # The experts must outweigh the room for sessions, which is larger on a GPU.
-        expert_bytes = models.write_all(home, 64 if args.device.startswith("cpu") else 256)
+        expert_bytes = models.write_all(home, 64 if args.device.startswith("cpu") else 512)
         server = Server(home, ["--device", args.device, *options])
         operator = Operator(server, Agents(server), expert_bytes)
         try:

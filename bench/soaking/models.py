@@ -8,6 +8,11 @@ import numpy as np
 import reference_model as reference
 from reference_model import F32, Recipe, Spec, matrix, norm
 
+from mag.formats import open_checkpoint
+from mag.kernels.ir.weights import DEFAULT_KV
+from mag.kernels.planning.cost import ModelCost
+from mag.kernels.planning.device import DeviceProfile
+from mag.models import trace
 from soaking.asks import Json
 
 HYBRID, PLAIN, EMBEDDER = "hybrid", "plain", "embedder"
@@ -45,6 +50,15 @@ def write_all(home: Path, experts: int) -> int:
     (folder / "config.toml").write_text("\n".join(tables))
     tensors = gguf.GGUFReader(folder / f"{HYBRID}.gguf").tensors
     return sum(t.n_bytes for t in tensors if "_exps" in t.name and "blk.4." not in t.name)
+
+
+def offloading_bytes(home: Path) -> int:
+    """By mag's estimate, a GPU with so much room holds the hybrid with half of its experts."""
+    cost = ModelCost.of(
+        trace(open_checkpoint(home / "config" / f"{HYBRID}.gguf")).graph, DEFAULT_KV
+    )
+    gpu = DeviceProfile("gpu", "", 0, None, "estimated", "", opened=True)
+    return round(cost.memory_bytes(gpu, CONTEXT) - cost.total.experts / 2)
 
 
 def _ends() -> list[Spec]:

@@ -8,7 +8,7 @@ from soaking.agents import AGENTS, Agents
 from soaking.asks import CHAT, OLLAMA_GENERATE, Ask, Json
 from soaking.embedders import Embedders
 from soaking.levels import GROWTH, MIB
-from soaking.models import CONTEXT, EMBEDDER, HYBRID, PLAIN
+from soaking.models import CONTEXT, EMBEDDER, HYBRID, PLAIN, offloading_bytes
 from soaking.server import Server
 
 SETTLE_SECONDS = 3  # for a lowered cap to take effect
@@ -57,8 +57,8 @@ class Operator:
         """False while the cap would leave too little beside what is loaded."""
         server, agents, fixed = self.server, self.agents, self.fixed
         chat = {"both": fixed[HYBRID] + fixed[PLAIN], "either": max(fixed[HYBRID], fixed[PLAIN])}
-        away = self.expert_bytes * (3 if server.on_gpu else 4) // 4  # a GPU keeps two layers' room
-        chat["part"] = max(fixed[HYBRID] - away, fixed[PLAIN])
+        part = offloading_bytes(server.home) if server.on_gpu else fixed[HYBRID] - self.expert_bytes
+        chat["part"] = max(part, fixed[PLAIN])
         chat["all"] = 4 * chat["both"]  # or the hybrid loads without its MTP head
         cap = self.overhead + fixed[EMBEDDER] + chat[holds] + self.room
         in_the_way = holds == "part" and uses(await server.status(), HYBRID)
