@@ -85,8 +85,9 @@ def main() -> None:
     args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory(prefix="mag-soak-") as folder:
         home, summary = Path(folder), {"seconds": args.seconds, "agents": AGENTS}
-        # The experts must outweigh the room for sessions, which is larger on a GPU.
-        expert_bytes = models.write_all(home, 64 if args.device.startswith("cpu") else 512)
+        # The experts must outweigh the room for sessions, which is larger on a GPU, and the
+        # embedding model. Else, with that unloaded, the hybrid just fits, with a short context.
+        expert_bytes = models.write_all(home, 96 if args.device.startswith("cpu") else 512)
         server = Server(home, ["--device", args.device, *options])
         operator = Operator(server, Agents(server), expert_bytes)
         try:
