@@ -51,7 +51,8 @@ class Speculator:
         self._chances: dict[Sequence, Chances] = {}
         self._missed: dict[Sequence, float] = defaultdict(float)  # plain steps lost to a backlog
         self._pace: dict[int, float] = {}  # a plain step's seconds for each byte, by its size
-        self._planning, self._rest = 0.0, 0  # a plan's seconds, and the steps until the next
+        self._planning = 0.0  # a plan's seconds
+        self._rest, self._rested = 0, 0  # plain steps between two plans, and so far
         shallow, deep = (step_cost(executor.graph, Shape(1, 1), n, executor.kv) for n in (0, 1))
         self._step_bytes, self._token_bytes = shallow.bytes, deep.bytes - shallow.bytes
         routed = [op for op in executor.graph.ops if isinstance(op, Experts)]
@@ -75,24 +76,19 @@ class Speculator:
         """By the tokens that the host has seen. `None` where plain steps are as good."""
         if not (self.drafters and self._pace) or all(seq.forced for seq in seqs):
             return None
-        if self._rest:
-            self._rest -= 1
+        if self._rested < self._rest:
+            self._rested += 1
             return None
         began, longest = time.monotonic(), self._shapes.longest(len(seqs))
         offers = [self._offers(seq, longest) for seq in seqs]
-        plan = self._best(seqs, offers, built_only=False)
+        plan = best = self._best(seqs, offers, built_only=False)
+        if best and not self._built(best):
+            plan = self._best(seqs, offers, built_only=True)
         self._planning = blend(self._planning, time.monotonic() - began)
-        if not plan:
-            self._rest = min(int(self._in_steps(seqs, self._planning) / _PLANNING_SHARE), MOST_REST)
-        elif not all(map(self._shapes.built, steps := self._steps(plan))):
-            stopgap = self._best(seqs, offers, built_only=True)
-            saving = (1 - (stopgap.gain if stopgap else 1) / plan.gain) / self._in_steps(seqs, 1.0)
-            hoped = any(draft[0].passes(1) for draft in plan.drafts if draft)
-            for step in (step for step in steps if not self._shapes.built(step)):
-                cost = self._in_steps(seqs, self._shapes.build_cost) * hoped
-                if cost <= max(self._allowance.steps, 0) and self._shapes.want(step, saving):
-                    self._allowance.add(-cost)
-            return plan if all(map(self._shapes.built, steps)) else stopgap
+        if best and plan is not best and self._build_for(seqs, best, plan.gain if plan else 1):
+            plan = best
+        rest = min(int(self._in_steps(seqs, self._planning) / _PLANNING_SHARE), MOST_REST)
+        self._rest, self._rested = 0 if plan else rest, 0
         return plan
 
     def shape_for(self, plan: DraftPlan[Drafter]) -> Shape:
@@ -203,9 +199,7 @@ class Speculator:
             return 1 + each_token(longest) * (total + 1)
 
         def usable(plan: DraftPlan[Drafter]) -> bool:
-            return any(plan.drafts) and (
-                not built_only or all(map(shapes.built, self._steps(plan)))
-            )
+            return any(plan.drafts) and (not built_only or self._built(plan))
 
         free = [[offer for offer in own if not offer.drafter.passes(1)] for own in offers]
         plan = best_plan(free, 0, verifying)
@@ -242,6 +236,21 @@ class Speculator:
                 self._missed[seq] += 1 - rival / plan.gain
                 due &= self._missed[seq] >= cost
         return due and plan.gain / (1 + debt * plan.gain) > rival
+
+    def _build_for(
+        self, seqs: abc.Sequence[Sequence], plan: DraftPlan[Drafter], gain_without: float
+    ) -> bool:
+        """Credit its missing steps with what they would have saved. True once all are built."""
+        saving = (1 - gain_without / plan.gain) * (1 + self._rested) / self._in_steps(seqs, 1.0)
+        hoped = any(draft[0].passes(1) for draft in plan.drafts if draft)
+        for step in (step for step in self._steps(plan) if not self._shapes.built(step)):
+            cost = self._in_steps(seqs, self._shapes.build_cost) * hoped
+            if cost <= max(self._allowance.steps, 0) and self._shapes.want(step, saving):
+                self._allowance.add(-cost)
+        return self._built(plan)
+
+    def _built(self, plan: DraftPlan[Drafter]) -> bool:
+        return all(map(self._shapes.built, self._steps(plan)))
 
     def _steps(self, plan: DraftPlan[Drafter]) -> list[DraftStep]:
         """Those that it runs: the verifying one, and a learned drafter's."""

@@ -268,3 +268,28 @@ def test_rows_go_to_the_session_whose_drafts_are_likelier():
     offers = [[Offer("a", [0.2, 0.04]), Offer("b", [0.9, 0.8, 0.1])], [Offer("a", [0.1])], []]
     plan = best_plan(offers, 0, lambda longest, total: 1 + 0.1 * total)
     assert plan.drafts == [("b", 2), None, None] and plan.gain == pytest.approx(4.7 / 3 / 1.2)
+
+
+class PensiveHead(Head, Pensive):
+    """Its plans are slow, and want a step that costs too much to make in hope."""
+
+    def follow(self, seq):
+        return Pensive.follow(self, seq)
+
+
+def test_planning_rests_while_a_plans_step_is_missing(monkeypatch):
+    simulation = PensiveHead(monkeypatch, 0.1, 0.1)
+    assert simulation.speed(0.95, 2000) > 0.95 and not simulation.ready
+
+
+class PensiveUnbuilt(Unbuilt):
+    def follow(self, seq):
+        self.now += 0.2
+        return super().follow(seq)
+
+
+def test_a_missing_step_earns_its_making_in_the_steps_between_plans_too(monkeypatch):
+    simulation = PensiveUnbuilt(monkeypatch, 0, 0.1)
+    simulation.acceptance, simulation.hindsight = 1, True
+    simulation.speed(1, 400)
+    assert simulation.ready
