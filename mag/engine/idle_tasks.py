@@ -81,7 +81,7 @@ class IdleTasks:
     def _prepare(self, managed: ManagedModel, now: float) -> bool:
         """Make the steps that would later hold up a reply. Asked-for tuning goes first."""
         loaded = managed.loaded
-        if not (loaded and loaded.executor.backend.slow_builds and managed.state == "ready"):
+        if not (loaded and managed.state == "ready"):
             return False
         if managed.tuning.asked and managed.tuning.due:
             return False

@@ -166,7 +166,10 @@ class ModelRunner:
 
     def prepare(self) -> bool:
         """In idle time, work at a step that is likely to be wanted. False if there is none."""
-        return self._mixed.prepare() or self.speculator.prepare()
+        if self.executor.backend.slow_builds:
+            return self._mixed.prepare() or self.speculator.prepare()
+        # Beside a quick model's decoding, a learned drafter would wait long for its steps.
+        return bool(self.executor.graph.drafts) and self.speculator.prepare()
 
     def drain(self) -> None:
         while self._steps:

@@ -38,7 +38,9 @@ def test_those_for_one_session_come_first_and_others_once_such_a_batch_has_run(s
     until(lambda: all(verifying_steps(engine, 2)))
 
 
-def test_a_learned_drafter_s_are_among_them(tmp_path):
+@pytest.mark.parametrize("slow_builds", [True, False])
+def test_a_learned_drafter_s_are_among_them(tmp_path, monkeypatch, slow_builds):
+    monkeypatch.setattr(CpuBackend, "slow_builds", slow_builds)
     with Engine(EngineOptions("cpu", tune=False, disk=0, sessions=2)) as engine:
         engine.add_model(LocalModel("target", drafters.mtp(tmp_path, "qwen35").gguf[0]))
         engine.load()
