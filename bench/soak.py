@@ -18,7 +18,8 @@ alone, LoRA adapters for both, and an embedding model. The clock starts once all
 32 agents of four people grow and fork conversations over every API, send images, and drop
 connections. Other clients embed texts. An operator cancels and pauses sessions, loads and unloads
 models, and moves the limits: the memory cap holds both chat models, one, or too little for the
-hybrid's experts. Between rounds all is unloaded, and the process is measured. It checks that:
+hybrid's experts. In lulls only two agents work, so that the MTP head drafts. Between rounds all is
+unloaded, and the process is measured. It checks that:
 
 - Every request that was not dropped gets a whole reply or a refusal, and the totals agree.
 - No reply is another's. A bias leaves each agent two letters of its own, or a schema one string.
@@ -45,7 +46,8 @@ from soaking.server import Server
 from soaking.snoop import snoop
 
 SPARE_ROUNDS = 3  # while drafting still compiles kernels, which stay loaded
-FEATURES = *ROUTES, *embedders.ROUTES, "with_adapter", "with_image", "snoops", "looks_offloaded"
+FEATURES = [*ROUTES, *embedders.ROUTES, "with_adapter", "with_image", "snoops"]
+FEATURES += ["looks_offloaded", "looks_mtp"]
 
 
 async def soak(operator: Operator, seconds: float, summary: Json) -> None:

@@ -36,6 +36,7 @@ class Agents:
         self.remarks = [self.message("user", 2 + i % 15) for i in range(256)]
         self.models = [HYBRID, PLAIN]  # the one in favour first
         self.strays = 0.0  # the share of requests for the other
+        self.at_work = AGENTS  # the others wait
 
     def message(self, role: str, words: int) -> Json:
         return {"role": role, "content": " ".join(self.random.choices(WORDS, k=words))}
@@ -104,6 +105,9 @@ class Agents:
     async def converse(self, number: int, until: float) -> None:
         async with self.server.client() as http:
             while time.monotonic() < until:
+                if number >= self.at_work:
+                    await asyncio.sleep(0.2)
+                    continue
                 ask = self.next_ask(number)
                 drop = self.random.expovariate(1) if self.random.random() < 0.1 else None
                 answer = await self.send(http, ask, drop)
@@ -112,7 +116,8 @@ class Agents:
                     self.histories[number] = [*ask.messages, reply]
                     if not (ask.password or ask.stop) and (ask.scored or ask.seed is not None):
                         self.answered[ask.scored].append((ask, answer))
-                await asyncio.sleep(self.random.uniform(0, 0.2))
+                lull = self.at_work < AGENTS  # with quiet, in which the drafts' steps are built
+                await asyncio.sleep(self.random.uniform(0, 2 if lull else 0.2))
 
     async def ask_again(self) -> Json:
         """The controls show what a wrong cache, adapter or image would look like."""

@@ -15,7 +15,9 @@ SETTLE_SECONDS = 3  # for a lowered cap to take effect
 UNBOOKED = {"serving": 32, "loading": 128}  # MiB of a GPU that mag measures only once it is idle
 # The model in favour, and what the cap holds beside the embedding model and a few sessions.
 PHASES = [(HYBRID, "both"), (PLAIN, "either"), (HYBRID, "part"), (HYBRID, "all")]
-PHASES += [(PLAIN, "both"), (HYBRID, "either")]
+PHASES += [(HYBRID, "lull"), (PLAIN, "both"), (HYBRID, "either")]
+IDLE_ROOM = 1024 * MIB  # that must be free for mag to build steps in idle time
+IN_A_LULL = 2  # agents at work. With all of them, an MTP head never pays
 
 
 class Operator:
@@ -59,7 +61,7 @@ class Operator:
         chat = {"both": fixed[HYBRID] + fixed[PLAIN], "either": max(fixed[HYBRID], fixed[PLAIN])}
         part = offloading_bytes(server.home) if server.on_gpu else fixed[HYBRID] - self.expert_bytes
         chat["part"] = max(part, fixed[PLAIN])
-        chat["all"] = 4 * chat["both"]  # or the hybrid loads without its MTP head
+        chat["all"] = chat["lull"] = 4 * chat["both"] + IDLE_ROOM  # for the MTP head and its steps
         cap = self.overhead + fixed[EMBEDDER] + chat[holds] + self.room
         in_the_way = holds == "part" and uses(await server.status(), HYBRID)
         if in_the_way or not await server.command("limit", memory=cap):
@@ -71,6 +73,7 @@ class Operator:
         self.cap, self.capped_at, self.capped_cpu = cap, time.monotonic(), server.cpu_seconds()
         agents.models = sorted(agents.models, key=lambda model: model != favoured)
         agents.strays = 0.5 if holds in ("both", "all") else 0.01
+        agents.at_work = IN_A_LULL if holds == "lull" else AGENTS
         return True
 
     async def reload(self, model: str) -> None:
