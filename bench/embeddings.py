@@ -9,6 +9,7 @@ source, from a line to a page long. Tokenising is timed too.
 
 import argparse
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -30,6 +31,7 @@ MODELS = (
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 )
 QUERY = "When does the prefix cache evict a session?"
+SPECIAL = re.compile(r"\[(CLS|SEP|MASK|PAD|UNK)]|<(/?s|mask|pad|unk)>")
 FOREIGN = (
     "Der Zwischenspeicher verdrängt zuerst, was am längsten ungenutzt blieb.",
     "前缀缓存会先淘汰最久未使用的内容。",
@@ -41,7 +43,9 @@ FOREIGN = (
 def passages(count: int) -> list[str]:
     files = sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("mag/engine/**/*.py")])
     blocks = [b.strip()[:2000] for file in files for b in file.read_text().split("\n\n")]
-    return [*FOREIGN, *random.Random(0).sample([b for b in blocks if len(b) > 40], count - 4)]
+    # A special token's name is plain text to mag, and that token to its peer.
+    blocks = [b for b in blocks if len(b) > 40 and not SPECIAL.search(b)]
+    return [*FOREIGN, *random.Random(0).sample(blocks, count - len(FOREIGN))]
 
 
 def timed(work: Callable[[], object]) -> tuple[float, float]:
