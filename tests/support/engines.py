@@ -236,6 +236,9 @@ def assert_pages_add_up(engine, model=None):
             runner.admission.due = True
         tiers, nodes = cache.tiers, cache.tree.nodes
         assert {*cache.tree.on_device()} == {n for n in nodes if n.kv.device or n.state.device}
+        ends = (n for n in nodes if not (n.pins or any(c.kv.device for c in n.children.values())))
+        free = [*(n.state for n in nodes), *(n.kv for n in ends)]
+        assert cache.evictor.oldest() == min((c.used for c in free if c.device), default=None)
         expected = {
             tiers.device[0]: [n.kv.device for n in nodes] + [x.pages for x in cache.leases],
             tiers.device[1]: [n.state.device for n in nodes] + [[x.slot] for x in cache.leases],

@@ -19,6 +19,8 @@ class Evictor:
     def __init__(self, tiers: Tiers) -> None:
         self._tiers, self._tree = tiers, tiers.tree
         self._pages, self._states = tiers.device
+        self._queue: list[tuple[float, Node, CacheKind]] = []  # by last use, the oldest at its end
+        self._placements = 0  # the tree's, when that was sorted
 
     def oldest(self) -> float | None:
         """When the next thing to be evicted was last used."""
@@ -77,14 +79,26 @@ class Evictor:
         return self._tiers.transfers.wait_for_one()
 
     def _victim(self, kinds: Iterable[CacheKind]) -> tuple[Node, CacheKind] | None:
-        found, states, pages = [], CacheKind.STATE in kinds, CacheKind.KV in kinds
-        for node in self._tree.on_device():
-            if states and node.state.device:
-                found.append((node, CacheKind.STATE))
-            free = pages and node.kv.device and not node.pins
-            if free and not any(child.kv.device for child in node.children.values()):
-                found.append((node, CacheKind.KV))
-        return min(found, key=last_use, default=None)
+        """A run of evictions sorts once, so a lowered cap takes time in step with what goes."""
+        if self._placements != self._tree.placements:
+            self._sort()
+        for at in reversed(range(len(self._queue))):
+            used, node, kind = self._queue[at]
+            copies = node.copies(kind)
+            if not copies.device:
+                del self._queue[at]
+            elif copies.used != used:  # a use only moves it back, so unseen ones do not matter
+                self._sort()
+                return self._victim(kinds)
+            elif kind in kinds and (kind is CacheKind.STATE or _is_free_end(node)):
+                return node, kind
+        return None
+
+    def _sort(self) -> None:
+        kinds = CacheKind.STATE, CacheKind.KV
+        things = [(n, k) for n in self._tree.on_device() for k in kinds if n.copies(k).device]
+        self._queue = [(last_use(thing), *thing) for thing in sorted(things, key=last_use)][::-1]
+        self._placements = self._tree.placements
 
     def _useless(self, node: Node) -> bool:
         return not (node.children or self._tiers.resumable(node))
@@ -93,3 +107,7 @@ class Evictor:
         if node.state.device and not node.state.clean:
             return False
         return kind is CacheKind.STATE or node.kv.clean or self._useless(node)
+
+
+def _is_free_end(node: Node) -> bool:
+    return not (node.pins or any(child.kv.device for child in node.children.values()))

@@ -122,11 +122,12 @@ class RadixTree:
         self.roots: dict[str, Node] = {}  # by cache salt, so that no match crosses between them
         self.nodes: dict[Node, None] = {}  # all but the roots, in a repeatable order
         self.version = 0  # rises whenever what is on the device, or who uses it, changes
+        self.placements = 0  # rises whenever something comes onto the device
         self._share = share
         self._placed: dict[Node, None] = {}  # all that are in memory, and some that have left it
 
     def in_memory(self) -> list[Node]:
-        """On the device or in RAM. Each eviction asks, and the disk may have many times as many."""
+        """On the device or in RAM. The disk may have many times as many."""
         self._placed = {n: None for n in self._placed if n.kv.in_memory or n.state.in_memory}
         return list(self._placed)
 
@@ -136,6 +137,7 @@ class RadixTree:
     def place(self, node: Node, kind: CacheKind, items: list[int]) -> None:
         """Give a node its copy on the device."""
         node.copies(kind).device, self._placed[node] = items, None
+        self.placements += 1
 
     def root(self, salt: str) -> Node:
         if salt not in self.roots:
