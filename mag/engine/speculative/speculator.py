@@ -87,8 +87,9 @@ class Speculator:
         self._planning = blend(self._planning, time.monotonic() - began)
         if best and plan is not best and self._build_for(seqs, best, plan.gain if plan else 1):
             plan = best
-        rest = min(int(self._in_steps(seqs, self._planning) / _PLANNING_SHARE), MOST_REST)
-        self._rest, self._rested = 0 if plan else rest, 0
+        self._rest = self._rested = 0
+        if not plan:
+            self._rest = min(int(self._in_steps(seqs, self._planning) / _PLANNING_SHARE), MOST_REST)
         return plan
 
     def shape_for(self, plan: DraftPlan[Drafter]) -> Shape:

@@ -270,11 +270,8 @@ def test_rows_go_to_the_session_whose_drafts_are_likelier():
     assert plan.drafts == [("b", 2), None, None] and plan.gain == pytest.approx(4.7 / 3 / 1.2)
 
 
-class PensiveHead(Head, Pensive):
+class PensiveHead(Pensive, Head):
     """Its plans are slow, and want a step that costs too much to make in hope."""
-
-    def follow(self, seq):
-        return Pensive.follow(self, seq)
 
 
 def test_planning_rests_while_a_plans_step_is_missing(monkeypatch):
