@@ -6,11 +6,14 @@ import re
 import shutil
 import subprocess
 import sys
-from itertools import chain
+from contextlib import closing
+from itertools import chain, islice
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
+import triton
 
 import mag.kernels.backends.triton
 from mag import paths
@@ -146,6 +149,21 @@ def test_a_kernel_that_fails_to_compile_is_named():
     with pytest.raises(MagError, match=r"kernel begin failed to compile for sm_90.*num_warps"):
         compiler.submit(broken).result()
     compiler.close()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a killed process has no signal there")
+def test_a_kernel_whose_compiler_was_killed_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    first, second = islice(variants(CARDS["sm_90"]), 2)
+    before = set(psutil.Process().children())
+    with triton.knobs.cache.scope(), closing(Compiler("sm_90", 1, lambda _, b: b)) as compiler:
+        compiler.submit(first).result()
+        (worker,) = set(psutil.Process().children()) - before
+        worker.kill()
+        with pytest.raises(MagError, match="the compiler was ended by signal 9"):
+            compiler.submit(second).result()
+        compiled = compiler.submit(second)
+        assert compiled.result().code and compiler.submit(second) is compiled
 
 
 def test_a_kernel_that_takes_other_parameters_than_it_is_passed_is_refused():

@@ -44,9 +44,11 @@ class Compiler:
         self._futures: dict[Variant, Future[Any]] = {}
 
     def submit(self, variant: Variant) -> Future[Any]:
-        if variant not in self._futures or self._futures[variant].cancelled():
-            self._futures[variant] = self._threads.submit(self._compile, variant)
-        return self._futures[variant]
+        """One that has failed is tried again: the cause may have been a shortage of memory."""
+        known = self._futures.get(variant)
+        if not known or known.cancelled() or (known.done() and known.exception()):
+            known = self._futures[variant] = self._threads.submit(self._compile, variant)
+        return known
 
     def rest(self) -> None:
         """Drop work that has not begun, and end the processes once they are free."""
@@ -96,8 +98,7 @@ class Compiler:
             worker.stdin.flush()
             result = pickle.load(worker.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            result = "the compiler crashed"
-            _end(worker)
+            result = _crash_of(worker)
         else:
             self._resting.put(worker)
         finally:
@@ -136,6 +137,15 @@ def _toolchain_key() -> str:
 def _end(worker: subprocess.Popen[bytes]) -> None:
     worker.kill()
     worker.communicate()
+
+
+def _crash_of(worker: subprocess.Popen[bytes]) -> str:
+    with suppress(subprocess.TimeoutExpired):
+        worker.wait(1)  # its pipes close before it has ended
+    _end(worker)
+    if (status := worker.returncode) < 0:
+        return f"the compiler was ended by signal {-status}"
+    return f"the compiler ended with status {status}"
 
 
 def _serve() -> None:
