@@ -117,7 +117,7 @@ class Agents:
                     if not (ask.password or ask.stop) and (ask.scored or ask.seed is not None):
                         self.answered[ask.scored].append((ask, answer))
                 lull = self.at_work < AGENTS  # with quiet, in which the drafts' steps are built
-                await asyncio.sleep(self.random.uniform(0, 2 if lull else 0.2))
+                await asyncio.sleep(self.random.uniform(0, 4 if lull else 0.2))
 
     async def ask_again(self) -> Json:
         """The controls show what a wrong cache, adapter or image would look like."""

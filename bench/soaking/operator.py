@@ -93,7 +93,9 @@ class Operator:
         server, agents = self.server, self.agents
         draw, phase_end = agents.random, 0.0
         while (now := time.monotonic()) < until:
-            if now > phase_end and self.begun:
+            # Where the head's kernels must first be compiled, one lull is too short for that.
+            lull_goes_on = agents.at_work == IN_A_LULL and not server.count["looks_mtp"]
+            if now > phase_end and self.begun and not lull_goes_on:
                 server.count["phases"] += 1
                 await server.command("limit", compute=draw.choice([100, 100, 100, 75, 40]))
             if now > phase_end:
