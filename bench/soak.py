@@ -13,12 +13,13 @@ On a GPU, from the repository's root. The folder keeps the compiled kernels for 
     python bench/soak.py --device cuda:0 --seconds 180
 
 It writes small models: a hybrid MoE with an MTP head and a vision encoder, one with attention
-alone, LoRA adapters for both, and an embedding model. The clock starts once all have answered.
+alone, LoRA adapters for both, and an embedding model. The clock starts once all have answered
+and, on a GPU, have been tuned.
 
 32 agents of four people grow and fork conversations over every API, send images, and drop
 connections. Other clients embed texts. An operator cancels and pauses sessions, loads and unloads
 models, and moves the limits: the memory cap holds both chat models, one, or too little for the
-hybrid's experts. In lulls only two agents work, so that the MTP head drafts. Between rounds all is
+hybrid's experts. In lulls only two agents work, and the MTP head drafts. Between rounds all is
 unloaded, and the process is measured. It checks that:
 
 - Every request that was not dropped gets a whole reply or a refusal, and the totals agree.
@@ -47,7 +48,7 @@ from soaking.snoop import snoop
 
 SPARE_ROUNDS = 3  # while drafting still compiles kernels, which stay loaded
 FEATURES = [*ROUTES, *embedders.ROUTES, "with_adapter", "with_image", "snoops"]
-FEATURES += ["looks_offloaded", "looks_mtp"]
+FEATURES += ["looks_offloaded", "lulls_with_mtp"]
 
 
 async def soak(operator: Operator, seconds: float, summary: Json) -> None:

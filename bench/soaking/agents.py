@@ -13,7 +13,18 @@ from pathlib import Path
 
 import httpx
 
-from soaking.asks import INFILL, OLLAMA, OLLAMA_GENERATE, RAW, RESPONSES, ROUTES, Answer, Ask, Json
+from soaking.asks import (
+    CHAT,
+    INFILL,
+    OLLAMA,
+    OLLAMA_GENERATE,
+    RAW,
+    RESPONSES,
+    ROUTES,
+    Answer,
+    Ask,
+    Json,
+)
 from soaking.models import ADAPTERS, CONTEXT, HYBRID, PLAIN
 from soaking.server import PATIENCE, Server
 
@@ -117,7 +128,15 @@ class Agents:
                     if not (ask.password or ask.stop) and (ask.scored or ask.seed is not None):
                         self.answered[ask.scored].append((ask, answer))
                 lull = self.at_work < AGENTS  # with quiet, in which the drafts' steps are built
-                await asyncio.sleep(self.random.uniform(0, 4 if lull else 0.2))
+                await asyncio.sleep(self.random.uniform(0, 2 if lull else 0.2))
+
+    async def write_freely(self) -> bool:
+        """One reply that no suffix matches. True if the MTP head has drafted for it."""
+        seed = self.random.getrandbits(32)
+        ask = Ask(AGENTS, HYBRID, CHAT, [self.message("user", 8)], 32, seed=seed)
+        await self.send(self.server.http, ask)
+        sessions = (await self.server.status())["sessions"]
+        return any(s["drafter"] == "mtp" for s in sessions if s["agent"] == f"agent-{AGENTS}")
 
     async def ask_again(self) -> Json:
         """The controls show what a wrong cache, adapter or image would look like."""

@@ -16,7 +16,8 @@ CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messag
 COMPLETIONS, INFILL = RAW = "/v1/completions", "/infill"
 OLLAMA_CHAT, OLLAMA_GENERATE = OLLAMA = "/api/chat", "/api/generate"
 ROUTES = {CHAT: 4, RESPONSES: 2, MESSAGES: 2} | dict.fromkeys(RAW + OLLAMA, 0.5)  # with weights
-LETTERS = string.ascii_letters + string.digits + "+-"
+LETTERS = string.ascii_letters + string.digits + "+-"  # two for each agent
+MARKS = "!#$%&()*,./:;=?@^_|~"  # for one more, whose replies seldom repeat themselves
 
 
 @functools.cache
@@ -43,7 +44,7 @@ class Ask:
 
     @property
     def letters(self) -> str:
-        return LETTERS[2 * self.agent : 2 * self.agent + 2]
+        return LETTERS[2 * self.agent : 2 * self.agent + 2] or MARKS
 
     @property
     def scored(self) -> bool:

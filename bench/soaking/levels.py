@@ -20,7 +20,7 @@ GROWTH |= {"threads": 8, "descriptors": 4}
 async def rest(server: Server) -> Json:
     """Bring the server to the same state as after every round, and measure it."""
     await server.command("limit", compute=100)
-    await server.wait(lambda s: all(each["state"] == "resting" for each in s["sessions"]))
+    await server.wait(at_rest)
     memory = (await server.unload())["memory"]
     await asyncio.sleep(0.5)
     helpers, began = len(server.process.children()), time.monotonic()
@@ -41,6 +41,10 @@ async def rest(server: Server) -> Json:
         "helpers_awaited": helpers,
         "kernels_compiled": len(list(kernels.glob("**/mag-v3/" + "?" * 64))),
     }
+
+
+def at_rest(status: Json) -> bool:
+    return all(each["state"] == "resting" for each in status["sessions"])
 
 
 def growth(server: Server, rounds: list[Json]) -> Json:

@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections import Counter
+from functools import partial
 
 from soaking.agents import AGENTS, Agents
 from soaking.asks import CHAT, OLLAMA_GENERATE, Ask, Json
 from soaking.embedders import Embedders
-from soaking.levels import GROWTH, MIB
+from soaking.levels import GROWTH, MIB, at_rest
 from soaking.models import CONTEXT, EMBEDDER, HYBRID, PLAIN, offloading_bytes
 from soaking.server import Server
 
@@ -47,6 +48,8 @@ class Operator:
             held = memories(await server.status())
             self.fixed[model] = max(each["weights"] + each["scratch"] for each in held)
             sessions.append(max(each["evictable"] for each in held))
+            if message and server.on_gpu:  # the code that the tuner loads there stays loaded
+                await server.wait(partial(tuned, model))
         agents.strays = 0.5
         await asyncio.gather(*(agents.send(server.http, agents.next_ask(n)) for n in range(AGENTS)))
         await asyncio.sleep(1.5)  # the overhead is measured once a second, when idle
@@ -73,8 +76,26 @@ class Operator:
         self.cap, self.capped_at, self.capped_cpu = cap, time.monotonic(), server.cpu_seconds()
         agents.models = sorted(agents.models, key=lambda model: model != favoured)
         agents.strays = 0.5 if holds in ("both", "all") else 0.01
-        agents.at_work = IN_A_LULL if holds == "lull" else AGENTS
+        agents.at_work = AGENTS
         return True
+
+    async def begin_lull(self, until: float) -> bool:
+        """False unless the MTP head has drafted by then.
+
+        A GPU runs so small a model too quickly for any draft to pay. So the head's turn is just
+        after a load, before mag has measured that.
+        """
+        server, agents = self.server, self.agents
+        agents.at_work = 0
+        await server.wait(at_rest)
+        await server.command("unload", model=HYBRID)
+        while time.monotonic() < until:
+            if await agents.write_freely():
+                server.count["lulls_with_mtp"] += 1
+                agents.at_work = IN_A_LULL
+                return True
+            await asyncio.sleep(2)  # the head's steps are built in idle time
+        return False
 
     async def reload(self, model: str) -> None:
         """Unload or load it, by mag's own command or by Ollama's."""
@@ -93,14 +114,14 @@ class Operator:
         server, agents = self.server, self.agents
         draw, phase_end = agents.random, 0.0
         while (now := time.monotonic()) < until:
-            # Where the head's kernels must first be compiled, one lull is too short for that.
-            lull_goes_on = agents.at_work == IN_A_LULL and not server.count["looks_mtp"]
-            if now > phase_end and self.begun and not lull_goes_on:
+            if now > phase_end and self.begun:
                 server.count["phases"] += 1
                 await server.command("limit", compute=draw.choice([100, 100, 100, 75, 40]))
             if now > phase_end:
                 phase = PHASES[(server.count["phases"] - 1) % len(PHASES)]
                 self.begun = await self.begin_phase(*phase)
+                if self.begun and phase[1] == "lull":
+                    self.begun = await self.begin_lull(until)
                 phase_end = now + seconds * self.begun
             running = [s for s in (await server.status())["sessions"] if s["state"] != "resting"]
             session, chance = draw.choice(running or [None]), draw.random()
@@ -156,6 +177,11 @@ def uses(status: Json, model: str) -> bool:
     running = (each["model"] for each in status["sessions"] if each["state"] != "resting")
     loaded = (each["id"] for each in status["models"] if each["state"] != "unloaded")
     return any(name.startswith(model) for name in (*running, *loaded))
+
+
+def tuned(model: str, status: Json) -> bool:
+    own = next(each for each in status["models"] if each["id"] == model)
+    return not own["tuning_enabled"] or (own["tuning"] or {}).get("state") == "done"
 
 
 def memories(status: Json) -> list[Json]:
