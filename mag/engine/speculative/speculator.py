@@ -234,7 +234,7 @@ class Speculator:
         for seq, draft in zip(seqs, plan.drafts, strict=True):
             if draft and draft[0] is drafter and (cost := drafter.backlog(seq) * each_token):
                 debt += cost / min(seq.limit - seq.num_scheduled, max(_HORIZON, seq.output_tokens))
-                self._missed[seq] += 1 - rival / plan.gain
+                self._missed[seq] += (1 - rival / plan.gain) * (1 + self._rested)
                 due &= self._missed[seq] >= cost
         return due and plan.gain / (1 + debt * plan.gain) > rival
 

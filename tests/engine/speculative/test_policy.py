@@ -290,3 +290,14 @@ def test_a_missing_step_earns_its_making_in_the_steps_between_plans_too(monkeypa
     simulation.acceptance, simulation.hindsight = 1, True
     simulation.speed(1, 400)
     assert simulation.ready
+
+
+def test_a_context_earns_its_reading_in_the_steps_between_plans_too(monkeypatch):
+    def tokens_before_it_is_read(kind):
+        simulation = kind(monkeypatch, 0.1, 0.1, 4000)
+        simulation.output_tokens = 10_000
+        while simulation.behind == 4000:
+            simulation.speed(0.9, 1)
+        return simulation.num_scheduled
+
+    assert tokens_before_it_is_read(Pensive) < 1.5 * tokens_before_it_is_read(Simulation)
