@@ -17,6 +17,7 @@ from mag.kernels.backends.vulkan.driver.gpu import GpuContext
 from mag.kernels.backends.vulkan.driver.queue import after_kernels
 from mag.kernels.backends.vulkan.driver.spirv import with_shared_accesses
 from mag.kernels.backends.vulkan.kernel import Dispatch, Kernel
+from mag.kernels.runtime.compiling import submit_once
 
 # In one submission. Drivers reset a GPU after as little as 2 s, and a small one does 1e12 a second.
 _MOST_FLOPS = 2e11
@@ -31,10 +32,7 @@ class Pipelines:
         self._futures: dict[Kernel, Future[Any]] = {}
 
     def submit(self, kernel: Kernel) -> Future[Any]:
-        known = self._futures.get(kernel)
-        if not known or known.cancelled() or (known.done() and known.exception()):
-            known = self._futures[kernel] = self._threads.submit(self._compile, kernel)
-        return known
+        return submit_once(self._threads, self._futures, self._compile, kernel)
 
     def _compile(self, kernel: Kernel) -> Any:
         code = spirv_of(kernel.name, kernel.source(self._gpu.adapter))

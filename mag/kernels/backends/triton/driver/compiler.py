@@ -24,6 +24,7 @@ from mag.kernels.backends.sources import source_digest
 from mag.kernels.backends.triton.core.cuda_source import CudaVariant
 from mag.kernels.backends.triton.driver.binary import Binary, Variant, binary_of
 from mag.kernels.backends.triton.driver.file_cache import CheckedCacheManager, check_cached_files
+from mag.kernels.runtime.compiling import submit_once
 from mag.system.processes import DETACHED
 
 BINARIES = "mag-v3"  # a folder in Triton's cache
@@ -44,11 +45,7 @@ class Compiler:
         self._futures: dict[Variant, Future[Any]] = {}
 
     def submit(self, variant: Variant) -> Future[Any]:
-        """One that has failed is tried again: the cause may have been a shortage of memory."""
-        known = self._futures.get(variant)
-        if not known or known.cancelled() or (known.done() and known.exception()):
-            known = self._futures[variant] = self._threads.submit(self._compile, variant)
-        return known
+        return submit_once(self._threads, self._futures, self._compile, variant)
 
     def rest(self) -> None:
         """Drop work that has not begun, and end the processes once they are free."""
