@@ -48,7 +48,7 @@ from soaking.snoop import snoop
 
 SPARE_ROUNDS = 3  # while drafting still compiles kernels, which stay loaded
 FEATURES = [*ROUTES, *embedders.ROUTES, "with_adapter", "with_image", "snoops"]
-FEATURES += ["looks_offloaded", "lulls_with_mtp"]
+FEATURES += ["looks_offloaded", "looks_mtp", "lulls_with_mtp"]
 
 
 async def soak(operator: Operator, seconds: float, summary: Json) -> None:
