@@ -255,3 +255,14 @@ def test_a_template_that_teaches_json_calls_and_drops_past_ones_lists_the_tools_
     text = chat.tokenizer.decode(chat.prompt(Conversation(LOOP, (READ,))).tokens)
     assert text.count(READ.description) == 1 and "Write <tool_call>" in text
     assert '<tool_call>\n{"name": "read"' in text
+
+
+@pytest.mark.parametrize(("when", "taught"), [("true", 0), ("messages[0].role != 'system'", 1)])
+def test_calls_are_explained_only_where_the_template_does_not(when, taught):
+    """Told of result tags that its template never writes, SmolLM3 invents the results."""
+    teaching = """Write <tool_call>{"name": f, "arguments": {}}</tool_call>"""
+    header = "{{ tools | tojson }}{% if " + when + " %}" + teaching + "{% endif %}"
+    source = f"{{% if tools %}}<|im_start|>system\n{header}<|im_end|>{{% endif %}}{CHATML}"
+    text = text_of(ChatFormat(chat_tokenizer(source)), *LOOP, tools=(READ,))
+    assert text.count(calls.JSON.instruction) == taught
+    assert text.count("Write <tool_call>") == 1 - taught

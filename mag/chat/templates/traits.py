@@ -40,6 +40,7 @@ class Traits:
     shows_tools: bool
     shows_calls: bool
     shows_results: bool
+    explains_calls: bool  # also beside a client's system text, which may replace its own
     arguments_as_text: bool
     first_system: bool
     late_system: bool
@@ -141,6 +142,7 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
         elif PYTHON.opener in tokenizer.special or "List of tools: [" in template.source:
             syntax = PYTHON
 
+    explained = template.plain(attempt(_SYSTEM, _USER, tools=[_TOOL]))
     late = attempt(_USER, _REPLY, _SYSTEM, _USER)
     token, user_header, reply_header = _headers(template)
     efforts: tuple[str, ...] = EFFORTS if "reasoning_effort" in template.source else ()
@@ -154,6 +156,7 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
         shows_tools=shows_tools and syntax is not None,
         shows_calls=shows_calls,
         shows_results="probe_result" in called and syntax is not None,
+        explains_calls=syntax is not None and syntax.opener in explained,
         arguments_as_text=as_text,
         first_system="probe_system" in attempt(_SYSTEM, _USER),
         late_system=late.find("probe_system") > late.find("probe_reply") >= 0,
