@@ -38,8 +38,7 @@ def template_inputs(
     if tools and not traits.shows_tools:
         listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         system.append(f"{_TOOLS_OPENING}{listing}\n</tools>")
-    untaught = not (traits.shows_calls or traits.explains_calls)
-    if tools and system and untaught and traits.syntax.instruction:
+    if tools and system and not traits.teaches_calls and traits.syntax.instruction:
         system.append(template.own(traits.syntax.instruction))
 
     messages: list[dict[str, Any]] = []

@@ -40,7 +40,7 @@ class Traits:
     shows_tools: bool
     shows_calls: bool
     shows_results: bool
-    explains_calls: bool  # also beside a client's system text, which may replace its own
+    teaches_calls: bool  # by showing past ones, or in words that a client's system text leaves
     arguments_as_text: bool
     first_system: bool
     late_system: bool
@@ -156,7 +156,7 @@ def find_traits(template: Template, tokenizer: Tokenizer) -> Traits:
         shows_tools=shows_tools and syntax is not None,
         shows_calls=shows_calls,
         shows_results="probe_result" in called and syntax is not None,
-        explains_calls=syntax is not None and syntax.opener in explained,
+        teaches_calls=shows_calls or (syntax is not None and syntax.opener in explained),
         arguments_as_text=as_text,
         first_system="probe_system" in attempt(_SYSTEM, _USER),
         late_system=late.find("probe_system") > late.find("probe_reply") >= 0,
