@@ -233,7 +233,9 @@ def one_agent(bench: Bench, writer: Writer, depth: int, before_load: int) -> Mes
             turn = bench.chat("one", [*turn.history, Message("user", writer.text(TURN_TOKENS))])
             waits.append(turn.figures["first_token_ms"])
         show("warm turn", median_ms=statistics.median(waits), all_ms=waits, **turn.usage)
-    show("one agent released", left_mib=mib(bench.released() - base))
+    left, now = bench.released() - base, bench.engine.snapshot.memory
+    scratch, overhead = mib(now.scratch - memory.scratch), mib(now.overhead - memory.overhead)
+    show("one agent released", left_mib=mib(left), scratch_mib=scratch, overhead_mib=overhead)
     turn = bench.chat("one", [*turn.history, Message("user", writer.text(TURN_TOKENS))])
     show("turn after the release", **turn.figures)
     return turn.history

@@ -103,6 +103,16 @@ def test_a_candidate_may_be_a_percent_off_only_if_the_default_nearly_is(
     assert choices(tuned(backend)[0]) == [winner, winner]
 
 
+def test_a_candidate_that_would_take_lasting_memory_is_never_run(backend, monkeypatch):
+    compiled, run, error = [], [], Harness.error
+    monkeypatch.setattr(Harness, "compile", lambda _, config: compiled.append(config) or [])
+    monkeypatch.setattr(Harness, "error", lambda h, config: run.append(config) or error(h, config))
+    monkeypatch.setattr(backend, "takes_lasting_memory", lambda _: compiled[-1] in (DEFAULT, FAST))
+    executor, tuner = tuned(backend)
+    assert choices(executor) == [DEFAULT, DEFAULT] and WRONG in run and FAST not in run
+    assert all(task.tried == task.candidates for task in tuner.progress.tasks)
+
+
 def test_a_fusion_that_loses_is_left_out(backend, monkeypatch):
     """Also by a result that was saved before another fusion existed."""
     lower = backend.lower

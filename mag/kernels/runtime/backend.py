@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
@@ -135,6 +135,10 @@ class Backend(ABC):
 
     def rounds_to_8_bits(self, op: Op, kv: KvType) -> bool:
         """Whether it rounds the op's inputs or weights so, which a check must allow for."""
+        return False
+
+    def takes_lasting_memory(self, compiled: Iterable[Future[Any]]) -> bool:
+        """Whether running these kernels once would cost memory until the process ends."""
         return False
 
     def remarks(self) -> Mapping[str, str]:

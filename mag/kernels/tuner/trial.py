@@ -75,6 +75,11 @@ def run(
             compiling = harness.compile(config)
             while wait(compiling, timeout=0.02).not_done:
                 yield best
+            if best and backend.takes_lasting_memory(compiling):
+                log.debug("%s: %s spills too much, and was left out", task.name, config)
+                best = best.model_copy(update={"tried": tried})
+                yield best
+                continue
             error = _error(harness, task, config, allowed)
             program = None if error is None else harness.timed(config, task.depth)
             if tried == 1:

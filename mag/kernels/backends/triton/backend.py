@@ -35,7 +35,7 @@ from mag.kernels.backends.triton.core.packing import dtype_of, matrix_bytes
 from mag.kernels.backends.triton.core.registry import CANDIDATES, LOWERINGS
 from mag.kernels.backends.triton.driver.binary import Binary, Variant
 from mag.kernels.backends.triton.driver.compiler import Compiler
-from mag.kernels.backends.triton.driver.kernels import loaded
+from mag.kernels.backends.triton.driver.kernels import CudaKernel, loaded
 from mag.kernels.backends.triton.driver.memory import (
     CudaMemory,
     DeviceArena,
@@ -203,6 +203,11 @@ class TritonBackend(TritonKernels):
         variants = dict.fromkeys(launch.variant for launch in launches)
         return [self._compiler.submit(variant) for variant in variants]
 
+    def takes_lasting_memory(self, compiled: Iterable[Future[Any]]) -> bool:
+        kernels = [each.result() for each in compiled if not (each.cancelled() or each.exception())]
+        with torch.cuda.device(self.device):
+            return any(isinstance(k, CudaKernel) and k.outgrows_stack() for k in kernels)
+
     def program(self, launches: Sequence[Launch]) -> Program:
         futures = [self._compiler.submit(launch.variant) for launch in launches]
         kernels = [future.result() for future in futures]
@@ -289,6 +294,7 @@ class TritonBackend(TritonKernels):
     def idle(self) -> None:
         super().idle()
         self._compiler.rest()
+        torch._C._cuda_clearCublasWorkspaces()  # 32 MiB, after a reference or an image
         torch.cuda.empty_cache()
 
     def close(self) -> None:

@@ -52,6 +52,12 @@ class CudaKernel:
         pointers = (ctypes.c_char_p * len(values))(*values)
         checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
 
+    def outgrows_stack(self) -> bool:
+        """The driver would then enlarge that of every thread that the GPU can hold, for good."""
+        local = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+        needed = checked(driver.cuFuncGetAttribute(local, self._function))
+        return bool(needed > checked(driver.cuCtxGetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE)))
+
     def _set(self, attribute: Any, value: int) -> None:
         checked(driver.cuFuncSetAttribute(self._function, attribute, value))
 
