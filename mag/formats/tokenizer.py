@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import tokenizers
-from tokenizers.models import Unigram, WordPiece
+from tokenizers.models import BPE, Unigram, WordPiece
 from tokenizers.pre_tokenizers import Metaspace, PreTokenizer
 
 # Files name one end token, and often not the one that ends a turn of chat.
@@ -71,6 +71,9 @@ class Tokenizer:
         """
         backend.no_padding()
         backend.no_truncation()
+        if isinstance(backend.model, BPE | Unigram):
+            # Its cache of words outlasts an unload, and BPE's takes up to 70 MiB in each thread.
+            backend.model._resize_cache(0)
         added = backend.get_added_tokens_decoder()
         self.backend = backend
         self.vocab_size: int = max(backend.get_vocab_size(False), max(added, default=0) + 1)

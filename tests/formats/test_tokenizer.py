@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 import pytest
 import tokenizers
 from hypothesis import given
@@ -6,6 +9,7 @@ from hypothesis import strategies as st
 from mag.errors import MagError
 from mag.formats import open_checkpoint
 from mag.formats.tokenizer import Tokenizer
+from mag.system.memory import trim_heap
 from tests.support.models import CHATML, CONTROL, USER_DEFINED, VOCABULARY, edit_json, tiny_model
 
 
@@ -98,3 +102,20 @@ def test_text_after_a_special_token_is_cut_as_in_the_whole_text():
     encode = Tokenizer(backend, byte_level=False).encode
     parts = [*encode("a", special=False), 3, *encode("a", special=False, follows=True)]
     assert parts == encode("a<s>a", special=True) == [2, 3, 1]
+
+
+def test_threads_keep_nothing_of_what_they_have_encoded(tokenizer):
+    """The library's cache of words would take 70 MiB of each."""
+    texts = [
+        " ".join(f"{'x' * 200}{i:b}" for i in range(at, at + 100)) for at in range(0, 9000, 100)
+    ]
+    texts = [text.replace("0", "a").replace("1", "b") for text in texts]
+
+    def resident():
+        trim_heap()
+        return psutil.Process().memory_info().rss
+
+    with ThreadPoolExecutor(1) as thread:
+        before = resident()
+        counts = list(thread.map(lambda text: len(tokenizer.encode(text, special=False)), texts))
+        assert min(counts) > 20_000 and resident() - before < 20 << 20
