@@ -22,11 +22,18 @@ from mag.bench import text
 from mag.formats import open_checkpoint
 from tests.support import oracles
 from tests.support.convert import convert
-from tests.support.logits import PROSE, loaded, mean_kl, prose_tokens, reference_logits, token_kl
+from tests.support.logits import (
+    PROSE,
+    choices,
+    loaded,
+    mean_kl,
+    prose_tokens,
+    reference_logits,
+    token_kl,
+)
 from tests.support.models import GRANITE, SMOLLM, edit_json, real_model
 
 PASSAGE = 256  # tokens
-CLEAR_LEAD = 1.0  # of the best logit over the second
 BLOCK, E4M3 = 128, torch.float8_e4m3fn
 
 
@@ -50,10 +57,9 @@ def llama_cpp(scratch: Path) -> Iterator[str]:
             ours = model.logits(tokens)
         with loaded(path, activations="f16") as model:
             wide = model.logits(tokens)
-        best = theirs.topk(2)
-        clear = best.values[:, 0] - best.values[:, 1] > CLEAR_LEAD
-        same = (ours.argmax(-1) == best.indices[:, 0])[clear]
-        yield f"{name}: same {int(same.sum())} of {len(same)}, KL {mean_kl(theirs, ours):.2g}"
+        same, clear = choices(theirs, ours)
+        kl = mean_kl(theirs, ours)
+        yield f"{name}: same {int(same[clear].sum())} of {int(clear.sum())}, KL {kl:.2g}"
         for engine, logits in (("llama.cpp", theirs), ("mag", ours), ("mag in f16", wide)):
             yield f"{name}: {engine} from float32 {mean_kl(exact, logits):.2g}"
 

@@ -12,7 +12,15 @@ from bench import reference_model
 from mag.formats import open_checkpoint
 from tests.support.configs import tiny_config
 from tests.support.convert import convert, write_gguf
-from tests.support.logits import PROSE, loaded, mean_kl, prose_tokens, reference_logits
+from tests.support.logits import (
+    CLEAR_LEAD,
+    PROSE,
+    choices,
+    loaded,
+    mean_kl,
+    prose_tokens,
+    reference_logits,
+)
 from tests.support.models import (
     FAMILIES,
     GRANITE,
@@ -25,7 +33,6 @@ from tests.support.oracles import llama_logits, llama_python, llama_tokens, llam
 
 pytestmark = pytest.mark.peer
 
-CLEAR_LEAD = 1.0  # of the best logit over the second
 TEXTS = {
     "prose": PROSE[:3000] + " It's 12345.678, THEY'LL say;\r\n\r\n  we've 1,000,000.  ",
     "code": inspect.getsource(textwrap)[:6000] + "\tif (x1<=0x2F) {\n\t\treturn   42;\n\t}\n\n",
@@ -50,9 +57,7 @@ def assert_same_choices(measured, path, tokens, least_clear):
 
 
 def assert_same_where_clear(measured, theirs, ours, least_clear, lead=CLEAR_LEAD):
-    best = theirs.topk(2)
-    clear = best.values[:, 0] - best.values[:, 1] > lead
-    same = ours.argmax(-1) == best.indices[:, 0]
+    same, clear = choices(theirs, ours, lead)
     measured("same at all positions", same.float().mean().item())
     assert measured("clear positions", int(clear.sum())) >= least_clear
     assert same[clear].all()

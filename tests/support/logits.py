@@ -23,6 +23,7 @@ from mag.models.lora import fit_adapter
 
 TORCH_DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
 DEVICES = (*TORCH_DEVICES, pytest.param("vulkan", marks=pytest.mark.vulkan(whole=True)))
+CLEAR_LEAD = 1.0  # of the best logit over the second
 PROSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
 
 
@@ -49,6 +50,12 @@ def token_kl(expected, actual):
 
 def mean_kl(expected, actual):
     return float(token_kl(expected, actual).mean())
+
+
+def choices(expected, actual, lead=CLEAR_LEAD):
+    """For each token, whether both choose alike, and whether the expected choice leads clearly."""
+    best = expected.topk(2)
+    return actual.argmax(-1) == best.indices[:, 0], best.values[:, 0] - best.values[:, 1] > lead
 
 
 class Loaded:
