@@ -24,7 +24,7 @@ from tests.kernels.triton import test_streaming
 from tests.support.backends import opened
 from tests.support.triton import CARDS, TARGETS, Interpreted
 
-PATIENT, HASTY = 8000, 1  # polls that an expert earns
+PATIENT, HASTY = 1 << 21, 1  # polls that an expert earns
 reseed(__name__)
 PLAIN = ops.Experts.example(Q4, Q4, Q5, 16, 4, 32, 32, True)
 KINDS = {
@@ -63,7 +63,14 @@ def backend(request):
 
 
 @pytest.fixture
-def uncalibrated(monkeypatch):
+def patient(monkeypatch):
+    """A GPU gives up after a tenth of a second, for which a busy machine may stall the CPU."""
+    monkeypatch.setattr(cpu_share, "MOST_POLLS", 8 * PATIENT)
+    monkeypatch.setattr(calibration, "_MOST_WORTH", PATIENT)
+
+
+@pytest.fixture
+def uncalibrated(monkeypatch, patient):
     class Calibrator:
         compiling = ()
 
@@ -150,7 +157,7 @@ def test_the_share_follows_the_waits_within_its_bounds(interpreter, answered, ta
     state, mail = torch.zeros(8, dtype=torch.int32), torch.zeros(32, dtype=torch.int64)
     state[:4], state[cpu_share.JOBS.value] = torch.tensor([taken, most, 3, 0]), 2
     mail[MailField.ANSWERED] = answered << 32
-    cpu_share.await_answer[1,](state, mail)
+    cpu_share.await_answer[1,](state, mail, cpu_share.MOST_POLLS)
     assert state[cpu_share.TAKEN.value] == after
 
 
@@ -198,6 +205,14 @@ def test_a_late_cpu_gets_a_rest_and_its_answer_is_not_taken_for_the_next(backend
     layer.cache.empty()
     layer.steer(4)
     assert layer.run([12, 13, 14, 15])[2:] == (4, 0)
+
+
+@pytest.mark.usefixtures("uncalibrated")
+def test_a_wait_is_bounded_whatever_the_credit(backend, layers, monkeypatch):
+    monkeypatch.setattr(cpu_share, "MOST_POLLS", 3)
+    layer = layers(backend, PLAIN)
+    layer.worker.deaf = True
+    assert layer.run([0, 1, 2, 3])[2:] == (0, 2)
 
 
 @pytest.mark.usefixtures("uncalibrated")
@@ -315,6 +330,7 @@ def test_a_load_says_why_the_cpu_gets_no_share(clocked, layers, monkeypatch, cap
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("patient")
 def test_a_real_load_finds_the_cpu_right_and_many_steps_agree(gpu, layers, caplog):
     caplog.set_level(logging.INFO)
     layer = layers(gpu, ops.Experts.example(Q4_K, Q4_K, Q8, 32, 8, 2048, 512, True))

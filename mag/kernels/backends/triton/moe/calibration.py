@@ -32,7 +32,7 @@ _CHECKED_ROWS = 1, 4
 _MOST_ERROR = 1e-2  # of a row. Rounding makes a tenth of that, and a lost expert ten times as much
 _LEAST_GAIN = 1.1
 _POLLS = 256  # that are timed
-_MOST_WORTH = MOST_POLLS.value // 8
+_MOST_WORTH = MOST_POLLS // 8
 
 
 class Calibration(NamedTuple):

@@ -57,7 +57,7 @@ MOST_ROWS = tl.constexpr(expert_worker.MOST_ROWS)
 # experts, and its answer has ARRIVED or not. REST counts down layers.
 TAKEN, MOST_TAKEN, WORTH, CREDIT, REST, TICKET, JOBS, ARRIVED = map(tl.constexpr, range(8))
 PARTS = tl.constexpr(32)
-MOST_POLLS = tl.constexpr(1 << 16)  # of one wait. A poll crosses the link, in a microsecond or two
+MOST_POLLS = 1 << 16  # of one wait. A poll crosses the link, in a microsecond or two
 FIRST_CREDIT, MOST_CREDIT = tl.constexpr(8), tl.constexpr(32)  # in units of WORTH
 REST_LAYERS = tl.constexpr(512)
 _LAST_TICKET = 1 << 30  # after which they begin again
@@ -134,11 +134,11 @@ def _receive(words: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def await_answer(state: tl.tensor, mail: tl.tensor) -> None:
+def await_answer(state: tl.tensor, mail: tl.tensor, MOST: tl.constexpr) -> None:
     """For one warp, since several could each see another answer."""
     ticket, jobs, worth = tl.load(state + TICKET) + 1, tl.load(state + JOBS), tl.load(state + WORTH)
     credit, rest = tl.load(state + CREDIT) + jobs * worth, tl.load(state + REST)
-    patience = tl.where(jobs > 0, tl.minimum(credit, MOST_POLLS), 0)
+    patience = tl.where(jobs > 0, tl.minimum(credit, MOST), 0)
     polls, arrived = tl.zeros_like(jobs), tl.zeros_like(jobs)
     while (polls < patience) & (arrived == 0):
         arrived = (_receive(mail + ANSWERED, jobs > 0) >> 32 == ticket).to(tl.int32)
@@ -275,7 +275,7 @@ class CpuShare:
         admit(kept)
         part = replace(op, out=ops.Value(width, "float"), epilogue=UNCHANGED)
         choice.lower(part, site.with_values({part.out: sums}), places=places)
-        site.launch(await_answer, (1,), warps=1, **shared)
+        site.launch(await_answer, (1,), warps=1, MOST=MOST_POLLS, **shared)
         site.launch(
             collect,
             (rows,),
@@ -297,7 +297,7 @@ class CpuShare:
         """Adds one wait of so many polls, to time them. Keep the result while that may run."""
         state = torch.zeros_like(self._state)
         state[JOBS.value], state[WORTH.value], state[TICKET.value] = 1, polls, -_LAST_TICKET
-        site.launch(await_answer, (1,), warps=1, state=state, mail=self._mail)
+        site.launch(await_answer, (1,), warps=1, state=state, mail=self._mail, MOST=MOST_POLLS)
         return state
 
     def close(self) -> None:
