@@ -16,8 +16,8 @@ DEVICES = [
     pytest.param("vulkan", marks=pytest.mark.vulkan(whole=True)),
 ]
 # Seconds; only a hang takes so long. On a GPU, and on Vulkan, a first load compiles its kernels.
-PATIENCE = 60 if os.environ.get("TRITON_INTERPRET") == "1" else 280
-PATIENCE = 600 if os.environ.get("MAG_TEST_VULKAN") else PATIENCE
+_COMPILES = os.environ.get("TRITON_INTERPRET") != "1" or os.environ.get("MAG_TEST_VULKAN")
+PATIENCE = 600 if _COMPILES else 60
 GREEDY = SamplingOptions(temperature=0)
 
 
