@@ -176,7 +176,8 @@ def reply_of(response):
 def other_scores(server, row, key=None):
     """The log-probabilities of a prompt, and of a reply that a schema dictates."""
     model = "a" if row["adapters"] == "lora" else "base"
-    body = {"model": model, "prompt": text(70, 4), "echo": True, "logprobs": 0, "max_tokens": 0}
+    # Under seed 4, two of Nemotron's experts tie to 3e-6, and a merged adapter's rounding turns it.
+    body = {"model": model, "prompt": text(70, 6), "echo": True, "logprobs": 0, "max_tokens": 0}
     response = server.http.post("/v1/completions", json=body, headers=key and bearer(key))
     assert response.status_code == 200, response.text
     form = {"type": "json_schema", "json_schema": {"schema": {"const": DICTATED}}}
