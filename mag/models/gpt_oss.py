@@ -56,6 +56,8 @@ def trace(checkpoint: Checkpoint) -> Graph:
 
 def _experts(t: Tracer, p: Parts, x: Value) -> Value:
     count, inner = expert_count(p), expert_width(p)
+    if not count:
+        raise p.error("has no experts in its settings")
     limit = p.config.number("swiglu_limit", default=7.0)
     alpha = p.config.number("swiglu_alpha", default=1.702)
     gate_bias, up_bias = _hidden_biases(p, count, inner)

@@ -26,7 +26,7 @@ def embeddings(t: Tracer, model: Parts, layers: int) -> dict[int, Value]:
     """By the layers that take them. They come first in a step, since the host looks them up."""
     listed = model.config.integers("ple.layers", "ple_layer_ids", default=())
     indexes = sorted({number - (not model.gguf) for number in listed})
-    if not set(indexes) <= set(range(layers)) or (model.gguf and len(indexes) > 1):
+    if not all(0 <= index < layers for index in indexes) or (model.gguf and len(indexes) > 1):
         named = ", ".join(map(str, listed))
         raise model.error(f"has n-gram embeddings in layers {named}, which is not supported")
     return {index: _embedding(t, model, model.layer(index)) for index in indexes}

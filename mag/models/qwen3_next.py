@@ -26,20 +26,25 @@ def trace(checkpoint: Checkpoint) -> Graph:
 
 def _delta_inputs(p: Parts, heads: DeltaNetHeads) -> DeltaNetInputs:
     """A fused matrix has all the rows of one key head, and then those of the next."""
-    each = heads.values // heads.keys
-    *parts, gates = _by_key_head(heads, [heads.key_dim] * 2 + [each * heads.dim] * 2)
-    rows, count = np.concatenate(parts), heads.channels + heads.width
+    each, count = heads.values // heads.keys, heads.channels + heads.width
     if p.gguf and not p.has("ssm_in"):
         qkv, z = p.split("attn_qkv_gate", {"attn_qkv": heads.channels, "attn_gate": heads.width})
+        rows, gates = _fused_rows(heads)
         qkv, z = p.elsewhere(qkv, "ssm_in", count, rows), p.elsewhere(z, "ssm_in", count, gates)
     else:
-        qkv, z = map(p.tensor("ssm_in", count, p.width).take, (rows, gates))
+        qkv, z = map(p.tensor("ssm_in", count, p.width).take, _fused_rows(heads))
         if not p.gguf:
             qkv = p.elsewhere(qkv, "attn_qkv", heads.channels)
             z = p.elsewhere(z, "attn_gate", heads.width)
     both = p.tensor("ssm_ba", 2 * heads.values, p.width)
     beta, alpha = map(both.take, _by_key_head(heads, [each, each]))
     return DeltaNetInputs(qkv, z, beta, alpha, retiled=False)
+
+
+def _fused_rows(heads: DeltaNetHeads) -> tuple[npt.NDArray[np.intp], npt.NDArray[np.intp]]:
+    """Those of q, k and v, and those of the gate. Call it once a tensor has confirmed `heads`."""
+    *parts, gates = _by_key_head(heads, [heads.key_dim] * 2 + [heads.width // heads.keys] * 2)
+    return np.concatenate(parts), gates
 
 
 def _by_key_head(heads: DeltaNetHeads, sizes: Sequence[int]) -> list[npt.NDArray[np.intp]]:

@@ -14,6 +14,8 @@ from mag.kernels.ir.weights import Weight
 from mag.models.parts import Parts
 from mag.models.yarn import Yarn
 
+_WIDEST_HEAD = 4096  # tables of this size are made before any tensor has confirmed it
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -41,6 +43,8 @@ class Rope:
         _check(p, rotated, head_dim)
         base = c.number("rope.freq_base", *_hf("rope_theta"), "rope_theta", default=base)
         if yarn := Yarn.of(c, truncate=truncate):
+            if base <= 1:
+                raise p.error(f"uses YaRN with a RoPE base of {base:g}: it must be over 1")
             stretch = yarn.stretch(rotated, base)
             return cls(_computed(rotated, base, lambda _: stretch), head_dim, yarn.gain**2)
         return cls(_computed(rotated, base, _stretch(p, rotated // 2)), head_dim)
@@ -85,6 +89,8 @@ def of_kind(p: Parts, head_dim: int, *, sliding: bool) -> Weight:
 
 
 def _check(p: Parts, rotated: int, head_dim: int) -> None:
+    if head_dim > _WIDEST_HEAD:
+        raise p.error(f"has heads of width {head_dim}: at most {_WIDEST_HEAD} is supported")
     if rotated % 2 or rotated > head_dim:
         raise p.error(f"rotates {rotated} dimensions of heads that have {head_dim}")
 

@@ -130,8 +130,8 @@ class Gemma4Vision(_Gemma):
             *({"rope_type": kind, "rope_theta": _ROPE_BASE} for kind in ("axial", "default")),
         )
         self._layers = tower.integer("block_count", "num_hidden_layers")
-        self._heads = tower.integer("attention.head_count", "num_attention_heads")
         self._inner = tower.integer("embedding_length", "hidden_size")
+        self._heads = tower.heads("num_attention_heads", self._inner, rotary=True)
         self._take_tensors()
         self._check(_OPENER, _CLOSER, "<pad>")
 

@@ -53,10 +53,10 @@ class QwenVision(VisionEncoder):
             *({"rope_type": kind, "rope_theta": _ROPE_BASE} for kind in ("axial", "default")),
         )
         self._layers = tower.integer("block_count", "depth")
-        self._heads = tower.integer("attention.head_count", "num_heads")
         self._patch = tower.integer("patch_size", "patch_size")
         self._merge = tower.integer("spatial_merge_size", "spatial_merge_size", default=2)
         self._inner = tower.integer("embedding_length", "hidden_size")
+        self._heads = tower.heads("num_heads", self._inner, rotary=True)
         tower.expect_processing(BICUBIC)
         tower.processor.expect("patch_size", self._patch)
         tower.processor.expect("merge_size", self._merge)
@@ -64,7 +64,7 @@ class QwenVision(VisionEncoder):
         area, c = (self._patch * self._merge) ** 2, tower.processor
         least = c.integer("min_pixels", "size.shortest_edge", default=FEWEST_TOKENS * area)
         most = c.integer("max_pixels", "size.longest_edge", default=MOST_TOKENS * area)
-        self._areas = least, min(most, MOST_TOKENS * area)
+        self._areas = min(least, MOST_TOKENS * area), min(most, MOST_TOKENS * area)
         self.axes = _axes(text, graph)
         self.mode = ImageMode(pairs=len(self.axes))
         self._take_tensors()

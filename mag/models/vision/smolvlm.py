@@ -43,8 +43,8 @@ class SmolVision(VisionEncoder):
         tower.names = NAMES
         tower.expect("hidden_act", "gelu_pytorch_tanh")
         self._layers = tower.integer("block_count", "num_hidden_layers", default=12)
-        self._heads = tower.integer("attention.head_count", "num_attention_heads", default=16)
         self._inner = tower.integer("embedding_length", "hidden_size", default=1152)
+        self._heads = tower.heads("num_attention_heads", self._inner, rotary=False, default=16)
         self._patch = tower.integer("patch_size", "patch_size")
         self._tile = tower.integer("image_size", "image_size")
         self._shuffle = tower.config.integer("vision.projector.scale_factor", "scale_factor")

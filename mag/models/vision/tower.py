@@ -48,6 +48,13 @@ class Tower:
         keys = (f"vision.{gguf}",) if self.gguf else tuple(f"vision_config.{k}" for k in keys)
         return self.config.integer(*keys, default=default)
 
+    def heads(self, key: str, width: int, *, rotary: bool, default: int | None = None) -> int:
+        """Their number. RoPE gives half of a head's pairs to rows, and half to columns."""
+        count = self.integer("attention.head_count", key, default=default)
+        if width % (count * (4 if rotary else 1)):
+            raise self.error(f"cannot divide a vision width of {width} into {count} heads")
+        return count
+
     def epsilon(self, key: str) -> float:
         keys = "vision.attention.layer_norm_epsilon", f"vision_config.{key}"
         return self.config.number(*keys, default=1e-6)
