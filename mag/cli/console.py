@@ -32,7 +32,9 @@ def print_table(
     table = Table(box=None, pad_edge=False)
     for index, title in enumerate(titles):
         justify: Literal["left", "right"] = "left" if index < left else "right"
-        table.add_column(title, justify=justify, no_wrap=index > 0, overflow="fold")
+        table.add_column(
+            Text(text.one_line(title)), justify=justify, no_wrap=index > 0, overflow="fold"
+        )
     for row in rows:
         table.add_row(*(Text(text.one_line(cell)) for cell in row))
     Console(width=None if fold and sys.stdout.isatty() else 10_000).print(table)

@@ -208,15 +208,13 @@ class Parts:
     def vector(
         self, name: str, size: int, change: Callable[[Floats], Floats] = np.copy, *, rows: int = 1
     ) -> Weight:
-        """The file may hold it in several `rows`."""
+        """The file may hold it in several `rows`. `change` gets it flat."""
         tensor = self.floats(name, rows, size // rows)
-        return computed(tensor.name, (size,), lambda: change(tensor.floats()))
+        return computed(tensor.name, (size,), lambda: change(tensor.floats().ravel()))
 
     def bias(self, matrix: str, size: int, order: npt.NDArray[np.intp] | None = None) -> Weight:
         """`order` is that in which the matrix's rows were taken."""
-        return self.vector(
-            f"{matrix}.bias", size, np.copy if order is None else lambda b: b.ravel()[order]
-        )
+        return self.vector(f"{matrix}.bias", size, np.copy if order is None else lambda b: b[order])
 
     def taps(self, name: str, channels: int, count: int) -> Weight:
         if count > CONV_RING:

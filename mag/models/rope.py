@@ -120,7 +120,7 @@ def _stretch(p: Parts, pairs: int) -> Callable[[Floats], Floats | float]:
     factor = c.number(*linear, *_hf("factor")) if kind == "linear" else 1.0
     if p.has("rope_freqs"):  # GGUF's form of Llama 3 scaling
         divisors = p.floats("rope_freqs", pairs)
-        return lambda _: factor * divisors.floats()
+        return lambda _: factor * divisors.floats().ravel()
     return lambda _: factor
 
 

@@ -5,13 +5,17 @@ import tracemalloc
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save
 
 from mag.errors import MagError
 from mag.formats import open_checkpoint
+from mag.kernels.ir.reference import ReferenceSession
 from mag.models import trace
 from mag.models.vision import Size, find_encoder
 from mag.models.vision.qwen import MOST_TOKENS
+from tests.support.damage import rewrite
 from tests.support.models import FAMILIES, edit_json, tiny_model
 from tests.support.vision import tiny_vision_model
 
@@ -51,6 +55,19 @@ def test_each_number_in_turn_is_taken_or_refused_in_little_memory(tmp_path, fami
 def test_the_cause_is_named(tmp_path, family, key, value, cause):
     with pytest.raises(MagError, match=cause):
         trace(with_setting(open_checkpoint(tiny_model(tmp_path, family)), key, value))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("family", ["qwen3", "qwen35", "minimax_m2"])
+def test_a_norm_with_a_further_axis_of_one_gives_the_same_logits(tmp_path, family, axis):
+    def logits():
+        return ReferenceSession().forward(trace(open_checkpoint(folder)).graph, [1, 2, 3])
+
+    folder = tiny_model(tmp_path, family, "hf")
+    expected, tensors = logits(), load_file(folder / "model.safetensors")
+    tensors |= {name: np.expand_dims(t, axis) for name, t in tensors.items() if "norm" in name}
+    rewrite(folder / "model.safetensors", save(tensors, {"format": "pt"}))
+    assert logits().equal(expected)
 
 
 def encoder_of(folder):

@@ -31,6 +31,12 @@ def test_a_run_that_cannot_be_shown_is_passed_over(root, caplog, change):
     assert f"{path} was passed over" in caplog.text
 
 
+def test_a_columns_title_stays_text(root):
+    columns = json.loads((path := min(root.glob("mag/data/bench/*"))).read_bytes())["columns"]
+    edit_json(path, columns=[columns[0] | {"title": "[/]\x1b[2J\udfff"}, *columns[1:]])
+    assert "[/]␛[2J\ufffd" in mag("bench", "--history")
+
+
 @pytest.mark.parametrize("change", [{"folders": 7}, {"backup": "a"}, {"entries": [[[], 1]]}])
 def test_a_damaged_record_changes_none_of_the_agents_files(root, change):
     path, settings = (

@@ -52,7 +52,7 @@ def _convolved(t: Tracer, p: Parts, name: str, inner: Callable[[Value], Value], 
     changes = p.runs(f"{name}_conv_proj", [taps * p.width // group] * 2)
 
     def blend(y: Value, side: int) -> Value:
-        base = computed(bases.name, (taps * p.width,), lambda: bases.floats()[side])
+        base = computed(bases.name, (taps * p.width,), lambda: bases.floats().reshape(2, -1)[side])
         return t.record(DynamicConv.of(y, base, t.linear(x, p.weight(changes[side]))))
 
     return blend(inner(blend(x, 0)), 1)

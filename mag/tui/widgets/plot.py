@@ -19,6 +19,10 @@ def _case(columns: Sequence[bench.ResultColumn], figures: bench.Row) -> str:
     return _aligned(columns, lambda column: text.one_line(bench.cell(column, figures)))
 
 
+def _title(column: bench.ResultColumn) -> str:
+    return text.one_line(column.title).upper()
+
+
 def _aligned(
     columns: Sequence[bench.ResultColumn], word: Callable[[bench.ResultColumn], str]
 ) -> str:
@@ -41,13 +45,13 @@ def plot(columns: Sequence[bench.ResultColumn], series: Sequence[Series], width:
     plotted = [column for column in columns if column.plotted]
     if not (everything and plotted):
         return []
-    title = _aligned(columns, lambda column: column.title.upper())
+    title = _aligned(columns, _title)
     label = Column(title, min(24, max(len(title), *map(len, cases))))
     each = spare(width, label.width, 1) // len(plotted) - 2
     tops = [max(_number(figures, c) or 0 for figures in everything) for c in plotted]
     digits = [max(len(bench.cell(c, figures)) for figures in everything) for c in plotted]
     compared = len(series) > 1 and each - max(digits) - 1 - _CHANGE >= _SHORTEST_BAR
-    layout = [label, Column("", 1), *(Column(c.title.upper(), each, "left") for c in plotted)]
+    layout = [label, Column("", 1), *(Column(_title(c), each, "left") for c in plotted)]
     lines: list[Line] = [heading(layout)]
     for case, members in cases.items():
         for n, (letter, figures) in enumerate(members):
@@ -73,7 +77,7 @@ def table(columns: Sequence[bench.ResultColumn], rows: Sequence[bench.Row]) -> l
     cells = [[text.one_line(bench.cell(column, each)) for column in columns] for each in rows]
     layout = [
         Column(
-            text.one_line(column.title).upper(),
+            _title(column),
             max(len(column.title), *(len(line[n]) for line in cells), 1),
             "left" if column.unit == "text" else "right",
         )
