@@ -80,7 +80,9 @@ class TagRules:
             elif variant.kind != "string":
                 forms.append((value := values.variant(variant)) and f"{value} {self._end}")
             elif limits := scalars.raw_limits(variant, values.reader.given_up):
-                forms.append(self._text([*limits, *[f"~(/[{openers}]/ {ANY})"] * bool(openers)]))
+                # With `~`, llguidance would go through a counted repeat's states without a bound.
+                unopened = f"(/[^{openers}]/ {ANY})?"
+                forms.append(self._text([*limits, *[unopened] * bool(openers)]))
             elif limits is not None:
                 return self._text([])
         return values.either(forms)

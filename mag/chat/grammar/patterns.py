@@ -1,5 +1,6 @@
 """Regular expressions from clients, rewritten for the library that is to run them."""
 
+import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
@@ -18,6 +19,9 @@ _PART = re.compile(
 )
 _LONGEST = 10_000  # characters
 _MOST_UNROLLED = 100_000  # atoms; `regex` copies a group once for each repeat that it must make
+# Beside a `~`, llguidance may go through every state of a counted repeat, whatever its limits say.
+MOST_NEGATED = 10_000
+_COUNT = re.compile(r"(?<!\\[pPxu])\{\s*(?:\d*\s*,\s*)?(\d+)[\s,]*\}|~\s*(?:\d+\s*\.\.\s*)?(\d+)")
 _ESCAPES = {'"': '"', "\\": "\\\\", "\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
 _ASCII = {r"\d": "0-9", r"\w": "0-9_A-Za-z"}
 
@@ -56,6 +60,12 @@ def compiled(pattern: str) -> "regex.Pattern[str]":
         return regex.compile("".join(written))
     except (regex.error, RecursionError, OverflowError) as error:
         raise ValueError(str(error)) from None
+
+
+def negatable(source: str) -> bool:
+    """Whether the counted repeats of a pattern or a grammar are few enough, even if all nest."""
+    counts = (float(braced or ranged) for braced, ranged in _COUNT.findall(source))
+    return math.prod(max(count, 1) for count in counts) <= MOST_NEGATED
 
 
 def whole(pattern: str) -> str:

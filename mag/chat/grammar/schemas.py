@@ -88,7 +88,8 @@ class SchemaReader:
         return tuple(found) or (() if unknown else variant.schemas("unevaluatedProperties"))
 
     def usable(self, pattern: str, keyword: str = "pattern") -> bool:
-        if not (usable := probes.compiles(pattern)):
+        bounded = keyword == "pattern" or patterns.negatable(pattern)  # other keys must not fit
+        if not (usable := bounded and probes.compiles(pattern)):
             self.given_up.add(keyword)
         return usable
 

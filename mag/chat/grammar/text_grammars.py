@@ -49,6 +49,9 @@ def source(grammar: TextGrammar) -> str:
             text = f"start: {patterns.whole(text)}"
         elif grammar.syntax == "gbnf":
             text = any_to_lark(text)
+        negates = any(part["opaque"] == "~" for part in _PART.finditer(text))
+        if negates and not patterns.negatable(text):
+            raise ValueError(f"it has ~ and counts that multiply to over {patterns.MOST_NEGATED:,}")
         fault = probes.fault(text)
     except Exception as error:  # the GBNF converter raises plain exceptions
         fault = str(error)

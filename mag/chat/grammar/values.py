@@ -218,6 +218,9 @@ class JsonValues:
                 forms += map(self.lark.text, choices)
             elif (limits := scalars.raw_limits(one, self.reader.given_up)) == []:
                 return []
+            elif limits and not all(map(patterns.negatable, limits)):
+                self.reader.given_up.add("propertyNames")
+                return []
             elif limits:
                 forms.append(f"({' & '.join(limits)})")
         return [f"({' | '.join(forms)})"] if forms else None
