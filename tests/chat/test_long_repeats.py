@@ -53,6 +53,13 @@ def test_a_grammar_that_negates_is_refused_with_long_repeats(repeat):
         text_grammars.source(negating(repeat))
 
 
+@pytest.mark.parametrize(("start", "piece"), [("~a{", "  "), ("", '"\\'), ("", "/\\")])
+def test_a_malformed_grammar_of_the_greatest_length_is_refused(start, piece):
+    text = start + piece * (text_grammars.MAX_LENGTH // 2 - 2)
+    with pytest.raises(InvalidRequestError, match="cannot be enforced"):
+        text_grammars.source(TextGrammar(syntax="lark", definition=text))
+
+
 def test_short_repeats_may_be_negated_and_long_ones_stand_alone():
     source = text_grammars.source(negating(r"/[\x{10000}a-z]{2,300}/"))
     assert probes.matches(source, "abc") and not probes.matches(source, "bc")

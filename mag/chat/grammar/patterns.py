@@ -21,7 +21,7 @@ _LONGEST = 10_000  # characters
 _MOST_UNROLLED = 100_000  # atoms; `regex` copies a group once for each repeat that it must make
 # Beside a `~`, llguidance may go through every state of a counted repeat, whatever its limits say.
 MOST_NEGATED = 10_000
-_COUNT = re.compile(r"(?<!\\[pPxu])\{\s*(?:\d*\s*,\s*)?(\d+)[\s,]*\}|~\s*(?:\d+\s*\.\.\s*)?(\d+)")
+_COUNT = re.compile(r"(?<!\\[pPxu])\{\s*+(?:\d*\s*,\s*)?(\d+)[\s,]*\}|~\s*(?:\d+\s*\.\.\s*)?(\d+)")
 _ESCAPES = {'"': '"', "\\": "\\\\", "\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
 _ASCII = {r"\d": "0-9", r"\w": "0-9_A-Za-z"}
 

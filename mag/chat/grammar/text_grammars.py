@@ -19,7 +19,8 @@ _PART = re.compile(
     |(?P<first>{_STRING})\s*\.\.\s*(?P<last>{_STRING})
     |(?P<string>{_STRING})
     |/(?P<pattern>(?:\\.|[^/\\])+)/(?P<flags>[imslux]*)
-    |(?P<opaque>%json|%regex|%lark|~(?!\s*\d)|<[^\s<>]+>)""",
+    |(?P<opaque>%json|%regex|%lark|~(?!\s*\d)|<[^\s<>]+>)
+    |(?P<unclosed>["/])""",
     re.VERBOSE,
 )
 _NAMED = re.compile(rf"{_PART.pattern}|(?P<name>[\w-]+)(?P<defined>[ \t]*:)?", re.VERBOSE)
@@ -49,7 +50,8 @@ def source(grammar: TextGrammar) -> str:
             text = f"start: {patterns.whole(text)}"
         elif grammar.syntax == "gbnf":
             text = any_to_lark(text)
-        negates = any(part["opaque"] == "~" for part in _PART.finditer(text))
+        # Scanning on past an unclosed string or pattern would take quadratic time.
+        negates = any(part["opaque"] == "~" or part["unclosed"] for part in _PART.finditer(text))
         if negates and not patterns.negatable(text):
             raise ValueError(f"it has ~ and counts that multiply to over {patterns.MOST_NEGATED:,}")
         fault = probes.fault(text)
